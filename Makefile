@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PORT ?= 5000
+
+# DVC runs whichever `python` comes first.
+export PATH := $(BIN):$(PATH)
+export DVC_NO_ANALYTICS := 1
+export MLFLOW_DISABLE_TELEMETRY := true
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: run test lint ui
+
+run: .venv/installed
+	"$(BIN)/dvc" repro
+
+test: .venv/installed
+	"$(BIN)/pytest"
+
+lint: .venv/installed
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+ui: .venv/installed
+	"$(BIN)/mlflow" ui --backend-store-uri sqlite:///mlflow.db --host 127.0.0.1 --port $(PORT) --workers 1
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,benchmark]"
+	touch $@

@@ -1,0 +1,16 @@
+# How Hydra puts the settings together. The settings themselves are in params.yaml.
+defaults:
+  - params
+  - optional recipe: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - _self_
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: .ptqflow/sweeps/${now:%Y-%m-%d_%H-%M-%S}
+  job:
+    chdir: false

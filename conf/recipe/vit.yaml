@@ -1,0 +1,7 @@
+# Google's ViT, and other models that take pixels from -1 to 1.
+resize: crop
+default_size: [224, 224]
+crop_fraction: 0.875  # for 224 pixels, the short side is first scaled to 256
+interpolation: bicubic
+mean: [0.5]
+std: [0.5]

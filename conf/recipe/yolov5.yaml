@@ -1,0 +1,5 @@
+# Detectors with the inputs and outputs of YOLOv5.
+resize: letterbox
+default_size: [640, 640]
+antialias: false  # they are trained on pictures that OpenCV resized
+decoder: yolov5

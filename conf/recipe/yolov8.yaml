@@ -1,0 +1,5 @@
+# Detectors with the inputs and outputs of YOLOv8.
+resize: letterbox
+default_size: [640, 640]
+antialias: false  # they are trained on pictures that OpenCV resized
+decoder: yolov8

@@ -1,0 +1,7 @@
+# Megvii's YOLOX, exported without its box decoding.
+resize: letterbox
+default_size: [640, 640]
+pad_at: top_left
+color: bgr
+divisor: 1
+decoder: yolox

@@ -1,0 +1,63 @@
+# The model, the data, conf/ and the library reach the five stages through build/settings.json:
+# `configure` checks the settings and writes each stage's parameters and input hashes there.
+stages:
+  configure:
+    cmd: python stages/configure.py
+    always_changed: true
+    params:
+      - params.yaml:
+    outs:
+      - build/settings.json
+
+  preprocess:
+    cmd: python stages/preprocess.py
+    params:
+      - build/settings.json: [preprocess]
+    outs:
+      - build/prepared
+
+  calibrate:
+    cmd: python stages/calibrate.py
+    deps:
+      - build/prepared
+    params:
+      - build/settings.json: [calibrate]
+    outs:
+      - build/calibrated
+
+  quantize:
+    cmd: python stages/quantize.py
+    deps:
+      - build/prepared
+      - build/calibrated
+    params:
+      - build/settings.json: [quantize]
+    outs:
+      - build/quantized
+
+  evaluate:
+    cmd: python stages/evaluate.py
+    deps:
+      - build/prepared
+      - build/quantized
+    params:
+      - build/settings.json: [evaluate]
+    outs:
+      - models/report
+
+  export:
+    cmd: python stages/export.py
+    deps:
+      - build/prepared
+      - build/quantized
+      - models/report/evaluation.json
+      - models/report/stage.json
+    params:
+      - build/settings.json: [export]
+    outs:
+      # DVC would otherwise delete the last export before it knows that a new one will pass.
+      - models/export:
+          persist: true
+
+metrics:
+  - models/report/metrics.json

@@ -1,0 +1,93 @@
+# Every setting of the pipeline. docs/configuration.md explains each one.
+
+model:
+  path: models/fashion.onnx  # a float model, or hf://owner/repo/file.onnx
+
+data:
+  # Each is a folder, a list file, a glob, or an .npy or .npz file.
+  calibration: data/fashion/calibration
+  evaluation: data/fashion/evaluation  # null splits the calibration data
+  tuning: null                         # null takes a share of the calibration data
+  classes: null                        # the model's class names; null sorts the class folders
+  # A CSV, a COCO file or a YOLO folder. null looks for class folders, and none takes no labels.
+  calibration_labels: null
+  evaluation_labels: null
+  tuning_labels: null
+  label_offset: 0                      # 1 for a model whose first class is a background
+  normalized: true                     # false if arrays and dumps are pixels for the recipe
+  skip_broken: false
+  max_calibration: 512
+  max_evaluation: 5000
+  max_tuning: 512
+  calibration_share: 0.5               # of the data, when evaluation is null
+  seed: 0
+
+recipe: fashion  # a file in conf/recipe/: imagenet, efficientnet_lite, vit, yolox, ...
+
+# Overrides of the recipe's fields. null keeps the recipe's value.
+preprocess:
+  resize: null         # crop, stretch, letterbox, none
+  size: null           # [height, width]; the model's own size needs no setting
+  default_size: null
+  crop_fraction: null
+  pad_at: null         # centre, top_left
+  pad_value: null
+  multiple_of: null
+  interpolation: null  # nearest, bilinear, bicubic, area, lanczos
+  antialias: null
+  color: null          # rgb, bgr, grey
+  layout: null         # auto, nchw, nhwc
+  divisor: null        # the input is (pixel / divisor - mean) / std
+  mean: null
+  std: null
+  decoder: null        # none, yolox, yolov5, yolov8
+  function: null       # file.py:function, in place of the recipe
+
+calibrate:
+  providers: [auto]    # CUDA if there is one, else the CPU
+  equalize: auto       # auto, weights, none
+  smooth: auto         # auto, always, none
+  smooth_alpha: null   # null searches it for each layer
+
+target: x86  # x86, x86-vnni, arm64
+
+quantize:
+  effort: standard         # fast, standard, best
+  method: mse              # minmax, average, percentile, entropy, mse
+  percentile: 99.999
+  mode: auto               # auto, static, dynamic
+  per_channel: true
+  activation_dtype: auto   # auto, uint8, int8
+  activation_symmetric: false
+  weight_dtype: int8       # int8, uint8
+  weight_symmetric: true
+  include: []              # operator types, node names or patterns; empty means all
+  exclude: []
+  rounding: compensated    # compensated, nearest
+  bias_correction: true
+  refine_samples: 256
+  sensitivity: false
+  # Set a budget, and layers go back to float until the tuning data meets it.
+  budget_drop: null
+  budget_sqnr_db: null
+  tuning_share: 0.25
+  tuning_seed: 0
+  max_trials: 24
+  max_seconds: null
+
+# Your own scoring, each as file.py:function.
+task:
+  postprocess: null
+  metric: null
+
+evaluate:
+  latency_runs: 100
+  threads: 1
+
+export:
+  max_drop: 2.0      # in points of top-1 or mAP; null lets any model through
+  min_sqnr_db: 15.0  # applies when there are no labels
+
+tracking:
+  enabled: true
+  experiment: ptqflow

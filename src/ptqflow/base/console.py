@@ -1,0 +1,52 @@
+"""How the commands talk: log lines on standard error, and short errors."""
+
+import contextlib
+import errno
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from ptqflow.base.errors import InputError
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+@contextlib.contextmanager
+def console(level: int = logging.INFO) -> Iterator[None]:
+    """Show ptqflow's log, and end with a message and status 1 on an error that a user can mend."""
+    logger, handler = logging.getLogger("ptqflow"), logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    former = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level)
+    try:
+        yield
+    except (InputError, OSError, MemoryError) as error:
+        if os.environ.get("PTQFLOW_TRACEBACK"):
+            raise
+        print(f"error: {_wording(error)}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        logger.handlers, logger.propagate = former[0], former[2]
+        logger.setLevel(former[1])
+
+
+def _wording(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "Out of memory.\nUse smaller samples, or a machine with more memory."
+    if isinstance(error, OSError):
+        full = error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+        cure = (
+            f"Free space here and in {tempfile.gettempdir()}"
+            if full
+            else "Check the path and the disk"
+        )
+        return f"{error}.\n{cure}, then run it again. No finished result was changed."
+    return str(error)

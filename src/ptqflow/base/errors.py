@@ -1,0 +1,20 @@
+"""The one error that users are meant to read, and helpers to word it."""
+
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A model, data set or setting cannot be used. The message gives the cause and the cure."""
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Join items with commas, and count those past `most`."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def brief(error: BaseException, most: int = 300) -> str:
+    """Another library's message on one line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"

@@ -1,0 +1,72 @@
+"""Threads whose number never changes a result.
+
+Work is cut into the same pieces on every machine, each piece runs on one thread, and the results
+are taken in order. Libraries that would split sums their own way are held to one thread.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MOST_WORKERS = 16
+STRIP = 384
+
+
+def cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, MOST_WORKERS)
+
+
+def ordered_map(
+    work: Callable[[T], R], items: Iterable[T], workers: int | None = None
+) -> Iterator[R]:
+    """Like `map`, on threads, and never far ahead of the caller."""
+    workers = workers or cores()
+    if workers == 1:
+        yield from map(work, items)
+        return
+    pending: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) >= 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def in_strips(work: Callable[[slice], object], length: int, width: int = STRIP) -> None:
+    """Call `work` on consecutive slices of range(length)."""
+    strips = [slice(start, start + width) for start in range(0, length, width)]
+    for _ in ordered_map(work, strips, min(cores(), len(strips))):
+        pass
+
+
+def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """`left @ right` for stacks of matrices, shared out by rows of `left`."""
+    product = np.empty((*left.shape[:-1], right.shape[-1]), np.result_type(left, right))
+    rows = left.shape[-2]
+    width = max(STRIP, rows // MOST_WORKERS)
+    in_strips(lambda s: np.matmul(left[..., s, :], right, out=product[..., s, :]), rows, width)
+    return product
+
+
+def gram(rows: np.ndarray) -> np.ndarray:
+    """`rows.T @ rows` for a stack of matrices, computing one triangle only."""
+    size = rows.shape[-1]
+    product = np.empty((*rows.shape[:-2], size, size), rows.dtype)
+
+    def fill(strip: slice) -> None:
+        block = rows[..., strip].swapaxes(-1, -2) @ rows[..., strip.start :]
+        product[..., strip, strip.start :] = block
+        product[..., strip.start :, strip] = block.swapaxes(-1, -2)
+
+    in_strips(fill, size)
+    return product

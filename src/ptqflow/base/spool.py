@@ -1,0 +1,51 @@
+"""Arrays kept on disk, so that memory does not grow with their number."""
+
+import os
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from ptqflow.base.errors import InputError
+
+
+class Slot(NamedTuple):
+    """Where one array lies in a spool."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Spool:
+    """An append-only file of raw arrays that threads can share.
+
+    It reads rather than maps, because mapped pages count as the process's memory.
+    """
+
+    def __init__(self, path: Path | None = None, mode: str = "rb") -> None:
+        self._file: IO[bytes] = path.open(mode) if path else tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def append(self, array: np.ndarray) -> Slot:
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        with self._lock:
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(content.data)
+            self._file.flush()
+        return Slot(offset, array.shape, array.dtype.str)
+
+    def read(self, slot: Slot) -> np.ndarray:
+        array = np.empty(slot.shape, slot.dtype)
+        with self._lock:
+            self._file.seek(slot.offset)
+            count = self._file.readinto(array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+        if count != array.nbytes:
+            raise InputError(
+                f"{self._file.name} is cut short.\nRun the stage that writes it again."
+            )
+        return array

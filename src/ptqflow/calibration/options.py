@@ -1,0 +1,14 @@
+"""The settings of the calibrate stage."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from ptqflow.base.options import Between
+
+
+@dataclass(frozen=True)
+class CalibrateOptions:
+    providers: tuple[str, ...] = ("auto",)
+    equalize: Literal["auto", "weights", "none"] = "auto"
+    smooth: Literal["auto", "always", "none"] = "auto"
+    smooth_alpha: Annotated[float, Between(0, 1)] | None = None

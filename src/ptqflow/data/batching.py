@@ -1,0 +1,107 @@
+"""Cut arrays into samples, and join samples into the batches that a model takes."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ptqflow.base.errors import InputError
+from ptqflow.data.feeds import wrong_shape
+from ptqflow.data.samples import Arrays, Batch
+from ptqflow.graph.signature import Port, describe
+
+BATCH_NAME = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
+
+
+def fixed_batch(ports: list[Port]) -> int | None:
+    """The first dimension, if all inputs fix it to one number."""
+    firsts = {port.shape[0] for port in ports if port.shape}
+    first = firsts.pop() if len(firsts) == 1 else None
+    return first if isinstance(first, int) else None
+
+
+def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> int | None:
+    """How many samples lie along the first axis, or None if the arrays are one whole run.
+
+    A `stacked` source, such as an .npy file, is cut wherever it can be. A feed that already fits
+    is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
+    """
+    fitting = all(port.fits(arrays[port.name].shape) for port in ports)
+    lengths = {len(a) for p in ports if (a := arrays[p.name]).ndim and a.ndim >= _rank(p, a)}
+    if fitting:
+        cuttable = all(
+            _has_batch_axis(port, stacked, len(ports)) for port in ports if port.shape != ()
+        )
+        return lengths.pop() if cuttable and len(lengths) == 1 else None
+    if len(lengths) > 1:
+        found = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
+        raise InputError(
+            f"{name} has other counts of samples for each input: {found}.\n"
+            f"The model takes {', '.join(map(str, ports))}: stack equally many along the first axis."
+        )
+    return lengths.pop() if lengths else None
+
+
+def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
+    """One sample, with the batch axis that it may have come without."""
+    sample = {}
+    for port in ports:
+        array = arrays[port.name]
+        surplus = array.ndim - _rank(port, array)
+        if surplus == -1:
+            array = array[None]
+        elif row is not None and array.ndim:
+            array = np.asarray(array[row]) if surplus == 1 else array[row : row + 1]
+        sample[port.name] = array
+    return sample
+
+
+def as_batch(sample: Arrays, ports: list[Port], name: str, label: Any, given: Arrays) -> Batch:
+    """Check a sample's shapes. `given` is what it was cut from, and what a message shows."""
+    size = fixed_batch(ports)
+    for port in ports:
+        shape = sample[port.name].shape
+        one_of_many = size and shape[:1] == (1,) and port.fits((size, *shape[1:]))
+        if not (port.fits(shape) or one_of_many) or 0 in shape[:1]:
+            raise wrong_shape(given[port.name], port, name)
+    return Batch(sample, [name], [label])
+
+
+def fill_batches(samples: Iterable[Batch], ports: list[Port]) -> Iterator[Batch]:
+    """Join single samples up to a fixed batch size. A short batch repeats its own rows."""
+    size = fixed_batch(ports) or 1
+    waiting: dict[tuple[tuple[int, ...], ...], list[Batch]] = {}
+    for sample in samples:
+        shapes = tuple(array.shape for array in sample.feed.values())
+        if all(port.fits(sample.feed[port.name].shape) for port in ports):
+            yield sample
+            continue
+        waiting.setdefault(shapes, []).append(sample)
+        if len(waiting[shapes]) == size:
+            yield _joined(waiting.pop(shapes), size)
+    for rest in waiting.values():
+        yield _joined(rest, size)
+
+
+def _joined(samples: list[Batch], size: int) -> Batch:
+    rows = [samples[index % len(samples)].feed for index in range(size)]
+    feed = {
+        key: np.concatenate([row[key] for row in rows]) if array.ndim else array
+        for key, array in rows[0].items()
+    }
+    names, labels = [s.names[0] for s in samples], [s.labels[0] for s in samples]
+    return Batch(feed, names, labels, size - len(samples))
+
+
+def _rank(port: Port, array: np.ndarray) -> int:
+    return array.ndim if port.shape is None else len(port.shape)
+
+
+def _has_batch_axis(port: Port, stacked: bool, inputs: int) -> bool:
+    if not port.shape:
+        return stacked
+    first = port.shape[0]
+    if isinstance(first, int):
+        return True
+    return stacked or bool(BATCH_NAME.fullmatch(first)) or (inputs == 1 and len(port.shape) >= 4)

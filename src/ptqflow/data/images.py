@@ -1,0 +1,85 @@
+"""Finding and decoding pictures."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import PathLike
+from ptqflow.data.limits import MOST_IMAGE_BYTES, MOST_PIXELS, check_bytes
+
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .pbm .pnm .jp2 .avif "
+    ".heic .heif".split()
+)
+CLUTTER = frozenset(
+    {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+)
+
+
+def list_images(folder: PathLike) -> list[Path]:
+    """The pictures under a folder, by extension and in a fixed order, without hidden files."""
+    return [path for path in list_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def list_files(folder: PathLike) -> list[Path]:
+    root = Path(folder)
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder.\nGive the folder that holds the pictures.")
+    return list(_walk(root, frozenset()))
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in CLUTTER
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Linked folders are followed, but not in circles."""
+    if (real := folder.resolve()) in above:
+        return
+    with os.scandir(folder) as entries:
+        found = sorted((entry.name, entry.is_dir()) for entry in entries)
+    for name, is_folder in found:
+        if not is_clutter(name):
+            yield from _walk(folder / name, above | {real}) if is_folder else [folder / name]
+
+
+def read_image(path: PathLike) -> np.ndarray:
+    """A picture as upright height x width x 3 RGB bytes, whatever its format and colour mode."""
+    file = Path(path)
+    try:
+        check_bytes(file, file.stat().st_size, MOST_IMAGE_BYTES, "Scale the picture down.")
+        content = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}.\nCheck the path.") from error
+    _check_pixels(file, content)
+    # cv2.imread would accept a truncated JPEG, and cannot open every name on Windows.
+    try:
+        pixels = (
+            cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR) if content else None
+        )
+    except cv2.error:
+        pixels = None
+    if pixels is None:
+        cause = "is cut short, damaged or in a format that OpenCV lacks" if content else "is empty"
+        raise InputError(f"{file} {cause}.\nReplace it with a whole JPEG or PNG, or remove it.")
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+
+
+def _check_pixels(path: Path, content: bytes) -> None:
+    """OpenCV cannot read a header alone; Pillow can."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as header:
+            too_large = header.width * header.height > MOST_PIXELS
+    except Image.DecompressionBombError:
+        too_large = True
+    except (OSError, ValueError):
+        return  # The decoder has the last word on what is a picture.
+    if too_large:
+        raise InputError(f"{path} has over {MOST_PIXELS:,} pixels.\nScale the picture down.")

@@ -1,0 +1,16 @@
+"""Sizes past which a file is refused from its header or its length, before it is read."""
+
+from pathlib import Path
+
+from ptqflow.base.errors import InputError
+
+MOST_PIXELS = 120_000_000
+MOST_IMAGE_BYTES = 1 << 30
+# An .npy file is read a sample at a time, so there this bounds one sample.
+MOST_ARRAY_BYTES = 2 << 30
+MOST_LABEL_BYTES = 512 << 20
+
+
+def check_bytes(path: Path, size: int, most: int, cure: str) -> None:
+    if size > most:
+        raise InputError(f"{path} needs {size:,} bytes, over the limit of {most:,}.\n{cure}")

@@ -1,0 +1,76 @@
+"""How a model wants its pictures prepared."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import PathLike
+from ptqflow.base.options import Between, Count, parse
+from ptqflow.base.project import pipeline_files
+from ptqflow.data.text import read_yaml
+
+Decoder = Literal["none", "yolox", "yolov5", "yolov8"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    resize: Literal["crop", "stretch", "letterbox", "none"] = "stretch"
+    # Height and width, or one number for both. It must agree with a size that the model states.
+    size: tuple[Count, ...] | None = None
+    # Taken when neither the model nor `size` gives one.
+    default_size: tuple[Count, ...] | None = None
+    crop_fraction: Annotated[float, Between(0.05, 1)] = 1.0
+    pad_at: Literal["centre", "top_left"] = "centre"
+    pad_value: Annotated[int, Between(0, 255)] = 114
+    multiple_of: Count = 1
+    interpolation: Literal["nearest", "bilinear", "bicubic", "area", "lanczos"] = "bilinear"
+    antialias: bool = True
+    color: Literal["rgb", "bgr", "grey"] = "rgb"
+    layout: Literal["auto", "nchw", "nhwc"] = "auto"
+    divisor: Annotated[float, Between(1e-9)] = 255.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[Annotated[float, Between(1e-9)], ...] = (1.0,)
+    decoder: Decoder = "none"
+
+    def __post_init__(self) -> None:
+        for key, counts in (
+            ("size", 2),
+            ("default_size", 2),
+            ("mean", self.channels),
+            ("std", self.channels),
+        ):
+            given = getattr(self, key)
+            if given is not None and len(given) not in (1, counts):
+                what = "height and width" if "size" in key else f"one for each {self.color} channel"
+                raise InputError(
+                    f"The recipe's {key} has {len(given)} numbers.\nValid values: one number, or {what}."
+                )
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.color == "grey" else 3
+
+    def override(self, fields: Mapping[str, Any], section: str = "recipe") -> "Recipe":
+        return parse(Recipe, dataclasses.asdict(self) | dict(fields), section)
+
+
+RecipeSource = Recipe | PathLike | Mapping[str, Any]
+
+
+def load_recipe(source: RecipeSource, folder: Path | None = None) -> Recipe:
+    """From a name in `folder` (by default the recipes that ship), a YAML or JSON file, or fields."""
+    if isinstance(source, Recipe):
+        return source
+    if isinstance(source, Mapping):
+        return parse(Recipe, source, "recipe")
+    known = {
+        p.stem.lower(): p
+        for p in sorted((folder or pipeline_files() / "conf/recipe").glob("*.yaml"))
+    }
+    path = known.get(str(source).lower(), Path(source))
+    if not path.is_file():
+        raise InputError(f"recipe cannot be {str(source)!r}.\nValid values: {', '.join(known)}.")
+    return parse(Recipe, read_yaml(path), path.name)

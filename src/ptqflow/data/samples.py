@@ -1,0 +1,169 @@
+"""Model inputs, ready to feed and kept on disk."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ptqflow.base.files import hash_json, read_document, write_document
+from ptqflow.base.spool import Slot, Spool
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Turns pixels into a model's input. It waits until they are read, so they store as bytes."""
+
+    divisor: float
+    mean: Sequence[float]
+    std: Sequence[float]
+    channel_axis: int
+    dtype: str
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        shape = [-1 if axis == self.channel_axis else 1 for axis in range(pixels.ndim)]
+        mean, std = (np.array(terms, np.float32).reshape(shape) for terms in (self.mean, self.std))
+        values = (pixels.astype(np.float32) / np.float32(self.divisor) - mean) / std
+        return np.asarray(values, self.dtype)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The inputs of one run. The last `padding` rows only fill up a fixed batch size."""
+
+    feed: Arrays
+    names: list[str]
+    labels: list[Any]
+    padding: int = 0
+
+    def trim(self, tensor: np.ndarray) -> np.ndarray:
+        """Drop what the padding rows gave, from a tensor whose first axis runs over the batch."""
+        size = len(self.names) + self.padding
+        if not self.padding or tensor.ndim == 0 or len(tensor) % size:
+            return tensor
+        return tensor[: len(tensor) // size * len(self.names)]
+
+
+@dataclass(frozen=True)
+class _Record:
+    slots: dict[str, Slot]
+    names: list[str]
+    labels: list[Any]
+    padding: int
+    # A hash of each sample's content.
+    digests: list[str]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A sequence of batches."""
+
+    _spool: Spool = field(repr=False)
+    _records: list[_Record] = field(repr=False)
+    scaling: Scaling | None
+
+    @classmethod
+    def write(
+        cls, batches: Iterable[Batch], scaling: Scaling | None = None, folder: Path | None = None
+    ) -> "Samples":
+        """Store batches in `folder`, or in a temporary file that goes with the result."""
+        if folder:
+            folder.mkdir(parents=True)
+        spool = Spool(folder / "samples.bin", "w+b") if folder else Spool()
+        records = []
+        for batch in batches:
+            slots = {name: spool.append(array) for name, array in batch.feed.items()}
+            records.append(
+                _Record(slots, batch.names, batch.labels, batch.padding, _digests(batch))
+            )
+        return cls(spool, records, scaling)
+
+    def save_index(self, folder: Path) -> None:
+        """Make the folder that these batches were written to one that `open` reads."""
+        content = {
+            "scaling": self.scaling and vars(self.scaling),
+            "batches": list(map(vars, self._records)),
+        }
+        write_document(folder, "samples", content)
+
+    @classmethod
+    def open(cls, folder: Path) -> "Samples":
+        content = read_document(folder, "samples")
+        for entry in content["batches"]:
+            entry["slots"] = {
+                name: Slot(o, tuple(s), t) for name, (o, s, t) in entry["slots"].items()
+            }
+        records = [_Record(**entry) for entry in content["batches"]]
+        scaling = content["scaling"] and Scaling(**content["scaling"])
+        return cls(Spool(folder / "samples.bin"), records, scaling)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> Batch:
+        record = self._records[index]
+        feed = {name: self._spool.read(slot) for name, slot in record.slots.items()}
+        if self.scaling:
+            feed = {name: self.scaling.apply(pixels) for name, pixels in feed.items()}
+        return Batch(feed, record.names, record.labels, record.padding)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for record in self._records for name in record.names]
+
+    @property
+    def labels(self) -> list[Any]:
+        return [label for record in self._records for label in record.labels]
+
+    @property
+    def digests(self) -> list[str]:
+        return [digest for record in self._records for digest in record.digests]
+
+    def fingerprint(self) -> str:
+        return hash_json([self.digests, self.labels, self.scaling and vars(self.scaling)])
+
+    def select(self, indices: Iterable[int]) -> "Samples":
+        return Samples(self._spool, [self._records[index] for index in indices], self.scaling)
+
+    def at_most(self, count: int) -> "Samples":
+        """Batches spread evenly over the whole, which hold about `count` samples."""
+        batches = max(1, min(len(self), len(self) * count // len(self.names)))
+        return self.select(index * len(self) // batches for index in range(batches))
+
+    def with_mirror_images(self) -> "Samples":
+        """Each batch and then its left-right mirror image, if the input is a picture."""
+
+        def both(batch: Batch) -> Iterator[Batch]:
+            yield batch
+            (name, array), *others = batch.feed.items()
+            if not others and array.ndim == 4:
+                mirrored = np.flip(array, 2 if array.shape[3] in (1, 3) else 3)
+                yield dataclasses.replace(batch, feed={name: mirrored})
+
+        return Samples.write(twin for batch in self for twin in both(batch))
+
+    def split(self, share: float, seed: int) -> tuple["Samples", "Samples"]:
+        """A seeded `share` of the batches, and the rest. Neither is empty, given two batches."""
+        order = np.random.default_rng(seed).permutation(len(self))
+        cut = min(max(1, round(share * len(self))), len(self) - 1)
+        return self.select(sorted(order[:cut])), self.select(sorted(order[cut:]))
+
+
+def _digests(batch: Batch) -> list[str]:
+    size = len(batch.names) + batch.padding
+    digests = []
+    for row in range(len(batch.names)):
+        digest = hashlib.sha256()
+        for array in batch.feed.values():
+            by_row = size > 1 and array.ndim and len(array) == size
+            digest.update(np.ascontiguousarray(array[row] if by_row else array).data)
+        digests.append(digest.hexdigest()[:16])
+    return digests

@@ -1,0 +1,151 @@
+"""From the `data` settings to calibration, tuning and evaluation samples on disk."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import read_json, write_json
+from ptqflow.base.options import Between, Count
+from ptqflow.data.checks import check_calibration, check_overlap, without_nan
+from ptqflow.data.choose import stratified_split
+from ptqflow.data.classes import Classes
+from ptqflow.data.entries import Entry
+from ptqflow.data.labels import infer_classes, with_class_indices
+from ptqflow.data.loader import Loader
+from ptqflow.data.recipe import Recipe, load_recipe
+from ptqflow.data.samples import Samples
+from ptqflow.data.sources import NO_LABELS, list_labelled
+
+log = logging.getLogger(__name__)
+
+Share = Annotated[float, Between(0.01, 0.99)]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    calibration: str = ""
+    evaluation: str | None = None
+    tuning: str | None = None
+    classes: str | None = None
+    calibration_labels: str | None = None
+    evaluation_labels: str | None = None
+    tuning_labels: str | None = None
+    label_offset: int = 0
+    normalized: bool = True
+    skip_broken: bool = False
+    max_calibration: Count | None = 512
+    max_evaluation: Count | None = 5000
+    max_tuning: Count | None = 512
+    calibration_share: Share = 0.5
+    seed: Annotated[int, Between(0)] = 0
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """What later stages and the export need to know about the data."""
+
+    # By the model's output index.
+    classes: list[str] | None = None
+    # With the model's size and layout filled in. None if the data needed no recipe.
+    recipe: Recipe | None = None
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / "data.json", dataclasses.asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "DataFacts":
+        content = read_json(folder / "data.json")
+        return cls(content["classes"], content["recipe"] and load_recipe(content["recipe"]))
+
+
+def choose_entries(
+    options: DataOptions, loader: Loader
+) -> tuple[dict[str, list[Entry]], DataFacts]:
+    """The labelled entries of each split, within the limits. No picture is decoded yet."""
+    classes = Classes.read(Path(options.classes).expanduser()) if options.classes else None
+    listed = _list_splits(options, loader, classes)
+    if loader.recipe is None or loader.recipe.decoder == "none":
+        everything = listed["evaluation"] + ([] if options.evaluation else listed["calibration"])
+        classes = classes or infer_classes(everything)
+        listed = {
+            role: _indexed(role, entries, classes, options) for role, entries in listed.items()
+        }
+    for role, entries in listed.items():
+        limit = getattr(options, f"max_{role}")
+        if limit is not None and len(entries) > limit:
+            log.info("Taking %d of %d %s samples (data.max_%s).", limit, len(entries), role, role)
+            listed[role], _ = stratified_split(entries, limit, options.seed)
+    recipe = loader.transform.recipe if any(map(loader.uses_recipe, listed.values())) else None
+    offset = options.label_offset
+    names = classes and ["background"] * offset + classes.names[max(-offset, 0) :]
+    return listed, DataFacts(names, recipe)
+
+
+def store_splits(
+    listed: dict[str, list[Entry]], loader: Loader, folder: Path | None = None
+) -> dict[str, Samples]:
+    samples = {}
+    for role, entries in listed.items():
+        samples[role] = without_nan(loader.store_entries(entries, folder and folder / role), role)
+        if folder:
+            samples[role].save_index(folder / role)
+    check_calibration(samples["calibration"])
+    for role in sorted(samples.keys() - {"evaluation"}):
+        check_overlap(samples[role], samples["evaluation"], role)
+    return samples
+
+
+def _list_splits(
+    options: DataOptions, loader: Loader, classes: Classes | None
+) -> dict[str, list[Entry]]:
+    if not options.calibration:
+        raise InputError(
+            "data.calibration is not set.\nGive a folder of pictures, or another source."
+        )
+    listed = {}
+    for role in ("calibration", "tuning", "evaluation"):
+        source, labels = getattr(options, role), getattr(options, f"{role}_labels")
+        if source:
+            listed[role] = list_labelled(source, labels, loader, classes)
+            if not listed[role]:
+                raise InputError(f"{source} holds no samples.\nPoint data.{role} at some.")
+        elif labels not in (None, NO_LABELS):
+            raise InputError(
+                f"data.{role}_labels is set, but data.{role} is not.\nSet both, or neither."
+            )
+    if "evaluation" not in listed:
+        entries = listed["calibration"]
+        if len(entries) < 2:
+            raise InputError("One sample cannot both calibrate and evaluate.\nGive more samples.")
+        count = min(max(round(options.calibration_share * len(entries)), 1), len(entries) - 1)
+        count = min(count, options.max_calibration or count)
+        listed["calibration"], listed["evaluation"] = stratified_split(entries, count, options.seed)
+        log.info(
+            "No data.evaluation: %d samples calibrate, and %d evaluate.",
+            count,
+            len(entries) - count,
+        )
+        if options.evaluation_labels == NO_LABELS:
+            listed["evaluation"] = _unlabelled(listed["evaluation"])
+    return listed
+
+
+def _indexed(
+    role: str, entries: list[Entry], classes: Classes | None, options: DataOptions
+) -> list[Entry]:
+    try:
+        return with_class_indices(entries, classes, options.label_offset)
+    except InputError as error:
+        if role != "calibration" or options.calibration_labels:
+            raise InputError(f"{error} For no labels, set data.{role}_labels to none.") from error
+        log.info(
+            "The calibration data's folders or labels are not the classes: it goes unlabelled."
+        )
+        return _unlabelled(entries)
+
+
+def _unlabelled(entries: list[Entry]) -> list[Entry]:
+    return [dataclasses.replace(entry, label=None) for entry in entries]

@@ -1,0 +1,84 @@
+"""Text files as editors and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import json
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML, YAMLError
+
+from ptqflow.base.errors import InputError, brief
+from ptqflow.data.limits import MOST_LABEL_BYTES, check_bytes
+
+DELIMITERS = "\t;,|"
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16 with its mark, or else Windows-1252. Every line ends in a line feed."""
+    try:
+        check_bytes(path, path.stat().st_size, MOST_LABEL_BYTES, "Keep only the samples in use.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file.\nSave it as CSV or plain text, in UTF-8.")
+    return re.sub("\r+\n?", "\n", text).rstrip("\x1a")
+
+
+def read_json_text(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not valid JSON: {brief(error)}\nMend that line.") from error
+
+
+def read_yaml(path: Path) -> Any:
+    """By YAML 1.2 and with DVC's parser, so that a file means the same to both."""
+    try:
+        return YAML(typ="safe", pure=True).load(read_text(path))
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}," if mark else str(path)
+        cause = getattr(error, "problem", None) or brief(error)
+        raise InputError(f"{where} is not valid YAML: {cause[:120]}.\nMend that line.") from error
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The non-empty rows, split at the delimiter that most lines have, if any does."""
+    text = read_text(path)
+    lines = [line for line in text.split("\n") if line.strip()]
+    counts = {mark: sum(mark in line for line in lines) for mark in DELIMITERS}
+    delimiter = max(counts, key=counts.__getitem__)
+    if counts[delimiter] * 2 <= len(lines):
+        delimiter = "\0"
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}.\nCheck its quotes.") from error
+    return [row for row in rows if any(row.cells) and not row.cells[0].startswith(("# ", "sep="))]
+
+
+def folded(name: str) -> str:
+    """A name without the differences of letter case, spacing and accents' encoding."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def whole_number(text: str) -> int | None:
+    """Spreadsheets may write 7 as 7.0."""
+    match = re.fullmatch(r"\+?([0-9]+)([.,]0+)?", text.strip())
+    return int(match[1]) if match else None

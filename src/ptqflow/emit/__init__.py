@@ -1,0 +1,1 @@
+"""Writing a plan into a graph. Nothing is decided here."""

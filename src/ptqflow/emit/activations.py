@@ -1,0 +1,108 @@
+"""Put each planned tensor on its grid, in the patterns that ONNX Runtime fuses.
+
+1. A Relu or Clip that its grid makes redundant is dropped.
+2. An integer node's result is read through its grid by everyone. A float node's result is read
+   through it by integer nodes only.
+3. An integer HardSigmoid is an Add whose grid does the clipping, read back at another scale.
+4. A float layer that reads dequantized values gets a Sum of one input in front. Otherwise ONNX
+   Runtime quantizes its weights on loading, per tensor and unasked.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import Layer
+from ptqflow.numerics.grid import Grid, Scheme
+from ptqflow.planning.plan import Plan
+
+
+def quantize_activations(model: ir.Model, plan: Plan) -> None:
+    graph, editor = model.graph, edit.Editor(model)
+    integer = {n for n in graph if plan.placement[edit.name(n)].precision == "integer"}
+    unfused = [layer for n in graph if n not in integer and (layer := Layer.of(n))]
+    grids = {v: plan.grids[name] for name, v in edit.values_of(graph).items() if name in plan.grids}
+    for node in [node for node in graph if node in integer]:
+        bounds, result = roles.clamp_bounds(node), node.outputs[0]
+        if bounds and grids[result].clamps_to(*bounds):
+            del grids[result]
+            editor.bypass(node, edit.operand(node))
+        elif node.op_type in ("Add", "Mul"):
+            _quantize_scalar(editor, node, grids[result].scheme)
+    for value, grid in grids.items():
+        _round_trip(editor, value, grid, integer)
+    for layer in unfused:
+        if _is_dequantized(layer.input) and _could_fuse(layer, plan):
+            fence = editor.apply(layer.node, "Sum", [layer.input], f"{layer.name}_float_input")
+            layer.node.replace_input_with(1 - layer.weight_index, fence)
+
+
+def grid_constants(editor: edit.Editor, name: str, grid: Grid) -> list[ir.Value]:
+    scale, zero_point = (
+        a.reshape(-1) if a.size > 1 else a.reshape(()) for a in (grid.scale, grid.zero_point)
+    )
+    return [
+        editor.constant(f"{name}_scale", scale),
+        editor.constant(f"{name}_zero_point", zero_point),
+    ]
+
+
+def _round_trip(editor: edit.Editor, value: ir.Value, grid: Grid, integer: set[ir.Node]) -> None:
+    name, maker, uses = edit.name(value), value.producer(), list(value.uses())
+    reading = writing = grid_constants(editor, name, grid)
+    if maker is not None and maker in integer and maker.op_type == "HardSigmoid":
+        writing = _hard_sigmoid_as_add(editor, maker, grid)
+    codes = editor.append_to(value, "QuantizeLinear", writing, f"{name}_quantized")
+    rounded = editor.append_to(codes, "DequantizeLinear", reading, f"{name}_dequantized")
+    gives_codes = maker is not None and maker in integer and maker.op_type not in ("Gemm", "MatMul")
+    spare = [use.node for use in uses if not gives_codes and use.node not in integer]
+    if gives_codes:
+        editor.substitute(value, rounded, spare=[edit.producer(codes)])
+    for node, index in uses:
+        if node not in spare:
+            measuring = edit.kind(node) in roles.MEASURING
+            node.replace_input_with(index, codes if measuring else rounded)
+
+
+def _hard_sigmoid_as_add(editor: edit.Editor, node: ir.Node, grid: Grid) -> list[ir.Value]:
+    """clip(alpha x + beta, 0, 1) is alpha clip(x + beta / alpha, 0, 1 / alpha)."""
+    alpha, beta = roles.hard_sigmoid_terms(node)
+    node.op_type = "Add"
+    node.attributes.clear()
+    editor.set_constant(node, 1, np.float32(beta / alpha), f"{node.name}_offset")
+    _quantize_scalar(editor, node, grid.scheme)
+    return grid_constants(editor, edit.name(node), grid.scheme.fit(0, 1 / alpha))
+
+
+def _quantize_scalar(editor: edit.Editor, node: ir.Node, scheme: Scheme) -> None:
+    for index, value in enumerate(node.inputs):
+        if (number := edit.constant(value)) is not None:
+            name = f"{node.name}_constant"
+            # One step from the middle code, so that the number is kept to the last bit.
+            step = np.asarray(abs(number.item()) or 1, np.float32)
+            grid = Grid(scheme, step, np.asarray(scheme.middle, scheme.dtype))
+            inputs = [
+                editor.constant(name, grid.quantize(number)),
+                *grid_constants(editor, name, grid),
+            ]
+            exact = editor.apply(node, "DequantizeLinear", inputs, f"{name}_dequantized")
+            editor.set_input(node, index, exact)
+
+
+def _is_dequantized(value: ir.Value) -> bool:
+    while roles.moves_values(value.producer()):
+        value = edit.operand(edit.producer(value))
+    return edit.kind(value.producer()) == "DequantizeLinear"
+
+
+def _could_fuse(layer: Layer, plan: Plan) -> bool:
+    if layer.channel_axis == -1:
+        return plan.placement[layer.name].precision != "dynamic"
+    ahead = [layer.output]
+    for value in ahead:
+        for reader in value.consumers():
+            if reader.op_type == "QuantizeLinear":
+                return True
+            if roles.moves_values(reader) or roles.clamp_bounds(reader):
+                ahead += reader.outputs
+    return False

@@ -1,0 +1,1 @@
+"""Accuracy, fidelity and speed of a quantized model, beside its float model."""

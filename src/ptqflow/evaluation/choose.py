@@ -1,0 +1,30 @@
+"""Pick the task from the recipe, the labels and the user's functions."""
+
+from dataclasses import dataclass
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.functions import load_function
+from ptqflow.data.splits import DataFacts
+from ptqflow.evaluation.classification import Classification
+from ptqflow.evaluation.detection import Detection
+from ptqflow.evaluation.task import OwnTask, Task
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    postprocess: str | None = None
+    metric: str | None = None
+
+
+def choose_task(options: TaskOptions, facts: DataFacts) -> Task:
+    postprocess = load_function(options.postprocess) if options.postprocess else None
+    if options.metric:
+        return OwnTask(load_function(options.metric), postprocess)
+    if facts.recipe and facts.recipe.decoder != "none":
+        if postprocess:
+            raise InputError(
+                "task.postprocess is set, but the recipe's decoder does that job.\n"
+                "Set task.metric as well, or unset one of the two."
+            )
+        return Detection(facts.recipe.decoder, facts.recipe.layout == "nchw")
+    return Classification(len(facts.classes) if facts.classes else None, postprocess)

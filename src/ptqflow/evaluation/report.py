@@ -1,0 +1,146 @@
+"""Evaluate a quantized model beside its float model, and word the result."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ptqflow.base.options import Count
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.classification import Ranking, warn_if_near_chance
+from ptqflow.evaluation.speed import count_integer_layers, measure_latency
+from ptqflow.evaluation.task import Task
+from ptqflow.graph.files import model_files
+from ptqflow.planning.targets import TARGETS, needs_exact_arithmetic
+from ptqflow.runtime import host
+
+log = logging.getLogger(__name__)
+
+Figures = dict[str, Any]
+
+SUSPECT_MAP = 2.0
+# key, title, format
+ROWS = (
+    ("top1", "Top-1 (%)", ".2f"),
+    ("top5", "Top-5 (%)", ".2f"),
+    ("map", "mAP", ".2f"),
+    ("map50", "mAP at IoU 0.5", ".2f"),
+    ("metric", "Metric", ".4g"),
+    ("agreement", "Top-1 agreement (%)", ".2f"),
+    ("sqnr_db", "Output SQNR (dB)", ".1f"),
+    ("size_mb", "Size (MB)", ".2f"),
+    ("latency_ms", "Latency, median (ms)", ".2f"),
+    ("latency_p95_ms", "Latency, p95 (ms)", ".2f"),
+)
+
+
+@dataclass(frozen=True)
+class EvaluateOptions:
+    latency_runs: Count = 100
+    threads: Count = 1
+
+
+def measure_accuracy(
+    original: Path, quantized: Path, samples: Samples, task: Task, target: str
+) -> Figures:
+    """The figures that are the same in every run."""
+    reference = Reference(original, samples, task)
+    exact = needs_exact_arithmetic(target)
+    if exact:
+        log.info("This CPU saturates on %s weights: accuracy uses kernels that do not.", target)
+    figures = reference.compare(quantized, exact)
+    if "top1" in figures and isinstance(first := reference.predictions[0], Ranking):
+        warn_if_near_chance(figures["float_top1"], first.classes)
+    if figures.get("float_map", SUSPECT_MAP) < SUSPECT_MAP:
+        log.warning(
+            "The float model's mAP is %.1f. Most likely the recipe, its decoder or the class "
+            "order is not this model's.",
+            figures["float_map"],
+        )
+    for key, path in (("float_size_mb", original), ("size_mb", quantized)):
+        figures[key] = sum(file.stat().st_size for file in model_files(path)) / 1e6
+    return rounded(figures)
+
+
+def measure_speed(
+    original: Path,
+    quantized: Path,
+    samples: Samples,
+    target: str,
+    precisions: Counter[str],
+    options: EvaluateOptions,
+) -> Figures:
+    """The figures that belong to this host. `precisions` counts the weighted layers by plan."""
+    figures = measure_latency(
+        original, quantized, samples[0].feed, options.latency_runs, options.threads
+    )
+    foreign = needs_exact_arithmetic(target) or TARGETS[target].architecture != host.architecture()
+    running, planned = (
+        count_integer_layers(quantized),
+        precisions["integer"] + precisions["dynamic"],
+    )
+    if running < planned:
+        log.warning(
+            "Only %d of the %d layers planned as integer run in integer kernels here. On x86, "
+            "quantize.activation_dtype=uint8 fuses best.",
+            running,
+            planned,
+        )
+    if figures["speedup"] < 1:
+        log.warning(
+            "The INT8 model is slower than the float one on this CPU (%.2fx). Small or thin layers "
+            "gain little from integers: measure on the target before you ship it for speed.",
+            figures["speedup"],
+        )
+    counts = {"integer_layers": running, "weighted_layers": precisions.total()}
+    return rounded(figures | counts | {"latency_is_host_only": foreign})
+
+
+def rounded(figures: Figures) -> Figures:
+    return {
+        key: rounded(value)
+        if isinstance(value, dict)
+        else float(f"{value:.6g}")
+        if isinstance(value, float)
+        else value
+        for key, value in figures.items()
+    }
+
+
+def format_table(figures: Figures) -> str:
+    lines = [f"{'':22}{'float':>10}{'INT8':>10}"]
+    for key, title, style in ROWS:
+        if key in figures:
+            before = format(figures[f"float_{key}"], style) if f"float_{key}" in figures else ""
+            lines.append(
+                f"{title:22}{before:>10}{figures[key]:>10{style}}  {_remark(key, figures, style)}".rstrip()
+            )
+    if len(figures["outputs"]) > 1:
+        lines += [
+            f"  {name}: {entry['sqnr_db']:.1f} dB" for name, entry in figures["outputs"].items()
+        ]
+    lines.append(
+        f"{figures['integer_layers']} of {figures['weighted_layers']} weighted layers run as integer "
+        f"kernels. {figures['samples']} samples; {figures['threads']} thread(s) of {figures['cpu']}."
+    )
+    if figures["latency_is_host_only"]:
+        lines.append(
+            "The latency is this host's only: it is not the kind of CPU that the target names."
+        )
+    return "\n".join(lines)
+
+
+def _remark(key: str, figures: Figures, style: str) -> str:
+    if key == "size_mb":
+        return f"{figures['float_size_mb'] / figures['size_mb']:.1f}x smaller"
+    if key == "latency_ms":
+        return f"{figures['speedup']:.2f}x speed-up"
+    if f"{key}_change" not in figures:
+        return ""
+    change = f"{figures[f'{key}_change']:+{style}}"
+    if f"{key}_change_low" not in figures:
+        return change
+    low, high = (figures[f"{key}_change_{end}"] for end in ("low", "high"))
+    return f"{change} (95% interval {low:+.2f} to {high:+.2f})"

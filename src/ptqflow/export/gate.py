@@ -1,0 +1,38 @@
+"""Refuse to ship a model that lost too much."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ptqflow.base.errors import InputError
+
+METRICS = {"top1": "Top-1", "map": "mAP", "metric": "The metric"}
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    max_drop: float | None = 2.0
+    min_sqnr_db: float | None = 15.0
+
+
+def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
+    key = next((key for key in METRICS if key in figures), None)
+    if key is not None:
+        drop = -figures[f"{key}_change"]
+        if options.max_drop is not None and drop > options.max_drop:
+            raise _refusal(
+                f"{METRICS[key]} fell by {drop:.4g} points, from {figures[f'float_{key}']:.4g} to "
+                f"{figures[key]:.4g}, and export.max_drop is {options.max_drop:g}",
+                "budget_drop",
+            )
+    elif options.min_sqnr_db is not None and figures["sqnr_db"] < options.min_sqnr_db:
+        raise _refusal(
+            f"The output SQNR is {figures['sqnr_db']:.1f} dB, and export.min_sqnr_db is {options.min_sqnr_db:g}",
+            "budget_sqnr_db",
+        )
+
+
+def _refusal(cause: str, budget: str) -> InputError:
+    return InputError(
+        f"{cause}: this model was not exported.\n"
+        f"Try quantize.effort=best, set quantize.{budget} to tune toward the limit, or relax the limit."
+    )

@@ -1,0 +1,1 @@
+"""Loading, reading and editing ONNX graphs."""

@@ -1,0 +1,235 @@
+"""Small questions about, and changes to, an onnx-ir graph."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+
+def kind(node: ir.Node | None) -> str:
+    """The operator type, prefixed with its domain unless that is the standard one."""
+    if node is None:
+        return ""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def name(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def producer(value: ir.Value) -> ir.Node:
+    """The node behind a value that is known to have one."""
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+def optional(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def attribute(node: ir.Node, key: str, default: Any = None) -> Any:
+    return node.attributes[key].value if key in node.attributes else default
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a constant of one element."""
+    if value is None or value.const_value is None or value.const_value.size != 1:
+        return None
+    return float(value.const_value.numpy().item())
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None and value.const_value is None]
+
+
+def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
+    return operand(node, 1 if node.inputs[0] is value else 0)
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The one node, in the same graph, through which a value is seen."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for entry in node.attributes.values():
+        if entry.type == ir.AttributeType.GRAPH:
+            yield entry.as_graph()
+        elif entry.type == ir.AttributeType.GRAPHS:
+            yield from entry.as_graphs()
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and the outer values that its bodies use."""
+    found = [value for value in node.inputs if value is not None]
+    for body in subgraphs(node):
+        inner = (value for member in body for value in reads(member))
+        found += [value for value in (*inner, *body.outputs) if value.graph is not body]
+    return list(dict.fromkeys(found))
+
+
+def values_of(graph: ir.Graph) -> dict[str, ir.Value]:
+    """The graph's inputs and node results by name, in running order."""
+    results = (value for node in graph for value in node.outputs)
+    return {value.name: value for value in (*graph.inputs, *results) if value.name}
+
+
+def extract(
+    model: ir.Model,
+    nodes: Sequence[ir.Node],
+    inputs: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
+) -> ir.Model:
+    """A model of these nodes alone, which shares their weights."""
+    needed = dict.fromkeys(value for node in nodes for value in reads(node))
+    view = ir.GraphView(
+        inputs,
+        outputs,
+        nodes=nodes,
+        initializers=[value for value in needed if value.is_initializer()],
+        opset_imports=dict(model.opset_imports),
+        name="part",
+    )
+    return ir.Model(view.clone(), ir_version=model.ir_version)
+
+
+class Editor:
+    """Adds nodes and constants to a model's main graph, under names that are not yet taken."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.graph = model.graph
+        self._taken: dict[str, int] = {}
+        for graph in model.graphs():
+            self._taken |= dict.fromkeys([*values_of(graph), *graph.initializers], 1)
+            self._taken |= dict.fromkeys(map(name, graph), 1)
+
+    def fresh(self, wish: str) -> str:
+        chosen = wish
+        while chosen in self._taken:
+            self._taken[wish] += 1
+            chosen = f"{wish}_{self._taken[wish]}"
+        self._taken[chosen] = 1
+        return chosen
+
+    def constant(self, wish: str, array: ArrayLike) -> ir.Value:
+        label = self.fresh(wish)
+        tensor = ir.tensor(np.asarray(array, order="C"), name=label)
+        value = ir.val(label, tensor.dtype, tensor.shape, const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def insert(
+        self,
+        before: ir.Node | None,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        wish: str,
+        num_outputs: int = 1,
+        **attributes: Any,
+    ) -> ir.Node:
+        """Add a node, ahead of `before` or at the end, whose result is named after `wish`."""
+        outputs = [ir.val(self.fresh(wish)) for _ in range(num_outputs)]
+        label = self.fresh(f"{name(outputs[0])}/{op_type}")
+        node = ir.node(op_type, inputs, attributes, outputs=outputs, name=label)
+        if before is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(before, node)
+        return node
+
+    def apply(
+        self,
+        before: ir.Node | None,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        wish: str,
+        **attributes: Any,
+    ) -> ir.Value:
+        return self.insert(before, op_type, inputs, wish, **attributes).outputs[0]
+
+    def append_to(
+        self,
+        value: ir.Value,
+        op_type: str,
+        inputs: Sequence[ir.Value],
+        wish: str,
+        **attributes: Any,
+    ) -> ir.Value:
+        """Add a node of `value` and further `inputs`, right after `value` is made."""
+        label = self.fresh(wish)
+        node = ir.node(
+            op_type,
+            [value, *inputs],
+            attributes,
+            outputs=[ir.val(label)],
+            name=self.fresh(f"{label}/{op_type}"),
+        )
+        if (source := value.producer()) is not None:
+            self.graph.insert_after(source, node)
+        else:
+            self.graph.insert_before(self.graph[0], node)
+        return node.outputs[0]
+
+    def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
+        """Rewire one input, and drop the constant that this leaves unused."""
+        if index >= len(node.inputs):
+            node.resize_inputs(index + 1)
+        former = node.inputs[index]
+        node.replace_input_with(index, value)
+        self._drop_if_unused(former)
+
+    def set_constant(self, node: ir.Node, index: int, array: ArrayLike, wish: str) -> None:
+        """Give one node a new constant input, leaving others that shared the old one alone."""
+        former = optional(node, index)
+        if former is not None and former.is_initializer() and only_reader(former) is node:
+            former.const_value = ir.tensor(np.asarray(array, order="C"), name=former.name)
+            former.shape = former.const_value.shape
+        else:
+            self.set_input(node, index, self.constant(wish, array))
+
+    def substitute(self, old: ir.Value, new: ir.Value, spare: Iterable[ir.Node] = ()) -> None:
+        """Let `new` stand wherever `old` is read, but in `spare`. An output keeps its name."""
+        spared = set(spare)
+        for use in list(old.uses()):
+            if use.node not in spared:
+                use.node.replace_input_with(use.idx, new)
+        if old.is_graph_output():
+            new.name, old.name = old.name, self.fresh(f"{old.name}_inner")
+            new.type, new.shape = old.type, old.shape
+            for index, output in enumerate(self.graph.outputs):
+                if output is old:
+                    self.graph.outputs[index] = new
+
+    def bypass(self, node: ir.Node, value: ir.Value) -> None:
+        """Remove a node whose result `value` now holds."""
+        self.substitute(node.outputs[0], value)
+        self.remove(node)
+
+    def remove(self, node: ir.Node) -> None:
+        inputs = set(node.inputs)
+        self.graph.remove(node, safe=True)
+        for value in inputs:
+            self._drop_if_unused(value)
+
+    def _drop_if_unused(self, value: ir.Value | None) -> None:
+        if value is None or value.uses() or value.is_graph_output():
+            return
+        if self.graph.initializers.get(name(value)) is value:
+            del self.graph.initializers[name(value)]

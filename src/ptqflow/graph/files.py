@@ -1,0 +1,179 @@
+"""Reading and writing model files, with their external data."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from ptqflow.base.errors import InputError, brief
+from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside
+
+ModelSource = PathLike | onnx.ModelProto
+
+# Protobuf holds 2 GiB; the rest is room for the graph.
+LARGEST_EMBEDDED_BYTES = 1_900_000_000
+HUB_PREFIX = "hf://"
+FOREIGN_STARTS = {
+    b"PK\x03\x04": "It is a zip archive, as PyTorch and Keras write: export the model to ONNX.",
+    b"\x89HDF": "It is an HDF5 file, as Keras writes: export the model to ONNX.",
+    b"\x80": "It is a Python pickle, which is never loaded: export the model to ONNX.",
+    b"version https://git-lfs": "It is a Git LFS pointer: run `git lfs pull`.",
+}
+
+
+def load_model(source: ModelSource) -> ir.Model:
+    """Load a model from a file, an hf:// address or a proto. External data is read on demand."""
+    if isinstance(source, onnx.ModelProto):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+        model, label = ir.from_proto(proto), "The ModelProto"
+        if external_files(model):
+            raise InputError(f"{label} lacks its external data.\nPass the model's path instead.")
+    else:
+        path = locate_model(source)
+        model, label = _parse(path), str(path)
+        _check_external_data(model, path)
+    if not model.graph.outputs or not model.opset_imports:
+        raise InputError(f"{label} holds no ONNX graph.\nExport or download the model again.")
+    return model
+
+
+def locate_model(source: PathLike) -> Path:
+    if isinstance(source, str) and source.startswith(HUB_PREFIX):
+        from ptqflow.graph.hub import download_model  # noqa: PLC0415
+
+        return download_model(source.removeprefix(HUB_PREFIX))
+    if not isinstance(source, str) and not hasattr(source, "__fspath__"):
+        raise InputError(
+            f"A {type(source).__name__} is not a model.\n"
+            "Pass the path of an .onnx file, or an onnx.ModelProto."
+        )
+    path = Path(source).expanduser()
+    if not path.is_file():
+        cause = "is a folder" if path.is_dir() else "does not exist"
+        raise InputError(f"The model {path} {cause}.\nGive the path of an .onnx file.")
+    return path.absolute()
+
+
+def save_model(model: ir.Model, path: Path) -> None:
+    """Write one file, or past protobuf's limit a second one named PATH.data."""
+    with scratch_beside(path) as scratch:
+        if weight_bytes(model) > LARGEST_EMBEDDED_BYTES:
+            data = f"{path.name}.data"
+            ir.save(model, scratch / path.name, format="protobuf", external_data=data)
+            (scratch / data).replace(path.with_name(data))
+        else:
+            (scratch / path.name).write_bytes(to_proto(model).SerializeToString())
+        (scratch / path.name).replace(path)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """A proto that holds all its data."""
+    if external_files(model):
+        model = ir.external_data.load_to_model(model.clone())
+    return ir.to_proto(model)
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(model))
+
+
+def external_files(model: ir.Model) -> list[Path]:
+    return sorted({Path(t.path) for t in _tensors(model) if isinstance(t, ir.ExternalTensor)})
+
+
+def model_files(path: Path) -> list[Path]:
+    """The model file and the data files that it needs."""
+    return [path, *external_files(load_model(path))]
+
+
+def hash_model(path: Path) -> str:
+    """The file's SHA-256, or with external data a hash over all its files."""
+    hashes = [hash_file(file) for file in model_files(path)]
+    return hashes[0] if len(hashes) == 1 else hash_json(hashes)
+
+
+def check_destination(path: Path, source: Path | None, overwrite: bool) -> None:
+    """Before any work is spent on a model that could not be written there."""
+    if path.suffix != ".onnx" or path.is_dir():
+        raise InputError(f"{path} is no name for a model file.\nGive one that ends in .onnx.")
+    taken = [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
+    if (
+        taken
+        and source
+        and source.is_file()
+        and any(a.samefile(b) for a in taken for b in model_files(source))
+    ):
+        raise InputError(
+            f"{path} is the float model, which is never written to.\nChoose another name."
+        )
+    if path.exists() and not overwrite:
+        raise InputError(
+            f"{path} exists.\nChoose another name, or pass force_overwrite=True (--force)."
+        )
+
+
+def fingerprint(model: ir.Model) -> str:
+    """A hash of the main graph's wiring and weights, the same before and after saving."""
+    digest = hashlib.sha256()
+    for node in model.graph:
+        tensors = [value.name if value else "" for value in (*node.inputs, *node.outputs)]
+        digest.update(repr((node.name, node.op_type, tensors)).encode())
+    for name, value in sorted(model.graph.initializers.items()):
+        digest.update(name.encode())
+        if value.const_value is not None and value.dtype != ir.DataType.STRING:
+            digest.update(value.const_value.tobytes())
+    return digest.hexdigest()
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
+                yield value.const_value
+        for node in graph:
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    yield attribute.as_tensor()
+
+
+def _parse(path: Path) -> ir.Model:
+    with path.open("rb") as file:
+        start = file.read(32)
+    for magic, cure in FOREIGN_STARTS.items():
+        if start.startswith(magic):
+            raise InputError(f"{path} is not an ONNX model.\n{cure}")
+    try:
+        return ir.load(path, format="protobuf")
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{path} is not an ONNX model, or is damaged: {brief(error)}\n"
+            "Export or download the model again."
+        ) from error
+
+
+def _check_external_data(model: ir.Model, path: Path) -> None:
+    folder = path.parent.resolve()
+    for tensor in _tensors(model):
+        if not isinstance(tensor, ir.ExternalTensor):
+            continue
+        data = Path(tensor.path).resolve()
+        if not data.is_relative_to(folder):
+            raise InputError(
+                f"{path} reads weights from {tensor.location}, outside its own folder.\n"
+                "Save the model with its data file beside it, as a file and not a link."
+            )
+        if not data.is_file() or data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+            raise InputError(
+                f"{path} keeps weights in {tensor.location}, which is missing or cut short.\n"
+                "Copy that file, whole, beside the model."
+            )
+        if data.stat().st_nlink > 1:
+            raise InputError(
+                f"{data} is a hard link, which ONNX refuses as external data.\n"
+                "Replace it with a copy."
+            )

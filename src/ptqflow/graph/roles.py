@@ -1,0 +1,62 @@
+"""What the operators between layers mean to a quantizer."""
+
+import math
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+# Their results are values of their first input, so integer codes pass through unchanged.
+MOVING = frozenset(
+    "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice Split Squeeze Tile "
+    "Transpose Unsqueeze".split()
+)
+# They read a tensor's shape, and none of its values.
+MEASURING = frozenset({"Shape", "Size"})
+QUANTIZED = frozenset(
+    "QuantizeLinear DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul ConvInteger "
+    "MatMulInteger MatMulNBits QGemm DynamicQuantizeMatMul MatMulIntegerToFloat "
+    "DynamicQuantizeLSTM QAttention".split()
+)
+
+
+def moves_values(node: ir.Node | None) -> bool:
+    if node is None or edit.kind(node) not in MOVING:
+        return False
+    if node.op_type == "Resize":
+        cropping = edit.attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+        return edit.attribute(node, "mode", "nearest") == "nearest" and not cropping
+    return node.op_type != "MaxPool" or len(node.outputs) == 1
+
+
+def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """The limits of a Relu, or of a Clip whose limits are constant."""
+    if edit.kind(node) == "Relu":
+        return 0.0, math.inf
+    if node is None or edit.kind(node) != "Clip":
+        return None
+    low = -math.inf if edit.optional(node, 1) is None else edit.scalar(node.inputs[1])
+    high = math.inf if edit.optional(node, 2) is None else edit.scalar(node.inputs[2])
+    return None if low is None or high is None else (low, high)
+
+
+def hard_sigmoid_terms(node: ir.Node) -> tuple[float, float]:
+    return edit.attribute(node, "alpha", 0.2), edit.attribute(node, "beta", 0.5)
+
+
+def is_quantized(model: ir.Model) -> bool:
+    bodies = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(node.op_type in QUANTIZED for node in (*model.graph.all_nodes(), *bodies))
+
+
+def after_clamp(value: ir.Value) -> ir.Value:
+    """The result of the Relu or Clip that alone reads `value`, or else `value`."""
+    reader = edit.only_reader(value)
+    return reader.outputs[0] if reader is not None and clamp_bounds(reader) else value
+
+
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose values an integer kernel takes as codes. A layer's constants are apart."""
+    if edit.kind(node) in ("Add", "Mul", "Concat"):
+        return edit.activations(node)
+    return [edit.operand(node)]

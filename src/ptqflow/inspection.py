@@ -1,0 +1,50 @@
+"""Describe a model, and what quantizing it would do."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from ptqflow.base.errors import listing
+from ptqflow.engine import WORDING
+from ptqflow.graph import edit
+from ptqflow.graph.files import load_model, model_files
+from ptqflow.graph.roles import is_quantized
+from ptqflow.graph.signature import inputs_of, outputs_of
+from ptqflow.normalize.passes import normalize
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.placement import place
+from ptqflow.planning.targets import TARGETS
+
+
+def describe_model(path: Path, target: str, every_node: bool) -> str:
+    model = load_model(path)
+    size = sum(file.stat().st_size for file in model_files(path))
+    opsets = ", ".join(
+        f"{domain} {version}".strip() for domain, version in model.opset_imports.items()
+    )
+    lines = [f"{path.name}: {size / 1e6:.2f} MB, opset {opsets}, IR version {model.ir_version}"]
+    lines += [f"Input     {port}" for port in inputs_of(model)]
+    lines += [f"Output    {port}" for port in outputs_of(model)]
+    lines.append(f"Operators {_tally([edit.kind(node) for node in model.graph.all_nodes()])}")
+    if is_quantized(model):
+        return "\n".join([*lines, "", "The model is already quantized."])
+
+    normalized = normalize(model)
+    placement = place(normalized, TARGETS[target], QuantizeOptions())
+    groups = defaultdict(list)
+    for node in normalized.graph:
+        precision, reason = placement[edit.name(node)]
+        groups[
+            precision, "the bias of a MatMul" if reason.startswith("the bias of") else reason
+        ].append(node)
+    lines += ["", f"For {target}, once constants and BatchNorm are folded:"]
+    for (precision, reason), nodes in sorted(
+        groups.items(), key=lambda g: list(WORDING).index(g[0][0])
+    ):
+        lines.append(f"  {WORDING[precision]}: {_tally(list(map(edit.kind, nodes)))} ({reason})")
+        lines += [f"      {node.name}" for node in nodes if every_node]
+    lines.append("Calibration data can still make a layer dynamic, or keep a fragile one float.")
+    return "\n".join(lines)
+
+
+def _tally(kinds: list[str]) -> str:
+    return listing((f"{count} {kind}" for kind, count in Counter(kinds).most_common()), 100)

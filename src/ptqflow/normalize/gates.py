@@ -1,0 +1,53 @@
+"""Spell hard-sigmoid and hard-swish one way.
+
+1. HardSwish(x) becomes x * HardSigmoid(x).
+2. Clip(x + 3, 0, 6) / 6 becomes HardSigmoid(x).
+3. y * Clip(x + 3, 0, 6) / 6 becomes y * HardSigmoid(x).
+"""
+
+import math
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+
+
+def expose_hard_sigmoids(model: ir.Model) -> None:
+    editor = edit.Editor(model)
+    for node in model.graph:
+        if edit.kind(node) == "HardSwish":
+            x = edit.operand(node)
+            editor.substitute(
+                node.outputs[0],
+                editor.apply(node, "Mul", [x, _gate(editor, node, x)], f"{node.name}_out"),
+            )
+            editor.remove(node)
+        elif roles.clamp_bounds(node) == (0, 6):
+            _rewrite_clip(editor, node)
+
+
+def _rewrite_clip(editor: edit.Editor, clip: ir.Node) -> None:
+    add, reader = edit.operand(clip).producer(), edit.only_reader(clip.outputs[0])
+    if add is None or reader is None or edit.kind(add) != "Add":
+        return
+    if len(sources := edit.activations(add)) != 1 or sources[0].dtype != ir.DataType.FLOAT:
+        return
+    if edit.scalar(edit.other_operand(add, sources[0])) != 3:
+        return
+    division = reader if _divides_by_six(reader) else None
+    if division is None and edit.kind(reader) == "Mul":
+        division = edit.only_reader(reader.outputs[0])
+    if division is not None and _divides_by_six(division):
+        editor.bypass(clip, _gate(editor, clip, sources[0]))
+        editor.bypass(division, edit.activations(division)[0])
+
+
+def _gate(editor: edit.Editor, before: ir.Node, x: ir.Value) -> ir.Value:
+    return editor.apply(before, "HardSigmoid", [x], f"{before.name}_gate", alpha=1 / 6, beta=0.5)
+
+
+def _divides_by_six(node: ir.Node) -> bool:
+    if edit.kind(node) == "Div":
+        return edit.scalar(node.inputs[1]) == 6
+    factors = map(edit.scalar, node.inputs) if edit.kind(node) == "Mul" else ()
+    return any(factor and math.isclose(factor, 1 / 6, rel_tol=1e-6) for factor in factors)

@@ -1,0 +1,53 @@
+"""Bring a model to an opset that has per-channel DequantizeLinear."""
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from ptqflow.base.errors import InputError, brief
+from ptqflow.graph import edit
+
+LOWEST_OPSET = 13
+# The converter may read small constants. Larger ones are held back, so any size of model converts.
+LARGEST_SHOWN_ELEMENTS = 64
+
+
+def raise_opset(model: ir.Model) -> ir.Model:
+    opset = model.opset_imports.get("", LOWEST_OPSET)
+    if opset >= LOWEST_OPSET:
+        return model
+    held = {}
+    for name, value in list(model.graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is not None and tensor.size > LARGEST_SHOWN_ELEMENTS:
+            held[name] = tensor
+            del model.graph.initializers[name]
+            value.const_value, value.dtype, value.shape = None, tensor.dtype, tensor.shape
+            model.graph.inputs.append(value)
+    ports = {v.name: v.shape for v in (*model.graph.inputs, *model.graph.outputs)}
+    try:
+        proto = ir.to_proto(ir.external_data.load_to_model(model))
+        converted = ir.from_proto(onnx.version_converter.convert_version(proto, LOWEST_OPSET))
+    except Exception as error:
+        raise InputError(
+            f"The model cannot be converted from opset {opset}: {brief(error)}\n"
+            f"Export it again with opset {LOWEST_OPSET} or later."
+        ) from error
+    for value in (*converted.graph.inputs, *converted.graph.outputs):
+        value.shape = ports[value.name]
+    for value in [value for value in converted.graph.inputs if value.name in held]:
+        converted.graph.inputs.remove(value)
+        value.const_value = held[edit.name(value)]
+        converted.graph.register_initializer(value)
+    _keep_resize_meaning(converted, opset)
+    return converted
+
+
+def _keep_resize_meaning(model: ir.Model, opset: int) -> None:
+    """The converter leaves old resizes to the defaults of opset 11, which sample other pixels."""
+    for node in model.graph.all_nodes():
+        if opset < 11 and edit.kind(node) == "Resize":
+            scales = edit.constant(edit.optional(node, 2))
+            shrinks = scales is not None and bool((scales < 1).any())
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+            node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))

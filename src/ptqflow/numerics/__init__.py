@@ -1,0 +1,1 @@
+"""Grids, histograms and range selection. Nothing here knows about graphs."""

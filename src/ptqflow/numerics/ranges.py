@@ -1,0 +1,134 @@
+"""Choose the span of an activation's grid from its statistics."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from ptqflow.numerics.grid import Scheme
+from ptqflow.numerics.statistics import TensorStatistics
+
+Method = Literal["minmax", "average", "percentile", "entropy", "mse"]
+Range = tuple[float, float]
+# The elementwise function through which a tensor reaches the rest of the model.
+Response = Callable[[np.ndarray], np.ndarray]
+
+FRACTIONS = np.geomspace(1, 1 / 32, 96)
+# Rounding errors are independent and cancel in the next layer's sums. Clipping errors share a
+# sign and fall on neighbouring values, so they add up: they count this many times over.
+CLIPPING_WEIGHT = 2.0
+LEVELS = 256
+BYTE = Scheme("uint8", symmetric=False)
+
+
+def choose_range(
+    statistics: TensorStatistics,
+    method: Method,
+    scheme: Scheme,
+    percentile: float = 99.999,
+    response: Response | None = None,
+) -> Range:
+    whole = statistics.minimum, statistics.maximum
+    if whole == (0, 0):
+        # Any grid holds zero; an ordinary scale keeps the next layer's int32 bias precise.
+        return 0.0, 1.0
+    if method == "average":
+        runs = statistics.runs
+        return statistics.sum_of_minima / runs, statistics.sum_of_maxima / runs
+    if method == "percentile":
+        return _by_percentile(statistics, percentile)
+    if method == "entropy":
+        return _by_entropy(statistics, scheme)
+    if method == "mse" and not _is_discrete(statistics):
+        return _by_error(statistics, scheme, response)
+    return whole
+
+
+def expected_error(
+    statistics: TensorStatistics,
+    scheme: Scheme,
+    low: np.ndarray,
+    high: np.ndarray,
+    response: Response | None = None,
+) -> np.ndarray:
+    """The weighted squared error of grids over [low, high], summed over the calibration values."""
+    x, count = statistics.occupied()
+    respond = response or (lambda values: values)
+    grid = scheme.fit(low, high)
+    step = grid.scale.astype(np.float64)
+    bottom, top = ((code - grid.zero_point.astype(np.int64)) * step for code in scheme.limits)
+    y, nudge = respond(x), 1e-4 * max(-statistics.minimum, statistics.maximum)
+    sensitive = count * ((respond(x + nudge) - y) / nudge) ** 2
+
+    def between(
+        terms: np.ndarray, start: np.ndarray | float, stop: np.ndarray | float
+    ) -> np.ndarray:
+        totals = np.concatenate([[0], np.cumsum(terms)])
+        return np.asarray(totals[np.searchsorted(x, stop)] - totals[np.searchsorted(x, start)])
+
+    def clipping(start: np.ndarray | float, stop: np.ndarray | float, to: np.ndarray) -> np.ndarray:
+        n, first, second = (between(count * y**power, start, stop) for power in range(3))
+        return np.asarray(np.maximum(second - 2 * to * first + to**2 * n, 0))
+
+    # A value much nearer to zero than a step loses only itself.
+    near = step / np.sqrt(12)
+    near_low, near_high = np.maximum(-near, bottom), np.minimum(near, top)
+    rounding = near**2 * (between(sensitive, bottom, top) - between(sensitive, near_low, near_high))
+    rounding += between(sensitive * x**2, near_low, near_high)
+    clipped = clipping(-np.inf, bottom, respond(bottom)) + clipping(top, np.inf, respond(top))
+    return np.asarray(rounding + CLIPPING_WEIGHT * clipped)
+
+
+def _is_discrete(statistics: TensorStatistics) -> bool:
+    """Pixels and the like take few, evenly spaced values, which their whole range holds exactly."""
+    bins = np.flatnonzero(statistics.histogram.counts)
+    return bins.size < 2 or (bins.size <= LEVELS and np.diff(bins).min() > 1)
+
+
+def _by_error(statistics: TensorStatistics, scheme: Scheme, response: Response | None) -> Range:
+    lows, highs = (
+        end * (FRACTIONS if end else FRACTIONS[:1])
+        for end in (min(statistics.minimum, 0), max(statistics.maximum, 0))
+    )
+    low, high = lows[0], highs[0]
+    if scheme.symmetric:
+        lows, highs = low * FRACTIONS, high * FRACTIONS
+        best = expected_error(statistics, scheme, lows, highs, response).argmin()
+        return float(lows[best]), float(highs[best])
+    for _ in range(2):
+        low = lows[expected_error(statistics, scheme, lows, high, response).argmin()]
+        high = highs[expected_error(statistics, scheme, low, highs, response).argmin()]
+    return float(low), float(high)
+
+
+def _by_percentile(statistics: TensorStatistics, percentile: float) -> Range:
+    """Cut at most (100 - percentile)% of the non-zero values from each end."""
+    counts, edges = statistics.histogram.counts, statistics.histogram.edges
+    tail = counts.sum() * (1 - percentile / 100)
+    low = edges[np.searchsorted(np.cumsum(counts), tail, side="right")]
+    high = edges[::-1][np.searchsorted(np.cumsum(counts[::-1]), tail, side="right")]
+    return max(float(low), statistics.minimum), min(float(high), statistics.maximum)
+
+
+def _by_entropy(statistics: TensorStatistics, scheme: Scheme) -> Range:
+    """The threshold whose grid is nearest to the clipped values in Kullback-Leibler divergence."""
+    x, count = statistics.occupied()
+    bin_width = float(np.diff(statistics.histogram.edges[:2])[0])
+    best, least = (statistics.minimum, statistics.maximum), np.inf
+    for threshold in max(-statistics.minimum, statistics.maximum) * FRACTIONS:
+        low, high = max(statistics.minimum, -threshold), min(statistics.maximum, threshold)
+        start, stop = np.searchsorted(x, low), np.searchsorted(x, high, side="right")
+        grid = scheme.fit(low, high)
+        # A grid finer than the histogram would look lossless, whatever it clips.
+        if stop <= start or grid.scale < bin_width:
+            break
+        kept = count[start:stop]
+        clipped = kept.copy()
+        clipped[0] += count[:start].sum()
+        clipped[-1] += count[stop:].sum()
+        cell = np.unique(grid.quantize(x[start:stop]), return_inverse=True)[1]
+        coarse = (np.bincount(cell, kept) / np.bincount(cell))[cell]
+        divergence = np.sum(clipped * np.log(clipped / coarse))
+        if divergence < least:
+            best, least = (float(low), float(high)), divergence
+    return best

@@ -1,0 +1,98 @@
+"""What calibration keeps of a tensor. Every range method reads these, and nothing else."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptqflow.numerics.histogram import Histogram
+
+
+@dataclass(frozen=True, eq=False)
+class TensorStatistics:
+    """Sums over runs of the model. All but `non_finite` describe the finite values."""
+
+    runs: int
+    minimum: float
+    maximum: float
+    sum_of_minima: float
+    sum_of_maxima: float
+    # Each run's squared span (zero included), once for each of its non-zero values.
+    sum_of_squared_spans: float
+    zeros: int
+    non_finite: int
+    histogram: Histogram
+
+    @classmethod
+    def of(cls, tensor: np.ndarray) -> "TensorStatistics":
+        values = np.ascontiguousarray(tensor, np.float32).reshape(-1)
+        low, high = _extremes(values)
+        if not np.isfinite(low + high):
+            values = values[np.isfinite(values)]
+            low, high = _extremes(values)
+        zeros = int(np.count_nonzero(values == 0)) if low <= 0 <= high else 0
+        squared_spans = (max(high, 0) - min(low, 0)) ** 2 * (values.size - zeros)
+        histogram = Histogram.of(values, max(-low, high), zeros)
+        non_finite = tensor.size - values.size
+        return cls(1, low, high, low, high, squared_spans, zeros, non_finite, histogram)
+
+    def __add__(self, other: "TensorStatistics") -> "TensorStatistics":
+        return TensorStatistics(
+            self.runs + other.runs,
+            min(self.minimum, other.minimum),
+            max(self.maximum, other.maximum),
+            self.sum_of_minima + other.sum_of_minima,
+            self.sum_of_maxima + other.sum_of_maxima,
+            self.sum_of_squared_spans + other.sum_of_squared_spans,
+            self.zeros + other.zeros,
+            self.non_finite + other.non_finite,
+            self.histogram + other.histogram,
+        )
+
+    @property
+    def size(self) -> float:
+        """The mean number of elements in a run."""
+        return (int(self.histogram.counts.sum()) + self.zeros + self.non_finite) / self.runs
+
+    def occupied(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and the count of each bin that holds values."""
+        edges, counts = self.histogram.edges, self.histogram.counts
+        bins = np.flatnonzero(counts)
+        centres = np.clip((edges[bins] + edges[bins + 1]) / 2, self.minimum, self.maximum)
+        return centres, counts[bins].astype(np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelStatistics:
+    """Each channel of a tensor, for choosing how to rescale them."""
+
+    count: int
+    minimum: np.ndarray
+    maximum: np.ndarray
+    sum_of_squares: np.ndarray
+    non_zeros: np.ndarray
+
+    @classmethod
+    def of(cls, tensor: np.ndarray, axis: int) -> "ChannelStatistics":
+        others = tuple(i for i in range(tensor.ndim) if i != axis % tensor.ndim)
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = np.square(tensor).sum(others).astype(np.float64)
+        return cls(
+            tensor.size // tensor.shape[axis],
+            tensor.min(others, initial=0),
+            tensor.max(others, initial=0),
+            squares,
+            (tensor != 0).sum(others, dtype=np.uint32).astype(np.int64),
+        )
+
+    def __add__(self, other: "ChannelStatistics") -> "ChannelStatistics":
+        return ChannelStatistics(
+            self.count + other.count,
+            np.minimum(self.minimum, other.minimum),
+            np.maximum(self.maximum, other.maximum),
+            self.sum_of_squares + other.sum_of_squares,
+            self.non_zeros + other.non_zeros,
+        )
+
+
+def _extremes(values: np.ndarray) -> tuple[float, float]:
+    return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)

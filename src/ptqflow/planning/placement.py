@@ -1,0 +1,119 @@
+"""Give every node a precision, and the reason for it.
+
+Layers are decided first. A node between them is integer only if it has a kernel, its input is
+already on a grid, and its result is on its way to an integer layer. So nothing is rounded for its
+own sake, and outputs, normalizations, Softmax, GELU and attention masks stay float as a whole.
+"""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from ptqflow.calibration.result import Statistics
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
+from ptqflow.planning.costs import Costs
+from ptqflow.planning.islands import losing_layers
+from ptqflow.planning.layer_rules import place_layers
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.plan import Decision, Placement
+from ptqflow.planning.selection import ruled_out
+from ptqflow.planning.targets import Target
+
+
+def place(
+    model: ir.Model,
+    target: Target,
+    options: QuantizeOptions,
+    statistics: Statistics | None = None,
+    keep_float: Mapping[str, str] | None = None,
+) -> Placement:
+    """`keep_float` maps further node names to the reason that they stay float."""
+    graph, layers, costs = model.graph, layers_of(model.graph), Costs(statistics)
+    barred = ruled_out(graph, options) | dict(keep_float or {})
+    decided = place_layers(graph, layers, options, statistics)
+    decided |= {name: Decision("float", reason) for name, reason in barred.items()}
+    for node in graph:
+        if edit.name(node) not in decided and (reason := _obstacle(node, target, statistics)):
+            decided[edit.name(node)] = Decision("float", reason)
+    placement = _spread(graph, decided, costs)
+    if losing := losing_layers(graph, placement, costs):
+        reason = "converting to and from integers here would cost more time than it saves"
+        placement = _spread(
+            graph, decided | dict.fromkeys(losing, Decision("float", reason)), costs
+        )
+    for layer in layers:
+        if layer.bias_add is not None:
+            placement[edit.name(layer.bias_add)] = Decision("float", f"the bias of {layer.name}")
+    return placement
+
+
+def _obstacle(node: ir.Node, target: Target, statistics: Statistics | None) -> str | None:
+    """Why a node that is no layer cannot be integer, whatever surrounds it."""
+    kind = edit.kind(node)
+    if kind in WEIGHTED:
+        constants = [v for v in node.inputs[:2] if v is not None and v.const_value is not None]
+        return "its weights are no float32 matrix" if constants else "has no constant weights"
+    if any(edit.subgraphs(node)):
+        return "the bodies of If, Loop and Scan are not quantized"
+    if not (kind in target.operators or roles.moves_values(node) or roles.clamp_bounds(node)):
+        return f"no integer kernel for this {kind}"
+    for value in (*roles.data_inputs(node), *node.outputs):
+        if statistics is None:
+            is_float = value.dtype == ir.DataType.FLOAT and value.const_value is None
+        else:
+            is_float = edit.name(value) in statistics
+        if not is_float:
+            return "does not compute on float32 activations"
+        if statistics and statistics[edit.name(value)].non_finite:
+            return "NaN or infinity passes through it"
+    return _operand_obstacle(node)
+
+
+def _operand_obstacle(node: ir.Node) -> str | None:
+    constants = [v for v in node.inputs if v is not None and v.const_value is not None]
+    if node.op_type in ("Add", "Mul") and any(edit.scalar(v) is None for v in constants):
+        return "one grid would not hold its constant exactly"
+    if node.op_type == "Concat" and constants:
+        return "joins a constant"
+    if node.op_type == "AveragePool":
+        dilated = any(step != 1 for step in edit.attribute(node, "dilations", ()))
+        if dilated or edit.attribute(node, "ceil_mode"):
+            return "the integer kernel pools other windows"
+    if node.op_type == "HardSigmoid" and roles.hard_sigmoid_terms(node)[0] <= 0:
+        return "its slope is not positive"
+    return None
+
+
+def _spread(graph: ir.Graph, decided: Placement, costs: Costs) -> Placement:
+    wanted: set[ir.Value] = set()
+    for node in reversed(graph):
+        decision = decided.get(edit.name(node))
+        if decision.precision == "integer" if decision else wanted.intersection(node.outputs):
+            wanted.update(roles.data_inputs(node))
+
+    placement: Placement = {}
+    on_grid: set[ir.Value] = set()
+    for node in graph:
+        decision = decided.get(edit.name(node)) or _follow(node, on_grid, wanted, costs)
+        placement[edit.name(node)] = decision
+        if decision.precision == "integer" and node.op_type not in ("Gemm", "MatMul"):
+            on_grid.update(node.outputs)
+    return placement
+
+
+def _follow(node: ir.Node, on_grid: set[ir.Value], wanted: set[ir.Value], costs: Costs) -> Decision:
+    sources = roles.data_inputs(node)
+    if roles.clamp_bounds(node):
+        maker = sources[0].producer()
+        fusing = Layer.of(maker) or edit.kind(maker) in ("Add", "Mul")
+        if fusing and sources[0] in on_grid and edit.only_reader(sources[0]):
+            return Decision("integer", "the grid of the node before it does the clamping")
+        return Decision("float", "no integer node before it can do the clamping")
+    if not wanted.intersection(node.outputs):
+        return Decision("float", "no integer layer reads its result")
+    sizes = [costs.size(value) for value in sources]
+    ready = sum(size for size, value in zip(sizes, sources, strict=True) if value in on_grid)
+    if not on_grid.intersection(sources) or 2 * ready < sum(sizes):
+        return Decision("float", "its input is float")
+    return Decision("integer", "lies between integer layers")

@@ -1,0 +1,85 @@
+"""Error-compensated rounding (GPTQ), in the form that needs no inverse (LDLQ).
+
+Inputs are rounded one after another, and each takes up what it can of the error left by those
+before it. With H = (U + I) D (U + I)^T and U strictly upper triangular,
+
+    Q[k] = round(W[k] + sum over j < k of U[j, k] (W[j] - Q[j]))
+
+minimizes the output error (W - Q)^T H (W - Q) greedily. Arrays are stacks, one for each group.
+"""
+
+import numpy as np
+import scipy.linalg
+
+from ptqflow.base import parallel
+from ptqflow.numerics.grid import Grid
+
+BLOCK = 128
+MEAN_SHARE = 0.3
+
+
+class Hessian:
+    """The damped products of a layer's inputs with each other, factored once for two uses."""
+
+    def __init__(self, rows: np.ndarray, damping: float) -> None:
+        H = parallel.gram(rows)
+        diagonal = np.einsum("gii->gi", H)
+        self.energy = diagonal.copy()
+        # Each input is damped by its own energy and a little by the mean, so that inputs which
+        # the samples hardly reached keep their weights.
+        mean = self.energy.mean(1, keepdims=True)
+        self.ridge = damping * (self.energy + MEAN_SHARE * mean) + 1e-12 * mean.max() + 1e-30
+        diagonal += self.ridge
+        # Rounding starts at the end of this order, with the strongest inputs.
+        self.order = np.argsort(self.energy, axis=1, kind="stable")
+        self.L = _cholesky(H, self.order)
+
+    def whiten(self, B: np.ndarray) -> np.ndarray:
+        """L^-1 B, for B of (groups, inputs, outputs)."""
+        return self._substitute(np.take_along_axis(B, self.order[..., None], 1), transposed=False)
+
+    def unwhiten(self, Z: np.ndarray) -> np.ndarray:
+        """L^-T Z, so that `unwhiten(whiten(B))` solves H X = B."""
+        return self._unsorted(self._substitute(Z, transposed=True))
+
+    def _substitute(self, B: np.ndarray, transposed: bool) -> np.ndarray:
+        if len(B) > 1:
+            return np.linalg.solve(self.L.swapaxes(1, 2) if transposed else self.L, B)
+        X = scipy.linalg.solve_triangular(
+            self.L[0].T, B[0], int(not transposed), check_finite=False
+        )
+        return np.asarray(X[None])
+
+    def round(self, matrix: np.ndarray, grid: Grid) -> np.ndarray:
+        """The codes for a (groups, outputs, inputs) matrix."""
+        steps = np.take_along_axis((matrix / grid.scale).swapaxes(1, 2), self.order[..., None], 1)
+        zero = np.broadcast_to(grid.zero_point, (*matrix.shape[:2], 1)).swapaxes(1, 2)
+        W = np.ascontiguousarray(steps + zero, np.float32)
+        E, Q = np.zeros_like(W), np.empty_like(W)
+        pivots = np.einsum("gii->gi", self.L)[:, :, None]
+        low, high = grid.scheme.limits
+        for stop in range(W.shape[1], 0, -BLOCK):
+            start = max(stop - BLOCK, 0)
+            U = self.L[:, start:, start:stop].swapaxes(1, 2) / pivots[:, start:stop]
+            wanted = W[:, start:stop] + U[:, :, stop - start :] @ E[:, stop:]
+            for i in range(stop - start - 1, -1, -1):
+                k = start + i
+                value = (
+                    wanted[:, i]
+                    + (U[:, i : i + 1, i + 1 : stop - start] @ E[:, k + 1 : stop])[:, 0]
+                )
+                Q[:, k] = np.minimum(np.maximum(np.rint(value), low), high)
+                E[:, k] = W[:, k] - Q[:, k]
+        return self._unsorted(Q).swapaxes(1, 2).astype(grid.scheme.dtype)
+
+    def _unsorted(self, array: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(array, np.argsort(self.order, axis=1)[..., None], 1)
+
+
+def _cholesky(H: np.ndarray, order: np.ndarray) -> np.ndarray:
+    if len(H) == 1:
+        sorted_H = H[0].take(order[0], 0).take(order[0], 1)
+        upper = scipy.linalg.cholesky(sorted_H.T, overwrite_a=True, check_finite=False)
+        return np.asarray(upper.T[None])
+    H = np.take_along_axis(np.take_along_axis(H, order[:, :, None], 1), order[:, None, :], 2)
+    return np.linalg.cholesky(H)

@@ -1,0 +1,124 @@
+"""Fit one layer so that, on the inputs it really gets, it gives the float model's outputs.
+
+1. Regression moves the float weights to take back errors that arrive with the inputs.
+2. Each row's range is the share of its extremes that rounds with least error.
+3. Compensated rounding picks the codes.
+4. The bias takes up the mean error that is left.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptqflow.base import parallel
+from ptqflow.numerics.grid import Grid
+from ptqflow.planning.plan import LayerWeights
+from ptqflow.refine.regression import regress
+from ptqflow.refine.rounding import Hessian
+
+# Wider layers are rounded in blocks of inputs, with no regression. This bounds the Hessian.
+WIDEST_BLOCK = 4608
+LEAST_DAMPING = 1e-3
+FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
+# A large weight often serves an input that the samples seldom showed, so clipping it costs extra.
+CLIPPING_PENALTY = 3.0
+# No position counts for more than this many times the median power.
+LOUDEST_ROW = 8
+
+# (matrix, bias, fraction of the range) -> grid
+GridFitter = Callable[[np.ndarray, np.ndarray | None, np.ndarray | float], Grid]
+
+
+@dataclass(frozen=True)
+class Techniques:
+    regression: bool = True
+    range_search: bool = True
+    compensation: bool = True
+    bias_correction: bool = True
+
+
+def solve_layer(
+    matrix: np.ndarray,
+    bias: np.ndarray | None,
+    rows: np.ndarray,
+    wanted: np.ndarray,
+    fit_grid: GridFitter,
+    techniques: Techniques,
+) -> LayerWeights:
+    """`rows` is (groups, positions, inputs) and `wanted` (groups, positions, outputs).
+
+    Both are overwritten.
+    """
+    groups, count, inputs = rows.shape
+    if bias is not None:
+        wanted -= bias.reshape(groups, 1, -1)
+    say = _say_of_rows(wanted)
+    centre, offset = ((say / say.sum())[None] @ array for array in (rows, wanted))
+    if techniques.bias_correction:
+        rows -= centre
+        wanted -= offset
+    muted = np.flatnonzero(say < 1)
+    for array in (rows, wanted):
+        array[:, muted] *= np.sqrt(say[muted, None])
+
+    def corrected(weights: np.ndarray) -> np.ndarray | None:
+        if not techniques.bias_correction:
+            return bias
+        missing = (offset - centre @ weights.swapaxes(1, 2)).reshape(-1)
+        return np.asarray(missing if bias is None else bias + missing, np.float32)
+
+    width = -(-inputs // -(-inputs // WIDEST_BLOCK))
+    # The fewer rows there are for each input, the less their products can be trusted.
+    damping = LEAST_DAMPING + width / count
+    hessian = Hessian(rows, damping) if techniques.compensation and width == inputs else None
+    if hessian and techniques.regression:
+        wanted -= parallel.matmul(rows, matrix.swapaxes(1, 2))
+        matrix = matrix + regress(hessian, rows, wanted).swapaxes(1, 2)
+
+    fraction: np.ndarray | float = 1.0
+    if techniques.range_search:
+        energy = hessian.energy if hessian else np.einsum("gni,gni->gi", rows, rows)
+        fraction = _best_fraction(matrix, energy, fit_grid)
+    grid = fit_grid(matrix, corrected(matrix), fraction)
+
+    if hessian:
+        codes = hessian.round(matrix, grid)
+    elif techniques.compensation:
+        blocks = (slice(start, start + width) for start in range(0, inputs, width))
+        parts = [Hessian(rows[..., b], damping).round(matrix[..., b], grid) for b in blocks]
+        codes = np.concatenate(parts, axis=2)
+    else:
+        codes = grid.quantize(matrix)
+    return LayerWeights(grid, codes, corrected(grid.dequantize(codes)))
+
+
+def _say_of_rows(wanted: np.ndarray) -> np.ndarray:
+    """Each position's weight in the fit.
+
+    Transformers give a few tokens huge values, which the next normalization scales down again.
+    Unweighted, those tokens' errors would decide the fit for all the others.
+    """
+    power = np.einsum("gno,gno->n", wanted, wanted)
+    loudest = LOUDEST_ROW * np.median(power)
+    return np.asarray(loudest / np.maximum(power, loudest) if loudest else np.ones_like(power))
+
+
+def _best_fraction(
+    matrix: np.ndarray, energy: np.ndarray, fit_grid: GridFitter
+) -> np.ndarray | float:
+    importance = (energy + energy.mean(1, keepdims=True))[..., None]
+    extremes = np.stack([matrix.min(2), matrix.max(2)], axis=2)
+    grids = [fit_grid(extremes, None, fraction) for fraction in FRACTIONS]
+
+    def row_errors(grid: Grid) -> np.ndarray:
+        distance = np.abs(grid.snap(matrix) - matrix)
+        clipped = np.maximum(distance - grid.scale / 2, 0)
+        return np.asarray(
+            (np.square(distance) + CLIPPING_PENALTY * np.square(clipped)) @ importance
+        )
+
+    errors = np.array(list(parallel.ordered_map(row_errors, grids)))
+    if grids[0].scale.size == 1:
+        return FRACTIONS[int(errors.sum((1, 2, 3)).argmin())]
+    return np.asarray(np.array(FRACTIONS)[errors.argmin(0)])

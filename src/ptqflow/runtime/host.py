@@ -1,0 +1,47 @@
+"""Facts about this machine's CPU, and about what ONNX Runtime makes of a model on it."""
+
+import functools
+import platform
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ptqflow.runtime.session import Session
+
+_PROBE = """
+<ir_version: 8, opset_import: ["" : 13]>
+probe (uint8[8, 32] x, int8[32, 32] w) => (int32[8, 32] y) { y = MatMulInteger(x, w) }
+"""
+
+
+@functools.cache
+def saturates() -> bool:
+    """Whether pairs of uint8 x int8 products overflow 16 bits here, as on x86 without VNNI."""
+    feed = {"x": np.full((8, 32), 255, np.uint8), "w": np.full((32, 32), 127, np.int8)}
+    return bool((Session(ir.from_onnx_text(_PROBE)).run(feed)["y"] != 32 * 255 * 127).any())
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"x86_64": "x86", "amd64": "x86", "aarch64": "arm64"}.get(machine, machine)
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def optimized_operators(model: ir.Model | Path) -> Counter[str]:
+    """The operators that the CPU provider runs once it has optimized the model."""
+    with tempfile.TemporaryDirectory(prefix="ptqflow-") as folder:
+        path = Path(folder) / "optimized.onnx"
+        Session(model, save_optimized=path)
+        graph = onnx.load(path, load_external_data=False).graph
+    return Counter(node.op_type for node in graph.node)

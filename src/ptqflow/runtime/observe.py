@@ -1,0 +1,78 @@
+"""Look at a model's inner tensors, sample by sample."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol, Self, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.base.parallel import cores, ordered_map
+from ptqflow.base.progress import progress
+from ptqflow.data.samples import Arrays, Samples
+from ptqflow.graph import edit
+from ptqflow.runtime.session import CPU, Session
+
+K = TypeVar("K")
+R = TypeVar("R")
+S = TypeVar("S", bound="Summable")
+
+# How much the tensors of the samples in flight may take together.
+MEMORY_BUDGET = 1_000_000_000
+
+
+class Summable(Protocol):
+    def __add__(self, other: Self) -> Self: ...
+
+
+def observe(
+    model: ir.Model,
+    tensors: Sequence[str],
+    samples: Samples,
+    summarize: Callable[[int, Arrays], R],
+    label: str,
+    providers: Sequence[str] = (CPU,),
+) -> Iterator[R]:
+    """Yield `summarize(batch number, tensors)` for each batch in order, working on threads."""
+    session = Session(_tapped(model, tensors), providers)
+    first = run_batch(session, samples, 0)
+    size = sum(array.nbytes for array in first.values())
+    yield summarize(0, first)
+    del first
+    workers = max(1, min(cores(), MEMORY_BUDGET // (size + 1)))
+    rest = range(1, len(samples))
+    results = ordered_map(lambda i: summarize(i, run_batch(session, samples, i)), rest, workers)
+    yield from progress(results, label, len(rest))
+
+
+def accumulate(summaries: Iterable[dict[K, S]]) -> dict[K, S]:
+    """Add up the batches' statistics, tensor by tensor."""
+    totals: dict[K, S] = {}
+    for summary in summaries:
+        for name, entry in summary.items():
+            totals[name] = totals[name] + entry if name in totals else entry
+    return totals
+
+
+def predict(
+    model: ir.Model | Path, samples: Samples, exact: bool = False, label: str = "Running"
+) -> Iterator[Arrays]:
+    """The model's outputs for each batch."""
+    session = Session(model, exact=exact)
+    results = ordered_map(lambda index: run_batch(session, samples, index), range(len(samples)))
+    yield from progress(results, label, len(samples))
+
+
+def run_batch(session: Session, samples: Samples, index: int) -> Arrays:
+    batch = samples[index]
+    results = session.run(batch.feed, batch.names[0])
+    numeric = (item for item in results.items() if isinstance(item[1], np.ndarray))
+    return {name: batch.trim(array) for name, array in numeric if array.dtype != object}
+
+
+def _tapped(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
+    copy = model.clone()
+    values = edit.values_of(copy.graph)
+    copy.graph.outputs.clear()
+    copy.graph.outputs.extend(values[name] for name in dict.fromkeys(tensors))
+    return copy

@@ -1,0 +1,116 @@
+"""ONNX Runtime sessions, and the choice of execution providers."""
+
+import logging
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ptqflow.base.errors import InputError, brief
+from ptqflow.graph.files import to_proto, weight_bytes
+
+log = logging.getLogger(__name__)
+
+Feed = Mapping[str, np.ndarray]
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+# Past this, passing weights through a file saves two copies of them in memory.
+LARGEST_IN_MEMORY_BYTES = 200_000_000
+
+
+def runtime_version() -> str:
+    return f"{ort.__version__} ({ort.get_device()})"
+
+
+def provider_name(provider: str) -> str:
+    name = {"auto": CUDA, "cuda": CUDA, "cpu": CPU}.get(provider.lower(), provider)
+    if name not in ort.get_all_providers():
+        raise InputError(
+            f"calibrate.providers cannot hold {provider!r}.\n"
+            f"Valid values: auto, cpu, cuda, or a provider's full name, such as {CPU}."
+        )
+    return name
+
+
+def choose_providers(wanted: Sequence[str]) -> list[str]:
+    """Resolve "auto", and say which of the wanted providers this installation lacks."""
+    available = ort.get_available_providers()
+    chosen = []
+    for provider in wanted:
+        if (name := provider_name(provider)) in available:
+            chosen.append(name)
+        else:
+            level = logging.INFO if provider.lower() == "auto" else logging.WARNING
+            log.log(level, "This ONNX Runtime has no %s: falling back to the CPU.", name)
+    return list(dict.fromkeys([*chosen, CPU]))
+
+
+class Session:
+    """A loaded model. Threads may share it.
+
+    With `exact`, 8-bit weights are multiplied in kernels that cannot saturate on any CPU.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model | Path,
+        providers: Sequence[str] = (CPU,),
+        threads: int = 1,
+        exact: bool = False,
+        optimize: bool = True,
+        save_optimized: Path | None = None,
+    ) -> None:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if exact:
+            options.add_session_config_entry("session.x64quantprecision", "1")
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if save_optimized:
+            options.optimized_model_filepath = str(save_optimized)
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "weights"
+            )
+        # TF32 keeps 10 bits of each product, too few for a float reference.
+        settings = [(name, {"use_tf32": "0"} if name == CUDA else {}) for name in providers]
+        source = str(model) if isinstance(model, Path) else self._serialized(model)
+        try:
+            self._session = ort.InferenceSession(source, options, settings)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"ONNX Runtime cannot load the model: {brief(error)}\n"
+                "Check that the float model runs in this release of ONNX Runtime."
+            ) from error
+        self._session.disable_fallback()
+        for name in set(providers) - set(self._session.get_providers()):
+            log.warning("%s did not start: falling back to the CPU.", name)
+        self.output_names = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feed: Feed, sample: str = "a sample") -> dict[str, np.ndarray]:
+        try:
+            return dict(zip(self.output_names, self._session.run(None, feed), strict=True))
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model fails on {sample}: {brief(error)}\n"
+                "Check that the sample's sizes and values are ones that the model can take."
+            ) from error
+
+    def _serialized(self, model: ir.Model) -> bytes | str:
+        if weight_bytes(model) <= LARGEST_IN_MEMORY_BYTES:
+            return bytes(to_proto(model).SerializeToString())
+        folder = Path(tempfile.mkdtemp(prefix="ptqflow-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        ir.save(model, folder / "model.onnx", external_data="weights", size_threshold_bytes=4096)
+        return str(folder / "model.onnx")

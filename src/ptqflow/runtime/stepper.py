@@ -1,0 +1,116 @@
+"""Run a graph a part at a time over many samples, while the parts ahead are still changing."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.base.parallel import ordered_map
+from ptqflow.base.spool import Slot, Spool
+from ptqflow.data.samples import Samples
+from ptqflow.graph import edit
+from ptqflow.runtime.session import Session
+
+# These run again wherever their results are needed. That keeps the stored tensors 8-bit, keeps
+# each integer kernel in one part with its DequantizeLinear nodes, and stores no sequences.
+RERUN = frozenset(
+    "DequantizeLinear SplitToSequence SequenceConstruct SequenceEmpty SequenceInsert "
+    "SequenceErase SequenceMap Optional".split()
+)
+
+
+class Column:
+    """One tensor's value for every sample, on disk."""
+
+    def __init__(self) -> None:
+        self._spool = Spool()
+        self.slots: dict[int, Slot] = {}
+
+    def __setitem__(self, index: int, array: np.ndarray) -> None:
+        self.slots[index] = self._spool.append(array)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._spool.read(self.slots[index])
+
+
+class Stepper:
+    """Runs each node once for each sample, and keeps only the tensors still to be read."""
+
+    def __init__(self, model: ir.Model, samples: Samples, exact: bool) -> None:
+        self._model, self._count, self._exact = model, len(samples), exact
+        self._done: set[ir.Node] = set()
+        self._columns = {value: Column() for value in model.graph.inputs}
+        for index, batch in enumerate(samples):
+            for value, column in self._columns.items():
+                column[index] = batch.feed[edit.name(value)]
+
+    def column(self, value: ir.Value) -> Column:
+        """Advance to a value that some node which has not run yet reads."""
+        if value not in self._columns:
+            self._run(self._nodes_behind(value))
+        return self._columns[value]
+
+    def _nodes_behind(self, value: ir.Value) -> list[ir.Node]:
+        """The nodes to run for `value`, each after those that it reads."""
+        ordered: dict[ir.Node, None] = {}
+        stack = [value.producer()]
+        while stack:
+            node = stack[-1]
+            assert node is not None
+            sources = (v.producer() for v in edit.reads(node) if v not in self._columns)
+            if waiting := [n for n in sources if n is not None and n not in ordered]:
+                stack += waiting
+            else:
+                ordered[node] = None
+                stack.pop()
+        # Take a result's quantizer along, so that the kernel fuses and codes are what is stored.
+        for node in list(ordered):
+            for reader in node.successors():
+                if reader.op_type == "QuantizeLinear" and reader not in self._done:
+                    ordered[reader] = None
+        return list(ordered)
+
+    def _run(self, nodes: list[ir.Node]) -> None:
+        kept = [node for node in nodes if node.op_type not in RERUN]
+        self._done.update(kept)
+        sources = dict.fromkeys(v for node in nodes for v in edit.reads(node) if v in self._columns)
+        results = [v for node in kept for v in node.outputs if self._is_awaited(v)]
+        part = edit.extract(self._model, nodes, list(sources), results)
+        for source, port in zip(sources, part.graph.inputs, strict=True):
+            _declare(port, self._columns[source])
+        session = Session(part, exact=self._exact)
+        columns = {edit.name(value): Column() for value in results}
+
+        def advance(index: int) -> None:
+            feed = {edit.name(value): self._columns[value][index] for value in sources}
+            for name, array in session.run(feed).items():
+                columns[name][index] = array
+
+        for _ in ordered_map(advance, range(self._count)):
+            pass
+        self._columns |= {value: columns[edit.name(value)] for value in results}
+        self._columns = {v: c for v, c in self._columns.items() if self._is_awaited(v)}
+
+    def _is_awaited(self, value: ir.Value) -> bool:
+        for reader in map(self._outermost, value.consumers()):
+            if reader.op_type in RERUN:
+                if any(map(self._is_awaited, reader.outputs)):
+                    return True
+            elif reader not in self._done:
+                return True
+        return False
+
+    def _outermost(self, node: ir.Node) -> ir.Node:
+        """The node of the main graph that is, or holds, this one."""
+        if node.graph is self._model.graph:
+            return node
+        return next(
+            outer
+            for outer in self._model.graph
+            if any(node in body.all_nodes() for body in edit.subgraphs(outer))
+        )
+
+
+def _declare(port: ir.Value, column: Column) -> None:
+    shapes = {slot.shape for slot in column.slots.values()}
+    port.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(column.slots[0].dtype)))
+    ranks = {len(shape) for shape in shapes}
+    port.shape = ir.Shape([None] * ranks.pop()) if len(ranks) == 1 else None

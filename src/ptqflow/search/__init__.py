@@ -1,0 +1,1 @@
+"""Trying variants of a plan against tuning data."""

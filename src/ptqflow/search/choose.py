@@ -1,0 +1,124 @@
+"""From the quantize settings to one plan, by way of whatever searches they ask for."""
+
+import dataclasses
+import functools
+import logging
+from typing import Any
+
+from ptqflow.base.errors import InputError
+from ptqflow.calibration.result import Calibration
+from ptqflow.data.samples import Samples
+from ptqflow.emit.qdq import emit
+from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.task import Task
+from ptqflow.numerics.ranges import Method
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.targets import Target, needs_exact_arithmetic
+from ptqflow.search.best import Variant, find_best
+from ptqflow.search.builder import Builder
+from ptqflow.search.sensitivity import MOST_SAMPLES, measure_sensitivity
+from ptqflow.search.tuning import Tuner
+
+log = logging.getLogger(__name__)
+
+
+class Search:
+    """`findings` collects what the searches saw: sensitivity, best and tuning."""
+
+    def __init__(
+        self,
+        calibration: Calibration,
+        samples: Samples,
+        tuning: Samples | None,
+        target: Target,
+        options: QuantizeOptions,
+        task: Task,
+    ) -> None:
+        self.findings: dict[str, Any] = {}
+        self._calibration, self._target, self._options, self._task = (
+            calibration,
+            target,
+            options,
+            task,
+        )
+        self._all = self._fitting = samples
+        self._tuning = tuning or samples
+        if options.uses_tuning_data and tuning is None:
+            if len(samples) < 2:
+                raise InputError(
+                    "Tuning needs samples of its own.\nGive more samples, or tuning data."
+                )
+            self._tuning, self._fitting = samples.split(options.tuning_share, options.tuning_seed)
+        self._builder = functools.cache(self._new_builder)
+        self._ranking = functools.cache(self._rank_layers)
+
+    def run(self) -> Plan:
+        options, variant = self._options, Variant(self._options)
+        if options.budget_drop is not None:
+            self._check_metric()
+        if options.effort == "best":
+            variant, self.findings["best"] = find_best(
+                variant, self._builder, lambda plan: self._score(plan)[0], self._ranking
+            )
+        if options.has_budget:
+            plan = self._tune(variant)
+        else:
+            # The choices are made, so the samples that were held out can be fitted to as well.
+            plan = self._new_builder(variant.thorough, self._all).build(
+                variant.options, variant.keep_float
+            )
+        if options.sensitivity and "sensitivity" not in self.findings:
+            self._ranking(variant.options)
+        return plan
+
+    def _tune(self, variant: Variant) -> Plan:
+        def with_method(method: Method) -> QuantizeOptions:
+            return dataclasses.replace(variant.options, method=method)
+
+        def build(method: Method, names: tuple[str, ...]) -> Plan:
+            floats = variant.keep_float | dict.fromkeys(
+                names, "put back to meet the accuracy budget"
+            )
+            return self._builder(variant.thorough).build(with_method(method), floats)
+
+        tuner = Tuner(variant.options, build, self._score, lambda m: self._ranking(with_method(m)))
+        plan, self.findings["tuning"] = tuner.run()
+        return plan
+
+    def _new_builder(self, thorough: bool, samples: Samples | None = None) -> Builder:
+        most = self._options.refine_samples
+        return Builder(self._calibration, samples or self._fitting, self._target, most, thorough)
+
+    def _rank_layers(self, options: QuantizeOptions) -> list[str]:
+        model, plan = self._calibration.model, self._builder(False).build(options, apart=True)
+        reference = Reference(model, self._tuning.at_most(MOST_SAMPLES))
+        sqnr = measure_sensitivity(model, plan, reference)
+        self.findings["sensitivity"] = {name: round(db, 2) for name, db in sqnr.items()}
+        return list(sqnr)
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        task = None if self._options.budget_drop is None else self._task
+        return Reference(self._calibration.model, self._tuning, task)
+
+    def _check_metric(self) -> None:
+        predictions, samples = self._reference.predictions, self._tuning
+        if self._task.metric not in self._task.compare(
+            predictions, predictions, samples.labels, samples.names
+        ):
+            raise InputError(
+                "quantize.budget_drop needs labels on the tuning data, and it has none.\n"
+                "Set data.calibration_labels or data.tuning, or use quantize.budget_sqnr_db."
+            )
+        log.info(
+            "Tuning on %d samples, where each is %.1f points.",
+            len(predictions),
+            100 / len(predictions),
+        )
+
+    def _score(self, plan: Plan) -> tuple[float, float | None]:
+        model = emit(self._calibration.model, plan)
+        figures = self._reference.compare(model, needs_exact_arithmetic(plan.target))
+        change = figures.get(f"{self._task.metric}_change")
+        return figures["sqnr_db"], None if change is None else round(0.0 - change, 9)

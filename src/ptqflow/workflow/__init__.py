@@ -1,0 +1,1 @@
+"""The DVC pipeline: configuration, stages, their store and MLflow."""

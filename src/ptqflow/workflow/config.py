@@ -1,0 +1,115 @@
+"""The pipeline's typed settings."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.functions import load_function
+from ptqflow.base.options import parse, unknown_key
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.data.loader import Loader
+from ptqflow.data.recipe import Recipe, load_recipe
+from ptqflow.data.splits import DataOptions
+from ptqflow.evaluation.choose import TaskOptions
+from ptqflow.evaluation.report import EvaluateOptions
+from ptqflow.export.gate import ExportOptions
+from ptqflow.graph.signature import Port
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.targets import TargetName
+from ptqflow.runtime.session import provider_name
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    path: str = ""
+
+
+@dataclass(frozen=True)
+class PreprocessOptions:
+    """The `preprocess` section once its overrides are merged into the named recipe."""
+
+    recipe: Recipe = field(default_factory=Recipe)
+    function: str | None = None
+
+    def loader(self, ports: list[Port], data: DataOptions) -> Loader:
+        function = load_function(self.function) if self.function else None
+        return Loader(ports, self.recipe, data.normalized, data.skip_broken, function)
+
+
+@dataclass(frozen=True)
+class TrackingOptions:
+    enabled: bool = True
+    experiment: str = "ptqflow"
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelOptions = field(default_factory=ModelOptions)
+    data: DataOptions = field(default_factory=DataOptions)
+    recipe: str = "imagenet"
+    preprocess: PreprocessOptions = field(default_factory=PreprocessOptions)
+    calibrate: CalibrateOptions = field(default_factory=CalibrateOptions)
+    target: TargetName = "x86"
+    quantize: QuantizeOptions = field(default_factory=QuantizeOptions)
+    task: TaskOptions = field(default_factory=TaskOptions)
+    evaluate: EvaluateOptions = field(default_factory=EvaluateOptions)
+    export: ExportOptions = field(default_factory=ExportOptions)
+    tracking: TrackingOptions = field(default_factory=TrackingOptions)
+
+
+def default_values() -> dict[str, Any]:
+    """Every key that params.yaml may hold. Under `preprocess`, null keeps the recipe's value."""
+    values = dataclasses.asdict(Config())
+    values["preprocess"] = dict.fromkeys([*values["preprocess"]["recipe"], "function"])
+    return values
+
+
+def check_key(path: str) -> None:
+    level: Any = default_values()
+    for depth, key in enumerate(parts := path.split(".")):
+        if not isinstance(level, dict):
+            cure = (
+                "Override its fields under preprocess."
+                if parts[0] == "recipe"
+                else "Set it directly."
+            )
+            raise InputError(
+                f"{path} is not a setting: {'.'.join(parts[:depth])} is one value.\n{cure}"
+            )
+        if key not in level:
+            raise unknown_key(".".join(parts[: depth + 1]), list(level))
+        level = level[key]
+
+
+def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
+    """Check every value, and look the recipe up in the folder `recipes`."""
+    overrides = values.get("preprocess") or {}
+    if not isinstance(overrides, dict):
+        raise InputError(f"preprocess cannot be {overrides!r}.\nIt is a section of recipe fields.")
+    for key in overrides:
+        check_key(f"preprocess.{key}")
+    config = parse(Config, values | {"preprocess": {"function": overrides.get("function")}})
+    fields = {
+        key: value for key, value in overrides.items() if value is not None and key != "function"
+    }
+    recipe = load_recipe(config.recipe, recipes).override(fields, "preprocess")
+    for provider in config.calibrate.providers:
+        provider_name(provider)
+    if not config.model.path:
+        raise InputError("model.path is not set.\nGive the path of a float .onnx file.")
+    return dataclasses.replace(
+        config, preprocess=dataclasses.replace(config.preprocess, recipe=recipe)
+    )
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= (
+            flatten(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else {f"{prefix}{key}": value}
+        )
+    return flat
