@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from ptqflow import engine
 from ptqflow.base.console import console
@@ -81,7 +82,8 @@ def _config(args: argparse.Namespace) -> Config:
         check_key(key)
         if not equals or key.startswith(PIPELINE_ONLY):
             raise InputError(
-                f"-S {setting} does not apply here.\nWrite KEY=VALUE; export and tracking are the pipeline's."
+                f"-S {setting} does not apply here.\n"
+                "Write KEY=VALUE; export and tracking are the pipeline's."
             )
         try:
             flat[key] = YAML(typ="safe", pure=True).load(text)

@@ -100,8 +100,9 @@ def _finish(model: ir.Model, plan: Plan, findings: dict[str, Any]) -> Quantized:
             plan.placement[edit.name(n)].reason for n in model.graph if edit.kind(n) in WEIGHTED
         )
         found = listing(f"{count} x {reason}" for reason, count in reasons.items())
+        found = found or "there is no Conv, Gemm or MatMul outside If and Loop"
         raise InputError(
-            f"No layer can be quantized: {found or 'there is no Conv, Gemm or MatMul outside If and Loop'}.\n"
+            f"No layer can be quantized: {found}.\n"
             "`ptqflow inspect MODEL` gives each node's reason. Check quantize.include and exclude."
         )
     layers = {layer.name: plan.placement[layer.name]._asdict() for layer in layers_of(model.graph)}

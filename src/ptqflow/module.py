@@ -118,7 +118,8 @@ class ONNXModule:
 
     def __repr__(self) -> str:
         inputs = ", ".join(map(str, inputs_of(self._original)))
-        return f"<ONNXModule of {inputs}, calibrated={self.is_calibrated}, quantized={self.is_quantized}>"
+        state = f"calibrated={self.is_calibrated}, quantized={self.is_quantized}"
+        return f"<ONNXModule of {inputs}, {state}>"
 
     def _calibrate(
         self, source: Any, reading: ReadOptions, options: CalibrateOptions, reset: bool

@@ -70,13 +70,12 @@ def _import(place: str) -> tuple[ModuleType, list[Path]]:
         for m in list(sys.modules.values())
         if (file := getattr(m, "__dict__", {}).get("__file__"))
     }
+    foreign = [Path(sys.prefix), Path(sys.base_prefix), PACKAGE, Path.cwd() / "stages"]
     own = {
         file
         for file in loaded
         if any(map(file.is_relative_to, roots))
-        and not any(
-            map(file.is_relative_to, (sys.prefix, sys.base_prefix, PACKAGE, Path.cwd() / "stages"))
-        )
+        and not any(map(file.is_relative_to, foreign))
         and file.is_file()
     }
     return module, sorted(own | {Path(str(module.__file__))})

@@ -25,7 +25,7 @@ def open_arrays(path: Path) -> np.ndarray | dict[str, np.ndarray]:
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):
             check_bytes(
-                path, content.nbytes // max(content.shape[:1] + (1,)), MOST_ARRAY_BYTES, SPLIT
+                path, content.nbytes // max((*content.shape[:1], 1)), MOST_ARRAY_BYTES, SPLIT
             )
             return content
         with content:

@@ -38,7 +38,8 @@ def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> i
         found = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
         raise InputError(
             f"{name} has other counts of samples for each input: {found}.\n"
-            f"The model takes {', '.join(map(str, ports))}: stack equally many along the first axis."
+            f"The model takes {', '.join(map(str, ports))}: stack equally many along the "
+            "first axis."
         )
     return lengths.pop() if lengths else None
 

@@ -14,7 +14,7 @@ from ptqflow.data.transform import Geometry
 
 
 class Boxes(NamedTuple):
-    """Rows of class, left, top, width, height and crowd flag, in shares of the picture or pixels."""
+    """Rows of class, left, top, width, height and crowd flag. Unless `relative`, in pixels."""
 
     rows: list[list[float]]
     relative: bool
@@ -32,11 +32,12 @@ class Boxes(NamedTuple):
 def read_boxes(
     entries: list[Entry], labels: Path | None, classes: Classes | None
 ) -> list[Boxes] | None:
-    """Without `labels`, YOLO files are sought in `labels` for `images`, then beside the pictures."""
+    """Without `labels`, YOLO files are sought in a parallel folder, then beside the pictures."""
     if labels is not None and not labels.is_dir():
         if labels.suffix.lower() != ".json":
             raise InputError(
-                f"{labels} cannot hold boxes.\nGive a COCO .json file, or a folder of YOLO .txt files."
+                f"{labels} cannot hold boxes.\n"
+                "Give a COCO .json file, or a folder of YOLO .txt files."
             )
         return _from_coco(entries, labels, classes)
     if labels is None:

@@ -20,7 +20,7 @@ def stratified_split(
     classes = defaultdict(list)
     for position, entry in enumerate(entries):
         classes[entry.label if isinstance(entry.label, int | str) else None].append(position)
-    turns = {}
+    turns: dict[int, float] = {}
     for label, members in classes.items():
         members.sort(key=lambda position: chance(entries[position].name, entries[position].row))
         start = chance(label)

@@ -70,9 +70,9 @@ def _printable(name: str) -> str:
 def _from_glob(pattern: Path) -> list[Entry]:
     fixed = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
     root = Path(*pattern.parts[:fixed])
-    found = sorted(
-        path for path in map(Path, glob.glob(str(pattern), recursive=True)) if path.is_file()
-    )
+    # Path.glob would not follow linked folders.
+    matches = glob.glob(str(pattern), recursive=True)  # noqa: PTH207
+    found = sorted(path for path in map(Path, matches) if path.is_file())
     return [e for e in _named(found, root) if not any(map(is_clutter, e.name.split("/")))]
 
 

@@ -35,7 +35,8 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, np.ndarray 
         values = [item]
     if len(values) != len(ports):
         raise InputError(
-            f"{name} has {len(values)} arrays, but the model takes {len(ports)}: {listing(ports)}.\n"
+            f"{name} has {len(values)} arrays, but the model takes {len(ports)}: "
+            f"{listing(ports)}.\n"
             "Give one array for each input, as a tuple in that order or a dict by name."
         )
     arrays = {key: as_array(value, name) for key, value in zip(names, values, strict=True)}

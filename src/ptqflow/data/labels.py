@@ -77,7 +77,8 @@ def _from_table(entries: list[Entry], path: Path) -> list[Entry]:
 def _complete(entries: list[Entry], source: str) -> list[Entry]:
     if missing := [entry.name for entry in entries if entry.label is None]:
         raise InputError(
-            f"{source} has no label for {len(missing)} of {len(entries)} files: {listing(missing, 3)}.\n"
+            f"{source} has no label for {len(missing)} of {len(entries)} files: "
+            f"{listing(missing, 3)}.\n"
             "Add their labels, or take the files out."
         )
     return entries

@@ -45,7 +45,8 @@ class Loader:
         if self.recipe is None:
             raise InputError(
                 "Pictures and raw pixels need a recipe, to know their size, mean and std.\n"
-                "Choose one, such as recipe='imagenet', or give arrays that are ready for the model."
+                "Choose one, such as recipe='imagenet', or give arrays that are ready for "
+                "the model."
             )
         return Transform(self.recipe, self.ports)
 

@@ -46,7 +46,8 @@ class Recipe:
             if given is not None and len(given) not in (1, counts):
                 what = "height and width" if "size" in key else f"one for each {self.color} channel"
                 raise InputError(
-                    f"The recipe's {key} has {len(given)} numbers.\nValid values: one number, or {what}."
+                    f"The recipe's {key} has {len(given)} numbers.\n"
+                    f"Valid values: one number, or {what}."
                 )
 
     @property
@@ -61,7 +62,7 @@ RecipeSource = Recipe | PathLike | Mapping[str, Any]
 
 
 def load_recipe(source: RecipeSource, folder: Path | None = None) -> Recipe:
-    """From a name in `folder` (by default the recipes that ship), a YAML or JSON file, or fields."""
+    """From a name in `folder` (by default those that ship), a YAML or JSON file, or fields."""
     if isinstance(source, Recipe):
         return source
     if isinstance(source, Mapping):

@@ -47,7 +47,7 @@ def list_labelled(
         return [Entry(entry.path, entry.name, entry.row) for entry in loader.expand(entries)]
     path = None if labels is None else Path(labels).expanduser()
     if loader.recipe and loader.recipe.decoder != "none":
-        boxes = read_boxes(entries, path, classes) or [None] * len(entries)
+        boxes: list[Any] = read_boxes(entries, path, classes) or [None] * len(entries)
         return loader.expand(
             [Entry(e.path, e.name, label=b) for e, b in zip(entries, boxes, strict=True)]
         )
@@ -71,7 +71,7 @@ def _items(source: Any) -> Iterator[Any]:
     if isinstance(source, Iterable) or (
         hasattr(source, "__getitem__") and hasattr(source, "__len__")
     ):
-        return iter(source)
+        return (item for item in source)
     what = "None" if source is None else f"A {type(source).__name__}"
     if hasattr(source, "collect_data"):
         what += " is a calibrator: it measures data, and holds none. It"

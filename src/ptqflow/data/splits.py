@@ -80,7 +80,7 @@ def choose_entries(
             listed[role], _ = stratified_split(entries, limit, options.seed)
     recipe = loader.transform.recipe if any(map(loader.uses_recipe, listed.values())) else None
     offset = options.label_offset
-    names = classes and ["background"] * offset + classes.names[max(-offset, 0) :]
+    names = ["background"] * offset + classes.names[max(-offset, 0) :] if classes else None
     return listed, DataFacts(names, recipe)
 
 

@@ -9,7 +9,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from ptqflow.base.errors import InputError, brief
 from ptqflow.data.limits import MOST_LABEL_BYTES, check_bytes

@@ -77,7 +77,8 @@ class Classification:
     def check_labels(self, classes: int, labels: Sequence[int]) -> None:
         if self.expected_classes not in (None, classes):
             raise InputError(
-                f"The labels assume {self.expected_classes} classes, but the model scores {classes}.\n"
+                f"The labels assume {self.expected_classes} classes, but the model scores "
+                f"{classes}.\n"
                 "Set data.classes to a file of all the model's classes, one a line, in its order. "
                 "If its first class is a background, set data.label_offset to 1."
             )

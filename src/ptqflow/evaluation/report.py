@@ -114,16 +114,17 @@ def format_table(figures: Figures) -> str:
     for key, title, style in ROWS:
         if key in figures:
             before = format(figures[f"float_{key}"], style) if f"float_{key}" in figures else ""
-            lines.append(
-                f"{title:22}{before:>10}{figures[key]:>10{style}}  {_remark(key, figures, style)}".rstrip()
-            )
+            remark = _remark(key, figures, style)
+            lines.append(f"{title:22}{before:>10}{figures[key]:>10{style}}  {remark}".rstrip())
     if len(figures["outputs"]) > 1:
         lines += [
             f"  {name}: {entry['sqnr_db']:.1f} dB" for name, entry in figures["outputs"].items()
         ]
     lines.append(
-        f"{figures['integer_layers']} of {figures['weighted_layers']} weighted layers run as integer "
-        f"kernels. {figures['samples']} samples; {figures['threads']} thread(s) of {figures['cpu']}."
+        f"{figures['integer_layers']} of {figures['weighted_layers']} weighted layers run "
+        "as integer "
+        f"kernels. {figures['samples']} samples; {figures['threads']} thread(s) of "
+        f"{figures['cpu']}."
     )
     if figures["latency_is_host_only"]:
         lines.append(

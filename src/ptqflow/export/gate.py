@@ -26,7 +26,8 @@ def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
             )
     elif options.min_sqnr_db is not None and figures["sqnr_db"] < options.min_sqnr_db:
         raise _refusal(
-            f"The output SQNR is {figures['sqnr_db']:.1f} dB, and export.min_sqnr_db is {options.min_sqnr_db:g}",
+            f"The output SQNR is {figures['sqnr_db']:.1f} dB, and export.min_sqnr_db is "
+            f"{options.min_sqnr_db:g}",
             "budget_sqnr_db",
         )
 
@@ -34,5 +35,6 @@ def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
 def _refusal(cause: str, budget: str) -> InputError:
     return InputError(
         f"{cause}: this model was not exported.\n"
-        f"Try quantize.effort=best, set quantize.{budget} to tune toward the limit, or relax the limit."
+        f"Try quantize.effort=best, set quantize.{budget} to tune toward the limit, or "
+        "relax the limit."
     )

@@ -131,7 +131,7 @@ class Editor:
     def constant(self, wish: str, array: ArrayLike) -> ir.Value:
         label = self.fresh(wish)
         tensor = ir.tensor(np.asarray(array, order="C"), name=label)
-        value = ir.val(label, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(label, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
@@ -200,7 +200,7 @@ class Editor:
         former = optional(node, index)
         if former is not None and former.is_initializer() and only_reader(former) is node:
             former.const_value = ir.tensor(np.asarray(array, order="C"), name=former.name)
-            former.shape = former.const_value.shape
+            former.shape = ir.Shape(np.shape(array))
         else:
             self.set_input(node, index, self.constant(wish, array))
 

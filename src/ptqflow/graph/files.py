@@ -42,7 +42,7 @@ def load_model(source: ModelSource) -> ir.Model:
 
 def locate_model(source: PathLike) -> Path:
     if isinstance(source, str) and source.startswith(HUB_PREFIX):
-        from ptqflow.graph.hub import download_model  # noqa: PLC0415
+        from ptqflow.graph.hub import download_model
 
         return download_model(source.removeprefix(HUB_PREFIX))
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):

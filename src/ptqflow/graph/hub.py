@@ -14,7 +14,7 @@ def download_model(address: str) -> Path:
     if len(parts) < 3 or not all(parts) or ".." in address.split("/"):
         raise InputError(f"hf://{address} names no file.\nWrite hf://owner/repo/file.onnx.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download  # noqa: PLC0415
+    from huggingface_hub import hf_hub_download
 
     owner, repository, file = parts
     name, _, revision = repository.partition("@")

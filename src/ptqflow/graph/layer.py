@@ -37,7 +37,7 @@ class Layer:
             return None
         if len(weight.shape) < 2 or (bias is not None and bias.const_value is None):
             return None
-        shape = weight.shape.numpy()
+        shape = tuple(weight.shape.numpy())
         axis = {
             "Conv": 0,
             "ConvTranspose": 1,

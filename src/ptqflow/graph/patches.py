@@ -16,7 +16,7 @@ def count_positions(layer: Layer, output: np.ndarray) -> int:
 def output_rows(layer: Layer, output: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """(positions, channels)"""
     if not layer.is_conv:
-        return output.reshape(-1, layer.channels)[positions]
+        return output.reshape(-1, layer.channels).take(positions, 0)
     planes = output.reshape(len(output), layer.channels, -1)
     sample, place = np.divmod(positions, planes.shape[2])
     return planes[sample, :, place]
@@ -25,7 +25,7 @@ def output_rows(layer: Layer, output: np.ndarray, positions: np.ndarray) -> np.n
 def input_rows(layer: Layer, x: np.ndarray, positions: np.ndarray, padding: float) -> np.ndarray:
     """(groups, positions, inputs), with `padding` standing for what lies outside the image."""
     if not layer.is_conv:
-        return x.reshape(-1, layer.fan_in)[positions][None]
+        return x.reshape(-1, layer.fan_in).take(positions, 0)[None]
     kernel, sizes = np.array(layer.shape[2:]), np.array(x.shape[2:])
     strides = np.array(edit.attribute(layer.node, "strides", [1] * len(kernel)))
     dilations = np.array(edit.attribute(layer.node, "dilations", [1] * len(kernel)))

@@ -22,7 +22,8 @@ def raise_opset(model: ir.Model) -> ir.Model:
         if tensor is not None and tensor.size > LARGEST_SHOWN_ELEMENTS:
             held[name] = tensor
             del model.graph.initializers[name]
-            value.const_value, value.dtype, value.shape = None, tensor.dtype, tensor.shape
+            value.const_value, value.dtype = None, tensor.dtype
+            value.shape = ir.Shape(tensor.shape.numpy())
             model.graph.inputs.append(value)
     ports = {v.name: v.shape for v in (*model.graph.inputs, *model.graph.outputs)}
     try:

@@ -7,6 +7,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.graph.roles import is_quantized
 from ptqflow.normalize.affine import fold_affine_maps
 from ptqflow.normalize.constants import fold_constants
+from ptqflow.normalize.focus import fold_space_to_depth
 from ptqflow.normalize.gates import expose_hard_sigmoids
 from ptqflow.normalize.half import widen_float16
 from ptqflow.normalize.opset import raise_opset
@@ -34,6 +35,7 @@ def normalize(original: ir.Model) -> ir.Model:
     drop_no_ops(model)
     expose_hard_sigmoids(model)
     standardize_layers(model)
+    fold_space_to_depth(model)
     fold_affine_maps(model)
     common.RemoveUnusedNodesPass()(model)
     common.RemoveUnusedOpsetsPass()(model)

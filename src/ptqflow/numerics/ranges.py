@@ -1,7 +1,7 @@
 """Choose the span of an activation's grid from its statistics."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -10,13 +10,23 @@ from ptqflow.numerics.statistics import TensorStatistics
 
 Method = Literal["minmax", "average", "percentile", "entropy", "mse"]
 Range = tuple[float, float]
-# The elementwise function through which a tensor reaches the rest of the model.
 Response = Callable[[np.ndarray], np.ndarray]
 
+
+class Use(NamedTuple):
+    """How a tensor's errors reach the rest of the model."""
+
+    # The elementwise function through which it is read.
+    response: Response = lambda values: values
+    # Rounding errors are independent and cancel in the next layer's sums. Clipping errors share a
+    # sign and fall on neighbouring values, so they count this many times over.
+    clipping_weight: float = 2.0
+
+
+PLAIN_USE = Use()
+# The extremes that a MatMul or Gemm reads are the few tokens or features that decide its result.
+MATRIX_USE = Use(clipping_weight=256.0)
 FRACTIONS = np.geomspace(1, 1 / 32, 96)
-# Rounding errors are independent and cancel in the next layer's sums. Clipping errors share a
-# sign and fall on neighbouring values, so they add up: they count this many times over.
-CLIPPING_WEIGHT = 2.0
 LEVELS = 256
 BYTE = Scheme("uint8", symmetric=False)
 
@@ -26,7 +36,7 @@ def choose_range(
     method: Method,
     scheme: Scheme,
     percentile: float = 99.999,
-    response: Response | None = None,
+    use: Use = PLAIN_USE,
 ) -> Range:
     whole = statistics.minimum, statistics.maximum
     if whole == (0, 0):
@@ -40,7 +50,7 @@ def choose_range(
     if method == "entropy":
         return _by_entropy(statistics, scheme)
     if method == "mse" and not _is_discrete(statistics):
-        return _by_error(statistics, scheme, response)
+        return _by_error(statistics, scheme, use)
     return whole
 
 
@@ -49,11 +59,11 @@ def expected_error(
     scheme: Scheme,
     low: np.ndarray,
     high: np.ndarray,
-    response: Response | None = None,
+    use: Use = PLAIN_USE,
 ) -> np.ndarray:
     """The weighted squared error of grids over [low, high], summed over the calibration values."""
     x, count = statistics.occupied()
-    respond = response or (lambda values: values)
+    respond = use.response
     grid = scheme.fit(low, high)
     step = grid.scale.astype(np.float64)
     bottom, top = ((code - grid.zero_point.astype(np.int64)) * step for code in scheme.limits)
@@ -76,7 +86,7 @@ def expected_error(
     rounding = near**2 * (between(sensitive, bottom, top) - between(sensitive, near_low, near_high))
     rounding += between(sensitive * x**2, near_low, near_high)
     clipped = clipping(-np.inf, bottom, respond(bottom)) + clipping(top, np.inf, respond(top))
-    return np.asarray(rounding + CLIPPING_WEIGHT * clipped)
+    return np.asarray(rounding + use.clipping_weight * clipped)
 
 
 def _is_discrete(statistics: TensorStatistics) -> bool:
@@ -85,7 +95,7 @@ def _is_discrete(statistics: TensorStatistics) -> bool:
     return bins.size < 2 or (bins.size <= LEVELS and np.diff(bins).min() > 1)
 
 
-def _by_error(statistics: TensorStatistics, scheme: Scheme, response: Response | None) -> Range:
+def _by_error(statistics: TensorStatistics, scheme: Scheme, use: Use) -> Range:
     lows, highs = (
         end * (FRACTIONS if end else FRACTIONS[:1])
         for end in (min(statistics.minimum, 0), max(statistics.maximum, 0))
@@ -93,11 +103,11 @@ def _by_error(statistics: TensorStatistics, scheme: Scheme, response: Response |
     low, high = lows[0], highs[0]
     if scheme.symmetric:
         lows, highs = low * FRACTIONS, high * FRACTIONS
-        best = expected_error(statistics, scheme, lows, highs, response).argmin()
+        best = expected_error(statistics, scheme, lows, highs, use).argmin()
         return float(lows[best]), float(highs[best])
     for _ in range(2):
-        low = lows[expected_error(statistics, scheme, lows, high, response).argmin()]
-        high = highs[expected_error(statistics, scheme, low, highs, response).argmin()]
+        low = lows[expected_error(statistics, scheme, lows, high, use).argmin()]
+        high = highs[expected_error(statistics, scheme, low, highs, use).argmin()]
     return float(low), float(high)
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
-from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.planning.grids import fit_grids
@@ -25,26 +24,27 @@ def fit(
 ) -> Plan:
     scheme = target.activation_scheme(options)
     grids = fit_grids(model.graph, placement, statistics, scheme, options)
-    layers = {}
+    plan = Plan(target.name, placement, grids, {})
     for layer in layers_of(model.graph):
         precision = placement[layer.name].precision
         if precision == "float":
             continue
         matrix, bias = layer.matrix(), layer.bias()
-        input_grid = grids[edit.name(layer.input)] if precision == "integer" else None
         weights = target.weight_scheme(layer, options, in_kernel=precision != "weights")
-        grid = weight_grid(layer, matrix, bias, weights, options.per_channel, input_grid)
-        layers[layer.name] = LayerWeights(grid, grid.quantize(matrix), bias)
-    return Plan(target.name, placement, grids, layers)
+        grid = weight_grid(
+            layer, weights, options.per_channel, plan.input_grid(layer), matrix, bias
+        )
+        plan.layers[layer.name] = LayerWeights(grid, grid.quantize(matrix), bias)
+    return plan
 
 
 def weight_grid(
     layer: Layer,
-    matrix: np.ndarray,
-    bias: np.ndarray | None,
     scheme: Scheme,
     per_channel: bool,
     input_grid: Grid | None,
+    matrix: np.ndarray,
+    bias: np.ndarray | None,
     fraction: np.ndarray | float = 1.0,
 ) -> Grid:
     """A grid over `fraction` of the weights' range, coarse enough for the bias to fit int32."""

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.numerics.grid import Grid, Scheme
-from ptqflow.numerics.ranges import Response, choose_range
+from ptqflow.numerics.ranges import MATRIX_USE, PLAIN_USE, Response, Use, choose_range
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Placement
 
@@ -48,8 +48,8 @@ def fit_grids(
         if maker is not None and is_integer(maker) and maker.op_type == "HardSigmoid":
             return Scheme(scheme.dtype, symmetric=False).fit(0, 1)
         seen = statistics[edit.name(value)]
-        response = _gate_response(value) or _sum_response(value, statistics)
-        return scheme.fit(*choose_range(seen, options.method, scheme, options.percentile, response))
+        use = _use(value, statistics)
+        return scheme.fit(*choose_range(seen, options.method, scheme, options.percentile, use))
 
     grids = {owner: fit(owner) for owner in dict.fromkeys(owners.values())}
     return {edit.name(value): grids[owner] for value, owner in owners.items()}
@@ -72,6 +72,13 @@ def _owner(value: ir.Value, is_integer: IsInteger, statistics: Statistics) -> ir
             break
         value = result
     return value
+
+
+def _use(value: ir.Value, statistics: Statistics) -> Use:
+    if any(edit.kind(node) in ("Gemm", "MatMul") for node in value.consumers()):
+        return MATRIX_USE
+    response = _gate_response(value) or _sum_response(value, statistics)
+    return Use(response) if response else PLAIN_USE
 
 
 def _gate_response(value: ir.Value) -> Response | None:

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ptqflow.base.files import read_arrays, read_document, write_document
+from ptqflow.graph import edit
+from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid
 
 # integer: on calibrated grids. dynamic: on a grid measured in each run. weights: 8-bit weights,
@@ -37,6 +39,10 @@ class Plan:
     placement: Placement
     grids: dict[str, Grid]
     layers: dict[str, LayerWeights]
+
+    def input_grid(self, layer: Layer) -> Grid | None:
+        is_static = self.placement[layer.name].precision == "integer"
+        return self.grids[edit.name(layer.input)] if is_static else None
 
     def save(self, folder: Path, model_fingerprint: str) -> None:
         arrays = {}

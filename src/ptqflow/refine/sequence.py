@@ -19,7 +19,7 @@ from ptqflow.graph import edit, patches
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.numerics.grid import Grid, dynamic_grid
 from ptqflow.planning.fit import weight_grid
-from ptqflow.planning.plan import Plan
+from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.planning.targets import needs_exact_arithmetic
 from ptqflow.refine.references import References
 from ptqflow.refine.solve import Techniques, solve_layer
@@ -32,54 +32,44 @@ def refine(
     """With `apart`, each layer is fitted as if it were the only one that is quantized."""
     work = model.clone()
     layers = [layer for layer in layers_of(work.graph) if layer.name in plan.layers]
-    tied = {layer.name for layer in layers if layer.shares_weight}
-    grids = {layer.name: plan.grids.get(edit.name(layer.input)) for layer in layers}
+    # Noted now, because writing the plan into the graph rewires each layer.
+    allowed = {layer.name: _allowed(techniques, layer) for layer in layers}
+    grids = {layer.name: plan.input_grid(layer) for layer in layers}
     if not apart:
         quantize_activations(work, plan)
     writer = LayerWriter(work, plan)
     stepper = Stepper(work, references.samples, needs_exact_arithmetic(plan.target))
-    refined = dict(plan.layers)
+
+    def refined(layer: Layer) -> LayerWeights:
+        nearest, input_grid = plan.layers[layer.name], grids[layer.name]
+        if not layer.is_plain or layer.input.const_value is not None:
+            return nearest
+        reads_codes = input_grid is not None and not apart
+        source = edit.operand(edit.producer(layer.input)) if reads_codes else layer.input
+        dynamic = plan.placement[layer.name].precision == "dynamic"
+        rows = _input_rows(layer, stepper.column(source), references, input_grid, dynamic)
+        if rows.shape[1] < 2:
+            return nearest
+        scheme, per_channel = nearest.grid.scheme, nearest.grid.scale.size > 1
+        fit_grid = functools.partial(weight_grid, layer, scheme, per_channel, input_grid)
+        wanted = references.outputs(layer)
+        return solve_layer(
+            layer.matrix(), layer.bias(), rows, wanted, fit_grid, allowed[layer.name]
+        )
+
+    results = {}
     with threadpool_limits(1, "blas"):
         for layer in progress(layers, "Refining"):
-            precision = plan.placement[layer.name].precision
-            input_grid = grids[layer.name] if precision == "integer" else None
-            if layer.is_plain and layer.input.const_value is None:
-                source = (
-                    layer.input
-                    if apart or not input_grid
-                    else edit.operand(edit.producer(layer.input))
-                )
-                rows = _input_rows(
-                    layer, stepper.column(source), references, input_grid, precision == "dynamic"
-                )
-                first = refined[layer.name].grid
-                fit_grid = functools.partial(
-                    weight_grid,
-                    layer,
-                    scheme=first.scheme,
-                    per_channel=first.scale.size > 1,
-                    input_grid=input_grid,
-                )
-                allowed = _allowed(techniques, layer, layer.name in tied)
-                wanted = references.outputs(layer)
-                if rows.size and np.isfinite(rows).all() and np.isfinite(wanted).all():
-                    refined[layer.name] = solve_layer(
-                        layer.matrix(),
-                        layer.bias(),
-                        rows,
-                        wanted,
-                        lambda m, b, f: fit_grid(m, b, fraction=f),
-                        allowed,
-                    )
+            results[layer.name] = refined(layer)
             if not apart:
-                writer.write(layer, refined[layer.name])
-    return dataclasses.replace(plan, layers=refined)
+                writer.write(layer, results[layer.name])
+    return dataclasses.replace(plan, layers=results)
 
 
-def _allowed(techniques: Techniques, layer: Layer, tied: bool) -> Techniques:
+def _allowed(techniques: Techniques, layer: Layer) -> Techniques:
     """Tied weights must round alike to be stored once, and a bare MatMul has no bias to move."""
     bias_correction = techniques.bias_correction and layer.bias_port is not None
-    if tied:
+    if layer.shares_weight:
         return Techniques(False, False, False, bias_correction)
     return dataclasses.replace(techniques, bias_correction=bias_correction)
 

@@ -1,4 +1,4 @@
-"""The steps of effort `best`. Each is kept only if it wins on samples that no step was fitted to."""
+"""The steps of effort `best`. Each is kept only if it wins on the tuning samples."""
 
 import dataclasses
 import logging

@@ -114,4 +114,5 @@ class Tuner:
 
 def _describe(trial: Trial) -> str:
     drop = "" if trial.drop is None else f", drop {trial.drop:.2f}"
-    return f"{trial.method}, {len(trial.float_layers)} layers back in float, {trial.sqnr_db:.1f} dB{drop}"
+    count = len(trial.float_layers)
+    return f"{trial.method}, {count} layers back in float, {trial.sqnr_db:.1f} dB{drop}"

@@ -105,7 +105,7 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= (
             flatten(value, f"{prefix}{key}.")

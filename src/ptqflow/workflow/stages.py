@@ -69,15 +69,17 @@ class Stage:
         return list(inspect.signature(self.work).parameters)
 
     def _run(self, config: Config) -> None:
-        if os.environ.get("DVC_STAGE", "").rpartition(":")[2] == self.name:
+        under_dvc = os.environ.get("DVC_STAGE", "").rpartition(":")[2] == self.name
+        if under_dvc:
             folders = {name: Path(output.folder) for name, output in OUTPUTS.items()}
             self._build(config, folders, self._record(config, folders))
         else:
             folders = {}
             self._provide(config, folders)
+        if self.name == "evaluate" or (self.name == "export" and not under_dvc):
+            print(format_table(read_json(folders["evaluate"] / "metrics.json")), flush=True)
+        if self.name == "export" or not under_dvc:
             log.info("The result of %s is in %s.", self.name, folders[self.name])
-        if "evaluate" in (self.name, *self.upstream):
-            print(format_table(read_json(folders["evaluate"] / "metrics.json")))
 
     def _provide(self, config: Config, folders: dict[str, Path]) -> None:
         """Find or build this stage's result, and those before it, without touching DVC's outs."""

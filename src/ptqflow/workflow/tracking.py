@@ -64,7 +64,8 @@ def _log(config: Config, key: str, root: Path, report: Path, quantized: Path) ->
     numbers = {k: v for k, v in figures.items() if type(v) in (int, float)}
     tags = {k: v for k, v in figures.items() if k not in numbers} | {KEY_TAG: key}
     tags |= flatten({"hash": made["hashes"], "version": made["versions"]})
-    title = f"{Path(config.model.path).stem} {config.target} {config.quantize.effort} {config.quantize.method}"
+    settings = config.target, config.quantize.effort, config.quantize.method
+    title = " ".join([Path(config.model.path).stem, *settings])
     run = client.create_run(experiment, tags=tags, run_name=title).info.run_id
     now = int(time.time() * 1000)
     client.log_batch(
