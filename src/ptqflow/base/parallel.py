@@ -16,7 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MOST_WORKERS = 16
-STRIP = 384
+STRIP, MOST_STRIPS = 384, 16
 
 
 def cores() -> int:
@@ -53,7 +53,7 @@ def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """`left @ right` for stacks of matrices, shared out by rows of `left`."""
     product = np.empty((*left.shape[:-1], right.shape[-1]), np.result_type(left, right))
     rows = left.shape[-2]
-    width = max(STRIP, rows // MOST_WORKERS)
+    width = max(STRIP, rows // MOST_STRIPS)
     in_strips(lambda s: np.matmul(left[..., s, :], right, out=product[..., s, :]), rows, width)
     return product
 

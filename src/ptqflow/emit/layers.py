@@ -16,7 +16,7 @@ class LayerWriter:
 
     def __init__(self, model: ir.Model, plan: Plan) -> None:
         self._editor, self._plan = edit.Editor(model), plan
-        self._shared: dict[tuple[object, ...], list[ir.Value]] = {}
+        self._shared: dict[tuple[object, ...], ir.Value] = {}
         self._measured: dict[ir.Value, ir.Node] = {}
 
     def write(self, layer: Layer, weights: LayerWeights) -> None:
@@ -35,17 +35,16 @@ class LayerWriter:
         editor.set_input(node, layer.weight_index, restored)
 
     def _store(self, layer: Layer, codes: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
-        """The initializers for codes, scale and zero point. Tied weights are stored once."""
-        arrays = (codes, weights.grid.scale, weights.grid.zero_point)
-        digests = (hashlib.sha256(np.ascontiguousarray(array).data).digest() for array in arrays)
-        key = (layer.weight.name, codes.shape, *digests)
+        """The initializers for codes, scale and zero point.
+
+        Tied weights store their codes once. A shared zero point would fail to load under ONNX
+        Runtime's session.x64quantprecision.
+        """
+        name = edit.name(layer.weight)
+        key = (name, codes.shape, hashlib.sha256(codes.data).digest())
         if key not in self._shared:
-            name = edit.name(layer.weight)
-            self._shared[key] = [
-                self._editor.constant(f"{name}_quantized", codes),
-                *grid_constants(self._editor, name, weights.grid),
-            ]
-        return self._shared[key]
+            self._shared[key] = self._editor.constant(f"{name}_quantized", codes)
+        return [self._shared[key], *grid_constants(self._editor, name, weights.grid)]
 
     def _write_integer_bias(self, layer: Layer, bias: np.ndarray, weight_scale: np.ndarray) -> None:
         editor, name = self._editor, f"{layer.name}.bias"

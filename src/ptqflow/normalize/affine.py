@@ -36,6 +36,7 @@ def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
         product = layer.output
         zeros = editor.constant(f"{layer.name}.bias", np.zeros(layer.channels, np.float32))
         total = editor.append_to(product, "Add", [zeros], f"{product.name}_biased")
+        total.type, total.shape = product.type, product.shape
         editor.substitute(product, total, spare=[edit.producer(total)])
         return True
     if (gain != 1).any():

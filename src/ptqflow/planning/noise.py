@@ -13,6 +13,7 @@ from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.ranges import BYTE, choose_range
+from ptqflow.planning.costs import Costs
 from ptqflow.planning.plan import Decision, Placement
 
 # Ordinary layers keep 35 dB or more.
@@ -41,6 +42,10 @@ def spare_noisy_layers(
             if makers and all(maker.name in spared for maker in makers):
                 reason = "too thin to gain from integers, and its input is float"
                 spared.setdefault(layer.name, Decision("float", reason))
+    costs = Costs(statistics)
+    # If most of the model is spared there is no speed left to protect, only size to gain.
+    if 2 * sum(costs.in_float(x) for x in layers if x.name in spared) > sum(map(costs.in_float, layers)):
+        return {name: Decision("weights", decision.reason) for name, decision in spared.items()}
     return spared
 
 

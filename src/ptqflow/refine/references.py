@@ -7,11 +7,12 @@ import onnx_ir as ir
 
 from ptqflow.base.spool import Slot, Spool
 from ptqflow.data.samples import Arrays, Samples
-from ptqflow.graph import edit, patches
+from ptqflow.graph import edit, patches, roles
 from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.refine.solve import Clamp
 from ptqflow.runtime.observe import observe
 
-ROWS_FOR_EACH_INPUT = 8
+ROWS_FOR_EACH_INPUT = 4
 FEWEST_ROWS = 4096
 # 256 MB of float32.
 MOST_ELEMENTS = 64_000_000
@@ -24,37 +25,56 @@ class References:
         self.samples = samples
         self._spool = Spool()
         layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
-        quota = {
-            layer.name: -(-_row_count(layer, thoroughness) // len(samples)) for layer in layers
-        }
+        clamps = {layer.name: _clamp_ahead(layer) for layer in layers}
+        self._bounds = {name: roles.clamp_bounds(node) for name, node in clamps.items()}
+        # A layer's output, and then its clamp's input if that is another tensor.
+        tensors = {layer.name: [edit.name(layer.output)] for layer in layers}
+        for name, node in clamps.items():
+            if node is not None and edit.name(edit.operand(node)) not in tensors[name]:
+                tensors[name].append(edit.name(edit.operand(node)))
 
-        def keep(index: int, arrays: Arrays) -> dict[str, tuple[Slot, Slot]]:
-            slots = {}
-            for layer in layers:
-                output = arrays[edit.name(layer.output)]
-                count = patches.count_positions(layer, output)
-                random = np.random.default_rng([index, zlib.crc32(layer.name.encode())])
-                positions = np.sort(
-                    random.choice(count, min(count, quota[layer.name]), replace=False)
-                )
-                rows = patches.output_rows(layer, output, positions)
-                slots[layer.name] = self._spool.append(positions), self._spool.append(rows)
-            return slots
+        def keep(layer: Layer, index: int, arrays: Arrays) -> list[Slot]:
+            output, *sums = (arrays[name] for name in tensors[layer.name])
+            if sums and sums[0].shape != output.shape:
+                self._bounds[layer.name], sums = None, []
+            count = patches.count_positions(layer, output)
+            quota = -(-_row_count(layer, thoroughness) // len(samples))
+            random = np.random.default_rng([index, zlib.crc32(layer.name.encode())])
+            positions = np.sort(random.choice(count, min(count, quota), replace=False))
+            rows = (patches.output_rows(layer, array, positions) for array in (output, *sums))
+            return list(map(self._spool.append, (positions, *rows)))
 
-        outputs = [edit.name(layer.output) for layer in layers]
-        self._slots = list(observe(model, outputs, samples, keep, "Reading")) if layers else []
+        def keep_all(index: int, arrays: Arrays) -> dict[str, list[Slot]]:
+            return {layer.name: keep(layer, index, arrays) for layer in layers}
+
+        tapped = [name for names in tensors.values() for name in names]
+        self._slots = list(observe(model, tapped, samples, keep_all, "Reading")) if layers else []
 
     def positions(self, layer: Layer) -> list[np.ndarray]:
         """For each batch."""
         return [self._spool.read(slots[layer.name][0]) for slots in self._slots]
 
-    def outputs(self, layer: Layer) -> np.ndarray:
-        """(groups, positions, outputs), all batches together."""
-        rows = np.concatenate([self._spool.read(slots[layer.name][1]) for slots in self._slots])
+    def outputs(self, layer: Layer) -> tuple[np.ndarray, Clamp | None]:
+        """(groups, positions, outputs) for all batches together, and the clamp behind them."""
+        outputs, bounds = self._rows(layer, 1), self._bounds[layer.name]
+        if bounds is None:
+            return outputs, None
+        is_direct = len(self._slots[0][layer.name]) == 2
+        return outputs, Clamp(outputs if is_direct else self._rows(layer, 2), *bounds)
+
+    def _rows(self, layer: Layer, part: int) -> np.ndarray:
+        rows = np.concatenate([self._spool.read(slots[layer.name][part]) for slots in self._slots])
         by_group = rows.reshape(len(rows), layer.groups, layer.channels // layer.groups)
         return np.ascontiguousarray(by_group.swapaxes(0, 1))
 
 
+def _clamp_ahead(layer: Layer) -> ir.Node | None:
+    reader = edit.only_reader(layer.output)
+    if reader is not None and edit.kind(reader) == "Add":
+        reader = edit.only_reader(reader.outputs[0])
+    return reader if roles.clamp_bounds(reader) else None
+
+
 def _row_count(layer: Layer, thoroughness: int) -> int:
     wanted = max(ROWS_FOR_EACH_INPUT * layer.fan_in, FEWEST_ROWS) * thoroughness
-    return int(min(wanted, MOST_ELEMENTS // max(layer.groups * layer.fan_in, layer.channels)))
+    return min(wanted, MOST_ELEMENTS // max(layer.groups * layer.fan_in, layer.channels))

@@ -52,10 +52,8 @@ def refine(
             return nearest
         scheme, per_channel = nearest.grid.scheme, nearest.grid.scale.size > 1
         fit_grid = functools.partial(weight_grid, layer, scheme, per_channel, input_grid)
-        wanted = references.outputs(layer)
-        return solve_layer(
-            layer.matrix(), layer.bias(), rows, wanted, fit_grid, allowed[layer.name]
-        )
+        (wanted, clamp), matrix = references.outputs(layer), layer.matrix()
+        return solve_layer(matrix, layer.bias(), rows, wanted, fit_grid, allowed[layer.name], clamp)
 
     results = {}
     with threadpool_limits(1, "blas"):

@@ -8,6 +8,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,7 @@ FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
 CLIPPING_PENALTY = 3.0
 # No position counts for more than this many times the median power.
 LOUDEST_ROW = 8
+LEAST_SHARE = 0.25
 
 # (matrix, bias, fraction of the range) -> grid
 GridFitter = Callable[[np.ndarray, np.ndarray | None, np.ndarray | float], Grid]
@@ -38,6 +40,15 @@ class Techniques:
     bias_correction: bool = True
 
 
+class Clamp(NamedTuple):
+    """The Relu or Clip that a layer's output reaches, directly or through an Add."""
+
+    # Its input in the float model, at the same positions as the layer's outputs.
+    inputs: np.ndarray
+    low: float
+    high: float
+
+
 def solve_layer(
     matrix: np.ndarray,
     bias: np.ndarray | None,
@@ -45,27 +56,27 @@ def solve_layer(
     wanted: np.ndarray,
     fit_grid: GridFitter,
     techniques: Techniques,
+    clamp: Clamp | None = None,
 ) -> LayerWeights:
-    """`rows` is (groups, positions, inputs) and `wanted` (groups, positions, outputs).
-
-    Both are overwritten.
-    """
+    """`rows` is (groups, positions, inputs), and is overwritten. `wanted` has the outputs."""
     groups, count, inputs = rows.shape
-    if bias is not None:
-        wanted -= bias.reshape(groups, 1, -1)
-    say = _say_of_rows(wanted)
-    centre, offset = ((say / say.sum())[None] @ array for array in (rows, wanted))
+    original = matrix
+    products = wanted if bias is None else wanted - bias.reshape(groups, 1, -1)
+    say = _say_of_rows(products)
+    residual = products - parallel.matmul(rows, matrix.swapaxes(1, 2))
+    residual = _through_clamp(residual, clamp) if clamp else residual
+    centre, offset = ((say / say.sum())[None] @ array for array in (rows, residual))
     if techniques.bias_correction:
         rows -= centre
-        wanted -= offset
+        residual -= offset
     muted = np.flatnonzero(say < 1)
-    for array in (rows, wanted):
+    for array in (rows, residual):
         array[:, muted] *= np.sqrt(say[muted, None])
 
     def corrected(weights: np.ndarray) -> np.ndarray | None:
         if not techniques.bias_correction:
             return bias
-        missing = (offset - centre @ weights.swapaxes(1, 2)).reshape(-1)
+        missing = (offset + centre @ (original - weights).swapaxes(1, 2)).reshape(-1)
         return np.asarray(missing if bias is None else bias + missing, np.float32)
 
     width = -(-inputs // -(-inputs // WIDEST_BLOCK))
@@ -73,8 +84,7 @@ def solve_layer(
     damping = LEAST_DAMPING + width / count
     hessian = Hessian(rows, damping) if techniques.compensation and width == inputs else None
     if hessian and techniques.regression:
-        wanted -= parallel.matmul(rows, matrix.swapaxes(1, 2))
-        matrix = matrix + regress(hessian, rows, wanted).swapaxes(1, 2)
+        matrix = matrix + regress(hessian, rows, residual).swapaxes(1, 2)
 
     fraction: np.ndarray | float = 1.0
     if techniques.range_search:
@@ -91,6 +101,19 @@ def solve_layer(
     else:
         codes = grid.quantize(matrix)
     return LayerWeights(grid, codes, corrected(grid.dequantize(codes)))
+
+
+def _through_clamp(residual: np.ndarray, clamp: Clamp) -> np.ndarray:
+    """Only the error that gets past the clamp is worth taking back.
+
+    Most of a late layer's outputs are cut off, and a fit to those would spoil the few that count.
+    A change reaches only the positions that pass, so it is scaled up by their share.
+    """
+    z, low, high = clamp
+    passed = np.clip(z, low, high)
+    share = (passed == z).mean(1, keepdims=True, dtype=np.float32)
+    passed -= np.clip(z - residual, low, high)
+    return np.asarray(passed / np.maximum(share, LEAST_SHARE))
 
 
 def _say_of_rows(wanted: np.ndarray) -> np.ndarray:

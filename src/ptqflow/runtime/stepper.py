@@ -44,9 +44,9 @@ class Stepper:
 
     def column(self, value: ir.Value) -> Column:
         """Advance to a value that some node which has not run yet reads."""
-        if value not in self._columns:
-            self._run(self._nodes_behind(value))
-        return self._columns[value]
+        if value in self._columns:
+            return self._columns[value]
+        return self._run(self._nodes_behind(value), value)
 
     def _nodes_behind(self, value: ir.Value) -> list[ir.Node]:
         """The nodes to run for `value`, each after those that it reads."""
@@ -68,16 +68,17 @@ class Stepper:
                     ordered[reader] = None
         return list(ordered)
 
-    def _run(self, nodes: list[ir.Node]) -> None:
+    def _run(self, nodes: list[ir.Node], wanted: ir.Value) -> Column:
         kept = [node for node in nodes if node.op_type not in RERUN]
         self._done.update(kept)
         sources = dict.fromkeys(v for node in nodes for v in edit.reads(node) if v in self._columns)
         results = [v for node in kept for v in node.outputs if self._is_awaited(v)]
-        part = edit.extract(self._model, nodes, list(sources), results)
+        outputs = list(dict.fromkeys([*results, wanted]))
+        part = edit.extract(self._model, nodes, list(sources), outputs)
         for source, port in zip(sources, part.graph.inputs, strict=True):
             _declare(port, self._columns[source])
         session = Session(part, exact=self._exact)
-        columns = {edit.name(value): Column() for value in results}
+        columns = {edit.name(value): Column() for value in outputs}
 
         def advance(index: int) -> None:
             feed = {edit.name(value): self._columns[value][index] for value in sources}
@@ -88,6 +89,7 @@ class Stepper:
             pass
         self._columns |= {value: columns[edit.name(value)] for value in results}
         self._columns = {v: c for v, c in self._columns.items() if self._is_awaited(v)}
+        return columns[edit.name(wanted)]
 
     def _is_awaited(self, value: ir.Value) -> bool:
         for reader in map(self._outermost, value.consumers()):

@@ -1,0 +1,78 @@
+import json
+import logging
+import tracemalloc
+
+import numpy as np
+import onnxruntime
+import pytest
+from nets import Net, residual_net
+
+import ptqflow
+from ptqflow.calibration.collect import calibrate
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.calibration.result import Calibration
+from ptqflow.data.reader import ReadOptions, read_samples
+from ptqflow.graph.files import load_model, save_model
+from ptqflow.graph.signature import inputs_of
+from ptqflow.runtime.session import CPU, CUDA, choose_providers
+
+
+def calibrated(model, source):
+    loaded = load_model(model)
+    samples = read_samples(inputs_of(loaded), source, ReadOptions(), "calibration")
+    return calibrate(loaded, samples, CalibrateOptions(equalize="none"))
+
+
+def test_a_short_last_batch_does_not_skew_the_statistics():
+    data = np.float32(np.random.default_rng(0).normal(size=(10, 3, 12, 12)))
+    fixed, free = (
+        calibrated((net := Net(batch=b)).model(net.stem()), data).statistics for b in (4, "N")
+    )
+    for name, seen in free.items():
+        np.testing.assert_array_equal(fixed[name].histogram.counts, seen.histogram.counts)
+        assert fixed[name].zeros == seen.zeros
+
+
+def test_memory_does_not_grow_with_the_samples():
+    net = Net((3, 64, 64))
+    model = net.model(net.stem())
+
+    def peak(count):
+        tracemalloc.start()
+        ptqflow.ONNXModule(model).calibrate(net.feeds(1)[0] for _ in range(count))
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    # The further samples alone are 24 MB.
+    assert peak(550) - peak(50) < 3e6
+
+
+def test_stored_statistics_are_checked(tmp_path):
+    net, model = residual_net()
+    original = calibrated(model, net.feeds(4))
+    original.save(tmp_path)
+    for name, seen in Calibration.load(tmp_path).statistics.items():
+        assert seen.maximum == original.statistics[name].maximum
+        np.testing.assert_array_equal(
+            seen.histogram.counts, original.statistics[name].histogram.counts
+        )
+
+    save_model(load_model((other := Net()).model(other.stem())), tmp_path / "model.onnx")
+    with pytest.raises(ptqflow.InputError, match="measured on another model"):
+        Calibration.load(tmp_path)
+
+    path = tmp_path / "statistics.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(ptqflow.InputError, match="statistics format 99"):
+        Calibration.load(tmp_path)
+
+
+def test_cuda_is_taken_when_present_and_its_absence_is_logged(monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    assert choose_providers(["auto"]) == [CUDA, CPU] and not caplog.text
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
+    assert choose_providers(["auto"]) == [CPU]
+    assert "falling back to the CPU" in caplog.text

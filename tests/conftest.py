@@ -1,0 +1,12 @@
+import logging
+import os
+
+import pytest
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", DVC_NO_ANALYTICS="1")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+@pytest.fixture
+def warnings_of(caplog):
+    return lambda: "\n".join(r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING)

@@ -1,0 +1,108 @@
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from nets import decibels, residual_net, run
+
+import ptqflow
+from ptqflow.data.samples import Batch, Samples
+from ptqflow.evaluation import report
+from ptqflow.evaluation.classification import Classification, paired_interval
+from ptqflow.evaluation.decoders import decode
+from ptqflow.evaluation.detection import average_precisions
+from ptqflow.export.gate import ExportOptions, check_gate
+from ptqflow.runtime import host
+
+NET, MODEL = residual_net()
+FEEDS = NET.feeds(40)
+
+
+def samples(labels):
+    return Samples.write(
+        Batch(feed, ["sample"], [label]) for feed, label in zip(FEEDS, labels, strict=True)
+    )
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    onnx.save(MODEL, folder / "float.onnx")
+    ptqflow.quantize(MODEL, FEEDS, target="x86-vnni").export(folder / "int8.onnx")
+    return folder / "float.onnx", folder / "int8.onnx"
+
+
+def test_accuracy_is_what_plain_numpy_gives_without_saturation(models):
+    wanted, got = (run(path, FEEDS, exact=True)[0].reshape(40, 10) for path in models)
+    labels = np.argsort(-wanted)[np.arange(40), [0] * 20 + [3] * 10 + [9] * 10]
+    figures = report.measure_accuracy(
+        *models, samples(labels.tolist()), Classification(), "x86-vnni"
+    )
+    assert (figures["float_top1"], figures["float_top5"]) == (50, 75)
+    assert figures["top1"] == pytest.approx(100 * np.mean(got.argmax(1) == labels))
+    assert figures["sqnr_db"] == pytest.approx(decibels(wanted, got), abs=1e-3)
+    assert figures["size_mb"] == pytest.approx(models[1].stat().st_size / 1e6)
+
+
+def test_without_labels_the_label_free_figures_remain(models):
+    figures = report.measure_accuracy(*models, samples([None] * 40), Classification(), "x86-vnni")
+    assert "top1" not in figures and figures["agreement"] > 90 and figures["sqnr_db"] > 40
+
+
+def test_labels_that_cannot_be_the_models_are_noticed(models, warnings_of):
+    worst = run(models[0], FEEDS)[0].reshape(40, 10).argmin(1).tolist()
+    report.measure_accuracy(*models, samples(worst), Classification(), "x86")
+    assert "chance is 10.0%" in warnings_of()
+    with pytest.raises(ptqflow.InputError, match="assume 5 classes, but the model scores 10"):
+        report.measure_accuracy(*models, samples(worst), Classification(5), "x86")
+
+
+def test_speed_counts_kernels_marks_foreign_targets_and_warns_when_slower(
+    models, monkeypatch, warnings_of
+):
+    monkeypatch.setattr(report, "measure_latency", lambda *_: {"speedup": 0.8})
+    arguments = samples([None] * 40), "x86-vnni", Counter(integer=6), report.EvaluateOptions()
+    figures = report.measure_speed(*models, *arguments)
+    assert (figures["integer_layers"], figures["weighted_layers"]) == (6, 6)
+    assert figures["latency_is_host_only"] == (host.saturates() or host.architecture() != "x86")
+    assert "slower than the float one" in warnings_of()
+
+
+def test_the_paired_interval_covers_the_true_change():
+    draws = np.random.default_rng(0).choice(3, (2000, 400), p=[0.95, 0.035, 0.015])
+    intervals = np.array([paired_interval(draw != 2, draw != 1) for draw in draws])
+    assert 0.94 <= np.mean((intervals[:, 0] < -2) & (intervals[:, 1] > -2)) <= 0.975
+
+
+@pytest.mark.parametrize("decoder", ["yolox", "yolov5", "yolov8"])
+def test_decoders_find_one_box_among_its_duplicates(decoder):
+    rows = np.zeros((84, 8), np.float32)
+    rows[:2] = [[20, 12, 16, 8, 1, 0, 0, 0.9], [21, 12, 16, 8, 1, 0, 0, 0.8]]
+    if decoder == "yolox":
+        rows[:2, :4] = [[2.5, 1.5, np.log(2), 0], [1.6, 1.5, np.log(2), 0]]
+    raw = np.delete(rows, 4, 1).T if decoder == "yolov8" else rows
+    np.testing.assert_allclose(decode(decoder, raw, (64, 64)), [[2, 12, 8, 16, 8, 0.9]], rtol=1e-5)
+
+
+def test_map_counts_the_iou_thresholds_that_a_box_passes():
+    truth = [[[0, 0, 0, 100, 100, 0]]]
+    assert average_precisions([np.array([[0, 0, 0, 100, 72, 0.9]])], truth) == pytest.approx(
+        (50, 100)
+    )
+
+
+@pytest.mark.parametrize(
+    ("figures", "message"),
+    [
+        (
+            {"float_top1": 80, "top1": 77, "top1_change": -3, "sqnr_db": 40},
+            "Top-1 fell by 3 points",
+        ),
+        ({"float_map": 37, "map": 30, "map_change": -7, "sqnr_db": 40}, "mAP fell by 7 points"),
+        ({"sqnr_db": 9.0}, "SQNR is 9.0 dB"),
+    ],
+)
+def test_the_export_gate(figures, message):
+    with pytest.raises(ptqflow.InputError, match=message):
+        check_gate(figures, ExportOptions())
+    check_gate(figures, ExportOptions(max_drop=7, min_sqnr_db=9))

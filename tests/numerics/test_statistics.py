@@ -1,0 +1,78 @@
+import functools
+import operator
+
+import numpy as np
+import pytest
+
+from ptqflow.numerics.ranges import BYTE, Use, choose_range
+from ptqflow.numerics.statistics import TensorStatistics
+
+
+def merged(parts):
+    return functools.reduce(operator.add, map(TensorStatistics.of, parts))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_statistics_merge_exactly_in_any_order(seed):
+    rng = np.random.default_rng(seed)
+    parts = [np.float32(rng.normal(0, 10 ** rng.uniform(-3, 3), 500)) for _ in range(6)]
+    parts += [np.zeros(7, np.float32), np.maximum(parts[0], 0)]
+    whole = TensorStatistics.of(np.concatenate(parts))
+    expected, _ = np.histogram([x for x in np.concatenate(parts) if x], whole.histogram.edges)
+    np.testing.assert_array_equal(whole.histogram.counts, expected)
+    for order in (parts, parts[::-1]):
+        total = merged(order)
+        np.testing.assert_array_equal(total.histogram.counts, expected)
+        assert (total.minimum, total.maximum, total.zeros) == (
+            whole.minimum,
+            whole.maximum,
+            whole.zeros,
+        )
+
+
+def test_zeros_and_non_finite_values_are_counted_apart():
+    seen = TensorStatistics.of(np.float32([0, -0.0, np.nan, -np.inf, 2, np.finfo(np.float32).min]))
+    assert (seen.zeros, seen.non_finite, seen.histogram.counts.sum(), seen.maximum) == (2, 2, 2, 2)
+
+
+@pytest.fixture(scope="module")
+def tailed():
+    return np.float32(np.random.default_rng(0).laplace(0, 1, (20, 20_000)))
+
+
+def test_minmax_average_and_percentile_are_numpys(tailed):
+    seen = merged(tailed)
+    assert choose_range(seen, "minmax", BYTE) == (tailed.min(), tailed.max())
+    assert choose_range(seen, "average", BYTE) == pytest.approx(
+        (tailed.min(1).mean(), tailed.max(1).mean())
+    )
+    assert choose_range(seen, "percentile", BYTE, 99) == pytest.approx(
+        np.percentile(tailed, [1, 99]), abs=0.01
+    )
+
+
+def test_entropy_cuts_off_a_far_outlier(tailed):
+    low, high = choose_range(merged([*tailed, np.float32([100])]), "entropy", BYTE)
+    assert -15 < low < -5 and 5 < high < 30
+
+
+def test_mse_rounds_better_than_minmax(tailed):
+    def error(method):
+        return np.square(
+            BYTE.fit(*choose_range(merged(tailed), method, BYTE)).snap(tailed) - tailed
+        ).mean()
+
+    assert error("mse") < 0.9 * error("minmax")
+
+
+def test_mse_keeps_pixels_exact():
+    pixels = np.float32(np.minimum(np.random.default_rng(0).exponential(20, 500_000).round(), 255))
+    pixels[0] = 255
+    grid = BYTE.fit(*choose_range(merged([pixels]), "mse", BYTE))
+    np.testing.assert_array_equal(grid.snap(pixels), pixels)
+
+
+def test_mse_spends_no_codes_where_the_response_is_flat(tailed):
+    silu = Use(lambda x: x / (1 + np.exp(-x)))
+    low, high = choose_range(merged(tailed * 4), "mse", BYTE, use=silu)
+    assert -9 < low < -3 and high > 30

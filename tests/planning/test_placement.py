@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from nets import Net, decibels, kernels, operators, precisions, run, sqnr
+
+import ptqflow
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("gate", ["silu", "hard-swish", "squeeze-excite"])
+def test_gates_run_whole_in_integers(gate, dtype):
+    net = Net()
+    y = net.conv(net.x, 3, 16, gains=4)
+    if gate == "hard-swish":
+        y = net.op("HardSwish", y)
+    elif gate == "silu":
+        y = net.op("Mul", y, net.op("Sigmoid", y))
+    else:
+        y = net.op(
+            "Mul", y, net.op("HardSigmoid", net.conv(net.op("GlobalAveragePool", y), 16, 16, 1))
+        )
+    model, feeds = net.model(net.conv(y, 16, 8)), net.feeds()
+    quantized = ptqflow.quantize(model, feeds, activation_dtype=dtype).mod
+    assert sqnr(model, quantized, feeds) > 32
+    if dtype == "uint8":
+        assert kernels(quantized)["DequantizeLinear"] == kernels(quantized)["QLinearMul"] == 1
+
+
+def test_a_head_that_mixes_boxes_and_scores_computes_in_float():
+    net = Net()
+    model, feeds = (
+        net.model(net.conv(net.stem(), 8, 8, 1, gains=[600] * 2 + [1] * 6, name="head")),
+        net.feeds(),
+    )
+    module = ptqflow.quantize(model, feeds)
+    assert precisions(module) == {"stem": "integer", "head": "weights"}
+    wanted, got = (run(m, feeds)[0].reshape(32, 8, -1)[:, 2:] for m in (model, module.mod))
+    assert decibels(wanted, got) > 35
+
+
+@pytest.mark.parametrize(("side", "expected"), [(96, "float"), (8, "integer")])
+def test_a_lone_depthwise_conv_is_float_unless_it_is_too_small_to_matter(side, expected):
+    net = Net((32, side, side))
+    y = net.op("Tanh", net.conv(net.x, 32, 32, group=32, name="lone"))
+    module = ptqflow.quantize(
+        net.model(net.conv(y, 32, 32, name="dense")), net.feeds(2), effort="fast"
+    )
+    assert precisions(module) == {"lone": expected, "dense": "integer"}
+
+
+def test_a_layer_that_magnifies_rounding_stays_float_with_its_maker():
+    net, gains = Net(), np.array([300] + [1] * 7)
+    y = net.conv(net.x, 3, 8, gains=gains, name="maker")
+    y = net.conv(
+        net.op("Mul", y, net.op("Sigmoid", y)), 8, 8, group=8, gains=1 / gains, name="fragile"
+    )
+    model, feeds = net.model(net.conv(y, 8, 8, name="rest")), net.feeds()
+    module = ptqflow.quantize(model, feeds)
+    assert precisions(module) == {"maker": "float", "fragile": "float", "rest": "integer"}
+    assert sqnr(model, module.mod, feeds) > 33
+
+
+def transformer(batch="N"):
+    net = Net((12, 32), batch=batch)
+    x = net.op("LayerNormalization", net.x, net.const([1] * 32), net.normal(32, spread=0.1))
+    q, k, v = (net.linear(x, 32, 32, name=name) for name in "qkv")
+    scores = net.op(
+        "Mul", net.op("MatMul", q, net.op("Transpose", k, perm=[0, 2, 1])), net.const(0.2)
+    )
+    mask = net.const(np.triu(np.full((12, 12), np.finfo(np.float32).min), 1))
+    y = net.op("Add", net.x, net.op("MatMul", net.op("Softmax", net.op("Add", scores, mask)), v))
+    hidden = net.op("Gelu", net.linear(y, 32, 64, name="up"), domain="com.microsoft")
+    feeds = [{"x": feed["x"] * 1.1**n} for n, feed in enumerate(net.feeds())]
+    return net.model(net.op("Add", y, net.linear(hidden, 64, 32, name="down"))), feeds
+
+
+@pytest.mark.parametrize("batch", ["N", 1])
+@pytest.mark.parametrize("mode", ["auto", "static", "dynamic"])
+def test_a_transformer_rounds_only_what_its_layers_read(mode, batch):
+    model, feeds = transformer(batch)
+    module = ptqflow.quantize(model, feeds, mode=mode)
+    found, ran, stored = precisions(module), kernels(module.mod), operators(module.mod)
+    assert sqnr(model, module.mod, feeds) > 35
+    assert stored["QuantizeLinear"] + stored["DynamicQuantizeLinear"] == 3
+    assert ran["MatMulIntegerToFloat"] + ran["DynamicQuantizeMatMul"] + ran["QGemm"] == 5
+    assert found["up"] == ("integer" if mode == "static" else "dynamic")
+
+
+def test_a_matmul_whose_input_keeps_its_range_is_static():
+    net = Net((64, 32))
+    module = ptqflow.quantize(net.model(net.linear(net.x, 32, 32, name="steady")), net.feeds())
+    assert precisions(module) == {"steady": "integer"}

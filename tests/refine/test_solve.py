@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from nets import EXAMPLE, FASHION, decibels, sqnr
+
+import ptqflow
+from ptqflow.numerics.grid import Scheme
+from ptqflow.refine import solve
+from ptqflow.refine.rounding import Hessian
+from ptqflow.refine.solve import Techniques, solve_layer
+
+COARSE = Scheme("int8", True, 7)
+NOTHING = Techniques(False, False, False, False)
+
+
+def fit_grid(matrix, bias, fraction):
+    return COARSE.fit(
+        matrix.min(2, keepdims=True) * fraction, matrix.max(2, keepdims=True) * fraction
+    )
+
+
+def problem(groups, count, inputs, outputs=16, noise=0.0, decay=1):
+    """Correlated inputs with a mean. Returns a function from techniques to dB on unseen rows."""
+    rng = np.random.default_rng(0)
+    mixing = rng.normal(size=(groups, inputs, inputs)) / np.arange(1, inputs + 1)[:, None] ** decay
+    clean = np.float32(rng.normal(size=(groups, count + 500, inputs)) @ mixing + 1)
+    seen = clean + np.float32(rng.normal(0, noise, clean.shape))
+    matrix = np.float32(rng.normal(size=(groups, outputs, inputs)))
+    wanted, bias = clean @ matrix.swapaxes(1, 2), np.zeros(groups * outputs, np.float32)
+
+    def score(techniques):
+        result = solve_layer(
+            matrix, bias, seen[:, :count].copy(), wanted[:, :count].copy(), fit_grid, techniques
+        )
+        got = seen[:, count:] @ result.grid.dequantize(result.codes).swapaxes(1, 2)
+        return decibels(wanted[:, count:], got + result.bias.reshape(groups, 1, -1))
+
+    return score
+
+
+def test_rounding_is_gptqs():
+    rng = np.random.default_rng(0)
+    rows = np.float32(rng.normal(size=(1, 600, 150)) @ rng.normal(size=(150, 150)))
+    matrix = np.float32(rng.normal(size=(1, 6, 150)))
+    hessian, grid = Hessian(rows, 0.01), fit_grid(matrix, None, 1.0)
+
+    order = hessian.order[0, ::-1]
+    H = (rows[0].T.astype(float) @ rows[0] + np.diag(hessian.ridge[0]))[np.ix_(order, order)]
+    U, W = np.linalg.cholesky(np.linalg.inv(H)).T, matrix[0][:, order].astype(float)
+    expected = np.empty(W.shape, np.int8)
+    for k in range(150):
+        codes = grid.quantize(W[None, :, k : k + 1])
+        expected[:, order[k]] = codes[0, :, 0]
+        W[:, k:] -= np.outer((W[:, k] - grid.dequantize(codes)[0, :, 0]) / U[k, k], U[k, k:])
+    np.testing.assert_array_equal(hessian.round(matrix, grid)[0], expected)
+
+
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(1, 64, 16), (4, 36, 8), (32, 9, 1)])
+def test_each_technique_adds_fidelity(groups, inputs, outputs):
+    score = problem(groups, 2000, inputs, outputs)
+    corrected = score(Techniques(False, False, False, True))
+    assert corrected > score(NOTHING) + 1
+    assert score(Techniques(False, False, True, True)) > corrected + 2
+
+
+def test_ranges_chosen_by_error_beat_the_extremes():
+    score = problem(1, 500, 512, decay=0)
+    assert (
+        score(Techniques(False, True, False, True))
+        > score(Techniques(False, False, False, True)) + 0.3
+    )
+
+
+def test_regression_takes_back_noise_in_the_inputs():
+    score = problem(1, 4000, 64, noise=0.5)
+    assert score(Techniques()) > score(Techniques(regression=False)) + 1
+
+
+@pytest.mark.parametrize("count", [2, 8, 40])
+def test_fewer_samples_than_inputs_do_no_harm(count):
+    score = problem(1, count, 256)
+    assert score(Techniques()) > score(Techniques(False, False, False, True)) - 0.2
+
+
+def test_wide_layers_are_rounded_in_blocks(monkeypatch):
+    monkeypatch.setattr(solve, "WIDEST_BLOCK", 50)
+    score = problem(1, 2000, 128)
+    assert score(Techniques()) > score(Techniques(False, True, False, True)) + 2
+
+
+def test_standard_beats_fast_on_the_example():
+    unseen = list(ptqflow.CalibrationReader(EXAMPLE, FASHION / "evaluation/*/000*.png", "fashion"))
+    fast, standard = (
+        sqnr(
+            EXAMPLE,
+            ptqflow.quantize(EXAMPLE, FASHION / "calibration", recipe="fashion", effort=e).mod,
+            unseen,
+        )
+        for e in ("fast", "standard")
+    )
+    assert standard > max(fast + 3, 38)

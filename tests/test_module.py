@@ -1,0 +1,75 @@
+import re
+import subprocess
+import sys
+
+import onnx
+import pytest
+from nets import ROOT, operators, precisions, residual_net, sqnr
+
+import ptqflow
+
+NET, MODEL = residual_net()
+FEEDS = NET.feeds()
+
+
+def test_two_calibrations_equal_one_on_all_the_data():
+    whole, parts = ptqflow.ONNXModule(MODEL), ptqflow.ONNXModule(MODEL)
+    whole.calibrate(iter(FEEDS))
+    parts.calibrate(iter(FEEDS[:20]))
+    parts.calibrate(iter(FEEDS[20:]), reset=False)
+    for module in (whole, parts):
+        assert module.is_calibrated and not module.is_quantized
+        module.quantize("uint8", calib_method="minmax")
+    assert whole.mod == parts.mod and sqnr(MODEL, whole.mod, FEEDS) > 35
+
+
+def test_without_calibration_only_dynamic_is_possible():
+    module = ptqflow.ONNXModule(MODEL)
+    with pytest.raises(ptqflow.InputError, match="Call calibrate"):
+        module.quantize(quant_type="static")
+    module.quantize(per_channel=True)
+    assert precisions(module)["fc"] == "dynamic" and operators(module.mod)["QuantizeLinear"] == 0
+    assert sqnr(MODEL, module.mod, FEEDS) > 30
+
+
+def test_export_guards_existing_files_and_the_source(tmp_path):
+    onnx.save(MODEL, tmp_path / "float.onnx")
+    module = ptqflow.quantize(tmp_path / "float.onnx", FEEDS, effort="fast")
+    module.export(tmp_path / "new/int8")
+    assert onnx.load(tmp_path / "new/int8.onnx") == module.mod
+    with pytest.raises(ptqflow.InputError, match="exists"):
+        module.export(tmp_path / "new/int8.onnx")
+    module.export(tmp_path / "new/int8.onnx", force_overwrite=True)
+    with pytest.raises(ptqflow.InputError, match="never written to"):
+        module.export(tmp_path / "float.onnx", force_overwrite=True)
+    assert onnx.load(tmp_path / "float.onnx") == MODEL
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"metod": "mse"}, "Did you mean method"),
+        ({"target": "gpu"}, "x86, x86-vnni, arm64"),
+        ({"per_channel": "yes"}, "true, false"),
+        ({"providers": ["Cuba"]}, "auto, cpu, cuda"),
+    ],
+)
+def test_wrong_options_name_the_valid_ones(options, message):
+    with pytest.raises(ptqflow.InputError, match=message):
+        ptqflow.quantize(MODEL, FEEDS, **options)
+
+
+def test_importing_the_library_loads_no_workflow_tool():
+    tools = {"hydra", "omegaconf", "mlflow", "dvc", "torch"}
+    code = f"import sys, ptqflow; print({tools} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/calibration-data.md"])
+def test_the_python_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    for folder in ("models", "data"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
+    written = list(tmp_path.glob("*.onnx"))
+    assert written and all(operators(onnx.load(path))["DequantizeLinear"] for path in written)

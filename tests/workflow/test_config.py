@@ -1,0 +1,60 @@
+import json
+
+import pytest
+from nets import ROOT
+
+from ptqflow import InputError
+from ptqflow.data.text import read_yaml
+from ptqflow.workflow.config import build_config, default_values, flatten
+from ptqflow.workflow.stages import OUTPUTS
+
+PARAMS = read_yaml(ROOT / "params.yaml")
+EXAMPLE_KEYS = {"model.path", "data.calibration", "data.evaluation", "recipe"}
+
+
+def test_params_yaml_lists_every_key_with_the_librarys_default():
+    defaults, given = json.loads(json.dumps(flatten(default_values()))), flatten(PARAMS)
+    assert given.keys() == defaults.keys()
+    assert {key for key in given if given[key] != defaults[key]} == EXAMPLE_KEYS
+
+
+def test_the_manual_explains_every_key():
+    text = (ROOT / "docs/configuration.md").read_text()
+    assert [key for key in flatten(PARAMS) if f"`{key.rpartition('.')[2]}`" not in text] == []
+
+
+def test_dvc_yaml_tracks_the_folders_that_the_stages_write():
+    stages = read_yaml(ROOT / "dvc.yaml")["stages"]
+    for name, output in OUTPUTS.items():
+        (out,) = stages[name]["outs"]
+        assert output.folder in ([out] if isinstance(out, str) else out)
+
+
+@pytest.mark.parametrize("recipe", [path.stem for path in (ROOT / "conf/recipe").glob("*.yaml")])
+def test_every_recipe_loads_and_takes_overrides(recipe):
+    config = build_config(PARAMS | {"recipe": recipe, "preprocess": {"mean": 0.25, "std": None}})
+    assert config.preprocess.recipe.mean == (0.25,)
+    assert list(config.preprocess.recipe.std) == read_yaml(ROOT / f"conf/recipe/{recipe}.yaml").get(
+        "std", [1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"quantise": {}}, "quantise is not a setting. Did you mean quantize"),
+        ({"quantize": {"Method": "mse"}}, "Did you mean method"),
+        ({"quantize": {"method": "kl"}}, "minmax, average, percentile, entropy, mse"),
+        ({"quantize": {"per_channel": "no"}}, "true, false"),
+        ({"quantize": {"percentile": 101}}, "from 51 to 100"),
+        ({"data": {"max_calibration": True}}, "a whole number from 1 up or null"),
+        ({"recipe": "imagnet"}, "efficientnet_lite, fashion, imagenet"),
+        ({"preprocess": {"colour": "bgr"}}, "Did you mean color"),
+        ({"preprocess": {"mean": [1, 2]}}, "mean has 2 numbers"),
+        ({"export": 3}, "must be a section"),
+    ],
+)
+def test_wrong_settings_fail_in_two_lines(change, message):
+    with pytest.raises(InputError, match=message) as raised:
+        build_config(PARAMS | change)
+    assert str(raised.value).count("\n") == 1
