@@ -37,6 +37,7 @@ preprocess:
   antialias: null
   color: null          # rgb, bgr, grey
   layout: null         # auto, nchw, nhwc
+  dump_layout: null    # of raw pixel dumps; auto is the model's
   divisor: null        # the input is (pixel / divisor - mean) / std
   mean: null
   std: null

@@ -43,7 +43,9 @@ def configure(model: Path, args: argparse.Namespace) -> Config:
     return build_config(values | {"data": data | own.get("data", {})})
 
 
-def compare(model: Path, config: Config, tools: list[str], scratch: Path) -> Iterator[dict[str, Any]]:
+def compare(
+    model: Path, config: Config, tools: list[str], scratch: Path
+) -> Iterator[dict[str, Any]]:
     loader = config.preprocess.loader(inputs_of(load_model(model)), config.data)
     listed, facts = choose_entries(config.data, loader)
     evaluation = store_splits(listed, loader, scratch)["evaluation"]
@@ -51,7 +53,15 @@ def compare(model: Path, config: Config, tools: list[str], scratch: Path) -> Ite
     reference = Reference(model, evaluation, task)
     for tool in tools:
         out, row = scratch / f"{tool}.onnx", {"model": model.stem, "tool": tool}
-        command = [sys.executable, "-m", "benchmarks.tools", tool, model, scratch / "calibration", out]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.tools",
+            tool,
+            model,
+            scratch / "calibration",
+            out,
+        ]
         made = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
         try:
             if made.returncode:
@@ -61,7 +71,10 @@ def compare(model: Path, config: Config, tools: list[str], scratch: Path) -> Ite
         except InputError as error:
             yield row | {"error": str(error).splitlines()[0]}
             continue
-        scores = {"float_score": figures.get(f"float_{task.metric}"), "score": figures.get(task.metric)}
+        scores = {
+            "float_score": figures.get(f"float_{task.metric}"),
+            "score": figures.get(task.metric),
+        }
         cost = json.loads(made.stdout.splitlines()[-1])
         yield row | scores | {"sqnr_db": figures["sqnr_db"]} | speed | cost
 

@@ -8,7 +8,11 @@ from matplotlib.figure import Figure
 
 Row = dict[str, Any]
 
-HEADING = "| Model | Tool | Score (float) | SQNR (dB) | Speed-up | Time (s) | Peak (GB) |\n" + "|---" * 7 + "|"
+HEADING = (
+    "| Model | Tool | Score (float) | SQNR (dB) | Speed-up | Time (s) | Peak (GB) |\n"
+    + "|---" * 7
+    + "|"
+)
 COLOURS = {"ptqflow": "tab:blue", "ort": "tab:orange", "nncf": "tab:green"}
 MARKERS = {"": "o", "default": "o", "tuned": "s", "dynamic": "^", "fast": "v", "best": "*"}
 
@@ -46,5 +50,7 @@ def plot(rows: list[Row], path: Path) -> None:
             style = {"color": COLOURS[family], "marker": MARKERS.get(variant, "x"), "s": 55}
             legend[row["tool"]] = panel.scatter(row["speedup"], row["sqnr_db"], **style)
     panels[0].set(ylabel="Output SQNR (dB)", xlim=(0, 1.12 * max(1, *(r["speedup"] for r in rows))))
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(
+        legend.values(), legend.keys(), loc="outside lower center", ncols=6, frameon=False
+    )
     figure.savefig(path, dpi=100)

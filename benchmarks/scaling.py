@@ -37,7 +37,9 @@ def residual_chain(size: int, random: np.random.Generator) -> onnx.ModelProto:
             weight = np.float32(random.normal(0, 0.05, (8, 8, 1, 1)))
             weights.append(numpy_helper.from_array(weight, f"w{name}"))
         x = d
-    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, SHAPE)] for name in ("x", x)]
+    ends = [
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, SHAPE)] for name in ("x", x)
+    ]
     graph = helper.make_graph(nodes, "chain", *ends, weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
@@ -61,4 +63,7 @@ def seconds(size: int) -> dict[str, float]:
 if __name__ == "__main__":
     small, large = seconds(500), seconds(5000)
     for step in small:
-        print(f"{step}: {small[step]:.2f} s and {large[step]:.2f} s, {large[step] / small[step]:.1f} times")
+        print(
+            f"{step}: {small[step]:.2f} s and {large[step]:.2f} s, "
+            f"{large[step] / small[step]:.1f} times"
+        )

@@ -42,7 +42,9 @@ def with_onnxruntime(source: Path, feeds: list[Arrays], out: Path, variant: str)
             quantization.quantize_dynamic(prepared, out, ["MatMul", "Gemm"], **seven_bits)
         elif variant == "tuned":
             unsigned = quantization.QuantType.QUInt8
-            quantization.quantize_static(prepared, out, Reader(), activation_type=unsigned, **seven_bits)
+            quantization.quantize_static(
+                prepared, out, Reader(), activation_type=unsigned, **seven_bits
+            )
         else:
             quantization.quantize_static(prepared, out, Reader())
 

@@ -4,7 +4,7 @@ import sys
 
 import onnx
 import pytest
-from nets import ROOT, operators, precisions, residual_net, sqnr
+from nets import EXAMPLE, FASHION, ROOT, Net, operators, precisions, residual_net, sqnr
 
 import ptqflow
 
@@ -73,3 +73,20 @@ def test_the_python_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
     written = list(tmp_path.glob("*.onnx"))
     assert written and all(operators(onnx.load(path))["DequantizeLinear"] for path in written)
+
+
+def test_a_sequence_output_is_compared_part_by_part():
+    net = Net()
+    model = net.model(net.op("SequenceConstruct", net.stem()))
+    model.graph.output[0].CopyFrom(
+        onnx.helper.make_tensor_sequence_value_info(model.graph.output[0].name, 1, None)
+    )
+    assert ptqflow.quantize(model, net.feeds(), budget_sqnr_db=30).summary["tuning"]["sqnr_db"] < 80
+
+
+def test_class_folders_label_a_budget_and_absent_operators_may_be_listed():
+    options = {"recipe": "fashion", "effort": "fast", "include": ["Conv", "MatMul"]}
+    module = ptqflow.quantize(EXAMPLE, FASHION / "calibration", budget_drop=5, **options)
+    assert (
+        module.summary["tuning"]["drop"] <= 5 and list(precisions(module).values())[-1] == "float"
+    )

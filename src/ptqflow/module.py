@@ -41,6 +41,7 @@ class ONNXModule:
     def __init__(self, model: ModelSource) -> None:
         self._path = None if isinstance(model, onnx.ModelProto) else locate_model(model)
         self._original = load_model(self._path or model)
+        self._reading = ReadOptions()
         self._samples: Samples | None = None
         self._calibration: Calibration | None = None
         self._quantized: engine.Quantized | None = None
@@ -107,7 +108,7 @@ class ONNXModule:
             "mode": QUANT_TYPES[quant_type],
         }
         choice, settings = _sort_options(named | options, TargetChoice, QuantizeOptions)
-        self._quantize(choice.target, settings, self._read_tuning(tuning, ReadOptions()))
+        self._quantize(choice.target, settings, self._read_tuning(tuning, self._reading))
 
     def export(self, f: PathLike = "./model.onnx", force_overwrite: bool = False) -> None:
         """Write the model as it now is. A name with no extension gets .onnx."""
@@ -130,7 +131,7 @@ class ONNXModule:
             samples = Samples.write(itertools.chain(self._samples, samples))
         check_calibration(samples)
         self._calibration = calibrate(engine.prepare(self._original, samples), samples, options)
-        self._samples, self._quantized = samples, None
+        self._reading, self._samples, self._quantized = reading, samples, None
 
     def _read_tuning(self, source: Any, reading: ReadOptions) -> Samples | None:
         return (

@@ -7,6 +7,7 @@ from nets import FASHION
 from PIL import Image
 
 from ptqflow import InputError
+from ptqflow.data.classes import Classes
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
 from ptqflow.data.splits import DataOptions, choose_entries, store_splits
@@ -132,3 +133,30 @@ def test_one_folder_splits_by_seed_and_limits_keep_the_classes_even():
     assert not set(first["calibration"]) & set(first["evaluation"])
     for role, each in (("calibration", 3), ("evaluation", 20)):
         assert Counter(entry.label for entry in first[role]) == dict.fromkeys(range(10), each)
+
+
+def test_row_numbers_are_not_taken_for_numbered_files(labels_of):
+    files = {"l.csv": ",filename,label\n0,1.png,7\n1,0.png,5\n"}
+    assert labels_of(["0.png", "1.png"], files, evaluation_labels="l.csv") == [5, 7]
+
+
+@pytest.mark.parametrize(
+    ("pictures", "expected"),
+    [(["all/a.png", "all/b.png"], [None, None]), (["train/dog/a.png", "val/cat/b.png"], [1, 0])],
+)
+def test_wrapping_and_split_folders_are_no_classes(labels_of, pictures, expected):
+    assert labels_of(pictures) == expected
+
+
+def test_class_names_that_resemble_headings_or_each_other(tmp_path):
+    (tmp_path / "c.txt").write_text("thumb\nindex\nhot dog\nCardigan\ncardigan\n")
+    classes = Classes.read(tmp_path / "c.txt")
+    assert [classes.index(name, "") for name in ("Index", "hot_dog", "cardigan")] == [1, 2, 4]
+    with pytest.raises(InputError, match="'dog' is not a class"):
+        classes.index("dog", "")
+    assert Classes(["1 cat", "2 dog"], "").index("1", "") == 0
+
+
+def test_the_offset_moves_boxes_too(labels_of):
+    files = {"labels/b.txt": "1 0.5 0.5 0.5 0.5"}
+    assert labels_of(files=files, recipe="yolov8", label_offset=-1)[1][0][0] == 0

@@ -175,3 +175,29 @@ def test_all_broken_files_are_listed_and_can_be_skipped(tmp_path, warnings_of):
         read(tmp_path, recipe=HALF)
     assert len(read(tmp_path, recipe=HALF, skip_broken=True)) == 1
     assert "bad2.png" in warnings_of()
+
+
+@pytest.mark.parametrize("first", ["time", 6])
+def test_files_of_one_sample_each_are_not_cut_along_time(tmp_path, first):
+    net = Net((1, 4), batch=first)
+    for index in range(2):
+        np.save(tmp_path / f"{index}.npy", np.full((6, 1, 4), index, np.float32))
+    feeds = CalibrationReader(net.model(net.linear(net.x, 4, 4)), tmp_path)
+    assert [(feed["x"].shape, feed["x"].mean()) for feed in feeds] == [
+        ((6, 1, 4), 0),
+        ((6, 1, 4), 1),
+    ]
+
+
+def test_interleaved_dumps_need_their_layout_named(tmp_path, warnings_of):
+    PIXELS[0].tofile(tmp_path / "0.rgb")
+    got = read(tmp_path, recipe={"divisor": 1, "dump_layout": "nhwc"}, normalized=False)
+    assert (got[0] == PIXELS[0].transpose(2, 0, 1)).all() and not warnings_of()
+    read(tmp_path, recipe=HALF, normalized=False)
+    assert "Set dump_layout" in warnings_of()
+
+
+def test_an_empty_array_file_is_refused(tmp_path):
+    np.save(tmp_path / "empty.npy", DATA[:0])
+    with pytest.raises(InputError, match="holds no samples"):
+        read(tmp_path / "empty.npy")

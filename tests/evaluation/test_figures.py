@@ -11,6 +11,7 @@ from ptqflow.evaluation import report
 from ptqflow.evaluation.classification import Classification, paired_interval
 from ptqflow.evaluation.decoders import decode
 from ptqflow.evaluation.detection import average_precisions
+from ptqflow.evaluation.fidelity import Fidelity
 from ptqflow.export.gate import ExportOptions, check_gate
 from ptqflow.runtime import host
 
@@ -100,9 +101,21 @@ def test_map_counts_the_iou_thresholds_that_a_box_passes():
         ),
         ({"float_map": 37, "map": 30, "map_change": -7, "sqnr_db": 40}, "mAP fell by 7 points"),
         ({"sqnr_db": 9.0}, "SQNR is 9.0 dB"),
+        ({"float_metric": 0.9, "metric": 0.1, "metric_change": -0.8, "sqnr_db": 9}, "SQNR"),
     ],
 )
 def test_the_export_gate(figures, message):
     with pytest.raises(ptqflow.InputError, match=message):
         check_gate(figures, ExportOptions())
     check_gate(figures, ExportOptions(max_drop=7, min_sqnr_db=9))
+
+
+@pytest.mark.parametrize("mask", [-np.inf, -1e9, -1e4])
+def test_masks_are_no_signal(mask):
+    wanted, got = np.float32([3, 4, mask]), np.float32([3, 4.5, mask])
+    assert Fidelity.of(wanted, got, 1).sqnr_db == pytest.approx(20)
+
+
+def test_the_scores_are_the_output_with_as_many_classes():
+    outputs = {"embedding": np.ones((1, 8)), "logits": np.float32([[0, 2, 1]])}
+    assert Classification(3).predict(outputs, Batch({}, ["sample"], [0]))[0].best == [1, 2, 0]

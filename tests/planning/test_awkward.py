@@ -7,6 +7,9 @@ from nets import Net, operators, precisions, sqnr
 from onnx import helper
 
 import ptqflow
+from ptqflow.data.samples import Batch, Samples
+from ptqflow.evaluation.accuracy import Reference
+from ptqflow.graph.files import load_model
 
 CASES = {}
 
@@ -258,7 +261,14 @@ def test_awkward_model(name, target):
     outputs = build(net)
     model = net.model(*([outputs] if isinstance(outputs, str) else outputs))
     module = ptqflow.quantize(model, net.feeds(48), target=target)
-    assert sqnr(model, module.mod, net.feeds(16, reach=0.85), exact=target != "x86") > floor
+    unseen = net.feeds(16, reach=0.85)
+    if target == "x86":
+        assert sqnr(model, module.mod, unseen) > floor
+    else:
+        reference = Reference(
+            load_model(model), Samples.write(Batch(f, [""], [None]) for f in unseen)
+        )
+        assert reference.compare(load_model(module.mod), exact=True)["sqnr_db"] > floor
     assert sum(precision != "float" for precision in precisions(module).values()) >= layers
     assert [(o.name, o.type.tensor_type.elem_type) for o in module.mod.graph.output] == [
         (o.name, o.type.tensor_type.elem_type) for o in model.graph.output

@@ -89,3 +89,14 @@ def test_a_matmul_whose_input_keeps_its_range_is_static():
     net = Net((64, 32))
     module = ptqflow.quantize(net.model(net.linear(net.x, 32, 32, name="steady")), net.feeds())
     assert precisions(module) == {"steady": "integer"}
+
+
+def test_a_model_that_is_thin_throughout_starts_in_float():
+    net = Net((3, 160, 160))
+    y = net.stem()
+    for index in range(12):
+        y = net.op("Relu", net.conv(y, 8, 16, 1, name=f"wide{index}"))
+        y = net.conv(y, 16, 8, 1, name=f"narrow{index}")
+    found = precisions(ptqflow.quantize(net.model(y), net.feeds(2), effort="fast"))
+    assert (found["stem"], found["wide0"], found["narrow11"]) == ("float", "float", "integer")
+    assert 12 <= list(found.values()).count("integer") < 20

@@ -6,7 +6,7 @@ import ptqflow
 from ptqflow.numerics.grid import Scheme
 from ptqflow.refine import solve
 from ptqflow.refine.rounding import Hessian
-from ptqflow.refine.solve import Techniques, solve_layer
+from ptqflow.refine.solve import Clamp, Techniques, solve_layer
 
 COARSE = Scheme("int8", True, 7)
 NOTHING = Techniques(False, False, False, False)
@@ -73,6 +73,19 @@ def test_ranges_chosen_by_error_beat_the_extremes():
 def test_regression_takes_back_noise_in_the_inputs():
     score = problem(1, 4000, 64, noise=0.5)
     assert score(Techniques()) > score(Techniques(regression=False)) + 1
+
+
+def test_errors_that_a_relu_cuts_off_do_not_move_the_fit():
+    rng = np.random.default_rng(0)
+    clean, matrix = np.float32(rng.normal(size=(1, 4000, 1))), np.ones((1, 1, 1), np.float32)
+
+    def fitted(clamp):
+        rows = np.maximum(clean, -0.5)
+        result = solve_layer(matrix, np.float32([0]), rows, clean, fit_grid, Techniques(), clamp)
+        return result.grid.dequantize(result.codes).item(), result.bias.item()
+
+    assert fitted(Clamp(clean, 0, np.inf)) == pytest.approx((1, 0), abs=1e-6)
+    assert fitted(None)[0] > 1.2
 
 
 @pytest.mark.parametrize("count", [2, 8, 40])

@@ -10,7 +10,7 @@ resource = pytest.importorskip("resource", reason="needs POSIX signals and limit
 # The stage kills itself once its model is written, before it writes anything else.
 KILLER = """
 import os, signal
-from ptqflow.graph import files
+from ptqflow import engine
 from ptqflow.export import bundle
 
 def then_die(function):
@@ -20,7 +20,7 @@ def then_die(function):
     return fatal
 
 if os.environ.get("DIE_IN") == os.environ.get("DVC_STAGE", "by hand"):
-    files.save_model = then_die(files.save_model)
+    engine.save_model = then_die(engine.save_model)
     bundle.hash_model = then_die(bundle.hash_model)
 """
 

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import re
+import shutil
 import socket
 from urllib.parse import quote
 
@@ -76,7 +77,8 @@ def test_an_edit_an_experiment_and_an_override_mean_the_same(project):
     assert "speedup" in project.run("dvc", "metrics", "show")
 
     project.run("git", "checkout", "-q", ".")
-    project.run("dvc", "exp", "run", "--no-run-cache", "-S", "quantize.method=minmax")
+    shutil.rmtree(project.root / ".dvc/cache/runs")
+    project.run("dvc", "exp", "run", "-S", "quantize.method=minmax")
     assert project.files("models/export") == by_hand
     assert len(runs(project)[1]) == 1
 
@@ -129,6 +131,8 @@ def test_no_edit_is_ignored(project):
     assert changed() == ["quantize", "evaluate"]
     project.edit("helper.py", "return 1", "return 22")
     assert changed() == ["quantize", "evaluate"]
+    project.edit("params.yaml", "experiment: ptqflow", "experiment: other")
+    assert changed() == ["evaluate"]
     project.edit("stages/export.py", "Check the", "Apply the")
     assert changed() == ["export"]
     project.edit("src/ptqflow/numerics/ranges.py", "1 / 32", "1 / 31")

@@ -24,7 +24,7 @@ def fixed_batch(ports: list[Port]) -> int | None:
 def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> int | None:
     """How many samples lie along the first axis, or None if the arrays are one whole run.
 
-    A `stacked` source, such as an .npy file, is cut wherever it can be. A feed that already fits
+    A `stacked` source, such as a lone .npy file, is cut wherever it can be. A feed that already fits
     is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
     """
     fitting = all(port.fits(arrays[port.name].shape) for port in ports)
@@ -103,6 +103,7 @@ def _has_batch_axis(port: Port, stacked: bool, inputs: int) -> bool:
     if not port.shape:
         return stacked
     first = port.shape[0]
+    is_picture = inputs == 1 and len(port.shape) >= 4
     if isinstance(first, int):
-        return True
-    return stacked or bool(BATCH_NAME.fullmatch(first)) or (inputs == 1 and len(port.shape) >= 4)
+        return stacked or is_picture or len(port.shape) == 2
+    return stacked or is_picture or bool(BATCH_NAME.fullmatch(first))

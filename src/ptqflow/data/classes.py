@@ -23,7 +23,9 @@ class Classes:
         self._parts: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(self.names):
             self._whole[folded(name)].add(index)
-            for part in (*re.split(r"[,;\t ]+", name, maxsplit=1), *re.split(r"[,;\t]", name)):
+            # "n01440764 tench" has an id and a description; "hot dog" is one name.
+            with_id = re.fullmatch(r"(\S*[0-9][^\s,;]*)[,;\s]+(.+)", name)
+            for part in (*(with_id.groups() if with_id else ()), *re.split(r"[,;\t]", name)):
                 self._parts[folded(part.strip("\"' "))].add(index)
 
     @classmethod
@@ -41,8 +43,10 @@ class Classes:
 
     def index(self, label: str, where: str) -> int:
         found, number = self.find(label), whole_number(label)
-        if len(found) == 1 and (number is None or folded(label) in self._whole):
+        if len(found) == 1:
             return next(iter(found))
+        if number is None and self.names.count(label) == 1:
+            return self.names.index(label)
         if number is not None:
             return number
         if found:
@@ -59,9 +63,10 @@ class Classes:
 def _from_lines(path: Path) -> list[str]:
     lines = [line.strip().strip(",;").strip() for line in read_text(path).split("\n")]
     lines = [line for line in lines if line and not line.startswith(("# ", "sep="))]
-    # A heading has only such words, and anything above it is a title.
+    # A heading has only such words. Below a title it needs two, since a class may be called "index".
     for position, line in enumerate(lines[:4]):
-        if HEADINGS.issuperset(re.findall(r"[^\s,;\"_]+", line.lower())):
+        words = re.findall(r"[^\s,;\"_]+", line.lower())
+        if HEADINGS.issuperset(words) and len(words) > bool(position):
             lines = lines[position + 1 :]
             break
     matches = [NUMBERED.fullmatch(line.replace('"', "")) for line in lines]

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ class Entry:
 
 
 def list_entries(source: PathLike, any_files: bool = False) -> list[Entry]:
-    """With `any_files`, files of unknown kinds count when there are no others."""
+    """With `any_files`, files of any kind count."""
     path = Path(source).expanduser()
     if path.is_dir():
         entries = _named(list_files(path), path)
@@ -103,8 +104,11 @@ def _from_list(path: Path) -> list[Entry]:
 def _one_kind(entries: list[Entry], source: object, any_files: bool, strict: bool) -> list[Entry]:
     """Files of unknown kinds are passed over, unless they were named one by one (`strict`)."""
     known = [entry for entry in entries if entry.kind != "other files"]
-    if any_files and entries and (strict or not known):
-        return entries
+    if any_files and entries:
+        # A function may read any kind of file, so the commonest is taken to be the samples.
+        counts = Counter(map(_family, entries))
+        commonest = max(counts, key=counts.__getitem__)
+        return entries if strict else [entry for entry in entries if _family(entry) == commonest]
     if not known or (strict and len(known) < len(entries)):
         suffixes = sorted(
             {e.path.suffix.lower() or e.path.name for e in entries if e.kind == "other files"}
@@ -125,3 +129,7 @@ def _one_kind(entries: list[Entry], source: object, any_files: bool, strict: boo
             f"{source} mixes {' and '.join(kinds)}.\nChoose one with a glob, such as {example}."
         )
     return known
+
+
+def _family(entry: Entry) -> str:
+    return entry.path.suffix.lower() if entry.kind == "other files" else entry.kind

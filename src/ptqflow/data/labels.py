@@ -12,6 +12,8 @@ from ptqflow.data.text import whole_number
 
 log = logging.getLogger(__name__)
 
+SPLIT_FOLDERS = frozenset("train training val valid validation test calibration evaluation".split())
+
 
 def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
     """Each entry's label as it is written, or None for all if the data has none."""
@@ -23,17 +25,20 @@ def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
             if any(e.label for e in entries)
             else entries
         )
-    inside = ["/" in entry.name for entry in entries]
-    if not all(inside):
-        if any(inside):
-            loose = entries[inside.index(False)].path
-            log.warning(
-                "%s lies outside the class folders, so no labels are taken from them.", loose
-            )
+    folders = [entry.name.split("/")[:-1] for entry in entries]
+    # Folders that all files share, or that name a split, are not classes.
+    while all(folders) and (
+        len(tops := {parts[0].lower() for parts in folders}) == 1 or tops <= SPLIT_FOLDERS
+    ):
+        folders = [parts[1:] for parts in folders]
+    if not all(folders):
+        if any(folders):
+            loose = entries[folders.index([])].path
+            log.warning("%s lies outside the class folders, so they give no labels.", loose)
         return entries
     return [
-        dataclasses.replace(e, label=e.name.partition("/")[0], origin=f"The folder of {e.path}")
-        for e in entries
+        dataclasses.replace(entry, label=parts[0], origin=f"The folder of {entry.path}")
+        for entry, parts in zip(entries, folders, strict=True)
     ]
 
 

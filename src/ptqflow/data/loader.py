@@ -50,6 +50,16 @@ class Loader:
             )
         return Transform(self.recipe, self.ports)
 
+    @functools.cached_property
+    def _dump_layout(self) -> str:
+        """Nothing in a dump shows its layout, so the assumption is said aloud."""
+        recipe = self.transform.recipe
+        if recipe.dump_layout == "auto":
+            log.warning(
+                "Taking the dumps' pixels as %s, like the model. Set dump_layout.", recipe.layout
+            )
+        return recipe.layout if recipe.dump_layout == "auto" else recipe.dump_layout
+
     def uses_recipe(self, entries: list[Entry]) -> bool:
         return not self.function and (entries[0].kind == "pictures" or not self.normalized)
 
@@ -61,7 +71,7 @@ class Loader:
         for entry in entries:
             try:
                 arrays, labels = self._open(entry.path)
-                rows = self._rows(arrays, str(entry.path), stacked=True)
+                rows = self._rows(arrays, str(entry.path), stacked=len(entries) == 1)
             except InputError as error:
                 broken.append(error)
                 continue
@@ -69,6 +79,8 @@ class Loader:
                 own = label if entry.label is None else entry.label
                 expanded.append(dataclasses.replace(entry, row=row, label=own))
         self._report(broken, len(entries))
+        if not expanded:
+            raise InputError(f"{entries[0].path} holds no samples.\nSave at least one in it.")
         return expanded
 
     def store_entries(self, entries: list[Entry], folder: Path | None = None) -> Samples:
@@ -138,10 +150,7 @@ class Loader:
         port = self.ports[0]
         shape = (1, *port.shape[1:]) if port.shape else ("?",)
         if not self.normalized and (size := self.transform.recipe.size):
-            planar, channels = (
-                self.transform.recipe.layout == "nchw",
-                self.transform.recipe.channels,
-            )
+            planar, channels = self._dump_layout == "nchw", self.transform.recipe.channels
             shape = (1, channels, *size) if planar else (1, *size, channels)
         fixed = tuple(length for length in shape if isinstance(length, int))
         if len(self.ports) > 1 or fixed != shape:

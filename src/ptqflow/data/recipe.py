@@ -30,6 +30,7 @@ class Recipe:
     antialias: bool = True
     color: Literal["rgb", "bgr", "grey"] = "rgb"
     layout: Literal["auto", "nchw", "nhwc"] = "auto"
+    dump_layout: Literal["auto", "nchw", "nhwc"] = "auto"
     divisor: Annotated[float, Between(1e-9)] = 255.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[Annotated[float, Between(1e-9)], ...] = (1.0,)

@@ -10,7 +10,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.data.boxes import read_boxes
 from ptqflow.data.classes import Classes
 from ptqflow.data.entries import Entry, entries_of, list_entries
-from ptqflow.data.labels import with_label_text
+from ptqflow.data.labels import infer_classes, with_class_indices, with_label_text
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 
@@ -18,7 +18,7 @@ NO_LABELS = "none"
 
 
 def read_source(source: Any, loader: Loader) -> Samples:
-    """Read a source once, to its end, into a temporary file. Files give no labels this way."""
+    """Read a source once, to its end, into a temporary file."""
     if isinstance(source, str | os.PathLike):
         return _from_files(list_entries(source), loader)
     if isinstance(source, Mapping) or hasattr(source, "__array__"):
@@ -60,7 +60,10 @@ def list_labelled(
 
 
 def _from_files(entries: list[Entry], loader: Loader) -> Samples:
-    return loader.store_entries(loader.expand([Entry(entry.path, entry.name) for entry in entries]))
+    """Labels are taken where they are plain indices or sorted class folders, for tuning."""
+    entries = loader.expand(with_label_text(entries, None))
+    entries = with_class_indices(entries, infer_classes(entries), 0)
+    return loader.store_entries(entries)
 
 
 def _items(source: Any) -> Iterator[Any]:

@@ -73,6 +73,11 @@ def choose_entries(
         listed = {
             role: _indexed(role, entries, classes, options) for role, entries in listed.items()
         }
+    else:
+        listed = {
+            role: [_shifted(e, options.label_offset) for e in entries]
+            for role, entries in listed.items()
+        }
     for role, entries in listed.items():
         limit = getattr(options, f"max_{role}")
         if limit is not None and len(entries) > limit:
@@ -149,3 +154,10 @@ def _indexed(
 
 def _unlabelled(entries: list[Entry]) -> list[Entry]:
     return [dataclasses.replace(entry, label=None) for entry in entries]
+
+
+def _shifted(entry: Entry, offset: int) -> Entry:
+    if entry.label is None:
+        return entry
+    rows = [[label + offset, *rest] for label, *rest in entry.label.rows]
+    return dataclasses.replace(entry, label=entry.label._replace(rows=rows))

@@ -12,6 +12,7 @@ from ptqflow.data.text import Row, folded, read_rows
 
 T = TypeVar("T")
 
+FILE_HEADINGS = re.compile(r".*(file|image|path).*", re.IGNORECASE)
 LABEL_HEADINGS = ("label", "class", "category", "target", "synset")
 
 
@@ -35,7 +36,16 @@ def read_table(path: Path, is_file: Callable[[str], bool]) -> list[Line]:
             f"{path} names none of the data's files; it lists {sample}.\n"
             "Write a file's name on each line, relative to the list or to the data folder."
         )
-    files = max(range(width), key=lambda column: sum(hits[column]))
+    # Row numbers and labels can match files named 0.png, 1.png: cells with an extension win.
+    dotted = [
+        sum(
+            hit and PurePosixPath(cell).suffix[1:2].isalpha()
+            for hit, cell in zip(*pair, strict=True)
+        )
+        for pair in zip(hits, zip(*table, strict=True), strict=True)
+    ]
+    headed = [bool(FILE_HEADINGS.fullmatch(cell)) for cell in table[0]]
+    files = max(range(width), key=lambda n: (dotted[n], headed[n] and any(hits[n]), sum(hits[n])))
     first = hits[files].index(True)
     suffix = PurePosixPath(table[first][files]).suffix.lower()
     while suffix and first and table[first - 1][files].lower().endswith(suffix):

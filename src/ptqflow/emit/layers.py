@@ -35,11 +35,7 @@ class LayerWriter:
         editor.set_input(node, layer.weight_index, restored)
 
     def _store(self, layer: Layer, codes: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
-        """The initializers for codes, scale and zero point.
-
-        Tied weights store their codes once. A shared zero point would fail to load under ONNX
-        Runtime's session.x64quantprecision.
-        """
+        """The initializers for codes, scale and zero point. Tied weights store codes once."""
         name = edit.name(layer.weight)
         key = (name, codes.shape, hashlib.sha256(codes.data).digest())
         if key not in self._shared:

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from ptqflow.base.errors import InputError
 from ptqflow.base.spool import Spool
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.fidelity import Fidelity
@@ -31,12 +33,18 @@ class Reference:
             batch = self.samples[index]
             wanted = {name: self._spool.read(slot) for name, slot in self._slots[index].items()}
             parts.append(
-                {n: Fidelity.of(a, outputs[n], len(batch.names)) for n, a in wanted.items()}
+                {
+                    n: Fidelity.of(a, outputs.get(n, np.empty(0)), len(batch.names))
+                    for n, a in wanted.items()
+                }
             )
             floats |= {name for name, array in wanted.items() if array.dtype.kind == "f"}
             if self.task:
                 predictions += self.task.predict(outputs, batch)
-        totals = accumulate(parts)
+        if not (totals := accumulate(parts)):
+            raise InputError(
+                "The model gives no numbers to compare.\nExport it with its scores as an output."
+            )
         figures: dict[str, Any] = {}
         if self.task:
             figures |= self.task.compare(

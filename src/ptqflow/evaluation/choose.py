@@ -18,6 +18,7 @@ class TaskOptions:
 
 def choose_task(options: TaskOptions, facts: DataFacts) -> Task:
     postprocess = load_function(options.postprocess) if options.postprocess else None
+    count = len(facts.classes) if facts.classes else None
     if options.metric:
         return OwnTask(load_function(options.metric), postprocess)
     if facts.recipe and facts.recipe.decoder != "none":
@@ -26,5 +27,5 @@ def choose_task(options: TaskOptions, facts: DataFacts) -> Task:
                 "task.postprocess is set, but the recipe's decoder does that job.\n"
                 "Set task.metric as well, or unset one of the two."
             )
-        return Detection(facts.recipe.decoder, facts.recipe.layout == "nchw")
-    return Classification(len(facts.classes) if facts.classes else None, postprocess)
+        return Detection(facts.recipe.decoder, facts.recipe.layout == "nchw", count)
+    return Classification(count, postprocess)

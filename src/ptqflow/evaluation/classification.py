@@ -38,12 +38,18 @@ class Classification:
             candidates = [
                 np.stack([np.ravel(self.postprocess(s)) for s in by_sample(outputs, count)])
             ]
-        for scores in candidates:
-            width = scores.size // count
-            if scores.dtype.kind == "f" and width > 1 and width in scores.shape:
-                order = np.argsort(-scores.reshape(count, width), axis=1, kind="stable")
-                return [Ranking(best, width) for best in order[:, :5].tolist()]
-        return []
+        rows = [
+            scores.reshape(count, -1)
+            for scores in candidates
+            if scores.dtype.kind == "f"
+            and scores.size > count
+            and scores.size // count in scores.shape
+        ]
+        fitting = [scores for scores in rows if scores.shape[1] == self.expected_classes] or rows
+        if not fitting:
+            return []
+        order = np.argsort(-fitting[0], axis=1, kind="stable")
+        return [Ranking(best, order.shape[1]) for best in order[:, :5].tolist()]
 
     def compare(
         self, wanted: Sequence[Any], got: Sequence[Any], labels: Sequence[Any], names: Sequence[str]
@@ -79,8 +85,10 @@ class Classification:
             raise InputError(
                 f"The labels assume {self.expected_classes} classes, but the model scores "
                 f"{classes}.\n"
-                "Set data.classes to a file of all the model's classes, one a line, in its order. "
-                "If its first class is a background, set data.label_offset to 1."
+                "Set data.classes to a file of all the model's classes, one a line, in "
+                "its order and with no title. "
+                "If its first class is a background, set data.label_offset to 1. "
+                "If the folders are no classes, set data.evaluation_labels to none."
             )
         if not 0 <= min(labels) <= max(labels) < classes:
             raise InputError(

@@ -10,6 +10,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from ptqflow.base.errors import InputError
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.evaluation.decoders import decode
 from ptqflow.evaluation.task import paired
@@ -19,6 +20,7 @@ from ptqflow.evaluation.task import paired
 class Detection:
     decoder: str
     channels_first: bool = True
+    expected_classes: int | None = None
     metric: str = "map"
 
     def predict(self, outputs: Arrays, batch: Batch) -> list[Any]:
@@ -27,6 +29,12 @@ class Detection:
         shape = next(iter(batch.feed.values())).shape
         height, width = shape[-2:] if self.channels_first else shape[-3:-1]
         raw = next(iter(outputs.values()))
+        classes = raw.shape[-2] - 4 if self.decoder == "yolov8" else raw.shape[-1] - 5
+        if self.expected_classes not in (None, classes):
+            raise InputError(
+                f"data.classes lists {self.expected_classes} classes, but as {self.decoder} the "
+                f"model scores {classes}.\nCheck the decoder, and that the list has no title row."
+            )
         return [
             decode(self.decoder, rows, (height, width)) for rows in (raw if raw.ndim > 2 else [raw])
         ]

@@ -7,6 +7,8 @@ import numpy as np
 
 # Stands for "identical" and for "not comparable", since JSON has no infinity.
 LIMIT_DB = 200.0
+# Models mask scores with numbers like this, which would pass for a huge and perfect signal.
+MASK = -9e3
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Fidelity:
             wanted, got = (np.pad(a.reshape(-1), (0, size - a.size)) for a in (wanted, got))
         rows = rows if wanted.shape[:1] == (rows,) else 1
         a, b = (x.astype(np.float64).reshape(rows, x.size // rows) for x in (wanted, got))
-        masked = ~np.isfinite(a)
+        masked = ~np.isfinite(a) | ((a <= MASK) & (b <= MASK) & np.isclose(a, b, rtol=1e-3))
         a[masked] = b[masked] = 0
         if not np.isfinite(b).all():
             return cls(float(np.square(a).sum()), math.inf, 0.0, rows)

@@ -24,10 +24,11 @@ def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
                 f"{figures[key]:.4g}, and export.max_drop is {options.max_drop:g}",
                 "budget_drop",
             )
-    elif options.min_sqnr_db is not None and figures["sqnr_db"] < options.min_sqnr_db:
+    # The user's own metric may be on any scale, so `max_drop` alone could let anything through.
+    floor = options.min_sqnr_db if key in (None, "metric") else None
+    if floor is not None and figures["sqnr_db"] < floor:
         raise _refusal(
-            f"The output SQNR is {figures['sqnr_db']:.1f} dB, and export.min_sqnr_db is "
-            f"{options.min_sqnr_db:g}",
+            f"The output SQNR is {figures['sqnr_db']:.1f} dB, and export.min_sqnr_db is {floor:g}",
             "budget_sqnr_db",
         )
 

@@ -28,7 +28,7 @@ def load_model(source: ModelSource) -> ir.Model:
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
-        model, label = ir.from_proto(proto), "The ModelProto"
+        model, label = _convert(proto, "The ModelProto"), "The ModelProto"
         if external_files(model):
             raise InputError(f"{label} lacks its external data.\nPass the model's path instead.")
     else:
@@ -146,13 +146,31 @@ def _parse(path: Path) -> ir.Model:
         if start.startswith(magic):
             raise InputError(f"{path} is not an ONNX model.\n{cure}")
     try:
-        return ir.load(path, format="protobuf")
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
     except MemoryError:
         raise
     except Exception as error:
         raise InputError(
             f"{path} is not an ONNX model, or is damaged: {brief(error)}\n"
             "Export or download the model again."
+        ) from error
+    model = _convert(proto, str(path))
+    ir.external_data.set_base_dir(model.graph, path.parent)
+    return model
+
+
+def _convert(proto: onnx.ModelProto, label: str) -> ir.Model:
+    if any(node.op_type == "ZipMap" for node in proto.graph.node):
+        raise InputError(
+            f"{label} gives its scores as a map, not an array.\n"
+            "Export it without ZipMap: in skl2onnx, with the option zipmap=False."
+        )
+    try:
+        return ir.from_proto(proto)
+    except ir.serde.SerdeError as error:
+        raise InputError(
+            f"{label} is not a graph that can be read: {brief(error.__cause__ or error)}\n"
+            "Export the model again, and check it with onnx.checker."
         ) from error
 
 

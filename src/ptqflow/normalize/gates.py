@@ -17,11 +17,9 @@ def expose_hard_sigmoids(model: ir.Model) -> None:
     for node in model.graph:
         if edit.kind(node) == "HardSwish":
             x = edit.operand(node)
-            editor.substitute(
-                node.outputs[0],
-                editor.apply(node, "Mul", [x, _gate(editor, node, x)], f"{node.name}_out"),
-            )
-            editor.remove(node)
+            product = editor.insert(node, "Mul", [x, _gate(editor, node, x)], f"{node.name}_out")
+            editor.bypass(node, product.outputs[0])
+            product.name = node.name
         elif roles.clamp_bounds(node) == (0, 6):
             _rewrite_clip(editor, node)
 

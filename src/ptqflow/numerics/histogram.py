@@ -9,8 +9,8 @@ import numpy as np
 BINS = 4096
 SMALLEST_EXPONENT = -60
 LARGEST_EXPONENT = 126
-# cv2.calcHist counts in float32.
-EXACT_COUNT = 2**24
+# Small enough to stay in the cache, and for cv2.calcHist's float32 counts to be exact.
+CHUNK = 2**16
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +27,12 @@ class Histogram:
         if peak >= limit:
             values = np.clip(values, -limit, limit * (1 - 1 / BINS))
         counts = np.zeros(BINS, np.int64)
-        for start in range(0, values.size, EXACT_COUNT):
-            row = values[None, start : start + EXACT_COUNT]
-            part = cv2.calcHist([row], [0], None, [BINS], [-limit, limit])
+        for start in range(0, values.size, CHUNK):
+            bins = values[None, start : start + CHUNK] * np.float32(BINS / 2 / limit)
+            np.floor(bins, out=bins)
+            bins += BINS // 2
+            # It counts 16-bit integers twice as fast as floats.
+            part = cv2.calcHist([bins.astype(np.uint16)], [0], None, [BINS], [0, BINS])
             counts += part.reshape(-1).astype(np.int64)
         counts[BINS // 2] -= zeros
         return cls(exponent, counts)
@@ -39,11 +42,10 @@ class Histogram:
         return np.linspace(-1, 1, BINS + 1) * 2.0**self.exponent
 
     def __add__(self, other: "Histogram") -> "Histogram":
-        exponent = max(self.exponent, other.exponent)
-        return Histogram(exponent, self._widened(exponent) + other._widened(exponent))
-
-    def _widened(self, exponent: int) -> np.ndarray:
-        if exponent == self.exponent:
-            return self.counts
-        merged = self.counts.reshape(-1, min(2 ** (exponent - self.exponent), BINS // 2)).sum(1)
-        return np.pad(merged, (BINS - merged.size) // 2)
+        narrow, wide = (self, other) if self.exponent <= other.exponent else (other, self)
+        added, counts = narrow.counts, wide.counts.copy()
+        for _ in range(wide.exponent - narrow.exponent):
+            if added.size > 2:
+                added = added[::2] + added[1::2]
+        counts[(BINS - added.size) // 2 :][: added.size] += added
+        return Histogram(wide.exponent, counts)

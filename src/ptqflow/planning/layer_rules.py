@@ -20,6 +20,7 @@ from ptqflow.planning.costs import Costs
 from ptqflow.planning.noise import spare_noisy_layers
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Placement
+from ptqflow.planning.thin import spare_thin_layers
 
 DYNAMIC_GAIN_DB = 1.0
 # Convs under this share of the time, such as a patch embedding, gain nothing that can be measured.
@@ -51,7 +52,8 @@ def place_layers(
             placement[layer.name] = Decision("weights", reason)
         elif layer.output not in feeding and _is_crushed(statistics, layer):
             placement[layer.name] = Decision("weights", "one grid would crush this output")
-    return placement | spare_noisy_layers(layers, placement, statistics)
+    placement |= spare_noisy_layers(layers, placement, statistics)
+    return placement | spare_thin_layers(layers, placement, costs)
 
 
 def _place(layer: Layer, options: QuantizeOptions, statistics: Statistics | None) -> Decision:

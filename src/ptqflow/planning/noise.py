@@ -1,9 +1,7 @@
-"""Find the few layers that 8-bit inputs would ruin, and those that gain nothing beside them.
+"""Find the few layers that 8-bit inputs would ruin.
 
-1. A layer whose weights magnify the rounding of its input until it buries the output stays float.
-   So do the Convs that make that input, since an integer Conv must round.
-2. A thin Conv under a SiLU stays float if its input is: the runtime has one float kernel for the
-   SiLU and two integer ones, which cost what the Conv would save.
+A Conv whose weights magnify the rounding of its input until it buries the output stays float. So
+do the Convs that make that input, since an integer Conv must round.
 """
 
 import numpy as np
@@ -18,7 +16,6 @@ from ptqflow.planning.plan import Decision, Placement
 
 # Ordinary layers keep 35 dB or more.
 RUINED_DB = 15.0
-THIN_FAN_IN = 32
 
 
 def spare_noisy_layers(
@@ -36,15 +33,11 @@ def spare_noisy_layers(
                 spared.setdefault(
                     maker.name, Decision("float", f"{layer.name} needs its result unrounded")
                 )
-    for layer in layers if spared else ():
-        if placement[layer.name].precision == "integer" and _is_thin_under_silu(layer):
-            makers = convs_behind(layer.input)
-            if makers and all(maker.name in spared for maker in makers):
-                reason = "too thin to gain from integers, and its input is float"
-                spared.setdefault(layer.name, Decision("float", reason))
     costs = Costs(statistics)
     # If most of the model is spared there is no speed left to protect, only size to gain.
-    if 2 * sum(costs.in_float(x) for x in layers if x.name in spared) > sum(map(costs.in_float, layers)):
+    if 2 * sum(costs.in_float(x) for x in layers if x.name in spared) > sum(
+        map(costs.in_float, layers)
+    ):
         return {name: Decision("weights", decision.reason) for name, decision in spared.items()}
     return spared
 
@@ -74,8 +67,3 @@ def convs_behind(value: ir.Value) -> list[Layer]:
             ahead += fresh
             seen.update(fresh)
     return found
-
-
-def _is_thin_under_silu(layer: Layer) -> bool:
-    readers = sorted(edit.kind(node) for node in layer.output.consumers())
-    return layer.is_conv and layer.fan_in <= THIN_FAN_IN and readers == ["Mul", "Sigmoid"]

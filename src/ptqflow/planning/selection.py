@@ -2,6 +2,7 @@
 
 from fnmatch import fnmatchcase
 
+import onnx
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError, listing
@@ -29,10 +30,11 @@ def _matching(graph: ir.Graph, entries: tuple[str, ...], key: str) -> set[str]:
             for name, node in zip(names, graph, strict=True)
             if entry in (name, node.op_type) or fnmatchcase(name, entry)
         }
-        if not matches:
+        # A general list may name operators that this model lacks.
+        if not matches and not onnx.defs.has(entry):
             layers = (node.name for node in graph if edit.kind(node) in WEIGHTED)
             raise InputError(
-                f"quantize.{key} has {entry!r}, which matches no node.\n"
+                f"quantize.{key} has {entry!r}, which matches no node once constants are folded.\n"
                 f"Valid values: an operator ({listing(sorted({n.op_type for n in graph}), 20)}) "
                 f"or a name or pattern ({listing(layers, 3)})."
             )

@@ -26,7 +26,6 @@ FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
 CLIPPING_PENALTY = 3.0
 # No position counts for more than this many times the median power.
 LOUDEST_ROW = 8
-LEAST_SHARE = 0.25
 
 # (matrix, bias, fraction of the range) -> grid
 GridFitter = Callable[[np.ndarray, np.ndarray | None, np.ndarray | float], Grid]
@@ -107,13 +106,9 @@ def _through_clamp(residual: np.ndarray, clamp: Clamp) -> np.ndarray:
     """Only the error that gets past the clamp is worth taking back.
 
     Most of a late layer's outputs are cut off, and a fit to those would spoil the few that count.
-    A change reaches only the positions that pass, so it is scaled up by their share.
     """
     z, low, high = clamp
-    passed = np.clip(z, low, high)
-    share = (passed == z).mean(1, keepdims=True, dtype=np.float32)
-    passed -= np.clip(z - residual, low, high)
-    return np.asarray(passed / np.maximum(share, LEAST_SHARE))
+    return np.asarray(np.clip(z, low, high) - np.clip(z - residual, low, high))
 
 
 def _say_of_rows(wanted: np.ndarray) -> np.ndarray:

@@ -66,6 +66,9 @@ def predict(
 def run_batch(session: Session, samples: Samples, index: int) -> Arrays:
     batch = samples[index]
     results = session.run(batch.feed, batch.names[0])
+    for name, result in list(results.items()):
+        if isinstance(result, list):  # A sequence.
+            results |= {f"{name}[{position}]": part for position, part in enumerate(result)}
     numeric = (item for item in results.items() if isinstance(item[1], np.ndarray))
     return {name: batch.trim(array) for name, array in numeric if array.dtype != object}
 

@@ -12,7 +12,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ptqflow.base.errors import InputError, brief
-from ptqflow.graph.files import to_proto, weight_bytes
+from ptqflow.graph import edit
+from ptqflow.graph.files import load_model, to_proto, weight_bytes
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if exact:
             options.add_session_config_entry("session.x64quantprecision", "1")
+            model = _untied(load_model(model) if isinstance(model, Path) else model.clone())
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_optimized:
@@ -114,3 +116,14 @@ class Session:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         ir.save(model, folder / "model.onnx", external_data="weights", size_threshold_bytes=4096)
         return str(folder / "model.onnx")
+
+
+def _untied(model: ir.Model) -> ir.Model:
+    """Under session.x64quantprecision, int8 weights that two layers share fail to load."""
+    editor = edit.Editor(model)
+    for name, value in list(model.graph.initializers.items()):
+        codes = edit.constant(value) if value.dtype == ir.DataType.INT8 else None
+        if codes is not None and codes.ndim > 1:
+            for node, index in list(value.uses())[1:]:
+                node.replace_input_with(index, editor.constant(name, codes))
+    return model

@@ -109,7 +109,7 @@ class Search:
         ):
             raise InputError(
                 "quantize.budget_drop needs labels on the tuning data, and it has none.\n"
-                "Set data.calibration_labels or data.tuning, or use quantize.budget_sqnr_db."
+                "Give labelled calibration or tuning data, or use quantize.budget_sqnr_db."
             )
         log.info(
             "Tuning on %d samples, where each is %.1f points.",

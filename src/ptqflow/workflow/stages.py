@@ -58,6 +58,8 @@ class Stage:
 
     def identity(self, config: Config) -> dict[str, Any]:
         sections = [name for name in self._parameters if hasattr(config, name)]
+        if self.name == "evaluate":
+            sections.append("tracking")
         return stage_identity(config, sections, self._script)
 
     @property
