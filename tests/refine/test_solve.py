@@ -101,7 +101,7 @@ def test_wide_layers_are_rounded_in_blocks(monkeypatch):
 
 
 def test_standard_beats_fast_on_the_example():
-    unseen = list(ptqflow.CalibrationReader(EXAMPLE, FASHION / "evaluation/*/000*.png", "fashion"))
+    unseen = list(ptqflow.CalibrationReader(EXAMPLE, FASHION / "evaluation", "fashion"))
     fast, standard = (
         sqnr(
             EXAMPLE,

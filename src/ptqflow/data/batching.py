@@ -24,8 +24,8 @@ def fixed_batch(ports: list[Port]) -> int | None:
 def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> int | None:
     """How many samples lie along the first axis, or None if the arrays are one whole run.
 
-    A `stacked` source, such as a lone .npy file, is cut wherever it can be. A feed that already fits
-    is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
+    A `stacked` source, such as a lone .npy file, is cut wherever it can be. A feed that already
+    fits is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
     """
     fitting = all(port.fits(arrays[port.name].shape) for port in ports)
     lengths = {len(a) for p in ports if (a := arrays[p.name]).ndim and a.ndim >= _rank(p, a)}

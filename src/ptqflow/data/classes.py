@@ -63,7 +63,7 @@ class Classes:
 def _from_lines(path: Path) -> list[str]:
     lines = [line.strip().strip(",;").strip() for line in read_text(path).split("\n")]
     lines = [line for line in lines if line and not line.startswith(("# ", "sep="))]
-    # A heading has only such words. Below a title it needs two, since a class may be called "index".
+    # A heading has only such words. Below a title it needs two: a class may be called "index".
     for position, line in enumerate(lines[:4]):
         words = re.findall(r"[^\s,;\"_]+", line.lower())
         if HEADINGS.issuperset(words) and len(words) > bool(position):

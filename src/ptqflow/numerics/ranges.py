@@ -83,9 +83,11 @@ def expected_error(
     # A value much nearer to zero than a step loses only itself.
     near = step / np.sqrt(12)
     near_low, near_high = np.maximum(-near, bottom), np.minimum(near, top)
-    rounding = near**2 * (between(sensitive, bottom, top) - between(sensitive, near_low, near_high))
+    # Up to half a step past the ends, a value is rounded like any other.
+    first, last = bottom - step / 2, top + step / 2
+    rounding = near**2 * (between(sensitive, first, last) - between(sensitive, near_low, near_high))
     rounding += between(sensitive * x**2, near_low, near_high)
-    clipped = clipping(-np.inf, bottom, respond(bottom)) + clipping(top, np.inf, respond(top))
+    clipped = clipping(-np.inf, first, respond(bottom)) + clipping(last, np.inf, respond(top))
     return np.asarray(rounding + use.clipping_weight * clipped)
 
 

@@ -3,9 +3,12 @@
 1. A Relu or Clip shares its grid with its input, so the rounding does the clamping.
 2. Tensors that only move or join values share one grid, so nothing is rounded twice.
 3. A tensor read through SiLU, hard-swish or a sigmoid takes the range that serves that result.
-   So does one that is added to another and then clamped.
+   So does one that is added to another and then clamped. One that MaxPool reads keeps its peaks.
+4. The grids before and behind an integer SiLU or hard-swish are aligned with each other.
 """
 
+import math
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +16,7 @@ import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
+from ptqflow.numerics.gated import align_grids
 from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.numerics.ranges import MATRIX_USE, PLAIN_USE, Response, Use, choose_range
 from ptqflow.planning.options import QuantizeOptions
@@ -52,53 +56,107 @@ def fit_grids(
         return scheme.fit(*choose_range(seen, options.method, scheme, options.percentile, use))
 
     grids = {owner: fit(owner) for owner in dict.fromkeys(owners.values())}
+    if options.method == "mse":
+        _align_gated(owners, grids, statistics)
     return {edit.name(value): grids[owner] for value, owner in owners.items()}
 
 
-def _owner(value: ir.Value, is_integer: IsInteger, statistics: Statistics) -> ir.Value:
+def _align_gated(
+    owners: dict[ir.Value, ir.Value], grids: dict[ir.Value, Grid], statistics: Statistics
+) -> None:
+    sharers = Counter(owners.values())
+    for x in owners:
+        gate, product = _gate_of(x)
+        if gate is None or product is None or sharers[x] != 1:
+            continue
+        gating, result = gate.outputs[0], product.outputs[0]
+        if gating in grids and result in owners:
+            three = grids[x], grids[gating], grids[owners[result]]
+            grids[x], grids[owners[result]] = align_grids(
+                statistics[edit.name(x)],
+                _squash(gate),
+                three,
+                _use(x, statistics).clipping_weight,
+                output_is_free=sharers[result] == 1,
+            )
+
+
+def _owner(
+    value: ir.Value, is_integer: IsInteger, statistics: Statistics, clamped: bool = False
+) -> ir.Value:
     """The last tensor that `value` reaches, and alone, with no arithmetic on the way."""
     if edit.kind(value.producer()) == "HardSigmoid":
         return value
-    clamped = False
-    while (reader := edit.only_reader(value)) and is_integer(reader) and len(reader.outputs) == 1:
-        result = reader.outputs[0]
+
+    def passes(reader: ir.Node) -> bool:
+        if not is_integer(reader) or len(reader.outputs) != 1:
+            return False
+        if reader.op_type == "Concat":
+            # A wider grid would no longer clamp.
+            return not clamped or statistics[edit.name(reader.outputs[0])].minimum >= 0
+        return roles.moves_values(reader)
+
+    while (reader := edit.only_reader(value)) and is_integer(reader):
         if roles.clamp_bounds(reader):
             clamped = True
-        elif reader.op_type == "Concat":
-            # A wider grid would no longer clamp.
-            if clamped and statistics[edit.name(result)].minimum < 0:
-                break
-        elif not roles.moves_values(reader):
-            break
-        value = result
-    return value
+        elif not passes(reader):
+            return value
+        value = reader.outputs[0]
+    readers = value.consumers()
+    if value.is_graph_output() or not all(map(passes, readers)):
+        return value
+    # Branches that meet again, as in a pyramid of pools.
+    ends = {_owner(reader.outputs[0], is_integer, statistics, clamped) for reader in readers}
+    return ends.pop() if len(ends) == 1 else value
 
 
 def _use(value: ir.Value, statistics: Statistics) -> Use:
     if any(edit.kind(node) in ("Gemm", "MatMul") for node in value.consumers()):
         return MATRIX_USE
-    response = _gate_response(value) or _sum_response(value, statistics)
-    return Use(response) if response else PLAIN_USE
+    response = _gate_response(value) or _sum_response(value, statistics) or PLAIN_USE.response
+    product = _gate_of(value)[1]
+    copies = _pooled_copies(value if product is None else product.outputs[0])
+    return Use(response, min(copies * PLAIN_USE.clipping_weight, MATRIX_USE.clipping_weight))
+
+
+def _pooled_copies(value: ir.Value) -> float:
+    """How many times the share of a peak among the values grows in the MaxPools behind it."""
+    pools = (node for node in value.consumers() if edit.kind(node) == "MaxPool")
+    return max(
+        (
+            math.prod(edit.attribute(pool, "kernel_shape")) * _pooled_copies(pool.outputs[0])
+            for pool in pools
+        ),
+        default=1.0,
+    )
 
 
 def _gate_response(value: ir.Value) -> Response | None:
+    gate, product = _gate_of(value)
+    if gate is None:
+        return None
+    squash = _squash(gate)
+    return squash if product is None else lambda x: x * squash(x)
+
+
+def _gate_of(value: ir.Value) -> tuple[ir.Node | None, ir.Node | None]:
+    """The gate through which alone a value is read, and the Mul that makes it x * gate(x)."""
     readers = [node for node in value.consumers() if edit.kind(node) not in roles.MEASURING]
     gate = next((node for node in readers if edit.kind(node) in GATES), None)
     if gate is None or value.is_graph_output():
-        return None
-    alpha, beta = roles.hard_sigmoid_terms(gate)
-
-    def squash(x: np.ndarray) -> np.ndarray:
-        if gate.op_type == "Sigmoid":
-            return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
-        return np.asarray(np.clip(alpha * x + beta, 0, 1))
-
+        return None, None
     if readers == [gate]:
-        return squash
+        return gate, None
     product = edit.only_reader(gate.outputs[0])
-    if edit.kind(product) == "Mul" and set(readers) == {gate, product}:
-        return lambda x: x * squash(x)
-    return None
+    is_gated = edit.kind(product) == "Mul" and set(readers) == {gate, product}
+    return (gate, product) if is_gated else (None, None)
+
+
+def _squash(gate: ir.Node) -> Response:
+    if gate.op_type == "Sigmoid":
+        return lambda x: 0.5 + 0.5 * np.tanh(x / 2)
+    alpha, beta = roles.hard_sigmoid_terms(gate)
+    return lambda x: np.clip(alpha * x + beta, 0, 1)
 
 
 def _sum_response(value: ir.Value, statistics: Statistics) -> Response | None:

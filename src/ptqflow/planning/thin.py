@@ -15,7 +15,7 @@ from ptqflow.planning.noise import convs_behind
 from ptqflow.planning.plan import Decision, Placement
 
 # Multiplications for each output.
-THIN_FAN_IN = 32
+THIN_FAN_IN, THIN_UNDER_SILU = 32, 64
 SMALLEST_MODEL = 8 * NEGLIGIBLE
 
 
@@ -28,7 +28,7 @@ def spare_thin_layers(layers: list[Layer], placement: Placement, costs: Costs) -
         return {}
     spared, room = {}, total / 2
     for layer in layers:
-        is_thin = layer.is_conv and (all_thin or layer.fan_in <= THIN_FAN_IN)
+        is_thin = layer.is_conv and (all_thin or layer.fan_in <= THIN_UNDER_SILU)
         if placement[layer.name].precision != "integer" or not is_thin:
             continue
         makers = {maker.name for maker in convs_behind(layer.input)}

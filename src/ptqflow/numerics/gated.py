@@ -1,0 +1,64 @@
+"""Choose the two grids around x * gate(x) together.
+
+On integers, SiLU and hard-swish map each of 256 input codes to one output code. How near those
+results fall to the output's steps is a matter of how the two scales happen to align, which no
+model of the noise can tell. So the whole table is scored exactly, for many pairs of scales.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ptqflow.numerics.grid import Grid
+from ptqflow.numerics.statistics import TensorStatistics
+
+INPUT_STRETCHES = np.geomspace(0.85, 1.18, 33)
+OUTPUT_STRETCHES = np.geomspace(0.8, 1.25, 65)
+
+
+def align_grids(
+    seen: TensorStatistics,
+    gate: Callable[[np.ndarray], np.ndarray],
+    grids: tuple[Grid, Grid, Grid],
+    clipping_weight: float,
+    output_is_free: bool,
+) -> tuple[Grid, Grid]:
+    """From the grids of x, the gate and the product, to new ones for x and the product."""
+    of_x, of_gate, of_product = grids
+    edges, counts = seen.histogram.edges, seen.histogram.counts
+    centres = (edges[:-1] + edges[1:]) / 2
+    wanted = centres * gate(centres)
+    moments = [np.concatenate([[0], np.cumsum(counts * wanted**power)]) for power in range(3)]
+    outputs = _stretched(of_product, OUTPUT_STRETCHES if output_is_free else np.ones(1))
+    bottom, top = (outputs.dequantize(np.array(code)) for code in outputs.scheme.limits)
+    first, last = of_x.scheme.limits
+
+    def errors(grid: Grid) -> np.ndarray:
+        """For each output grid. Values past the ends of `grid` have a cell of their own."""
+        x = grid.dequantize(np.arange(first, last + 1))
+        borders = np.concatenate([[-np.inf], x - grid.scale / 2, x[-1:] + grid.scale / 2, [np.inf]])
+        count, total, squares = (np.diff(np.interp(borders, edges, moment)) for moment in moments)
+        product = np.pad(x * of_gate.snap(gate(x)), 1, "edge")
+        given = outputs.snap(product)
+        clipped = (product < bottom - outputs.scale / 2) | (product > top + outputs.scale / 2)
+        clipped[:, [0, -1]] = True
+        weight = np.where(clipped, clipping_weight, 1)
+        return np.asarray((weight * (squares - 2 * given * total + given**2 * count)).sum(1))
+
+    inputs = _stretched(of_x, INPUT_STRETCHES)
+    table = np.array([errors(_row(inputs, n)) for n in range(len(INPUT_STRETCHES))])
+    best_input, best_output = np.unravel_index(table.argmin(), table.shape)
+    return _row(inputs, int(best_input)), _row(outputs, int(best_output))
+
+
+def _stretched(grid: Grid, factors: np.ndarray) -> Grid:
+    """A column of grids that start where `grid` does, and end sooner or later."""
+    low, high = grid.dequantize(np.array(grid.scheme.limits))
+    if factors.size == 1 or grid.scheme.symmetric:
+        scale = np.float32(grid.scale * factors[:, None])
+        return Grid(grid.scheme, np.asarray(scale), np.broadcast_to(grid.zero_point, scale.shape))
+    return grid.scheme.fit(low, low + (high - low) * factors[:, None])
+
+
+def _row(grids: Grid, index: int) -> Grid:
+    return Grid(grids.scheme, np.array(grids.scale[index, 0]), np.array(grids.zero_point[index, 0]))
