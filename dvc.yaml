@@ -49,6 +49,7 @@ stages:
     cmd: python stages/export.py
     deps:
       - build/prepared
+      - build/calibrated
       - build/quantized
       - models/report/evaluation.json
       - models/report/stage.json

@@ -50,20 +50,25 @@ calibrate:
   smooth: auto         # auto, always, none
   smooth_alpha: null   # null searches it for each layer
 
-target: x86  # x86, x86-vnni, arm64
+target: x86  # x86, x86-vnni, arm64, tensorrt, npu
 
 quantize:
   effort: standard         # fast, standard, best
   method: mse              # minmax, average, percentile, entropy, mse
   percentile: 99.999
-  mode: auto               # auto, static, dynamic
+  mode: auto               # auto, static, dynamic, weights, float
+  format: qdq              # qdq, qoperator
   per_channel: true
-  activation_dtype: auto   # auto, uint8, int8
+  activation_dtype: auto   # auto, uint8, int8, uint16, int16
   activation_symmetric: false
-  weight_dtype: int8       # int8, uint8
+  weight_dtype: int8       # int8, uint8; in mode weights also int4
   weight_symmetric: true
+  block_size: null         # in mode weights; null is 32 for int4, and no blocks for 8 bits
+  power_of_two: false      # scales, for target npu
+  float_dtype: float32     # float16 or bfloat16 for what is not integer
   include: []              # operator types, node names or patterns; empty means all
   exclude: []
+  operators: []            # such as [{match: Gemm, mode: dynamic, per_channel: false}]
   rounding: compensated    # compensated, nearest
   bias_correction: true
   refine_samples: 256
@@ -88,6 +93,13 @@ evaluate:
 export:
   max_drop: 2.0      # in points of top-1 or mAP; null lets any model through
   min_sqnr_db: 15.0  # applies when there are no labels
+  fold_preprocessing: false  # the model takes uint8 pixels
+  encrypt: false     # the password comes from PTQFLOW_PASSWORD
+  tensorrt_tables: false
+  tensorrt_version: 100001
+  horizon: false
+  horizon_march: bayes
+  register: null     # a name in MLflow's model registry
 
 tracking:
   enabled: true

@@ -26,14 +26,15 @@ from ptqflow.data.text import read_yaml
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.speed import measure_latency
-from ptqflow.graph.files import load_model
+from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.signature import inputs_of
+from ptqflow.planning.targets import arithmetic_for
 from ptqflow.workflow.config import Config, build_config
 
 log = logging.getLogger("ptqflow.benchmarks")
 
 ROOT = Path(__file__).resolve().parent.parent
-LATENCY_RUNS = 60
+LATENCY_RUNS = 150
 
 
 def configure(model: Path, args: argparse.Namespace) -> Config:
@@ -66,7 +67,9 @@ def compare(
         try:
             if made.returncode:
                 raise InputError((made.stderr.strip() or "It was killed.").splitlines()[-1])
-            figures = reference.compare(out, exact=tool.endswith("vnni"))
+            figures = reference.compare(
+                out, arithmetic_for(load_model(out).metadata_props.get("ptqflow.target", "x86"))
+            )
             speed = measure_latency(model, out, evaluation[0].feed, LATENCY_RUNS, threads=1)
         except InputError as error:
             yield row | {"error": str(error).splitlines()[0]}
@@ -75,8 +78,9 @@ def compare(
             "float_score": figures.get(f"float_{task.metric}"),
             "score": figures.get(task.metric),
         }
+        size = sum(file.stat().st_size for file in model_files(out)) / 1e6
         cost = json.loads(made.stdout.splitlines()[-1])
-        yield row | scores | {"sqnr_db": figures["sqnr_db"]} | speed | cost
+        yield row | scores | {"sqnr_db": figures["sqnr_db"], "size_mb": size} | speed | cost
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 Row = dict[str, Any]
 
 HEADING = (
-    "| Model | Tool | Score (float) | SQNR (dB) | Speed-up | Time (s) | Peak (GB) |\n"
-    + "|---" * 7
+    "| Model | Tool | Score (float) | SQNR (dB) | Speed-up | Size (MB) | Time (s) | Peak (GB) |\n"
+    + "|---" * 8
     + "|"
 )
 COLOURS = {"ptqflow": "tab:blue", "ort": "tab:orange", "nncf": "tab:green"}
@@ -29,9 +29,9 @@ def write_results(rows: list[Row], folder: Path) -> str:
 def table_line(row: Row) -> str:
     start = f"| {row['model']} | {row['tool']} |"
     if "error" in row:
-        return f"{start} failed: {row['error'][:80].replace('|', '/')} | | | | |"
+        return f"{start} failed: {row['error'][:80].replace('|', '/')} | | | | | |"
     score = "" if row["score"] is None else f"{row['score']:.1f} ({row['float_score']:.1f})"
-    cost = f"{row['seconds']:.0f} | {row['peak_gb']:.1f}"
+    cost = f"{row['size_mb']:.1f} | {row['seconds']:.0f} | {row['peak_gb']:.1f}"
     return f"{start} {score} | {row['sqnr_db']:.1f} | {row['speedup']:.2f} | {cost} |"
 
 

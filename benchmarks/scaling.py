@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.emit.qdq import emit
+from ptqflow.emit.write import emit
 from ptqflow.graph.files import load_model
 from ptqflow.normalize.passes import normalize
 from ptqflow.planning.fit import fit

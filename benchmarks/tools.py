@@ -21,6 +21,20 @@ import ptqflow
 from ptqflow.data.samples import Arrays, Samples
 
 Tool = Callable[[Path, list[Arrays], Path], None]
+FORMATS: dict[str, dict[str, Any]] = {
+    "qoperator": {"format": "qoperator"},
+    "int8": {"activation_dtype": "int8"},
+    "int16": {"activation_dtype": "int16"},
+    "dynamic": {"mode": "dynamic", "format": "qoperator"},
+    "w8": {"mode": "weights", "block_size": 32},
+    "w4": {"mode": "weights", "weight_dtype": "int4"},
+    "w4-nearest": {"mode": "weights", "weight_dtype": "int4", "effort": "fast"},
+    "float16": {"mode": "float", "float_dtype": "float16"},
+    "bfloat16": {"mode": "float", "float_dtype": "bfloat16"},
+    "tensorrt": {"target": "tensorrt"},
+    "npu": {"target": "npu"},
+    "npu-power-of-two": {"target": "npu", "power_of_two": True},
+}
 UNSCALED = {"equalize": "none", "smooth": "none"}
 
 
@@ -37,7 +51,8 @@ def with_onnxruntime(source: Path, feeds: list[Arrays], out: Path, variant: str)
     seven_bits = {"per_channel": True, "reduce_range": True}
     with tempfile.TemporaryDirectory() as folder:
         prepared = Path(folder, "prepared.onnx")
-        quantization.quant_pre_process(at_opset_13(source), prepared, skip_symbolic_shape=True)
+        onnx.save(at_opset_13(source), raised := Path(folder, "raised.onnx"))
+        quantization.quant_pre_process(raised, prepared, skip_symbolic_shape=True)
         if variant == "dynamic":
             quantization.quantize_dynamic(prepared, out, ["MatMul", "Gemm"], **seven_bits)
         elif variant == "tuned":
@@ -76,6 +91,7 @@ TOOLS: dict[str, Tool] = {
     "ptqflow-vnni": functools.partial(with_ptqflow, target="x86-vnni"),
     "ptqflow-minmax": functools.partial(with_ptqflow, effort="fast", method="minmax", **UNSCALED),
     "ptqflow-nearest": functools.partial(with_ptqflow, rounding="nearest"),
+    **{f"ptqflow-{name}": functools.partial(with_ptqflow, **o) for name, o in FORMATS.items()},
     "ort-default": functools.partial(with_onnxruntime, variant="default"),
     "ort-tuned": functools.partial(with_onnxruntime, variant="tuned"),
     "ort-dynamic": functools.partial(with_onnxruntime, variant="dynamic"),

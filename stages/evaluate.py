@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ptqflow import engine
 from ptqflow.base.files import read_json, write_json
 from ptqflow.data.samples import Samples
 from ptqflow.data.splits import DataFacts
@@ -29,9 +28,7 @@ def main(
     accuracy = measure_accuracy(
         *models, samples, choose_task(task, DataFacts.load(prepared)), summary["target"]
     )
-    speed = measure_speed(
-        *models, samples, summary["target"], engine.count_precisions(summary), evaluate
-    )
+    speed = measure_speed(*models, samples, summary, evaluate)
     # The export reads this file, so it holds no timing.
     write_json(out / "evaluation.json", made | {"metrics": accuracy})
     write_json(out / "metrics.json", accuracy | speed)

@@ -92,10 +92,11 @@ def residual_net():
     )
 
 
-def session(model, exact=False, optimized=None):
+def session(model, exact=False, optimized=None, fuse=True):
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuse)))
     if optimized:
         options.optimized_model_filepath = str(optimized)
     return ort.InferenceSession(
@@ -103,9 +104,9 @@ def session(model, exact=False, optimized=None):
     )
 
 
-def run(model, feeds, exact=False):
+def run(model, feeds, exact=False, fuse=True):
     """Each output, flat, over all the feeds."""
-    loaded = session(model, exact)
+    loaded = session(model, exact, fuse=fuse)
     results = [loaded.run(None, feed) for feed in feeds]
     return [
         np.concatenate([a.reshape(-1) for a in output]) for output in zip(*results, strict=True)
@@ -117,9 +118,9 @@ def decibels(wanted, got):
     return 10 * np.log10(np.square(wanted).sum() / max(np.square(wanted - got).sum(), 1e-30))
 
 
-def sqnr(original, other, feeds, exact=False):
+def sqnr(original, other, feeds, exact=False, fuse=True):
     """The worst output's."""
-    return min(map(decibels, run(original, feeds), run(other, feeds, exact)))
+    return min(map(decibels, run(original, feeds), run(other, feeds, exact, fuse)))
 
 
 def kernels(model):
@@ -132,10 +133,18 @@ def operators(model):
     return Counter(node.op_type for node in model.graph.node)
 
 
+def initializers(model):
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+
+
+def metadata(model):
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
 def stored_weights(model, layer):
     """The codes, scale and zero point that a static layer reads."""
     makers = {name: node for node in model.graph.node for name in node.output}
-    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    arrays = initializers(model)
     node = next(node for node in model.graph.node if node.name == layer)
     return [arrays[name] for name in makers[node.input[1]].input]
 

@@ -1,11 +1,26 @@
 """Reproducible post-training quantization for ONNX models.
 
-The public interface is the names below, and `list_images` and `read_image` in `ptqflow.data`.
+The public interface is the names below, `ptqflow.arithmetic`, and `list_images` and `read_image` in
+`ptqflow.data`.
 """
 
-from ptqflow import data
+from ptqflow import arithmetic, data
+from ptqflow.api.functions import capabilities, quantize, recover
+from ptqflow.api.module import ONNXModule
 from ptqflow.base.errors import InputError
 from ptqflow.data.reader import CalibrationReader
-from ptqflow.module import ONNXModule, quantize
+from ptqflow.export.encryption import load_encrypted
+from ptqflow.export.tensorrt import tensorrt_providers
 
-__all__ = ["CalibrationReader", "InputError", "ONNXModule", "data", "quantize"]
+__all__ = [
+    "CalibrationReader",
+    "InputError",
+    "ONNXModule",
+    "arithmetic",
+    "capabilities",
+    "data",
+    "load_encrypted",
+    "quantize",
+    "recover",
+    "tensorrt_providers",
+]

@@ -116,8 +116,5 @@ def _quantize(args: argparse.Namespace) -> None:
     save_model(result.model, args.output)
     log.info("Wrote %s.", args.output)
     figures = measure_accuracy(source, args.output, evaluation, task, config.target)
-    precisions = engine.count_precisions(result.summary)
-    figures |= measure_speed(
-        source, args.output, evaluation, config.target, precisions, config.evaluate
-    )
+    figures |= measure_speed(source, args.output, evaluation, result.summary, config.evaluate)
     print(format_table(figures))

@@ -1,5 +1,6 @@
 """The one sequence of steps that the stages, the command line and ONNXModule all call."""
 
+import dataclasses
 import logging
 from collections import Counter
 from dataclasses import dataclass
@@ -12,17 +13,17 @@ from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import write_json
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
-from ptqflow.emit.qdq import emit
+from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.task import Task
 from ptqflow.graph import edit
-from ptqflow.graph.files import fingerprint, save_model
-from ptqflow.graph.layer import WEIGHTED, layers_of
+from ptqflow.graph.files import fingerprint, save_model, stamp
+from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.normalize.passes import normalize
 from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
-from ptqflow.planning.plan import Plan
+from ptqflow.planning.plan import HALF, Plan, Precision
 from ptqflow.planning.targets import TARGETS
 from ptqflow.search.choose import Search
 
@@ -30,10 +31,12 @@ log = logging.getLogger(__name__)
 
 # Exact rewrites keep 100 dB or more, and a float16 model computed in float32 about 50.
 LEAST_NORMALIZED_DB = 35.0
-WORDING = {
-    "integer": "static INT8",
-    "dynamic": "dynamic INT8",
-    "weights": "8-bit weights only",
+WORDING: dict[Precision, str] = {
+    "integer": "static integer",
+    "dynamic": "dynamic integer",
+    "weights": "integer weights only",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
     "float": "float",
 }
 
@@ -48,7 +51,7 @@ class Quantized:
 
     def save(self, folder: Path) -> None:
         save_model(self.model, folder / "model.onnx")
-        self.plan.save(folder, fingerprint(self.float_model))
+        self.plan.save(folder)
         write_json(folder / "summary.json", self.summary)
 
 
@@ -58,7 +61,7 @@ def prepare(original: ir.Model, samples: Samples) -> ir.Model:
     reference = Reference(original, samples.select([0]))
 
     def is_faithful(candidate: ir.Model) -> bool:
-        return bool(reference.compare(candidate, exact=False)["sqnr_db"] >= LEAST_NORMALIZED_DB)
+        return bool(reference.compare(candidate)["sqnr_db"] >= LEAST_NORMALIZED_DB)
 
     # A model that draws random numbers does not even agree with itself.
     if not is_faithful(model) and is_faithful(original):
@@ -77,39 +80,44 @@ def quantize_calibrated(
     options: QuantizeOptions,
     task: Task,
 ) -> Quantized:
+    TARGETS[target].check(options)
     search = Search(calibration, samples, tuning, TARGETS[target], options, task)
-    plan = search.run()
-    return _finish(calibration.model, plan, {"rescales": calibration.rescales} | search.findings)
+    plan = dataclasses.replace(search.run(), rescales=calibration.rescales)
+    return finish(calibration.model, plan, search.findings)
 
 
 def quantize_without_data(model: ir.Model, target: str, options: QuantizeOptions) -> Quantized:
-    """Dynamic quantization, with weights rounded to the nearest code."""
+    """For the modes that need no ranges. Weights are rounded to the nearest code."""
+    TARGETS[target].check(options)
+    if options.needs_ranges:
+        raise InputError("Static quantization needs ranges.\nCall calibrate() first.")
     if options.uses_tuning_data or options.sensitivity:
         raise InputError("Budgets, sensitivity and effort best need data.\nCalibrate first.")
     placement = place(model, TARGETS[target], options)
-    return _finish(model, fit(model, placement, {}, TARGETS[target], options), {})
+    return finish(model, fit(model, placement, {}, TARGETS[target], options), {})
 
 
-def count_precisions(summary: dict[str, Any]) -> Counter[str]:
-    return Counter(entry["precision"] for entry in summary["layers"].values())
-
-
-def _finish(model: ir.Model, plan: Plan, findings: dict[str, Any]) -> Quantized:
-    if not plan.layers:
-        reasons = Counter(
-            plan.placement[edit.name(n)].reason for n in model.graph if edit.kind(n) in WEIGHTED
-        )
+def finish(model: ir.Model, plan: Plan, findings: dict[str, Any]) -> Quantized:
+    weighted = [node for node in model.graph if edit.kind(node) in (*WEIGHTED, "LSTM")]
+    if not plan.layers and plan.variant not in HALF:
+        reasons = Counter(plan.placement[edit.name(node)].reason for node in weighted)
         found = listing(f"{count} x {reason}" for reason, count in reasons.items())
         found = found or "there is no Conv, Gemm or MatMul outside If and Loop"
         raise InputError(
             f"No layer can be quantized: {found}.\n"
             "`ptqflow inspect MODEL` gives each node's reason. Check quantize.include and exclude."
         )
-    layers = {layer.name: plan.placement[layer.name]._asdict() for layer in layers_of(model.graph)}
-    summary = {"target": plan.target, "layers": layers} | findings
-    counts = count_precisions(summary)
+    names = [edit.name(node) for node in weighted if Layer.of(node) or node.op_type == "LSTM"]
+    summary = {
+        "target": plan.target,
+        "variant": plan.variant,
+        "layers": {name: plan.placement[name]._asdict() for name in names},
+        "rescales": [{k: v for k, v in e.items() if k != "factors"} for e in plan.rescales],
+    }
+    counts = Counter(plan.placement[name].precision for name in names)
     log.info(
         "Layers: %s.",
         listing(f"{counts[key]} {text}" for key, text in WORDING.items() if counts[key]),
     )
-    return Quantized(model, emit(model, plan), plan, summary)
+    final = dataclasses.replace(plan, model=fingerprint(model))
+    return Quantized(model, stamp(emit(model, plan)), final, summary | findings)

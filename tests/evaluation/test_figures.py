@@ -1,5 +1,3 @@
-from collections import Counter
-
 import numpy as np
 import onnx
 import pytest
@@ -12,7 +10,8 @@ from ptqflow.evaluation.classification import Classification, paired_interval
 from ptqflow.evaluation.decoders import decode
 from ptqflow.evaluation.detection import average_precisions
 from ptqflow.evaluation.fidelity import Fidelity
-from ptqflow.export.gate import ExportOptions, check_gate
+from ptqflow.export.gate import check_gate
+from ptqflow.export.options import ExportOptions
 from ptqflow.runtime import host
 
 NET, MODEL = residual_net()
@@ -62,7 +61,8 @@ def test_speed_counts_kernels_marks_foreign_targets_and_warns_when_slower(
     models, monkeypatch, warnings_of
 ):
     monkeypatch.setattr(report, "measure_latency", lambda *_: {"speedup": 0.8})
-    arguments = samples([None] * 40), "x86-vnni", Counter(integer=6), report.EvaluateOptions()
+    summary = ptqflow.quantize(MODEL, FEEDS, target="x86-vnni", effort="fast").summary
+    arguments = samples([None] * 40), summary, report.EvaluateOptions()
     figures = report.measure_speed(*models, *arguments)
     assert (figures["integer_layers"], figures["weighted_layers"]) == (6, 6)
     assert figures["latency_is_host_only"] == (host.saturates() or host.architecture() != "x86")

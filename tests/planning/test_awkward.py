@@ -10,6 +10,7 @@ import ptqflow
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.graph.files import load_model
+from ptqflow.planning.targets import arithmetic_for
 
 CASES = {}
 
@@ -253,13 +254,41 @@ def unnamed_nodes(net):
     return y
 
 
+def made(name):
+    build, _, _, options = CASES[name]
+    net = Net(**options)
+    outputs = build(net)
+    return net, net.model(*([outputs] if isinstance(outputs, str) else outputs))
+
+
+FORMS = {
+    "qoperator": {"format": "qoperator"},
+    "int8": {"activation_dtype": "int8"},
+    "int16": {"activation_dtype": "int16"},
+    "dynamic": {"mode": "dynamic", "format": "qoperator"},
+    "blocks": {"mode": "weights", "block_size": 4},
+    "float16": {"mode": "float", "float_dtype": "float16"},
+    "bfloat16": {"mode": "float", "float_dtype": "bfloat16"},
+    "tensorrt": {"target": "tensorrt"},
+    "npu": {"target": "npu"},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_awkward_model_in_every_form(name):
+    net, model = made(name)
+    feeds = net.feeds(16)
+    reference = Reference(load_model(model), Samples.write(Batch(f, [""], [None]) for f in feeds))
+    for form, options in FORMS.items():
+        module = ptqflow.quantize(model, feeds, effort="fast", **options)
+        arithmetic = arithmetic_for(module.summary["target"])
+        assert reference.compare(load_model(module.mod), arithmetic)["sqnr_db"] > 20, form
+
+
 @pytest.mark.parametrize("target", ["x86", "x86-vnni"])
 @pytest.mark.parametrize("name", CASES)
 def test_awkward_model(name, target):
-    build, layers, floor, options = CASES[name]
-    net = Net(**options)
-    outputs = build(net)
-    model = net.model(*([outputs] if isinstance(outputs, str) else outputs))
+    (net, model), (_, layers, floor, _) = made(name), CASES[name]
     module = ptqflow.quantize(model, net.feeds(48), target=target)
     unseen = net.feeds(16, reach=0.85)
     if target == "x86":
@@ -268,7 +297,7 @@ def test_awkward_model(name, target):
         reference = Reference(
             load_model(model), Samples.write(Batch(f, [""], [None]) for f in unseen)
         )
-        assert reference.compare(load_model(module.mod), exact=True)["sqnr_db"] > floor
+        assert reference.compare(load_model(module.mod), "exact")["sqnr_db"] > floor
     assert sum(precision != "float" for precision in precisions(module).values()) >= layers
     assert [(o.name, o.type.tensor_type.elem_type) for o in module.mod.graph.output] == [
         (o.name, o.type.tensor_type.elem_type) for o in model.graph.output

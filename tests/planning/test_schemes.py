@@ -6,8 +6,8 @@ import pytest
 from nets import Net, kernels, operators, precisions, residual_net, sqnr, stored_weights
 
 import ptqflow
-from ptqflow.emit.qdq import emit
-from ptqflow.graph.files import to_proto
+from ptqflow.emit.write import emit
+from ptqflow.graph.files import stamp, to_proto
 from ptqflow.planning.plan import Plan
 
 NET, MODEL = residual_net()
@@ -115,7 +115,7 @@ def test_a_stored_plan_gives_the_same_bytes_and_a_reason_for_every_node(tmp_path
     result.save(tmp_path)
     plan = Plan.load(tmp_path)
     assert (
-        to_proto(emit(result.float_model, plan)).SerializeToString()
+        to_proto(stamp(emit(result.float_model, plan))).SerializeToString()
         == (tmp_path / "model.onnx").read_bytes()
     )
     assert all(plan.placement[node.name].reason for node in result.float_model.graph)

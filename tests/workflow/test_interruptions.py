@@ -21,7 +21,7 @@ def then_die(function):
 
 if os.environ.get("DIE_IN") == os.environ.get("DVC_STAGE", "by hand"):
     engine.save_model = then_die(engine.save_model)
-    bundle.hash_model = then_die(bundle.hash_model)
+    bundle.write_model = then_die(bundle.write_model)
 """
 
 

@@ -7,6 +7,10 @@ class InputError(ValueError):
     """A model, data set or setting cannot be used. The message gives the cause and the cure."""
 
 
+class ExistsError(InputError, FileExistsError):
+    """A file would be overwritten."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Join items with commas, and count those past `most`."""
     texts = [str(item) for item in items]

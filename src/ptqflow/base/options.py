@@ -70,7 +70,10 @@ def _convert(hint: Any, value: Any) -> Any:
         return value
     if isinstance(value, np.generic):
         value = value.item()
-    if origin is Annotated:
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        if isinstance(value, Mapping):
+            return parse(hint, value)
+    elif origin is Annotated:
         number = _convert(arguments[0], value)
         if arguments[1].low <= number <= arguments[1].high:
             return number
@@ -110,5 +113,7 @@ def _describe(hint: Any) -> str:
         return ", ".join(arguments)
     if origin is tuple:
         return f"a list, each item {_describe(arguments[0])}"
+    if dataclasses.is_dataclass(hint):
+        return "a mapping of keys"
     names = {bool: "true, false", int: "a whole number", float: "a number", str: "text"}
     return names.get(hint, "null")

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration import tokens
@@ -22,6 +23,7 @@ from ptqflow.numerics.statistics import ChannelStatistics
 from ptqflow.runtime.observe import accumulate, observe
 
 MOST_SAMPLES = 32
+LEVELLING = "level tokens"
 # The predicted gain in dB that a rewrite must bring, by what it costs in each run.
 LEAST_GAIN_FOLDED, LEAST_GAIN_WITH_MUL, LEAST_GAIN_LEVELLED = 0.25, 1.0, 4.0
 
@@ -49,6 +51,16 @@ def rescale(
     seen = _measure(model, groups, samples.at_most(MOST_SAMPLES), providers)
     editor, opset = edit.Editor(model), model.opset_imports[""]
     return [entry for group in groups for entry in _rewrite(editor, group, seen, options, opset)]
+
+
+def replay(model: ir.Model, rescales: list[dict[str, Any]]) -> None:
+    """Make the described rewrites again, in place. Those that do not fit the model are left out."""
+    groups = {tuple(map(edit.name, group.readers)): group for group in find_groups(model.graph)}
+    editor = edit.Editor(model)
+    for entry in rescales:
+        group = groups.get(tuple(entry["layers"]))
+        if group and (entry["technique"] == LEVELLING or len(entry["factors"]) == group.channels):
+            _apply(editor, group, entry, model.opset_imports[""])
 
 
 def _mode(group: ChannelGroup, options: CalibrateOptions) -> str:
@@ -101,9 +113,11 @@ def _rewrite(
         return []
     choice, report = choose_factors(group, plain, signals, options), []
 
-    def note(technique: str, rule: str, gain: float) -> None:
+    def apply(technique: str, rule: str, gain: float, factors: list[float]) -> None:
         entry = {"technique": technique, "layers": [layer.name for layer in layers], "rule": rule}
-        report.append(entry | {"folded": group.folds, "predicted_gain_db": round(gain, 2)})
+        effect = {"folded": group.folds, "predicted_gain_db": round(gain, 2), "factors": factors}
+        report.append(entry | effect)
+        _apply(editor, group, report[-1], opset)
 
     peaks = [peak for half in seen[layers[0].node] for peak in half.usual_peaks]
     if levelled is not plain and all(peaks):
@@ -112,15 +126,20 @@ def _rewrite(
             min(choice.noise, choice.noise_before), min(quiet.noise, quiet.noise_before)
         )
         if gain >= LEAST_GAIN_LEVELLED:
-            tokens.level(editor, group, sum(peaks) / len(peaks), opset)
-            note("level tokens", "median peak", gain)
+            apply(LEVELLING, "median peak", gain, [sum(peaks) / len(peaks)])
             choice = quiet
     gain = _gain_db(choice.noise_before, choice.noise)
     least = LEAST_GAIN_FOLDED if group.folds else LEAST_GAIN_WITH_MUL
     if _mode(group, options) != "auto" or gain >= least:
-        group.divide(editor, choice.factors)
-        note("equalize" if group.makers else "smooth", choice.rule, gain)
+        apply("equalize" if group.makers else "smooth", choice.rule, gain, choice.factors.tolist())
     return report
+
+
+def _apply(editor: edit.Editor, group: ChannelGroup, entry: dict[str, Any], opset: int) -> None:
+    if entry["technique"] == LEVELLING:
+        tokens.level(editor, group, entry["factors"][0], opset)
+    else:
+        group.divide(editor, np.array(entry["factors"]))
 
 
 def _gain_db(before: float, after: float) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -36,6 +37,8 @@ class Loader:
     skip_broken: bool = False
     # The user's own way from a file to a sample.
     function: Callable[[Path], Any] | None = None
+    # No sample past this many is read.
+    limit: int | None = None
 
     def __post_init__(self) -> None:
         self._open = functools.lru_cache(2)(self._open_file)
@@ -84,6 +87,7 @@ class Loader:
         return expanded
 
     def store_entries(self, entries: list[Entry], folder: Path | None = None) -> Samples:
+        entries = entries[: self.limit]
         scaling = self.transform.scaling if self.uses_recipe(entries) else None
 
         def attempt(entry: Entry) -> Batch | InputError:
@@ -117,7 +121,8 @@ class Loader:
                     )
 
         scaling = None if self.normalized else self.transform.scaling
-        return Samples.write(batching.fill_batches(loaded(), self.ports), scaling)
+        taken = itertools.islice(loaded(), self.limit)
+        return Samples.write(batching.fill_batches(taken, self.ports), scaling)
 
     def _load(self, entry: Entry) -> Batch:
         name = entry.name if entry.row is None else f"{entry.name}[{entry.row}]"

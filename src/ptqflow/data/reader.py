@@ -20,6 +20,10 @@ class ReadOptions:
     normalized: bool = True
     skip_broken: bool = False
 
+    def loader(self, ports: list[Port], limit: int | None = None) -> Loader:
+        recipe = None if self.recipe is None else load_recipe(self.recipe)
+        return Loader(ports, recipe, self.normalized, self.skip_broken, limit=limit)
+
 
 class CalibrationReader:
     """Reads a data source once, checks it against the model's inputs, and feeds it.
@@ -70,11 +74,11 @@ class CalibrationReader:
         return (batch.feed for batch in self._samples)
 
 
-def read_samples(ports: list[Port], source: Any, options: ReadOptions, role: str) -> Samples:
+def read_samples(
+    ports: list[Port], source: Any, options: ReadOptions, role: str, limit: int | None = None
+) -> Samples:
     if isinstance(source, CalibrationReader):
         if source._ports == ports:
-            return source._samples
+            return source._samples if limit is None else source._samples.at_most(limit)
         source = iter(source)
-    recipe = None if options.recipe is None else load_recipe(options.recipe)
-    loader = Loader(ports, recipe, options.normalized, options.skip_broken)
-    return without_nan(read_source(source, loader), role)
+    return without_nan(read_source(source, options.loader(ports, limit)), role)

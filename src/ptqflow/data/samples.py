@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -132,6 +133,15 @@ class Samples:
 
     def select(self, indices: Iterable[int]) -> "Samples":
         return Samples(self._spool, [self._records[index] for index in indices], self.scaling)
+
+    def unscaled(self) -> "Samples":
+        """The pixels as they are stored."""
+        return dataclasses.replace(self, scaling=None)
+
+    def followed_by(self, other: "Samples") -> "Samples":
+        if self.scaling != other.scaling:
+            return Samples.write(itertools.chain(self, other))
+        return Samples.write(itertools.chain(self.unscaled(), other.unscaled()), self.scaling)
 
     def at_most(self, count: int) -> "Samples":
         """Batches spread evenly over the whole, which hold about `count` samples."""

@@ -83,3 +83,10 @@ def whole_number(text: str) -> int | None:
     """Spreadsheets may write 7 as 7.0."""
     match = re.fullmatch(r"\+?([0-9]+)([.,]0+)?", text.strip())
     return int(match[1]) if match else None
+
+
+def write_yaml(path: Path, content: object) -> None:
+    writer = YAML()
+    writer.width = 2**16
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        writer.dump(content, file)

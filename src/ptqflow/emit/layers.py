@@ -6,9 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.emit.activations import grid_constants
+from ptqflow.emit.dynamic import write_dynamic_layer
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import LayerWeights, Plan
+from ptqflow.planning.targets import TARGETS
 
 
 class LayerWriter:
@@ -26,9 +28,12 @@ class LayerWriter:
             return
         editor, node = self._editor, layer.node
         axis = {"axis": layer.axis} if weights.grid.scale.size > 1 else {}
+        if weights.grid.blocks:
+            axis = {"axis": 1 - layer.axis, "block_size": weights.grid.blocks[0]}
         stored = self._store(layer, layer.as_weight(weights.codes), weights)
         restored = editor.apply(node, "DequantizeLinear", stored, f"{layer.name}.weight", **axis)
-        if precision == "integer" and weights.bias is not None:
+        integer_bias = precision == "integer" and TARGETS[self._plan.target].integer_bias
+        if integer_bias and weights.bias is not None:
             self._write_integer_bias(layer, weights.bias, weights.grid.scale)
         else:
             layer.store(editor, bias=weights.bias)
@@ -36,11 +41,19 @@ class LayerWriter:
 
     def _store(self, layer: Layer, codes: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
         """The initializers for codes, scale and zero point. Tied weights store codes once."""
-        name = edit.name(layer.weight)
-        key = (name, codes.shape, hashlib.sha256(codes.data).digest())
+        editor, name, grid = self._editor, edit.name(layer.weight), weights.grid
+        dtype = ir.DataType[grid.scheme.dtype.upper()].numpy()
+        key = (name, dtype, codes.shape, hashlib.sha256(codes.data).digest())
         if key not in self._shared:
-            self._shared[key] = self._editor.constant(f"{name}_quantized", codes)
-        return [self._shared[key], *grid_constants(self._editor, name, weights.grid)]
+            self._shared[key] = editor.constant(f"{name}_quantized", np.asarray(codes, dtype))
+        if not grid.blocks:
+            return [self._shared[key], *grid_constants(editor, name, grid)]
+        zero_points = layer.as_weight(grid.zero_point).astype(dtype)
+        return [
+            self._shared[key],
+            editor.constant(f"{name}_scale", layer.as_weight(grid.scale)),
+            editor.constant(f"{name}_zero_point", zero_points),
+        ]
 
     def _write_integer_bias(self, layer: Layer, bias: np.ndarray, weight_scale: np.ndarray) -> None:
         editor, name = self._editor, f"{layer.name}.bias"
@@ -61,22 +74,10 @@ class LayerWriter:
         editor.set_input(*layer.bias_port, restored)
 
     def _write_dynamic(self, layer: Layer, weights: LayerWeights) -> None:
-        """The standard operators that ONNX Runtime fuses into DynamicQuantizeMatMul."""
-        editor, node, name = self._editor, layer.node, layer.name
         if layer.input not in self._measured:
-            self._measured[layer.input] = editor.insert(
-                node, "DynamicQuantizeLinear", [layer.input], f"{layer.input.name}_dynamic", 3
+            self._measured[layer.input] = self._editor.insert(
+                layer.node, "DynamicQuantizeLinear", [layer.input], f"{layer.input.name}_dynamic", 3
             )
-        x, x_scale, x_zero = self._measured[layer.input].outputs
-        w, w_scale, w_zero = self._store(layer, np.ascontiguousarray(weights.codes[0].T), weights)
-        product = editor.insert(node, "MatMulInteger", [x, w, x_zero, w_zero], f"{name}_sums")
-        sums = editor.apply(node, "Cast", product.outputs, f"{name}_float", to=ir.DataType.FLOAT)
-        scale = editor.apply(node, "Mul", [x_scale, w_scale], f"{name}_scale")
-        result = editor.apply(node, "Mul", [sums, scale], f"{name}_scaled")
-        if layer.bias_add is not None:
-            layer.store(editor, bias=weights.bias)
-        elif weights.bias is not None:
-            bias = editor.constant(f"{name}.bias", weights.bias)
-            result = editor.apply(node, "Add", [result, bias], f"{name}_biased")
-        editor.bypass(node, result)
-        product.name = name
+        codes = layer.as_weight(weights.codes) if layer.is_conv else weights.codes[0].T
+        stored = self._store(layer, np.ascontiguousarray(codes), weights)
+        write_dynamic_layer(self._editor, layer, weights, stored, self._measured[layer.input])

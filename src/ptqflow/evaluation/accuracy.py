@@ -12,6 +12,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.fidelity import Fidelity
 from ptqflow.evaluation.task import Task
 from ptqflow.runtime.observe import accumulate, predict
+from ptqflow.runtime.session import Arithmetic
 
 
 class Reference:
@@ -26,10 +27,12 @@ class Reference:
             if task:
                 self.predictions += task.predict(outputs, samples[index])
 
-    def compare(self, model: ir.Model | Path, exact: bool) -> dict[str, Any]:
+    def compare(self, model: ir.Model | Path, arithmetic: Arithmetic = "native") -> dict[str, Any]:
         """The task's figures, and each output's fidelity. `sqnr_db` is the worst float output's."""
         parts, predictions, floats = [], [], set()
-        for index, outputs in enumerate(predict(model, self.samples, exact, "Quantized model")):
+        for index, outputs in enumerate(
+            predict(model, self.samples, arithmetic, "Quantized model")
+        ):
             batch = self.samples[index]
             wanted = {name: self._spool.read(slot) for name, slot in self._slots[index].items()}
             parts.append(

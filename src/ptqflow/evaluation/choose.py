@@ -1,6 +1,8 @@
 """Pick the task from the recipe, the labels and the user's functions."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.functions import load_function
@@ -18,9 +20,18 @@ class TaskOptions:
 
 def choose_task(options: TaskOptions, facts: DataFacts) -> Task:
     postprocess = load_function(options.postprocess) if options.postprocess else None
+    metrics = {"metric": load_function(options.metric)} if options.metric else None
+    return task_for(facts, postprocess, metrics)
+
+
+def task_for(
+    facts: DataFacts,
+    postprocess: Callable[..., Any] | None,
+    metrics: Mapping[str, Callable[..., Any]] | None,
+) -> Task:
     count = len(facts.classes) if facts.classes else None
-    if options.metric:
-        return OwnTask(load_function(options.metric), postprocess)
+    if metrics:
+        return OwnTask(metrics, postprocess)
     if facts.recipe and facts.recipe.decoder != "none":
         if postprocess:
             raise InputError(

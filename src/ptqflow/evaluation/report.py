@@ -13,7 +13,7 @@ from ptqflow.evaluation.classification import Ranking, warn_if_near_chance
 from ptqflow.evaluation.speed import count_integer_layers, measure_latency
 from ptqflow.evaluation.task import Task
 from ptqflow.graph.files import model_files
-from ptqflow.planning.targets import TARGETS, needs_exact_arithmetic
+from ptqflow.planning.targets import TARGETS, arithmetic_for
 from ptqflow.runtime import host
 
 log = logging.getLogger(__name__)
@@ -47,10 +47,10 @@ def measure_accuracy(
 ) -> Figures:
     """The figures that are the same in every run."""
     reference = Reference(original, samples, task)
-    exact = needs_exact_arithmetic(target)
-    if exact:
+    arithmetic = arithmetic_for(target)
+    if arithmetic == "exact":
         log.info("This CPU saturates on %s weights: accuracy uses kernels that do not.", target)
-    figures = reference.compare(quantized, exact)
+    figures = reference.compare(quantized, arithmetic)
     if "top1" in figures and isinstance(first := reference.predictions[0], Ranking):
         warn_if_near_chance(figures["float_top1"], first.classes)
     if figures.get("float_map", SUSPECT_MAP) < SUSPECT_MAP:
@@ -68,34 +68,35 @@ def measure_speed(
     original: Path,
     quantized: Path,
     samples: Samples,
-    target: str,
-    precisions: Counter[str],
+    summary: dict[str, Any],
     options: EvaluateOptions,
 ) -> Figures:
-    """The figures that belong to this host. `precisions` counts the weighted layers by plan."""
+    """The figures that belong to this host. `summary` is the quantized model's."""
+    target, variant = TARGETS[summary["target"]], summary["variant"]
+    precisions = Counter(entry["precision"] for entry in summary["layers"].values())
     figures = measure_latency(
         original, quantized, samples[0].feed, options.latency_runs, options.threads
     )
-    foreign = needs_exact_arithmetic(target) or TARGETS[target].architecture != host.architecture()
+    foreign = arithmetic_for(target.name) != "native" or target.architecture != host.architecture()
     running, planned = (
         count_integer_layers(quantized),
         precisions["integer"] + precisions["dynamic"],
     )
-    if running < planned:
+    if running < planned and variant == "INT8" and target.policy == "kernels":
         log.warning(
-            "Only %d of the %d layers planned as integer run in integer kernels here. On x86, "
-            "quantize.activation_dtype=uint8 fuses best.",
+            "Only %d of the %d layers planned as integer run in integer kernels here.",
             running,
             planned,
         )
     if figures["speedup"] < 1:
         log.warning(
-            "The INT8 model is slower than the float one on this CPU (%.2fx). Small or thin layers "
-            "gain little from integers: measure on the target before you ship it for speed.",
+            "The %s model is slower than the float one on this CPU (%.2fx). Measure it on the "
+            "target before you ship it for speed.",
+            variant,
             figures["speedup"],
         )
     counts = {"integer_layers": running, "weighted_layers": precisions.total()}
-    return rounded(figures | counts | {"latency_is_host_only": foreign})
+    return rounded(figures | counts | {"latency_is_host_only": foreign, "variant": variant})
 
 
 def rounded(figures: Figures) -> Figures:
@@ -110,7 +111,7 @@ def rounded(figures: Figures) -> Figures:
 
 
 def format_table(figures: Figures) -> str:
-    lines = [f"{'':22}{'float':>10}{'INT8':>10}"]
+    lines = [f"{'':22}{'float':>10}{figures['variant']:>10}"]
     for key, title, style in ROWS:
         if key in figures:
             before = format(figures[f"float_{key}"], style) if f"float_{key}" in figures else ""
@@ -128,7 +129,7 @@ def format_table(figures: Figures) -> str:
     )
     if figures["latency_is_host_only"]:
         lines.append(
-            "The latency is this host's only: it is not the kind of CPU that the target names."
+            "The latency is this host's only: it is not the hardware that the target names."
         )
     return "\n".join(lines)
 

@@ -12,7 +12,7 @@ from ptqflow.runtime.session import Feed, Session
 
 INTEGER_KERNELS = (
     "QLinearConv QLinearMatMul QGemm ConvInteger MatMulInteger MatMulIntegerToFloat "
-    "DynamicQuantizeMatMul"
+    "DynamicQuantizeMatMul DynamicQuantizeLSTM"
 ).split()
 WARM_UP_RUNS = 3
 # A slow model stops early, once it has had this many runs and seconds.

@@ -1,6 +1,6 @@
 """What a model is for, as far as scoring it goes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -43,7 +43,7 @@ def by_sample(outputs: Arrays, count: int) -> list[Arrays]:
 class OwnTask:
     """Scored by the user's functions. Samples with no label have their names in its place."""
 
-    score: Callable[[list[Any], list[Any]], float]
+    scores: Mapping[str, Callable[[list[Any], list[Any]], float]]
     postprocess: Callable[[Arrays], Any] | None = None
     metric: str = "metric"
 
@@ -57,10 +57,13 @@ class OwnTask:
         truth = [
             name if label is None else label for label, name in zip(labels, names, strict=True)
         ]
-        return paired(self.metric, self._checked(wanted, truth), self._checked(got, truth))
+        figures: dict[str, float] = {}
+        for key in self.scores:
+            figures |= paired(key, *(self._checked(key, side, truth) for side in (wanted, got)))
+        return figures
 
-    def _checked(self, predictions: Sequence[Any], truth: list[Any]) -> float:
-        result = self.score(list(predictions), truth)
+    def _checked(self, key: str, predictions: Sequence[Any], truth: list[Any]) -> float:
+        result = self.scores[key](list(predictions), truth)
         if not isinstance(result, int | float | np.number) or not np.isfinite(result):
             raise InputError(
                 f"The metric function returned {str(result)[:60]}.\n"

@@ -7,25 +7,53 @@ from typing import Any
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_file, write_document, write_json
+from ptqflow.data.samples import Samples
 from ptqflow.data.splits import DataFacts
-from ptqflow.graph.files import hash_model, model_files
+from ptqflow.export.encryption import save_encrypted
+from ptqflow.export.mlmodel import write_mlmodel
+from ptqflow.export.options import ExportOptions
+from ptqflow.export.pixels import taking_pixels
+from ptqflow.graph.files import hash_model, load_model, model_files, save_model, stamp
 
 
-def write_bundle(folder: Path, model: Path, facts: DataFacts, evaluation: dict[str, Any]) -> None:
+def write_model(
+    folder: Path, model: Path, samples: Samples, options: ExportOptions, evaluation: dict[str, Any]
+) -> None:
     """`evaluation` holds the model's hashes, its parameters, versions and metrics."""
-    for file in model_files(model):
-        shutil.copyfile(file, folder / file.name)
-    if hash_model(folder / model.name) != evaluation["hashes"]["quantized_model"]:
+    if hash_model(model) != evaluation["hashes"]["quantized_model"]:
         raise InputError(
             f"{model} is not the model that was evaluated.\nRun the evaluate stage again."
         )
+    out, shipped = folder / model.name, load_model(model)
+    if options.fold_preprocessing:
+        shipped = stamp(taking_pixels(shipped, samples.scaling))
+    if password := options.password():
+        save_encrypted(shipped, out, password)
+        return
+    if options.fold_preprocessing:
+        save_model(shipped, out)
+    else:
+        for file in model_files(model):
+            shutil.copyfile(file, folder / file.name)
+    write_mlmodel(out, evaluation["versions"])
+
+
+def write_description(
+    folder: Path, facts: DataFacts, options: ExportOptions, evaluation: dict[str, Any]
+) -> None:
+    """The recipe, the classes, and last the manifest of all the files."""
     if facts.recipe:
-        write_json(folder / "recipe.json", dataclasses.asdict(facts.recipe))
+        folded = {"divisor": 1, "mean": [0], "std": [1]} if options.fold_preprocessing else {}
+        write_json(folder / "recipe.json", dataclasses.asdict(facts.recipe.override(folded)))
     if facts.classes:
         (folder / "classes.txt").write_text(
             "\n".join(facts.classes) + "\n", encoding="utf-8", newline="\n"
         )
     files = {
-        file.name: hash_file(file) for file in sorted(folder.iterdir()) if file.name != "stage.json"
+        file.relative_to(folder).as_posix(): hash_file(file)
+        for file in sorted(folder.rglob("*"))
+        if file.is_file() and file.name != "stage.json"
     }
-    write_document(folder, "manifest", {"files": files} | evaluation)
+    own = {f"export.{key}": value for key, value in vars(options).items()}
+    content = {"files": files} | evaluation | {"parameters": evaluation["parameters"] | own}
+    write_document(folder, "manifest", content)

@@ -1,17 +1,11 @@
 """Refuse to ship a model that lost too much."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ptqflow.base.errors import InputError
+from ptqflow.export.options import ExportOptions
 
 METRICS = {"top1": "Top-1", "map": "mAP", "metric": "The metric"}
-
-
-@dataclass(frozen=True)
-class ExportOptions:
-    max_drop: float | None = 2.0
-    min_sqnr_db: float | None = 15.0
 
 
 def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:

@@ -1,13 +1,14 @@
 """Reading and writing model files, with their external data."""
 
 import hashlib
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError, brief
+from ptqflow.base.errors import ExistsError, InputError, brief
 from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside
 
 ModelSource = PathLike | onnx.ModelProto
@@ -15,7 +16,10 @@ ModelSource = PathLike | onnx.ModelProto
 # Protobuf holds 2 GiB; the rest is room for the graph.
 LARGEST_EMBEDDED_BYTES = 1_900_000_000
 HUB_PREFIX = "hf://"
+UUID_KEY = "ptqflow.uuid"
+ENCRYPTED_START = b"ptqflow-encrypted"
 FOREIGN_STARTS = {
+    ENCRYPTED_START: "It is encrypted: open it with ptqflow.load_encrypted.",
     b"PK\x03\x04": "It is a zip archive, as PyTorch and Keras write: export the model to ONNX.",
     b"\x89HDF": "It is an HDF5 file, as Keras writes: export the model to ONNX.",
     b"\x80": "It is a Python pickle, which is never loaded: export the model to ONNX.",
@@ -95,7 +99,9 @@ def hash_model(path: Path) -> str:
     return hashes[0] if len(hashes) == 1 else hash_json(hashes)
 
 
-def check_destination(path: Path, source: Path | None, overwrite: bool) -> None:
+def check_destination(
+    path: Path, source: Path | None, overwrite: bool, companions: Sequence[Path] = ()
+) -> None:
     """Before any work is spent on a model that could not be written there."""
     if path.suffix != ".onnx" or path.is_dir():
         raise InputError(f"{path} is no name for a model file.\nGive one that ends in .onnx.")
@@ -109,10 +115,17 @@ def check_destination(path: Path, source: Path | None, overwrite: bool) -> None:
         raise InputError(
             f"{path} is the float model, which is never written to.\nChoose another name."
         )
-    if path.exists() and not overwrite:
-        raise InputError(
-            f"{path} exists.\nChoose another name, or pass force_overwrite=True (--force)."
-        )
+    for file in (path, *companions):
+        if file.exists() and not overwrite:
+            raise ExistsError(
+                f"{file} exists.\nChoose another name, or pass force_overwrite=True (--force)."
+            )
+
+
+def stamp(model: ir.Model) -> ir.Model:
+    """Give a model the UUID that follows from its content."""
+    model.metadata_props[UUID_KEY] = str(uuid.uuid5(uuid.NAMESPACE_OID, fingerprint(model)))
+    return model
 
 
 def fingerprint(model: ir.Model) -> str:

@@ -122,15 +122,23 @@ class Layer:
         return weight.reshape(self.groups, -1, self.fan_in)
 
     def as_weight(self, matrix: np.ndarray) -> np.ndarray:
-        """Undo `matrix`."""
+        """Undo `matrix`. A number for each block of input channels is laid out in the same way."""
         stored, moved = (1, -1) if self.is_conv else (self.axis, 0)
-        shape = np.moveaxis(np.broadcast_to(0, self.shape), stored, moved).shape
+        shape = (*np.moveaxis(np.broadcast_to(0, self.shape), stored, moved).shape[:-1], -1)
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), moved, stored))
 
     def by_input_channel(self, matrix: np.ndarray) -> np.ndarray:
         """A plain layer's matrix as (groups, outputs, kernel positions, input channels)."""
         channels = self.shape[1] if self.is_conv else self.fan_in
         return matrix.reshape(*matrix.shape[:2], -1, channels)
+
+    def blocks(self, size: int | None) -> tuple[int, ...] | None:
+        """The lengths of the matrix's blocks of input channels, if it has a whole one."""
+        channels = self.shape[1] if self.is_conv else self.fan_in
+        if size is None or not self.is_plain or channels < size:
+            return None
+        at_one_position = [min(size, channels - start) for start in range(0, channels, size)]
+        return tuple(at_one_position * (self.fan_in // channels))
 
     def store(
         self, editor: edit.Editor, matrix: np.ndarray | None = None, bias: np.ndarray | None = None

@@ -11,6 +11,8 @@ MOVING = frozenset(
     "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice Split Squeeze Tile "
     "Transpose Unsqueeze".split()
 )
+# Each of their inputs is data.
+COMBINING = frozenset({"Add", "Sub", "Mul", "Concat"})
 # They read a tensor's shape, and none of its values.
 MEASURING = frozenset({"Shape", "Size"})
 QUANTIZED = frozenset(
@@ -57,6 +59,6 @@ def after_clamp(value: ir.Value) -> ir.Value:
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs whose values an integer kernel takes as codes. A layer's constants are apart."""
-    if edit.kind(node) in ("Add", "Mul", "Concat"):
+    if edit.kind(node) in COMBINING:
         return edit.activations(node)
     return [edit.operand(node)]

@@ -1,4 +1,4 @@
-"""Bring a model to an opset that has per-channel DequantizeLinear."""
+"""Bring a model to a later opset."""
 
 import onnx
 import onnx.version_converter
@@ -7,14 +7,16 @@ import onnx_ir as ir
 from ptqflow.base.errors import InputError, brief
 from ptqflow.graph import edit
 
+# The first with per-channel DequantizeLinear.
 LOWEST_OPSET = 13
 # The converter may read small constants. Larger ones are held back, so any size of model converts.
 LARGEST_SHOWN_ELEMENTS = 64
 
 
-def raise_opset(model: ir.Model) -> ir.Model:
-    opset = model.opset_imports.get("", LOWEST_OPSET)
-    if opset >= LOWEST_OPSET:
+def raise_opset(model: ir.Model, wanted: int = LOWEST_OPSET) -> ir.Model:
+    """This uses the given model up."""
+    opset = model.opset_imports.get("", wanted)
+    if opset >= wanted:
         return model
     held = {}
     for name, value in list(model.graph.initializers.items()):
@@ -28,11 +30,11 @@ def raise_opset(model: ir.Model) -> ir.Model:
     ports = {v.name: v.shape for v in (*model.graph.inputs, *model.graph.outputs)}
     try:
         proto = ir.to_proto(ir.external_data.load_to_model(model))
-        converted = ir.from_proto(onnx.version_converter.convert_version(proto, LOWEST_OPSET))
+        converted = ir.from_proto(onnx.version_converter.convert_version(proto, wanted))
     except Exception as error:
         raise InputError(
             f"The model cannot be converted from opset {opset}: {brief(error)}\n"
-            f"Export it again with opset {LOWEST_OPSET} or later."
+            f"Export it again with opset {wanted} or later."
         ) from error
     for value in (*converted.graph.inputs, *converted.graph.outputs):
         value.shape = ports[value.name]

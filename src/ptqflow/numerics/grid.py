@@ -6,7 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-IntegerType = Literal["int8", "uint8"]
+ActivationType = Literal["uint8", "int8", "uint16", "int16"]
+WeightType = Literal["int8", "uint8", "int4"]
+IntegerType = ActivationType | WeightType
 
 # Products of two scales must stay normal float32 numbers.
 SMALLEST_SCALE = 2.0**-60
@@ -18,15 +20,26 @@ class Scheme:
     symmetric: bool
     # Codes stay within this distance of the type's middle. None takes the whole type.
     reach: int | None = None
+    power_of_two: bool = False
+
+    @property
+    def bits(self) -> int:
+        return int(self.dtype.partition("int")[2])
+
+    @property
+    def storage(self) -> str:
+        """The numpy type that holds codes."""
+        return "int8" if self.dtype == "int4" else self.dtype
 
     @property
     def middle(self) -> int:
-        return 0 if self.dtype == "int8" else 128
+        return 1 << (self.bits - 1) if self.dtype.startswith("u") else 0
 
     @property
     def limits(self) -> tuple[int, int]:
         if self.reach is None:
-            return self.middle - 128, self.middle + 127
+            half = 1 << (self.bits - 1)
+            return self.middle - half, self.middle + half - 1
         return self.middle - self.reach, self.middle + self.reach
 
     def fit(self, low: ArrayLike, high: ArrayLike, least_scale: ArrayLike = 0.0) -> "Grid":
@@ -36,16 +49,18 @@ class Scheme:
         first, last = self.limits
         if self.symmetric:
             # An unsigned activation that is never negative needs no codes under zero.
-            unsigned = (self.dtype == "uint8" and self.reach is None) & (below == 0)
+            unsigned = (first == 0 and self.reach is None) & (below == 0)
             zero_point = np.where(unsigned, first, self.middle)
             scale = np.maximum(below, above) / (last - zero_point)
         else:
             scale = (below + above) / (last - first)
         scale = np.maximum(np.maximum(scale, least_scale), SMALLEST_SCALE)
+        if self.power_of_two:
+            scale = np.exp2(np.ceil(np.log2(scale)))
         if not self.symmetric:
             zero_point = first + np.rint(below / scale)
         zero_point = np.broadcast_to(zero_point, scale.shape)
-        return Grid(self, np.asarray(scale, np.float32), np.asarray(zero_point, self.dtype))
+        return Grid(self, np.asarray(scale, np.float32), np.asarray(zero_point, self.storage))
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,14 +70,25 @@ class Grid:
     scheme: Scheme
     scale: np.ndarray
     zero_point: np.ndarray
+    # If set, how many values along the last axis each scale and zero point serves.
+    blocks: tuple[int, ...] | None = None
+
+    def spread(self, part: slice = slice(None)) -> "Grid":
+        """The same with no blocks, for a part of the last axis."""
+        if self.blocks is None:
+            return self
+        columns = np.repeat(np.arange(len(self.blocks)), self.blocks)[part]
+        return Grid(self.scheme, self.scale[..., columns], self.zero_point[..., columns])
 
     def quantize(self, values: ArrayLike) -> np.ndarray:
+        grid = self.spread()
         with np.errstate(over="ignore"):
-            codes = np.rint(np.asarray(values, np.float32) / self.scale) + self.zero_point
-        return np.asarray(np.clip(codes, *self.scheme.limits), self.scheme.dtype)
+            codes = np.rint(np.asarray(values, np.float32) / grid.scale) + grid.zero_point
+        return np.asarray(np.clip(codes, *self.scheme.limits), self.scheme.storage)
 
     def dequantize(self, codes: np.ndarray) -> np.ndarray:
-        return np.asarray((codes.astype(np.float32) - self.zero_point) * self.scale)
+        grid = self.spread()
+        return np.asarray((codes.astype(np.float32) - grid.zero_point) * grid.scale)
 
     def snap(self, values: ArrayLike) -> np.ndarray:
         return self.dequantize(self.quantize(values))
@@ -73,13 +99,21 @@ class Grid:
 
     def to_json(self) -> dict[str, Any]:
         numbers = {"scale": self.scale.tolist(), "zero_point": self.zero_point.tolist()}
-        return vars(self.scheme) | numbers
+        return vars(self.scheme) | numbers | ({"blocks": self.blocks} if self.blocks else {})
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Grid":
-        scheme = Scheme(entry["dtype"], entry["symmetric"], entry["reach"])
-        scale = np.asarray(entry["scale"], np.float32)
-        return cls(scheme, scale, np.asarray(entry["zero_point"], scheme.dtype))
+        scheme = Scheme(entry["dtype"], entry["symmetric"], entry["reach"], entry["power_of_two"])
+        return cls(
+            scheme,
+            np.asarray(entry["scale"], np.float32),
+            np.asarray(entry["zero_point"], scheme.storage),
+            tuple(entry.get("blocks", ())) or None,
+        )
+
+
+def reduce_blocks(ufunc: np.ufunc, values: np.ndarray, blocks: tuple[int, ...]) -> np.ndarray:
+    return np.asarray(ufunc.reduceat(values, np.cumsum([0, *blocks[:-1]]), axis=-1))
 
 
 def dynamic_grid(values: np.ndarray) -> Grid:

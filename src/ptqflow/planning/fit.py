@@ -1,18 +1,73 @@
 """Put numbers to a placement: activation grids, and weights rounded to the nearest code."""
 
+import dataclasses
+
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
+from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.numerics.grid import Grid, Scheme
+from ptqflow.numerics.grid import Grid, Scheme, reduce_blocks
 from ptqflow.planning.grids import fit_grids
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import LayerWeights, Placement, Plan
+from ptqflow.planning.recurrent import fit_lstm
+from ptqflow.planning.selection import Selection
 from ptqflow.planning.targets import Target
 
 # An int32 bias leaves half of the accumulator to the products.
 LARGEST_BIAS_CODE = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightFitter:
+    """Makes grids of one kind for one layer's matrix."""
+
+    layer: Layer
+    scheme: Scheme
+    per_channel: bool
+    blocks: tuple[int, ...] | None
+    input_grid: Grid | None
+
+    @classmethod
+    def like(cls, plan: Plan, layer: Layer) -> "WeightFitter":
+        grid = plan.layers[layer.name].grid
+        return cls(layer, grid.scheme, grid.scale.size > 1, grid.blocks, plan.input_grid(layer))
+
+    def nearest(self) -> LayerWeights:
+        matrix, bias = self.layer.matrix(), self.layer.bias()
+        grid = self(matrix, bias)
+        return LayerWeights(grid, grid.quantize(matrix), bias)
+
+    def least_scale(self, bias: np.ndarray | None) -> np.ndarray:
+        if bias is None or self.input_grid is None:
+            return np.zeros((1, 1, 1))
+        step = float(self.input_grid.scale) * LARGEST_BIAS_CODE
+        return np.asarray(np.abs(bias).reshape(self.layer.groups, -1, 1) / step)
+
+    def __call__(
+        self, matrix: np.ndarray, bias: np.ndarray | None, fraction: np.ndarray | float = 1.0
+    ) -> Grid:
+        """A grid over `fraction` of the weights' range, coarse enough for the bias to fit int32."""
+        scheme = self.scheme
+        if self.blocks:
+            low, high = (reduce_blocks(f, matrix, self.blocks) for f in (np.minimum, np.maximum))
+            grid = scheme.fit(low * fraction, high * fraction)
+            return dataclasses.replace(grid, blocks=self.blocks)
+        low, high = matrix.min(2, keepdims=True) * fraction, matrix.max(2, keepdims=True) * fraction
+        least = self.least_scale(bias)
+        whole = scheme.fit(low.min(), high.max(), least.max())
+        if not self.per_channel:
+            return whole
+        if scheme.symmetric or not self.layer.is_conv:
+            return scheme.fit(low, high, least)
+        # ONNX Runtime's integer Conv takes one zero point for all channels.
+        first, last = scheme.limits
+        below = np.clip(int(whole.zero_point) - first, 1, last - first - 1)
+        scale = np.maximum(np.maximum(-low / below, high / (last - first - below)), least)
+        fitted = scheme.fit(-scale * below, scale * (last - first - below))
+        return Grid(scheme, fitted.scale, np.full(low.shape, first + below, scheme.storage))
 
 
 def fit(
@@ -22,44 +77,29 @@ def fit(
     target: Target,
     options: QuantizeOptions,
 ) -> Plan:
-    scheme = target.activation_scheme(options)
-    grids = fit_grids(model.graph, placement, statistics, scheme, options)
-    plan = Plan(target.name, placement, grids, {})
+    selection = Selection(model.graph, options)
+    grids = fit_grids(model.graph, placement, statistics, target, selection)
+    plan = Plan(target.name, placement, grids, {}, options.format)
     for layer in layers_of(model.graph):
-        precision = placement[layer.name].precision
-        if precision == "float":
-            continue
-        matrix, bias = layer.matrix(), layer.bias()
-        weights = target.weight_scheme(layer, options, in_kernel=precision != "weights")
-        grid = weight_grid(
-            layer, weights, options.per_channel, plan.input_grid(layer), matrix, bias
-        )
-        plan.layers[layer.name] = LayerWeights(grid, grid.quantize(matrix), bias)
+        if placement[layer.name].precision in ("integer", "dynamic", "weights"):
+            fitter = _fitter(plan, layer, target, selection.options(layer.node))
+            plan.layers[layer.name] = fitter.nearest()
+    for node in model.graph:
+        if edit.kind(node) == "LSTM" and placement[edit.name(node)].precision == "dynamic":
+            own = selection.options(node)
+            scheme = target.weight_scheme(own, summed_in_pairs=True)
+            plan.layers.update(fit_lstm(node, scheme, own.per_channel))
     return plan
 
 
-def weight_grid(
-    layer: Layer,
-    scheme: Scheme,
-    per_channel: bool,
-    input_grid: Grid | None,
-    matrix: np.ndarray,
-    bias: np.ndarray | None,
-    fraction: np.ndarray | float = 1.0,
-) -> Grid:
-    """A grid over `fraction` of the weights' range, coarse enough for the bias to fit int32."""
-    low, high = matrix.min(2, keepdims=True) * fraction, matrix.max(2, keepdims=True) * fraction
-    least = np.zeros(low.shape)
-    if bias is not None and input_grid is not None:
-        least = np.abs(bias).reshape(low.shape) / (float(input_grid.scale) * LARGEST_BIAS_CODE)
-    whole = scheme.fit(low.min(), high.max(), least.max())
-    if not per_channel:
-        return whole
-    if scheme.symmetric or not layer.is_conv:
-        return scheme.fit(low, high, least)
-    # ONNX Runtime's integer Conv takes one zero point for all channels.
-    first, last = scheme.limits
-    below = np.clip(int(whole.zero_point) - first, 1, last - first - 1)
-    scale = np.maximum(np.maximum(-low / below, high / (last - first - below)), least)
-    fitted = scheme.fit(-scale * below, scale * (last - first - below))
-    return Grid(scheme, fitted.scale, np.full(low.shape, first + below, scheme.dtype))
+def _fitter(plan: Plan, layer: Layer, target: Target, options: QuantizeOptions) -> WeightFitter:
+    input_grid, blocks = plan.input_grid(layer), layer.blocks(options.block)
+    if blocks is None and options.weight_dtype == "int4":
+        options = dataclasses.replace(options, weight_dtype="int8")
+    is_dynamic = plan.placement[layer.name].precision == "dynamic"
+    in_pairs = is_dynamic or bool(
+        input_grid and input_grid.scheme.bits == 8 and not layer.is_depthwise
+    )
+    per_channel = options.per_channel and target.per_channel
+    scheme = target.weight_scheme(options, in_pairs)
+    return WeightFitter(layer, scheme, per_channel, blocks, input_grid)

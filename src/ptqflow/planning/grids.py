@@ -8,7 +8,7 @@
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -16,11 +16,15 @@ import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import layer_behind
 from ptqflow.numerics.gated import align_grids
 from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.numerics.ranges import MATRIX_USE, PLAIN_USE, Response, Use, choose_range
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Placement
+from ptqflow.planning.policies import coded_values, is_inside_a_fusion
+from ptqflow.planning.selection import Selection
+from ptqflow.planning.targets import Target
 
 GATES = ("Sigmoid", "HardSigmoid")
 IsInteger = Callable[[ir.Node], bool]
@@ -30,35 +34,62 @@ def fit_grids(
     graph: ir.Graph,
     placement: Placement,
     statistics: Statistics,
-    scheme: Scheme,
-    options: QuantizeOptions,
+    target: Target,
+    selection: Selection,
 ) -> dict[str, Grid]:
     def is_integer(node: ir.Node) -> bool:
         return node.graph is graph and placement[edit.name(node)].precision == "integer"
 
     owners: dict[ir.Value, ir.Value] = {}
+    touching = defaultdict(list)
     for node in filter(is_integer, graph):
-        gives_codes = node.op_type not in ("Gemm", "MatMul")
-        for value in (*roles.data_inputs(node), *(node.outputs if gives_codes else ())):
-            if value in owners:
-                continue
-            if value.producer() is node and (roles.moves_values(node) or roles.clamp_bounds(node)):
+        passes_on = roles.moves_values(node) or roles.clamp_bounds(node)
+        for value in coded_values(node, target.policy):
+            if value.producer() is node and passes_on:
                 owners[value] = owners[edit.operand(node)]
-            else:
+            elif value not in owners:
                 owners[value] = _owner(value, is_integer, statistics)
+            touching[owners[value]].append(node)
+    options = {owner: selection.options(*nodes) for owner, nodes in touching.items()}
 
-    def fit(value: ir.Value) -> Grid:
-        maker = value.producer()
-        if maker is not None and is_integer(maker) and maker.op_type == "HardSigmoid":
+    def fit(value: ir.Value, own: QuantizeOptions) -> Grid:
+        maker, scheme = value.producer(), target.activation_scheme(own)
+        as_add = target.policy == "kernels" and edit.kind(maker) == "HardSigmoid"
+        if as_add and is_integer(edit.producer(value)):
             return Scheme(scheme.dtype, symmetric=False).fit(0, 1)
-        seen = statistics[edit.name(value)]
-        use = _use(value, statistics)
-        return scheme.fit(*choose_range(seen, options.method, scheme, options.percentile, use))
+        seen, use = statistics[edit.name(value)], _use(value, statistics)
+        return scheme.fit(*choose_range(seen, own.method, scheme, own.percentile, use))
 
-    grids = {owner: fit(owner) for owner in dict.fromkeys(owners.values())}
-    if options.method == "mse":
-        _align_gated(owners, grids, statistics)
-    return {edit.name(value): grids[owner] for value, owner in owners.items()}
+    grids = {owner: fit(owner, own) for owner, own in options.items()}
+    if target.policy == "kernels":
+        by_error = {
+            v for v, own in options.items() if own.method == "mse" and grids[v].scheme.bits == 8
+        }
+        _align_gated({v: o for v, o in owners.items() if o in by_error}, grids, statistics)
+    found = {value: grids[owner] for value, owner in owners.items()}
+    if target.policy == "throughout":
+        found = {
+            value: grid
+            for value, grid in found.items()
+            if not (
+                is_inside_a_fusion(value)
+                and all(map(is_integer, (edit.producer(value), *value.consumers())))
+            )
+        }
+        for node in filter(is_integer, graph):
+            found |= _constant_grids(node, target.activation_scheme(selection.options(node)))
+    return {edit.name(value): grid for value, grid in found.items()}
+
+
+def _constant_grids(node: ir.Node, scheme: Scheme) -> dict[ir.Value, Grid]:
+    """A MatMul's bias is not among them: it is int32, like any other."""
+    if node.op_type not in roles.COMBINING or layer_behind(node.outputs[0]):
+        return {}
+    return {
+        value: scheme.fit(array.min(initial=0), array.max(initial=0))
+        for value in node.inputs
+        if value is not None and (array := edit.constant(value)) is not None
+    }
 
 
 def _align_gated(
@@ -70,7 +101,7 @@ def _align_gated(
         if gate is None or product is None or sharers[x] != 1:
             continue
         gating, result = gate.outputs[0], product.outputs[0]
-        if gating in grids and result in owners:
+        if owners.get(gating) is gating and result in owners:
             three = grids[x], grids[gating], grids[owners[result]]
             grids[x], grids[owners[result]] = align_grids(
                 statistics[edit.name(x)],

@@ -8,9 +8,10 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.costs import CONVERSION, ELEMENT_PASS, NEGLIGIBLE, Costs
 from ptqflow.planning.plan import Placement
+from ptqflow.planning.policies import gives_codes
 
 
-def losing_layers(graph: ir.Graph, placement: Placement, costs: Costs) -> list[str]:
+def losing_layers(graph: ir.Graph, placement: Placement, costs: Costs) -> list[Layer]:
     losing = []
     for island in _islands(graph, placement):
         layers = [layer for node in island if (layer := Layer.of(node))]
@@ -22,7 +23,7 @@ def losing_layers(graph: ir.Graph, placement: Placement, costs: Costs) -> list[s
         conversion = max((CONVERSION[layer.channel_axis] for layer in layers), default=0)
         cost = conversion * sum(map(costs.size, _border(island)))
         if cost - saving > NEGLIGIBLE:
-            losing += [layer.name for layer in layers]
+            losing += layers
     return losing
 
 
@@ -44,7 +45,7 @@ def _border(island: dict[ir.Node, None]) -> list[ir.Value]:
     leaving = (
         value
         for node in island
-        if node.op_type not in ("Gemm", "MatMul")
+        if gives_codes(node, "kernels")
         for value in node.outputs
         if value.is_graph_output() or any(n not in island for n in value.consumers())
     )

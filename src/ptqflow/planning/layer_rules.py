@@ -6,6 +6,8 @@
    one grid would crush its output. So does the patch embedding of a transformer.
 4. In a model of mostly MatMul and Gemm, one measures its input in each run when that is clearly
    finer than a fixed grid.
+
+Rules 3 and 4 are for ONNX Runtime's kernels, and leave alone what the user has fixed.
 """
 
 import numpy as np
@@ -20,6 +22,8 @@ from ptqflow.planning.costs import Costs
 from ptqflow.planning.noise import spare_noisy_layers
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Placement
+from ptqflow.planning.selection import Selection
+from ptqflow.planning.targets import Target
 from ptqflow.planning.thin import spare_thin_layers
 
 DYNAMIC_GAIN_DB = 1.0
@@ -28,20 +32,40 @@ EMBEDDING_SHARE = 0.02
 
 
 def place_layers(
-    graph: ir.Graph, layers: list[Layer], options: QuantizeOptions, statistics: Statistics | None
+    graph: ir.Graph,
+    layers: list[Layer],
+    target: Target,
+    selection: Selection,
+    statistics: Statistics | None,
 ) -> Placement:
-    placement = {layer.name: _place(layer, options, statistics) for layer in layers}
-    if not statistics or options.mode == "dynamic":
+    placement = {
+        layer.name: _place(layer, target, selection.options(layer.node), statistics)
+        for layer in layers
+    }
+    if not statistics or target.policy != "kernels":
         return placement
+    fixed = {x.name: placement[x.name] for x in layers if selection.is_fixed(x.node)}
+    free = [layer for layer in layers if layer.name not in fixed]
+    return _weigh(graph, free, placement, selection, statistics) | fixed
+
+
+def _weigh(
+    graph: ir.Graph,
+    layers: list[Layer],
+    placement: Placement,
+    selection: Selection,
+    statistics: Statistics,
+) -> Placement:
     feeding, costs = _feeding_a_layer(graph), Costs(statistics)
     convolving = sum(costs.in_float(layer) for layer in layers if layer.channel_axis == 1)
     conv_share = convolving / max(sum(map(costs.in_float, layers)), 1)
-    # A convolutional model stays wholly static, the form that most runtimes and chips take.
-    mixing = options.mode == "auto" and conv_share < 0.5
-    same_scheme = options.activation_dtype != "int8" and not options.activation_symmetric
     for layer in layers:
         if placement[layer.name].precision != "integer":
             continue
+        options = selection.options(layer.node)
+        # A convolutional model stays wholly static, the form that most runtimes and chips take.
+        mixing = options.mode == "auto" and conv_share < 0.5
+        same_scheme = options.activation_dtype != "int8" and not options.activation_symmetric
         if not layer.is_conv:
             gain = _dynamic_gain_db(statistics[edit.name(layer.input)]) if mixing else 0.0
             if same_scheme and gain >= DYNAMIC_GAIN_DB:
@@ -56,18 +80,28 @@ def place_layers(
     return placement | spare_thin_layers(layers, placement, costs)
 
 
-def _place(layer: Layer, options: QuantizeOptions, statistics: Statistics | None) -> Decision:
+def _place(
+    layer: Layer, target: Target, options: QuantizeOptions, statistics: Statistics | None
+) -> Decision:
+    target.check_node(options)
+    if options.mode == "float":
+        return Decision("float", "its mode is float")
     bias = layer.bias()
     if not np.isfinite(layer.matrix()).all() or (bias is not None and not np.isfinite(bias).all()):
         return Decision("float", "its weights hold NaN or infinity")
     seen = [(statistics or {}).get(edit.name(value)) for value in (layer.input, layer.output)]
     if any(entry and entry.non_finite for entry in seen):
         return Decision("float", "NaN or infinity passes through it")
-    if not layer.is_plain or layer.input.const_value is not None:
+    if options.mode == "weights":
+        whole = not options.block or layer.blocks(options.block)
+        return Decision("weights", "its mode is weights" if whole else "8 bits: it fills no block")
+    transposes = layer.node.op_type == "ConvTranspose" and target.policy != "kernels"
+    has_kernel = layer.is_plain or (transposes and edit.attribute(layer.node, "group", 1) == 1)
+    if not has_kernel or layer.input.const_value is not None:
         return Decision("weights", f"no integer kernel for this {layer.node.op_type}")
     if options.mode == "dynamic":
-        if layer.is_conv:
-            return Decision("weights", "quantize.mode is dynamic, and a Conv needs fixed grids")
+        if layer.is_conv and options.format == "qdq":
+            return Decision("weights", "a dynamic Conv is slow, and needs format qoperator")
         return Decision("dynamic", "quantize.mode is dynamic")
     return Decision("integer", "has an integer kernel")
 

@@ -1,26 +1,69 @@
 """The settings of the quantize stage."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+from ptqflow.base.errors import InputError
 from ptqflow.base.options import Between, Count
-from ptqflow.numerics.grid import IntegerType
+from ptqflow.numerics.grid import ActivationType, WeightType
 from ptqflow.numerics.ranges import Method
+
+Mode = Literal["auto", "static", "dynamic", "weights", "float"]
+Format = Literal["qdq", "qoperator"]
+FloatType = Literal["float32", "float16", "bfloat16"]
+Percentile = Annotated[float, Between(51, 100)]
+BlockSize = Annotated[int, Between(2)]
+
+INT4_BLOCK_SIZE = 32
+
+
+@dataclass(frozen=True)
+class OperatorOptions:
+    """Settings for the nodes that `match` names. None keeps the general one."""
+
+    match: str = ""
+    mode: Mode | None = None
+    method: Method | None = None
+    percentile: Percentile | None = None
+    activation_dtype: ActivationType | None = None
+    activation_symmetric: bool | None = None
+    weight_dtype: WeightType | None = None
+    weight_symmetric: bool | None = None
+    per_channel: bool | None = None
+    block_size: BlockSize | None = None
+    float_dtype: FloatType | None = None
+
+    def __post_init__(self) -> None:
+        if not self.match:
+            raise InputError(
+                "An entry of quantize.operators has no `match`.\n"
+                "Give it an operator type, a node's name or a pattern."
+            )
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if v is not None and k != "match"}
 
 
 @dataclass(frozen=True)
 class QuantizeOptions:
     effort: Literal["fast", "standard", "best"] = "standard"
     method: Method = "mse"
-    percentile: Annotated[float, Between(51, 100)] = 99.999
-    mode: Literal["auto", "static", "dynamic"] = "auto"
+    percentile: Percentile = 99.999
+    mode: Mode = "auto"
+    format: Format = "qdq"
     per_channel: bool = True
-    activation_dtype: Literal["auto"] | IntegerType = "auto"
+    activation_dtype: Literal["auto"] | ActivationType = "auto"
     activation_symmetric: bool = False
-    weight_dtype: IntegerType = "int8"
+    weight_dtype: WeightType = "int8"
     weight_symmetric: bool = True
+    block_size: BlockSize | None = None
+    power_of_two: bool = False
+    float_dtype: FloatType = "float32"
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    operators: tuple[OperatorOptions, ...] = ()
     rounding: Literal["compensated", "nearest"] = "compensated"
     bias_correction: bool = True
     refine_samples: Count = 256
@@ -39,3 +82,20 @@ class QuantizeOptions:
     @property
     def uses_tuning_data(self) -> bool:
         return self.has_budget or self.effort == "best"
+
+    @property
+    def needs_ranges(self) -> bool:
+        modes = {self.mode, *(entry.mode for entry in self.operators)}
+        return bool(modes & {"auto", "static"})
+
+    @property
+    def has_wide_activations(self) -> bool:
+        return self.activation_dtype.endswith("16")
+
+    @property
+    def block(self) -> int | None:
+        return self.block_size or (INT4_BLOCK_SIZE if self.weight_dtype == "int4" else None)
+
+    def changed_by(self, entries: list[OperatorOptions]) -> "QuantizeOptions":
+        changes = {key: value for entry in entries for key, value in entry.changes.items()}
+        return dataclasses.replace(self, **changes) if changes else self

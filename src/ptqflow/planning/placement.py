@@ -1,23 +1,28 @@
 """Give every node a precision, and the reason for it.
 
-Layers are decided first. A node between them is integer only if it has a kernel, its input is
-already on a grid, and its result is on its way to an integer layer. So nothing is rounded for its
-own sake, and outputs, normalizations, Softmax, GELU and attention masks stay float as a whole.
+Layers are decided first. For ONNX Runtime, a node between them is integer only if it has a kernel,
+its input is already on a grid, and its result is on its way to an integer layer. So nothing is
+rounded for its own sake, and outputs, normalizations, Softmax, GELU and attention masks stay float
+as a whole. The other targets' policies are in policies.py.
 """
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
 from ptqflow.planning.costs import Costs
+from ptqflow.planning.half import place_half
 from ptqflow.planning.islands import losing_layers
 from ptqflow.planning.layer_rules import place_layers
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Placement
-from ptqflow.planning.selection import ruled_out
+from ptqflow.planning.policies import gives_codes, place_for_inputs, place_throughout
+from ptqflow.planning.recurrent import place_lstm
+from ptqflow.planning.selection import Selection
 from ptqflow.planning.targets import Target
 
 
@@ -29,23 +34,45 @@ def place(
     keep_float: Mapping[str, str] | None = None,
 ) -> Placement:
     """`keep_float` maps further node names to the reason that they stay float."""
-    graph, layers, costs = model.graph, layers_of(model.graph), Costs(statistics)
-    barred = ruled_out(graph, options) | dict(keep_float or {})
-    decided = place_layers(graph, layers, options, statistics)
+    graph, layers = model.graph, layers_of(model.graph)
+    selection = Selection(graph, options)
+    barred = selection.ruled_out() | dict(keep_float or {})
+    decided = place_layers(graph, layers, target, selection, statistics)
     decided |= {name: Decision("float", reason) for name, reason in barred.items()}
     for node in graph:
-        if edit.name(node) not in decided and (reason := _obstacle(node, target, statistics)):
+        if edit.name(node) in decided:
+            continue
+        own = selection.options(node)
+        if edit.kind(node) == "LSTM":
+            decided[edit.name(node)] = place_lstm(node, own)
+        elif own.mode == "float":
+            decided[edit.name(node)] = Decision("float", "its mode is float")
+        elif reason := _obstacle(node, target, statistics):
             decided[edit.name(node)] = Decision("float", reason)
-    placement = _spread(graph, decided, costs)
-    if losing := losing_layers(graph, placement, costs):
-        reason = "converting to and from integers here would cost more time than it saves"
-        placement = _spread(
-            graph, decided | dict.fromkeys(losing, Decision("float", reason)), costs
-        )
+    if target.policy == "kernels":
+        placement = _place_for_kernels(graph, decided, selection, Costs(statistics))
+    else:
+        by_policy = place_for_inputs if target.policy == "inputs" else place_throughout
+        placement = by_policy(graph, decided)
     for layer in layers:
         if layer.bias_add is not None:
-            placement[edit.name(layer.bias_add)] = Decision("float", f"the bias of {layer.name}")
-    return placement
+            rounds = target.policy == "throughout" and placement[layer.name].precision == "integer"
+            placement[edit.name(layer.bias_add)] = Decision(
+                "integer" if rounds else "float", f"the bias of {layer.name}"
+            )
+    return placement | place_half(model, placement, selection, statistics or {})
+
+
+def _place_for_kernels(
+    graph: ir.Graph, decided: Placement, selection: Selection, costs: Costs
+) -> Placement:
+    placement = _spread(graph, decided, costs)
+    losing = [
+        x.name for x in losing_layers(graph, placement, costs) if not selection.is_fixed(x.node)
+    ]
+    reason = "converting to and from integers here would cost more time than it saves"
+    spared = dict.fromkeys(losing, Decision("float", reason))
+    return _spread(graph, decided | spared, costs) if spared else placement
 
 
 def _obstacle(node: ir.Node, target: Target, statistics: Statistics | None) -> str | None:
@@ -67,11 +94,15 @@ def _obstacle(node: ir.Node, target: Target, statistics: Statistics | None) -> s
             return "does not compute on float32 activations"
         if statistics and statistics[edit.name(value)].non_finite:
             return "NaN or infinity passes through it"
-    return _operand_obstacle(node)
+    return _operand_obstacle(node, target)
 
 
-def _operand_obstacle(node: ir.Node) -> str | None:
+def _operand_obstacle(node: ir.Node, target: Target) -> str | None:
     constants = [v for v in node.inputs if v is not None and v.const_value is not None]
+    if not all(np.isfinite(a).all() for a in map(edit.constant, constants) if a is not None):
+        return None if roles.clamp_bounds(node) else "its constant holds NaN or infinity"
+    if target.policy == "throughout":
+        return None
     if node.op_type in ("Add", "Mul") and any(edit.scalar(v) is None for v in constants):
         return "one grid would not hold its constant exactly"
     if node.op_type == "Concat" and constants:
@@ -97,7 +128,7 @@ def _spread(graph: ir.Graph, decided: Placement, costs: Costs) -> Placement:
     for node in graph:
         decision = decided.get(edit.name(node)) or _follow(node, on_grid, wanted, costs)
         placement[edit.name(node)] = decision
-        if decision.precision == "integer" and node.op_type not in ("Gemm", "MatMul"):
+        if decision.precision == "integer" and gives_codes(node, "kernels"):
             on_grid.update(node.outputs)
     return placement
 

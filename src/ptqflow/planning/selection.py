@@ -1,5 +1,6 @@
-"""The nodes that the user's include and exclude lists rule out."""
+"""What the user's include, exclude and operators lists say about each node."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 import onnx
@@ -8,21 +9,43 @@ import onnx_ir as ir
 from ptqflow.base.errors import InputError, listing
 from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
-from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.options import OperatorOptions, QuantizeOptions
 
 
-def ruled_out(graph: ir.Graph, options: QuantizeOptions) -> dict[str, str]:
-    """The reason, by node name. `include` chooses among layers: the nodes between follow them."""
-    reasons = {}
-    if options.include:
-        included = _matching(graph, options.include, "include")
-        layers = (edit.name(node) for node in graph if edit.kind(node) in WEIGHTED)
-        reasons = {name: "not in quantize.include" for name in layers if name not in included}
-    excluded = _matching(graph, options.exclude, "exclude")
-    return reasons | dict.fromkeys(excluded, "in quantize.exclude")
+class Selection:
+    def __init__(self, graph: ir.Graph, options: QuantizeOptions) -> None:
+        self.general, self._graph = options, graph
+        self._entries = [
+            (entry, matching(graph, [entry.match], "quantize.operators"))
+            for entry in options.operators
+        ]
+
+    def options(self, *nodes: ir.Node | None) -> QuantizeOptions:
+        """With the changes of each entry that matches one of the nodes. Later entries win."""
+        return self.general.changed_by(self._entries_for(nodes))
+
+    def is_fixed(self, node: ir.Node) -> bool:
+        """Whether the user chose this node's precision, so that no estimate may overrule it."""
+        chosen = any(entry.mode not in (None, "auto") for entry in self._entries_for([node]))
+        return chosen or self.options(node).has_wide_activations
+
+    def ruled_out(self) -> dict[str, str]:
+        """The reason, by node name. `include` chooses among layers: the nodes between follow."""
+        graph, reasons = self._graph, {}
+        if self.general.include:
+            included = matching(graph, self.general.include, "quantize.include")
+            layers = (edit.name(n) for n in graph if edit.kind(n) in (*WEIGHTED, "LSTM"))
+            reasons = {name: "not in quantize.include" for name in layers if name not in included}
+        excluded = matching(graph, self.general.exclude, "quantize.exclude")
+        return reasons | dict.fromkeys(excluded, "in quantize.exclude")
+
+    def _entries_for(self, nodes: Iterable[ir.Node | None]) -> list[OperatorOptions]:
+        names = {edit.name(node) for node in nodes if node is not None}
+        return [entry for entry, matches in self._entries if matches & names]
 
 
-def _matching(graph: ir.Graph, entries: tuple[str, ...], key: str) -> set[str]:
+def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
+    """The names of the nodes that operator types, names or patterns stand for."""
     names, found = [edit.name(node) for node in graph], set()
     for entry in entries:
         matches = {
@@ -34,7 +57,7 @@ def _matching(graph: ir.Graph, entries: tuple[str, ...], key: str) -> set[str]:
         if not matches and not onnx.defs.has(entry):
             layers = (node.name for node in graph if edit.kind(node) in WEIGHTED)
             raise InputError(
-                f"quantize.{key} has {entry!r}, which matches no node once constants are folded.\n"
+                f"{key} has {entry!r}, which matches no node once constants are folded.\n"
                 f"Valid values: an operator ({listing(sorted({n.op_type for n in graph}), 20)}) "
                 f"or a name or pattern ({listing(layers, 3)})."
             )

@@ -51,26 +51,31 @@ class Hessian:
         return np.asarray(X[None])
 
     def round(self, matrix: np.ndarray, grid: Grid) -> np.ndarray:
-        """The codes for a (groups, outputs, inputs) matrix."""
-        steps = np.take_along_axis((matrix / grid.scale).swapaxes(1, 2), self.order[..., None], 1)
-        zero = np.broadcast_to(grid.zero_point, (*matrix.shape[:2], 1)).swapaxes(1, 2)
-        W = np.ascontiguousarray(steps + zero, np.float32)
+        """The codes for a (groups, outputs, inputs) matrix, on a grid with no blocks."""
+        W = self._sorted(matrix / grid.scale + grid.zero_point)
+        # Where the scale changes along a row, errors are carried over as values and not as steps.
+        S = self._sorted(grid.scale) if grid.scale.shape[2:] > (1,) else None
         E, Q = np.zeros_like(W), np.empty_like(W)
         pivots = np.einsum("gii->gi", self.L)[:, :, None]
         low, high = grid.scheme.limits
         for stop in range(W.shape[1], 0, -BLOCK):
             start = max(stop - BLOCK, 0)
             U = self.L[:, start:, start:stop].swapaxes(1, 2) / pivots[:, start:stop]
-            wanted = W[:, start:stop] + U[:, :, stop - start :] @ E[:, stop:]
+            owed = U[:, :, stop - start :] @ E[:, stop:]
             for i in range(stop - start - 1, -1, -1):
                 k = start + i
-                value = (
-                    wanted[:, i]
-                    + (U[:, i : i + 1, i + 1 : stop - start] @ E[:, k + 1 : stop])[:, 0]
-                )
+                near = (U[:, i : i + 1, i + 1 : stop - start] @ E[:, k + 1 : stop])[:, 0]
+                if S is None:
+                    value = W[:, k] + owed[:, i] + near
+                else:
+                    value = W[:, k] + (owed[:, i] + near) / S[:, k]
                 Q[:, k] = np.minimum(np.maximum(np.rint(value), low), high)
-                E[:, k] = W[:, k] - Q[:, k]
-        return self._unsorted(Q).swapaxes(1, 2).astype(grid.scheme.dtype)
+                E[:, k] = W[:, k] - Q[:, k] if S is None else (W[:, k] - Q[:, k]) * S[:, k]
+        return self._unsorted(Q).swapaxes(1, 2).astype(grid.scheme.storage)
+
+    def _sorted(self, matrix: np.ndarray) -> np.ndarray:
+        by_input = np.take_along_axis(matrix.swapaxes(1, 2), self.order[..., None], 1)
+        return np.ascontiguousarray(by_input, np.float32)
 
     def _unsorted(self, array: np.ndarray) -> np.ndarray:
         return np.take_along_axis(array, np.argsort(self.order, axis=1)[..., None], 1)

@@ -5,7 +5,6 @@ takes back what it can of their errors.
 """
 
 import dataclasses
-import functools
 
 import numpy as np
 import onnx_ir as ir
@@ -15,12 +14,13 @@ from ptqflow.base.parallel import ordered_map
 from ptqflow.base.progress import progress
 from ptqflow.emit.activations import quantize_activations
 from ptqflow.emit.layers import LayerWriter
+from ptqflow.emit.opset import working_copy
 from ptqflow.graph import edit, patches
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.numerics.grid import Grid, dynamic_grid
-from ptqflow.planning.fit import weight_grid
+from ptqflow.planning.fit import WeightFitter
 from ptqflow.planning.plan import LayerWeights, Plan
-from ptqflow.planning.targets import needs_exact_arithmetic
+from ptqflow.planning.targets import arithmetic_for
 from ptqflow.refine.references import References
 from ptqflow.refine.solve import Techniques, solve_layer
 from ptqflow.runtime.stepper import Column, Stepper
@@ -30,18 +30,19 @@ def refine(
     model: ir.Model, plan: Plan, references: References, techniques: Techniques, apart: bool = False
 ) -> Plan:
     """With `apart`, each layer is fitted as if it were the only one that is quantized."""
-    work = model.clone()
+    work = working_copy(model, plan)
     layers = [layer for layer in layers_of(work.graph) if layer.name in plan.layers]
     # Noted now, because writing the plan into the graph rewires each layer.
     allowed = {layer.name: _allowed(techniques, layer) for layer in layers}
-    grids = {layer.name: plan.input_grid(layer) for layer in layers}
+    fitters = {layer.name: WeightFitter.like(plan, layer) for layer in layers}
     if not apart:
         quantize_activations(work, plan)
     writer = LayerWriter(work, plan)
-    stepper = Stepper(work, references.samples, needs_exact_arithmetic(plan.target))
+    stepper = Stepper(work, references.samples, arithmetic_for(plan.target))
 
     def refined(layer: Layer) -> LayerWeights:
-        nearest, input_grid = plan.layers[layer.name], grids[layer.name]
+        nearest, fit_grid = plan.layers[layer.name], fitters[layer.name]
+        input_grid = fit_grid.input_grid
         if not layer.is_plain or layer.input.const_value is not None:
             return nearest
         reads_codes = input_grid is not None and not apart
@@ -50,8 +51,6 @@ def refine(
         rows = _input_rows(layer, stepper.column(source), references, input_grid, dynamic)
         if rows.shape[1] < 2:
             return nearest
-        scheme, per_channel = nearest.grid.scheme, nearest.grid.scale.size > 1
-        fit_grid = functools.partial(weight_grid, layer, scheme, per_channel, input_grid)
         (wanted, clamp), matrix = references.outputs(layer), layer.matrix()
         return solve_layer(matrix, layer.bias(), rows, wanted, fit_grid, allowed[layer.name], clamp)
 
@@ -61,7 +60,7 @@ def refine(
             results[layer.name] = refined(layer)
             if not apart:
                 writer.write(layer, results[layer.name])
-    return dataclasses.replace(plan, layers=results)
+    return dataclasses.replace(plan, layers=plan.layers | results)
 
 
 def _allowed(techniques: Techniques, layer: Layer) -> Techniques:

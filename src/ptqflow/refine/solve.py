@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptqflow.base import parallel
-from ptqflow.numerics.grid import Grid
+from ptqflow.numerics.grid import Grid, reduce_blocks
 from ptqflow.planning.plan import LayerWeights
 from ptqflow.refine.regression import regress
 from ptqflow.refine.rounding import Hessian
@@ -92,10 +92,12 @@ def solve_layer(
     grid = fit_grid(matrix, corrected(matrix), fraction)
 
     if hessian:
-        codes = hessian.round(matrix, grid)
+        codes = hessian.round(matrix, grid.spread())
     elif techniques.compensation:
         blocks = (slice(start, start + width) for start in range(0, inputs, width))
-        parts = [Hessian(rows[..., b], damping).round(matrix[..., b], grid) for b in blocks]
+        parts = [
+            Hessian(rows[..., b], damping).round(matrix[..., b], grid.spread(b)) for b in blocks
+        ]
         codes = np.concatenate(parts, axis=2)
     else:
         codes = grid.quantize(matrix)
@@ -126,15 +128,18 @@ def _best_fraction(
     matrix: np.ndarray, energy: np.ndarray, fit_grid: GridFitter
 ) -> np.ndarray | float:
     importance = (energy + energy.mean(1, keepdims=True))[..., None]
-    extremes = np.stack([matrix.min(2), matrix.max(2)], axis=2)
+    blocks = fit_grid(matrix[:, :1], None, 1.0).blocks
+    extremes = matrix if blocks else np.stack([matrix.min(2), matrix.max(2)], axis=2)
     grids = [fit_grid(extremes, None, fraction) for fraction in FRACTIONS]
 
     def row_errors(grid: Grid) -> np.ndarray:
+        grid = grid.spread()
         distance = np.abs(grid.snap(matrix) - matrix)
         clipped = np.maximum(distance - grid.scale / 2, 0)
-        return np.asarray(
-            (np.square(distance) + CLIPPING_PENALTY * np.square(clipped)) @ importance
-        )
+        squares = np.square(distance) + CLIPPING_PENALTY * np.square(clipped)
+        if blocks:
+            return reduce_blocks(np.add, squares * importance.swapaxes(1, 2), blocks)
+        return np.asarray(squares @ importance)
 
     errors = np.array(list(parallel.ordered_map(row_errors, grids)))
     if grids[0].scale.size == 1:

@@ -11,7 +11,7 @@ from ptqflow.base.parallel import cores, ordered_map
 from ptqflow.base.progress import progress
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
-from ptqflow.runtime.session import CPU, Session
+from ptqflow.runtime.session import CPU, Arithmetic, Session
 
 K = TypeVar("K")
 R = TypeVar("R")
@@ -55,10 +55,13 @@ def accumulate(summaries: Iterable[dict[K, S]]) -> dict[K, S]:
 
 
 def predict(
-    model: ir.Model | Path, samples: Samples, exact: bool = False, label: str = "Running"
+    model: ir.Model | Path,
+    samples: Samples,
+    arithmetic: Arithmetic = "native",
+    label: str = "Running",
 ) -> Iterator[Arrays]:
     """The model's outputs for each batch."""
-    session = Session(model, exact=exact)
+    session = Session(model, arithmetic=arithmetic)
     results = ordered_map(lambda index: run_batch(session, samples, index), range(len(samples)))
     yield from progress(results, label, len(samples))
 

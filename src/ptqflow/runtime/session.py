@@ -1,11 +1,12 @@
 """ONNX Runtime sessions, and the choice of execution providers."""
 
+import functools
 import logging
-import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -14,13 +15,19 @@ import onnxruntime as ort
 from ptqflow.base.errors import InputError, brief
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, to_proto, weight_bytes
+from ptqflow.runtime.emulation import emulate_bfloat16
 
 log = logging.getLogger(__name__)
 
 Feed = Mapping[str, np.ndarray]
+Provider = tuple[str, dict[str, Any]]
+# native: this CPU's usual kernels. exact: integer kernels that cannot saturate on any CPU.
+# simulated: the graph as it is written, rounding values and computing in float.
+Arithmetic = Literal["native", "exact", "simulated"]
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
+GRAPH_OPTIMIZATION = ort.SessionOptions().graph_optimization_level.name
 # Past this, passing weights through a file saves two copies of them in memory.
 LARGEST_IN_MEMORY_BYTES = 200_000_000
 
@@ -53,17 +60,14 @@ def choose_providers(wanted: Sequence[str]) -> list[str]:
 
 
 class Session:
-    """A loaded model. Threads may share it.
-
-    With `exact`, 8-bit weights are multiplied in kernels that cannot saturate on any CPU.
-    """
+    """A loaded model. Threads may share it."""
 
     def __init__(
         self,
         model: ir.Model | Path,
         providers: Sequence[str] = (CPU,),
         threads: int = 1,
-        exact: bool = False,
+        arithmetic: Arithmetic = "native",
         optimize: bool = True,
         save_optimized: Path | None = None,
     ) -> None:
@@ -71,7 +75,9 @@ class Session:
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if exact:
+        if arithmetic == "simulated":
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if arithmetic == "exact":
             options.add_session_config_entry("session.x64quantprecision", "1")
             model = _untied(load_model(model) if isinstance(model, Path) else model.clone())
         if not optimize:
@@ -83,19 +89,7 @@ class Session:
             )
         # TF32 keeps 10 bits of each product, too few for a float reference.
         settings = [(name, {"use_tf32": "0"} if name == CUDA else {}) for name in providers]
-        source = str(model) if isinstance(model, Path) else self._serialized(model)
-        try:
-            self._session = ort.InferenceSession(source, options, settings)
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"ONNX Runtime cannot load the model: {brief(error)}\n"
-                "Check that the float model runs in this release of ONNX Runtime."
-            ) from error
-        self._session.disable_fallback()
-        for name in set(providers) - set(self._session.get_providers()):
-            log.warning("%s did not start: falling back to the CPU.", name)
+        self._session = start_session(model, options, settings)
         self.output_names = [output.name for output in self._session.get_outputs()]
 
     def run(self, feed: Feed, sample: str = "a sample") -> dict[str, np.ndarray]:
@@ -109,13 +103,47 @@ class Session:
                 "Check that the sample's sizes and values are ones that the model can take."
             ) from error
 
-    def _serialized(self, model: ir.Model) -> bytes | str:
-        if weight_bytes(model) <= LARGEST_IN_MEMORY_BYTES:
-            return bytes(to_proto(model).SerializeToString())
-        folder = Path(tempfile.mkdtemp(prefix="ptqflow-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        ir.save(model, folder / "model.onnx", external_data="weights", size_threshold_bytes=4096)
-        return str(folder / "model.onnx")
+
+def start_session(
+    model: ir.Model | Path, options: ort.SessionOptions, providers: Sequence[Provider]
+) -> ort.InferenceSession:
+    try:
+        session = _load(model, options, providers)
+    except MemoryError:
+        raise
+    except Exception as error:
+        emulated = emulate_bfloat16(load_model(model) if isinstance(model, Path) else model)
+        if emulated is None:
+            raise InputError(
+                f"ONNX Runtime cannot load the model: {brief(error)}\n"
+                "Check that the float model runs in this release of ONNX Runtime."
+            ) from error
+        _say_once(
+            "There are no bfloat16 kernels here: computing in float32, and rounding each result."
+        )
+        return start_session(emulated, options, providers)
+    session.disable_fallback()
+    for name in {name for name, _ in providers} - set(session.get_providers()):
+        log.warning("%s did not start: falling back to the CPU.", name)
+    return session
+
+
+_say_once = functools.cache(log.warning)
+
+
+def _load(
+    model: ir.Model | Path, options: ort.SessionOptions, providers: Sequence[Provider]
+) -> ort.InferenceSession:
+    if isinstance(model, Path):
+        return ort.InferenceSession(str(model), options, providers)
+    if weight_bytes(model) <= LARGEST_IN_MEMORY_BYTES:
+        return ort.InferenceSession(to_proto(model).SerializeToString(), options, providers)
+    folder = tempfile.TemporaryDirectory(prefix="ptqflow-", ignore_cleanup_errors=True)
+    path = Path(folder.name, "model.onnx")
+    ir.save(model, path, external_data="weights", size_threshold_bytes=4096)
+    session = ort.InferenceSession(str(path), options, providers)
+    weakref.finalize(session, folder.cleanup)
+    return session
 
 
 def _untied(model: ir.Model) -> ir.Model:

@@ -7,7 +7,7 @@ from ptqflow.base.parallel import ordered_map
 from ptqflow.base.spool import Slot, Spool
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
-from ptqflow.runtime.session import Session
+from ptqflow.runtime.session import Arithmetic, Session
 
 # These run again wherever their results are needed. That keeps the stored tensors 8-bit, keeps
 # each integer kernel in one part with its DequantizeLinear nodes, and stores no sequences.
@@ -34,8 +34,8 @@ class Column:
 class Stepper:
     """Runs each node once for each sample, and keeps only the tensors still to be read."""
 
-    def __init__(self, model: ir.Model, samples: Samples, exact: bool) -> None:
-        self._model, self._count, self._exact = model, len(samples), exact
+    def __init__(self, model: ir.Model, samples: Samples, arithmetic: Arithmetic) -> None:
+        self._model, self._count, self._arithmetic = model, len(samples), arithmetic
         self._done: set[ir.Node] = set()
         self._columns = {value: Column() for value in model.graph.inputs}
         for index, batch in enumerate(samples):
@@ -77,7 +77,7 @@ class Stepper:
         part = edit.extract(self._model, nodes, list(sources), outputs)
         for source, port in zip(sources, part.graph.inputs, strict=True):
             _declare(port, self._columns[source])
-        session = Session(part, exact=self._exact)
+        session = Session(part, arithmetic=self._arithmetic)
         columns = {edit.name(value): Column() for value in outputs}
 
         def advance(index: int) -> None:

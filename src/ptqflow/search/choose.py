@@ -8,13 +8,13 @@ from typing import Any
 from ptqflow.base.errors import InputError
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
-from ptqflow.emit.qdq import emit
+from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.task import Task
 from ptqflow.numerics.ranges import Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.targets import Target, needs_exact_arithmetic
+from ptqflow.planning.targets import Target, arithmetic_for
 from ptqflow.search.best import Variant, find_best
 from ptqflow.search.builder import Builder
 from ptqflow.search.sensitivity import MOST_SAMPLES, measure_sensitivity
@@ -119,6 +119,6 @@ class Search:
 
     def _score(self, plan: Plan) -> tuple[float, float | None]:
         model = emit(self._calibration.model, plan)
-        figures = self._reference.compare(model, needs_exact_arithmetic(plan.target))
+        figures = self._reference.compare(model, arithmetic_for(plan.target))
         change = figures.get(f"{self._task.metric}_change")
         return figures["sqnr_db"], None if change is None else round(0.0 - change, 9)

@@ -3,12 +3,12 @@
 import onnx_ir as ir
 
 from ptqflow.base.progress import progress
-from ptqflow.emit.qdq import emit
+from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.planning.plan import Decision, Plan
-from ptqflow.planning.targets import needs_exact_arithmetic
+from ptqflow.planning.targets import arithmetic_for
 
 MOST_SAMPLES = 8
 
@@ -19,9 +19,9 @@ def measure_sensitivity(model: ir.Model, plan: Plan, reference: Reference) -> di
     The plan's layers must have been refined apart, so that none makes up for another.
     """
     layers = [layer for layer in layers_of(model.graph) if layer.name in plan.layers]
-    exact = needs_exact_arithmetic(plan.target)
+    arithmetic = arithmetic_for(plan.target)
     sqnr = {
-        layer.name: reference.compare(emit(model, _alone(plan, layer)), exact)["sqnr_db"]
+        layer.name: reference.compare(emit(model, _alone(plan, layer)), arithmetic)["sqnr_db"]
         for layer in progress(layers, "Sensitivity")
     }
     return dict(sorted(sqnr.items(), key=lambda item: item[1]))
@@ -38,4 +38,4 @@ def _alone(plan: Plan, layer: Layer) -> Plan:
     placement = dict.fromkeys(plan.placement, Decision("float", "not the layer under test"))
     placement |= {name: plan.placement[name] for name in map(edit.name, nodes)}
     grids = {name: plan.grids[name] for name in map(edit.name, tensors) if name in plan.grids}
-    return Plan(plan.target, placement, grids, {layer.name: plan.layers[layer.name]})
+    return Plan(plan.target, placement, grids, {layer.name: plan.layers[layer.name]}, plan.format)

@@ -14,10 +14,10 @@ from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.data.splits import DataOptions
 from ptqflow.evaluation.choose import TaskOptions
 from ptqflow.evaluation.report import EvaluateOptions
-from ptqflow.export.gate import ExportOptions
+from ptqflow.export.options import ExportOptions
 from ptqflow.graph.signature import Port
 from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.targets import TargetName
+from ptqflow.planning.targets import TARGETS, TargetName
 from ptqflow.runtime.session import provider_name
 
 
@@ -97,6 +97,7 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
     recipe = load_recipe(config.recipe, recipes).override(fields, "preprocess")
     for provider in config.calibrate.providers:
         provider_name(provider)
+    TARGETS[config.target].check(config.quantize)
     if not config.model.path:
         raise InputError("model.path is not set.\nGive the path of a float .onnx file.")
     return dataclasses.replace(

@@ -20,7 +20,7 @@ from ptqflow.evaluation.report import format_table
 from ptqflow.workflow.config import Config
 from ptqflow.workflow.identity import stage_identity
 from ptqflow.workflow.launch import launch
-from ptqflow.workflow.tracking import log_run
+from ptqflow.workflow.tracking import track
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,10 @@ class Stage:
             write_json(out / RECORD, record)
             self.work(**{name: (available | {"out": out})[name] for name in self._parameters})
         if self.name == "evaluate" and config.tracking.enabled:
-            log_run(config, record["key"], folders["evaluate"], folders["quantize"])
+            places = folders["evaluate"], folders["quantize"]
+            track(
+                config.tracking.experiment, lambda t: t.add_result(record["key"], config, *places)
+            )
 
 
 def stage(name: str) -> Callable[[Callable[..., None]], Stage]:

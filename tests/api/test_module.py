@@ -36,7 +36,7 @@ def test_export_guards_existing_files_and_the_source(tmp_path):
     onnx.save(MODEL, tmp_path / "float.onnx")
     module = ptqflow.quantize(tmp_path / "float.onnx", FEEDS, effort="fast")
     module.export(tmp_path / "new/int8")
-    assert onnx.load(tmp_path / "new/int8.onnx") == module.mod
+    assert onnx.load(tmp_path / "new/int8.onnx").graph == module.mod.graph
     with pytest.raises(ptqflow.InputError, match="exists"):
         module.export(tmp_path / "new/int8.onnx")
     module.export(tmp_path / "new/int8.onnx", force_overwrite=True)

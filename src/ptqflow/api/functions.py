@@ -1,0 +1,52 @@
+"""The ways to a quantized module, and questions that need none."""
+
+from pathlib import Path
+from typing import Any
+
+from ptqflow import recovery
+from ptqflow.api.keywords import sort_options
+from ptqflow.api.module import ONNXModule
+from ptqflow.base.files import PathLike
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.data.reader import ReadOptions
+from ptqflow.graph.files import ModelSource, load_model
+from ptqflow.normalize.passes import normalize
+from ptqflow.planning.capabilities import describe_nodes, describe_target
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.targets import TARGETS, TargetChoice
+
+
+def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options: Any) -> ONNXModule:
+    """Calibrate and quantize a model with the pipeline's defaults.
+
+    `samples` and `tuning` are data sources, as CalibrationReader takes them. The modes dynamic,
+    weights and float also take None. `options` are `recipe`, `normalized`, `skip_broken`, `target`,
+    and the keys under `calibrate` and `quantize` in params.yaml.
+    """
+    reading, calibrating, choice, quantizing = sort_options(
+        options, ReadOptions, CalibrateOptions, TargetChoice, QuantizeOptions
+    )
+    TARGETS[choice.target].check(quantizing)
+    module = ONNXModule(model)
+    tuning_samples = module._read(tuning, reading, "tuning")
+    if samples is not None or quantizing.needs_ranges:
+        module._calibrate(samples, reading, calibrating, reset=True)
+    module._quantize(choice.target, quantizing, tuning_samples)
+    return module
+
+
+def recover(model: ModelSource, plan: PathLike) -> ONNXModule:
+    """The very model that a stored plan stands for, from its float model and the plan's folder."""
+    module, path = ONNXModule(model), Path(plan).expanduser()
+    stored = Plan.load(path.parent if path.is_file() else path)
+    module._quantized = recovery.recover(module._original, stored)
+    return module
+
+
+def capabilities(target: str = "x86", model: ModelSource | None = None) -> dict[str, Any]:
+    """What a target takes. With a model, `nodes` has what each of its nodes could become."""
+    chosen = TARGETS[sort_options({"target": target}, TargetChoice)[0].target]
+    if model is None:
+        return describe_target(chosen)
+    return describe_target(chosen) | {"nodes": describe_nodes(normalize(load_model(model)), chosen)}

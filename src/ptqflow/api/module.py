@@ -1,0 +1,246 @@
+"""A model that is calibrated, quantized and exported in place."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import onnx
+import onnx_ir as ir
+
+from ptqflow import engine, recovery
+from ptqflow.api.keywords import sort_options
+from ptqflow.api.scoring import Metrics, ScoringOptions, score
+from ptqflow.api.tensors import InspectOptions, inspect
+from ptqflow.api.view import ModelView
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import PathLike, scratch_beside
+from ptqflow.calibration.collect import calibrate
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.calibration.result import Calibration
+from ptqflow.data.checks import check_calibration
+from ptqflow.data.reader import ReadOptions, read_samples
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.classification import Classification
+from ptqflow.evaluation.report import EvaluateOptions
+from ptqflow.export.encryption import key_path, save_encrypted
+from ptqflow.export.pixels import taking_pixels
+from ptqflow.export.tensorrt import with_ranges
+from ptqflow.graph import files, roles
+from ptqflow.graph.signature import inputs_of, outputs_of
+from ptqflow.normalize.passes import normalize, refuse_if_quantized
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.targets import TargetChoice
+
+QUANT_TYPES = ("any", "static", "dynamic")
+
+
+class ONNXModule(ModelView):
+    """A float model from a path, an hf:// address or a ModelProto. The source is never changed."""
+
+    def __init__(self, model: files.ModelSource) -> None:
+        self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
+        # None of these is ever changed, only replaced, so copies can share them.
+        self._original = files.load_model(self._path or model)
+        self._reading, self._options = ReadOptions(), QuantizeOptions()
+        self._samples: Samples | None = None
+        self._calibration: Calibration | None = None
+        self._quantized: engine.Quantized | None = None
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self._calibration is not None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self._quantized is not None or roles.is_quantized(self._original)
+
+    @property
+    def is_quantized_for_tensorrt(self) -> bool:
+        """Whether `export(is_tensorrt=True)` has ranges to write."""
+        return self._quantized is not None and self.is_calibrated
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Each layer's precision and its reason, and what tuning and sensitivity found."""
+        return copy.deepcopy(self._result.summary)
+
+    def copy(self) -> "ONNXModule":
+        """An independent module in the same state."""
+        return copy.copy(self)
+
+    def calibrate(
+        self, calib_data: Any, use_cuda: bool = True, reset: bool = True, **options: Any
+    ) -> None:
+        """Measure the float model on any data source, which is read once and kept on disk.
+
+        With `reset=False` the data joins that of earlier calls. `options` are the keys under
+        `calibrate` in params.yaml, and `recipe`, `normalized` and `skip_broken`.
+        """
+        defaults = {} if use_cuda else {"providers": "cpu"}
+        reading, settings = sort_options(defaults | options, ReadOptions, CalibrateOptions)
+        self._calibrate(calib_data, reading, settings, reset)
+
+    def quantize(
+        self,
+        activation_dtype: str = "int8",
+        kernel_dtype: str | None = None,
+        per_channel: bool = False,
+        calib_method: str = "entropy",
+        quant_type: str = "any",
+        *,
+        tuning: Any = None,
+        **options: Any,
+    ) -> None:
+        """Quantize the float model. A second call starts from the float model again.
+
+        These defaults are Forge's. The function `ptqflow.quantize` has the recommended ones.
+        `options` are `target` and the other keys under `quantize` in params.yaml.
+        """
+        if quant_type not in QUANT_TYPES:
+            raise InputError(
+                f"quant_type cannot be {quant_type!r}.\nValid values: {', '.join(QUANT_TYPES)}."
+            )
+        if quant_type == "any":
+            quant_type = "static" if self.is_calibrated else "dynamic"
+        named = {
+            "activation_dtype": activation_dtype,
+            "weight_dtype": kernel_dtype or ("uint8" if activation_dtype == "uint8" else "int8"),
+            "per_channel": per_channel,
+            "method": calib_method,
+            "percentile": 99.0,
+            "mode": quant_type,
+        }
+        choice, settings = sort_options(named | options, TargetChoice, QuantizeOptions)
+        self._quantize(choice.target, settings, self._read(tuning, self._reading, "tuning"))
+
+    def export(
+        self,
+        f: PathLike = "./model.onnx",
+        force_overwrite: bool = False,
+        is_tensorrt: bool = False,
+        uuid: str | None = None,
+        encrypt_password: str | None = None,
+        *,
+        fold_preprocessing: bool = False,
+    ) -> None:
+        """Write the model as it now is, with a UUID. A name with no extension gets .onnx.
+
+        `is_tensorrt` writes the float model, with its ranges in the metadata. A password encrypts
+        the model, and puts its key in F.key. With `fold_preprocessing` it takes uint8 pixels.
+        """
+        path = Path(f).expanduser()
+        path = path if path.suffix or path.is_dir() else path.with_suffix(".onnx")
+        companions = [] if encrypt_password is None else [key_path(path)]
+        files.check_destination(path, self._path, force_overwrite, companions)
+        model = self._for_tensorrt() if is_tensorrt else self._current.clone()
+        if fold_preprocessing:
+            model = taking_pixels(model, self._samples.scaling if self._samples else None)
+        model.metadata_props[files.UUID_KEY] = str(uuid or uuid4())
+        if encrypt_password is None:
+            files.save_model(model, path)
+        else:
+            save_encrypted(model, path, encrypt_password)
+
+    def save_plan(self, folder: PathLike) -> None:
+        """Write plan.json and plan.npz, from which `ptqflow.recover` makes this model again."""
+        plan, path = self._result.plan, Path(folder).expanduser()
+        with scratch_beside(path / "plan") as scratch:
+            plan.save(scratch)
+            for file in sorted(scratch.iterdir()):
+                file.replace(path / file.name)
+
+    def evaluate(
+        self,
+        data: Any,
+        postprocess: Callable[..., Any] | None = None,
+        metrics: Metrics = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """The figures of metrics.json, for the quantized model beside the float one.
+
+        `metrics` is a function of predictions and labels, or several by name. `options` are
+        `limit`, `labels`, `classes`, `label_offset`, `latency_runs`, `threads`, an MLflow
+        `experiment`, and the reading options, which default to those of `calibrate`.
+        """
+        reading, scoring, timing = sort_options(
+            vars(self._reading) | options, ReadOptions, ScoringOptions, EvaluateOptions
+        )
+        settings = reading, scoring, timing
+        return score(self._original, self._result, data, postprocess, metrics, settings)
+
+    def inspect_tensors(
+        self,
+        data: Any = None,
+        operators: Sequence[str] = (),
+        samples: Sequence[int] = (0,),
+        kind: str = "activations",
+        save_to: PathLike | None = None,
+    ) -> dict[str, Any]:
+        """Float beside quantized values: of `activations`, `weights` or `all`.
+
+        `operators` are types, names or patterns, by default the weighted layers. `samples` are
+        runs of `data`, by default of the calibration data. `save_to` names an .npz file.
+        """
+        given = {"operators": operators, "samples": list(samples), "kind": kind, "save_to": save_to}
+        (options,) = sort_options(given, InspectOptions)
+        runs = self._read(data, self._reading, "inspected") or self._samples
+        return inspect(self._result, runs, options)
+
+    def set_tensors(self, tensors: Mapping[str, Any]) -> None:
+        """Give initializers of the float model new values, and quantize again what they reach.
+
+        The activations keep their grids. The statistics no longer hold, and are dropped.
+        """
+        changed = recovery.with_tensors(self._original, tensors)
+        followed = recovery.follow(changed, self._quantized) if self._quantized else None
+        self._original, self._quantized, self._calibration = changed, followed, None
+
+    def __deepcopy__(self, _: object) -> "ONNXModule":
+        return self.copy()
+
+    def __repr__(self) -> str:
+        sides = (", ".join(map(str, side(self._current))) for side in (inputs_of, outputs_of))
+        state = f"calibrated={self.is_calibrated}, quantized={self.is_quantized}"
+        return f"<ONNXModule {' -> '.join(sides)}, {state}>"
+
+    @property
+    def _current(self) -> ir.Model:
+        return self._quantized.model if self._quantized else self._original
+
+    @property
+    def _result(self) -> engine.Quantized:
+        if self._quantized is None:
+            raise InputError("The module is not quantized yet.\nCall quantize() first.")
+        return self._quantized
+
+    def _for_tensorrt(self) -> ir.Model:
+        if self._calibration is None or self._quantized is None:
+            raise InputError("There are no ranges for TensorRT.\nCall calibrate() and quantize().")
+        return with_ranges(self._calibration, self._options)
+
+    def _read(self, source: Any, reading: ReadOptions, role: str) -> Samples | None:
+        ports = inputs_of(self._original)
+        return None if source is None else read_samples(ports, source, reading, role)
+
+    def _calibrate(
+        self, source: Any, reading: ReadOptions, options: CalibrateOptions, reset: bool
+    ) -> None:
+        refuse_if_quantized(self._original)
+        samples = read_samples(inputs_of(self._original), source, reading, "calibration")
+        if self._samples and not reset:
+            samples = self._samples.followed_by(samples)
+        check_calibration(samples)
+        self._calibration = calibrate(engine.prepare(self._original, samples), samples, options)
+        self._reading, self._samples, self._quantized = reading, samples, None
+
+    def _quantize(self, target: str, options: QuantizeOptions, tuning: Samples | None) -> None:
+        if self._calibration and self._samples:
+            self._quantized = engine.quantize_calibrated(
+                self._calibration, self._samples, tuning, target, options, Classification()
+            )
+        else:
+            model = normalize(self._original)
+            self._quantized = engine.quantize_without_data(model, target, options)
+        self._options = options

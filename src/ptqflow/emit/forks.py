@@ -1,0 +1,35 @@
+"""Give each reader of an int8 tensor a QuantizeLinear of its own.
+
+On x86, ONNX Runtime gets to its uint8 kernels by shifting int8 pairs of QuantizeLinear and
+DequantizeLinear, but only pairs with one reader. So a shared tensor goes through float: a Sum of
+one input, which no pass removes, and then a pair for each reader. No value changes.
+"""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+
+def split_int8_forks(model: ir.Model) -> None:
+    editor = edit.Editor(model)
+    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        codes, *grid = (edit.operand(node, index) for index in range(3))
+        rounded, uses = node.outputs[0], list(node.outputs[0].uses())
+        if codes.producer() is None or grid[1].dtype != ir.DataType.INT8:
+            continue
+        if len(uses) + len(codes.uses()) + rounded.is_graph_output() <= 2:
+            continue
+        name = edit.name(rounded)
+        shared = editor.append_to(rounded, "Sum", [], f"{name}_shared")
+        editor.substitute(rounded, shared, spare=[edit.producer(shared)])
+        for reader, index in list(codes.uses()):
+            if reader is not node:  # It reads only the shape.
+                reader.replace_input_with(index, shared)
+        for number, (reader, index) in enumerate(uses):
+            # Equal nodes of one input would be merged again.
+            if number:
+                shared = editor.append_to(shared, "Sum", [], f"{name}_shared")
+            own = editor.append_to(shared, "QuantizeLinear", grid, f"{name}_own_codes")
+            reader.replace_input_with(
+                index, editor.append_to(own, "DequantizeLinear", grid, f"{name}_own")
+            )

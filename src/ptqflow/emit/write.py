@@ -1,0 +1,32 @@
+"""Write a plan into a copy of its model. Every format starts as Q/DQ nodes."""
+
+import onnx_ir as ir
+
+from ptqflow.emit.activations import quantize_activations
+from ptqflow.emit.dynamic import write_dynamic_lstms
+from ptqflow.emit.forks import split_int8_forks
+from ptqflow.emit.half import narrow_floats
+from ptqflow.emit.layers import LayerWriter
+from ptqflow.emit.opset import working_copy
+from ptqflow.emit.qoperator import lower
+from ptqflow.graph.layer import layers_of
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.targets import TARGETS
+
+
+def emit(model: ir.Model, plan: Plan) -> ir.Model:
+    quantized = working_copy(model, plan)
+    layers = layers_of(quantized.graph)
+    quantize_activations(quantized, plan)
+    writer = LayerWriter(quantized, plan)
+    for layer in layers:
+        if layer.name in plan.layers:
+            writer.write(layer, plan.layers[layer.name])
+    write_dynamic_lstms(quantized, plan)
+    narrow_floats(quantized, plan)
+    if plan.format == "qoperator":
+        lower(quantized, plan)
+    elif TARGETS[plan.target].architecture == "x86":
+        split_int8_forks(quantized)
+    quantized.metadata_props["ptqflow.target"] = plan.target
+    return quantized

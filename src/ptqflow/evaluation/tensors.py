@@ -1,0 +1,56 @@
+"""A quantized model's inner tensors beside the float model's."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.data.samples import Samples
+from ptqflow.emit.write import emit
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import Layer
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.targets import arithmetic_for
+from ptqflow.runtime.observe import run_batch
+from ptqflow.runtime.session import Session
+
+
+class Pair(NamedTuple):
+    original: np.ndarray
+    quantized: np.ndarray
+
+
+def result_of(node: ir.Node) -> ir.Value:
+    """Behind its bias and its Relu or Clip: a grid that clamps leaves nothing to see before."""
+    layer = Layer.of(node)
+    return roles.after_clamp(layer.output if layer else node.outputs[0])
+
+
+def activation_pairs(
+    model: ir.Model, plan: Plan, names: set[str], samples: Samples
+) -> Iterator[dict[str, Pair]]:
+    """For each batch, the named nodes' results."""
+    tapped = model.clone()
+    results = {edit.name(n): result_of(n) for n in tapped.graph if edit.name(n) in names}
+    tensors = {name: edit.name(value) for name, value in results.items()}
+    tapped.graph.outputs.extend(
+        [value for value in dict.fromkeys(results.values()) if not value.is_graph_output()]
+    )
+    sessions = Session(tapped), Session(emit(tapped, plan), arithmetic=arithmetic_for(plan.target))
+    for index in range(len(samples)):
+        wanted, got = (run_batch(session, samples, index) for session in sessions)
+        yield {name: Pair(wanted[t], got[t]) for name, t in tensors.items() if t in wanted}
+
+
+def weight_pairs(layers: Iterable[Layer], plan: Plan) -> dict[str, Pair]:
+    """By the initializer's name, with the codes turned back into the numbers they stand for."""
+    pairs = {}
+    for layer in layers:
+        planned, weight = plan.layers.get(layer.name), layer.as_weight(layer.matrix())
+        restored = layer.as_weight(planned.grid.dequantize(planned.codes)) if planned else weight
+        pairs[edit.name(layer.weight)] = Pair(weight.copy(), restored.copy())
+        if layer.bias_port and (bias := layer.bias()) is not None:
+            moved = bias if planned is None or planned.bias is None else planned.bias
+            pairs[edit.name(edit.operand(*layer.bias_port))] = Pair(bias.copy(), moved.copy())
+    return pairs

@@ -1,0 +1,53 @@
+"""The files that make a folder an MLflow model.
+
+MLflow's own writer would save the model anew and add the time, so the bytes would be neither those
+that were evaluated nor the same in each run.
+"""
+
+import json
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+
+from ptqflow.data.text import write_yaml
+from ptqflow.graph.files import load_model
+from ptqflow.graph.signature import Port, inputs_of, outputs_of
+
+
+def write_mlmodel(model: Path, versions: Mapping[str, str]) -> None:
+    loaded, python = load_model(model), platform.python_version()
+    ports = {"inputs": inputs_of(loaded), "outputs": outputs_of(loaded)}
+    content = {
+        "flavors": {
+            "onnx": {
+                "data": model.name,
+                "onnx_version": versions["onnx"],
+                "providers": ["CPUExecutionProvider"],
+            },
+            "python_function": {
+                "data": model.name,
+                "loader_module": "mlflow.onnx",
+                "python_version": python,
+                "env": {"virtualenv": "python_env.yaml"},
+            },
+        },
+    }
+    signature = {}
+    if all(port.shape and port.dtype != "object" for side in ports.values() for port in side):
+        signature = {"signature": {key: _schema(side) for key, side in ports.items()}}
+    write_yaml(model.with_name("MLmodel"), {**content, **signature})
+    environment = {"python": python, "build_dependencies": ["pip"]}
+    write_yaml(
+        model.with_name("python_env.yaml"), environment | {"dependencies": ["-r requirements.txt"]}
+    )
+    pins = [f"{name}=={versions[name].split()[0]}" for name in ("onnx", "onnxruntime")]
+    model.with_name("requirements.txt").write_text("\n".join(["mlflow", *pins, ""]), newline="\n")
+
+
+def _schema(ports: list[Port]) -> str:
+    def spec(port: Port) -> dict[str, object]:
+        shape = [length if isinstance(length, int) else -1 for length in port.shape or ()]
+        tensor = {"dtype": port.dtype, "shape": shape}
+        return {"name": port.name, "type": "tensor", "tensor-spec": tensor}
+
+    return json.dumps(list(map(spec, ports)))

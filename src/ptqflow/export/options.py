@@ -1,0 +1,39 @@
+"""The settings of the export stage."""
+
+import os
+from dataclasses import dataclass
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.options import Count
+
+PASSWORD_VARIABLE = "PTQFLOW_PASSWORD"
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    max_drop: float | None = 2.0
+    min_sqnr_db: float | None = 15.0
+    fold_preprocessing: bool = False
+    encrypt: bool = False
+    tensorrt_tables: bool = False
+    tensorrt_version: Count = 100001
+    horizon: bool = False
+    horizon_march: str = "bayes"
+    register: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("tensorrt_tables", "horizon", "register"):
+            if self.encrypt and getattr(self, key):
+                raise InputError(
+                    f"export.{key} needs a plain model, and export.encrypt is set.\n"
+                    "Unset one of the two."
+                )
+
+    def password(self) -> str | None:
+        """It is no setting, so that it reaches neither dvc.lock nor MLflow."""
+        if self.encrypt and not os.environ.get(PASSWORD_VARIABLE):
+            raise InputError(
+                f"export.encrypt is set, and there is no password.\n"
+                f"Put it in the environment variable {PASSWORD_VARIABLE}."
+            )
+        return os.environ[PASSWORD_VARIABLE] if self.encrypt else None

@@ -1,0 +1,40 @@
+"""Put the recipe's scaling into a model, so that it takes uint8 pixels.
+
+The nodes do the very arithmetic that made the evaluated inputs. Folding it into the first Conv's
+weights would be wrong: that Conv pads with zeros, which stand for the mean and not for black.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.base.errors import InputError
+from ptqflow.data.samples import Scaling
+from ptqflow.graph import edit
+
+
+def taking_pixels(original: ir.Model, scaling: Scaling | None) -> ir.Model:
+    if scaling is None:
+        raise InputError(
+            "There is no preprocessing to fold: the data came ready for the model.\n"
+            "Calibrate on pictures or raw pixels, with a recipe."
+        )
+    model = original.clone()
+    editor = edit.Editor(model)
+    (pixels,) = (value for value in model.graph.inputs if not value.is_initializer())
+    dtype, readers = pixels.dtype, list(pixels.uses())
+    if dtype is None or dtype == ir.DataType.UINT8:
+        return model
+    rank = 4 if pixels.shape is None else len(pixels.shape)
+    shape = [-1, *[1] * (rank - 1 - scaling.channel_axis)]
+    x = editor.append_to(pixels, "Cast", [], f"{pixels.name}_float", to=ir.DataType.FLOAT)
+    steps = (("Div", [scaling.divisor], 1), ("Sub", scaling.mean, 0), ("Div", scaling.std, 1))
+    for op_type, terms, neutral in steps:
+        if set(terms) != {neutral}:
+            constant = editor.constant("pixel_scaling", np.array(terms, np.float32).reshape(shape))
+            x = editor.append_to(x, op_type, [constant], f"{pixels.name}_scaled")
+    if dtype != ir.DataType.FLOAT:
+        x = editor.append_to(x, "Cast", [], f"{pixels.name}_ready", to=dtype)
+    for node, index in readers:
+        node.replace_input_with(index, x)
+    pixels.type = ir.TensorType(ir.DataType.UINT8)
+    return model

@@ -1,0 +1,66 @@
+"""What a target can do, and what it would do with one model."""
+
+import typing
+from typing import Any
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import WEIGHTED
+from ptqflow.numerics.ranges import Method
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.placement import place
+from ptqflow.planning.targets import Target
+from ptqflow.runtime.session import GRAPH_OPTIMIZATION, runtime_version
+
+
+def describe_target(target: Target) -> dict[str, Any]:
+    on_cpu = target.policy == "kernels"
+    integer = {*WEIGHTED, *target.operators} - ({"ConvTranspose"} if on_cpu else set())
+    if target.policy != "inputs":
+        integer |= {*roles.MOVING, "Relu", "Clip"}
+    operators = {"integer": sorted(integer)}
+    if "dynamic" in target.modes:
+        operators["dynamic"] = ["Conv", "Gemm", "LSTM", "MatMul"]
+    operators["weights"] = sorted(WEIGHTED)
+    operators |= {dtype: ["*"] for dtype in (*target.float_dtypes[1:], "float")}
+    symmetric = [True] if target.always_symmetric else [True, False]
+    return {
+        "target": target.name,
+        "runtime_version": runtime_version(),
+        "graph_optimization": GRAPH_OPTIMIZATION,
+        "precisions": list(operators),
+        "operators": operators,
+        "modes": list(target.modes),
+        "formats": list(target.formats),
+        "activations": {
+            "dtype": list(target.activation_dtypes),
+            "symmetric": symmetric,
+            "per_channel": [False],
+            "method": list(typing.get_args(Method)),
+        },
+        "weights": {
+            "dtype": list(target.weight_dtypes),
+            "symmetric": symmetric,
+            "per_channel": [True, False] if target.per_channel else [False],
+            "largest_code": target.weight_scheme(QuantizeOptions(), summed_in_pairs=True).reach,
+        },
+    }
+
+
+def describe_nodes(model: ir.Model, target: Target) -> dict[str, Any]:
+    """Each node's precision by default, and all that some setting would give it."""
+    variants = [QuantizeOptions(mode=mode) for mode in target.modes if mode != "float"]
+    variants += [QuantizeOptions(mode="float", float_dtype=d) for d in target.float_dtypes[1:]]
+    if "qoperator" in target.formats:
+        variants.append(QuantizeOptions(mode="dynamic", format="qoperator"))
+    placements = [place(model, target, options) for options in variants]
+    return {
+        name: {
+            "operator": edit.kind(node),
+            **placements[0][name]._asdict(),
+            "precisions": list(dict.fromkeys([*(p[name].precision for p in placements), "float"])),
+        }
+        for node in model.graph
+        for name in [edit.name(node)]
+    }

@@ -1,0 +1,59 @@
+"""Choose the float nodes that compute in float16 or bfloat16.
+
+1. In mode float, every node that can. Otherwise the layers that stayed float, and what follows them
+   up to the next integer node.
+2. A node stays float32 if its constants, or the values that calibration saw, do not fit.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.calibration.result import Statistics
+from ptqflow.graph import edit
+from ptqflow.graph.layer import WEIGHTED
+from ptqflow.graph.schemas import retypable
+from ptqflow.planning.plan import Decision, Placement
+from ptqflow.planning.selection import Selection
+
+# Where Conv and the pools first take bfloat16.
+BFLOAT16_OPSET = 22
+LARGEST_FLOAT16 = 65504.0
+# For values larger than any that calibration saw.
+HEADROOM = 4
+
+
+def place_half(
+    model: ir.Model, placement: Placement, selection: Selection, statistics: Statistics
+) -> Placement:
+    whole = selection.general.mode == "float"
+    barred = selection.ruled_out() if whole else {}
+    changed: Placement = {}
+    narrow: set[ir.Value] = set()
+    for node in model.graph:
+        name, dtype = edit.name(node), selection.options(node).float_dtype
+        if dtype == "float32" or placement[name].precision != "float" or name in barred:
+            continue
+        if not (whole or edit.kind(node) in WEIGHTED or narrow.intersection(node.inputs)):
+            continue
+        opset = max(model.opset_imports[""], BFLOAT16_OPSET if dtype == "bfloat16" else 0)
+        if (found := retypable(node, opset, dtype)) is None:
+            changed[name] = Decision("float", f"this {edit.kind(node)} cannot take {dtype}")
+            continue
+        values = [*(edit.operand(node, index) for index in found[0]), *found[1]]
+        if not all(v.dtype == ir.DataType.FLOAT or v.name in statistics for v in values):
+            changed[name] = Decision("float", "does not compute on float32 activations")
+        elif dtype == "float16" and not all(_fits(value, statistics) for value in values):
+            changed[name] = Decision("float", "its values do not fit float16")
+        else:
+            reason = "quantize.mode is float" if whole else placement[name].reason
+            changed[name] = Decision(dtype, reason)
+            narrow.update(found[1])
+    return changed
+
+
+def _fits(value: ir.Value, statistics: Statistics) -> bool:
+    if (array := edit.constant(value)) is not None:
+        peak = np.abs(array[np.isfinite(array)]).max(initial=0)
+        return bool(peak == 0 or np.finfo(np.float16).tiny <= peak <= LARGEST_FLOAT16)
+    seen = statistics.get(edit.name(value))
+    return seen is None or HEADROOM * max(seen.maximum, -seen.minimum) <= LARGEST_FLOAT16

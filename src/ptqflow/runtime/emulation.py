@@ -1,0 +1,28 @@
+"""Run bfloat16 models where there are no kernels for them."""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+NARROW, WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+
+
+def emulate_bfloat16(original: ir.Model) -> ir.Model | None:
+    """A copy whose nodes compute in float32 and round their results. None if none has to."""
+    model = original.clone()
+    nodes = [
+        node
+        for node in model.graph
+        if node.op_type != "Cast" and any(value.dtype == NARROW for value in node.outputs)
+    ]
+    editor = edit.Editor(model)
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype == NARROW:
+                wide = editor.apply(node, "Cast", [value], f"{value.name}_wide", to=WIDE)
+                node.replace_input_with(index, wide)
+        for value in (value for value in node.outputs if value.dtype == NARROW):
+            rounded = editor.append_to(value, "Cast", [], f"{value.name}_rounded", to=NARROW)
+            editor.substitute(value, rounded, spare=[edit.producer(rounded)])
+            value.type, rounded.type = ir.TensorType(WIDE), ir.TensorType(NARROW)
+    return model if nodes else None

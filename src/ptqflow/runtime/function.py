@@ -1,0 +1,70 @@
+"""A model as a plain Python function."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.feeds import as_array, with_dtype, wrong_shape
+from ptqflow.graph.signature import inputs_of, outputs_of
+from ptqflow.runtime.session import CPU, Provider, start_session
+
+OptimizationLevel = ort.GraphOptimizationLevel
+NO_OPTIMIZATION = OptimizationLevel.ORT_DISABLE_ALL
+Providers = str | Sequence[str | Provider] | None
+
+
+class InferenceFunction:
+    """Takes the inputs in order, and gives the outputs by name."""
+
+    def __init__(self, model: ir.Model, providers: Providers, level: Any) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = 3
+        options.graph_optimization_level = _level(level)
+        self.session = start_session(model, options, _providers(providers))
+        self._inputs, outputs = inputs_of(model), outputs_of(model)
+        self.input_names = tuple(port.name for port in self._inputs)
+        self.input_shapes = tuple(port.shape for port in self._inputs)
+        self.input_dtypes = tuple(port.dtype for port in self._inputs)
+        self.output_names = tuple(port.name for port in outputs)
+        self.output_shapes = tuple(port.shape for port in outputs)
+        self.output_dtypes = tuple(port.dtype for port in outputs)
+
+    def __call__(self, *inputs: Any) -> dict[str, np.ndarray]:
+        if len(inputs) != len(self._inputs):
+            raise InputError(
+                f"{len(inputs)} arguments came, but the model takes {listing(self._inputs)}.\n"
+                "Pass one array for each input, in that order."
+            )
+        feed = {}
+        for number, (port, given) in enumerate(zip(self._inputs, inputs, strict=True), 1):
+            name = f"Argument {number}"
+            feed[port.name] = with_dtype(as_array(given, name), port, name)
+            if not port.fits(feed[port.name].shape):
+                raise wrong_shape(feed[port.name], port, name)
+        return dict(zip(self.output_names, self.session.run(None, feed), strict=True))
+
+
+def _level(level: Any) -> Any:
+    levels = {int(member): member for member in OptimizationLevel.__members__.values()}
+    if not isinstance(level, int | OptimizationLevel) or int(level) not in levels:
+        raise InputError(
+            f"opt_level cannot be {level!r}.\n"
+            f"Valid values: a GraphOptimizationLevel, or one of {listing(levels)}."
+        )
+    return levels[int(level)]
+
+
+def _providers(wanted: Providers) -> list[Provider]:
+    """Those that this installation lacks are passed over with a warning, if any is left."""
+    entries = [wanted] if isinstance(wanted, str) else wanted or [CPU]
+    chosen = [entry if isinstance(entry, tuple) else (entry, {}) for entry in entries]
+    names, available = [name for name, _ in chosen], ort.get_available_providers()
+    if not set(names) <= set(ort.get_all_providers()) or not set(names) & set(available):
+        raise InputError(
+            f"providers cannot be {listing(names)}.\nThis ONNX Runtime has {listing(available)}."
+        )
+    return chosen
