@@ -8,13 +8,17 @@ export DVC_NO_ANALYTICS := 1
 export MLFLOW_DISABLE_TELEMETRY := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint ui
+.PHONY: run test test-full lint ui
 
 run: .venv/installed
 	"$(BIN)/dvc" repro
 
 test: .venv/installed
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" --numprocesses 2
+
+# Needs chromium, unshare and ip on the PATH.
+test-full: .venv/installed-full
+	"$(BIN)/pytest" -m full
 
 lint: .venv/installed
 	"$(BIN)/ruff" check .
@@ -23,9 +27,13 @@ lint: .venv/installed
 	"$(BIN)/lint-imports"
 
 ui: .venv/installed
-	"$(BIN)/mlflow" ui --backend-store-uri sqlite:///mlflow.db --host 127.0.0.1 --port $(PORT) --workers 1
+	MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false "$(BIN)/mlflow" ui --backend-store-uri sqlite:///mlflow.db --host 127.0.0.1 --port $(PORT) --workers 1
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,benchmark]"
+	touch $@
+
+.venv/installed-full: .venv/installed
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[browser,optuna,ray]"
 	touch $@

@@ -39,6 +39,7 @@ stages:
     cmd: python stages/evaluate.py
     deps:
       - build/prepared
+      - build/calibrated
       - build/quantized
     params:
       - build/settings.json: [evaluate]
@@ -62,3 +63,9 @@ stages:
 
 metrics:
   - models/report/metrics.json
+
+plots:
+  - models/report/layers.csv:
+      x: layer
+      y: sqnr_db
+      title: SQNR layer by layer

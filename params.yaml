@@ -89,6 +89,7 @@ task:
 evaluate:
   latency_runs: 100
   threads: 1
+  score: sqnr_db  # or metric: what a sweeper maximizes, on the tuning data
 
 export:
   max_drop: 2.0      # in points of top-1 or mAP; null lets any model through

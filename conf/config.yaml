@@ -2,6 +2,7 @@
 defaults:
   - params
   - optional recipe: null
+  - sweep: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_
@@ -10,7 +11,5 @@ hydra:
   output_subdir: null
   run:
     dir: .
-  sweep:
-    dir: .ptqflow/sweeps/${now:%Y-%m-%d_%H-%M-%S}
   job:
     chdir: false

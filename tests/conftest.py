@@ -7,6 +7,15 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", DV
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A test that `make test-full` asks for must run."""
+    report = yield
+    if report.skipped and item.get_closest_marker("full"):
+        report.outcome = "failed"
+    return report
+
+
 @pytest.fixture
 def warnings_of(caplog):
     return lambda: "\n".join(r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING)

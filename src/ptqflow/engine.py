@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import write_json
+from ptqflow.base.parallel import single_threaded_blas
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
@@ -82,7 +83,8 @@ def quantize_calibrated(
 ) -> Quantized:
     TARGETS[target].check(options)
     search = Search(calibration, samples, tuning, TARGETS[target], options, task)
-    plan = dataclasses.replace(search.run(), rescales=calibration.rescales)
+    with single_threaded_blas():
+        plan = dataclasses.replace(search.run(), rescales=calibration.rescales)
     return finish(calibration.model, plan, search.findings)
 
 

@@ -65,13 +65,18 @@ def test_importing_the_library_loads_no_workflow_tool():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/calibration-data.md"])
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_python_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     for folder in ("models", "data"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), {})
-    written = list(tmp_path.glob("*.onnx"))
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+    written = [path for path in tmp_path.glob("*.onnx") if path.stem != "secret"]
     assert written and all(operators(onnx.load(path))["DequantizeLinear"] for path in written)
 
 

@@ -3,7 +3,6 @@ import json
 import re
 import shutil
 import socket
-from urllib.parse import quote
 
 import onnx
 import pytest
@@ -12,13 +11,6 @@ import ptqflow
 from ptqflow.workflow.stages import OUTPUTS
 
 FIVE = list(OUTPUTS)
-
-
-def runs(project):
-    from mlflow import MlflowClient
-
-    client = MlflowClient(f"sqlite:///{quote(str(project.root / 'mlflow.db'))}")
-    return client, client.search_runs([client.get_experiment_by_name("ptqflow").experiment_id])
 
 
 def test_the_first_run_exports_the_evaluated_model_and_the_second_does_nothing(finished):
@@ -34,7 +26,7 @@ def test_the_first_run_exports_the_evaluated_model_and_the_second_does_nothing(f
     assert exported["model.onnx"] == finished.files("build/quantized")["model.onnx"]
     assert manifest["files"] == {
         n: hashlib.sha256(exported[n]).hexdigest()
-        for n in ("classes.txt", "model.onnx", "recipe.json")
+        for n in exported.keys() - {"manifest.json", "stage.json"}
     }
     assert (
         manifest["metrics"]["top1"] == metrics["top1"]
@@ -46,7 +38,7 @@ def test_the_first_run_exports_the_evaluated_model_and_the_second_does_nothing(f
 
 
 def test_mlflow_holds_one_run_with_its_evidence(finished):
-    client, (run,) = runs(finished)
+    client, (run,) = finished.mlflow(), finished.runs()
     assert run.data.metrics["top1"] == finished.json("models/report/metrics.json")["top1"]
     assert (
         run.data.params["quantize.per_channel"] == "true" and run.data.params["recipe"] == "fashion"
@@ -55,7 +47,7 @@ def test_mlflow_holds_one_run_with_its_evidence(finished):
         run.data.tags["hash.quantized_model"]
         == finished.json("models/export/manifest.json")["files"]["model.onnx"]
     )
-    assert {"model.onnx", "metrics.json"} <= {
+    assert {"model.onnx", "metrics.json", "report.html"} <= {
         file.path for file in client.list_artifacts(run.info.run_id)
     }
 
@@ -80,7 +72,7 @@ def test_an_edit_an_experiment_and_an_override_mean_the_same(project):
     shutil.rmtree(project.root / ".dvc/cache/runs")
     project.run("dvc", "exp", "run", "-S", "quantize.method=minmax")
     assert project.files("models/export") == by_hand
-    assert len(runs(project)[1]) == 1
+    assert len(project.runs()) == 1
 
 
 def test_computing_everything_again_gives_the_same_bytes(project):

@@ -29,7 +29,7 @@ def console(level: int = logging.INFO) -> Iterator[None]:
     except (InputError, OSError, MemoryError) as error:
         if os.environ.get("PTQFLOW_TRACEBACK"):
             raise
-        print(f"error: {_wording(error)}", file=sys.stderr)
+        print(f"error: {wording(error)}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -38,7 +38,7 @@ def console(level: int = logging.INFO) -> Iterator[None]:
         logger.setLevel(former[1])
 
 
-def _wording(error: Exception) -> str:
+def wording(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "Out of memory.\nUse smaller samples, or a machine with more memory."
     if isinstance(error, OSError):
@@ -49,4 +49,4 @@ def _wording(error: Exception) -> str:
             else "Check the path and the disk"
         )
         return f"{error}.\n{cure}, then run it again. No finished result was changed."
-    return str(error)
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"

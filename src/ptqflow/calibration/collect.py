@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
+from ptqflow.base.parallel import single_threaded_blas
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.rescale import rescale
 from ptqflow.calibration.result import Calibration, Statistics
@@ -19,7 +20,8 @@ from ptqflow.runtime.session import choose_providers
 def calibrate(model: ir.Model, samples: Samples, options: CalibrateOptions) -> Calibration:
     providers = choose_providers(options.providers)
     model = model.clone()
-    rescales = rescale(model, samples, options, providers)
+    with single_threaded_blas():
+        rescales = rescale(model, samples, options, providers)
     return Calibration(model, measure(model, samples, providers), rescales)
 
 

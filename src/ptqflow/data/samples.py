@@ -134,6 +134,12 @@ class Samples:
     def select(self, indices: Iterable[int]) -> "Samples":
         return Samples(self._spool, [self._records[index] for index in indices], self.scaling)
 
+    def locate(self, sample: int) -> tuple[int, int]:
+        """A sample's batch, and its row there."""
+        ends = np.cumsum([0, *(len(record.names) for record in self._records)])
+        batch = int(np.searchsorted(ends, sample, side="right")) - 1
+        return batch, sample - int(ends[batch])
+
     def unscaled(self) -> "Samples":
         """The pixels as they are stored."""
         return dataclasses.replace(self, scaling=None)

@@ -103,6 +103,14 @@ def store_splits(
     return samples
 
 
+def open_tuning(folder: Path, share: float, seed: int) -> Samples:
+    """The stored tuning split, or else the share of the calibration samples that stands for it."""
+    if (folder / "tuning").exists():
+        return Samples.open(folder / "tuning")
+    calibration = Samples.open(folder / "calibration")
+    return calibration.split(share, seed)[0] if len(calibration) > 1 else calibration
+
+
 def _list_splits(
     options: DataOptions, loader: Loader, classes: Classes | None
 ) -> dict[str, list[Entry]]:

@@ -4,11 +4,12 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from ptqflow.base.errors import InputError
 from ptqflow.base.options import Count
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.accuracy import Comparison, Reference
 from ptqflow.evaluation.classification import Ranking, warn_if_near_chance
 from ptqflow.evaluation.speed import count_integer_layers, measure_latency
 from ptqflow.evaluation.task import Task
@@ -40,17 +41,24 @@ ROWS = (
 class EvaluateOptions:
     latency_runs: Count = 100
     threads: Count = 1
+    score: Literal["sqnr_db", "metric"] = "sqnr_db"
 
 
 def measure_accuracy(
     original: Path, quantized: Path, samples: Samples, task: Task, target: str
 ) -> Figures:
     """The figures that are the same in every run."""
-    reference = Reference(original, samples, task)
+    return compare_models(Reference(original, samples, task), original, quantized, target).figures
+
+
+def compare_models(
+    reference: Reference, original: Path, quantized: Path, target: str
+) -> Comparison:
     arithmetic = arithmetic_for(target)
     if arithmetic == "exact":
         log.info("This CPU saturates on %s weights: accuracy uses kernels that do not.", target)
-    figures = reference.compare(quantized, arithmetic)
+    comparison = reference.compare_in_detail(quantized, arithmetic)
+    figures = comparison.figures
     if "top1" in figures and isinstance(first := reference.predictions[0], Ranking):
         warn_if_near_chance(figures["float_top1"], first.classes)
     if figures.get("float_map", SUSPECT_MAP) < SUSPECT_MAP:
@@ -61,7 +69,21 @@ def measure_accuracy(
         )
     for key, path in (("float_size_mb", original), ("size_mb", quantized)):
         figures[key] = sum(file.stat().st_size for file in model_files(path)) / 1e6
-    return rounded(figures)
+    return comparison._replace(figures=rounded(figures))
+
+
+def score_on_tuning(
+    reference: Reference, quantized: Path, target: str, options: EvaluateOptions
+) -> Figures:
+    """What a sweeper maximizes. It must not come from the evaluation data."""
+    figures = reference.compare(quantized, arithmetic_for(target))
+    key = task_metric(figures) if options.score == "metric" else "sqnr_db"
+    if key is None:
+        raise InputError(
+            "evaluate.score is metric, and the tuning data has no labels.\n"
+            "Give it labels, or set evaluate.score to sqnr_db."
+        )
+    return rounded({"tuning_score": figures[key]})
 
 
 def measure_speed(
@@ -110,28 +132,38 @@ def rounded(figures: Figures) -> Figures:
     }
 
 
+def task_metric(figures: Figures) -> str | None:
+    """The key of the score that labels or the user's function gave, if there is one."""
+    return next((key for key in ("metric", "top1", "map") if key in figures), None)
+
+
 def format_table(figures: Figures) -> str:
-    lines = [f"{'':22}{'float':>10}{figures['variant']:>10}"]
+    rows = [("", "float", figures["variant"], ""), *table_rows(figures)]
+    lines = [f"{title:22}{a:>10}{b:>10}  {remark}".rstrip() for title, a, b, remark in rows]
+    return "\n".join([*lines, *footnotes(figures)])
+
+
+def table_rows(figures: Figures) -> list[tuple[str, str, str, str]]:
+    """Title, the float model's figure, the quantized model's, and a remark."""
+    rows = []
     for key, title, style in ROWS:
         if key in figures:
             before = format(figures[f"float_{key}"], style) if f"float_{key}" in figures else ""
-            remark = _remark(key, figures, style)
-            lines.append(f"{title:22}{before:>10}{figures[key]:>10{style}}  {remark}".rstrip())
-    if len(figures["outputs"]) > 1:
-        lines += [
-            f"  {name}: {entry['sqnr_db']:.1f} dB" for name, entry in figures["outputs"].items()
-        ]
-    lines.append(
-        f"{figures['integer_layers']} of {figures['weighted_layers']} weighted layers run "
-        "as integer "
-        f"kernels. {figures['samples']} samples; {figures['threads']} thread(s) of "
+            rows.append((title, before, format(figures[key], style), _remark(key, figures, style)))
+        if key == "sqnr_db" and len(outputs := figures["outputs"]) > 1:
+            rows += [(f"  {n}", "", f"{entry[key]:.1f}", "") for n, entry in outputs.items()]
+    return rows
+
+
+def footnotes(figures: Figures) -> list[str]:
+    notes = [
+        f"{figures['integer_layers']} of {figures['weighted_layers']} weighted layers run as "
+        f"integer kernels. {figures['samples']} samples; {figures['threads']} thread(s) of "
         f"{figures['cpu']}."
-    )
+    ]
     if figures["latency_is_host_only"]:
-        lines.append(
-            "The latency is this host's only: it is not the hardware that the target names."
-        )
-    return "\n".join(lines)
+        notes.append("The latency is this host's only: it is not the target's hardware.")
+    return notes
 
 
 def _remark(key: str, figures: Figures, style: str) -> str:

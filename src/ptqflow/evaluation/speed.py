@@ -47,6 +47,7 @@ def measure_latency(
         "latency_runs": len(pairs),
         "threads": threads,
         "cpu": host.cpu_name(),
+        "host": host.name(),
     }
 
 

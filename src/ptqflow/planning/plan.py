@@ -71,7 +71,7 @@ class Plan:
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, np.ndarray] = {}
-        weights = {}
+        weights: dict[str, object] = {}
         for number, (name, layer) in enumerate(self.layers.items()):
             grid = layer.grid
             parts = {"codes": layer.codes, "scale": grid.scale, "zero_point": grid.zero_point}

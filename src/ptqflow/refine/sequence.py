@@ -8,9 +8,8 @@ import dataclasses
 
 import numpy as np
 import onnx_ir as ir
-from threadpoolctl import threadpool_limits
 
-from ptqflow.base.parallel import ordered_map
+from ptqflow.base.parallel import ordered_map, single_threaded_blas
 from ptqflow.base.progress import progress
 from ptqflow.emit.activations import quantize_activations
 from ptqflow.emit.layers import LayerWriter
@@ -55,7 +54,7 @@ def refine(
         return solve_layer(matrix, layer.bias(), rows, wanted, fit_grid, allowed[layer.name], clamp)
 
     results = {}
-    with threadpool_limits(1, "blas"):
+    with single_threaded_blas():
         for layer in progress(layers, "Refining"):
             results[layer.name] = refined(layer)
             if not apart:

@@ -30,6 +30,10 @@ def architecture() -> str:
     return {"x86_64": "x86", "amd64": "x86", "aarch64": "arm64"}.get(machine, machine)
 
 
+def name() -> str:
+    return platform.node()
+
+
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else []:

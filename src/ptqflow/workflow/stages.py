@@ -4,6 +4,8 @@ A script's `main` names what it needs in its parameters: sections of the config,
 earlier stages, and `out`. Just those make up its key, so no setting that it reads can be ignored.
 """
 
+import contextlib
+import functools
 import inspect
 import logging
 import os
@@ -12,15 +14,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock
-
+from ptqflow.base.console import console
+from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
 from ptqflow.base.functions import import_file
 from ptqflow.evaluation.report import format_table
+from ptqflow.export.encryption import key_path, unwrap_key
+from ptqflow.workflow import machine, store
+from ptqflow.workflow.compare import describe_sweep
 from ptqflow.workflow.config import Config
 from ptqflow.workflow.identity import stage_identity
 from ptqflow.workflow.launch import launch
-from ptqflow.workflow.tracking import track
+from ptqflow.workflow.publish import publish, publish_sweep
+from ptqflow.workflow.store import RECORD
+from ptqflow.workflow.sweep import Folders, Sweep
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +46,8 @@ OUTPUTS = {
     "evaluate": Output("report", "models/report"),
     "export": Output("exported", "models/export"),
 }
+OUTS = {name: Path(output.folder) for name, output in OUTPUTS.items()}
 SETTINGS = Path("build/settings.json")
-STORE = Path(".ptqflow/store")
-RECORD = "stage.json"
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,9 @@ class Stage:
     work: Callable[..., None]
 
     def __call__(self) -> None:
-        launch(self._run, self._script.parent.parent)
+        root = self._script.parent.parent
+        with console(), contextlib.chdir(root), store.in_use():
+            _conclude(launch(self._run, root, lambda config: self._provide(config, {})))
 
     @property
     def upstream(self) -> list[str]:
@@ -58,8 +66,6 @@ class Stage:
 
     def identity(self, config: Config) -> dict[str, Any]:
         sections = [name for name in self._parameters if hasattr(config, name)]
-        if self.name == "evaluate":
-            sections.append("tracking")
         return stage_identity(config, sections, self._script)
 
     @property
@@ -73,32 +79,43 @@ class Stage:
     def _run(self, config: Config) -> None:
         under_dvc = os.environ.get("DVC_STAGE", "").rpartition(":")[2] == self.name
         if under_dvc:
-            folders = {name: Path(output.folder) for name, output in OUTPUTS.items()}
-            self._build(config, folders, self._record(config, folders))
+            self._build(config, OUTS, self._record(config, OUTS), OUTS[self.name])
+            folders = {name: OUTS[name] for name in (*self.upstream, self.name)}
         else:
-            folders = {}
-            self._provide(config, folders)
-        if self.name == "evaluate" or (self.name == "export" and not under_dvc):
+            folders = self._provide(config, {})
+        is_report = self.name == "evaluate" or (self.name == "export" and not under_dvc)
+        if is_report:
             print(format_table(read_json(folders["evaluate"] / "metrics.json")), flush=True)
+        if (is_report and config.tracking.enabled) or (
+            self.name == "export" and config.export.register
+        ):
+            publish(config, folders)
         if self.name == "export" or not under_dvc:
             log.info("The result of %s is in %s.", self.name, folders[self.name])
 
-    def _provide(self, config: Config, folders: dict[str, Path]) -> None:
+    def _provide(self, config: Config, folders: Folders) -> Folders:
         """Find or build this stage's result, and those before it, without touching DVC's outs."""
+        if self.name == "export":
+            config.export.password()
         for name in self.upstream:
             if name not in folders:
                 load_stage(name)._provide(config, folders)
-        record, out = self._record(config, folders), Path(OUTPUTS[self.name].folder)
-        if (out / RECORD).is_file() and read_json(out / RECORD)["key"] == record["key"]:
-            folders[self.name] = out
-            return
-        folders[self.name] = stored = STORE / self.name / record["key"][:20]
-        stored.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(stored.with_suffix(".lock")):
-            if not stored.exists():
-                self._build(config, folders, record)
+        record = self._record(config, folders)
 
-    def _record(self, config: Config, folders: dict[str, Path]) -> dict[str, Any]:
+        def is_current(folder: Path) -> bool:
+            fits = (folder / RECORD).is_file() and read_json(folder / RECORD)["key"] == record[
+                "key"
+            ]
+            return fits and not _has_another_password(folder, config)
+
+        build = functools.partial(self._build, config, folders, record)
+        out = OUTS[self.name]
+        folders[self.name] = (
+            out if is_current(out) else store.provide(self.name, record["key"], build, is_current)
+        )
+        return folders
+
+    def _record(self, config: Config, folders: Folders) -> dict[str, Any]:
         """The identity of this stage and all before it, and a key for the whole."""
         chain: dict[str, Any] = {}
         for name in self.upstream:
@@ -106,19 +123,19 @@ class Stage:
         chain[self.name] = self.identity(config)
         return {"key": hash_json(chain), "stages": chain}
 
-    def _build(self, config: Config, folders: dict[str, Path], record: dict[str, Any]) -> None:
-        available = {OUTPUTS[name].parameter: folder for name, folder in folders.items()} | vars(
-            config
-        )
-        clear_leftovers(folders[self.name])
-        with replacing_folder(folders[self.name]) as out:
+    def _build(
+        self, config: Config, folders: Folders, record: dict[str, Any], destination: Path
+    ) -> None:
+        available: dict[str, Any] = {
+            OUTPUTS[name].parameter: folder for name, folder in folders.items()
+        }
+        clear_leftovers(destination)
+        # The evaluate script says itself when it works, and when it must be alone.
+        turn = contextlib.nullcontext() if self.name == "evaluate" else machine.working()
+        with turn, replacing_folder(destination) as out:
             write_json(out / RECORD, record)
-            self.work(**{name: (available | {"out": out})[name] for name in self._parameters})
-        if self.name == "evaluate" and config.tracking.enabled:
-            places = folders["evaluate"], folders["quantize"]
-            track(
-                config.tracking.experiment, lambda t: t.add_result(record["key"], config, *places)
-            )
+            available |= vars(config) | {"out": out}
+            self.work(**{name: available[name] for name in self._parameters})
 
 
 def stage(name: str) -> Callable[[Callable[..., None]], Stage]:
@@ -132,4 +149,33 @@ def load_stage(name: str) -> Stage:
 
 def write_settings(config: Config) -> None:
     """What DVC compares to decide which stages to run."""
-    write_json(SETTINGS, {name: load_stage(name).identity(config) for name in OUTPUTS})
+    settings = {name: load_stage(name).identity(config) for name in OUTPUTS}
+    # These change no result, so they are in no key. But a new experiment must get its run.
+    settings["evaluate"]["tracking"] = vars(config.tracking)
+    if _has_another_password(OUTS["export"], config):
+        # Nothing that follows from the password may be written down, so DVC is told this way.
+        (OUTS["export"] / RECORD).unlink(missing_ok=True)
+    config.export.password()
+    write_json(SETTINGS, settings)
+
+
+def _has_another_password(folder: Path, config: Config) -> bool:
+    key = key_path(folder / "model.onnx")
+    if key.is_file() and (password := config.export.password()):
+        try:
+            unwrap_key(key, password)
+        except InputError:
+            return True
+    return False
+
+
+def _conclude(sweep: Sweep) -> None:
+    points = sweep.points()
+    if any(point.figures for point in points):
+        publish_sweep(sweep)
+        print(describe_sweep(sweep), flush=True)
+    if failed := [point.number for point in points if point.error]:
+        raise InputError(
+            f"{len(failed)} of {len(points)} points failed: {listing(failed)}.\n"
+            "Mend them and run the sweep again. The others will not be computed twice."
+        )

@@ -16,6 +16,7 @@ from filelock import FileLock
 from ptqflow.base.errors import brief
 from ptqflow.base.files import hash_json, read_json
 from ptqflow.workflow.config import Config, flatten
+from ptqflow.workflow.store import RECORD
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ class Tracker:
         self.created += 1
         return run
 
-    def add_result(self, key: str, config: Config, report: Path, quantized: Path) -> str:
+    def add_result(self, config: Config, report: Path, quantized: Path) -> str:
         figures, made = (read_json(report / n) for n in ("metrics.json", "evaluation.json"))
         parameters = made["parameters"] | {"recipe": config.recipe}
         settings = (parameters[key] for key in ("target", "quantize.effort", "quantize.method"))
@@ -98,7 +99,7 @@ class Tracker:
         if figures["size_mb"] * 1e6 <= LARGEST_MODEL_BYTES and not config.export.encrypt:
             files.append(quantized / "model.onnx")
         return self.add(
-            key,
+            read_json(report / RECORD)["key"],
             " ".join([Path(parameters["model.path"]).stem, *settings]),
             figures | {"hash": made["hashes"], "version": made["versions"]},
             parameters,

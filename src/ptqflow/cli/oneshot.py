@@ -1,16 +1,13 @@
-"""The `ptqflow` command."""
+"""`ptqflow quantize`: all the steps in one go, with no project."""
 
 import argparse
 import logging
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ptqflow import engine
-from ptqflow.base.console import console
 from ptqflow.base.errors import InputError
 from ptqflow.calibration.collect import calibrate
 from ptqflow.data.splits import choose_entries, store_splits
@@ -18,7 +15,6 @@ from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.report import format_table, measure_accuracy, measure_speed
 from ptqflow.graph.files import check_destination, load_model, locate_model, save_model
 from ptqflow.graph.signature import inputs_of
-from ptqflow.inspection import describe_model
 from ptqflow.normalize.passes import refuse_if_quantized
 from ptqflow.planning.targets import TARGETS
 from ptqflow.workflow.config import Config, build_config, check_key
@@ -34,42 +30,6 @@ SHORTCUTS = {
     "effort": ("quantize.effort", "fast, standard or best"),
 }
 PIPELINE_ONLY = ("export", "tracking")
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(arguments)
-    with console():
-        if args.command == "inspect":
-            print(describe_model(locate_model(args.model), args.target, args.nodes))
-        else:
-            _quantize(args)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("ptqflow", description="Post-training quantization for ONNX.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    inspect = commands.add_parser("inspect", help="show a model, and what would be quantized")
-    quantize = commands.add_parser("quantize", help="quantize and score a model, with no project")
-    for command in (inspect, quantize):
-        command.add_argument(
-            "model", metavar="MODEL", help="an .onnx file, or hf://owner/repo/file"
-        )
-    inspect.add_argument("--target", choices=list(TARGETS), default="x86")
-    inspect.add_argument("--nodes", action="store_true", help="list every node by name")
-    quantize.add_argument("data", metavar="DATA", help="a folder, list file, glob, .npy or .npz")
-    quantize.add_argument("-o", "--output", metavar="OUT", type=Path, required=True)
-    quantize.add_argument("--force", action="store_true", help="overwrite OUT")
-    for flag, (_, text) in SHORTCUTS.items():
-        quantize.add_argument(f"--{flag}", help=text)
-    quantize.add_argument(
-        "-S",
-        "--set",
-        metavar="KEY=VALUE",
-        action="append",
-        default=[],
-        help="any key of params.yaml",
-    )
-    return parser
 
 
 def _config(args: argparse.Namespace) -> Config:
@@ -97,7 +57,7 @@ def _config(args: argparse.Namespace) -> Config:
     return build_config(values)
 
 
-def _quantize(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> None:
     config = _config(args)
     source = locate_model(config.model.path)
     check_destination(args.output, source, args.force)

@@ -1,0 +1,7 @@
+# @package _global_
+# What more time buys.
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      quantize.effort: fast,standard,best

@@ -1,0 +1,5 @@
+"""The `ptqflow` command."""
+
+from ptqflow.cli.commands import main
+
+__all__ = ["main"]

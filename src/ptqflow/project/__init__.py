@@ -1,0 +1,1 @@
+"""Laying the pipeline down in the user's own folder."""

@@ -1,0 +1,103 @@
+"""Copy the pipeline's files into a folder, overwriting nothing."""
+
+import io
+import logging
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.base.files import scratch_beside
+from ptqflow.base.project import pipeline_files
+from ptqflow.data.entries import list_entries
+from ptqflow.data.images import list_files
+from ptqflow.graph.files import HUB_PREFIX, load_model
+from ptqflow.normalize.passes import refuse_if_quantized
+from ptqflow.project.guess import class_names, guess_settings
+from ptqflow.project.repository import ensure_repository
+from ptqflow.workflow.config import build_config
+from ptqflow.workflow.stages import OUTS, SETTINGS
+
+log = logging.getLogger(__name__)
+
+PIPELINE = ("stages", "conf", "dvc.yaml", "params.yaml")
+EXAMPLE = ("data/fashion", "models/fashion.onnx")
+PATHS = ("model.path", "data.calibration", "data.evaluation", "data.classes")
+
+
+def init(place: Path, given: dict[str, str]) -> None:
+    """`given` has the user's model, data and recipe by flat key. If it is empty, the example's."""
+    folder, source = place.expanduser().resolve(), pipeline_files()
+    contents = {
+        file.relative_to(source): file.read_bytes()
+        for path in (source / name for name in (*PIPELINE, *(() if given else EXAMPLE)))
+        for file in (list_files(path) if path.is_dir() else [path])
+    }
+    if given:
+        contents |= _own_files(folder, contents[Path("params.yaml")], given)
+    present = [
+        name for name in contents if (folder / name).exists() or (folder / name).is_symlink()
+    ]
+    others = [
+        n for n in present if not (folder / n).is_file() or (folder / n).read_bytes() != contents[n]
+    ]
+    if not (folder / "stages/configure.py").exists():
+        # DVC would delete these before it runs their stages.
+        others += [out for out in (*OUTS.values(), SETTINGS) if (folder / out).exists()]
+        if others:
+            raise InputError(
+                f"{folder} already has {listing(others, 4)}, and nothing is ever overwritten.\n"
+                f"Give the pipeline a folder of its own: ptqflow init {place / 'quantize'}"
+            )
+    for name in (name for name in contents if name not in present):
+        with scratch_beside(folder / name) as scratch:
+            (scratch / "new").write_bytes(contents[name])
+            (scratch / "new").rename(folder / name)
+    if others:
+        log.warning("Kept your own %s.", listing(others))
+    ensure_repository(folder)
+    log.info("Ready. In %s, run `dvc repro`. Commit before the first `dvc exp run`.", folder)
+
+
+def _own_files(folder: Path, template: bytes, given: dict[str, str]) -> dict[Path, bytes]:
+    if not {"model.path", "data.calibration"} <= given.keys():
+        raise InputError(
+            "A project of your own needs a model and data.\nGive --model and --calibration."
+        )
+    model, files = load_model(given["model.path"]), {}
+    refuse_if_quantized(model)
+    kinds = {list_entries(given[key])[0].kind for key in PATHS[1:3] if key in given}
+    settings: dict[str, Any] = {"data.evaluation": None} | guess_settings(model) | given
+    if "recipe" in given:
+        settings = {k: v for k, v in settings.items() if not k.startswith("preprocess.")}
+    elif "pictures" in kinds:
+        log.warning(
+            "No model states its mean and std. Check that recipe %s in params.yaml is this one's.",
+            settings["recipe"],
+        )
+    settings |= {key: _portable(given[key], folder) for key in PATHS if key in given}
+    if "data.classes" not in given and (names := class_names(model)):
+        files[Path("data/classes.txt")] = "\n".join([*names, ""]).encode()
+        settings["data.classes"] = "data/classes.txt"
+    yaml = YAML()
+    yaml.width = 2**16
+    yaml.representer.add_representer(
+        type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    params = yaml.load(template)
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (params[section] if section else params)[name] = value
+    yaml.dump(params, text := io.BytesIO())
+    build_config(YAML(typ="safe", pure=True).load(text.getvalue()))
+    return files | {Path("params.yaml"): text.getvalue()}
+
+
+def _portable(path: str, folder: Path) -> str:
+    """From the project's folder if it lies inside, so that a clone finds it."""
+    if path.startswith(HUB_PREFIX):
+        return path
+    whole = Path(path).expanduser().absolute()
+    whole = whole.parent.resolve() / whole.name
+    return (whole.relative_to(folder) if whole.is_relative_to(folder) else whole).as_posix()

@@ -1,0 +1,66 @@
+"""How the error grows from layer to layer, and what the worst layers' values look like."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptqflow.calibration.result import Calibration
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.fidelity import Fidelity
+from ptqflow.evaluation.tensors import activation_pairs, result_of
+from ptqflow.graph import edit
+from ptqflow.graph.layer import layers_of
+from ptqflow.planning.plan import Plan
+from ptqflow.runtime.observe import accumulate
+
+MOST_SAMPLES = 8
+WORST_LAYERS = 4
+BARS = 96
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    name: str
+    precision: str
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
+class Distribution:
+    layer: LayerRow
+    # "output", or "input" for a layer that does not round its output.
+    side: str
+    span: tuple[float, float]
+    chosen: tuple[float, float]
+    counts: list[float]
+    clipped_percent: float
+
+
+def measure_layers(calibration: Calibration, plan: Plan, samples: Samples) -> list[LayerRow]:
+    """Each layer's result against the float model's, with the errors of all before it."""
+    names = [layer.name for layer in layers_of(calibration.model.graph)]
+    runs = activation_pairs(calibration.model, plan, set(names), samples.at_most(MOST_SAMPLES))
+    totals = accumulate({n: Fidelity.of(*pair, rows=1) for n, pair in run.items()} for run in runs)
+    return [LayerRow(n, plan.placement[n].precision, totals[n].sqnr_db) for n in names]
+
+
+def worst_distributions(
+    calibration: Calibration, plan: Plan, rows: list[LayerRow]
+) -> list[Distribution]:
+    layers = {layer.name: layer for layer in layers_of(calibration.model.graph)}
+    static = (row for row in rows if row.precision == "integer")
+    found = []
+    for row in sorted(static, key=lambda row: row.sqnr_db)[:WORST_LAYERS]:
+        layer = layers[row.name]
+        side, name = "output", edit.name(result_of(layer.node))
+        if name not in plan.grids:
+            side, name = "input", edit.name(layer.input)
+        seen, grid = calibration.statistics[name], plan.grids[name]
+        low, high = map(float, grid.dequantize(np.array(grid.scheme.limits)))
+        span = min(seen.minimum, low), max(seen.maximum, high)
+        x, count = seen.occupied()
+        outside = count[(x < low - grid.scale / 2) | (x > high + grid.scale / 2)].sum()
+        counts = np.histogram(x, BARS, span, weights=count)[0].tolist()
+        share = 100 * float(outside) / max(seen.size * seen.runs, 1)
+        found.append(Distribution(row, side, span, (low, high), counts, share))
+    return found

@@ -1,0 +1,95 @@
+"""A sweep as a table, and the command that promotes one of its points."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.base.overrides import experiment_command
+from ptqflow.base.tables import aligned, write_csv
+from ptqflow.data.text import read_yaml
+from ptqflow.workflow.config import flatten
+from ptqflow.workflow.params import read_params
+from ptqflow.workflow.ranking import Ranking
+from ptqflow.workflow.sweep import Point, Sweep, differences, point_name
+
+TITLES = {
+    "top1": "Top-1",
+    "map": "mAP",
+    "metric": "Metric",
+    "sqnr_db": "SQNR (dB)",
+    "latency_ms": "Latency (ms)",
+    "speedup": "Speed-up",
+    "size_mb": "Size (MB)",
+}
+
+
+def describe_sweep(sweep: Sweep, chosen: int | None = None) -> str:
+    """`chosen` is the point to promote, by default the most accurate of the front."""
+    points = sweep.points()
+    keys, ranking = differences(points), Ranking([point for point in points if point.figures])
+    front = ranking.front()
+    best = max(front or ranking.points, key=ranking.accuracy)
+    if chosen is not None:
+        numbered = {point.number: point for point in ranking.points}
+        if chosen not in numbered:
+            raise InputError(
+                f"Point {chosen} has no result.\nValid values: {listing(numbered, 50)}."
+            )
+        best = numbered[chosen]
+    columns = list(dict.fromkeys([ranking.metric, "sqnr_db", "latency_ms", "speedup", "size_mb"]))
+    rows = [["", "Point", "Settings", *map(TITLES.__getitem__, columns), ""]]
+    for point in {point.subject: point for point in ranking.points}.values():
+        cells = (_cell(point.figures.get(f"float_{key}")) for key in columns)
+        name = f"float {Path(point.values['model']['path']).name}"
+        rows.append(["", "", name, *cells, _origin(point, ranking)])
+    ordered = sorted(ranking.points, key=lambda p: (p in ranking.local, ranking.accuracy(p)))
+    for point in reversed(ordered):
+        noise = [] if point is best else ranking.within_noise(point, best)
+        cells = (_cell(point.figures[key]) + "~" * (key in noise) for key in columns)
+        start = ["*" * (point in front), str(point.number), point_name(point, keys)]
+        rows.append([*start, *cells, _origin(point, ranking)])
+    lines = [f"Sweep {sweep.folder.name}", aligned(rows), ""]
+    lines.append("* The Pareto front of accuracy, latency and size, among points timed here.")
+    lines.append(
+        f"~ Within the noise of point {best.number}: by a paired 95% interval, or for latency "
+        f"within {ranking.latency_noise:.0%}."
+    )
+    if ranking.metric in ("map", "metric"):
+        lines.append(f"  {TITLES[ranking.metric]} has no interval: let the SQNR settle near ties.")
+    lines += [
+        f"Point {p.number} ({point_name(p, keys)}) failed: {p.error}" for p in points if p.error
+    ]
+    return "\n".join([*lines, "", f"To promote point {best.number}:", f"  {promotion(best)}"])
+
+
+def write_table(sweep: Sweep, path: Path) -> None:
+    points = sweep.points()
+    keys, front = differences(points), Ranking([p for p in points if p.figures]).front()
+    columns = [key for key in (*TITLES, "host") if any(key in point.figures for point in points)]
+    rows: list[list[Any]] = [
+        ["point", *keys, *columns, "pareto", "model_sha256", "error", "promote"]
+    ]
+    for point in points:
+        settings, figures = map(flatten(point.values).get, keys), map(point.figures.get, columns)
+        rest = point in front, point.hashes.get("quantized_model"), point.error, promotion(point)
+        rows.append([point.number, *settings, *figures, *rest])
+    write_csv(path, rows)
+
+
+def promotion(point: Point) -> str:
+    """From params.yaml as it is now, which may have changed since the sweep."""
+    now = flatten(json.loads(json.dumps(read_params(Path()))))
+    written = flatten(read_yaml(Path("params.yaml")) or {})
+    changes = {k: v for k, v in flatten(point.values).items() if v != now.get(k)}
+    return experiment_command({k if k in written else f"++{k}": v for k, v in changes.items()})
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _origin(point: Point, ranking: Ranking) -> str:
+    if point not in ranking.local:
+        return f"timed on {point.figures['host']}"
+    return "not the target's time" if point.figures["latency_is_host_only"] else ""

@@ -1,0 +1,31 @@
+"""A project's params.yaml."""
+
+from pathlib import Path
+from typing import Any
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.options import unknown_key
+from ptqflow.data.text import read_yaml
+from ptqflow.workflow.config import default_values
+
+
+def find_project() -> Path:
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / "stages/configure.py").is_file():
+            return folder
+    raise InputError(f"{here} is in no ptqflow project.\nGo to one, or run `ptqflow init`.")
+
+
+def read_params(root: Path) -> dict[str, Any]:
+    """The file over the defaults, so that one from an older release lacks no key."""
+    path = root / "params.yaml"
+    values, given = default_values(), read_yaml(path) or {}
+    if not isinstance(given, dict):
+        raise InputError(f"{path} holds no keys.\nValid keys: {', '.join(values)}.")
+    for key, value in given.items():
+        if key not in values:
+            raise unknown_key(str(key), list(values))
+        is_section = isinstance(values[key], dict) and isinstance(value, dict | None)
+        values[key] = values[key] | (value or {}) if is_section else value
+    return values

@@ -1,0 +1,73 @@
+"""Results by key, for stages that run by hand or in a sweep."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, ReadWriteLock, Timeout
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.accuracy import float_outputs
+from ptqflow.workflow import machine
+
+STORE = Path(".ptqflow/store")
+RECORD = "stage.json"
+
+
+def provide(
+    kind: str,
+    key: str,
+    build: Callable[[Path], None],
+    is_whole: Callable[[Path], bool] = Path.exists,
+) -> Path:
+    """Whoever asks first builds the folder, and the others wait for it."""
+    folder = STORE / kind / key[:20]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not is_whole(folder):
+            build(folder)
+    return folder
+
+
+def baseline(model: Path, prepared: Path, samples: Samples) -> Samples:
+    """The float model's outputs, which all points of a sweep share."""
+    if "DVC_STAGE" in os.environ:
+        return float_outputs(model, samples)
+
+    def build(folder: Path) -> None:
+        clear_leftovers(folder)
+        with machine.working(), replacing_folder(folder) as out:
+            float_outputs(model, samples, out / "outputs").save_index(out / "outputs")
+
+    key = hash_json([read_json(prepared / RECORD)["key"], samples.fingerprint()])
+    return Samples.open(provide("baseline", key, build) / "outputs")
+
+
+@contextlib.contextmanager
+def in_use() -> Iterator[None]:
+    with contextlib.closing(_lock()) as lock, lock.read_lock():
+        yield
+
+
+def free() -> int:
+    """Empty the store, and return how many bytes that gave."""
+    try:
+        with contextlib.closing(_lock()) as lock, lock.write_lock(blocking=False):
+            size = sum(file.stat().st_size for file in STORE.rglob("*") if file.is_file())
+            # After the rename, no half-deleted result can be taken for a whole one.
+            for folder in [*STORE.parent.glob("deleted-*"), *STORE.parent.glob(STORE.name)]:
+                shutil.rmtree(
+                    folder.rename(STORE.with_name(f"deleted-{os.getpid()}-{folder.name}"))
+                )
+    except Timeout:
+        raise InputError("A stage or a sweep is using the store.\nLet it end first.") from None
+    return size
+
+
+def _lock() -> ReadWriteLock:
+    STORE.parent.mkdir(exist_ok=True)
+    return ReadWriteLock(STORE.with_suffix(".lock"), is_singleton=False)

@@ -1,0 +1,77 @@
+import hashlib
+import os
+
+import numpy as np
+import onnx
+import pytest
+from nets import EXAMPLE, FASHION, metadata, run
+
+import ptqflow
+from ptqflow.data.text import read_yaml
+
+PICTURES = ptqflow.data.list_images(FASHION / "evaluation")[::100]
+FEEDS = list(ptqflow.CalibrationReader(EXAMPLE, PICTURES, "fashion"))
+
+
+def test_the_export_is_an_mlflow_model_that_its_plan_recovers(finished):
+    import mlflow
+
+    export = finished.root / "models/export"
+    (scores,) = mlflow.pyfunc.load_model(str(export)).predict(FEEDS[0]).values()
+    np.testing.assert_array_equal(scores[0], run(export / "model.onnx", FEEDS[:1])[0])
+    recovered = ptqflow.recover(EXAMPLE, finished.root / "build/quantized").mod
+    assert recovered.SerializeToString() == (export / "model.onnx").read_bytes()
+    assert metadata(recovered)["ptqflow.uuid"][14] == "5"
+
+
+def test_horizon_tensorrt_and_raw_pixels(project):
+    export = project.root / "models/export"
+    wanted = run(export / "model.onnx", FEEDS)
+    for key in ("fold_preprocessing", "tensorrt_tables", "horizon"):
+        project.edit("params.yaml", f"{key}: false", f"{key}: true")
+    assert project.repro() == ["export"]
+    pixels = [{"image": ptqflow.data.read_image(path)[None, None, ..., 0]} for path in PICTURES]
+    np.testing.assert_array_equal(run(export / "model.onnx", pixels), wanted)
+    assert project.json("models/export/recipe.json")["std"] == [1]
+    for name, digest in project.json("models/export/manifest.json")["files"].items():
+        assert hashlib.sha256((export / name).read_bytes()).hexdigest() == digest
+    assert (export / "tensorrt/calibration.cache").read_text().startswith("TRT-100001-Entropy")
+
+    horizon = export / "horizon"
+    config = read_yaml(horizon / "config.yaml")
+    inputs = config["input_parameters"]
+    assert (horizon / config["model_parameters"]["onnx_model"]).read_bytes() == EXAMPLE.read_bytes()
+    assert (inputs["input_type_train"], inputs["input_shape"]) == ("gray", "1x1x28x28")
+    mean, scale = float(inputs["mean_value"]), float(inputs["scale_value"])
+    assert (mean, scale) == pytest.approx((255 * 0.286, 1 / (255 * 0.353)), rel=1e-12)
+    dumps = sorted((horizon / config["calibration_parameters"]["cal_data_dir"]).iterdir())
+    sources = {
+        ptqflow.data.read_image(path)[..., 0].astype("<f4").tobytes()
+        for path in ptqflow.data.list_images(FASHION / "calibration")
+    }
+    assert len(dumps) == 40 and {dump.read_bytes() for dump in dumps} <= sources
+
+    (tool := project.root / "bin/hb_mapper").parent.mkdir()
+    tool.write_text('#!/bin/sh\ntest -f "$3" && echo "$@"\n')
+    tool.chmod(0o755)
+    project.environment["PATH"] += f"{os.pathsep}{tool.parent}"
+    assert project.run(horizon / "build.sh") == "makertbin --config config.yaml --model-type onnx\n"
+
+
+def test_an_encrypted_export_keeps_its_password_and_its_weights_to_itself(project):
+    plain = onnx.load(project.root / "models/export/model.onnx")
+    project.edit("params.yaml", "encrypt: false", "encrypt: true")
+    assert "PTQFLOW_PASSWORD" in project.run("dvc", "repro", ok=False)
+    project.edit("params.yaml", "experiment: ptqflow", "experiment: secret")
+    for password, stages in (
+        ("first-secret", ["evaluate", "export"]),
+        ("second-secret", ["export"]),
+    ):
+        project.environment["PTQFLOW_PASSWORD"] = password
+        assert project.repro() == stages
+        assert ptqflow.load_encrypted(project.root / "models/export/model.onnx", password) == plain
+    assert project.repro() == []
+    files = (path for path in project.root.rglob("*") if path.is_file())
+    assert not [path for path in files if b"second-secret" in path.read_bytes()]
+    (logged,) = project.runs(experiment="secret")
+    assert "model.onnx" not in {a.path for a in project.mlflow().list_artifacts(logged.info.run_id)}

@@ -1,0 +1,91 @@
+import shutil
+import subprocess
+import sys
+
+import onnx
+import pytest
+from nets import EXAMPLE, FASHION, ROOT, Net
+from projects import Project
+
+from ptqflow import InputError
+from ptqflow.data.text import read_yaml
+from ptqflow.graph.files import load_model
+from ptqflow.project.guess import guess_settings
+from ptqflow.project.scaffold import init
+from ptqflow.workflow.stages import OUTPUTS
+
+
+def test_the_wheel_makes_a_project_whose_results_a_colleague_can_pull(tmp_path):
+    site = tmp_path / "site"
+    pip = sys.executable, "-m", "pip", "--quiet"
+    subprocess.run(
+        [*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True
+    )
+    subprocess.run(
+        [*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")], check=True
+    )
+    ours, theirs = (Project(tmp_path / name, library=site) for name in ("ours", "theirs"))
+    ours.root.mkdir()
+    assert str(site) in ours.run("python", "-c", "import ptqflow; print(ptqflow.__file__)")
+    ours.run(site / "bin/ptqflow", "init", ".")
+    ours.shrink()
+    assert ours.repro() == list(OUTPUTS)
+    assert ours.json("models/report/metrics.json")["sqnr_db"] > 35
+    ours.run("dvc", "remote", "add", "-d", "shelf", tmp_path / "shelf")
+    ours.run("dvc", "push")
+    ours.commit()
+    assert "mlflow.db" not in ours.run("git", "ls-files")
+
+    ours.run("git", "clone", "-q", ".", theirs.root)
+    theirs.run("dvc", "pull")
+    assert theirs.repro() == [] and theirs.files("models/export") == ours.files("models/export")
+    assert [theirs.run("ptqflow", "sync")[:8] for _ in range(2)] == ["Logged 1", "Logged 0"]
+
+
+def test_in_an_existing_repository_nothing_is_overwritten(tmp_path):
+    top = Project(tmp_path / "top", library=ROOT / "src")
+    top.root.mkdir()
+    top.run("git", "init", "-q")
+    top.run("dvc", "init", "-q")
+    (top.root / "params.yaml").write_text("rate: 0.1\n")
+    with pytest.raises(InputError, match=r"already has params\.yaml"):
+        init(top.root, {})
+    assert not (top.root / "stages").exists()
+
+    inner = Project(top.root / "quantize", library=ROOT / "src")
+    shutil.copytree(FASHION / "calibration", inner.root / "pictures")
+    (inner.root / ".gitignore").write_text("notes")
+    given = {"model.path": str(EXAMPLE), "data.calibration": str(inner.root / "pictures")}
+    init(inner.root, given | {"recipe": "fashion"})
+    params = read_yaml(inner.root / "params.yaml")
+    assert (params["data"]["calibration"], params["data"]["evaluation"]) == ("pictures", None)
+    assert (inner.root / ".gitignore").read_text().startswith("notes\n/.ptqflow")
+    inner.edit("params.yaml", "effort: standard", "effort: fast")
+    init(inner.root, given)
+    assert read_yaml(inner.root / "params.yaml")["quantize"]["effort"] == "fast"
+    assert (top.root / "params.yaml").read_text() == "rate: 0.1\n"
+
+    top.commit()
+    inner.run(
+        "dvc", "exp", "run", "--temp", "-S", "quantize.method=minmax", "-S", "export.max_drop=9"
+    )
+    (logged,) = inner.runs()
+    assert logged.data.params["quantize.method"] == "minmax" and not (inner.root / ".dvc").exists()
+
+
+@pytest.mark.parametrize(
+    ("shape", "output", "wanted"),
+    [
+        ((3, 64, 64), (1, 1000), {"recipe": "imagenet"}),
+        ((64, 64, 3), (1, 1001), {"data.label_offset": 1}),
+        ((1, 28, 28), (1, 10), {"preprocess.color": "grey"}),
+        ((3, 64, 64), (1, 84, 85), {"recipe": "yolox"}),
+        ((3, 64, 64), (1, 252, 85), {"recipe": "yolov5"}),
+        ((3, 64, 64), (1, 24, 84), {"recipe": "yolov8"}),
+    ],
+)
+def test_settings_follow_from_the_models_shapes(shape, output, wanted):
+    net = Net(shape)
+    model = net.model(result := net.op("Identity", net.x))
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, output))
+    assert wanted.items() <= guess_settings(load_model(model)).items()

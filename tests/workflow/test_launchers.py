@@ -1,0 +1,30 @@
+"""The launchers and sweepers that are extras."""
+
+import pytest
+from projects import EVALUATE, POINTS
+
+from ptqflow.data.text import read_yaml
+
+pytestmark = pytest.mark.full
+
+# Ray asks cloud metadata addresses as it starts, so it gets a network of loopback alone. Its
+# processes end with their namespace.
+ISOLATED = "unshare --map-root-user --net --pid --fork --kill-child --mount-proc".split()
+LOOPBACK = "sh", "-c", 'ip link set lo up && "$@"', "sh"
+
+
+def test_ray_gives_the_same_models(swept, cold):
+    cold.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    ray = "hydra/launcher=ray", "+hydra.launcher.ray.init.include_dashboard=false"
+    cold.run(*ISOLATED, *LOOPBACK, *EVALUATE, "-m", *POINTS, *ray, timeout=600)
+    assert cold.models() == swept.models() and cold.stored() == swept.stored()
+    assert len(cold.runs()) == 6
+
+
+def test_optuna_maximizes_the_score_on_the_tuning_data(project):
+    settings = "data.tuning=data/fashion/calibration/3-dress", "tracking.enabled=false"
+    project.run(*EVALUATE, "sweep=optuna", "hydra.sweeper.n_trials=3", *settings)
+    figures = [point["figures"] for point in project.points()]
+    best = read_yaml(project.sweep() / "optimization_results.yaml")["best_value"]
+    assert len(figures) == 3 and best == max(entry["tuning_score"] for entry in figures)
+    assert all(entry["tuning_score"] != entry["sqnr_db"] for entry in figures)

@@ -1,0 +1,93 @@
+import csv
+import re
+
+import onnx
+import pytest
+from projects import EVALUATE, POINTS, serving
+
+HOSTILE = '=HYPERLINK("<img src=x onerror=alert(1)>")'
+
+
+@pytest.fixture(scope="module")
+def report(finished, tmp_path_factory):
+    """Of a poor model, with markup in the names of its nodes, classes and files."""
+    project = finished.copy_to(tmp_path_factory.mktemp("report") / "copy")
+    model = onnx.load(project.root / "models/fashion.onnx")
+    next(node for node in model.graph.node if node.op_type == "Conv").name = HOSTILE
+    onnx.save(model, project.root / "models/fashion.onnx")
+    for folder in (project.root / "data/fashion/evaluation").iterdir():
+        folder.rename(folder.with_name(f"{folder.name}<script>"))
+    poor = "effort=fast", "method=percentile", "percentile=90", "exclude=['=HYP*']"
+    output = project.run(
+        *EVALUATE, *(f"quantize.{setting}" for setting in poor), "tracking.enabled=false"
+    )
+    return project.root / re.search(r"evaluate is in (.*)\.", output)[1]
+
+
+def test_names_stay_text_and_the_page_needs_no_other_file(report):
+    page = (report / "report.html").read_text()
+    assert "<script" not in page and "<img src=x" not in page and "&lt;script&gt;" in page
+    assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
+    rows = list(csv.DictReader((report / "layers.csv").open()))
+    assert len(rows) == 18 and (rows[0]["name"], rows[0]["precision"]) == (f"'{HOSTILE}", "float")
+    assert float(rows[0]["sqnr_db"]) == 60 > 25 > float(rows[-1]["sqnr_db"])
+
+
+def test_dvc_plots_has_the_layer_curve(finished):
+    assert '"sqnr_db"' in finished.run(
+        "dvc", "plots", "show", "--json", "-o", finished.root.parent / "plots"
+    )
+
+
+@pytest.fixture
+def page():
+    import shutil
+
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    assert program, "These tests need Chromium on the PATH."
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        yield page
+
+
+@pytest.mark.full
+def test_the_report_in_a_browser(report, page):
+    page.on("dialog", lambda dialog: pytest.fail("A name ran as a script."))
+    page.goto((report / "report.html").as_uri())
+    assert re.match(r"The INT8 model loses [\d.]+ points of top-1", page.inner_text("#verdict"))
+    assert (
+        page.locator("#verdict").bounding_box()["y"] < page.locator("#figures").bounding_box()["y"]
+    )
+    assert (
+        page.locator("#curve circle").count() == 18 and page.locator("#histograms svg").count() == 4
+    )
+    assert HOSTILE in page.text_content("#floats") and "in quantize.exclude" in page.inner_text(
+        "#floats"
+    )
+    assert set(
+        page.eval_on_selector_all("#changes img", "all => all.map(i => i.naturalWidth)")
+    ) == {28}
+    assert "dvc exp run -S quantize.method=mse" in page.inner_text("#next")
+    page.set_viewport_size({"width": 420, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+@pytest.mark.full
+def test_a_sweep_compares_in_mlflows_own_pages(swept, page, tmp_path):
+    project = swept.copy_to(tmp_path / "copy")
+    with serving(project, project.root) as address:
+        link = re.search(r"/#/compare-runs\S+", project.run(*EVALUATE, "-m", *POINTS))[0]
+        page.goto(address + link)
+        page.get_by_text("Comparing 5 Runs").wait_for(timeout=90_000)
+        for name in (
+            "float fashion",
+            "method=minmax per_channel=false",
+            "quantize.per_channel",
+            "sqnr_db",
+        ):
+            page.get_by_text(name, exact=True).first.wait_for(state="attached")
+        assert page.get_by_text("Parallel Coordinates Plot").is_visible()

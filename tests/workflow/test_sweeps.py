@@ -1,0 +1,167 @@
+import csv
+import json
+import re
+import shlex
+import signal
+import subprocess
+import time
+
+import pytest
+from projects import EVALUATE, POINTS, serving
+
+from ptqflow.runtime import host
+
+
+def test_a_cold_sweep_shares_its_work_and_leaves_dvc_alone(swept):
+    assert swept.run("git", "status", "--porcelain") == ""
+    assert not (swept.root / "build").exists() and not (swept.root / "models/report").exists()
+    assert swept.stored() == {
+        "preprocess": 1,
+        "calibrate": 1,
+        "baseline": 2,
+        "quantize": 4,
+        "evaluate": 4,
+    }
+    assert len(set(swept.models())) == 4
+
+
+def test_a_repeated_sweep_computes_and_logs_nothing(swept):
+    def state():
+        files = (swept.root / ".ptqflow/store").rglob("*.json")
+        return {file: file.stat().st_mtime_ns for file in files}, {
+            r.info.run_id for r in swept.runs()
+        }
+
+    before = state()
+    swept.run(*EVALUATE, "-m", *POINTS)
+    assert state() == before
+
+
+def test_mlflow_has_a_parent_with_the_points_and_the_float_model(swept):
+    runs = {run.info.run_name: run for run in swept.runs()}
+    parent = runs.pop("sweep of method, per_channel").info.run_id
+    assert {run.data.tags["mlflow.parentRunId"] for run in runs.values()} == {parent}
+    baseline, point = runs.pop("float fashion"), runs["method=minmax per_channel=false"]
+    assert len(runs) == 4 and baseline.data.metrics["top1"] == point.data.metrics["float_top1"]
+    assert (baseline.data.params["quantize.method"], point.data.params["quantize.method"]) == (
+        "float",
+        "minmax",
+    )
+    assert point.data.tags["host"] == host.name()
+
+
+def test_the_promoted_point_is_the_measured_one_even_after_an_edit(swept, tmp_path):
+    project = swept.copy_to(tmp_path / "copy")
+    project.edit("params.yaml", "target: x86", "target: arm64")
+    output = project.run("ptqflow", "compare", "--point", "1")
+    assert re.search(r"^\*", output, re.MULTILINE) and "Within the noise of point 1" in output
+    project.run(*shlex.split(re.search(r"  (dvc exp run.*)", output)[1]))
+    assert project.json("models/export/manifest.json")["files"]["model.onnx"] == swept.models()[1]
+    assert len(project.runs()) == 6
+    folder = project.sweep()
+    assert (folder / "pareto.png").read_bytes().startswith(b"\x89PNG")
+    rows = list(csv.DictReader((folder / "points.csv").open()))
+    assert [row["model_sha256"] for row in rows] == swept.models()
+
+    assert re.match(r"Freed [1-9]", project.run("ptqflow", "gc")) and project.stored() == {}
+    assert "method=mse per_channel=true" in project.run("ptqflow", "compare")
+
+
+def test_joblib_gives_the_same_models_whatever_the_threads(swept, cold):
+    cold.environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    cold.run(
+        *EVALUATE,
+        "-m",
+        *POINTS,
+        "hydra/launcher=joblib",
+        "hydra.launcher.n_jobs=2",
+        "tracking.enabled=false",
+    )
+    assert cold.models() == swept.models() and cold.stored() == swept.stored()
+
+
+def test_a_killed_sweep_resumes_and_a_failing_point_stops_no_other(project):
+    command = (
+        *EVALUATE,
+        "-m",
+        "quantize.method=mse,minmax,nonsense,average",
+        "tracking.enabled=false",
+    )
+    sweep = subprocess.Popen(
+        command, cwd=project.root, env=project.environment, stderr=subprocess.DEVNULL
+    )
+    while sweep.poll() is None and not list(
+        project.root.glob(".ptqflow/store/evaluate/.*.partial")
+    ):
+        time.sleep(0.01)
+    sweep.send_signal(signal.SIGSTOP)
+    assert "is using the store" in project.run("ptqflow", "gc", ok=False)
+    sweep.kill()
+    sweep.wait()
+    (model,) = project.root.glob(".ptqflow/store/quantize/*/model.onnx")
+    written = model.stat().st_mtime_ns
+    output = project.run(*command, ok=False)
+    assert "1 of 4 points failed: 2" in output and "quantize.method cannot be 'nonsense'" in output
+    # The first point is DVC's own result.
+    assert project.stored() == {"baseline": 2, "quantize": 2, "evaluate": 2}
+    assert model.stat().st_mtime_ns == written and len(project.models()) == 3
+    assert not list(project.root.glob(".ptqflow/store/*/.*.partial"))
+
+
+def test_eight_writers_at_once_log_each_result_once(tmp_path, project):
+    code = """import sys
+from ptqflow.workflow.tracking import log_figures
+for number in (int(sys.argv[1]), -1):
+    log_figures("ptqflow", {"top1": number}, {"target": "x86", "variant": "INT8"})"""
+    options = {
+        "cwd": project.root,
+        "env": project.environment,
+        "stderr": subprocess.PIPE,
+        "text": True,
+    }
+    writers = [subprocess.Popen(["python", "-c", code, str(n)], **options) for n in range(8)]
+    assert "did not take" not in "".join(writer.communicate()[1] for writer in writers)
+    assert sorted(run.data.metrics["top1"] for run in project.runs()) == list(range(-1, 8))
+
+
+def test_a_real_server_takes_a_sweep_and_a_registered_export(swept, tmp_path, monkeypatch):
+    import mlflow
+    import numpy as np
+
+    project = swept.copy_to(tmp_path / "copy")
+    with serving(project, tmp_path / "server") as address:
+        project.environment["MLFLOW_TRACKING_URI"] = address
+        assert "Logged 6 new run(s)." in project.run("ptqflow", "sync")
+        assert "models:/shop/1" in project.run("python", "stages/export.py", "export.register=shop")
+        assert len(project.runs(address)) == 6
+        monkeypatch.setattr("mlflow.tracking._tracking_service.utils._tracking_uri", address)
+        loaded = mlflow.pyfunc.load_model("models:/shop/1")
+    (scores,) = loaded.predict({"image": np.zeros((3, 1, 28, 28), np.float32)}).values()
+    assert scores.shape == (3, 10)
+
+
+@pytest.mark.parametrize("name", ["methods", "effort", "modes", "targets"])
+def test_each_ready_sweep_names_valid_settings(name):
+    from nets import ROOT
+
+    from ptqflow.data.text import read_yaml
+    from ptqflow.workflow.config import build_config
+
+    swept = read_yaml(ROOT / f"conf/sweep/{name}.yaml")["hydra"]["sweeper"]["params"]
+    for key, choices in swept.items():
+        for choice in choices.split(","):
+            value = json.loads(choice) if choice in ("true", "false") else choice
+            section, _, last = key.rpartition(".")
+            config = build_config(
+                {"model": {"path": "m"}} | ({section: {last: value}} if section else {last: value})
+            )
+            assert getattr(getattr(config, section, config), last) == value
+
+
+def test_a_ready_sweep_runs_by_its_name(project):
+    output = project.run(
+        *EVALUATE, "sweep=targets", "quantize.effort=fast", "tracking.enabled=false"
+    )
+    assert len(set(project.models())) == 4 and re.search(
+        r"target=npu .* not the target's time", output
+    )
