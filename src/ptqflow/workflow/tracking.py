@@ -78,7 +78,7 @@ class Tracker:
             return found
         flat, now = flatten(dict(figures)), int(time.time() * 1000)
         numbers = {k: v for k, v in flat.items() if type(v) in (int, float)}
-        tags = {_clean(k): v for k, v in flat.items() if k not in numbers} | {KEY_TAG: key}
+        tags = {_clean(k): _text(v) for k, v in flat.items() if k not in numbers} | {KEY_TAG: key}
         run: str = self.client.create_run(self.experiment, tags=tags, run_name=name).info.run_id
         self.client.log_batch(
             run,
@@ -135,7 +135,7 @@ def track(experiment: str, work: Callable[[Tracker], object]) -> Tracker | None:
             work(tracker)
     except Exception as error:
         log.warning(
-            "MLflow did not take this run, whose result is whole: %s `ptqflow sync` tries again.",
+            "MLflow did not take this run, whose result is whole (%s). `ptqflow sync` tries again.",
             brief(error),
         )
         return None
