@@ -14,7 +14,7 @@ run: .venv/installed
 	"$(BIN)/dvc" repro
 
 test: .venv/installed
-	"$(BIN)/pytest" --numprocesses 2
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile
 
 # Needs chromium, unshare and ip on the PATH.
 test-full: .venv/installed-full

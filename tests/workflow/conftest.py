@@ -35,9 +35,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def project(finished, tmp_path):
-    copy = finished.copy_to(tmp_path / "copy")
-    (copy.root / "mlflow.db").unlink()
-    return copy
+    return finished.copy_to(tmp_path / "copy")
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,7 @@ def test_an_edit_an_experiment_and_an_override_mean_the_same(project):
     shutil.rmtree(project.root / ".dvc/cache/runs")
     project.run("dvc", "exp", "run", "-S", "quantize.method=minmax")
     assert project.files("models/export") == by_hand
-    assert len(project.runs()) == 1
+    assert len(project.runs()) == 2
 
 
 def test_computing_everything_again_gives_the_same_bytes(project):

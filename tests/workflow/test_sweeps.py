@@ -108,20 +108,20 @@ def test_a_killed_sweep_resumes_and_a_failing_point_stops_no_other(project):
     assert not list(project.root.glob(".ptqflow/store/*/.*.partial"))
 
 
-def test_eight_writers_at_once_log_each_result_once(tmp_path, project):
+def test_eight_writers_at_once_log_each_result_once(cold):
     code = """import sys
 from ptqflow.workflow.tracking import log_figures
 for number in (int(sys.argv[1]), -1):
     log_figures("ptqflow", {"top1": number}, {"target": "x86", "variant": "INT8"})"""
     options = {
-        "cwd": project.root,
-        "env": project.environment,
+        "cwd": cold.root,
+        "env": cold.environment,
         "stderr": subprocess.PIPE,
         "text": True,
     }
     writers = [subprocess.Popen(["python", "-c", code, str(n)], **options) for n in range(8)]
     assert "did not take" not in "".join(writer.communicate()[1] for writer in writers)
-    assert sorted(run.data.metrics["top1"] for run in project.runs()) == list(range(-1, 8))
+    assert sorted(run.data.metrics["top1"] for run in cold.runs()) == list(range(-1, 8))
 
 
 def test_a_real_server_takes_a_sweep_and_a_registered_export(swept, tmp_path, monkeypatch):

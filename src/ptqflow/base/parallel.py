@@ -4,6 +4,7 @@ Work is cut into the same pieces on every machine, each piece runs on one thread
 are taken in order. Libraries that would split sums their own way are held to one thread.
 """
 
+import importlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,8 @@ def cores() -> int:
 
 
 def single_threaded_blas() -> AbstractContextManager[object]:
+    # SciPy loads its own BLAS when it is first used, and only a loaded one can be limited.
+    importlib.import_module("scipy.linalg")
     limits: AbstractContextManager[object] = threadpool_limits(1, "blas")
     return limits
 

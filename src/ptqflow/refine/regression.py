@@ -6,7 +6,7 @@ direction of the solution is kept in the share that is signal, as a Wiener filte
 """
 
 import numpy as np
-import scipy.ndimage
+import scipy
 
 from ptqflow.base import parallel
 from ptqflow.refine.rounding import Hessian

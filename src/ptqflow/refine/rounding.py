@@ -9,7 +9,7 @@ minimizes the output error (W - Q)^T H (W - Q) greedily. Arrays are stacks, one 
 """
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from ptqflow.base import parallel
 from ptqflow.numerics.grid import Grid
