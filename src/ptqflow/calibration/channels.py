@@ -58,13 +58,16 @@ class ChannelGroup:
 def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
     """Every layer input that can be rescaled. Where nothing absorbs it, a MatMul's takes a Mul."""
     groups, seen = [], set()
+    # A residual stream that was ruled out is not walked again for each of its readers.
+    ruled_out: set[tuple[ir.Value, int]] = set()
     for node in graph:
         layer = Layer.of(node)
         if layer is None or not _can_rescale(layer) or node in seen:
             continue
         channels = layer.shape[1] * layer.groups if layer.is_conv else layer.fan_in
         group = ChannelGroup([], layer.channel_axis, channels, [layer.input])
-        if not _grow(group, graph):
+        if (layer.input, group.axis) in ruled_out or not _grow(group, graph):
+            ruled_out.update((value, group.axis) for value in group.tensors)
             if layer.is_conv:
                 continue
             sharing = [n for n in layer.input.consumers() if _reads(n, layer.input, -1, graph)]
@@ -87,6 +90,7 @@ def _reads(node: ir.Node, value: ir.Value, axis: int, graph: ir.Graph) -> bool:
 
 def _grow(group: ChannelGroup, graph: ir.Graph) -> bool:
     """Add everything that the first tensor is tied to, and say whether all of it is exact."""
+    known = set(group.tensors)
     for value in group.tensors:
         linked = _link_maker(group, value)
         if linked is None or value.is_graph_output():
@@ -98,7 +102,8 @@ def _grow(group: ChannelGroup, graph: ir.Graph) -> bool:
                 linked.append(reader.outputs[0])
             elif edit.kind(reader) not in roles.MEASURING:
                 return False
-        group.tensors += [other for other in dict.fromkeys(linked) if other not in group.tensors]
+        group.tensors += [other for other in dict.fromkeys(linked) if other not in known]
+        known.update(linked)
     return True
 
 
