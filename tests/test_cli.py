@@ -14,7 +14,7 @@ def test_inspect_says_what_would_be_quantized_and_why_not_the_rest(tmp_path, cap
     for part in (
         '"x" (Nx3x12x12 float32)',
         "opset 17",
-        "static INT8: 2 Conv",
+        "static integer: 2 Conv",
         "float: 1 Softmax (no integer kernel",
     ):
         assert part in text

@@ -42,10 +42,15 @@ def quantize(
     values: ArrayLike,
     scale: ArrayLike,
     zero_point: ArrayLike,
-    dtype: str = "uint8",
+    dtype: str | None = None,
     axis: int | None = None,
 ) -> np.ndarray:
-    """With `axis`, scale and zero point have one number for each channel along it."""
+    """With `axis`, scale and zero point have one number for each channel along it.
+
+    The type is by default the zero point's, or uint8 if that is a plain number.
+    """
+    own = np.asarray(zero_point).dtype.name
+    dtype = dtype or (own if own in typing.get_args(ActivationType) else "uint8")
     return _grid(_scheme(dtype), scale, zero_point, np.shape(values), axis).quantize(values)
 
 
@@ -61,6 +66,7 @@ def quantize_tensor(
 ) -> QuantizedTensor:
     """Quantize over the values' own range, or with `axis` over each channel's."""
     array = np.asarray(values, np.float32)
+    _check_axis(array.shape, axis)
     rows = array.reshape(-1) if axis is None else np.moveaxis(array, axis, 0)
     others = None if axis is None else tuple(range(1, array.ndim))
     low, high = rows.min(others, initial=0), rows.max(others, initial=0)
@@ -90,6 +96,11 @@ def _scheme(dtype: str, symmetric: bool = False) -> Scheme:
     return Scheme(typing.cast(IntegerType, dtype), symmetric)
 
 
+def _check_axis(shape: tuple[int, ...], axis: int | None) -> None:
+    if axis is not None and not -len(shape) <= axis < len(shape):
+        raise InputError(f"Values of shape {shape} have no axis {axis}.\nGive one that they have.")
+
+
 def _grid(
     scheme: Scheme,
     scale: ArrayLike,
@@ -97,6 +108,7 @@ def _grid(
     shape: tuple[int, ...],
     axis: int | None,
 ) -> Grid:
+    _check_axis(shape, axis)
     terms = [np.asarray(term, np.float32) for term in (scale, zero_point)]
     wanted = 1 if axis is None else shape[axis]
     if any(term.size not in (1, wanted) for term in terms) or not (terms[0] > 0).all():

@@ -63,7 +63,11 @@ def follow(changed: ir.Model, former: Quantized) -> Quantized:
     for layer in layers_of(model.graph):
         if layer.name in plan.layers:
             layers[layer.name] = _followed(layer, before[layer.name], plan)
-    return finish(model, dataclasses.replace(plan, layers=layers), {})
+    grids = dict(plan.grids)
+    for name in grids.keys() & model.graph.initializers.keys():
+        constant = np.asarray(edit.constant(model.graph.initializers[name]))
+        grids[name] = grids[name].scheme.fit(constant.min(initial=0), constant.max(initial=0))
+    return finish(model, dataclasses.replace(plan, grids=grids, layers=layers), {})
 
 
 def _rescaled(original: ir.Model, plan: Plan) -> ir.Model:

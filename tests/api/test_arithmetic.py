@@ -20,6 +20,7 @@ def test_it_agrees_with_onnx(dtype, symmetric, axis):
     along = {} if axis is None else {"axis": axis % 3}
     assert codes.dtype == dtype and grid[0].shape == (() if axis is None else (values.shape[axis],))
     np.testing.assert_array_equal(codes, by_onnx("QuantizeLinear", values, *grid, **along))
+    np.testing.assert_array_equal(arithmetic.quantize(values, *grid, axis=axis), codes)
     restored = arithmetic.dequantize(codes, *grid, axis)
     np.testing.assert_array_equal(restored, by_onnx("DequantizeLinear", codes, *grid, **along))
     assert np.abs(restored - values).max() <= 0.51 * grid[0].max()
@@ -42,6 +43,7 @@ def test_known_values():
         lambda: arithmetic.scale_and_zero_point(1, 0),
         lambda: arithmetic.quantize_tensor([np.nan]),
         lambda: arithmetic.quantize([1], 0, 0),
+        lambda: arithmetic.quantize([1], 1, 0, axis=1),
         lambda: arithmetic.quantize([1, 2], [1, 2], 0),
         lambda: arithmetic.quantize([1], 1, 0, "float8"),
     ],

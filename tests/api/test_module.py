@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 from nets import EXAMPLE, FASHION, ROOT, Net, operators, precisions, residual_net, sqnr
@@ -95,3 +96,11 @@ def test_class_folders_label_a_budget_and_absent_operators_may_be_listed():
     assert (
         module.summary["tuning"]["drop"] <= 5 and list(precisions(module).values())[-1] == "float"
     )
+
+
+def test_more_calibration_data_is_read_like_the_first():
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 1, 28, 28), np.uint8)
+    module = ptqflow.ONNXModule(EXAMPLE)
+    module.calibrate(pixels[:4], recipe="fashion", normalized=False)
+    module.calibrate(np.float32(pixels[4:]), reset=False)
+    assert module._calibration.statistics["image"].maximum == pytest.approx((1 - 0.286) / 0.353)

@@ -127,3 +127,37 @@ def test_evaluate_with_labels_a_limit_own_metrics_and_mlflow(tmp_path, monkeypat
     assert logged.data.metrics["hits"] == own["hits"]
     endless = itertools.repeat((np.zeros((4, 1, 28, 28), np.float32), np.arange(4)))
     assert module.evaluate(endless, limit=10, latency_runs=1)["samples"] == 10
+
+
+def test_after_setting_tensors_quantize_measures_again():
+    module = ptqflow.quantize(MODEL, FEEDS, **UNSCALED)
+    module.set_tensors({"c1": initializers(MODEL)["c1"] * 4})
+    former = module._quantized.plan.grids["Relu1_0"].scale
+    module.quantize("uint8", calib_method="mse")
+    assert 3 < module._quantized.plan.grids["Relu1_0"].scale / former < 5
+
+
+def test_a_set_constant_gets_a_new_grid():
+    net = Net((8,))
+    model = net.model(
+        net.op("Mul", net.op("Tanh", net.linear(net.x, 8, 8)), small := net.normal(8, spread=0.01))
+    )
+    module = ptqflow.quantize(model, net.feeds(), target="npu")
+    module.set_tensors({small: np.full(8, 0.2, np.float32)})
+    assert module._quantized.plan.grids[small].snap(0.2) == pytest.approx(0.2)
+
+
+def test_a_plan_is_refused_for_a_model_with_other_attributes(tmp_path):
+    def made(alpha):
+        net = Net()
+        return net.model(net.op("LeakyRelu", net.conv(net.x, 3, 4), alpha=alpha))
+
+    ptqflow.quantize(made(0.1), FEEDS).save_plan(tmp_path)
+    with pytest.raises(ptqflow.InputError, match="another model"):
+        ptqflow.recover(made(0.9), tmp_path)
+
+
+def test_half_precision_weights_are_shown_rounded():
+    module = ptqflow.quantize(MODEL, None, mode="float", float_dtype="float16")
+    pair = module.inspect_tensors(kind="weights")["weights"]["c1"]
+    np.testing.assert_array_equal(pair["quantized"], pair["float"].astype(np.float16))

@@ -222,6 +222,10 @@ def test_each_operator_takes_its_own_settings():
         ),
         ({"target": "tensorrt", "activation_dtype": "uint8"}, "Valid values: auto, int8"),
         ({"target": "npu", "mode": "dynamic"}, "cannot take quantize.mode=dynamic"),
+        (
+            {"format": "qoperator", "operators": [{"match": "Add", "activation_dtype": "int8"}]},
+            "whole model",
+        ),
         ({"power_of_two": True}, "Target x86 cannot"),
         ({"operators": [{"mode": "float"}]}, "no `match`"),
         ({"operators": [{"match": "Conv", "metod": "mse"}]}, "Did you mean method"),
@@ -231,3 +235,15 @@ def test_each_operator_takes_its_own_settings():
 def test_settings_that_cannot_work_are_refused_with_the_reason(options, message):
     with pytest.raises(ptqflow.InputError, match=message):
         ptqflow.quantize(MODEL, FEEDS, **options)
+
+
+@pytest.mark.parametrize("kind", ["MatMul", "Gemm"])
+@pytest.mark.parametrize("options", [{"mode": "weights"}, {"activation_dtype": "int16"}], ids=str)
+def test_the_runtime_does_not_round_inputs_to_eight_bits_unasked(kind, options):
+    net, gains = Net((64,)), np.float32([200] * 2 + [1] * 62)
+    weight = net.const(net.rng.normal(size=(64, 32)) * (gains == 1)[:, None])
+    model = net.model(net.op(kind, net.x, weight))
+    feeds = [{"x": feed["x"] * gains} for feed in net.feeds()]
+    assert (
+        sqnr(model, checked(model, feeds, smooth="none", effort="fast", **options).mod, feeds) > 40
+    )

@@ -53,15 +53,18 @@ def test_in_an_existing_repository_nothing_is_overwritten(tmp_path):
     assert not (top.root / "stages").exists()
 
     inner = Project(top.root / "quantize", library=ROOT / "src")
-    shutil.copytree(FASHION / "calibration", inner.root / "pictures")
+    shutil.copytree(FASHION / "calibration", top.root / "pictures")
+    inner.root.mkdir()
+    recipe = shutil.copy(ROOT / "conf/recipe/fashion.yaml", tmp_path / "mine.yaml")
     (inner.root / ".gitignore").write_text("notes")
-    given = {"model.path": str(EXAMPLE), "data.calibration": str(inner.root / "pictures")}
-    init(inner.root, given | {"recipe": "fashion"})
+    given = {"model.path": str(EXAMPLE), "data.calibration": str(top.root / "pictures")}
+    init(inner.root, given | {"recipe": str(recipe)})
     params = read_yaml(inner.root / "params.yaml")
-    assert (params["data"]["calibration"], params["data"]["evaluation"]) == ("pictures", None)
+    assert (params["data"]["calibration"], params["data"]["evaluation"]) == ("../pictures", None)
     assert (inner.root / ".gitignore").read_text().startswith("notes\n/.ptqflow")
     inner.edit("params.yaml", "effort: standard", "effort: fast")
-    init(inner.root, given)
+    with pytest.raises(InputError, match=r"Set model\.path"):
+        init(inner.root, given)
     assert read_yaml(inner.root / "params.yaml")["quantize"]["effort"] == "fast"
     assert (top.root / "params.yaml").read_text() == "rate: 0.1\n"
 

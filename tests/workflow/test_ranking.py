@@ -15,6 +15,7 @@ from ptqflow.workflow.sweep import Point
 def point(number, hits, latency, size=10.0, where=None, error=1.0):
     figures = {"top1": hits / 2, "sqnr_db": 30, "latency_ms": latency, "size_mb": size}
     figures |= {"host": where or host.name(), "threads": 1, "float_latency_ms": 20}
+    figures["latency_is_host_only"] = number == 5
     samples = {"hits": ("1" * hits).ljust(200, "0"), "errors": [error, 2 * error] * 100}
     hashes = {"float_model": "m", "evaluation": "e"}
     return Point(number, {}, [], hashes=hashes, figures=figures, samples=samples)
@@ -27,6 +28,7 @@ def test_the_front_weighs_three_figures_and_leaves_out_other_machines():
         point(2, 170, 11, size=9.99),
         point(3, 150, 12, size=5),
         point(4, 199, 1, where="elsewhere"),
+        point(5, 199, 1),
     ]
     assert [p.number for p in Ranking(points).front()] == [0, 1, 3]
 

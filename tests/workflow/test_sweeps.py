@@ -158,6 +158,14 @@ def test_each_ready_sweep_names_valid_settings(name):
             assert getattr(getattr(config, section, config), last) == value
 
 
+def test_a_result_from_another_machine_is_timed_again(project):
+    project.edit("models/report/metrics.json", f'"host": "{host.name()}"', '"host": "elsewhere"')
+    project.run(*EVALUATE, "-m", "quantize.method=mse", "tracking.enabled=false")
+    assert (
+        project.points()[0]["figures"]["host"] == host.name() and not project.stored()["quantize"]
+    )
+
+
 def test_a_ready_sweep_runs_by_its_name(project):
     output = project.run(
         *EVALUATE, "sweep=targets", "quantize.effort=fast", "tracking.enabled=false"

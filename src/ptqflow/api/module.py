@@ -43,14 +43,15 @@ class ONNXModule(ModelView):
         self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
         # None of these is ever changed, only replaced, so copies can share them.
         self._original = files.load_model(self._path or model)
-        self._reading, self._options = ReadOptions(), QuantizeOptions()
+        self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
+        self._options = QuantizeOptions()
         self._samples: Samples | None = None
         self._calibration: Calibration | None = None
         self._quantized: engine.Quantized | None = None
 
     @property
     def is_calibrated(self) -> bool:
-        return self._calibration is not None
+        return self._samples is not None
 
     @property
     def is_quantized(self) -> bool:
@@ -75,10 +76,11 @@ class ONNXModule(ModelView):
     ) -> None:
         """Measure the float model on any data source, which is read once and kept on disk.
 
-        With `reset=False` the data joins that of earlier calls. `options` are the keys under
-        `calibrate` in params.yaml, and `recipe`, `normalized` and `skip_broken`.
+        With `reset=False` the data joins that of earlier calls, whose options hold. `options`
+        are the keys under `calibrate` in params.yaml, and `recipe`, `normalized` and `skip_broken`.
         """
-        defaults = {} if use_cuda else {"providers": "cpu"}
+        defaults = {} if reset else vars(self._reading) | vars(self._calibrating)
+        defaults |= {} if use_cuda else {"providers": "cpu"}
         reading, settings = sort_options(defaults | options, ReadOptions, CalibrateOptions)
         self._calibrate(calib_data, reading, settings, reset)
 
@@ -134,6 +136,10 @@ class ONNXModule(ModelView):
         path = path if path.suffix or path.is_dir() else path.with_suffix(".onnx")
         companions = [] if encrypt_password is None else [key_path(path)]
         files.check_destination(path, self._path, force_overwrite, companions)
+        if is_tensorrt and fold_preprocessing:
+            raise InputError(
+                "TensorRT's ranges are for the float input.\nDo not fold preprocessing."
+            )
         model = self._for_tensorrt() if is_tensorrt else self._current.clone()
         if fold_preprocessing:
             model = taking_pixels(model, self._samples.scaling if self._samples else None)
@@ -183,7 +189,7 @@ class ONNXModule(ModelView):
         `operators` are types, names or patterns, by default the weighted layers. `samples` are
         runs of `data`, by default of the calibration data. `save_to` names an .npz file.
         """
-        given = {"operators": operators, "samples": list(samples), "kind": kind, "save_to": save_to}
+        given = {"operators": operators, "samples": samples, "kind": kind, "save_to": save_to}
         (options,) = sort_options(given, InspectOptions)
         runs = self._read(data, self._reading, "inspected") or self._samples
         return inspect(self._result, runs, options)
@@ -191,7 +197,7 @@ class ONNXModule(ModelView):
     def set_tensors(self, tensors: Mapping[str, Any]) -> None:
         """Give initializers of the float model new values, and quantize again what they reach.
 
-        The activations keep their grids. The statistics no longer hold, and are dropped.
+        The activations keep their grids, until `quantize` measures them again.
         """
         changed = recovery.with_tensors(self._original, tensors)
         followed = recovery.follow(changed, self._quantized) if self._quantized else None
@@ -212,13 +218,24 @@ class ONNXModule(ModelView):
     @property
     def _result(self) -> engine.Quantized:
         if self._quantized is None:
+            if self.is_quantized:
+                raise InputError(
+                    "The module was loaded quantized, so it has no float model and no plan.\n"
+                    "Start from the float model, with quantize() or ptqflow.recover()."
+                )
             raise InputError("The module is not quantized yet.\nCall quantize() first.")
         return self._quantized
 
     def _for_tensorrt(self) -> ir.Model:
-        if self._calibration is None or self._quantized is None:
+        if self._samples is None or self._quantized is None:
             raise InputError("There are no ranges for TensorRT.\nCall calibrate() and quantize().")
-        return with_ranges(self._calibration, self._options)
+        return with_ranges(self._measured(self._samples), self._options)
+
+    def _measured(self, samples: Samples) -> Calibration:
+        if self._calibration is None:
+            model = engine.prepare(self._original, samples)
+            self._calibration = calibrate(model, samples, self._calibrating)
+        return self._calibration
 
     def _read(self, source: Any, reading: ReadOptions, role: str) -> Samples | None:
         ports = inputs_of(self._original)
@@ -233,12 +250,18 @@ class ONNXModule(ModelView):
             samples = self._samples.followed_by(samples)
         check_calibration(samples)
         self._calibration = calibrate(engine.prepare(self._original, samples), samples, options)
-        self._reading, self._samples, self._quantized = reading, samples, None
+        self._reading, self._calibrating = reading, options
+        self._samples, self._quantized = samples, None
 
     def _quantize(self, target: str, options: QuantizeOptions, tuning: Samples | None) -> None:
-        if self._calibration and self._samples:
+        if self._samples:
             self._quantized = engine.quantize_calibrated(
-                self._calibration, self._samples, tuning, target, options, Classification()
+                self._measured(self._samples),
+                self._samples,
+                tuning,
+                target,
+                options,
+                Classification(),
             )
         else:
             model = normalize(self._original)

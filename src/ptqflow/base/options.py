@@ -90,7 +90,7 @@ def _convert(hint: Any, value: Any) -> Any:
                     return choice
     elif origin is tuple:
         if value is not None:
-            items = value if isinstance(value, list | tuple | np.ndarray) else [value]
+            items = value if isinstance(value, list | tuple | range | np.ndarray) else [value]
             return tuple(_convert(arguments[0], item) for item in items)
     elif hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -17,7 +16,7 @@ from ptqflow.graph.files import check_destination, load_model, locate_model, sav
 from ptqflow.graph.signature import inputs_of
 from ptqflow.normalize.passes import refuse_if_quantized
 from ptqflow.planning.targets import TARGETS
-from ptqflow.workflow.config import Config, build_config, check_key
+from ptqflow.workflow.config import Config, build_config, check_key, nested
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +48,8 @@ def _config(args: argparse.Namespace) -> Config:
             flat[key] = YAML(typ="safe", pure=True).load(text)
         except YAMLError:
             flat[key] = text
-    values: dict[str, Any] = {}
-    for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (values.setdefault(section, {}) if section else values)[name] = value
     args.recipe = flat.get("recipe")
-    return build_config(values)
+    return build_config(nested(flat))
 
 
 def run(args: argparse.Namespace) -> None:

@@ -12,6 +12,8 @@ from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.planning.targets import TARGETS
 
+INT16, UINT16 = ir.DataType.INT16, ir.DataType.UINT16
+
 
 class LayerWriter:
     """Works on a graph whose activations are already on their grids."""
@@ -37,7 +39,22 @@ class LayerWriter:
             self._write_integer_bias(layer, weights.bias, weights.grid.scale)
         else:
             layer.store(editor, bias=weights.bias)
+        if self._would_round_its_input(layer, weights):
+            restored = editor.apply(node, "Sum", [restored], f"{layer.name}.float_weight")
         editor.set_input(node, layer.weight_index, restored)
+
+    def _would_round_its_input(self, layer: Layer, weights: LayerWeights) -> bool:
+        """Unless a Sum stands between, ONNX Runtime makes a MatMulNBits of it.
+
+        That kernel rounds its input to 8 bits, block by block. With no blocks, one loud channel
+        would crush all the others.
+        """
+        plan = self._plan
+        if layer.is_conv or not layer.is_plain or TARGETS[plan.target].policy != "kernels":
+            return False
+        if plan.precision(layer.node) == "weights":
+            return not weights.grid.blocks
+        return edit.operand(edit.producer(layer.input), 2).dtype in (INT16, UINT16)
 
     def _store(self, layer: Layer, codes: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
         """The initializers for codes, scale and zero point. Tied weights store codes once."""

@@ -100,6 +100,7 @@ def measure_speed(
         original, quantized, samples[0].feed, options.latency_runs, options.threads
     )
     foreign = arithmetic_for(target.name) != "native" or target.architecture != host.architecture()
+    foreign = foreign or "bfloat16" in precisions
     running, planned = (
         count_integer_layers(quantized),
         precisions["integer"] + precisions["dynamic"],

@@ -10,7 +10,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
-from ptqflow.planning.plan import Plan
+from ptqflow.planning.plan import HALF, Plan
 from ptqflow.planning.targets import arithmetic_for
 from ptqflow.runtime.observe import run_batch
 from ptqflow.runtime.session import Session
@@ -49,8 +49,12 @@ def weight_pairs(layers: Iterable[Layer], plan: Plan) -> dict[str, Pair]:
     for layer in layers:
         planned, weight = plan.layers.get(layer.name), layer.as_weight(layer.matrix())
         restored = layer.as_weight(planned.grid.dequantize(planned.codes)) if planned else weight
-        pairs[edit.name(layer.weight)] = Pair(weight.copy(), restored.copy())
+        precision = plan.precision(layer.node)
+        stored = ir.DataType[precision.upper()].numpy() if precision in HALF else np.float32
+        pairs[edit.name(layer.weight)] = Pair(weight.copy(), restored.astype(stored).astype("f4"))
         if layer.bias_port and (bias := layer.bias()) is not None:
             moved = bias if planned is None or planned.bias is None else planned.bias
-            pairs[edit.name(edit.operand(*layer.bias_port))] = Pair(bias.copy(), moved.copy())
+            pairs[edit.name(edit.operand(*layer.bias_port))] = Pair(
+                bias.copy(), moved.astype(stored).astype("f4")
+            )
     return pairs

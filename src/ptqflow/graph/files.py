@@ -18,6 +18,7 @@ LARGEST_EMBEDDED_BYTES = 1_900_000_000
 HUB_PREFIX = "hf://"
 UUID_KEY = "ptqflow.uuid"
 ENCRYPTED_START = b"ptqflow-encrypted"
+HASHED_APART = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 FOREIGN_STARTS = {
     ENCRYPTED_START: "It is encrypted: open it with ptqflow.load_encrypted.",
     b"PK\x03\x04": "It is a zip archive, as PyTorch and Keras write: export the model to ONNX.",
@@ -129,15 +130,17 @@ def stamp(model: ir.Model) -> ir.Model:
 
 
 def fingerprint(model: ir.Model) -> str:
-    """A hash of the main graph's wiring and weights, the same before and after saving."""
-    digest = hashlib.sha256()
-    for node in model.graph:
+    """A hash of what a model computes, the same before and after saving."""
+    digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
+    for node in model.graph.all_nodes():
         tensors = [value.name if value else "" for value in (*node.inputs, *node.outputs)]
-        digest.update(repr((node.name, node.op_type, tensors)).encode())
-    for name, value in sorted(model.graph.initializers.items()):
-        digest.update(name.encode())
-        if value.const_value is not None and value.dtype != ir.DataType.STRING:
-            digest.update(value.const_value.tobytes())
+        digest.update(repr((node.name or "", node.domain, node.op_type, tensors)).encode())
+        for _, entry in sorted(node.attributes.items()):
+            if entry.type not in HASHED_APART:
+                digest.update(ir.serde.serialize_attribute(entry).SerializeToString())
+    for tensor in _tensors(model):
+        digest.update(repr((tensor.dtype.name, tensor.shape.numpy())).encode())
+        digest.update(tensor.tobytes())
     return digest.hexdigest()
 
 

@@ -57,7 +57,7 @@ def fit_grids(
         as_add = target.policy == "kernels" and edit.kind(maker) == "HardSigmoid"
         if as_add and is_integer(edit.producer(value)):
             return Scheme(scheme.dtype, symmetric=False).fit(0, 1)
-        seen, use = statistics[edit.name(value)], _use(value, statistics)
+        seen, use = statistics[edit.name(value)], use_of(value, statistics)
         return scheme.fit(*choose_range(seen, own.method, scheme, own.percentile, use))
 
     grids = {owner: fit(owner, own) for owner, own in options.items()}
@@ -107,7 +107,7 @@ def _align_gated(
                 statistics[edit.name(x)],
                 _squash(gate),
                 three,
-                _use(x, statistics).clipping_weight,
+                use_of(x, statistics).clipping_weight,
                 output_is_free=sharers[result] == 1,
             )
 
@@ -141,7 +141,7 @@ def _owner(
     return ends.pop() if len(ends) == 1 else value
 
 
-def _use(value: ir.Value, statistics: Statistics) -> Use:
+def use_of(value: ir.Value, statistics: Statistics) -> Use:
     if any(edit.kind(node) in ("Gemm", "MatMul") for node in value.consumers()):
         return MATRIX_USE
     response = _gate_response(value) or _sum_response(value, statistics) or PLAIN_USE.response

@@ -68,6 +68,12 @@ class Target:
                 "quantize.mode is float and float_dtype is float32, which changes nothing.\n"
                 "Set float_dtype to float16 or bfloat16."
             )
+        dtypes = {self.activation_scheme(options.changed_by([e])).dtype for e in options.operators}
+        if options.format == "qoperator" and dtypes - {self.activation_scheme(options).dtype}:
+            raise InputError(
+                "QLinear operators take one activation_dtype for the whole model.\n"
+                "Take it out of quantize.operators, or set quantize.format to qdq."
+            )
         for entries in ([], *([entry] for entry in options.operators)):
             self.check_node(options.changed_by(entries))
 

@@ -15,11 +15,11 @@ IGNORED = ("/.ptqflow", "/mlflow.db*", "/mlruns", ".*.partial", "__pycache__")
 
 
 def ensure_repository(folder: Path) -> None:
-    if (git := _enclosing(folder, ".git")) is None:
+    if (git := enclosing(folder, ".git")) is None:
         _run(folder, "git", "init", "--quiet")
         git = folder
     dvc = sys.executable, "-m", "dvc"
-    if (top := _enclosing(folder, ".dvc")) is None or not top.is_relative_to(git):
+    if (top := enclosing(folder, ".dvc")) is None or not top.is_relative_to(git):
         _run(folder, *dvc, "init", "--quiet", *([] if git == folder else ["--subdir"]))
         with (folder / ".dvc/config").open("a") as config:
             config.write("[core]\n    analytics = false\n    check_update = false\n")
@@ -33,7 +33,7 @@ def ensure_repository(folder: Path) -> None:
             file.write(gap + "\n".join(missing) + "\n")
 
 
-def _enclosing(folder: Path, marker: str) -> Path | None:
+def enclosing(folder: Path, marker: str) -> Path | None:
     return next((place for place in (folder, *folder.parents) if (place / marker).exists()), None)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from ptqflow.data.images import list_files
 from ptqflow.graph.files import HUB_PREFIX, load_model
 from ptqflow.normalize.passes import refuse_if_quantized
 from ptqflow.project.guess import class_names, guess_settings
-from ptqflow.project.repository import ensure_repository
-from ptqflow.workflow.config import build_config
+from ptqflow.project.repository import enclosing, ensure_repository
+from ptqflow.workflow.config import build_config, nested
 from ptqflow.workflow.stages import OUTS, SETTINGS
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,11 @@ def init(place: Path, given: dict[str, str]) -> None:
                 f"{folder} already has {listing(others, 4)}, and nothing is ever overwritten.\n"
                 f"Give the pipeline a folder of its own: ptqflow init {place / 'quantize'}"
             )
+    if given and Path("params.yaml") in others:
+        raise InputError(
+            f"{folder} has its params.yaml already, and nothing is ever overwritten.\n"
+            f"Set {listing(given)} there, or choose another folder."
+        )
     for name in (name for name in contents if name not in present):
         with scratch_beside(folder / name) as scratch:
             (scratch / "new").write_bytes(contents[name])
@@ -77,6 +83,8 @@ def _own_files(folder: Path, template: bytes, given: dict[str, str]) -> dict[Pat
             settings["recipe"],
         )
     settings |= {key: _portable(given[key], folder) for key in PATHS if key in given}
+    if (recipe := Path(settings["recipe"]).expanduser()).is_file():
+        files[Path("conf/recipe", f"{recipe.stem}.yaml")] = recipe.read_bytes()
     if "data.classes" not in given and (names := class_names(model)):
         files[Path("data/classes.txt")] = "\n".join([*names, ""]).encode()
         settings["data.classes"] = "data/classes.txt"
@@ -85,19 +93,22 @@ def _own_files(folder: Path, template: bytes, given: dict[str, str]) -> dict[Pat
     yaml.representer.add_representer(
         type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
+    build_config(nested(settings))
     params = yaml.load(template)
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        (params[section] if section else params)[name] = value
+    for key, value in nested(settings | {"recipe": recipe.stem}).items():
+        if isinstance(value, dict):
+            params[key].update(value)
+        else:
+            params[key] = value
     yaml.dump(params, text := io.BytesIO())
-    build_config(YAML(typ="safe", pure=True).load(text.getvalue()))
     return files | {Path("params.yaml"): text.getvalue()}
 
 
 def _portable(path: str, folder: Path) -> str:
-    """From the project's folder if it lies inside, so that a clone finds it."""
+    """From the project's folder if it lies in the same repository, so that a clone finds it."""
     if path.startswith(HUB_PREFIX):
         return path
     whole = Path(path).expanduser().absolute()
     whole = whole.parent.resolve() / whole.name
-    return (whole.relative_to(folder) if whole.is_relative_to(folder) else whole).as_posix()
+    inside = whole.is_relative_to(enclosing(folder, ".git") or folder)
+    return Path(os.path.relpath(whole, folder) if inside else whole).as_posix()

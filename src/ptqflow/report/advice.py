@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ptqflow.evaluation.report import Figures, task_metric
 
-# Without an interval, a loss of up to this many points of mAP counts as none.
+# Without an interval, a loss of up to this many points of mAP counts as small.
 SMALL_MAP_LOSS = 1.0
 FAITHFUL_DB, POOR_DB = 30.0, 15.0
 FASTER = 1.05
@@ -27,7 +27,7 @@ def verdict(figures: Figures) -> Verdict:
     if metric is None:
         manner = "closely follows" if kept else "differs from"
         accuracy = f"{manner} the float model ({figures['sqnr_db']:.1f} dB)"
-    elif kept:
+    elif kept and (metric == "top1" or figures[f"{metric}_change"] >= 0):
         accuracy = "shows no clear loss of accuracy"
     else:
         title = {"top1": "points of top-1", "map": "points of mAP", "metric": "in your metric"}

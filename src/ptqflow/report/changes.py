@@ -1,6 +1,7 @@
 """The samples whose prediction changed, with their pictures."""
 
 import base64
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from ptqflow.evaluation.accuracy import Comparison
 from ptqflow.evaluation.classification import Ranking
 
 MOST_SHOWN = 24
+WORDNET_ID = re.compile(r"^n[0-9]{8}\W+(?=\w)")
 THUMBNAIL_SIDE = 160
 # Boxes count from the first score. One that is still over the second has not gone.
 CONFIDENT, PRESENT = 0.5, 0.3
@@ -41,14 +43,15 @@ def changed_samples(
     names, labels, shown = samples.names, samples.labels, changed[:MOST_SHOWN]
 
     def named(index: int) -> str:
-        known = facts.classes and 0 <= index < len(facts.classes)
-        return facts.classes[index] if facts.classes and known else f"class {index}"
+        if facts.classes and 0 <= index < len(facts.classes):
+            return WORDNET_ID.sub("", facts.classes[index])
+        return f"class {index}"
 
     def wording(prediction: Any) -> str:
         if isinstance(prediction, Ranking):
             return named(prediction.best[0])
         found = sorted(_objects(prediction, CONFIDENT).items())
-        return listing((f"{count} {named(index)}" for index, count in found), 4) or "nothing"
+        return listing((f"{named(index)} ({count})" for index, count in found), 4) or "nothing"
 
     return len(changed), [
         Change(

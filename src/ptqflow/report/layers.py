@@ -10,6 +10,7 @@ from ptqflow.evaluation.fidelity import Fidelity
 from ptqflow.evaluation.tensors import activation_pairs, result_of
 from ptqflow.graph import edit
 from ptqflow.graph.layer import layers_of
+from ptqflow.planning.grids import use_of
 from ptqflow.planning.plan import Plan
 from ptqflow.runtime.observe import accumulate
 
@@ -37,10 +38,20 @@ class Distribution:
 
 
 def measure_layers(calibration: Calibration, plan: Plan, samples: Samples) -> list[LayerRow]:
-    """Each layer's result against the float model's, with the errors of all before it."""
-    names = [layer.name for layer in layers_of(calibration.model.graph)]
+    """Each layer's result against the float model's, with the errors of all before it.
+
+    It is seen through its activation function, since ranges leave out what that flattens.
+    """
+    responses = {
+        layer.name: use_of(result_of(layer.node), calibration.statistics).response
+        for layer in layers_of(calibration.model.graph)
+    }
+    names = list(responses)
     runs = activation_pairs(calibration.model, plan, set(names), samples.at_most(MOST_SAMPLES))
-    totals = accumulate({n: Fidelity.of(*pair, rows=1) for n, pair in run.items()} for run in runs)
+    totals = accumulate(
+        {n: Fidelity.of(responses[n](a), responses[n](b), 1) for n, (a, b) in run.items()}
+        for run in runs
+    )
     return [LayerRow(n, plan.placement[n].precision, totals[n].sqnr_db) for n in names]
 
 

@@ -114,3 +114,12 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             else {f"{prefix}{key}": value}
         )
     return flat
+
+
+def nested(flat: dict[str, Any]) -> dict[str, Any]:
+    """Undo `flatten`."""
+    values: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (values.setdefault(section, {}) if section else values)[name] = value
+    return values

@@ -44,18 +44,23 @@ class Ranking:
         return point.figures[self.metric], point.figures["sqnr_db"]
 
     def front(self) -> list[Point]:
-        """The local points that no other beats in accuracy, latency and size at once."""
+        """The local points that no other beats in accuracy, latency and size at once.
+
+        Points for other hardware count only if there are no others, and then without their times.
+        """
+        native = [point for point in self.local if not point.figures["latency_is_host_only"]]
+        ranked = native or self.local
 
         def beats(a: Point, b: Point) -> bool:
             sizes = b.figures["size_mb"] / a.figures["size_mb"] - 1
             gains = (
                 (self.accuracy(a) > self.accuracy(b)) - (self.accuracy(a) < self.accuracy(b)),
-                b.figures["latency_ms"] - a.figures["latency_ms"],
+                b.figures["latency_ms"] - a.figures["latency_ms"] if native else 0,
                 sizes if abs(sizes) > LEAST_SIZE_STEP else 0,
             )
             return bool(min(gains) >= 0 and max(gains) > 0)
 
-        return [b for b in self.local if not any(beats(a, b) for a in self.local)]
+        return [b for b in ranked if not any(beats(a, b) for a in ranked)]
 
     def within_noise(self, point: Point, best: Point) -> list[str]:
         """The figures in which a point cannot be told from `best`, by paired 95% intervals."""

@@ -20,6 +20,7 @@ from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_
 from ptqflow.base.functions import import_file
 from ptqflow.evaluation.report import format_table
 from ptqflow.export.encryption import key_path, unwrap_key
+from ptqflow.runtime import host
 from ptqflow.workflow import machine, store
 from ptqflow.workflow.compare import describe_sweep
 from ptqflow.workflow.config import Config
@@ -109,10 +110,9 @@ class Stage:
             return fits and not _has_another_password(folder, config)
 
         build = functools.partial(self._build, config, folders, record)
-        out = OUTS[self.name]
-        folders[self.name] = (
-            out if is_current(out) else store.provide(self.name, record["key"], build, is_current)
-        )
+        folders[self.name] = out = OUTS[self.name]
+        if not is_current(out) or _was_timed_elsewhere(out):
+            folders[self.name] = store.provide(self.name, record["key"], build, is_current)
         return folders
 
     def _record(self, config: Config, folders: Folders) -> dict[str, Any]:
@@ -157,6 +157,12 @@ def write_settings(config: Config) -> None:
         (OUTS["export"] / RECORD).unlink(missing_ok=True)
     config.export.password()
     write_json(SETTINGS, settings)
+
+
+def _was_timed_elsewhere(folder: Path) -> bool:
+    """A pulled report's time could not be ranked with those of the sweep's other points."""
+    metrics = folder / "metrics.json"
+    return metrics.is_file() and read_json(metrics)["host"] != host.name()
 
 
 def _has_another_password(folder: Path, config: Config) -> bool:
