@@ -1,5 +1,7 @@
 """The launchers and sweepers that are extras."""
 
+import tempfile
+
 import pytest
 from projects import EVALUATE, POINTS
 
@@ -14,9 +16,15 @@ LOOPBACK = "sh", "-c", 'ip link set lo up && "$@"', "sh"
 
 
 def test_ray_gives_the_same_models(swept, cold):
-    cold.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray = "hydra/launcher=ray", "+hydra.launcher.ray.init.include_dashboard=false"
-    cold.run(*ISOLATED, *LOOPBACK, *EVALUATE, "-m", *POINTS, *ray, timeout=600)
+    # Its sockets need a short path, and it must find no other cluster's address or token.
+    with tempfile.TemporaryDirectory() as folder:
+        cold.environment |= {
+            "RAY_TMPDIR": folder,
+            "HOME": folder,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        cold.run(*ISOLATED, *LOOPBACK, *EVALUATE, "-m", *POINTS, *ray, timeout=600)
     assert cold.models() == swept.models() and cold.stored() == swept.stored()
     assert len(cold.runs()) == 6
 

@@ -50,7 +50,9 @@ def page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
         page = browser.new_page(viewport={"width": 1400, "height": 1000})
-        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        # MLflow's assistant would have its server look for other services.
+        foreign = re.compile(r"^https?://(?!127\.0\.0\.1)|api/.*assistant")
+        page.route(foreign, lambda route: route.abort())
         yield page
 
 

@@ -9,7 +9,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_file, write_document, write_json
 from ptqflow.data.samples import Samples
 from ptqflow.data.splits import DataFacts
-from ptqflow.export.encryption import save_encrypted
+from ptqflow.export.encryption import key_path, save_encrypted, unwrap_key
 from ptqflow.export.mlmodel import write_mlmodel
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
@@ -36,6 +36,16 @@ def write_model(
         for file in model_files(model):
             shutil.copyfile(file, folder / file.name)
     write_mlmodel(out, evaluation["versions"])
+
+
+def has_another_password(folder: Path, options: ExportOptions) -> bool:
+    key = key_path(folder / "model.onnx")
+    if key.is_file() and (password := options.password()):
+        try:
+            unwrap_key(key, password)
+        except InputError:
+            return True
+    return False
 
 
 def write_description(

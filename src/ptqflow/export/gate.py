@@ -3,13 +3,14 @@
 from typing import Any
 
 from ptqflow.base.errors import InputError
+from ptqflow.evaluation.report import task_metric
 from ptqflow.export.options import ExportOptions
 
 METRICS = {"top1": "Top-1", "map": "mAP", "metric": "The metric"}
 
 
 def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
-    key = next((key for key in METRICS if key in figures), None)
+    key = task_metric(figures)
     if key is not None:
         drop = -figures[f"{key}_change"]
         if options.max_drop is not None and drop > options.max_drop:

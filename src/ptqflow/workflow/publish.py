@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_json, read_json
 from ptqflow.workflow.config import Config, build_config, flatten
-from ptqflow.workflow.store import RECORD
+from ptqflow.workflow.store import RECORD, key_of
 from ptqflow.workflow.sweep import Folders, Point, Sweep, differences, point_name
 from ptqflow.workflow.tracking import Tracker, track
 
@@ -45,7 +45,7 @@ def publish_sweep(sweep: Sweep) -> list[Tracker | None]:
 
 def sync(config: Config, outs: Folders) -> int:
     """Log the workspace's result and all sweeps. Returns how many runs were new."""
-    present = {name: folder for name, folder in outs.items() if (folder / RECORD).is_file()}
+    present = {name: folder for name, folder in outs.items() if key_of(folder)}
     trackers = [tracker for sweep in Sweep.all() for tracker in publish_sweep(sweep)]
     if {"evaluate", "quantize"} <= present.keys():
         stages = {name: read_json(folder / RECORD)["stages"] for name, folder in present.items()}
@@ -97,7 +97,7 @@ def _add_family(tracker: Tracker, points: list[Point], keys: list[str]) -> None:
 def _run_of(tracker: Tracker, point: Point) -> str | None:
     """None if it was never logged, and its files are gone."""
     report, quantized = (Path(point.folders[name]) for name in ("evaluate", "quantize"))
-    if (report / RECORD).is_file() and read_json(report / RECORD)["key"] == point.key:
+    if key_of(report) == point.key:
         return tracker.add_result(
             build_config(point.values, Path("conf/recipe")), report, quantized
         )

@@ -19,7 +19,7 @@ from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
 from ptqflow.base.functions import import_file
 from ptqflow.evaluation.report import format_table
-from ptqflow.export.encryption import key_path, unwrap_key
+from ptqflow.export.bundle import has_another_password
 from ptqflow.runtime import host
 from ptqflow.workflow import machine, store
 from ptqflow.workflow.compare import describe_sweep
@@ -87,9 +87,8 @@ class Stage:
         is_report = self.name == "evaluate" or (self.name == "export" and not under_dvc)
         if is_report:
             print(format_table(read_json(folders["evaluate"] / "metrics.json")), flush=True)
-        if (is_report and config.tracking.enabled) or (
-            self.name == "export" and config.export.register
-        ):
+        registers = self.name == "export" and config.export.register
+        if registers or (is_report and config.tracking.enabled):
             publish(config, folders)
         if self.name == "export" or not under_dvc:
             log.info("The result of %s is in %s.", self.name, folders[self.name])
@@ -104,10 +103,8 @@ class Stage:
         record = self._record(config, folders)
 
         def is_current(folder: Path) -> bool:
-            fits = (folder / RECORD).is_file() and read_json(folder / RECORD)["key"] == record[
-                "key"
-            ]
-            return fits and not _has_another_password(folder, config)
+            fits = store.key_of(folder) == record["key"]
+            return fits and not has_another_password(folder, config.export)
 
         build = functools.partial(self._build, config, folders, record)
         folders[self.name] = out = OUTS[self.name]
@@ -152,7 +149,7 @@ def write_settings(config: Config) -> None:
     settings = {name: load_stage(name).identity(config) for name in OUTPUTS}
     # These change no result, so they are in no key. But a new experiment must get its run.
     settings["evaluate"]["tracking"] = vars(config.tracking)
-    if _has_another_password(OUTS["export"], config):
+    if has_another_password(OUTS["export"], config.export):
         # Nothing that follows from the password may be written down, so DVC is told this way.
         (OUTS["export"] / RECORD).unlink(missing_ok=True)
     config.export.password()
@@ -163,16 +160,6 @@ def _was_timed_elsewhere(folder: Path) -> bool:
     """A pulled report's time could not be ranked with those of the sweep's other points."""
     metrics = folder / "metrics.json"
     return metrics.is_file() and read_json(metrics)["host"] != host.name()
-
-
-def _has_another_password(folder: Path, config: Config) -> bool:
-    key = key_path(folder / "model.onnx")
-    if key.is_file() and (password := config.export.password()):
-        try:
-            unwrap_key(key, password)
-        except InputError:
-            return True
-    return False
 
 
 def _conclude(sweep: Sweep) -> None:

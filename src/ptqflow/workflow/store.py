@@ -18,6 +18,11 @@ STORE = Path(".ptqflow/store")
 RECORD = "stage.json"
 
 
+def key_of(folder: Path) -> str | None:
+    """Of a stage's result, in the store or among DVC's outs."""
+    return read_json(folder / RECORD)["key"] if (folder / RECORD).is_file() else None
+
+
 def provide(
     kind: str,
     key: str,
@@ -43,7 +48,7 @@ def baseline(model: Path, prepared: Path, samples: Samples) -> Samples:
         with machine.working(), replacing_folder(folder) as out:
             float_outputs(model, samples, out / "outputs").save_index(out / "outputs")
 
-    key = hash_json([read_json(prepared / RECORD)["key"], samples.fingerprint()])
+    key = hash_json([key_of(prepared), samples.fingerprint()])
     return Samples.open(provide("baseline", key, build) / "outputs")
 
 

@@ -14,7 +14,7 @@ from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import read_document, read_json, write_document
 from ptqflow.base.overrides import override_value
 from ptqflow.workflow.config import Config, build_config, flatten
-from ptqflow.workflow.store import RECORD
+from ptqflow.workflow.store import key_of
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ def _results(folders: Folders) -> dict[str, Any]:
     results: dict[str, Any] = {"folders": {name: f.as_posix() for name, f in folders.items()}}
     if report := folders.get("evaluate"):
         results |= {
-            "key": read_json(report / RECORD)["key"],
+            "key": key_of(report),
             "hashes": read_json(report / "evaluation.json")["hashes"],
             "figures": read_json(report / "metrics.json"),
             "samples": read_json(report / "samples.json"),

@@ -21,6 +21,8 @@ from ptqflow.workflow.store import RECORD
 log = logging.getLogger(__name__)
 
 KEY_TAG = "ptqflow.key"
+# Otherwise the UI opens an experiment on its pages for traces.
+RUNS_FIRST = {"mlflow.experimentKind": "custom_model_development"}
 LARGEST_MODEL_BYTES = 500_000_000
 LONGEST_PARAMETER = 6000
 REPORT_FILES = ("report.html", "metrics.json", "evaluation.json", "layers.csv")
@@ -49,7 +51,7 @@ class Tracker:
         self.experiment: str = (
             existing.experiment_id
             if existing
-            else self.client.create_experiment(experiment, artifacts)
+            else self.client.create_experiment(experiment, artifacts, RUNS_FIRST)
         )
         self.created = 0
 
