@@ -8,6 +8,7 @@ from ptqflow.emit.forks import split_int8_forks
 from ptqflow.emit.half import narrow_floats
 from ptqflow.emit.layers import LayerWriter
 from ptqflow.emit.opset import working_copy
+from ptqflow.emit.products import fence_products
 from ptqflow.emit.qoperator import lower
 from ptqflow.graph.layer import layers_of
 from ptqflow.planning.plan import Plan
@@ -26,7 +27,9 @@ def emit(model: ir.Model, plan: Plan) -> ir.Model:
     narrow_floats(quantized, plan)
     if plan.format == "qoperator":
         lower(quantized, plan)
-    elif TARGETS[plan.target].architecture == "x86":
-        split_int8_forks(quantized)
+    elif (target := TARGETS[plan.target]).policy == "kernels":
+        fence_products(quantized, layers, plan)
+        if target.architecture == "x86":
+            split_int8_forks(quantized)
     quantized.metadata_props["ptqflow.target"] = plan.target
     return quantized
