@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PORT ?= 5000
+EXTRAS := dev,benchmark
 
 # DVC runs whichever `python` comes first.
 export PATH := $(BIN):$(PATH)
@@ -18,7 +19,7 @@ test: .venv/installed
 
 # Needs chromium, unshare and ip on the PATH.
 test-full: .venv/installed-full
-	"$(BIN)/pytest" -m full
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile -m full
 
 lint: .venv/installed
 	"$(BIN)/ruff" check .
@@ -31,7 +32,7 @@ ui: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,benchmark]"
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@
 
 .venv/installed-full: .venv/installed
