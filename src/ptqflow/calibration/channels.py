@@ -5,6 +5,7 @@ The division goes into whatever makes the tensors, and the opposite into the lay
 1. It passes through operators f for which f(x / s) = f(x) / s, channel by channel.
 2. It is absorbed by a layer's weights and bias, a LayerNormalization, or a Mul by a constant.
 3. Anything else that makes or reads one of the tensors rules the whole group out. So does ReLU6.
+4. Between two Convs it also passes through x * gate(x), if a Mul gives the gate its x back.
 """
 
 import math
@@ -14,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
+from ptqflow.graph.gates import gate_behind
 from ptqflow.graph.layer import Layer, layer_behind
 
 ELEMENTWISE = frozenset({"Relu", "LeakyRelu", "PRelu"})
@@ -30,11 +32,12 @@ class ChannelGroup:
     makers: list[ir.Node] = field(default_factory=list)
     # Inputs of nodes that hold one constant for each channel, to be divided as they are.
     constants: list[tuple[ir.Node, int]] = field(default_factory=list)
+    gate: ir.Node | None = None
 
     @property
     def folds(self) -> bool:
         """Whether the division costs no node of its own."""
-        return bool(self.makers or self.constants)
+        return self.gate is None and bool(self.makers or self.constants)
 
     def divide(self, editor: edit.Editor, factors: np.ndarray) -> None:
         for maker in self.makers:
@@ -44,15 +47,31 @@ class ChannelGroup:
             assert array is not None
             divided = (array / factors.reshape(array.shape)).astype(np.float32)
             editor.set_constant(node, index, divided, f"{node.name}.rescaled")
-        if not self.folds:
-            source = self.tensors[0]
-            inverse = editor.constant(f"{source.name}_smoothing", (1 / factors).astype(np.float32))
-            smoothed = editor.append_to(source, "Mul", [inverse], f"{source.name}_smoothed")
-            smoothed.type, smoothed.shape = source.type, source.shape
-            for reader in self.readers:
-                reader.replace_input_with(0, smoothed)
+        if self.gate is not None:
+            restoring = _for_a_row(factors, Layer.required(self.makers[0]))
+            _multiply_input(editor, [self.gate], restoring, "restored")
+        elif not self.folds:
+            _multiply_input(editor, self.readers, 1 / factors, "smoothed")
         for reader in self.readers:
             Layer.required(reader).scale_inputs(editor, factors)
+
+
+def _for_a_row(factors: np.ndarray, conv: Layer) -> np.ndarray:
+    """The integer Mul takes half the time with a whole row's factors as with one position's."""
+    shape = conv.output.shape
+    width = shape[-1] if shape is not None and isinstance(shape[-1], int) else 1
+    return factors.reshape(1, -1, *[1] * (len(conv.shape) - 2)).repeat(width, -1)
+
+
+def _multiply_input(
+    editor: edit.Editor, nodes: list[ir.Node], factors: np.ndarray, suffix: str
+) -> None:
+    source = edit.operand(nodes[0])
+    constant = editor.constant(f"{source.name}_factors", factors.astype(np.float32))
+    product = editor.append_to(source, "Mul", [constant], f"{source.name}_{suffix}")
+    product.type, product.shape = source.type, source.shape
+    for node in nodes:
+        node.replace_input_with(0, product)
 
 
 def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
@@ -112,12 +131,16 @@ def _link_maker(group: ChannelGroup, value: ir.Value) -> list[ir.Value] | None:
     node = value.producer()
     if node is None:
         return None
+    if group.axis == 1 and value is group.tensors[0] and (gate := gate_behind(value)):
+        group.gate, value = gate, edit.operand(gate)
     if layer := layer_behind(value):
         fits = layer.channel_axis == group.axis and layer.channels == group.channels
         if not (fits and _can_rescale(layer)):
             return None
         group.makers.append(layer.node)
         return []
+    if group.gate is not None and value is edit.operand(group.gate):
+        return None
     vectors = [i for i, v in enumerate(node.inputs) if _is_channel_vector(group, v)]
     present = [i for i, v in enumerate(node.inputs) if v is not None]
     kind = edit.kind(node)

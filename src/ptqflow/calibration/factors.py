@@ -4,6 +4,7 @@ Families of factors are tried against a model of the noise that activations and 
 grids put into the outputs of the layers that read the group.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,11 @@ class Choice(NamedTuple):
     noise_before: float
     noise: float
 
+    @property
+    def gain_db(self) -> float:
+        before, after = self.noise_before, self.noise
+        return 10 * math.log10(before / after) if before and after else 0.0
+
 
 class Reader:
     """A layer that reads the group, with its input as seen on two halves of the samples."""
@@ -39,9 +45,9 @@ class Reader:
         self.halves, self.whole = halves, halves[0] + halves[1]
         self.peaks = np.abs(weights).max(2)
         self._taps = weights.shape[2]
-        self._energy = np.square(weights).sum((1, 2), dtype=np.float64).reshape(-1)
+        self.energy = np.square(weights).sum((1, 2), dtype=np.float64).reshape(-1)
         self._power = self.whole.sum_of_squares / max(self.whole.count, 1)
-        self.signal = float(self._power @ self._energy)
+        self.signal = float(self._power @ self.energy)
 
     def noise(self, factors: np.ndarray) -> float:
         """The power of the error in the layer's output."""
@@ -49,7 +55,7 @@ class Reader:
         span = (seen.maximum / factors).max() - (seen.minimum / factors).min()
         active = seen.non_zeros / max(seen.count, 1)
         rounded = (span * factors / ACTIVATION_STEPS) ** 2 / 12 * active
-        from_inputs = np.minimum(rounded, self._power) @ self._energy
+        from_inputs = np.minimum(rounded, self._power) @ self.energy
         by_group = factors.astype(np.float32).reshape(len(self.peaks), 1, -1)
         steps = (self.peaks * by_group).max(2).astype(np.float64) / WEIGHT_STEPS
         fed = (self._power / factors**2).reshape(len(self.peaks), -1).sum(1) * self._taps
@@ -78,8 +84,8 @@ def _candidates(
     seen: list[ChannelStatistics],
     options: CalibrateOptions,
 ) -> dict[str, np.ndarray]:
-    activation = _relative(np.max([np.maximum(s.maximum, -s.minimum) for s in seen], 0))
-    weight = _relative(np.max([reader.peaks.max(1).reshape(-1) for reader in readers], 0))
+    activation = relative(np.max([np.maximum(s.maximum, -s.minimum) for s in seen], 0))
+    weight = relative(np.max([reader.peaks.max(1).reshape(-1) for reader in readers], 0))
 
     def smoothing(alphas: Sequence[float]) -> dict[str, np.ndarray]:
         return {f"alpha {alpha}": activation**alpha / weight ** (1 - alpha) for alpha in alphas}
@@ -90,11 +96,11 @@ def _candidates(
     if not group.makers:
         return searched
     rows = [np.abs(Layer.required(node).matrix()).max(2).reshape(-1) for node in group.makers]
-    classic = {"weight ranges": np.sqrt(_relative(np.max(rows, 0), 1e-3) / weight)}
+    classic = {"weight ranges": np.sqrt(relative(np.max(rows, 0), 1e-3) / weight)}
     return classic if options.equalize == "weights" else classic | searched
 
 
-def _relative(ranges: np.ndarray, least: float = QUIETEST) -> np.ndarray:
+def relative(ranges: np.ndarray, least: float = QUIETEST) -> np.ndarray:
     """Ranges over the median of those that are not zero."""
     live = ranges[ranges > 0].astype(np.float64)
     return np.maximum(ranges / np.median(live), least) if live.size else np.ones(len(ranges))

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration import tokens
+from ptqflow.calibration import gated, tokens
 from ptqflow.calibration.channels import ChannelGroup, find_groups
-from ptqflow.calibration.factors import Reader, choose_factors
+from ptqflow.calibration.factors import Choice, Reader, choose_factors
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
@@ -41,19 +41,34 @@ class _Seen:
         return _Seen(self.plain + other.plain, self.levelled + other.levelled, peaks)
 
 
+Measured = dict[ir.Node, list[_Seen]]
+# One rewrite, as the statistics and the plan store it.
+Entry = dict[str, Any]
+
+
 def rescale(
     model: ir.Model, samples: Samples, options: CalibrateOptions, providers: Sequence[str]
-) -> list[dict[str, Any]]:
+) -> list[Entry]:
     """Rewrite the model in place, and describe each rewrite."""
     groups = [group for group in find_groups(model.graph) if _mode(group, options) != "none"]
     if not groups:
         return []
     seen = _measure(model, groups, samples.at_most(MOST_SAMPLES), providers)
     editor, opset = edit.Editor(model), model.opset_imports[""]
-    return [entry for group in groups for entry in _rewrite(editor, group, seen, options, opset)]
+    shares = gated.time_shares(model, samples, providers) if any(g.gate for g in groups) else {}
+    report = []
+    for group in groups:
+        if group.gate is None:
+            entries = _choose(group, seen, options)
+        else:
+            entries = _choose_gated(group, seen[group.gate], seen, shares[group.makers[0]])
+        for entry in entries:
+            _apply(editor, group, entry, opset)
+        report += entries
+    return report
 
 
-def replay(model: ir.Model, rescales: list[dict[str, Any]]) -> None:
+def replay(model: ir.Model, rescales: list[Entry]) -> None:
     """Make the described rewrites again, in place. Those that do not fit the model are left out."""
     groups = {tuple(map(edit.name, group.readers)): group for group in find_groups(model.graph)}
     editor = edit.Editor(model)
@@ -64,17 +79,20 @@ def replay(model: ir.Model, rescales: list[dict[str, Any]]) -> None:
 
 
 def _mode(group: ChannelGroup, options: CalibrateOptions) -> str:
+    if group.gate is not None and options.equalize == "weights":
+        return "none"
     return options.equalize if group.makers else options.smooth
 
 
 def _measure(
     model: ir.Model, groups: list[ChannelGroup], samples: Samples, providers: Sequence[str]
-) -> dict[ir.Node, list[_Seen]]:
-    """Each reader's input, on the even and on the odd samples."""
+) -> Measured:
+    """Each reader's and gate's input, on the even and on the odd samples."""
     sources = {
         node: (edit.name(edit.operand(node)), group.axis, tokens.can_level(group))
         for group in groups
-        for node in group.readers
+        for node in (*group.readers, group.gate)
+        if node is not None
     }
 
     def summarize(index: int, arrays: Arrays) -> dict[tuple[object, int], _Seen]:
@@ -96,51 +114,62 @@ def _measure(
     }
 
 
-def _rewrite(
-    editor: edit.Editor,
-    group: ChannelGroup,
-    seen: dict[ir.Node, list[_Seen]],
-    options: CalibrateOptions,
-    opset: int,
-) -> list[dict[str, Any]]:
-    layers = [Layer.required(node) for node in group.readers]
-    plain = [Reader(layer, [half.plain for half in seen[layer.node]]) for layer in layers]
-    levelled = plain
+def _choose(group: ChannelGroup, seen: Measured, options: CalibrateOptions) -> list[Entry]:
+    plain = levelled = _readers(group, seen)
     if tokens.can_level(group):
-        levelled = [Reader(layer, [half.levelled for half in seen[layer.node]]) for layer in layers]
-    signals = [reader.signal for reader in levelled]
-    if not all(0 < reader.signal < math.inf for reader in (*plain, *levelled)):
+        levelled = _readers(group, seen, levelled=True)
+    if not _carry_signal([*plain, *levelled]):
         return []
-    choice, report = choose_factors(group, plain, signals, options), []
-
-    def apply(technique: str, rule: str, gain: float, factors: list[float]) -> None:
-        entry = {"technique": technique, "layers": [layer.name for layer in layers], "rule": rule}
-        effect = {"folded": group.folds, "predicted_gain_db": round(gain, 2), "factors": factors}
-        report.append(entry | effect)
-        _apply(editor, group, report[-1], opset)
-
-    peaks = [peak for half in seen[layers[0].node] for peak in half.usual_peaks]
+    signals = [reader.signal for reader in levelled]
+    choice, entries = choose_factors(group, plain, signals, options), []
+    peaks = [peak for half in seen[group.readers[0]] for peak in half.usual_peaks]
     if levelled is not plain and all(peaks):
         quiet = choose_factors(group, levelled, signals, options)
-        gain = _gain_db(
-            min(choice.noise, choice.noise_before), min(quiet.noise, quiet.noise_before)
-        )
-        if gain >= LEAST_GAIN_LEVELLED:
-            apply(LEVELLING, "median peak", gain, [sum(peaks) / len(peaks)])
+        before, after = (min(c.noise, c.noise_before) for c in (choice, quiet))
+        levelling = Choice("median peak", np.array([sum(peaks) / len(peaks)]), before, after)
+        if levelling.gain_db >= LEAST_GAIN_LEVELLED:
+            entries.append(_entry(group, LEVELLING, levelling))
             choice = quiet
-    gain = _gain_db(choice.noise_before, choice.noise)
     least = LEAST_GAIN_FOLDED if group.folds else LEAST_GAIN_WITH_MUL
-    if _mode(group, options) != "auto" or gain >= least:
-        apply("equalize" if group.makers else "smooth", choice.rule, gain, choice.factors.tolist())
-    return report
+    if _mode(group, options) != "auto" or choice.gain_db >= least:
+        entries.append(_entry(group, "equalize" if group.makers else "smooth", choice))
+    return entries
 
 
-def _apply(editor: edit.Editor, group: ChannelGroup, entry: dict[str, Any], opset: int) -> None:
+def _choose_gated(
+    group: ChannelGroup, x: list[_Seen], seen: Measured, time_share: float
+) -> list[Entry]:
+    readers = _readers(group, seen)
+    if not _carry_signal(readers):
+        return []
+    choice = gated.choose_gated_factors(readers, [half.plain for half in x])
+    return [_entry(group, "equalize", choice)] if gated.is_worth_a_mul(choice, time_share) else []
+
+
+def _readers(group: ChannelGroup, seen: Measured, levelled: bool = False) -> list[Reader]:
+    return [
+        Reader(Layer.required(node), [h.levelled if levelled else h.plain for h in seen[node]])
+        for node in group.readers
+    ]
+
+
+def _carry_signal(readers: list[Reader]) -> bool:
+    return all(0 < reader.signal < math.inf for reader in readers)
+
+
+def _entry(group: ChannelGroup, technique: str, choice: Choice) -> Entry:
+    return {
+        "technique": technique,
+        "layers": list(map(edit.name, group.readers)),
+        "rule": choice.rule,
+        "folded": group.folds,
+        "predicted_gain_db": round(choice.gain_db, 2),
+        "factors": choice.factors.tolist(),
+    }
+
+
+def _apply(editor: edit.Editor, group: ChannelGroup, entry: Entry, opset: int) -> None:
     if entry["technique"] == LEVELLING:
         tokens.level(editor, group, entry["factors"][0], opset)
     else:
         group.divide(editor, np.array(entry["factors"]))
-
-
-def _gain_db(before: float, after: float) -> float:
-    return 10 * math.log10(before / after) if before and after else 0.0

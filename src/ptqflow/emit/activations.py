@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
-from ptqflow.numerics.grid import Grid, Scheme
+from ptqflow.numerics.grid import Grid, Scheme, exact_step
 from ptqflow.planning.plan import Plan
 from ptqflow.planning.policies import gives_codes
 from ptqflow.planning.targets import TARGETS, Policy
@@ -36,7 +36,7 @@ def quantize_activations(model: ir.Model, plan: Plan) -> None:
             del grids[result]
             editor.bypass(node, edit.operand(node))
         elif node.op_type in ("Add", "Mul"):
-            _quantize_scalar(editor, node, grids[result].scheme)
+            _quantize_exactly(editor, node, grids[result].scheme)
     for value, grid in grids.items():
         _round_trip(editor, value, grid, integer, policy)
     for layer in unfused if policy == "kernels" else ():
@@ -80,17 +80,16 @@ def _hard_sigmoid_as_add(editor: edit.Editor, node: ir.Node, grid: Grid) -> list
     node.op_type = "Add"
     node.attributes.clear()
     editor.set_constant(node, 1, np.float32(beta / alpha), f"{node.name}_offset")
-    _quantize_scalar(editor, node, grid.scheme)
+    _quantize_exactly(editor, node, grid.scheme)
     return grid_constants(editor, edit.name(node), grid.scheme.fit(0, 1 / alpha))
 
 
-def _quantize_scalar(editor: edit.Editor, node: ir.Node, scheme: Scheme) -> None:
-    """One step from the middle code, so that the number is kept to the last bit."""
+def _quantize_exactly(editor: edit.Editor, node: ir.Node, scheme: Scheme) -> None:
     middle = np.asarray(scheme.middle, scheme.storage)
     grids = {
-        edit.name(value): Grid(scheme, np.asarray(abs(number) or 1, np.float32), middle)
+        edit.name(value): Grid(scheme, np.asarray(exact_step(array), np.float32), middle)
         for value in node.inputs
-        if value is not None and (number := edit.scalar(value)) is not None
+        if value is not None and (array := edit.constant(value)) is not None
     }
     _quantize_constants(editor, node, grids)
 

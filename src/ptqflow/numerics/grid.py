@@ -12,6 +12,8 @@ IntegerType = ActivationType | WeightType
 
 # Products of two scales must stay normal float32 numbers.
 SMALLEST_SCALE = 2.0**-60
+# Every 8-bit type has this many codes on each side of its middle.
+EXACT_STEPS = 127
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,16 @@ class Grid:
 
 def reduce_blocks(ufunc: np.ufunc, values: np.ndarray, blocks: tuple[int, ...]) -> np.ndarray:
     return np.asarray(ufunc.reduceat(values, np.cumsum([0, *blocks[:-1]]), axis=-1))
+
+
+def exact_step(values: np.ndarray) -> float | None:
+    """A scale at which codes around a type's middle give these numbers to the last bit."""
+    peak = np.abs(values).max(initial=0)
+    if values.size == 1 or not peak:
+        return float(peak or 1)
+    step = np.float32(peak / EXACT_STEPS)
+    is_exact = step >= SMALLEST_SCALE and (np.rint(values / step) * step == values).all()
+    return float(step) if is_exact else None
 
 
 def dynamic_grid(values: np.ndarray) -> Grid:

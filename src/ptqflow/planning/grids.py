@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
+from ptqflow.graph.gates import gate_of
 from ptqflow.graph.layer import layer_behind
 from ptqflow.numerics.gated import align_grids
 from ptqflow.numerics.grid import Grid, Scheme
@@ -26,7 +27,6 @@ from ptqflow.planning.policies import coded_values, is_inside_a_fusion
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.targets import Target
 
-GATES = ("Sigmoid", "HardSigmoid")
 IsInteger = Callable[[ir.Node], bool]
 
 
@@ -97,7 +97,7 @@ def _align_gated(
 ) -> None:
     sharers = Counter(owners.values())
     for x in owners:
-        gate, product = _gate_of(x)
+        gate, product = gate_of(x)
         if gate is None or product is None or sharers[x] != 1:
             continue
         gating, result = gate.outputs[0], product.outputs[0]
@@ -145,7 +145,7 @@ def use_of(value: ir.Value, statistics: Statistics) -> Use:
     if any(edit.kind(node) in ("Gemm", "MatMul") for node in value.consumers()):
         return MATRIX_USE
     response = _gate_response(value) or _sum_response(value, statistics) or PLAIN_USE.response
-    product = _gate_of(value)[1]
+    product = gate_of(value)[1]
     copies = _pooled_copies(value if product is None else product.outputs[0])
     return Use(response, min(copies * PLAIN_USE.clipping_weight, MATRIX_USE.clipping_weight))
 
@@ -163,24 +163,11 @@ def _pooled_copies(value: ir.Value) -> float:
 
 
 def _gate_response(value: ir.Value) -> Response | None:
-    gate, product = _gate_of(value)
+    gate, product = gate_of(value)
     if gate is None:
         return None
     squash = _squash(gate)
     return squash if product is None else lambda x: x * squash(x)
-
-
-def _gate_of(value: ir.Value) -> tuple[ir.Node | None, ir.Node | None]:
-    """The gate through which alone a value is read, and the Mul that makes it x * gate(x)."""
-    readers = [node for node in value.consumers() if edit.kind(node) not in roles.MEASURING]
-    gate = next((node for node in readers if edit.kind(node) in GATES), None)
-    if gate is None or value.is_graph_output():
-        return None, None
-    if readers == [gate]:
-        return gate, None
-    product = edit.only_reader(gate.outputs[0])
-    is_gated = edit.kind(product) == "Mul" and set(readers) == {gate, product}
-    return (gate, product) if is_gated else (None, None)
 
 
 def _squash(gate: ir.Node) -> Response:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
+from ptqflow.numerics.grid import exact_step
 from ptqflow.planning.costs import Costs
 from ptqflow.planning.half import place_half
 from ptqflow.planning.islands import losing_layers
@@ -98,14 +99,16 @@ def _obstacle(node: ir.Node, target: Target, statistics: Statistics | None) -> s
 
 
 def _operand_obstacle(node: ir.Node, target: Target) -> str | None:
-    constants = [v for v in node.inputs if v is not None and v.const_value is not None]
-    if not all(np.isfinite(a).all() for a in map(edit.constant, constants) if a is not None):
+    arrays = [array for array in map(edit.constant, node.inputs) if array is not None]
+    if not all(np.isfinite(array).all() for array in arrays):
         return None if roles.clamp_bounds(node) else "its constant holds NaN or infinity"
     if target.policy == "throughout":
         return None
-    if node.op_type in ("Add", "Mul") and any(edit.scalar(v) is None for v in constants):
+    # An added vector may be a mask, whose size would crush the other term.
+    adds_a_vector = node.op_type == "Add" and any(array.size != 1 for array in arrays)
+    if adds_a_vector or (node.op_type == "Mul" and None in map(exact_step, arrays)):
         return "one grid would not hold its constant exactly"
-    if node.op_type == "Concat" and constants:
+    if node.op_type == "Concat" and arrays:
         return "joins a constant"
     if node.op_type == "AveragePool":
         dilated = any(step != 1 for step in edit.attribute(node, "dilations", ()))

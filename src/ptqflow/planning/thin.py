@@ -8,7 +8,7 @@ for up to half of the model's time,
 2. if the model is thin as a whole.
 """
 
-from ptqflow.graph import edit
+from ptqflow.graph.gates import is_under_silu
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.costs import NEGLIGIBLE, Costs
 from ptqflow.planning.noise import convs_behind
@@ -32,8 +32,7 @@ def spare_thin_layers(layers: list[Layer], placement: Placement, costs: Costs) -
         if placement[layer.name].precision != "integer" or not is_thin:
             continue
         makers = {maker.name for maker in convs_behind(layer.input)}
-        under_silu = sorted(map(edit.kind, layer.output.consumers())) == ["Mul", "Sigmoid"]
-        if makers <= floats and (all_thin or (makers and under_silu)):
+        if makers <= floats and (all_thin or (makers and is_under_silu(layer.output))):
             room -= costs.in_float(layer)
             if room < 0:
                 break

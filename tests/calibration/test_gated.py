@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from nets import Net, kernels, operators, precisions, sqnr
+
+import ptqflow
+from ptqflow.calibration.collect import calibrate
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.data.samples import Batch, Samples
+from ptqflow.graph.files import load_model, to_proto
+from ptqflow.normalize.passes import normalize
+from ptqflow.numerics.grid import Grid, Scheme, exact_step
+
+CHANNELS = 16
+GAINS = np.geomspace(0.1, 4, CHANNELS)
+
+
+def gated_net(gate="Sigmoid", gains=GAINS, rank=2, width=192, shown=False):
+    """A Conv whose quiet channels matter as much as its loud ones, and more work behind it."""
+    net = Net((3, *[12] * rank))
+    x = net.conv(net.x, 3, CHANNELS, gains=gains, rank=rank)
+    y = net.op("HardSwish", x) if gate == "HardSwish" else net.op("Mul", x, net.op(gate, x))
+    y = net.conv(y, CHANNELS, CHANNELS, group=CHANNELS, gains=1 / gains, rank=rank)
+    y = net.conv(net.conv(y, CHANNELS, width, rank=rank), width, 48, rank=rank)
+    return net, net.model(y, *([x] if shown else []))
+
+
+def through_gates(module):
+    return [entry for entry in module.summary["rescales"] if "gate" in entry["rule"]]
+
+
+@pytest.mark.parametrize(("gate", "rank"), [("Sigmoid", 2), ("HardSwish", 2), ("Sigmoid", 1)])
+def test_quiet_channels_survive_a_gate_on_integers(gate, rank):
+    net, model = gated_net(gate, rank=rank)
+    feeds, unseen = net.feeds(), net.feeds(8)
+    plain, equalized = (ptqflow.quantize(model, feeds, equalize=e) for e in ("none", "auto"))
+    assert len(through_gates(equalized)) == 1
+    assert set(precisions(equalized).values()) == {"integer"}
+    found = kernels(equalized.mod)
+    assert (found["QLinearMul"], found["Mul"], found["DequantizeLinear"]) == (2, 0, 1)
+    assert sqnr(model, equalized.mod, unseen) > sqnr(model, plain.mod, unseen) + 6
+
+
+def test_the_rewrite_is_exact_for_any_size_and_loudness():
+    net, model = gated_net()
+    for dimension in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        dimension.dim_param = "free"
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    samples = Samples.write(Batch(feed, ["sample"], [None]) for feed in net.feeds())
+    rewritten = to_proto(calibrate(normalize(load_model(model)), samples, CalibrateOptions()).model)
+    assert operators(rewritten)["Mul"] == 2
+    other = [{"x": np.float32(net.rng.normal(0, 5, (2, 3, 7, 20)))}]
+    assert sqnr(model, rewritten, other) > 100
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "qoperator"},
+        {"activation_dtype": "int8"},
+        {"activation_symmetric": True},
+        {"target": "tensorrt"},
+        {"target": "npu"},
+        {"target": "npu", "power_of_two": True},
+    ],
+    ids=str,
+)
+def test_other_forms_gain_too(options):
+    net, model = gated_net()
+    feeds, fuse = net.feeds(), "target" not in options
+    plain, equalized = (
+        sqnr(model, ptqflow.quantize(model, feeds, equalize=e, **options).mod, feeds, fuse=fuse)
+        for e in ("none", "auto")
+    )
+    assert equalized > plain + 6
+
+
+def test_a_plan_recovers_the_rewrite(tmp_path):
+    net, model = gated_net()
+    module = ptqflow.quantize(model, net.feeds())
+    module.save_plan(tmp_path / "plan")
+    assert through_gates(module) and ptqflow.recover(model, tmp_path / "plan").mod == module.mod
+
+
+@pytest.mark.parametrize(
+    "case",
+    [{"gains": np.ones(CHANNELS)}, {"width": 1}, {"shown": True}],
+    ids=["even channels", "most of the time", "read elsewhere"],
+)
+def test_no_mul_is_added_where_it_would_not_pay_or_not_be_exact(case):
+    net, model = gated_net(**case)
+    assert through_gates(ptqflow.quantize(model, net.feeds(), effort="fast")) == []
+
+
+def test_a_layer_that_rounding_would_ruin_is_left_to_stay_float():
+    net, model = gated_net(gains=np.geomspace(0.002, 8, CHANNELS))
+    module = ptqflow.quantize(model, net.feeds())
+    assert through_gates(module) == []
+    assert list(precisions(module).values())[:2] == ["float", "float"]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_an_exact_step_keeps_every_bit(dtype):
+    scheme, random = Scheme(dtype, symmetric=True), np.random.default_rng(0)
+    steps = np.append(random.integers(-127, 128, 20), 127)
+    for values in map(np.float32, ([0.3], [-7e-5], [0, 0], steps / 128)):
+        grid = Grid(scheme, np.float32(exact_step(values)), np.asarray(scheme.middle, dtype))
+        assert (grid.snap(values) == values).all()
+    assert exact_step(np.float32([1, 0.3])) is None
