@@ -14,7 +14,7 @@ HEADING = (
     + "|"
 )
 COLOURS = {"ptqflow": "tab:blue", "ort": "tab:orange", "nncf": "tab:green"}
-MARKERS = {"": "o", "default": "o", "tuned": "s", "dynamic": "^", "fast": "v", "best": "*"}
+MARKERS = {"": "o", "default": "o", "tuned": "s", "dynamic": "^", "vnni": "D", "best": "*"}
 
 
 def write_results(rows: list[Row], folder: Path) -> str:
@@ -47,7 +47,7 @@ def plot(rows: list[Row], path: Path) -> None:
         panel.set(title=model, xlabel="Speed-up over float")
         for row in (row for row in rows if row["model"] == model):
             family, _, variant = row["tool"].partition("-")
-            style = {"color": COLOURS[family], "marker": MARKERS.get(variant, "x"), "s": 55}
+            style = {"color": COLOURS[family], "marker": MARKERS.get(variant, "x"), "alpha": 0.8}
             legend[row["tool"]] = panel.scatter(row["speedup"], row["sqnr_db"], **style)
     panels[0].set(ylabel="Output SQNR (dB)", xlim=(0, 1.12 * max(1, *(r["speedup"] for r in rows))))
     figure.legend(

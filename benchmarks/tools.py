@@ -55,10 +55,11 @@ def with_onnxruntime(source: Path, feeds: list[Arrays], out: Path, variant: str)
         quantization.quant_pre_process(raised, prepared, skip_symbolic_shape=True)
         if variant == "dynamic":
             quantization.quantize_dynamic(prepared, out, ["MatMul", "Gemm"], **seven_bits)
-        elif variant == "tuned":
+        elif variant in ("tuned", "vnni"):
+            weights = seven_bits | {"reduce_range": variant == "tuned"}
             unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(
-                prepared, out, Reader(), activation_type=unsigned, **seven_bits
+                prepared, out, Reader(), activation_type=unsigned, **weights
             )
         else:
             quantization.quantize_static(prepared, out, Reader())
@@ -90,10 +91,12 @@ TOOLS: dict[str, Tool] = {
     "ptqflow-best": functools.partial(with_ptqflow, effort="best"),
     "ptqflow-vnni": functools.partial(with_ptqflow, target="x86-vnni"),
     "ptqflow-minmax": functools.partial(with_ptqflow, effort="fast", method="minmax", **UNSCALED),
+    "ptqflow-unscaled": functools.partial(with_ptqflow, **UNSCALED),
     "ptqflow-nearest": functools.partial(with_ptqflow, rounding="nearest"),
     **{f"ptqflow-{name}": functools.partial(with_ptqflow, **o) for name, o in FORMATS.items()},
     "ort-default": functools.partial(with_onnxruntime, variant="default"),
     "ort-tuned": functools.partial(with_onnxruntime, variant="tuned"),
+    "ort-vnni": functools.partial(with_onnxruntime, variant="vnni"),
     "ort-dynamic": functools.partial(with_onnxruntime, variant="dynamic"),
     "nncf": functools.partial(with_nncf, tuned=False),
     "nncf-tuned": functools.partial(with_nncf, tuned=True),
