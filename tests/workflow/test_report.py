@@ -28,6 +28,8 @@ def test_names_stay_text_and_the_page_needs_no_other_file(report):
     page = (report / "report.html").read_text()
     assert "<script" not in page and "<img src=x" not in page and "&lt;script&gt;" in page
     assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
+    shares = re.findall(r"which clips (.*?)%", page)
+    assert shares and all(re.fullmatch(r"under 0\.01|\d+(\.\d\d?)?", share) for share in shares)
     rows = list(csv.DictReader((report / "layers.csv").open()))
     assert len(rows) == 18 and (rows[0]["name"], rows[0]["precision"]) == (f"'{HOSTILE}", "float")
     assert float(rows[0]["sqnr_db"]) == 60 > 25 > float(rows[-1]["sqnr_db"])
