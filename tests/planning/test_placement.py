@@ -91,6 +91,15 @@ def test_a_matmul_whose_input_keeps_its_range_is_static():
     assert precisions(module) == {"steady": "integer"}
 
 
+@pytest.mark.parametrize(("bias", "precision"), [(True, "dynamic"), (False, "integer")])
+def test_a_wide_matmul_is_dynamic_where_that_saves_a_pass_for_its_bias(bias, precision):
+    net = Net((256, 32))
+    model = net.model(net.linear(net.x, 32, 1024, bias=bias, name="wide"))
+    module = ptqflow.quantize(model, net.feeds(4), effort="fast")
+    assert precisions(module) == {"wide": precision}
+    assert kernels(module.mod)["Add"] == 0
+
+
 def test_a_model_that_is_thin_throughout_starts_in_float():
     net = Net((3, 160, 160))
     y = net.stem()

@@ -5,7 +5,7 @@
 3. An integer Conv must round its output. One that ends the model computes in float instead, when
    one grid would crush its output. So does the patch embedding of a transformer.
 4. In a model of mostly MatMul and Gemm, one measures its input in each run when that is clearly
-   finer than a fixed grid.
+   finer than a fixed grid, or as fine and faster.
 
 Rules 3 and 4 are for ONNX Runtime's kernels, and leave alone what the user has fixed.
 """
@@ -18,7 +18,7 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.ranges import BYTE, MATRIX_USE, choose_range, expected_error
 from ptqflow.numerics.statistics import TensorStatistics
-from ptqflow.planning.costs import Costs
+from ptqflow.planning.costs import ELEMENT_PASS, NEGLIGIBLE, Costs
 from ptqflow.planning.noise import spare_noisy_layers
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Placement
@@ -67,10 +67,8 @@ def _weigh(
         mixing = options.mode == "auto" and conv_share < 0.5
         same_scheme = options.activation_dtype != "int8" and not options.activation_symmetric
         if not layer.is_conv:
-            gain = _dynamic_gain_db(statistics[edit.name(layer.input)]) if mixing else 0.0
-            if same_scheme and gain >= DYNAMIC_GAIN_DB:
-                reason = f"a grid for each run is {gain:.1f} dB finer than a fixed one"
-                placement[layer.name] = Decision("dynamic", reason)
+            if mixing and same_scheme and (why := _reason_for_dynamic(layer, statistics)):
+                placement[layer.name] = Decision("dynamic", why)
         elif mixing and conv_share < EMBEDDING_SHARE:
             reason = "too little of the time to be worth rounding its output"
             placement[layer.name] = Decision("weights", reason)
@@ -104,6 +102,18 @@ def _place(
             return Decision("weights", "a dynamic Conv is slow, and needs format qoperator")
         return Decision("dynamic", "quantize.mode is dynamic")
     return Decision("integer", "has an integer kernel")
+
+
+def _reason_for_dynamic(layer: Layer, statistics: Statistics) -> str | None:
+    gain = _dynamic_gain_db(statistics[edit.name(layer.input)])
+    if gain >= DYNAMIC_GAIN_DB:
+        return f"a grid for each run is {gain:.1f} dB finer than a fixed one"
+    # Measuring is a pass over the input. A static MatMul's bias is one over the output.
+    costs, sharers = Costs(statistics), map(Layer.of, layer.input.consumers())
+    biased = sum(costs.size(x.output) for x in sharers if x and x.bias_add)
+    if ELEMENT_PASS * (biased - costs.size(layer.input)) > NEGLIGIBLE and gain > -DYNAMIC_GAIN_DB:
+        return "a grid for each run is as fine as a fixed one, and its kernel adds the bias"
+    return None
 
 
 def _dynamic_gain_db(seen: TensorStatistics) -> float:
