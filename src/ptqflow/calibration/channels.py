@@ -131,16 +131,14 @@ def _link_maker(group: ChannelGroup, value: ir.Value) -> list[ir.Value] | None:
     node = value.producer()
     if node is None:
         return None
-    if group.axis == 1 and value is group.tensors[0] and (gate := gate_behind(value)):
-        group.gate, value = gate, edit.operand(gate)
-    if layer := layer_behind(value):
+    gate = gate_behind(value) if group.axis == 1 and value is group.tensors[0] else None
+    if layer := layer_behind(edit.operand(gate) if gate else value):
         fits = layer.channel_axis == group.axis and layer.channels == group.channels
         if not (fits and _can_rescale(layer)):
             return None
         group.makers.append(layer.node)
+        group.gate = group.gate or gate
         return []
-    if group.gate is not None and value is edit.operand(group.gate):
-        return None
     vectors = [i for i, v in enumerate(node.inputs) if _is_channel_vector(group, v)]
     present = [i for i, v in enumerate(node.inputs) if v is not None]
     kind = edit.kind(node)
