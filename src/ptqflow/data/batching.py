@@ -27,14 +27,16 @@ def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> i
     A `stacked` source, such as a lone .npy file, is cut wherever it can be. A feed that already
     fits is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
     """
-    fitting = all(port.fits(arrays[port.name].shape) for port in ports)
+    whole = take_row(arrays, ports, None)
+    fitting = all(port.fits(whole[port.name].shape) for port in ports)
     lengths = {len(a) for p in ports if (a := arrays[p.name]).ndim and a.ndim >= _rank(p, a)}
     if fitting:
-        cuttable = all(
-            _has_batch_axis(port, stacked, len(ports)) for port in ports if port.shape != ()
-        )
+        cuttable = all(_has_batch_axis(port, ports, stacked) for port in ports if port.shape != ())
         return lengths.pop() if cuttable and len(lengths) == 1 else None
     if len(lengths) > 1:
+        for port in ports:
+            if not _could_hold_rows(port, whole[port.name].shape):
+                raise wrong_shape(arrays[port.name], port, name)
         found = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
         raise InputError(
             f"{name} has other counts of samples for each input: {found}.\n"
@@ -61,10 +63,14 @@ def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
 def as_batch(sample: Arrays, ports: list[Port], name: str, label: Any, given: Arrays) -> Batch:
     """Check a sample's shapes. `given` is what it was cut from, and what a message shows."""
     size = fixed_batch(ports)
+    firsts = {sample[port.name].shape[:1] for port in ports if port.shape}
+    # One input may be empty, as a cache is at first, but not the batch itself.
+    all_empty = all(not array.size for array in sample.values() if array.ndim)
     for port in ports:
         shape = sample[port.name].shape
-        one_of_many = size and shape[:1] == (1,) and port.fits((size, *shape[1:]))
-        if not (port.fits(shape) or one_of_many) or 0 in shape[:1]:
+        one_of_many = size and firsts == {(1,)} and shape and port.fits((size, *shape[1:]))
+        no_rows = 0 in shape[:1] and (all_empty or _names_batch(port))
+        if not (port.fits(shape) or one_of_many) or no_rows:
             raise wrong_shape(given[port.name], port, name)
     return Batch(sample, [name], [label])
 
@@ -72,15 +78,16 @@ def as_batch(sample: Arrays, ports: list[Port], name: str, label: Any, given: Ar
 def fill_batches(samples: Iterable[Batch], ports: list[Port]) -> Iterator[Batch]:
     """Join single samples up to a fixed batch size. A short batch repeats its own rows."""
     size = fixed_batch(ports) or 1
-    waiting: dict[tuple[tuple[int, ...], ...], list[Batch]] = {}
+    waiting: dict[tuple[object, ...], list[Batch]] = {}
     for sample in samples:
-        shapes = tuple(array.shape for array in sample.feed.values())
         if all(port.fits(sample.feed[port.name].shape) for port in ports):
             yield sample
             continue
-        waiting.setdefault(shapes, []).append(sample)
-        if len(waiting[shapes]) == size:
-            yield _joined(waiting.pop(shapes), size)
+        # A run has one value of each scalar input, so its samples must agree in those.
+        kind = tuple(array.shape or array.tobytes() for array in sample.feed.values())
+        waiting.setdefault(kind, []).append(sample)
+        if len(waiting[kind]) == size:
+            yield _joined(waiting.pop(kind), size)
     for rest in waiting.values():
         yield _joined(rest, size)
 
@@ -99,11 +106,23 @@ def _rank(port: Port, array: np.ndarray) -> int:
     return array.ndim if port.shape is None else len(port.shape)
 
 
-def _has_batch_axis(port: Port, stacked: bool, inputs: int) -> bool:
+def _could_hold_rows(port: Port, shape: tuple[int, ...]) -> bool:
+    """Whether some length of the first axis would make the shape right."""
+    first = port.shape[0] if port.shape and isinstance(port.shape[0], int) else 1
+    return port.fits(shape) or port.fits(shape[1:]) or port.fits((first, *shape[1:]))
+
+
+def _names_batch(port: Port) -> bool:
+    return bool(port.shape and BATCH_NAME.fullmatch(str(port.shape[0])))
+
+
+def _has_batch_axis(port: Port, ports: list[Port], stacked: bool) -> bool:
     if not port.shape:
         return stacked
     first = port.shape[0]
-    is_picture = inputs == 1 and len(port.shape) >= 4
+    is_picture = len(ports) == 1 and len(port.shape) >= 4
     if isinstance(first, int):
-        return stacked or is_picture or len(port.shape) == 2
-    return stacked or is_picture or bool(BATCH_NAME.fullmatch(first))
+        # Rows are joined again only to a size that all inputs share.
+        joinable = first in (1, fixed_batch(ports))
+        return joinable and (stacked or is_picture or len(port.shape) == 2)
+    return stacked or is_picture or _names_batch(port)
