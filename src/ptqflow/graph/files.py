@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ptqflow.base.errors import ExistsError, InputError, brief
 from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside
+from ptqflow.graph.metadata import strip_stack_traces
 
 ModelSource = PathLike | onnx.ModelProto
 
@@ -29,7 +30,10 @@ FOREIGN_STARTS = {
 
 
 def load_model(source: ModelSource) -> ir.Model:
-    """Load a model from a file, an hf:// address or a proto. External data is read on demand."""
+    """Load a model from a file, an hf:// address or a proto. External data is read on demand.
+
+    Stack traces are dropped here, so that nothing made from the model can carry them.
+    """
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
@@ -42,7 +46,7 @@ def load_model(source: ModelSource) -> ir.Model:
         _check_external_data(model, path)
     if not model.graph.outputs or not model.opset_imports:
         raise InputError(f"{label} holds no ONNX graph.\nExport or download the model again.")
-    return model
+    return strip_stack_traces(model)
 
 
 def locate_model(source: PathLike) -> Path:
