@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_json, read_json
 from ptqflow.workflow.config import Config, build_config, flatten
+from ptqflow.workflow.mlflow_names import LONGEST_VALUE, shortened
 from ptqflow.workflow.store import RECORD, key_of
 from ptqflow.workflow.sweep import Folders, Point, Sweep, differences, point_name
 from ptqflow.workflow.tracking import Tracker, track
@@ -71,7 +72,7 @@ def _add_family(tracker: Tracker, points: list[Point], keys: list[str]) -> None:
     parent, children = tracker.add(family, title, {}, {}, []), [run for _, run in runs.values()]
     for point, run in runs.values():
         tracker.client.set_tag(run, PARENT_TAG, parent)
-        tracker.client.update_run(run, name=point_name(point, keys))
+        tracker.client.update_run(run, name=shortened(point_name(point, keys)))
     for subject, point in {point.subject: point for point in points}.items():
         figures = {
             key.removeprefix("float_"): value
@@ -89,7 +90,9 @@ def _add_family(tracker: Tracker, points: list[Point], keys: list[str]) -> None:
     link = "/#/compare-runs?" + urlencode(
         {k: json.dumps(v, separators=(",", ":")) for k, v in lists.items()}
     )
-    tracker.client.set_tag(parent, "mlflow.note.content", f"[Compare the points]({link})")
+    # Cut short, the link would lead nowhere.
+    if len(note := f"[Compare the points]({link})") <= LONGEST_VALUE:
+        tracker.client.set_tag(parent, "mlflow.note.content", note)
     # A server's address may hold a password, so it is never shown.
     log.info("In MLflow: %s%s", "" if os.environ.get("MLFLOW_TRACKING_URI") else UI, link)
 

@@ -1,21 +1,23 @@
 """Log results to MLflow. The JSON report is the record; this is a copy, made once."""
 
 import contextlib
-import json
 import logging
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock
 
-from ptqflow.base.errors import brief
+from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_json, read_json
-from ptqflow.workflow.config import Config, flatten
+from ptqflow.base.redaction import redacted_brief, redacted_logs
+from ptqflow.workflow.config import Config
+from ptqflow.workflow.mlflow_names import as_text, flat_names, shortened
+from ptqflow.workflow.mlflow_settings import mlflow_settings, uploading
 from ptqflow.workflow.store import RECORD
 
 log = logging.getLogger(__name__)
@@ -24,20 +26,13 @@ KEY_TAG = "ptqflow.key"
 # Otherwise the UI opens an experiment on its pages for traces.
 RUNS_FIRST = {"mlflow.experimentKind": "custom_model_development"}
 LARGEST_MODEL_BYTES = 500_000_000
-LONGEST_PARAMETER = 6000
 REPORT_FILES = ("report.html", "metrics.json", "evaluation.json", "layers.csv")
-ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-}
+# A run is opened when its result is ready, so it stays open only for the upload.
+ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 class Tracker:
-    """One experiment, in which each key has one run."""
+    """One experiment, in which each key has one run. For use under the project's lock."""
 
     def __init__(self, root: Path, experiment: str) -> None:
         # Importing MLflow takes seconds.
@@ -45,24 +40,23 @@ class Tracker:
 
         remote = os.environ.get("MLFLOW_TRACKING_URI")
         uri = remote or f"sqlite:///{quote((root / 'mlflow.db').as_posix(), safe='/:')}"
-        self.client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
-        existing = self.client.get_experiment_by_name(experiment)
-        artifacts = None if remote else (root / "mlruns").as_uri()
-        self.experiment: str = (
-            existing.experiment_id
-            if existing
-            else self.client.create_experiment(experiment, artifacts, RUNS_FIRST)
-        )
+        # MLflow chooses the registry, which for Databricks is not the tracking server.
+        self.client = MlflowClient(uri)
+        self.experiment = self._open(experiment, None if remote else (root / "mlruns").as_uri())
         self.created = 0
+        # An empty file for each run that this project has opened and not finished.
+        self._unfinished = root / ".ptqflow/mlflow-unfinished"
 
     def find(self, key: str) -> str | None:
-        """The key's finished run. One that a killed writer left open is deleted."""
+        """The key's first finished run. One that no writer will finish is deleted."""
         found = None
         for run in self.client.search_runs([self.experiment], f"tags.`{KEY_TAG}` = '{key}'"):
             if run.info.status == "FINISHED":
                 found = run.info.run_id
-            else:
-                self.client.delete_run(run.info.run_id)
+            elif self._is_abandoned(run.info):
+                with _ignoring("PERMISSION_DENIED"):
+                    self.client.delete_run(run.info.run_id)
+                (self._unfinished / run.info.run_id).unlink(missing_ok=True)
         return found
 
     def add(
@@ -74,22 +68,29 @@ class Tracker:
         files: list[Path],
     ) -> str:
         """Numbers among the figures become metrics, and the rest tags."""
-        from mlflow.entities import Metric, Param
+        from mlflow.entities import Metric, Param, RunTag
 
         if found := self.find(key):
             return found
-        flat, now = flatten(dict(figures)), int(time.time() * 1000)
+        flat, now = flat_names(figures), int(time.time() * 1000)
         numbers = {k: v for k, v in flat.items() if type(v) in (int, float)}
-        tags = {_clean(k): _text(v) for k, v in flat.items() if k not in numbers} | {KEY_TAG: key}
-        run: str = self.client.create_run(self.experiment, tags=tags, run_name=name).info.run_id
+        opened = self.client.create_run(self.experiment, None, {KEY_TAG: key}, shortened(name))
+        run: str = opened.info.run_id
+        self._unfinished.mkdir(parents=True, exist_ok=True)
+        (self._unfinished / run).touch()
+        # The client cuts these into batches of the size that servers take.
         self.client.log_batch(
             run,
-            metrics=[Metric(_clean(k), v, now, 0) for k, v in numbers.items()],
-            params=[Param(k, _text(v)) for k, v in parameters.items()],
+            metrics=[Metric(k, v, now, 0) for k, v in numbers.items()],
+            params=[Param(k, as_text(v)) for k, v in flat_names(parameters).items()],
+            tags=[RunTag(k, as_text(v)) for k, v in flat.items() if k not in numbers],
+            synchronous=True,
         )
         for file in files:
-            self.client.log_artifact(run, str(file))
+            with uploading([file]):
+                self.client.log_artifact(run, str(file))
         self.client.set_terminated(run)
+        (self._unfinished / run).unlink()
         self.created += 1
         return run
 
@@ -113,32 +114,77 @@ class Tracker:
         from mlflow.exceptions import MlflowException
 
         key = hash_json(read_json(folder / "manifest.json")["files"])
-        with contextlib.suppress(MlflowException):  # It may exist already.
-            self.client.create_registered_model(name)
-        known = self.client.search_model_versions(f"tags.`{KEY_TAG}` = '{key}'")
-        version = next((version for version in known if version.name == name), None)
+        place = f"export-{key[:12]}"
+        try:
+            self.client.get_registered_model(name)
+        except MlflowException:
+            with _ignoring("RESOURCE_ALREADY_EXISTS"):
+                self.client.create_registered_model(name)
+        known = (v for v in self._versions(name, key) if v.name == name and v.status == "READY")
+        version = next((version for version in known if version.source.endswith(place)), None)
         if version is None:
-            place = f"export-{key[:12]}"
-            self.client.log_artifacts(run, str(folder), place)
             source = f"{self.client.get_run(run).info.artifact_uri}/{place}"
-            version = self.client.create_model_version(name, source, run, {KEY_TAG: key})
+            with uploading(folder.rglob("*")):
+                self.client.log_artifacts(run, str(folder), place)
+                version = self.client.create_model_version(name, source, run, {KEY_TAG: key})
         log.info("Registered as models:/%s/%s.", name, version.version)
+
+    def _open(self, name: str, artifacts: str | None) -> str:
+        """The id of the experiment, which is made if it is missing or was deleted."""
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment and experiment.lifecycle_stage == "active":
+            return str(experiment.experiment_id)
+        if experiment:
+            # It keeps its name in the bin, and only an active experiment can be renamed.
+            former = shortened(f"{name} (deleted {experiment.experiment_id})")
+            self.client.restore_experiment(experiment.experiment_id)
+            self.client.rename_experiment(experiment.experiment_id, former)
+            self.client.delete_experiment(experiment.experiment_id)
+            log.warning(
+                'The MLflow experiment "%s" was deleted, so a new one takes its name. '
+                'The old one can still be restored, as "%s".',
+                name,
+                former,
+            )
+        # A writer on another machine may be first.
+        with _ignoring("RESOURCE_ALREADY_EXISTS"):
+            return str(self.client.create_experiment(name, artifacts, RUNS_FIRST))
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment is None:
+            raise InputError(f'The name "{name}" is taken.\nSet another tracking.experiment.')
+        return str(experiment.experiment_id)
+
+    def _is_abandoned(self, run: Any) -> bool:
+        """The lock shows that this project's writers are gone. It says nothing of others'."""
+        return (
+            run.status in ("FAILED", "KILLED")
+            or (self._unfinished / run.run_id).exists()
+            or time.time() - run.start_time / 1000 > ABANDONED_AFTER_SECONDS
+        )
+
+    def _versions(self, name: str, key: str) -> Iterator[Any]:
+        """Unity Catalog searches by name alone. Others allow names that no filter can hold."""
+        is_plain = re.fullmatch(r"[\w.-]+", name)
+        where, token = f"name = '{name}'" if is_plain else f"tags.`{KEY_TAG}` = '{key}'", None
+        while True:
+            page = self.client.search_model_versions(where, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
 
 
 def track(experiment: str, work: Callable[[Tracker], object]) -> Tracker | None:
     """Writers take turns. A store that fails costs a warning, and gives None."""
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
     root = _project_folder()
     try:
         (root / ".ptqflow").mkdir(exist_ok=True)
-        with FileLock(root / ".ptqflow/mlflow.lock"):
+        with FileLock(root / ".ptqflow/mlflow.lock"), redacted_logs(), mlflow_settings():
             tracker = Tracker(root, experiment)
             work(tracker)
     except Exception as error:
         log.warning(
             "MLflow did not take this run, whose result is whole (%s). `ptqflow sync` tries again.",
-            brief(error),
+            redacted_brief(error),
         )
         return None
     return tracker
@@ -160,10 +206,12 @@ def _project_folder() -> Path:
     return Path(os.environ.get("DVC_ROOT", top)).absolute() / here.relative_to(top)
 
 
-def _clean(key: str) -> str:
-    return re.sub(r"[^\w.-]", "_", key)
+@contextlib.contextmanager
+def _ignoring(error_code: str) -> Iterator[None]:
+    from mlflow.exceptions import MlflowException
 
-
-def _text(value: Any) -> str:
-    """As one would type it in an override."""
-    return (value if isinstance(value, str) else json.dumps(value))[:LONGEST_PARAMETER]
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != error_code:
+            raise

@@ -1,0 +1,54 @@
+"""Fit names and values to MLflow's limits. It refuses a whole batch for one bad name."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ptqflow.base.files import hash_json
+
+LONGEST_NAME, LONGEST_VALUE = 250, 6000
+
+
+def flat_names(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Each nested value under a dotted name of its own."""
+    flat: dict[str, Any] = {}
+    for path, value in _leaves(values):
+        name = ".".join(path)
+        # MLflow reads a name as a relative path.
+        if name in flat or name in ("", ".") or name.startswith(".."):
+            name = f"{_digest(path)}-{name}"
+        flat[shortened(name)] = value
+    return flat
+
+
+def shortened(name: str) -> str:
+    """The end stays, since it says which figure this is."""
+    if len(name) <= LONGEST_NAME:
+        return name
+    middle = f"-{_digest(name)}-"
+    kept = (LONGEST_NAME - len(middle)) // 2
+    return name[:kept] + middle + name[-kept:]
+
+
+def as_text(value: Any) -> str:
+    """As one would type it in an override."""
+    return (value if isinstance(value, str) else json.dumps(value))[:LONGEST_VALUE]
+
+
+def _leaves(values: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    cleaned = {key: re.sub(r"[^\w.-]", "_", str(key)) for key in values}
+    uses = Counter(cleaned.values())
+    for key, value in values.items():
+        name = cleaned[key]
+        if name != key and uses[name] > 1:
+            name += f"-{_digest(key)}"
+        if isinstance(value, Mapping):
+            yield from (((name, *path), leaf) for path, leaf in _leaves(value))
+        else:
+            yield (name,), value
+
+
+def _digest(content: object) -> str:
+    return hash_json(content)[:8]
