@@ -1,51 +1,90 @@
-"""Fetch `owner/repo[@revision]/file.onnx` from the Hugging Face Hub."""
+"""Fetch `[type/]owner/repo[@revision]/file.onnx` from the Hugging Face Hub."""
 
+import contextlib
 import os
+import re
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
 import onnx
+import onnx_ir as ir
 
-from ptqflow.base.errors import InputError, brief
+from ptqflow.base.errors import InputError
+from ptqflow.base.redaction import redact, redacted_brief, redacted_logs
+from ptqflow.graph.files import external_files
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
+
+FORM = (
+    "Write hf://owner/repo/file.onnx, or hf://[datasets/|spaces/]owner/repo[@revision]/file.onnx."
+)
 
 
 def download_model(address: str) -> Path:
     """Download a model and its external data into the user's cache, unless they are current."""
-    parts = address.split("/", 2)
-    if len(parts) < 3 or not all(parts) or ".." in address.split("/"):
-        raise InputError(f"hf://{address} names no file.\nWrite hf://owner/repo/file.onnx.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download
 
-    owner, repository, file = parts
-    name, _, revision = repository.partition("@")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    # Plain files, because the Hub's own cache links external data out of the model's folder.
-    folder = cache / "ptqflow" / "hub" / owner / repository
+    uri, doubt = _parse(address)
+    options: dict[str, Any] = {"revision": uri.revision, "local_dir": _cache_folder(uri)}
+    if uri.type != "model":
+        options["repo_type"] = uri.type
 
     def fetch(member: str) -> Path:
         try:
-            return Path(
-                hf_hub_download(
-                    f"{owner}/{name}", member, revision=revision or None, local_dir=folder
-                )
-            )
+            with redacted_logs():
+                return Path(hf_hub_download(uri.id, member, **options))
         except Exception as error:
+            what = "" if member == uri.path_in_repo else f"{member} of "
+            # Not chained: a traceback would show the cause with its secrets.
             raise InputError(
-                f"hf://{owner}/{repository}/{member} cannot be downloaded: {brief(error)}\n"
-                "Check the address and the network, or download the file and give its path."
-            ) from error
+                f"{what}{redact(f'hf://{address}')} cannot be downloaded: {redacted_brief(error)}\n"
+                f"{doubt}Check the address and the network, or download the file and give its path."
+            ) from None
 
-    path = fetch(file)
+    path = fetch(uri.path_in_repo)
     for location in _data_locations(path):
-        fetch(str(PurePosixPath(file).parent / location))
+        fetch(str(PurePosixPath(uri.path_in_repo).parent / location))
     return path
+
+
+def _parse(address: str) -> tuple["HfUri", str]:
+    """The address, and the parser's objection to it where it is taken all the same."""
+    from huggingface_hub import parse_hf_uri
+    from huggingface_hub.errors import HfUriError
+
+    uri, doubt, shown = None, "", redact(f"hf://{address}")
+    try:
+        uri = parse_hf_uri(f"hf://{address}")
+    except HfUriError as error:
+        doubt = f"{redact(error.msg).strip()} "
+        # Release 0.1 took an empty revision, and an owner with a name such as "model".
+        with contextlib.suppress(HfUriError):
+            uri = parse_hf_uri("hf://models/" + re.sub(r"^([^/]+/[^/]+)@/", r"\1/", address))
+    if uri is None:
+        raise InputError(f"{shown} is no address on the Hub: {doubt.strip()}\n{FORM}")
+    if not uri.path_in_repo or ".." in uri.path_in_repo.split("/"):
+        raise InputError(f"{shown} names no file.\n{doubt}{FORM}")
+    if uri.type == "bucket":
+        raise InputError(
+            f"{shown} is in a bucket, and only repositories are read.\n"
+            "Copy it with `hf buckets cp`, and give its path."
+        )
+    return uri, doubt
+
+
+def _cache_folder(uri: "HfUri") -> Path:
+    """For plain files: the Hub's own cache links external data out of the model's folder."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ptqflow" / "hub"
+    revision = f"@{uri.revision.replace('/', '%2F')}" if uri.revision else ""
+    return cache / ("" if uri.type == "model" else f"{uri.type}s") / f"{uri.id}{revision}"
 
 
 def _data_locations(path: Path) -> list[str]:
     try:
-        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+        model = ir.from_proto(onnx.load(path, format="protobuf", load_external_data=False))
+        files = external_files(model)
     except Exception:
         return []  # load_model says what is wrong with the file.
-    entries = (entry for tensor in graph.initializer for entry in tensor.external_data)
-    locations = {entry.value for entry in entries if entry.key == "location"}
-    return sorted(name for name in locations if ".." not in name and not name.startswith("/"))
+    return [file.as_posix() for file in files if not file.anchor and ".." not in file.parts]
