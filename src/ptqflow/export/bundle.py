@@ -64,6 +64,28 @@ def write_description(
         for file in sorted(folder.rglob("*"))
         if file.is_file() and file.name != "stage.json"
     }
-    own = {f"export.{key}": value for key, value in vars(options).items()}
-    content = {"files": files} | evaluation | {"parameters": evaluation["parameters"] | own}
-    write_document(folder, "manifest", content)
+    write_document(folder, "manifest", _manifest(files, options, evaluation))
+
+
+def _manifest(
+    files: dict[str, str], options: ExportOptions, evaluation: dict[str, Any]
+) -> dict[str, Any]:
+    """Version 1. Each key is named here, so that renaming a field cannot change the format."""
+    settings = {
+        "export.max_drop": options.max_drop,
+        "export.min_sqnr_db": options.min_sqnr_db,
+        "export.fold_preprocessing": options.fold_preprocessing,
+        "export.encrypt": options.encrypt,
+        "export.tensorrt_tables": options.tensorrt_tables,
+        "export.tensorrt_version": options.tensorrt_version,
+        "export.horizon": options.horizon,
+        "export.horizon_march": options.horizon_march,
+        "export.register": options.register,
+    }
+    return {
+        "files": files,
+        "hashes": evaluation["hashes"],
+        "parameters": evaluation["parameters"] | settings,
+        "versions": evaluation["versions"],
+        "metrics": evaluation["metrics"],
+    }

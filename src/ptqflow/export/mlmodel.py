@@ -28,7 +28,7 @@ def write_mlmodel(model: Path, versions: Mapping[str, str]) -> None:
                 "data": model.name,
                 "loader_module": "mlflow.onnx",
                 "python_version": python,
-                "env": {"virtualenv": "python_env.yaml"},
+                "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
             },
         },
     }
@@ -36,12 +36,26 @@ def write_mlmodel(model: Path, versions: Mapping[str, str]) -> None:
     if all(port.shape and port.dtype != "object" for side in ports.values() for port in side):
         signature = {"signature": {key: _schema(side) for key, side in ports.items()}}
     write_yaml(model.with_name("MLmodel"), {**content, **signature})
-    environment = {"python": python, "build_dependencies": ["pip"]}
-    write_yaml(
-        model.with_name("python_env.yaml"), environment | {"dependencies": ["-r requirements.txt"]}
-    )
-    pins = [f"{name}=={versions[name].split()[0]}" for name in ("onnx", "onnxruntime")]
-    model.with_name("requirements.txt").write_text("\n".join(["mlflow", *pins, ""]), newline="\n")
+    _write_environments(model.parent, python, versions)
+
+
+def _write_environments(folder: Path, python: str, versions: Mapping[str, str]) -> None:
+    """MLflow's container reads the conda file even where it builds a virtualenv."""
+    pins = (f"{name}=={versions[name].split()[0]}" for name in ("onnx", "onnxruntime"))
+    packages = ["mlflow", *pins]
+    (folder / "requirements.txt").write_text("\n".join([*packages, ""]), newline="\n")
+    virtualenv = {
+        "python": python,
+        "build_dependencies": ["pip"],
+        "dependencies": ["-r requirements.txt"],
+    }
+    write_yaml(folder / "python_env.yaml", virtualenv)
+    conda = {
+        "name": "mlflow-env",
+        "channels": ["conda-forge"],
+        "dependencies": [f"python={python}", "pip", {"pip": packages}],
+    }
+    write_yaml(folder / "conda.yaml", conda)
 
 
 def _schema(ports: list[Port]) -> str:

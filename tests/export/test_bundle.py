@@ -1,0 +1,62 @@
+import dataclasses
+import hashlib
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from nets import EXAMPLE
+
+from ptqflow.data.text import read_yaml
+from ptqflow.export.bundle import write_description
+from ptqflow.export.mlmodel import write_mlmodel
+from ptqflow.export.options import ExportOptions
+
+VERSIONS = {"onnx": "1.20.0", "onnxruntime": "1.32.0 (a build)"}
+
+
+def test_the_manifest_has_version_1s_keys_and_every_setting(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(b"model")
+    evaluation = {
+        "hashes": {"float_model": "ab"},
+        "parameters": {"target": "x86"},
+        "versions": VERSIONS,
+        "metrics": {"top1": 90.0},
+    }
+    options = ExportOptions(1.5, 12.0, True, False, False, 8601, True, "bernoulli2", "shop")
+    facts = SimpleNamespace(recipe=None, classes=None)
+    write_description(tmp_path, facts, options, evaluation | {"scratch": 1})
+    settings = {f"export.{key}": value for key, value in dataclasses.asdict(options).items()}
+    assert list(json.loads((tmp_path / "manifest.json").read_text()).items()) == [
+        ("format", "ptqflow-manifest"),
+        ("format_version", 1),
+        ("files", {"model.onnx": hashlib.sha256(b"model").hexdigest()}),
+        ("hashes", {"float_model": "ab"}),
+        ("parameters", {"target": "x86"} | settings),
+        ("versions", VERSIONS),
+        ("metrics", {"top1": 90.0}),
+    ]
+
+
+@pytest.mark.parametrize("manager", ["virtualenv", "conda"])
+def test_mlflows_container_finds_its_environment(manager, tmp_path, monkeypatch):
+    """The step of `build-docker` that reads the export, without the installs that it starts."""
+    from mlflow.models import container
+
+    write_mlmodel(tmp_path / shutil.copy(EXAMPLE, tmp_path / "model.onnx"), VERSIONS)
+    read = []
+    for name, stand_in in {
+        "MODEL_PATH": str(tmp_path),
+        "os": SimpleNamespace(
+            path=container.os.path, makedirs=lambda *_: None, symlink=lambda *_: None
+        ),
+        "shutil": SimpleNamespace(copy2=lambda file, _: read.append(read_yaml(tmp_path / file))),
+        "Popen": lambda _: SimpleNamespace(wait=lambda: 0),
+        "_get_or_create_virtualenv": lambda *_, **__: "source activate",
+    }.items():
+        monkeypatch.setattr(container, name, stand_in)
+    assert container._install_model_dependencies_to_env(str(tmp_path), manager)
+    packages = ["mlflow", "onnx==1.20.0", "onnxruntime==1.32.0"]
+    python = read_yaml(tmp_path / "python_env.yaml")["python"]
+    assert read[0]["dependencies"] == [f"python={python}", "pip", {"pip": packages}]
+    assert (tmp_path / "requirements.txt").read_text().split() == packages
