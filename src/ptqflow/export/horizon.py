@@ -5,17 +5,19 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
+from ptqflow.base.errors import InputError, listing
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Samples
 from ptqflow.data.text import write_yaml
 from ptqflow.graph.files import load_model, model_files
-from ptqflow.graph.signature import inputs_of
+from ptqflow.graph.signature import Port, inputs_of
 
 log = logging.getLogger(__name__)
 
-OPSETS = (10, 11)
+# What Horizon's manual allows. Newer toolchains take more, so these cost only a warning.
+OPSETS, NEWEST_IR, MOST_OUTPUTS = (10, 11), 7, 32
 SCRIPT = """#!/bin/sh
 set -e
 cd "$(dirname "$0")"
@@ -32,14 +34,13 @@ def write_horizon(
             "Calibrate on pictures, with a recipe."
         )
     original = load_model(model)
-    (port,) = inputs_of(original)
-    if recipe.size is None or len(port.shape or "nchw") != 4:
+    port = _picture_input(original)
+    if recipe.size is None:
         raise InputError(
-            f"Horizon needs a batch of pictures of one size, and input {port} is none.\n"
-            "Give the recipe a size, and export the model with a batch axis."
+            f"Horizon needs pictures of one size, and input {port} has none.\n"
+            "Give the recipe a size."
         )
-    if (opset := original.opset_imports.get("")) not in OPSETS:
-        log.warning("The model has opset %s. Check that your hb_mapper takes more than 11.", opset)
+    _warn_of_limits(original)
     colour = {"grey": "gray"}.get(recipe.color, recipe.color)
     # hb_mapper reads float32 from a folder whose name ends so.
     dumps = folder / f"calibration_{colour}_f32"
@@ -85,3 +86,44 @@ def write_horizon(
     write_yaml(folder / "config.yaml", config)
     (folder / "build.sh").write_text(SCRIPT, newline="\n")
     (folder / "build.sh").chmod(0o755)
+
+
+def _picture_input(model: ir.Model) -> Port:
+    """config.yaml and the dumps describe one picture a run."""
+    port, *others = ports = inputs_of(model)
+    if others or len(port.shape or "nchw") != 4:
+        raise InputError(
+            f"Horizon needs one input, a batch of pictures, and the model has {listing(ports)}.\n"
+            "Export the model with that input alone, and with a batch axis."
+        )
+    if port.shape and isinstance(port.shape[0], int) and port.shape[0] != 1:
+        raise InputError(
+            f"Horizon needs a batch of 1, and input {port} is fixed at {port.shape[0]}.\n"
+            "Export the model with a batch of 1, or a free one."
+        )
+    return port
+
+
+def _warn_of_limits(model: ir.Model) -> None:
+    opset = model.opset_imports.get("")
+    if opset not in OPSETS:
+        log.warning(
+            "The model has opset %s, and hb_mapper's manual allows 10 and 11. "
+            "If yours refuses it, export the model with opset 11.",
+            opset,
+        )
+    if model.ir_version > NEWEST_IR:
+        log.warning(
+            "The model has IR version %d, and hb_mapper's manual allows up to %d. "
+            "If yours refuses it, save a model of opset 11 with `model.ir_version = %d`.",
+            model.ir_version,
+            NEWEST_IR,
+            NEWEST_IR,
+        )
+    if len(model.graph.outputs) > MOST_OUTPUTS:
+        log.warning(
+            "The model has %d outputs, and hb_mapper's manual allows %d. "
+            "If yours refuses it, join some with a Concat.",
+            len(model.graph.outputs),
+            MOST_OUTPUTS,
+        )
