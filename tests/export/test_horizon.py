@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from nets import Net
+from nets import Net, run
 
 from ptqflow import InputError
 from ptqflow.data.recipe import Recipe
@@ -55,3 +55,20 @@ def test_inputs_that_the_config_would_misdescribe_are_refused(export, tmp_path):
     with pytest.raises(InputError, match=r'one input.*"gain"'):
         export(net.model(net.op("Mul", net.stem(), net.input("gain", (1,)))))
     assert not (tmp_path / "horizon").exists()
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_the_copy_has_no_stack_trace_and_computes_the_same(external, export, tmp_path):
+    model, feeds = model_of(), Net().feeds(2)
+    model.graph.node[0].doc_string = "/home/ada/net.py(7): forward"
+    model.graph.node[1].metadata_props.add(key="pkg.torch.onnx.stack_trace", value="/home/ada")
+    folder = export(model, save_as_external_data=external, location="w", size_threshold=0)
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    assert not [file for file in files if b"/home/ada" in file.read_bytes()]
+    assert b"/home/ada" in (tmp_path / "net.onnx").read_bytes()
+    copy = onnx.load(folder / "net.onnx", load_external_data=False)
+    assert (copy.ir_version, copy.opset_import) == (7, model.opset_import)
+    assert {bool(tensor.external_data) for tensor in copy.graph.initializer} == {external}
+    np.testing.assert_array_equal(
+        run(folder / "net.onnx", feeds), run(tmp_path / "net.onnx", feeds)
+    )

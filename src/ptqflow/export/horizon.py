@@ -12,6 +12,7 @@ from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Samples
 from ptqflow.data.text import write_yaml
 from ptqflow.graph.files import load_model, model_files
+from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.signature import Port, inputs_of
 
 log = logging.getLogger(__name__)
@@ -48,12 +49,7 @@ def write_horizon(
     rows = (row for batch in samples.unscaled() for row in batch.trim(batch.feed[port.name]))
     for number, pixels in enumerate(rows):
         pixels.astype("<f4").tofile(dumps / f"{number:05}.{colour}")
-    source = model.parent.resolve()
-    for file in model_files(model)[1:]:
-        copy = folder / file.resolve().relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-    shutil.copyfile(model, folder / model.name)
+    _copy_model(model, folder)
 
     mean, std = (np.broadcast_to(terms, recipe.channels) for terms in (recipe.mean, recipe.std))
     planar = recipe.layout == "nchw"
@@ -86,6 +82,20 @@ def write_horizon(
     write_yaml(folder / "config.yaml", config)
     (folder / "build.sh").write_text(SCRIPT, newline="\n")
     (folder / "build.sh").chmod(0o755)
+
+
+def _copy_model(path: Path, folder: Path) -> None:
+    """The user's very bytes, unless they hold stack traces."""
+    for file in model_files(path)[1:]:
+        copy = folder / file.resolve().relative_to(path.parent.resolve())
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    model = ir.load(path, format="protobuf")
+    before = ir.to_proto(model)
+    if (stripped := ir.to_proto(strip_stack_traces(model))) == before:
+        shutil.copyfile(path, folder / path.name)
+    else:
+        (folder / path.name).write_bytes(stripped.SerializeToString())
 
 
 def _picture_input(model: ir.Model) -> Port:
