@@ -2,17 +2,12 @@
 
 from pathlib import Path
 
-from ptqflow.calibration import collect
-from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.data.samples import Samples
-from ptqflow.graph.files import load_model
-from ptqflow.workflow.stages import stage
+from ptqflow import stages
 
 
-@stage("calibrate")
-def main(calibrate: CalibrateOptions, prepared: Path, out: Path) -> None:
-    model, samples = load_model(prepared / "model.onnx"), Samples.open(prepared / "calibration")
-    collect.calibrate(model, samples, calibrate).save(out)
+@stages.stage("calibrate")
+def main(calibrate: stages.Section, prepared: Path, out: Path) -> None:
+    stages.calibrate(calibrate, prepared, out)
 
 
 if __name__ == "__main__":

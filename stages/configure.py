@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from ptqflow.workflow.launch import launch
-from ptqflow.workflow.stages import write_settings
+from ptqflow import stages
 
 if __name__ == "__main__":
-    launch(write_settings, Path(__file__).absolute().parent.parent)
+    stages.configure(Path(__file__).absolute().parent.parent)

@@ -1,8 +1,10 @@
 import json
+import re
 
 import pytest
 from nets import ROOT
 
+import ptqflow.stages
 from ptqflow import InputError
 from ptqflow.data.text import read_yaml
 from ptqflow.workflow.config import build_config, default_values, flatten
@@ -28,6 +30,14 @@ def test_dvc_yaml_tracks_the_folders_that_the_stages_write():
     for name, output in OUTPUTS.items():
         (out,) = stages[name]["outs"]
         assert output.folder in ([out] if isinstance(out, str) else out)
+
+
+def test_the_stage_scripts_use_only_the_public_module():
+    public = "Section calibrate configure evaluate export preprocess quantize stage".split()
+    assert ptqflow.stages.__all__ == public
+    scripts = "".join(path.read_text() for path in (ROOT / "stages").glob("*.py"))
+    assert set(re.findall(r".*\bptqflow\b.*", scripts)) == {"from ptqflow import stages"}
+    assert set(re.findall(r"\bstages\.(\w+)", scripts)) == set(public)
 
 
 @pytest.mark.parametrize("recipe", [path.stem for path in (ROOT / "conf/recipe").glob("*.yaml")])

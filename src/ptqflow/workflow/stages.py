@@ -144,6 +144,11 @@ def load_stage(name: str) -> Stage:
     return found
 
 
+def configure(root: Path) -> None:
+    """Check the settings of the project in `root`, and write down what each stage depends on."""
+    launch(write_settings, root)
+
+
 def write_settings(config: Config) -> None:
     """What DVC compares to decide which stages to run."""
     settings = {name: load_stage(name).identity(config) for name in OUTPUTS}

@@ -1,0 +1,120 @@
+"""The work of each stage. Users' scripts call these, so a new parameter needs a default."""
+
+from pathlib import Path
+
+from ptqflow import engine
+from ptqflow.base.files import read_json, write_json
+from ptqflow.calibration import collect
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.calibration.result import Calibration
+from ptqflow.data.samples import Samples
+from ptqflow.data.splits import DataFacts, DataOptions, choose_entries, open_tuning, store_splits
+from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.choose import TaskOptions, choose_task
+from ptqflow.evaluation.report import (
+    EvaluateOptions,
+    compare_models,
+    measure_speed,
+    score_on_tuning,
+)
+from ptqflow.export import bundle, horizon, tensorrt
+from ptqflow.export.gate import check_gate
+from ptqflow.export.options import ExportOptions
+from ptqflow.graph.files import load_model, locate_model, save_model
+from ptqflow.graph.signature import inputs_of
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.report import page
+from ptqflow.workflow import machine
+from ptqflow.workflow.config import ModelOptions, PreprocessOptions
+from ptqflow.workflow.provenance import provenance
+from ptqflow.workflow.store import RECORD, baseline
+
+
+def preprocess(
+    model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions, out: Path
+) -> None:
+    """Decode, resize and split the data, and normalize the float model's graph."""
+    original = load_model(model.path)
+    loader = preprocess.loader(inputs_of(original), data)
+    listed, facts = choose_entries(data, loader)
+    samples = store_splits(listed, loader, out)
+    save_model(engine.prepare(original, samples["calibration"]), out / "model.onnx")
+    facts.save(out)
+
+
+def calibrate(calibrate: CalibrateOptions, prepared: Path, out: Path) -> None:
+    """Rescale the float model's channels, and measure every activation."""
+    model, samples = load_model(prepared / "model.onnx"), Samples.open(prepared / "calibration")
+    collect.calibrate(model, samples, calibrate).save(out)
+
+
+def quantize(
+    target: str,
+    quantize: QuantizeOptions,
+    task: TaskOptions,
+    prepared: Path,
+    calibrated: Path,
+    out: Path,
+) -> None:
+    """Plan each node's precision, fit grids and weights, and write the quantized model."""
+    calibration, samples = Calibration.load(calibrated), Samples.open(prepared / "calibration")
+    tuning = Samples.open(prepared / "tuning") if (prepared / "tuning").exists() else None
+    scoring = choose_task(task, DataFacts.load(prepared))
+    engine.quantize_calibrated(calibration, samples, tuning, target, quantize, scoring).save(out)
+
+
+def evaluate(
+    model: ModelOptions,
+    quantize: QuantizeOptions,
+    task: TaskOptions,
+    evaluate: EvaluateOptions,
+    prepared: Path,
+    calibrated: Path,
+    quantized: Path,
+    out: Path,
+) -> None:
+    """Score and time the quantized model beside the user's own float model."""
+    models = locate_model(model.path), quantized / "model.onnx"
+    made, summary = provenance(out / RECORD, *models), read_json(quantized / "summary.json")
+    facts, samples = DataFacts.load(prepared), Samples.open(prepared / "evaluation")
+    tuning = open_tuning(prepared, quantize.tuning_share, quantize.tuning_seed)
+    outputs, tuning_outputs = (baseline(models[0], prepared, split) for split in (samples, tuning))
+    with machine.working():
+        scoring, target = choose_task(task, facts), summary["target"]
+        result = compare_models(Reference(outputs, samples, scoring), *models, target)
+        tuned = Reference(tuning_outputs, tuning, scoring if evaluate.score == "metric" else None)
+        figures = result.figures | score_on_tuning(tuned, models[1], target, evaluate)
+        findings = page.gather(result, samples, facts, calibrated, quantized)
+    with machine.alone():
+        figures |= measure_speed(*models, samples, summary, evaluate)
+    # The export reads this file, so it holds no timing.
+    write_json(out / "evaluation.json", made | {"metrics": result.figures})
+    write_json(out / "metrics.json", figures)
+    page.write_samples(out, result, samples)
+    page.write_page(out, findings, figures, made["parameters"])
+
+
+def export(
+    model: ModelOptions,
+    quantize: QuantizeOptions,
+    export: ExportOptions,
+    prepared: Path,
+    calibrated: Path,
+    quantized: Path,
+    report: Path,
+    out: Path,
+) -> None:
+    """Check the accuracy gate, and bundle the evaluated model."""
+    evaluation = read_json(report / "evaluation.json")
+    check_gate(evaluation["metrics"], export)
+    facts, samples = DataFacts.load(prepared), Samples.open(prepared / "calibration")
+    bundle.write_model(out, quantized / "model.onnx", samples, export, evaluation)
+    if export.tensorrt_tables:
+        measured = tensorrt.with_ranges(Calibration.load(calibrated), quantize)
+        tensorrt.write_tables(out / "tensorrt", measured, export.tensorrt_version)
+    if export.horizon:
+        original = locate_model(model.path)
+        horizon.write_horizon(
+            out / "horizon", original, samples, facts.recipe, export.horizon_march
+        )
+    bundle.write_description(out, facts, export, evaluation)
