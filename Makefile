@@ -9,7 +9,7 @@ export DVC_NO_ANALYTICS := 1
 export MLFLOW_DISABLE_TELEMETRY := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-full lint ui
+.PHONY: run test test-full suite lint ui
 
 run: .venv/installed
 	"$(BIN)/dvc" repro
@@ -17,9 +17,13 @@ run: .venv/installed
 test: .venv/installed
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile
 
-# Needs chromium, unshare and ip on the PATH.
+# Needs chromium, espeak-ng, unshare and ip on the PATH, and downloads a few small models.
 test-full: .venv/installed-full
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile -m full
+
+# ARGS names the folders of images, and may pick models: see docs/benchmarks.md.
+suite: .venv/installed
+	"$(BIN)/python" -m benchmarks.suite $(ARGS)
 
 lint: .venv/installed
 	"$(BIN)/ruff" check .

@@ -1,0 +1,34 @@
+"""Trained models of text and speech from Hugging Face, on generated sentences."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+
+import ptqflow
+from benchmarks.suite.measuring import run_all
+from benchmarks.suite.scores import worst_sqnr_db
+from benchmarks.suite.sentences import sentences
+
+pytestmark = pytest.mark.full
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
+
+def test_sentence_embeddings_keep_their_direction_and_their_neighbours(tmp_path):
+    tokenizer = Path(hf_hub_download(MINILM, "tokenizer.json")).read_text(encoding="utf-8")
+    vocabulary, feeds = json.loads(tokenizer)["model"]["vocab"], []
+    for text in sentences(96):  # Each of their words is one token.
+        ids = np.int64([[vocabulary[word] for word in ("[CLS]", *text.split(), "[SEP]")]])
+        feeds.append({"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
+    out, model = tmp_path / "minilm.onnx", Path(hf_hub_download(MINILM, "onnx/model.onnx"))
+    ptqflow.quantize(f"hf://{MINILM}/onnx/model.onnx", feeds[:32]).export(out)
+
+    runs = [run_all(path, feeds[32:]) for path in (out, model)]
+    means = np.array([[tokens[0].mean(0) for (tokens,) in run] for run in runs])
+    got, want = means / np.linalg.norm(means, axis=-1, keepdims=True)
+    assert worst_sqnr_db(*runs) > 26 and (got * want).sum(1).min() > 0.998
+    assert abs(got @ got.T - want @ want.T).max() < 0.03
+    assert out.stat().st_size < 0.7 * model.stat().st_size
