@@ -9,6 +9,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bs4 import UnicodeDammit
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -16,6 +17,8 @@ from ptqflow.base.errors import InputError, brief
 from ptqflow.data.limits import MOST_LABEL_BYTES, check_bytes
 
 DELIMITERS = "\t;,|"
+# UnicodeDammit takes an empty result for a failure.
+EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class Row(NamedTuple):
@@ -24,18 +27,16 @@ class Row(NamedTuple):
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, UTF-16 with its mark, or else Windows-1252. Every line ends in a line feed."""
+    """By its byte order mark, or as UTF-8, or as Windows-1252. Every line ends in a line feed."""
     try:
         check_bytes(path, path.stat().st_size, MOST_LABEL_BYTES, "Keep only the samples in use.")
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
+    if content in EMPTY_FILES:
+        return ""
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
         raise InputError(f"{path} is not a text file.\nSave it as CSV or plain text, in UTF-8.")
     return re.sub("\r+\n?", "\n", text).rstrip("\x1a")
 
