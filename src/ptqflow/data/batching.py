@@ -27,15 +27,15 @@ def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> i
     A `stacked` source, such as a lone .npy file, is cut wherever it can be. A feed that already
     fits is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
     """
-    whole = take_row(arrays, ports, None)
-    fitting = all(port.fits(whole[port.name].shape) for port in ports)
+    shapes = {port.name: _with_batch_axis(port, arrays[port.name]) for port in ports}
+    fitting = all(port.fits(shapes[port.name]) for port in ports)
     lengths = {len(a) for p in ports if (a := arrays[p.name]).ndim and a.ndim >= _rank(p, a)}
     if fitting:
         cuttable = all(_has_batch_axis(port, ports, stacked) for port in ports if port.shape != ())
         return lengths.pop() if cuttable and len(lengths) == 1 else None
     if len(lengths) > 1:
         for port in ports:
-            if not _could_hold_rows(port, whole[port.name].shape):
+            if not _could_hold_rows(port, shapes[port.name]):
                 raise wrong_shape(arrays[port.name], port, name)
         found = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
         raise InputError(
@@ -53,10 +53,10 @@ def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
         array = arrays[port.name]
         surplus = array.ndim - _rank(port, array)
         if surplus == -1:
-            array = array[None]
+            array = np.asarray(array)[None]
         elif row is not None and array.ndim:
-            array = np.asarray(array[row]) if surplus == 1 else array[row : row + 1]
-        sample[port.name] = array
+            array = array[row] if surplus == 1 else np.asarray(array[row])[None]
+        sample[port.name] = np.asarray(array)
     return sample
 
 
@@ -104,6 +104,10 @@ def _joined(samples: list[Batch], size: int) -> Batch:
 
 def _rank(port: Port, array: np.ndarray) -> int:
     return array.ndim if port.shape is None else len(port.shape)
+
+
+def _with_batch_axis(port: Port, array: np.ndarray) -> tuple[int, ...]:
+    return (1, *array.shape) if array.ndim + 1 == _rank(port, array) else array.shape
 
 
 def _could_hold_rows(port: Port, shape: tuple[int, ...]) -> bool:

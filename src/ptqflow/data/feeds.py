@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ptqflow.base.errors import InputError, listing
+from ptqflow.data.arrays import StoredArray
 from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import Port, describe
 
@@ -39,7 +40,7 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, np.ndarray 
             f"{listing(ports)}.\n"
             "Give one array for each input, as a tuple in that order or a dict by name."
         )
-    arrays = {key: as_array(value, name) for key, value in zip(names, values, strict=True)}
+    arrays = {key: _numbers(value, name) for key, value in zip(names, values, strict=True)}
     return arrays, _class_indices(label)
 
 
@@ -56,6 +57,13 @@ def as_array(value: Any, name: str) -> np.ndarray:
             "A sample is a numpy array, or a tuple or dict of them with one for each input."
         )
     return array
+
+
+def _numbers(value: Any, name: str) -> Any:
+    """An array that lies in a file stays there until a row is taken."""
+    if isinstance(value, StoredArray) and value.dtype.kind in "biuf":
+        return value
+    return as_array(value, name)
 
 
 def with_dtype(array: np.ndarray, port: Port, name: str) -> np.ndarray:
@@ -105,7 +113,8 @@ def _is_label(last: Any, first: Any) -> bool:
 def _class_indices(label: Any) -> np.ndarray | None:
     """Labels of other kinds, such as masks, are of no use to calibration."""
     try:
-        array = as_array(label, "")
+        array = _numbers(label, "")
     except InputError:
         return None
-    return array.reshape(-1) if array.dtype.kind in "iu" and array.squeeze().ndim <= 1 else None
+    is_list = array.dtype.kind in "iu" and sum(length != 1 for length in array.shape) <= 1
+    return np.ravel(array) if is_list else None
