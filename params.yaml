@@ -38,6 +38,7 @@ preprocess:
   color: null          # rgb, bgr, grey
   layout: null         # auto, nchw, nhwc
   dump_layout: null    # of raw pixel dumps; auto is the model's
+  bit_depth: null      # such as 12, to keep the levels of 16-bit files; 32 for floats from 0 to 1
   divisor: null        # the input is (pixel / divisor - mean) / std
   mean: null
   std: null

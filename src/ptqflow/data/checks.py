@@ -10,6 +10,26 @@ from ptqflow.data.samples import Samples
 log = logging.getLogger(__name__)
 
 FEW_SAMPLES = 16
+MOST_LISTED = 200
+
+
+def report_broken(broken: list[InputError], total: int, skip: bool) -> None:
+    """All unusable files in one message."""
+    if not broken:
+        return
+    causes = [str(error).partition("\n")[0] for error in broken]
+    cure = str(broken[0]).partition("\n")[2]
+    if len(broken) == total:
+        others = f" None of the other {total - 1} can be used either." if total > 1 else ""
+        raise InputError(f"{causes[0]}{others}\n{cure}")
+    lines = "".join(f"\n  {cause}" for cause in causes[:MOST_LISTED])
+    lines += f"\n  and {len(causes) - MOST_LISTED} more" if len(causes) > MOST_LISTED else ""
+    if not skip:
+        raise InputError(
+            f"{len(broken)} of {total} samples cannot be used:{lines}\n"
+            f"{cure} To go on without them, set skip_broken to true."
+        )
+    log.warning("Skipping %d of %d samples:%s", len(broken), total, lines)
 
 
 def check_calibration(samples: Samples) -> None:

@@ -13,19 +13,20 @@ import numpy as np
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.parallel import ordered_map
 from ptqflow.base.progress import progress
-from ptqflow.data import batching, feeds
+from ptqflow.data import batching, feeds, raw
 from ptqflow.data.arrays import open_arrays, read_dump
 from ptqflow.data.boxes import Boxes
+from ptqflow.data.checks import report_broken
+from ptqflow.data.depth import Brightest, check_depth
 from ptqflow.data.entries import Entry
-from ptqflow.data.images import read_image
+from ptqflow.data.images import read_picture
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Arrays, Batch, Samples
+from ptqflow.data.scale_checks import Extent, RecipeOrigin, Remark, check_raw, check_ready
 from ptqflow.data.transform import Transform
-from ptqflow.graph.signature import Port, describe
+from ptqflow.graph.signature import Port
 
 log = logging.getLogger(__name__)
-
-MOST_LISTED = 200
 
 
 @dataclasses.dataclass
@@ -39,9 +40,11 @@ class Loader:
     function: Callable[[Path], Any] | None = None
     # No sample past this many is read.
     limit: int | None = None
+    recipe_origin: RecipeOrigin = "settings"
 
     def __post_init__(self) -> None:
         self._open = functools.lru_cache(2)(self._open_file)
+        self._said: set[Remark] = set()
 
     @functools.cached_property
     def transform(self) -> Transform:
@@ -81,7 +84,7 @@ class Loader:
             for row, label in zip(rows, _spread(labels, len(rows)), strict=True):
                 own = label if entry.label is None else entry.label
                 expanded.append(dataclasses.replace(entry, row=row, label=own))
-        self._report(broken, len(entries))
+        report_broken(broken, len(entries), self.skip_broken)
         if not expanded:
             raise InputError(f"{entries[0].path} holds no samples.\nSave at least one in it.")
         return expanded
@@ -89,10 +92,12 @@ class Loader:
     def store_entries(self, entries: list[Entry], folder: Path | None = None) -> Samples:
         entries = entries[: self.limit]
         scaling = self.transform.scaling if self.uses_recipe(entries) else None
+        extent = Extent()
+        deep: list[Brightest] = []
 
         def attempt(entry: Entry) -> Batch | InputError:
             try:
-                return self._load(entry)
+                return self._load(entry, extent, deep)
             except InputError as error:
                 return error
 
@@ -105,30 +110,42 @@ class Loader:
                     broken.append(result.with_traceback(None))
                 else:
                     yield result
-            self._report(broken, len(entries))
+            report_broken(broken, len(entries), self.skip_broken)
 
-        return Samples.write(batching.fill_batches(loaded(), self.ports), scaling, folder)
+        samples = Samples.write(batching.fill_batches(loaded(), self.ports), scaling, folder)
+        if deep:
+            check_depth(deep, self.transform.recipe.bit_depth)
+        if entries[0].kind != "pictures" and not self.function:
+            self._check_scale(samples, extent)
+        return samples
 
     def store_items(self, items: Iterable[Any], stacked: bool) -> Samples:
+        extent = Extent()
+
         def loaded() -> Iterator[Batch]:
             for number, item in enumerate(items):
                 name = "The data" if stacked else f"Sample {number}"
                 arrays, labels = feeds.unpack(item, self.ports, name)
                 rows = self._rows(arrays, name, stacked)
                 for row, label in zip(rows, _spread(labels, len(rows)), strict=True):
-                    yield self._sample(
-                        arrays, row, name if len(rows) == 1 else f"{name}[{row}]", label
-                    )
+                    own = name if len(rows) == 1 else f"{name}[{row}]"
+                    yield self._sample(arrays, row, own, label, extent)
 
         scaling = None if self.normalized else self.transform.scaling
         taken = itertools.islice(loaded(), self.limit)
-        return Samples.write(batching.fill_batches(taken, self.ports), scaling)
+        samples = Samples.write(batching.fill_batches(taken, self.ports), scaling)
+        self._check_scale(samples, extent)
+        return samples
 
-    def _load(self, entry: Entry) -> Batch:
+    def _load(self, entry: Entry, extent: Extent, deep: list[Brightest]) -> Batch:
+        """Notes the values of an array in `extent`, and those of a deep picture in `deep`."""
         name = entry.name if entry.row is None else f"{entry.name}[{entry.row}]"
         label = entry.label
         if entry.kind == "pictures" and not self.function:
-            pixels, geometry = self.transform.apply(read_image(entry.path))
+            picture, brightest = read_picture(entry.path, self.transform.recipe.bit_depth)
+            if brightest:
+                deep.append(brightest)
+            pixels, geometry = self.transform.apply(picture)
             label = label.placed(geometry) if isinstance(label, Boxes) else label
             return Batch({self.transform.port.name: pixels}, [name], [label])
         if isinstance(label, Boxes):
@@ -141,7 +158,7 @@ class Loader:
         arrays = (
             self._open(entry.path)[0] if entry.kind == "arrays" else self._read_dump(entry.path)
         )
-        return self._sample(arrays, entry.row, name, label)
+        return self._sample(arrays, entry.row, name, label, extent)
 
     def _open_file(self, path: Path) -> tuple[Arrays, np.ndarray | None]:
         content = open_arrays(path)
@@ -164,39 +181,30 @@ class Loader:
                 f"{listing(self.ports)}.\nSave the samples as .npy or .npz."
             )
         dtypes = [port.dtype] if self.normalized else ["uint8", "float32"]
+        if not self.normalized and self.transform.recipe.bit_depth:
+            dtypes.append("uint16")
         return {port.name: read_dump(path, port, fixed, dtypes)}
 
     def _rows(self, arrays: Arrays, name: str, stacked: bool) -> list[int | None]:
         if self.normalized:
             count = batching.count_rows(arrays, self.ports, name, stacked)
         else:
-            pixels = arrays[self.transform.port.name]
-            several = pixels.ndim == 4 or (pixels.ndim == 3 and not self._channel_axes(pixels))
-            count = len(pixels) if several else None
+            count = raw.count_pictures(arrays[self.transform.port.name], self.transform.recipe)
         return [None] if count is None else list(range(count))
 
-    def _sample(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
+    def _sample(
+        self, arrays: Arrays, row: int | None, name: str, label: Any, extent: Extent
+    ) -> Batch:
         if self.normalized:
-            return self._checked(arrays, row, name, label)
-        given = arrays[self.transform.port.name]
-        pixels = given[row or 0] if row is not None or given.ndim == 4 else given
-        pixels = pixels[..., None] if pixels.ndim == 2 else pixels
-        if pixels.ndim != 3 or not (axes := self._channel_axes(pixels)):
-            raise InputError(
-                f"{name} is {describe(given.shape, given.dtype)}, which is no picture of "
-                f"{self.transform.recipe.channels} channels.\nCheck the recipe's color."
-            )
-        picture = np.moveaxis(pixels, axes[0], -1)
-        picture = np.ascontiguousarray(
-            picture, np.uint8 if picture.dtype == np.uint8 else np.float32
-        )
-        return Batch({self.transform.port.name: self.transform.fit(picture)[0]}, [name], [label])
-
-    def _channel_axes(self, pixels: np.ndarray) -> list[int]:
-        """Where a picture's channels may be, the model's own layout first."""
-        recipe = self.transform.recipe
-        axes = (0, 2) if recipe.layout == "nchw" else (2, 0)
-        return [axis for axis in axes if pixels.shape[axis] == recipe.channels]
+            batch = self._checked(arrays, row, name, label)
+            if self.recipe and len(self.ports) == 1:
+                extent.add(batch.feed[self.ports[0].name])
+            return batch
+        key, recipe = self.transform.port.name, self.transform.recipe
+        picture = raw.take_picture(arrays[key], row, recipe, name)
+        pixels, _ = self.transform.fit(raw.as_pixels(picture, recipe, name))
+        extent.add(picture)
+        return Batch({key: pixels}, [name], [label])
 
     def _checked(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
         sample = batching.take_row(arrays, self.ports, row)
@@ -205,22 +213,18 @@ class Loader:
         feed = {p.name: np.array(feeds.with_dtype(sample[p.name], p, name)) for p in self.ports}
         return dataclasses.replace(batch, feed=feed)
 
-    def _report(self, broken: list[InputError], total: int) -> None:
-        if not broken:
+    def _check_scale(self, samples: Samples, extent: Extent) -> None:
+        """Compare arrays' values with what they are said to be."""
+        if self.recipe is None or not len(samples):
             return
-        causes = [str(error).partition("\n")[0] for error in broken]
-        cure = str(broken[0]).partition("\n")[2]
-        if len(broken) == total:
-            others = f" None of the other {total - 1} can be used either." if total > 1 else ""
-            raise InputError(f"{causes[0]}{others}\n{cure}")
-        lines = "".join(f"\n  {cause}" for cause in causes[:MOST_LISTED])
-        lines += f"\n  and {len(causes) - MOST_LISTED} more" if len(causes) > MOST_LISTED else ""
-        if not self.skip_broken:
-            raise InputError(
-                f"{len(broken)} of {total} samples cannot be used:{lines}\n"
-                f"{cure} To go on without them, set skip_broken to true."
-            )
-        log.warning("Skipping %d of %d samples:%s", len(broken), total, lines)
+        if self.normalized:
+            feed = list(samples[0].feed.values())
+            remark = check_ready(extent, feed, self.recipe, self.recipe_origin)
+        else:
+            remark = check_raw(extent, self.transform.recipe)
+        if remark and remark not in self._said:
+            self._said.add(remark)
+            log.log(*remark)
 
 
 def _spread(labels: np.ndarray | None, count: int) -> list[int | None]:

@@ -1,5 +1,6 @@
 """One calibration data reader for every model."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from ptqflow.data.sources import read_source
 from ptqflow.graph.files import ModelSource, load_model
 from ptqflow.graph.signature import Port, inputs_of
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -22,7 +25,9 @@ class ReadOptions:
 
     def loader(self, ports: list[Port], limit: int | None = None) -> Loader:
         recipe = None if self.recipe is None else load_recipe(self.recipe)
-        return Loader(ports, recipe, self.normalized, self.skip_broken, limit=limit)
+        return Loader(
+            ports, recipe, self.normalized, self.skip_broken, limit=limit, recipe_origin="argument"
+        )
 
 
 class CalibrationReader:
@@ -47,6 +52,7 @@ class CalibrationReader:
         skip_broken: bool = False,
     ) -> None:
         self._ports = inputs_of(load_model(model))
+        self._recipe = None if recipe is None else load_recipe(recipe)
         self._samples = read_samples(
             self._ports, source, ReadOptions(recipe, normalized, skip_broken), "calibration"
         )
@@ -78,7 +84,11 @@ def read_samples(
     ports: list[Port], source: Any, options: ReadOptions, role: str, limit: int | None = None
 ) -> Samples:
     if isinstance(source, CalibrationReader):
-        if source._ports == ports:
+        # Ready arrays with another recipe are read again, to be compared with it.
+        same = options.recipe is None or load_recipe(options.recipe) == source._recipe
+        if source._ports == ports and (same or source._samples.scaling):
+            if not same:
+                log.warning("The recipe is not applied: the reader has applied its own.")
             return source._samples if limit is None else source._samples.at_most(limit)
         source = iter(source)
     return without_nan(read_source(source, options.loader(ports, limit)), role)

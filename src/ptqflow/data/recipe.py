@@ -1,6 +1,5 @@
 """How a model wants its pictures prepared."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.files import PathLike
 from ptqflow.base.options import Between, Count, parse
 from ptqflow.base.project import pipeline_files
+from ptqflow.data.depth import FLOAT_BITS
 from ptqflow.data.text import read_yaml
 
 Decoder = Literal["none", "yolox", "yolov5", "yolov8"]
@@ -35,6 +35,8 @@ class Recipe:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[Annotated[float, Between(1e-9)], ...] = (1.0,)
     decoder: Decoder = "none"
+    # How many bits the pictures use, if more than 8 are to be kept. Their white becomes 255.
+    bit_depth: Annotated[int, Between(8, 32)] | None = None
 
     def __post_init__(self) -> None:
         for key, counts in (
@@ -50,13 +52,42 @@ class Recipe:
                     f"The recipe's {key} has {len(given)} numbers.\n"
                     f"Valid values: one number, or {what}."
                 )
+        largest = self.divisor * max(*self.mean, *self.std)
+        if self.bit_depth not in (None, FLOAT_BITS) and largest > 2 * 255:
+            raise InputError(
+                "With bit_depth, pixels run from 0 to 255, but the recipe's divisor, mean and std "
+                f"are for values of {largest:,g}.\nWrite them as for 8 bits, with a divisor of 255."
+            )
 
     @property
     def channels(self) -> int:
         return 1 if self.color == "grey" else 3
 
     def override(self, fields: Mapping[str, Any], section: str = "recipe") -> "Recipe":
-        return parse(Recipe, dataclasses.asdict(self) | dict(fields), section)
+        return parse(Recipe, self.to_json() | dict(fields), section)
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields as `load_recipe` takes them."""
+        content = {
+            "resize": self.resize,
+            "size": self.size,
+            "default_size": self.default_size,
+            "crop_fraction": self.crop_fraction,
+            "pad_at": self.pad_at,
+            "pad_value": self.pad_value,
+            "multiple_of": self.multiple_of,
+            "interpolation": self.interpolation,
+            "antialias": self.antialias,
+            "color": self.color,
+            "layout": self.layout,
+            "dump_layout": self.dump_layout,
+            "divisor": self.divisor,
+            "mean": self.mean,
+            "std": self.std,
+            "decoder": self.decoder,
+        }
+        # Left out when unset, since older releases refuse a key that they do not know.
+        return content | ({"bit_depth": self.bit_depth} if self.bit_depth else {})
 
 
 RecipeSource = Recipe | PathLike | Mapping[str, Any]

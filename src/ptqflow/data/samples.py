@@ -25,12 +25,39 @@ class Scaling:
     std: Sequence[float]
     channel_axis: int
     dtype: str
+    # Of the pictures, if they keep more than 8 bits, as fractions from 0 to 255.
+    bit_depth: int | None = None
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
         shape = [-1 if axis == self.channel_axis else 1 for axis in range(pixels.ndim)]
         mean, std = (np.array(terms, np.float32).reshape(shape) for terms in (self.mean, self.std))
         values = (pixels.astype(np.float32) / np.float32(self.divisor) - mean) / std
+        if pixels.dtype.kind == "f" and np.dtype(self.dtype).kind in "iu":
+            limits = np.iinfo(self.dtype)
+            values = np.rint(values).clip(limits.min, limits.max)
         return np.asarray(values, self.dtype)
+
+    def to_json(self) -> dict[str, Any]:
+        content = {
+            "divisor": self.divisor,
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "channel_axis": self.channel_axis,
+            "dtype": self.dtype,
+        }
+        # Left out when unset, so that the fingerprints of 8-bit samples stay as they were stored.
+        return content | ({"bit_depth": self.bit_depth} if self.bit_depth else {})
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Scaling":
+        return cls(
+            content["divisor"],
+            tuple(content["mean"]),
+            tuple(content["std"]),
+            content["channel_axis"],
+            content["dtype"],
+            content.get("bit_depth"),
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +85,25 @@ class _Record:
     padding: int
     # A hash of each sample's content.
     digests: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "slots": {name: [s.offset, list(s.shape), s.dtype] for name, s in self.slots.items()},
+            "names": self.names,
+            "labels": self.labels,
+            "padding": self.padding,
+            "digests": self.digests,
+        }
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "_Record":
+        slots = {
+            name: Slot(offset, tuple(shape), dtype)
+            for name, (offset, shape, dtype) in content["slots"].items()
+        }
+        return cls(
+            slots, content["names"], content["labels"], content["padding"], content["digests"]
+        )
 
 
 @dataclass(frozen=True)
@@ -87,20 +133,16 @@ class Samples:
     def save_index(self, folder: Path) -> None:
         """Make the folder that these batches were written to one that `open` reads."""
         content = {
-            "scaling": self.scaling and vars(self.scaling),
-            "batches": list(map(vars, self._records)),
+            "scaling": self.scaling and self.scaling.to_json(),
+            "batches": [record.to_json() for record in self._records],
         }
         write_document(folder, "samples", content)
 
     @classmethod
     def open(cls, folder: Path) -> "Samples":
         content = read_document(folder, "samples")
-        for entry in content["batches"]:
-            entry["slots"] = {
-                name: Slot(o, tuple(s), t) for name, (o, s, t) in entry["slots"].items()
-            }
-        records = [_Record(**entry) for entry in content["batches"]]
-        scaling = content["scaling"] and Scaling(**content["scaling"])
+        records = [_Record.from_json(entry) for entry in content["batches"]]
+        scaling = content["scaling"] and Scaling.from_json(content["scaling"])
         return cls(Spool(folder / "samples.bin"), records, scaling)
 
     def __len__(self) -> int:
@@ -129,7 +171,7 @@ class Samples:
         return [digest for record in self._records for digest in record.digests]
 
     def fingerprint(self) -> str:
-        return hash_json([self.digests, self.labels, self.scaling and vars(self.scaling)])
+        return hash_json([self.digests, self.labels, self.scaling and self.scaling.to_json()])
 
     def select(self, indices: Iterable[int]) -> "Samples":
         return Samples(self._spool, [self._records[index] for index in indices], self.scaling)
@@ -141,7 +183,7 @@ class Samples:
         return batch, sample - int(ends[batch])
 
     def unscaled(self) -> "Samples":
-        """The pixels as they are stored."""
+        """The pixels as they are stored: bytes, or floats on the same scale."""
         return dataclasses.replace(self, scaling=None)
 
     def followed_by(self, other: "Samples") -> "Samples":

@@ -53,7 +53,8 @@ class DataFacts:
     recipe: Recipe | None = None
 
     def save(self, folder: Path) -> None:
-        write_json(folder / "data.json", dataclasses.asdict(self))
+        content = {"classes": self.classes, "recipe": self.recipe and self.recipe.to_json()}
+        write_json(folder / "data.json", content)
 
     @classmethod
     def load(cls, folder: Path) -> "DataFacts":

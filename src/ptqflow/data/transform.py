@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from ptqflow.base.errors import InputError
+from ptqflow.data.depth import byte_step
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.resize import resize
 from ptqflow.data.samples import Scaling
@@ -43,14 +44,20 @@ class Transform:
                 "or choose another recipe."
             )
         self.recipe = dataclasses.replace(recipe, layout=layout, size=_size(recipe, port, stated))
+        depth = recipe.bit_depth if recipe.bit_depth != 8 else None
         if not port.dtype.startswith("float"):
             if (recipe.divisor, *recipe.mean, *recipe.std) != (1, 0, 1):
                 log.warning("Input %s takes raw pixels: the recipe's scaling is left out.", port)
-            self.recipe = dataclasses.replace(self.recipe, divisor=1.0, mean=(0.0,), std=(1.0,))
+            # An integer input gets the files' own values if it can hold them, and else bytes.
+            if depth and depth > np.dtype(port.dtype).itemsize * 8 - (port.dtype[0] == "i"):
+                log.warning("Input %s cannot hold %d bits: 256 levels are left.", port, depth)
+                depth = None
+            divisor = float(byte_step(depth or 8))
+            self.recipe = dataclasses.replace(self.recipe, divisor=divisor, mean=(0.0,), std=(1.0,))
         self._has_batch_axis = len(shape) == 4
         axis = len(shape) - (3 if layout == "nchw" else 1)
         self.scaling = Scaling(
-            self.recipe.divisor, self.recipe.mean, self.recipe.std, axis, port.dtype
+            self.recipe.divisor, self.recipe.mean, self.recipe.std, axis, port.dtype, depth
         )
 
     def apply(self, picture: np.ndarray) -> tuple[np.ndarray, Geometry]:
@@ -67,6 +74,9 @@ class Transform:
         scaled = resize(
             picture, at.scaled_height, at.scaled_width, recipe.interpolation, recipe.antialias
         )
+        if recipe.bit_depth and scaled.dtype != np.uint8:
+            # As with bytes, resizing gives nothing darker than black or brighter than white.
+            scaled = scaled.clip(min(picture.min(), 0), max(picture.max(), 255))
         height, width = recipe.size or scaled.shape[:2]
         canvas = np.full((height, width, recipe.channels), recipe.pad_value, scaled.dtype)
         visible = np.atleast_3d(scaled)[max(-at.top, 0) :, max(-at.left, 0) :][:height, :width]

@@ -1,4 +1,4 @@
-"""Put the recipe's scaling into a model, so that it takes uint8 pixels.
+"""Put the recipe's scaling into a model, so that it takes pixels: uint8, or uint16 for deep ones.
 
 The nodes do the very arithmetic that made the evaluated inputs. Folding it into the first Conv's
 weights would be wrong: that Conv pads with zeros, which stand for the mean and not for black.
@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
+from ptqflow.data.depth import byte_step
 from ptqflow.data.samples import Scaling
 from ptqflow.graph import edit
 
@@ -18,17 +19,29 @@ def taking_pixels(original: ir.Model, scaling: Scaling | None) -> ir.Model:
             "There is no preprocessing to fold: the data came ready for the model.\n"
             "Calibrate on pictures or raw pixels, with a recipe."
         )
+    if (depth := scaling.bit_depth or 8) > 16:
+        raise InputError(
+            f"A folded model takes uint8 or uint16 pixels, which cannot hold {depth} bits.\n"
+            "Do not fold preprocessing, or save the pictures with 16 bits."
+        )
+    taken = ir.DataType.UINT8 if depth == 8 else ir.DataType.UINT16
     model = original.clone()
     editor = edit.Editor(model)
     (pixels,) = (value for value in model.graph.inputs if not value.is_initializer())
     dtype, readers = pixels.dtype, list(pixels.uses())
-    if dtype is None or dtype == ir.DataType.UINT8:
+    if dtype is None or dtype == taken:
         return model
     rank = 4 if pixels.shape is None else len(pixels.shape)
     shape = [-1, *[1] * (rank - 1 - scaling.channel_axis)]
     x = editor.append_to(pixels, "Cast", [], f"{pixels.name}_float", to=ir.DataType.FLOAT)
-    steps = (("Div", [scaling.divisor], 1), ("Sub", scaling.mean, 0), ("Div", scaling.std, 1))
-    for op_type, terms, neutral in steps:
+    steps = (
+        ("Mul", [float(byte_step(depth))], 1),
+        ("Div", [scaling.divisor], 1),
+        ("Sub", scaling.mean, 0),
+        ("Div", scaling.std, 1),
+    )
+    # An integer input takes the pixels' own values.
+    for op_type, terms, neutral in steps if dtype.is_floating_point() else ():
         if set(terms) != {neutral}:
             constant = editor.constant("pixel_scaling", np.array(terms, np.float32).reshape(shape))
             x = editor.append_to(x, op_type, [constant], f"{pixels.name}_scaled")
@@ -36,5 +49,5 @@ def taking_pixels(original: ir.Model, scaling: Scaling | None) -> ir.Model:
         x = editor.append_to(x, "Cast", [], f"{pixels.name}_ready", to=dtype)
     for node, index in readers:
         node.replace_input_with(index, x)
-    pixels.type = ir.TensorType(ir.DataType.UINT8)
+    pixels.type = ir.TensorType(taken)
     return model
