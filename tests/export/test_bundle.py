@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from nets import EXAMPLE
 
+from ptqflow.data.recipe import Recipe
 from ptqflow.data.text import read_yaml
 from ptqflow.export.bundle import write_description
 from ptqflow.export.mlmodel import write_mlmodel
@@ -60,3 +61,12 @@ def test_mlflows_container_finds_its_environment(manager, tmp_path, monkeypatch)
     python = read_yaml(tmp_path / "python_env.yaml")["python"]
     assert read[0]["dependencies"] == [f"python={python}", "pip", {"pip": packages}]
     assert (tmp_path / "requirements.txt").read_text().split() == packages
+
+
+@pytest.mark.parametrize("bits", [None, 12])
+def test_the_recipe_names_a_bit_depth_only_if_it_has_one(bits, tmp_path):
+    evaluation = {key: {} for key in ("hashes", "parameters", "versions", "metrics")}
+    facts = SimpleNamespace(recipe=Recipe(bit_depth=bits), classes=None)
+    write_description(tmp_path, facts, ExportOptions(), evaluation)
+    written = json.loads((tmp_path / "recipe.json").read_text())
+    assert written.get("bit_depth", "absent") == (bits or "absent") and written["divisor"] == 255

@@ -1,6 +1,5 @@
 """A folder with the evaluated model and all that is needed to use and trace it."""
 
-import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
@@ -54,7 +53,7 @@ def write_description(
     """The recipe, the classes, and last the manifest of all the files."""
     if facts.recipe:
         folded = {"divisor": 1, "mean": [0], "std": [1]} if options.fold_preprocessing else {}
-        write_json(folder / "recipe.json", dataclasses.asdict(facts.recipe.override(folded)))
+        write_json(folder / "recipe.json", facts.recipe.override(folded).to_json())
     if facts.classes:
         (folder / "classes.txt").write_text(
             "\n".join(facts.classes) + "\n", encoding="utf-8", newline="\n"
