@@ -4,9 +4,12 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from nets import EXAMPLE
+from nets import EXAMPLE, Net
+from PIL import Image
 
+from ptqflow import CalibrationReader
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.text import read_yaml
 from ptqflow.export.bundle import write_description
@@ -70,3 +73,18 @@ def test_the_recipe_names_a_bit_depth_only_if_it_has_one(bits, tmp_path):
     write_description(tmp_path, facts, ExportOptions(), evaluation)
     written = json.loads((tmp_path / "recipe.json").read_text())
     assert written.get("bit_depth", "absent") == (bits or "absent") and written["divisor"] == 255
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(None, np.uint8), (12, np.uint16), (16, np.uint16)])
+def test_a_folded_models_recipe_gives_the_files_own_levels(bits, dtype, tmp_path, warnings_of):
+    levels = np.random.default_rng(0).integers(2 ** (bits or 8), size=(12, 12), dtype=dtype)
+    Image.fromarray(levels).save(tmp_path / "a.png")
+    evaluation = {key: {} for key in ("hashes", "parameters", "versions", "metrics")}
+    recipe = Recipe(color="grey", mean=(0.3,), std=(0.2,), bit_depth=bits)
+    facts = SimpleNamespace(recipe=recipe, classes=None)
+    write_description(tmp_path, facts, ExportOptions(fold_preprocessing=True), evaluation)
+    net = Net((1, 12, 12), dtype=dtype)
+    model = net.model(net.op("Identity", net.x))
+    (feed,) = CalibrationReader(model, [tmp_path / "a.png"], str(tmp_path / "recipe.json"))
+    np.testing.assert_array_equal(feed["x"][0, 0], levels)
+    assert not warnings_of()
