@@ -1,4 +1,5 @@
 import json
+import sys
 from collections import Counter
 
 import numpy as np
@@ -11,6 +12,7 @@ from ptqflow.data.classes import Classes
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
 from ptqflow.data.splits import DataOptions, choose_entries, store_splits
+from ptqflow.data.tables import FileIndex
 from ptqflow.graph.signature import Port
 
 CLASSES = "n01 tench\nn02 great white shark\nn03 hen\n"
@@ -160,3 +162,160 @@ def test_class_names_that_resemble_headings_or_each_other(tmp_path):
 def test_the_offset_moves_boxes_too(labels_of):
     files = {"labels/b.txt": "1 0.5 0.5 0.5 0.5"}
     assert labels_of(files=files, recipe="yolov8", label_offset=-1)[1][0][0] == 0
+
+
+PETS = ("a.png", "b.png", "c.png")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("c.csv", "name,index\nbird,2\ncat,0\ndog,1\n"),
+        ("c.csv", "bird;2.0\r\ncat;0.0\r\ndog;1.0\r\n"),
+        ("c.csv", "name,index,pictures\nbird,2,70\ncat,0,90\ndog,1,80\n"),
+        ("c.csv", ",name,id\n0,bird,2\n1,cat,0\n2,dog,1\n"),
+        ("c.csv", "wnid,index,name\nn3,2,bird\nn1,0,cat\nn2,1,dog\n"),
+        ("c.csv", "cat,90\ndog,80\nbird,70\n"),
+        ("c.txt", "bird 2\ncat 0\ndog 1\n"),
+        ("c.txt", "bird: 2\ncat: 0\ndog: 1\n"),
+        ("c.txt", "1 cat\n2 dog\n5 bird\n"),
+        ("c.json", '{"bird": 2, "cat": 0, "dog": 1}'),
+        ("c.json", '[["bird", 2], ["cat", 0], ["dog", 1]]'),
+        ("c.json", '{"2": ["n3", "bird"], "0": ["n1", "cat"], "1": ["n2", "dog"]}'),
+        ("c.yaml", "nc: 3\nnames:\n  2: bird\n  0: cat\n  1: dog\n"),
+    ],
+)
+def test_class_lists_that_state_their_order(labels_of, name, content):
+    assert labels_of(["bird/a.png", "cat/a.png", "dog/a.png"], {name: content}, classes=name) == [
+        2,
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "bird,3\ncat,1\ndog,2\n",
+        "name,index\nbird,7\ncat,0\ndog,1\n",
+        "0,bird,2\n1,cat,0\n2,dog,1\n",
+    ],
+)
+def test_class_lists_of_doubtful_order_are_refused(tmp_path, content):
+    (tmp_path / "c.csv").write_text(content)
+    with pytest.raises(InputError, match="numbers its classes"):
+        Classes.read(tmp_path / "c.csv")
+
+
+def test_a_number_that_ends_a_name_is_no_index(tmp_path):
+    (tmp_path / "c.txt").write_text("grade 2\ngrade 0\ngrade 1\n")
+    assert Classes.read(tmp_path / "c.txt").names == ["grade 2", "grade 0", "grade 1"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "expected", "said"),
+    [
+        ("0 1 2", "1 star|2 stars|3 stars", [0, 1, 2], ""),
+        ("01 02 03", "1 star|2 stars|3 stars", [0, 1, 2], ""),
+        ("1 2", "1 star|2 stars|3 stars", [0, 1], "Taking label 1 as '1 star'"),
+        ("0 1 2", "2|7|1", [0, 1, 2], ""),
+        ("0 1 10 2", "0|1|10|2", [0, 1, 2, 3], ""),
+        ("0 1 10 2", None, [0, 1, 10, 2], "sort them as text (0, 1, 10, 2)"),
+        ("00 01 02 10", None, [0, 1, 2, 10], ""),
+    ],
+)
+def test_numbers_mean_the_same_in_all_labels(
+    labels_of, warnings_of, folders, classes, expected, said
+):
+    files = {"c.txt": classes.replace("|", "\n")} if classes else {}
+    pictures = [f"{folder}/a.png" for folder in folders.split()]
+    assert (
+        labels_of(pictures, files, classes=classes and "c.txt", calibration_labels="none")
+        == expected
+    )
+    assert said in warnings_of() and ("Taking" in warnings_of()) == bool(said)
+
+
+def test_numbers_that_fit_neither_way_are_refused():
+    with pytest.raises(InputError, match="neither indices"):
+        Classes(["1 star", "2 stars"], "c.txt").indices({"0": "", "1": "", "2": ""})
+
+
+def table(heading, *columns):
+    rows = zip(*(column.split() for column in columns), strict=True)
+    return "\n".join([heading, *map(",".join, rows)])
+
+
+FILES, TRUE, WRONG = " ".join(PETS), "1 0 1", "0 0 2"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        table("file,predicted_label,true_label", FILES, WRONG, TRUE),
+        table("file,predLabel,trueLabel", FILES, WRONG, TRUE),
+        table("file,label,ground_truth", FILES, WRONG, TRUE),
+        table("file,y_pred,y_true", FILES, WRONG, TRUE),
+        table("file,label_confidence,class", FILES, WRONG, TRUE),
+        table("file,target_width,class_id", FILES, WRONG, TRUE),
+        table("file,category,label", FILES, WRONG, TRUE),
+        table("file,class_id,class_name", FILES, TRUE, "ant cat ant"),
+        table(",file,species", "0 1 2", FILES, TRUE),
+        table("image_id,file,y", "7 3 5", FILES, TRUE),
+    ],
+)
+def test_the_column_of_true_classes_is_found(labels_of, content):
+    assert labels_of(PETS, {"l.csv": content}, evaluation_labels="l.csv") == [1, 0, 1]
+
+
+@pytest.mark.parametrize("key", ["evaluation_labels", "evaluation"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (table("file,class_cat,class_dog", FILES, TRUE, "0 1 0"), "2 columns that could be"),
+        (table("file,coarse_label,fine_label", FILES, WRONG, TRUE), "2 columns that could be"),
+        (table("file,class,category", FILES, WRONG, TRUE), "2 columns that could be"),
+        (table("file,label,label", FILES, WRONG, TRUE), "2 columns that could be"),
+        (table("file,predicted_label", FILES, WRONG), "no column of true classes"),
+        (table("file,split", FILES, "train val val"), "no column of true classes"),
+        ("a.png 1 0\nb.png 0 1\nc.png 1 0\n", "list of numbers"),
+        ("a.png,1\nb.png,0\nc.png,1\nb.png,2\n", "Keep one of the two"),
+    ],
+)
+def test_unclear_labels_stop_evaluation_but_not_calibration(labels_of, content, message, key):
+    files = {"images.csv": content}
+    with pytest.raises(InputError, match=message):
+        labels_of(PETS, files, **{key: "images.csv"})
+    assert labels_of(PETS, files, calibration="images.csv") == [None] * 3
+
+
+@pytest.mark.parametrize("heading", [",file", "Unnamed: 0,file", "id,file"])
+def test_row_numbers_are_no_labels(labels_of, heading):
+    files = {"images.csv": table(heading, "0 1 2", FILES)}
+    assert labels_of(PETS, files, evaluation="images.csv") == [None] * 3
+    with pytest.raises(InputError, match="no label for 3 of 3"):
+        labels_of(PETS, files, evaluation_labels="images.csv")
+
+
+def test_files_are_found_by_the_end_of_their_path():
+    names = ["a/1.png", "b/1.png", "x/a/1.png", "y/c/2.png", "3.png", "d/e.png", "d/E.png"]
+    index = FileIndex([(name, name) for name in names])
+    asked = ["A\\1.png", "w/x/a/1", "z/b/1.png", "2.PNG", "q/3.png", "d/E.png", "q/2.png"]
+    found = ["a/1.png", "x/a/1.png", "b/1.png", "y/c/2.png", "3.png", "d/E.png", None]
+    assert [index.find(name, "") for name in asked] == found
+    with pytest.raises(InputError, match="fits 3 files"):
+        index.find("1.png", "")
+
+
+def test_a_lookup_does_not_visit_other_files_of_that_name():
+    def steps(folders):
+        index, events = FileIndex([(f"{n}/1.png", n) for n in range(folders)]), []
+        former = sys.getprofile()
+        sys.setprofile(lambda *_: events.append(1))
+        try:
+            assert index.find("data/7/1.png", "") == 7
+        finally:
+            sys.setprofile(former)
+        return len(events)
+
+    assert steps(1000) < 2 * steps(10)

@@ -1,17 +1,16 @@
 """Class names in the order of a model's outputs."""
 
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.text import folded, read_json_text, read_text, whole_number
+from ptqflow.data.class_lists import read_class_list
+from ptqflow.data.text import folded, whole_number
 
-HEADINGS = frozenset(
-    "class classes name names label labels id index idx category categories synset wnid".split()
-)
-NUMBERED = re.compile(r"([0-9]+)\s*[:,;\t ]\s*(\S.*)")
+log = logging.getLogger(__name__)
 
 
 class Classes:
@@ -26,11 +25,11 @@ class Classes:
             # "n01440764 tench" has an id and a description; "hot dog" is one name.
             with_id = re.fullmatch(r"(\S*[0-9][^\s,;]*)[,;\s]+(.+)", name)
             for part in (*(with_id.groups() if with_id else ()), *re.split(r"[,;\t]", name)):
-                self._parts[folded(part.strip("\"' "))].add(index)
+                self._parts[_key(part.strip("\"' "))].add(index)
 
     @classmethod
     def read(cls, path: Path) -> "Classes":
-        names = _from_json(path) if path.suffix.lower() == ".json" else _from_lines(path)
+        names = read_class_list(path)
         if not names:
             raise InputError(
                 f"{path} lists no classes.\nWrite one name a line, in the model's order."
@@ -38,8 +37,39 @@ class Classes:
         return cls(names, str(path))
 
     def find(self, label: str) -> set[int]:
-        key = folded(label)
-        return self._whole.get(key) or self._parts.get(key) or set()
+        return self._whole.get(folded(label)) or self._parts.get(_key(label)) or set()
+
+    def indices(self, labels: Mapping[str, str], context: Iterable[str] = ()) -> dict[str, int]:
+        """For labels and where each stands. `context` is more labels of the same data.
+
+        A number may be an index or a class's own id, and means the same in all labels.
+        """
+        texts = {*labels, *context}
+        numbers = {text: number for text in texts if (number := whole_number(text)) is not None}
+        as_ids = [text for text, number in numbers.items() if self.find(text) - {number}]
+        if as_ids and len(numbers) == len(texts):
+            could_count = max(numbers.values()) < len(self.names)
+            unknown = sorted(
+                (text for text in numbers if not self.find(text)), key=numbers.__getitem__
+            )
+            if unknown and could_count:
+                return {label: numbers[label] for label in labels}
+            if unknown:
+                raise InputError(
+                    f"The labels are neither indices into {self.source}, since they reach "
+                    f"{max(numbers.values())}, nor its classes' numbers, which lack {unknown[0]}.\n"
+                    "Set data.classes to this model's list."
+                )
+            if could_count and not all(folded(text) in self._whole for text in numbers):
+                example = min(as_ids, key=numbers.__getitem__)
+                log.warning(
+                    "Taking label %s as %r of %s, not as an index. If the labels are indices, "
+                    "leave data.classes unset.",
+                    example,
+                    self.names[min(self.find(example))],
+                    self.source,
+                )
+        return {label: self.index(label, where) for label, where in labels.items()}
 
     def index(self, label: str, where: str) -> int:
         found, number = self.find(label), whole_number(label)
@@ -60,29 +90,7 @@ class Classes:
         )
 
 
-def _from_lines(path: Path) -> list[str]:
-    lines = [line.strip().strip(",;").strip() for line in read_text(path).split("\n")]
-    lines = [line for line in lines if line and not line.startswith(("# ", "sep="))]
-    # A heading has only such words. Below a title it needs two: a class may be called "index".
-    for position, line in enumerate(lines[:4]):
-        words = re.findall(r"[^\s,;\"_]+", line.lower())
-        if HEADINGS.issuperset(words) and len(words) > bool(position):
-            lines = lines[position + 1 :]
-            break
-    matches = [NUMBERED.fullmatch(line.replace('"', "")) for line in lines]
-    numbered = {int(match[1]): match[2] for match in matches if match}
-    if len(numbered) == len(lines) and sorted(numbered) == list(range(len(lines))):
-        lines = [numbered[index] for index in range(len(lines))]
-    return [line.strip('"') for line in lines]
-
-
-def _from_json(path: Path) -> list[str]:
-    content = read_json_text(path)
-    if isinstance(content, dict):
-        content = content.get("id2label", content)
-        content = [content.get(str(index)) for index in range(len(content))]
-    if not isinstance(content, list) or not all(isinstance(n, str | list) for n in content):
-        raise InputError(
-            f"{path} is not a class list.\nWrite a list of names, or a map from 0, 1, ... to names."
-        )
-    return [name if isinstance(name, str) else " ".join(map(str, name)) for name in content]
+def _key(text: str) -> str:
+    """7, 007 and 7.0 are one id."""
+    number = whole_number(text)
+    return folded(text) if number is None else str(number)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from ptqflow.base.errors import InputError, listing
@@ -13,6 +15,9 @@ from ptqflow.data.text import whole_number
 log = logging.getLogger(__name__)
 
 SPLIT_FOLDERS = frozenset("train training val valid validation test calibration evaluation".split())
+FOLDER, SORTED = "The folder of", "the sorted labels"
+# One-hot rows, several classes, and a class with its score.
+NUMBER_LIST = re.compile(r"[\[(][-0-9.,;\s]+[\])]|[0-9.]+([,;\s]+[0-9.]+)+")
 
 
 def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
@@ -37,7 +42,7 @@ def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
             log.warning("%s lies outside the class folders, so they give no labels.", loose)
         return entries
     return [
-        dataclasses.replace(entry, label=parts[0], origin=f"The folder of {entry.path}")
+        dataclasses.replace(entry, label=parts[0], origin=f"{FOLDER} {entry.path}")
         for entry, parts in zip(entries, folders, strict=True)
     ]
 
@@ -47,26 +52,63 @@ def infer_classes(entries: list[Entry]) -> Classes | None:
     texts = {entry.label for entry in entries if isinstance(entry.label, str)}
     if all(whole_number(text) is not None for text in texts):
         return None
-    return Classes(sorted(texts), "the sorted labels")
+    return Classes(sorted(texts), SORTED)
 
 
-def with_class_indices(entries: list[Entry], classes: Classes | None, offset: int) -> list[Entry]:
+def with_class_indices(
+    entries: list[Entry], classes: Classes | None, offset: int, context: Iterable[Entry] = ()
+) -> list[Entry]:
+    """`context` is more of the same data, which may show what a number in a label means."""
+    origins: dict[str, str] = {}
+    for entry in entries:
+        if isinstance(entry.label, InputError):
+            raise entry.label
+        if isinstance(entry.label, str):
+            origins.setdefault(entry.label, entry.origin)
+    for label, origin in origins.items():
+        is_list = NUMBER_LIST.fullmatch(label) and whole_number(label) is None
+        if is_list and not origin.startswith(FOLDER) and not (classes and classes.source != SORTED):
+            raise InputError(
+                f"{origin}: {label!r} is a list of numbers.\nGive each file one index or one name."
+            )
+    others = (entry.label for entry in context if isinstance(entry.label, str))
+    indices = (classes or Classes([], "data.classes")).indices(origins, others)
+
     def index(entry: Entry) -> int | None:
         if entry.label is None:
             return None
-        if isinstance(entry.label, str):
-            return (classes or Classes([], "data.classes")).index(
-                entry.label, entry.origin
-            ) + offset
-        return int(entry.label) + offset
+        return (indices[entry.label] if isinstance(entry.label, str) else int(entry.label)) + offset
 
-    return [dataclasses.replace(entry, label=index(entry)) for entry in entries]
+    indexed = [dataclasses.replace(entry, label=index(entry)) for entry in entries]
+    by_file: dict[tuple[Path, int | None], Entry] = {}
+    for entry in indexed:
+        if (former := by_file.setdefault((entry.path, entry.row), entry)).label != entry.label:
+            raise InputError(
+                f"{entry.origin} gives {entry.name} another label than {former.origin}.\n"
+                "Keep one of the two."
+            )
+    return indexed
+
+
+def warn_of_numbered_folders(entries: list[Entry]) -> None:
+    """With no class list, nothing says whether such folders are indices or were sorted as text."""
+    names = sorted({e.label for e in entries if e.label and e.origin.startswith(FOLDER)})
+    numbers = [number for name in names if (number := whole_number(name)) is not None]
+    if len(numbers) == len(names) and numbers != sorted(numbers):
+        log.warning(
+            "Taking the folders' numbers as class indices. torchvision's ImageFolder and Keras "
+            "sort them as text (%s). If the model was trained so, list them in that order in "
+            "data.classes.",
+            listing(names, 4),
+        )
 
 
 def _from_table(entries: list[Entry], path: Path) -> list[Entry]:
     index = FileIndex([(entry.name, position) for position, entry in enumerate(entries)])
     labelled = [dataclasses.replace(entry, label=None) for entry in entries]
     for line in read_table(path, index.__contains__):
+        if isinstance(line.label, InputError):
+            raise line.label
         if (position := index.find(line.file, line.where)) is None:
             continue  # A label file may cover more than this folder.
         former = labelled[position]

@@ -30,6 +30,16 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
+class _Seen:
+    """What one source's samples show only together."""
+
+    extent: Extent = dataclasses.field(default_factory=Extent)
+    deep: list[Brightest] = dataclasses.field(default_factory=list)
+    # Pictures of another size than their boxes state.
+    scaled: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
 class Loader:
     ports: list[Port]
     recipe: Recipe | None = None
@@ -92,12 +102,11 @@ class Loader:
     def store_entries(self, entries: list[Entry], folder: Path | None = None) -> Samples:
         entries = entries[: self.limit]
         scaling = self.transform.scaling if self.uses_recipe(entries) else None
-        extent = Extent()
-        deep: list[Brightest] = []
+        seen = _Seen()
 
         def attempt(entry: Entry) -> Batch | InputError:
             try:
-                return self._load(entry, extent, deep)
+                return self._load(entry, seen)
             except InputError as error:
                 return error
 
@@ -113,10 +122,17 @@ class Loader:
             report_broken(broken, len(entries), self.skip_broken)
 
         samples = Samples.write(batching.fill_batches(loaded(), self.ports), scaling, folder)
-        if deep:
-            check_depth(deep, self.transform.recipe.bit_depth)
+        if seen.deep:
+            check_depth(seen.deep, self.transform.recipe.bit_depth)
+        if seen.scaled:
+            log.warning(
+                "%d pictures have another size than their labels state, so their boxes are scaled "
+                "with them: %s.",
+                len(seen.scaled),
+                listing(sorted(seen.scaled), 3),
+            )
         if entries[0].kind != "pictures" and not self.function:
-            self._check_scale(samples, extent)
+            self._check_scale(samples, seen.extent)
         return samples
 
     def store_items(self, items: Iterable[Any], stacked: bool) -> Samples:
@@ -137,16 +153,18 @@ class Loader:
         self._check_scale(samples, extent)
         return samples
 
-    def _load(self, entry: Entry, extent: Extent, deep: list[Brightest]) -> Batch:
-        """Notes the values of an array in `extent`, and those of a deep picture in `deep`."""
+    def _load(self, entry: Entry, seen: _Seen) -> Batch:
         name = entry.name if entry.row is None else f"{entry.name}[{entry.row}]"
         label = entry.label
         if entry.kind == "pictures" and not self.function:
             picture, brightest = read_picture(entry.path, self.transform.recipe.bit_depth)
             if brightest:
-                deep.append(brightest)
+                seen.deep.append(brightest)
             pixels, geometry = self.transform.apply(picture)
-            label = label.placed(geometry) if isinstance(label, Boxes) else label
+            if isinstance(label, Boxes):
+                boxes, label = label, label.placed(geometry, name)
+                if boxes.is_for_another_size(geometry):
+                    seen.scaled.append(name)
             return Batch({self.transform.port.name: pixels}, [name], [label])
         if isinstance(label, Boxes):
             raise InputError(
@@ -158,7 +176,7 @@ class Loader:
         arrays = (
             self._open(entry.path)[0] if entry.kind == "arrays" else self._read_dump(entry.path)
         )
-        return self._sample(arrays, entry.row, name, label, extent)
+        return self._sample(arrays, entry.row, name, label, seen.extent)
 
     def _open_file(self, path: Path) -> tuple[Arrays, np.ndarray | None]:
         content = open_arrays(path)

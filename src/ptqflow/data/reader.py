@@ -91,4 +91,4 @@ def read_samples(
                 log.warning("The recipe is not applied: the reader has applied its own.")
             return source._samples if limit is None else source._samples.at_most(limit)
         source = iter(source)
-    return without_nan(read_source(source, options.loader(ports, limit)), role)
+    return without_nan(read_source(source, options.loader(ports, limit), role), role)

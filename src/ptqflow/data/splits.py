@@ -13,11 +13,11 @@ from ptqflow.data.checks import check_calibration, check_overlap, without_nan
 from ptqflow.data.choose import stratified_split
 from ptqflow.data.classes import Classes
 from ptqflow.data.entries import Entry
-from ptqflow.data.labels import infer_classes, with_class_indices
+from ptqflow.data.labels import infer_classes, warn_of_numbered_folders, with_class_indices
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.data.samples import Samples
-from ptqflow.data.sources import NO_LABELS, list_labelled
+from ptqflow.data.sources import NO_LABELS, list_labelled, without_labels
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +67,15 @@ def choose_entries(
 ) -> tuple[dict[str, list[Entry]], DataFacts]:
     """The labelled entries of each split, within the limits. No picture is decoded yet."""
     classes = Classes.read(Path(options.classes).expanduser()) if options.classes else None
-    listed = _list_splits(options, loader, classes)
+    listed, classes = _list_splits(options, loader, classes)
     if loader.recipe is None or loader.recipe.decoder == "none":
         everything = listed["evaluation"] + ([] if options.evaluation else listed["calibration"])
+        if classes is None:
+            warn_of_numbered_folders(listed["evaluation"])
         classes = classes or infer_classes(everything)
         listed = {
-            role: _indexed(role, entries, classes, options) for role, entries in listed.items()
+            role: _indexed(role, entries, everything, classes, options)
+            for role, entries in listed.items()
         }
     else:
         listed = {
@@ -114,16 +117,17 @@ def open_tuning(folder: Path, share: float, seed: int) -> Samples:
 
 def _list_splits(
     options: DataOptions, loader: Loader, classes: Classes | None
-) -> dict[str, list[Entry]]:
+) -> tuple[dict[str, list[Entry]], Classes | None]:
+    """The entries, and `classes` or else those of the COCO files."""
     if not options.calibration:
         raise InputError(
             "data.calibration is not set.\nGive a folder of pictures, or another source."
         )
-    listed = {}
+    listed, found = {}, {}
     for role in ("calibration", "tuning", "evaluation"):
         source, labels = getattr(options, role), getattr(options, f"{role}_labels")
         if source:
-            listed[role] = list_labelled(source, labels, loader, classes)
+            listed[role], found[role] = list_labelled(source, labels, loader, classes)
             if not listed[role]:
                 raise InputError(f"{source} holds no samples.\nPoint data.{role} at some.")
         elif labels not in (None, NO_LABELS):
@@ -144,21 +148,32 @@ def _list_splits(
         )
         if options.evaluation_labels == NO_LABELS:
             listed["evaluation"] = _unlabelled(listed["evaluation"])
-    return listed
+    return listed, classes or _common([own for own in found.values() if own])
+
+
+def _common(found: list[Classes]) -> Classes | None:
+    for other in found[1:]:
+        if other.names != found[0].names:
+            raise InputError(
+                f"The splits' classes differ: {found[0].source} are not {other.source}.\n"
+                "Set data.classes to a file of all the model's classes, one a line, in its order."
+            )
+    return found[0] if found else None
 
 
 def _indexed(
-    role: str, entries: list[Entry], classes: Classes | None, options: DataOptions
+    role: str,
+    entries: list[Entry],
+    context: list[Entry],
+    classes: Classes | None,
+    options: DataOptions,
 ) -> list[Entry]:
     try:
-        return with_class_indices(entries, classes, options.label_offset)
+        return with_class_indices(entries, classes, options.label_offset, context)
     except InputError as error:
         if role != "calibration" or options.calibration_labels:
             raise InputError(f"{error} For no labels, set data.{role}_labels to none.") from error
-        log.info(
-            "The calibration data's folders or labels are not the classes: it goes unlabelled."
-        )
-        return _unlabelled(entries)
+        return without_labels(entries, error)
 
 
 def _unlabelled(entries: list[Entry]) -> list[Entry]:

@@ -8,18 +8,19 @@ from pathlib import Path, PurePosixPath
 from typing import Generic, NamedTuple, TypeVar
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.text import Row, folded, read_rows
+from ptqflow.data.columns import label_column
+from ptqflow.data.text import Row, read_rows
 
 T = TypeVar("T")
 
 FILE_HEADINGS = re.compile(r".*(file|image|path).*", re.IGNORECASE)
-LABEL_HEADINGS = ("label", "class", "category", "target", "synset")
 
 
 class Line(NamedTuple):
     where: str
     file: str
-    label: str | None
+    # The error, if the table does not show its labels: a list to calibrate on needs none.
+    label: str | InputError | None
 
 
 def read_table(path: Path, is_file: Callable[[str], bool]) -> list[Line]:
@@ -50,15 +51,18 @@ def read_table(path: Path, is_file: Callable[[str], bool]) -> list[Line]:
     suffix = PurePosixPath(table[first][files]).suffix.lower()
     while suffix and first and table[first - 1][files].lower().endswith(suffix):
         first -= 1
-    labels = _label_column(path, table[first:], table[first - 1] if first else None, files)
+    heading = table[first - 1] if first else None
+    pairs = zip(rows[first:], table[first:], strict=True)
+    body = [(row.line, cells) for row, cells in pairs if cells != heading]
+    labels: list[str | InputError | None]
+    try:
+        column = label_column(path, [cells for _, cells in body], heading, files)
+        labels = [None if column is None else cells[column] or None for _, cells in body]
+    except InputError as unclear:
+        labels = [unclear] * len(body)
     return [
-        Line(
-            f"{path}, line {row.line}",
-            cells[files],
-            None if labels is None else cells[labels] or None,
-        )
-        for row, cells in zip(rows[first:], table[first:], strict=True)
-        if not (first and cells == table[first - 1])
+        Line(f"{path}, line {line}", cells[files], label)
+        for (line, cells), label in zip(body, labels, strict=True)
     ]
 
 
@@ -72,59 +76,42 @@ def _split(row: Row, is_file: Callable[[str], bool]) -> Row:
     return Row(row.line, list(cut))
 
 
-def _label_column(
-    path: Path, body: list[list[str]], heading: list[str] | None, files: int
-) -> int | None:
-    others = [n for n in range(len(body[0])) if n != files and any(cells[n] for cells in body)]
-    if len(others) <= 1:
-        return others[0] if others else None
-    for word in LABEL_HEADINGS:
-        named = [n for n in others if heading and word in folded(heading[n]).split()]
-        exact = [n for n in named if heading and folded(heading[n]) == word]
-        if exact or named:
-            return (exact or named)[0]
-    raise InputError(
-        f"{path} has {len(others)} columns that could be the label.\n"
-        "Add a heading row, and call that column `label`."
-    )
-
-
 class FileIndex(Generic[T]):
     """Finds files by the end of their path, in any letter case, with or without the extension."""
 
     def __init__(self, files: Sequence[tuple[str, T]]) -> None:
-        self._by_name: dict[str, list[tuple[list[str], T]]] = defaultdict(list)
-        for name, item in files:
-            parts = _parts(name)
-            for key in {parts[-1].casefold(), PurePosixPath(parts[-1]).stem.casefold()}:
-                self._by_name[key].append((parts, item))
+        # By a name and then its folders upwards: files with just that path, and with a longer one.
+        self._whole: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
+        self._longer: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
+        for path, item in files:
+            name, folders = _name_and_folders(path)
+            for key in {name.casefold(), PurePosixPath(name).stem.casefold()}:
+                self._whole[key, *folders].append((name, item))
+                for depth in range(len(folders)):
+                    self._longer[key, *folders[:depth]].append((name, item))
 
-    def __contains__(self, name: str) -> bool:
-        return _parts(name)[-1].casefold() in self._by_name
+    def __contains__(self, path: str) -> bool:
+        key = (_name_and_folders(path)[0].casefold(),)
+        return key in self._whole or key in self._longer
 
-    def find(self, name: str, where: str) -> T | None:
-        wanted = _parts(name)
-
-        def likeness(parts: list[str]) -> tuple[int, bool, bool]:
-            pairs = zip(parts[-2::-1], wanted[-2::-1], strict=False)
-            same = [a.casefold() == b.casefold() for a, b in pairs]
-            shared = len(same) if all(same) else -1
-            return shared, len(parts) == len(wanted), parts[-1] == wanted[-1]
-
-        scored = [
-            (likeness(parts), item) for parts, item in self._by_name.get(wanted[-1].casefold(), [])
-        ]
-        best = max((score for score, _ in scored), default=(-1,))
-        if best[0] < 0:
+    def find(self, path: str, where: str) -> T | None:
+        """The file that shares most folders with `path`, where one of the two ends in the other."""
+        name, folders = _name_and_folders(path)
+        key = (name.casefold(), *folders)
+        found = self._whole.get(key) or self._longer.get(key)
+        while not found and (key := key[:-1]):
+            found = self._whole.get(key)
+        if not found:
             return None
-        matches = [item for score, item in scored if score == best]
+        matches = [item for own, item in found if own == name] or [item for _, item in found]
         if len(matches) > 1:
             raise InputError(
-                f"{where}: {name!r} fits {len(matches)} files.\nWrite its folder as well."
+                f"{where}: {path!r} fits {len(matches)} files.\nWrite its folder as well."
             )
         return matches[0]
 
 
-def _parts(name: str) -> list[str]:
-    clean = unicodedata.normalize("NFC", name).replace("\\", "/")
-    return [part for part in clean.split("/") if part not in ("", ".")] or [""]
+def _name_and_folders(path: str) -> tuple[str, list[str]]:
+    clean = unicodedata.normalize("NFC", path).replace("\\", "/")
+    *folders, name = [part for part in clean.split("/") if part not in ("", ".")] or [""]
+    return name, [folder.casefold() for folder in reversed(folders)]

@@ -82,7 +82,7 @@ def folded(name: str) -> str:
 
 def whole_number(text: str) -> int | None:
     """Spreadsheets may write 7 as 7.0."""
-    match = re.fullmatch(r"\+?([0-9]+)([.,]0+)?", text.strip())
+    match = re.fullmatch(r"\+?([0-9]{1,40})([.,]0+)?", text.strip())
     return int(match[1]) if match else None
 
 
