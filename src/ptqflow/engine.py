@@ -17,6 +17,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.task import Task
+from ptqflow.evaluation.verify import check_loads, check_normalized, verify
 from ptqflow.graph import edit
 from ptqflow.graph.files import fingerprint, save_model, stamp
 from ptqflow.graph.layer import WEIGHTED, Layer
@@ -27,11 +28,10 @@ from ptqflow.planning.placement import place
 from ptqflow.planning.plan import HALF, Plan, Precision
 from ptqflow.planning.targets import TARGETS
 from ptqflow.search.choose import Search
+from ptqflow.search.holdout import MOST_SAMPLES
 
 log = logging.getLogger(__name__)
 
-# Exact rewrites keep 100 dB or more, and a float16 model computed in float32 about 50.
-LEAST_NORMALIZED_DB = 35.0
 WORDING: dict[Precision, str] = {
     "integer": "static integer",
     "dynamic": "dynamic integer",
@@ -59,17 +59,7 @@ class Quantized:
 def prepare(original: ir.Model, samples: Samples) -> ir.Model:
     """Normalize a model, and check on a sample that it still computes the same."""
     model = normalize(original)
-    reference = Reference(original, samples.select([0]))
-
-    def is_faithful(candidate: ir.Model) -> bool:
-        return bool(reference.compare(candidate)["sqnr_db"] >= LEAST_NORMALIZED_DB)
-
-    # A model that draws random numbers does not even agree with itself.
-    if not is_faithful(model) and is_faithful(original):
-        raise InputError(
-            "The model gives other outputs once its opset is raised and its constants are folded.\n"
-            "Export it again in float32, with opset 13 or later."
-        )
+    check_normalized(original, model, samples)
     return model
 
 
@@ -85,7 +75,19 @@ def quantize_calibrated(
     search = Search(calibration, samples, tuning, TARGETS[target], options, task)
     with single_threaded_blas():
         plan = dataclasses.replace(search.run(), rescales=calibration.rescales)
-    return finish(calibration.model, plan, search.findings)
+    result = finish(calibration.model, plan, search.findings)
+    return _checked(result, search.held_out, samples)
+
+
+def checked_on(result: Quantized, samples: Samples) -> Quantized:
+    """For a result whose weights were not fitted to these samples."""
+    return _checked(result, Reference(result.float_model, samples.at_most(MOST_SAMPLES)), samples)
+
+
+def _checked(result: Quantized, held_out: Reference, further: Samples) -> Quantized:
+    """The result, once it has run on samples, with what they showed in its summary."""
+    seen = verify(result.float_model, result.model, result.plan, held_out, further)
+    return dataclasses.replace(result, summary=result.summary | {"check": seen})
 
 
 def quantize_without_data(model: ir.Model, target: str, options: QuantizeOptions) -> Quantized:
@@ -122,4 +124,6 @@ def finish(model: ir.Model, plan: Plan, findings: dict[str, Any]) -> Quantized:
         listing(f"{counts[key]} {text}" for key, text in WORDING.items() if counts[key]),
     )
     final = dataclasses.replace(plan, model=fingerprint(model))
-    return Quantized(model, stamp(emit(model, plan)), final, summary | findings)
+    quantized = stamp(emit(model, plan))
+    check_loads(quantized)
+    return Quantized(model, quantized, final, summary | findings)

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import pytest
@@ -6,7 +8,8 @@ from nets import decibels, residual_net, run
 import ptqflow
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.evaluation import report
-from ptqflow.evaluation.classification import Classification, paired_interval
+from ptqflow.evaluation.chance import is_near_chance
+from ptqflow.evaluation.classification import Classification, Ranking, paired_interval
 from ptqflow.evaluation.decoders import decode
 from ptqflow.evaluation.detection import average_precisions
 from ptqflow.evaluation.fidelity import Fidelity
@@ -51,21 +54,35 @@ def test_without_labels_the_label_free_figures_remain(models):
 
 def test_labels_that_cannot_be_the_models_are_noticed(models, warnings_of):
     worst = run(models[0], FEEDS)[0].reshape(40, 10).argmin(1).tolist()
-    report.measure_accuracy(*models, samples(worst), Classification(), "x86")
-    assert "chance is 10.0%" in warnings_of()
+    figures = report.measure_accuracy(*models, samples(worst), Classification(), "x86")
+    assert figures["near_chance"] and "chance is 10.0%" in warnings_of()
     with pytest.raises(ptqflow.InputError, match="assume 5 classes, but the model scores 10"):
         report.measure_accuracy(*models, samples(worst), Classification(5), "x86")
 
 
+@pytest.mark.parametrize(
+    ("target", "architecture", "saturates", "is_foreign"),
+    [
+        ("x86", "x86", True, False),
+        ("x86", "arm64", False, True),
+        ("x86-vnni", "x86", False, False),
+        ("x86-vnni", "x86", True, True),
+        ("arm64", "x86", False, True),
+        ("arm64", "arm64", False, False),
+        ("npu", "x86", False, True),
+    ],
+)
 def test_speed_counts_kernels_marks_foreign_targets_and_warns_when_slower(
-    models, monkeypatch, warnings_of
+    target, architecture, saturates, is_foreign, models, monkeypatch, warnings_of
 ):
     monkeypatch.setattr(report, "measure_latency", lambda *_: {"speedup": 0.8})
-    summary = ptqflow.quantize(MODEL, FEEDS, target="x86-vnni", effort="fast").summary
+    monkeypatch.setattr(host, "architecture", lambda: architecture)
+    monkeypatch.setattr(host, "saturates", lambda: saturates)
+    summary = ptqflow.quantize(MODEL, FEEDS, effort="fast").summary | {"target": target}
     arguments = samples([None] * 40), summary, report.EvaluateOptions()
     figures = report.measure_speed(*models, *arguments)
     assert (figures["integer_layers"], figures["weighted_layers"]) == (6, 6)
-    assert figures["latency_is_host_only"] == (host.saturates() or host.architecture() != "x86")
+    assert figures["latency_is_host_only"] is is_foreign
     assert "slower than the float one" in warnings_of()
 
 
@@ -108,6 +125,32 @@ def test_the_export_gate(figures, message):
     with pytest.raises(ptqflow.InputError, match=message):
         check_gate(figures, ExportOptions())
     check_gate(figures, ExportOptions(max_drop=7, min_sqnr_db=9))
+
+
+@pytest.mark.parametrize(
+    ("right", "labels", "is_blind"),
+    [
+        (12, np.arange(100) % 10, True),
+        (60, np.arange(100) % 10, False),
+        # Always naming the commonest class would do as well.
+        (96, np.arange(100) // 96, True),
+        # So would luck, on so few samples.
+        (4, np.arange(6) % 2, True),
+        (90, np.arange(100) % 2, False),
+    ],
+)
+def test_labels_near_chance_leave_the_floor_on(right, labels, is_blind):
+    top1 = 100 * right / len(labels)
+    figures = {"float_top1": top1, "top1": top1, "top1_change": 0, "sqnr_db": 1.5}
+    figures["near_chance"] = is_near_chance(figures, [Ranking([0], 10)], labels.tolist())
+    with pytest.raises(ptqflow.InputError, match="near chance") if is_blind else nullcontext():
+        check_gate(figures, ExportOptions())
+
+
+def test_no_limit_lets_through_what_is_not_finite():
+    figures = {"sqnr_db": -200, "non_finite": 1, "samples": 500}
+    with pytest.raises(ptqflow.InputError, match="NaN or infinity on 1 of 500"):
+        check_gate(figures, ExportOptions(max_drop=None, min_sqnr_db=None))
 
 
 @pytest.mark.parametrize("mask", [-np.inf, -1e9, -1e4])

@@ -1,23 +1,28 @@
 """Kinds of model that break quantizers. Each must stay faithful on samples that it has not seen."""
 
+from collections import Counter
+
 import numpy as np
 import onnx
 import pytest
-from nets import Net, operators, precisions, sqnr
+from nets import Net, kernels, operators, precisions, sqnr
 from onnx import helper
 
 import ptqflow
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.speed import INTEGER_KERNELS
 from ptqflow.graph.files import load_model
 from ptqflow.planning.targets import arithmetic_for
 
 CASES = {}
 
 
-def case(layers, floor=28, **net_options):
+def case(layers, floor=28, weights_only=0, **net_options):
+    """`layers` must run in integer kernels, and just `weights_only` others have none."""
+
     def register(build):
-        CASES[build.__name__] = build, layers, floor, net_options
+        CASES[build.__name__] = build, (layers, weights_only), floor, net_options
         return build
 
     return register
@@ -73,12 +78,12 @@ def full_and_computed_gemm_biases(net):
     return net.op("Gemm", y, net.normal(16, 16), y, beta=2.0)
 
 
-@case(1, shape=(16,), batch=8)
+@case(0, weights_only=1, shape=(16,), batch=8)
 def gemm_with_transposed_input(net):
     return net.op("Gemm", net.x, net.normal(8, 5), net.normal(5), transA=1)
 
 
-@case(3, shape=(4, 6, 16))
+@case(1, weights_only=2, shape=(4, 6, 16))
 def batched_left_and_high_rank_matmuls(net):
     y = net.op("MatMul", net.linear(net.x, 16, 8), net.normal(4, 8, 8))
     return net.op("MatMul", net.normal(5, 6), y)
@@ -288,7 +293,7 @@ def test_awkward_model_in_every_form(name):
 @pytest.mark.parametrize("target", ["x86", "x86-vnni"])
 @pytest.mark.parametrize("name", CASES)
 def test_awkward_model(name, target):
-    (net, model), (_, layers, floor, _) = made(name), CASES[name]
+    (net, model), (_, (layers, weights_only), floor, _) = made(name), CASES[name]
     module = ptqflow.quantize(model, net.feeds(48), target=target)
     unseen = net.feeds(16, reach=0.85)
     if target == "x86":
@@ -298,7 +303,9 @@ def test_awkward_model(name, target):
             load_model(model), Samples.write(Batch(f, [""], [None]) for f in unseen)
         )
         assert reference.compare(load_model(module.mod), "exact")["sqnr_db"] > floor
-    assert sum(precision != "float" for precision in precisions(module).values()) >= layers
+    counts = Counter(precisions(module).values())
+    assert counts["integer"] + counts["dynamic"] >= layers and counts["weights"] == weights_only
+    assert sum(kernels(module.mod)[kind] for kind in INTEGER_KERNELS) >= layers
     assert [(o.name, o.type.tensor_type.elem_type) for o in module.mod.graph.output] == [
         (o.name, o.type.tensor_type.elem_type) for o in model.graph.output
     ]

@@ -6,6 +6,7 @@ import pytest
 from nets import Net, kernels, operators, precisions, residual_net, sqnr, stored_weights
 
 import ptqflow
+from ptqflow.base import parallel
 from ptqflow.emit.write import emit
 from ptqflow.graph.files import stamp, to_proto
 from ptqflow.planning.plan import Plan
@@ -42,16 +43,44 @@ def test_x86_never_saturates(group, symmetric):
     weight = net.const(net.rng.uniform(0.8, 1, (32, 16 // group, 3, 3)))
     model = net.model(net.op("Conv", net.x, weight, group=group))
     feeds = [{"x": np.abs(feed["x"]) ** 0.25} for feed in net.feeds()]
-    assert sqnr(model, ptqflow.quantize(model, feeds, weight_symmetric=symmetric).mod, feeds) > 45
+    quantized = ptqflow.quantize(model, feeds, weight_symmetric=symmetric).mod
+    assert sqnr(model, quantized, feeds) > 45
+    # A CPU with VNNI never saturates, so the codes are held to the 16-bit sum as well.
+    codes = stored_weights(quantized, "Conv0")[0]
+    assert codes.dtype == np.int8 and 2**14 < 2 * 255 * np.abs(codes.astype(int)).max() < 2**15
 
 
-def test_the_model_does_not_follow_the_host(monkeypatch):
-    def build(saturates, cores):
+@pytest.mark.parametrize(("target", "reach"), [("x86", 64), ("x86-vnni", 127), ("arm64", 127)])
+def test_the_model_does_not_follow_the_host(target, reach, monkeypatch):
+    def build(saturates, architecture):
         monkeypatch.setattr("ptqflow.runtime.host.saturates", lambda: saturates)
-        monkeypatch.setattr("ptqflow.base.parallel.MOST_WORKERS", cores)
-        return ptqflow.quantize(MODEL, FEEDS).mod.SerializeToString()
+        monkeypatch.setattr("ptqflow.runtime.host.architecture", lambda: architecture)
+        return ptqflow.quantize(MODEL, FEEDS, target=target, effort="fast").mod
 
-    assert build(True, 1) == build(False, 16)
+    first, second = build(True, "x86"), build(False, "arm64")
+    assert first.SerializeToString() == second.SerializeToString()
+    assert np.abs(stored_weights(first, "last")[0].astype(int)).max() == reach
+
+
+def test_the_model_does_not_follow_the_number_of_threads(monkeypatch):
+    """The layers are wide enough, and the rows many enough, to be cut into several pieces."""
+    net = Net((40, 800))
+    model = net.model(net.linear(net.op("Relu", net.linear(net.x, 800, 400)), 400, 16))
+    feeds, pools = net.feeds(24), []
+
+    class Pool(parallel.ThreadPoolExecutor):
+        def __init__(self, workers):
+            pools.append(workers)
+            super().__init__(workers)
+
+    def build(cores):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+        return ptqflow.quantize(model, feeds).mod.SerializeToString()
+
+    monkeypatch.setattr(parallel, "ThreadPoolExecutor", Pool)
+    alone = build(1)
+    assert not pools
+    assert build(5) == alone and max(pools) == 5
 
 
 @pytest.mark.parametrize(

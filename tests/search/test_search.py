@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from nets import Net, precisions, residual_net, session, sqnr
 
 import ptqflow
+from ptqflow.graph.files import load_model
 from ptqflow.planning.options import QuantizeOptions
+from ptqflow.search.best import Variant, find_best
 from ptqflow.search.tuning import Tuner
 
 LAYERS = list("abcdefghijkl")
@@ -66,10 +70,33 @@ def test_a_drop_budget_uses_the_labels_of_the_tuning_data():
 
 
 def test_best_keeps_only_the_steps_that_win():
+    """Scores are set by hand: mse wins, minmax wins by too little, and the others lose."""
+    gains = {"average": 0, "mse": 3, "minmax": 3.05, "percentile": -1}
+    builder = SimpleNamespace(model=load_model(residual_net()[1]), statistics={})
+    best, steps = find_best(
+        Variant(QuantizeOptions(method="average")),
+        lambda thorough: SimpleNamespace(
+            **vars(builder), build=lambda options, _: 30 + gains[options.method] - thorough
+        ),
+        sqnr_db=lambda score: score,
+        rank_layers=lambda options: [],
+    )
+    assert best == Variant(QuantizeOptions(method="mse"))
+    assert [(step["sqnr_db"], step["kept"]) for step in steps] == [
+        (30, True),
+        (33, True),
+        (33.05, False),
+        (29, False),
+        (32, False),
+    ]
+
+
+def test_best_hands_out_the_variant_that_won():
     net, model = residual_net()
-    steps = ptqflow.quantize(model, net.feeds(), effort="best", method="average").summary["best"]
-    record = steps[0]["sqnr_db"]
-    for step in steps[1:]:
-        assert step["kept"] == (step["sqnr_db"] >= record + 0.1)
-        record = step["sqnr_db"] if step["kept"] else record
-    assert len(steps) >= 5
+    feeds, unseen = net.feeds(), net.feeds(16)
+    clipping = {"method": "percentile", "percentile": 90}
+    standard, best = (
+        sqnr(model, ptqflow.quantize(model, feeds, effort=effort, **clipping).mod, unseen)
+        for effort in ("standard", "best")
+    )
+    assert best > standard + 5

@@ -1,6 +1,7 @@
 """A model that is calibrated, quantized and exported in place."""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize, refuse_if_quantized
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.targets import TargetChoice
+
+log = logging.getLogger(__name__)
 
 QUANT_TYPES = ("any", "static", "dynamic")
 
@@ -201,6 +204,8 @@ class ONNXModule(ModelView):
         """
         changed = recovery.with_tensors(self._original, tensors)
         followed = recovery.follow(changed, self._quantized) if self._quantized else None
+        if followed and self._samples:
+            followed = engine.checked_on(followed, self._samples)
         self._original, self._quantized, self._calibration = changed, followed, None
 
     def __deepcopy__(self, _: object) -> "ONNXModule":
@@ -265,5 +270,8 @@ class ONNXModule(ModelView):
             )
         else:
             model = normalize(self._original)
-            self._quantized = engine.quantize_without_data(model, target, options)
+            result = engine.quantize_without_data(model, target, options)
+            if tuning is None:
+                log.info("With no samples, the model was checked only for whether it loads.")
+            self._quantized = engine.checked_on(result, tuning) if tuning else result
         self._options = options

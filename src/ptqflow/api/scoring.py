@@ -2,16 +2,15 @@
 
 import dataclasses
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.options import Count
+from ptqflow.base.temporary import temporary_folder
 from ptqflow.data.reader import ReadOptions, read_samples
 from ptqflow.data.samples import Samples
 from ptqflow.data.splits import DataFacts, DataOptions, choose_entries
@@ -46,8 +45,8 @@ def score(
     samples, facts = _read(original, source, reading, scoring)
     named = metrics if metrics is None or isinstance(metrics, Mapping) else {"metric": metrics}
     task = task_for(facts, postprocess, named)
-    with tempfile.TemporaryDirectory(prefix="ptqflow-") as folder:
-        paths = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
+    with temporary_folder() as folder:
+        paths = folder / "float.onnx", folder / "quantized.onnx"
         for model, path in zip((original, result.model), paths, strict=True):
             save_model(model, path)
         figures = measure_accuracy(*paths, samples, task, result.plan.target)

@@ -4,8 +4,10 @@ import contextlib
 import errno
 import logging
 import os
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 
 from ptqflow.base.errors import InputError
@@ -25,7 +27,8 @@ def console(level: int = logging.INFO) -> Iterator[None]:
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(level)
     try:
-        yield
+        with _unwinding_on_sigterm():
+            yield
     except (InputError, OSError, MemoryError) as error:
         if os.environ.get("PTQFLOW_TRACEBACK"):
             raise
@@ -38,13 +41,27 @@ def console(level: int = logging.INFO) -> Iterator[None]:
         logger.setLevel(former[1])
 
 
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default the process would end at once, and leave its unfinished files behind."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def wording(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "Out of memory.\nUse smaller samples, or a machine with more memory."
     if isinstance(error, OSError):
         full = error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
         cure = (
-            f"Free space here and in {tempfile.gettempdir()}"
+            f"Free space here and in {tempfile.gettempdir()}, which TMPDIR moves"
             if full
             else "Check the path and the disk"
         )

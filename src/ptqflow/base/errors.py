@@ -11,6 +11,10 @@ class ExistsError(InputError, FileExistsError):
     """A file would be overwritten."""
 
 
+class FaultyResultError(InputError):
+    """A model that ptqflow made does not load, fails or is not finite. It is not handed out."""
+
+
 def listing(items: Iterable[object], most: int = 8) -> str:
     """Join items with commas, and count those past `most`."""
     texts = [str(item) for item in items]

@@ -1,5 +1,6 @@
 """Arrays kept on disk, so that memory does not grow with their number."""
 
+import contextlib
 import os
 import tempfile
 import threading
@@ -29,7 +30,7 @@ class Spool:
     def __init__(self, path: Path | None = None, mode: str = "rb") -> None:
         self._file: IO[bytes] = path.open(mode) if path else tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
 
     def append(self, array: np.ndarray) -> Slot:
         content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -49,3 +50,9 @@ class Spool:
                 f"{self._file.name} is cut short.\nRun the stage that writes it again."
             )
         return array
+
+
+def _close(file: IO[bytes]) -> None:
+    """Closing repeats a write that failed, which `append` has already reported."""
+    with contextlib.suppress(OSError):
+        file.close()

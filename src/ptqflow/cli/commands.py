@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 from ptqflow.base.console import console
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ptqflow", description="Post-training quantization for ONNX.")
+    parser.add_argument("--version", action="version", version=f"ptqflow {version('ptqflow')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, run: object, text: str) -> argparse.ArgumentParser:
@@ -63,6 +65,8 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--force", action="store_true", help="overwrite OUT")
     for flag, (_, text) in oneshot.SHORTCUTS.items():
         quantize.add_argument(f"--{flag}", help=text)
+    for flag, (_, text) in oneshot.LIMITS.items():
+        quantize.add_argument(f"--{flag}", metavar="N", type=float, help=text)
     quantize.add_argument(
         "-S",
         "--set",

@@ -2,17 +2,28 @@
 
 import argparse
 import logging
+from pathlib import Path
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ptqflow import engine
-from ptqflow.base.errors import InputError
+from ptqflow.base.errors import FaultyResultError, InputError
+from ptqflow.base.files import scratch_beside
 from ptqflow.calibration.collect import calibrate
 from ptqflow.data.splits import choose_entries, store_splits
 from ptqflow.evaluation.choose import choose_task
-from ptqflow.evaluation.report import format_table, measure_accuracy, measure_speed
-from ptqflow.graph.files import check_destination, load_model, locate_model, save_model
+from ptqflow.evaluation.fidelity import FLOOR_DB
+from ptqflow.evaluation.report import (
+    Figures,
+    format_table,
+    measure_accuracy,
+    measure_speed,
+    task_metric,
+)
+from ptqflow.export import gate
+from ptqflow.export.options import ExportOptions
+from ptqflow.graph.files import check_destination, load_model, locate_model, model_files, save_model
 from ptqflow.graph.signature import inputs_of
 from ptqflow.normalize.passes import refuse_if_quantized
 from ptqflow.planning.targets import TARGETS
@@ -28,6 +39,11 @@ SHORTCUTS = {
     "target": ("target", f"{', '.join(TARGETS)} (default: x86)"),
     "effort": ("quantize.effort", "fast, standard or best"),
 }
+# The gate's limits. Unlike the pipeline, the command applies only those that it is given.
+LIMITS = {
+    "max-drop": ("export.max_drop", "refuse a model that loses more points of top-1 or mAP"),
+    "min-sqnr-db": ("export.min_sqnr_db", "refuse a model with a lower output SQNR"),
+}
 PIPELINE_ONLY = ("export", "tracking")
 
 
@@ -36,10 +52,12 @@ def _config(args: argparse.Namespace) -> Config:
     flat |= {
         key: getattr(args, flag) for flag, (key, _) in SHORTCUTS.items() if getattr(args, flag)
     }
+    flat |= {key: getattr(args, flag.replace("-", "_")) for flag, (key, _) in LIMITS.items()}
     for setting in args.set:
         key, equals, text = setting.partition("=")
         check_key(key)
-        if not equals or key.startswith(PIPELINE_ONLY):
+        is_limit = any(key == limit for limit, _ in LIMITS.values())
+        if not equals or (key.startswith(PIPELINE_ONLY) and not is_limit):
             raise InputError(
                 f"-S {setting} does not apply here.\n"
                 "Write KEY=VALUE; export and tracking are the pipeline's."
@@ -68,8 +86,38 @@ def run(args: argparse.Namespace) -> None:
     result = engine.quantize_calibrated(
         calibration, fitting, samples.get("tuning"), config.target, config.quantize, task
     )
-    save_model(result.model, args.output)
-    log.info("Wrote %s.", args.output)
-    figures = measure_accuracy(source, args.output, evaluation, task, config.target)
-    figures |= measure_speed(source, args.output, evaluation, result.summary, config.evaluate)
-    print(format_table(figures))
+    with scratch_beside(args.output) as scratch:
+        save_model(result.model, draft := scratch / args.output.name)
+        try:
+            figures = measure_accuracy(source, draft, evaluation, task, config.target)
+            figures |= measure_speed(source, draft, evaluation, result.summary, config.evaluate)
+        except InputError as error:
+            # Wrong labels must not cost a model that passed its checks, and has no limit to meet.
+            limits = config.export.max_drop, config.export.min_sqnr_db
+            if limits == (None, None) and not isinstance(error, FaultyResultError):
+                _hand_out(draft, args.output)
+            raise
+        print(format_table(figures), flush=True)
+        _check_limits(figures, config.export)
+        _hand_out(draft, args.output)
+
+
+def _check_limits(figures: Figures, limits: ExportOptions) -> None:
+    gate.check_finite(figures)
+    gate.check_drop(figures, limits.max_drop, "--max-drop")
+    gate.check_floor(figures, limits.min_sqnr_db, "--min-sqnr-db")
+    if limits.max_drop is not None and limits.min_sqnr_db is None:
+        if task_metric(figures) is None:
+            raise InputError(
+                "--max-drop needs labels, and the evaluation data has none: nothing was written.\n"
+                "Give labelled data, or --min-sqnr-db."
+            )
+        if not gate.labels_decide(figures):
+            gate.check_floor(figures, FLOOR_DB, "the default of --min-sqnr-db")
+
+
+def _hand_out(draft: Path, output: Path) -> None:
+    """The model file goes last, so that it never lacks its external data."""
+    for file in reversed(model_files(draft)):
+        file.replace(output.with_name(file.name))
+    log.info("Wrote %s.", output)

@@ -15,8 +15,6 @@ from ptqflow.evaluation.task import by_sample, paired
 log = logging.getLogger(__name__)
 
 Z_95 = 1.959964
-# Accuracy within this share of the way from chance to 100% is suspect.
-NEAR_CHANCE = 0.1
 
 
 class Ranking(NamedTuple):
@@ -95,17 +93,6 @@ class Classification:
                 f"The labels run from {min(labels)} to {max(labels)}, but the model's classes from "
                 f"0 to {classes - 1}.\nCheck data.classes and data.label_offset."
             )
-
-
-def warn_if_near_chance(top1: float, classes: int) -> None:
-    chance = 100 / classes
-    if top1 < chance + NEAR_CHANCE * (100 - chance):
-        log.warning(
-            "The float model's top-1 is %.1f%%, and chance is %.1f%%. Most likely the recipe or "
-            "the class order (data.classes, data.label_offset) is not this model's.",
-            top1,
-            chance,
-        )
 
 
 def paired_interval(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:

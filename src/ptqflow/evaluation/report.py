@@ -2,17 +2,19 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ptqflow.base.errors import InputError
+from ptqflow.base.errors import InputError, listing
 from ptqflow.base.options import Count
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Comparison, Reference
-from ptqflow.evaluation.classification import Ranking, warn_if_near_chance
+from ptqflow.evaluation.chance import is_near_chance, warn_of_wrong_labels
 from ptqflow.evaluation.speed import count_integer_layers, measure_latency
 from ptqflow.evaluation.task import Task
+from ptqflow.evaluation.verify import warn_if_unfaithful
 from ptqflow.graph.files import model_files
 from ptqflow.planning.targets import TARGETS, arithmetic_for
 from ptqflow.runtime import host
@@ -21,7 +23,6 @@ log = logging.getLogger(__name__)
 
 Figures = dict[str, Any]
 
-SUSPECT_MAP = 2.0
 # key, title, format
 ROWS = (
     ("top1", "Top-1 (%)", ".2f"),
@@ -59,14 +60,17 @@ def compare_models(
         log.info("This CPU saturates on %s weights: accuracy uses kernels that do not.", target)
     comparison = reference.compare_in_detail(quantized, arithmetic)
     figures = comparison.figures
-    if "top1" in figures and isinstance(first := reference.predictions[0], Ranking):
-        warn_if_near_chance(figures["float_top1"], first.classes)
-    if figures.get("float_map", SUSPECT_MAP) < SUSPECT_MAP:
-        log.warning(
-            "The float model's mAP is %.1f. Most likely the recipe, its decoder or the class "
-            "order is not this model's.",
-            figures["float_map"],
+    if task_metric(figures) in ("top1", "map"):
+        figures["near_chance"] = is_near_chance(
+            figures, comparison.wanted, reference.samples.labels
         )
+        warn_of_wrong_labels(figures, comparison.wanted)
+    if comparison.non_finite:
+        log.warning(
+            "The quantized model gives NaN or infinity where the float model is finite: on %s.",
+            listing(reference.samples.select(comparison.non_finite).names, 3),
+        )
+    warn_if_unfaithful(figures, "evaluation")
     for key, path in (("float_size_mb", original), ("size_mb", quantized)):
         figures[key] = sum(file.stat().st_size for file in model_files(path)) / 1e6
     return comparison._replace(figures=rounded(figures))
@@ -151,9 +155,17 @@ def table_rows(figures: Figures) -> list[tuple[str, str, str, str]]:
         if key in figures:
             before = format(figures[f"float_{key}"], style) if f"float_{key}" in figures else ""
             rows.append((title, before, format(figures[key], style), _remark(key, figures, style)))
-        if key == "sqnr_db" and len(outputs := figures["outputs"]) > 1:
-            rows += [(f"  {n}", "", f"{entry[key]:.1f}", "") for n, entry in outputs.items()]
+        if key == "sqnr_db":
+            rows += _output_rows(figures["outputs"])
     return rows
+
+
+def _output_rows(outputs: Figures) -> Iterator[tuple[str, str, str, str]]:
+    for name, entry in outputs.items():
+        if len(outputs) > 1:
+            yield f"  {name}", "", f"{entry['sqnr_db']:.1f}", ""
+        for number, part in entry.get("parts", {}).items():
+            yield f"    part {number}", "", f"{part['sqnr_db']:.1f}", f"from {part['origin']}"
 
 
 def footnotes(figures: Figures) -> list[str]:
@@ -162,6 +174,14 @@ def footnotes(figures: Figures) -> list[str]:
         f"integer kernels. {figures['samples']} samples; {figures['threads']} thread(s) of "
         f"{figures['cpu']}."
     ]
+    if changed := figures.get("changed_length"):
+        others = figures.get("same_length_sqnr_db")
+        rest = "" if others is None else f" The others have an SQNR of {others:.1f} dB."
+        notes.append(f"An output changed its length on {changed} sample(s).{rest}")
+    if spoiled := figures.get("non_finite"):
+        notes.append(f"The quantized model alone gives NaN or infinity on {spoiled} sample(s).")
+    if figures.get("near_chance"):
+        notes.append("The float model is near chance on these labels, so only the SQNR counts.")
     if figures["latency_is_host_only"]:
         notes.append("The latency is this host's only: it is not the target's hardware.")
     return notes

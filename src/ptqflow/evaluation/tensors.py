@@ -12,6 +12,7 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import HALF, Plan
 from ptqflow.planning.targets import arithmetic_for
+from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import run_batch
 from ptqflow.runtime.session import Session
 
@@ -37,7 +38,10 @@ def activation_pairs(
     tapped.graph.outputs.extend(
         [value for value in dict.fromkeys(results.values()) if not value.is_graph_output()]
     )
-    sessions = Session(tapped), Session(emit(tapped, plan), arithmetic=arithmetic_for(plan.target))
+    sessions = (
+        Session(repeatable(tapped)),
+        Session(repeatable(emit(tapped, plan)), arithmetic=arithmetic_for(plan.target)),
+    )
     for index in range(len(samples)):
         wanted, got = (run_batch(session, samples, index) for session in sessions)
         yield {name: Pair(wanted[t], got[t]) for name, t in tensors.items() if t in wanted}

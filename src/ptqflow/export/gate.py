@@ -4,28 +4,48 @@ from typing import Any
 
 from ptqflow.base.errors import InputError
 from ptqflow.evaluation.report import task_metric
+from ptqflow.evaluation.verify import not_finite, worst_output
 from ptqflow.export.options import ExportOptions
 
 METRICS = {"top1": "Top-1", "map": "mAP", "metric": "The metric"}
 
 
 def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
+    check_finite(figures)
+    check_drop(figures, options.max_drop, "export.max_drop")
+    if not labels_decide(figures):
+        check_floor(figures, options.min_sqnr_db, "export.min_sqnr_db")
+
+
+def labels_decide(figures: dict[str, Any]) -> bool:
+    """Whether a ruined model would show a drop. The user's own metric may be on any scale."""
+    return task_metric(figures) in ("top1", "map") and not figures.get("near_chance")
+
+
+def check_finite(figures: dict[str, Any]) -> None:
+    if count := figures.get("non_finite"):
+        raise not_finite(f"{count} of {figures['samples']} evaluation samples")
+
+
+def check_drop(figures: dict[str, Any], limit: float | None, setting: str) -> None:
     key = task_metric(figures)
-    if key is not None:
-        drop = -figures[f"{key}_change"]
-        if options.max_drop is not None and drop > options.max_drop:
-            raise _refusal(
-                f"{METRICS[key]} fell by {drop:.4g} points, from {figures[f'float_{key}']:.4g} to "
-                f"{figures[key]:.4g}, and export.max_drop is {options.max_drop:g}",
-                "budget_drop",
-            )
-    # The user's own metric may be on any scale, so `max_drop` alone could let anything through.
-    floor = options.min_sqnr_db if key in (None, "metric") else None
-    if floor is not None and figures["sqnr_db"] < floor:
+    if key is not None and limit is not None and (drop := -figures[f"{key}_change"]) > limit:
         raise _refusal(
-            f"The output SQNR is {figures['sqnr_db']:.1f} dB, and export.min_sqnr_db is {floor:g}",
-            "budget_sqnr_db",
+            f"{METRICS[key]} fell by {drop:.4g} points, from {figures[f'float_{key}']:.4g} to "
+            f"{figures[key]:.4g}, and {setting} is {limit:g}",
+            "budget_drop",
         )
+
+
+def check_floor(figures: dict[str, Any], floor: float | None, setting: str) -> None:
+    if floor is None or figures["sqnr_db"] >= floor:
+        return
+    cause = f"For {worst_output(figures)} the SQNR is {figures['sqnr_db']:.1f} dB"
+    if changed := figures.get("changed_length"):
+        cause += f", with another length on {changed} of {figures['samples']} samples"
+    if figures.get("near_chance"):
+        cause = f"The float model is near chance on these labels, so the SQNR decides. {cause}"
+    raise _refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db")
 
 
 def _refusal(cause: str, budget: str) -> InputError:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.options import Count
+from ptqflow.evaluation.fidelity import FLOOR_DB
 
 PASSWORD_VARIABLE = "PTQFLOW_PASSWORD"
 
@@ -12,7 +13,7 @@ PASSWORD_VARIABLE = "PTQFLOW_PASSWORD"
 @dataclass(frozen=True)
 class ExportOptions:
     max_drop: float | None = 2.0
-    min_sqnr_db: float | None = 15.0
+    min_sqnr_db: float | None = FLOOR_DB
     fold_preprocessing: bool = False
     encrypt: bool = False
     tensorrt_tables: bool = False

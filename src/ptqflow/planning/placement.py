@@ -18,6 +18,7 @@ from ptqflow.numerics.grid import exact_step
 from ptqflow.planning.costs import Costs
 from ptqflow.planning.half import place_half
 from ptqflow.planning.islands import losing_layers
+from ptqflow.planning.joined import spare_joined_outputs
 from ptqflow.planning.layer_rules import place_layers
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Placement
@@ -39,6 +40,7 @@ def place(
     selection = Selection(graph, options)
     barred = selection.ruled_out() | dict(keep_float or {})
     decided = place_layers(graph, layers, target, selection, statistics)
+    decided |= spare_joined_outputs(graph, decided, target, selection, statistics or {})
     decided |= {name: Decision("float", reason) for name, reason in barred.items()}
     for node in graph:
         if edit.name(node) in decided:

@@ -26,8 +26,10 @@ class Selection:
 
     def is_fixed(self, node: ir.Node) -> bool:
         """Whether the user chose this node's precision, so that no estimate may overrule it."""
-        chosen = any(entry.mode not in (None, "auto") for entry in self._entries_for([node]))
-        return chosen or self.options(node).has_wide_activations
+        return self.has_own_mode(node) or self.options(node).has_wide_activations
+
+    def has_own_mode(self, node: ir.Node) -> bool:
+        return any(entry.mode not in (None, "auto") for entry in self._entries_for([node]))
 
     def ruled_out(self) -> dict[str, str]:
         """The reason, by node name. `include` chooses among layers: the nodes between follow."""

@@ -22,9 +22,10 @@ class References:
     """Measured once, and good for every plan of the same model."""
 
     def __init__(self, model: ir.Model, samples: Samples, thoroughness: int = 1) -> None:
-        self.samples = samples
+        self.samples, self._thoroughness = samples, thoroughness
         self._spool = Spool()
         layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
+        self._counts = {layer.name: [0] * len(samples) for layer in layers}
         clamps = {layer.name: _clamp_ahead(layer) for layer in layers}
         self._bounds = {name: roles.clamp_bounds(node) for name, node in clamps.items()}
         # A layer's output, and then its clamp's input if that is another tensor.
@@ -38,11 +39,10 @@ class References:
             if sums and sums[0].shape != output.shape:
                 self._bounds[layer.name], sums = None, []
             count = patches.count_positions(layer, output)
-            quota = -(-_row_count(layer, thoroughness) // len(samples))
-            random = np.random.default_rng([index, zlib.crc32(layer.name.encode())])
-            positions = np.sort(random.choice(count, min(count, quota), replace=False))
+            self._counts[layer.name][index] = count
+            positions = self.choose_positions(layer, index, count)
             rows = (patches.output_rows(layer, array, positions) for array in (output, *sums))
-            return list(map(self._spool.append, (positions, *rows)))
+            return list(map(self._spool.append, rows))
 
         def keep_all(index: int, arrays: Arrays) -> dict[str, list[Slot]]:
             return {layer.name: keep(layer, index, arrays) for layer in layers}
@@ -50,17 +50,22 @@ class References:
         tapped = [name for names in tensors.values() for name in names]
         self._slots = list(observe(model, tapped, samples, keep_all, "Reading")) if layers else []
 
-    def positions(self, layer: Layer) -> list[np.ndarray]:
-        """For each batch."""
-        return [self._spool.read(slots[layer.name][0]) for slots in self._slots]
+    def counts(self, layer: Layer) -> list[int]:
+        """How many positions the float layer has in each batch."""
+        return self._counts[layer.name]
+
+    def choose_positions(self, layer: Layer, batch: int, count: int) -> np.ndarray:
+        quota = -(-_row_count(layer, self._thoroughness) // len(self.samples))
+        random = np.random.default_rng([batch, zlib.crc32(layer.name.encode())])
+        return np.sort(random.choice(count, min(count, quota), replace=False))
 
     def outputs(self, layer: Layer) -> tuple[np.ndarray, Clamp | None]:
         """(groups, positions, outputs) for all batches together, and the clamp behind them."""
-        outputs, bounds = self._rows(layer, 1), self._bounds[layer.name]
+        outputs, bounds = self._rows(layer, 0), self._bounds[layer.name]
         if bounds is None:
             return outputs, None
-        is_direct = len(self._slots[0][layer.name]) == 2
-        return outputs, Clamp(outputs if is_direct else self._rows(layer, 2), *bounds)
+        is_direct = len(self._slots[0][layer.name]) == 1
+        return outputs, Clamp(outputs if is_direct else self._rows(layer, 1), *bounds)
 
     def _rows(self, layer: Layer, part: int) -> np.ndarray:
         rows = np.concatenate([self._spool.read(slots[layer.name][part]) for slots in self._slots])

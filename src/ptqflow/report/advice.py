@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.evaluation.report import Figures, task_metric
 
 # Without an interval, a loss of up to this many points of mAP counts as small.
 SMALL_MAP_LOSS = 1.0
-FAITHFUL_DB, POOR_DB = 30.0, 15.0
+FAITHFUL_DB = 30.0
 FASTER = 1.05
 
 
@@ -24,7 +25,9 @@ class Suggestion(NamedTuple):
 
 def verdict(figures: Figures) -> Verdict:
     kept, speedup, metric = _keeps_accuracy(figures), figures["speedup"], task_metric(figures)
-    if metric is None:
+    if figures.get("non_finite"):
+        accuracy = f"gives NaN or infinity on {figures['non_finite']} sample(s)"
+    elif metric is None or figures.get("near_chance"):
         manner = "closely follows" if kept else "differs from"
         accuracy = f"{manner} the float model ({figures['sqnr_db']:.1f} dB)"
     elif kept and (metric == "top1" or figures[f"{metric}_change"] >= 0):
@@ -40,7 +43,7 @@ def verdict(figures: Figures) -> Verdict:
             f"It runs {speedup:.2f} times as fast" if fast else f"It is no faster ({speedup:.2f}x)"
         )
     smaller = figures["float_size_mb"] / figures["size_mb"]
-    poor = figures["sqnr_db"] < POOR_DB and not kept
+    poor = figures["sqnr_db"] < FLOOR_DB and not kept
     tone = "bad" if poor else "good" if kept and fast else "mixed"
     size = f"is {smaller:.1f} times smaller"
     return Verdict(tone, f"The {figures['variant']} model {accuracy}, and {size}. {speed}.")
@@ -62,13 +65,13 @@ def suggestions(
         yield Suggestion(
             {"quantize.effort": "best"}, "Often a little more faithful, for more time."
         )
-    if not _keeps_accuracy(figures) or figures["sqnr_db"] < POOR_DB:
+    if not _keeps_accuracy(figures) or figures["sqnr_db"] < FLOOR_DB:
         if ranking := list(summary.get("sensitivity", ())):
             names = [*now("exclude"), ranking[0]]
             yield Suggestion({"quantize.exclude": names}, "Keeps the most harmful layer in float.")
         else:
             yield Suggestion({"quantize.sensitivity": True}, "Finds the layers that do the harm.")
-        wanted = {"quantize.budget_sqnr_db": round(max(figures["sqnr_db"] + 3, POOR_DB))}
+        wanted = {"quantize.budget_sqnr_db": round(max(figures["sqnr_db"] + 3, FLOOR_DB))}
         yield Suggestion(wanted, "Puts the fewest layers back in float that reach this.")
     if parameters["target"] == "x86" and figures["variant"] == "INT8":
         why = "Uses all 8 bits of the weights. Only if every CPU that you ship to has VNNI."
@@ -82,6 +85,8 @@ def suggestions(
 
 
 def _keeps_accuracy(figures: Figures) -> bool:
+    if figures.get("non_finite") or figures.get("near_chance"):
+        return bool(figures["sqnr_db"] >= FAITHFUL_DB)
     if "top1" in figures:
         return bool(figures["top1_change_high"] >= 0)
     if "map" in figures:

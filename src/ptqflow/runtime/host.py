@@ -1,8 +1,9 @@
 """Facts about this machine's CPU, and about what ONNX Runtime makes of a model on it."""
 
+import errno
 import functools
+import os
 import platform
-import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ptqflow.base.errors import InputError
+from ptqflow.base.temporary import temporary_folder
 from ptqflow.runtime.session import Session
 
 _PROBE = """
@@ -44,8 +47,13 @@ def cpu_name() -> str:
 
 def optimized_operators(model: ir.Model | Path) -> Counter[str]:
     """The operators that the CPU provider runs once it has optimized the model."""
-    with tempfile.TemporaryDirectory(prefix="ptqflow-") as folder:
-        path = Path(folder) / "optimized.onnx"
-        Session(model, save_optimized=path)
+    with temporary_folder() as folder:
+        path = folder / "optimized.onnx"
+        try:
+            Session(model, save_optimized=path)
+        except InputError as error:
+            # ONNX Runtime reports a failed write as a model that does not load.
+            Session(model)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
         graph = onnx.load(path, load_external_data=False).graph
     return Counter(node.op_type for node in graph.node)

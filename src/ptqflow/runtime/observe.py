@@ -11,6 +11,7 @@ from ptqflow.base.parallel import cores, ordered_map
 from ptqflow.base.progress import progress
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
+from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.session import CPU, Arithmetic, Session
 
 K = TypeVar("K")
@@ -34,7 +35,7 @@ def observe(
     providers: Sequence[str] = (CPU,),
 ) -> Iterator[R]:
     """Yield `summarize(batch number, tensors)` for each batch in order, working on threads."""
-    session = Session(_tapped(model, tensors), providers)
+    session = Session(repeatable(_tapped(model, tensors)), providers)
     first = run_batch(session, samples, 0)
     size = sum(array.nbytes for array in first.values())
     yield summarize(0, first)
@@ -61,7 +62,7 @@ def predict(
     label: str = "Running",
 ) -> Iterator[Arrays]:
     """The model's outputs for each batch."""
-    session = Session(model, arithmetic=arithmetic)
+    session = Session(repeatable(model), arithmetic=arithmetic)
     results = ordered_map(lambda index: run_batch(session, samples, index), range(len(samples)))
     yield from progress(results, label, len(samples))
 

@@ -1,8 +1,9 @@
 """ONNX Runtime sessions, and the choice of execution providers."""
 
+import contextlib
 import functools
 import logging
-import tempfile
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,9 +13,11 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ptqflow.base.errors import InputError, brief
+from ptqflow.base.errors import FaultyResultError, InputError, brief
+from ptqflow.base.temporary import temporary_folder
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, to_proto, weight_bytes
+from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.emulation import emulate_bfloat16
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,15 @@ CUDA = "CUDAExecutionProvider"
 GRAPH_OPTIMIZATION = ort.SessionOptions().graph_optimization_level.name
 # Past this, passing weights through a file saves two copies of them in memory.
 LARGEST_IN_MEMORY_BYTES = 200_000_000
+# TF32 keeps 10 bits of each product, too few for a float reference. By default cuDNN's algorithms
+# are chosen by timing them, which differs from run to run.
+CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+# The metadata of every model that ptqflow has quantized has this key.
+MADE_HERE = "ptqflow.target"
+OWN_FAULT = (
+    "This is a fault of the quantized form, not of your model or data. Keep the node that it "
+    "names float with quantize.exclude, or try another quantize.mode."
+)
 
 
 def runtime_version() -> str:
@@ -87,17 +99,24 @@ class Session:
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", "weights"
             )
-        # TF32 keeps 10 bits of each product, too few for a float reference.
-        settings = [(name, {"use_tf32": "0"} if name == CUDA else {}) for name in providers]
-        self._session = start_session(model, options, settings)
+        options.use_deterministic_compute = CUDA in providers
+        settings = [(name, dict(CUDA_OPTIONS) if name == CUDA else {}) for name in providers]
+        self._model, self._session = model, start_session(model, options, settings)
+        self._draws = any(port.name == START for port in self._session.get_inputs())
         self.output_names = [output.name for output in self._session.get_outputs()]
 
     def run(self, feed: Feed, sample: str = "a sample") -> dict[str, np.ndarray]:
+        if self._draws and START not in feed:
+            feed = {**feed, START: first_draw(feed)}
         try:
             return dict(zip(self.output_names, self._session.run(None, feed), strict=True))
         except MemoryError:
             raise
         except Exception as error:
+            if _is_made_here(self._model):
+                raise FaultyResultError(
+                    f"The quantized model fails on {sample}: {brief(error)}\n{OWN_FAULT}"
+                ) from error
             raise InputError(
                 f"The model fails on {sample}: {brief(error)}\n"
                 "Check that the sample's sizes and values are ones that the model can take."
@@ -109,10 +128,14 @@ def start_session(
 ) -> ort.InferenceSession:
     try:
         session = _load(model, options, providers)
-    except MemoryError:
+    except (MemoryError, OSError):
         raise
     except Exception as error:
         emulated = emulate_bfloat16(load_model(model) if isinstance(model, Path) else model)
+        if emulated is None and _is_made_here(model):
+            raise FaultyResultError(
+                f"ONNX Runtime cannot load the quantized model: {brief(error)}\n{OWN_FAULT}"
+            ) from error
         if emulated is None:
             raise InputError(
                 f"ONNX Runtime cannot load the model: {brief(error)}\n"
@@ -138,12 +161,17 @@ def _load(
         return ort.InferenceSession(str(model), options, providers)
     if weight_bytes(model) <= LARGEST_IN_MEMORY_BYTES:
         return ort.InferenceSession(to_proto(model).SerializeToString(), options, providers)
-    folder = tempfile.TemporaryDirectory(prefix="ptqflow-", ignore_cleanup_errors=True)
-    path = Path(folder.name, "model.onnx")
-    ir.save(model, path, external_data="weights", size_threshold_bytes=4096)
-    session = ort.InferenceSession(str(path), options, providers)
-    weakref.finalize(session, folder.cleanup)
+    with contextlib.ExitStack() as stack:
+        path = stack.enter_context(temporary_folder()) / "model.onnx"
+        ir.save(model, path, external_data="weights", size_threshold_bytes=4096)
+        session = ort.InferenceSession(str(path), options, providers)
+        if os.name == "nt":  # Windows cannot remove a file that the session has mapped.
+            weakref.finalize(session, stack.pop_all().close)
     return session
+
+
+def _is_made_here(model: ir.Model | Path) -> bool:
+    return MADE_HERE in (load_model(model) if isinstance(model, Path) else model).metadata_props
 
 
 def _untied(model: ir.Model) -> ir.Model:

@@ -7,7 +7,8 @@ from ptqflow.base.parallel import ordered_map
 from ptqflow.base.spool import Slot, Spool
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
-from ptqflow.runtime.session import Arithmetic, Session
+from ptqflow.runtime.draws import START, first_draw
+from ptqflow.runtime.session import MADE_HERE, Arithmetic, Session
 
 # These run again wherever their results are needed. That keeps the stored tensors 8-bit, keeps
 # each integer kernel in one part with its DequantizeLinear nodes, and stores no sequences.
@@ -30,6 +31,10 @@ class Column:
     def __getitem__(self, index: int) -> np.ndarray:
         return self._spool.read(self.slots[index])
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [self.slots[index].shape for index in range(len(self.slots))]
+
 
 class Stepper:
     """Runs each node once for each sample, and keeps only the tensors still to be read."""
@@ -40,7 +45,8 @@ class Stepper:
         self._columns = {value: Column() for value in model.graph.inputs}
         for index, batch in enumerate(samples):
             for value, column in self._columns.items():
-                column[index] = batch.feed[edit.name(value)]
+                is_start = value.name == START
+                column[index] = first_draw(batch.feed) if is_start else batch.feed[edit.name(value)]
 
     def column(self, value: ir.Value) -> Column:
         """Advance to a value that some node which has not run yet reads."""
@@ -77,6 +83,7 @@ class Stepper:
         part = edit.extract(self._model, nodes, list(sources), outputs)
         for source, port in zip(sources, part.graph.inputs, strict=True):
             _declare(port, self._columns[source])
+        part.metadata_props[MADE_HERE] = ""
         session = Session(part, arithmetic=self._arithmetic)
         columns = {edit.name(value): Column() for value in outputs}
 
@@ -112,7 +119,6 @@ class Stepper:
 
 
 def _declare(port: ir.Value, column: Column) -> None:
-    shapes = {slot.shape for slot in column.slots.values()}
     port.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(column.slots[0].dtype)))
-    ranks = {len(shape) for shape in shapes}
+    ranks = {len(shape) for shape in column.shapes}
     port.shape = ir.Shape([None] * ranks.pop()) if len(ranks) == 1 else None

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
+from ptqflow.evaluation.accuracy import Reference
 from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
@@ -13,6 +14,11 @@ from ptqflow.planning.targets import Target
 from ptqflow.refine.references import References
 from ptqflow.refine.sequence import refine
 from ptqflow.refine.solve import Techniques
+from ptqflow.search.holdout import is_harmful
+
+
+class UnrefinedPlan(Plan):
+    """A plan whose refinement was undone."""
 
 
 class Builder:
@@ -22,11 +28,13 @@ class Builder:
         self,
         calibration: Calibration,
         samples: Samples,
+        held_out: Reference,
         target: Target,
         most: int,
         thorough: bool = False,
     ) -> None:
         self.model, self.statistics = calibration.model, calibration.statistics
+        self._held_out = held_out
         self._samples, self._target, self._thorough = samples.at_most(most), target, thorough
 
     @cached_property
@@ -47,4 +55,7 @@ class Builder:
             return plan
         compensated = options.rounding == "compensated"
         techniques = Techniques(compensated, True, compensated, options.bias_correction)
-        return refine(self.model, plan, self._references, techniques, apart)
+        refined = refine(self.model, plan, self._references, techniques, apart)
+        if apart or not is_harmful(self.model, plan, refined, self._held_out):
+            return refined
+        return UnrefinedPlan(**vars(plan))

@@ -10,13 +10,15 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.chance import is_near_chance
 from ptqflow.evaluation.task import Task
 from ptqflow.numerics.ranges import Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
 from ptqflow.planning.targets import Target, arithmetic_for
 from ptqflow.search.best import Variant, find_best
-from ptqflow.search.builder import Builder
+from ptqflow.search.builder import Builder, UnrefinedPlan
+from ptqflow.search.holdout import hold_out
 from ptqflow.search.sensitivity import MOST_SAMPLES, measure_sensitivity
 from ptqflow.search.tuning import Tuner
 
@@ -42,7 +44,9 @@ class Search:
             options,
             task,
         )
-        self._all = self._fitting = samples
+        held_out, self._all = hold_out(samples, tuning, options)
+        self.held_out = Reference(calibration.model, held_out).reusable()
+        self._fitting = self._all
         self._tuning = tuning or samples
         if options.uses_tuning_data and tuning is None:
             if len(samples) < 2:
@@ -64,10 +68,12 @@ class Search:
         if options.has_budget:
             plan = self._tune(variant)
         else:
-            # The choices are made, so the samples that were held out can be fitted to as well.
+            # The choices are made, so most of the tuning share can be fitted to as well.
             plan = self._new_builder(variant.thorough, self._all).build(
                 variant.options, variant.keep_float
             )
+        if isinstance(plan, UnrefinedPlan):
+            self.findings["refinement_undone"] = True
         if options.sensitivity and "sensitivity" not in self.findings:
             self._ranking(variant.options)
         return plan
@@ -88,11 +94,12 @@ class Search:
 
     def _new_builder(self, thorough: bool, samples: Samples | None = None) -> Builder:
         most = self._options.refine_samples
-        return Builder(self._calibration, samples or self._fitting, self._target, most, thorough)
+        fitting = samples or self._fitting
+        return Builder(self._calibration, fitting, self.held_out, self._target, most, thorough)
 
     def _rank_layers(self, options: QuantizeOptions) -> list[str]:
         model, plan = self._calibration.model, self._builder(False).build(options, apart=True)
-        reference = Reference(model, self._tuning.at_most(MOST_SAMPLES))
+        reference = Reference(model, self._tuning.at_most(MOST_SAMPLES)).reusable()
         sqnr = measure_sensitivity(model, plan, reference)
         self.findings["sensitivity"] = {name: round(db, 2) for name, db in sqnr.items()}
         return list(sqnr)
@@ -100,16 +107,20 @@ class Search:
     @functools.cached_property
     def _reference(self) -> Reference:
         task = None if self._options.budget_drop is None else self._task
-        return Reference(self._calibration.model, self._tuning, task)
+        return Reference(self._calibration.model, self._tuning, task).reusable()
 
     def _check_metric(self) -> None:
         predictions, samples = self._reference.predictions, self._tuning
-        if self._task.metric not in self._task.compare(
-            predictions, predictions, samples.labels, samples.names
-        ):
+        figures = self._task.compare(predictions, predictions, samples.labels, samples.names)
+        if self._task.metric not in figures:
             raise InputError(
                 "quantize.budget_drop needs labels on the tuning data, and it has none.\n"
                 "Give labelled calibration or tuning data, or use quantize.budget_sqnr_db."
+            )
+        if is_near_chance(figures, predictions, samples.labels):
+            log.warning(
+                "The float model is near chance on the tuning labels, so any model meets "
+                "quantize.budget_drop. Check the recipe and the class order, or use budget_sqnr_db."
             )
         log.info(
             "Tuning on %d samples, where each is %.1f points.",

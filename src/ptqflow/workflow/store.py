@@ -11,7 +11,7 @@ from filelock import FileLock, ReadWriteLock, Timeout
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.accuracy import float_outputs
+from ptqflow.evaluation.baseline import Baseline
 from ptqflow.workflow import machine
 
 STORE = Path(".ptqflow/store")
@@ -38,18 +38,20 @@ def provide(
     return folder
 
 
-def baseline(model: Path, prepared: Path, samples: Samples) -> Samples:
-    """The float model's outputs, which all points of a sweep share."""
+def baseline(model: Path, prepared: Path, samples: Samples) -> Baseline:
+    """The float model's outputs. All points of a sweep share those that are kept."""
+    outputs = Baseline(model, samples)
     if "DVC_STAGE" in os.environ:
-        return float_outputs(model, samples)
+        return outputs
 
     def build(folder: Path) -> None:
         clear_leftovers(folder)
         with machine.working(), replacing_folder(folder) as out:
-            float_outputs(model, samples, out / "outputs").save_index(out / "outputs")
+            outputs.keep(out / "outputs").save_index(out / "outputs")
 
     key = hash_json([key_of(prepared), samples.fingerprint()])
-    return Samples.open(provide("baseline", key, build) / "outputs")
+    outputs.kept = Samples.open(provide("baseline", key, build) / "outputs")
+    return outputs
 
 
 @contextlib.contextmanager

@@ -1,0 +1,51 @@
+"""Find the tensors whose rows need not match between a float and a quantized run.
+
+A decision turns values into indices, counts or flags: TopK, NonZero, NMS, a predicted length. The
+least rounding error can change it, and row n of all that is downstream is then another thing.
+"""
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+
+# Any other operator decides if it gives whole numbers or flags.
+DECIDING = frozenset(
+    "ArgMax ArgMin Bernoulli Ceil Floor Hardmax Multinomial NonMaxSuppression NonZero Range Round "
+    "TopK Unique".split()
+)
+UNMOVED_BY_ROUNDING = frozenset({*roles.MEASURING, "IsInf", "IsNaN"})
+
+
+def downstream_of_decisions(graph: ir.Graph, rounds: Callable[[ir.Node], bool]) -> set[ir.Value]:
+    """`rounds` says which nodes put an error into their results."""
+    disturbed: set[ir.Value] = set()
+    unpaired: set[ir.Value] = set()
+    for node in graph:
+        sources = edit.reads(node)
+        reads_error = rounds(node) or not disturbed.isdisjoint(sources)
+        if not unpaired.isdisjoint(sources) or (reads_error and _decides(node)):
+            unpaired.update(node.outputs)
+        elif reads_error and edit.kind(node) not in UNMOVED_BY_ROUNDING:
+            disturbed.update(node.outputs)
+    return unpaired
+
+
+def _decides(node: ir.Node) -> bool:
+    kind = edit.kind(node)
+    if kind in DECIDING or any(edit.subgraphs(node)):
+        return True
+    if kind in UNMOVED_BY_ROUNDING:
+        return False
+    return any(_is_discrete(value) and not _only_selects(value) for value in node.outputs)
+
+
+def _is_discrete(value: ir.Value) -> bool:
+    return value.dtype is not None and not value.dtype.is_floating_point()
+
+
+def _only_selects(flags: ir.Value) -> bool:
+    """Where keeps every element in its place, as in an activation function that is spelled out."""
+    in_place = all(edit.kind(node) == "Where" and index == 0 for node, index in flags.uses())
+    return in_place and not flags.is_graph_output()

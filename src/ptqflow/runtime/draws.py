@@ -1,0 +1,138 @@
+"""Make a model's random draws follow its inputs, so that two models can be compared on a sample.
+
+A seed would not do: ONNX Runtime's generators go on from run to run, so a sample's numbers would
+depend on the threads, and on the lengths of all samples before it. Each draw becomes a look-up in
+a seeded table instead, from a start that is a hash of the sample.
+"""
+
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.version_converter
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from ptqflow.graph import edit
+from ptqflow.graph.files import load_model, to_proto
+
+START = "ptqflow.first_draw"
+# A prime, so that no axis of a tensor repeats in step with the table.
+TABLE_SIZE = 65_537
+LOOK_UP_OPSET = 13
+DRAWING = frozenset(
+    "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial".split()
+)
+
+
+def is_draw(node: ir.Node) -> bool:
+    if edit.kind(node) == "Dropout" and (training := edit.optional(node, 2)) is not None:
+        flag = ir.convenience.get_const_tensor(training)
+        return flag is not None and bool(flag.numpy().all())
+    return edit.kind(node) in DRAWING
+
+
+def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The value of the input START for one sample."""
+    checksum = 0
+    for name in sorted(feed):
+        checksum = zlib.crc32(feed[name].tobytes(), checksum)
+    return np.array(checksum, np.int64)
+
+
+def repeatable(source: ir.Model | Path) -> ir.Model | Path:
+    """The source itself if it draws nothing, or else a copy with pinned draws."""
+    model = load_model(source) if isinstance(source, Path) else source
+    bodies = (node for function in model.functions.values() for node in function.all_nodes())
+    if not any(map(is_draw, (*model.graph.all_nodes(), *bodies))):
+        return source
+    model = model.clone()
+    common.InlinePass()(model)
+    if model.opset_imports.get("", LOOK_UP_OPSET) < LOOK_UP_OPSET:
+        proto = onnx.version_converter.convert_version(to_proto(model), LOOK_UP_OPSET)
+        model = ir.from_proto(proto)
+    pin_draws(model)
+    return model
+
+
+def pin_draws(model: ir.Model) -> None:
+    """In place. A model that draws gets the further input START."""
+    if draws := list(filter(is_draw, model.graph.all_nodes())):
+        start = ir.val(START, ir.DataType.INT64, ())
+        model.graph.inputs.append(start)
+        for node in draws:
+            _Replacement(node, start).make()
+
+
+class _Replacement:
+    """The nodes that stand for one draw, in whichever graph it lies."""
+
+    def __init__(self, node: ir.Node, start: ir.Value) -> None:
+        self._node, self._start, self._added = node, start, list[ir.Node]()
+        # The result keeps its name through every rewrite, where the node may have had none.
+        self._random = np.random.default_rng(zlib.crc32(edit.name(node.outputs[0]).encode()))
+
+    def make(self) -> None:
+        node, graph = self._node, self._node.graph
+        assert graph is not None
+        results = self._results()[: len(node.outputs)]
+        ir.convenience.replace_nodes_and_values(
+            graph, node, [node], self._added, node.outputs, results
+        )
+
+    def _results(self) -> list[ir.Value]:
+        node, x = self._node, edit.optional(self._node, 0)
+        dtype = edit.attribute(node, "dtype") or (x and x.dtype) or ir.DataType.FLOAT
+        shape = self._op("Shape", x) if x else self._ints(edit.attribute(node, "shape"))
+        if node.op_type.startswith("RandomNormal"):
+            terms = edit.attribute(node, "mean", 0.0), edit.attribute(node, "scale", 1.0)
+            drawn = self._look_up(self._random.normal(*terms, TABLE_SIZE), shape)
+        elif node.op_type == "Multinomial":
+            return [self._classes(edit.operand(node), shape)]
+        else:
+            terms = edit.attribute(node, "low", 0.0), edit.attribute(node, "high", 1.0)
+            drawn = self._look_up(self._random.uniform(*terms, TABLE_SIZE), shape)
+        if node.op_type == "Dropout":
+            ratio = self._float(edit.optional(node, 1) or self._constant(np.float32(0.5)))
+            kept = self._op("Not", self._op("Less", drawn, ratio))
+            share = self._op("Sub", self._constant(np.float32(1)), ratio)
+            gain = self._op("Cast", self._op("Div", self._float(kept), share), to=dtype)
+            return [self._op("Mul", x, gain), kept]
+        if node.op_type == "Bernoulli":
+            # As ONNX Runtime computes it, from ONNX's function body, which gives 1 - p.
+            drawn = self._op("Greater", drawn, self._float(edit.operand(node)))
+        return [self._op("Cast", drawn, to=dtype)]
+
+    def _classes(self, logits: ir.Value, shape: ir.Value) -> ir.Value:
+        """The largest of the logits plus Gumbel noise is a draw from their softmax."""
+        count = self._ints([edit.attribute(self._node, "sample_size", 1)])
+        shape = self._op("Concat", count, shape, axis=0)
+        noise = self._look_up(self._random.gumbel(size=TABLE_SIZE), shape)
+        best = self._op("ArgMax", self._op("Add", noise, self._float(logits)), axis=2, keepdims=0)
+        dtype = edit.attribute(self._node, "dtype", ir.DataType.INT32)
+        return self._op("Cast", self._op("Transpose", best), to=dtype)
+
+    def _look_up(self, table: np.ndarray, shape: ir.Value) -> ir.Value:
+        # To Reshape, a length of 0 means another thing, so an empty axis comes in last.
+        lengths = self._op("Max", shape, self._ints(1))
+        stop = self._op("Add", self._start, self._op("ReduceProd", lengths, keepdims=0))
+        places = self._op("Range", self._start, stop, self._ints(1))
+        places = self._op("Mod", places, self._ints(TABLE_SIZE))
+        flat = self._op("Gather", self._constant(table.astype(np.float32)), places)
+        return self._op("Expand", self._op("Reshape", flat, lengths), shape)
+
+    def _float(self, value: ir.Value) -> ir.Value:
+        return self._op("Cast", value, to=ir.DataType.FLOAT)
+
+    def _ints(self, numbers: Any) -> ir.Value:
+        return self._constant(np.array(numbers, np.int64))
+
+    def _constant(self, array: Any) -> ir.Value:
+        return self._op("Constant", value=ir.tensor(np.asarray(array)))
+
+    def _op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        name = f"{self._node.outputs[0].name}/draw_{len(self._added)}"
+        self._added.append(ir.node(kind, inputs, attributes, outputs=[ir.val(name)], name=name))
+        return self._added[-1].outputs[0]
