@@ -88,10 +88,11 @@ def test_other_models_ignore_the_recipe_that_is_always_there(origin, recipe, war
     assert not warnings_of()
 
 
-def test_a_recipe_that_nobody_named_refuses_nothing(warnings_of):
-    read(PIXELS / 255, "imagenet", "default")
+@pytest.mark.parametrize(("recipe", "origin"), [("imagenet", "default"), ("fashion", "settings")])
+def test_a_recipe_that_nobody_meant_refuses_nothing(recipe, origin, warnings_of):
+    read(PIXELS / 255, recipe, origin)
     assert not warnings_of()
-    np.testing.assert_array_equal(read(PIXELS, "imagenet", "default"), PIXELS)
+    np.testing.assert_array_equal(read(PIXELS, recipe, origin), PIXELS)
     assert "look like raw pixels" in warnings_of()
 
 

@@ -60,7 +60,8 @@ def check_ready(
     channels = {first.shape[-3], first.shape[-1]} & {1, 3} if is_picture else set()
     wanted = _recipe_range(recipe)
     fault = _fault(found, wanted) if channels else None
-    if origin == "default":
+    # A recipe for other channels cannot have been meant for this model.
+    if origin == "default" or (not named and recipe.channels not in channels):
         if fault != "raw" or not found.whole or found.high > 255:
             return None
         return logging.WARNING, (
@@ -68,12 +69,9 @@ def check_ready(
             "takes scaled ones, name its recipe and set normalized to false."
         )
     colour = first.ndim == 4 and 3 in channels
-    if not named and (recipe.channels not in channels or (fault == "outside" and not colour)):
-        fault = None
-    if fault is None:
-        if not channels:
-            return (logging.WARNING, UNUSED) if named else None
-        return logging.WARNING if named else logging.INFO, f"{UNUSED} {IF_RAW}"
+    if fault is None or (fault == "outside" and not (named or colour)):
+        level = logging.WARNING if named else logging.INFO
+        return level, f"{UNUSED} {IF_RAW}" if channels else UNUSED
     cause = f"The data is taken as ready for the model and runs {found}, but the recipe gives "
     cause += f"values {wanted}."
     cure = IF_RAW if fault == "raw" else "Prepare the arrays as the recipe does, or give pictures."
