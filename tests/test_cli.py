@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import numpy as np
 import onnx
 import pytest
@@ -82,3 +84,22 @@ def test_errors_are_two_lines_and_status_one(arguments, cause, tmp_path, monkeyp
         main(arguments)
     error = capsys.readouterr().err.partition("error: ")[2]
     assert ended.value.code == 1 and cause in error and error.count("\n") == 2
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"ptqflow {version('ptqflow')}\n"
+
+
+def test_raw_pixels_are_refused_only_against_a_recipe_that_was_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    net = Net()
+    onnx.save(net.model(net.conv(net.stem(), 8, 4)), "m.onnx")
+    np.save("x.npy", net.rng.integers(0, 256, (32, 3, 12, 12)).astype(np.float32))
+    arguments = ["quantize", "m.onnx", "x.npy", "-o", "out.onnx", "--effort", "fast"]
+    with pytest.raises(SystemExit):
+        main([*arguments, "--recipe", "imagenet"])
+    assert "normalized" in capsys.readouterr().err
+    main(arguments)
+    assert (tmp_path / "out.onnx").exists()

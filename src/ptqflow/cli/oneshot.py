@@ -77,6 +77,10 @@ def run(args: argparse.Namespace) -> None:
     original = load_model(source)
     refuse_if_quantized(original)
     loader = config.preprocess.loader(inputs_of(original), config.data)
+    if args.recipe:
+        loader.recipe_origin = "argument"
+    elif not any(setting.startswith("preprocess.") for setting in args.set):
+        loader.recipe_origin = "default"
     listed, facts = choose_entries(config.data, loader)
     if facts.recipe and not args.recipe:
         log.warning("No --recipe given: preparing the pictures as for ImageNet.")

@@ -32,8 +32,9 @@ class Detection:
         classes = raw.shape[-2] - 4 if self.decoder == "yolov8" else raw.shape[-1] - 5
         if self.expected_classes not in (None, classes):
             raise InputError(
-                f"data.classes lists {self.expected_classes} classes, but as {self.decoder} the "
-                f"model scores {classes}.\nCheck the decoder, and that the list has no title row."
+                f"The labels assume {self.expected_classes} classes, but as {self.decoder} the "
+                f"model scores {classes}.\nSet data.classes to a file of all the model's classes, "
+                "in its order and with no title, and check the decoder."
             )
         return [
             decode(self.decoder, rows, (height, width)) for rows in (raw if raw.ndim > 2 else [raw])

@@ -114,7 +114,8 @@ def worst_output(figures: dict[str, Any]) -> str:
         if entry["sqnr_db"] == figures["sqnr_db"]:
             parts = entry.get("parts", {}).values()
             part = min(parts, key=lambda part: part["sqnr_db"], default=None)
-            return f"output {name}" + (f", in its part from {part['origin']}," if part else "")
+            piece = f'the part from "{part["origin"]}" of ' if part else ""
+            return f'{piece}output "{name}"'
     return "the output"
 
 
