@@ -94,7 +94,7 @@ evaluate:
 
 export:
   max_drop: 2.0      # in points of top-1 or mAP; null lets any model through
-  min_sqnr_db: 15.0  # applies when there are no labels
+  min_sqnr_db: 15.0  # applies unless labels can show a drop
   fold_preprocessing: false  # the model takes uint8 pixels
   encrypt: false     # the password comes from PTQFLOW_PASSWORD
   tensorrt_tables: false
