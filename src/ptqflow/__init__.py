@@ -4,6 +4,8 @@ The public interface is the names below, `ptqflow.arithmetic`, and `list_images`
 `ptqflow.data`.
 """
 
+import importlib.metadata
+
 from ptqflow import arithmetic, data
 from ptqflow.api.functions import capabilities, quantize, recover
 from ptqflow.api.module import ONNXModule
@@ -11,6 +13,8 @@ from ptqflow.base.errors import InputError
 from ptqflow.data.reader import CalibrationReader
 from ptqflow.export.encryption import load_encrypted
 from ptqflow.export.tensorrt import tensorrt_providers
+
+__version__ = importlib.metadata.version("ptqflow")
 
 __all__ = [
     "CalibrationReader",

@@ -1,33 +1,60 @@
-"""Quantized models from a plan and a float model, with no data."""
+"""Quantized models from a plan and a float model, with no data.
+
+A plan is for the float model as it was once normalized and rescaled, and holds that graph's
+fingerprint. Every version of those rewrites is kept, and the fingerprint tells which one it was.
+"""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.calibration.rescale import replay
+from ptqflow.calibration.v1 import rewrite as rescales_v1
 from ptqflow.data.feeds import as_array
 from ptqflow.engine import Quantized, finish
 from ptqflow.graph import edit
 from ptqflow.graph.files import fingerprint
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.signature import describe
+from ptqflow.graph.v1 import layer_of
 from ptqflow.normalize.passes import normalize
+from ptqflow.normalize.v1 import passes as v1
 from ptqflow.planning.fit import WeightFitter
 from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.planning.recurrent import refit_lstms
 
 
+class Version(NamedTuple):
+    normalize: Callable[[ir.Model], ir.Model]
+    replay: Callable[[ir.Model, list[dict[str, Any]]], None]
+
+
+# No entry is ever changed or removed.
+VERSIONS = {
+    1: Version(v1.normalize, rescales_v1.replay),
+}
+
+
 def recover(original: ir.Model, plan: Plan) -> Quantized:
-    model = _rescaled(original, plan)
-    if fingerprint(model) != plan.model:
-        raise InputError(
-            "The plan was made for another model.\nGive the float model that was quantized."
-        )
-    return finish(model, plan, {})
+    refusals = []
+    for version in (*reversed(VERSIONS), None):
+        attempt = dataclasses.replace(plan, version=version)
+        try:
+            model = _rewritten(original, attempt)
+        except InputError as refusal:  # One version may take a model that another refuses.
+            refusals.append(refusal)
+            continue
+        if fingerprint(model) == plan.model:
+            _check_fit(model, plan)
+            return finish(model, attempt, {})
+    cause = f" {str(refusals[-1]).splitlines()[0]}" if refusals else ""
+    raise InputError(
+        f"The plan was made for another model.{cause}\nGive the float model that was quantized."
+    )
 
 
 def with_tensors(original: ir.Model, tensors: Mapping[str, Any]) -> ir.Model:
@@ -52,7 +79,7 @@ def with_tensors(original: ir.Model, tensors: Mapping[str, Any]) -> ir.Model:
 
 def follow(changed: ir.Model, former: Quantized) -> Quantized:
     """Quantize anew just what differs in a float model whose tensors were set."""
-    plan, model = former.plan, _rescaled(changed, former.plan)
+    plan, model = former.plan, _rewritten(changed, former.plan)
     if set(map(edit.name, model.graph)) != set(plan.placement):
         raise InputError(
             "With these values the graph folds in another way.\n"
@@ -70,10 +97,30 @@ def follow(changed: ir.Model, former: Quantized) -> Quantized:
     return finish(model, dataclasses.replace(plan, grids=grids, layers=layers), {})
 
 
-def _rescaled(original: ir.Model, plan: Plan) -> ir.Model:
-    model = normalize(original)
-    replay(model, plan.rescales)
+def _rewritten(original: ir.Model, plan: Plan) -> ir.Model:
+    version = Version(normalize, replay) if plan.version is None else VERSIONS[plan.version]
+    model = version.normalize(original)
+    version.replay(model, plan.rescales)
     return model
+
+
+def _check_fit(model: ir.Model, plan: Plan) -> None:
+    """The fingerprint vouches for the model, and not for the rest of the plan."""
+
+    def fits(layer: Layer) -> bool:
+        precision, weights = plan.precision(layer.node), plan.layers.get(layer.name)
+        if weights is None:
+            return precision not in ("integer", "dynamic", "weights")
+        has_grid = precision != "integer" or edit.name(layer.input) in plan.grids
+        return has_grid and weights.codes.shape == layer.matrix().shape
+
+    odd = [edit.name(node) for node in model.graph if edit.name(node) not in plan.placement]
+    odd += [layer.name for layer in map(layer_of, model.graph) if layer and not fits(layer)]
+    if odd:
+        raise InputError(
+            f"The plan is damaged: it does not fit {listing(odd, 4)}.\n"
+            "Copy plan.json and plan.npz again, from the same folder."
+        )
 
 
 def _followed(layer: Layer, before: Layer, plan: Plan) -> LayerWeights:

@@ -7,6 +7,7 @@ import os
 import shutil
 import uuid
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,9 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
     content = read_json(path)
     if not isinstance(content, dict) or content.get("format") != f"ptqflow-{kind}":
         raise InputError(f"{path} is not a ptqflow {kind} file.\nRun the stage that writes it.")
-    if content["format_version"] > FORMAT_VERSIONS[kind]:
+    with parsing(path):
+        is_newer = content["format_version"] > FORMAT_VERSIONS[kind]
+    if is_newer:
         raise InputError(
             f"{path} is in {kind} format {content['format_version']}, and this release reads up "
             f"to {FORMAT_VERSIONS[kind]}.\nUpgrade ptqflow."
@@ -89,11 +92,24 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
     return content
 
 
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Around code that takes a file's content apart: a missing or odd field is the file's fault."""
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise _damaged(path, ValueError(f"{error} is missing")) from error
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+        raise _damaged(path, error) from error
+
+
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
-        with np.load(path, allow_pickle=False) as archive:
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
             return dict(archive)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise _damaged(path, error) from error
 
 

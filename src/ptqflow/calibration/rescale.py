@@ -7,7 +7,6 @@ the weights that read them. They differ only in where the division goes.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +15,7 @@ from ptqflow.calibration import gated, tokens
 from ptqflow.calibration.channels import ChannelGroup, find_groups
 from ptqflow.calibration.factors import Choice, Reader, choose_factors
 from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.calibration.v1.rewrite import LEVELLING, Entry, apply, apply_all
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
@@ -23,7 +23,6 @@ from ptqflow.numerics.statistics import ChannelStatistics
 from ptqflow.runtime.observe import accumulate, observe
 
 MOST_SAMPLES = 32
-LEVELLING = "level tokens"
 # The predicted gain in dB that a rewrite must bring, by what it costs in each run.
 LEAST_GAIN_FOLDED, LEAST_GAIN_WITH_MUL, LEAST_GAIN_LEVELLED = 0.25, 1.0, 4.0
 
@@ -42,8 +41,6 @@ class _Seen:
 
 
 Measured = dict[ir.Node, list[_Seen]]
-# One rewrite, as the statistics and the plan store it.
-Entry = dict[str, Any]
 
 
 def rescale(
@@ -63,19 +60,14 @@ def rescale(
         else:
             entries = _choose_gated(group, seen[group.gate], seen, shares[group.makers[0]])
         for entry in entries:
-            _apply(editor, group, entry, opset)
+            apply(editor, group, entry, opset)
         report += entries
     return report
 
 
 def replay(model: ir.Model, rescales: list[Entry]) -> None:
     """Make the described rewrites again, in place. Those that do not fit the model are left out."""
-    groups = {tuple(map(edit.name, group.readers)): group for group in find_groups(model.graph)}
-    editor = edit.Editor(model)
-    for entry in rescales:
-        group = groups.get(tuple(entry["layers"]))
-        if group and (entry["technique"] == LEVELLING or len(entry["factors"]) == group.channels):
-            _apply(editor, group, entry, model.opset_imports[""])
+    apply_all(model, find_groups(model.graph), rescales)
 
 
 def _mode(group: ChannelGroup, options: CalibrateOptions) -> str:
@@ -166,10 +158,3 @@ def _entry(group: ChannelGroup, technique: str, choice: Choice) -> Entry:
         "predicted_gain_db": round(choice.gain_db, 2),
         "factors": choice.factors.tolist(),
     }
-
-
-def _apply(editor: edit.Editor, group: ChannelGroup, entry: Entry, opset: int) -> None:
-    if entry["technique"] == LEVELLING:
-        tokens.level(editor, group, entry["factors"][0], opset)
-    else:
-        group.divide(editor, np.array(entry["factors"]))

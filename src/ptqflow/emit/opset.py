@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ptqflow.normalize.opset import raise_opset
+from ptqflow.normalize.v1.opset import raise_opset
 from ptqflow.planning.half import BFLOAT16_OPSET
 from ptqflow.planning.plan import Plan
 

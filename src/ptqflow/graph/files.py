@@ -134,7 +134,7 @@ def stamp(model: ir.Model) -> ir.Model:
 
 
 def fingerprint(model: ir.Model) -> str:
-    """A hash of what a model computes, the same before and after saving."""
+    """A hash of what a model computes, the same before and after saving. Plans store it."""
     digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
     for node in model.graph.all_nodes():
         tensors = [value.name if value else "" for value in (*node.inputs, *node.outputs)]

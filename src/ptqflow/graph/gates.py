@@ -20,13 +20,6 @@ def gate_of(value: ir.Value) -> tuple[ir.Node | None, ir.Node | None]:
     return (gate, product) if is_gated else (None, None)
 
 
-def gate_behind(value: ir.Value) -> ir.Node | None:
-    """The gate, if this value is x * gate(x) and nothing else reads x."""
-    maker = value.producer()
-    found = map(gate_of, edit.activations(maker)) if maker is not None else ()
-    return next((gate for gate, product in found if product is maker), None)
-
-
 def is_under_silu(value: ir.Value) -> bool:
     """Also where equalization has put a Mul in front of the gate."""
     kinds = sorted(map(edit.kind, value.consumers()))

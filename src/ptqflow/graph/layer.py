@@ -16,7 +16,7 @@ class Layer:
     """A node with constant float32 weights, seen as a (groups, outputs, inputs) matrix.
 
     A Conv's inputs run over kernel positions first and channels last. A MatMul's bias is the
-    constant of the Add behind it.
+    constant of the Add behind it. Plans store codes in this layout.
     """
 
     node: ir.Node
@@ -30,6 +30,11 @@ class Layer:
     def of(cls, node: ir.Node | None) -> "Layer | None":
         if node is None or edit.kind(node) not in WEIGHTED:
             return None
+        return cls.of_product(node)
+
+    @classmethod
+    def of_product(cls, node: ir.Node) -> "Layer | None":
+        """Of a Conv, ConvTranspose, Gemm or MatMul. Stored plans rely on it: extend `of`."""
         on_left = node.op_type == "MatMul" and edit.operand(node, 1).const_value is None
         index = 0 if on_left else 1
         weight, bias = edit.operand(node, index).const_value, edit.optional(node, 2)

@@ -1,46 +1,20 @@
-"""The order of the rewrites."""
+"""Today's normalizer, which is the newest version.
+
+A stored plan fits the graph that one version gave. So a new or changed pass goes into a new
+version, which is called here and listed in `recovery.VERSIONS`.
+"""
 
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from ptqflow.base.errors import InputError
 from ptqflow.graph.roles import is_quantized
-from ptqflow.normalize.affine import fold_affine_maps
-from ptqflow.normalize.constants import fold_constants
-from ptqflow.normalize.focus import fold_space_to_depth
-from ptqflow.normalize.gates import expose_hard_sigmoids
-from ptqflow.normalize.half import widen_float16
-from ptqflow.normalize.opset import raise_opset
-from ptqflow.normalize.tidy import drop_no_ops, name_nodes, unlist_initializers
-from ptqflow.normalize.weighted import standardize_layers
+from ptqflow.normalize.v1 import passes as v1
 
 
 def normalize(original: ir.Model) -> ir.Model:
     """A copy that computes the same outputs from the same inputs."""
     refuse_if_quantized(original)
-    model = original.clone()
-    common.InlinePass()(model)
-    common.RemoveUnusedFunctionsPass()(model)
-    common.TopologicalSortPass()(model)
-    unlist_initializers(model)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    model = raise_opset(model)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    common.NameFixPass()(model)
-    name_nodes(model)
-    widen_float16(model)
-    common.RemoveUnusedNodesPass()(model)
-    fold_constants(model)
-    infer_types(model)
-    drop_no_ops(model)
-    expose_hard_sigmoids(model)
-    standardize_layers(model)
-    fold_space_to_depth(model)
-    fold_affine_maps(model)
-    common.RemoveUnusedNodesPass()(model)
-    common.RemoveUnusedOpsetsPass()(model)
-    infer_types(model)
-    return model
+    return v1.normalize(original)
 
 
 def refuse_if_quantized(model: ir.Model) -> None:
@@ -48,18 +22,3 @@ def refuse_if_quantized(model: ir.Model) -> None:
         raise InputError(
             "The model is already quantized.\nStart from the float model that it was made from."
         )
-
-
-def infer_types(model: ir.Model) -> None:
-    """Derive the inner tensors' types and shapes afresh: exporters leave stale ones behind."""
-    for node in model.graph:
-        for value in node.outputs:
-            if not value.is_graph_output():
-                value.shape = None
-    declared = [(value, value.shape) for value in (*model.graph.inputs, *model.graph.outputs)]
-    for value, shape in declared:
-        if shape is not None:
-            value.shape = ir.Shape([None if isinstance(n, int) and n <= 0 else n for n in shape])
-    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    for value, shape in declared:
-        value.shape = shape

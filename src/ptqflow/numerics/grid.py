@@ -1,7 +1,7 @@
 """The integers that a tensor may take (a scheme), and what they stand for (a grid)."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -64,6 +64,20 @@ class Scheme:
         zero_point = np.broadcast_to(zero_point, scale.shape)
         return Grid(self, np.asarray(scale, np.float32), np.asarray(zero_point, self.storage))
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "dtype": self.dtype,
+            "symmetric": self.symmetric,
+            "reach": self.reach,
+            "power_of_two": self.power_of_two,
+        }
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Scheme":
+        if entry["dtype"] not in (*get_args(ActivationType), *get_args(WeightType)):
+            raise ValueError(f"{entry['dtype']} is no type of codes")
+        return cls(entry["dtype"], entry["symmetric"], entry["reach"], entry["power_of_two"])
+
 
 @dataclass(frozen=True, eq=False)
 class Grid:
@@ -101,17 +115,15 @@ class Grid:
 
     def to_json(self) -> dict[str, Any]:
         numbers = {"scale": self.scale.tolist(), "zero_point": self.zero_point.tolist()}
-        return vars(self.scheme) | numbers | ({"blocks": self.blocks} if self.blocks else {})
+        return self.scheme.to_json() | numbers | ({"blocks": self.blocks} if self.blocks else {})
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Grid":
-        scheme = Scheme(entry["dtype"], entry["symmetric"], entry["reach"], entry["power_of_two"])
-        return cls(
-            scheme,
-            np.asarray(entry["scale"], np.float32),
-            np.asarray(entry["zero_point"], scheme.storage),
-            tuple(entry.get("blocks", ())) or None,
-        )
+        scheme, scale = Scheme.from_json(entry), np.asarray(entry["scale"], np.float32)
+        zero_point = np.asarray(entry["zero_point"], scheme.storage)
+        if scale.shape != zero_point.shape or not (np.isfinite(scale) & (scale > 0)).all():
+            raise ValueError("a grid needs one positive scale for each zero point")
+        return cls(scheme, scale, zero_point, tuple(entry.get("blocks", ())) or None)
 
 
 def reduce_blocks(ufunc: np.ufunc, values: np.ndarray, blocks: tuple[int, ...]) -> np.ndarray:

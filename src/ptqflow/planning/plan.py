@@ -1,17 +1,20 @@
 """Every decision and number that turns one float model into one quantized model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.files import read_arrays, read_document, write_document
+from ptqflow.base.files import parsing, read_arrays, read_document, write_document
+from ptqflow.calibration.result import rescale_from_json
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid
 from ptqflow.planning.options import Format
+from ptqflow.planning.targets import TARGETS
 
 # integer: on calibrated grids. dynamic: on a grid measured in each run. weights: integer weights,
 # float arithmetic. float: float32, as it came.
@@ -22,6 +25,13 @@ HALF: tuple[Precision, ...] = ("float16", "bfloat16")
 class Decision(NamedTuple):
     precision: Precision
     reason: str
+
+    def to_json(self) -> dict[str, str]:
+        return {"precision": self.precision, "reason": self.reason}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Decision":
+        return cls(_one_of(entry["precision"], get_args(Precision)), entry["reason"])
 
 
 Placement = dict[str, Decision]
@@ -49,6 +59,8 @@ class Plan:
     rescales: list[dict[str, Any]] = field(default_factory=list)
     # That model's fingerprint, once the plan is final.
     model: str = ""
+    # The version of the rewrites that `recover` found it to fit. None is today's. It is not stored.
+    version: int | None = None
 
     @property
     def variant(self) -> str:
@@ -77,13 +89,13 @@ class Plan:
             parts = {"codes": layer.codes, "scale": grid.scale, "zero_point": grid.zero_point}
             parts |= {} if layer.bias is None else {"bias": layer.bias}
             arrays |= {f"{key}_{number}": np.asarray(a, order="C") for key, a in parts.items()}
-            weights[name] = vars(grid.scheme) | {"blocks": grid.blocks or []}
+            weights[name] = grid.scheme.to_json() | {"blocks": grid.blocks or []}
         np.savez(folder / "plan.npz", allow_pickle=False, **arrays)
         content = {
             "model": self.model,
             "target": self.target,
             "model_format": self.format,
-            "nodes": {name: decision._asdict() for name, decision in self.placement.items()},
+            "nodes": {name: decision.to_json() for name, decision in self.placement.items()},
             "activations": {name: grid.to_json() for name, grid in self.grids.items()},
             "weights": weights,
             "rescales": self.rescales,
@@ -93,16 +105,27 @@ class Plan:
     @classmethod
     def load(cls, folder: Path) -> "Plan":
         content, arrays = read_document(folder, "plan"), read_arrays(folder / "plan.npz")
-        layers = {}
-        for n, (name, entry) in enumerate(content["weights"].items()):
-            grid = Grid.from_json(entry | {k: arrays[f"{k}_{n}"] for k in ("scale", "zero_point")})
-            layers[name] = LayerWeights(grid, arrays[f"codes_{n}"], arrays.get(f"bias_{n}"))
-        return cls(
-            content["target"],
-            {name: Decision(**entry) for name, entry in content["nodes"].items()},
-            {name: Grid.from_json(grid) for name, grid in content["activations"].items()},
-            layers,
-            content["model_format"],
-            content["rescales"],
-            content["model"],
-        )
+        with parsing(folder / "plan.json"):
+            weights = enumerate(content["weights"].items())
+            return cls(
+                _one_of(content["target"], TARGETS),
+                {name: Decision.from_json(entry) for name, entry in content["nodes"].items()},
+                {name: Grid.from_json(grid) for name, grid in content["activations"].items()},
+                {name: _weights_from_json(entry, arrays, n) for n, (name, entry) in weights},
+                _one_of(content["model_format"], get_args(Format)),
+                list(map(rescale_from_json, content["rescales"])),
+                content["model"],
+            )
+
+
+def _weights_from_json(
+    entry: dict[str, Any], arrays: dict[str, np.ndarray], number: int
+) -> LayerWeights:
+    grid = Grid.from_json(entry | {k: arrays[f"{k}_{number}"] for k in ("scale", "zero_point")})
+    return LayerWeights(grid, arrays[f"codes_{number}"], arrays.get(f"bias_{number}"))
+
+
+def _one_of(value: Any, known: Collection[str]) -> Any:
+    if value not in known:
+        raise ValueError(f"{value!r} is none of {', '.join(known)}")
+    return value

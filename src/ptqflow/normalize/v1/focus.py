@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
+from ptqflow.graph.v1 import layer_of
 
 PHASES = [(0, 0), (0, 1), (1, 0), (1, 1)]
 
@@ -16,7 +17,7 @@ PHASES = [(0, 0), (0, 1), (1, 0), (1, 1)]
 def fold_space_to_depth(model: ir.Model) -> None:
     editor = edit.Editor(model)
     for node in model.graph:
-        layer = Layer.of(node)
+        layer = layer_of(node)
         if layer is None or not _is_simple_conv(layer) or edit.only_reader(layer.input) is None:
             continue
         found = _phases(layer.input.producer())

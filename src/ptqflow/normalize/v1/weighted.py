@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
-from ptqflow.graph.layer import Layer
+from ptqflow.graph.v1 import layer_of
 
 
 def standardize_layers(model: ir.Model) -> None:
@@ -29,7 +29,7 @@ def standardize_layers(model: ir.Model) -> None:
         if node.op_type == "Conv":
             _absorb_padding(editor, node)
     for node in model.graph:
-        if (layer := Layer.of(node)) is not None:
+        if (layer := layer_of(node)) is not None:
             layer.store(editor, bias=layer.bias())
 
 

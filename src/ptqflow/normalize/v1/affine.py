@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
+from ptqflow.graph.v1 import layer_of
 
 Affine = tuple[np.ndarray, np.ndarray]
 
@@ -19,7 +20,7 @@ def fold_affine_maps(model: ir.Model) -> None:
     for node in model.graph:
         if edit.kind(node) == "BatchNormalization":
             _batch_norm_as_conv(editor, node)
-        while (layer := Layer.of(node)) and _fold_next(editor, layer):
+        while (layer := layer_of(node)) and _fold_next(editor, layer):
             pass
 
 
@@ -94,5 +95,5 @@ def _batch_norm_as_conv(editor: edit.Editor, node: ir.Node) -> None:
     conv = editor.insert(node, "Conv", [x, weight, bias], f"{node.name}_out", group=len(gain))
     editor.bypass(node, conv.outputs[0])
     conv.name = node.name
-    while (layer := Layer.of(conv)) and _fold_next(editor, layer):
+    while (layer := layer_of(conv)) and _fold_next(editor, layer):
         pass
