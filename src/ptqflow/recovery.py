@@ -23,6 +23,7 @@ from ptqflow.graph.signature import describe
 from ptqflow.graph.v1 import layer_of
 from ptqflow.normalize.passes import normalize
 from ptqflow.normalize.v1 import passes as v1
+from ptqflow.normalize.v2 import passes as v2
 from ptqflow.planning.fit import WeightFitter
 from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.planning.recurrent import refit_lstms
@@ -36,6 +37,7 @@ class Version(NamedTuple):
 # No entry is ever changed or removed.
 VERSIONS = {
     1: Version(v1.normalize, rescales_v1.replay),
+    2: Version(v2.normalize, rescales_v1.replay),
 }
 
 

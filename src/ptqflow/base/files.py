@@ -107,7 +107,7 @@ def parsing(path: Path) -> Iterator[None]:
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise _damaged(path, error) from error

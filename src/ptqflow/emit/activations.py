@@ -14,6 +14,7 @@ For ONNX Runtime's kernels also:
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.emit.loading import fence_dilated_pools, fence_int8_from_floats, is_dequantized
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid, Scheme, exact_step
@@ -39,8 +40,12 @@ def quantize_activations(model: ir.Model, plan: Plan) -> None:
             _quantize_exactly(editor, node, grids[result].scheme)
     for value, grid in grids.items():
         _round_trip(editor, value, grid, integer, policy)
-    for layer in unfused if policy == "kernels" else ():
-        if _is_dequantized(layer.input) and _could_fuse(layer, plan):
+    fence_dilated_pools(editor)
+    if policy != "kernels":
+        return
+    fence_int8_from_floats(editor, plan)
+    for layer in unfused:
+        if is_dequantized(layer.input) and _could_fuse(layer, plan):
             fence = editor.apply(layer.node, "Sum", [layer.input], f"{layer.name}_float_input")
             layer.node.replace_input_with(1 - layer.weight_index, fence)
 
@@ -106,12 +111,6 @@ def _quantize_constants(editor: edit.Editor, node: ir.Node, grids: dict[str, Gri
             ]
             exact = editor.apply(node, "DequantizeLinear", inputs, f"{name}_dequantized")
             editor.set_input(node, index, exact)
-
-
-def _is_dequantized(value: ir.Value) -> bool:
-    while roles.moves_values(value.producer()):
-        value = edit.operand(edit.producer(value))
-    return edit.kind(value.producer()) == "DequantizeLinear"
 
 
 def _could_fuse(layer: Layer, plan: Plan) -> bool:

@@ -30,7 +30,8 @@ def narrow_floats(model: ir.Model, plan: Plan) -> None:
     for node in nodes:
         dtype = ir.DataType[plan.precision(node).upper()]
         found = retypable(node, model.opset_imports[""], plan.precision(node))
-        assert found is not None
+        if found is None:  # An older plan may ask for what ONNX Runtime cannot load.
+            continue
         for index in found[0]:
             editor.set_input(node, index, twin(edit.operand(node, index), dtype))
         for value in found[1]:

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ptqflow.normalize.v1.opset import raise_opset
+from ptqflow.normalize.v2.opset import change_opset
 from ptqflow.planning.half import BFLOAT16_OPSET
 from ptqflow.planning.plan import Plan
 
@@ -20,7 +20,9 @@ def working_copy(model: ir.Model, plan: Plan) -> ir.Model:
         opset = LATER_GRIDS_OPSET
     else:
         return model.clone()
-    copy = raise_opset(model.clone(), opset)
+    copy = model.clone()
+    if copy.opset_imports[""] < opset:
+        copy = change_opset(copy, opset)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(copy)
     copy.ir_version = max(copy.ir_version, LATER_IR_VERSION)
     return copy

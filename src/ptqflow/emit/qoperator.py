@@ -73,8 +73,6 @@ def _lower_by_table(editor: edit.Editor, node: ir.Node, lowering: Lowering) -> N
     grid = [edit.operand(quantizer, index) for index in (1, 2)] if quantizer else []
     arranged = lowering.arrange(inputs, grid)
     node.op_type, node.domain = lowering.op_type, lowering.domain
-    if lowering.op_type == "QLinearAveragePool":
-        node.attributes.pop("dilations", None)
     node.resize_inputs(len(arranged))
     for index, value in enumerate(arranged):
         node.replace_input_with(index, value)

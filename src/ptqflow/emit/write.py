@@ -7,6 +7,7 @@ from ptqflow.emit.dynamic import write_dynamic_lstms
 from ptqflow.emit.forks import split_int8_forks
 from ptqflow.emit.half import narrow_floats
 from ptqflow.emit.layers import LayerWriter
+from ptqflow.emit.loading import fence_int8_products, omit_int8_zero_points
 from ptqflow.emit.opset import working_copy
 from ptqflow.emit.products import fence_products
 from ptqflow.emit.qoperator import lower
@@ -29,7 +30,10 @@ def emit(model: ir.Model, plan: Plan) -> ir.Model:
         lower(quantized, plan)
     elif (target := TARGETS[plan.target]).policy == "kernels":
         fence_products(quantized, layers, plan)
+        fence_int8_products(quantized)
         if target.architecture == "x86":
             split_int8_forks(quantized)
+    else:
+        omit_int8_zero_points(quantized, plan)
     quantized.metadata_props["ptqflow.target"] = plan.target
     return quantized

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ptqflow.base.errors import ExistsError, InputError, brief
 from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside
 from ptqflow.graph.metadata import strip_stack_traces
+from ptqflow.graph.sparse import densify
 
 ModelSource = PathLike | onnx.ModelProto
 
@@ -186,12 +187,18 @@ def _convert(proto: onnx.ModelProto, label: str) -> ir.Model:
             "Export it without ZipMap: in skl2onnx, with the option zipmap=False."
         )
     try:
-        return ir.from_proto(proto)
-    except ir.serde.SerdeError as error:
+        densify(proto)
+        model = ir.from_proto(proto)
+    except (ir.serde.SerdeError, TypeError, ValueError) as error:
         raise InputError(
             f"{label} is not a graph that can be read: {brief(error.__cause__ or error)}\n"
             "Export the model again, and check it with onnx.checker."
         ) from error
+    # The standard domain has two names, and onnx-ir settles on the empty one for nodes only.
+    for opsets in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
+        if "ai.onnx" in opsets:
+            opsets.setdefault("", opsets.pop("ai.onnx"))
+    return model
 
 
 def _check_external_data(model: ir.Model, path: Path) -> None:

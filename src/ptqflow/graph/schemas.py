@@ -7,8 +7,13 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 
-# Their result's type follows an attribute, or they count in a way that 16 bits cannot.
-KEEP_TYPE = frozenset("Cast CastLike ConstantOfShape CumSum EyeLike Range".split())
+# Their result's type follows an attribute, or they count in a way that 16 bits cannot, or their
+# definition holds a float32 constant.
+KEEP_TYPE = frozenset(
+    "Cast CastLike ConstantOfShape CumSum EyeLike MeanVarianceNormalization Range".split()
+)
+# Further types that may differ from the result's by the schema, and not in ONNX Runtime.
+TIED_TYPES = {"Attention": ("T2", "U"), "RMSNormalization": ("T",)}
 
 
 def retypable(node: ir.Node, opset: int, dtype: str) -> tuple[list[int], list[ir.Value]] | None:
@@ -23,8 +28,10 @@ def retypable(node: ir.Node, opset: int, dtype: str) -> tuple[list[int], list[ir
         return None
 
     def shares(formals: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> bool:
-        return formals[min(index, len(formals) - 1)].type_str == shared
+        return formals[min(index, len(formals) - 1)].type_str in (shared, *TIED_TYPES.get(kind, ()))
 
-    inputs = [n for n, v in enumerate(node.inputs) if v is not None and shares(schema.inputs, n)]
+    # Attention's mask may be boolean.
+    numbers = [n for n, v in enumerate(node.inputs) if v and v.dtype != ir.DataType.BOOL]
+    inputs = [n for n in numbers if shares(schema.inputs, n)]
     outputs = [v for n, v in enumerate(node.outputs) if v.name and shares(schema.outputs, n)]
     return (inputs, outputs) if inputs and outputs else None

@@ -13,12 +13,14 @@ LOWEST_OPSET = 13
 LARGEST_SHOWN_ELEMENTS = 64
 
 
-def raise_opset(model: ir.Model, wanted: int = LOWEST_OPSET) -> ir.Model:
+def raise_opset(model: ir.Model) -> ir.Model:
+    is_old = model.opset_imports.get("", LOWEST_OPSET) < LOWEST_OPSET
+    return convert(model, LOWEST_OPSET) if is_old else model
+
+
+def convert(model: ir.Model, wanted: int) -> ir.Model:
     """This uses the given model up."""
-    opset = model.opset_imports.get("", wanted)
-    if opset >= wanted:
-        return model
-    held = {}
+    opset, held = model.opset_imports[""], {}
     for name, value in list(model.graph.initializers.items()):
         tensor = value.const_value
         if tensor is not None and tensor.size > LARGEST_SHOWN_ELEMENTS:
@@ -34,7 +36,7 @@ def raise_opset(model: ir.Model, wanted: int = LOWEST_OPSET) -> ir.Model:
     except Exception as error:
         raise InputError(
             f"The model cannot be converted from opset {opset}: {brief(error)}\n"
-            f"Export it again with opset {wanted} or later."
+            f"Export it again with opset {wanted}{' or later' * (wanted > opset)}."
         ) from error
     for value in (*converted.graph.inputs, *converted.graph.outputs):
         value.shape = ports[value.name]

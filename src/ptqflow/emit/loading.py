@@ -1,0 +1,92 @@
+"""Keep ONNX Runtime from rewriting a model, as it loads it, into one that it rejects.
+
+1. It fuses an AveragePool between two grids into a kernel that has no `dilations`.
+2. It copies a grid past a Reshape, a Transpose or the like. It also makes such nodes of other float
+   nodes, and of a MatMul and an Add that it turns into a Gemm. From opset 21 the copy names its
+   type, and an int8 one then contradicts the shift to uint8 on x86.
+
+A Sum of one input, which no pass removes, stands in the way. No value changes.
+"""
+
+import onnx_ir as ir
+
+from ptqflow.emit.opset import LATER_GRIDS_OPSET
+from ptqflow.graph import edit, roles
+from ptqflow.planning.plan import Plan
+
+# No grid is copied past these.
+BARRIERS = frozenset({"Sum", "QuantizeLinear", *roles.MEASURING})
+
+
+def is_dequantized(value: ir.Value) -> bool:
+    while roles.moves_values(value.producer()):
+        value = edit.operand(edit.producer(value))
+    return edit.kind(value.producer()) == "DequantizeLinear"
+
+
+def fence_dilated_pools(editor: edit.Editor) -> None:
+    for node in editor.graph:
+        if edit.kind(node) != "AveragePool":
+            continue
+        if set(edit.attribute(node, "dilations", ())) <= {1}:
+            node.attributes.pop("dilations", None)
+        elif is_dequantized(edit.operand(node)):
+            _fence(editor, edit.operand(node), [node])
+
+
+def fence_int8_from_floats(editor: edit.Editor, plan: Plan) -> None:
+    for value in _named_int8(editor.graph):
+        if readers := _float_readers(value, plan):
+            _fence(editor, value, readers)
+
+
+def fence_int8_products(model: ir.Model) -> None:
+    editor = edit.Editor(model)
+    for value in _named_int8(model.graph):
+        for result in _reshaped_products(value, model.graph):
+            _fence(editor, result, list(result.consumers()))
+
+
+def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
+    """In place of fences, for symmetric grids: ONNX Runtime shifts no grid without a zero point."""
+    for value in _named_int8(model.graph):
+        if _float_readers(value, plan) or _reshaped_products(value, model.graph):
+            edit.producer(value).resize_inputs(2)
+
+
+def _named_int8(graph: ir.Graph) -> list[ir.Value]:
+    """The dequantized int8 activations, at an opset where copies of their grids name the type."""
+    if graph.opset_imports[""] < LATER_GRIDS_OPSET:
+        return []
+    return [
+        node.outputs[0]
+        for node in graph
+        if node.op_type == "DequantizeLinear"
+        and edit.operand(node).const_value is None
+        and edit.operand(node, 2).dtype == ir.DataType.INT8
+    ]
+
+
+def _float_readers(value: ir.Value, plan: Plan) -> list[ir.Node]:
+    readers = (node for node in value.consumers() if node.op_type not in BARRIERS)
+    return [node for node in readers if plan.precision(node) != "integer"]
+
+
+def _reshaped_products(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:
+    """The results of MatMuls that would become a Reshape and a Gemm, which takes fixed sizes."""
+    free = {n.value for port in graph.inputs for n in port.shape or () if not isinstance(n, int)}
+
+    def would_be_reshaped(result: ir.Value) -> bool:
+        named = {n.value for n in result.shape or () if not isinstance(n, int) and n.value}
+        is_matrix = result.shape is not None and len(result.shape) == 2
+        return edit.kind(edit.only_reader(result)) == "Add" and not (is_matrix or named & free)
+
+    results = (node.outputs[0] for node in value.consumers() if node.op_type == "MatMul")
+    return list(filter(would_be_reshaped, results))
+
+
+def _fence(editor: edit.Editor, value: ir.Value, readers: list[ir.Node]) -> None:
+    fence = editor.append_to(value, "Sum", [], f"{value.name}_apart")
+    for node, index in list(value.uses()):
+        if node in readers:
+            node.replace_input_with(index, fence)

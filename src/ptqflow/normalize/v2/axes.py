@@ -1,0 +1,79 @@
+"""Give Resize and Pad a number for every axis, in place of a list of `axes`.
+
+Around integer Convs, ONNX Runtime moves the channels to the last axis, and reorders those numbers
+as if there were no such list.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+ROI, SCALES, SIZES = 1, 2, 3
+PADS, PAD_AXES = 1, 3
+
+
+def spell_out_axes(model: ir.Model) -> bool:
+    """Whether any node had such a list. The new nodes are left for constant folding."""
+    editor, changed = edit.Editor(model), False
+    for node in list(model.graph):
+        if edit.kind(node) == "Resize" and "axes" in node.attributes:
+            spelled = _spell_resize(editor, node)
+        elif edit.kind(node) == "Pad" and edit.optional(node, PAD_AXES) is not None:
+            spelled = _spell_pad(editor, node)
+        elif edit.kind(node) == "CenterCropPad" and "axes" in node.attributes:
+            spelled = False  # ONNX Runtime makes such a Pad of it.
+        else:
+            continue
+        if not spelled:
+            _keep_layout(editor, node)
+        changed = True
+    return changed
+
+
+def _spell_resize(editor: edit.Editor, node: ir.Node) -> bool:
+    x, by_size = edit.operand(node), _is_given(node, SIZES)
+    # The one ratio that such a policy picks would reach the other axes too.
+    keeps_ratio = edit.attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
+    if x.shape is None or _is_given(node, ROI) or (by_size and keeps_ratio):
+        return False
+    if by_size:
+        unchanged = editor.apply(node, "Shape", [x], f"{node.name}_shape")
+    else:
+        unchanged = editor.constant(f"{node.name}_ones", np.ones(len(x.shape), np.float32))
+    axes = np.array(node.attributes.pop("axes").value, np.int64)
+    _scatter(editor, node, SIZES if by_size else SCALES, unchanged, axes)
+    return True
+
+
+def _spell_pad(editor: edit.Editor, node: ir.Node) -> bool:
+    shape, axes = edit.operand(node).shape, edit.constant(node.inputs[PAD_AXES])
+    if shape is None or axes is None:
+        return False
+    starts = axes.astype(np.int64) % len(shape)
+    zeros = editor.constant(f"{node.name}_zeros", np.zeros(2 * len(shape), np.int64))
+    _scatter(editor, node, PADS, zeros, np.concatenate([starts, starts + len(shape)]))
+    editor.set_input(node, PAD_AXES, None)
+    node.resize_inputs(PAD_AXES)
+    return True
+
+
+def _is_given(node: ir.Node, index: int) -> bool:
+    """Exporters write an empty constant for an input that is left out."""
+    value = edit.optional(node, index)
+    return value is not None and (value.const_value is None or value.const_value.size > 0)
+
+
+def _scatter(
+    editor: edit.Editor, node: ir.Node, index: int, defaults: ir.Value, places: np.ndarray
+) -> None:
+    inputs = [defaults, editor.constant(f"{node.name}_places", places), node.inputs[index]]
+    editor.set_input(node, index, editor.apply(node, "ScatterElements", inputs, f"{node.name}_all"))
+
+
+def _keep_layout(editor: edit.Editor, node: ir.Node) -> None:
+    """ONNX Runtime carries no other order of axes through a Flatten."""
+    x = edit.operand(node)
+    shape = editor.apply(node, "Shape", [x], f"{node.name}_shape")
+    flat = editor.apply(node, "Flatten", [x], f"{node.name}_flat")
+    node.replace_input_with(0, editor.apply(node, "Reshape", [flat, shape], f"{node.name}_input"))
