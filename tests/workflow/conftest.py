@@ -39,6 +39,22 @@ def project(finished, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def quickly_finished(tmp_path_factory):
+    project = clone(tmp_path_factory.mktemp("quick") / "project")
+    project.edit("params.yaml", "enabled: true", "enabled: false")
+    project.edit("params.yaml", "effort: standard", "effort: fast")
+    project.repro()
+    project.commit()
+    return project
+
+
+@pytest.fixture
+def quick(quickly_finished, tmp_path):
+    """Without MLflow or refinement, for tests of what runs and what is kept."""
+    return quickly_finished.copy_to(tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
 def swept(tmp_path_factory):
     project = clone(tmp_path_factory.mktemp("swept") / "a sweep")
     project.run(*EVALUATE, "-m", *POINTS)

@@ -40,7 +40,8 @@ def test_killed_stages_leave_nothing_that_passes_for_a_result(mortal):
     for stage in ("quantize", "export"):
         mortal.environment["DIE_IN"] = stage
         assert "exited with -9" in mortal.run("dvc", "repro", ok=False).replace("137", "-9")
-        assert mortal.files("models/export") == before
+        after = mortal.files("models/export")
+        assert b"Changed since: quantize.effort" in after.pop("STALE.txt") and after == before
         assert list(mortal.root.glob("*/.*.partial"))
     del mortal.environment["DIE_IN"]
     assert mortal.repro() == ["export"]

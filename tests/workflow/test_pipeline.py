@@ -123,6 +123,11 @@ def test_no_edit_is_ignored(project):
     assert changed() == ["quantize", "evaluate"]
     project.edit("helper.py", "return 1", "return 22")
     assert changed() == ["quantize", "evaluate"]
+    (project.root / "helper.py").write_text("def score(*_):\n    import late\n")
+    (project.root / "late.py").write_text("")
+    assert changed() == ["quantize", "evaluate"]
+    (project.root / "late.py").write_text("VALUE = 2\n")
+    assert changed() == ["quantize", "evaluate"]
     project.edit("params.yaml", "experiment: ptqflow", "experiment: other")
     assert changed() == ["evaluate"]
     project.edit("stages/export.py", "Check the", "Apply the")
@@ -156,4 +161,5 @@ def test_a_failed_gate_keeps_the_last_export_and_a_dead_server_costs_a_warning(p
         output = project.run("dvc", "repro", ok=False)
     assert "warning: MLflow did not take this run" in output and "export.max_drop is 2" in output
     assert project.json("models/report/metrics.json")["top1_change"] < -2
-    assert project.files("models/export") == before
+    after = project.files("models/export")
+    assert b"export.max_drop is 2" in after.pop("STALE.txt") and after == before

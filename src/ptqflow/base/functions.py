@@ -4,14 +4,15 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ptqflow.base.errors import InputError, brief
-from ptqflow.base.files import hash_file
-from ptqflow.base.project import PACKAGE
+from ptqflow.base.imports import own_module_files, reachable_sources
+from ptqflow.base.watch import HASHED
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -34,10 +35,22 @@ def load_function(reference: str) -> Callable[..., Any]:
     return guarded
 
 
-def hash_sources(reference: str) -> list[str]:
-    """Hashes of the function's file, and of the user's own modules that it imports at its top."""
+def source_files(reference: str, added: Sequence[Path] = ()) -> list[Path]:
+    """The function's file and the user's own modules that it can import, none of which is run."""
+    place = reference.rpartition(":")[0]
+    roots = _roots(place)
+    files = [Path(place)] if place.endswith(".py") else own_module_files(place, roots)
+    return reachable_sources(files, roots, added)
+
+
+@functools.cache
+def loaded_sources(reference: str) -> list[Path]:
+    """The same once it is loaded, which may extend Python's path. They are watched from before."""
+    HASHED.add(source_files(reference))
     load_function(reference)
-    return sorted(map(hash_file, _import(reference.rpartition(":")[0])[1]))
+    module, added = _import(reference.rpartition(":")[0])
+    # Of an installed module, only its own file counts.
+    return sorted({*source_files(reference, added), Path(str(module.__file__)).resolve()})
 
 
 def import_file(path: Path) -> ModuleType:
@@ -61,21 +74,12 @@ def _module_of(reference: str) -> ModuleType:
 
 @functools.cache
 def _import(place: str) -> tuple[ModuleType, list[Path]]:
-    is_file = place.endswith(".py")
-    roots = [Path(place).absolute().parent, Path.cwd()] if is_file else [Path.cwd()]
-    sys.path += [str(root) for root in roots if str(root) not in sys.path]
+    """The module, and the folders that it put on Python's path."""
+    sys.path += [str(root) for root in _roots(place) if str(root) not in sys.path]
+    before, is_file = Counter(sys.path), place.endswith(".py")
     module = import_file(Path(place).absolute()) if is_file else importlib.import_module(place)
-    loaded = {
-        Path(file)
-        for m in list(sys.modules.values())
-        if (file := getattr(m, "__dict__", {}).get("__file__"))
-    }
-    foreign = [Path(sys.prefix), Path(sys.base_prefix), PACKAGE, Path.cwd() / "stages"]
-    own = {
-        file
-        for file in loaded
-        if any(map(file.is_relative_to, roots))
-        and not any(map(file.is_relative_to, foreign))
-        and file.is_file()
-    }
-    return module, sorted(own | {Path(str(module.__file__))})
+    return module, [*map(Path, Counter(sys.path) - before)]
+
+
+def _roots(place: str) -> list[Path]:
+    return [Path(place).absolute().parent, Path.cwd()] if place.endswith(".py") else [Path.cwd()]

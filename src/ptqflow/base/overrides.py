@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][a-z0-9_./-]*", re.IGNORECASE | re.ASCII)
@@ -18,10 +18,31 @@ def override_value(value: Any) -> str:
     if not isinstance(value, str):
         return json.dumps(value)
     # Backslashes count only in front of a quote.
-    escaped = re.sub(r'(\\*)("|\Z)', lambda m: 2 * m[1] + "\\" * len(m[2]) + m[2], value)
-    return value if WORD.fullmatch(value) else f'"{escaped}"'
+    quoted = re.sub(r'(\\*)("|\Z)', lambda m: 2 * m[1] + "\\" * len(m[2]) + m[2], value)
+    return value if WORD.fullmatch(value) else f'"{quoted}"'
 
 
 def experiment_command(changes: Mapping[str, Any]) -> str:
-    flags = (f"-S {shlex.quote(f'{key}={override_value(v)}')}" for key, v in changes.items())
-    return " ".join(["dvc exp run", *flags])
+    overrides = (f"{key}={override_value(escaped(value))}" for key, value in changes.items())
+    return " ".join(["dvc exp run", *(f"-S {shlex.quote(override)}" for override in overrides)])
+
+
+def escaped(value: Any) -> Any:
+    """So that OmegaConf, under Hydra and DVC, takes no ${...} in it for a reference."""
+    return _with_backslashes(value, lambda run: 2 * run + "\\")
+
+
+def unescaped(value: Any) -> Any:
+    """Undo `escaped`. A ${...} that was never escaped stays as it is."""
+    return _with_backslashes(value, lambda run: run[: len(run) // 2])
+
+
+def _with_backslashes(value: Any, change: Callable[[str], str]) -> Any:
+    """Change the run of backslashes in front of each ${, in text at any depth."""
+    if isinstance(value, Mapping):
+        return {key: _with_backslashes(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_backslashes(item, change) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", lambda match: change(match[1]) + "${", value)
+    return value

@@ -9,7 +9,7 @@ from ptqflow.base.overrides import experiment_command
 from ptqflow.base.tables import aligned, write_csv
 from ptqflow.data.text import read_yaml
 from ptqflow.workflow.config import flatten
-from ptqflow.workflow.params import read_params
+from ptqflow.workflow.params import over_defaults, read_params
 from ptqflow.workflow.ranking import Ranking
 from ptqflow.workflow.sweep import Point, Sweep, differences, point_name
 
@@ -79,9 +79,14 @@ def write_table(sweep: Sweep, path: Path) -> None:
 
 def promotion(point: Point) -> str:
     """From params.yaml as it is now, which may have changed since the sweep."""
-    now = flatten(json.loads(json.dumps(read_params(Path()))))
+    # A key that is newer than the point's record had its default then.
+    now, wanted = (
+        flatten(json.loads(json.dumps(values)))
+        for values in (read_params(Path()), over_defaults(point.values))
+    )
     written = flatten(read_yaml(Path("params.yaml")) or {})
-    changes = {k: v for k, v in flatten(point.values).items() if v != now.get(k)}
+    # DVC resolves every ${...} of the file once it sets a value, so those are set again, escaped.
+    changes = {k: v for k, v in wanted.items() if v != now.get(k) or "${" in str(v)}
     return experiment_command({k if k in written else f"++{k}": v for k, v in changes.items()})
 
 

@@ -3,77 +3,90 @@
 import dataclasses
 import functools
 import importlib.metadata
-import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cv2
 
-from ptqflow.base.console import console
-from ptqflow.base.files import hash_file, hash_json
-from ptqflow.base.functions import hash_sources
-from ptqflow.base.parallel import ordered_map
+from ptqflow.base.files import hash_json
+from ptqflow.base.functions import loaded_sources
+from ptqflow.base.imports import reachable_sources
 from ptqflow.base.project import PACKAGE
-from ptqflow.data.splits import DataOptions, choose_entries
-from ptqflow.graph.files import hash_model, load_model, locate_model
-from ptqflow.graph.signature import inputs_of
+from ptqflow.base.watch import changed_midway, hash_once
 from ptqflow.runtime.session import runtime_version
-from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
+from ptqflow.workflow.config import Config, flatten
+from ptqflow.workflow.inputs import function_names, hash_inputs, hash_inputs_once
 
 LIBRARIES = ("ptqflow", "numpy", "scipy", "onnx", "onnx-ir", "pycocotools")
+# What the parts of an identity that are no settings are called in messages.
+TITLES = {
+    "code": "a stage script or the library",
+    "functions": "your functions",
+    "inputs.model": "the float model",
+    "inputs.classes": "the classes",
+    "inputs.calibration": "the calibration data",
+    "inputs.evaluation": "the evaluation data",
+    "inputs.tuning": "the tuning data",
+}
 
 
+@dataclass(frozen=True)
+class Identity:
+    config: Config
+    # Settings and hashes, as they are stored.
+    content: dict[str, Any]
+    hashed_files: list[Path]
+
+    def check_listing(self) -> None:
+        """Watching the hashed files does not find those that have appeared."""
+        if "inputs" in self.content:
+            now = hash_inputs(self.config.model, self.config.data, self.config.preprocess).hashes
+            if changed := changes(self.content, self.content | {"inputs": now}):
+                raise changed_midway(changed)
+
+
+@functools.cache
 def versions() -> dict[str, str]:
     """OpenCV and ONNX Runtime each come under several package names, so they are asked directly."""
     found = {name: importlib.metadata.version(name) for name in LIBRARIES}
     return found | {"onnxruntime": runtime_version(), "opencv": cv2.__version__}
 
 
-def stage_identity(config: Config, sections: list[str], script: Path) -> dict[str, Any]:
+def stage_identity(config: Config, sections: list[str], script: Path) -> Identity:
     values = dataclasses.asdict(config)
-    identity = {section: values[section] for section in sections}
-    functions = {"preprocess": [config.preprocess.function], "task": list(values["task"].values())}
-    references = [name for section in sections for name in functions.get(section, []) if name]
-    identity["functions"] = hash_json(list(map(hash_sources, references)))
+    content = {section: values[section] for section in sections}
+    functions = list(map(loaded_sources, function_names(config, sections)))
+    content["functions"] = hash_json(list(map(_hashes, functions)))
+    files = [file for sources in functions for file in sources]
     if "data" in sections:
-        identity["inputs"] = _input_hashes(config.model, config.data, config.preprocess)
-    return identity | {
-        "code": hash_json([_library_hash(), hash_file(script)]),
-        "versions": versions(),
-    }
+        content["inputs"], read = hash_inputs_once(config.model, config.data, config.preprocess)
+        files += read
+    code = [*_library_files(), *_script_files(script)]
+    content |= {"code": hash_json(_hashes(code)), "versions": versions()}
+    return Identity(config, content, [*files, *code])
+
+
+def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """What tells two identities' contents apart, in words."""
+    old, new = flatten(before), flatten(after)
+    keys = (key for key in old | new if hash_json(old.get(key)) != hash_json(new.get(key)))
+    return [TITLES.get(key, key.replace("preprocess.recipe.", "preprocess.")) for key in keys]
+
+
+def _hashes(files: Iterable[Path]) -> list[tuple[str, str]]:
+    """In an order that does not follow where the project lies."""
+    return sorted((file.name, hash_once(file)) for file in files)
 
 
 @functools.cache
-def _library_hash() -> str:
+def _script_files(script: Path) -> list[Path]:
+    return reachable_sources([script], [script.parent])
+
+
+@functools.cache
+def _library_files() -> list[Path]:
     """The same for a wheel, which also holds the pipeline's files, as for a checkout."""
     files = (path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".html"))
-    names = sorted(path.relative_to(PACKAGE).as_posix() for path in files)
-    return hash_json([hash_file(PACKAGE / n) for n in names if not n.startswith("pipeline/")])
-
-
-@functools.cache
-def _input_hashes(
-    model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions
-) -> dict[str, str]:
-    """Only the files that the limits choose are read, so a huge data set costs a listing."""
-    path = locate_model(model.path)
-    loader = preprocess.loader(inputs_of(load_model(path)), data)
-    # The preprocess stage does the same, and says what there is to say.
-    with console(logging.ERROR):
-        listed, facts = choose_entries(data, loader)
-    hashes = {"model": hash_model(path), "classes": hash_json(facts.classes)}
-    for role, entries in listed.items():
-        files = list(dict.fromkeys(entry.path for entry in entries))
-        contents = list(ordered_map(_hash_if_readable, files))
-        hashes[role] = hash_json(
-            [contents, [(entry.name, entry.row, entry.label) for entry in entries]]
-        )
-    return hashes
-
-
-def _hash_if_readable(path: Path) -> str | None:
-    """The preprocess stage reports unreadable files, all together."""
-    try:
-        return hash_file(path)
-    except OSError:
-        return None
+    return [path for path in files if not path.is_relative_to(PACKAGE / "pipeline")]

@@ -1,23 +1,29 @@
 """Start a script under Hydra, with params.yaml and the command line's overrides as a Config."""
 
+import argparse
 import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import GrammarParseError
 
 from ptqflow.base.console import console
+from ptqflow.base.errors import InputError
+from ptqflow.base.overrides import escaped, unescaped
 from ptqflow.data.text import read_yaml
 from ptqflow.workflow.config import Config, build_config, check_key, flatten
 from ptqflow.workflow.params import read_params
+from ptqflow.workflow.stale import marking_failure
 from ptqflow.workflow.sweep import Folders, Sweep
 
 log = logging.getLogger(__name__)
@@ -35,28 +41,56 @@ def launch(
 
     def job(composed: DictConfig) -> float | None:
         """A launcher may run this in another process, or on another machine."""
-        values: Any = OmegaConf.to_container(composed)
         context = HydraConfig.get()
-        # To Hydra, `recipe=NAME` chooses from the group conf/recipe.
-        if chosen := context.runtime.choices.get("recipe"):
-            values["recipe"] = chosen
+        values = _values(composed, context.runtime.choices)
         with console(), contextlib.chdir(root):
             if run_point is None or context.mode != RunMode.MULTIRUN:
                 run(build_config(values, root / "conf/recipe"))
                 return None
             if "optuna" in context.sweeper._target_ and not values["data"]["tuning"]:
                 log.warning("The score is on samples that were fitted to. Set data.tuning.")
-            return sweep.run_point(context.job.num, values, list(context.overrides.task), run_point)
+            overrides: Any = OmegaConf.to_container(context.overrides.task)
+            return sweep.run_point(context.job.num, values, overrides, run_point)
 
-    with console(), contextlib.chdir(root):
+    with console(), contextlib.chdir(root), marking_failure():
         for argument in sys.argv[1:]:
-            key, equals, _ = argument.lstrip("+~").partition("=")
-            if equals and not key.startswith(NOT_SETTINGS):
-                check_key(key)
+            _check_override(argument)
         own = {"hydra": {"sweep": {"dir": str(sweep.folder)}}}
-        ConfigStore.instance().store(name="params", node=read_params(root) | own)
+        ConfigStore.instance().store(name="params", node=escaped(read_params(root) | own))
         overlay = flatten(read_yaml(root / "conf/config.yaml") or {})
         if shadowing := [key for key in overlay if not key.startswith(("hydra.", "defaults"))]:
             log.warning("conf/config.yaml overrides params.yaml for %s.", ", ".join(shadowing))
-        hydra.main(str(root / "conf"), "config", version_base="1.3")(job)()
+        # Hydra 1.3 gives argparse a help that is no string, which Python 3.14 checks and refuses.
+        with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+            hydra.main(str(root / "conf"), "config", version_base="1.3")(job)()
     return sweep
+
+
+def without_overrides() -> Config:
+    """From within a job: the settings of the project's files alone."""
+    composed = hydra.compose("config", return_hydra_config=True)
+    values = _values(composed, composed.hydra.runtime.choices)
+    del values["hydra"]
+    return build_config(values, Path("conf/recipe"))
+
+
+def _values(composed: DictConfig, choices: Mapping[str, str | None]) -> dict[str, Any]:
+    """Nothing is resolved, so ${...} is text, as it is to DVC's `params`."""
+    values: dict[str, Any] = unescaped(OmegaConf.to_container(composed))
+    # To Hydra, `recipe=NAME` chooses from the group conf/recipe.
+    if chosen := choices.get("recipe"):
+        values["recipe"] = chosen
+    return values
+
+
+def _check_override(argument: str) -> None:
+    key, equals, _ = argument.lstrip("+~").partition("=")
+    if equals and not key.startswith(NOT_SETTINGS):
+        check_key(key)
+        try:
+            OmegaConf.create([argument])
+        except GrammarParseError:
+            raise InputError(
+                f"Hydra takes the ${{ in {argument} for a reference.\n"
+                "Write it as \\${, with the value in quotes."
+            ) from None

@@ -20,9 +20,13 @@ def find_project() -> Path:
 def read_params(root: Path) -> dict[str, Any]:
     """The file over the defaults, so that one from an older release lacks no key."""
     path = root / "params.yaml"
-    values, given = default_values(), read_yaml(path) or {}
-    if not isinstance(given, dict):
-        raise InputError(f"{path} holds no keys.\nValid keys: {', '.join(values)}.")
+    if not isinstance(given := read_yaml(path) or {}, dict):
+        raise InputError(f"{path} holds no keys.\nValid keys: {', '.join(default_values())}.")
+    return over_defaults(given)
+
+
+def over_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    values = default_values()
     for key, value in given.items():
         if key not in values:
             raise unknown_key(str(key), list(values))

@@ -8,82 +8,78 @@ import contextlib
 import functools
 import inspect
 import logging
-import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ptqflow.base.console import console
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
 from ptqflow.base.functions import import_file
+from ptqflow.base.watch import HASHED, Watch, changed_midway
 from ptqflow.evaluation.report import format_table
 from ptqflow.export.bundle import has_another_password
+from ptqflow.graph.files import locate_model
 from ptqflow.runtime import host
-from ptqflow.workflow import machine, store
+from ptqflow.workflow import machine, stale, store
 from ptqflow.workflow.compare import describe_sweep
 from ptqflow.workflow.config import Config
-from ptqflow.workflow.identity import stage_identity
-from ptqflow.workflow.launch import launch
+from ptqflow.workflow.identity import Identity, changes, stage_identity
+from ptqflow.workflow.inputs import hash_float_model
+from ptqflow.workflow.launch import launch, without_overrides
+from ptqflow.workflow.layout import OUTPUTS, OUTS, SETTINGS, dvc_stage
+from ptqflow.workflow.producers import run_producers
 from ptqflow.workflow.publish import publish, publish_sweep
 from ptqflow.workflow.store import RECORD
 from ptqflow.workflow.sweep import Folders, Sweep
 
+__all__ = ["OUTPUTS", "OUTS", "SETTINGS", "configure", "stage", "write_settings"]
+
 log = logging.getLogger(__name__)
-
-
-class Output(NamedTuple):
-    # The name by which later stages ask for it.
-    parameter: str
-    folder: str
-
-
-# dvc.yaml lists the same folders.
-OUTPUTS = {
-    "preprocess": Output("prepared", "build/prepared"),
-    "calibrate": Output("calibrated", "build/calibrated"),
-    "quantize": Output("quantized", "build/quantized"),
-    "evaluate": Output("report", "models/report"),
-    "export": Output("exported", "models/export"),
-}
-OUTS = {name: Path(output.folder) for name, output in OUTPUTS.items()}
-SETTINGS = Path("build/settings.json")
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
     work: Callable[..., None]
+    script: Path
 
     def __call__(self) -> None:
-        root = self._script.parent.parent
+        root = self.script.parent.parent
+        # Each process loads the script itself: a launcher's workers then need no pickled code,
+        # and the text that runs is the text that is hashed.
+        run = functools.partial(_run, self.script, self.work.__name__)
+        run_point = functools.partial(_run_point, self.script, self.work.__name__)
         with console(), contextlib.chdir(root), store.in_use():
-            _conclude(launch(self._run, root, lambda config: self._provide(config, {})))
+            _conclude(launch(run, root, run_point))
 
     @property
     def upstream(self) -> list[str]:
         return [name for name, output in OUTPUTS.items() if output.parameter in self._parameters]
 
-    def identity(self, config: Config) -> dict[str, Any]:
+    def identity(self, config: Config) -> Identity:
         sections = [name for name in self._parameters if hasattr(config, name)]
-        return stage_identity(config, sections, self._script)
+        return stage_identity(config, sections, self.script)
 
-    @property
-    def _script(self) -> Path:
-        return Path(self.work.__code__.co_filename).absolute()
+    def dvc_key(self, config: Config) -> dict[str, Any]:
+        """What DVC compares. Tracking changes no result, but a new experiment must get its run."""
+        tracking = {"tracking": vars(config.tracking)} if self.name == "evaluate" else {}
+        return self.identity(config).content | tracking
 
     @property
     def _parameters(self) -> list[str]:
         return list(inspect.signature(self.work).parameters)
 
-    def _run(self, config: Config) -> None:
-        under_dvc = os.environ.get("DVC_STAGE", "").rpartition(":")[2] == self.name
+    def run(self, config: Config) -> None:
+        under_dvc = dvc_stage() == self.name
         if under_dvc:
+            self._check_dvc_key(config)
             self._build(config, OUTS, self._record(config, OUTS), OUTS[self.name])
             folders = {name: OUTS[name] for name in (*self.upstream, self.name)}
         else:
-            folders = self._provide(config, {})
+            folders = self.provide(config, {})
         is_report = self.name == "evaluate" or (self.name == "export" and not under_dvc)
         if is_report:
             print(format_table(read_json(folders["evaluate"] / "metrics.json")), flush=True)
@@ -93,13 +89,28 @@ class Stage:
         if self.name == "export" or not under_dvc:
             log.info("The result of %s is in %s.", self.name, folders[self.name])
 
-    def _provide(self, config: Config, folders: Folders) -> Folders:
+    def _check_dvc_key(self, config: Config) -> None:
+        """DVC files the result under what stage configure wrote down, maybe long ago."""
+        if not SETTINGS.is_file():
+            return
+        written = read_json(SETTINGS)[self.name]
+        changed = changes(written, self.dvc_key(config))
+        # Overrides in the stage's `cmd` are part of DVC's key already.
+        if changed and sys.argv[1:]:
+            changed = changes(written, self.dvc_key(without_overrides()))
+        if changed:
+            raise InputError(
+                f"Changed since stage configure ran: {listing(changed, 4)}.\n"
+                "Run `dvc repro` again, from the start. The stages that had finished are kept."
+            )
+
+    def provide(self, config: Config, folders: Folders) -> Folders:
         """Find or build this stage's result, and those before it, without touching DVC's outs."""
         if self.name == "export":
             config.export.password()
         for name in self.upstream:
             if name not in folders:
-                load_stage(name)._provide(config, folders)
+                load_stage(name).provide(config, folders)
         record = self._record(config, folders)
 
         def is_current(folder: Path) -> bool:
@@ -108,7 +119,7 @@ class Stage:
 
         build = functools.partial(self._build, config, folders, record)
         folders[self.name] = out = OUTS[self.name]
-        if not is_current(out) or _was_timed_elsewhere(out):
+        if not is_current(out) or _was_timed_elsewhere(out) or stale.is_marked(out):
             folders[self.name] = store.provide(self.name, record["key"], build, is_current)
         return folders
 
@@ -116,8 +127,15 @@ class Stage:
         """The identity of this stage and all before it, and a key for the whole."""
         chain: dict[str, Any] = {}
         for name in self.upstream:
-            chain |= read_json(folders[name] / RECORD)["stages"]
-        chain[self.name] = self.identity(config)
+            earlier = read_json(folders[name] / RECORD)["stages"]
+            # A `dvc repro` beside a sweep can replace one of the outs that the sweep took over.
+            if not dvc_stage() and any(chain.get(k, was) != was for k, was in earlier.items()):
+                raise InputError(
+                    f"{folders[name]} was not made from the results before it.\n"
+                    "Run it all again, from the start."
+                )
+            chain |= earlier
+        chain[self.name] = self.identity(config).content
         return {"key": hash_json(chain), "stages": chain}
 
     def _build(
@@ -129,19 +147,45 @@ class Stage:
         clear_leftovers(destination)
         # The evaluate script says itself when it works, and when it must be alone.
         turn = contextlib.nullcontext() if self.name == "evaluate" else machine.working()
-        with turn, replacing_folder(destination) as out:
+        with turn, replacing_folder(destination) as out, self._unchanged(config, folders, record):
             write_json(out / RECORD, record)
             available |= vars(config) | {"out": out}
             self.work(**{name: available[name] for name in self._parameters})
 
+    @contextlib.contextmanager
+    def _unchanged(
+        self, config: Config, folders: Folders, record: dict[str, Any]
+    ) -> Iterator[None]:
+        """Fail unless all that the block reads is what the record says, from start to end."""
+        paths = (path for name in self.upstream for path in folders[name].rglob("*"))
+        earlier = Watch(filter(Path.is_file, paths))
+        # Waiting for a turn can take long.
+        if self._record(config, folders)["key"] != record["key"]:
+            raise changed_midway(folders[name] for name in self.upstream)
+        identity, model_files = self.identity(config), list[Path]()
+        if "model" in self._parameters and "preprocess" in self.upstream:
+            hashes, model_files = hash_float_model(path := locate_model(config.model.path))
+            if hashes["model"] != record["stages"]["preprocess"]["inputs"]["model"]:
+                raise changed_midway([path])
+        HASHED.check([*identity.hashed_files, *model_files])
+        try:
+            yield
+        finally:
+            # After a failure too, of which a half-written file may be the true cause.
+            earlier.check()
+            HASHED.check([*identity.hashed_files, *model_files])
+        identity.check_listing()
+        if dvc_stage() == self.name:
+            self._check_dvc_key(config)
+
 
 def stage(name: str) -> Callable[[Callable[..., None]], Stage]:
-    return lambda work: Stage(name, work)
+    """Make a script's `main` the stage of that name."""
+    return lambda work: Stage(name, work, Path(work.__code__.co_filename).absolute())
 
 
 def load_stage(name: str) -> Stage:
-    found: Stage = import_file(Path("stages", f"{name}.py").absolute()).main
-    return found
+    return _load(Path("stages", f"{name}.py").absolute(), "main")
 
 
 def configure(root: Path) -> None:
@@ -151,14 +195,32 @@ def configure(root: Path) -> None:
 
 def write_settings(config: Config) -> None:
     """What DVC compares to decide which stages to run."""
-    settings = {name: load_stage(name).identity(config) for name in OUTPUTS}
-    # These change no result, so they are in no key. But a new experiment must get its run.
-    settings["evaluate"]["tracking"] = vars(config.tracking)
+    config.export.password()
+    if dvc_stage() == "configure":
+        run_producers(config)
+    stages = {name: load_stage(name) for name in OUTPUTS}
+    settings = {name: stage.dvc_key(config) for name, stage in stages.items()}
     if has_another_password(OUTS["export"], config.export):
         # Nothing that follows from the password may be written down, so DVC is told this way.
         (OUTS["export"] / RECORD).unlink(missing_ok=True)
-    config.export.password()
+    if dvc_stage() == "configure":
+        stale.mark_outdated({name: s.identity(config).content for name, s in stages.items()})
     write_json(SETTINGS, settings)
+
+
+@functools.cache
+def _load(script: Path, function: str) -> Stage:
+    HASHED.add([script.resolve()])
+    found: Stage = getattr(import_file(script), function)
+    return found
+
+
+def _run(script: Path, function: str, config: Config) -> None:
+    _load(script, function).run(config)
+
+
+def _run_point(script: Path, function: str, config: Config) -> Folders:
+    return _load(script, function).provide(config, {})
 
 
 def _was_timed_elsewhere(folder: Path) -> bool:

@@ -38,6 +38,34 @@ class Point:
     figures: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, Any] = field(default_factory=dict)
 
+    def to_json(self) -> dict[str, Any]:
+        """Version 1 of the stored record."""
+        return {
+            "number": self.number,
+            "values": self.values,
+            "overrides": self.overrides,
+            "error": self.error,
+            "folders": self.folders,
+            "key": self.key,
+            "hashes": self.hashes,
+            "figures": self.figures,
+            "samples": self.samples,
+        }
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Point":
+        return cls(
+            number=content["number"],
+            values=content["values"],
+            overrides=content["overrides"],
+            error=content["error"],
+            folders=content["folders"],
+            key=content["key"],
+            hashes=content["hashes"],
+            figures=content["figures"],
+            samples=content["samples"],
+        )
+
     @property
     def subject(self) -> tuple[str, ...]:
         """Equal for points that share a float model and its score."""
@@ -78,7 +106,8 @@ class Sweep:
 
     def points(self) -> list[Point]:
         contents = (read_document(p.parent, "point") for p in self.folder.glob("*/point.json"))
-        return sorted((Point(**content["point"]) for content in contents), key=lambda p: p.number)
+        points = (Point.from_json(content["point"]) for content in contents)
+        return sorted(points, key=lambda point: point.number)
 
     def run_point(
         self,
@@ -101,7 +130,7 @@ class Sweep:
                 log.exception("Point %d failed.", number)
             point = Point(number, values, overrides, " ".join(wording(error).split("\n")))
             log.warning("Point %d failed: %s", number, point.error)
-        write_document(self.folder / str(number), "point", {"point": vars(point)})
+        write_document(self.folder / str(number), "point", {"point": point.to_json()})
         return float(point.figures.get("tuning_score", -math.inf))
 
 

@@ -1,0 +1,94 @@
+"""The user's files that the settings lead to: the model, data, labels and functions."""
+
+import functools
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from ptqflow.base.files import hash_json
+from ptqflow.base.parallel import ordered_map
+from ptqflow.base.watch import HASHED, hash_once
+from ptqflow.data.entries import Entry
+from ptqflow.data.images import list_files
+from ptqflow.data.sources import NO_LABELS
+from ptqflow.data.splits import DataFacts, DataOptions, choose_entries
+from ptqflow.graph.files import hash_model, load_model, locate_model, model_files
+from ptqflow.graph.signature import inputs_of
+from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
+
+
+class Hashed(NamedTuple):
+    hashes: dict[str, str]
+    # All of them are watched.
+    files: list[Path]
+
+
+def function_names(config: Config, sections: Iterable[str]) -> list[str]:
+    named = {"preprocess": [config.preprocess.function], "task": vars(config.task).values()}
+    return [name for section in sections for name in named.get(section, []) if name]
+
+
+def data_sources(data: DataOptions) -> list[Path]:
+    return _paths([data.calibration, data.evaluation, data.tuning])
+
+
+def label_sources(data: DataOptions) -> list[Path]:
+    labels = data.calibration_labels, data.evaluation_labels, data.tuning_labels
+    return _paths([data.classes, *(name for name in labels if name != NO_LABELS)])
+
+
+def list_inputs(
+    model: Path, data: DataOptions, preprocess: PreprocessOptions
+) -> tuple[dict[str, list[Entry]], DataFacts]:
+    """Quietly: the preprocess stage does the same, and says what there is to say."""
+    loader = preprocess.loader(inputs_of(load_model(model)), data)
+    logger = logging.getLogger("ptqflow")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        return choose_entries(data, loader)
+    finally:
+        logger.setLevel(level)
+
+
+@functools.cache
+def hash_float_model(path: Path) -> Hashed:
+    HASHED.add([path])
+    HASHED.add(files := model_files(path))
+    return Hashed({"model": hash_model(path)}, files)
+
+
+def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions) -> Hashed:
+    """Only the files that the limits choose are read, so a huge data set costs a listing."""
+    float_model = hash_float_model(path := locate_model(model.path))
+    files = [*float_model.files, *filter(Path.is_file, data_sources(data))]
+    for source in label_sources(data):
+        files += list_files(source) if source.is_dir() else [source]
+    HASHED.add(files)
+    listed, facts = list_inputs(path, data, preprocess)
+    hashes = float_model.hashes | {"classes": hash_json(facts.classes)}
+    for role, entries in listed.items():
+        chosen = list(dict.fromkeys(entry.path for entry in entries))
+        contents = list(ordered_map(_hash_if_readable, chosen))
+        hashes[role] = hash_json(
+            [contents, [(entry.name, entry.row, entry.label) for entry in entries]]
+        )
+        files += chosen
+    return Hashed(hashes, files)
+
+
+# For the points of a sweep.
+hash_inputs_once = functools.cache(hash_inputs)
+
+
+def _paths(names: Iterable[str | None]) -> list[Path]:
+    return [Path(name).expanduser() for name in names if name]
+
+
+def _hash_if_readable(path: Path) -> str | None:
+    """The preprocess stage reports unreadable files, all together."""
+    try:
+        return hash_once(path)
+    except OSError:
+        return None

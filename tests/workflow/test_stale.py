@@ -1,0 +1,35 @@
+"""An export that is not that of the settings says so, and so does the report."""
+
+
+def test_a_refusal_marks_both_until_an_export_passes_or_is_restored(quick):
+    def marks():
+        note = quick.files("models/export").get("STALE.txt", b"").decode()
+        return note, (quick.root / "models/report/report.html").read_text()
+
+    def state():
+        return quick.files("models/export"), quick.files("models/report")
+
+    # Then a mark that was written in place would spoil the cache.
+    quick.run("dvc", "config", "--local", "cache.type", "hardlink")
+    quick.run("dvc", "checkout", "--relink")
+    before = state()
+    quick.edit("params.yaml", "max_drop: 2.0", "max_drop: -50.0")
+    assert "Running stage 'evaluate'" not in quick.run("dvc", "repro", ok=False)
+    for text in marks():
+        assert "is stale" in text and "export.max_drop is -50" in text
+    assert "This model was not exported" in marks()[1]
+    assert before[0].items() < quick.files("models/export").items()
+
+    quick.run("dvc", "checkout")
+    assert state() == before
+
+    quick.edit("params.yaml", "method: mse", "method: <b>")
+    quick.run("dvc", "repro", ok=False)
+    note, page = marks()
+    assert "Stage configure failed: quantize.method cannot be '<b>'" in note
+    assert "This report is stale" in page and "&lt;b&gt;" in page
+
+    quick.edit("params.yaml", "method: <b>", "method: mse")
+    quick.edit("params.yaml", "max_drop: -50.0", "max_drop: 50.0")
+    assert quick.repro() == ["export"]
+    assert marks()[0] == "" and state()[1] == before[1]
