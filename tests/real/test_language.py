@@ -8,9 +8,12 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import ptqflow
+from benchmarks.suite.cases import PIPER
+from benchmarks.suite.making import Sources, cached
 from benchmarks.suite.measuring import run_all
-from benchmarks.suite.scores import worst_sqnr_db
+from benchmarks.suite.scores import spectral_distance_db, worst_sqnr_db
 from benchmarks.suite.sentences import sentences
+from benchmarks.suite.speech import for_piper
 
 pytestmark = pytest.mark.full
 
@@ -32,3 +35,16 @@ def test_sentence_embeddings_keep_their_direction_and_their_neighbours(tmp_path)
     assert worst_sqnr_db(*runs) > 26 and (got * want).sum(1).min() > 0.998
     assert abs(got @ got.T - want @ want.T).max() < 0.03
     assert out.stat().st_size < 0.7 * model.stat().st_size
+
+
+def test_a_voice_that_predicts_its_own_lengths_keeps_its_pace_and_its_spectrum(tmp_path):
+    folder = cached("piper", PIPER, sources := Sources(tmp_path))
+    model, out = folder / "model.onnx", folder / "quantized.onnx"
+    samples = for_piper(folder, sources, 8)
+    ptqflow.quantize(model, samples.calibration[:8]).export(out)
+
+    runs = [run_all(path, samples.evaluation) for path in (out, model)]
+    got, want = ([sound.size for (sound,) in run] for run in runs)
+    assert got == pytest.approx(want, rel=0.08)
+    assert spectral_distance_db(*runs) < 2.5  # Two of the float voice's sentences are 7 dB apart.
+    assert out.stat().st_size < 0.35 * model.stat().st_size
