@@ -28,7 +28,7 @@ from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.speed import measure_latency
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.signature import inputs_of
-from ptqflow.planning.targets import arithmetic_for
+from ptqflow.targets import arithmetic_for
 from ptqflow.workflow.config import Config, build_config
 
 log = logging.getLogger("ptqflow.benchmarks")

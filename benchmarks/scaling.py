@@ -18,7 +18,7 @@ from ptqflow.normalize.passes import normalize
 from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
-from ptqflow.planning.targets import TARGETS
+from ptqflow.targets import TARGETS
 
 SHAPE = (1, 8, 8, 8)
 

@@ -26,9 +26,9 @@ from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
 from ptqflow.planning.plan import HALF, Plan, Precision
-from ptqflow.planning.targets import TARGETS
 from ptqflow.search.choose import Search
 from ptqflow.search.holdout import MOST_SAMPLES
+from ptqflow.targets import TARGETS
 
 log = logging.getLogger(__name__)
 

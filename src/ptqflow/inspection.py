@@ -12,7 +12,7 @@ from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
-from ptqflow.planning.targets import TARGETS
+from ptqflow.targets import TARGETS
 
 
 def describe_model(path: Path, target: str, every_node: bool) -> str:

@@ -27,6 +27,7 @@ from ptqflow.normalize.v2 import passes as v2
 from ptqflow.planning.fit import WeightFitter
 from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.planning.recurrent import refit_lstms
+from ptqflow.targets import TARGETS
 
 
 class Version(NamedTuple):
@@ -42,6 +43,11 @@ VERSIONS = {
 
 
 def recover(original: ir.Model, plan: Plan) -> Quantized:
+    if plan.target not in TARGETS:
+        raise InputError(
+            f"The plan is damaged, or of a later release: there is no target {plan.target!r}.\n"
+            "Copy plan.json again, or upgrade ptqflow."
+        )
     refusals = []
     for version in (*reversed(VERSIONS), None):
         attempt = dataclasses.replace(plan, version=version)

@@ -13,7 +13,7 @@ from ptqflow.data.samples import Batch, Samples
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.speed import INTEGER_KERNELS
 from ptqflow.graph.files import load_model
-from ptqflow.planning.targets import arithmetic_for
+from ptqflow.targets import arithmetic_for
 
 CASES = {}
 

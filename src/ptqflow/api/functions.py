@@ -14,7 +14,7 @@ from ptqflow.normalize.passes import normalize
 from ptqflow.planning.capabilities import describe_nodes, describe_target
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.targets import TARGETS, TargetChoice
+from ptqflow.targets import TARGETS, TargetChoice
 
 
 def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options: Any) -> ONNXModule:

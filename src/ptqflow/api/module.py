@@ -32,7 +32,7 @@ from ptqflow.graph import files, roles
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize, refuse_if_quantized
 from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.targets import TargetChoice
+from ptqflow.targets import TargetChoice
 
 log = logging.getLogger(__name__)
 

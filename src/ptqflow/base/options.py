@@ -6,7 +6,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -23,6 +23,13 @@ class Between:
 
     low: float
     high: float = math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class OneOf:
+    """Annotates a text with the table whose keys it may be."""
+
+    choices: Collection[str]
 
 
 Count = Annotated[int, Between(1)]
@@ -73,6 +80,10 @@ def _convert(hint: Any, value: Any) -> Any:
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         if isinstance(value, Mapping):
             return parse(hint, value)
+    elif choices := _choices(hint):
+        for choice in choices:
+            if isinstance(value, str) and choice.lower() == value.strip().lower():
+                return choice
     elif origin is Annotated:
         number = _convert(arguments[0], value)
         if arguments[1].low <= number <= arguments[1].high:
@@ -83,11 +94,6 @@ def _convert(hint: Any, value: Any) -> Any:
                 return _convert(option, value)
             except _MismatchError:
                 continue
-    elif origin is Literal:
-        if isinstance(value, str):
-            for choice in arguments:
-                if choice.lower() == value.strip().lower():
-                    return choice
     elif origin is tuple:
         if value is not None:
             items = value if isinstance(value, list | tuple | range | np.ndarray) else [value]
@@ -101,16 +107,23 @@ def _convert(hint: Any, value: Any) -> Any:
     raise _MismatchError
 
 
+def _choices(hint: Any) -> Collection[str]:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated and isinstance(arguments[1], OneOf):
+        return arguments[1].choices
+    return arguments if origin is Literal else ()
+
+
 def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if choices := _choices(hint):
+        return ", ".join(choices)
     if origin is Annotated:
         limits = arguments[1]
         upper = f"to {limits.high:g}" if math.isfinite(limits.high) else "up"
         return f"{_describe(arguments[0])} from {limits.low:g} {upper}"
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_describe, arguments))
-    if origin is Literal:
-        return ", ".join(arguments)
     if origin is tuple:
         return f"a list, each item {_describe(arguments[0])}"
     if dataclasses.is_dataclass(hint):

@@ -10,8 +10,8 @@ from ptqflow.base.console import console
 from ptqflow.cli import oneshot
 from ptqflow.graph.files import locate_model
 from ptqflow.inspection import describe_model
-from ptqflow.planning.targets import TARGETS
 from ptqflow.project.scaffold import init
+from ptqflow.targets import TARGETS
 from ptqflow.workflow import publish, store
 from ptqflow.workflow.compare import describe_sweep, write_table
 from ptqflow.workflow.config import build_config

@@ -26,7 +26,7 @@ from ptqflow.export.options import ExportOptions
 from ptqflow.graph.files import check_destination, load_model, locate_model, model_files, save_model
 from ptqflow.graph.signature import inputs_of
 from ptqflow.normalize.passes import refuse_if_quantized
-from ptqflow.planning.targets import TARGETS
+from ptqflow.targets import TARGETS
 from ptqflow.workflow.config import Config, build_config, check_key, nested
 
 log = logging.getLogger(__name__)

@@ -5,21 +5,19 @@ import hashlib
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.emit.activations import grid_constants
 from ptqflow.emit.dynamic import write_dynamic_layer
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
+from ptqflow.graph.qdq import grid_constants
 from ptqflow.planning.plan import LayerWeights, Plan
-from ptqflow.planning.targets import TARGETS
-
-INT16, UINT16 = ir.DataType.INT16, ir.DataType.UINT16
+from ptqflow.targets import TARGETS
 
 
 class LayerWriter:
     """Works on a graph whose activations are already on their grids."""
 
     def __init__(self, model: ir.Model, plan: Plan) -> None:
-        self._editor, self._plan = edit.Editor(model), plan
+        self._editor, self._plan, self._target = edit.Editor(model), plan, TARGETS[plan.target]
         self._shared: dict[tuple[object, ...], ir.Value] = {}
         self._measured: dict[ir.Value, ir.Node] = {}
 
@@ -34,27 +32,13 @@ class LayerWriter:
             axis = {"axis": 1 - layer.axis, "block_size": weights.grid.blocks[0]}
         stored = self._store(layer, layer.as_weight(weights.codes), weights)
         restored = editor.apply(node, "DequantizeLinear", stored, f"{layer.name}.weight", **axis)
-        integer_bias = precision == "integer" and TARGETS[self._plan.target].integer_bias
+        integer_bias = precision == "integer" and self._target.integer_bias
         if integer_bias and weights.bias is not None:
             self._write_integer_bias(layer, weights.bias, weights.grid.scale)
         else:
             layer.store(editor, bias=weights.bias)
-        if self._would_round_its_input(layer, weights):
-            restored = editor.apply(node, "Sum", [restored], f"{layer.name}.float_weight")
+        restored = self._target.finish_weight(editor, layer, restored, self._plan)
         editor.set_input(node, layer.weight_index, restored)
-
-    def _would_round_its_input(self, layer: Layer, weights: LayerWeights) -> bool:
-        """Unless a Sum stands between, ONNX Runtime makes a MatMulNBits of it.
-
-        That kernel rounds its input to 8 bits, block by block. With no blocks, one loud channel
-        would crush all the others.
-        """
-        plan = self._plan
-        if layer.is_conv or not layer.is_plain or TARGETS[plan.target].policy != "kernels":
-            return False
-        if plan.precision(layer.node) == "weights":
-            return not weights.grid.blocks
-        return edit.operand(edit.producer(layer.input), 2).dtype in (INT16, UINT16)
 
     def _store(self, layer: Layer, codes: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
         """The initializers for codes, scale and zero point. Tied weights store codes once."""

@@ -4,16 +4,13 @@ import onnx_ir as ir
 
 from ptqflow.emit.activations import quantize_activations
 from ptqflow.emit.dynamic import write_dynamic_lstms
-from ptqflow.emit.forks import split_int8_forks
 from ptqflow.emit.half import narrow_floats
 from ptqflow.emit.layers import LayerWriter
-from ptqflow.emit.loading import fence_int8_products, omit_int8_zero_points
 from ptqflow.emit.opset import working_copy
-from ptqflow.emit.products import fence_products
 from ptqflow.emit.qoperator import lower
 from ptqflow.graph.layer import layers_of
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.targets import TARGETS
+from ptqflow.targets import TARGETS
 
 
 def emit(model: ir.Model, plan: Plan) -> ir.Model:
@@ -28,12 +25,7 @@ def emit(model: ir.Model, plan: Plan) -> ir.Model:
     narrow_floats(quantized, plan)
     if plan.format == "qoperator":
         lower(quantized, plan)
-    elif (target := TARGETS[plan.target]).policy == "kernels":
-        fence_products(quantized, layers, plan)
-        fence_int8_products(quantized)
-        if target.architecture == "x86":
-            split_int8_forks(quantized)
     else:
-        omit_int8_zero_points(quantized, plan)
+        TARGETS[plan.target].finish(quantized, layers, plan)
     quantized.metadata_props["ptqflow.target"] = plan.target
     return quantized

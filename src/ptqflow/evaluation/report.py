@@ -16,8 +16,7 @@ from ptqflow.evaluation.speed import count_integer_layers, measure_latency
 from ptqflow.evaluation.task import Task
 from ptqflow.evaluation.verify import warn_if_unfaithful
 from ptqflow.graph.files import model_files
-from ptqflow.planning.targets import TARGETS, arithmetic_for
-from ptqflow.runtime import host
+from ptqflow.targets import TARGETS, arithmetic_for
 
 log = logging.getLogger(__name__)
 
@@ -103,13 +102,12 @@ def measure_speed(
     figures = measure_latency(
         original, quantized, samples[0].feed, options.latency_runs, options.threads
     )
-    foreign = arithmetic_for(target.name) != "native" or target.architecture != host.architecture()
-    foreign = foreign or "bfloat16" in precisions
+    foreign = not target.is_this_host() or "bfloat16" in precisions
     running, planned = (
         count_integer_layers(quantized),
         precisions["integer"] + precisions["dynamic"],
     )
-    if running < planned and variant == "INT8" and target.policy == "kernels":
+    if running < planned and variant == "INT8" and target.arithmetic() != "simulated":
         log.warning(
             "Only %d of the %d layers planned as integer run in integer kernels here.",
             running,

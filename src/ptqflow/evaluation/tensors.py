@@ -11,10 +11,10 @@ from ptqflow.emit.write import emit
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import HALF, Plan
-from ptqflow.planning.targets import arithmetic_for
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import run_batch
 from ptqflow.runtime.session import Session
+from ptqflow.targets import arithmetic_for
 
 
 class Pair(NamedTuple):

@@ -13,9 +13,9 @@ from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.targets import arithmetic_for
 from ptqflow.runtime.observe import observe, predict
 from ptqflow.runtime.session import Session
+from ptqflow.targets import arithmetic_for
 
 log = logging.getLogger(__name__)
 

@@ -56,6 +56,10 @@ def activations(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None and value.const_value is None]
 
 
+def constants(node: ir.Node) -> list[np.ndarray]:
+    return [array for array in map(constant, node.inputs) if array is not None]
+
+
 def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
     return operand(node, 1 if node.inputs[0] is value else 0)
 

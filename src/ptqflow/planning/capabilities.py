@@ -5,21 +5,17 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ptqflow.graph import edit, roles
+from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.numerics.ranges import Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
-from ptqflow.planning.targets import Target
+from ptqflow.planning.target import Target
 from ptqflow.runtime.session import GRAPH_OPTIMIZATION, runtime_version
 
 
 def describe_target(target: Target) -> dict[str, Any]:
-    on_cpu = target.policy == "kernels"
-    integer = {*WEIGHTED, *target.operators} - ({"ConvTranspose"} if on_cpu else set())
-    if target.policy != "inputs":
-        integer |= {*roles.MOVING, "Relu", "Clip"}
-    operators = {"integer": sorted(integer)}
+    operators = {"integer": sorted(target.integer_operators())}
     if "dynamic" in target.modes:
         operators["dynamic"] = ["Conv", "Gemm", "LSTM", "MatMul"]
     operators["weights"] = sorted(WEIGHTED)
@@ -43,7 +39,7 @@ def describe_target(target: Target) -> dict[str, Any]:
             "dtype": list(target.weight_dtypes),
             "symmetric": symmetric,
             "per_channel": [True, False] if target.per_channel else [False],
-            "largest_code": target.weight_scheme(QuantizeOptions(), summed_in_pairs=True).reach,
+            "largest_code": target.weight_scheme(QuantizeOptions(), can_saturate=True).reach,
         },
     }
 

@@ -14,7 +14,7 @@ from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import LayerWeights, Placement, Plan
 from ptqflow.planning.recurrent import fit_lstm
 from ptqflow.planning.selection import Selection
-from ptqflow.planning.targets import Target
+from ptqflow.planning.target import Target
 
 # An int32 bias leaves half of the accumulator to the products.
 LARGEST_BIAS_CODE = 2**30
@@ -87,7 +87,7 @@ def fit(
     for node in model.graph:
         if edit.kind(node) == "LSTM" and placement[edit.name(node)].precision == "dynamic":
             own = selection.options(node)
-            scheme = target.weight_scheme(own, summed_in_pairs=True)
+            scheme = target.weight_scheme(own, can_saturate=True)
             plan.layers.update(fit_lstm(node, scheme, own.per_channel))
     return plan
 
@@ -97,9 +97,9 @@ def _fitter(plan: Plan, layer: Layer, target: Target, options: QuantizeOptions) 
     if blocks is None and options.weight_dtype == "int4":
         options = dataclasses.replace(options, weight_dtype="int8")
     is_dynamic = plan.placement[layer.name].precision == "dynamic"
-    in_pairs = is_dynamic or bool(
+    can_saturate = is_dynamic or bool(
         input_grid and input_grid.scheme.bits == 8 and not layer.is_depthwise
     )
     per_channel = options.per_channel and target.per_channel
-    scheme = target.weight_scheme(options, in_pairs)
+    scheme = target.weight_scheme(options, can_saturate)
     return WeightFitter(layer, scheme, per_channel, blocks, input_grid)

@@ -23,9 +23,8 @@ from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.numerics.ranges import MATRIX_USE, PLAIN_USE, Response, Use, choose_range
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Placement
-from ptqflow.planning.policies import coded_values, is_inside_a_fusion
 from ptqflow.planning.selection import Selection
-from ptqflow.planning.targets import Target
+from ptqflow.planning.target import Target
 
 IsInteger = Callable[[ir.Node], bool]
 
@@ -44,7 +43,7 @@ def fit_grids(
     touching = defaultdict(list)
     for node in filter(is_integer, graph):
         passes_on = roles.moves_values(node) or roles.clamp_bounds(node)
-        for value in coded_values(node, target.policy):
+        for value in target.coded_values(node):
             if value.producer() is node and passes_on:
                 owners[value] = owners[edit.operand(node)]
             elif value not in owners:
@@ -53,29 +52,30 @@ def fit_grids(
     options = {owner: selection.options(*nodes) for owner, nodes in touching.items()}
 
     def fit(value: ir.Value, own: QuantizeOptions) -> Grid:
-        maker, scheme = value.producer(), target.activation_scheme(own)
-        as_add = target.policy == "kernels" and edit.kind(maker) == "HardSigmoid"
-        if as_add and is_integer(edit.producer(value)):
-            return Scheme(scheme.dtype, symmetric=False).fit(0, 1)
+        producer, scheme = value.producer(), target.activation_scheme(own)
+        if (
+            producer is not None
+            and is_integer(producer)
+            and (fixed := target.fixed_grid(producer, scheme))
+        ):
+            return fixed
         seen, use = statistics[edit.name(value)], use_of(value, statistics)
         return scheme.fit(*choose_range(seen, own.method, scheme, own.percentile, use))
 
     grids = {owner: fit(owner, own) for owner, own in options.items()}
-    if target.policy == "kernels":
+    if target.aligns_gates:
         by_error = {
             v for v, own in options.items() if own.method == "mse" and grids[v].scheme.bits == 8
         }
         _align_gated({v: o for v, o in owners.items() if o in by_error}, grids, statistics)
-    found = {value: grids[owner] for value, owner in owners.items()}
-    if target.policy == "throughout":
-        found = {
-            value: grid
-            for value, grid in found.items()
-            if not (
-                is_inside_a_fusion(value)
-                and all(map(is_integer, (edit.producer(value), *value.consumers())))
-            )
-        }
+    found = {
+        value: grids[owner]
+        for value, owner in owners.items()
+        if not (
+            target.fuses(value) and all(map(is_integer, (edit.producer(value), *value.consumers())))
+        )
+    }
+    if target.rounds_constants:
         for node in filter(is_integer, graph):
             found |= _constant_grids(node, target.activation_scheme(selection.options(node)))
     return {edit.name(value): grid for value, grid in found.items()}

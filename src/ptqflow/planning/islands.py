@@ -8,10 +8,12 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.costs import CONVERSION, ELEMENT_PASS, NEGLIGIBLE, Costs
 from ptqflow.planning.plan import Placement
-from ptqflow.planning.policies import gives_codes
+from ptqflow.planning.target import Target
 
 
-def losing_layers(graph: ir.Graph, placement: Placement, costs: Costs) -> list[Layer]:
+def losing_layers(
+    graph: ir.Graph, placement: Placement, target: Target, costs: Costs
+) -> list[Layer]:
     losing = []
     for island in _islands(graph, placement):
         layers = [layer for node in island if (layer := Layer.of(node))]
@@ -21,7 +23,7 @@ def losing_layers(graph: ir.Graph, placement: Placement, costs: Costs) -> list[L
             if not Layer.of(node) and not roles.clamp_bounds(node)
         )
         conversion = max((CONVERSION[layer.channel_axis] for layer in layers), default=0)
-        cost = conversion * sum(map(costs.size, _border(island)))
+        cost = conversion * sum(map(costs.size, _border(island, target)))
         if cost - saving > NEGLIGIBLE:
             losing += layers
     return losing
@@ -40,12 +42,12 @@ def _islands(graph: ir.Graph, placement: Placement) -> Iterator[dict[ir.Node, No
         yield dict.fromkeys(members)
 
 
-def _border(island: dict[ir.Node, None]) -> list[ir.Value]:
+def _border(island: dict[ir.Node, None], target: Target) -> list[ir.Value]:
     entering = (v for node in island for v in roles.data_inputs(node) if v.producer() not in island)
     leaving = (
         value
         for node in island
-        if gives_codes(node, "kernels")
+        if target.gives_codes(node)
         for value in node.outputs
         if value.is_graph_output() or any(n not in island for n in value.consumers())
     )

@@ -7,9 +7,8 @@ from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, joins
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import Decision, Placement
-from ptqflow.planning.policies import gives_codes
 from ptqflow.planning.selection import Selection
-from ptqflow.planning.targets import Target
+from ptqflow.planning.target import Target
 
 REASON = "its result joins values of very different sizes for an output"
 
@@ -29,7 +28,7 @@ def spare_joined_outputs(
         mixed.update(node.outputs)
         if Layer.of(node) is None:
             spared[name] = Decision("float", REASON)
-        elif layers[name].precision == "integer" and gives_codes(node, target.policy):
+        elif layers[name].precision == "integer" and target.gives_codes(node):
             # Its rows of weights differ as much, so each needs a scale of its own.
             by_row = target.per_channel and selection.options(node).per_channel
             if not selection.has_own_mode(node):

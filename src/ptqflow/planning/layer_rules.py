@@ -23,7 +23,7 @@ from ptqflow.planning.noise import spare_noisy_layers
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.selection import Selection
-from ptqflow.planning.targets import Target
+from ptqflow.planning.target import Target
 from ptqflow.planning.thin import spare_thin_layers
 
 DYNAMIC_GAIN_DB = 1.0
@@ -42,7 +42,7 @@ def place_layers(
         layer.name: _place(layer, target, selection.options(layer.node), statistics)
         for layer in layers
     }
-    if not statistics or target.policy != "kernels":
+    if not statistics or not target.uses_cpu_guards:
         return placement
     fixed = {x.name: placement[x.name] for x in layers if selection.is_fixed(x.node)}
     free = [layer for layer in layers if layer.name not in fixed]
@@ -93,12 +93,11 @@ def _place(
     if options.mode == "weights":
         whole = not options.block or layer.blocks(options.block)
         return Decision("weights", "its mode is weights" if whole else "8 bits: it fills no block")
-    transposes = layer.node.op_type == "ConvTranspose" and target.policy != "kernels"
-    has_kernel = layer.is_plain or (transposes and edit.attribute(layer.node, "group", 1) == 1)
-    if not has_kernel or layer.input.const_value is not None:
+    legal = target.layer_precisions(layer, options)
+    if "integer" not in legal:
         return Decision("weights", f"no integer kernel for this {layer.node.op_type}")
     if options.mode == "dynamic":
-        if layer.is_conv and options.format == "qdq":
+        if "dynamic" not in legal:
             return Decision("weights", "a dynamic Conv is slow, and needs format qoperator")
         return Decision("dynamic", "quantize.mode is dynamic")
     return Decision("integer", "has an integer kernel")

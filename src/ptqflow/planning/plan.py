@@ -14,7 +14,6 @@ from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid
 from ptqflow.planning.options import Format
-from ptqflow.planning.targets import TARGETS
 
 # integer: on calibrated grids. dynamic: on a grid measured in each run. weights: integer weights,
 # float arithmetic. float: float32, as it came.
@@ -108,7 +107,7 @@ class Plan:
         with parsing(folder / "plan.json"):
             weights = enumerate(content["weights"].items())
             return cls(
-                _one_of(content["target"], TARGETS),
+                str(content["target"]),
                 {name: Decision.from_json(entry) for name, entry in content["nodes"].items()},
                 {name: Grid.from_json(grid) for name, grid in content["activations"].items()},
                 {name: _weights_from_json(entry, arrays, n) for n, (name, entry) in weights},

@@ -20,12 +20,12 @@ from ptqflow.graph.decisions import downstream_of_decisions
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.planning.fit import WeightFitter
 from ptqflow.planning.plan import LayerWeights, Plan
-from ptqflow.planning.targets import arithmetic_for
 from ptqflow.refine.references import References
 from ptqflow.refine.rows import float_results, input_rows
 from ptqflow.refine.solve import Techniques, solve_layer
 from ptqflow.runtime.draws import pin_draws
 from ptqflow.runtime.stepper import Stepper
+from ptqflow.targets import arithmetic_for
 
 
 def refine(

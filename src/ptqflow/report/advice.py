@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.evaluation.report import Figures, task_metric
+from ptqflow.targets import TARGETS
 
 # Without an interval, a loss of up to this many points of mAP counts as small.
 SMALL_MAP_LOSS = 1.0
@@ -55,9 +56,10 @@ def suggestions(
     def now(key: str) -> Any:
         return parameters[f"quantize.{key}"]
 
+    target = TARGETS[parameters["target"]]
     if now("effort") == "fast":
         yield Suggestion({"quantize.effort": "standard"}, "Fits the weights to the data.")
-    if not now("per_channel") and parameters["target"] != "npu":
+    if not now("per_channel") and target.per_channel:
         yield Suggestion({"quantize.per_channel": True}, "Gives each channel a scale of its own.")
     if now("method") != "mse":
         yield Suggestion({"quantize.method": "mse"}, "Chooses each range by its error.")
@@ -73,9 +75,8 @@ def suggestions(
             yield Suggestion({"quantize.sensitivity": True}, "Finds the layers that do the harm.")
         wanted = {"quantize.budget_sqnr_db": round(max(figures["sqnr_db"] + 3, FLOOR_DB))}
         yield Suggestion(wanted, "Puts the fewest layers back in float that reach this.")
-    if parameters["target"] == "x86" and figures["variant"] == "INT8":
-        why = "Uses all 8 bits of the weights. Only if every CPU that you ship to has VNNI."
-        yield Suggestion({"target": "x86-vnni"}, why)
+    if target.alternative and figures["variant"] == "INT8":
+        yield Suggestion({"target": target.alternative.target}, target.alternative.why)
     if figures["speedup"] < FASTER and not figures["latency_is_host_only"]:
         if now("activation_dtype") not in ("auto", "uint8"):
             yield Suggestion({"quantize.activation_dtype": "auto"}, "The fastest kernels here.")

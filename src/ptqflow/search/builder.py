@@ -10,7 +10,7 @@ from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.targets import Target
+from ptqflow.planning.target import Target
 from ptqflow.refine.references import References
 from ptqflow.refine.sequence import refine
 from ptqflow.refine.solve import Techniques

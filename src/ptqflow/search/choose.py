@@ -15,12 +15,13 @@ from ptqflow.evaluation.task import Task
 from ptqflow.numerics.ranges import Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.targets import Target, arithmetic_for
+from ptqflow.planning.target import Target
 from ptqflow.search.best import Variant, find_best
 from ptqflow.search.builder import Builder, UnrefinedPlan
 from ptqflow.search.holdout import hold_out
 from ptqflow.search.sensitivity import MOST_SAMPLES, measure_sensitivity
 from ptqflow.search.tuning import Tuner
+from ptqflow.targets import arithmetic_for
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Comparison, Reference
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.targets import arithmetic_for
 from ptqflow.refine.sequence import unpaired_values
+from ptqflow.targets import arithmetic_for
 
 log = logging.getLogger(__name__)
 

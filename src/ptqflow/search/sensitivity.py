@@ -8,7 +8,7 @@ from ptqflow.evaluation.accuracy import Reference
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.planning.plan import Decision, Plan
-from ptqflow.planning.targets import arithmetic_for
+from ptqflow.targets import arithmetic_for
 
 MOST_SAMPLES = 8
 

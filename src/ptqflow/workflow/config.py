@@ -17,8 +17,8 @@ from ptqflow.evaluation.report import EvaluateOptions
 from ptqflow.export.options import ExportOptions
 from ptqflow.graph.signature import Port
 from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.targets import TARGETS, TargetName
 from ptqflow.runtime.session import provider_name
+from ptqflow.targets import TARGETS, TargetName
 
 
 @dataclass(frozen=True)

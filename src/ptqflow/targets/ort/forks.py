@@ -1,8 +1,8 @@
-"""Give each reader of an int8 tensor a QuantizeLinear of its own.
+"""Give each consumer of an int8 tensor a QuantizeLinear of its own.
 
 On x86, ONNX Runtime gets to its uint8 kernels by shifting int8 pairs of QuantizeLinear and
-DequantizeLinear, but only pairs with one reader. So a shared tensor goes through float: a Sum of
-one input, which no pass removes, and then a pair for each reader. No value changes.
+DequantizeLinear, but only pairs with one consumer. So a shared tensor goes through float: a Sum of
+one input, which no pass removes, and then a pair for each consumer. No value changes.
 """
 
 import onnx_ir as ir
@@ -22,14 +22,14 @@ def split_int8_forks(model: ir.Model) -> None:
         name = edit.name(rounded)
         shared = editor.append_to(rounded, "Sum", [], f"{name}_shared")
         editor.substitute(rounded, shared, spare=[edit.producer(shared)])
-        for reader, index in list(codes.uses()):
-            if reader is not node:  # It reads only the shape.
-                reader.replace_input_with(index, shared)
-        for number, (reader, index) in enumerate(uses):
+        for consumer, index in list(codes.uses()):
+            if consumer is not node:  # It reads only the shape.
+                consumer.replace_input_with(index, shared)
+        for number, (consumer, index) in enumerate(uses):
             # Equal nodes of one input would be merged again.
             if number:
                 shared = editor.append_to(shared, "Sum", [], f"{name}_shared")
             own = editor.append_to(shared, "QuantizeLinear", grid, f"{name}_own_codes")
-            reader.replace_input_with(
+            consumer.replace_input_with(
                 index, editor.append_to(own, "DequantizeLinear", grid, f"{name}_own")
             )

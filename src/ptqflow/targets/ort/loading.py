@@ -10,18 +10,14 @@ A Sum of one input, which no pass removes, stands in the way. No value changes.
 
 import onnx_ir as ir
 
-from ptqflow.emit.opset import LATER_GRIDS_OPSET
 from ptqflow.graph import edit, roles
+from ptqflow.graph.qdq import is_dequantized
 from ptqflow.planning.plan import Plan
 
+# Where QuantizeLinear can name its type.
+OUTPUT_DTYPE_OPSET = 21
 # No grid is copied past these.
 BARRIERS = frozenset({"Sum", "QuantizeLinear", *roles.MEASURING})
-
-
-def is_dequantized(value: ir.Value) -> bool:
-    while roles.moves_values(value.producer()):
-        value = edit.operand(edit.producer(value))
-    return edit.kind(value.producer()) == "DequantizeLinear"
 
 
 def fence_dilated_pools(editor: edit.Editor) -> None:
@@ -36,8 +32,8 @@ def fence_dilated_pools(editor: edit.Editor) -> None:
 
 def fence_int8_from_floats(editor: edit.Editor, plan: Plan) -> None:
     for value in _named_int8(editor.graph):
-        if readers := _float_readers(value, plan):
-            _fence(editor, value, readers)
+        if consumers := _float_consumers(value, plan):
+            _fence(editor, value, consumers)
 
 
 def fence_int8_products(model: ir.Model) -> None:
@@ -50,13 +46,13 @@ def fence_int8_products(model: ir.Model) -> None:
 def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
     """In place of fences, for symmetric grids: ONNX Runtime shifts no grid without a zero point."""
     for value in _named_int8(model.graph):
-        if _float_readers(value, plan) or _reshaped_products(value, model.graph):
+        if _float_consumers(value, plan) or _reshaped_products(value, model.graph):
             edit.producer(value).resize_inputs(2)
 
 
 def _named_int8(graph: ir.Graph) -> list[ir.Value]:
     """The dequantized int8 activations, at an opset where copies of their grids name the type."""
-    if graph.opset_imports[""] < LATER_GRIDS_OPSET:
+    if graph.opset_imports[""] < OUTPUT_DTYPE_OPSET:
         return []
     return [
         node.outputs[0]
@@ -67,9 +63,9 @@ def _named_int8(graph: ir.Graph) -> list[ir.Value]:
     ]
 
 
-def _float_readers(value: ir.Value, plan: Plan) -> list[ir.Node]:
-    readers = (node for node in value.consumers() if node.op_type not in BARRIERS)
-    return [node for node in readers if plan.precision(node) != "integer"]
+def _float_consumers(value: ir.Value, plan: Plan) -> list[ir.Node]:
+    consumers = (node for node in value.consumers() if node.op_type not in BARRIERS)
+    return [node for node in consumers if plan.precision(node) != "integer"]
 
 
 def _reshaped_products(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:
@@ -85,8 +81,8 @@ def _reshaped_products(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:
     return list(filter(would_be_reshaped, results))
 
 
-def _fence(editor: edit.Editor, value: ir.Value, readers: list[ir.Node]) -> None:
+def _fence(editor: edit.Editor, value: ir.Value, consumers: list[ir.Node]) -> None:
     fence = editor.append_to(value, "Sum", [], f"{value.name}_apart")
     for node, index in list(value.uses()):
-        if node in readers:
+        if node in consumers:
             node.replace_input_with(index, fence)

@@ -1,4 +1,4 @@
-"""Keep ONNX Runtime from merging a static Gemm or MatMul with the float node behind it.
+"""Keep ONNX Runtime from merging a static Gemm or MatMul with the float node downstream.
 
 It would then find no integer kernel, and multiply in float. A Sum of one input stands between:
 
@@ -18,15 +18,15 @@ def fence_products(model: ir.Model, layers: list[Layer], plan: Plan) -> None:
     for layer in layers:
         if layer.is_conv or plan.precision(layer.node) != "integer":
             continue
-        result, reader = layer.output, edit.only_reader(layer.output)
-        if reader is not None and _would_merge(layer, reader):
+        result, consumer = layer.output, edit.only_reader(layer.output)
+        if consumer is not None and _would_merge(layer, consumer):
             fence = editor.append_to(result, "Sum", [], f"{result.name}_apart")
             editor.substitute(result, fence, spare=[edit.producer(fence)])
 
 
-def _would_merge(layer: Layer, reader: ir.Node) -> bool:
-    if roles.clamp_bounds(reader):
+def _would_merge(layer: Layer, consumer: ir.Node) -> bool:
+    if roles.clamp_bounds(consumer):
         return True
     shape = layer.output.shape
     could_be_gemm = layer.bias_port is None and (shape is None or len(shape) == 2)
-    return could_be_gemm and edit.kind(reader) == "Add"
+    return could_be_gemm and edit.kind(consumer) == "Add"

@@ -1,0 +1,247 @@
+"""What planning, emitting and evaluating ask of a target. The answers are in ptqflow.targets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.base.errors import InputError
+from ptqflow.calibration.result import Statistics
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.numerics.grid import ActivationType, Grid, Scheme, WeightType
+from ptqflow.planning.options import FloatType, Format, Mode, QuantizeOptions
+from ptqflow.planning.plan import Placement, Plan, Precision
+from ptqflow.runtime.session import Arithmetic
+
+# Why an operator's integer kernel cannot take a node. None if it can.
+OperatorRule = Callable[[ir.Node], str | None]
+# How many elements a tensor has.
+Size = Callable[[ir.Value], float]
+
+# Two products with a uint8 are summed in 16 bits: 2 * 255 * 64 fits, and 2 * 255 * 65 does not.
+REDUCED_RANGE = 64
+FULL_RANGE = 127
+
+
+def always(node: ir.Node) -> None:
+    """The rule of an operator whose kernel takes every node."""
+
+
+class Alternative(NamedTuple):
+    """Another target that the report suggests for an INT8 model."""
+
+    target: str
+    why: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Target(ABC):
+    name: str
+    # The weighted operators that have integer kernels.
+    layers: frozenset[str]
+    # The others that do. Clamps and the operators that move values need no entry.
+    operators: Mapping[str, OperatorRule]
+    # In each tuple of choices, the first is the target's own.
+    activation_dtypes: tuple[ActivationType, ...] = ("int8",)
+    weight_dtypes: tuple[WeightType, ...] = ("int8",)
+    float_dtypes: tuple[FloatType, ...] = ("float32", "float16", "bfloat16")
+    modes: tuple[Mode, ...] = ("auto", "static", "float")
+    formats: tuple[Format, ...] = ("qdq",)
+    always_symmetric: bool = False
+    per_channel: bool = True
+    power_of_two: bool = False
+    integer_bias: bool = True
+    # Whether its uint8 x int8 kernels saturate, unless the weights give up a bit.
+    reduced_range: bool = False
+    # Whether the constants of integer nodes are rounded like activations.
+    rounds_constants: bool = False
+    # Whether the grids around an integer SiLU or hard-swish are chosen together.
+    aligns_gates: bool = False
+    alternative: Alternative | None = None
+    # Whether the estimates in layer_rules.py and islands.py hold for it.
+    uses_cpu_guards: bool = False
+
+    # What may be integer.
+
+    def integer_operators(self) -> set[str]:
+        return {*self.layers, *self.operators, *roles.MOVING, "Relu", "Clip"}
+
+    def layer_precisions(self, layer: Layer, options: QuantizeOptions) -> list[Precision]:
+        """Those that can run, whatever the mode asks for. `place_half` narrows the float ones."""
+        if not self._has_kernel(layer):
+            return ["weights", "float"]
+        # ConvInteger is slow, so it is left to the format that is made of such operators.
+        measurable = not layer.is_conv or options.format == "qoperator"
+        legal: dict[Precision, bool] = {
+            "integer": True,
+            "dynamic": "dynamic" in self.modes and measurable and not options.has_wide_activations,
+            "weights": "weights" in self.modes,
+            "float": True,
+        }
+        return [precision for precision, is_legal in legal.items() if is_legal]
+
+    def _has_kernel(self, layer: Layer) -> bool:
+        kind = layer.node.op_type
+        transposes = kind == "ConvTranspose" and edit.attribute(layer.node, "group", 1) == 1
+        has_form = layer.is_plain or transposes
+        return kind in self.layers and has_form and layer.input.const_value is None
+
+    def obstacle(self, node: ir.Node, statistics: Statistics | None) -> str | None:
+        """Why a node that is no layer cannot be integer, whatever surrounds it."""
+        kind = edit.kind(node)
+        if kind in WEIGHTED:
+            constants = [v for v in node.inputs[:2] if v is not None and v.const_value is not None]
+            return "its weights are no float32 matrix" if constants else "has no constant weights"
+        if any(edit.subgraphs(node)):
+            return "the bodies of If, Loop and Scan are not quantized"
+        if not (kind in self.operators or roles.moves_values(node) or roles.clamp_bounds(node)):
+            return f"no integer kernel for this {kind}"
+        return _value_obstacle(node, statistics) or self.operators.get(kind, always)(node)
+
+    @abstractmethod
+    def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:
+        """A decision for every node. `decided` has the layers, and the nodes that stay float."""
+
+    # Which tensors are rounded.
+
+    @abstractmethod
+    def gives_codes(self, node: ir.Node) -> bool:
+        """Whether an integer node's results are codes, and not floats."""
+
+    def coded_inputs(self, node: ir.Node) -> list[ir.Value]:
+        """The activations that an integer node reads as codes."""
+        return roles.data_inputs(node)
+
+    def coded_values(self, node: ir.Node) -> list[ir.Value]:
+        return [*self.coded_inputs(node), *(node.outputs if self.gives_codes(node) else ())]
+
+    def fuses(self, value: ir.Value) -> bool:
+        """Whether a tensor between integer nodes lies inside one kernel, and so has no grid."""
+        return False
+
+    def fixed_grid(self, node: ir.Node, scheme: Scheme) -> Grid | None:
+        """The grid of an integer node's result, if its kernel leaves no choice."""
+        return None
+
+    # Its dialect of Q/DQ, in the order of the calls. Refinement runs a model as it is written,
+    # layer by layer, so whatever changes the runtime's arithmetic comes before `finish`.
+
+    def adapt_node(
+        self, editor: edit.Editor, node: ir.Node, grids: dict[ir.Value, Grid], plan: Plan
+    ) -> None:
+        """Respell an integer node. `grids` has the activations that are about to be rounded."""
+        return
+
+    def adapt_result(self, editor: edit.Editor, node: ir.Node, grid: Grid) -> Grid:
+        """The grid that makes the codes of an integer node's result, which are read on `grid`."""
+        return grid
+
+    def finish_activations(self, editor: edit.Editor, plan: Plan) -> None:
+        return
+
+    def finish_weight(
+        self, editor: edit.Editor, layer: Layer, weight: ir.Value, plan: Plan
+    ) -> ir.Value:
+        """What a layer reads in place of its dequantized `weight`."""
+        return weight
+
+    def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
+        """The last pass over a model in the Q/DQ format."""
+        return
+
+    # How its models are run.
+
+    @abstractmethod
+    def arithmetic(self) -> Arithmetic:
+        """How this host must run a model, to get the results that the target would."""
+
+    def is_this_host(self) -> bool:
+        """Whether a latency that is measured here is the target's."""
+        return False
+
+    # The settings that it takes.
+
+    def activation_scheme(self, options: QuantizeOptions) -> Scheme:
+        wanted = options.activation_dtype
+        dtype = self.activation_dtypes[0] if wanted == "auto" else wanted
+        symmetric = self.always_symmetric or options.activation_symmetric
+        return Scheme(dtype, symmetric, power_of_two=options.power_of_two)
+
+    def weight_scheme(self, options: QuantizeOptions, can_saturate: bool) -> Scheme:
+        """Depthwise kernels, those for uint8 weights, and float ones cannot saturate."""
+        if options.weight_dtype == "int4":
+            return Scheme("int4", options.weight_symmetric)
+        at_risk = self.reduced_range and can_saturate and options.weight_dtype == "int8"
+        largest = REDUCED_RANGE if at_risk else FULL_RANGE
+        return Scheme(options.weight_dtype, options.weight_symmetric, largest, options.power_of_two)
+
+    def check(self, options: QuantizeOptions) -> None:
+        """Refuse settings that contradict the target or each other."""
+        if options.mode == "float" and options.float_dtype == "float32":
+            raise InputError(
+                "quantize.mode is float and float_dtype is float32, which changes nothing.\n"
+                "Set float_dtype to float16 or bfloat16."
+            )
+        dtypes = {self.activation_scheme(options.changed_by([e])).dtype for e in options.operators}
+        if options.format == "qoperator" and dtypes - {self.activation_scheme(options).dtype}:
+            raise InputError(
+                "QLinear operators take one activation_dtype for the whole model.\n"
+                "Take it out of quantize.operators, or set quantize.format to qdq."
+            )
+        for entries in ([], *([entry] for entry in options.operators)):
+            self.check_node(options.changed_by(entries))
+
+    def check_node(self, options: QuantizeOptions) -> None:
+        for conflict in self._conflicts(options):
+            raise InputError(conflict)
+
+    def _conflicts(self, options: QuantizeOptions) -> Iterator[str]:
+        allowed: dict[str, tuple[object, ...]] = {
+            "mode": self.modes,
+            "format": self.formats,
+            "activation_dtype": ("auto", *self.activation_dtypes),
+            "weight_dtype": self.weight_dtypes,
+            "float_dtype": self.float_dtypes,
+            "weight_symmetric": (True,) if self.always_symmetric else (True, False),
+            "power_of_two": (False, True) if self.power_of_two else (False,),
+        }
+        for key, choices in allowed.items():
+            if (value := getattr(options, key)) not in choices:
+                yield (
+                    f"Target {self.name} cannot take quantize.{key}={str(value).lower()}.\n"
+                    f"Valid values: {', '.join(map(str, choices)).lower()}."
+                )
+        if options.block and options.mode not in ("weights", "float"):
+            yield (
+                "No integer kernel takes int4 or blocked weights.\n"
+                "Set quantize.mode to weights, which computes in float."
+            )
+        if options.has_wide_activations and options.mode == "dynamic":
+            yield "ONNX measures dynamic grids in 8 bits only.\nSet quantize.mode to static."
+        if options.format == "qoperator" and options.mode in ("auto", "static"):
+            if options.has_wide_activations:
+                yield "QLinear operators take 8 bits only.\nSet quantize.format to qdq."
+            if (options.activation_dtype, options.weight_dtype) == ("int8", "uint8"):
+                yield (
+                    "No QLinear kernel multiplies int8 activations by uint8 weights.\n"
+                    "Use int8 weights, or set quantize.format to qdq."
+                )
+
+
+def _value_obstacle(node: ir.Node, statistics: Statistics | None) -> str | None:
+    for value in (*roles.data_inputs(node), *node.outputs):
+        if statistics is None:
+            is_float = value.dtype == ir.DataType.FLOAT and value.const_value is None
+        else:
+            is_float = edit.name(value) in statistics
+        if not is_float:
+            return "does not compute on float32 activations"
+        if statistics and statistics[edit.name(value)].non_finite:
+            return "NaN or infinity passes through it"
+    if roles.clamp_bounds(node) or all(np.isfinite(array).all() for array in edit.constants(node)):
+        return None
+    return "its constant holds NaN or infinity"

@@ -1,0 +1,27 @@
+"""The runtimes that a model is quantized for. Each is one file here and one line in the table."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from ptqflow.base.options import OneOf
+from ptqflow.planning.target import Target
+from ptqflow.runtime.session import Arithmetic
+from ptqflow.targets import cpu, npu, tensorrt
+
+TARGETS: dict[str, Target] = {
+    "x86": cpu.X86,
+    "x86-vnni": cpu.X86_VNNI,
+    "arm64": cpu.ARM64,
+    "tensorrt": tensorrt.TENSORRT,
+    "npu": npu.NPU,
+}
+TargetName = Annotated[str, OneOf(TARGETS)]
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    target: TargetName = "x86"
+
+
+def arithmetic_for(target: str) -> Arithmetic:
+    return TARGETS[target].arithmetic()

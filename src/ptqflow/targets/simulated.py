@@ -1,0 +1,23 @@
+"""What the targets share whose models ONNX Runtime only stands in for."""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+from ptqflow.graph.layer import Layer
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.target import Target
+from ptqflow.runtime.session import Arithmetic
+from ptqflow.targets.ort import loading
+
+
+class Simulated(Target):
+    """Its models are plain Q/DQ, changed only as far as ONNX Runtime needs to load them."""
+
+    def finish_activations(self, editor: edit.Editor, plan: Plan) -> None:
+        loading.fence_dilated_pools(editor)
+
+    def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
+        loading.omit_int8_zero_points(model, plan)
+
+    def arithmetic(self) -> Arithmetic:
+        return "simulated"

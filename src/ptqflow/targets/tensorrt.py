@@ -1,0 +1,55 @@
+"""NVIDIA's TensorRT, with explicit quantization.
+
+Only what layers read is rounded, and the skip input of a residual Add: TensorRT fuses a Conv with
+the Add downstream only if that input comes as codes too. It moves grids past other nodes itself.
+"""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import WEIGHTED, Layer, layer_behind
+from ptqflow.planning.plan import Decision, Placement
+from ptqflow.planning.target import Size, always
+from ptqflow.targets.simulated import Simulated
+
+
+class TensorRt(Simulated):
+    def integer_operators(self) -> set[str]:
+        return {*self.layers, *self.operators}
+
+    def gives_codes(self, node: ir.Node) -> bool:
+        return False
+
+    def coded_inputs(self, node: ir.Node) -> list[ir.Value]:
+        residual = _residual(node)
+        return [residual[1]] if residual else roles.data_inputs(node)
+
+    def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:
+        placement = {}
+        for node in graph:
+            decision = Decision("float", "the runtime moves the grids around it")
+            if (residual := _residual(node)) and decided[residual[0].name].precision == "integer":
+                decision = Decision("integer", f"the residual of {residual[0].name}")
+            placement[edit.name(node)] = decided.get(edit.name(node), decision)
+        return placement
+
+
+def _residual(node: ir.Node) -> tuple[Layer, ir.Value] | None:
+    """The Conv that an Add ends, and the Add's other input."""
+    sources = edit.activations(node) if edit.kind(node) == "Add" else []
+    layers = [layer_behind(value) for value in sources if edit.only_reader(value) is node]
+    convs = [layer for layer in layers if layer and layer.is_conv]
+    if len(sources) != 2 or not convs:
+        return None
+    # Of two Convs, the one on the skip path shares its input with the other branch.
+    main = min(convs, key=lambda layer: len(layer.input.uses()))
+    return main, edit.other_operand(node, main.output)
+
+
+TENSORRT = TensorRt(
+    name="tensorrt",
+    layers=frozenset(WEIGHTED),
+    operators={"Add": always},
+    always_symmetric=True,
+    integer_bias=False,
+)
