@@ -17,7 +17,14 @@ import numpy as np
 from ptqflow.base.errors import InputError, brief
 
 # Raise a version when an older release would misread the file, and add a migration for the old one.
-FORMAT_VERSIONS = {"samples": 1, "statistics": 1, "plan": 1, "manifest": 1, "point": 1}
+FORMAT_VERSIONS = {
+    "samples": 1,
+    "statistics": 1,
+    "plan": 1,
+    "manifest": 1,
+    "point": 1,
+    "times": 1,
+}
 
 PathLike = str | os.PathLike[str]
 

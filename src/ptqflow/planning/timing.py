@@ -1,0 +1,223 @@
+"""The time that each node and border takes, by a time table. All results are in nanoseconds.
+
+Every result is linear in the table's rates, which is how the profiler fits them.
+"""
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.gates import gate_of
+from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
+from ptqflow.numerics.times import TimeTable
+
+# They give the same memory another shape, or read no values.
+FREE = roles.MEASURING | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Constant"}
+COPYING = roles.MOVING | {"Concat", "Pad", "Cast", "ConstantOfShape"}
+POOLING = frozenset({"MaxPool", "AveragePool"})
+REDUCING = frozenset(
+    "GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax ReduceMin ReduceSum".split()
+)
+# Evaluations of a function such as Sigmoid that one element is worth.
+FUNCTIONS = dict.fromkeys("Sigmoid Tanh Exp Log Sqrt Pow Sin Cos Elu Softplus".split(), 1)
+FUNCTIONS |= dict.fromkeys("Erf Gelu Softmax LogSoftmax LayerNormalization".split(), 2)
+FUNCTIONS |= dict.fromkeys("InstanceNormalization GroupNormalization".split(), 2)
+# ONNX Runtime's direct kernels take channels in fours, and work on blocks of sixteen.
+CHANNEL_STEP, CHANNEL_BLOCK = 4, 16
+# How far up the graph to look for a Conv, for a tensor whose shape is not known.
+MOST_STEPS = 8
+
+
+class Timing:
+    """`size` gives a tensor's mean number of elements in a run."""
+
+    def __init__(self, table: TimeTable, size: Callable[[ir.Value], float]) -> None:
+        self._table, self._size = table, size
+
+    def layer(self, layer: Layer, precision: str) -> float:
+        """With its bias, but without converting a static layer's input and output."""
+        table, weights = self._table, math.prod(layer.shape)
+        in_integers = precision in ("integer", "dynamic")
+        time = table.kernel + weights * (
+            table.weight_integer if in_integers else table.weight_float
+        )
+        if precision == "weights":
+            by_rows = layer.axis == 0
+            rate = table.weight_dequantized_conv if by_rows else table.weight_dequantized_matmul
+            time += table.kernel + weights * rate
+        if precision == "dynamic":
+            sharing = sum(Layer.of(node) is not None for node in layer.input.consumers())
+            time += (table.kernel + self._size(layer.input) * table.measure) / sharing
+        if layer.channel_axis == 1:
+            return time + self._conv(layer, precision)
+        return time + self._matmul(layer, precision)
+
+    def node(self, node: ir.Node, is_integer: bool) -> float:
+        """Of a node that is no layer, nor a layer's bias."""
+        table, kind = self._table, edit.kind(node)
+        if kind in FREE or not node.outputs or _is_fused(node, is_integer):
+            return 0.0
+        outputs = max(map(self._size, node.outputs))
+        if kind in WEIGHTED or kind in ("LSTM", "GRU", "RNN"):
+            rate = table.matmul_integer if is_integer else table.matmul_float
+            return table.kernel + self._multiplies(node) * rate + outputs * table.output_float
+        arithmetic = table.arithmetic_integer if is_integer else table.arithmetic_float
+        copy = table.copy_integer if is_integer else table.copy_float
+        if kind in POOLING:
+            window = math.prod(edit.attribute(node, "kernel_shape", ()))
+            rate = table.depthwise_integer if is_integer else table.depthwise_float
+            return table.kernel + outputs * (copy + window * rate)
+        if kind in REDUCING:
+            return table.kernel + self._size(edit.operand(node)) * copy
+        if kind in COPYING:
+            return table.kernel + sum(map(self._size, node.outputs)) * copy
+        if is_integer and kind in (*FUNCTIONS, "LeakyRelu"):
+            return table.kernel + outputs * table.function_integer
+        if kind in FUNCTIONS:
+            return table.kernel + outputs * FUNCTIONS[kind] * table.function_float
+        return table.kernel + outputs * arithmetic
+
+    def quantizing(self, value: ir.Value) -> float:
+        return self._border(value, self._table.quantize)
+
+    def dequantizing(self, value: ir.Value) -> float:
+        return self._border(value, self._table.dequantize)
+
+    def total(self, graph: ir.Graph, precision: Callable[[ir.Node], str]) -> float:
+        """Of one run, with the borders that ONNX Runtime's kernels need."""
+        layers = {layer.node: layer for layer in layers_of(graph)}
+        biases = {layer.bias_add for layer in layers.values()}
+        integer = {node for node in graph if precision(node) == "integer"} - biases
+        time = sum(self.layer(layer, precision(node)) for node, layer in layers.items())
+        time += sum(self.node(n, n in integer) for n in graph if not (n in layers or n in biases))
+        # An integer Gemm or MatMul gives floats.
+        coding = [node for node in graph if node in integer]
+        coded = {v for n in coding if n.op_type not in ("Gemm", "MatMul") for v in n.outputs}
+        read = {value for node in coding for value in roles.data_inputs(node)}
+        for value in edit.values_of(graph).values():
+            readers = {n for n in value.consumers() if edit.kind(n) not in roles.MEASURING}
+            if value in read and value not in coded:
+                time += self.quantizing(value)
+            elif value in coded and (readers - integer or value.is_graph_output()):
+                time += self.dequantizing(value)
+        return time
+
+    def _conv(self, layer: Layer, precision: str) -> float:
+        table = self._table
+        inputs, outputs = self._size(layer.input), self._size(layer.output)
+        if layer.is_conv:
+            multiplies = outputs * layer.fan_in
+            is_pointwise = math.prod(layer.shape[2:]) == 1
+            windows = 0 if is_pointwise else multiplies * layer.groups / layer.channels
+        else:
+            multiplies = inputs * math.prod(layer.shape[1:])
+            windows = multiplies / layer.shape[0]
+        dense = not layer.is_depthwise
+        if precision == "integer":
+            rate = table.conv_integer if dense else table.depthwise_integer
+            if not dense and layer.channels % CHANNEL_BLOCK:
+                rate = table.depthwise_integer_uneven
+            is_direct = layer.is_conv and layer.groups == 1 and layer.shape[1] % CHANNEL_STEP == 0
+            copying = windows * table.window_integer if dense and not is_direct else 0
+            return multiplies * rate + outputs * table.output_integer + copying
+        if precision not in ("weights", "dynamic") and _is_packed(layer):
+            rate = table.conv_float if dense else table.depthwise_float
+            # The model's own inputs and outputs are not in blocks. Few channels are read as is.
+            plain = inputs * (layer.input.is_graph_input() and layer.shape[1] >= CHANNEL_BLOCK)
+            plain += outputs * roles.after_clamp(layer.output).is_graph_output()
+            return multiplies * rate + outputs * table.output_float + plain * table.layout
+        if precision == "dynamic":
+            rate = table.conv_dynamic if dense else table.depthwise_dynamic
+            time = 3 * table.kernel + outputs * table.output_dynamic
+            time += windows * dense * table.window_integer
+        else:
+            rate = table.conv_weights if dense else table.depthwise_weights
+            time = outputs * table.output_float + windows * dense * table.window_float
+        # Its packed neighbours keep their tensors in another layout.
+        return time + multiplies * rate + _is_packed(layer) * (inputs + outputs) * table.layout
+
+    def _matmul(self, layer: Layer, precision: str) -> float:
+        table, outputs = self._table, self._size(layer.output)
+        depth = layer.fan_in / math.prod(layer.shape[:-2])
+        bias = table.kernel + outputs * table.arithmetic_float
+        if precision not in ("integer", "dynamic"):
+            return outputs * (depth * table.matmul_float + table.output_float)
+        time = outputs * (depth * table.matmul_integer + table.output_matmul)
+        return time + (bias if precision == "integer" and layer.bias_add else 0)
+
+    def _multiplies(self, node: ir.Node) -> float:
+        left, right = edit.operand(node), edit.operand(node, 1)
+        outputs = self._size(node.outputs[0])
+        if node.op_type in ("LSTM", "GRU", "RNN"):
+            steps = self._size(left) / (_length(right, -1) or 1)
+            return steps * sum(_count(edit.operand(node, index)) for index in (1, 2))
+        if node.op_type.startswith("Conv"):
+            return outputs * self._size(right) / (_length(right, 0) or 1)
+        depth = (_length(left, -1) or _length(right, -2)) if node.op_type == "MatMul" else None
+        # With no batch, the three sizes are MK, KN and MN.
+        return outputs * (depth or math.sqrt(self._size(left) * self._size(right) / (outputs or 1)))
+
+    def _border(self, value: ir.Value, rate: float) -> float:
+        table, size = self._table, self._size(value)
+        return table.kernel + size * rate + _is_image(value) * (table.kernel + size * table.layout)
+
+
+def _is_packed(layer: Layer | None) -> bool:
+    """Whether a float Conv runs in blocks of channels (NCHWc), with its weights packed ahead."""
+    if layer is None or not layer.is_conv or len(layer.shape) != 4:
+        return False
+    if layer.groups == 1:
+        return layer.shape[1] < CHANNEL_BLOCK or layer.shape[1] % CHANNEL_STEP == 0
+    if layer.is_depthwise:
+        return layer.channels % CHANNEL_STEP == 0
+    return layer.shape[1] % CHANNEL_BLOCK == layer.channels // layer.groups % CHANNEL_BLOCK == 0
+
+
+def _is_fused(node: ir.Node, is_integer: bool) -> bool:
+    """Whether another node's kernel does its work."""
+    kind, sources = edit.kind(node), edit.activations(node)
+    if is_integer:
+        return roles.clamp_bounds(node) is not None
+    makers = [value.producer() for value in sources if edit.only_reader(value)]
+    if roles.clamp_bounds(node) or kind == "LeakyRelu":
+        return any(
+            maker and (maker.op_type in ("Conv", "Gemm") or _is_residual(maker)) for maker in makers
+        )
+    if kind == "Mul":
+        gates = (gate_of(value) for value in sources)
+        return any(product is node and edit.kind(gate) == "Sigmoid" for gate, product in gates)
+    return _is_residual(node)
+
+
+def _is_residual(node: ir.Node) -> bool:
+    """A packed Conv adds its result to the other term as it writes it."""
+    terms = edit.activations(node)
+    if edit.kind(node) != "Add" or len(terms) != 2:
+        return False
+    return any(edit.only_reader(term) and _is_packed(Layer.of(term.producer())) for term in terms)
+
+
+def _is_image(value: ir.Value) -> bool:
+    """Whether it has its channels first for Convs, whose integer kernels take them last."""
+    if any(edit.kind(node) == "Conv" for node in value.consumers()):
+        return True
+    for _ in range(MOST_STEPS):
+        maker = value.producer()
+        if maker is None or edit.kind(maker) in (*WEIGHTED, *FREE, "Transpose"):
+            return edit.kind(maker) in ("Conv", "ConvTranspose")
+        if not (sources := edit.activations(maker)):
+            break
+        value = sources[0]
+    return value.shape is not None and len(value.shape) == 4
+
+
+def _length(value: ir.Value, axis: int) -> int | None:
+    shape = value.shape
+    length = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
+    return length if isinstance(length, int) else None
+
+
+def _count(value: ir.Value) -> int:
+    return value.const_value.size if value.const_value is not None else 0

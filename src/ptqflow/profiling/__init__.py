@@ -1,0 +1,1 @@
+"""Measure a time table on this machine."""
