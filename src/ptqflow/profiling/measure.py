@@ -18,7 +18,7 @@ from ptqflow.numerics.times import RATES, TimeTable
 from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Placement, Precision
-from ptqflow.planning.targets import Target
+from ptqflow.planning.target import Target
 from ptqflow.planning.timing import Timing
 from ptqflow.profiling.probes import Probe, Trial, trials
 from ptqflow.runtime.session import Feed, Session
