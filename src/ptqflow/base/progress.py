@@ -1,12 +1,40 @@
-"""Progress bars that appear on a terminal, once work has lasted a second."""
+"""The progress of long loops: a bar on a terminal, and now and then a plain line in a log."""
 
-from collections.abc import Iterable
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sized
+from time import monotonic
 from typing import TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
 
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10
+# Shared by all loops, so that two that run in step do not both speak.
+_last_line = -math.inf
+
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    return tqdm(items, label, total=total, leave=False, delay=1, disable=None)
+    if total is None and isinstance(items, Sized):
+        total = len(items)
+    bar = tqdm(items, label, total=total, leave=False, delay=1, disable=None)
+    return _logged(items, label, total) if bar.disable else bar
+
+
+def _logged(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
+    global _last_line
+    start = monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        now = monotonic()
+        if now - max(start, _last_line) < SECONDS_BETWEEN_LINES or done == total:
+            continue
+        _last_line = now
+        if total is None or done > total:
+            log.info("%s: %d done.", label, done)
+        else:
+            left = tqdm.format_interval((now - start) * (total - done) / done)
+            log.info("%s: %d of %d, about %s left.", label, done, total, left)
