@@ -51,6 +51,7 @@ class TimeTable:
     function_integer: float
     copy_float: float
     copy_integer: float
+    resize_integer: float
     # For each element at a border. `measure` finds a dynamic layer's range and quantizes to it.
     quantize: float
     dequantize: float

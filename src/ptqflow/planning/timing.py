@@ -71,6 +71,8 @@ class Timing:
             return table.kernel + outputs * (copy + window * rate)
         if kind in REDUCING:
             return table.kernel + self._size(edit.operand(node)) * copy
+        if kind == "Resize" and is_integer:
+            return table.kernel + outputs * table.resize_integer
         if kind in COPYING:
             return table.kernel + sum(map(self._size, node.outputs)) * copy
         if is_integer and kind in (*FUNCTIONS, "LeakyRelu"):

@@ -23,8 +23,9 @@ from ptqflow.planning.timing import Timing
 from ptqflow.profiling.probes import Probe, Trial, trials
 from ptqflow.runtime.session import Feed, Session
 
-# Each round times every probe, so that a burst of load spoils no probe in all of its runs.
-ROUNDS, RUNS_IN_A_ROUND = 7, 2
+# Probes are loaded a group at a time, to bound memory. Each round times the whole group, so that
+# a burst of load spoils no probe in all of its runs.
+GROUPS, ROUNDS, RUNS_IN_A_ROUND = 5, 8, 2
 # Windows counts a thread's time in steps of 16 ms, so there the clock on the wall must do.
 CLOCK = time.thread_time_ns if hasattr(time, "CLOCK_THREAD_CPUTIME_ID") else time.perf_counter_ns
 
@@ -41,9 +42,13 @@ class Run:
 
 def measure_table(target: Target) -> tuple[TimeTable, float]:
     """The table, and the median share by which it misses a probe's time."""
-    steps = progress(list(trials()), "Preparing")
-    runs = [run for trial in steps for run in prepare(trial, target)]
-    return fit_table([run.work for run in runs], least_times(runs))
+    every, work, times = list(trials()), [], []
+    for group in progress(range(GROUPS), "Timing"):
+        runs = [run for trial in every[group::GROUPS] for run in prepare(trial, target)]
+        work += [run.work for run in runs]
+        times += least_times(runs)
+        del runs
+    return fit_table(work, times)
 
 
 def prepare(trial: Trial, target: Target) -> Iterator[Run]:
@@ -57,7 +62,7 @@ def prepare(trial: Trial, target: Target) -> Iterator[Run]:
 def least_times(runs: Sequence[Run]) -> list[float]:
     """Other programs only ever add time, so the least of several runs is the device's own."""
     least = [math.inf] * len(runs)
-    for _ in progress(range(ROUNDS), "Timing"):
+    for _ in range(ROUNDS):
         for index, run in enumerate(runs):
             for _ in range(RUNS_IN_A_ROUND):
                 start = CLOCK()

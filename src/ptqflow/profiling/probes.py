@@ -32,15 +32,15 @@ class Probe:
 
     def conv(self, channels: int, window: int = 1, stride: int = 1, groups: int = 1) -> "Probe":
         batch, inputs, *sides = self.shape
-        weight = self._constant(channels, inputs // groups, *[window] * len(sides))
+        weight = self._weights(channels, inputs // groups, *[window] * len(sides))
         self.shape = (batch, channels, *(math.ceil(side / stride) for side in sides))
         geometry = {"strides": [stride] * len(sides), "pads": [window // 2] * 2 * len(sides)}
-        return self.then("Conv", weight, self._constant(channels), group=groups, **geometry)
+        return self.then("Conv", weight, self._weights(channels), group=groups, **geometry)
 
     def matmul(self, channels: int) -> "Probe":
-        weight = self._constant(self.shape[-1], channels)
+        weight = self._weights(self.shape[-1], channels)
         self.shape = (*self.shape[:-1], channels)
-        return self.then("MatMul", weight).then("Add", self._constant(channels))
+        return self.then("MatMul", weight).then("Add", self._weights(channels))
 
     def activation(self, kind: str) -> "Probe":
         """A Relu, or the gate of a SiLU or hard-swish."""
@@ -52,7 +52,7 @@ class Probe:
         self.floats.add(f"node{len(self._model.graph) - 1}")
         return self
 
-    def then(self, operator: str, *operands: ir.Value, **attributes: Any) -> "Probe":
+    def then(self, operator: str, *operands: ir.Value | None, **attributes: Any) -> "Probe":
         name = f"node{len(self._model.graph)}"
         source, self.last = self.last, self._tensor(f"{name}_result", self.shape)
         node = ir.node(operator, [source, *operands], attributes, outputs=[self.last], name=name)
@@ -63,12 +63,20 @@ class Probe:
         self.shape = (self.shape[0], 2 * self.shape[1], *self.shape[2:])
         return self.then("Concat", other, axis=1)
 
-    def _constant(self, *shape: int) -> ir.Value:
+    def upsample(self) -> "Probe":
+        self.shape = (*self.shape[:2], *(2 * side for side in self.shape[2:]))
+        scales = self._constant(np.array([1, 1, 2, 2], np.float32))
+        rounding = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return self.then("Resize", None, scales, **rounding)
+
+    def _weights(self, *shape: int) -> ir.Value:
+        random = np.random.default_rng(len(self._model.graph.initializers))
+        spread = np.float32(3 / math.sqrt(math.prod(shape) / shape[0]))
+        return self._constant((random.random(shape, np.float32) - np.float32(0.5)) * spread)
+
+    def _constant(self, array: np.ndarray) -> ir.Value:
         graph = self._model.graph
-        number = len(graph.initializers)
-        array = np.random.default_rng(number).random(shape, np.float32) - np.float32(0.5)
-        array *= np.float32(3 / math.sqrt(math.prod(shape) / shape[0]))
-        value = self._tensor(f"constant{number}", shape)
+        value = self._tensor(f"constant{len(graph.initializers)}", array.shape)
         value.const_value = ir.tensor(array, name=value.name)
         graph.register_initializer(value)
         return value
@@ -122,16 +130,17 @@ def _convs() -> Iterator[Trial]:
 
 def _between_convs() -> Iterator[Trial]:
     for channels, side in ((32, 96), (64, 40), (192, 20)):
-        borders, sums, joins = (Probe(1, channels, side, side) for _ in range(3))
+        borders, sums, joins, resized = (Probe(1, channels, side, side) for _ in range(4))
         for _ in range(REPEATS):
             borders.conv(channels).conv(channels).in_float()
             skip = sums.conv(channels).last
             sums.conv(channels).then("Add", skip)
             skip = joins.conv(channels).last
             joins.conv(channels).join(skip).conv(channels)
+            resized.conv(channels, stride=2).upsample()
         narrowing = Probe(1, 4 * channels, side, side).conv(16)
         widening = Probe(1, 16, side, side).conv(4 * channels)
-        yield from map(Trial, (borders, sums, joins, narrowing, widening))
+        yield from map(Trial, (borders, sums, joins, resized.conv(16), narrowing, widening))
         # Tensors that no Conv reads change type and keep their layout.
         plain, rounded = Probe(side * side, channels), Probe(side * side, channels)
         for _ in range(REPEATS):
