@@ -55,7 +55,33 @@ def picked(net, y):
     return net.op("Gather", joined(net, y), net.ints(*range(0, 144, 2)), axis=2)
 
 
-HEADS = [joined, levels, split_and_scaled, scaled_by_a_vector, scattered, one_layer, picked]
+def clipped(net, y):
+    return net.op("Clip", joined(net, y), net.const(0), net.const(600))
+
+
+def averaged(net, y):
+    return net.op("Add", joined(net, y), joined(net, y))
+
+
+def masked(net, y):
+    return net.op("Mul", joined(net, y), net.op("Sigmoid", flat(net, net.conv(y, 32, 12, 1))))
+
+
+def offset(net, y):
+    rows = flat(net, net.op("Sigmoid", net.conv(y, 32, 12, 1)))
+    return net.op("Add", rows, net.const(GAINS[:, None] - 1))
+
+
+HEADS = [
+    joined,
+    levels,
+    split_and_scaled,
+    scaled_by_a_vector,
+    scattered,
+    one_layer,
+    picked,
+    clipped,
+]
 
 
 def detector(head):
@@ -87,7 +113,7 @@ def test_the_scores_are_kept_and_the_figure_is_the_worse_parts(head, target):
     )
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", [*HEADS, averaged, masked, offset])
 def test_scores_that_one_grid_erased_show_in_the_figure(head):
     net, model = detector(head)
     name, grid = model.graph.output[0].name, (net.const(10), net.const(0, np.int8))
@@ -112,3 +138,10 @@ def test_like_ranges_are_one_part_and_stay_integer():
     assert quantized.graph.node[-1].op_type == "DequantizeLinear" and operators(quantized)["Concat"]
     (entry,) = compare(model, quantized, net.feeds(4))["outputs"].values()
     assert "parts" not in entry
+
+
+def test_one_neglected_class_is_no_part_of_its_own():
+    net = Net((32,))
+    weight = net.rng.normal(size=(32, 10)) * np.array([1e-3] + [1] * 9)
+    model = net.model(net.op("MatMul", net.x, net.const(weight)))
+    assert ptqflow.quantize(model, net.feeds(), target="npu").summary["check"]["sqnr_db"] > 30

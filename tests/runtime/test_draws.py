@@ -66,3 +66,15 @@ def test_a_noisy_model_is_compared_draw_for_draw_and_still_draws():
     assert module.evaluate(net.feeds(8), latency_runs=1)["sqnr_db"] > 28
     assert operators(module.mod)["RandomNormalLike"] == 1 and module.input_names == ["x"]
     assert ptqflow.quantize(model, feeds).mod == module.mod
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_draws_are_matched_through_the_rewrites_that_rename_or_fold_them(dtype):
+    net = Net(dtype=dtype)
+    y = net.conv(net.stem(32), 32, 4)
+    training = net.op("Not", net.const(False, bool))
+    dropped = net.op("Identity", net.op("Dropout", y, net.const(0.2), training))
+    model = net.model(dropped, net.op("Identity", net.op("RandomUniformLike", y)))
+    del model.graph.value_info[:]
+    module = ptqflow.quantize(model, net.feeds())
+    assert module.evaluate(net.feeds(8), latency_runs=1)["sqnr_db"] > 28

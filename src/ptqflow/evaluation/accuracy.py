@@ -10,7 +10,6 @@ from ptqflow.base.errors import InputError
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.evaluation.baseline import Baseline
 from ptqflow.evaluation.fidelity import Fidelity
-from ptqflow.evaluation.origins import SUFFIX
 from ptqflow.evaluation.task import Task
 from ptqflow.runtime.observe import accumulate, predict
 from ptqflow.runtime.session import Arithmetic
@@ -43,7 +42,7 @@ class Reference:
 
     @functools.cached_property
     def predictions(self) -> list[Any]:
-        runs = zip(map(_outputs, self._baseline), self.samples, strict=True)
+        runs = zip((outputs for outputs, _ in self._baseline), self.samples, strict=True)
         return [p for run in runs for p in self.task.predict(*run)] if self.task else []
 
     def compare(self, model: ir.Model | Path, arithmetic: Arithmetic = "native") -> dict[str, Any]:
@@ -55,11 +54,10 @@ class Reference:
         before, after, floats, changed = [], [], dict[str, None](), set()
         runs = predict(model, self.samples, arithmetic, "Quantized model")
         # The float model goes first, so that a sample which it cannot take is not blamed on ours.
-        for traced, got, batch in zip(self._baseline, runs, self.samples, strict=True):
-            wanted = _outputs(traced)
+        for (wanted, origins), got, batch in zip(self._baseline, runs, self.samples, strict=True):
             if {n: a.shape for n, a in wanted.items()} != {n: a.shape for n, a in got.items()}:
                 changed.add(len(batches))
-            batches.append(self._fidelities(traced, got, len(batch.names)))
+            batches.append(self._fidelities(wanted, got, origins, len(batch.names)))
             floats |= {name: None for name, array in wanted.items() if array.dtype.kind == "f"}
             if self.task:
                 before += self.task.predict(wanted, batch)
@@ -87,19 +85,21 @@ class Reference:
         errors = [float(b[worst].noise[part].sum()) if worst in b else 0.0 for b in batches]
         return Comparison(figures, before, after, errors, spoiled)
 
-    def _fidelities(self, traced: Arrays, got: Arrays, rows: int) -> dict[str, Fidelity]:
+    def _fidelities(
+        self, outputs: Arrays, got: Arrays, origins: Arrays, rows: int
+    ) -> dict[str, Fidelity]:
         found = {}
-        for name, wanted in _outputs(traced).items():
+        for name, wanted in outputs.items():
             # An element of a sequence that is missing counts as zeros.
             given = got[name] if name in got else wanted.reshape(-1)[:0]
-            count = len(self._baseline.origins.get(name, [name]))
-            found[name] = Fidelity.of(wanted, given, rows, traced.get(name + SUFFIX), count)
+            count = self._baseline.origins.count(name)
+            found[name] = Fidelity.of(wanted, given, rows, origins.get(name), count)
         return found
 
     def _describe(self, name: str, total: Fidelity) -> dict[str, Any]:
         entry: dict[str, Any] = {"sqnr_db": total.sqnr_db, "cosine": total.cosine}
         if len(parts := total.parts) > 1:
-            origins = self._baseline.origins[name]
+            origins = self._baseline.origins.names[name]
             entry["parts"] = {
                 str(number): {
                     "sqnr_db": total.sqnr_db_of(part),
@@ -108,7 +108,3 @@ class Reference:
                 for number, part in enumerate(parts, 1)
             }
         return entry
-
-
-def _outputs(traced: Arrays) -> Arrays:
-    return {name: array for name, array in traced.items() if not name.endswith(SUFFIX)}

@@ -1,36 +1,26 @@
 """How near a quantized model's outputs are to the float model's. This needs no labels."""
 
-import dataclasses
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from ptqflow.graph.joins import UNLIKE, group_by_size
+from ptqflow.numerics.parts import MASK, part_of_each_origin, sums_by_origin
 
 # Stands for "identical" and for "not comparable", since JSON has no infinity.
 LIMIT_DB = 200.0
 # Under this, a model is refused by the gate and warned of elsewhere.
 FLOOR_DB = 15.0
-# Models mask scores with numbers like this, which would pass for a huge and perfect signal.
-MASK = -9e3
-
-
-def _nothing() -> np.ndarray:
-    return np.zeros(1)
 
 
 @dataclass(frozen=True)
 class Fidelity:
-    """Sums over one output. The arrays have an entry for each origin of its elements."""
+    """Sums over one output. The arrays have a column for each origin of its elements."""
 
-    signal: np.ndarray = field(default_factory=_nothing)
-    noise: np.ndarray = field(default_factory=_nothing)
-    elements: np.ndarray = field(default_factory=_nothing)
-    # How many of the float values lie outside [0, 1].
-    improbable: np.ndarray = field(default_factory=_nothing)
-    cosines: float = 0.0
-    rows: int = 0
+    sums: np.ndarray
+    noise: np.ndarray
+    cosines: float
+    rows: int
 
     @classmethod
     def of(
@@ -59,30 +49,30 @@ class Fidelity:
         norms = np.sqrt(power.sum(1) * np.square(b).sum(1))
         cosines = np.where(norms > 0, (a * b).sum(1) / np.maximum(norms, 1e-300), (a == b).all(1))
         cosine_sum = float(cosines.sum()) if is_finite.all() else 0.0
-        if origins is None:
-            signal, noise = (np.array([terms.sum()]) for terms in (power, error))
-            return cls(signal, noise, cosines=cosine_sum, rows=rows)
-        signal, noise, elements, improbable = (
-            np.bincount(origins.reshape(-1), terms.reshape(-1), count).astype(np.float64)
-            for terms in (power, error, ~masked, (a < -1e-6) | (a > 1 + 1e-6))
+        noise = (
+            np.array([error.sum()])
+            if origins is None
+            else np.bincount(origins.reshape(-1), error.reshape(-1), count)
         )
-        return cls(signal, noise, elements, improbable, cosine_sum, rows)
+        return cls(sums_by_origin(a, origins, count), noise, cosine_sum, rows)
 
     def __add__(self, other: "Fidelity") -> "Fidelity":
-        keys = (entry.name for entry in dataclasses.fields(self))
-        return Fidelity(*(getattr(self, key) + getattr(other, key) for key in keys))
+        return Fidelity(
+            self.sums + other.sums,
+            self.noise + other.noise,
+            self.cosines + other.cosines,
+            self.rows + other.rows,
+        )
+
+    @property
+    def signal(self) -> np.ndarray:
+        return np.asarray(self.sums[0])
 
     @property
     def parts(self) -> list[np.ndarray]:
-        """Origins that are judged together: all probabilities, and the others by their size.
-
-        Probabilities have one range however small they were, as where a picture has no object.
-        """
-        sizes = np.sqrt(self.signal / np.maximum(self.elements, 1))
-        is_probability = (self.improbable == 0) & (sizes > 0)
-        groups = group_by_size(np.where(is_probability, 0, sizes), UNLIKE)
-        groups[is_probability] = groups.max() + 1 if sizes[~is_probability].any() else 0
-        return [np.flatnonzero(groups == group) for group in np.unique(groups)]
+        """The origins that are judged together."""
+        parts = part_of_each_origin(self.sums)
+        return [np.flatnonzero(parts == part) for part in np.unique(parts)]
 
     @property
     def worst_part(self) -> np.ndarray:

@@ -179,7 +179,7 @@ def footnotes(figures: Figures) -> list[str]:
     if spoiled := figures.get("non_finite"):
         notes.append(f"The quantized model alone gives NaN or infinity on {spoiled} sample(s).")
     if figures.get("near_chance"):
-        notes.append("The float model is near chance on these labels, so only the SQNR counts.")
+        notes.append("A ruined model could score as well on these labels: see the SQNR too.")
     if figures["latency_is_host_only"]:
         notes.append("The latency is this host's only: it is not the target's hardware.")
     return notes

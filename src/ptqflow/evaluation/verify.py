@@ -13,6 +13,7 @@ from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import Plan
+from ptqflow.runtime.draws import draws
 from ptqflow.runtime.observe import observe, predict
 from ptqflow.runtime.session import Session
 from ptqflow.targets import arithmetic_for
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 LEAST_NORMALIZED_DB = 35.0
 # A NaN or a failing kernel may show on few samples, so this many more are run, and not scored.
 FURTHER_SAMPLES = 32
-CURE = "Check the calibration data and the recipe, or set quantize.budget_sqnr_db."
+CURE = "Set quantize.budget_sqnr_db to keep more in float, or try other calibration data."
 
 
 def check_normalized(original: ir.Model, model: ir.Model, samples: Samples) -> None:
@@ -37,7 +38,8 @@ def check_normalized(original: ir.Model, model: ir.Model, samples: Samples) -> N
             reference.compare(original)
             cause = str(error).partition("\n")[0]
             break
-        if sqnr_db >= LEAST_NORMALIZED_DB:
+        # Where a rewrite dropped an unused draw, the others get new numbers.
+        if sqnr_db >= LEAST_NORMALIZED_DB or draws(original):
             return
         cause = f"Its outputs keep only {sqnr_db:.0f} dB."
     raise FaultyResultError(
@@ -98,7 +100,7 @@ def warn_if_unfaithful(figures: dict[str, Any], role: str) -> None:
     if figures["sqnr_db"] < FLOOR_DB:
         log.warning(
             "The quantized model is far from the float one: %s has an SQNR of %.1f dB on %d %s "
-            "samples, and under %g dB a model is seldom usable. %s",
+            "sample(s), and under %g dB a model is seldom usable. %s",
             worst_output(figures),
             figures["sqnr_db"],
             figures["samples"],

@@ -44,7 +44,10 @@ def check_floor(figures: dict[str, Any], floor: float | None, setting: str) -> N
     if changed := figures.get("changed_length"):
         cause += f", with another length on {changed} of {figures['samples']} samples"
     if figures.get("near_chance"):
-        cause = f"The float model is near chance on these labels, so the SQNR decides. {cause}"
+        cause = (
+            "On these labels the float model is near chance, or near the share of the "
+            f"commonest label, so the SQNR is checked too. {cause}"
+        )
     raise _refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db")
 
 

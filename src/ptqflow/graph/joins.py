@@ -9,18 +9,12 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
-
-# On one grid, the smaller of two ranges so far apart loses two bits.
-UNLIKE = 4.0
-# Within one node only their sizes tell two kinds of channels apart, so the gap must be wider.
-UNLIKE_GAINS = UNLIKE**2
-# Beside the largest, a size under this is a channel that training switched off.
-DEAD = 1e-6
+from ptqflow.numerics.parts import unlike_channels
 
 PICKING = frozenset({"Compress", "GatherElements", "GatherND"})
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 # Each element of their result stands where it stood in their input.
-IN_PLACE = ARITHMETIC | {"Cast", "Identity"}
+IN_PLACE = ARITHMETIC | {"Cast", "Clip", "Identity", "Relu"}
 
 
 def carried_inputs(node: ir.Node) -> list[int]:
@@ -47,26 +41,16 @@ def output_tails(graph: ir.Graph) -> list[ir.Node]:
     return nodes[::-1]
 
 
-def gain_groups(node: ir.Node) -> np.ndarray | None:
-    """If a node scales its channels very differently, their groups, shaped to fit its result."""
+def has_unlike_gains(node: ir.Node) -> bool:
+    """Whether a node scales its channels very differently."""
     kind, gains = edit.kind(node), None
     if (layer := Layer.of(node)) is not None and layer.is_plain:
-        norms = np.linalg.norm(layer.matrix(), axis=2)
-        gains = norms.reshape(-1, *[1] * (len(layer.shape) - 2))
+        gains = np.linalg.norm(layer.matrix(), axis=2)
     elif kind in ("Mul", "Div") and (carried := carried_inputs(node)):
         gains = _constant(node, 1 - carried[0])
     if gains is None or not np.isfinite(gains).all():
-        return None
-    groups = group_by_size(np.abs(gains.astype(np.float64)).reshape(-1), UNLIKE_GAINS)
-    return groups.reshape(gains.shape) if groups.any() else None
-
-
-def group_by_size(sizes: np.ndarray, gap: float) -> np.ndarray:
-    """A group for each size, from 0 for the largest. A new one starts behind each `gap`."""
-    order = np.argsort(-sizes, kind="stable")
-    falling, groups = sizes[order], np.zeros(len(sizes), np.int64)
-    groups[order[1:]] = np.cumsum(falling[:-1] >= gap * falling[1:])
-    return np.where(sizes > DEAD * sizes.max(initial=0), groups, 0)
+        return False
+    return unlike_channels(np.abs(gains.astype(np.float64)).reshape(-1)) is not None
 
 
 def _constant(node: ir.Node, index: int) -> np.ndarray | None:

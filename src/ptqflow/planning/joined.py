@@ -6,6 +6,7 @@ import onnx_ir as ir
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, joins
 from ptqflow.graph.layer import Layer
+from ptqflow.numerics.parts import UNLIKE
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import Target
@@ -23,7 +24,7 @@ def spare_joined_outputs(
         name = edit.name(node)
         sources = [edit.operand(node, index) for index in joins.carried_inputs(node)]
         is_mixed = not mixed.isdisjoint(sources) or _are_unlike(sources, statistics)
-        if not is_mixed and joins.gain_groups(node) is None:
+        if not is_mixed and not joins.has_unlike_gains(node):
             continue
         mixed.update(node.outputs)
         if Layer.of(node) is None:
@@ -40,7 +41,7 @@ def _are_unlike(sources: list[ir.Value], statistics: Statistics) -> bool:
     if len(sources) < 2:
         return False
     peaks = [peak for value in sources if (peak := _peak(value, statistics))]
-    return bool(peaks) and max(peaks) >= joins.UNLIKE * min(peaks)
+    return bool(peaks) and max(peaks) >= UNLIKE * min(peaks)
 
 
 def _peak(value: ir.Value, statistics: Statistics) -> float:

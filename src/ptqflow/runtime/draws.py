@@ -30,8 +30,13 @@ DRAWING = frozenset(
 def is_draw(node: ir.Node) -> bool:
     if edit.kind(node) == "Dropout" and (training := edit.optional(node, 2)) is not None:
         flag = ir.convenience.get_const_tensor(training)
-        return flag is not None and bool(flag.numpy().all())
+        return flag is None or bool(flag.numpy().all())
     return edit.kind(node) in DRAWING
+
+
+def draws(model: ir.Model) -> bool:
+    bodies = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(map(is_draw, (*model.graph.all_nodes(), *bodies)))
 
 
 def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -45,34 +50,35 @@ def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:
 def repeatable(source: ir.Model | Path) -> ir.Model | Path:
     """The source itself if it draws nothing, or else a copy with pinned draws."""
     model = load_model(source) if isinstance(source, Path) else source
-    bodies = (node for function in model.functions.values() for node in function.all_nodes())
-    if not any(map(is_draw, (*model.graph.all_nodes(), *bodies))):
+    if not draws(model):
         return source
     model = model.clone()
     common.InlinePass()(model)
     if model.opset_imports.get("", LOOK_UP_OPSET) < LOOK_UP_OPSET:
         proto = onnx.version_converter.convert_version(to_proto(model), LOOK_UP_OPSET)
         model = ir.from_proto(proto)
+    # A draw may take its type from its input.
+    common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     pin_draws(model)
     return model
 
 
 def pin_draws(model: ir.Model) -> None:
     """In place. A model that draws gets the further input START."""
-    if draws := list(filter(is_draw, model.graph.all_nodes())):
+    if nodes := list(filter(is_draw, model.graph.all_nodes())):
         start = ir.val(START, ir.DataType.INT64, ())
         model.graph.inputs.append(start)
-        for node in draws:
-            _Replacement(node, start).make()
+        # Rewrites rename nodes and tensors, but keep the draws in their order.
+        for seed, node in enumerate(nodes):
+            _Replacement(node, start, seed).make()
 
 
 class _Replacement:
     """The nodes that stand for one draw, in whichever graph it lies."""
 
-    def __init__(self, node: ir.Node, start: ir.Value) -> None:
+    def __init__(self, node: ir.Node, start: ir.Value, seed: int) -> None:
         self._node, self._start, self._added = node, start, list[ir.Node]()
-        # The result keeps its name through every rewrite, where the node may have had none.
-        self._random = np.random.default_rng(zlib.crc32(edit.name(node.outputs[0]).encode()))
+        self._random = np.random.default_rng(seed)
 
     def make(self) -> None:
         node, graph = self._node, self._node.graph
@@ -96,6 +102,7 @@ class _Replacement:
             drawn = self._look_up(self._random.uniform(*terms, TABLE_SIZE), shape)
         if node.op_type == "Dropout":
             ratio = self._float(edit.optional(node, 1) or self._constant(np.float32(0.5)))
+            ratio = self._op("Mul", ratio, self._float(edit.operand(node, 2)))
             kept = self._op("Not", self._op("Less", drawn, ratio))
             share = self._op("Sub", self._constant(np.float32(1)), ratio)
             gain = self._op("Cast", self._op("Div", self._float(kept), share), to=dtype)

@@ -120,7 +120,7 @@ class Search:
             )
         if is_near_chance(figures, predictions, samples.labels):
             log.warning(
-                "The float model is near chance on the tuning labels, so any model meets "
+                "A ruined model could score as well on the tuning labels, and so meet "
                 "quantize.budget_drop. Check the recipe and the class order, or use budget_sqnr_db."
             )
         log.info(

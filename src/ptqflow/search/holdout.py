@@ -45,7 +45,8 @@ def is_harmful(model: ir.Model, plain: Plan, refined: Plan, held_out: Reference)
         return before is not None
     old, new = before.figures["sqnr_db"], after.figures["sqnr_db"]
     unpaired = unpaired_values(model.graph, refined)
-    if not unpaired.isdisjoint(model.graph.outputs) and not after.non_finite:
+    worst = {name for name, entry in after.figures["outputs"].items() if entry["sqnr_db"] == new}
+    if not worst.isdisjoint(value.name for value in unpaired) and not after.non_finite:
         # One changed pick or length outweighs all rounding, and which plan meets one is chance.
         pairs = list(zip(before.errors, after.errors, strict=True))
         if any(later < earlier for earlier, later in pairs):

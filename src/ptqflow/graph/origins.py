@@ -33,7 +33,7 @@ def with_origins(original: ir.Model) -> tuple[ir.Model, dict[str, list[str]]]:
     tracer, names = _Tracer(model), {}
     for node in joins.output_tails(model.graph):
         tracer.follow(node)
-    for output in list(model.graph.outputs):
+    for output in dict.fromkeys(model.graph.outputs):
         trace = tracer.traces.get(output)
         if trace and (output.dtype is None or output.dtype.is_floating_point()):
             name = edit.name(output)
@@ -53,12 +53,8 @@ class _Tracer:
         self.traces: dict[ir.Value, _Trace] = {}
 
     def follow(self, node: ir.Node) -> None:
-        carried, result = joins.carried_inputs(node), node.outputs[0]
-        if (groups := joins.gain_groups(node)) is not None:
-            firsts = np.unique(groups, return_index=True)[1]
-            names = [f"{result.name}, like channel {first}" for first in firsts]
-            self.traces[result] = _Trace(names, self._spread(self._number(groups), result))
-        elif len(carried) > 1 or any(node.inputs[index] in self.traces for index in carried):
+        carried = joins.carried_inputs(node)
+        if len(carried) > 1 or any(node.inputs[index] in self.traces for index in carried):
             self._carry(node, carried)
 
     def _carry(self, node: ir.Node, carried: list[int]) -> None:
@@ -84,8 +80,8 @@ class _Tracer:
     def _spread(self, numbers: ir.Value | None, like: ir.Value) -> ir.Value:
         return self._op("Expand", numbers, self._op("Shape", like))
 
-    def _number(self, numbers: np.ndarray | int) -> ir.Value:
-        tensor = ir.tensor(np.asarray(numbers, np.float32))
+    def _number(self, number: int) -> ir.Value:
+        tensor = ir.tensor(np.asarray(number, np.float32))
         return self.editor.apply(None, "Constant", [], "origins", value=tensor)
 
     def _op(self, kind: str, *inputs: ir.Value | None) -> ir.Value:
