@@ -1,5 +1,6 @@
 # The model, the data, conf/ and the library reach the five stages through build/settings.json:
 # `configure` checks the settings and writes each stage's parameters and input hashes there.
+# It first runs any stage of yours that makes the model or the data.
 stages:
   configure:
     cmd: python stages/configure.py

@@ -48,6 +48,9 @@ def test_they_are_made_first_and_once_also_in_a_temporary_experiment(quick):
     quick.run("dvc", "exp", "apply", "again")
     assert exported() == "second"
 
+    output = quick.run("dvc", "repro", "--force", "configure")
+    assert "Trained second" in output and "under the `deps` of stage configure" in output
+
     quick.edit("train.py", "import onnx", "exit(3)")
     assert "DVC failed to reproduce 'train'" in quick.run("dvc", "repro", ok=False)
     assert exported() == "second" and (quick.root / "models/export/STALE.txt").exists()

@@ -30,7 +30,7 @@ def run_producers(config: Config) -> None:
     with Repo() as repo:
         flags = _flags_of_caller(repo)
         if flags & {"-s", "--single-item", "--downstream"}:
-            return
+            return  # The user wants no earlier stage run.
         unordered = _unordered_stages(repo)
         # What a list file or a model refers to can be read only once that file is made.
         for find_inputs in (_named_inputs, _listed_inputs):
@@ -47,11 +47,9 @@ def _unordered_stages(repo: Any) -> list[Any]:
     """Those that DVC puts neither before nor after stage configure."""
     import networkx
 
-    graph = repo.index.graph
-    ordered = set()
-    for out in repo.find_outs_by_path(str(SETTINGS)):
-        ordered |= {out.stage, *networkx.ancestors(graph, out.stage)}
-        ordered |= networkx.descendants(graph, out.stage)
+    graph, ordered = repo.index.graph, set()
+    for own in (out.stage for out in repo.index.outs if out.fs_path == str(SETTINGS.absolute())):
+        ordered |= {own, *networkx.ancestors(graph, own), *networkx.descendants(graph, own)}
     return [stage for stage in graph if stage.cmd and not stage.frozen and stage not in ordered]
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow.base.console import wording
-from ptqflow.base.errors import listing
+from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import clear_leftovers, read_json, scratch_beside
 from ptqflow.base.redaction import redact, redacted_brief
 from ptqflow.workflow.identity import changes
@@ -42,11 +42,12 @@ def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
     """Before any stage runs, because one that is killed can mark nothing."""
     for folder, mark in ((EXPORT, _mark_export), (REPORT, _mark_report)):
         clear_leftovers(folder)
-        # Stage configure removes the record of an export that has another password.
-        changed = ["the password"] if folder == EXPORT else []
-        if (folder / RECORD).is_file():
+        try:
             stages = read_json(folder / RECORD)["stages"].items()
             changed = [what for name, was in stages for what in changes(was, identities[name])]
+        except InputError:
+            # Stage configure removes the record of an export that has another password.
+            changed = [f"the password or {RECORD}"]
         why = f"Changed since: {listing(dict.fromkeys(changed))}.\nRun `dvc repro` to its end."
         mark(why if changed else None)
 
