@@ -173,3 +173,9 @@ def test_a_ready_sweep_runs_by_its_name(project):
     assert len(set(project.models())) == 4 and re.search(
         r"target=npu .* not the target's time", output
     )
+
+
+def test_a_point_whose_data_is_missing_stops_no_other(quick):
+    sources = "data.evaluation=missing,data/fashion/evaluation"
+    assert "1 of 2 points failed: 0" in quick.run(*EVALUATE, "-m", sources, ok=False)
+    assert "missing does not exist" in quick.points()[0]["error"] and len(quick.models()) == 1
