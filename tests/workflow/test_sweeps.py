@@ -12,6 +12,10 @@ from projects import EVALUATE, POINTS, serving
 from ptqflow.runtime import host
 
 
+def taken(output):
+    return re.findall(r"Took the result of (\w+) from the store", output)
+
+
 def test_a_cold_sweep_shares_its_work_and_leaves_dvc_alone(swept):
     assert swept.run("git", "status", "--porcelain") == ""
     assert not (swept.root / "build").exists() and not (swept.root / "models/report").exists()
@@ -55,13 +59,20 @@ def test_the_promoted_point_is_the_measured_one_even_after_an_edit(swept, tmp_pa
     project.edit("params.yaml", "target: x86", "target: arm64")
     output = project.run("ptqflow", "compare", "--point", "1")
     assert re.search(r"^\*", output, re.MULTILINE) and "Within the noise of point 1" in output
-    project.run(*shlex.split(re.search(r"  (dvc exp run.*)", output)[1]))
+    promote = shlex.split(re.search(r"  (dvc exp run.*)", output)[1])
+    assert taken(project.run(*promote)) == ["preprocess", "calibrate", "quantize", "evaluate"]
+    reports = project.root.glob(".ptqflow/store/evaluate/*/metrics.json")
+    assert project.json("models/report/metrics.json") in map(project.json, reports)
     assert project.json("models/export/manifest.json")["files"]["model.onnx"] == swept.models()[1]
     assert len(project.runs()) == 6
     folder = project.sweep()
     assert (folder / "pareto.png").read_bytes().startswith(b"\x89PNG")
     rows = list(csv.DictReader((folder / "points.csv").open()))
     assert [row["model_sha256"] for row in rows] == swept.models()
+
+    other = "-S", "quantize.method=mse", "-S", "tracking.enabled=false"
+    assert taken(project.run("dvc", "exp", "run", "--temp", *other, "quantize")) == ["quantize"]
+    assert not taken(project.run("dvc", "repro", "--force", "--single-item", "quantize"))
 
     assert re.match(r"Freed [1-9]", project.run("ptqflow", "gc")) and project.stored() == {}
     assert "method=mse per_channel=true" in project.run("ptqflow", "compare")

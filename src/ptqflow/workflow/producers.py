@@ -28,7 +28,7 @@ def run_producers(config: Config) -> None:
     from dvc.repo import Repo
 
     with Repo() as repo:
-        flags = _flags_of_caller(repo)
+        flags = flags_of_caller(Path(repo.tmp_dir), SETTINGS)
         if flags & {"-s", "--single-item", "--downstream"}:
             return  # The user wants no earlier stage run.
         unordered = _unordered_stages(repo)
@@ -132,8 +132,8 @@ def _is_cached(stage: Any) -> bool:
     return bool(stage.deps) and not stage.always_changed and all(kept)
 
 
-def _flags_of_caller(repo: Any) -> set[str]:
+def flags_of_caller(dvc_tmp: Path, out: Path) -> set[str]:
     """DVC notes its command line beside each output that it is writing."""
-    lock = Path(repo.tmp_dir, "rwlock")
+    lock = dvc_tmp / "rwlock"
     writers = read_json(lock).get("write", {}) if lock.is_file() else {}
-    return set(writers.get(str(SETTINGS.absolute()), {}).get("cmd", "").split())
+    return set(writers.get(str(out.absolute()), {}).get("cmd", "").split())

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from ptqflow.workflow.inputs import hash_float_model
 from ptqflow.workflow.launch import launch, without_overrides
 from ptqflow.workflow.layout import OUTPUTS, OUTS, SETTINGS, dvc_stage
 from ptqflow.workflow.producers import run_producers
+from ptqflow.workflow.promotion import stored_result
 from ptqflow.workflow.publish import publish, publish_sweep
 from ptqflow.workflow.store import RECORD
 from ptqflow.workflow.sweep import Folders, Sweep
@@ -76,7 +78,9 @@ class Stage:
         under_dvc = dvc_stage() == self.name
         if under_dvc:
             self._check_dvc_key(config)
-            self._build(config, OUTS, self._record(config, OUTS), OUTS[self.name])
+            record = self._record(config, OUTS)
+            if not self._copy_from_store(config, record):
+                self._build(config, OUTS, record, OUTS[self.name])
             folders = {name: OUTS[name] for name in (*self.upstream, self.name)}
         else:
             folders = self.provide(config, {})
@@ -88,6 +92,20 @@ class Stage:
             publish(config, folders)
         if self.name == "export" or not under_dvc:
             log.info("The result of %s is in %s.", self.name, folders[self.name])
+
+    def _copy_from_store(self, config: Config, record: dict[str, Any]) -> bool:
+        stored = stored_result(self.name, record["key"], self.upstream)
+        if (
+            not stored
+            or has_another_password(stored, config.export)
+            or _was_timed_elsewhere(stored)
+        ):
+            return False
+        clear_leftovers(OUTS[self.name])
+        with replacing_folder(OUTS[self.name]) as out:
+            shutil.copytree(stored, out, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        log.info("Took the result of %s from the store, without computing it again.", self.name)
+        return True
 
     def _check_dvc_key(self, config: Config) -> None:
         """DVC files the result under what stage configure wrote down, maybe long ago."""

@@ -23,6 +23,10 @@ def key_of(folder: Path) -> str | None:
     return read_json(folder / RECORD)["key"] if (folder / RECORD).is_file() else None
 
 
+def place_of(kind: str, key: str) -> Path:
+    return STORE / kind / key[:20]
+
+
 def provide(
     kind: str,
     key: str,
@@ -30,7 +34,7 @@ def provide(
     is_whole: Callable[[Path], bool] = Path.exists,
 ) -> Path:
     """Whoever asks first builds the folder, and the others wait for it."""
-    folder = STORE / kind / key[:20]
+    folder = place_of(kind, key)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not is_whole(folder):
