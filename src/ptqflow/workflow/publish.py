@@ -10,6 +10,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_json, read_json
 from ptqflow.workflow.config import Config, build_config, flatten
 from ptqflow.workflow.mlflow_names import LONGEST_VALUE, shortened
+from ptqflow.workflow.stale import is_marked
 from ptqflow.workflow.store import RECORD, key_of
 from ptqflow.workflow.sweep import Folders, Point, Sweep, differences, point_name
 from ptqflow.workflow.tracking import Tracker, track
@@ -53,6 +54,8 @@ def sync(config: Config, outs: Folders) -> int:
         if not stages["quantize"].items() <= stages["evaluate"].items():
             raise InputError("The report is not the quantized model's.\nRun `dvc repro` first.")
         if not stages["evaluate"].items() <= stages.get("export", {}).items():
+            present.pop("export", None)
+        if is_marked(outs["export"]):
             present.pop("export", None)
         trackers.append(publish(config, present))
     if not trackers:

@@ -10,9 +10,11 @@ from filelock import FileLock, ReadWriteLock, Timeout
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder
+from ptqflow.base.watch import HASHED
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.baseline import Baseline
 from ptqflow.workflow import machine
+from ptqflow.workflow.inputs import hash_float_model
 
 STORE = Path(".ptqflow/store")
 RECORD = "stage.json"
@@ -52,6 +54,7 @@ def baseline(model: Path, prepared: Path, samples: Samples) -> Baseline:
         clear_leftovers(folder)
         with machine.working(), replacing_folder(folder) as out:
             outputs.keep(out / "outputs").save_index(out / "outputs")
+            HASHED.check(hash_float_model(model).files)
 
     key = hash_json([key_of(prepared), samples.fingerprint()])
     outputs.kept = Samples.open(provide("baseline", key, build) / "outputs")
