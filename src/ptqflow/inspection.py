@@ -7,6 +7,7 @@ from ptqflow.base.errors import listing
 from ptqflow.engine import WORDING
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, model_files
+from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.roles import is_quantized
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize
@@ -37,6 +38,8 @@ def describe_model(path: Path, target: str, every_node: bool) -> str:
             precision, "the bias of a MatMul" if reason.startswith("the bias of") else reason
         ].append(node)
     lines += ["", f"For {target}, once constants and BatchNorm are folded:"]
+    if patterns := [match.name for match in find_patterns(normalized.graph)]:
+        lines.append(f"  patterns: {_tally(patterns)}")
     for (precision, reason), nodes in sorted(
         groups.items(), key=lambda g: list(WORDING).index(g[0][0])
     ):

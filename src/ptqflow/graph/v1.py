@@ -1,6 +1,6 @@
 """What counts as a layer or a gate in version 1 of the rewrites. It never changes.
 
-Stored plans need those rewrites to pass over whatever `Layer.of` and `gates` learn to recognize.
+Stored plans need those rewrites to pass over whatever `Layer.of` and `patterns` learn to recognize.
 """
 
 import onnx_ir as ir

@@ -2,9 +2,9 @@
 
 1. A Relu or Clip shares its grid with its input, so the rounding does the clamping.
 2. Tensors that only move or join values share one grid, so nothing is rounded twice.
-3. A tensor read through SiLU, hard-swish or a sigmoid takes the range that serves that result.
+3. A tensor read through a pattern such as SiLU, or a sigmoid, takes the range that serves it.
    So does one that is added to another and then clamped. One that MaxPool reads keeps its peaks.
-4. The grids before and behind an integer SiLU or hard-swish are aligned with each other.
+4. The grids around an integer x * gate(x) are aligned with each other, if the target asks for it.
 """
 
 import math
@@ -16,16 +16,19 @@ import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
-from ptqflow.graph.gates import gate_of
 from ptqflow.graph.layer import layer_behind
+from ptqflow.graph.patterns import find_patterns, pattern_reading
+from ptqflow.graph.patterns.elementwise import unary_function
+from ptqflow.graph.patterns.match import Match, value_consumers
 from ptqflow.numerics.gated import align_grids
 from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.numerics.ranges import MATRIX_USE, PLAIN_USE, Response, Use, choose_range
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Placement
 from ptqflow.planning.selection import Selection
-from ptqflow.planning.target import Target
+from ptqflow.planning.target import PatternRule, Target
 
+GATES = ("Sigmoid", "HardSigmoid")
 IsInteger = Callable[[ir.Node], bool]
 
 
@@ -63,11 +66,9 @@ def fit_grids(
         return scheme.fit(*choose_range(seen, own.method, scheme, own.percentile, use))
 
     grids = {owner: fit(owner, own) for owner, own in options.items()}
-    if target.aligns_gates:
-        by_error = {
-            v for v, own in options.items() if own.method == "mse" and grids[v].scheme.bits == 8
-        }
-        _align_gated({v: o for v, o in owners.items() if o in by_error}, grids, statistics)
+    by_error = {v for v, o in options.items() if o.method == "mse" and grids[v].scheme.bits == 8}
+    gated = [m for m in find_patterns(graph) if target.patterns.get(m.name) is PatternRule.ALIGNED]
+    _align_gated(gated, {v: o for v, o in owners.items() if o in by_error}, grids, statistics)
     found = {
         value: grids[owner]
         for value, owner in owners.items()
@@ -93,19 +94,22 @@ def _constant_grids(node: ir.Node, scheme: Scheme) -> dict[ir.Value, Grid]:
 
 
 def _align_gated(
-    owners: dict[ir.Value, ir.Value], grids: dict[ir.Value, Grid], statistics: Statistics
+    matches: list[Match],
+    owners: dict[ir.Value, ir.Value],
+    grids: dict[ir.Value, Grid],
+    statistics: Statistics,
 ) -> None:
     sharers = Counter(owners.values())
-    for x in owners:
-        gate, product = gate_of(x)
-        if gate is None or product is None or sharers[x] != 1:
+    for match in matches:
+        x, gate = match.input, match.gate
+        if gate is None or not match.is_only_consumer or sharers[x] != 1:
             continue
-        gating, result = gate.outputs[0], product.outputs[0]
-        if owners.get(gating) is gating and result in owners:
+        gating, result, squash = gate.outputs[0], match.output, unary_function(gate)
+        if squash and owners.get(gating) is gating and result in owners:
             three = grids[x], grids[gating], grids[owners[result]]
             grids[x], grids[owners[result]] = align_grids(
                 statistics[edit.name(x)],
-                _squash(gate),
+                squash,
                 three,
                 use_of(x, statistics).clipping_weight,
                 output_is_free=sharers[result] == 1,
@@ -144,14 +148,17 @@ def _owner(
 def use_of(value: ir.Value, statistics: Statistics) -> Use:
     if any(edit.kind(node) in ("Gemm", "MatMul") for node in value.consumers()):
         return MATRIX_USE
-    response = _gate_response(value) or _sum_response(value, statistics) or PLAIN_USE.response
-    product = gate_of(value)[1]
-    copies = _pooled_copies(value if product is None else product.outputs[0])
+    if (match := pattern_reading(value)) and match.function:
+        response, result = match.function, match.output
+    else:
+        own = _gate_response(value) or _sum_response(value, statistics)
+        response, result = own or PLAIN_USE.response, value
+    copies = _pooled_copies(result)
     return Use(response, min(copies * PLAIN_USE.clipping_weight, MATRIX_USE.clipping_weight))
 
 
 def _pooled_copies(value: ir.Value) -> float:
-    """How many times the share of a peak among the values grows in the MaxPools behind it."""
+    """How many times the share of a peak among the values grows in the MaxPools downstream."""
     pools = (node for node in value.consumers() if edit.kind(node) == "MaxPool")
     return max(
         (
@@ -163,18 +170,10 @@ def _pooled_copies(value: ir.Value) -> float:
 
 
 def _gate_response(value: ir.Value) -> Response | None:
-    gate, product = gate_of(value)
-    if gate is None:
+    consumers = value_consumers(value)
+    if len(consumers) != 1 or value.is_graph_output() or edit.kind(consumers[0]) not in GATES:
         return None
-    squash = _squash(gate)
-    return squash if product is None else lambda x: x * squash(x)
-
-
-def _squash(gate: ir.Node) -> Response:
-    if gate.op_type == "Sigmoid":
-        return lambda x: 0.5 + 0.5 * np.tanh(x / 2)
-    alpha, beta = roles.hard_sigmoid_terms(gate)
-    return lambda x: np.clip(alpha * x + beta, 0, 1)
+    return unary_function(consumers[0])
 
 
 def _sum_response(value: ir.Value, statistics: Statistics) -> Response | None:

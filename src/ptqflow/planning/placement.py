@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit
 from ptqflow.graph.layer import layers_of
+from ptqflow.graph.patterns import find_patterns
 from ptqflow.planning.costs import Costs
 from ptqflow.planning.half import place_half
 from ptqflow.planning.islands import losing_layers
@@ -58,7 +59,12 @@ def complete(
             placement[edit.name(layer.bias_add)] = Decision(
                 "integer" if rounds else "float", f"the bias of {layer.name}"
             )
-    return placement | place_half(model, placement, selection, statistics or {})
+    placement |= place_half(model, placement, selection, statistics or {})
+    for match in find_patterns(graph):
+        for name in map(edit.name, match.nodes):
+            precision, reason = placement[name]
+            placement[name] = Decision(precision, f"{match.name}: {reason}")
+    return placement
 
 
 def settled_nodes(
@@ -70,6 +76,8 @@ def settled_nodes(
 ) -> Placement:
     """Of the nodes not yet decided, those that no neighbour sways. The rest may be integer."""
     settled: Placement = {}
+    in_float = (m for m in find_patterns(graph) if target.keeps_float(m, statistics))
+    whole = {node for match in in_float for node in match.nodes}
     for node in graph:
         if (name := edit.name(node)) in decided:
             continue
@@ -78,6 +86,8 @@ def settled_nodes(
             settled[name] = place_lstm(node, own)
         elif own.mode == "float":
             settled[name] = Decision("float", "its mode is float")
+        elif node in whole and not selection.has_own_mode(node):
+            settled[name] = Decision("float", "in floating point as a whole")
         elif reason := target.obstacle(node, statistics):
             settled[name] = Decision("float", reason)
     return settled

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.patterns.match import Match
 from ptqflow.numerics.grid import ActivationType, Grid, Scheme, WeightType
 from ptqflow.planning.options import FloatType, Format, Mode, QuantizeOptions
 from ptqflow.planning.plan import Placement, Plan, Precision
@@ -31,6 +33,16 @@ def always(node: ir.Node) -> None:
     """The rule of an operator whose kernel takes every node."""
 
 
+class PatternRule(Enum):
+    # Each node by its operator's rule.
+    BY_OPERATOR = auto()
+    # The same, and the grids around an integer x * gate(x) are chosen together.
+    ALIGNED = auto()
+    # By operator if every node has an integer kernel, and otherwise all in float.
+    ALL_OR_NONE = auto()
+    FLOAT = auto()
+
+
 class Alternative(NamedTuple):
     """Another target that the report suggests for an INT8 model."""
 
@@ -45,6 +57,8 @@ class Target(ABC):
     layers: frozenset[str]
     # The others that do. Clamps and the operators that move values need no entry.
     operators: Mapping[str, OperatorRule]
+    # By the names in graph.patterns. One that has no entry goes by operator.
+    patterns: Mapping[str, PatternRule] = field(default_factory=dict)
     # In each tuple of choices, the first is the target's own.
     activation_dtypes: tuple[ActivationType, ...] = ("int8",)
     weight_dtypes: tuple[WeightType, ...] = ("int8",)
@@ -59,8 +73,6 @@ class Target(ABC):
     reduced_range: bool = False
     # Whether the constants of integer nodes are rounded like activations.
     rounds_constants: bool = False
-    # Whether the grids around an integer SiLU or hard-swish are chosen together.
-    aligns_gates: bool = False
     alternative: Alternative | None = None
     # Whether the estimates in layer_rules.py and islands.py hold for it.
     uses_cpu_guards: bool = False
@@ -101,6 +113,12 @@ class Target(ABC):
         if not (kind in self.operators or roles.moves_values(node) or roles.clamp_bounds(node)):
             return f"no integer kernel for this {kind}"
         return _value_obstacle(node, statistics) or self.operators.get(kind, always)(node)
+
+    def keeps_float(self, match: Match, statistics: Statistics | None) -> bool:
+        """Whether no node of a pattern may be integer."""
+        if (rule := self.patterns.get(match.name)) is PatternRule.ALL_OR_NONE:
+            return any(self.obstacle(node, statistics) for node in match.nodes)
+        return rule is PatternRule.FLOAT
 
     @abstractmethod
     def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:

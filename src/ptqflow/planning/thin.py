@@ -8,8 +8,8 @@ for up to half of the model's time,
 2. if the model is thin as a whole.
 """
 
-from ptqflow.graph.gates import is_under_silu
 from ptqflow.graph.layer import Layer
+from ptqflow.graph.patterns import pattern_reading
 from ptqflow.planning.costs import NEGLIGIBLE, Costs
 from ptqflow.planning.noise import convs_behind
 from ptqflow.planning.plan import Decision, Placement
@@ -32,7 +32,8 @@ def spare_thin_layers(layers: list[Layer], placement: Placement, costs: Costs) -
         if placement[layer.name].precision != "integer" or not is_thin:
             continue
         makers = {maker.name for maker in convs_behind(layer.input)}
-        if makers <= floats and (all_thin or (makers and is_under_silu(layer.output))):
+        under_silu = (match := pattern_reading(layer.output)) and match.name == "SiLU"
+        if makers <= floats and (all_thin or (makers and under_silu)):
             room -= costs.in_float(layer)
             if room < 0:
                 break

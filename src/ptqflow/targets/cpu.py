@@ -12,7 +12,7 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid, Scheme, exact_step
 from ptqflow.planning.plan import Decision, Placement, Plan
-from ptqflow.planning.target import Alternative, OperatorRule, Size, Target, always
+from ptqflow.planning.target import Alternative, OperatorRule, PatternRule, Size, Target, always
 from ptqflow.runtime import host
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.targets.ort import floats, forks, kernels, loading, products
@@ -52,6 +52,14 @@ OPERATORS: dict[str, OperatorRule] = {
     "LeakyRelu": always,
     "Mul": _mul,
     "Sigmoid": always,
+}
+PATTERNS = {
+    "SiLU": PatternRule.ALIGNED,
+    "hard-swish": PatternRule.ALIGNED,
+    # Between integer Convs its Muls have kernels, and so has all of QuickGelu.
+    "GELU": PatternRule.BY_OPERATOR,
+    "LayerNorm": PatternRule.FLOAT,
+    "attention": PatternRule.FLOAT,
 }
 
 
@@ -136,11 +144,11 @@ ARM64 = Cpu(
     architecture="arm64",
     layers=frozenset({"Conv", "Gemm", "MatMul"}),
     operators=OPERATORS,
+    patterns=PATTERNS,
     activation_dtypes=("uint8", "int8", "uint16", "int16"),
     weight_dtypes=("int8", "uint8", "int4"),
     modes=("auto", "static", "dynamic", "weights", "float"),
     formats=("qdq", "qoperator"),
-    aligns_gates=True,
     uses_cpu_guards=True,
 )
 X86_VNNI = replace(ARM64, name="x86-vnni", architecture="x86")

@@ -1,6 +1,7 @@
 """Chips that compute on integers throughout, with one symmetric scale for each tensor.
 
-Every tensor that a supported operator reads or writes is on a grid, constants included.
+Every tensor that a supported operator reads or writes is on a grid, constants included,
+but for those inside a pattern that stays float.
 """
 
 import onnx_ir as ir
@@ -10,13 +11,21 @@ from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.qdq import quantize_constants
 from ptqflow.numerics.grid import Grid
 from ptqflow.planning.plan import Decision, Placement, Plan
-from ptqflow.planning.target import Size, always
+from ptqflow.planning.target import PatternRule, Size, always
 from ptqflow.targets.simulated import Simulated
 
 OPERATORS = (
     "Add AveragePool Concat GlobalAveragePool GlobalMaxPool HardSigmoid LeakyRelu Mul Pad "
     "ReduceMean Resize Sigmoid Softmax Sub Tanh".split()
 )
+# A pattern that the chip cannot finish leaves it anyway, so rounding inside it would gain nothing.
+PATTERNS = {
+    "SiLU": PatternRule.BY_OPERATOR,
+    "hard-swish": PatternRule.BY_OPERATOR,
+    "GELU": PatternRule.ALL_OR_NONE,
+    "LayerNorm": PatternRule.FLOAT,
+    "attention": PatternRule.FLOAT,
+}
 
 
 class Npu(Simulated):
@@ -45,6 +54,7 @@ NPU = Npu(
     name="npu",
     layers=frozenset(WEIGHTED),
     operators=dict.fromkeys(OPERATORS, always),
+    patterns=PATTERNS,
     activation_dtypes=("int8", "int16"),
     float_dtypes=("float32", "float16"),
     always_symmetric=True,

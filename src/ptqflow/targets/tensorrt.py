@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer, layer_behind
 from ptqflow.planning.plan import Decision, Placement
-from ptqflow.planning.target import Size, always
+from ptqflow.planning.target import PatternRule, Size, always
 from ptqflow.targets.simulated import Simulated
 
 
@@ -50,6 +50,13 @@ TENSORRT = TensorRt(
     name="tensorrt",
     layers=frozenset(WEIGHTED),
     operators={"Add": always},
+    patterns={
+        "SiLU": PatternRule.FLOAT,
+        "hard-swish": PatternRule.FLOAT,
+        "GELU": PatternRule.FLOAT,
+        "LayerNorm": PatternRule.FLOAT,
+        "attention": PatternRule.FLOAT,
+    },
     always_symmetric=True,
     integer_bias=False,
 )

@@ -1,0 +1,45 @@
+"""Groups of nodes that compute one known thing, in any spelling that the normalizer leaves.
+
+A matcher is given a node, and returns the pattern that begins there. Nothing is rewritten.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ptqflow.graph.patterns import activations, attention, layer_norm
+from ptqflow.graph.patterns.match import Match
+
+# The first that matches wins: QuickGelu is also a sigmoid gate.
+PATTERNS: dict[str, Callable[[ir.Node], Match | None]] = {
+    "GELU": activations.gelu,
+    "SiLU": activations.silu,
+    "hard-swish": activations.hard_swish,
+    "LayerNorm": layer_norm.layer_norm,
+    "attention": attention.attention,
+}
+
+
+def find_patterns(graph: ir.Graph) -> list[Match]:
+    """In running order. No node is in two of them."""
+    found: list[Match] = []
+    taken: set[ir.Node] = set()
+    for node in graph:
+        if node not in taken and (match := _match(node)) and taken.isdisjoint(match.nodes):
+            found.append(match)
+            taken.update(match.nodes)
+    return found
+
+
+def pattern_reading(value: ir.Value) -> Match | None:
+    """The pattern through which alone a tensor's values are read."""
+    matches = filter(None, map(_match, value.consumers()))
+    return next((m for m in matches if m.input is value and m.is_only_consumer), None)
+
+
+def _match(node: ir.Node) -> Match | None:
+    for name, matcher in PATTERNS.items():
+        if match := matcher(node):
+            return replace(match, name=name)
+    return None

@@ -1,0 +1,109 @@
+"""Recognize an activation function by its values, so that no order of its factors is missed."""
+
+import numpy as np
+import onnx_ir as ir
+from scipy import special
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.patterns.match import Function, Match
+
+POINTS = np.linspace(-6, 6, 25)
+# Constants may have been stored in float16.
+TOLERANCE = 2e-3
+# Twice the longest spelling. It keeps the search linear in a long chain of such nodes.
+MOST_NODES = 20
+UFUNCS = {
+    "Add": np.add,
+    "Div": np.divide,
+    "Erf": special.erf,
+    "Exp": np.exp,
+    "Log": np.log,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Pow": np.power,
+    "Reciprocal": np.reciprocal,
+    "Sub": np.subtract,
+    "Tanh": np.tanh,
+}
+
+
+def unary_function(node: ir.Node) -> Function | None:
+    """What a gate, a clamp or an activation's own operator computes."""
+    if edit.kind(node) == "Sigmoid":
+        return sigmoid
+    if edit.kind(node) == "HardSigmoid":
+        alpha, beta = roles.hard_sigmoid_terms(node)
+        return lambda x: np.clip(alpha * x + beta, 0, 1)
+    if edit.kind(node) in ("Swish", "com.microsoft.QuickGelu"):
+        slope = edit.attribute(node, "alpha", 1.0 if node.op_type == "Swish" else 1.702)
+        return lambda x: x * sigmoid(slope * x)
+    if edit.kind(node) == "Softplus":
+        return lambda x: np.logaddexp(0, x)
+    if bounds := roles.clamp_bounds(node):
+        return lambda x: np.clip(x, *bounds)
+    return None
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+def computing(first: ir.Node, *functions: Function) -> Match | None:
+    """The nodes, from `first` on, that compute one of these functions of one tensor.
+
+    The normalizer may have folded a last constant factor into the next layer, so any will do.
+    """
+    sources = set(edit.activations(first))
+    if len(sources) != 1 or not (edit.kind(first) in UFUNCS or unary_function(first)):
+        return None
+    (x,) = sources
+    values, found = _evaluate(x), None
+    for value, given in list(values.items())[1:]:
+        for function in functions:
+            wanted = function(POINTS)
+            factor = given @ wanted / (wanted @ wanted)
+            if not np.abs(given - factor * wanted).max() < TOLERANCE * factor:
+                continue
+            nodes = _upstream(value, values)
+            if first in nodes and abs(factor - 1) < TOLERANCE:
+                return Match(x, nodes, function)
+            if first in nodes and found is None:
+                found = Match(x, nodes, function)
+    return found
+
+
+def _evaluate(x: ir.Value) -> dict[ir.Value, np.ndarray]:
+    """The tensors that follow from x and scalars alone, where x holds POINTS."""
+    values, queue = {x: POINTS}, [x]
+    for value in queue:
+        for node in value.consumers():
+            if len(values) > MOST_NODES:
+                return values
+            if node.graph is not x.graph or node.outputs[0] in values:
+                continue
+            with np.errstate(all="ignore"):
+                result = _apply(node, values)
+            if result is not None and np.isfinite(result).all():
+                values[node.outputs[0]] = np.asarray(result, np.float64).clip(-1e30, 1e30)
+                queue.append(node.outputs[0])
+    return values
+
+
+def _apply(node: ir.Node, values: dict[ir.Value, np.ndarray]) -> np.ndarray | None:
+    if function := unary_function(node):
+        return function(values[edit.operand(node)])
+    if edit.kind(node) not in UFUNCS:
+        return None
+    operands = [values.get(v, edit.scalar(v)) for v in node.inputs if v is not None]
+    if any(operand is None for operand in operands):
+        return None
+    return np.asarray(UFUNCS[node.op_type](*operands))
+
+
+def _upstream(result: ir.Value, values: dict[ir.Value, np.ndarray]) -> tuple[ir.Node, ...]:
+    needed, nodes = {result}, []
+    for value in reversed(list(values)[1:]):
+        if value in needed:
+            nodes.append(edit.producer(value))
+            needed.update(edit.activations(nodes[-1]))
+    return tuple(reversed(nodes))

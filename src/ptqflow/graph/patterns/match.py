@@ -1,0 +1,46 @@
+"""One occurrence of a pattern, and the steps by which matchers walk a graph."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Match:
+    input: ir.Value
+    # The last one gives the result.
+    nodes: tuple[ir.Node, ...]
+    # If the result is one function of each element, that function, up to a constant factor.
+    function: Function | None = None
+    # If it is just x * gate(x), the gate.
+    gate: ir.Node | None = None
+    # Its key in the table.
+    name: str = ""
+
+    @property
+    def output(self) -> ir.Value:
+        return self.nodes[-1].outputs[0]
+
+    @property
+    def is_only_consumer(self) -> bool:
+        inside = all(node in self.nodes for node in value_consumers(self.input))
+        return inside and not self.input.is_graph_output()
+
+
+def value_consumers(value: ir.Value) -> list[ir.Node]:
+    """Those that read more than its shape."""
+    return [node for node in value.consumers() if edit.kind(node) not in roles.MEASURING]
+
+
+def next_node(node: ir.Node, *kinds: str) -> ir.Node | None:
+    """The one consumer of a node's result, if it is of one of these kinds."""
+    result, consumers = node.outputs[0], value_consumers(node.outputs[0])
+    if len(consumers) != 1 or result.is_graph_output() or consumers[0].graph is not node.graph:
+        return None
+    return consumers[0] if edit.kind(consumers[0]) in kinds else None
