@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.schemas import retypable
+from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.planning.plan import HALF, Plan
 
 
@@ -28,7 +29,7 @@ def narrow_floats(model: ir.Model, plan: Plan) -> None:
         return twins[value, dtype]
 
     for node in nodes:
-        dtype = ir.DataType[plan.precision(node).upper()]
+        dtype = DTYPES[plan.precision(node)].onnx
         found = retypable(node, model.opset_imports[""], plan.precision(node))
         if found is None:  # An older plan may ask for what ONNX Runtime cannot load.
             continue

@@ -9,6 +9,7 @@ from ptqflow.emit.dynamic import write_dynamic_layer
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.graph.qdq import grid_constants
+from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.targets import TARGETS
 
@@ -43,7 +44,7 @@ class LayerWriter:
     def _store(self, layer: Layer, codes: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
         """The initializers for codes, scale and zero point. Tied weights store codes once."""
         editor, name, grid = self._editor, edit.name(layer.weight), weights.grid
-        dtype = ir.DataType[grid.scheme.dtype.upper()].numpy()
+        dtype = DTYPES[grid.scheme.dtype].onnx.numpy()
         key = (name, dtype, codes.shape, hashlib.sha256(codes.data).digest())
         if key not in self._shared:
             self._shared[key] = editor.constant(f"{name}_quantized", np.asarray(codes, dtype))

@@ -3,24 +3,24 @@
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from ptqflow.normalize.v1.opset import LOWEST_OPSET
 from ptqflow.normalize.v2.opset import change_opset
-from ptqflow.planning.half import BFLOAT16_OPSET
-from ptqflow.planning.plan import Plan
+from ptqflow.numerics.dtypes import DTYPES
+from ptqflow.planning.plan import HALF, Plan
 
-# For 4-bit and 16-bit codes, and for blocks.
-LATER_GRIDS_OPSET = 21
+BLOCKS_OPSET = 21
 LATER_IR_VERSION = 10
 
 
 def working_copy(model: ir.Model, plan: Plan) -> ir.Model:
     grids = [*plan.grids.values(), *(layer.grid for layer in plan.layers.values())]
-    if any(decision.precision == "bfloat16" for decision in plan.placement.values()):
-        opset = BFLOAT16_OPSET
-    elif any(grid.scheme.bits != 8 or grid.blocks for grid in grids):
-        opset = LATER_GRIDS_OPSET
-    else:
-        return model.clone()
+    dtypes: set[str] = {grid.scheme.dtype for grid in grids}
+    dtypes |= {precision for precision, _ in plan.placement.values() if precision in HALF}
+    needs = [DTYPES[dtype].least_opset for dtype in dtypes]
+    needs += [BLOCKS_OPSET for grid in grids if grid.blocks]
     copy = model.clone()
+    if (opset := max(needs, default=0)) <= LOWEST_OPSET:
+        return copy
     if copy.opset_imports[""] < opset:
         copy = change_opset(copy, opset)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(copy)

@@ -10,6 +10,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
+from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.planning.plan import HALF, Plan
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import run_batch
@@ -54,7 +55,7 @@ def weight_pairs(layers: Iterable[Layer], plan: Plan) -> dict[str, Pair]:
         planned, weight = plan.layers.get(layer.name), layer.as_weight(layer.matrix())
         restored = layer.as_weight(planned.grid.dequantize(planned.codes)) if planned else weight
         precision = plan.precision(layer.node)
-        stored = ir.DataType[precision.upper()].numpy() if precision in HALF else np.float32
+        stored = DTYPES[precision].onnx.numpy() if precision in HALF else np.float32
         pairs[edit.name(layer.weight)] = Pair(weight.copy(), restored.astype(stored).astype("f4"))
         if layer.bias_port and (bias := layer.bias()) is not None:
             moved = bias if planned is None or planned.bias is None else planned.bias

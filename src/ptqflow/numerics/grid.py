@@ -6,6 +6,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ptqflow.numerics.dtypes import DTYPES
+
 ActivationType = Literal["uint8", "int8", "uint16", "int16"]
 WeightType = Literal["int8", "uint8", "int4"]
 IntegerType = ActivationType | WeightType
@@ -26,16 +28,16 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return int(self.dtype.partition("int")[2])
+        return DTYPES[self.dtype].bits
 
     @property
     def storage(self) -> str:
         """The numpy type that holds codes."""
-        return "int8" if self.dtype == "int4" else self.dtype
+        return DTYPES[self.dtype].storage
 
     @property
     def middle(self) -> int:
-        return 1 << (self.bits - 1) if self.dtype.startswith("u") else 0
+        return 0 if DTYPES[self.dtype].signed else 1 << (self.bits - 1)
 
     @property
     def limits(self) -> tuple[int, int]:

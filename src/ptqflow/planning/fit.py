@@ -94,7 +94,7 @@ def fit(
 
 def _fitter(plan: Plan, layer: Layer, target: Target, options: QuantizeOptions) -> WeightFitter:
     input_grid, blocks = plan.input_grid(layer), layer.blocks(options.block)
-    if blocks is None and options.weight_dtype == "int4":
+    if blocks is None and options.has_narrow_weights:
         options = dataclasses.replace(options, weight_dtype="int8")
     is_dynamic = plan.placement[layer.name].precision == "dynamic"
     can_saturate = is_dynamic or bool(

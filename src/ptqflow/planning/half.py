@@ -12,11 +12,10 @@ from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.schemas import retypable
+from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.selection import Selection
 
-# Where Conv and the pools first take bfloat16.
-BFLOAT16_OPSET = 22
 LARGEST_FLOAT16 = 65504.0
 # For values larger than any that calibration saw.
 HEADROOM = 4
@@ -35,7 +34,7 @@ def place_half(
             continue
         if not (whole or edit.kind(node) in WEIGHTED or narrow.intersection(node.inputs)):
             continue
-        opset = max(model.opset_imports[""], BFLOAT16_OPSET if dtype == "bfloat16" else 0)
+        opset = max(model.opset_imports[""], DTYPES[dtype].least_opset)
         if (found := retypable(node, opset, dtype)) is None:
             changed[name] = Decision("float", f"this {edit.kind(node)} cannot take {dtype}")
             continue

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.options import Between, Count
+from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.numerics.grid import ActivationType, WeightType
 from ptqflow.numerics.ranges import Method
 
@@ -90,11 +91,15 @@ class QuantizeOptions:
 
     @property
     def has_wide_activations(self) -> bool:
-        return self.activation_dtype.endswith("16")
+        return self.activation_dtype != "auto" and DTYPES[self.activation_dtype].bits > 8
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        return DTYPES[self.weight_dtype].bits < 8
 
     @property
     def block(self) -> int | None:
-        return self.block_size or (INT4_BLOCK_SIZE if self.weight_dtype == "int4" else None)
+        return self.block_size or (INT4_BLOCK_SIZE if self.has_narrow_weights else None)
 
     def changed_by(self, entries: list[OperatorOptions]) -> "QuantizeOptions":
         changes = {key: value for entry in entries for key, value in entry.changes.items()}

@@ -14,6 +14,7 @@ from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.patterns.match import Match
+from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.numerics.grid import ActivationType, Grid, Scheme, WeightType
 from ptqflow.planning.options import FloatType, Format, Mode, QuantizeOptions
 from ptqflow.planning.plan import Placement, Plan, Precision
@@ -191,9 +192,9 @@ class Target(ABC):
 
     def weight_scheme(self, options: QuantizeOptions, can_saturate: bool) -> Scheme:
         """Depthwise kernels, those for uint8 weights, and float ones cannot saturate."""
-        if options.weight_dtype == "int4":
-            return Scheme("int4", options.weight_symmetric)
-        at_risk = self.reduced_range and can_saturate and options.weight_dtype == "int8"
+        if options.has_narrow_weights:
+            return Scheme(options.weight_dtype, options.weight_symmetric)
+        at_risk = self.reduced_range and can_saturate and DTYPES[options.weight_dtype].signed
         largest = REDUCED_RANGE if at_risk else FULL_RANGE
         return Scheme(options.weight_dtype, options.weight_symmetric, largest, options.power_of_two)
 

@@ -1,0 +1,33 @@
+import typing
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from ptqflow.numerics.dtypes import DTYPES
+from ptqflow.numerics.grid import ActivationType, Scheme, WeightType
+from ptqflow.planning.options import FloatType
+
+INTEGERS = sorted({*typing.get_args(ActivationType), *typing.get_args(WeightType)})
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_an_integer_type_spans_what_onnx_gives_it(name):
+    known = ml_dtypes.iinfo(onnx.helper.tensor_dtype_to_np_dtype(DTYPES[name].onnx))
+    scheme = Scheme(name, symmetric=False)
+    assert (scheme.bits, scheme.limits) == (known.bits, (known.min, known.max))
+    assert tuple(np.array(scheme.limits).astype(scheme.storage)) == scheme.limits
+
+
+@pytest.mark.parametrize("name", [*INTEGERS, *typing.get_args(FloatType)])
+def test_the_least_opset_is_the_first_whose_operator_takes_the_type(name):
+    operator, first = ("DequantizeLinear", 13) if name in INTEGERS else ("Conv", 1)
+    spelled = f"tensor({onnx.TensorProto.DataType.Name(DTYPES[name].onnx).lower()})"
+
+    def takes(opset):
+        return (
+            spelled in onnx.defs.get_schema(operator, opset).type_constraints[0].allowed_type_strs
+        )
+
+    assert DTYPES[name].least_opset == next(filter(takes, range(first, 24)))
