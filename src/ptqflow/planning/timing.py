@@ -9,8 +9,8 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.gates import gate_of
 from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
+from ptqflow.graph.patterns import pattern_reading
 from ptqflow.numerics.times import TimeTable
 
 # They give the same memory another shape, or read no values.
@@ -188,8 +188,8 @@ def _is_fused(node: ir.Node, is_integer: bool) -> bool:
             maker and (maker.op_type in ("Conv", "Gemm") or _is_residual(maker)) for maker in makers
         )
     if kind == "Mul":
-        gates = (gate_of(value) for value in sources)
-        return any(product is node and edit.kind(gate) == "Sigmoid" for gate, product in gates)
+        matches = filter(None, map(pattern_reading, sources))
+        return any(m.name == "SiLU" and m.gate and m.nodes[-1] is node for m in matches)
     return _is_residual(node)
 
 
