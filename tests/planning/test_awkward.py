@@ -104,7 +104,7 @@ def conv3d(net):
     return net.conv(net.op("Relu", net.conv(net.x, 3, 8, rank=3)), 8, 4, rank=3)
 
 
-@case(3)
+@case(3, weights_only=1)
 def grouped_transposed_conv_between_layers(net):
     y = net.op(
         "ConvTranspose", net.stem(), net.normal(8, 4, 2, 2), net.normal(8), group=2, strides=[2, 2]
