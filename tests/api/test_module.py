@@ -66,9 +66,18 @@ def test_importing_the_library_loads_no_workflow_tool():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+# The examples on these pages are files, and have tests of their own.
+OF_FILES = ("extending.md", "pipeline.md")
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text() and page.name not in OF_FILES
 ]
+
+
+def test_the_stage_script_in_the_docs_is_the_real_one():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pipeline.md").read_text(), re.S)
+    assert example in (ROOT / "stages/calibrate.py").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
