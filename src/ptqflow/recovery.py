@@ -24,6 +24,7 @@ from ptqflow.graph.v1 import layer_of
 from ptqflow.normalize.passes import normalize
 from ptqflow.normalize.v1 import passes as v1
 from ptqflow.normalize.v2 import passes as v2
+from ptqflow.normalize.v3 import passes as v3
 from ptqflow.planning.fit import WeightFitter
 from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.planning.recurrent import refit_lstms
@@ -39,6 +40,7 @@ class Version(NamedTuple):
 VERSIONS = {
     1: Version(v1.normalize, rescales_v1.replay),
     2: Version(v2.normalize, rescales_v1.replay),
+    3: Version(v3.normalize, rescales_v1.replay),
 }
 
 

@@ -31,16 +31,16 @@ def change_everywhere(monkeypatch, former, new):
 
 
 def add_a_pass(monkeypatch):
-    """It makes a pool of each ReduceMean, and gives every node another name."""
+    """It makes a Reshape of each Flatten, and gives every node another name."""
     former = passes.normalize
 
     def normalize(original):
         model = former(original)
         editor = edit.Editor(model)
         for node in list(model.graph):
-            if node.op_type == "ReduceMean":
-                pooled = editor.apply(node, "GlobalAveragePool", node.inputs[:1], "pooled")
-                editor.bypass(node, editor.apply(node, "Flatten", [pooled], "flat"))
+            if node.op_type == "Flatten":
+                inputs = [node.inputs[0], editor.constant("rows", np.int64([0, -1]))]
+                editor.bypass(node, editor.apply(node, "Reshape", inputs, "flat"))
         for node in model.graph:
             node.name = f"later/{node.name}"
         return model
@@ -50,7 +50,7 @@ def add_a_pass(monkeypatch):
 
 
 def later_spellings():
-    """A model that needs each pass of version 2."""
+    """A model that needs each pass of versions 2 and 3."""
     net = Net((8, 6, 6), opset=28)
     y = net.op("Resize", net.stem(), "", net.const([2, 2]), axes=[2, 3])
     y = net.conv(net.op("Pad", y, net.ints(1, 1), "", net.ints(-1)), 8, 8)
@@ -92,14 +92,14 @@ def test_todays_plan_outlives_a_new_pass(monkeypatch, tmp_path):
     recovered.set_tensors(other_tensors(model))
     assert recovered.mod == changed.mod != module.mod
     recovered.quantize(quant_type="dynamic")
-    assert "ReduceMean" not in operators(recovered.mod)
+    assert "Flatten" not in operators(recovered.mod)
 
 
 def test_a_plan_made_with_a_new_pass_is_recovered_too(monkeypatch, tmp_path):
     add_a_pass(monkeypatch)
     module = ptqflow.quantize(float_model("static"), feeds("cnn", 16), effort="fast")
     module.save_plan(tmp_path)
-    assert "ReduceMean" not in operators(module.mod)
+    assert "Flatten" not in operators(module.mod)
     assert ptqflow.recover(float_model("static"), tmp_path).mod == module.mod
 
 
@@ -117,6 +117,16 @@ def test_a_plan_of_version_1_for_a_model_that_version_2_rewrites(monkeypatch, tm
     assert sqnr(model, recovered.mod, net.feeds(2)) > 35
 
 
+def test_a_plan_of_version_2_keeps_its_reduce_mean(monkeypatch, tmp_path):
+    net, model = later_spellings()
+    with monkeypatch.context() as earlier:
+        change_everywhere(earlier, passes.normalize, recovery.VERSIONS[2].normalize)
+        made = ptqflow.quantize(model, net.feeds(), effort="fast")
+        made.save_plan(tmp_path)
+    assert ptqflow.recover(model, tmp_path).mod == made.mod
+    assert "ReduceMean" in operators(made.mod)
+
+
 @pytest.mark.parametrize("name", ["cnn", "transformer", "recurrent", "later"])
 def test_todays_rewrites_are_the_newest_version(name):
     """If this fails, plans would be written that the next change breaks: add a version."""
@@ -128,14 +138,18 @@ def test_todays_rewrites_are_the_newest_version(name):
     assert fingerprint(rewritten) == plan.model
 
 
-def test_version_2_gives_what_it_gave():
+@pytest.mark.parametrize(
+    ("version", "start"),
+    [(2, "f11324443c01a90a444996aae901691c"), (3, "b96cab062ed44596ebc73ef3130e51bf")],
+)
+def test_a_version_gives_what_it_gave(version, start):
     _, model = later_spellings()
     for tensor in model.graph.initializer:
         if len(tensor.dims) == 4 or list(tensor.dims) == [8]:  # No generator's stream has a say.
             ones = np.ones(tensor.dims, np.float32)
             tensor.CopyFrom(onnx.numpy_helper.from_array(ones, tensor.name))
-    normalized = recovery.VERSIONS[2].normalize(load_model(model))
-    assert fingerprint(normalized).startswith("f11324443c01a90a444996aae901691c")
+    normalized = recovery.VERSIONS[version].normalize(load_model(model))
+    assert fingerprint(normalized).startswith(start)
 
 
 def test_versions_import_nothing_that_decides_todays_rewrites():

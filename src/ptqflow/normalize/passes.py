@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
 from ptqflow.graph.roles import is_quantized
-from ptqflow.normalize.v2 import passes as v2
+from ptqflow.normalize.v3 import passes as v3
 
 
 def normalize(original: ir.Model) -> ir.Model:
     """A copy that computes the same outputs from the same inputs."""
     refuse_if_quantized(original)
-    return v2.normalize(original)
+    return v3.normalize(original)
 
 
 def refuse_if_quantized(model: ir.Model) -> None:

@@ -1,0 +1,62 @@
+"""Write a ReduceMean over all spatial axes as GlobalAveragePool, which has an integer kernel.
+
+The mean and the variance of a normalization stay as they are, so that runtimes still fuse it.
+"""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+# Batch, channels and one to three spatial axes.
+RANKS = (3, 4, 5)
+KEEPING_RANK = frozenset(
+    "Add AveragePool BatchNormalization Clip Concat Div Gelu GlobalAveragePool HardSigmoid "
+    "LeakyRelu MaxPool Mul Pad PRelu Relu Resize Sigmoid Slice Sub Tanh".split()
+)
+
+
+def expose_global_pools(model: ir.Model) -> bool:
+    """Whether there was any."""
+    editor, ranks = edit.Editor(model), _ranks(model.graph)
+    means = [node for node in model.graph if edit.kind(node) == "ReduceMean"]
+    pools = [n for n in means if _is_spatial(n, ranks.get(edit.operand(n))) and not _normalizes(n)]
+    for node in pools:
+        pool = editor.insert(node, "GlobalAveragePool", node.inputs[:1], f"{node.name}_pooled")
+        result, name = pool.outputs[0], node.outputs[0].name
+        if not edit.attribute(node, "keepdims", 1):
+            result = editor.apply(node, "Flatten", [result], f"{node.name}_flat")
+        editor.bypass(node, result)
+        pool.name, result.name = node.name, name
+    return bool(pools)
+
+
+def _is_spatial(node: ir.Node, rank: int | None) -> bool:
+    axes = edit.attribute(node, "axes", edit.constant(edit.optional(node, 1)))
+    if rank not in RANKS or axes is None or edit.operand(node).dtype != ir.DataType.FLOAT:
+        return False
+    return sorted(int(axis) % rank for axis in axes) == list(range(2, rank))
+
+
+def _normalizes(node: ir.Node) -> bool:
+    """Whether it takes a mean that is subtracted from its input, or the mean of squares."""
+    x, mean = edit.operand(node), node.outputs[0]
+    if any(edit.kind(n) == "Sub" and tuple(n.inputs) == (x, mean) for n in mean.consumers()):
+        return True
+    if (producer := x.producer()) is None:
+        return False
+    if edit.kind(producer) == "Pow":
+        return edit.scalar(producer.inputs[1]) == 2
+    return edit.kind(producer) == "Mul" and producer.inputs[0] is producer.inputs[1]
+
+
+def _ranks(graph: ir.Graph) -> dict[ir.Value, int]:
+    """Shape inference loses the rank at a computed Reshape. The next Conv's weights tell it."""
+    values = (*graph.initializers.values(), *edit.values_of(graph).values())
+    ranks = {value: len(value.shape) for value in values if value.shape is not None}
+    for node in graph:
+        kind = edit.kind(node)
+        if kind in ("Conv", "ConvTranspose") and edit.operand(node, 1) in ranks:
+            ranks.setdefault(node.outputs[0], ranks[edit.operand(node, 1)])
+        elif kind in KEEPING_RANK and all(v in ranks for v in node.inputs if v is not None):
+            ranks.setdefault(node.outputs[0], max(ranks[v] for v in node.inputs if v is not None))
+    return ranks
