@@ -32,6 +32,12 @@ def test_a_layer_pays_for_each_multiply_add_at_its_own_kind_of_rate():
         assert convs.layer(depthwise, precision) == others.layer(dense, precision) == 0
 
 
+def test_a_float_conv_pays_for_whole_blocks_of_channels():
+    first, second = layers_of(Probe(1, 3, 1, 1).conv(24).conv(40).model().graph)
+    assert counting("conv_float").layer(first, "float") == pytest.approx(3 * 32)
+    assert counting("conv_float").layer(second, "float") == pytest.approx(32 * 48)
+
+
 def test_dynamic_layers_share_the_measuring_of_their_input():
     probe = Probe(1, 5, 8)
     source = probe.last
@@ -80,8 +86,11 @@ def test_probes_run_in_the_kernels_that_their_precisions_name():
 
 @pytest.mark.parametrize("table", [CPU_TIMES, GPU_TIMES, NPU_TIMES])
 def test_a_table_comes_back_from_its_file(table, tmp_path):
-    table.save(tmp_path / "times.json", "a device")
-    assert TimeTable.load(tmp_path / "times.json") == table
+    table.save(path := tmp_path / "times.json", "a device")
+    assert TimeTable.load(path) == table
+    for encoding in ("utf-8-sig", "utf-16"):
+        (saved := tmp_path / "edited.json").write_text(path.read_text(), encoding)
+        assert TimeTable.load(saved) == table
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """How long a device takes for each kind of work."""
 
 import dataclasses
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ptqflow.base.errors import InputError, brief, listing
-from ptqflow.base.files import FORMAT_VERSIONS, read_json, write_json
+from ptqflow.base.files import FORMAT_VERSIONS, write_json
 
 FORMAT = "ptqflow-times"
 # A second for one element: any more is a slip of the hand, and would overflow a model's sum.
@@ -67,10 +68,9 @@ class TimeTable:
     @classmethod
     def load(cls, path: Path) -> "TimeTable":
         try:
-            content = read_json(path)
-        except InputError as error:
-            cause = brief(error.__cause__ or error)
-            raise InputError(f"{path} cannot be read: {cause}\n{CURE}") from error
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path} cannot be read: {brief(error)}\n{CURE}") from error
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise InputError(f"{path} is not a ptqflow time table.\n{CURE}")
         version, known = content.get("format_version"), FORMAT_VERSIONS["times"]

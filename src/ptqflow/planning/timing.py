@@ -129,6 +129,9 @@ class Timing:
             # The model's own inputs and outputs are not in blocks. Few channels are read as is.
             plain = inputs * (layer.input.is_graph_input() and layer.shape[1] >= CHANNEL_BLOCK)
             plain += outputs * roles.after_clamp(layer.output).is_graph_output()
+            multiplies *= _padding(layer.channels)
+            if layer.shape[1] >= CHANNEL_BLOCK:
+                multiplies *= _padding(layer.shape[1])
             return multiplies * rate + outputs * table.output_float + plain * table.layout
         if precision == "dynamic":
             rate = table.conv_dynamic if dense else table.depthwise_dynamic
@@ -175,6 +178,11 @@ def _is_packed(layer: Layer | None) -> bool:
     if layer.is_depthwise:
         return layer.channels % CHANNEL_STEP == 0
     return layer.shape[1] % CHANNEL_BLOCK == layer.channels // layer.groups % CHANNEL_BLOCK == 0
+
+
+def _padding(channels: int) -> float:
+    """By how much a packed Conv's work grows, as it fills up its last block of channels."""
+    return math.ceil(channels / CHANNEL_BLOCK) * CHANNEL_BLOCK / channels
 
 
 def _is_fused(node: ir.Node, is_integer: bool) -> bool:
