@@ -77,6 +77,8 @@ quantize:
   # Set a budget, and layers go back to float until the tuning data meets it.
   budget_drop: null
   budget_sqnr_db: null
+  budget_speedup: null     # the most faithful model at least this much faster than float
+  profile: null            # a time table from `ptqflow profile`; null is the target's own
   tuning_share: 0.25
   tuning_seed: 0
   max_trials: 24

@@ -64,6 +64,7 @@ FLAGS = {
     "init": "--model --calibration --evaluation --classes --recipe",
     "inspect": "--target --nodes",
     "quantize": "-o --output --force --recipe --evaluation --classes --target --effort -S --set",
+    "profile": "-o --output --force --target",
     "compare": "--point",
     "sync": "",
     "gc": "",

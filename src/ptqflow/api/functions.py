@@ -28,6 +28,7 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
         options, ReadOptions, CalibrateOptions, TargetChoice, QuantizeOptions
     )
     TARGETS[choice.target].check(quantizing)
+    quantizing.check_profile()
     module = ONNXModule(model)
     tuning_samples = module._read(tuning, reading, "tuning")
     if samples is not None or quantizing.needs_ranges:

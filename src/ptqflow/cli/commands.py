@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ptqflow.base.console import console
-from ptqflow.cli import oneshot
+from ptqflow.cli import oneshot, profile
 from ptqflow.graph.files import locate_model
 from ptqflow.inspection import describe_model
 from ptqflow.project.scaffold import init
@@ -75,6 +75,11 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="any key of params.yaml",
     )
+
+    timing = command("profile", profile.run, "measure this machine's times, for quantize.profile")
+    timing.add_argument("-o", "--output", metavar="FILE", type=Path, required=True)
+    timing.add_argument("--force", action="store_true", help="overwrite FILE")
+    timing.add_argument("--target", choices=list(TARGETS), help="default: this machine's")
 
     compare = command("compare", _compare, "show a sweep, and how to promote one of its points")
     compare.add_argument("sweep", metavar="SWEEP", nargs="?", help="default: the latest")

@@ -72,6 +72,7 @@ def _config(args: argparse.Namespace) -> Config:
 
 def run(args: argparse.Namespace) -> None:
     config = _config(args)
+    config.quantize.check_profile()
     source = locate_model(config.model.path)
     check_destination(args.output, source, args.force)
     original = load_model(source)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from ptqflow.base.errors import InputError
@@ -9,6 +10,7 @@ from ptqflow.base.options import Between, Count
 from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.numerics.grid import ActivationType, WeightType
 from ptqflow.numerics.ranges import Method
+from ptqflow.numerics.times import TimeTable
 
 Mode = Literal["auto", "static", "dynamic", "weights", "float"]
 Format = Literal["qdq", "qoperator"]
@@ -71,6 +73,8 @@ class QuantizeOptions:
     sensitivity: bool = False
     budget_drop: float | None = None
     budget_sqnr_db: float | None = None
+    budget_speedup: Annotated[float, Between(1)] | None = None
+    profile: str | None = None
     tuning_share: Annotated[float, Between(0.01, 0.99)] = 0.25
     tuning_seed: Annotated[int, Between(0)] = 0
     max_trials: Count = 24
@@ -101,6 +105,20 @@ class QuantizeOptions:
     def block(self) -> int | None:
         return self.block_size or (INT4_BLOCK_SIZE if self.has_narrow_weights else None)
 
+    @property
+    def profile_path(self) -> Path | None:
+        return Path(self.profile).expanduser() if self.profile else None
+
+    def check_profile(self) -> None:
+        """For callers with long work ahead, so that a damaged table does not fail them after it."""
+        if self.profile_path:
+            TimeTable.load(self.profile_path)
+
     def changed_by(self, entries: list[OperatorOptions]) -> "QuantizeOptions":
         changes = {key: value for entry in entries for key, value in entry.changes.items()}
         return dataclasses.replace(self, **changes) if changes else self
+
+
+def time_table(options: QuantizeOptions, default: TimeTable) -> TimeTable:
+    """The table that quantize.profile names, or else the target's own."""
+    return TimeTable.load(options.profile_path) if options.profile_path else default

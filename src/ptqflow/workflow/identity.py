@@ -24,6 +24,7 @@ LIBRARIES = ("ptqflow", "numpy", "scipy", "onnx", "onnx-ir", "pycocotools")
 TITLES = {
     "code": "a stage script or the library",
     "functions": "your functions",
+    "times": "the time table",
     "inputs.model": "the float model",
     "inputs.classes": "the classes",
     "inputs.calibration": "the calibration data",
@@ -63,6 +64,10 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
     if "data" in sections:
         content["inputs"], read = hash_inputs_once(config.model, config.data, config.preprocess)
         files += read
+    if "quantize" in sections and (table := config.quantize.profile_path):
+        config.quantize.check_profile()
+        content["times"] = hash_once(table)
+        files.append(table)
     code = [*_library_files(), *_script_files(script)]
     content |= {"code": hash_json(_hashes(code)), "versions": versions()}
     return Identity(config, content, [*files, *code])

@@ -56,6 +56,8 @@ def _unordered_stages(repo: Any) -> list[Any]:
 def _named_inputs(config: Config) -> Iterator[Path]:
     yield Path(config.model.path).expanduser()
     yield from (*data_sources(config.data), *label_sources(config.data))
+    if table := config.quantize.profile_path:
+        yield table
     for name in function_names(config, ("preprocess", "task")):
         yield from source_files(name)
 
