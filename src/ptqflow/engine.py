@@ -1,6 +1,7 @@
 """The one sequence of steps that the stages, the command line and ONNXModule all call."""
 
 import dataclasses
+import functools
 import logging
 from collections import Counter
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import write_json
 from ptqflow.base.parallel import single_threaded_blas
+from ptqflow.calibration.collect import with_rescales, with_sensitivities
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
@@ -22,12 +24,19 @@ from ptqflow.graph import edit
 from ptqflow.graph.files import fingerprint, save_model, stamp
 from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.normalize.passes import normalize
+from ptqflow.numerics.ranges import Method
 from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
 from ptqflow.planning.plan import HALF, Plan, Precision
-from ptqflow.search.choose import Search
-from ptqflow.search.holdout import MOST_SAMPLES
+from ptqflow.refine.references import References
+from ptqflow.refine.sequence import refine
+from ptqflow.refine.solve import Techniques
+from ptqflow.search.best import Variant
+from ptqflow.search.goals import Search
+from ptqflow.search.holdout import MOST_SAMPLES, Judge, split
+from ptqflow.search.placer import best_placer
+from ptqflow.search.plain import better_plain_plan
 from ptqflow.targets import TARGETS
 
 log = logging.getLogger(__name__)
@@ -71,12 +80,43 @@ def quantize_calibrated(
     options: QuantizeOptions,
     task: Task,
 ) -> Quantized:
-    TARGETS[target].check(options)
-    search = Search(calibration, samples, tuning, TARGETS[target], options, task)
+    """Price, rescale, place, fit, refine, emit and verify. Only a search repeats a step."""
+    (chip := TARGETS[target]).check(options)
+    splits = split(samples, tuning, options)
+    judge, undone = Judge(calibration.model, splits.held_out), list[Plan]()
+
     with single_threaded_blas():
-        plan = dataclasses.replace(search.run(), rescales=calibration.rescales)
-    result = finish(calibration.model, plan, search.findings)
-    return _checked(result, search.held_out, samples)
+        placer = best_placer(with_sensitivities(calibration, samples), samples, chip, options)
+        rescaled = with_rescales(placer.calibration, placer.rescales, samples)
+        model, statistics = rescaled.model, rescaled.statistics
+
+        @functools.lru_cache(1)
+        def references(thorough: bool, trial: bool) -> References:
+            fitting = splits.trial_fitting if trial else splits.fitting
+            return References(model, fitting.at_most(options.refine_samples), thorough)
+
+        def build(variant: Variant, method: Method, trial: bool) -> Plan:
+            own = dataclasses.replace(options, method=method)
+            placement = place(model, chip, own, statistics, placer.decisions(variant.solution))
+            plan = fit(model, placement, statistics, chip, own)
+            plan = dataclasses.replace(plan, rescales=rescaled.rescales)
+            if options.effort == "fast" or not plan.layers:
+                return plan
+            refined = refine(model, plan, references(variant.thorough, trial), Techniques.of(own))
+            if judge.is_harmful(model, plan, refined):
+                undone.append(plan)
+                return plan
+            return refined
+
+        plan, solution, findings = Search(model, placer, build, splits, options, task).run()
+        references.cache_clear()
+        if plain := better_plain_plan(placer, solution, model, plan, chip, options, judge):
+            model, plan, findings["plain_dynamic"] = placer.calibration.model, plain, True
+        else:
+            findings["predicted"] = placer.prediction(solution)
+        if any(plan is other for other in undone):
+            findings["refinement_undone"] = True
+    return _checked(finish(model, plan, findings), judge.reference, samples)
 
 
 def checked_on(result: Quantized, samples: Samples) -> Quantized:

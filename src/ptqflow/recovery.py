@@ -12,8 +12,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.calibration.rescale import replay
-from ptqflow.calibration.v1 import rewrite as rescales_v1
 from ptqflow.data.feeds import as_array
 from ptqflow.engine import Quantized, finish
 from ptqflow.graph import edit
@@ -28,6 +26,8 @@ from ptqflow.normalize.v3 import passes as v3
 from ptqflow.planning.fit import WeightFitter
 from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.planning.recurrent import refit_lstms
+from ptqflow.rescaling.choose import replay
+from ptqflow.rescaling.v1 import rewrite as rescales_v1
 from ptqflow.targets import TARGETS
 
 

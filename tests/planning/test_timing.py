@@ -8,12 +8,12 @@ import pytest
 from ptqflow.base.errors import InputError
 from ptqflow.graph.layer import layers_of
 from ptqflow.numerics.times import RATES, TimeTable
-from ptqflow.planning.time_tables import CPU_TIMES, GPU_TIMES, NPU_TIMES
 from ptqflow.planning.timing import Timing
 from ptqflow.profiling.measure import fit_table, prepare, work_of
 from ptqflow.profiling.probes import EVERY, Probe, Trial, trials
 from ptqflow.runtime import host
 from ptqflow.targets import TARGETS
+from ptqflow.targets.times import CPU_TIMES, GPU_TIMES, NPU_TIMES
 
 
 def counting(*rates):

@@ -1,1 +1,1 @@
-"""Rescaling a float model's channels, and measuring its activations."""
+"""Measuring a float model's activations."""

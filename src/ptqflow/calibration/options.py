@@ -1,14 +1,10 @@
 """The settings of the calibrate stage."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
 
-from ptqflow.base.options import Between
+from ptqflow.rescaling.options import RescaleOptions
 
 
 @dataclass(frozen=True)
-class CalibrateOptions:
+class CalibrateOptions(RescaleOptions):
     providers: tuple[str, ...] = ("auto",)
-    equalize: Literal["auto", "weights", "none"] = "auto"
-    smooth: Literal["auto", "always", "none"] = "auto"
-    smooth_alpha: Annotated[float, Between(0, 1)] | None = None

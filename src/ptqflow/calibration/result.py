@@ -1,6 +1,8 @@
 """What calibration leaves behind, in memory and on disk."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,22 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.files import parsing, read_arrays, read_document, write_document
 from ptqflow.graph.files import fingerprint, load_model, save_model
 from ptqflow.numerics.histogram import Histogram
+from ptqflow.numerics.sensitivity import Sensitivities
 from ptqflow.numerics.statistics import TensorStatistics
+from ptqflow.rescaling.proposals import Proposal, rescale_from_json
 
 Statistics = dict[str, TensorStatistics]
+
+
+def sizes_of(statistics: Statistics | None) -> Callable[[ir.Value], float]:
+    """A tensor's elements in a run: as calibration saw them, or else by its fixed lengths."""
+
+    def size(value: ir.Value) -> float:
+        if statistics and (seen := statistics.get(value.name or "")):
+            return seen.size
+        return math.prod(n for n in value.shape or () if isinstance(n, int) and n > 0)
+
+    return size
 
 
 @dataclass(frozen=True)
@@ -24,13 +39,23 @@ class Calibration:
     statistics: Statistics
     # One entry for each equalized or smoothed set of channels.
     rescales: list[dict[str, Any]]
+    # Statistics of release 0.1.0 have neither of these.
+    sensitivities: Sensitivities | None = None
+    proposals: list[Proposal] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
         save_model(self.model, folder / "model.onnx")
         counts = np.stack([entry.histogram.counts for entry in self.statistics.values()])
         np.savez_compressed(folder / "histograms.npz", counts=counts)
         tensors = {name: _tensor_to_json(entry) for name, entry in self.statistics.items()}
-        content = {"model": fingerprint(self.model), "rescales": self.rescales, "tensors": tensors}
+        content: dict[str, Any] = {
+            "model": fingerprint(self.model),
+            "rescales": self.rescales,
+            "tensors": tensors,
+        }
+        if self.sensitivities:
+            self.sensitivities.save(folder / "sensitivities.npz")
+            content["proposals"] = [proposal.to_json() for proposal in self.proposals]
         write_document(folder, "statistics", content)
 
     @classmethod
@@ -47,16 +72,12 @@ class Calibration:
                 name: _tensor_from_json(entry, row)
                 for (name, entry), row in zip(content["tensors"].items(), counts, strict=True)
             }
-            return cls(model, statistics, list(map(rescale_from_json, content["rescales"])))
-
-
-def rescale_from_json(entry: dict[str, Any]) -> dict[str, Any]:
-    """Check the fields that a replay reads. The others only describe the rewrite."""
-    factors = [float(factor) for factor in entry["factors"]]
-    if not factors or not all(0 < factor < np.inf for factor in factors):
-        raise ValueError("a rescale needs positive factors")
-    layers = [str(name) for name in entry["layers"]]
-    return entry | {"technique": str(entry["technique"]), "layers": layers, "factors": factors}
+            rescales = list(map(rescale_from_json, content["rescales"]))
+            if "proposals" not in content:
+                return cls(model, statistics, rescales)
+            proposals = list(map(Proposal.from_json, content["proposals"]))
+        sensitivities = Sensitivities.load(folder / "sensitivities.npz")
+        return cls(model, statistics, rescales, sensitivities, proposals)
 
 
 def _tensor_to_json(entry: TensorStatistics) -> dict[str, float]:

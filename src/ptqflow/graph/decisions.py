@@ -9,6 +9,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import WEIGHTED
 
 # Any other operator decides if it gives whole numbers or flags.
 DECIDING = frozenset(
@@ -30,6 +31,15 @@ def downstream_of_decisions(graph: ir.Graph, rounds: Callable[[ir.Node], bool]) 
         elif reads_error and edit.kind(node) not in UNMOVED_BY_ROUNDING:
             disturbed.update(node.outputs)
     return unpaired
+
+
+def decided_on(graph: ir.Graph) -> list[ir.Value]:
+    """What the first decision on each path reads, if a layer's error can reach it."""
+    unpaired = downstream_of_decisions(graph, lambda node: edit.kind(node) in WEIGHTED)
+    deciding = (
+        n for n in graph if not unpaired.isdisjoint(n.outputs) and not any(edit.subgraphs(n))
+    )
+    return [v for n in deciding if unpaired.isdisjoint(n.inputs) for v in edit.activations(n)]
 
 
 def _decides(node: ir.Node) -> bool:

@@ -49,7 +49,7 @@ def choose_range(
         return _by_percentile(statistics, percentile)
     if method == "entropy":
         return _by_entropy(statistics, scheme)
-    if method == "mse" and not _is_discrete(statistics):
+    if method == "mse" and not is_discrete(statistics):
         return _by_error(statistics, scheme, use)
     return whole
 
@@ -91,7 +91,7 @@ def expected_error(
     return np.asarray(rounding + use.clipping_weight * clipped)
 
 
-def _is_discrete(statistics: TensorStatistics) -> bool:
+def is_discrete(statistics: TensorStatistics) -> bool:
     """Pixels and the like take few, evenly spaced values, which their whole range holds exactly."""
     bins = np.flatnonzero(statistics.histogram.counts)
     return bins.size < 2 or (bins.size <= LEVELS and np.diff(bins).min() > 1)

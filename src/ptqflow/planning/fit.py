@@ -11,7 +11,7 @@ from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.numerics.grid import Grid, Scheme, reduce_blocks
 from ptqflow.planning.grids import fit_grids
 from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.plan import LayerWeights, Placement, Plan
+from ptqflow.planning.plan import LayerWeights, Placement, Plan, Precision
 from ptqflow.planning.recurrent import fit_lstm
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import Target
@@ -81,8 +81,9 @@ def fit(
     grids = fit_grids(model.graph, placement, statistics, target, selection)
     plan = Plan(target.name, placement, grids, {}, options.format)
     for layer in layers_of(model.graph):
-        if placement[layer.name].precision in ("integer", "dynamic", "weights"):
-            fitter = _fitter(plan, layer, target, selection.options(layer.node))
+        if (precision := placement[layer.name].precision) in ("integer", "dynamic", "weights"):
+            own = selection.options(layer.node)
+            fitter = weight_fitter(layer, precision, plan.input_grid(layer), target, own)
             plan.layers[layer.name] = fitter.nearest()
     for node in model.graph:
         if edit.kind(node) == "LSTM" and placement[edit.name(node)].precision == "dynamic":
@@ -92,12 +93,17 @@ def fit(
     return plan
 
 
-def _fitter(plan: Plan, layer: Layer, target: Target, options: QuantizeOptions) -> WeightFitter:
-    input_grid, blocks = plan.input_grid(layer), layer.blocks(options.block)
+def weight_fitter(
+    layer: Layer,
+    precision: Precision,
+    input_grid: Grid | None,
+    target: Target,
+    options: QuantizeOptions,
+) -> WeightFitter:
+    blocks = layer.blocks(options.block)
     if blocks is None and options.has_narrow_weights:
         options = dataclasses.replace(options, weight_dtype="int8")
-    is_dynamic = plan.placement[layer.name].precision == "dynamic"
-    can_saturate = is_dynamic or bool(
+    can_saturate = precision == "dynamic" or bool(
         input_grid and input_grid.scheme.bits == 8 and not layer.is_depthwise
     )
     per_channel = options.per_channel and target.per_channel

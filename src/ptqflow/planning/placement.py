@@ -1,21 +1,17 @@
 """Give every node a precision, and the reason for it.
 
-Layers are decided first. The nodes between them follow by the target's rules.
+The solver decides the layers, and which nodes between them are better left float. The others follow
+by the target's rules.
 """
-
-from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from ptqflow.calibration.result import Statistics
+from ptqflow.calibration.result import Statistics, sizes_of
 from ptqflow.graph import edit
 from ptqflow.graph.layer import layers_of
 from ptqflow.graph.patterns import find_patterns
-from ptqflow.planning.costs import Costs
 from ptqflow.planning.half import place_half
-from ptqflow.planning.islands import losing_layers
-from ptqflow.planning.joined import spare_joined_outputs
-from ptqflow.planning.layer_rules import place_layers
+from ptqflow.planning.layer_rules import preferred
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.recurrent import place_lstm
@@ -28,18 +24,24 @@ def place(
     target: Target,
     options: QuantizeOptions,
     statistics: Statistics | None = None,
-    keep_float: Mapping[str, str] | None = None,
+    solved: Placement | None = None,
 ) -> Placement:
-    """`keep_float` maps further node names to the reason that they stay float."""
+    """With nothing `solved`, as much is integer as the target and the settings allow."""
     graph, selection = model.graph, Selection(model.graph, options)
-    barred = selection.ruled_out() | dict(keep_float or {})
-    decided = place_layers(graph, layers_of(graph), target, selection, statistics)
-    decided |= spare_joined_outputs(graph, decided, target, selection, statistics or {})
-    decided |= {name: Decision("float", reason) for name, reason in barred.items()}
-    if target.uses_cpu_guards:
-        decided |= settled_nodes(graph, decided, target, selection, statistics)
-        decided |= _losing(graph, decided, target, selection, Costs(statistics))
-    return complete(model, decided, target, selection, statistics)
+    layers = {x.name: x for x in layers_of(graph)}
+    decided = {
+        n: preferred(x, target, selection.options(x.node), statistics) for n, x in layers.items()
+    }
+    decided |= {name: Decision("float", reason) for name, reason in selection.ruled_out().items()}
+    decided |= {name: own for name, own in (solved or {}).items() if name in layers}
+    followed = complete(model, decided, target, selection, statistics)
+    # The target's own reason for a float node says more than a price.
+    spared = {
+        name: own
+        for name, own in (solved or {}).items()
+        if own.precision == "float" and followed[name].precision == "integer"
+    }
+    return complete(model, decided | spared, target, selection, statistics) if spared else followed
 
 
 def complete(
@@ -52,7 +54,7 @@ def complete(
     """The whole placement, from every layer's decision and any nodes that must stay float."""
     graph = model.graph
     decided = decided | settled_nodes(graph, decided, target, selection, statistics)
-    placement = target.propagate(graph, decided, Costs(statistics).size)
+    placement = target.propagate(graph, decided, sizes_of(statistics))
     for layer in layers_of(graph):
         if layer.bias_add is not None:
             rounds = placement[layer.name].precision == "integer" and target.gives_codes(layer.node)
@@ -91,11 +93,3 @@ def settled_nodes(
         elif reason := target.obstacle(node, statistics):
             settled[name] = Decision("float", reason)
     return settled
-
-
-def _losing(
-    graph: ir.Graph, decided: Placement, target: Target, selection: Selection, costs: Costs
-) -> Placement:
-    losing = losing_layers(graph, target.propagate(graph, decided, costs.size), target, costs)
-    reason = "converting to and from integers here would cost more time than it saves"
-    return {x.name: Decision("float", reason) for x in losing if not selection.is_fixed(x.node)}

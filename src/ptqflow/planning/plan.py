@@ -9,11 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.files import parsing, read_arrays, read_document, write_document
-from ptqflow.calibration.result import rescale_from_json
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid
 from ptqflow.planning.options import Format
+from ptqflow.rescaling.proposals import rescale_from_json
 
 # integer: on calibrated grids. dynamic: on a grid measured in each run. weights: integer weights,
 # float arithmetic. float: float32, as it came.

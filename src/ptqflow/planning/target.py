@@ -16,6 +16,7 @@ from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.patterns.match import Match
 from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.numerics.grid import ActivationType, Grid, Scheme, WeightType
+from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.options import FloatType, Format, Mode, QuantizeOptions
 from ptqflow.planning.plan import Placement, Plan, Precision
 from ptqflow.runtime.session import Arithmetic
@@ -54,6 +55,7 @@ class Alternative(NamedTuple):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Target(ABC):
     name: str
+    times: TimeTable
     # The weighted operators that have integer kernels.
     layers: frozenset[str]
     # The others that do. Clamps and the operators that move values need no entry.
@@ -75,8 +77,8 @@ class Target(ABC):
     # Whether the constants of integer nodes are rounded like activations.
     rounds_constants: bool = False
     alternative: Alternative | None = None
-    # Whether the estimates in layer_rules.py and islands.py hold for it.
-    uses_cpu_guards: bool = False
+    # Whether a rescale may add nodes that have no integer kernel.
+    runs_float_nodes: bool = True
 
     # What may be integer.
 

@@ -21,8 +21,10 @@ MOST_ELEMENTS = 64_000_000
 class References:
     """Measured once, and good for every plan of the same model."""
 
-    def __init__(self, model: ir.Model, samples: Samples, thoroughness: int = 1) -> None:
-        self.samples, self._thoroughness = samples, thoroughness
+    def __init__(self, model: ir.Model, samples: Samples, thorough: bool = False) -> None:
+        """A `thorough` one takes more positions, and pictures' mirror images too."""
+        self.samples = samples = samples.with_mirror_images() if thorough else samples
+        self._thoroughness = 4 if thorough else 1
         self._spool = Spool()
         layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
         self._counts = {layer.name: [0] * len(samples) for layer in layers}

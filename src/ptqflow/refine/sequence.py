@@ -28,19 +28,15 @@ from ptqflow.runtime.stepper import Stepper
 from ptqflow.targets import arithmetic_for
 
 
-def refine(
-    model: ir.Model, plan: Plan, references: References, techniques: Techniques, apart: bool = False
-) -> Plan:
-    """With `apart`, each layer is fitted as if it were the only one that is quantized."""
+def refine(model: ir.Model, plan: Plan, references: References, techniques: Techniques) -> Plan:
     work = working_copy(model, plan)
     layers = [layer for layer in layers_of(work.graph) if layer.name in plan.layers]
     # Noted now, because writing the plan into the graph rewires each layer.
     allowed = {layer.name: _allowed(techniques, layer) for layer in layers}
     fitters = {layer.name: WeightFitter.like(plan, layer) for layer in layers}
-    changing = set() if apart else unpaired_values(work.graph, plan)
+    changing = unpaired_values(work.graph, plan)
     unpaired = {layer.name for layer in layers if layer.input in changing}
-    if not apart:
-        quantize_activations(work, plan)
+    quantize_activations(work, plan)
     pin_draws(work)
     writer = LayerWriter(work, plan)
     stepper = Stepper(work, references.samples, arithmetic_for(plan.target))
@@ -50,8 +46,7 @@ def refine(
         input_grid = fit_grid.input_grid
         if not layer.is_plain or layer.input.const_value is not None:
             return nearest
-        reads_codes = input_grid is not None and not apart
-        source = edit.operand(edit.producer(layer.input)) if reads_codes else layer.input
+        source = edit.operand(edit.producer(layer.input)) if input_grid else layer.input
         dynamic = plan.placement[layer.name].precision == "dynamic"
         column = stepper.column(source)
         counts = [patches.count_input_positions(layer, shape) for shape in column.shapes]
@@ -71,8 +66,7 @@ def refine(
     with single_threaded_blas():
         for layer in progress(layers, "Refining"):
             results[layer.name] = refined(layer)
-            if not apart:
-                writer.write(layer, results[layer.name])
+            writer.write(layer, results[layer.name])
     return dataclasses.replace(plan, layers=plan.layers | results)
 
 

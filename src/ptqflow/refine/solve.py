@@ -14,6 +14,7 @@ import numpy as np
 
 from ptqflow.base import parallel
 from ptqflow.numerics.grid import Grid, reduce_blocks
+from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import LayerWeights
 from ptqflow.refine.regression import regress
 from ptqflow.refine.rounding import Hessian
@@ -37,6 +38,11 @@ class Techniques:
     range_search: bool = True
     compensation: bool = True
     bias_correction: bool = True
+
+    @classmethod
+    def of(cls, options: QuantizeOptions) -> "Techniques":
+        compensated = options.rounding == "compensated"
+        return cls(compensated, True, compensated, options.bias_correction)
 
 
 class Clamp(NamedTuple):

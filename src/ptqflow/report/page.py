@@ -10,6 +10,7 @@ import jinja2
 from ptqflow.base.files import read_json, write_json
 from ptqflow.base.overrides import experiment_command
 from ptqflow.base.tables import write_csv
+from ptqflow.calibration.collect import with_rescales
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.data.splits import DataFacts
@@ -20,7 +21,7 @@ from ptqflow.graph.layer import WEIGHTED
 from ptqflow.planning.plan import Plan
 from ptqflow.report import advice
 from ptqflow.report.changes import changed_samples
-from ptqflow.report.layers import measure_layers, worst_distributions
+from ptqflow.report.layers import MOST_SAMPLES, measure_layers, worst_distributions
 
 # A layer that nothing has rounded yet is drawn at the top.
 HIGHEST_DRAWN_DB = 60
@@ -32,6 +33,8 @@ def gather(
 ) -> dict[str, Any]:
     """What the page shows, but for the figures."""
     calibration, plan = Calibration.load(calibrated), Plan.load(quantized)
+    further = plan.rescales[len(calibration.rescales) :]
+    calibration = with_rescales(calibration, further, samples.at_most(MOST_SAMPLES))
     rows = measure_layers(calibration, plan, samples)
     floats = defaultdict(list)
     for node in calibration.model.graph:

@@ -35,7 +35,7 @@ def observe(
     providers: Sequence[str] = (CPU,),
 ) -> Iterator[R]:
     """Yield `summarize(batch number, tensors)` for each batch in order, working on threads."""
-    session = Session(repeatable(_tapped(model, tensors)), providers)
+    session = Session(repeatable(tapped(model, tensors)), providers)
     first = run_batch(session, samples, 0)
     size = sum(array.nbytes for array in first.values())
     yield summarize(0, first)
@@ -77,7 +77,7 @@ def run_batch(session: Session, samples: Samples, index: int) -> Arrays:
     return {name: batch.trim(array) for name, array in numeric if array.dtype != object}
 
 
-def _tapped(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
+def tapped(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
     copy = model.clone()
     values = edit.values_of(copy.graph)
     copy.graph.outputs.clear()

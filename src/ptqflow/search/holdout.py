@@ -1,10 +1,11 @@
 """Samples that refinement never sees, on which its result is judged."""
 
 import logging
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ptqflow.base.errors import FaultyResultError
+from ptqflow.base.errors import FaultyResultError, InputError
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Comparison, Reference
@@ -18,41 +19,66 @@ log = logging.getLogger(__name__)
 SHARE, MOST_SAMPLES = 1 / 8, 8
 
 
-def hold_out(
-    samples: Samples, tuning: Samples | None, options: QuantizeOptions
-) -> tuple[Samples, Samples]:
-    """The held-out samples, and those left to fit. A lone batch has to serve as both."""
+class Splits(NamedTuple):
+    held_out: Samples
+    # What searches score on. The held-out samples are among them.
+    tuning: Samples
+    # What is left to fit to, beside each of those two.
+    fitting: Samples
+    trial_fitting: Samples
+
+
+def split(samples: Samples, tuning: Samples | None, options: QuantizeOptions) -> Splits:
     if tuning is not None:
-        return tuning.at_most(MOST_SAMPLES), samples
+        return Splits(tuning.at_most(MOST_SAMPLES), tuning, samples, samples)
     if len(samples) < 2:
-        return samples, samples
-    # With the tuning split's seed and no larger share, these are among its samples.
+        if options.uses_tuning_data:
+            raise InputError("Tuning needs samples of its own.\nGive more samples, or tuning data.")
+        return Splits(samples, samples, samples, samples)
     share = min(SHARE, MOST_SAMPLES / len(samples.names), options.tuning_share)
-    return samples.split(share, options.tuning_seed)
+    held_out, fitting = samples.split(share, options.tuning_seed)
+    tuning, trial_fitting = samples.split(options.tuning_share, options.tuning_seed)
+    return Splits(held_out, tuning, fitting, trial_fitting)
 
 
-def is_harmful(model: ir.Model, plain: Plan, refined: Plan, held_out: Reference) -> bool:
-    """Whether refinement took the outputs further from the float model's."""
+class Judge:
+    """Compares plans on the held-out samples."""
 
-    def compare(plan: Plan) -> Comparison | None:
-        try:
-            return held_out.compare_in_detail(emit(model, plan), arithmetic_for(plan.target))
-        except FaultyResultError:
-            return None
+    def __init__(self, model: ir.Model, held_out: Samples) -> None:
+        self.reference = Reference(model, held_out).reusable()
+        self._last: tuple[Plan, Comparison | None] | None = None
 
-    before, after = compare(plain), compare(refined)
-    if before is None or after is None:
-        return before is not None
-    old, new = before.figures["sqnr_db"], after.figures["sqnr_db"]
-    unpaired = unpaired_values(model.graph, refined)
-    worst = {name for name, entry in after.figures["outputs"].items() if entry["sqnr_db"] == new}
-    if not worst.isdisjoint(value.name for value in unpaired) and not after.non_finite:
-        # One changed pick or length outweighs all rounding, and which plan meets one is chance.
-        pairs = list(zip(before.errors, after.errors, strict=True))
-        if any(later < earlier for earlier, later in pairs):
-            return False
-    if new < old:
-        log.info(
-            "Refinement is undone: held-out samples have %.1f dB with it, %.1f without.", new, old
-        )
-    return bool(new < old)
+    def compare(self, model: ir.Model, plan: Plan) -> Comparison | None:
+        """None if its model fails."""
+        if self._last is None or self._last[0] is not plan:
+            try:
+                seen = self.reference.compare_in_detail(
+                    emit(model, plan), arithmetic_for(plan.target)
+                )
+            except FaultyResultError:
+                seen = None
+            self._last = plan, seen
+        return self._last[1]
+
+    def is_harmful(self, model: ir.Model, plain: Plan, refined: Plan) -> bool:
+        """Whether refinement took the outputs further from the float model's."""
+        before, after = self.compare(model, plain), self.compare(model, refined)
+        if before is None or after is None:
+            return before is not None
+        old, new = before.figures["sqnr_db"], after.figures["sqnr_db"]
+        worst = {
+            name for name, entry in after.figures["outputs"].items() if entry["sqnr_db"] == new
+        }
+        unpaired = (value.name for value in unpaired_values(model.graph, refined))
+        if not worst.isdisjoint(unpaired) and not after.non_finite:
+            # One changed pick or length outweighs all rounding, and which plan meets one is chance.
+            pairs = zip(before.errors, after.errors, strict=True)
+            if any(later < earlier for earlier, later in pairs):
+                return False
+        if new < old:
+            log.info(
+                "Refinement is undone: held-out samples have %.1f dB with it, %.1f without.",
+                new,
+                old,
+            )
+        return bool(new < old)

@@ -1,13 +1,13 @@
-"""Meet an accuracy budget with the fewest layers in float.
+"""Find the fastest placement that meets an accuracy budget, by measuring on the tuning samples.
 
-1. Try the other range methods, and go on with the most faithful.
-2. Put the 1, 2, 4, ... most sensitive layers in float until the budget holds, then bisect.
-3. Try to do without each of those layers, the least sensitive first.
+1. If the default misses the budget, try the other range methods, and go on with the most faithful.
+2. Bisect the solver's weight on error, between one that misses the budget and one that meets it.
 """
 
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 import typing
 from collections.abc import Callable
@@ -17,14 +17,21 @@ from typing import Any
 from ptqflow.numerics.ranges import Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
+from ptqflow.planning.solver import NEGLIGIBLE_TIME, Solution
+from ptqflow.search.placer import FINEST_STEP, LEAST_WEIGHT, MOST_WEIGHT, Placer
 
 log = logging.getLogger(__name__)
+
+# A time table cannot tell placements apart that are nearer than this.
+SAME_TIME = 0.01
 
 
 @dataclass(frozen=True)
 class Trial:
     method: Method
+    # Those that left integer arithmetic.
     float_layers: tuple[str, ...]
+    predicted_speedup: float
     sqnr_db: float
     # In the task's metric. None when only the SQNR is budgeted.
     drop: float | None
@@ -34,7 +41,7 @@ class Trial:
     def rank(self) -> tuple[float, ...]:
         """Higher is better."""
         if self.meets_budget:
-            return 1, -len(self.float_layers), self.sqnr_db
+            return 1, self.predicted_speedup, self.sqnr_db
         return 0, -(self.drop or 0), self.sqnr_db
 
 
@@ -45,17 +52,16 @@ class _OutOfTrialsError(Exception):
 @dataclass
 class Tuner:
     options: QuantizeOptions
-    build: Callable[[Method, tuple[str, ...]], Plan]
+    placer: Placer
+    build: Callable[[Method, Solution], Plan]
     # A plan's SQNR, and its drop in the task's metric if that is budgeted.
     score: Callable[[Plan], tuple[float, float | None]]
-    # Layer names, the most sensitive first.
-    rank_layers: Callable[[Method], list[str]]
 
-    def run(self) -> tuple[Plan, dict[str, Any]]:
+    def run(self, start: Solution) -> tuple[Plan, Solution, dict[str, Any]]:
         self._trials: list[Trial] = []
         self._start = time.monotonic()
         with contextlib.suppress(_OutOfTrialsError):
-            self._search()
+            self._search(start)
         best = max(self._trials, key=lambda trial: trial.rank)
         if not best.meets_budget:
             log.warning(
@@ -65,42 +71,39 @@ class Tuner:
                 _describe(best),
             )
         trials = [dataclasses.asdict(trial) for trial in self._trials]
-        return self._best_plan, dataclasses.asdict(best) | {"trials": trials}
+        return *self._best, dataclasses.asdict(best) | {"trials": trials}
 
-    def _search(self) -> None:
-        for method in dict.fromkeys((self.options.method, *typing.get_args(Method))):
-            if self._holds(method, []):
-                return
-        method = max(self._trials, key=lambda trial: trial.sqnr_db).method
-        self._check_limits()
-        # With every layer in float, nothing would be quantized.
-        order = self.rank_layers(method)[:-1]
-        too_few, enough = 0, 1
-        while order and not self._holds(method, order[:enough]):
-            if enough == len(order):
-                return
-            too_few, enough = enough, min(2 * enough, len(order))
-        while enough - too_few > 1:
-            middle = (too_few + enough) // 2
-            too_few, enough = (
-                (too_few, middle) if self._holds(method, order[:middle]) else (middle, enough)
-            )
-        kept = order[:enough]
-        for name in reversed(kept[:-1]):
-            if self._holds(method, fewer := [other for other in kept if other != name]):
-                kept = fewer
+    def _search(self, start: Solution) -> None:
+        methods = dict.fromkeys((self.options.method, *typing.get_args(Method)))
+        holds = any(self._holds(method, start) for method in methods)
+        method = max(self._trials, key=lambda trial: trial.rank).method
+        missing, meeting = (None, start) if holds else (start, None)
+        low, high = (
+            (LEAST_WEIGHT, start.error_weight) if holds else (start.error_weight, MOST_WEIGHT)
+        )
+        while high / low > FINEST_STEP:
+            solution = self.placer.solve(middle := math.sqrt(low * high))
+            if missing and solution.choice == missing.choice:
+                low = middle
+            elif not solution.quantizes or (meeting and not _is_faster(solution, meeting)):
+                high = middle
+            elif self._holds(method, solution):
+                high, meeting = middle, solution
+            else:
+                low, missing = middle, solution
 
-    def _holds(self, method: Method, float_layers: list[str]) -> bool:
+    def _holds(self, method: Method, solution: Solution) -> bool:
         self._check_limits()
-        plan = self.build(method, tuple(float_layers))
+        plan = self.build(method, solution)
         sqnr, drop = self.score(plan)
         most_drop, least_sqnr = self.options.budget_drop, self.options.budget_sqnr_db
         meets = (drop is None or most_drop is None or drop <= most_drop) and (
             least_sqnr is None or sqnr >= least_sqnr
         )
-        trial = Trial(method, tuple(float_layers), round(sqnr, 3), drop, meets)
+        floats, speedup = self.placer.float_layers(solution), self.placer.speedup(solution)
+        trial = Trial(method, floats, round(speedup, 3), round(sqnr, 3), drop, meets)
         if all(trial.rank > other.rank for other in self._trials):
-            self._best_plan = plan
+            self._best = plan, solution
         self._trials.append(trial)
         log.info("Trial %d: %s", len(self._trials), _describe(trial))
         return meets
@@ -112,7 +115,13 @@ class Tuner:
             raise _OutOfTrialsError
 
 
+def _is_faster(solution: Solution, other: Solution) -> bool:
+    """In a model too small to time, that is to have more in integers."""
+    costs = [math.log(s.price.time + NEGLIGIBLE_TIME) + s.price.penalty for s in (solution, other)]
+    return costs[0] < costs[1] - SAME_TIME
+
+
 def _describe(trial: Trial) -> str:
     drop = "" if trial.drop is None else f", drop {trial.drop:.2f}"
-    count = len(trial.float_layers)
-    return f"{trial.method}, {count} layers back in float, {trial.sqnr_db:.1f} dB{drop}"
+    count, speedup = len(trial.float_layers), trial.predicted_speedup
+    return f"{trial.method}, {count} layers in float, about {speedup:.2f}x, {trial.sqnr_db:.1f} dB{drop}"

@@ -16,6 +16,7 @@ from ptqflow.planning.target import Alternative, OperatorRule, PatternRule, Size
 from ptqflow.runtime import host
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.targets.ort import floats, forks, kernels, loading, products
+from ptqflow.targets.times import CPU_TIMES
 
 INEXACT = "one grid would not hold its constant exactly"
 
@@ -141,6 +142,7 @@ def _follow(node: ir.Node, on_grid: set[ir.Value], wanted: set[ir.Value], size: 
 
 ARM64 = Cpu(
     name="arm64",
+    times=CPU_TIMES,
     architecture="arm64",
     layers=frozenset({"Conv", "Gemm", "MatMul"}),
     operators=OPERATORS,
@@ -149,7 +151,6 @@ ARM64 = Cpu(
     weight_dtypes=("int8", "uint8", "int4"),
     modes=("auto", "static", "dynamic", "weights", "float"),
     formats=("qdq", "qoperator"),
-    uses_cpu_guards=True,
 )
 X86_VNNI = replace(ARM64, name="x86-vnni", architecture="x86")
 X86 = replace(

@@ -13,6 +13,7 @@ from ptqflow.numerics.grid import Grid
 from ptqflow.planning.plan import Decision, Placement, Plan
 from ptqflow.planning.target import PatternRule, Size, always
 from ptqflow.targets.simulated import Simulated
+from ptqflow.targets.times import NPU_TIMES
 
 OPERATORS = (
     "Add AveragePool Concat GlobalAveragePool GlobalMaxPool HardSigmoid LeakyRelu Mul Pad "
@@ -52,6 +53,8 @@ class Npu(Simulated):
 
 NPU = Npu(
     name="npu",
+    times=NPU_TIMES,
+    runs_float_nodes=False,
     layers=frozenset(WEIGHTED),
     operators=dict.fromkeys(OPERATORS, always),
     patterns=PATTERNS,

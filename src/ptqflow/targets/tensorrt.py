@@ -11,6 +11,7 @@ from ptqflow.graph.layer import WEIGHTED, Layer, layer_behind
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.target import PatternRule, Size, always
 from ptqflow.targets.simulated import Simulated
+from ptqflow.targets.times import GPU_TIMES
 
 
 class TensorRt(Simulated):
@@ -48,6 +49,7 @@ def _residual(node: ir.Node) -> tuple[Layer, ir.Value] | None:
 
 TENSORRT = TensorRt(
     name="tensorrt",
+    times=GPU_TIMES,
     layers=frozenset(WEIGHTED),
     operators={"Add": always},
     patterns={

@@ -10,7 +10,7 @@ holds exactly, and x / f fits one grid.
 
 import numpy as np
 
-from ptqflow.calibration.channels import ChannelGroup
+from ptqflow.rescaling.channels import ChannelGroup
 
 
 def can_level(group: ChannelGroup) -> bool:

@@ -4,16 +4,15 @@ Families of factors are tried against a model of the noise that activations and 
 grids put into the outputs of the layers that read the group.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ptqflow.calibration.channels import ChannelGroup
-from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.statistics import ChannelStatistics
+from ptqflow.rescaling.channels import ChannelGroup
+from ptqflow.rescaling.options import RescaleOptions
 
 ALPHAS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 STRENGTHS = (0.25, 0.5, 0.75)
@@ -32,9 +31,8 @@ class Choice(NamedTuple):
     noise: float
 
     @property
-    def gain_db(self) -> float:
-        before, after = self.noise_before, self.noise
-        return 10 * math.log10(before / after) if before and after else 0.0
+    def gain(self) -> float:
+        return self.noise_before / self.noise if self.noise_before and self.noise else 1.0
 
 
 class Reader:
@@ -63,7 +61,7 @@ class Reader:
 
 
 def choose_factors(
-    group: ChannelGroup, readers: list[Reader], signals: list[float], options: CalibrateOptions
+    group: ChannelGroup, readers: list[Reader], signals: list[float], options: RescaleOptions
 ) -> Choice:
     """Each reader's noise counts relative to its entry in `signals`."""
 
@@ -82,7 +80,7 @@ def _candidates(
     group: ChannelGroup,
     readers: list[Reader],
     seen: list[ChannelStatistics],
-    options: CalibrateOptions,
+    options: RescaleOptions,
 ) -> dict[str, np.ndarray]:
     activation = relative(np.max([np.maximum(s.maximum, -s.minimum) for s in seen], 0))
     weight = relative(np.max([reader.peaks.max(1).reshape(-1) for reader in readers], 0))
@@ -95,9 +93,20 @@ def _candidates(
     searched = smoothing(ALPHAS) | {f"activation ranges ^ {p}": activation**p for p in STRENGTHS}
     if not group.makers:
         return searched
-    rows = [np.abs(Layer.required(node).matrix()).max(2).reshape(-1) for node in group.makers]
-    classic = {"weight ranges": np.sqrt(relative(np.max(rows, 0), 1e-3) / weight)}
+    classic = {"weight ranges": _equalizing(group, weight)}
     return classic if options.equalize == "weights" else classic | searched
+
+
+def equal_weight_ranges(group: ChannelGroup) -> np.ndarray:
+    """Cross-layer equalization (Nagel et al. 2019), which needs no data."""
+    layers = map(Layer.required, group.readers)
+    peaks = [np.abs(x.by_input_channel(x.matrix())).max((1, 2)).reshape(-1) for x in layers]
+    return _equalizing(group, relative(np.max(peaks, 0)))
+
+
+def _equalizing(group: ChannelGroup, column_ranges: np.ndarray) -> np.ndarray:
+    rows = [np.abs(Layer.required(node).matrix()).max(2).reshape(-1) for node in group.makers]
+    return np.asarray(np.sqrt(relative(np.max(rows, 0), 1e-3) / column_ranges))
 
 
 def relative(ranges: np.ndarray, least: float = QUIETEST) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.v1.channels import ChannelGroup, find_groups
 from ptqflow.graph import edit
+from ptqflow.rescaling.v1.channels import ChannelGroup, find_groups
 
 LEVELLING = "level tokens"
 # From this opset on, reductions take their axes as an input.

@@ -11,20 +11,21 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration import gated, tokens
-from ptqflow.calibration.channels import ChannelGroup, find_groups
-from ptqflow.calibration.factors import Choice, Reader, choose_factors
-from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.calibration.v1.rewrite import LEVELLING, Entry, apply, apply_all
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.statistics import ChannelStatistics
+from ptqflow.rescaling import gated, tokens
+from ptqflow.rescaling.channels import ChannelGroup, find_groups
+from ptqflow.rescaling.factors import Choice, Reader, choose_factors, equal_weight_ranges
+from ptqflow.rescaling.options import RescaleOptions
+from ptqflow.rescaling.proposals import Proposal
+from ptqflow.rescaling.v1.rewrite import LEVELLING, Entry, apply, apply_all
 from ptqflow.runtime.observe import accumulate, observe
 
 MOST_SAMPLES = 32
-# The predicted gain in dB that a rewrite must bring, by what it costs in each run.
-LEAST_GAIN_FOLDED, LEAST_GAIN_WITH_MUL, LEAST_GAIN_LEVELLED = 0.25, 1.0, 4.0
+# A quarter of a dB. A smaller predicted gain is within the error of the prediction.
+LEAST_GAIN = 1.06
 
 
 @dataclass(frozen=True)
@@ -44,25 +45,36 @@ Measured = dict[ir.Node, list[_Seen]]
 
 
 def rescale(
-    model: ir.Model, samples: Samples, options: CalibrateOptions, providers: Sequence[str]
-) -> list[Entry]:
-    """Rewrite the model in place, and describe each rewrite."""
+    model: ir.Model, samples: Samples, options: RescaleOptions, providers: Sequence[str]
+) -> tuple[list[Entry], list[Proposal]]:
+    """Make in place the rescales that add no node or that the user asks for, and propose others."""
     groups = [group for group in find_groups(model.graph) if _mode(group, options) != "none"]
     if not groups:
-        return []
+        return [], []
     seen = _measure(model, groups, samples.at_most(MOST_SAMPLES), providers)
-    editor, opset = edit.Editor(model), model.opset_imports[""]
-    shares = gated.time_shares(model, samples, providers) if any(g.gate for g in groups) else {}
-    report = []
+    editor, made, proposals = edit.Editor(model), [], []
     for group in groups:
-        if group.gate is None:
-            entries = _choose(group, seen, options)
-        else:
-            entries = _choose_gated(group, seen[group.gate], seen, shares[group.makers[0]])
-        for entry in entries:
-            apply(editor, group, entry, opset)
-        report += entries
-    return report
+        variants = _variants(group, seen, options)
+        is_asked = _mode(group, options) != "auto"
+        if not (is_asked or group.folds):
+            proposals += [variant for variant in variants if variant.gain >= LEAST_GAIN]
+        elif variants and (is_asked or variants[0].gain >= LEAST_GAIN):
+            apply(editor, group, entry := variants[0].entries[0], model.opset_imports[""])
+            made.append(entry)
+    if options.equalize == "auto":
+        proposals += _for_per_tensor_weights(model.clone())
+    return made, proposals
+
+
+def changed_tensors(graph: ir.Graph, entries: list[Entry]) -> set[str]:
+    """Those that keep their names through these rescales, but not their values."""
+    named, changed = {tuple(entry["layers"]) for entry in entries}, list[ir.Value]()
+    for group in find_groups(graph):
+        if tuple(map(edit.name, group.readers)) in named:
+            makers = list(map(Layer.required, group.makers))
+            changed += [*group.tensors, *(maker.output for maker in makers)]
+            changed += [node.outputs[0] for node in (*group.makers, *group.readers)]
+    return set(map(edit.name, changed))
 
 
 def replay(model: ir.Model, rescales: list[Entry]) -> None:
@@ -70,7 +82,7 @@ def replay(model: ir.Model, rescales: list[Entry]) -> None:
     apply_all(model, find_groups(model.graph), rescales)
 
 
-def _mode(group: ChannelGroup, options: CalibrateOptions) -> str:
+def _mode(group: ChannelGroup, options: RescaleOptions) -> str:
     if group.gate is not None and options.equalize == "weights":
         return "none"
     return options.equalize if group.makers else options.smooth
@@ -106,36 +118,43 @@ def _measure(
     }
 
 
-def _choose(group: ChannelGroup, seen: Measured, options: CalibrateOptions) -> list[Entry]:
+def _variants(group: ChannelGroup, seen: Measured, options: RescaleOptions) -> list[Proposal]:
+    """The plain rescale of a group first, and then those with a scale for each token."""
     plain = levelled = _readers(group, seen)
     if tokens.can_level(group):
         levelled = _readers(group, seen, levelled=True)
     if not _carry_signal([*plain, *levelled]):
         return []
-    signals = [reader.signal for reader in levelled]
-    choice, entries = choose_factors(group, plain, signals, options), []
+    signals, technique = [r.signal for r in levelled], "equalize" if group.makers else "smooth"
+    if group.gate is None:
+        choice = choose_factors(group, plain, signals, options)
+    else:
+        choice = gated.choose_gated_factors(plain, [half.plain for half in seen[group.gate]])
+    variants = [Proposal([_entry(group, technique, choice)], choice.gain)]
     peaks = [peak for half in seen[group.readers[0]] for peak in half.usual_peaks]
     if levelled is not plain and all(peaks):
-        quiet = choose_factors(group, levelled, signals, options)
-        before, after = (min(c.noise, c.noise_before) for c in (choice, quiet))
-        levelling = Choice("median peak", np.array([sum(peaks) / len(peaks)]), before, after)
-        if levelling.gain_db >= LEAST_GAIN_LEVELLED:
-            entries.append(_entry(group, LEVELLING, levelling))
-            choice = quiet
-    least = LEAST_GAIN_FOLDED if group.folds else LEAST_GAIN_WITH_MUL
-    if _mode(group, options) != "auto" or choice.gain_db >= least:
-        entries.append(_entry(group, "equalize" if group.makers else "smooth", choice))
-    return entries
+        quiet, usual = choose_factors(group, levelled, signals, options), sum(peaks) / len(peaks)
+        levelling = Choice(
+            "median peak", np.array([usual]), choice.noise_before, quiet.noise_before
+        )
+        entries = [_entry(group, LEVELLING, levelling), _entry(group, technique, quiet)]
+        variants.append(Proposal(entries[:1], levelling.gain))
+        variants.append(Proposal(entries, levelling.gain * quiet.gain))
+    return variants
 
 
-def _choose_gated(
-    group: ChannelGroup, x: list[_Seen], seen: Measured, time_share: float
-) -> list[Entry]:
-    readers = _readers(group, seen)
-    if not _carry_signal(readers):
-        return []
-    choice = gated.choose_gated_factors(readers, [half.plain for half in x])
-    return [_entry(group, "equalize", choice)] if gated.is_worth_a_mul(choice, time_share) else []
+def _for_per_tensor_weights(model: ir.Model) -> list[Proposal]:
+    """Equal weight ranges on top of what was done, which assumed a scale for each channel."""
+    editor, entries = edit.Editor(model), []
+    for group in find_groups(model.graph):
+        if (
+            group.makers
+            and group.folds
+            and np.isfinite(factors := equal_weight_ranges(group)).all()
+        ):
+            entries.append(_entry(group, "equalize", Choice("weight ranges", factors, 0, 0)))
+            apply(editor, group, entries[-1], model.opset_imports[""])
+    return [Proposal(entries, 1.0, for_per_tensor_weights=True)] if entries else []
 
 
 def _readers(group: ChannelGroup, seen: Measured, levelled: bool = False) -> list[Reader]:
@@ -155,6 +174,6 @@ def _entry(group: ChannelGroup, technique: str, choice: Choice) -> Entry:
         "layers": list(map(edit.name, group.readers)),
         "rule": choice.rule,
         "folded": group.folds,
-        "predicted_gain_db": round(choice.gain_db, 2),
+        "predicted_gain_db": round(10 * math.log10(choice.gain), 2),
         "factors": choice.factors.tolist(),
     }

@@ -1,0 +1,59 @@
+"""Give each of the solver's choices its price in time and in dB."""
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator
+
+from ptqflow.planning.plan import Decision, Placement, Precision
+from ptqflow.planning.solver import Problem, Solution
+
+RIVALS: dict[Precision, str] = {
+    "integer": "static",
+    "dynamic": "dynamic",
+    "weights": "weights only",
+    "float": "float",
+}
+
+
+def priced_decisions(problem: Problem, solution: Solution) -> Placement:
+    """Neighbours that left the integers together are priced together, and any other node alone."""
+    decided: Placement = {}
+    for region in _regions(problem, solution):
+        legal, own = problem.options[region[0]], solution.choice[region[0]]
+        rival = list(legal)[-1 if own == next(iter(legal)) else 0]
+        before = {name: solution.choice[name] for name in region}
+        after: dict[str, Precision] = {n: rival if len(region) == 1 else "integer" for n in region}
+        change = problem.price_of(before, solution.choice) - problem.price_of(
+            after, ChainMap(after, solution.choice)
+        )
+        time = 100 * change.time / max(solution.price.time, 1.0)
+        noises = (
+            max(n, 1e-20) for n in (solution.price.noise, solution.price.noise - change.noise)
+        )
+        error = 10 * math.log10(next(noises) / next(noises))
+        company = f"with {len(region) - 1} neighbouring node(s), " if len(region) > 1 else ""
+        reason = (
+            f"{company}{abs(time):.2f}% {'more' if time > 0 else 'less'} time and {abs(error):.2f} dB "
+            f"{'more' if error > 0 else 'less'} error than {RIVALS[after[region[0]]]}"
+        )
+        decided |= {name: Decision(solution.choice[name], reason) for name in region}
+    return decided
+
+
+def _regions(problem: Problem, solution: Solution) -> Iterator[list[str]]:
+    def has_left(name: str) -> bool:
+        return solution.choice[name] in ("float", "weights") and "integer" in problem.options[name]
+
+    seen = {name for name, legal in problem.options.items() if len(legal) == 1}
+    for start in problem.options:
+        if start in seen:
+            continue
+        region = [start]
+        seen.add(start)
+        for name in region if has_left(start) else ():
+            for border in problem.borders_of(name):
+                for other in (*border.integer, *border.other):
+                    if other not in seen and has_left(other):
+                        seen.add(other)
+                        region.append(other)
+        yield region

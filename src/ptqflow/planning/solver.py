@@ -1,0 +1,190 @@
+"""Choose each node's precision so that time, error and size together cost least.
+
+A node is integer or not, and a border between two has a price, so this is a minimum cut, which a
+linear program solves exactly. The weight on the error leads from the fastest placement to the most
+faithful.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from ptqflow.planning.plan import Precision
+
+# In nanoseconds. A model's time counts as longer by this, since no one gains from less.
+NEGLIGIBLE_TIME = 30_000.0
+# Costs are whole millionths of the model's time, so that the last bits of a sum decide nothing.
+RESOLUTION = 1e6
+# A placement with dynamic layers runs on fewer runtimes, so it must be this much better.
+DYNAMIC_MARGIN = 0.01
+
+
+# By node name.
+Choice = Mapping[str, Precision]
+
+
+@dataclass(frozen=True)
+class Price:
+    # In nanoseconds for each run.
+    time: float = 0.0
+    # As a share of the outputs' power.
+    noise: float = 0.0
+    # For size and the like, as a share of the model's time.
+    penalty: float = 0.0
+
+    def __add__(self, other: "Price") -> "Price":
+        return Price(self.time + other.time, self.noise + other.noise, self.penalty + other.penalty)
+
+    def __sub__(self, other: "Price") -> "Price":
+        return Price(self.time - other.time, self.noise - other.noise, self.penalty - other.penalty)
+
+    @property
+    def sqnr_db(self) -> float:
+        return -10 * math.log10(max(self.noise, 1e-20))
+
+
+class Border(NamedTuple):
+    """Paid if one of `integer` is integer, and one of `other` is not or there is none."""
+
+    price: Price
+    integer: tuple[str, ...]
+    other: tuple[str, ...]
+
+    def is_paid(self, choice: Choice) -> bool:
+        spared = self.other and all(choice[name] == "integer" for name in self.other)
+        return not spared and any(choice[name] == "integer" for name in self.integer)
+
+
+class Solution(NamedTuple):
+    choice: Choice
+    price: Price
+    error_weight: float
+    # Whether any layer has integer weights.
+    quantizes: bool
+
+
+@dataclass
+class Problem:
+    layers: list[str]
+    # By node name, in running order: the precisions that are legal, the preferred one first.
+    options: dict[str, dict[Precision, Price]] = field(default_factory=dict)
+    borders: list[Border] = field(default_factory=list)
+    # Of all the nodes that have no choice.
+    rest: Price = Price()
+
+    def solve(self, error_weight: float) -> Solution:
+        """`error_weight` is how many times its time a model would give for a noise of 1."""
+        rates = Price(1 / self.usual_time(), error_weight, 1)
+        mixed = self._solve(rates, with_dynamic=True)
+        if "dynamic" not in mixed.choice.values():
+            return mixed
+        static = self._solve(rates, with_dynamic=False)
+        is_clear = _cost(mixed.price, rates) + DYNAMIC_MARGIN <= _cost(static.price, rates)
+        return mixed if is_clear else static
+
+    def preferred(self) -> Solution:
+        return self._solution({name: next(iter(own)) for name, own in self.options.items()}, 1.0)
+
+    def usual_time(self) -> float:
+        return self.preferred().price.time + NEGLIGIBLE_TIME
+
+    def price_of(self, some: Choice, whole: Choice) -> Price:
+        """Of some nodes and of their borders."""
+        borders = {id(border): border for name in some for border in self.borders_of(name)}
+        paid = (border.price for border in borders.values() if border.is_paid(whole))
+        return total((*(self.options[name][precision] for name, precision in some.items()), *paid))
+
+    def alone(self, name: str) -> Price:
+        """Of a node in its preferred precision, among float ones."""
+        own = {name: next(iter(self.options[name]))}
+        return self.price_of(own, defaultdict(lambda: "float", own))
+
+    def borders_of(self, name: str) -> list[Border]:
+        return self._borders_by_node.get(name, [])
+
+    @functools.cached_property
+    def _borders_by_node(self) -> dict[str, list[Border]]:
+        found = defaultdict(list)
+        for border in self.borders:
+            for name in (*border.integer, *border.other):
+                found[name].append(border)
+        return found
+
+    def _solution(self, choice: Choice, error_weight: float) -> Solution:
+        quantizes = any(choice[name] in ("integer", "dynamic", "weights") for name in self.layers)
+        return Solution(choice, self.rest + self.price_of(choice, choice), error_weight, quantizes)
+
+    def _solve(self, rates: Price, with_dynamic: bool) -> Solution:
+        def cost(price: Price) -> float:
+            return round(min(_cost(price, rates), RESOLUTION) * RESOLUTION)
+
+        # Apart from its neighbours, a node that is not integer takes its cheapest other precision.
+        others: dict[str, Precision] = {}
+        for name, legal in self.options.items():
+            allowed = [p for p in legal if p != "dynamic" or with_dynamic or p == next(iter(legal))]
+            if costs := {p: cost(legal[p]) for p in allowed if p != "integer"}:
+                others[name] = min(costs, key=costs.__getitem__)
+        index = {name: number for number, name in enumerate(self.options)}
+        extra = [
+            # A tie goes to the integer.
+            cost(legal.get("integer", Price())) - cost(legal[others[name]]) - 0.5
+            if name in others
+            else 0
+            for name, legal in self.options.items()
+        ]
+        lower = [name not in others for name in self.options]
+        upper = [("integer" in legal) for legal in self.options.values()]
+        is_integer = _minimum_cut(
+            np.array(extra),
+            (np.array(lower), np.array(upper)),
+            [
+                (cost(price), [index[n] for n in integer], [index[n] for n in other])
+                for price, integer, other in self.borders
+            ],
+        )
+        choice: dict[str, Precision] = {
+            name: "integer" if is_integer[number] else others[name]
+            for name, number in index.items()
+        }
+        return self._solution(choice, rates.noise)
+
+
+def total(prices: Iterable[Price]) -> Price:
+    return sum(prices, Price())
+
+
+def _cost(price: Price, rates: Price) -> float:
+    return price.time * rates.time + price.noise * rates.noise + price.penalty * rates.penalty
+
+
+def _minimum_cut(
+    costs: np.ndarray,
+    bounds: tuple[np.ndarray, np.ndarray],
+    borders: list[tuple[float, list[int], list[int]]],
+) -> np.ndarray:
+    """Which x are 1. Each border has a further variable z, with z >= x[integer] - x[other]."""
+    count, entries, rows = len(costs), list[tuple[int, int, int]](), 0
+    for number, (_, integer, other) in enumerate(borders, count):
+        for first in integer:
+            for second in [[n] for n in other] or [[]]:
+                entries += [(rows, number, -1), (rows, first, 1), *((rows, n, -1) for n in second)]
+                rows += 1
+    if not rows:
+        return np.asarray(bounds[0] | (bounds[1] & (costs < 0)))
+    row, column, value = np.array(entries).T
+    free = np.ones(len(borders))
+    result = scipy.optimize.milp(
+        np.concatenate([costs, [cost for cost, _, _ in borders]]),
+        constraints=scipy.optimize.LinearConstraint(
+            scipy.sparse.csr_array((value, (row, column)), (rows, count + len(borders))), ub=0
+        ),
+        bounds=scipy.optimize.Bounds(np.append(bounds[0], 0 * free), np.append(bounds[1], free)),
+    )
+    # Every corner of a minimum cut's program is whole.
+    return np.asarray(result.x[:count] > 0.5)

@@ -1,0 +1,1 @@
+"""Exact rewrites that move range out of activations and into weights."""

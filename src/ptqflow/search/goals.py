@@ -1,0 +1,105 @@
+"""From what the settings ask for to one plan: the default, effort `best`, or a budget."""
+
+import functools
+import logging
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+from ptqflow.base.errors import InputError
+from ptqflow.emit.write import emit
+from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.chance import is_near_chance
+from ptqflow.evaluation.task import Task
+from ptqflow.numerics.ranges import Method
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.solver import Solution
+from ptqflow.search.best import Variant, find_best
+from ptqflow.search.holdout import Splits
+from ptqflow.search.placer import Placer
+from ptqflow.search.tuning import Tuner
+from ptqflow.targets import arithmetic_for
+
+log = logging.getLogger(__name__)
+
+
+class Build(Protocol):
+    """A `trial` is not fitted to the tuning samples."""
+
+    def __call__(self, variant: Variant, method: Method, trial: bool) -> Plan: ...
+
+
+@dataclass
+class Search:
+    model: ir.Model
+    placer: Placer
+    build: Build
+    splits: Splits
+    options: QuantizeOptions
+    task: Task
+
+    def run(self) -> tuple[Plan, Solution, dict[str, Any]]:
+        """The plan, its placement's prices, and what was found on the way."""
+        options, placer, findings = self.options, self.placer, dict[str, Any]()
+        variant = Variant(self._fast_enough())
+        if options.budget_drop is not None:
+            self._check_metric()
+        if options.effort == "best":
+            variant, findings["best"] = find_best(
+                variant,
+                variant.solution if options.budget_speedup else placer.slightly_slower(),
+                lambda candidate: self._score(self.build(candidate, options.method, True))[0],
+            )
+        if options.has_budget:
+
+            def build(method: Method, solution: Solution) -> Plan:
+                return self.build(variant._replace(solution=solution), method, True)
+
+            plan, solution, findings["tuning"] = Tuner(options, placer, build, self._score).run(
+                variant.solution
+            )
+        else:
+            plan, solution = self.build(variant, options.method, False), variant.solution
+        if placer.speedup(solution) < (options.budget_speedup or 0):
+            log.warning(
+                "quantize.budget_speedup is %g, and by the time table this model reaches %.2f.",
+                options.budget_speedup,
+                placer.speedup(solution),
+            )
+        if options.sensitivity or options.uses_tuning_data:
+            findings["sensitivity"] = placer.layer_sqnr_db()
+        return plan, solution, findings
+
+    def _fast_enough(self) -> Solution:
+        least, placer = self.options.budget_speedup, self.placer
+        if least is None or self.options.has_budget:
+            return placer.default
+        return placer.most_faithful(lambda solution: placer.speedup(solution) >= least)
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        task = None if self.options.budget_drop is None else self.task
+        return Reference(self.model, self.splits.tuning, task).reusable()
+
+    def _check_metric(self) -> None:
+        predictions, samples = self._reference.predictions, self.splits.tuning
+        figures = self.task.compare(predictions, predictions, samples.labels, samples.names)
+        if self.task.metric not in figures:
+            raise InputError(
+                "quantize.budget_drop needs labels on the tuning data, and it has none.\n"
+                "Give labelled calibration or tuning data, or use quantize.budget_sqnr_db."
+            )
+        if is_near_chance(figures, predictions, samples.labels):
+            log.warning(
+                "A ruined model could score as well on the tuning labels, and so meet "
+                "quantize.budget_drop. Check the recipe and the class order, or use budget_sqnr_db."
+            )
+        count = len(samples.names)
+        log.info("Tuning on %d samples, where each is %.1f points.", count, 100 / count)
+
+    def _score(self, plan: Plan) -> tuple[float, float | None]:
+        figures = self._reference.compare(emit(self.model, plan), arithmetic_for(plan.target))
+        change = figures.get(f"{self.task.metric}_change")
+        return figures["sqnr_db"], None if change is None else round(0.0 - change, 9)

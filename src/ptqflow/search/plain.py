@@ -1,0 +1,53 @@
+"""Never do worse than plain dynamic quantization."""
+
+import dataclasses
+import logging
+import math
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+from ptqflow.planning.fit import fit
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.placement import place
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.solver import Solution
+from ptqflow.planning.target import Target
+from ptqflow.search.holdout import Judge
+from ptqflow.search.placer import Placer
+from ptqflow.search.tuning import SAME_TIME
+
+log = logging.getLogger(__name__)
+
+
+def better_plain_plan(
+    placer: Placer,
+    solution: Solution,
+    rescaled: ir.Model,
+    solved: Plan,
+    target: Target,
+    options: QuantizeOptions,
+    judge: Judge,
+) -> Plan | None:
+    """That of mode dynamic and effort fast, if it is as fast as the solution, and more faithful."""
+    is_free = options.mode == "auto" and options.activation_dtype in ("auto", "uint8")
+    if not is_free or options.activation_symmetric or "dynamic" not in target.modes:
+        return None
+    plain, calibration = dataclasses.replace(options, mode="dynamic"), placer.calibration
+    model, statistics = calibration.model, calibration.statistics
+    placement = place(model, target, plain, statistics)
+    time = placer.prices.timing.total(model.graph, lambda n: placement[edit.name(n)].precision)
+    precisions = {decision.precision for decision in placement.values()}
+    if time > (1 + SAME_TIME) * solution.price.time or "dynamic" not in precisions:
+        return None
+    plan = fit(model, placement, statistics, target, plain)
+    rivals = judge.compare(rescaled, solved), judge.compare(model, plan)
+    ours, theirs = (seen.figures["sqnr_db"] if seen else -math.inf for seen in rivals)
+    if theirs <= ours:
+        return None
+    log.info(
+        "Plain dynamic quantization is as fast, and has %.1f dB against %.1f: taking that.",
+        theirs,
+        ours,
+    )
+    return dataclasses.replace(plan, rescales=calibration.rescales)

@@ -1,0 +1,1 @@
+"""Measuring how much of each rounding error reaches the outputs, by one backward pass."""
