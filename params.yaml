@@ -74,7 +74,7 @@ quantize:
   bias_correction: true
   refine_samples: 256
   sensitivity: false
-  # Set a budget, and layers go back to float until the tuning data meets it.
+  # Set a budget, and get the fastest model that meets it on the tuning data.
   budget_drop: null
   budget_sqnr_db: null
   budget_speedup: null     # the most faithful model at least this much faster than float

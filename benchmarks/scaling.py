@@ -1,4 +1,4 @@
-"""Time planning and emitting on a graph of 500 nodes and on one of 5,000.
+"""Time calibrating and quantizing a graph of 500 nodes and one of 5,000.
 
 Usage: python -m benchmarks.scaling
 """
@@ -9,16 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ptqflow.calibration.collect import calibrate
-from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.data.samples import Batch, Samples
-from ptqflow.emit.write import emit
-from ptqflow.graph.files import load_model
-from ptqflow.normalize.passes import normalize
-from ptqflow.planning.fit import fit
-from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.placement import place
-from ptqflow.targets import TARGETS
+import ptqflow
 
 SHAPE = (1, 8, 8, 8)
 
@@ -45,19 +36,14 @@ def residual_chain(size: int, random: np.random.Generator) -> onnx.ModelProto:
 
 
 def seconds(size: int) -> dict[str, float]:
-    random, target, options = np.random.default_rng(0), TARGETS["x86"], QuantizeOptions()
-    original = load_model(residual_chain(size, random))
-    feeds = ({"x": np.float32(random.normal(size=SHAPE))} for _ in range(4))
-    samples = Samples.write(Batch(feed, ["sample"], [None]) for feed in feeds)
-    marks = [time.perf_counter()]
-    calibration = calibrate(normalize(original), samples, CalibrateOptions())
-    model, statistics = calibration.model, calibration.statistics
-    marks.append(time.perf_counter())
-    plan = fit(model, place(model, target, options, statistics), statistics, target, options)
-    marks.append(time.perf_counter())
-    emit(model, plan)
-    marks.append(time.perf_counter())
-    return dict(zip(("calibrate", "plan", "emit"), np.diff(marks), strict=True))
+    random = np.random.default_rng(0)
+    module = ptqflow.ONNXModule(residual_chain(size, random))
+    feeds = [{"x": np.float32(random.normal(size=SHAPE))} for _ in range(8)]
+    start = time.perf_counter()
+    module.calibrate(feeds)
+    middle = time.perf_counter()
+    module.quantize("uint8", "int8", True, "mse", mode="auto")
+    return {"calibrate": middle - start, "quantize": time.perf_counter() - middle}
 
 
 if __name__ == "__main__":

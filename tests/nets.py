@@ -12,6 +12,8 @@ from onnx import helper, numpy_helper
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = ROOT / "models/fashion.onnx"
 FASHION = ROOT / "data/fashion"
+# As `operators`, this leaves the solver no layer to take out of the integers.
+ALL_STATIC = [{"match": "*", "mode": "static"}]
 
 
 class Net:

@@ -10,8 +10,8 @@ import ptqflow
 from ptqflow.cli import main
 from ptqflow.numerics.times import RATES, TimeTable
 from ptqflow.planning.options import QuantizeOptions, time_table
-from ptqflow.planning.time_tables import CPU_TIMES, NPU_TIMES
 from ptqflow.profiling import measure
+from ptqflow.targets.times import CPU_TIMES, NPU_TIMES
 
 
 def test_the_command_writes_the_table_that_the_key_then_gives(tmp_path, monkeypatch):

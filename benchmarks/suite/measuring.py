@@ -37,8 +37,10 @@ def measure(folder: Path, samples: Samples, scores: tuple[Score, ...]) -> Row:
         module = ptqflow.quantize(model, samples.calibration)
         module.export(quantized)
         layers = Counter(layer["precision"] for layer in module.summary["layers"].values())
+        predicted = module.summary.get("predicted", {}).get("sqnr_db")
         del module
-        return judge(model, quantized, samples, scores) | {"layers": dict(sorted(layers.items()))}
+        made = {"predicted_db": predicted, "layers": dict(sorted(layers.items()))}
+        return judge(model, quantized, samples, scores) | made
     except ptqflow.InputError as error:
         return {"failure": "refused", "cause": first_line(str(error), folder)}
     except Exception as error:

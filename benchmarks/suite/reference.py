@@ -6,7 +6,9 @@ from benchmarks.suite.scores import Score
 SQNR_TOLERANCE_DB = 1
 SIZE_TOLERANCE = 0.01  # As a share of the reference.
 HEADING = (
-    "| Model | Score (float) | SQNR (dB) | MB (float) | Layers | Failure |\n" + "|---" * 6 + "|"
+    "| Model | Score (float) | SQNR (dB) | Predicted | MB (float) | Layers | Failure |\n"
+    + "|---" * 7
+    + "|"
 )
 
 
@@ -53,5 +55,5 @@ def table_line(name: str, row: Row, scores: tuple[Score, ...]) -> str:
 
     task = ", ".join(f"{score.name} {cell(score.name)}" for score in scores if score.name in row)
     failure = f"{row['failure']}: {row['cause']}".replace("|", "/") if row["failure"] else ""
-    cells = name, task, *map(cell, ("sqnr_db", "size_mb", "layers")), failure
+    cells = name, task, *map(cell, ("sqnr_db", "predicted_db", "size_mb", "layers")), failure
     return f"| {' | '.join(cells)} |"

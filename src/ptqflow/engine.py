@@ -1,7 +1,6 @@
 """The one sequence of steps that the stages, the command line and ONNXModule all call."""
 
 import dataclasses
-import functools
 import logging
 from collections import Counter
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ import onnx_ir as ir
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import write_json
 from ptqflow.base.parallel import single_threaded_blas
-from ptqflow.calibration.collect import with_rescales, with_sensitivities
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
@@ -29,14 +27,16 @@ from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
 from ptqflow.planning.plan import HALF, Plan, Precision
-from ptqflow.refine.references import References
+from ptqflow.planning.solver import Solution
 from ptqflow.refine.sequence import refine
 from ptqflow.refine.solve import Techniques
 from ptqflow.search.best import Variant
+from ptqflow.search.careful import more_careful_solution
 from ptqflow.search.goals import Search
 from ptqflow.search.holdout import MOST_SAMPLES, Judge, split
 from ptqflow.search.placer import best_placer
 from ptqflow.search.plain import better_plain_plan
+from ptqflow.search.runs import FloatRuns
 from ptqflow.targets import TARGETS
 
 log = logging.getLogger(__name__)
@@ -80,43 +80,55 @@ def quantize_calibrated(
     options: QuantizeOptions,
     task: Task,
 ) -> Quantized:
+    runs = FloatRuns(calibration, samples)
+    return quantize_measured(runs, tuning, target, options, task)
+
+
+def quantize_measured(
+    runs: FloatRuns, tuning: Samples | None, target: str, options: QuantizeOptions, task: Task
+) -> Quantized:
     """Price, rescale, place, fit, refine, emit and verify. Only a search repeats a step."""
     (chip := TARGETS[target]).check(options)
-    splits = split(samples, tuning, options)
-    judge, undone = Judge(calibration.model, splits.held_out), list[Plan]()
+    splits, refines = split(runs.samples, tuning, options), options.effort != "fast"
+    judge, undone = Judge(runs.outputs(splits.held_out)), list[Plan]()
 
     with single_threaded_blas():
-        placer = best_placer(with_sensitivities(calibration, samples), samples, chip, options)
-        rescaled = with_rescales(placer.calibration, placer.rescales, samples)
+        placer = best_placer(runs.calibration, runs.samples, chip, options)
+        first = splits.trial_fitting if options.uses_tuning_data else splits.fitting
+        rescaled = runs.rescaled(placer.calibration, placer.rescales, first if refines else None)
         model, statistics = rescaled.model, rescaled.statistics
 
-        @functools.lru_cache(1)
-        def references(thorough: bool, trial: bool) -> References:
-            fitting = splits.trial_fitting if trial else splits.fitting
-            return References(model, fitting.at_most(options.refine_samples), thorough)
-
-        def build(variant: Variant, method: Method, trial: bool) -> Plan:
+        def unrefined(solution: Solution, method: Method = options.method) -> Plan:
             own = dataclasses.replace(options, method=method)
-            placement = place(model, chip, own, statistics, placer.decisions(variant.solution))
+            placement = place(model, chip, own, statistics, placer.decisions(solution))
             plan = fit(model, placement, statistics, chip, own)
-            plan = dataclasses.replace(plan, rescales=rescaled.rescales)
-            if options.effort == "fast" or not plan.layers:
+            unpacks = placer.unpacks_weights(solution)
+            return dataclasses.replace(plan, rescales=rescaled.rescales, unpacks_weights=unpacks)
+
+        def build(variant: Variant, trial: bool) -> Plan:
+            plan = unrefined(variant.solution, variant.method)
+            if not refines or not plan.layers:
                 return plan
-            refined = refine(model, plan, references(variant.thorough, trial), Techniques.of(own))
+            fitting = splits.trial_fitting if trial else splits.fitting
+            references = runs.references(model, fitting, variant.thorough)
+            refined = refine(model, plan, references, Techniques.of(options))
             if judge.is_harmful(model, plan, refined):
                 undone.append(plan)
                 return plan
             return refined
 
         plan, solution, findings = Search(model, placer, build, splits, options, task).run()
-        references.cache_clear()
+        careful = more_careful_solution(placer, solution, model, plan, unrefined, options, judge)
+        if careful:
+            plan, solution = build(Variant(careful, options.method), trial=False), careful
+            findings["error_weight_raised"] = True
         if plain := better_plain_plan(placer, solution, model, plan, chip, options, judge):
             model, plan, findings["plain_dynamic"] = placer.calibration.model, plain, True
         else:
             findings["predicted"] = placer.prediction(solution)
         if any(plan is other for other in undone):
             findings["refinement_undone"] = True
-    return _checked(finish(model, plan, findings), judge.reference, samples)
+    return _checked(finish(model, plan, findings), judge.reference, runs.samples)
 
 
 def checked_on(result: Quantized, samples: Samples) -> Quantized:

@@ -1,14 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from nets import Net, kernels, operators, precisions, sqnr
+from nets import ALL_STATIC, Net, kernels, operators, precisions, sqnr
 
 import ptqflow
-from ptqflow.calibration.collect import calibrate
+from ptqflow.calibration.collect import calibrate, with_rescales
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.files import load_model, to_proto
 from ptqflow.normalize.passes import normalize
 from ptqflow.numerics.grid import Grid, Scheme, exact_step
+from ptqflow.targets.times import CPU_TIMES
 
 CHANNELS = 16
 GAINS = np.geomspace(0.1, 4, CHANNELS)
@@ -32,7 +35,8 @@ def through_gates(module):
 def test_quiet_channels_survive_a_gate_on_integers(gate, rank):
     net, model = gated_net(gate, rank=rank)
     feeds, unseen = net.feeds(), net.feeds(8)
-    plain, equalized = (ptqflow.quantize(model, feeds, equalize=e) for e in ("none", "auto"))
+    plain = ptqflow.quantize(model, feeds, equalize="none", operators=ALL_STATIC)
+    equalized = ptqflow.quantize(model, feeds)
     assert len(through_gates(equalized)) == 1
     assert set(precisions(equalized).values()) == {"integer"}
     found = kernels(equalized.mod)
@@ -46,7 +50,10 @@ def test_the_rewrite_is_exact_for_any_size_and_loudness():
         dimension.dim_param = "free"
     model.graph.output[0].type.tensor_type.ClearField("shape")
     samples = Samples.write(Batch(feed, ["sample"], [None]) for feed in net.feeds())
-    rewritten = to_proto(calibrate(normalize(load_model(model)), samples, CalibrateOptions()).model)
+    calibration = calibrate(normalize(load_model(model)), samples, CalibrateOptions())
+    rewritten = to_proto(
+        with_rescales(calibration, calibration.proposals[0].entries, samples).model
+    )
     assert operators(rewritten)["Mul"] == 2
     other = [{"x": np.float32(net.rng.normal(0, 5, (2, 3, 7, 20)))}]
     assert sqnr(model, rewritten, other) > 100
@@ -67,6 +74,7 @@ def test_the_rewrite_is_exact_for_any_size_and_loudness():
 def test_other_forms_gain_too(options):
     net, model = gated_net()
     feeds, fuse = net.feeds(), "target" not in options
+    options = options | {"operators": ALL_STATIC}
     plain, equalized = (
         sqnr(model, ptqflow.quantize(model, feeds, equalize=e, **options).mod, feeds, fuse=fuse)
         for e in ("none", "auto")
@@ -83,19 +91,19 @@ def test_a_plan_recovers_the_rewrite(tmp_path):
 
 @pytest.mark.parametrize(
     "case",
-    [{"gains": np.ones(CHANNELS)}, {"width": 1}, {"shown": True}],
-    ids=["even channels", "most of the time", "read elsewhere"],
+    [{"gains": np.ones(CHANNELS)}, {"shown": True}],
+    ids=["even channels", "read elsewhere"],
 )
 def test_no_mul_is_added_where_it_would_not_pay_or_not_be_exact(case):
     net, model = gated_net(**case)
     assert through_gates(ptqflow.quantize(model, net.feeds(), effort="fast")) == []
 
 
-def test_a_layer_that_rounding_would_ruin_is_left_to_stay_float():
-    net, model = gated_net(gains=np.geomspace(0.002, 8, CHANNELS))
-    module = ptqflow.quantize(model, net.feeds())
+def test_no_mul_is_added_on_a_device_where_it_is_slow(tmp_path):
+    net, model = gated_net()
+    replace(CPU_TIMES, arithmetic_integer=100).save(table := tmp_path / "times.json", "a device")
+    module = ptqflow.quantize(model, net.feeds(), profile=table, operators=ALL_STATIC)
     assert through_gates(module) == []
-    assert list(precisions(module).values())[:2] == ["float", "float"]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from nets import Net, operators, sqnr
+from nets import ALL_STATIC, Net, operators, sqnr
 
 import ptqflow
-from ptqflow.calibration.collect import calibrate
+from ptqflow.calibration.collect import calibrate, with_rescales
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.files import load_model, to_proto
@@ -12,9 +12,12 @@ from ptqflow.normalize.passes import normalize
 GAINS = np.geomspace(1, 100, 16)
 
 
-def rescaled(model, feeds, **options):
+def rescaled(model, feeds, variant=0, **options):
+    """With one of the rescales that calibration only proposes, too."""
     samples = Samples.write(Batch(feed, ["sample"], [None]) for feed in feeds)
     result = calibrate(normalize(load_model(model)), samples, CalibrateOptions(**options))
+    if proposed := [p for p in result.proposals if not p.for_per_tensor_weights]:
+        result = with_rescales(result, proposed[variant].entries, samples)
     proto = to_proto(result.model)
     assert sqnr(model, proto, [{"x": 3 * feed["x"]} for feed in feeds[:4]]) > 100
     return proto, result.rescales
@@ -50,7 +53,8 @@ def test_equalization_is_exact_and_helps(between, mode):
         "equalize"
     ]
     plain, equalized = (
-        ptqflow.quantize(model, feeds, equalize=e, effort="fast").mod for e in ("none", mode)
+        ptqflow.quantize(model, feeds, equalize=e, effort="fast", operators=ALL_STATIC).mod
+        for e in ("none", mode)
     )
     assert sqnr(model, equalized, feeds) > sqnr(model, plain, feeds) + 10
 
@@ -78,7 +82,8 @@ def test_smoothing_folds_into_the_norm_or_takes_one_mul_for_all_readers(also_res
     proto, (entry,) = rescaled(model, feeds)
     assert (operators(proto)["Mul"], entry["folded"], len(entry["layers"])) == (muls, not muls, 2)
     plain, smoothed = (
-        ptqflow.quantize(model, feeds, smooth=s, effort="fast").mod for s in ("none", "auto")
+        ptqflow.quantize(model, feeds, smooth=s, effort="fast", operators=ALL_STATIC).mod
+        for s in ("none", "auto")
     )
     assert sqnr(model, smoothed, feeds) > sqnr(model, plain, feeds) + 10
 
@@ -94,12 +99,13 @@ def test_a_fixed_alpha_gives_smoothquants_factors():
 
 
 @pytest.mark.parametrize("opset", [17, 18])
-def test_loud_tokens_are_levelled_exactly(opset):
+def test_outlier_tokens_are_scaled_exactly(opset):
     net = Net((16, 32), opset=opset)
     model = net.model(net.op("LayerNormalization", net.linear(net.x, 32, 32), net.const([1] * 32)))
     feeds = net.feeds()
     for feed in feeds:
         feed["x"][:, 3] *= 200
-    assert rescaled(model, feeds)[1][0]["technique"] == "level tokens"
-    assert sqnr(model, ptqflow.quantize(model, feeds).mod, feeds) > 33
-    assert sqnr(model, ptqflow.quantize(model, feeds, smooth="none").mod, feeds) < 15
+    assert rescaled(model, feeds, -1)[1][0]["technique"] == "level tokens"
+    assert sqnr(model, ptqflow.quantize(model, feeds, operators=ALL_STATIC).mod, feeds) > 33
+    unscaled = ptqflow.quantize(model, feeds, smooth="none", operators=ALL_STATIC).mod
+    assert sqnr(model, unscaled, feeds) < 15

@@ -30,7 +30,8 @@ def quantized(net, model, least_db=25, **options):
     feeds = net.feeds(8)
     module = ptqflow.quantize(model, feeds, **{"mode": "static"} | options)
     assert "float" not in precisions(module).values()
-    assert sqnr(model, module.mod, feeds) > least_db
+    # Only the default target's weights are safe on a CPU without VNNI.
+    assert sqnr(model, module.mod, feeds, exact="target" in options) > least_db
     return module.mod
 
 

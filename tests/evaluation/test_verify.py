@@ -1,6 +1,7 @@
 """No model is handed out that does not load, fails or is not finite, and a poor one is told."""
 
 import dataclasses
+import json
 
 import numpy as np
 import onnx
@@ -10,9 +11,11 @@ from nets import Net, residual_net, sqnr
 import ptqflow
 from ptqflow import engine
 from ptqflow.cli import main
+from ptqflow.evaluation.accuracy import Comparison
 from ptqflow.graph import edit
 from ptqflow.refine.references import References
-from ptqflow.search import builder
+from ptqflow.search import runs
+from ptqflow.search.holdout import Judge
 
 NET, MODEL = residual_net()
 FEEDS = NET.feeds(32)
@@ -49,7 +52,7 @@ def spoil_emission(monkeypatch, op_type, *constants):
         editor, output = edit.Editor(result), result.graph.outputs[0]
         terms = [editor.constant("term", term) for term in constants]
         spoiled = editor.append_to(output, op_type, terms, "spoiled")
-        editor.substitute(output, spoiled, spare=[edit.producer(spoiled)])
+        editor.substitute(output, spoiled, except_in=[edit.producer(spoiled)])
         spoiled.shape = None
         return result
 
@@ -93,22 +96,22 @@ def test_a_poor_model_gets_a_warning_and_a_good_one_none(warnings_of):
 def test_refinement_never_sees_the_held_out_samples(options, monkeypatch):
     fitted, judged = set(), set()
 
-    def references(model, samples, **more):
+    def references(model, samples, *more):
         fitted.update(samples.digests)
-        return References(model, samples, **more)
+        return References(model, samples, *more)
 
     def verify(*arguments, honest=engine.verify):
         judged.update(arguments[3].samples.digests)
         return honest(*arguments)
 
-    monkeypatch.setattr(builder, "References", references)
+    monkeypatch.setattr(runs, "References", references)
     monkeypatch.setattr(engine, "verify", verify)
     ptqflow.quantize(MODEL, FEEDS, **options)
     assert len(judged) == 4 and len(fitted) >= 24 and not fitted & judged
 
 
 def test_refinement_that_does_harm_is_undone(monkeypatch):
-    def refine(*arguments, honest=builder.refine):
+    def refine(*arguments, honest=engine.refine):
         plan = honest(*arguments)
         plan.layers["fc"] = dataclasses.replace(
             plan.layers["fc"], bias=plan.layers["fc"].bias + 0.1
@@ -117,9 +120,22 @@ def test_refinement_that_does_harm_is_undone(monkeypatch):
 
     plain, refined = (ptqflow.quantize(MODEL, FEEDS, effort=e).mod for e in ("fast", "standard"))
     assert sqnr(MODEL, refined, FEEDS) > sqnr(MODEL, plain, FEEDS)
-    monkeypatch.setattr(builder, "refine", refine)
+    monkeypatch.setattr(engine, "refine", refine)
     module = ptqflow.quantize(MODEL, FEEDS)
     assert module.mod == plain and module.summary["refinement_undone"]
+
+
+@pytest.mark.parametrize(
+    ("values", "errors", "is_harmful"),
+    [(8, [9, 0.5], False), (8, [9, 2], True), (4000, [9, 0.5], True)],
+)
+def test_a_few_scores_undo_refinement_only_if_each_sample_is_worse(values, errors, is_harmful):
+    def seen(errors):
+        return Comparison({"sqnr_db": -10 * np.log10(sum(errors))}, [], [], errors, [], values)
+
+    judge = Judge(None)
+    judge.compare, judge.follows_decision = lambda _, plan: seen(plan), lambda *_: False
+    assert judge.is_harmful(MODEL, [1, 1], errors) == is_harmful
 
 
 @pytest.fixture
@@ -152,7 +168,7 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
-POOR = [f"-Squantize.{key}={value}" for key, value in CLIPPING.items()]
+POOR = [f"-Squantize.{key}={json.dumps(value)}" for key, value in CLIPPING.items()]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_matrix_times_patches_is_the_convolution(seed):
     feed, (layer,) = net.feeds(1)[0], layers_of(load_model(model).graph)
     (y,) = session(model).run(None, feed)
     positions = np.arange(patches.count_positions(layer, y))
-    product = patches.input_rows(layer, feed["x"], positions, 0) @ layer.matrix().swapaxes(1, 2)
+    product = patches.RowReader(layer, 0)(feed["x"], positions) @ layer.matrix().swapaxes(1, 2)
     got = product.swapaxes(0, 1).reshape(len(positions), -1) + layer.bias()
     np.testing.assert_allclose(got, patches.output_rows(layer, y, positions), atol=1e-5)
     np.testing.assert_array_equal(layer.as_weight(layer.matrix()), layer.weight.const_value.numpy())

@@ -4,8 +4,12 @@ import operator
 import numpy as np
 import pytest
 
-from ptqflow.numerics.ranges import BYTE, Use, choose_range
+from ptqflow.numerics.grid import Scheme
+from ptqflow.numerics.ranges import choose_range
+from ptqflow.numerics.ranges.request import Use
 from ptqflow.numerics.statistics import TensorStatistics
+
+BYTE = Scheme("uint8", symmetric=False)
 
 
 def merged(parts):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from nets import Net, run
+from nets import ALL_STATIC, Net, run
 
 import ptqflow
 from ptqflow.planning import grids
@@ -20,7 +20,8 @@ def test_aligned_grids_round_a_silu_more_finely(monkeypatch):
     (z,) = run(net.model(product), net.feeds())
 
     def error():
-        plan = ptqflow.quantize(model, feeds, effort="fast")._quantized.plan
+        options = {"effort": "fast", "equalize": "none", "operators": ALL_STATIC}
+        plan = ptqflow.quantize(model, feeds, **options)._quantized.plan
         before, gate, after = (plan.grids[node.output[0]] for node in net.nodes[:3])
         rounded = before.snap(z)
         given = after.snap(rounded * gate.snap(1 / (1 + np.exp(-rounded))))

@@ -37,8 +37,8 @@ def test_a_head_that_mixes_boxes_and_scores_computes_in_float():
     assert decibels(wanted, got) > 35
 
 
-@pytest.mark.parametrize(("side", "expected"), [(96, "float"), (8, "integer")])
-def test_a_lone_depthwise_conv_is_float_unless_it_is_too_small_to_matter(side, expected):
+@pytest.mark.parametrize(("side", "expected"), [(96, "weights"), (8, "integer")])
+def test_a_lone_depthwise_conv_computes_in_float_unless_it_is_too_small_to_matter(side, expected):
     net = Net((32, side, side))
     y = net.op("Tanh", net.conv(net.x, 32, 32, group=32, name="lone"))
     module = ptqflow.quantize(
@@ -47,15 +47,15 @@ def test_a_lone_depthwise_conv_is_float_unless_it_is_too_small_to_matter(side, e
     assert precisions(module) == {"lone": expected, "dense": "integer"}
 
 
-def test_a_layer_that_magnifies_rounding_stays_float_with_its_maker():
+def test_a_layer_that_magnifies_rounding_computes_in_float_with_its_producer():
     net, gains = Net(), np.array([300] + [1] * 7)
-    y = net.conv(net.x, 3, 8, gains=gains, name="maker")
+    y = net.conv(net.x, 3, 8, gains=gains, name="producer")
     y = net.conv(
         net.op("Mul", y, net.op("Sigmoid", y)), 8, 8, group=8, gains=1 / gains, name="fragile"
     )
     model, feeds = net.model(net.conv(y, 8, 8, name="rest")), net.feeds()
-    module = ptqflow.quantize(model, feeds)
-    assert precisions(module) == {"maker": "float", "fragile": "float", "rest": "integer"}
+    module = ptqflow.quantize(model, feeds, equalize="none")
+    assert precisions(module) == {"producer": "weights", "fragile": "weights", "rest": "integer"}
     assert sqnr(model, module.mod, feeds) > 33
 
 
@@ -100,12 +100,11 @@ def test_a_wide_matmul_is_dynamic_where_that_saves_a_pass_for_its_bias(bias, pre
     assert kernels(module.mod)["Add"] == 0
 
 
-def test_a_model_that_is_thin_throughout_starts_in_float():
+def test_a_first_conv_that_is_faster_in_float_stays_there():
     net = Net((3, 160, 160))
     y = net.stem()
     for index in range(12):
         y = net.op("Relu", net.conv(y, 8, 16, 1, name=f"wide{index}"))
         y = net.conv(y, 16, 8, 1, name=f"narrow{index}")
     found = precisions(ptqflow.quantize(net.model(y), net.feeds(2), effort="fast"))
-    assert (found["stem"], found["wide0"], found["narrow11"]) == ("float", "float", "integer")
-    assert 12 <= list(found.values()).count("integer") < 20
+    assert found.pop("stem") == "weights" and set(found.values()) == {"integer"}

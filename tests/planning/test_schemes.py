@@ -31,7 +31,7 @@ def test_by_default_everything_fuses_and_only_dense_weights_lose_a_bit():
 
 @pytest.mark.parametrize("target", ["x86-vnni", "arm64"])
 def test_other_targets_use_all_eight_bits(target):
-    quantized = ptqflow.quantize(MODEL, FEEDS, target=target).mod
+    quantized = ptqflow.quantize(MODEL, FEEDS, target=target, smooth="always").mod
     assert np.abs(stored_weights(quantized, "last")[0].astype(int)).max() == 127
     assert sqnr(MODEL, quantized, UNSEEN, exact=True) > 40
 

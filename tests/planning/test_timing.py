@@ -58,7 +58,9 @@ def test_only_images_change_their_layout_at_a_border_even_with_no_shapes():
     image = Probe(1, 16, 9).conv(16).then("Tanh").last
     tokens = Probe(1, 4, 3, 16).matmul(16).then("Tanh").last
     image.shape = tokens.shape = None
-    timing = Timing(TimeTable(**{name: float(name == "layout") for name in RATES}), lambda _: 7)
+    timing = Timing(
+        TimeTable(**{name: float(name == "border_layout") for name in RATES}), lambda _: 7
+    )
     assert (timing.quantizing(image), timing.dequantizing(image)) == (7, 7)
     assert (timing.quantizing(tokens), timing.dequantizing(tokens)) == (0, 0)
 

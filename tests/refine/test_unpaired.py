@@ -8,7 +8,7 @@ from onnx import TensorProto
 import ptqflow
 from ptqflow.graph.decisions import downstream_of_decisions
 from ptqflow.graph.files import load_model
-from ptqflow.search import builder
+from ptqflow.search.holdout import Judge
 
 
 def top_k(net, scores):
@@ -32,7 +32,7 @@ def a_predicted_length(net, scores):
 
 @pytest.mark.parametrize("select", [top_k, over_a_threshold, a_predicted_length])
 def test_layers_downstream_of_a_decision_are_refined_on_their_own_rows(select, monkeypatch):
-    monkeypatch.setattr(builder, "is_harmful", lambda *_: False)
+    monkeypatch.setattr(Judge, "is_harmful", lambda *_: False)
     net = Net(batch=1)
     features = net.op("Relu", net.conv(net.stem(32), 32, 32))
     kept = select(net, net.op("Reshape", net.conv(features, 32, 1), net.ints(-1)))

@@ -14,13 +14,13 @@ from released.models import feeds, other_tensors
 
 import ptqflow
 from ptqflow import recovery
-from ptqflow.calibration import rescale
 from ptqflow.calibration.result import Calibration
 from ptqflow.graph import edit
 from ptqflow.graph.files import fingerprint, load_model
 from ptqflow.graph.layer import Layer
 from ptqflow.normalize import passes
 from ptqflow.planning.plan import Plan
+from ptqflow.rescaling import choose
 
 
 def change_everywhere(monkeypatch, former, new):
@@ -64,7 +64,7 @@ def later_spellings():
 def test_a_released_plan_needs_neither_todays_normalizer_nor_its_rescaling(plan, monkeypatch):
     folder, model = FROZEN / "plans" / plan, float_model(plan)
     add_a_pass(monkeypatch)
-    monkeypatch.setattr(rescale, "find_groups", lambda _: [])
+    monkeypatch.setattr(choose, "find_groups", lambda _: [])
     module = ptqflow.recover(model, folder)
     assert_same_model(module.mod, onnx.load(folder / "model.onnx"))
     module.set_tensors(other_tensors(model))

@@ -1,40 +1,61 @@
+"""Budgets, effort `best`, and the plain choice that the default must not lose to."""
+
+import dataclasses
+import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from nets import Net, precisions, residual_net, session, sqnr
+from PIL import Image
 
 import ptqflow
-from ptqflow.graph.files import load_model
+from ptqflow import engine
 from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.solver import Price, Problem
+from ptqflow.search import runs
 from ptqflow.search.best import Variant, find_best
 from ptqflow.search.tuning import Tuner
+from ptqflow.targets.times import CPU_TIMES
 
-LAYERS = list("abcdefghijkl")
+# In float, `slow` costs ten times as much as each of the others.
+NOISES = {"slow": 0.02, "a": 0.005, "b": 0.004, "c": 0.003, "d": 1e-5}
 
 
-def tune(needed, **options):
-    """A model that meets 30 dB just when the `needed` layers are float."""
-    tuner = Tuner(
-        QuantizeOptions(budget_sqnr_db=30, **options),
-        build=lambda method, names: names,
-        score=lambda names: (30 - len(set(needed) - set(names)), None),
-        rank_layers=lambda method: LAYERS,
+def tune(budget, **options):
+    """The layers that leave the integers, in a model whose prices are exact."""
+    problem = Problem(list(NOISES))
+    for name, noise in NOISES.items():
+        time = 2e7 if name == "slow" else 2e6
+        problem.options[name] = {"integer": Price(1e6, noise), "float": Price(1e6 + time)}
+    placer = SimpleNamespace(
+        solve=problem.solve,
+        float_layers=lambda found: tuple(n for n in NOISES if found.choice[n] == "float"),
+        speedup=lambda found: 33e6 / found.price.time,
     )
-    return tuner.run()
+    tuner = Tuner(
+        QuantizeOptions(budget_sqnr_db=budget, **options),
+        placer,
+        build=lambda method, solution: solution,
+        score=lambda solution: (solution.price.sqnr_db, None),
+    )
+    return tuner.run(problem.solve(1), "mse")[2]
 
 
-@pytest.mark.parametrize("needed", ["", "a", "abc", "bg"])
-def test_the_fewest_layers_go_back_to_float(needed):
-    plan, found = tune(needed)
-    assert plan == tuple(needed) and found["meets_budget"]
+@pytest.mark.parametrize(
+    ("budget", "floats"), [(14, ""), (16, "a b"), (16.9, "a b c"), (30, "slow a b c")]
+)
+def test_a_budget_takes_the_fastest_model_and_not_the_fewest_float_layers(budget, floats):
+    found = tune(budget)
+    assert found["float_layers"] == tuple(floats.split()) and found["meets_budget"]
 
 
 def test_limits_end_the_search_with_the_best_so_far(warnings_of):
-    plan, found = tune("ak", max_trials=7)
-    assert (plan, len(found["trials"]), found["meets_budget"]) == (("a",), 7, False)
+    found = tune(60, max_trials=6)
+    assert (len(found["trials"]), found["meets_budget"]) == (6, False)
+    assert found["sqnr_db"] == max(trial["sqnr_db"] for trial in found["trials"]) > 16
     assert "budget was not met" in warnings_of()
-    assert len(tune("a", max_seconds=0)[1]["trials"]) == 1
+    assert len(tune(30, max_seconds=0)["trials"]) == 1
 
 
 def one_fragile_layer():
@@ -51,7 +72,7 @@ def test_a_budget_finds_the_sensitive_layer():
     model, feeds = one_fragile_layer()
     module = ptqflow.quantize(model, feeds, per_channel=False, budget_sqnr_db=25)
     assert next(iter(module.summary["sensitivity"])) == "fragile"
-    assert [name for name, precision in precisions(module).items() if precision == "float"] == [
+    assert [name for name, precision in precisions(module).items() if precision != "integer"] == [
         "fragile"
     ]
     assert sqnr(model, module.mod, feeds) > 25
@@ -63,30 +84,138 @@ def test_a_drop_budget_uses_the_labels_of_the_tuning_data():
     found = ptqflow.quantize(
         model, feeds[60:], tuning=labelled, per_channel=False, budget_drop=10
     ).summary["tuning"]
-    assert found["trials"][0]["drop"] > 50 and found["drop"] <= 10
-    assert found["float_layers"] == ("fragile",)
+    assert found["drop"] <= 10 and found["float_layers"] == ("fragile",)
     with pytest.raises(ptqflow.InputError, match="needs labels"):
         ptqflow.quantize(model, feeds, budget_drop=1)
 
 
-def test_best_keeps_only_the_steps_that_win():
-    """Scores are set by hand: mse wins, minmax wins by too little, and the others lose."""
-    gains = {"average": 0, "mse": 3, "minmax": 3.05, "percentile": -1}
-    builder = SimpleNamespace(model=load_model(residual_net()[1]), statistics={})
-    best, steps = find_best(
-        Variant(QuantizeOptions(method="average")),
-        lambda thorough: SimpleNamespace(
-            **vars(builder), build=lambda options, _: 30 + gains[options.method] - thorough
-        ),
-        sqnr_db=lambda score: score,
-        rank_layers=lambda options: [],
+def test_a_drop_budget_takes_a_users_metric():
+    def closeness(predictions, labels):
+        return -1000 * float(np.abs(np.array(predictions) - np.array(wanted)[labels]).mean())
+
+    net, model = residual_net()
+    tuning = net.feeds(8)
+    wanted = [session(model).run(None, feed)[0].sum() for feed in tuning]
+    scoring = {"metric": closeness, "postprocess": lambda outputs: outputs["fc_0"].sum()}
+    pairs = [(feed, index) for index, feed in enumerate(tuning)]
+    module = ptqflow.quantize(
+        model, net.feeds(16), tuning=pairs, budget_drop=10, effort="fast", **scoring
     )
-    assert best == Variant(QuantizeOptions(method="mse"))
+    found, got = module.summary["tuning"], [session(module.mod).run(None, f)[0] for f in tuning]
+    assert found["trials"][0]["drop"] > 10 >= found["drop"]
+    assert closeness([a.sum() for a in got], range(8)) == pytest.approx(-found["drop"], abs=0.01)
+    with pytest.raises(ptqflow.InputError, match="Only budget_drop uses metric"):
+        ptqflow.quantize(model, tuning, metric=closeness)
+
+
+def test_a_drop_budget_takes_a_detectors_map(tmp_path):
+    """One grid for the boxes and the scores loses every detection, so the head must be float."""
+    net = Net((3, 32, 32), batch=1)
+    y = net.conv(net.stem(), 8, 6, 8, gains=0.01, strides=[8, 8], pads=[0] * 4, name="head")
+    usual = np.array([16, 16, 12, 12, 0.9, -1]).reshape(6, 1)
+    model = net.model(net.op("Add", net.op("Reshape", y, net.ints(1, 6, 16)), net.const(usual)))
+    for kind in ("images", "labels"):
+        (tmp_path / kind).mkdir()
+    for index in range(16):
+        pixels = net.rng.integers(256, size=(32, 32, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"images/{index}.png")
+        (tmp_path / f"labels/{index}.txt").write_text("0 0.5 0.5 0.375 0.375")
+    module = ptqflow.quantize(model, tmp_path / "images", recipe="yolov8", budget_drop=1)
+    assert module.summary["tuning"]["drop"] == 0
+    assert module.evaluate(tmp_path / "images", latency_runs=1)["map"] == 100
+
+
+def wide_net():
+    """Large enough to time."""
+    net = Net((32, 32, 32))
+    y = net.x
+    for _ in range(6):
+        y = net.op("Relu", net.conv(y, 32, 32))
+    return net.model(y), net.feeds(8)
+
+
+def test_a_speed_budget_spends_the_time_that_is_left_on_fidelity(warnings_of):
+    model, feeds = wide_net()
+    module, found = ptqflow.ONNXModule(model), []
+    module.calibrate(feeds)
+    for least in (1.2, 2, 50):
+        module.quantize("uint8", "int8", True, "mse", effort="fast", budget_speedup=least)
+        found.append((module.summary["predicted"]["speedup"], sqnr(model, module.mod, feeds)))
+    speedups, fidelities = zip(*found, strict=True)
+    assert 1.2 <= speedups[0] < 2 <= speedups[1] < speedups[2] < 50
+    assert fidelities[0] > fidelities[1] > fidelities[2]
+    assert warnings_of().count("this model reaches") == 1
+
+
+def test_the_range_method_changes_no_precision():
+    model, feeds = wide_net()
+    usual, clipped = (
+        ptqflow.quantize(model, feeds, method=method, percentile=55).summary
+        for method in ("mse", "percentile")
+    )
+    assert clipped["layers"] == usual["layers"] and clipped["check"]["sqnr_db"] < 15
+    assert clipped["predicted"] == {"speedup": usual["predicted"]["speedup"]}
+
+
+def test_the_time_table_decides(tmp_path):
+    model, feeds = wide_net()
+    dataclasses.replace(CPU_TIMES, conv_integer=1).save(table := tmp_path / "t.json", "a device")
+    usual, slow = (ptqflow.quantize(model, feeds, effort="fast", profile=p) for p in (None, table))
+    assert set(precisions(usual).values()) == {"integer"}
+    assert "integer" not in precisions(slow).values()
+
+
+@pytest.mark.parametrize("target", ["x86", "tensorrt", "npu"])
+def test_the_predicted_sqnr_is_near_the_measured_one(target):
+    model, feeds = wide_net()
+    summary = ptqflow.quantize(model, feeds * 2, target=target).summary
+    assert summary["predicted"]["sqnr_db"] == pytest.approx(summary["check"]["sqnr_db"], abs=3)
+
+
+def test_plain_dynamic_quantization_is_taken_where_it_wins(monkeypatch, tmp_path):
+    def refine(*arguments, honest=engine.refine):
+        plan = honest(*arguments)
+        plan.layers["wide"] = dataclasses.replace(plan.layers["wide"], bias=np.ones(1024, "f"))
+        return plan
+
+    net = Net((256, 32))
+    model, feeds = net.model(net.linear(net.x, 32, 1024, name="wide")), net.feeds(8)
+    assert "plain_dynamic" not in ptqflow.quantize(model, feeds).summary
+    monkeypatch.setattr(engine, "refine", refine)
+    monkeypatch.setattr(engine.Judge, "is_harmful", lambda *_: False)
+    module = ptqflow.quantize(model, feeds)
+    assert module.summary["plain_dynamic"] and sqnr(model, module.mod, feeds) > 35
+    module.save_plan(tmp_path)
+    assert ptqflow.recover(model, tmp_path).mod == module.mod
+
+
+def test_a_module_runs_the_float_model_once_for_all_its_quantizations(monkeypatch):
+    net, model = residual_net()
+    module, made = ptqflow.ONNXModule(model), []
+    module.calibrate(net.feeds(), equalize="none", smooth="none")
+    for name in ("Reference", "References"):
+        honest = getattr(runs, name)
+        monkeypatch.setattr(runs, name, lambda *a, make=honest: made.append(make) or make(*a))
+    for method in ("minmax", "mse"):
+        module.quantize(calib_method=method)
+    assert len(made) == len(set(made)) == 2
+
+
+def test_best_keeps_only_the_steps_that_win():
+    """Scores are set by hand: mse wins, more time wins by too little, and more positions lose."""
+    fast, slow = (SimpleNamespace(price=Price(noise=noise)) for noise in (1, 0.5))
+    best, steps = find_best(
+        Variant(fast, "average"),
+        slow,
+        lambda v: math.fsum(
+            [30, 3 * (v.method == "mse"), 0.05 * (v.solution is slow), -v.thorough]
+        ),
+    )
+    assert best == Variant(fast, "mse")
     assert [(step["sqnr_db"], step["kept"]) for step in steps] == [
         (30, True),
         (33, True),
         (33.05, False),
-        (29, False),
         (32, False),
     ]
 

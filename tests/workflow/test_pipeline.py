@@ -132,7 +132,7 @@ def test_no_edit_is_ignored(project):
     assert changed() == ["evaluate"]
     project.edit("stages/export.py", "Check the", "Apply the")
     assert changed() == ["export"]
-    project.edit("src/ptqflow/numerics/ranges.py", "1 / 32", "1 / 31")
+    project.edit("src/ptqflow/numerics/ranges/request.py", "1 / 32", "1 / 31")
     assert changed() == FIVE
 
 

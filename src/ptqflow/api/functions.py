@@ -5,7 +5,8 @@ from typing import Any
 
 from ptqflow import recovery
 from ptqflow.api.keywords import sort_options
-from ptqflow.api.module import ONNXModule
+from ptqflow.api.labelled import DropOptions, read_labelled
+from ptqflow.api.module import ONNXModule, Tuning
 from ptqflow.base.files import PathLike
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.reader import ReadOptions
@@ -22,18 +23,27 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
 
     `samples` and `tuning` are data sources, as CalibrationReader takes them. The modes dynamic,
     weights and float also take None. `options` are `recipe`, `normalized`, `skip_broken`, `target`,
-    and the keys under `calibrate` and `quantize` in params.yaml.
+    and the keys under `calibrate` and `quantize` in params.yaml. For `budget_drop` there are also
+    `labels`, `classes`, `label_offset`, and your own `metric` and `postprocess`.
     """
-    reading, calibrating, choice, quantizing = sort_options(
-        options, ReadOptions, CalibrateOptions, TargetChoice, QuantizeOptions
+    reading, calibrating, choice, quantizing, scoring = sort_options(
+        options, ReadOptions, CalibrateOptions, TargetChoice, QuantizeOptions, DropOptions
     )
     TARGETS[choice.target].check(quantizing)
     quantizing.check_profile()
     module = ONNXModule(model)
-    tuning_samples = module._read(tuning, reading, "tuning")
+    if tuning is None and quantizing.budget_drop is not None and samples is not None:
+        # A share of the calibration samples tunes, so those need their labels.
+        scoring.check(quantizing.budget_drop)
+        samples, facts = read_labelled(module._original, samples, reading, scoring, "calibration")
+        tuned: Tuning = None, scoring.task(facts)
+    else:
+        tuned = module._tuning(tuning, reading, scoring, quantizing)
     if samples is not None or quantizing.needs_ranges:
         module._calibrate(samples, reading, calibrating, reset=True)
-    module._quantize(choice.target, quantizing, tuning_samples)
+    module._quantize(choice.target, quantizing, *tuned)
+    # They take disk, and few callers of this function quantize again.
+    module._runs = None
     return module
 
 

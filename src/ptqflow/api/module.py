@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ptqflow import engine, recovery
 from ptqflow.api.keywords import sort_options
+from ptqflow.api.labelled import DropOptions, read_labelled
 from ptqflow.api.scoring import Metrics, ScoringOptions, score
 from ptqflow.api.tensors import InspectOptions, inspect
 from ptqflow.api.view import ModelView
@@ -23,8 +24,9 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.checks import check_calibration
 from ptqflow.data.reader import ReadOptions, read_samples
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.classification import Classification
+from ptqflow.data.splits import DataFacts
 from ptqflow.evaluation.report import EvaluateOptions
+from ptqflow.evaluation.task import Task
 from ptqflow.export.encryption import key_path, save_encrypted
 from ptqflow.export.pixels import taking_pixels
 from ptqflow.export.tensorrt import with_ranges
@@ -32,11 +34,13 @@ from ptqflow.graph import files, roles
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize, refuse_if_quantized
 from ptqflow.planning.options import QuantizeOptions
+from ptqflow.search.runs import FloatRuns
 from ptqflow.targets import TargetChoice
 
 log = logging.getLogger(__name__)
 
 QUANT_TYPES = ("any", "static", "dynamic")
+Tuning = tuple[Samples | None, Task]
 
 
 class ONNXModule(ModelView):
@@ -51,6 +55,7 @@ class ONNXModule(ModelView):
         self._samples: Samples | None = None
         self._calibration: Calibration | None = None
         self._quantized: engine.Quantized | None = None
+        self._runs: FloatRuns | None = None
 
     @property
     def is_calibrated(self) -> bool:
@@ -101,7 +106,8 @@ class ONNXModule(ModelView):
         """Quantize the float model. A second call starts from the float model again.
 
         These defaults are Forge's. The function `ptqflow.quantize` has the recommended ones.
-        `options` are `target` and the other keys under `quantize` in params.yaml.
+        `options` are `target`, the other keys under `quantize` in params.yaml, and what
+        `ptqflow.quantize` takes for `budget_drop`.
         """
         if quant_type not in QUANT_TYPES:
             raise InputError(
@@ -117,8 +123,11 @@ class ONNXModule(ModelView):
             "percentile": 99.0,
             "mode": quant_type,
         }
-        choice, settings = sort_options(named | options, TargetChoice, QuantizeOptions)
-        self._quantize(choice.target, settings, self._read(tuning, self._reading, "tuning"))
+        choice, settings, scoring = sort_options(
+            named | options, TargetChoice, QuantizeOptions, DropOptions
+        )
+        tuned = self._tuning(tuning, self._reading, scoring, settings)
+        self._quantize(choice.target, settings, *tuned)
 
     def export(
         self,
@@ -246,6 +255,17 @@ class ONNXModule(ModelView):
         ports = inputs_of(self._original)
         return None if source is None else read_samples(ports, source, reading, role)
 
+    def _tuning(
+        self, source: Any, reading: ReadOptions, scoring: DropOptions, options: QuantizeOptions
+    ) -> Tuning:
+        scoring.check(options.budget_drop)
+        if source is not None and options.budget_drop is not None:
+            samples, facts = read_labelled(self._original, source, reading, scoring, "tuning")
+            return samples, scoring.task(facts)
+        if scoring.labels or scoring.classes or scoring.label_offset:
+            raise InputError("labels, classes and label_offset describe `tuning`.\nGive that too.")
+        return self._read(source, reading, "tuning"), scoring.task(DataFacts())
+
     def _calibrate(
         self, source: Any, reading: ReadOptions, options: CalibrateOptions, reset: bool
     ) -> None:
@@ -258,16 +278,14 @@ class ONNXModule(ModelView):
         self._reading, self._calibrating = reading, options
         self._samples, self._quantized = samples, None
 
-    def _quantize(self, target: str, options: QuantizeOptions, tuning: Samples | None) -> None:
+    def _quantize(
+        self, target: str, options: QuantizeOptions, tuning: Samples | None, task: Task
+    ) -> None:
         if self._samples:
-            self._quantized = engine.quantize_calibrated(
-                self._measured(self._samples),
-                self._samples,
-                tuning,
-                target,
-                options,
-                Classification(),
-            )
+            calibration = self._measured(self._samples)
+            if self._runs is None or self._runs.calibration is not calibration:
+                self._runs = FloatRuns(calibration, self._samples)
+            self._quantized = engine.quantize_measured(self._runs, tuning, target, options, task)
         else:
             model = normalize(self._original)
             result = engine.quantize_without_data(model, target, options)

@@ -19,7 +19,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MOST_WORKERS = 16
-STRIP, MOST_STRIPS = 384, 16
+STRIP, NARROW_STRIP, MOST_STRIPS = 384, 256, 16
 
 
 def cores() -> int:
@@ -55,7 +55,7 @@ def ordered_map(
 def in_strips(work: Callable[[slice], object], length: int, width: int = STRIP) -> None:
     """Call `work` on consecutive slices of range(length)."""
     strips = [slice(start, start + width) for start in range(0, length, width)]
-    for _ in ordered_map(work, strips, min(cores(), len(strips))):
+    for _ in ordered_map(work, strips, min(cores(), len(strips)) or 1):
         pass
 
 
@@ -65,6 +65,14 @@ def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     rows = left.shape[-2]
     width = max(STRIP, rows // MOST_STRIPS)
     in_strips(lambda s: np.matmul(left[..., s, :], right, out=product[..., s, :]), rows, width)
+    return product
+
+
+def matmul_by_columns(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """The same for a `left` of few rows."""
+    product = np.empty((*left.shape[:-1], right.shape[-1]), np.result_type(left, right))
+    columns = right.shape[-1]
+    in_strips(lambda s: np.matmul(left, right[..., s], out=product[..., s]), columns, NARROW_STRIP)
     return product
 
 

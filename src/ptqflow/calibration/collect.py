@@ -15,7 +15,7 @@ from ptqflow.graph import edit
 from ptqflow.numerics.statistics import TensorStatistics
 from ptqflow.rescaling.choose import changed_tensors, replay, rescale
 from ptqflow.rescaling.v1.rewrite import Entry
-from ptqflow.runtime.observe import accumulate, observe
+from ptqflow.runtime.observe import Guest, accumulate, observe
 from ptqflow.runtime.session import CPU, choose_providers
 from ptqflow.sensitivity.measure import measure_sensitivities
 
@@ -35,25 +35,36 @@ def with_sensitivities(
     """Measured only if they are missing."""
     if calibration.sensitivities:
         return calibration
-    elements = sum(seen.size for seen in calibration.statistics.values())
-    found = measure_sensitivities(calibration.model, samples, elements, providers)
+    sizes = {name: seen.size for name, seen in calibration.statistics.items()}
+    found = measure_sensitivities(calibration.model, samples, sizes, providers)
     return dataclasses.replace(calibration, sensitivities=found)
 
 
 def with_rescales(calibration: Calibration, entries: list[Entry], samples: Samples) -> Calibration:
-    """After further rescales. Only the tensors that they change are measured again."""
-    if not entries:
-        return calibration
+    return remeasured(rewritten(calibration, entries), samples) if entries else calibration
+
+
+def rewritten(calibration: Calibration, entries: list[Entry]) -> Calibration:
+    """After further rescales, without the statistics of the tensors that they change or add."""
     model = calibration.model.clone()
     changed = changed_tensors(model.graph, entries)
     replay(model, entries)
     kept = {name: seen for name, seen in calibration.statistics.items() if name not in changed}
-    statistics = kept | measure(model, samples, (CPU,), kept.keys())
-    return Calibration(model, statistics, calibration.rescales + entries)
+    return Calibration(model, kept, calibration.rescales + entries)
+
+
+def remeasured(partial: Calibration, samples: Samples, guest: Guest | None = None) -> Calibration:
+    known = partial.statistics
+    found = measure(partial.model, samples, (CPU,), known, guest)
+    return dataclasses.replace(partial, statistics=known | found)
 
 
 def measure(
-    model: ir.Model, samples: Samples, providers: Sequence[str], known: Container[str] = ()
+    model: ir.Model,
+    samples: Samples,
+    providers: Sequence[str],
+    known: Container[str] = (),
+    guest: Guest | None = None,
 ) -> Statistics:
     # A tensor whose type could not be inferred shows it when it arrives.
     tensors = [
@@ -66,7 +77,13 @@ def measure(
             "The model computes nothing in float32.\nExport it with float32 or float16 weights."
         )
 
-    def summarize(_: int, arrays: Arrays) -> Statistics:
-        return {name: TensorStatistics.of(a) for name, a in arrays.items() if a.dtype == np.float32}
+    shared = samples.indices_of(guest.samples) if guest else []
 
+    def summarize(index: int, arrays: Arrays) -> Statistics:
+        if guest and index in shared:
+            guest.keep(shared.index(index), arrays)
+        floats = ((n, a) for n, a in arrays.items() if a.dtype == np.float32 and n not in known)
+        return {name: TensorStatistics.of(array) for name, array in floats}
+
+    tensors += guest.tensors if guest else []
     return accumulate(observe(model, tensors, samples, summarize, "Calibrating", providers))

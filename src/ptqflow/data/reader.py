@@ -83,6 +83,8 @@ class CalibrationReader:
 def read_samples(
     ports: list[Port], source: Any, options: ReadOptions, role: str, limit: int | None = None
 ) -> Samples:
+    if isinstance(source, Samples):
+        return source
     if isinstance(source, CalibrationReader):
         # Ready arrays with another recipe are read again, to be compared with it.
         same = options.recipe is None or load_recipe(options.recipe) == source._recipe

@@ -176,6 +176,11 @@ class Samples:
     def select(self, indices: Iterable[int]) -> "Samples":
         return Samples(self._spool, [self._records[index] for index in indices], self.scaling)
 
+    def indices_of(self, selection: "Samples") -> list[int]:
+        """Where the batches of a selection from these samples lie among them."""
+        places = {id(record): index for index, record in enumerate(self._records)}
+        return [places[id(record)] for record in selection._records]
+
     def locate(self, sample: int) -> tuple[int, int]:
         """A sample's batch, and its row there."""
         ends = np.cumsum([0, *(len(record.names) for record in self._records)])

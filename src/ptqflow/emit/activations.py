@@ -36,8 +36,8 @@ def _round_trip(
     rounded = editor.append_to(codes, "DequantizeLinear", reading, f"{name}_dequantized")
     is_coded = producer in integer and target.gives_codes(producer)
     if is_coded:
-        editor.substitute(value, rounded, spare=[edit.producer(codes)])
+        editor.substitute(value, rounded, except_in=[edit.producer(codes)])
     for node, index in uses:
         if is_coded or node in integer:
-            reads_shape = edit.kind(node) in roles.MEASURING
+            reads_shape = edit.kind(node) in roles.SHAPE_OPERATORS
             node.replace_input_with(index, codes if reads_shape else rounded)

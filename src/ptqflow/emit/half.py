@@ -37,7 +37,7 @@ def narrow_floats(model: ir.Model, plan: Plan) -> None:
             editor.set_input(node, index, twin(edit.operand(node, index), dtype))
         for value in found[1]:
             wide = editor.append_to(value, "Cast", [], f"{value.name}_float", to=ir.DataType.FLOAT)
-            editor.substitute(value, wide, spare=[edit.producer(wide)])
+            editor.substitute(value, wide, except_in=[edit.producer(wide)])
             value.type, twins[wide, dtype] = ir.TensorType(dtype), value
             widening.append(wide)
     for wide in widening:

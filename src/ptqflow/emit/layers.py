@@ -10,6 +10,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.graph.qdq import grid_constants
 from ptqflow.numerics.dtypes import DTYPES
+from ptqflow.numerics.grid import Grid
 from ptqflow.planning.plan import LayerWeights, Plan
 from ptqflow.targets import TARGETS
 
@@ -28,6 +29,9 @@ class LayerWriter:
             self._write_dynamic(layer, weights)
             return
         editor, node = self._editor, layer.node
+        if precision == "weights" and self._plan.unpacks_weights and not weights.grid.blocks:
+            self._write_unpacked(layer, weights)
+            return
         axis = {"axis": layer.axis} if weights.grid.scale.size > 1 else {}
         if weights.grid.blocks:
             axis = {"axis": 1 - layer.axis, "block_size": weights.grid.blocks[0]}
@@ -41,18 +45,43 @@ class LayerWriter:
         restored = self._target.finish_weight(editor, layer, restored, self._plan)
         editor.set_input(node, layer.weight_index, restored)
 
-    def _store(self, layer: Layer, codes: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
-        """The initializers for codes, scale and zero point. Tied weights store codes once."""
-        editor, name, grid = self._editor, edit.name(layer.weight), weights.grid
-        dtype = DTYPES[grid.scheme.dtype].onnx.numpy()
+    def _write_unpacked(self, layer: Layer, weights: LayerWeights) -> None:
+        """A runtime folds Cast and Mul as it loads them, and runs DequantizeLinear each time."""
+        editor, node, grid = self._editor, layer.node, weights.grid
+        name, shape = edit.name(layer.weight), [1] * len(layer.shape)
+        shape[layer.axis] = -1
+
+        def apply(op_type: str, x: ir.Value, array: np.ndarray, key: str) -> ir.Value:
+            constant = editor.constant(f"{name}_{key}", np.float32(array).reshape(shape))
+            return editor.apply(node, op_type, [x, constant], f"{layer.name}.weight")
+
+        codes = self._codes(layer, layer.as_weight(weights.codes), grid)
+        steps = editor.apply(node, "Cast", [codes], f"{layer.name}.codes", to=ir.DataType.FLOAT)
+        if grid.zero_point.any():
+            steps = apply("Sub", steps, grid.zero_point, "zero_point")
+        restored = apply("Mul", steps, grid.scale, "scale")
+        layer.store(editor, bias=weights.bias)
+        editor.set_input(node, layer.weight_index, restored)
+
+    def _codes(self, layer: Layer, codes: np.ndarray, grid: Grid) -> ir.Value:
+        """Tied weights store theirs once."""
+        name, dtype = edit.name(layer.weight), DTYPES[grid.scheme.dtype].onnx.numpy()
         key = (name, dtype, codes.shape, hashlib.sha256(codes.data).digest())
         if key not in self._shared:
-            self._shared[key] = editor.constant(f"{name}_quantized", np.asarray(codes, dtype))
+            self._shared[key] = self._editor.constant(f"{name}_quantized", np.asarray(codes, dtype))
+        return self._shared[key]
+
+    def _store(self, layer: Layer, codes: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
+        """The initializers for codes, scale and zero point."""
+        editor, name, grid = self._editor, edit.name(layer.weight), weights.grid
+        stored = self._codes(layer, codes, grid)
         if not grid.blocks:
-            return [self._shared[key], *grid_constants(editor, name, grid)]
-        zero_points = layer.as_weight(grid.zero_point).astype(dtype)
+            return [stored, *grid_constants(editor, name, grid)]
+        zero_points = layer.as_weight(grid.zero_point).astype(
+            DTYPES[grid.scheme.dtype].onnx.numpy()
+        )
         return [
-            self._shared[key],
+            stored,
             editor.constant(f"{name}_scale", layer.as_weight(grid.scale)),
             editor.constant(f"{name}_zero_point", zero_points),
         ]

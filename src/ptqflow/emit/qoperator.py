@@ -62,8 +62,8 @@ def _coded(value: ir.Value) -> Coded:
 
 
 def _quantizer(value: ir.Value) -> ir.Node:
-    (reader,) = value.consumers()
-    return reader
+    (consumer,) = value.consumers()
+    return consumer
 
 
 def _lower_by_table(editor: edit.Editor, node: ir.Node, lowering: Lowering) -> None:

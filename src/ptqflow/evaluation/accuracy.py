@@ -24,6 +24,8 @@ class Comparison(NamedTuple):
     errors: list[float]
     # The batches in which the quantized model alone gives NaN or infinity.
     non_finite: list[int]
+    # How many values `sqnr_db` is taken over.
+    values: int
 
 
 class Reference:
@@ -83,7 +85,7 @@ class Reference:
             figures["same_length_sqnr_db"] = min(alike[name].sqnr_db for name in judged)
         part = totals[worst].worst_part
         errors = [float(b[worst].noise[part].sum()) if worst in b else 0.0 for b in batches]
-        return Comparison(figures, before, after, errors, spoiled)
+        return Comparison(figures, before, after, errors, spoiled, totals[worst].count(part))
 
     def _fidelities(
         self, outputs: Arrays, got: Arrays, origins: Arrays, rows: int

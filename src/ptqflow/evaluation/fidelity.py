@@ -82,6 +82,9 @@ class Fidelity:
     def sqnr_db(self) -> float:
         return self.sqnr_db_of(self.worst_part)
 
+    def count(self, part: np.ndarray) -> int:
+        return int(self.sums[1][part].sum())
+
     def sqnr_db_of(self, part: np.ndarray) -> float:
         if not (noise := float(self.noise[part].sum())):
             return LIMIT_DB

@@ -139,7 +139,7 @@ def _cure_for_nan(float_model: ir.Model, model: ir.Model, plan: Plan, sample: Sa
     for current in ahead:
         if Layer.of(current) and plan.precision(current) != "float":
             layers.append(current.name)
-        elif edit.kind(current) not in roles.MEASURING:
+        elif edit.kind(current) not in roles.SHAPE_OPERATORS:
             ahead += [earlier for earlier in current.predecessors() if earlier not in ahead]
     return (
         f"It starts at {node.name} ({edit.kind(node)}). Keep what feeds it float: add "

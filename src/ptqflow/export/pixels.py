@@ -28,7 +28,7 @@ def taking_pixels(original: ir.Model, scaling: Scaling | None) -> ir.Model:
     model = original.clone()
     editor = edit.Editor(model)
     (pixels,) = (value for value in model.graph.inputs if not value.is_initializer())
-    dtype, readers = pixels.dtype, list(pixels.uses())
+    dtype, consumers = pixels.dtype, list(pixels.uses())
     if dtype is None or dtype == taken:
         return model
     rank = 4 if pixels.shape is None else len(pixels.shape)
@@ -47,7 +47,7 @@ def taking_pixels(original: ir.Model, scaling: Scaling | None) -> ir.Model:
             x = editor.append_to(x, op_type, [constant], f"{pixels.name}_scaled")
     if dtype != ir.DataType.FLOAT:
         x = editor.append_to(x, "Cast", [], f"{pixels.name}_ready", to=dtype)
-    for node, index in readers:
+    for node, index in consumers:
         node.replace_input_with(index, x)
     pixels.type = ir.TensorType(taken)
     return model

@@ -16,7 +16,7 @@ DECIDING = frozenset(
     "ArgMax ArgMin Bernoulli Ceil Floor Hardmax Multinomial NonMaxSuppression NonZero Range Round "
     "TopK Unique".split()
 )
-UNMOVED_BY_ROUNDING = frozenset({*roles.MEASURING, "IsInf", "IsNaN"})
+UNMOVED_BY_ROUNDING = frozenset({*roles.SHAPE_OPERATORS, "IsInf", "IsNaN"})
 
 
 def downstream_of_decisions(graph: ir.Graph, rounds: Callable[[ir.Node], bool]) -> set[ir.Value]:

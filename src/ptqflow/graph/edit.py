@@ -27,7 +27,7 @@ def operand(node: ir.Node, index: int = 0) -> ir.Value:
 
 
 def producer(value: ir.Value) -> ir.Node:
-    """The node behind a value that is known to have one."""
+    """The producer of a value that is known to have one."""
     node = value.producer()
     assert node is not None
     return node
@@ -64,7 +64,7 @@ def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
     return operand(node, 1 if node.inputs[0] is value else 0)
 
 
-def only_reader(value: ir.Value) -> ir.Node | None:
+def only_consumer(value: ir.Value) -> ir.Node | None:
     """The one node, in the same graph, through which a value is seen."""
     uses = list(value.uses())
     if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
@@ -202,17 +202,17 @@ class Editor:
     def set_constant(self, node: ir.Node, index: int, array: ArrayLike, wish: str) -> None:
         """Give one node a new constant input, leaving others that shared the old one alone."""
         former = optional(node, index)
-        if former is not None and former.is_initializer() and only_reader(former) is node:
+        if former is not None and former.is_initializer() and only_consumer(former) is node:
             former.const_value = ir.tensor(np.asarray(array, order="C"), name=former.name)
             former.shape = ir.Shape(np.shape(array))
         else:
             self.set_input(node, index, self.constant(wish, array))
 
-    def substitute(self, old: ir.Value, new: ir.Value, spare: Iterable[ir.Node] = ()) -> None:
-        """Let `new` stand wherever `old` is read, but in `spare`. An output keeps its name."""
-        spared = set(spare)
+    def substitute(self, old: ir.Value, new: ir.Value, except_in: Iterable[ir.Node] = ()) -> None:
+        """Let `new` stand wherever `old` is read, but in some nodes. An output keeps its name."""
+        kept = set(except_in)
         for use in list(old.uses()):
-            if use.node not in spared:
+            if use.node not in kept:
                 use.node.replace_input_with(use.idx, new)
         if old.is_graph_output():
             new.name, old.name = old.name, self.fresh(f"{old.name}_inner")

@@ -16,7 +16,7 @@ class Layer:
     """A node with constant float32 weights, seen as a (groups, outputs, inputs) matrix.
 
     A Conv's inputs run over kernel positions first and channels last. A MatMul's bias is the
-    constant of the Add behind it. Plans store codes in this layout.
+    constant of the Add downstream. Plans store codes in this layout.
     """
 
     node: ir.Node
@@ -169,7 +169,7 @@ def layers_of(graph: ir.Graph) -> list[Layer]:
     return [layer for node in graph if (layer := Layer.of(node))]
 
 
-def layer_behind(value: ir.Value) -> Layer | None:
+def layer_upstream(value: ir.Value) -> Layer | None:
     """The layer whose output, bias included, this is."""
     producer = value.producer()
     candidates = [producer]
@@ -180,8 +180,8 @@ def layer_behind(value: ir.Value) -> Layer | None:
 
 
 def _bias_add(node: ir.Node, channels: int) -> ir.Node | None:
-    reader = edit.only_reader(node.outputs[0])
-    if reader is None or edit.kind(reader) != "Add":
+    consumer = edit.only_consumer(node.outputs[0])
+    if consumer is None or edit.kind(consumer) != "Add":
         return None
-    bias = edit.other_operand(reader, node.outputs[0]).const_value
-    return reader if bias is not None and bias.shape.numpy() == (channels,) else None
+    bias = edit.other_operand(consumer, node.outputs[0]).const_value
+    return consumer if bias is not None and bias.shape.numpy() == (channels,) else None

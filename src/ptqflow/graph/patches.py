@@ -3,6 +3,7 @@
 Positions count the layer's outputs over the batch and all other axes but the channels.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -32,24 +33,35 @@ def output_rows(layer: Layer, output: np.ndarray, positions: np.ndarray) -> np.n
     return planes[sample, :, place]
 
 
-def input_rows(layer: Layer, x: np.ndarray, positions: np.ndarray, padding: float) -> np.ndarray:
-    """(groups, positions, inputs), with `padding` standing for what lies outside the image."""
-    if not layer.is_conv:
-        return x.reshape(-1, layer.fan_in).take(positions, 0)[None]
-    kernel, sizes = layer.shape[2:], x.shape[2:]
-    strides, dilations, before, counts = _windows(layer, x.shape)
-    sample, *place = np.unravel_index(positions, (len(x), *counts))
-    taps = np.indices(kernel).reshape(len(kernel), -1)
-    inside = np.ones((len(positions), taps.shape[1]), bool)
-    flat = np.zeros(inside.shape, np.intp)
-    for axis, size in enumerate(sizes):
-        at = place[axis][:, None] * strides[axis] + taps[axis] * dilations[axis] - before[axis]
-        inside &= (at >= 0) & (at < size)
-        flat = flat * size + at.clip(0, size - 1)
-    rows = x.reshape(*x.shape[:2], -1)[sample[:, None], :, flat]
-    rows[~inside] = padding
-    rows = rows.reshape(*inside.shape, layer.groups, layer.shape[1]).transpose(2, 0, 1, 3)
-    return rows.reshape(layer.groups, len(positions), layer.fan_in)
+class RowReader:
+    """Gives (groups, positions, inputs), with `padding` for what lies outside the image."""
+
+    def __init__(self, layer: Layer, padding: float) -> None:
+        self._layer, self._padding = layer, padding
+        self._taps = functools.lru_cache(1)(self._find_taps)
+
+    def __call__(self, x: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        layer = self._layer
+        if not layer.is_conv:
+            return x.reshape(-1, layer.fan_in).take(positions, 0)[None]
+        by_axis = self._taps(x.shape[2:])
+        sample, *place = np.unravel_index(positions, (len(x), *map(len, by_axis)))
+        flat = sum(offsets[at] for offsets, at in zip(by_axis, place, strict=True))
+        rows = x.reshape(*x.shape[:2], -1)[sample[:, None], :, np.maximum(flat, 0)]
+        rows[flat < 0] = self._padding
+        rows = rows.reshape(*rows.shape[:2], -1, layer.shape[1]).transpose(2, 0, 1, 3)
+        return rows.reshape(len(rows), len(positions), layer.fan_in)
+
+    def _find_taps(self, sizes: tuple[int, ...]) -> list[np.ndarray]:
+        """For each axis, (windows, taps): offsets whose sum over the axes is negative outside."""
+        strides, dilations, before, counts = _windows(self._layer, (1, 1, *sizes))
+        taps, found = np.indices(self._layer.shape[2:]).reshape(len(sizes), -1), []
+        for axis, size in enumerate(sizes):
+            starts = np.arange(counts[axis])[:, None] * strides[axis] - before[axis]
+            at = starts + taps[axis] * dilations[axis]
+            offsets = at * math.prod(sizes[axis + 1 :])
+            found.append(np.where((at >= 0) & (at < size), offsets, -math.prod(sizes)))
+        return found
 
 
 class _Windows(NamedTuple):

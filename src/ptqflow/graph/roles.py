@@ -14,7 +14,7 @@ MOVING = frozenset(
 # Each of their inputs is data.
 COMBINING = frozenset({"Add", "Sub", "Mul", "Concat"})
 # They read a tensor's shape, and none of its values.
-MEASURING = frozenset({"Shape", "Size"})
+SHAPE_OPERATORS = frozenset({"Shape", "Size"})
 QUANTIZED = frozenset(
     "QuantizeLinear DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul ConvInteger "
     "MatMulInteger MatMulNBits QGemm DynamicQuantizeMatMul MatMulIntegerToFloat "
@@ -53,8 +53,8 @@ def is_quantized(model: ir.Model) -> bool:
 
 def after_clamp(value: ir.Value) -> ir.Value:
     """The result of the Relu or Clip that alone reads `value`, or else `value`."""
-    reader = edit.only_reader(value)
-    return reader.outputs[0] if reader is not None and clamp_bounds(reader) else value
+    consumer = edit.only_consumer(value)
+    return consumer.outputs[0] if consumer is not None and clamp_bounds(consumer) else value
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:

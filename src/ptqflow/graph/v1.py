@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 
-MEASURING = ("Shape", "Size")
+SHAPE_OPERATORS = ("Shape", "Size")
 
 
 def layer_of(node: ir.Node | None) -> Layer | None:
@@ -23,7 +23,7 @@ def required_layer(node: ir.Node) -> Layer:
     return layer
 
 
-def layer_behind(value: ir.Value) -> Layer | None:
+def layer_upstream(value: ir.Value) -> Layer | None:
     """The layer whose output, bias included, this is."""
     node = value.producer()
     sources = edit.activations(node) if node and edit.kind(node) == "Add" else [value]
@@ -31,12 +31,18 @@ def layer_behind(value: ir.Value) -> Layer | None:
     return next((layer for layer in layers if layer and layer.output is value), None)
 
 
-def gate_behind(value: ir.Value) -> ir.Node | None:
+def gate_upstream(value: ir.Value) -> ir.Node | None:
     """The gate, if this value is x * gate(x) and nothing else reads x."""
     product = value.producer()
     for x in edit.activations(product) if product and edit.kind(product) == "Mul" else ():
-        others = [n for n in x.consumers() if n is not product and edit.kind(n) not in MEASURING]
+        others = [
+            n for n in x.consumers() if n is not product and edit.kind(n) not in SHAPE_OPERATORS
+        ]
         gated = len(others) == 1 and edit.kind(others[0]) in ("Sigmoid", "HardSigmoid")
-        if gated and not x.is_graph_output() and edit.only_reader(others[0].outputs[0]) is product:
+        if (
+            gated
+            and not x.is_graph_output()
+            and edit.only_consumer(others[0].outputs[0]) is product
+        ):
             return others[0]
     return None

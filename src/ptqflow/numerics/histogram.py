@@ -10,7 +10,7 @@ BINS = 4096
 SMALLEST_EXPONENT = -60
 LARGEST_EXPONENT = 126
 # Small enough to stay in the cache, and for cv2.calcHist's float32 counts to be exact.
-CHUNK = 2**16
+CHUNK = 2**18
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,6 +42,9 @@ class Sensitivity:
     def __add__(self, other: "Sensitivity") -> "Sensitivity":
         return Sensitivity(self.power + other.power, self.dynamic_noise + other.dynamic_noise)
 
+    def times(self, factor: float) -> "Sensitivity":
+        return Sensitivity(factor * self.power, factor * self.dynamic_noise)
+
     def of_relative_error(self, variance: float) -> float:
         return variance * float(self.power @ np.square(_CENTRES))
 

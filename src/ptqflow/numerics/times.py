@@ -44,6 +44,7 @@ class TimeTable:
     output_matmul: float
     # For each element of the windows that a Conv with no direct kernel copies out (im2col).
     window_float: float
+    # For each such window of codes, whatever its size.
     window_integer: float
     # For each element of a node between layers: Add or Mul, a function such as Sigmoid, a copy.
     arithmetic_float: float
@@ -53,10 +54,12 @@ class TimeTable:
     copy_float: float
     copy_integer: float
     resize_integer: float
+    # For each element that enters or leaves a float Conv's blocks of channels.
+    layout: float
     # For each element at a border. `measure` finds a dynamic layer's range and quantizes to it.
     quantize: float
     dequantize: float
-    layout: float
+    border_layout: float
     measure: float
     # For each kernel that is started.
     kernel: float

@@ -1,13 +1,12 @@
 """What a target can do, and what it would do with one model."""
 
-import typing
 from typing import Any
 
 import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
-from ptqflow.numerics.ranges import Method
+from ptqflow.numerics.ranges import METHODS
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
 from ptqflow.planning.target import Target
@@ -33,7 +32,7 @@ def describe_target(target: Target) -> dict[str, Any]:
             "dtype": list(target.activation_dtypes),
             "symmetric": symmetric,
             "per_channel": [False],
-            "method": list(typing.get_args(Method)),
+            "method": list(METHODS),
         },
         "weights": {
             "dtype": list(target.weight_dtypes),

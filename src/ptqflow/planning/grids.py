@@ -16,13 +16,14 @@ import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
-from ptqflow.graph.layer import layer_behind
+from ptqflow.graph.layer import layer_upstream
 from ptqflow.graph.patterns import find_patterns, pattern_reading
 from ptqflow.graph.patterns.elementwise import unary_function
 from ptqflow.graph.patterns.match import Match, value_consumers
 from ptqflow.numerics.gated import align_grids
 from ptqflow.numerics.grid import Grid, Scheme
-from ptqflow.numerics.ranges import MATRIX_USE, PLAIN_USE, Response, Use, choose_range
+from ptqflow.numerics.ranges import Method, choose_range
+from ptqflow.numerics.ranges.request import MATRIX_USE, PLAIN_USE, Response, Use
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Placement
 from ptqflow.planning.selection import Selection
@@ -38,7 +39,13 @@ def fit_grids(
     statistics: Statistics,
     target: Target,
     selection: Selection,
+    for_pricing: bool = False,
 ) -> dict[str, Grid]:
+    """Prices take the ranges of least error, so that a sweep of methods compares only ranges.
+
+    They also leave out step 4, which takes time and which no model of the noise can see.
+    """
+
     def is_integer(node: ir.Node) -> bool:
         return node.graph is graph and placement[edit.name(node)].precision == "integer"
 
@@ -63,12 +70,14 @@ def fit_grids(
         ):
             return fixed
         seen, use = statistics[edit.name(value)], use_of(value, statistics)
-        return scheme.fit(*choose_range(seen, own.method, scheme, own.percentile, use))
+        method: Method = "mse" if for_pricing else own.method
+        return scheme.fit(*choose_range(seen, method, scheme, own.percentile, use))
 
     grids = {owner: fit(owner, own) for owner, own in options.items()}
     by_error = {v for v, o in options.items() if o.method == "mse" and grids[v].scheme.bits == 8}
     gated = [m for m in find_patterns(graph) if target.patterns.get(m.name) is PatternRule.ALIGNED]
-    _align_gated(gated, {v: o for v, o in owners.items() if o in by_error}, grids, statistics)
+    if not for_pricing:
+        _align_gated(gated, {v: o for v, o in owners.items() if o in by_error}, grids, statistics)
     found = {
         value: grids[owner]
         for value, owner in owners.items()
@@ -84,7 +93,7 @@ def fit_grids(
 
 def _constant_grids(node: ir.Node, scheme: Scheme) -> dict[ir.Value, Grid]:
     """A MatMul's bias is not among them: it is int32, like any other."""
-    if node.op_type not in roles.COMBINING or layer_behind(node.outputs[0]):
+    if node.op_type not in roles.COMBINING or layer_upstream(node.outputs[0]):
         return {}
     return {
         value: scheme.fit(array.min(initial=0), array.max(initial=0))
@@ -123,25 +132,25 @@ def _owner(
     if edit.kind(value.producer()) == "HardSigmoid":
         return value
 
-    def passes(reader: ir.Node) -> bool:
-        if not is_integer(reader) or len(reader.outputs) != 1:
+    def passes(consumer: ir.Node) -> bool:
+        if not is_integer(consumer) or len(consumer.outputs) != 1:
             return False
-        if reader.op_type == "Concat":
+        if consumer.op_type == "Concat":
             # A wider grid would no longer clamp.
-            return not clamped or statistics[edit.name(reader.outputs[0])].minimum >= 0
-        return roles.moves_values(reader)
+            return not clamped or statistics[edit.name(consumer.outputs[0])].minimum >= 0
+        return roles.moves_values(consumer)
 
-    while (reader := edit.only_reader(value)) and is_integer(reader):
-        if roles.clamp_bounds(reader):
+    while (consumer := edit.only_consumer(value)) and is_integer(consumer):
+        if roles.clamp_bounds(consumer):
             clamped = True
-        elif not passes(reader):
+        elif not passes(consumer):
             return value
-        value = reader.outputs[0]
-    readers = value.consumers()
-    if value.is_graph_output() or not all(map(passes, readers)):
+        value = consumer.outputs[0]
+    consumers = value.consumers()
+    if value.is_graph_output() or not all(map(passes, consumers)):
         return value
     # Branches that meet again, as in a pyramid of pools.
-    ends = {_owner(reader.outputs[0], is_integer, statistics, clamped) for reader in readers}
+    ends = {_owner(consumer.outputs[0], is_integer, statistics, clamped) for consumer in consumers}
     return ends.pop() if len(ends) == 1 else value
 
 
@@ -178,10 +187,10 @@ def _gate_response(value: ir.Value) -> Response | None:
 
 def _sum_response(value: ir.Value, statistics: Statistics) -> Response | None:
     """Under a Relu, a term so negative that the other cannot make up for it is as good as any."""
-    add = edit.only_reader(value)
+    add = edit.only_consumer(value)
     if add is None or edit.kind(add) != "Add":
         return None
-    bounds = roles.clamp_bounds(edit.only_reader(add.outputs[0]))
+    bounds = roles.clamp_bounds(edit.only_consumer(add.outputs[0]))
     other = statistics.get(edit.name(edit.other_operand(add, value)))
     if bounds is None or other is None:
         return None

@@ -89,6 +89,11 @@ class QuantizeOptions:
         return self.has_budget or self.effort == "best"
 
     @property
+    def has_priced_ranges(self) -> bool:
+        """Whether all ranges are by the method that the solver's prices assume."""
+        return {self.method, *(entry.method for entry in self.operators)} <= {"mse", None}
+
+    @property
     def needs_ranges(self) -> bool:
         modes = {self.mode, *(entry.mode for entry in self.operators)}
         return bool(modes & {"auto", "static"})

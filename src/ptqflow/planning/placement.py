@@ -7,7 +7,7 @@ by the target's rules.
 import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics, sizes_of
-from ptqflow.graph import edit
+from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import layers_of
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.planning.half import place_half
@@ -34,14 +34,35 @@ def place(
     }
     decided |= {name: Decision("float", reason) for name, reason in selection.ruled_out().items()}
     decided |= {name: own for name, own in (solved or {}).items() if name in layers}
+    decided |= _kept_on_codes(graph, decided, solved or {}, target)
     followed = complete(model, decided, target, selection, statistics)
     # The target's own reason for a float node says more than a price.
-    spared = {
+    kept_float = {
         name: own
         for name, own in (solved or {}).items()
         if own.precision == "float" and followed[name].precision == "integer"
     }
-    return complete(model, decided | spared, target, selection, statistics) if spared else followed
+    if not kept_float:
+        return followed
+    return complete(model, decided | kept_float, target, selection, statistics)
+
+
+def _kept_on_codes(
+    graph: ir.Graph, layers: Placement, solved: Placement, target: Target
+) -> Placement:
+    """The nodes that the solver has integer because codes reach them, wherever their results go."""
+    kept: Placement = {}
+    coded: set[ir.Value] = set()
+    for node in graph:
+        name = edit.name(node)
+        decision = layers.get(name) or solved.get(name)
+        if decision is None or decision.precision != "integer":
+            continue
+        if name not in layers and coded.issuperset(roles.data_inputs(node)):
+            kept[name] = decision
+        if (name in layers or name in kept) and target.gives_codes(node):
+            coded.update(node.outputs)
+    return kept
 
 
 def complete(

@@ -56,6 +56,8 @@ class Plan:
     format: Format = "qdq"
     # The rewrites that lead from the normalized model to the one that the plan is for.
     rescales: list[dict[str, Any]] = field(default_factory=list)
+    # Whether layers with integer weights only get their floats once, as the model is loaded.
+    unpacks_weights: bool = False
     # That model's fingerprint, once the plan is final.
     model: str = ""
     # The version of the rewrites that `recover` found it to fit. None is today's. It is not stored.
@@ -98,7 +100,7 @@ class Plan:
             "activations": {name: grid.to_json() for name, grid in self.grids.items()},
             "weights": weights,
             "rescales": self.rescales,
-        }
+        } | ({"unpacks_weights": True} if self.unpacks_weights else {})
         write_document(folder, "plan", content)
 
     @classmethod
@@ -113,6 +115,7 @@ class Plan:
                 {name: _weights_from_json(entry, arrays, n) for n, (name, entry) in weights},
                 _one_of(content["model_format"], get_args(Format)),
                 list(map(rescale_from_json, content["rescales"])),
+                bool(content.get("unpacks_weights")),
                 content["model"],
             )
 

@@ -12,7 +12,7 @@ from ptqflow.calibration.result import Calibration, sizes_of
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.numerics.grid import Grid
-from ptqflow.numerics.ranges import is_discrete
+from ptqflow.numerics.ranges.mse import is_discrete
 from ptqflow.numerics.sensitivity import Sensitivity
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.fit import weight_fitter
@@ -22,7 +22,7 @@ from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
 from ptqflow.planning.plan import Precision
 from ptqflow.planning.selection import Selection
-from ptqflow.planning.solver import NEGLIGIBLE_TIME, Border, Price, Problem, total
+from ptqflow.planning.solver import Border, Choice, Price, Problem, total
 from ptqflow.planning.target import Target
 from ptqflow.planning.timing import Timing
 
@@ -30,12 +30,18 @@ from ptqflow.planning.timing import Timing
 REFINED_SHARE = 0.5
 # A model's whole float size is worth this share of its time.
 SIZE_WEIGHT = 0.5
+# In a model too small to time, this share of the time stands in for a layer that is not integer.
+# Any other such node counts half.
+TINY_MODELS_LAYER = 0.08
+# And this for the nodes of a rescale.
+TINY_MODELS_RESCALE = 0.005
 # A row's mean error is taken from about this many of its weights.
 COLUMNS = 64
 
 # By the name of a layer or a tensor: how many times a rescale lowers its noise, and for a layer the
-# time that the rescale adds unless the layer is float.
-Rescaled = Mapping[str, tuple[float, float]]
+# price of the rescale's nodes unless the layer is float.
+Rescaled = Mapping[str, tuple[float, Price]]
+AS_IT_IS = 1.0, Price()
 
 
 class Prices:
@@ -48,11 +54,13 @@ class Prices:
         self._graph, self._statistics = calibration.model.graph, calibration.statistics
         self._sensitivities, self._target = calibration.sensitivities, target
         self._selection = Selection(self._graph, options)
+        # Who asks for weights only wants to save memory, and not just disk.
+        self._unpacks = target.unpacks_weights and options.mode in ("auto", "static")
         self.size = sizes_of(self._statistics)
         self.timing = Timing(table, self.size)
         self.preferred = place(calibration.model, target, options, self._statistics)
         self._grids = fit_grids(
-            self._graph, self.preferred, self._statistics, target, self._selection
+            self._graph, self.preferred, self._statistics, target, self._selection, for_pricing=True
         )
         self._layers = {layer.node: layer for layer in layers_of(self._graph)}
         self.layer_names = list(map(edit.name, self._layers))
@@ -81,6 +89,11 @@ class Prices:
         self._prefer_integers(problem)
         return problem
 
+    def unpacking_gain(self, choice: Choice) -> float:
+        """The time that is saved in each run, if weights-only layers are unpacked on loading."""
+        layers = (x for x in self._layers.values() if choice[x.name] == "weights" and self._unpacks)
+        return sum(self.timing.layer(x, "weights") - self.timing.layer(x, "float") for x in layers)
+
     def rounding_noise(self, value: ir.Value) -> float:
         grid = self._grids.get(name := edit.name(value))
         return self._noise(self._sensitivities.activations.get(name), value, grid) if grid else 0.0
@@ -101,9 +114,9 @@ class Prices:
             if node in self._layers:
                 leaders[node] = node
             elif node not in leaders and self.preferred[edit.name(node)].precision == "integer":
-                source = edit.activations(node)[0]
+                source = edit.operand(node)
                 producer = source.producer()
-                fuses = roles.clamp_bounds(node) and edit.only_reader(source) is node
+                fuses = roles.clamp_bounds(node) and edit.only_consumer(source) is node
                 leaders[node] = leaders[producer] if fuses and producer in leaders else node
         return {node: leaders[node] for node in self._graph if node in leaders}
 
@@ -121,11 +134,12 @@ class Prices:
             return Price(time, self._constant_noise(node) if is_integer else 0)
         if precision not in ("integer", "dynamic", "weights"):
             return Price(self.timing.layer(layer, "float"))
-        price = Price(self.timing.layer(layer, precision), self._weight_noise(node, precision))
+        running = "float" if precision == "weights" and self._unpacks else precision
+        price = Price(self.timing.layer(layer, running), self._weight_noise(node, precision))
         if precision == "dynamic" and (sensitivity := self._of_input(layer)):
             price += Price(noise=sensitivity.dynamic_noise)
-        gain, time = rescaled.get(layer.name, (1, 0)) if precision != "weights" else (1, 0)
-        return Price(price.time + time, price.noise / gain)
+        gain, nodes = rescaled.get(layer.name, AS_IT_IS) if precision != "weights" else AS_IT_IS
+        return Price(price.time, price.noise / gain) + nodes
 
     def _add_borders(self, problem: Problem, value: ir.Value, rescaled: Rescaled) -> None:
         """The prices of rounding a tensor, and of converting it between floats and codes."""
@@ -138,49 +152,61 @@ class Prices:
             return name if "integer" in problem.options.get(name, ()) else None
 
         source = leader(producer) if producer and self._target.gives_codes(producer) else None
-        consumers = [n for n in value.consumers() if edit.kind(n) not in roles.MEASURING]
-        readers = {
+        consumers = [n for n in value.consumers() if edit.kind(n) not in roles.SHAPE_OPERATORS]
+        integer_consumers = {
             name: node
             for node in consumers
             if (name := leader(node)) and value in self._target.coded_inputs(node)
         }
-        if source in readers:
+        if source in integer_consumers:
             return
-        whole = self.rounding_noise(value) / rescaled.get(edit.name(value), (1, 0))[0]
+        # Only a rescale through a gate stays on codes. The others put a float node in between.
+        is_cut = edit.name(value) not in rescaled and not rescaled.keys().isdisjoint(
+            integer_consumers
+        )
+        whole = self.rounding_noise(value) / rescaled.get(edit.name(value), AS_IT_IS)[0]
         if source:
-            # Values that are only moved or joined were rounded upstream, on the same grid.
-            head = self.leaders[edit.producer(value)]
-            if not (roles.moves_values(head) or head.op_type == "Concat"):
+            if not self._keeps_codes(self.leaders[edit.producer(value)], grid):
                 problem.options[source]["integer"] += Price(noise=whole)
-            is_always = value.is_graph_output() or len(readers) < len(set(consumers))
-            others = () if is_always else tuple(readers)
+            is_always = value.is_graph_output() or len(integer_consumers) < len(set(consumers))
+            others = () if is_always or is_cut else tuple(integer_consumers)
             problem.borders.append(
                 Border(Price(self.timing.dequantizing(value)), (source,), others)
             )
-        coded = (source,) if source else ()
-        problem.borders.append(Border(Price(self.timing.quantizing(value)), tuple(readers), coded))
-        for name, node in readers.items():
-            noise = whole / len(readers)
+            for node in consumers:
+                own = tuple(name for name, other in integer_consumers.items() if other is node)
+                price = Price(self.timing.dequantizing_for(value, node))
+                problem.borders.append(Border(price, (source,), own))
+        coded = (source,) if source and not is_cut else ()
+        problem.borders.append(
+            Border(Price(self.timing.quantizing(value)), tuple(integer_consumers), coded)
+        )
+        for name, node in integer_consumers.items():
+            noise = whole / len(integer_consumers)
             if layer := self._layers.get(node):
                 noise = self._noise(self._of_input(layer), value, grid)
-                noise /= rescaled.get(name, (1, 0))[0]
+                noise /= rescaled.get(name, AS_IT_IS)[0]
             problem.borders.append(Border(Price(noise=noise), (name,), coded))
+
+    def _keeps_codes(self, node: ir.Node, grid: Grid) -> bool:
+        """Whether it only moves or joins values that were rounded upstream, on this very grid."""
+        if node.op_type == "Concat":
+            return all(self._grids.get(edit.name(value)) is grid for value in node.inputs if value)
+        return roles.moves_values(node)
 
     def _prefer_integers(self, problem: Problem) -> None:
         """Price the size of float weights, and keep a model integer that is too small to time."""
         weights = sum(math.prod(layer.shape) for layer in self._layers.values())
-        times = {x.name: self.timing.layer(x, "float") for x in self._layers.values()}
         sizes = {x.name: math.prod(x.shape) / weights for x in self._layers.values()}
-        smallness, layer_time = NEGLIGIBLE_TIME / problem.usual_time(), sum(times.values())
         for name, legal in problem.options.items():
-            share = times[name] / layer_time if name in times else 1 / len(problem.options)
+            leaving = problem.smallness * TINY_MODELS_LAYER / (1 if name in sizes else 2)
             for precision in legal.keys() - {"integer", "dynamic"}:
                 size = sizes.get(name, 0) * (precision != "weights") * 3 / 4
-                legal[precision] += Price(penalty=SIZE_WEIGHT * size + smallness * share)
+                legal[precision] += Price(penalty=SIZE_WEIGHT * size + leaving)
 
     def _of_input(self, layer: Layer) -> Sensitivity | None:
         whole = self._sensitivities.activations.get(edit.name(layer.input))
-        is_shared = edit.only_reader(layer.input) is None
+        is_shared = edit.only_consumer(layer.input) is None
         return self._sensitivities.inputs.get(layer.name) if is_shared else whole
 
     def _noise(self, sensitivity: Sensitivity | None, value: ir.Value, grid: Grid) -> float:

@@ -18,13 +18,14 @@ RIVALS: dict[Precision, str] = {
 def priced_decisions(problem: Problem, solution: Solution) -> Placement:
     """Neighbours that left the integers together are priced together, and any other node alone."""
     decided: Placement = {}
+    choice = dict(solution.choice)
     for region in _regions(problem, solution):
         legal, own = problem.options[region[0]], solution.choice[region[0]]
         rival = list(legal)[-1 if own == next(iter(legal)) else 0]
         before = {name: solution.choice[name] for name in region}
         after: dict[str, Precision] = {n: rival if len(region) == 1 else "integer" for n in region}
         change = problem.price_of(before, solution.choice) - problem.price_of(
-            after, ChainMap(after, solution.choice)
+            after, ChainMap(after, choice)
         )
         time = 100 * change.time / max(solution.price.time, 1.0)
         noises = (
@@ -33,11 +34,15 @@ def priced_decisions(problem: Problem, solution: Solution) -> Placement:
         error = 10 * math.log10(next(noises) / next(noises))
         company = f"with {len(region) - 1} neighbouring node(s), " if len(region) > 1 else ""
         reason = (
-            f"{company}{abs(time):.2f}% {'more' if time > 0 else 'less'} time and {abs(error):.2f} dB "
-            f"{'more' if error > 0 else 'less'} error than {RIVALS[after[region[0]]]}"
+            f"{company}{abs(time):.2f}% {_sense(time)} time and {abs(error):.2f} dB "
+            f"{_sense(error)} error than {RIVALS[after[region[0]]]}"
         )
         decided |= {name: Decision(solution.choice[name], reason) for name in region}
     return decided
+
+
+def _sense(change: float) -> str:
+    return "more" if change > 0 else "less"
 
 
 def _regions(problem: Problem, solution: Solution) -> Iterator[list[str]]:

@@ -17,8 +17,8 @@ import scipy
 
 from ptqflow.planning.plan import Precision
 
-# In nanoseconds. A model's time counts as longer by this, since no one gains from less.
-NEGLIGIBLE_TIME = 30_000.0
+# In nanoseconds. Well under this a model's time is mostly the call's, and ceases to count.
+NEGLIGIBLE_TIME = 200_000.0
 # Costs are whole millionths of the model's time, so that the last bits of a sum decide nothing.
 RESOLUTION = 1e6
 # A placement with dynamic layers runs on fewer runtimes, so it must be this much better.
@@ -44,6 +44,14 @@ class Price:
     def __sub__(self, other: "Price") -> "Price":
         return Price(self.time - other.time, self.noise - other.noise, self.penalty - other.penalty)
 
+    def cost(self, rates: "Price") -> float:
+        return self.time * rates.time + self.noise * rates.noise + self.penalty * rates.penalty
+
+    @property
+    def expense(self) -> float:
+        """Time and size as one figure, whose differences are shares of the time."""
+        return math.log(math.hypot(self.time, NEGLIGIBLE_TIME)) + self.penalty
+
     @property
     def sqnr_db(self) -> float:
         return -10 * math.log10(max(self.noise, 1e-20))
@@ -57,8 +65,8 @@ class Border(NamedTuple):
     other: tuple[str, ...]
 
     def is_paid(self, choice: Choice) -> bool:
-        spared = self.other and all(choice[name] == "integer" for name in self.other)
-        return not spared and any(choice[name] == "integer" for name in self.integer)
+        is_inside = self.other and all(choice[name] == "integer" for name in self.other)
+        return not is_inside and any(choice[name] == "integer" for name in self.integer)
 
 
 class Solution(NamedTuple):
@@ -78,21 +86,42 @@ class Problem:
     # Of all the nodes that have no choice.
     rest: Price = Price()
 
-    def solve(self, error_weight: float) -> Solution:
+    def rates(self, error_weight: float) -> Price:
         """`error_weight` is how many times its time a model would give for a noise of 1."""
-        rates = Price(1 / self.usual_time(), error_weight, 1)
+        return Price(1 / self.usual_time(), error_weight, 1)
+
+    def solve(self, error_weight: float) -> Solution:
+        rates = self.rates(error_weight)
         mixed = self._solve(rates, with_dynamic=True)
         if "dynamic" not in mixed.choice.values():
             return mixed
         static = self._solve(rates, with_dynamic=False)
-        is_clear = _cost(mixed.price, rates) + DYNAMIC_MARGIN <= _cost(static.price, rates)
+        is_clear = mixed.price.cost(rates) + DYNAMIC_MARGIN <= static.price.cost(rates)
         return mixed if is_clear else static
 
     def preferred(self) -> Solution:
         return self._solution({name: next(iter(own)) for name, own in self.options.items()}, 1.0)
 
+    def between(self, start: Solution, end: Solution, count: int) -> Solution:
+        """`start`, with `end`'s choice for the first `count` nodes, or for the last if negative."""
+        names = list(self.options)
+        taken = names[:count] if count >= 0 else names[count:]
+        choice = {**start.choice, **{name: end.choice[name] for name in taken}}
+        return self._solution(choice, start.error_weight)
+
     def usual_time(self) -> float:
-        return self.preferred().price.time + NEGLIGIBLE_TIME
+        """The change in time that adds 1 to the expense: for all but tiny models, their time."""
+        return self.integer_time + NEGLIGIBLE_TIME**2 / self.integer_time
+
+    @property
+    def smallness(self) -> float:
+        """From 0, to 1 for a model that is too small to time."""
+        return 1 - self.integer_time / self.usual_time()
+
+    @functools.cached_property
+    def integer_time(self) -> float:
+        """With every node in its preferred precision."""
+        return max(self.preferred().price.time, 1.0)
 
     def price_of(self, some: Choice, whole: Choice) -> Price:
         """Of some nodes and of their borders."""
@@ -122,7 +151,7 @@ class Problem:
 
     def _solve(self, rates: Price, with_dynamic: bool) -> Solution:
         def cost(price: Price) -> float:
-            return round(min(_cost(price, rates), RESOLUTION) * RESOLUTION)
+            return round(min(price.cost(rates), RESOLUTION) * RESOLUTION)
 
         # Apart from its neighbours, a node that is not integer takes its cheapest other precision.
         others: dict[str, Precision] = {}
@@ -142,7 +171,7 @@ class Problem:
         upper = [("integer" in legal) for legal in self.options.values()]
         is_integer = _minimum_cut(
             np.array(extra),
-            (np.array(lower), np.array(upper)),
+            (np.array(lower, bool), np.array(upper, bool)),
             [
                 (cost(price), [index[n] for n in integer], [index[n] for n in other])
                 for price, integer, other in self.borders
@@ -157,10 +186,6 @@ class Problem:
 
 def total(prices: Iterable[Price]) -> Price:
     return sum(prices, Price())
-
-
-def _cost(price: Price, rates: Price) -> float:
-    return price.time * rates.time + price.noise * rates.noise + price.penalty * rates.penalty
 
 
 def _minimum_cut(

@@ -79,6 +79,8 @@ class Target(ABC):
     alternative: Alternative | None = None
     # Whether a rescale may add nodes that have no integer kernel.
     runs_float_nodes: bool = True
+    # Whether integer weights can be turned into floats once, as a model is loaded.
+    unpacks_weights: bool = False
 
     # What may be integer.
 

@@ -14,7 +14,14 @@ from ptqflow.graph.patterns import pattern_reading
 from ptqflow.numerics.times import TimeTable
 
 # They give the same memory another shape, or read no values.
-FREE = roles.MEASURING | {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Constant"}
+FREE = roles.SHAPE_OPERATORS | {
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Identity",
+    "Constant",
+}
 COPYING = roles.MOVING | {"Concat", "Pad", "Cast", "ConstantOfShape"}
 POOLING = frozenset({"MaxPool", "AveragePool"})
 REDUCING = frozenset(
@@ -82,10 +89,17 @@ class Timing:
         return table.kernel + outputs * arithmetic
 
     def quantizing(self, value: ir.Value) -> float:
-        return self._border(value, self._table.quantize)
+        return self._table.kernel + self._size(value) * self._table.quantize + self._layout(value)
 
     def dequantizing(self, value: ir.Value) -> float:
-        return self._border(value, self._table.dequantize)
+        """For all its float consumers together. `dequantizing_for` has each one's own part."""
+        return self._layout(value)
+
+    def dequantizing_for(self, value: ir.Value, consumer: ir.Node) -> float:
+        """Each consumer gets a DequantizeLinear of its own, which also keeps it from fusing."""
+        table, size = self._table, self._size(value)
+        unfused = _is_fused(consumer, False) * (table.kernel + size * table.arithmetic_float)
+        return table.kernel + size * table.dequantize + unfused
 
     def total(self, graph: ir.Graph, precision: Callable[[ir.Node], str]) -> float:
         """Of one run, with the borders that ONNX Runtime's kernels need."""
@@ -99,11 +113,13 @@ class Timing:
         coded = {v for n in coding if n.op_type not in ("Gemm", "MatMul") for v in n.outputs}
         read = {value for node in coding for value in roles.data_inputs(node)}
         for value in edit.values_of(graph).values():
-            readers = {n for n in value.consumers() if edit.kind(n) not in roles.MEASURING}
+            consumers = {n for n in value.consumers() if edit.kind(n) not in roles.SHAPE_OPERATORS}
             if value in read and value not in coded:
                 time += self.quantizing(value)
-            elif value in coded and (readers - integer or value.is_graph_output()):
+            elif value in coded and (consumers - integer or value.is_graph_output()):
                 time += self.dequantizing(value)
+                time += sum(self.dequantizing_for(value, node) for node in consumers - integer)
+                time += value.is_graph_output() * self._size(value) * self._table.dequantize
         return time
 
     def _conv(self, layer: Layer, precision: str) -> float:
@@ -122,7 +138,7 @@ class Timing:
             if not dense and layer.channels % CHANNEL_BLOCK:
                 rate = table.depthwise_integer_uneven
             is_direct = layer.is_conv and layer.groups == 1 and layer.shape[1] % CHANNEL_STEP == 0
-            copying = windows * table.window_integer if dense and not is_direct else 0
+            copying = (dense and not is_direct) * windows / layer.fan_in * table.window_integer
             return multiplies * rate + outputs * table.output_integer + copying
         if precision not in ("weights", "dynamic") and _is_packed(layer):
             rate = table.conv_float if dense else table.depthwise_float
@@ -136,7 +152,7 @@ class Timing:
         if precision == "dynamic":
             rate = table.conv_dynamic if dense else table.depthwise_dynamic
             time = 3 * table.kernel + outputs * table.output_dynamic
-            time += windows * dense * table.window_integer
+            time += windows * dense * table.window_float
         else:
             rate = table.conv_weights if dense else table.depthwise_weights
             time = outputs * table.output_float + windows * dense * table.window_float
@@ -164,9 +180,10 @@ class Timing:
         # With no batch, the three sizes are MK, KN and MN.
         return outputs * (depth or math.sqrt(self._size(left) * self._size(right) / (outputs or 1)))
 
-    def _border(self, value: ir.Value, rate: float) -> float:
-        table, size = self._table, self._size(value)
-        return table.kernel + size * rate + _is_image(value) * (table.kernel + size * table.layout)
+    def _layout(self, value: ir.Value) -> float:
+        """Integer Convs take their channels last and float ones in blocks, two moves apart."""
+        table = self._table
+        return _is_image(value) * (2 * table.kernel + self._size(value) * table.border_layout)
 
 
 def _is_packed(layer: Layer | None) -> bool:
@@ -190,10 +207,11 @@ def _is_fused(node: ir.Node, is_integer: bool) -> bool:
     kind, sources = edit.kind(node), edit.activations(node)
     if is_integer:
         return roles.clamp_bounds(node) is not None
-    makers = [value.producer() for value in sources if edit.only_reader(value)]
+    producers = [value.producer() for value in sources if edit.only_consumer(value)]
     if roles.clamp_bounds(node) or kind == "LeakyRelu":
         return any(
-            maker and (maker.op_type in ("Conv", "Gemm") or _is_residual(maker)) for maker in makers
+            producer and (producer.op_type in ("Conv", "Gemm") or _is_residual(producer))
+            for producer in producers
         )
     if kind == "Mul":
         matches = filter(None, map(pattern_reading, sources))
@@ -206,7 +224,7 @@ def _is_residual(node: ir.Node) -> bool:
     terms = edit.activations(node)
     if edit.kind(node) != "Add" or len(terms) != 2:
         return False
-    return any(edit.only_reader(term) and _is_packed(Layer.of(term.producer())) for term in terms)
+    return any(edit.only_consumer(term) and _is_packed(Layer.of(term.producer())) for term in terms)
 
 
 def _is_image(value: ir.Value) -> bool:
@@ -214,10 +232,10 @@ def _is_image(value: ir.Value) -> bool:
     if any(edit.kind(node) == "Conv" for node in value.consumers()):
         return True
     for _ in range(MOST_STEPS):
-        maker = value.producer()
-        if maker is None or edit.kind(maker) in (*WEIGHTED, *FREE, "Transpose"):
-            return edit.kind(maker) in ("Conv", "ConvTranspose")
-        if not (sources := edit.activations(maker)):
+        producer = value.producer()
+        if producer is None or edit.kind(producer) in (*WEIGHTED, *FREE, "Transpose"):
+            return edit.kind(producer) in ("Conv", "ConvTranspose")
+        if not (sources := edit.activations(producer)):
             break
         value = sources[0]
     return value.shape is not None and len(value.shape) == 4

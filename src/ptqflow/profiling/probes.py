@@ -119,7 +119,7 @@ def _convs() -> Iterator[Trial]:
         for _ in range(2 * REPEATS):
             probe.conv(channels, window, groups=channels).activation("Relu")
         yield Trial(probe, EVERY)
-    for channels, window in ((16, 3), (32, 3), (64, 7)):
+    for channels, window in ((16, 3), (32, 3), (16, 5), (32, 7), (64, 7)):
         yield Trial(Probe(1, 3, 192, 192).conv(channels, window, 2).conv(16, 1, 2), EVERY)
     for channels, length, window in ((32, 4000, 7), (192, 400, 5), (384, 200, 3)):
         probe = Probe(1, channels, length)
@@ -130,7 +130,7 @@ def _convs() -> Iterator[Trial]:
 
 def _between_convs() -> Iterator[Trial]:
     for channels, side in ((32, 96), (64, 40), (192, 20)):
-        borders, sums, joins, resized = (Probe(1, channels, side, side) for _ in range(4))
+        borders, gated, sums, joins, resized = (Probe(1, channels, side, side) for _ in range(5))
         for _ in range(REPEATS):
             borders.conv(channels).conv(channels).in_float()
             skip = sums.conv(channels).last
@@ -138,9 +138,11 @@ def _between_convs() -> Iterator[Trial]:
             skip = joins.conv(channels).last
             joins.conv(channels).join(skip).conv(channels)
             resized.conv(channels, stride=2).upsample()
+            gated.conv(channels).activation("Sigmoid").conv(channels).in_float()
+            gated.then("Tanh").in_float().conv(channels).in_float()
         narrowing = Probe(1, 4 * channels, side, side).conv(16)
         widening = Probe(1, 16, side, side).conv(4 * channels)
-        yield from map(Trial, (borders, sums, joins, resized.conv(16), narrowing, widening))
+        yield from map(Trial, (borders, gated, sums, joins, resized.conv(16), narrowing, widening))
         # Tensors that no Conv reads change type and keep their layout.
         plain, rounded = Probe(side * side, channels), Probe(side * side, channels)
         for _ in range(REPEATS):

@@ -14,43 +14,46 @@ from ptqflow.runtime.observe import observe
 
 ROWS_FOR_EACH_INPUT = 4
 FEWEST_ROWS = 4096
+# Its channels each have only a few weights to fit.
+FEWEST_DEPTHWISE_ROWS = 1024
 # 256 MB of float32.
 MOST_ELEMENTS = 64_000_000
 
 
 class References:
-    """Measured once, and good for every plan of the same model."""
+    """Measured once, by `read` or as the guest of another pass, and good for every plan."""
 
     def __init__(self, model: ir.Model, samples: Samples, thorough: bool = False) -> None:
         """A `thorough` one takes more positions, and pictures' mirror images too."""
         self.samples = samples = samples.with_mirror_images() if thorough else samples
-        self._thoroughness = 4 if thorough else 1
-        self._spool = Spool()
-        layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
+        self._model, self._thoroughness, self._spool = model, 4 if thorough else 1, Spool()
+        self._layers = layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
         self._counts = {layer.name: [0] * len(samples) for layer in layers}
-        clamps = {layer.name: _clamp_ahead(layer) for layer in layers}
+        self._slots: list[dict[str, list[Slot]]] = [{} for _ in range(len(samples))]
+        self._positions: dict[tuple[str, int, int], np.ndarray] = {}
+        clamps = {layer.name: _clamp_downstream(layer) for layer in layers}
         self._bounds = {name: roles.clamp_bounds(node) for name, node in clamps.items()}
         # A layer's output, and then its clamp's input if that is another tensor.
-        tensors = {layer.name: [edit.name(layer.output)] for layer in layers}
+        self._sources = {layer.name: [edit.name(layer.output)] for layer in layers}
         for name, node in clamps.items():
-            if node is not None and edit.name(edit.operand(node)) not in tensors[name]:
-                tensors[name].append(edit.name(edit.operand(node)))
+            if node is not None and edit.name(edit.operand(node)) not in self._sources[name]:
+                self._sources[name].append(edit.name(edit.operand(node)))
+        self.tensors = [name for names in self._sources.values() for name in names]
 
-        def keep(layer: Layer, index: int, arrays: Arrays) -> list[Slot]:
-            output, *sums = (arrays[name] for name in tensors[layer.name])
+    def read(self) -> "References":
+        if self.tensors:
+            list(observe(self._model, self.tensors, self.samples, self.keep, "Reading"))
+        return self
+
+    def keep(self, index: int, arrays: Arrays) -> None:
+        for layer in self._layers:
+            output, *sums = (arrays[name] for name in self._sources[layer.name])
             if sums and sums[0].shape != output.shape:
                 self._bounds[layer.name], sums = None, []
-            count = patches.count_positions(layer, output)
-            self._counts[layer.name][index] = count
+            count = self._counts[layer.name][index] = patches.count_positions(layer, output)
             positions = self.choose_positions(layer, index, count)
             rows = (patches.output_rows(layer, array, positions) for array in (output, *sums))
-            return list(map(self._spool.append, rows))
-
-        def keep_all(index: int, arrays: Arrays) -> dict[str, list[Slot]]:
-            return {layer.name: keep(layer, index, arrays) for layer in layers}
-
-        tapped = [name for names in tensors.values() for name in names]
-        self._slots = list(observe(model, tapped, samples, keep_all, "Reading")) if layers else []
+            self._slots[index][layer.name] = list(map(self._spool.append, rows))
 
     def counts(self, layer: Layer) -> list[int]:
         """How many positions the float layer has in each batch."""
@@ -58,11 +61,15 @@ class References:
 
     def choose_positions(self, layer: Layer, batch: int, count: int) -> np.ndarray:
         quota = -(-_row_count(layer, self._thoroughness) // len(self.samples))
-        random = np.random.default_rng([batch, zlib.crc32(layer.name.encode())])
-        return np.sort(random.choice(count, min(count, quota), replace=False))
+        if count <= quota:
+            return np.arange(count)
+        if (key := (layer.name, batch, count)) not in self._positions:
+            random = np.random.default_rng([batch, zlib.crc32(layer.name.encode())])
+            self._positions[key] = np.sort(random.choice(count, quota, replace=False))
+        return self._positions[key]
 
     def outputs(self, layer: Layer) -> tuple[np.ndarray, Clamp | None]:
-        """(groups, positions, outputs) for all batches together, and the clamp behind them."""
+        """(groups, positions, outputs) for all batches together, and the clamp downstream."""
         outputs, bounds = self._rows(layer, 0), self._bounds[layer.name]
         if bounds is None:
             return outputs, None
@@ -75,13 +82,14 @@ class References:
         return np.ascontiguousarray(by_group.swapaxes(0, 1))
 
 
-def _clamp_ahead(layer: Layer) -> ir.Node | None:
-    reader = edit.only_reader(layer.output)
-    if reader is not None and edit.kind(reader) == "Add":
-        reader = edit.only_reader(reader.outputs[0])
-    return reader if roles.clamp_bounds(reader) else None
+def _clamp_downstream(layer: Layer) -> ir.Node | None:
+    consumer = edit.only_consumer(layer.output)
+    if consumer is not None and edit.kind(consumer) == "Add":
+        consumer = edit.only_consumer(consumer.outputs[0])
+    return consumer if roles.clamp_bounds(consumer) else None
 
 
 def _row_count(layer: Layer, thoroughness: int) -> int:
-    wanted = max(ROWS_FOR_EACH_INPUT * layer.fan_in, FEWEST_ROWS) * thoroughness
+    fewest = FEWEST_DEPTHWISE_ROWS if layer.is_depthwise else FEWEST_ROWS
+    wanted = max(ROWS_FOR_EACH_INPUT * layer.fan_in, fewest) * thoroughness
     return min(wanted, MOST_ELEMENTS // max(layer.groups * layer.fan_in, layer.channels))

@@ -8,25 +8,27 @@ direction of the solution is kept in the share that is signal, as a Wiener filte
 import numpy as np
 import scipy
 
-from ptqflow.base import parallel
 from ptqflow.refine.rounding import Hessian
 
 # Signal and noise are averaged over at least this many numbers.
 POOL = 128
 
 
-def regress(hessian: Hessian, rows: np.ndarray, residual: np.ndarray) -> np.ndarray:
-    """(groups, inputs, outputs). The first and second half of `rows` come from other samples."""
-    middle = rows.shape[1] // 2
-    first, second = (
-        hessian.whiten(parallel.matmul(rows[:, half].swapaxes(1, 2), residual[:, half]))
-        for half in (slice(middle), slice(middle, None))
-    )
+def regress(hessian: Hessian, residual: np.ndarray) -> np.ndarray:
+    """(groups, inputs, outputs). The two halves of the positions come from other samples."""
+    middle = residual.shape[1] // 2
+    halves = [slice(middle), slice(middle, None)]
+    first, second = map(hessian.whiten, hessian.products.with_errors(residual, halves))
     both = first + second
     width = -(-POOL // both.shape[2])
-    total, noise = (
-        scipy.ndimage.uniform_filter1d(np.square(part, dtype=np.float64).mean(2), width, axis=1)
-        for part in (both, first - second)
-    )
+    total, noise = (_pooled_power(part, width) for part in (both, first - second))
     share = np.clip(1 - noise / np.maximum(total, 1e-300), 0, 1)
-    return hessian.unwhiten(both * share[..., None].astype(np.float32))
+    both *= share[..., None].astype(np.float32)
+    return hessian.unwhiten(both)
+
+
+def _pooled_power(part: np.ndarray, width: int) -> np.ndarray:
+    power = np.einsum("gio,gio->gi", part, part).astype(np.float64)
+    if width >= 2 * power.shape[1]:
+        return np.asarray(power.mean(1, keepdims=True))
+    return np.asarray(scipy.ndimage.uniform_filter1d(power, width, axis=1))

@@ -9,10 +9,11 @@ minimizes the output error (W - Q)^T H (W - Q) greedily. Arrays are stacks, one 
 """
 
 import numpy as np
-import scipy
 
 from ptqflow.base import parallel
 from ptqflow.numerics.grid import Grid
+from ptqflow.refine.cholesky import Cholesky, take
+from ptqflow.refine.products import Products
 
 BLOCK = 128
 MEAN_SHARE = 0.3
@@ -22,7 +23,8 @@ class Hessian:
     """The damped products of a layer's inputs with each other, factored once for two uses."""
 
     def __init__(self, rows: np.ndarray, damping: float) -> None:
-        H = parallel.gram(rows)
+        self.products = Products(rows)
+        H = self.products.with_each_other()
         diagonal = np.einsum("gii->gi", H)
         self.energy = diagonal.copy()
         # Each input is damped by its own energy and a little by the mean, so that inputs which
@@ -32,23 +34,15 @@ class Hessian:
         diagonal += self.ridge
         # Rounding starts at the end of this order, with the strongest inputs.
         self.order = np.argsort(self.energy, axis=1, kind="stable")
-        self.L = _cholesky(H, self.order)
+        self._factor = Cholesky(H, self.order)
 
     def whiten(self, B: np.ndarray) -> np.ndarray:
         """L^-1 B, for B of (groups, inputs, outputs)."""
-        return self._substitute(np.take_along_axis(B, self.order[..., None], 1), transposed=False)
+        return self._factor.solve(take(B, self.order, 1), transposed=False)
 
     def unwhiten(self, Z: np.ndarray) -> np.ndarray:
-        """L^-T Z, so that `unwhiten(whiten(B))` solves H X = B."""
-        return self._unsorted(self._substitute(Z, transposed=True))
-
-    def _substitute(self, B: np.ndarray, transposed: bool) -> np.ndarray:
-        if len(B) > 1:
-            return np.linalg.solve(self.L.swapaxes(1, 2) if transposed else self.L, B)
-        X = scipy.linalg.solve_triangular(
-            self.L[0].T, B[0], int(not transposed), check_finite=False
-        )
-        return np.asarray(X[None])
+        """L^-T Z, so that `unwhiten(whiten(B))` solves H X = B. Z is overwritten."""
+        return self._unsorted(self._factor.solve(Z, transposed=True))
 
     def round(self, matrix: np.ndarray, grid: Grid) -> np.ndarray:
         """The codes for a (groups, outputs, inputs) matrix, on a grid with no blocks."""
@@ -56,35 +50,26 @@ class Hessian:
         # Where the scale changes along a row, errors are carried over as values and not as steps.
         S = self._sorted(grid.scale) if grid.scale.shape[2:] > (1,) else None
         E, Q = np.zeros_like(W), np.empty_like(W)
-        pivots = np.einsum("gii->gi", self.L)[:, :, None]
+        L = self._factor.L
+        pivots = np.einsum("gii->gi", L)[:, :, None]
         low, high = grid.scheme.limits
         for stop in range(W.shape[1], 0, -BLOCK):
             start = max(stop - BLOCK, 0)
-            U = self.L[:, start:, start:stop].swapaxes(1, 2) / pivots[:, start:stop]
-            owed = U[:, :, stop - start :] @ E[:, stop:]
+            U = L[:, start:, start:stop].swapaxes(1, 2) / pivots[:, start:stop]
+            carried = parallel.matmul_by_columns(U[:, :, stop - start :], E[:, stop:])
             for i in range(stop - start - 1, -1, -1):
                 k = start + i
                 near = (U[:, i : i + 1, i + 1 : stop - start] @ E[:, k + 1 : stop])[:, 0]
                 if S is None:
-                    value = W[:, k] + owed[:, i] + near
+                    value = W[:, k] + carried[:, i] + near
                 else:
-                    value = W[:, k] + (owed[:, i] + near) / S[:, k]
+                    value = W[:, k] + (carried[:, i] + near) / S[:, k]
                 Q[:, k] = np.minimum(np.maximum(np.rint(value), low), high)
                 E[:, k] = W[:, k] - Q[:, k] if S is None else (W[:, k] - Q[:, k]) * S[:, k]
-        return self._unsorted(Q).swapaxes(1, 2).astype(grid.scheme.storage)
+        return self._unsorted(Q.astype(grid.scheme.storage)).swapaxes(1, 2)
 
     def _sorted(self, matrix: np.ndarray) -> np.ndarray:
-        by_input = np.take_along_axis(matrix.swapaxes(1, 2), self.order[..., None], 1)
-        return np.ascontiguousarray(by_input, np.float32)
+        return take(np.ascontiguousarray(matrix.swapaxes(1, 2), np.float32), self.order, 1)
 
     def _unsorted(self, array: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(array, np.argsort(self.order, axis=1)[..., None], 1)
-
-
-def _cholesky(H: np.ndarray, order: np.ndarray) -> np.ndarray:
-    if len(H) == 1:
-        sorted_H = H[0].take(order[0], 0).take(order[0], 1)
-        upper = scipy.linalg.cholesky(sorted_H.T, overwrite_a=True, check_finite=False)
-        return np.asarray(upper.T[None])
-    H = np.take_along_axis(np.take_along_axis(H, order[:, :, None], 1), order[:, None, :], 2)
-    return np.linalg.cholesky(H)
+        return take(array, np.argsort(self.order, axis=1), 1)

@@ -2,11 +2,14 @@
 
 import numpy as np
 
-from ptqflow.base.parallel import matmul, ordered_map
+from ptqflow.base.parallel import in_strips, matmul, ordered_map
 from ptqflow.graph import patches
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid, dynamic_grid
 from ptqflow.runtime.stepper import Column
+
+# Elements of one batch's rows.
+THREADED_FROM = 100_000
 
 
 def input_rows(
@@ -14,25 +17,31 @@ def input_rows(
 ) -> np.ndarray:
     """(groups, positions, inputs), as the layer's kernel will see them, or NaN if it cannot."""
     ends = np.cumsum([0, *map(len, positions)])
-    rows = np.empty((layer.groups, ends[-1], layer.fan_in), np.float32)
+    shape = (layer.groups, ends[-1], layer.fan_in)
+    rows = np.empty(shape, np.float32)
+    is_coded = grid is not None and np.dtype(column.slots[0].dtype) != np.float32
+    gathered = np.empty(shape, column.slots[0].dtype) if is_coded else rows
+    padding = int(grid.zero_point) if grid is not None and is_coded else 0
+    gather = patches.RowReader(layer, padding)
 
-    def gather(index: int) -> None:
-        x = column[index]
-        if x.dtype.kind == "f" and not np.isfinite(x).all():
-            rows[:, ends[index] : ends[index + 1]] = np.nan
+    def read(index: int) -> None:
+        x, place = column[index], slice(ends[index], ends[index + 1])
+        if not is_coded and not np.isfinite(x).all():
+            rows[:, place] = np.nan
             return
-        seen = dynamic_grid(x) if dynamic else grid
-        if seen is None or x.dtype == np.float32:
-            part = patches.input_rows(layer, x, positions[index], 0)
-            part = part if seen is None else seen.snap(part)
-        else:
-            part = seen.dequantize(
-                patches.input_rows(layer, x, positions[index], int(seen.zero_point))
-            )
-        rows[:, ends[index] : ends[index + 1]] = part
+        part, seen = gather(x, positions[index]), dynamic_grid(x) if dynamic else grid
+        gathered[:, place] = part if is_coded or seen is None else seen.snap(part)
 
-    for _ in ordered_map(gather, (n for n, chosen in enumerate(positions) if len(chosen))):
-        pass
+    # Threads only get in each other's way on small pieces.
+    workers = None if rows.size > THREADED_FROM * len(positions) else 1
+    list(ordered_map(read, (n for n, chosen in enumerate(positions) if len(chosen)), workers))
+    if grid is not None and is_coded:
+
+        def dequantize(strip: slice) -> None:
+            np.subtract(gathered[:, strip], np.float32(padding), out=rows[:, strip])
+            rows[:, strip] *= grid.scale
+
+        in_strips(dequantize, rows.shape[1])
     return rows
 
 

@@ -26,7 +26,7 @@ FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
 # A large weight often serves an input that the samples seldom showed, so clipping it costs extra.
 CLIPPING_PENALTY = 3.0
 # No position counts for more than this many times the median power.
-LOUDEST_ROW = 8
+MOST_ROW_POWER = 8
 
 # (matrix, bias, fraction of the range) -> grid
 GridFitter = Callable[[np.ndarray, np.ndarray | None, np.ndarray | float], Grid]
@@ -67,16 +67,18 @@ def solve_layer(
     groups, count, inputs = rows.shape
     original = matrix
     products = wanted if bias is None else wanted - bias.reshape(groups, 1, -1)
-    say = _say_of_rows(products)
+    sample_weights = _sample_weights(products)
     residual = products - parallel.matmul(rows, matrix.swapaxes(1, 2))
     residual = _through_clamp(residual, clamp) if clamp else residual
-    centre, offset = ((say / say.sum())[None] @ array for array in (rows, residual))
+    centre, offset = (
+        (sample_weights / sample_weights.sum())[None] @ array for array in (rows, residual)
+    )
     if techniques.bias_correction:
         rows -= centre
         residual -= offset
-    muted = np.flatnonzero(say < 1)
+    outliers = np.flatnonzero(sample_weights < 1)
     for array in (rows, residual):
-        array[:, muted] *= np.sqrt(say[muted, None])
+        array[:, outliers] *= np.sqrt(sample_weights[outliers, None])
 
     def corrected(weights: np.ndarray) -> np.ndarray | None:
         if not techniques.bias_correction:
@@ -89,7 +91,7 @@ def solve_layer(
     damping = LEAST_DAMPING + width / count
     hessian = Hessian(rows, damping) if techniques.compensation and width == inputs else None
     if hessian and techniques.regression:
-        matrix = matrix + regress(hessian, rows, residual).swapaxes(1, 2)
+        matrix = matrix + regress(hessian, residual).swapaxes(1, 2)
 
     fraction: np.ndarray | float = 1.0
     if techniques.range_search:
@@ -119,15 +121,15 @@ def _through_clamp(residual: np.ndarray, clamp: Clamp) -> np.ndarray:
     return np.asarray(np.clip(z, low, high) - np.clip(z - residual, low, high))
 
 
-def _say_of_rows(wanted: np.ndarray) -> np.ndarray:
+def _sample_weights(wanted: np.ndarray) -> np.ndarray:
     """Each position's weight in the fit.
 
     Transformers give a few tokens huge values, which the next normalization scales down again.
     Unweighted, those tokens' errors would decide the fit for all the others.
     """
     power = np.einsum("gno,gno->n", wanted, wanted)
-    loudest = LOUDEST_ROW * np.median(power)
-    return np.asarray(loudest / np.maximum(power, loudest) if loudest else np.ones_like(power))
+    limit = MOST_ROW_POWER * np.median(power)
+    return np.asarray(limit / np.maximum(power, limit) if limit else np.ones_like(power))
 
 
 def _best_fraction(

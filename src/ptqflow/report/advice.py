@@ -74,7 +74,7 @@ def suggestions(
         else:
             yield Suggestion({"quantize.sensitivity": True}, "Finds the layers that do the harm.")
         wanted = {"quantize.budget_sqnr_db": round(max(figures["sqnr_db"] + 3, FLOOR_DB))}
-        yield Suggestion(wanted, "Puts the fewest layers back in float that reach this.")
+        yield Suggestion(wanted, "Finds the fastest model that reaches this.")
     if target.alternative and figures["variant"] == "INT8":
         yield Suggestion({"target": target.alternative.target}, target.alternative.why)
     if figures["speedup"] < FASTER and not figures["latency_is_host_only"]:

@@ -17,10 +17,10 @@ from ptqflow.graph.layer import Layer
 from ptqflow.numerics.statistics import ChannelStatistics
 from ptqflow.rescaling import gated, tokens
 from ptqflow.rescaling.channels import ChannelGroup, find_groups
-from ptqflow.rescaling.factors import Choice, Reader, choose_factors, equal_weight_ranges
+from ptqflow.rescaling.factors import Choice, Consumer, choose_factors, equal_weight_ranges
 from ptqflow.rescaling.options import RescaleOptions
 from ptqflow.rescaling.proposals import Proposal
-from ptqflow.rescaling.v1.rewrite import LEVELLING, Entry, apply, apply_all
+from ptqflow.rescaling.v1.rewrite import PER_TOKEN, Entry, apply, apply_all
 from ptqflow.runtime.observe import accumulate, observe
 
 MOST_SAMPLES = 32
@@ -30,15 +30,15 @@ LEAST_GAIN = 1.06
 
 @dataclass(frozen=True)
 class _Seen:
-    """One tensor as it is, and with its loud tokens levelled."""
+    """One tensor as it is, and with its outlier tokens scaled down."""
 
     plain: ChannelStatistics
-    levelled: ChannelStatistics
+    per_token: ChannelStatistics
     usual_peaks: tuple[float, ...]
 
     def __add__(self, other: "_Seen") -> "_Seen":
         peaks = self.usual_peaks + other.usual_peaks
-        return _Seen(self.plain + other.plain, self.levelled + other.levelled, peaks)
+        return _Seen(self.plain + other.plain, self.per_token + other.per_token, peaks)
 
 
 Measured = dict[ir.Node, list[_Seen]]
@@ -70,10 +70,10 @@ def changed_tensors(graph: ir.Graph, entries: list[Entry]) -> set[str]:
     """Those that keep their names through these rescales, but not their values."""
     named, changed = {tuple(entry["layers"]) for entry in entries}, list[ir.Value]()
     for group in find_groups(graph):
-        if tuple(map(edit.name, group.readers)) in named:
-            makers = list(map(Layer.required, group.makers))
-            changed += [*group.tensors, *(maker.output for maker in makers)]
-            changed += [node.outputs[0] for node in (*group.makers, *group.readers)]
+        if tuple(map(edit.name, group.consumers)) in named:
+            producers = list(map(Layer.required, group.producers))
+            changed += [*group.tensors, *(producer.output for producer in producers)]
+            changed += [node.outputs[0] for node in (*group.producers, *group.consumers)]
     return set(map(edit.name, changed))
 
 
@@ -85,30 +85,30 @@ def replay(model: ir.Model, rescales: list[Entry]) -> None:
 def _mode(group: ChannelGroup, options: RescaleOptions) -> str:
     if group.gate is not None and options.equalize == "weights":
         return "none"
-    return options.equalize if group.makers else options.smooth
+    return options.equalize if group.producers else options.smooth
 
 
 def _measure(
     model: ir.Model, groups: list[ChannelGroup], samples: Samples, providers: Sequence[str]
 ) -> Measured:
-    """Each reader's and gate's input, on the even and on the odd samples."""
+    """Each consumer's and gate's input, on the even and on the odd samples."""
     sources = {
-        node: (edit.name(edit.operand(node)), group.axis, tokens.can_level(group))
+        node: (edit.name(edit.operand(node)), group.axis, tokens.can_scale(group))
         for group in groups
-        for node in (*group.readers, group.gate)
+        for node in (*group.consumers, group.gate)
         if node is not None
     }
 
     def summarize(index: int, arrays: Arrays) -> dict[tuple[object, int], _Seen]:
         summary: dict[tuple[object, int], _Seen] = {}
         for source in set(sources.values()):
-            name, axis, levelling = source
-            plain = levelled = ChannelStatistics.of(arrays[name], axis)
+            name, axis, has_tokens = source
+            plain = per_token = ChannelStatistics.of(arrays[name], axis)
             usual = 0.0
-            if levelling:
-                quiet, usual = tokens.levelled(arrays[name])
-                levelled = ChannelStatistics.of(quiet, axis)
-            summary[source, index % 2] = _Seen(plain, levelled, (usual,))
+            if has_tokens:
+                values, usual = tokens.scaled(arrays[name])
+                per_token = ChannelStatistics.of(values, axis)
+            summary[source, index % 2] = _Seen(plain, per_token, (usual,))
         return summary
 
     tensors = [name for name, _, _ in sources.values()]
@@ -120,26 +120,24 @@ def _measure(
 
 def _variants(group: ChannelGroup, seen: Measured, options: RescaleOptions) -> list[Proposal]:
     """The plain rescale of a group first, and then those with a scale for each token."""
-    plain = levelled = _readers(group, seen)
-    if tokens.can_level(group):
-        levelled = _readers(group, seen, levelled=True)
-    if not _carry_signal([*plain, *levelled]):
+    plain = per_token = _consumers(group, seen)
+    if tokens.can_scale(group):
+        per_token = _consumers(group, seen, per_token=True)
+    if not _carry_signal([*plain, *per_token]):
         return []
-    signals, technique = [r.signal for r in levelled], "equalize" if group.makers else "smooth"
+    signals, technique = [r.signal for r in per_token], "equalize" if group.producers else "smooth"
     if group.gate is None:
         choice = choose_factors(group, plain, signals, options)
     else:
         choice = gated.choose_gated_factors(plain, [half.plain for half in seen[group.gate]])
     variants = [Proposal([_entry(group, technique, choice)], choice.gain)]
-    peaks = [peak for half in seen[group.readers[0]] for peak in half.usual_peaks]
-    if levelled is not plain and all(peaks):
-        quiet, usual = choose_factors(group, levelled, signals, options), sum(peaks) / len(peaks)
-        levelling = Choice(
-            "median peak", np.array([usual]), choice.noise_before, quiet.noise_before
-        )
-        entries = [_entry(group, LEVELLING, levelling), _entry(group, technique, quiet)]
-        variants.append(Proposal(entries[:1], levelling.gain))
-        variants.append(Proposal(entries, levelling.gain * quiet.gain))
+    peaks = [peak for half in seen[group.consumers[0]] for peak in half.usual_peaks]
+    if per_token is not plain and all(peaks):
+        on_top, usual = choose_factors(group, per_token, signals, options), sum(peaks) / len(peaks)
+        scaling = Choice("median peak", np.array([usual]), choice.noise_before, on_top.noise_before)
+        entries = [_entry(group, PER_TOKEN, scaling), _entry(group, technique, on_top)]
+        variants.append(Proposal(entries[:1], scaling.gain))
+        variants.append(Proposal(entries, scaling.gain * on_top.gain))
     return variants
 
 
@@ -148,7 +146,7 @@ def _for_per_tensor_weights(model: ir.Model) -> list[Proposal]:
     editor, entries = edit.Editor(model), []
     for group in find_groups(model.graph):
         if (
-            group.makers
+            group.producers
             and group.folds
             and np.isfinite(factors := equal_weight_ranges(group)).all()
         ):
@@ -157,21 +155,21 @@ def _for_per_tensor_weights(model: ir.Model) -> list[Proposal]:
     return [Proposal(entries, 1.0, for_per_tensor_weights=True)] if entries else []
 
 
-def _readers(group: ChannelGroup, seen: Measured, levelled: bool = False) -> list[Reader]:
+def _consumers(group: ChannelGroup, seen: Measured, per_token: bool = False) -> list[Consumer]:
     return [
-        Reader(Layer.required(node), [h.levelled if levelled else h.plain for h in seen[node]])
-        for node in group.readers
+        Consumer(Layer.required(node), [h.per_token if per_token else h.plain for h in seen[node]])
+        for node in group.consumers
     ]
 
 
-def _carry_signal(readers: list[Reader]) -> bool:
-    return all(0 < reader.signal < math.inf for reader in readers)
+def _carry_signal(consumers: list[Consumer]) -> bool:
+    return all(0 < consumer.signal < math.inf for consumer in consumers)
 
 
 def _entry(group: ChannelGroup, technique: str, choice: Choice) -> Entry:
     return {
         "technique": technique,
-        "layers": list(map(edit.name, group.readers)),
+        "layers": list(map(edit.name, group.consumers)),
         "rule": choice.rule,
         "folded": group.folds,
         "predicted_gain_db": round(10 * math.log10(choice.gain), 2),

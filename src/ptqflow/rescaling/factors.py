@@ -35,7 +35,7 @@ class Choice(NamedTuple):
         return self.noise_before / self.noise if self.noise_before and self.noise else 1.0
 
 
-class Reader:
+class Consumer:
     """A layer that reads the group, with its input as seen on two halves of the samples."""
 
     def __init__(self, layer: Layer, halves: Sequence[ChannelStatistics]) -> None:
@@ -61,37 +61,41 @@ class Reader:
 
 
 def choose_factors(
-    group: ChannelGroup, readers: list[Reader], signals: list[float], options: RescaleOptions
+    group: ChannelGroup, consumers: list[Consumer], signals: list[float], options: RescaleOptions
 ) -> Choice:
-    """Each reader's noise counts relative to its entry in `signals`."""
+    """Each consumer's noise counts relative to its entry in `signals`."""
 
     def noise(factors: np.ndarray) -> float:
-        return sum(r.noise(factors) / signal for r, signal in zip(readers, signals, strict=True))
+        return sum(r.noise(factors) / signal for r, signal in zip(consumers, signals, strict=True))
 
     # Factors from one half of the samples are scored on all, so that fitting to chance is no gain.
-    halves = [_candidates(group, readers, [r.halves[n] for r in readers], options) for n in (0, 1)]
+    halves = [
+        _candidates(group, consumers, [r.halves[n] for r in consumers], options) for n in (0, 1)
+    ]
     scores = {rule: (noise(halves[0][rule]) + noise(halves[1][rule])) / 2 for rule in halves[0]}
     rule = min(scores, key=scores.__getitem__)
-    factors = _candidates(group, readers, [reader.whole for reader in readers], options)[rule]
+    factors = _candidates(group, consumers, [consumer.whole for consumer in consumers], options)[
+        rule
+    ]
     return Choice(rule, factors, noise(np.ones(group.channels)), scores[rule])
 
 
 def _candidates(
     group: ChannelGroup,
-    readers: list[Reader],
+    consumers: list[Consumer],
     seen: list[ChannelStatistics],
     options: RescaleOptions,
 ) -> dict[str, np.ndarray]:
     activation = relative(np.max([np.maximum(s.maximum, -s.minimum) for s in seen], 0))
-    weight = relative(np.max([reader.peaks.max(1).reshape(-1) for reader in readers], 0))
+    weight = relative(np.max([consumer.peaks.max(1).reshape(-1) for consumer in consumers], 0))
 
     def smoothing(alphas: Sequence[float]) -> dict[str, np.ndarray]:
         return {f"alpha {alpha}": activation**alpha / weight ** (1 - alpha) for alpha in alphas}
 
-    if not group.makers and options.smooth_alpha is not None:
+    if not group.producers and options.smooth_alpha is not None:
         return smoothing([options.smooth_alpha])
     searched = smoothing(ALPHAS) | {f"activation ranges ^ {p}": activation**p for p in STRENGTHS}
-    if not group.makers:
+    if not group.producers:
         return searched
     classic = {"weight ranges": _equalizing(group, weight)}
     return classic if options.equalize == "weights" else classic | searched
@@ -99,13 +103,13 @@ def _candidates(
 
 def equal_weight_ranges(group: ChannelGroup) -> np.ndarray:
     """Cross-layer equalization (Nagel et al. 2019), which needs no data."""
-    layers = map(Layer.required, group.readers)
+    layers = map(Layer.required, group.consumers)
     peaks = [np.abs(x.by_input_channel(x.matrix())).max((1, 2)).reshape(-1) for x in layers]
     return _equalizing(group, relative(np.max(peaks, 0)))
 
 
 def _equalizing(group: ChannelGroup, column_ranges: np.ndarray) -> np.ndarray:
-    rows = [np.abs(Layer.required(node).matrix()).max(2).reshape(-1) for node in group.makers]
+    rows = [np.abs(Layer.required(node).matrix()).max(2).reshape(-1) for node in group.producers]
     return np.asarray(np.sqrt(relative(np.max(rows, 0), 1e-3) / column_ranges))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ptqflow.numerics.grid import EXACT_STEPS
 from ptqflow.numerics.statistics import ChannelStatistics
-from ptqflow.rescaling.factors import ACTIVATION_STEPS, Choice, Reader, relative
+from ptqflow.rescaling.factors import ACTIVATION_STEPS, Choice, Consumer, relative
 
 STRENGTHS = (0.5, 0.75, 1.0)
 # Under this the gate is as good as shut, so the grid of an undivided x may end here.
@@ -19,14 +19,14 @@ SHUT = -4.0
 SLOPE_POWER = 0.3
 
 
-def choose_gated_factors(readers: list[Reader], halves: Sequence[ChannelStatistics]) -> Choice:
+def choose_gated_factors(consumers: list[Consumer], halves: Sequence[ChannelStatistics]) -> Choice:
     """`halves` describe x on two halves of the samples."""
     x = halves[0] + halves[1]
 
     def noise(factors: np.ndarray, least: float = -np.inf) -> float:
         span = (x.maximum / factors).max() - max((x.minimum / factors).min(), least)
         rounding = SLOPE_POWER * (span * factors / ACTIVATION_STEPS) ** 2 / 12
-        return sum((r.noise(factors) + float(rounding @ r.energy)) / r.signal for r in readers)
+        return sum((r.noise(factors) + float(rounding @ r.energy)) / r.signal for r in consumers)
 
     scores = {p: sum(noise(_factors(half, p)) for half in halves) / 2 for p in STRENGTHS}
     strength = min(scores, key=scores.__getitem__)

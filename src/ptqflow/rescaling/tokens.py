@@ -1,4 +1,4 @@
-"""Give loud tokens a scale of their own.
+"""Per-token scaling: give outlier tokens a scale of their own.
 
 Transformers put values hundreds of times the usual size into a few tokens, and one grid for all
 tokens then rounds the rest to nothing. A MatMul is linear in each token, so
@@ -13,11 +13,11 @@ import numpy as np
 from ptqflow.rescaling.channels import ChannelGroup
 
 
-def can_level(group: ChannelGroup) -> bool:
-    return not group.folds and all(node.op_type == "MatMul" for node in group.readers)
+def can_scale(group: ChannelGroup) -> bool:
+    return not group.folds and all(node.op_type == "MatMul" for node in group.consumers)
 
 
-def levelled(x: np.ndarray) -> tuple[np.ndarray, float]:
+def scaled(x: np.ndarray) -> tuple[np.ndarray, float]:
     """x / f, with this batch's median as the usual peak, and that median."""
     peaks = np.maximum(x.max(-1, keepdims=True), -x.min(-1, keepdims=True))
     usual = float(np.median(peaks)) if peaks.size else 0.0

@@ -23,6 +23,6 @@ def emulate_bfloat16(original: ir.Model) -> ir.Model | None:
                 node.replace_input_with(index, wide)
         for value in (value for value in node.outputs if value.dtype == NARROW):
             rounded = editor.append_to(value, "Cast", [], f"{value.name}_rounded", to=NARROW)
-            editor.substitute(value, rounded, spare=[edit.producer(rounded)])
+            editor.substitute(value, rounded, except_in=[edit.producer(rounded)])
             value.type, rounded.type = ir.TensorType(WIDE), ir.TensorType(NARROW)
     return model if nodes else None

@@ -26,6 +26,15 @@ class Summable(Protocol):
     def __add__(self, other: Self) -> Self: ...
 
 
+class Guest(Protocol):
+    """Looks at tensors of its own, on some of the samples of another's pass."""
+
+    tensors: list[str]
+    samples: Samples
+
+    def keep(self, index: int, arrays: Arrays) -> None: ...
+
+
 def observe(
     model: ir.Model,
     tensors: Sequence[str],

@@ -52,9 +52,9 @@ class Stepper:
         """Advance to a value that some node which has not run yet reads."""
         if value in self._columns:
             return self._columns[value]
-        return self._run(self._nodes_behind(value), value)
+        return self._run(self._nodes_upstream(value), value)
 
-    def _nodes_behind(self, value: ir.Value) -> list[ir.Node]:
+    def _nodes_upstream(self, value: ir.Value) -> list[ir.Node]:
         """The nodes to run for `value`, each after those that it reads."""
         ordered: dict[ir.Node, None] = {}
         stack = [value.producer()]
@@ -69,9 +69,9 @@ class Stepper:
                 stack.pop()
         # Take a result's quantizer along, so that the kernel fuses and codes are what is stored.
         for node in list(ordered):
-            for reader in node.successors():
-                if reader.op_type == "QuantizeLinear" and reader not in self._done:
-                    ordered[reader] = None
+            for consumer in node.successors():
+                if consumer.op_type == "QuantizeLinear" and consumer not in self._done:
+                    ordered[consumer] = None
         return list(ordered)
 
     def _run(self, nodes: list[ir.Node], wanted: ir.Value) -> Column:
@@ -99,11 +99,11 @@ class Stepper:
         return columns[edit.name(wanted)]
 
     def _is_awaited(self, value: ir.Value) -> bool:
-        for reader in map(self._outermost, value.consumers()):
-            if reader.op_type in RERUN:
-                if any(map(self._is_awaited, reader.outputs)):
+        for consumer in map(self._outermost, value.consumers()):
+            if consumer.op_type in RERUN:
+                if any(map(self._is_awaited, consumer.outputs)):
                     return True
-            elif reader not in self._done:
+            elif consumer not in self._done:
                 return True
         return False
 

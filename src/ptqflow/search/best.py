@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ptqflow.numerics.ranges import Method
 from ptqflow.planning.solver import Solution
 
 log = logging.getLogger(__name__)
@@ -14,6 +15,7 @@ LEAST_GAIN_DB = 0.1
 
 class Variant(NamedTuple):
     solution: Solution
+    method: Method
     thorough: bool = False
 
 
@@ -35,7 +37,9 @@ def find_best(
         )
         best, record = (variant, score) if kept else (best, record)
 
+    if start.method != "mse":
+        attempt("ranges by mse", start._replace(method="mse"))
     if slower.price.noise < start.solution.price.noise:
-        attempt("a higher weight on error", Variant(slower))
+        attempt("a higher weight on error", best._replace(solution=slower))
     attempt("more positions and mirror images", best._replace(thorough=True))
     return best, steps

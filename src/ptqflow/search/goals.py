@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class Build(Protocol):
     """A `trial` is not fitted to the tuning samples."""
 
-    def __call__(self, variant: Variant, method: Method, trial: bool) -> Plan: ...
+    def __call__(self, variant: Variant, trial: bool) -> Plan: ...
 
 
 @dataclass
@@ -43,25 +43,24 @@ class Search:
     def run(self) -> tuple[Plan, Solution, dict[str, Any]]:
         """The plan, its placement's prices, and what was found on the way."""
         options, placer, findings = self.options, self.placer, dict[str, Any]()
-        variant = Variant(self._fast_enough())
+        variant = Variant(self._fast_enough(), options.method)
         if options.budget_drop is not None:
             self._check_metric()
         if options.effort == "best":
             variant, findings["best"] = find_best(
                 variant,
                 variant.solution if options.budget_speedup else placer.slightly_slower(),
-                lambda candidate: self._score(self.build(candidate, options.method, True))[0],
+                lambda candidate: self._score(self.build(candidate, trial=True))[0],
             )
         if options.has_budget:
 
             def build(method: Method, solution: Solution) -> Plan:
-                return self.build(variant._replace(solution=solution), method, True)
+                return self.build(Variant(solution, method, variant.thorough), trial=True)
 
-            plan, solution, findings["tuning"] = Tuner(options, placer, build, self._score).run(
-                variant.solution
-            )
+            tuner = Tuner(options, placer, build, self._score)
+            plan, solution, findings["tuning"] = tuner.run(variant.solution, variant.method)
         else:
-            plan, solution = self.build(variant, options.method, False), variant.solution
+            plan, solution = self.build(variant, trial=False), variant.solution
         if placer.speedup(solution) < (options.budget_speedup or 0):
             log.warning(
                 "quantize.budget_speedup is %g, and by the time table this model reaches %.2f.",

@@ -1,6 +1,7 @@
 """Samples that refinement never sees, on which its result is judged."""
 
 import logging
+import math
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -17,6 +18,8 @@ from ptqflow.targets import arithmetic_for
 log = logging.getLogger(__name__)
 
 SHARE, MOST_SAMPLES = 1 / 8, 8
+# The noise of this many values is known to about 1 dB.
+FEWEST_VALUES = 32
 
 
 class Splits(NamedTuple):
@@ -29,8 +32,10 @@ class Splits(NamedTuple):
 
 
 def split(samples: Samples, tuning: Samples | None, options: QuantizeOptions) -> Splits:
+    most = options.refine_samples
     if tuning is not None:
-        return Splits(tuning.at_most(MOST_SAMPLES), tuning, samples, samples)
+        fitting = samples.at_most(most)
+        return Splits(tuning.at_most(MOST_SAMPLES), tuning, fitting, fitting)
     if len(samples) < 2:
         if options.uses_tuning_data:
             raise InputError("Tuning needs samples of its own.\nGive more samples, or tuning data.")
@@ -38,14 +43,14 @@ def split(samples: Samples, tuning: Samples | None, options: QuantizeOptions) ->
     share = min(SHARE, MOST_SAMPLES / len(samples.names), options.tuning_share)
     held_out, fitting = samples.split(share, options.tuning_seed)
     tuning, trial_fitting = samples.split(options.tuning_share, options.tuning_seed)
-    return Splits(held_out, tuning, fitting, trial_fitting)
+    return Splits(held_out, tuning, fitting.at_most(most), trial_fitting.at_most(most))
 
 
 class Judge:
     """Compares plans on the held-out samples."""
 
-    def __init__(self, model: ir.Model, held_out: Samples) -> None:
-        self.reference = Reference(model, held_out).reusable()
+    def __init__(self, reference: Reference) -> None:
+        self.reference = reference
         self._last: tuple[Plan, Comparison | None] | None = None
 
     def compare(self, model: ir.Model, plan: Plan) -> Comparison | None:
@@ -60,21 +65,31 @@ class Judge:
             self._last = plan, seen
         return self._last[1]
 
+    def sqnr_db(self, model: ir.Model, plan: Plan) -> float:
+        seen = self.compare(model, plan)
+        return float(seen.figures["sqnr_db"]) if seen else -math.inf
+
+    def follows_decision(self, model: ir.Model, plan: Plan) -> bool:
+        """Whether the worst output is finite, and downstream of a pick or a predicted length."""
+        if (seen := self.compare(model, plan)) is None or seen.non_finite:
+            return False
+        outputs, least = seen.figures["outputs"], seen.figures["sqnr_db"]
+        worst = {name for name, entry in outputs.items() if entry["sqnr_db"] == least}
+        return not worst.isdisjoint(value.name for value in unpaired_values(model.graph, plan))
+
     def is_harmful(self, model: ir.Model, plain: Plan, refined: Plan) -> bool:
         """Whether refinement took the outputs further from the float model's."""
         before, after = self.compare(model, plain), self.compare(model, refined)
         if before is None or after is None:
             return before is not None
+        # One changed pick outweighs all rounding, and so does one sample in doubt among a few
+        # scores. Which plan meets it is chance.
+        has_few = after.values < FEWEST_VALUES and not after.non_finite
+        pairs = zip(before.errors, after.errors, strict=True)
+        is_mixed = any(later < earlier for earlier, later in pairs)
+        if is_mixed and (has_few or self.follows_decision(model, refined)):
+            return False
         old, new = before.figures["sqnr_db"], after.figures["sqnr_db"]
-        worst = {
-            name for name, entry in after.figures["outputs"].items() if entry["sqnr_db"] == new
-        }
-        unpaired = (value.name for value in unpaired_values(model.graph, refined))
-        if not worst.isdisjoint(unpaired) and not after.non_finite:
-            # One changed pick or length outweighs all rounding, and which plan meets one is chance.
-            pairs = zip(before.errors, after.errors, strict=True)
-            if any(later < earlier for earlier, later in pairs):
-                return False
         if new < old:
             log.info(
                 "Refinement is undone: held-out samples have %.1f dB with it, %.1f without.",

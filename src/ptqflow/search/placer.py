@@ -1,5 +1,6 @@
 """One objective of time and error, which chooses the precisions and the rescales that add nodes."""
 
+import bisect
 import dataclasses
 import functools
 import math
@@ -8,33 +9,35 @@ from collections.abc import Callable
 from ptqflow.calibration.collect import with_rescales, with_sensitivities
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
+from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.graph import edit
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.options import QuantizeOptions, time_table
-from ptqflow.planning.plan import Placement
-from ptqflow.planning.prices import Prices
+from ptqflow.planning.plan import Decision, Placement, Precision
+from ptqflow.planning.prices import TINY_MODELS_RESCALE, Prices
 from ptqflow.planning.reasons import priced_decisions
-from ptqflow.planning.solver import NEGLIGIBLE_TIME, Price, Problem, Solution
+from ptqflow.planning.solver import Price, Problem, Solution
 from ptqflow.planning.target import Target
 from ptqflow.rescaling.v1.rewrite import Entry
 from ptqflow.search.rescales import Candidate, candidates, paying
 
-# The objective, in shares of the model's time. Each dB of SQNR is worth the first. Noise also costs
-# the second times its power, which takes over under 23 dB, where tasks begin to lose accuracy.
-TIME_FOR_A_DB, TIME_FOR_NOISE = 0.015, 12.0
-# Past 45 dB, more fidelity is worth ever less.
-FAINT_NOISE = 3e-5
-# The solver's weight on noise is searched between these.
+# The solver minimizes time + weight x noise, as shares of the model's time and the outputs' power.
+# The default's weight is at least this: a tenth more time is well spent on a noise of 20%.
+USABLE_WEIGHT = 1.0
+# From there, each dB is worth this share of the time, up to a limit on their sum.
+TIME_FOR_A_DB, MOST_SPARE_TIME = 0.01, 0.1
+# Past 40 dB, more fidelity is worth ever less.
+FAINT_NOISE = 1e-4
+# Effort `best` promises a tenth more time at most. The rest is room for the time table's error.
+SPARE_TIME_OF_BEST = 0.07
+# The weight is searched between these.
 LEAST_WEIGHT, MOST_WEIGHT = 0.25, 2.0**20
 FINEST_STEP = 1.1
-# Effort `best` promises a tenth more time at most. The rest is room for the time table's error.
-SLIGHTLY_SLOWER = 1.07
 
 
 def objective(price: Price) -> float:
     decibels = 10 * math.log10(price.noise + FAINT_NOISE)
-    error = TIME_FOR_A_DB * decibels + TIME_FOR_NOISE * price.noise
-    return math.log(price.time + NEGLIGIBLE_TIME) + price.penalty + error
+    return price.expense + USABLE_WEIGHT * price.noise + TIME_FOR_A_DB * decibels
 
 
 class Placer:
@@ -43,22 +46,30 @@ class Placer:
     def __init__(
         self, calibration: Calibration, target: Target, options: QuantizeOptions, table: TimeTable
     ) -> None:
-        self.calibration = calibration
+        self.calibration, self._knows_ranges = calibration, options.has_priced_ranges
         self.prices = Prices(calibration, target, options, table)
-        usual_time = self.prices.problem({}).usual_time()
-        offered = candidates(calibration, self.prices, target, table)
-        slope = TIME_FOR_A_DB * 10 / math.log(10) / FAINT_NOISE
-        weights = [
-            TIME_FOR_NOISE * 2**n for n in range(math.ceil(math.log2(slope / TIME_FOR_NOISE)))
-        ]
+        self._problems: dict[tuple[int, ...], Problem] = {}
+        plain = self._with([])
+        penalty = plain.smallness * TINY_MODELS_RESCALE
+        offered = candidates(calibration, self.prices, target, table, penalty)
 
         def attempt(weight: float) -> tuple[Solution, list[Candidate]]:
-            chosen = paying(offered, weight * usual_time)
+            chosen = paying(offered, plain.rates(weight))
             solution = self._with(chosen).solve(weight)
             return solution, [candidate for candidate in chosen if candidate.serves(solution)]
 
-        attempts = list(map(attempt, weights))
-        best, chosen = min(attempts, key=lambda a: (not a[0].quantizes, objective(a[0].price)))
+        attempts = [attempt(weight := USABLE_WEIGHT)]
+        while (weight := 2 * weight) * FAINT_NOISE < TIME_FOR_A_DB * 10 / math.log(10):
+            solution, chosen = attempt(weight)
+            start = attempts[0][0].price
+            if not solution.quantizes:
+                break
+            if start.sqnr_db < FLOOR_DB and solution.price.noise < start.noise:
+                attempts.clear()
+            elif solution.price.expense - start.expense > MOST_SPARE_TIME:
+                break
+            attempts.append((solution, chosen))
+        best, chosen = min(attempts, key=lambda attempt: objective(attempt[0].price))
         self.rescales: list[Entry] = [entry for c in chosen for entry in c.proposal.entries]
         self._problem = self._with(chosen)
         self.solve = functools.cache(self._problem.solve)
@@ -71,23 +82,38 @@ class Placer:
         low, high = LEAST_WEIGHT, MOST_WEIGHT
         while high / low > FINEST_STEP:
             solution = self.solve(middle := math.sqrt(low * high))
-            low, high = (
-                (middle, high) if solution.quantizes and is_allowed(solution) else (low, middle)
-            )
-        return self.solve(low) if self.solve(low).quantizes else self._problem.preferred()
+            holds = solution.quantizes and is_allowed(solution)
+            low, high = (middle, high) if holds else (low, middle)
+        start, end = self.solve(low), self.solve(high)
+        if not start.quantizes:
+            return self._problem.preferred()
+
+        def furthest(direction: int) -> Solution:
+            def is_beyond(count: int) -> bool:
+                mixed = self._problem.between(start, end, direction * count)
+                return not (mixed.quantizes and is_allowed(mixed))
+
+            count = bisect.bisect(range(1, len(start.choice) + 1), False, key=is_beyond)
+            return self._problem.between(start, end, direction * count)
+
+        # Layers that are alike all change at one weight, so a part of that step may still fit.
+        return min(start, furthest(1), furthest(-1), key=lambda solution: solution.price.noise)
 
     def slightly_slower(self) -> Solution:
-        limit = SLIGHTLY_SLOWER * self.default.price.time
-        return self.most_faithful(lambda solution: solution.price.time <= limit)
+        limit = self.default.price.expense + SPARE_TIME_OF_BEST
+        return self.most_faithful(lambda solution: solution.price.expense <= limit)
 
     def prediction(self, solution: Solution) -> dict[str, float]:
-        return {
-            "sqnr_db": round(solution.price.sqnr_db, 2),
-            "speedup": round(self.speedup(solution), 2),
-        }
+        fidelity = {"sqnr_db": round(solution.price.sqnr_db, 2)} if self._knows_ranges else {}
+        return fidelity | {"speedup": round(self.speedup(solution), 2)}
 
     def speedup(self, solution: Solution) -> float:
         return self.prices.float_time / max(solution.price.time, 1.0)
+
+    def unpacks_weights(self, solution: Solution) -> bool:
+        """Other tools know DequantizeLinear best, so it stays where its time does not matter."""
+        gain = self.prices.unpacking_gain(solution.choice)
+        return gain > self._problem.usual_time() / 200
 
     def float_layers(self, solution: Solution) -> tuple[str, ...]:
         """Those that could have computed in integers, and do not."""
@@ -99,8 +125,9 @@ class Placer:
         decided = priced_decisions(self._problem, solution)
         for node, leader in self.prices.leaders.items():
             decision = decided.get(edit.name(leader))
-            if node is not leader and decision and decision.precision != "integer":
-                decided[edit.name(node)] = decision._replace(precision="float")
+            if node is not leader and decision:
+                precision: Precision = "integer" if decision.precision == "integer" else "float"
+                decided[edit.name(node)] = Decision(precision, f"goes with {leader.name}")
         return decided
 
     def layer_sqnr_db(self) -> dict[str, float]:
@@ -110,8 +137,10 @@ class Placer:
         return {name: round(price.sqnr_db, 2) for name, price in ranked}
 
     def _with(self, chosen: list[Candidate]) -> Problem:
-        effects = {name: effect for c in chosen for name, effect in c.effects.items()}
-        return self.prices.problem(effects)
+        if (key := tuple(id(candidate.proposal) for candidate in chosen)) not in self._problems:
+            effects = {name: effect for c in chosen for name, effect in c.effects.items()}
+            self._problems[key] = self.prices.problem(effects)
+        return self._problems[key]
 
 
 def best_placer(

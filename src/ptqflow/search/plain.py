@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 
 import onnx_ir as ir
 
@@ -31,6 +30,7 @@ def better_plain_plan(
 ) -> Plan | None:
     """That of mode dynamic and effort fast, if it is as fast as the solution, and more faithful."""
     is_free = options.mode == "auto" and options.activation_dtype in ("auto", "uint8")
+    is_free = is_free and not (options.operators or options.has_budget)
     if not is_free or options.activation_symmetric or "dynamic" not in target.modes:
         return None
     plain, calibration = dataclasses.replace(options, mode="dynamic"), placer.calibration
@@ -41,8 +41,7 @@ def better_plain_plan(
     if time > (1 + SAME_TIME) * solution.price.time or "dynamic" not in precisions:
         return None
     plan = fit(model, placement, statistics, target, plain)
-    rivals = judge.compare(rescaled, solved), judge.compare(model, plan)
-    ours, theirs = (seen.figures["sqnr_db"] if seen else -math.inf for seen in rivals)
+    ours, theirs = judge.sqnr_db(rescaled, solved), judge.sqnr_db(model, plan)
     if theirs <= ours:
         return None
     log.info(

@@ -9,15 +9,14 @@ import dataclasses
 import logging
 import math
 import time
-import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ptqflow.numerics.ranges import Method
+from ptqflow.numerics.ranges import METHODS, Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.solver import NEGLIGIBLE_TIME, Solution
+from ptqflow.planning.solver import Solution
 from ptqflow.search.placer import FINEST_STEP, LEAST_WEIGHT, MOST_WEIGHT, Placer
 
 log = logging.getLogger(__name__)
@@ -57,11 +56,11 @@ class Tuner:
     # A plan's SQNR, and its drop in the task's metric if that is budgeted.
     score: Callable[[Plan], tuple[float, float | None]]
 
-    def run(self, start: Solution) -> tuple[Plan, Solution, dict[str, Any]]:
+    def run(self, start: Solution, method: Method) -> tuple[Plan, Solution, dict[str, Any]]:
         self._trials: list[Trial] = []
         self._start = time.monotonic()
         with contextlib.suppress(_OutOfTrialsError):
-            self._search(start)
+            self._search(start, method)
         best = max(self._trials, key=lambda trial: trial.rank)
         if not best.meets_budget:
             log.warning(
@@ -73,8 +72,8 @@ class Tuner:
         trials = [dataclasses.asdict(trial) for trial in self._trials]
         return *self._best, dataclasses.asdict(best) | {"trials": trials}
 
-    def _search(self, start: Solution) -> None:
-        methods = dict.fromkeys((self.options.method, *typing.get_args(Method)))
+    def _search(self, start: Solution, first: Method) -> None:
+        methods = dict.fromkeys((first, *METHODS))
         holds = any(self._holds(method, start) for method in methods)
         method = max(self._trials, key=lambda trial: trial.rank).method
         missing, meeting = (None, start) if holds else (start, None)
@@ -117,11 +116,10 @@ class Tuner:
 
 def _is_faster(solution: Solution, other: Solution) -> bool:
     """In a model too small to time, that is to have more in integers."""
-    costs = [math.log(s.price.time + NEGLIGIBLE_TIME) + s.price.penalty for s in (solution, other)]
-    return costs[0] < costs[1] - SAME_TIME
+    return solution.price.expense < other.price.expense - SAME_TIME
 
 
 def _describe(trial: Trial) -> str:
     drop = "" if trial.drop is None else f", drop {trial.drop:.2f}"
-    count, speedup = len(trial.float_layers), trial.predicted_speedup
-    return f"{trial.method}, {count} layers in float, about {speedup:.2f}x, {trial.sqnr_db:.1f} dB{drop}"
+    speed = f"{len(trial.float_layers)} layers in float, about {trial.predicted_speedup:.2f}x"
+    return f"{trial.method}, {speed}, {trial.sqnr_db:.1f} dB{drop}"

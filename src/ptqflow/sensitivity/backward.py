@@ -50,10 +50,12 @@ class Backward:
 
     def __init__(self, model: ir.Model) -> None:
         self._model, self._sessions = model, dict[ir.Node, Session]()
+        # External weights are mapped on first use, which threads must not race for.
+        self._constants = {v: edit.constant(v) for v in model.graph.initializers.values()}
         # The tensors that follow from the inputs' values, and not just from their shapes.
         self._wanted: set[ir.Value] = set(model.graph.inputs)
         for node in model.graph:
-            reads_values = edit.kind(node) not in roles.MEASURING and not is_draw(node)
+            reads_values = edit.kind(node) not in roles.SHAPE_OPERATORS and not is_draw(node)
             if reads_values and not self._wanted.isdisjoint(edit.reads(node)):
                 self._wanted.update(node.outputs)
 
@@ -83,7 +85,8 @@ class Backward:
         kind, probed = edit.kind(node), set()
         sources = [*node.inputs, *(v for v in edit.reads(node) if v not in node.inputs)]
         x: list[Any] = [
-            None if v is None else tensors.get(edit.name(v), edit.constant(v)) for v in sources
+            None if v is None else tensors.get(edit.name(v), self._constants.get(v))
+            for v in sources
         ]
         for index, source in enumerate(sources[:1] if kind in FIRST_INPUT_ONLY else sources):
             if source is None or source not in self._wanted or not _is_float(x[index]):
@@ -91,10 +94,8 @@ class Backward:
             gradient = None
             if kind in RULES and arrived[0] is not None and arrived[0].size:
                 y = tensors[edit.name(node.outputs[0])]
-                gradient = RULES[kind](node, x, y, arrived[0], index)
-            if gradient is not None:
-                gradient = _summed_to(gradient, x[index].shape)
-            elif source not in probed:
+                gradient = _by_rule(node, x, y, arrived[0], index)
+            if gradient is None and source not in probed:
                 probed.add(source)
                 gradient = self._probe(node, source, tensors, arrived, sample)
             if gradient is not None:
@@ -156,6 +157,15 @@ class Backward:
                     port.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
             self._sessions[node] = Session(part, optimize=False)
         return self._sessions[node]
+
+
+def _by_rule(node: ir.Node, x: list[Any], y: Any, g: np.ndarray, index: int) -> np.ndarray | None:
+    """None for a form of the operator whose shapes its rule does not know."""
+    try:
+        gradient = RULES[edit.kind(node)](node, x, y, g, index)
+        return None if gradient is None else _summed_to(gradient, x[index].shape)
+    except ValueError:
+        return None
 
 
 def random_signs(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

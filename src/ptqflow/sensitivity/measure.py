@@ -17,6 +17,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.decisions import decided_on
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.origins import SUFFIX, with_origins
+from ptqflow.numerics.grid import dynamic_grid
 from ptqflow.numerics.parts import MASK, Origins, part_of_each_origin, sums_by_origin
 from ptqflow.numerics.sensitivity import Sensitivities, Sensitivity
 from ptqflow.runtime.draws import repeatable
@@ -26,25 +27,30 @@ from ptqflow.sensitivity.backward import Backward, flat, random_signs
 from ptqflow.sensitivity.windows import Windows
 
 # Large tensors average well within one sample, so the number of samples follows the model's size.
-ELEMENTS = 100_000_000
-FEWEST_SAMPLES, MOST_SAMPLES = 4, 32
+ELEMENTS = 50_000_000
+# An output of one or two scores takes more: it is sensitive on the few samples that are in doubt.
+OUTPUT_ELEMENTS = 32
+FEWEST_SAMPLES, MOST_SAMPLES = 6, 32
 # Its square must fit float32.
 LARGEST_GRADIENT = 1e18
 
 
 def measure_sensitivities(
-    model: ir.Model, samples: Samples, elements: float, providers: Sequence[str]
+    model: ir.Model, samples: Samples, sizes: Mapping[str, float], providers: Sequence[str]
 ) -> Sensitivities:
-    """`elements` is how many the model's tensors have in one run."""
-    count = int(np.clip(ELEMENTS / max(elements, 1), FEWEST_SAMPLES, MOST_SAMPLES))
-    chosen = samples.at_most(count)
+    """`sizes` has each float tensor's elements in one run."""
+    elements = sum(sizes.values())
+    given = sum(sizes.get(edit.name(value), 0) for value in model.graph.outputs)
+    wanted = max(ELEMENTS / max(elements, 1), OUTPUT_ELEMENTS / given if given else 0)
+    chosen = samples.at_most(int(np.clip(wanted, FEWEST_SAMPLES, MOST_SAMPLES)))
     traced, joined = with_origins(model)
     names = [*edit.values_of(model.graph), *(name + SUFFIX for name in joined)]
     session = Session(repeatable(tapped(traced, names)), providers)
     # What a decision is taken on counts as an output, since no gradient leads back from an index.
     ends = list(dict.fromkeys(map(edit.name, (*model.graph.outputs, *decided_on(model.graph)))))
     backward, layers = Backward(model), {layer.output: layer for layer in layers_of(model.graph)}
-    sharing = {layer.node for layer in layers.values() if edit.only_reader(layer.input) is None}
+    sharing = {layer.node for layer in layers.values() if edit.only_consumer(layer.input) is None}
+    matmuls = {layer.node for layer in layers.values() if layer.node.op_type == "MatMul"}
 
     def forward(index: int) -> dict[str, Any]:
         return session.run(chosen[index].feed, chosen[index].names[0])
@@ -66,7 +72,9 @@ def measure_sensitivities(
                 continue
             power = np.square(np.clip(gradient, -LARGEST_GRADIENT, LARGEST_GRADIENT))
             key = ("inputs", edit.name(consumer)) if consumer else ("activations", name)
-            found[key] = Sensitivity.of(values, power)
+            is_matmul_input = (consumer or edit.only_consumer(value)) in matmuls
+            coherence = _coherence(values, gradient) if is_matmul_input else 1.0
+            found[key] = Sensitivity.of(values, power).times(coherence)
             if not consumer and (layer := layers.get(value)):
                 x = tensors.get(edit.name(layer.input), edit.constant(layer.input))
                 found["weights", layer.name] = _of_weights(layer, np.asarray(x), power)
@@ -98,15 +106,18 @@ def _weigh_outputs(
     joined: dict[str, list[str]], runs: list[dict[str, np.ndarray]]
 ) -> tuple[Origins, dict[str, np.ndarray]]:
     names = [name for name in runs[0] if not name.endswith(SUFFIX)]
-    origins, gains = Origins(joined, [{n: run[n] for n in names} for run in runs]), {}
+    origins, totals = Origins(joined, [{n: run[n] for n in names} for run in runs]), {}
     for name in names:
         places = (origins.of(name, run[name], run.get(name + SUFFIX)) for run in runs)
         sums = (
             sums_by_origin(r[name], p, origins.count(name))
             for r, p in zip(runs, places, strict=True)
         )
-        gains[name] = _gains(np.sum(list(sums), 0))
-    return origins, gains
+        totals[name] = np.sum(list(sums), 0)
+    gains = {name: _gains(sums) for name, sums in totals.items()}
+    # The worst part's noise lies between the mean and the sum of all: take their geometric mean.
+    parts = sum(len(set(gain[gain > 0])) for gain in gains.values())
+    return origins, {name: gain / max(parts, 1) ** 0.25 for name, gain in gains.items()}
 
 
 def _gains(sums: np.ndarray) -> np.ndarray:
@@ -114,6 +125,18 @@ def _gains(sums: np.ndarray) -> np.ndarray:
     parts = part_of_each_origin(sums)
     power = np.bincount(parts, sums[0])[parts]
     return np.where(power > 0, 1 / np.sqrt(np.maximum(power, 1e-60)), 0).astype(np.float32)
+
+
+def _coherence(x: np.ndarray, gradient: np.ndarray) -> float:
+    """How many times a channel's errors, summed over the tokens, outweigh independent ones.
+
+    Under a grid that outliers set, a small channel rounds the same way in every token.
+    """
+    if not x.size or not np.isfinite(x).all():
+        return 1.0
+    effects = ((dynamic_grid(x).snap(x) - x) * gradient).reshape(-1, x.shape[-1]).astype(np.float64)
+    independent = np.vdot(effects, effects)
+    return float(np.square(effects.sum(0)).sum() / independent) if 0 < independent < np.inf else 1.0
 
 
 def _of_weights(layer: Layer, x: np.ndarray, power: np.ndarray) -> np.ndarray:

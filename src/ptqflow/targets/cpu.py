@@ -129,7 +129,7 @@ def _follow(node: ir.Node, on_grid: set[ir.Value], wanted: set[ir.Value], size: 
     if roles.clamp_bounds(node):
         producer = sources[0].producer()
         fusing = Layer.of(producer) or edit.kind(producer) in ("Add", "Mul")
-        if fusing and sources[0] in on_grid and edit.only_reader(sources[0]):
+        if fusing and sources[0] in on_grid and edit.only_consumer(sources[0]):
             return Decision("integer", "the grid of the node before it does the clamping")
         return Decision("float", "no integer node before it can do the clamping")
     if not wanted.intersection(node.outputs):
@@ -151,6 +151,7 @@ ARM64 = Cpu(
     weight_dtypes=("int8", "uint8", "int4"),
     modes=("auto", "static", "dynamic", "weights", "float"),
     formats=("qdq", "qoperator"),
+    unpacks_weights=True,
 )
 X86_VNNI = replace(ARM64, name="x86-vnni", architecture="x86")
 X86 = replace(

@@ -39,7 +39,7 @@ class Npu(Simulated):
         if (layer := Layer.of(producer)) and layer.output is not value:
             return True
         fusing = layer or edit.kind(producer) == "Add"
-        return bool(fusing and roles.clamp_bounds(edit.only_reader(value)))
+        return bool(fusing and roles.clamp_bounds(edit.only_consumer(value)))
 
     def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:
         everywhere = Decision("integer", "the target computes on integers throughout")

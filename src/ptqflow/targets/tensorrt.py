@@ -7,7 +7,7 @@ the Add downstream only if that input comes as codes too. It moves grids past ot
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.layer import WEIGHTED, Layer, layer_behind
+from ptqflow.graph.layer import WEIGHTED, Layer, layer_upstream
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.target import PatternRule, Size, always
 from ptqflow.targets.simulated import Simulated
@@ -38,7 +38,7 @@ class TensorRt(Simulated):
 def _residual(node: ir.Node) -> tuple[Layer, ir.Value] | None:
     """The Conv that an Add ends, and the Add's other input."""
     sources = edit.activations(node) if edit.kind(node) == "Add" else []
-    layers = [layer_behind(value) for value in sources if edit.only_reader(value) is node]
+    layers = [layer_upstream(value) for value in sources if edit.only_consumer(value) is node]
     convs = [layer for layer in layers if layer and layer.is_conv]
     if len(sources) != 2 or not convs:
         return None

@@ -70,7 +70,7 @@ def _nan_guard(weights: ir.Value) -> tuple[ir.Node, ir.Node] | None:
 def _scaling(value: ir.Value) -> ir.Node | None:
     """The scale may also be applied to the query, or its root to both query and key."""
     node = value.producer()
-    if node is None or edit.kind(node) not in ("Mul", "Div") or not edit.only_reader(value):
+    if node is None or edit.kind(node) not in ("Mul", "Div") or not edit.only_consumer(value):
         return None
     by_scalar = any(edit.scalar(operand) is not None for operand in node.inputs)
     return node if by_scalar and edit.activations(node) else None

@@ -35,7 +35,7 @@ class Match:
 
 def value_consumers(value: ir.Value) -> list[ir.Node]:
     """Those that read more than its shape."""
-    return [node for node in value.consumers() if edit.kind(node) not in roles.MEASURING]
+    return [node for node in value.consumers() if edit.kind(node) not in roles.SHAPE_OPERATORS]
 
 
 def next_node(node: ir.Node, *kinds: str) -> ir.Node | None:

@@ -25,11 +25,11 @@ def fold_affine_maps(model: ir.Model) -> None:
 
 
 def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
-    reader = edit.only_reader(layer.output)
+    consumer = edit.only_consumer(layer.output)
     ungrouped_transpose = layer.channel_axis == 1 and edit.attribute(layer.node, "group", 1) == 1
-    if reader is None or not (layer.is_plain or ungrouped_transpose):
+    if consumer is None or not (layer.is_plain or ungrouped_transpose):
         return False
-    if (affine := _affine_map(reader, layer)) is None or not np.isfinite(affine).all():
+    if (affine := _affine_map(consumer, layer)) is None or not np.isfinite(affine).all():
         return False
     gain, offset = affine
     if offset.any() and layer.bias_port is None:
@@ -38,14 +38,14 @@ def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
         zeros = editor.constant(f"{layer.name}.bias", np.zeros(layer.channels, np.float32))
         total = editor.append_to(product, "Add", [zeros], f"{product.name}_biased")
         total.type, total.shape = product.type, product.shape
-        editor.substitute(product, total, spare=[edit.producer(total)])
+        editor.substitute(product, total, except_in=[edit.producer(total)])
         return True
     if (gain != 1).any():
         layer.scale_outputs(editor, gain)
     if offset.any():
         bias = layer.bias()
         layer.store(editor, bias=offset if bias is None else bias + offset)
-    editor.bypass(reader, layer.output)
+    editor.bypass(consumer, layer.output)
     return True
 
 

@@ -18,7 +18,7 @@ def fold_space_to_depth(model: ir.Model) -> None:
     editor = edit.Editor(model)
     for node in model.graph:
         layer = layer_of(node)
-        if layer is None or not _is_simple_conv(layer) or edit.only_reader(layer.input) is None:
+        if layer is None or not _is_simple_conv(layer) or edit.only_consumer(layer.input) is None:
             continue
         found = _phases(layer.input.producer())
         weight = edit.constant(layer.weight)

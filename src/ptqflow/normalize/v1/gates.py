@@ -25,16 +25,16 @@ def expose_hard_sigmoids(model: ir.Model) -> None:
 
 
 def _rewrite_clip(editor: edit.Editor, clip: ir.Node) -> None:
-    add, reader = edit.operand(clip).producer(), edit.only_reader(clip.outputs[0])
-    if add is None or reader is None or edit.kind(add) != "Add":
+    add, consumer = edit.operand(clip).producer(), edit.only_consumer(clip.outputs[0])
+    if add is None or consumer is None or edit.kind(add) != "Add":
         return
     if len(sources := edit.activations(add)) != 1 or sources[0].dtype != ir.DataType.FLOAT:
         return
     if edit.scalar(edit.other_operand(add, sources[0])) != 3:
         return
-    division = reader if _divides_by_six(reader) else None
-    if division is None and edit.kind(reader) == "Mul":
-        division = edit.only_reader(reader.outputs[0])
+    division = consumer if _divides_by_six(consumer) else None
+    if division is None and edit.kind(consumer) == "Mul":
+        division = edit.only_consumer(consumer.outputs[0])
     if division is not None and _divides_by_six(division):
         editor.bypass(clip, _gate(editor, clip, sources[0]))
         editor.bypass(division, edit.activations(division)[0])

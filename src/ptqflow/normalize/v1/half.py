@@ -26,13 +26,13 @@ def widen_float16(model: ir.Model) -> None:
                 elif entry.type == ir.AttributeType.TENSOR and entry.value.dtype == HALF:
                     node.attributes[key] = ir.AttrTensor(key, _widened(entry.value))
     for value in inputs:
-        readers = list(value.uses())
+        consumers = list(value.uses())
         wide = editor.append_to(value, "Cast", [], f"{value.name}_float32", to=SINGLE)
-        for use in readers:
+        for use in consumers:
             use.node.replace_input_with(use.idx, wide)
     for value in outputs:
         narrow = editor.append_to(value, "Cast", [], f"{value.name}_float16", to=HALF)
-        editor.substitute(value, narrow, spare=value.consumers())
+        editor.substitute(value, narrow, except_in=value.consumers())
         narrow.type = ir.TensorType(HALF)
 
 

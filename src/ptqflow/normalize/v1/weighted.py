@@ -55,7 +55,7 @@ def _standardize_gemm(editor: edit.Editor, node: ir.Node, weight: np.ndarray) ->
 def _detach_bias(editor: edit.Editor, node: ir.Node, bias: ir.Value) -> None:
     product = node.outputs[0]
     total = editor.append_to(product, "Add", [bias], f"{product.name}_biased")
-    editor.substitute(product, total, spare=[edit.producer(total)])
+    editor.substitute(product, total, except_in=[edit.producer(total)])
     editor.set_input(node, 2, None)
     node.resize_inputs(2)
 

@@ -16,7 +16,13 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
-from ptqflow.graph.v1 import MEASURING, gate_behind, layer_behind, layer_of, required_layer
+from ptqflow.graph.v1 import (
+    SHAPE_OPERATORS,
+    gate_upstream,
+    layer_of,
+    layer_upstream,
+    required_layer,
+)
 
 ELEMENTWISE = frozenset({"Relu", "LeakyRelu", "PRelu"})
 SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
@@ -25,11 +31,11 @@ SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPo
 @dataclass
 class ChannelGroup:
     # Layers are kept as nodes, since rescaling one group changes the weights that the next sees.
-    readers: list[ir.Node]
+    consumers: list[ir.Node]
     axis: int
     channels: int
     tensors: list[ir.Value] = field(default_factory=list)
-    makers: list[ir.Node] = field(default_factory=list)
+    producers: list[ir.Node] = field(default_factory=list)
     # Inputs of nodes that hold one constant for each channel, to be divided as they are.
     constants: list[tuple[ir.Node, int]] = field(default_factory=list)
     gate: ir.Node | None = None
@@ -37,23 +43,23 @@ class ChannelGroup:
     @property
     def folds(self) -> bool:
         """Whether the division costs no node of its own."""
-        return self.gate is None and bool(self.makers or self.constants)
+        return self.gate is None and bool(self.producers or self.constants)
 
     def divide(self, editor: edit.Editor, factors: np.ndarray) -> None:
-        for maker in self.makers:
-            required_layer(maker).scale_outputs(editor, 1 / factors)
+        for producer in self.producers:
+            required_layer(producer).scale_outputs(editor, 1 / factors)
         for node, index in self.constants:
             array = edit.constant(node.inputs[index])
             assert array is not None
             divided = (array / factors.reshape(array.shape)).astype(np.float32)
             editor.set_constant(node, index, divided, f"{node.name}.rescaled")
         if self.gate is not None:
-            restoring = _for_a_row(factors, required_layer(self.makers[0]))
+            restoring = _for_a_row(factors, required_layer(self.producers[0]))
             _multiply_input(editor, [self.gate], restoring, "restored")
         elif not self.folds:
-            _multiply_input(editor, self.readers, 1 / factors, "smoothed")
-        for reader in self.readers:
-            required_layer(reader).scale_inputs(editor, factors)
+            _multiply_input(editor, self.consumers, 1 / factors, "smoothed")
+        for consumer in self.consumers:
+            required_layer(consumer).scale_inputs(editor, factors)
 
 
 def _for_a_row(factors: np.ndarray, conv: Layer) -> np.ndarray:
@@ -77,7 +83,7 @@ def _multiply_input(
 def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
     """Every layer input that can be rescaled. Where nothing absorbs it, a MatMul's takes a Mul."""
     groups, seen = [], set()
-    # A residual stream that was ruled out is not walked again for each of its readers.
+    # A residual stream that was ruled out is not walked again for each of its consumers.
     ruled_out: set[tuple[ir.Value, int]] = set()
     for node in graph:
         layer = layer_of(node)
@@ -92,7 +98,7 @@ def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
             sharing = [n for n in layer.input.consumers() if _reads(n, layer.input, -1, graph)]
             group = ChannelGroup(sharing, -1, channels, [layer.input])
         groups.append(group)
-        seen.update(group.readers)
+        seen.update(group.consumers)
     return groups
 
 
@@ -114,12 +120,12 @@ def _grow(group: ChannelGroup, graph: ir.Graph) -> bool:
         linked = _link_maker(group, value)
         if linked is None or value.is_graph_output():
             return False
-        for reader in value.consumers():
-            if _reads(reader, value, group.axis, graph):
-                group.readers.append(reader)
-            elif reader.graph is graph and value in _passed_inputs(group, reader):
-                linked.append(reader.outputs[0])
-            elif edit.kind(reader) not in MEASURING:
+        for consumer in value.consumers():
+            if _reads(consumer, value, group.axis, graph):
+                group.consumers.append(consumer)
+            elif consumer.graph is graph and value in _passed_inputs(group, consumer):
+                linked.append(consumer.outputs[0])
+            elif edit.kind(consumer) not in SHAPE_OPERATORS:
                 return False
         group.tensors += [other for other in dict.fromkeys(linked) if other not in known]
         known.update(linked)
@@ -131,12 +137,12 @@ def _link_maker(group: ChannelGroup, value: ir.Value) -> list[ir.Value] | None:
     node = value.producer()
     if node is None:
         return None
-    gate = gate_behind(value) if group.axis == 1 and value is group.tensors[0] else None
-    if layer := layer_behind(edit.operand(gate) if gate else value):
+    gate = gate_upstream(value) if group.axis == 1 and value is group.tensors[0] else None
+    if layer := layer_upstream(edit.operand(gate) if gate else value):
         fits = layer.channel_axis == group.axis and layer.channels == group.channels
         if not (fits and _can_rescale(layer)):
             return None
-        group.makers.append(layer.node)
+        group.producers.append(layer.node)
         group.gate = group.gate or gate
         return []
     vectors = [i for i, v in enumerate(node.inputs) if _is_channel_vector(group, v)]

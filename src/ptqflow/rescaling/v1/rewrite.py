@@ -8,7 +8,8 @@ import onnx_ir as ir
 from ptqflow.graph import edit
 from ptqflow.rescaling.v1.channels import ChannelGroup, find_groups
 
-LEVELLING = "level tokens"
+# Stored plans hold this name, and those of the nodes that it adds.
+PER_TOKEN = "level tokens"
 # From this opset on, reductions take their axes as an input.
 AXES_AS_INPUT = 18
 
@@ -22,25 +23,25 @@ def replay(model: ir.Model, rescales: list[Entry]) -> None:
 
 def apply_all(model: ir.Model, groups: list[ChannelGroup], rescales: list[Entry]) -> None:
     """Entries that fit none of the groups are left out."""
-    by_readers = {tuple(map(edit.name, group.readers)): group for group in groups}
+    by_readers = {tuple(map(edit.name, group.consumers)): group for group in groups}
     editor = edit.Editor(model)
     for entry in rescales:
         group = by_readers.get(tuple(entry["layers"]))
-        if group and (entry["technique"] == LEVELLING or len(entry["factors"]) == group.channels):
+        if group and (entry["technique"] == PER_TOKEN or len(entry["factors"]) == group.channels):
             apply(editor, group, entry, model.opset_imports[""])
 
 
 def apply(editor: edit.Editor, group: ChannelGroup, entry: Entry, opset: int) -> None:
-    if entry["technique"] == LEVELLING:
-        _level(editor, group, entry["factors"][0], opset)
+    if entry["technique"] == PER_TOKEN:
+        _scale_tokens(editor, group, entry["factors"][0], opset)
     else:
         group.divide(editor, np.array(entry["factors"]))
 
 
-def _level(editor: edit.Editor, group: ChannelGroup, usual: float, opset: int) -> None:
-    """Put the layers between a division and a multiplication by each token's loudness."""
+def _scale_tokens(editor: edit.Editor, group: ChannelGroup, usual: float, opset: int) -> None:
+    """Put the layers between a division and a multiplication by each token's scale."""
     x, name = group.tensors[0], edit.name(group.tensors[0])
-    first = next(node for node in editor.graph if node in group.readers)
+    first = next(node for node in editor.graph if node in group.consumers)
 
     def reduce(op_type: str) -> ir.Value:
         if opset < AXES_AS_INPUT:
@@ -58,9 +59,9 @@ def _level(editor: edit.Editor, group: ChannelGroup, usual: float, opset: int) -
     factor = editor.apply(first, "Max", [*peaks, number(1)], f"{name}_loudness")
     quiet = editor.apply(first, "Div", [x, factor], f"{name}_levelled")
     quiet.type, quiet.shape = x.type, x.shape
-    for reader in group.readers:
-        reader.replace_input_with(0, quiet)
-        product = reader.outputs[0]
+    for consumer in group.consumers:
+        consumer.replace_input_with(0, quiet)
+        product = consumer.outputs[0]
         restored = editor.append_to(product, "Mul", [factor], f"{product.name}_restored")
-        editor.substitute(product, restored, spare=[edit.producer(restored)])
+        editor.substitute(product, restored, except_in=[edit.producer(restored)])
     group.tensors[0] = quiet

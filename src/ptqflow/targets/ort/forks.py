@@ -21,7 +21,7 @@ def split_int8_forks(model: ir.Model) -> None:
             continue
         name = edit.name(rounded)
         shared = editor.append_to(rounded, "Sum", [], f"{name}_shared")
-        editor.substitute(rounded, shared, spare=[edit.producer(shared)])
+        editor.substitute(rounded, shared, except_in=[edit.producer(shared)])
         for consumer, index in list(codes.uses()):
             if consumer is not node:  # It reads only the shape.
                 consumer.replace_input_with(index, shared)

@@ -17,7 +17,7 @@ from ptqflow.planning.plan import Plan
 # Where QuantizeLinear can name its type.
 OUTPUT_DTYPE_OPSET = 21
 # No grid is copied past these.
-BARRIERS = frozenset({"Sum", "QuantizeLinear", *roles.MEASURING})
+BARRIERS = frozenset({"Sum", "QuantizeLinear", *roles.SHAPE_OPERATORS})
 
 
 def fence_dilated_pools(editor: edit.Editor) -> None:
@@ -75,7 +75,7 @@ def _reshaped_products(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:
     def would_be_reshaped(result: ir.Value) -> bool:
         named = {n.value for n in result.shape or () if not isinstance(n, int) and n.value}
         is_matrix = result.shape is not None and len(result.shape) == 2
-        return edit.kind(edit.only_reader(result)) == "Add" and not (is_matrix or named & free)
+        return edit.kind(edit.only_consumer(result)) == "Add" and not (is_matrix or named & free)
 
     results = (node.outputs[0] for node in value.consumers() if node.op_type == "MatMul")
     return list(filter(would_be_reshaped, results))

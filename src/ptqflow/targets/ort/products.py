@@ -18,10 +18,10 @@ def fence_products(model: ir.Model, layers: list[Layer], plan: Plan) -> None:
     for layer in layers:
         if layer.is_conv or plan.precision(layer.node) != "integer":
             continue
-        result, consumer = layer.output, edit.only_reader(layer.output)
+        result, consumer = layer.output, edit.only_consumer(layer.output)
         if consumer is not None and _would_merge(layer, consumer):
             fence = editor.append_to(result, "Sum", [], f"{result.name}_apart")
-            editor.substitute(result, fence, spare=[edit.producer(fence)])
+            editor.substitute(result, fence, except_in=[edit.producer(fence)])
 
 
 def _would_merge(layer: Layer, consumer: ir.Node) -> bool:
