@@ -25,7 +25,7 @@ from ptqflow.search.rescales import Candidate, candidates, paying
 # The default's weight is at least this: a tenth more time is well spent on a noise of 20%.
 USABLE_WEIGHT = 1.0
 # From there, each dB is worth this share of the time, up to a limit on their sum.
-TIME_FOR_A_DB, MOST_SPARE_TIME = 0.01, 0.1
+TIME_FOR_A_DB, MOST_SPARE_TIME = 0.025, 0.03
 # Past 40 dB, more fidelity is worth ever less.
 FAINT_NOISE = 1e-4
 # Effort `best` promises a tenth more time at most. The rest is room for the time table's error.
