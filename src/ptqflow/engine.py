@@ -111,17 +111,20 @@ def quantize_measured(
                 return plan
             fitting = splits.trial_fitting if trial else splits.fitting
             references = runs.references(model, fitting, variant.thorough)
-            refined = refine(model, plan, references, Techniques.of(options))
-            if judge.is_harmful(model, plan, refined):
+            fitted = refine(model, plan, references, Techniques.of(options))
+            if judge.is_harmful(model, plan, fitted):
                 undone.append(plan)
                 return plan
-            return refined
+            return fitted
+
+        def refined(solution: Solution) -> Plan:
+            return build(Variant(solution, options.method), trial=False)
 
         plan, solution, findings = Search(model, placer, build, splits, options, task).run()
-        careful = more_careful_solution(placer, solution, model, plan, unrefined, options, judge)
-        if careful:
-            plan, solution = build(Variant(careful, options.method), trial=False), careful
-            findings["error_weight_raised"] = True
+        if careful := more_careful_solution(
+            placer, solution, model, plan, unrefined, refined, options, judge
+        ):
+            (plan, solution), findings["error_weight_raised"] = careful, True
         if plain := better_plain_plan(placer, solution, model, plan, chip, options, judge):
             model, plan, findings["plain_dynamic"] = placer.calibration.model, plain, True
         else:

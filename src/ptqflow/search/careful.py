@@ -1,4 +1,4 @@
-"""Raise the weight on error where a model turns out far worse than predicted.
+"""Raise the weight on error where a model turns out to be under the floor.
 
 Sensitivity is a slope. It misses what a large error does, such as the logarithm of a value that
 was rounded to zero.
@@ -18,8 +18,6 @@ from ptqflow.search.placer import MOST_WEIGHT, Placer
 
 log = logging.getLogger(__name__)
 
-# Twice the usual error of a prediction.
-MISS_DB = 6
 WEIGHT_STEP = 4
 
 
@@ -29,24 +27,29 @@ def more_careful_solution(
     model: ir.Model,
     plan: Plan,
     unrefined: Callable[[Solution], Plan],
+    refined: Callable[[Solution], Plan],
     options: QuantizeOptions,
     judge: Judge,
-) -> Solution | None:
-    """The first that is over the floor on the held-out samples, if the plan is well under it."""
+) -> tuple[Plan, Solution] | None:
+    """The first that is over the floor on the held-out samples, if the plan is under it."""
     if options.has_budget or options.budget_speedup or not options.has_priced_ranges:
         return None
     measured, predicted = judge.sqnr_db(model, plan), solution.price.sqnr_db
-    if measured >= min(FLOOR_DB, predicted - MISS_DB) or judge.follows_decision(model, plan):
+    if measured >= FLOOR_DB or judge.follows_decision(model, plan):
         return None
+    # Refining is slow, so it is tried only where a gain like this plan's would be enough.
+    gain = max(0.0, measured - judge.sqnr_db(model, unrefined(solution)))
     weight = solution.error_weight
     while (weight := WEIGHT_STEP * weight) <= MOST_WEIGHT:
         last, solution = solution, placer.solve(weight)
         is_new = solution.quantizes and solution.choice != last.choice
-        if is_new and judge.sqnr_db(model, unrefined(solution)) >= FLOOR_DB:
+        if not is_new or judge.sqnr_db(model, unrefined(solution)) + gain < FLOOR_DB:
+            continue
+        if judge.sqnr_db(model, plan := refined(solution)) >= FLOOR_DB:
             log.info(
                 "Held-out samples have %.1f dB, where %.1f were predicted: keeping more in float.",
                 measured,
                 predicted,
             )
-            return solution
+            return plan, solution
     return None

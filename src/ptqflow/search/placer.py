@@ -26,6 +26,9 @@ from ptqflow.search.rescales import Candidate, candidates, paying
 USABLE_WEIGHT = 1.0
 # From there, each dB is worth this share of the time, up to a limit on their sum.
 TIME_FOR_A_DB, MOST_SPARE_TIME = 0.025, 0.03
+# Under the floor, any gain is taken up to this limit. Predictions that low are often too low, so
+# only a measurement may spend more: see careful.py.
+SPARE_TIME_UNDER_THE_FLOOR = 0.15
 # Past 40 dB, more fidelity is worth ever less.
 FAINT_NOISE = 1e-4
 # Effort `best` promises a tenth more time at most. The rest is room for the time table's error.
@@ -59,12 +62,14 @@ class Placer:
             return solution, [candidate for candidate in chosen if candidate.serves(solution)]
 
         attempts = [attempt(weight := USABLE_WEIGHT)]
+        limit = attempts[0][0].price.expense + SPARE_TIME_UNDER_THE_FLOOR
         while (weight := 2 * weight) * FAINT_NOISE < TIME_FOR_A_DB * 10 / math.log(10):
             solution, chosen = attempt(weight)
             start = attempts[0][0].price
             if not solution.quantizes:
                 break
-            if start.sqnr_db < FLOOR_DB and solution.price.noise < start.noise:
+            gains = solution.price.noise < start.noise and solution.price.expense <= limit
+            if start.sqnr_db < FLOOR_DB and gains:
                 attempts.clear()
             elif solution.price.expense - start.expense > MOST_SPARE_TIME:
                 break
