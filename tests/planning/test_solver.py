@@ -56,8 +56,9 @@ def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target):
     found = precisions(module)
     assert found.pop("bank") in ("float", "weights") and {*found.values()} <= {"integer", "dynamic"}
     assert sqnr(model, module.mod, feeds, fuse=False) > 28
-    # TensorRT rounds only the bank's input, where the slope of the logarithm tells too little.
-    assert ("error_weight_raised" in module.summary) == (target == "tensorrt")
+    # On a CPU the bank costs more time than a prediction may spend. TensorRT rounds only the
+    # bank's input, where the slope of the logarithm tells too little.
+    assert ("error_weight_raised" in module.summary) == (target != "npu")
 
 
 def test_weights_only_layers_run_at_float_speed_and_are_recovered(tmp_path):

@@ -72,7 +72,8 @@ def test_a_budget_finds_the_sensitive_layer():
     model, feeds = one_fragile_layer()
     module = ptqflow.quantize(model, feeds, per_channel=False, budget_sqnr_db=25)
     assert next(iter(module.summary["sensitivity"])) == "fragile"
-    assert [name for name, precision in precisions(module).items() if precision != "integer"] == [
+    in_integers = ("integer", "dynamic")
+    assert [name for name, own in precisions(module).items() if own not in in_integers] == [
         "fragile"
     ]
     assert sqnr(model, module.mod, feeds) > 25

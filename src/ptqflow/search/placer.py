@@ -31,6 +31,8 @@ TIME_FOR_A_DB, MOST_SPARE_TIME = 0.025, 0.03
 SPARE_TIME_UNDER_THE_FLOOR = 0.15
 # Past 40 dB, more fidelity is worth ever less.
 FAINT_NOISE = 1e-4
+# So the objective's slope in the noise is never steeper than this.
+HEAVIEST_DEFAULT = TIME_FOR_A_DB * 10 / math.log(10) / FAINT_NOISE
 # Effort `best` promises a tenth more time at most. The rest is room for the time table's error.
 SPARE_TIME_OF_BEST = 0.07
 # The weight is searched between these.
@@ -63,17 +65,18 @@ class Placer:
 
         attempts = [attempt(weight := USABLE_WEIGHT)]
         limit = attempts[0][0].price.expense + SPARE_TIME_UNDER_THE_FLOOR
-        while (weight := 2 * weight) * FAINT_NOISE < TIME_FOR_A_DB * 10 / math.log(10):
-            solution, chosen = attempt(weight)
-            start = attempts[0][0].price
-            if not solution.quantizes:
-                break
-            gains = solution.price.noise < start.noise and solution.price.expense <= limit
-            if start.sqnr_db < FLOOR_DB and gains:
+        step = 2.0
+        while step > FINEST_STEP and step * weight < HEAVIEST_DEFAULT:
+            solution, chosen = attempt(step * weight)
+            start, price = attempts[0][0].price, solution.price
+            gains = price.noise < start.noise and price.expense <= limit
+            if solution.quantizes and start.sqnr_db < FLOOR_DB and gains:
                 attempts.clear()
-            elif solution.price.expense - start.expense > MOST_SPARE_TIME:
-                break
+            elif not solution.quantizes or price.expense - start.expense > MOST_SPARE_TIME:
+                step = math.sqrt(step)
+                continue
             attempts.append((solution, chosen))
+            weight *= step
         best, chosen = min(attempts, key=lambda attempt: objective(attempt[0].price))
         self.rescales: list[Entry] = [entry for c in chosen for entry in c.proposal.entries]
         self._problem = self._with(chosen)
