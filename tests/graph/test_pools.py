@@ -28,7 +28,8 @@ def test_a_spatial_mean_runs_in_the_integer_kernel(axes, opset, keepdims, form):
     y = mean(net, net.op("Relu", net.conv(net.x, 4, 16, rank=rank)), axes, keepdims)
     model = net.model(net.conv(y, 16, 8, 1, rank=rank) if keepdims else net.linear(y, 16, 8))
     feeds = net.feeds()
-    quantized = ptqflow.quantize(model, feeds, effort="fast", mode="static", format=form).mod
+    options = {"effort": "fast", "mode": "static", "smooth": "none"}
+    quantized = ptqflow.quantize(model, feeds, format=form, **options).mod
     running = kernels(quantized)
     assert running["QLinearGlobalAveragePool"] == running["QuantizeLinear"] == 1
     assert not running["ReduceMean"] and sqnr(model, quantized, feeds) > 28
