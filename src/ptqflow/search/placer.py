@@ -26,8 +26,8 @@ from ptqflow.search.rescales import Candidate, candidates, paying
 USABLE_WEIGHT = 1.0
 # From there, each dB is worth this share of the time, up to a limit on their sum.
 TIME_FOR_A_DB, MOST_SPARE_TIME = 0.025, 0.03
-# Under the floor, any gain is taken up to this limit. Predictions that low are often too low, so
-# only a measurement may spend more: see careful.py.
+# Under the floor, any gain is taken for this much time, though for no more size. Predictions that
+# low are often too low, so only a measurement may spend more: see careful.py.
 SPARE_TIME_UNDER_THE_FLOOR = 0.15
 # Past 40 dB, more fidelity is worth ever less.
 FAINT_NOISE = 1e-4
@@ -39,10 +39,34 @@ SPARE_TIME_OF_BEST = 0.07
 LEAST_WEIGHT, MOST_WEIGHT = 0.25, 2.0**20
 FINEST_STEP = 1.1
 
+# A solution, and the rescales that it counts on.
+Attempt = tuple[Solution, list[Candidate]]
+
 
 def objective(price: Price) -> float:
     decibels = 10 * math.log10(price.noise + FAINT_NOISE)
     return price.expense + USABLE_WEIGHT * price.noise + TIME_FOR_A_DB * decibels
+
+
+def _least_objective(attempt: Callable[[float], Attempt]) -> Attempt:
+    """Doubles the weight on error, and takes finer steps once that would cost too much."""
+    attempts, step = [attempt(weight := USABLE_WEIGHT)], 2.0
+    fastest = attempts[0][0].price
+    while step > FINEST_STEP and step * weight < HEAVIEST_DEFAULT:
+        solution, chosen = attempt(step * weight)
+        start, price = attempts[0][0].price, solution.price
+        lifts = (
+            start.sqnr_db < FLOOR_DB
+            and price.noise < start.noise
+            and price.expense - fastest.expense <= SPARE_TIME_UNDER_THE_FLOOR
+        )
+        is_small = solution.quantizes and price.penalty - fastest.penalty <= MOST_SPARE_TIME
+        if is_small and (lifts or price.expense - start.expense <= MOST_SPARE_TIME):
+            attempts = [*([] if lifts else attempts), (solution, chosen)]
+            weight *= step
+        else:
+            step = math.sqrt(step)
+    return min(attempts, key=lambda found: objective(found[0].price))
 
 
 class Placer:
@@ -58,26 +82,12 @@ class Placer:
         penalty = plain.smallness * TINY_MODELS_RESCALE
         offered = candidates(calibration, self.prices, target, table, penalty)
 
-        def attempt(weight: float) -> tuple[Solution, list[Candidate]]:
+        def attempt(weight: float) -> Attempt:
             chosen = paying(offered, plain.rates(weight))
             solution = self._with(chosen).solve(weight)
             return solution, [candidate for candidate in chosen if candidate.serves(solution)]
 
-        attempts = [attempt(weight := USABLE_WEIGHT)]
-        limit = attempts[0][0].price.expense + SPARE_TIME_UNDER_THE_FLOOR
-        step = 2.0
-        while step > FINEST_STEP and step * weight < HEAVIEST_DEFAULT:
-            solution, chosen = attempt(step * weight)
-            start, price = attempts[0][0].price, solution.price
-            gains = price.noise < start.noise and price.expense <= limit
-            if solution.quantizes and start.sqnr_db < FLOOR_DB and gains:
-                attempts.clear()
-            elif not solution.quantizes or price.expense - start.expense > MOST_SPARE_TIME:
-                step = math.sqrt(step)
-                continue
-            attempts.append((solution, chosen))
-            weight *= step
-        best, chosen = min(attempts, key=lambda attempt: objective(attempt[0].price))
+        best, chosen = _least_objective(attempt)
         self.rescales: list[Entry] = [entry for c in chosen for entry in c.proposal.entries]
         self._problem = self._with(chosen)
         self.solve = functools.cache(self._problem.solve)
