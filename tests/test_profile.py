@@ -45,7 +45,8 @@ def test_the_command_refuses_before_it_measures(arguments, cause, tmp_path, monk
     NPU_TIMES.save(old := tmp_path / "old.json", "a chip")
     with pytest.raises(SystemExit, match="1"):
         main(["profile", *arguments.split()])
-    assert cause in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert cause in message and "the disk" not in message
     assert list(tmp_path.iterdir()) == [old] and TimeTable.load(old) == NPU_TIMES
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from operator import attrgetter
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,9 +13,10 @@ from PIL import Image
 import ptqflow
 from ptqflow import engine
 from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.solver import Price, Problem
+from ptqflow.planning.solver import Price, Problem, Solution
 from ptqflow.search import runs
 from ptqflow.search.best import Variant, find_best
+from ptqflow.search.careful import more_careful_solution
 from ptqflow.search.tuning import Tuner
 from ptqflow.targets.times import CPU_TIMES
 
@@ -56,6 +58,30 @@ def test_limits_end_the_search_with_the_best_so_far(warnings_of):
     assert found["sqnr_db"] == max(trial["sqnr_db"] for trial in found["trials"]) > 16
     assert "budget was not met" in warnings_of()
     assert len(tune(30, max_seconds=0)["trials"]) == 1
+    assert "Raise quantize.max_trials or max_seconds" in warnings_of()
+
+
+def test_a_budget_out_of_reach_does_not_ask_for_more_trials(warnings_of):
+    assert not tune(60)["meets_budget"]
+    assert "widen the budget" in warnings_of() and "max_trials" not in warnings_of()
+
+
+@pytest.mark.parametrize("needed", [1.2, 5, 15])
+def test_a_model_under_the_floor_gives_up_little_more_than_it_must(needed):
+    """In a model whose time is its weight on error."""
+
+    def solve(weight):
+        return Solution({"weight": weight}, Price(weight * 1e9, 0.01), weight, True)
+
+    placer = SimpleNamespace(solve=solve, within=lambda expense: solve(np.exp(expense) / 1e9))
+    judge = SimpleNamespace(
+        sqnr_db=lambda _, weight: 20 if weight >= needed else 5, follows_decision=lambda *_: False
+    )
+    plan_of = attrgetter("error_weight")
+    plan, _ = more_careful_solution(
+        placer, solve(1), None, 1, plan_of, plan_of, QuantizeOptions(), judge
+    )
+    assert needed <= plan < 1.11 * needed
 
 
 def one_fragile_layer():

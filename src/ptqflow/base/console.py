@@ -58,7 +58,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 def wording(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "Out of memory.\nUse smaller samples, or a machine with more memory."
-    if isinstance(error, OSError):
+    if isinstance(error, OSError) and not isinstance(error, InputError):
         full = error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
         cure = (
             f"Free space here and in {tempfile.gettempdir()}, which TMPDIR moves"

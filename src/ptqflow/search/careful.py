@@ -19,6 +19,9 @@ from ptqflow.search.placer import MOST_WEIGHT, Placer
 log = logging.getLogger(__name__)
 
 WEIGHT_STEP = 4
+# A step may cost far more time than it must. It is bisected down to this share of the time, with
+# a margin over the floor, since the held-out samples are few.
+SMALL_OVERSHOOT, MARGIN_DB = 0.1, 1
 
 
 def more_careful_solution(
@@ -31,7 +34,7 @@ def more_careful_solution(
     options: QuantizeOptions,
     judge: Judge,
 ) -> tuple[Plan, Solution] | None:
-    """The first that is over the floor on the held-out samples, if the plan is under it."""
+    """A plan that is over the floor on the held-out samples, if this one is under it."""
     if options.has_budget or options.budget_speedup or not options.has_priced_ranges:
         return None
     measured, predicted = judge.sqnr_db(model, plan), solution.price.sqnr_db
@@ -39,17 +42,29 @@ def more_careful_solution(
         return None
     # Refining is slow, so it is tried only where a gain like this plan's would be enough.
     gain = max(0.0, measured - judge.sqnr_db(model, unrefined(solution)))
-    weight = solution.error_weight
-    while (weight := WEIGHT_STEP * weight) <= MOST_WEIGHT:
+
+    def clearing(candidate: Solution, least_db: float) -> tuple[Plan, Solution] | None:
+        if not candidate.quantizes or judge.sqnr_db(model, unrefined(candidate)) + gain < least_db:
+            return None
+        fitted = refined(candidate)
+        return (fitted, candidate) if judge.sqnr_db(model, fitted) >= least_db else None
+
+    found, weight = None, solution.error_weight
+    while not found:
+        if (weight := WEIGHT_STEP * weight) > MOST_WEIGHT:
+            return None
         last, solution = solution, placer.solve(weight)
-        is_new = solution.quantizes and solution.choice != last.choice
-        if not is_new or judge.sqnr_db(model, unrefined(solution)) + gain < FLOOR_DB:
-            continue
-        if judge.sqnr_db(model, plan := refined(solution)) >= FLOOR_DB:
-            log.info(
-                "Held-out samples have %.1f dB, where %.1f were predicted: keeping more in float.",
-                measured,
-                predicted,
-            )
-            return plan, solution
-    return None
+        found = clearing(solution, FLOOR_DB) if solution.choice != last.choice else None
+    low, high = last.price.expense, solution.price.expense
+    while high - low > SMALL_OVERSHOOT:
+        between = placer.within(middle := (low + high) / 2)
+        if between.choice != last.choice and (faster := clearing(between, FLOOR_DB + MARGIN_DB)):
+            found, high = faster, min(middle, between.price.expense)
+        else:
+            low = middle
+    log.info(
+        "Held-out samples have %.1f dB, where %.1f were predicted: keeping more in float.",
+        measured,
+        predicted,
+    )
+    return found

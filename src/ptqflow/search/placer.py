@@ -22,7 +22,7 @@ from ptqflow.rescaling.v1.rewrite import Entry
 from ptqflow.search.rescales import Candidate, candidates, paying
 
 # The solver minimizes time + weight x noise, as shares of the model's time and the outputs' power.
-# The default's weight is at least this: a tenth more time is well spent on a noise of 20%.
+# The default's weight is at least this: a tenth more time is well spent on a noise of 10%.
 USABLE_WEIGHT = 1.0
 # From there, each dB is worth this share of the time, up to a limit on their sum.
 TIME_FOR_A_DB, MOST_SPARE_TIME = 0.025, 0.03
@@ -117,9 +117,11 @@ class Placer:
         # Layers that are alike all change at one weight, so a part of that step may still fit.
         return min(start, furthest(1), furthest(-1), key=lambda solution: solution.price.noise)
 
+    def within(self, expense: float) -> Solution:
+        return self.most_faithful(lambda solution: solution.price.expense <= expense)
+
     def slightly_slower(self) -> Solution:
-        limit = self.default.price.expense + SPARE_TIME_OF_BEST
-        return self.most_faithful(lambda solution: solution.price.expense <= limit)
+        return self.within(self.default.price.expense + SPARE_TIME_OF_BEST)
 
     def prediction(self, solution: Solution) -> dict[str, float]:
         fidelity = {"sqnr_db": round(solution.price.sqnr_db, 2)} if self._knows_ranges else {}

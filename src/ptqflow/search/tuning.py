@@ -4,7 +4,6 @@
 2. Bisect the solver's weight on error, between one that misses the budget and one that meets it.
 """
 
-import contextlib
 import dataclasses
 import logging
 import math
@@ -59,15 +58,18 @@ class Tuner:
     def run(self, start: Solution, method: Method) -> tuple[Plan, Solution, dict[str, Any]]:
         self._trials: list[Trial] = []
         self._start = time.monotonic()
-        with contextlib.suppress(_OutOfTrialsError):
+        try:
             self._search(start, method)
+            cure = "No other placement is left to try: widen the budget"
+        except _OutOfTrialsError:
+            cure = "Raise quantize.max_trials or max_seconds, or widen the budget"
         best = max(self._trials, key=lambda trial: trial.rank)
         if not best.meets_budget:
             log.warning(
-                "The budget was not met in %d trials. Keeping the best (%s). Raise "
-                "quantize.max_trials or max_seconds, or widen the budget.",
+                "The budget was not met in %d trials. Keeping the best (%s). %s.",
                 len(self._trials),
                 _describe(best),
+                cure,
             )
         trials = [dataclasses.asdict(trial) for trial in self._trials]
         return *self._best, dataclasses.asdict(best) | {"trials": trials}
