@@ -60,8 +60,9 @@ def _least_objective(attempt: Callable[[float], Attempt]) -> Attempt:
             and price.noise < start.noise
             and price.expense - fastest.expense <= SPARE_TIME_UNDER_THE_FLOOR
         )
-        is_small = solution.quantizes and price.penalty - fastest.penalty <= MOST_SPARE_TIME
-        if is_small and (lifts or price.expense - start.expense <= MOST_SPARE_TIME):
+        is_small = price.penalty - fastest.penalty <= MOST_SPARE_TIME
+        is_fast = price.expense - start.expense <= MOST_SPARE_TIME
+        if solution.quantizes and is_small and (lifts or is_fast):
             attempts = [*([] if lifts else attempts), (solution, chosen)]
             weight *= step
         else:
