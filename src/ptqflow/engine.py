@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import write_json
 from ptqflow.base.parallel import single_threaded_blas
+from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
@@ -33,7 +34,7 @@ from ptqflow.refine.solve import Techniques
 from ptqflow.search.best import Variant
 from ptqflow.search.careful import more_careful_solution
 from ptqflow.search.goals import Search
-from ptqflow.search.holdout import MOST_SAMPLES, Judge, split
+from ptqflow.search.holdout import MOST_SAMPLES, Judge, Splits, split
 from ptqflow.search.placer import best_placer
 from ptqflow.search.plain import better_plain_plan
 from ptqflow.search.runs import FloatRuns
@@ -72,6 +73,24 @@ def prepare(original: ir.Model, samples: Samples) -> ir.Model:
     return model
 
 
+def calibrate_for(
+    options: QuantizeOptions,
+    model: ir.Model,
+    samples: Samples,
+    tuning: Samples | None,
+    calibrating: CalibrateOptions,
+) -> FloatRuns:
+    """For a caller who knows how it will quantize, which saves a pass over the float model."""
+    first = _first_fitting(split(samples, tuning, options), options)
+    return FloatRuns.calibrating(model, samples, calibrating, first)
+
+
+def _first_fitting(splits: Splits, options: QuantizeOptions) -> Samples | None:
+    if options.effort == "fast":
+        return None
+    return splits.trial_fitting if options.uses_tuning_data else splits.fitting
+
+
 def quantize_calibrated(
     calibration: Calibration,
     samples: Samples,
@@ -94,8 +113,8 @@ def quantize_measured(
 
     with single_threaded_blas():
         placer = best_placer(runs.calibration, runs.samples, chip, options)
-        first = splits.trial_fitting if options.uses_tuning_data else splits.fitting
-        rescaled = runs.rescaled(placer.calibration, placer.rescales, first if refines else None)
+        first = _first_fitting(splits, options)
+        rescaled = runs.rescaled(placer.calibration, placer.rescales, first)
         model, statistics = rescaled.model, rescaled.statistics
 
         def unrefined(solution: Solution, method: Method = options.method) -> Plan:

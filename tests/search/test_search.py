@@ -228,6 +228,15 @@ def test_a_module_runs_the_float_model_once_for_all_its_quantizations(monkeypatc
     assert len(made) == len(set(made)) == 2
 
 
+def test_one_call_reads_its_references_as_it_calibrates_and_gives_the_same_model(monkeypatch):
+    net, model = residual_net()
+    feeds, apart = net.feeds(), ptqflow.ONNXModule(model)
+    apart.calibrate(feeds)
+    apart.quantize("auto", "int8", True, "mse", mode="auto")
+    monkeypatch.delattr(runs.References, "read")
+    assert ptqflow.quantize(model, feeds).mod == apart.mod
+
+
 def test_best_keeps_only_the_steps_that_win():
     """Scores are set by hand: mse wins, more time wins by too little, and more positions lose."""
     fast, slow = (SimpleNamespace(price=Price(noise=noise)) for noise in (1, 0.5))

@@ -40,7 +40,9 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
     else:
         tuned = module._tuning(tuning, reading, scoring, quantizing)
     if samples is not None or quantizing.needs_ranges:
-        module._calibrate(samples, reading, calibrating, reset=True)
+        module._calibrate(
+            samples, reading, calibrating, reset=True, upcoming=(quantizing, tuned[0])
+        )
     module._quantize(choice.target, quantizing, *tuned)
     # They take disk, and few callers of this function quantize again.
     module._runs = None

@@ -267,14 +267,25 @@ class ONNXModule(ModelView):
         return self._read(source, reading, "tuning"), scoring.task(DataFacts())
 
     def _calibrate(
-        self, source: Any, reading: ReadOptions, options: CalibrateOptions, reset: bool
+        self,
+        source: Any,
+        reading: ReadOptions,
+        options: CalibrateOptions,
+        reset: bool,
+        upcoming: tuple[QuantizeOptions, Samples | None] | None = None,
     ) -> None:
+        """`upcoming` has the settings and tuning samples of the quantization that will follow."""
         refuse_if_quantized(self._original)
         samples = read_samples(inputs_of(self._original), source, reading, "calibration")
         if self._samples and not reset:
             samples = self._samples.followed_by(samples)
         check_calibration(samples)
-        self._calibration = calibrate(engine.prepare(self._original, samples), samples, options)
+        model = engine.prepare(self._original, samples)
+        if upcoming:
+            self._runs = engine.calibrate_for(upcoming[0], model, samples, upcoming[1], options)
+            self._calibration = self._runs.calibration
+        else:
+            self._calibration = calibrate(model, samples, options)
         self._reading, self._calibrating = reading, options
         self._samples, self._quantized = samples, None
 

@@ -1,7 +1,7 @@
 """Calibrate: make the rescales that cost nothing, then measure every activation and sensitivity."""
 
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -20,12 +20,20 @@ from ptqflow.runtime.session import CPU, choose_providers
 from ptqflow.sensitivity.measure import measure_sensitivities
 
 
-def calibrate(model: ir.Model, samples: Samples, options: CalibrateOptions) -> Calibration:
+def calibrate(
+    model: ir.Model,
+    samples: Samples,
+    options: CalibrateOptions,
+    invite: Callable[[ir.Model], Guest] | None = None,
+) -> Calibration:
+    """`invite` makes a guest for the rescaled model's pass. A GPU's last bits would differ."""
     providers = choose_providers(options.providers)
     model = model.clone()
     with single_threaded_blas():
         rescales, proposals = rescale(model, samples, options, providers)
-    measured = Calibration(model, measure(model, samples, providers), rescales, None, proposals)
+    guest = invite(model) if invite and providers == [CPU] else None
+    statistics = measure(model, samples, providers, guest=guest)
+    measured = Calibration(model, statistics, rescales, None, proposals)
     return with_sensitivities(measured, samples, providers)
 
 

@@ -10,7 +10,6 @@ from ruamel.yaml.error import YAMLError
 from ptqflow import engine
 from ptqflow.base.errors import FaultyResultError, InputError
 from ptqflow.base.files import scratch_beside
-from ptqflow.calibration.collect import calibrate
 from ptqflow.data.splits import choose_entries, store_splits
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.fidelity import FLOOR_DB
@@ -87,10 +86,9 @@ def run(args: argparse.Namespace) -> None:
         log.warning("No --recipe given: preparing the pictures as for ImageNet.")
     task, samples = choose_task(config.task, facts), store_splits(listed, loader)
     fitting, evaluation = samples["calibration"], samples["evaluation"]
-    calibration = calibrate(engine.prepare(original, fitting), fitting, config.calibrate)
-    result = engine.quantize_calibrated(
-        calibration, fitting, samples.get("tuning"), config.target, config.quantize, task
-    )
+    model, tuning = engine.prepare(original, fitting), samples.get("tuning")
+    runs = engine.calibrate_for(config.quantize, model, fitting, tuning, config.calibrate)
+    result = engine.quantize_measured(runs, tuning, config.target, config.quantize, task)
     with scratch_beside(args.output) as scratch:
         save_model(result.model, draft := scratch / args.output.name)
         try:

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from ptqflow.calibration.collect import remeasured, rewritten, with_sensitivities
+from ptqflow.calibration.collect import calibrate, remeasured, rewritten, with_sensitivities
+from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
@@ -21,6 +22,23 @@ class FloatRuns:
     def __init__(self, calibration: Calibration, samples: Samples) -> None:
         self.calibration, self.samples = with_sensitivities(calibration, samples), samples
         self._last: dict[str, tuple[Any, Any]] = {}
+
+    @classmethod
+    def calibrating(
+        cls, model: ir.Model, samples: Samples, options: CalibrateOptions, fitting: Samples | None
+    ) -> "FloatRuns":
+        """Calibration's own pass also reads the `fitting` references."""
+        kept = {}
+
+        def invite(rescaled: ir.Model) -> References:
+            assert fitting is not None
+            guest = References(rescaled, fitting)
+            kept["references"] = (rescaled, fitting.fingerprint(), False), guest
+            return guest
+
+        runs = cls(calibrate(model, samples, options, invite if fitting else None), samples)
+        runs._last |= kept
+        return runs
 
     def outputs(self, held_out: Samples) -> Reference:
         model, key = self.calibration.model, (held_out.fingerprint(), held_out.names)
