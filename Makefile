@@ -9,7 +9,7 @@ export DVC_NO_ANALYTICS := 1
 export MLFLOW_DISABLE_TELEMETRY := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-full suite lint ui
+.PHONY: run test test-full test-rknn suite lint ui
 
 run: .venv/installed
 	"$(BIN)/dvc" repro
@@ -17,9 +17,14 @@ run: .venv/installed
 test: .venv/installed
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile
 
-# Needs chromium, espeak-ng, unshare and ip on the PATH, and downloads a few small models.
-test-full: .venv/installed-full
+# Needs Debian, with chromium, espeak-ng, qemu-aarch64, unshare and ip on the PATH. It downloads a
+# few small models, and the vendors' runtimes, each under its own licence: see docs/targets.md.
+test-full: .venv/installed-full build/runtimes/installed
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile -m full
+
+# Rockchip's toolkit needs PyTorch, and so has a command of its own.
+test-rknn: .venv/installed build/runtimes/rknn/python
+	"$(BIN)/pytest" -m rknn
 
 # ARGS names the folders of images, and may pick models: see docs/benchmarks.md.
 suite: .venv/installed
@@ -42,3 +47,10 @@ ui: .venv/installed
 .venv/installed-full: .venv/installed
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[browser,optuna,ray]"
 	touch $@
+
+build/runtimes/installed: tests/vendors/install.sh constraints.txt | .venv/installed
+	tests/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm
+	touch $@
+
+build/runtimes/rknn/python: tests/vendors/install.sh | .venv/installed
+	tests/vendors/install.sh build/runtimes rknn

@@ -51,7 +51,7 @@ calibrate:
   smooth: auto         # auto, always, none
   smooth_alpha: null   # null searches it for each layer
 
-target: x86  # x86, x86-vnni, arm64, tensorrt, npu
+target: x86  # x86, x86-vnni, arm64, tensorrt, npu, qnn, rknn, openvino, openvino-vnni
 
 quantize:
   effort: standard         # fast, standard, best
@@ -60,9 +60,9 @@ quantize:
   mode: auto               # auto, static, dynamic, weights, float
   format: qdq              # qdq, qoperator
   per_channel: true
-  activation_dtype: auto   # auto, uint8, int8, uint16, int16
+  activation_dtype: auto   # auto, uint8, int8, uint16, int16, float8
   activation_symmetric: false
-  weight_dtype: int8       # int8, uint8; in mode weights also int4
+  weight_dtype: int8       # int8, uint8, float8; in mode weights also int4
   weight_symmetric: true
   block_size: null         # in mode weights; null is 32 for int4, and no blocks for 8 bits
   power_of_two: false      # scales, for target npu
@@ -93,16 +93,25 @@ evaluate:
   latency_runs: 100
   threads: 1
   score: sqnr_db  # or metric: what a sweeper maximizes, on the tuning data
+  runtime: auto         # the target's own if it is installed; or vendor, simulation
+  runtime_python: null  # the python of another environment that has it
+  runtime_samples: 16
+  runtime_seconds: 300
 
 export:
   max_drop: 2.0      # in points of top-1 or mAP; null lets any model through
   min_sqnr_db: 15.0  # applies unless labels can show a drop
+  max_runtime_gap_db: 3.0    # between the target's own runtime and the simulation
+  input_shapes: []           # fixes free sizes, such as [[1, 3, 224, 224]]
   fold_preprocessing: false  # the model takes uint8 pixels
   encrypt: false     # the password comes from PTQFLOW_PASSWORD
   tensorrt_tables: false
   tensorrt_version: 100001
   horizon: false
   horizon_march: bayes
+  context_binary: false      # for target qnn, compiled for this chip:
+  htp_arch: 73
+  soc_model: 0
   register: null     # a name in MLflow's model registry
 
 tracking:

@@ -11,7 +11,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 def pytest_runtest_makereport(item):
     """A test that `make test-full` asks for must run."""
     report = yield
-    if report.skipped and item.get_closest_marker("full"):
+    if report.skipped and any(map(item.get_closest_marker, ("full", "rknn"))):
         report.outcome = "failed"
     return report
 

@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 
 WORDING: dict[Precision, str] = {
     "integer": "static integer",
+    "integer16": "static integer on 16 bits",
     "dynamic": "dynamic integer",
     "weights": "integer weights only",
     "float16": "float16",
@@ -115,7 +116,8 @@ def quantize_measured(
         placer = best_placer(runs.calibration, runs.samples, chip, options)
         first = _first_fitting(splits, options)
         rescaled = runs.rescaled(placer.calibration, placer.rescales, first)
-        model, statistics = rescaled.model, rescaled.statistics
+        model = rescaled.model
+        statistics = chip.as_rounded(model.graph, rescaled.statistics)
 
         def unrefined(solution: Solution, method: Method = options.method) -> Plan:
             own = dataclasses.replace(options, method=method)

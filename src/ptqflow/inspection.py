@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import onnx_ir as ir
+
 from ptqflow.base.errors import listing
 from ptqflow.engine import WORDING
 from ptqflow.graph import edit
@@ -13,6 +15,7 @@ from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
+from ptqflow.planning.target import Target
 from ptqflow.targets import TARGETS
 
 
@@ -45,8 +48,27 @@ def describe_model(path: Path, target: str, every_node: bool) -> str:
     ):
         lines.append(f"  {WORDING[precision]}: {_tally(list(map(edit.kind, nodes)))} ({reason})")
         lines += [f"      {node.name}" for node in nodes if every_node]
-    lines.append("Calibration data can still make a layer dynamic, or keep a fragile one float.")
-    return "\n".join(lines)
+    lines.append("Calibration data can still give a fragile or slow layer another precision.")
+    return "\n".join([*lines, *_lacking(normalized, TARGETS[target], every_node)])
+
+
+def _lacking(model: ir.Model, target: Target, every_node: bool) -> list[str]:
+    if target.toolchain is None:
+        return []
+    respelled = {node for match in target.fused_patterns(model.graph) for node in match.nodes}
+    nodes = [n for n in model.graph.all_nodes() if n not in respelled and n.op_type in target.lacks]
+    lines = [
+        "",
+        f"Operators that {target.name} lacks: {_tally(list(map(edit.kind, nodes))) or 'none'}.",
+    ]
+    lines += [f"      {node.name}" for node in nodes if every_node]
+    if foreign := [
+        edit.kind(n) for n in model.graph.all_nodes() if n.domain and n not in respelled
+    ]:
+        lines.append(f"Not standard ONNX, so only the runtime can tell: {_tally(foreign)}.")
+    if any(not isinstance(n, int) for port in inputs_of(model) for n in port.shape or ["?"]):
+        lines.append("An input has a free size. For a chip, fix it with export.input_shapes.")
+    return lines
 
 
 def _tally(kinds: list[str]) -> str:

@@ -23,8 +23,9 @@ from ptqflow.normalize.passes import normalize
 from ptqflow.normalize.v1 import passes as v1
 from ptqflow.normalize.v2 import passes as v2
 from ptqflow.normalize.v3 import passes as v3
+from ptqflow.numerics.grid import Grid
 from ptqflow.planning.fit import WeightFitter
-from ptqflow.planning.plan import LayerWeights, Plan
+from ptqflow.planning.plan import QUANTIZED, STATIC, LayerWeights, Plan
 from ptqflow.planning.recurrent import refit_lstms
 from ptqflow.rescaling.choose import replay
 from ptqflow.rescaling.v1 import rewrite as rescales_v1
@@ -100,11 +101,22 @@ def follow(changed: ir.Model, former: Quantized) -> Quantized:
     for layer in layers_of(model.graph):
         if layer.name in plan.layers:
             layers[layer.name] = _followed(layer, before[layer.name], plan)
-    grids = dict(plan.grids)
+    grids, wide = (
+        _refitted(own, model, former.float_model) for own in (plan.grids, plan.wide_grids)
+    )
+    return finish(model, dataclasses.replace(plan, grids=grids, wide_grids=wide, layers=layers), {})
+
+
+def _refitted(grids: dict[str, Grid], model: ir.Model, former: ir.Model) -> dict[str, Grid]:
+    """With new grids for the constants that changed."""
+    grids = dict(grids)
     for name in grids.keys() & model.graph.initializers.keys():
-        constant = np.asarray(edit.constant(model.graph.initializers[name]))
-        grids[name] = grids[name].scheme.fit(constant.min(initial=0), constant.max(initial=0))
-    return finish(model, dataclasses.replace(plan, grids=grids, layers=layers), {})
+        now, was = (
+            np.asarray(edit.constant(m.graph.initializers.get(name))) for m in (model, former)
+        )
+        if not np.array_equal(now, was):
+            grids[name] = grids[name].scheme.fit(now.min(initial=0), now.max(initial=0))
+    return grids
 
 
 def _rewritten(original: ir.Model, plan: Plan) -> ir.Model:
@@ -120,8 +132,8 @@ def _check_fit(model: ir.Model, plan: Plan) -> None:
     def fits(layer: Layer) -> bool:
         precision, weights = plan.precision(layer.node), plan.layers.get(layer.name)
         if weights is None:
-            return precision not in ("integer", "dynamic", "weights")
-        has_grid = precision != "integer" or edit.name(layer.input) in plan.grids
+            return precision not in QUANTIZED
+        has_grid = precision not in STATIC or edit.name(layer.input) in plan.grids_of(precision)
         return has_grid and weights.codes.shape == layer.matrix().shape
 
     odd = [edit.name(node) for node in model.graph if edit.name(node) not in plan.placement]
@@ -134,7 +146,7 @@ def _check_fit(model: ir.Model, plan: Plan) -> None:
 
 
 def _followed(layer: Layer, before: Layer, plan: Plan) -> LayerWeights:
-    planned, fitter = plan.layers[layer.name], WeightFitter.like(plan, layer)
+    planned, fitter = plan.layers[layer.name], WeightFitter.like(plan, layer, TARGETS[plan.target])
     bias, former = layer.bias(), before.bias()
     if not np.array_equal(layer.matrix(), before.matrix()):
         return fitter.nearest()

@@ -31,6 +31,7 @@ def test_the_manifest_has_version_1s_keys_and_every_setting(tmp_path):
     facts = SimpleNamespace(recipe=None, classes=None)
     write_description(tmp_path, facts, options, evaluation | {"scratch": 1})
     settings = {f"export.{key}": value for key, value in dataclasses.asdict(options).items()}
+    settings["export.input_shapes"] = []
     assert list(json.loads((tmp_path / "manifest.json").read_text()).items()) == [
         ("format", "ptqflow-manifest"),
         ("format_version", 1),

@@ -140,11 +140,13 @@ def test_a_long_chain_takes_linear_work(monkeypatch):
 
 @pytest.mark.parametrize("target", ["x86", "tensorrt", "npu"])
 @pytest.mark.parametrize("name", ["LayerNorm", "attention"])
-def test_norms_and_masked_attention_stay_float_as_a_whole(name, target):
+def test_norms_and_masked_attention_stay_float_but_for_a_gpus_products(name, target):
     model, feeds = between_layers(SPELLINGS[name][2])
     module = ptqflow.quantize(model, feeds, target=target, effort="fast", mode="static")
     inside = [d for d in module._quantized.plan.placement.values() if d.reason.startswith(name)]
-    assert len(inside) >= 5 and {decision.precision for decision in inside} == {"float"}
+    assert len(inside) >= 5 and {decision.precision for decision in inside} == (
+        {"float", "integer"} if (name, target) == ("attention", "tensorrt") else {"float"}
+    )
     assert sqnr(model, module.mod, feeds, fuse=False) > 25
 
 

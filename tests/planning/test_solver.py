@@ -54,7 +54,8 @@ def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target):
     model, feeds = net.model(y), net.feeds(reach=8)
     module = ptqflow.quantize(model, feeds, target=target)
     found = precisions(module)
-    assert found.pop("bank") in ("float", "weights") and {*found.values()} <= {"integer", "dynamic"}
+    assert found.pop("bank") in (("float16",) if target == "tensorrt" else ("float", "weights"))
+    assert {*found.values()} <= {"integer", "dynamic"}
     assert sqnr(model, module.mod, feeds, fuse=False) > 28
     # On a CPU the bank costs more time than a prediction may spend. TensorRT rounds only the
     # bank's input, where the slope of the logarithm tells too little.

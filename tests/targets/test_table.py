@@ -9,6 +9,7 @@ import ptqflow
 from ptqflow.targets import TARGETS
 
 SOURCE = ROOT / "src/ptqflow"
+FILES = {path.stem for path in (SOURCE / "targets").iterdir()}
 
 
 def branches_on_a_target(code):
@@ -34,7 +35,10 @@ def branches_on_a_target(code):
             return of_a_target and node.attr in ("architecture", "policy", "startswith")
         if isinstance(node, ast.ImportFrom):
             paths = {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-            return not paths.isdisjoint(type(target).__module__ for target in TARGETS.values())
+            return any(
+                path.startswith("ptqflow.targets.") and path.split(".")[2] in FILES
+                for path in paths
+            )
         return False
 
     return [node.lineno for node in ast.walk(ast.parse(code)) if asks(node)]

@@ -18,6 +18,7 @@ from ptqflow.api.tensors import InspectOptions, inspect
 from ptqflow.api.view import ModelView
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import PathLike, scratch_beside
+from ptqflow.base.options import parse
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
@@ -28,9 +29,11 @@ from ptqflow.data.splits import DataFacts
 from ptqflow.evaluation.report import EvaluateOptions
 from ptqflow.evaluation.task import Task
 from ptqflow.export.encryption import key_path, save_encrypted
+from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
 from ptqflow.export.tensorrt import with_ranges
 from ptqflow.graph import files, roles
+from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize, refuse_if_quantized
 from ptqflow.planning.options import QuantizeOptions
@@ -138,11 +141,13 @@ class ONNXModule(ModelView):
         encrypt_password: str | None = None,
         *,
         fold_preprocessing: bool = False,
+        input_shapes: Sequence[Sequence[int]] = (),
     ) -> None:
         """Write the model as it now is, with a UUID. A name with no extension gets .onnx.
 
         `is_tensorrt` writes the float model, with its ranges in the metadata. A password encrypts
         the model, and puts its key in F.key. With `fold_preprocessing` it takes uint8 pixels.
+        `input_shapes` fixes its free sizes, with a shape for each input.
         """
         path = Path(f).expanduser()
         path = path if path.suffix or path.is_dir() else path.with_suffix(".onnx")
@@ -155,6 +160,8 @@ class ONNXModule(ModelView):
         model = self._for_tensorrt() if is_tensorrt else self._current.clone()
         if fold_preprocessing:
             model = taking_pixels(model, self._samples.scaling if self._samples else None)
+        if shapes := parse(ExportOptions, {"input_shapes": input_shapes}).input_shapes:
+            model = with_input_shapes(model, shapes)
         model.metadata_props[files.UUID_KEY] = str(uuid or uuid4())
         if encrypt_password is None:
             files.save_model(model, path)
@@ -179,8 +186,8 @@ class ONNXModule(ModelView):
         """The figures of metrics.json, for the quantized model beside the float one.
 
         `metrics` is a function of predictions and labels, or several by name. `options` are
-        `limit`, `labels`, `classes`, `label_offset`, `latency_runs`, `threads`, an MLflow
-        `experiment`, and the reading options, which default to those of `calibrate`.
+        `limit`, `labels`, `classes`, `label_offset`, the keys under `evaluate` in params.yaml, an
+        MLflow `experiment`, and the reading options, which default to those of `calibrate`.
         """
         reading, scoring, timing = sort_options(
             vars(self._reading) | options, ReadOptions, ScoringOptions, EvaluateOptions

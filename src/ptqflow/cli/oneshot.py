@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+import onnx_ir as ir
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -20,9 +21,18 @@ from ptqflow.evaluation.report import (
     measure_speed,
     task_metric,
 )
+from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.export import gate
-from ptqflow.export.options import ExportOptions
-from ptqflow.graph.files import check_destination, load_model, locate_model, model_files, save_model
+from ptqflow.export.options import ExportOptions, Shapes
+from ptqflow.graph.files import (
+    check_destination,
+    load_model,
+    locate_model,
+    model_files,
+    save_model,
+    stamp,
+)
+from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.graph.signature import inputs_of
 from ptqflow.normalize.passes import refuse_if_quantized
 from ptqflow.targets import TARGETS
@@ -44,6 +54,7 @@ LIMITS = {
     "min-sqnr-db": ("export.min_sqnr_db", "refuse a model with a lower output SQNR"),
 }
 PIPELINE_ONLY = ("export", "tracking")
+EXPORT_KEYS = ("export.max_runtime_gap_db", "export.input_shapes")
 
 
 def _config(args: argparse.Namespace) -> Config:
@@ -55,8 +66,8 @@ def _config(args: argparse.Namespace) -> Config:
     for setting in args.set:
         key, equals, text = setting.partition("=")
         check_key(key)
-        is_limit = any(key == limit for limit, _ in LIMITS.values())
-        if not equals or (key.startswith(PIPELINE_ONLY) and not is_limit):
+        applies = key in EXPORT_KEYS or any(key == limit for limit, _ in LIMITS.values())
+        if not equals or (key.startswith(PIPELINE_ONLY) and not applies):
             raise InputError(
                 f"-S {setting} does not apply here.\n"
                 "Write KEY=VALUE; export and tracking are the pipeline's."
@@ -76,6 +87,10 @@ def run(args: argparse.Namespace) -> None:
     check_destination(args.output, source, args.force)
     original = load_model(source)
     refuse_if_quantized(original)
+    # Neither may fail after the work is done.
+    installed_version(TARGETS[config.target], config.evaluate)
+    if shapes := config.export.input_shapes:
+        with_input_shapes(original, shapes)
     loader = config.preprocess.loader(inputs_of(original), config.data)
     if args.recipe:
         loader.recipe_origin = "argument"
@@ -98,15 +113,16 @@ def run(args: argparse.Namespace) -> None:
             # Wrong labels must not cost a model that passed its checks, and has no limit to meet.
             limits = config.export.max_drop, config.export.min_sqnr_db
             if limits == (None, None) and not isinstance(error, FaultyResultError):
-                _hand_out(draft, args.output)
+                _hand_out(result.model, draft, args.output, shapes)
             raise
         print(format_table(figures), flush=True)
         _check_limits(figures, config.export)
-        _hand_out(draft, args.output)
+        _hand_out(result.model, draft, args.output, shapes)
 
 
 def _check_limits(figures: Figures, limits: ExportOptions) -> None:
     gate.check_finite(figures)
+    gate.check_runtime(figures, limits.max_runtime_gap_db)
     gate.check_drop(figures, limits.max_drop, "--max-drop")
     gate.check_floor(figures, limits.min_sqnr_db, "--min-sqnr-db")
     if limits.max_drop is not None and limits.min_sqnr_db is None:
@@ -119,8 +135,10 @@ def _check_limits(figures: Figures, limits: ExportOptions) -> None:
             gate.check_floor(figures, FLOOR_DB, "the default of --min-sqnr-db")
 
 
-def _hand_out(draft: Path, output: Path) -> None:
+def _hand_out(model: ir.Model, draft: Path, output: Path, shapes: Shapes) -> None:
     """The model file goes last, so that it never lacks its external data."""
+    if shapes:
+        save_model(stamp(with_input_shapes(model, shapes)), draft)
     for file in reversed(model_files(draft)):
         file.replace(output.with_name(file.name))
     log.info("Wrote %s.", output)

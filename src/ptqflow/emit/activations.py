@@ -1,7 +1,7 @@
 """Put each planned tensor on its grid.
 
 An integer node's result is read through its grid by everyone. A float node's result is read
-through it by integer nodes only.
+through it by integer nodes only. Nodes of another width read it through a second grid.
 """
 
 import onnx_ir as ir
@@ -9,35 +9,85 @@ import onnx_ir as ir
 from ptqflow.graph import edit, roles
 from ptqflow.graph.qdq import grid_constants
 from ptqflow.numerics.grid import Grid
-from ptqflow.planning.plan import Plan
+from ptqflow.planning.plan import STATIC, Plan, Precision
 from ptqflow.planning.target import Target
+from ptqflow.runtime.emulation import SKIPPED
 from ptqflow.targets import TARGETS
 
 
 def quantize_activations(model: ir.Model, plan: Plan) -> None:
     graph, editor, target = model.graph, edit.Editor(model), TARGETS[plan.target]
-    integer = {node for node in graph if plan.precision(node) == "integer"}
-    grids = {v: plan.grids[name] for name, v in edit.values_of(graph).items() if name in plan.grids}
-    for node in [node for node in graph if node in integer]:
-        target.adapt_node(editor, node, grids, plan)
-    for value, grid in grids.items():
-        _round_trip(editor, value, grid, integer, target)
+    target.adapt_patterns(editor, plan)
+    static = {node: plan.precision(node) for node in graph if plan.precision(node) in STATIC}
+    values = edit.values_of(graph)
+    grids = {
+        width: {v: own[name] for name, v in values.items() if name in own}
+        for width in STATIC
+        for own in [plan.grids_of(width)]
+    }
+    for node, width in static.items():
+        target.adapt_node(editor, node, grids[width], plan)
+    for value in skipped_in(graph, plan):
+        del grids["integer"][value]
+    for value in values.values():
+        if own := {width: grids[width][value] for width in STATIC if value in grids[width]}:
+            _round(editor, value, own, static, target)
     target.finish_activations(editor, plan)
 
 
-def _round_trip(
-    editor: edit.Editor, value: ir.Value, grid: Grid, integer: set[ir.Node], target: Target
+def skipped_in(graph: ir.Graph, plan: Plan) -> list[ir.Value]:
+    """The tensors that have a grid, and that the target's compiler will not round on it."""
+    skipped = TARGETS[plan.target].skipped_values(graph)
+    return [
+        value
+        for value in edit.values_of(graph).values()
+        if value in skipped
+        and all(plan.precision(n) == "integer" for n in (edit.producer(value), *value.consumers()))
+    ]
+
+
+def write_skipped(model: ir.Model, values: list[ir.Value], plan: Plan) -> None:
+    """Last, and under names by which a simulation leaves them out again."""
+    editor = edit.Editor(model)
+    for value in values:
+        name = edit.name(value)
+        grid = grid_constants(editor, name, plan.grids[name])
+        codes = editor.append_to(value, "QuantizeLinear", grid, f"{name}_quantized")
+        rounded = editor.append_to(codes, "DequantizeLinear", grid, f"{name}{SKIPPED}")
+        editor.substitute(value, rounded, except_in=[edit.producer(codes)])
+
+
+def _round(
+    editor: edit.Editor,
+    value: ir.Value,
+    grids: dict[Precision, Grid],
+    static: dict[ir.Node, Precision],
+    target: Target,
 ) -> None:
     name, producer, uses = edit.name(value), value.producer(), list(value.uses())
-    reading = writing = grid_constants(editor, name, grid)
-    if producer in integer and (own := target.adapt_result(editor, producer, grid)) is not grid:
-        writing = grid_constants(editor, edit.name(producer), own)
-    codes = editor.append_to(value, "QuantizeLinear", writing, f"{name}_quantized")
-    rounded = editor.append_to(codes, "DequantizeLinear", reading, f"{name}_dequantized")
-    is_coded = producer in integer and target.gives_codes(producer)
-    if is_coded:
-        editor.substitute(value, rounded, except_in=[edit.producer(codes)])
-    for node, index in uses:
-        if is_coded or node in integer:
+    written = static[producer] if producer in static and target.gives_codes(producer) else None
+
+    def width_of(node: ir.Node, index: int) -> Precision | None:
+        return (
+            "integer"
+            if node in static and index in target.narrow_inputs(node)
+            else static.get(node)
+        )
+
+    for width in sorted(grids, key=lambda width: width != written):
+        readers = [use for use in uses if width_of(*use) == width]
+        if width != written and not readers:
+            continue
+        reading = writing = grid_constants(editor, name, grids[width])
+        if producer in static and static[producer] == width:
+            own = target.adapt_result(editor, producer, grids[width])
+            if own is not grids[width]:
+                writing = grid_constants(editor, edit.name(producer), own)
+        codes = editor.append_to(value, "QuantizeLinear", writing, f"{name}_quantized")
+        rounded = editor.append_to(codes, "DequantizeLinear", reading, f"{name}_dequantized")
+        if width == written:
+            editor.substitute(value, rounded, except_in=[edit.producer(codes)])
+            value, readers = rounded, uses
+        for node, index in readers:
             reads_shape = edit.kind(node) in roles.SHAPE_OPERATORS
             node.replace_input_with(index, codes if reads_shape else rounded)

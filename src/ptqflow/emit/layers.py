@@ -11,7 +11,7 @@ from ptqflow.graph.layer import Layer
 from ptqflow.graph.qdq import grid_constants
 from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.numerics.grid import Grid
-from ptqflow.planning.plan import LayerWeights, Plan
+from ptqflow.planning.plan import STATIC, LayerWeights, Plan
 from ptqflow.targets import TARGETS
 
 
@@ -37,7 +37,7 @@ class LayerWriter:
             axis = {"axis": 1 - layer.axis, "block_size": weights.grid.blocks[0]}
         stored = self._store(layer, layer.as_weight(weights.codes), weights)
         restored = editor.apply(node, "DequantizeLinear", stored, f"{layer.name}.weight", **axis)
-        integer_bias = precision == "integer" and self._target.integer_bias
+        integer_bias = precision in STATIC and self._target.integer_bias
         if integer_bias and weights.bias is not None:
             self._write_integer_bias(layer, weights.bias, weights.grid.scale)
         else:

@@ -1,6 +1,7 @@
 """Score quantized models against one float model on one set of samples, a batch at a time."""
 
 import functools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,9 +53,11 @@ class Reference:
         return self.compare_in_detail(model, arithmetic).figures
 
     def compare_in_detail(self, model: ir.Model | Path, arithmetic: Arithmetic) -> Comparison:
+        return self.compare_runs(predict(model, self.samples, arithmetic, "Quantized model"))
+
+    def compare_runs(self, runs: Iterable[Arrays]) -> Comparison:
         batches: list[dict[str, Fidelity]] = []
         before, after, floats, changed = [], [], dict[str, None](), set()
-        runs = predict(model, self.samples, arithmetic, "Quantized model")
         # The float model goes first, so that a sample which it cannot take is not blamed on ours.
         for (wanted, origins), got, batch in zip(self._baseline, runs, self.samples, strict=True):
             if {n: a.shape for n, a in wanted.items()} != {n: a.shape for n, a in got.items()}:

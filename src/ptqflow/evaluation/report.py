@@ -12,10 +12,12 @@ from ptqflow.base.options import Count
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Comparison, Reference
 from ptqflow.evaluation.chance import is_near_chance, warn_of_wrong_labels
+from ptqflow.evaluation.runtimes import RuntimeOptions, describe_runtime, run_in_vendors_runtime
 from ptqflow.evaluation.speed import count_integer_layers, measure_latency
 from ptqflow.evaluation.task import Task
 from ptqflow.evaluation.verify import warn_if_unfaithful
 from ptqflow.graph.files import model_files
+from ptqflow.runtime.session import SIMULATED
 from ptqflow.targets import TARGETS, arithmetic_for
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ ROWS = (
 
 
 @dataclass(frozen=True)
-class EvaluateOptions:
+class EvaluateOptions(RuntimeOptions):
     latency_runs: Count = 100
     threads: Count = 1
     score: Literal["sqnr_db", "metric"] = "sqnr_db"
@@ -96,18 +98,24 @@ def measure_speed(
     summary: dict[str, Any],
     options: EvaluateOptions,
 ) -> Figures:
-    """The figures that belong to this host. `summary` is the quantized model's."""
+    """The figures that belong to this host and its runtimes. `summary` is the quantized model's."""
     target, variant = TARGETS[summary["target"]], summary["variant"]
     precisions = Counter(entry["precision"] for entry in summary["layers"].values())
     figures = measure_latency(
         original, quantized, samples[0].feed, options.latency_runs, options.threads
     )
-    foreign = not target.is_this_host() or "bfloat16" in precisions
+    timing = {"latency_runs": options.latency_runs, "threads": options.threads}
+    evidence, real = run_in_vendors_runtime(original, quantized, samples, target, options, timing)
+    figures |= evidence | real
+    foreign = not (target.is_this_host() or real) or "bfloat16" in precisions
     running, planned = (
         count_integer_layers(quantized),
         precisions["integer"] + precisions["dynamic"],
     )
-    if running < planned and variant == "INT8" and target.arithmetic() != "simulated":
+    if layers := evidence.get("runtime", {}).get("layers"):
+        running = sum(count for dtype, count in layers.items() if "int" in dtype or "8" in dtype)
+        precisions = Counter(layers)
+    if running < planned and variant == "INT8" and target.arithmetic() not in SIMULATED:
         log.warning(
             "Only %d of the %d layers planned as integer run in integer kernels here.",
             running,
@@ -167,11 +175,15 @@ def _output_rows(outputs: Figures) -> Iterator[tuple[str, str, str, str]]:
 
 
 def footnotes(figures: Figures) -> list[str]:
-    notes = [
+    kernels = (
         f"{figures['integer_layers']} of {figures['weighted_layers']} weighted layers run as "
-        f"integer kernels. {figures['samples']} samples; {figures['threads']} thread(s) of "
-        f"{figures['cpu']}."
-    ]
+        "integer kernels."
+    )
+    notes = [f"{figures['samples']} samples; {figures['threads']} thread(s) of {figures['cpu']}."]
+    if "runtime" in figures:
+        notes.append(describe_runtime(figures["runtime"]))
+    else:
+        notes[0] = f"{kernels} {notes[0]}"
     if changed := figures.get("changed_length"):
         others = figures.get("same_length_sqnr_db")
         rest = "" if others is None else f" The others have an SQNR of {others:.1f} dB."

@@ -37,6 +37,12 @@ def measure_latency(
         pairs += [pair] if turn >= 0 else []
         if len(pairs) >= FEWEST_RUNS and time.perf_counter() > deadline:
             break
+    machine = {"threads": threads, "cpu": host.cpu_name(), "host": host.name()}
+    return latency_figures(pairs) | machine
+
+
+def latency_figures(pairs: list[list[float]]) -> dict[str, Any]:
+    """From the milliseconds of the float and the quantized model."""
     slow, fast = np.array(pairs).T
     return {
         "float_latency_ms": float(np.median(slow)),
@@ -45,9 +51,6 @@ def measure_latency(
         "latency_p95_ms": float(np.percentile(fast, 95)),
         "speedup": float(np.median(slow / fast)),
         "latency_runs": len(pairs),
-        "threads": threads,
-        "cpu": host.cpu_name(),
-        "host": host.name(),
     }
 
 

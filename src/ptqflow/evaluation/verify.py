@@ -124,7 +124,7 @@ def worst_output(figures: dict[str, Any]) -> str:
 def _cure_for_nan(float_model: ir.Model, model: ir.Model, plan: Plan, sample: Samples) -> str:
     """Name the first node that is no longer finite, and the quantized layers that feed it."""
     values, kept = edit.values_of(float_model.graph), edit.values_of(model.graph)
-    names = [n for n, v in values.items() if n in kept and kept[n].dtype == ir.DataType.FLOAT]
+    names = [n for n, v in values.items() if n in kept and v.dtype == ir.DataType.FLOAT]
 
     def spoiled(which: ir.Model) -> dict[str, int]:
         (arrays,) = observe(which, names, sample, lambda _, arrays: arrays, "Searching")

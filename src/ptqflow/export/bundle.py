@@ -13,6 +13,7 @@ from ptqflow.export.mlmodel import write_mlmodel
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
 from ptqflow.graph.files import hash_model, load_model, model_files, save_model, stamp
+from ptqflow.graph.shapes import forget_inner_types, with_input_shapes
 
 
 def write_model(
@@ -26,10 +27,13 @@ def write_model(
     out, shipped = folder / model.name, load_model(model)
     if options.fold_preprocessing:
         shipped = stamp(taking_pixels(shipped, samples.scaling))
+    if options.input_shapes:
+        shipped = stamp(with_input_shapes(shipped, options.input_shapes))
+    forget_inner_types(shipped)
     if password := options.password():
         save_encrypted(shipped, out, password)
         return
-    if options.fold_preprocessing:
+    if options.fold_preprocessing or options.input_shapes:
         save_model(shipped, out)
     else:
         for file in model_files(model):
@@ -80,6 +84,11 @@ def _manifest(
         "export.horizon": options.horizon,
         "export.horizon_march": options.horizon_march,
         "export.register": options.register,
+        "export.max_runtime_gap_db": options.max_runtime_gap_db,
+        "export.input_shapes": options.input_shapes,
+        "export.context_binary": options.context_binary,
+        "export.htp_arch": options.htp_arch,
+        "export.soc_model": options.soc_model,
     }
     return {
         "files": files,

@@ -4,6 +4,7 @@ from typing import Any
 
 from ptqflow.base.errors import InputError
 from ptqflow.evaluation.report import task_metric
+from ptqflow.evaluation.runtimes import describe_runtime, gap_db
 from ptqflow.evaluation.verify import not_finite, worst_output
 from ptqflow.export.options import ExportOptions
 
@@ -12,6 +13,7 @@ METRICS = {"top1": "Top-1", "map": "mAP", "metric": "The metric"}
 
 def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
     check_finite(figures)
+    check_runtime(figures, options.max_runtime_gap_db)
     check_drop(figures, options.max_drop, "export.max_drop")
     if not labels_decide(figures):
         check_floor(figures, options.min_sqnr_db, "export.min_sqnr_db")
@@ -25,6 +27,16 @@ def labels_decide(figures: dict[str, Any]) -> bool:
 def check_finite(figures: dict[str, Any]) -> None:
     if count := figures.get("non_finite"):
         raise not_finite(f"{count} of {figures['samples']} evaluation samples")
+
+
+def check_runtime(figures: dict[str, Any], limit: float | None) -> None:
+    runtime = figures.get("runtime", {})
+    if limit is not None and ("refusal" in runtime or gap_db(runtime) > limit):
+        raise InputError(
+            f"{describe_runtime(runtime)} So this model was not exported.\n"
+            "`ptqflow inspect --target` names the operators that it lacks. Keep a node float with "
+            "quantize.exclude, or set export.max_runtime_gap_db to null."
+        )
 
 
 def check_drop(figures: dict[str, Any], limit: float | None, setting: str) -> None:

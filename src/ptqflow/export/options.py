@@ -2,12 +2,17 @@
 
 import os
 from dataclasses import dataclass
+from typing import Annotated
 
 from ptqflow.base.errors import InputError
-from ptqflow.base.options import Count
+from ptqflow.base.options import Between, Count
 from ptqflow.evaluation.fidelity import FLOOR_DB
+from ptqflow.evaluation.runtimes import MOST_GAP_DB
 
 PASSWORD_VARIABLE = "PTQFLOW_PASSWORD"
+
+# One for each input.
+Shapes = tuple[tuple[Count, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -21,9 +26,14 @@ class ExportOptions:
     horizon: bool = False
     horizon_march: str = "bayes"
     register: str | None = None
+    max_runtime_gap_db: Annotated[float, Between(0)] | None = MOST_GAP_DB
+    input_shapes: Shapes = ()
+    context_binary: bool = False
+    htp_arch: Count = 73
+    soc_model: Annotated[int, Between(0)] = 0
 
     def __post_init__(self) -> None:
-        for key in ("tensorrt_tables", "horizon", "register"):
+        for key in ("tensorrt_tables", "horizon", "register", "context_binary"):
             if self.encrypt and getattr(self, key):
                 raise InputError(
                     f"export.{key} needs a plain model, and export.encrypt is set.\n"

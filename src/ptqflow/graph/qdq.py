@@ -1,36 +1,48 @@
 """The pieces of which Q/DQ graphs are made."""
 
 from collections.abc import Mapping
+from typing import cast
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from ptqflow.graph import edit, roles
-from ptqflow.numerics.grid import Grid
+from ptqflow.numerics.dtypes import DTYPES
+from ptqflow.numerics.grid import Grid, IntegerType, Scheme
 
 
 def grid_constants(editor: edit.Editor, name: str, grid: Grid) -> list[ir.Value]:
     scale, zero_point = (
         a.reshape(-1) if a.size > 1 else a.reshape(()) for a in (grid.scale, grid.zero_point)
     )
+    dtype = DTYPES[grid.scheme.dtype].onnx.numpy()
     return [
         editor.constant(f"{name}_scale", scale),
-        editor.constant(f"{name}_zero_point", zero_point),
+        editor.constant(f"{name}_zero_point", zero_point.astype(dtype)),
     ]
 
 
 def quantize_constants(editor: edit.Editor, node: ir.Node, grids: Mapping[str, Grid]) -> None:
     """Store as codes each constant operand that has a grid."""
-    if node.op_type not in roles.COMBINING:
-        return
+    constants = [value for value in roles.data_constants(node) if value.name in grids]
     for index, value in enumerate(node.inputs):
-        if value and (array := edit.constant(value)) is not None and value.name in grids:
+        if value in constants and (array := edit.constant(value)) is not None:
             name, grid = f"{node.name}_constant", grids[edit.name(value)]
-            inputs = [
-                editor.constant(name, grid.quantize(array)),
-                *grid_constants(editor, name, grid),
-            ]
-            exact = editor.apply(node, "DequantizeLinear", inputs, f"{name}_dequantized")
-            editor.set_input(node, index, exact)
+            editor.set_input(node, index, dequantized_constant(editor, node, name, array, grid))
+
+
+def dequantized_constant(
+    editor: edit.Editor, reader: ir.Node, name: str, array: ArrayLike, grid: Grid
+) -> ir.Value:
+    inputs = [editor.constant(name, grid.quantize(array)), *grid_constants(editor, name, grid)]
+    return editor.apply(reader, "DequantizeLinear", inputs, f"{name}_dequantized")
+
+
+def grid_of(node: ir.Node) -> Grid:
+    """That of an integer QuantizeLinear or DequantizeLinear."""
+    scale, zero_point = (np.asarray(edit.constant(value)) for value in node.inputs[1:])
+    return Grid(Scheme(cast(IntegerType, zero_point.dtype.name), False), scale, zero_point)
 
 
 def is_dequantized(value: ir.Value) -> bool:

@@ -12,7 +12,7 @@ MOVING = frozenset(
     "Transpose Unsqueeze".split()
 )
 # Each of their inputs is data.
-COMBINING = frozenset({"Add", "Sub", "Mul", "Concat"})
+COMBINING = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Min", "Concat"})
 # They read a tensor's shape, and none of its values.
 SHAPE_OPERATORS = frozenset({"Shape", "Size"})
 QUANTIZED = frozenset(
@@ -57,8 +57,20 @@ def after_clamp(value: ir.Value) -> ir.Value:
     return consumer.outputs[0] if consumer is not None and clamp_bounds(consumer) else value
 
 
-def data_inputs(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose values an integer kernel takes as codes. A layer's constants are apart."""
-    if edit.kind(node) in COMBINING:
+def data_operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that hold values, and not sizes, limits, a condition or a layer's weights."""
+    kind = edit.kind(node)
+    if kind == "MatMul":
         return edit.activations(node)
-    return [edit.operand(node)]
+    operands = [value for value in node.inputs if value is not None]
+    return operands if kind in COMBINING else operands[1:] if kind == "Where" else operands[:1]
+
+
+def data_inputs(node: ir.Node) -> list[ir.Value]:
+    """Those that an integer kernel takes as codes, which for some operators may be constants."""
+    has_several = edit.kind(node) in (*COMBINING, "Where")
+    return [v for v in data_operands(node) if v.const_value is None or not has_several]
+
+
+def data_constants(node: ir.Node) -> list[ir.Value]:
+    return [value for value in data_operands(node) if value not in data_inputs(node)]

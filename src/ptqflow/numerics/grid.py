@@ -1,4 +1,4 @@
-"""The integers that a tensor may take (a scheme), and what they stand for (a grid)."""
+"""The codes that a tensor may take (a scheme), and what they stand for (a grid)."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -8,14 +8,16 @@ from numpy.typing import ArrayLike
 
 from ptqflow.numerics.dtypes import DTYPES
 
-ActivationType = Literal["uint8", "int8", "uint16", "int16"]
-WeightType = Literal["int8", "uint8", "int4"]
+ActivationType = Literal["uint8", "int8", "uint16", "int16", "float8"]
+WeightType = Literal["int8", "uint8", "int4", "float8"]
 IntegerType = ActivationType | WeightType
 
 # Products of two scales must stay normal float32 numbers.
 SMALLEST_SCALE = 2.0**-60
 # Every 8-bit type has this many codes on each side of its middle.
 EXACT_STEPS = 127
+# E4M3 has three bits after its leading one, and steps of 2^-9 near zero.
+LARGEST_FLOAT8, FLOAT8_BITS, FINEST_FLOAT8 = 448, 3, 2.0**-9
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,31 @@ class Scheme:
         return 0 if DTYPES[self.dtype].signed else 1 << (self.bits - 1)
 
     @property
+    def is_uniform(self) -> bool:
+        return self.dtype != "float8"
+
+    @property
     def limits(self) -> tuple[int, int]:
+        if not self.is_uniform:
+            return -LARGEST_FLOAT8, LARGEST_FLOAT8
         if self.reach is None:
             half = 1 << (self.bits - 1)
             return self.middle - half, self.middle + half - 1
         return self.middle - self.reach, self.middle + self.reach
+
+    def nearest(self, steps: np.ndarray) -> np.ndarray:
+        """The nearest codes, were there no limits."""
+        if self.is_uniform:
+            return np.asarray(np.rint(steps))
+        spacing = self.spacing(steps)
+        return np.asarray(np.rint(steps / spacing) * spacing)
+
+    def spacing(self, steps: np.ndarray) -> np.ndarray | float:
+        """The distance between the codes around these."""
+        if self.is_uniform:
+            return 1.0
+        exponent = np.frexp(steps)[1] - 1 - FLOAT8_BITS
+        return np.asarray(np.maximum(np.ldexp(np.float32(1), exponent), FINEST_FLOAT8))
 
     def fit(self, low: ArrayLike, high: ArrayLike, least_scale: ArrayLike = 0.0) -> "Grid":
         """The finest grid that holds zero exactly and spans [low, high], element by element."""
@@ -101,7 +123,8 @@ class Grid:
     def quantize(self, values: ArrayLike) -> np.ndarray:
         grid = self.spread()
         with np.errstate(over="ignore"):
-            codes = np.rint(np.asarray(values, np.float32) / grid.scale) + grid.zero_point
+            steps = np.asarray(values, np.float32) / grid.scale
+        codes = self.scheme.nearest(steps) + grid.zero_point
         return np.asarray(np.clip(codes, *self.scheme.limits), self.scheme.storage)
 
     def dequantize(self, codes: np.ndarray) -> np.ndarray:

@@ -53,7 +53,8 @@ class Sensitivity:
         bins = np.flatnonzero(self.power)
         power, x = self.power[bins], np.clip(_CENTRES[bins], minimum, maximum)
         clipped = x - np.clip(x, *grid.dequantize(np.array(grid.scheme.limits)))
-        return _rounding_noise(power, x, float(grid.scale)) + float(power @ np.square(clipped))
+        step = float(grid.scale) * grid.scheme.spacing(x / float(grid.scale))
+        return _rounding_noise(power, x, step) + float(power @ np.square(clipped))
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,6 @@ class Sensitivities:
             return cls(entries("activation"), entries("input"), weights)
 
 
-def _rounding_noise(power: np.ndarray, x: np.ndarray, step: float) -> float:
+def _rounding_noise(power: np.ndarray, x: np.ndarray, step: np.ndarray | float) -> float:
     """A value much nearer to zero than a step loses only itself."""
     return float(power @ np.minimum(np.square(x), step**2 / 12))

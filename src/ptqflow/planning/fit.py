@@ -11,7 +11,7 @@ from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.numerics.grid import Grid, Scheme, reduce_blocks
 from ptqflow.planning.grids import fit_grids
 from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.plan import LayerWeights, Placement, Plan, Precision
+from ptqflow.planning.plan import QUANTIZED, LayerWeights, Placement, Plan, Precision
 from ptqflow.planning.recurrent import fit_lstm
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import Target
@@ -29,11 +29,14 @@ class WeightFitter:
     per_channel: bool
     blocks: tuple[int, ...] | None
     input_grid: Grid | None
+    target: Target
+    output_grid: Grid | None = None
 
     @classmethod
-    def like(cls, plan: Plan, layer: Layer) -> "WeightFitter":
-        grid = plan.layers[layer.name].grid
-        return cls(layer, grid.scheme, grid.scale.size > 1, grid.blocks, plan.input_grid(layer))
+    def like(cls, plan: Plan, layer: Layer, target: Target) -> "WeightFitter":
+        grid, around = plan.layers[layer.name].grid, (plan.input_grid(layer), target)
+        form = grid.scheme, grid.scale.size > 1, grid.blocks
+        return cls(layer, *form, *around, plan.output_grid(layer))
 
     def nearest(self) -> LayerWeights:
         matrix, bias = self.layer.matrix(), self.layer.bias()
@@ -50,6 +53,14 @@ class WeightFitter:
         self, matrix: np.ndarray, bias: np.ndarray | None, fraction: np.ndarray | float = 1.0
     ) -> Grid:
         """A grid over `fraction` of the weights' range, coarse enough for the bias to fit int32."""
+        grid = self._fit(matrix, bias, fraction)
+        if self.input_grid is None or self.output_grid is None:
+            return grid
+        return self.target.adapt_weight_grid(grid, self.input_grid, self.output_grid)
+
+    def _fit(
+        self, matrix: np.ndarray, bias: np.ndarray | None, fraction: np.ndarray | float
+    ) -> Grid:
         scheme = self.scheme
         if self.blocks:
             low, high = (reduce_blocks(f, matrix, self.blocks) for f in (np.minimum, np.maximum))
@@ -79,11 +90,13 @@ def fit(
 ) -> Plan:
     selection = Selection(model.graph, options)
     grids = fit_grids(model.graph, placement, statistics, target, selection)
-    plan = Plan(target.name, placement, grids, {}, options.format)
+    wide = fit_grids(model.graph, placement, statistics, target, selection, "integer16")
+    plan = Plan(target.name, placement, grids, {}, options.format, wide_grids=wide)
     for layer in layers_of(model.graph):
-        if (precision := placement[layer.name].precision) in ("integer", "dynamic", "weights"):
+        if (precision := placement[layer.name].precision) in QUANTIZED:
             own = selection.options(layer.node)
             fitter = weight_fitter(layer, precision, plan.input_grid(layer), target, own)
+            fitter = dataclasses.replace(fitter, output_grid=plan.output_grid(layer))
             plan.layers[layer.name] = fitter.nearest()
     for node in model.graph:
         if edit.kind(node) == "LSTM" and placement[edit.name(node)].precision == "dynamic":
@@ -108,4 +121,4 @@ def weight_fitter(
     )
     per_channel = options.per_channel and target.per_channel
     scheme = target.weight_scheme(options, can_saturate)
-    return WeightFitter(layer, scheme, per_channel, blocks, input_grid)
+    return WeightFitter(layer, scheme, per_channel, blocks, input_grid, target)

@@ -25,7 +25,7 @@ from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.numerics.ranges import Method, choose_range
 from ptqflow.numerics.ranges.request import MATRIX_USE, PLAIN_USE, Response, Use
 from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.plan import Placement
+from ptqflow.planning.plan import Placement, Precision
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import PatternRule, Target
 
@@ -39,22 +39,34 @@ def fit_grids(
     statistics: Statistics,
     target: Target,
     selection: Selection,
+    precision: Precision = "integer",
     for_pricing: bool = False,
 ) -> dict[str, Grid]:
-    """Prices take the ranges of least error, so that a sweep of methods compares only ranges.
+    """For the nodes of one static precision, to which those of the other are like float ones.
 
-    They also leave out step 4, which takes time and which no model of the noise can see.
+    Prices take the ranges of least error, so that a sweep of methods compares only ranges. They
+    also leave out step 4, which takes time and which no model of the noise can see.
     """
 
     def is_integer(node: ir.Node) -> bool:
-        return node.graph is graph and placement[edit.name(node)].precision == "integer"
+        return node.graph is graph and placement[edit.name(node)].precision == precision
 
+    def coded_values(node: ir.Node) -> list[ir.Value]:
+        is_wide = placement[edit.name(node)].precision == "integer16"
+        narrow = [edit.operand(node, i) for i in target.narrow_inputs(node)] if is_wide else []
+        return target.coded_values(node) if is_integer(node) else narrow
+
+    if precision == "integer16" and target.wide_dtype is None:
+        return {}
+    fused = [match for match in target.fused_patterns(graph) if is_integer(match.nodes[0])]
+    inner = {node.outputs[0] for match in fused for node in match.nodes[:-1]}
     owners: dict[ir.Value, ir.Value] = {}
     touching = defaultdict(list)
-    for node in filter(is_integer, graph):
-        passes_on = roles.moves_values(node) or roles.clamp_bounds(node)
-        for value in target.coded_values(node):
-            if value.producer() is node and passes_on:
+    for node in graph:
+        for value in coded_values(node):
+            if value in inner:
+                continue
+            if value.producer() is node and target.keeps_grid(node):
                 owners[value] = owners[edit.operand(node)]
             elif value not in owners:
                 owners[value] = _owner(value, is_integer, statistics)
@@ -62,7 +74,9 @@ def fit_grids(
     options = {owner: selection.options(*nodes) for owner, nodes in touching.items()}
 
     def fit(value: ir.Value, own: QuantizeOptions) -> Grid:
-        producer, scheme = value.producer(), target.activation_scheme(own)
+        producer, scheme = value.producer(), target.scheme_of(precision, own)
+        required = (target.required_scheme(node, value) for node in touching[value])
+        scheme = next(filter(None, required), scheme)
         if (
             producer is not None
             and is_integer(producer)
@@ -75,7 +89,7 @@ def fit_grids(
 
     grids = {owner: fit(owner, own) for owner, own in options.items()}
     by_error = {v for v, o in options.items() if o.method == "mse" and grids[v].scheme.bits == 8}
-    gated = [m for m in find_patterns(graph) if target.patterns.get(m.name) is PatternRule.ALIGNED]
+    gated = [m for m in find_patterns(graph) if target.pattern_rule(m) is PatternRule.ALIGNED]
     if not for_pricing:
         _align_gated(gated, {v: o for v, o in owners.items() if o in by_error}, grids, statistics)
     found = {
@@ -86,20 +100,24 @@ def fit_grids(
         )
     }
     if target.rounds_constants:
+        in_patterns = {node for match in fused for node in match.nodes}
         for node in filter(is_integer, graph):
-            found |= _constant_grids(node, target.activation_scheme(selection.options(node)))
+            scheme = target.scheme_of(precision, selection.options(node))
+            found |= {} if node in in_patterns else _constant_grids(node, scheme, statistics)
     return {edit.name(value): grid for value, grid in found.items()}
 
 
-def _constant_grids(node: ir.Node, scheme: Scheme) -> dict[ir.Value, Grid]:
+def _constant_grids(node: ir.Node, scheme: Scheme, statistics: Statistics) -> dict[ir.Value, Grid]:
     """A MatMul's bias is not among them: it is int32, like any other."""
-    if node.op_type not in roles.COMBINING or layer_upstream(node.outputs[0]):
-        return {}
-    return {
-        value: scheme.fit(array.min(initial=0), array.max(initial=0))
-        for value in node.inputs
-        if value is not None and (array := edit.constant(value)) is not None
-    }
+    constants = [] if layer_upstream(node.outputs[0]) else roles.data_constants(node)
+    arrays = {value: rounded_constant(value, statistics) for value in constants}
+    return {v: scheme.fit(a.min(initial=0), a.max(initial=0)) for v, a in arrays.items()}
+
+
+def rounded_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
+    """The numbers that its grid must hold: a mask is only as deep as its stand-in."""
+    array, stand_in = np.asarray(edit.constant(value)), statistics.get(edit.name(value))
+    return np.asarray(np.maximum(array, stand_in.minimum)) if stand_in else array
 
 
 def _align_gated(

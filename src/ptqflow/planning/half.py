@@ -15,6 +15,7 @@ from ptqflow.graph.schemas import retypable
 from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.selection import Selection
+from ptqflow.planning.target import Target
 
 LARGEST_FLOAT16 = 65504.0
 # For values larger than any that calibration saw.
@@ -22,15 +23,21 @@ HEADROOM = 4
 
 
 def place_half(
-    model: ir.Model, placement: Placement, selection: Selection, statistics: Statistics
+    model: ir.Model,
+    placement: Placement,
+    target: Target,
+    selection: Selection,
+    statistics: Statistics,
 ) -> Placement:
     whole = selection.general.mode == "float"
-    barred = selection.ruled_out() if whole else {}
+    # What the user leaves out is narrowed only if a setting says so.
+    left_out = selection.ruled_out()
     changed: Placement = {}
     narrow: set[ir.Value] = set()
     for node in model.graph:
-        name, dtype = edit.name(node), selection.options(node).float_dtype
-        if dtype == "float32" or placement[name].precision != "float" or name in barred:
+        name, dtype = edit.name(node), target.float_dtype(selection.options(node))
+        is_barred = name in left_out and (whole or selection.options(node).float_dtype != dtype)
+        if dtype == "float32" or placement[name].precision != "float" or is_barred:
             continue
         if not (whole or edit.kind(node) in WEIGHTED or narrow.intersection(node.inputs)):
             continue

@@ -13,10 +13,11 @@ from ptqflow.graph.patterns import find_patterns
 from ptqflow.planning.half import place_half
 from ptqflow.planning.layer_rules import preferred
 from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.plan import Decision, Placement
+from ptqflow.planning.plan import STATIC, Decision, Placement
 from ptqflow.planning.recurrent import place_lstm
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import Target
+from ptqflow.planning.widths import place_wide
 
 
 def place(
@@ -27,19 +28,35 @@ def place(
     solved: Placement | None = None,
 ) -> Placement:
     """With nothing `solved`, as much is integer as the target and the settings allow."""
-    graph, selection = model.graph, Selection(model.graph, options)
+    selection, solved = Selection(model.graph, options), solved or {}
+    of_one_width = {
+        name: Decision("integer", own.reason) if own.precision in STATIC else own
+        for name, own in solved.items()
+    }
+    placement = _place(model, target, selection, statistics, of_one_width)
+    return placement | place_wide(model.graph, placement, solved, target, selection)
+
+
+def _place(
+    model: ir.Model,
+    target: Target,
+    selection: Selection,
+    statistics: Statistics | None,
+    solved: Placement,
+) -> Placement:
+    graph = model.graph
     layers = {x.name: x for x in layers_of(graph)}
     decided = {
         n: preferred(x, target, selection.options(x.node), statistics) for n, x in layers.items()
     }
     decided |= {name: Decision("float", reason) for name, reason in selection.ruled_out().items()}
-    decided |= {name: own for name, own in (solved or {}).items() if name in layers}
-    decided |= _kept_on_codes(graph, decided, solved or {}, target)
+    decided |= {name: own for name, own in solved.items() if name in layers}
+    decided |= _kept_on_codes(graph, decided, solved, target)
     followed = complete(model, decided, target, selection, statistics)
     # The target's own reason for a float node says more than a price.
     kept_float = {
         name: own
-        for name, own in (solved or {}).items()
+        for name, own in solved.items()
         if own.precision == "float" and followed[name].precision == "integer"
     }
     if not kept_float:
@@ -82,7 +99,7 @@ def complete(
             placement[edit.name(layer.bias_add)] = Decision(
                 "integer" if rounds else "float", f"the bias of {layer.name}"
             )
-    placement |= place_half(model, placement, selection, statistics or {})
+    placement |= place_half(model, placement, target, selection, statistics or {})
     for match in find_patterns(graph):
         for name in map(edit.name, match.nodes):
             precision, reason = placement[name]
@@ -101,6 +118,15 @@ def settled_nodes(
     settled: Placement = {}
     in_float = (m for m in find_patterns(graph) if target.keeps_float(m, statistics))
     whole = {node for match in in_float for node in match.nodes}
+    fused = set[ir.Node]()
+    for match in target.fused_patterns(graph):
+        is_barred = any(
+            decided.get(edit.name(n), ("integer",))[0] != "integer"
+            or selection.options(n).mode == "float"
+            for n in match.nodes
+        )
+        fused.update(match.nodes)
+        whole.update(match.nodes if is_barred else ())
     for node in graph:
         if (name := edit.name(node)) in decided:
             continue
@@ -109,8 +135,8 @@ def settled_nodes(
             settled[name] = place_lstm(node, own)
         elif own.mode == "float":
             settled[name] = Decision("float", "its mode is float")
-        elif node in whole and not selection.has_own_mode(node):
+        elif node in whole and (node in fused or not selection.has_own_mode(node)):
             settled[name] = Decision("float", "in floating point as a whole")
-        elif reason := target.obstacle(node, statistics):
+        elif node not in fused and (reason := target.obstacle(node, statistics)):
             settled[name] = Decision("float", reason)
     return settled

@@ -15,9 +15,13 @@ from ptqflow.numerics.grid import Grid
 from ptqflow.planning.options import Format
 from ptqflow.rescaling.proposals import rescale_from_json
 
-# integer: on calibrated grids. dynamic: on a grid measured in each run. weights: integer weights,
-# float arithmetic. float: float32, as it came.
-Precision = Literal["integer", "dynamic", "weights", "float16", "bfloat16", "float"]
+# integer: on calibrated grids. integer16: the same in 16 bits, on a target that converts between
+# widths. dynamic: on a grid measured in each run. weights: integer weights, float arithmetic.
+# float: float32, as it came.
+Precision = Literal["integer", "integer16", "dynamic", "weights", "float16", "bfloat16", "float"]
+STATIC: tuple[Precision, ...] = ("integer", "integer16")
+# A layer's weights are codes in these.
+QUANTIZED: tuple[Precision, ...] = (*STATIC, "dynamic", "weights")
 HALF: tuple[Precision, ...] = ("float16", "bfloat16")
 
 
@@ -62,11 +66,17 @@ class Plan:
     model: str = ""
     # The version of the rewrites that `recover` found it to fit. None is today's. It is not stored.
     version: int | None = None
+    # Those of the integer16 nodes. A tensor that has both kinds is converted.
+    wide_grids: dict[str, Grid] = field(default_factory=dict)
 
     @property
     def variant(self) -> str:
-        """What to call the model: INT8, INT16, W8 or W4 for weights alone, or a float type."""
+        """What to call the model: INT8, INT16, FP8, W8 or W4 for weights alone, or a float type."""
         precisions = {decision.precision for decision in self.placement.values()}
+        if self.grids and not any(grid.scheme.is_uniform for grid in self.grids.values()):
+            return "FP8"
+        if "integer16" in precisions and "integer" not in precisions:
+            return "INT16"
         if self.grids or "dynamic" in precisions:
             return f"INT{min((grid.scheme.bits for grid in self.grids.values()), default=8)}"
         if self.layers:
@@ -79,8 +89,17 @@ class Plan:
         return decision.precision if decision else "float"
 
     def input_grid(self, layer: Layer) -> Grid | None:
-        is_static = self.placement[layer.name].precision == "integer"
-        return self.grids[edit.name(layer.input)] if is_static else None
+        precision = self.placement[layer.name].precision
+        return self.grids_of(precision)[edit.name(layer.input)] if precision in STATIC else None
+
+    def output_grid(self, layer: Layer) -> Grid | None:
+        precision = self.placement[layer.name].precision
+        return (
+            self.grids_of(precision).get(edit.name(layer.output)) if precision in STATIC else None
+        )
+
+    def grids_of(self, precision: Precision) -> dict[str, Grid]:
+        return self.wide_grids if precision == "integer16" else self.grids
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, np.ndarray] = {}
@@ -101,13 +120,18 @@ class Plan:
             "weights": weights,
             "rescales": self.rescales,
         } | ({"unpacks_weights": True} if self.unpacks_weights else {})
+        if self.wide_grids:
+            content["wide_activations"] = {n: grid.to_json() for n, grid in self.wide_grids.items()}
         write_document(folder, "plan", content)
 
     @classmethod
     def load(cls, folder: Path) -> "Plan":
         content, arrays = read_document(folder, "plan"), read_arrays(folder / "plan.npz")
         with parsing(folder / "plan.json"):
-            weights = enumerate(content["weights"].items())
+            weights, wide = (
+                enumerate(content["weights"].items()),
+                content.get("wide_activations", {}),
+            )
             return cls(
                 str(content["target"]),
                 {name: Decision.from_json(entry) for name, entry in content["nodes"].items()},
@@ -117,6 +141,7 @@ class Plan:
                 list(map(rescale_from_json, content["rescales"])),
                 bool(content.get("unpacks_weights")),
                 content["model"],
+                wide_grids={name: Grid.from_json(grid) for name, grid in wide.items()},
             )
 
 

@@ -16,11 +16,11 @@ from ptqflow.numerics.ranges.mse import is_discrete
 from ptqflow.numerics.sensitivity import Sensitivity
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.fit import weight_fitter
-from ptqflow.planning.grids import fit_grids
+from ptqflow.planning.grids import fit_grids, rounded_constant
 from ptqflow.planning.layer_rules import alternatives
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
-from ptqflow.planning.plan import Precision
+from ptqflow.planning.plan import HALF, QUANTIZED, STATIC, Precision
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.solver import Border, Choice, Price, Problem, total
 from ptqflow.planning.target import Target
@@ -35,6 +35,10 @@ SIZE_WEIGHT = 0.5
 TINY_MODELS_LAYER = 0.08
 # And this for the nodes of a rescale.
 TINY_MODELS_RESCALE = 0.005
+# An estimate: 16-bit numbers take two passes through an 8-bit unit, and twice the memory.
+WIDE_TIME = 2
+# Of the relative error of float16, in which such a chip computes its float nodes.
+HALF_VARIANCE = 2.0**-21 / 12
 # A row's mean error is taken from about this many of its weights.
 COLUMNS = 64
 
@@ -51,11 +55,13 @@ class Prices:
         self, calibration: Calibration, target: Target, options: QuantizeOptions, table: TimeTable
     ) -> None:
         assert calibration.sensitivities is not None
-        self._graph, self._statistics = calibration.model.graph, calibration.statistics
+        self._graph = calibration.model.graph
+        self._statistics = target.as_rounded(self._graph, calibration.statistics)
         self._sensitivities, self._target = calibration.sensitivities, target
         self._selection = Selection(self._graph, options)
         # Who asks for weights only wants to save memory, and not just disk.
         self._unpacks = target.unpacks_weights and options.mode in ("auto", "static")
+        self._halves = target.float_dtype(options) == target.sensitive_dtype != "float32"
         self.size = sizes_of(self._statistics)
         self.timing = Timing(table, self.size)
         self.preferred = place(calibration.model, target, options, self._statistics)
@@ -64,7 +70,9 @@ class Prices:
         )
         self._layers = {layer.node: layer for layer in layers_of(self._graph)}
         self.layer_names = list(map(edit.name, self._layers))
-        # A layer's bias and the clamp that its grid does go with it.
+        self._fused = {n: m for m in target.fused_patterns(self._graph) for n in m.nodes}
+        self._skipped = target.skipped_values(self._graph)
+        # A layer's bias and the clamp that its grid does go with it, and a fused pattern is one.
         self.leaders = self._find_leaders()
         self._weight_noise = functools.cache(self._measure_weight_noise)
 
@@ -117,23 +125,41 @@ class Prices:
                 source = edit.operand(node)
                 producer = source.producer()
                 fuses = roles.clamp_bounds(node) and edit.only_consumer(source) is node
-                leaders[node] = leaders[producer] if fuses and producer in leaders else node
+                own = self._fused[node].nodes[0] if node in self._fused else node
+                own = layer.node if (layer := self._target.fusing_layer(node)) else own
+                leaders[node] = leaders[producer] if fuses and producer in leaders else own
         return {node: leaders[node] for node in self._graph if node in leaders}
 
     def _legal(self, node: ir.Node) -> list[Precision]:
         preferred = self.preferred[edit.name(node)].precision
         if layer := self._layers.get(node):
+            preferred = "float" if preferred in HALF else preferred
             return [preferred, *alternatives(layer, preferred, self._target, self._selection)]
-        return ["integer"] if self._selection.is_fixed(node) else ["integer", "float"]
+        if self._selection.is_fixed(node):
+            return ["integer"]
+        return [*STATIC, "float"] if self._target.wide_dtype else ["integer", "float"]
 
     def _own_price(self, node: ir.Node, precision: Precision, rescaled: Rescaled) -> Price:
         layer, leader = self._layers.get(node), self._layers.get(self.leaders[node])
+        if precision == "integer16":
+            narrow = self._own_price(node, "integer", rescaled)
+            return Price(WIDE_TIME * narrow.time, self._wide_noise(node), narrow.penalty)
+        if precision == "float" and self._target.wide_dtype and layer is None:
+            # The solver sees no border between 16 bits and floats, so the node pays for its own.
+            values = (*roles.data_inputs(node), *node.outputs)
+            borders = Price(sum(map(self.timing.quantizing, values)))
+            results = (self._sensitivities.activations.get(edit.name(v)) for v in values)
+            noise = sum(result.of_relative_error(HALF_VARIANCE) for result in results if result)
+            return Price(self._own_price(node, "integer16", rescaled).time, noise) + borders
         if layer is None:
             is_integer, is_bias = precision == "integer", leader and leader.bias_add is node
-            time = 0 if is_bias else self.timing.node(node, is_integer)
+            is_inside = node in self._fused and node is not self._fused[node].nodes[0]
+            is_inside |= is_integer and self._target.fusing_layer(node) is not None
+            time = 0 if is_bias or is_inside else self.timing.node(node, is_integer)
             return Price(time, self._constant_noise(node) if is_integer else 0)
-        if precision not in ("integer", "dynamic", "weights"):
-            return Price(self.timing.layer(layer, "float"))
+        if precision not in QUANTIZED:
+            halved = WIDE_TIME * self.timing.layer(layer, "integer") if self._halves else math.inf
+            return Price(min(self.timing.layer(layer, "float"), halved))
         running = "float" if precision == "weights" and self._unpacks else precision
         price = Price(self.timing.layer(layer, running), self._weight_noise(node, precision))
         if precision == "dynamic" and (sensitivity := self._of_input(layer)):
@@ -166,7 +192,9 @@ class Prices:
         )
         whole = self.rounding_noise(value) / rescaled.get(edit.name(value), AS_IT_IS)[0]
         if source:
-            if not self._keeps_codes(self.leaders[edit.producer(value)], grid):
+            if value in self._skipped:
+                problem.borders.append(Border(Price(noise=whole), (source,), (*integer_consumers,)))
+            elif self._rounds(value, grid):
                 problem.options[source]["integer"] += Price(noise=whole)
             is_always = value.is_graph_output() or len(integer_consumers) < len(set(consumers))
             others = () if is_always or is_cut else tuple(integer_consumers)
@@ -186,13 +214,31 @@ class Prices:
             if layer := self._layers.get(node):
                 noise = self._noise(self._of_input(layer), value, grid)
                 noise /= rescaled.get(name, AS_IT_IS)[0]
-            problem.borders.append(Border(Price(noise=noise), (name,), coded))
+            if value not in (node.inputs[index] for index in self._target.narrow_inputs(node)):
+                problem.borders.append(Border(Price(noise=noise), (name,), coded))
+                continue
+            # It is read in 8 bits in any case, so a wider source gains nothing.
+            problem.rest += Price(noise=noise)
+            if source:
+                problem.options[source]["integer"] -= Price(noise=noise * self._rounds(value, grid))
 
-    def _keeps_codes(self, node: ir.Node, grid: Grid) -> bool:
-        """Whether it only moves or joins values that were rounded upstream, on this very grid."""
+    def _rounds(self, value: ir.Value, grid: Grid) -> bool:
+        """Not if its producer only moves or joins values that are on this very grid."""
+        node = self.leaders[edit.producer(value)]
         if node.op_type == "Concat":
-            return all(self._grids.get(edit.name(value)) is grid for value in node.inputs if value)
-        return roles.moves_values(node)
+            return any(self._grids.get(edit.name(part)) is not grid for part in node.inputs if part)
+        return not roles.moves_values(node)
+
+    def _wide_noise(self, node: ir.Node) -> float:
+        """Of its weights, of its result, and of the inputs that no integer node has rounded."""
+        scheme = self._target.scheme_of("integer16", self._selection.general)
+        fresh = [v for v in roles.data_inputs(node) if v.producer() not in self.leaders]
+        noise = self._weight_noise(node, "integer16") if node in self._layers else 0.0
+        for value in (*fresh, *(() if roles.moves_values(node) else node.outputs)):
+            if (name := edit.name(value)) in self._grids:
+                grid = scheme.fit(self._statistics[name].minimum, self._statistics[name].maximum)
+                noise += self._noise(self._sensitivities.activations.get(name), value, grid)
+        return noise
 
     def _prefer_integers(self, problem: Problem) -> None:
         """Price the size of float weights, and keep a model integer that is too small to time."""
@@ -201,8 +247,14 @@ class Prices:
         for name, legal in problem.options.items():
             leaving = problem.smallness * TINY_MODELS_LAYER / (1 if name in sizes else 2)
             for precision in legal.keys() - {"integer", "dynamic"}:
-                size = sizes.get(name, 0) * (precision != "weights") * 3 / 4
-                legal[precision] += Price(penalty=SIZE_WEIGHT * size + leaving)
+                size = (
+                    sizes.get(name, 0)
+                    * (precision not in QUANTIZED)
+                    * (1 if self._halves else 3)
+                    / 4
+                )
+                distance = 1 / 2 if precision == "integer16" else 1
+                legal[precision] += Price(penalty=SIZE_WEIGHT * size + distance * leaving)
 
     def _of_input(self, layer: Layer) -> Sensitivity | None:
         whole = self._sensitivities.activations.get(edit.name(layer.input))
@@ -218,11 +270,11 @@ class Prices:
     def _constant_noise(self, node: ir.Node) -> float:
         """Of the constants that the target rounds, through the node's result."""
         result, noise = self._sensitivities.activations.get(edit.name(node.outputs[0])), 0.0
-        for value in node.inputs if result else ():
-            array, grid = edit.constant(value), self._grids.get(edit.name(value)) if value else None
-            if result and array is not None and grid is not None and array.size:
+        for value in roles.data_constants(node):
+            array = rounded_constant(value, self._statistics)
+            if result and (grid := self._grids.get(edit.name(value))) and array.size:
                 error = grid.snap(array).astype(np.float64) - array
-                if node.op_type == "Mul":
+                if node.op_type in ("Mul", "Div"):
                     relative = np.divide(error, array, out=np.zeros_like(error), where=array != 0)
                     noise += result.of_relative_error(float(np.square(relative).mean()))
                 else:
@@ -233,7 +285,7 @@ class Prices:
         layer = self._layers[node]
         if (sensitivity := self._sensitivities.weights.get(layer.name)) is None:
             return 0.0
-        input_grid = self._grids[edit.name(layer.input)] if precision == "integer" else None
+        input_grid = self._grids.get(edit.name(layer.input)) if precision == "integer" else None
         options, matrix = self._selection.options(node), layer.matrix()
         grid = weight_fitter(layer, precision, input_grid, self._target, options)(matrix, None)
         # An odd stride, so that it meets every position of a kernel.

@@ -9,6 +9,7 @@ from ptqflow.planning.solver import Problem, Solution
 
 RIVALS: dict[Precision, str] = {
     "integer": "static",
+    "integer16": "16 bits",
     "dynamic": "dynamic",
     "weights": "weights only",
     "float": "float",
@@ -21,7 +22,8 @@ def priced_decisions(problem: Problem, solution: Solution) -> Placement:
     choice = dict(solution.choice)
     for region in _regions(problem, solution):
         legal, own = problem.options[region[0]], solution.choice[region[0]]
-        rival = list(legal)[-1 if own == next(iter(legal)) else 0]
+        next_best = "integer16" if "integer16" in legal else list(legal)[-1]
+        rival = next_best if own == next(iter(legal)) else next(iter(legal))
         before = {name: solution.choice[name] for name in region}
         after: dict[str, Precision] = {n: rival if len(region) == 1 else "integer" for n in region}
         change = problem.price_of(before, solution.choice) - problem.price_of(
@@ -47,7 +49,8 @@ def _sense(change: float) -> str:
 
 def _regions(problem: Problem, solution: Solution) -> Iterator[list[str]]:
     def has_left(name: str) -> bool:
-        return solution.choice[name] in ("float", "weights") and "integer" in problem.options[name]
+        is_slower = solution.choice[name] in ("float", "weights", "integer16")
+        return is_slower and "integer" in problem.options[name]
 
     seen = {name for name, legal in problem.options.items() if len(legal) == 1}
     for start in problem.options:

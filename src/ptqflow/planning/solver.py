@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from ptqflow.planning.plan import Precision
+from ptqflow.planning.plan import QUANTIZED, Precision
 
 # In nanoseconds. Well under this a model's time is mostly the call's, and ceases to count.
 NEGLIGIBLE_TIME = 200_000.0
@@ -146,7 +146,7 @@ class Problem:
         return found
 
     def _solution(self, choice: Choice, error_weight: float) -> Solution:
-        quantizes = any(choice[name] in ("integer", "dynamic", "weights") for name in self.layers)
+        quantizes = any(choice[name] in QUANTIZED for name in self.layers)
         return Solution(choice, self.rest + self.price_of(choice, choice), error_weight, quantizes)
 
     def _solve(self, rates: Price, with_dynamic: bool) -> Solution:

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,17 @@ from ptqflow.base.errors import InputError
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.match import Match
+from ptqflow.normalize.v2.opset import HIGHEST_OPSET
 from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.numerics.grid import ActivationType, Grid, Scheme, WeightType
 from ptqflow.numerics.times import TimeTable
+from ptqflow.planning.masks import with_shallow_masks
 from ptqflow.planning.options import FloatType, Format, Mode, QuantizeOptions
 from ptqflow.planning.plan import Placement, Plan, Precision
 from ptqflow.runtime.session import Arithmetic
+from ptqflow.runtime.toolchain import Toolchain
 
 # Why an operator's integer kernel cannot take a node. None if it can.
 OperatorRule = Callable[[ir.Node], str | None]
@@ -42,6 +47,8 @@ class PatternRule(Enum):
     ALIGNED = auto()
     # By operator if every node has an integer kernel, and otherwise all in float.
     ALL_OR_NONE = auto()
+    # One kernel computes it, so its nodes share a precision and nothing is rounded between them.
+    FUSED = auto()
     FLOAT = auto()
 
 
@@ -50,6 +57,13 @@ class Alternative(NamedTuple):
 
     target: str
     why: str
+
+
+class Thrift(NamedTuple):
+    """The shares of a model's time that the default spends on fidelity."""
+
+    for_a_db: float = 0.025
+    at_most: float = 0.03
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -66,6 +80,8 @@ class Target(ABC):
     activation_dtypes: tuple[ActivationType, ...] = ("int8",)
     weight_dtypes: tuple[WeightType, ...] = ("int8",)
     float_dtypes: tuple[FloatType, ...] = ("float32", "float16", "bfloat16")
+    # Of the layers that the solver takes out of the integers, unless float_dtype is narrow too.
+    sensitive_dtype: FloatType = "float32"
     modes: tuple[Mode, ...] = ("auto", "static", "float")
     formats: tuple[Format, ...] = ("qdq",)
     always_symmetric: bool = False
@@ -81,6 +97,21 @@ class Target(ABC):
     runs_float_nodes: bool = True
     # Whether integer weights can be turned into floats once, as a model is loaded.
     unpacks_weights: bool = False
+    # If set, the solver gives a sensitive layer activations of this type, and never floats.
+    wide_dtype: ActivationType | None = None
+    # Whether masked attention scores are rounded too.
+    rounds_masks: bool = False
+    thrift: Thrift = field(default_factory=Thrift)
+    # Where the operators that it writes begin, and the last that its toolchain reads.
+    least_opset: int = 0
+    most_opset: int = HIGHEST_OPSET
+    # The operators that its runtime has no kernel for, in any type.
+    lacks: frozenset[str] = frozenset()
+    toolchain: Toolchain | None = None
+    # Whether the toolchain can write a context binary.
+    compiles_context: bool = False
+    # By the names that they get in an export.
+    export_scripts: Mapping[str, Path] = field(default_factory=dict)
 
     # What may be integer.
 
@@ -91,6 +122,8 @@ class Target(ABC):
         """Those that can run, whatever the mode asks for. `place_half` narrows the float ones."""
         if not self._has_kernel(layer):
             return ["weights", "float"]
+        if self.wide_dtype:
+            return ["integer", "integer16"]
         # ConvInteger is slow, so it is left to the format that is made of such operators.
         measurable = not layer.is_conv or options.format == "qoperator"
         legal: dict[Precision, bool] = {
@@ -110,8 +143,8 @@ class Target(ABC):
     def obstacle(self, node: ir.Node, statistics: Statistics | None) -> str | None:
         """Why a node that is no layer cannot be integer, whatever surrounds it."""
         kind = edit.kind(node)
-        if kind in WEIGHTED:
-            constants = [v for v in node.inputs[:2] if v is not None and v.const_value is not None]
+        constants = [v for v in node.inputs[:2] if v is not None and v.const_value is not None]
+        if kind in WEIGHTED and (constants or kind not in self.operators):
             return "its weights are no float32 matrix" if constants else "has no constant weights"
         if any(edit.subgraphs(node)):
             return "the bodies of If, Loop and Scan are not quantized"
@@ -121,9 +154,23 @@ class Target(ABC):
 
     def keeps_float(self, match: Match, statistics: Statistics | None) -> bool:
         """Whether no node of a pattern may be integer."""
-        if (rule := self.patterns.get(match.name)) is PatternRule.ALL_OR_NONE:
+        if (rule := self.pattern_rule(match)) is PatternRule.ALL_OR_NONE:
             return any(self.obstacle(node, statistics) for node in match.nodes)
+        if rule is PatternRule.FUSED:
+            return any(_tensor_obstacle(v, statistics) for v in (match.input, match.output))
         return rule is PatternRule.FLOAT
+
+    def pattern_rule(self, match: Match) -> PatternRule:
+        return self.patterns.get(match.name, PatternRule.BY_OPERATOR)
+
+    def fused_patterns(self, graph: ir.Graph) -> list[Match]:
+        if PatternRule.FUSED not in self.patterns.values():
+            return []
+        return [m for m in find_patterns(graph) if self.pattern_rule(m) is PatternRule.FUSED]
+
+    def as_rounded(self, graph: ir.Graph, statistics: Statistics) -> Statistics:
+        """The statistics that its grids are fitted to."""
+        return with_shallow_masks(graph, statistics) if self.rounds_masks else statistics
 
     @abstractmethod
     def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:
@@ -142,16 +189,44 @@ class Target(ABC):
     def coded_values(self, node: ir.Node) -> list[ir.Value]:
         return [*self.coded_inputs(node), *(node.outputs if self.gives_codes(node) else ())]
 
+    def narrow_inputs(self, node: ir.Node) -> tuple[int, ...]:
+        """The inputs that an integer16 node still reads in 8 bits."""
+        return ()
+
     def fuses(self, value: ir.Value) -> bool:
         """Whether a tensor between integer nodes lies inside one kernel, and so has no grid."""
         return False
+
+    def fusing_layer(self, node: ir.Node) -> Layer | None:
+        """The layer whose integer kernel also does this node's work, beyond a bias or a clamp."""
+        return None
+
+    def keeps_grid(self, node: ir.Node) -> bool:
+        """Whether an integer node's result is on the grid of its input."""
+        return roles.moves_values(node) or roles.clamp_bounds(node) is not None
+
+    def skipped_values(self, graph: ir.Graph) -> set[ir.Value]:
+        """Those whose grids the compiler demands, and between integer nodes does not round on."""
+        return set()
+
+    def required_scheme(self, node: ir.Node, value: ir.Value) -> Scheme | None:
+        """Of a tensor that a node reads or writes, if its fast kernel leaves no choice."""
+        return None
 
     def fixed_grid(self, node: ir.Node, scheme: Scheme) -> Grid | None:
         """The grid of an integer node's result, if its kernel leaves no choice."""
         return None
 
+    def adapt_weight_grid(self, grid: Grid, input_grid: Grid, output_grid: Grid) -> Grid:
+        """A grid at least as coarse, that suits the kernel between those two."""
+        return grid
+
     # Its dialect of Q/DQ, in the order of the calls. Refinement runs a model as it is written,
     # layer by layer, so whatever changes the runtime's arithmetic comes before `finish`.
+
+    def adapt_patterns(self, editor: edit.Editor, plan: Plan) -> None:
+        """Respell fused patterns. The node that gives a pattern's result must keep its name."""
+        return
 
     def adapt_node(
         self, editor: edit.Editor, node: ir.Node, grids: dict[ir.Value, Grid], plan: Plan
@@ -194,9 +269,20 @@ class Target(ABC):
         symmetric = self.always_symmetric or options.activation_symmetric
         return Scheme(dtype, symmetric, power_of_two=options.power_of_two)
 
+    def float_dtype(self, options: QuantizeOptions) -> FloatType:
+        is_open = options.float_dtype == "float32" and options.mode in ("auto", "static")
+        return self.sensitive_dtype if is_open else options.float_dtype
+
+    def scheme_of(self, precision: Precision, options: QuantizeOptions) -> Scheme:
+        scheme = self.activation_scheme(options)
+        if self.wide_dtype is None:
+            return scheme
+        is_wide = precision == "integer16"
+        return replace(scheme, dtype=self.wide_dtype if is_wide else self.activation_dtypes[0])
+
     def weight_scheme(self, options: QuantizeOptions, can_saturate: bool) -> Scheme:
         """Depthwise kernels, those for uint8 weights, and float ones cannot saturate."""
-        if options.has_narrow_weights:
+        if options.has_narrow_weights or options.weight_dtype == "float8":
             return Scheme(options.weight_dtype, options.weight_symmetric)
         at_risk = self.reduced_range and can_saturate and DTYPES[options.weight_dtype].signed
         largest = REDUCED_RANGE if at_risk else FULL_RANGE
@@ -238,6 +324,11 @@ class Target(ABC):
                     f"Target {self.name} cannot take quantize.{key}={str(value).lower()}.\n"
                     f"Valid values: {', '.join(map(str, choices)).lower()}."
                 )
+        if (options.activation_dtype == "float8") != (options.weight_dtype == "float8"):
+            yield (
+                "An FP8 kernel takes float8 on both sides.\n"
+                "Set both quantize.activation_dtype and weight_dtype to float8."
+            )
         if options.block and options.mode not in ("weights", "float"):
             yield (
                 "No integer kernel takes int4 or blocked weights.\n"
@@ -257,14 +348,19 @@ class Target(ABC):
 
 def _value_obstacle(node: ir.Node, statistics: Statistics | None) -> str | None:
     for value in (*roles.data_inputs(node), *node.outputs):
-        if statistics is None:
-            is_float = value.dtype == ir.DataType.FLOAT and value.const_value is None
-        else:
-            is_float = edit.name(value) in statistics
-        if not is_float:
-            return "does not compute on float32 activations"
-        if statistics and statistics[edit.name(value)].non_finite:
-            return "NaN or infinity passes through it"
-    if roles.clamp_bounds(node) or all(np.isfinite(array).all() for array in edit.constants(node)):
+        if reason := _tensor_obstacle(value, statistics):
+            return reason
+    # A mask has a finite stand-in among the statistics.
+    arrays = (edit.constant(v) for v in node.inputs if v and v.name not in (statistics or ()))
+    if roles.clamp_bounds(node) or all(a is None or np.isfinite(a).all() for a in arrays):
         return None
     return "its constant holds NaN or infinity"
+
+
+def _tensor_obstacle(value: ir.Value, statistics: Statistics | None) -> str | None:
+    is_float = value.dtype == ir.DataType.FLOAT if statistics is None else value.name in statistics
+    if not is_float or value.const_value is not None:
+        return "does not compute on float32 activations"
+    if statistics and statistics[edit.name(value)].non_finite:
+        return "NaN or infinity passes through it"
+    return None

@@ -52,7 +52,7 @@ class Hessian:
         E, Q = np.zeros_like(W), np.empty_like(W)
         L = self._factor.L
         pivots = np.einsum("gii->gi", L)[:, :, None]
-        low, high = grid.scheme.limits
+        (low, high), nearest = grid.scheme.limits, grid.scheme.nearest
         for stop in range(W.shape[1], 0, -BLOCK):
             start = max(stop - BLOCK, 0)
             U = L[:, start:, start:stop].swapaxes(1, 2) / pivots[:, start:stop]
@@ -64,7 +64,7 @@ class Hessian:
                     value = W[:, k] + carried[:, i] + near
                 else:
                     value = W[:, k] + (carried[:, i] + near) / S[:, k]
-                Q[:, k] = np.minimum(np.maximum(np.rint(value), low), high)
+                Q[:, k] = np.minimum(np.maximum(nearest(value), low), high)
                 E[:, k] = W[:, k] - Q[:, k] if S is None else (W[:, k] - Q[:, k]) * S[:, k]
         return self._unsorted(Q.astype(grid.scheme.storage)).swapaxes(1, 2)
 

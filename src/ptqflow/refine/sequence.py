@@ -25,7 +25,7 @@ from ptqflow.refine.rows import float_results, input_rows
 from ptqflow.refine.solve import Techniques, solve_layer
 from ptqflow.runtime.draws import pin_draws
 from ptqflow.runtime.stepper import Stepper
-from ptqflow.targets import arithmetic_for
+from ptqflow.targets import TARGETS, arithmetic_for
 
 
 def refine(model: ir.Model, plan: Plan, references: References, techniques: Techniques) -> Plan:
@@ -33,7 +33,7 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
     layers = [layer for layer in layers_of(work.graph) if layer.name in plan.layers]
     # Noted now, because writing the plan into the graph rewires each layer.
     allowed = {layer.name: _allowed(techniques, layer) for layer in layers}
-    fitters = {layer.name: WeightFitter.like(plan, layer) for layer in layers}
+    fitters = {layer.name: WeightFitter.like(plan, layer, TARGETS[plan.target]) for layer in layers}
     changing = unpaired_values(work.graph, plan)
     unpaired = {layer.name for layer in layers if layer.input in changing}
     quantize_activations(work, plan)
@@ -47,6 +47,8 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
         if not layer.is_plain or layer.input.const_value is not None:
             return nearest
         source = edit.operand(edit.producer(layer.input)) if input_grid else layer.input
+        if input_grid and not input_grid.scheme.is_uniform:
+            source = edit.operand(edit.producer(source))
         dynamic = plan.placement[layer.name].precision == "dynamic"
         column = stepper.column(source)
         by_shape = {s: patches.count_input_positions(layer, s) for s in set(column.shapes)}
@@ -56,6 +58,8 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
         if rows.shape[1] < 2 or not np.isfinite(rows).all():
             return nearest
         own = allowed[layer.name]
+        if not fit_grid.scheme.is_uniform:
+            own = dataclasses.replace(own, range_search=False)
         if layer.name in unpaired or counts != references.counts(layer):
             wanted, clamp = float_results(layer, rows), None
             own = dataclasses.replace(own, regression=False)

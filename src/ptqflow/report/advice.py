@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.evaluation.report import Figures, task_metric
+from ptqflow.evaluation.runtimes import MOST_GAP_DB, describe_runtime, gap_db
 from ptqflow.targets import TARGETS
 
 # Without an interval, a loss of up to this many points of mAP counts as small.
@@ -45,6 +46,9 @@ def verdict(figures: Figures) -> Verdict:
         )
     smaller = figures["float_size_mb"] / figures["size_mb"]
     poor = figures["sqnr_db"] < FLOOR_DB and not kept
+    runtime = figures.get("runtime", {})
+    if "refusal" in runtime or gap_db(runtime) > MOST_GAP_DB:
+        return Verdict("bad", describe_runtime(runtime))
     tone = "bad" if poor else "good" if kept and fast else "mixed"
     size = f"is {smaller:.1f} times smaller"
     return Verdict(tone, f"The {figures['variant']} model {accuracy}, and {size}. {speed}.")

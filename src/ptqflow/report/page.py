@@ -18,7 +18,7 @@ from ptqflow.evaluation.accuracy import Comparison
 from ptqflow.evaluation.report import Figures, footnotes, table_rows
 from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
-from ptqflow.planning.plan import Plan
+from ptqflow.planning.plan import STATIC, Plan
 from ptqflow.report import advice
 from ptqflow.report.changes import changed_samples
 from ptqflow.report.layers import MOST_SAMPLES, measure_layers, worst_distributions
@@ -39,7 +39,7 @@ def gather(
     floats = defaultdict(list)
     for node in calibration.model.graph:
         precision, reason = plan.placement[edit.name(node)]
-        if precision not in ("integer", "dynamic") and not reason.startswith("the bias of"):
+        if precision not in (*STATIC, "dynamic") and not reason.startswith("the bias of"):
             floats[edit.kind(node) not in WEIGHTED, precision, reason].append(node)
     return {
         "layers": rows,

@@ -6,6 +6,20 @@ from ptqflow.graph import edit
 
 NARROW, WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
+# In the name of a DequantizeLinear whose grid the target's compiler does not round on.
+SKIPPED = "_skipped_grid"
+
+
+def skip_grids(model: ir.Model) -> ir.Model:
+    """This uses the given model up."""
+    editor = edit.Editor(model)
+    for node in list(model.graph):
+        if node.op_type == "DequantizeLinear" and SKIPPED in edit.name(node):
+            quantizer = edit.producer(edit.operand(node))
+            editor.bypass(node, edit.operand(quantizer))
+            editor.remove(quantizer)
+    return model
+
 
 def emulate_bfloat16(original: ir.Model) -> ir.Model | None:
     """A copy whose nodes compute in float32 and round their results. None if none has to."""

@@ -18,7 +18,7 @@ from ptqflow.base.temporary import temporary_folder
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, to_proto, weight_bytes
 from ptqflow.runtime.draws import START, first_draw
-from ptqflow.runtime.emulation import emulate_bfloat16
+from ptqflow.runtime.emulation import emulate_bfloat16, skip_grids
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,9 @@ Feed = Mapping[str, np.ndarray]
 Provider = tuple[str, dict[str, Any]]
 # native: this CPU's usual kernels. exact: integer kernels that cannot saturate on any CPU.
 # simulated: the graph as it is written, rounding values and computing in float.
-Arithmetic = Literal["native", "exact", "simulated"]
+# fused: the same, without the grids that the target's compiler skips.
+Arithmetic = Literal["native", "exact", "simulated", "fused"]
+SIMULATED: tuple[Arithmetic, ...] = ("simulated", "fused")
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -87,8 +89,10 @@ class Session:
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if arithmetic == "simulated":
+        if arithmetic in SIMULATED:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
+        if arithmetic == "fused":
+            model = skip_grids(load_model(model) if isinstance(model, Path) else model.clone())
         if arithmetic == "exact":
             options.add_session_config_entry("session.x64quantprecision", "1")
             model = _untied(load_model(model) if isinstance(model, Path) else model.clone())
@@ -178,8 +182,8 @@ def _untied(model: ir.Model) -> ir.Model:
     """Under session.x64quantprecision, int8 weights that two layers share fail to load."""
     editor = edit.Editor(model)
     for name, value in list(model.graph.initializers.items()):
-        codes = edit.constant(value) if value.dtype == ir.DataType.INT8 else None
-        if codes is not None and codes.ndim > 1:
+        codes = edit.constant(value) if len(value.uses()) > 1 else None
+        if codes is not None and codes.dtype == np.int8 and codes.ndim > 1:
             for node, index in list(value.uses())[1:]:
                 node.replace_input_with(index, editor.constant(name, codes))
     return model

@@ -70,12 +70,14 @@ class Stepper:
         # Take a result's quantizer along, so that the kernel fuses and codes are what is stored.
         for node in list(ordered):
             for consumer in node.successors():
-                if consumer.op_type == "QuantizeLinear" and consumer not in self._done:
+                if consumer.op_type == "QuantizeLinear" and not (
+                    consumer in self._done or _reruns(consumer)
+                ):
                     ordered[consumer] = None
         return list(ordered)
 
     def _run(self, nodes: list[ir.Node], wanted: ir.Value) -> Column:
-        kept = [node for node in nodes if node.op_type not in RERUN]
+        kept = [node for node in nodes if not _reruns(node)]
         self._done.update(kept)
         sources = dict.fromkeys(v for node in nodes for v in edit.reads(node) if v in self._columns)
         results = [v for node in kept for v in node.outputs if self._is_awaited(v)]
@@ -100,7 +102,7 @@ class Stepper:
 
     def _is_awaited(self, value: ir.Value) -> bool:
         for consumer in map(self._outermost, value.consumers()):
-            if consumer.op_type in RERUN:
+            if _reruns(consumer):
                 if any(map(self._is_awaited, consumer.outputs)):
                     return True
             elif consumer not in self._done:
@@ -116,6 +118,13 @@ class Stepper:
             for outer in self._model.graph
             if any(node in body.all_nodes() for body in edit.subgraphs(outer))
         )
+
+
+def _reruns(node: ir.Node) -> bool:
+    """ONNX Runtime takes no float8 from numpy, so those codes are not stored either."""
+    if node.op_type == "QuantizeLinear":
+        return edit.operand(node, 2).dtype == ir.DataType.FLOAT8E4M3FN
+    return node.op_type in RERUN
 
 
 def _declare(port: ir.Value, column: Column) -> None:

@@ -13,26 +13,24 @@ from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.graph import edit
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.options import QuantizeOptions, time_table
-from ptqflow.planning.plan import Decision, Placement, Precision
+from ptqflow.planning.plan import STATIC, Decision, Placement
 from ptqflow.planning.prices import TINY_MODELS_RESCALE, Prices
 from ptqflow.planning.reasons import priced_decisions
 from ptqflow.planning.solver import Price, Problem, Solution
-from ptqflow.planning.target import Target
+from ptqflow.planning.target import Target, Thrift
 from ptqflow.rescaling.v1.rewrite import Entry
 from ptqflow.search.rescales import Candidate, candidates, paying
 
 # The solver minimizes time + weight x noise, as shares of the model's time and the outputs' power.
 # The default's weight is at least this: a tenth more time is well spent on a noise of 10%.
 USABLE_WEIGHT = 1.0
-# From there, each dB is worth this share of the time, up to a limit on their sum.
-TIME_FOR_A_DB, MOST_SPARE_TIME = 0.025, 0.03
+# From there, the target's thrift says what each dB is worth. They may add this much of size.
+MOST_PENALTY = 0.03
 # Under the floor, any gain is taken for this much time, though for no more size. Predictions that
 # low are often too low, so only a measurement may spend more: see careful.py.
 SPARE_TIME_UNDER_THE_FLOOR = 0.15
 # Past 40 dB, more fidelity is worth ever less.
 FAINT_NOISE = 1e-4
-# So the objective's slope in the noise is never steeper than this.
-HEAVIEST_DEFAULT = TIME_FOR_A_DB * 10 / math.log(10) / FAINT_NOISE
 # Effort `best` promises a tenth more time at most. The rest is room for the time table's error.
 SPARE_TIME_OF_BEST = 0.07
 # The weight is searched between these.
@@ -43,16 +41,17 @@ FINEST_STEP = 1.1
 Attempt = tuple[Solution, list[Candidate]]
 
 
-def objective(price: Price) -> float:
+def objective(price: Price, thrift: Thrift) -> float:
     decibels = 10 * math.log10(price.noise + FAINT_NOISE)
-    return price.expense + USABLE_WEIGHT * price.noise + TIME_FOR_A_DB * decibels
+    return price.expense + USABLE_WEIGHT * price.noise + thrift.for_a_db * decibels
 
 
-def _least_objective(attempt: Callable[[float], Attempt]) -> Attempt:
+def _least_objective(attempt: Callable[[float], Attempt], thrift: Thrift) -> Attempt:
     """Doubles the weight on error, and takes finer steps once that would cost too much."""
     attempts, step = [attempt(weight := USABLE_WEIGHT)], 2.0
     fastest = attempts[0][0].price
-    while step > FINEST_STEP and step * weight < HEAVIEST_DEFAULT:
+    steepest_slope = thrift.for_a_db * 10 / math.log(10) / FAINT_NOISE
+    while step > FINEST_STEP and step * weight < steepest_slope:
         solution, chosen = attempt(step * weight)
         start, price = attempts[0][0].price, solution.price
         lifts = (
@@ -60,14 +59,14 @@ def _least_objective(attempt: Callable[[float], Attempt]) -> Attempt:
             and price.noise < start.noise
             and price.expense - fastest.expense <= SPARE_TIME_UNDER_THE_FLOOR
         )
-        is_small = price.penalty - fastest.penalty <= MOST_SPARE_TIME
-        is_fast = price.expense - start.expense <= MOST_SPARE_TIME
+        is_small = price.penalty - fastest.penalty <= MOST_PENALTY
+        is_fast = price.expense - start.expense <= thrift.at_most
         if solution.quantizes and is_small and (lifts or is_fast):
             attempts = [*([] if lifts else attempts), (solution, chosen)]
             weight *= step
         else:
             step = math.sqrt(step)
-    return min(attempts, key=lambda found: objective(found[0].price))
+    return min(attempts, key=lambda found: objective(found[0].price, thrift))
 
 
 class Placer:
@@ -88,7 +87,7 @@ class Placer:
             solution = self._with(chosen).solve(weight)
             return solution, [candidate for candidate in chosen if candidate.serves(solution)]
 
-        best, chosen = _least_objective(attempt)
+        best, chosen = _least_objective(attempt, target.thrift)
         self.rescales: list[Entry] = [entry for c in chosen for entry in c.proposal.entries]
         self._problem = self._with(chosen)
         self.solve = functools.cache(self._problem.solve)
@@ -147,7 +146,7 @@ class Placer:
         for node, leader in self.prices.leaders.items():
             decision = decided.get(edit.name(leader))
             if node is not leader and decision:
-                precision: Precision = "integer" if decision.precision == "integer" else "float"
+                precision = decision.precision if decision.precision in STATIC else "float"
                 decided[edit.name(node)] = Decision(precision, f"goes with {leader.name}")
         return decided
 
@@ -176,4 +175,4 @@ def best_placer(
             )
             calibrations.append(dataclasses.replace(equalized, proposals=calibration.proposals))
     placers = (Placer(each, target, options, table) for each in calibrations)
-    return min(placers, key=lambda placer: objective(placer.default.price))
+    return min(placers, key=lambda placer: objective(placer.default.price, target.thrift))

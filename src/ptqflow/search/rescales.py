@@ -6,6 +6,7 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.times import TimeTable
+from ptqflow.planning.plan import STATIC
 from ptqflow.planning.prices import Prices, Rescaled
 from ptqflow.planning.solver import Price, Solution
 from ptqflow.planning.target import Target
@@ -22,7 +23,7 @@ class Candidate(NamedTuple):
     price: Price
 
     def serves(self, solution: Solution) -> bool:
-        return any(solution.choice[name] in ("integer", "dynamic") for name in self.consumers)
+        return any(solution.choice[name] in (*STATIC, "dynamic") for name in self.consumers)
 
 
 def candidates(
@@ -30,6 +31,8 @@ def candidates(
 ) -> list[Candidate]:
     """`penalty` is for adding nodes at all."""
     groups = {tuple(map(edit.name, g.consumers)): g for g in find_groups(calibration.model.graph)}
+    # A Mul in front of its gate would break such a kernel up.
+    fused = {node for m in target.fused_patterns(calibration.model.graph) for node in m.nodes}
     found = []
     for proposal in calibration.proposals:
         consumers = tuple(proposal.entries[0]["layers"])
@@ -37,6 +40,8 @@ def candidates(
         if proposal.for_per_tensor_weights or (adds_floats and not target.runs_float_nodes):
             continue
         group = groups[consumers]
+        if group.gate in fused:
+            continue
         time = sum(_time(group, entry["technique"], prices, table) for entry in proposal.entries)
         share = Price(time / len(consumers), penalty=penalty / len(consumers))
         effects = dict.fromkeys(consumers, (proposal.gain, share))

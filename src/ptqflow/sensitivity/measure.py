@@ -50,7 +50,7 @@ def measure_sensitivities(
     ends = list(dict.fromkeys(map(edit.name, (*model.graph.outputs, *decided_on(model.graph)))))
     backward, layers = Backward(model), {layer.output: layer for layer in layers_of(model.graph)}
     sharing = {layer.node for layer in layers.values() if edit.only_consumer(layer.input) is None}
-    matmuls = {layer.node for layer in layers.values() if layer.node.op_type == "MatMul"}
+    matmuls = {node for node in model.graph if edit.kind(node) == "MatMul"}
 
     def forward(index: int) -> dict[str, Any]:
         return session.run(chosen[index].feed, chosen[index].names[0])
@@ -72,8 +72,9 @@ def measure_sensitivities(
                 continue
             power = np.square(np.clip(gradient, -LARGEST_GRADIENT, LARGEST_GRADIENT))
             key = ("inputs", edit.name(consumer)) if consumer else ("activations", name)
-            is_matmul_input = (consumer or edit.only_consumer(value)) in matmuls
-            coherence = _coherence(values, gradient) if is_matmul_input else 1.0
+            coherence = 1.0
+            if (consumer or edit.only_consumer(value)) in matmuls:
+                coherence = _coherence(values, gradient, edit.kind(value.producer()) == "Softmax")
             found[key] = Sensitivity.of(values, power).times(coherence)
             if not consumer and (layer := layers.get(value)):
                 x = tensors.get(edit.name(layer.input), edit.constant(layer.input))
@@ -127,16 +128,18 @@ def _gains(sums: np.ndarray) -> np.ndarray:
     return np.where(power > 0, 1 / np.sqrt(np.maximum(power, 1e-60)), 0).astype(np.float32)
 
 
-def _coherence(x: np.ndarray, gradient: np.ndarray) -> float:
+def _coherence(x: np.ndarray, gradient: np.ndarray, by_row: bool) -> float:
     """How many times a channel's errors, summed over the tokens, outweigh independent ones.
 
-    Under a grid that outliers set, a small channel rounds the same way in every token.
+    Under a grid that outliers set, a small channel rounds the same way in every token. And the many
+    small weights in a row of attention all round down, so those are summed `by_row`.
     """
     if not x.size or not np.isfinite(x).all():
         return 1.0
     effects = ((dynamic_grid(x).snap(x) - x) * gradient).reshape(-1, x.shape[-1]).astype(np.float64)
     independent = np.vdot(effects, effects)
-    return float(np.square(effects.sum(0)).sum() / independent) if 0 < independent < np.inf else 1.0
+    together = np.square(effects.sum(int(by_row))).sum()
+    return float(together / independent) if 0 < independent < np.inf else 1.0
 
 
 def _of_weights(layer: Layer, x: np.ndarray, power: np.ndarray) -> np.ndarray:

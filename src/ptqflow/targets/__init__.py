@@ -6,7 +6,7 @@ from typing import Annotated
 from ptqflow.base.options import OneOf
 from ptqflow.planning.target import Target
 from ptqflow.runtime.session import Arithmetic
-from ptqflow.targets import cpu, npu, tensorrt
+from ptqflow.targets import cpu, npu, openvino, qnn, rknn, tensorrt
 
 TARGETS: dict[str, Target] = {
     "x86": cpu.X86,
@@ -14,6 +14,10 @@ TARGETS: dict[str, Target] = {
     "arm64": cpu.ARM64,
     "tensorrt": tensorrt.TENSORRT,
     "npu": npu.NPU,
+    "qnn": qnn.QNN,
+    "rknn": rknn.RKNN,
+    "openvino": openvino.OPENVINO,
+    "openvino-vnni": openvino.OPENVINO_VNNI,
 }
 TargetName = Annotated[str, OneOf(TARGETS)]
 

@@ -1,18 +1,8 @@
-"""Chips that compute on integers throughout, with one symmetric scale for each tensor.
+"""Chips that compute on integers throughout, with one symmetric scale for each tensor."""
 
-Every tensor that a supported operator reads or writes is on a grid, constants included,
-but for those inside a pattern that stays float.
-"""
-
-import onnx_ir as ir
-
-from ptqflow.graph import edit, roles
-from ptqflow.graph.layer import WEIGHTED, Layer
-from ptqflow.graph.qdq import quantize_constants
-from ptqflow.numerics.grid import Grid
-from ptqflow.planning.plan import Decision, Placement, Plan
-from ptqflow.planning.target import PatternRule, Size, always
-from ptqflow.targets.simulated import Simulated
+from ptqflow.graph.layer import WEIGHTED
+from ptqflow.planning.target import PatternRule, always
+from ptqflow.targets.chip import Chip
 from ptqflow.targets.times import NPU_TIMES
 
 OPERATORS = (
@@ -29,29 +19,7 @@ PATTERNS = {
 }
 
 
-class Npu(Simulated):
-    def gives_codes(self, node: ir.Node) -> bool:
-        return True
-
-    def fuses(self, value: ir.Value) -> bool:
-        """Compilers for chips expect a layer, its bias and its clamp with no rounding between."""
-        producer = value.producer()
-        if (layer := Layer.of(producer)) and layer.output is not value:
-            return True
-        fusing = layer or edit.kind(producer) == "Add"
-        return bool(fusing and roles.clamp_bounds(edit.only_consumer(value)))
-
-    def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:
-        everywhere = Decision("integer", "the target computes on integers throughout")
-        return {name: decided.get(name, everywhere) for name in map(edit.name, graph)}
-
-    def adapt_node(
-        self, editor: edit.Editor, node: ir.Node, grids: dict[ir.Value, Grid], plan: Plan
-    ) -> None:
-        quantize_constants(editor, node, plan.grids)
-
-
-NPU = Npu(
+NPU = Chip(
     name="npu",
     times=NPU_TIMES,
     runs_float_nodes=False,

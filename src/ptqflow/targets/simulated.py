@@ -15,6 +15,7 @@ class Simulated(Target):
 
     def finish_activations(self, editor: edit.Editor, plan: Plan) -> None:
         loading.fence_dilated_pools(editor)
+        loading.fence_float8_from_clamps(editor)
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
         loading.omit_int8_zero_points(model, plan)

@@ -1,64 +1,41 @@
-"""NVIDIA's TensorRT, with explicit quantization.
+"""NVIDIA's TensorRT, with explicit quantization. It moves grids past other nodes itself."""
 
-Only what layers read is rounded, and the skip input of a residual Add: TensorRT fuses a Conv with
-the Add downstream only if that input comes as codes too. It moves grids past other nodes itself.
-"""
-
-import onnx_ir as ir
-
-from ptqflow.graph import edit, roles
-from ptqflow.graph.layer import WEIGHTED, Layer, layer_upstream
-from ptqflow.planning.plan import Decision, Placement
-from ptqflow.planning.target import PatternRule, Size, always
-from ptqflow.targets.simulated import Simulated
+from ptqflow.graph.layer import WEIGHTED
+from ptqflow.planning.target import PatternRule, always
+from ptqflow.runtime.toolchain import Toolchain
+from ptqflow.targets.inputs import RoundsInputs
 from ptqflow.targets.times import GPU_TIMES
 
+# It refuses ONNX's own test models of these.
+LACKING = (
+    "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad "
+    "Col2Im Compress DFT DeformConv Det MaxUnpool MelWeightMatrix NonZero OptionalGetElement "
+    "OptionalHasElement RoiAlign SplitToSequence TfIdfVectorizer Unique"
+).split()
 
-class TensorRt(Simulated):
-    def integer_operators(self) -> set[str]:
-        return {*self.layers, *self.operators}
-
-    def gives_codes(self, node: ir.Node) -> bool:
-        return False
-
-    def coded_inputs(self, node: ir.Node) -> list[ir.Value]:
-        residual = _residual(node)
-        return [residual[1]] if residual else roles.data_inputs(node)
-
-    def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:
-        placement = {}
-        for node in graph:
-            decision = Decision("float", "the runtime moves the grids around it")
-            if (residual := _residual(node)) and decided[residual[0].name].precision == "integer":
-                decision = Decision("integer", f"the residual of {residual[0].name}")
-            placement[edit.name(node)] = decided.get(edit.name(node), decision)
-        return placement
-
-
-def _residual(node: ir.Node) -> tuple[Layer, ir.Value] | None:
-    """The Conv that an Add ends, and the Add's other input."""
-    sources = edit.activations(node) if edit.kind(node) == "Add" else []
-    layers = [layer_upstream(value) for value in sources if edit.only_consumer(value) is node]
-    convs = [layer for layer in layers if layer and layer.is_conv]
-    if len(sources) != 2 or not convs:
-        return None
-    # Of two Convs, the one on the skip path shares its input with the other branch.
-    main = min(convs, key=lambda layer: len(layer.input.uses()))
-    return main, edit.other_operand(node, main.output)
-
-
-TENSORRT = TensorRt(
+TENSORRT = RoundsInputs(
     name="tensorrt",
     times=GPU_TIMES,
     layers=frozenset(WEIGHTED),
-    operators={"Add": always},
+    operators={"Add": always, "MatMul": always},
     patterns={
         "SiLU": PatternRule.FLOAT,
         "hard-swish": PatternRule.FLOAT,
         "GELU": PatternRule.FLOAT,
         "LayerNorm": PatternRule.FLOAT,
-        "attention": PatternRule.FLOAT,
+        "attention": PatternRule.BY_OPERATOR,
     },
+    activation_dtypes=("int8", "float8"),
+    weight_dtypes=("int8", "float8"),
+    sensitive_dtype="float16",
     always_symmetric=True,
     integer_bias=False,
+    lacks=frozenset(LACKING),
+    toolchain=Toolchain(
+        "TensorRT-RTX",
+        "tensorrt-rtx-cu13-bindings",
+        "pip install tensorrt-rtx-cu13-bindings tensorrt-rtx-cu13-libs",
+        "nvidia.py",
+        "build",
+    ),
 )

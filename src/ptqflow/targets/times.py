@@ -3,6 +3,8 @@
 They are the same on every host, so that a plan never depends on the machine that made it.
 """
 
+from dataclasses import replace
+
 from ptqflow.numerics.times import TimeTable
 
 # Measured by `ptqflow profile` on one thread of an AMD EPYC with AVX-512 VNNI, in ONNX Runtime
@@ -120,4 +122,36 @@ NPU_TIMES = TimeTable(
     border_layout=0.5,
     measure=1.5,
     kernel=2000.0,
+)
+
+
+def _with_float_unit(slower: float) -> TimeTable:
+    """The same chip with a float16 unit of its own. A border is one more pass over its tensor."""
+    works = "conv depthwise matmul weight output arithmetic function copy".split()
+    rates = {f"{work}_float": slower * getattr(NPU_TIMES, f"{work}_integer") for work in works}
+    rates |= {f"{work}_weights": rates[f"{work}_float"] for work in ("conv", "depthwise")}
+    return replace(NPU_TIMES, **rates, quantize=0.02, dequantize=0.02, layout=0, border_layout=0)
+
+
+# Estimates too. Rockchip gives the RK3588 half as many float16 operations a second as int8 ones.
+HTP_TIMES = _with_float_unit(slower=4)
+RKNN_TIMES = _with_float_unit(slower=2)
+
+# From OpenVINO 2026.5's counters for each layer, on the CPU above. It keeps one layout throughout,
+# and a grid is the last step of the kernel upstream. A node that breaks such a kernel up is dear.
+OPENVINO_TIMES = replace(
+    CPU_TIMES,
+    conv_integer=0.005,
+    depthwise_float=0.06,
+    depthwise_integer=0.03,
+    depthwise_integer_uneven=0.03,
+    output_float=0.25,
+    output_integer=0.1,
+    output_matmul=0.1,
+    window_integer=0.0,
+    arithmetic_integer=0.6,
+    layout=0.0,
+    quantize=0.02,
+    dequantize=0.02,
+    border_layout=0.0,
 )

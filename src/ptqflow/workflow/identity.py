@@ -15,7 +15,10 @@ from ptqflow.base.functions import loaded_sources
 from ptqflow.base.imports import reachable_sources
 from ptqflow.base.project import PACKAGE
 from ptqflow.base.watch import changed_midway, hash_once
+from ptqflow.evaluation.runtimes import installed_version
+from ptqflow.export.context import check_context
 from ptqflow.runtime.session import runtime_version
+from ptqflow.targets import TARGETS
 from ptqflow.workflow.config import Config, flatten
 from ptqflow.workflow.inputs import function_names, hash_inputs, hash_inputs_once
 
@@ -25,6 +28,7 @@ TITLES = {
     "code": "a stage script or the library",
     "functions": "your functions",
     "times": "the time table",
+    "runtime": "the target's runtime",
     "inputs.model": "the float model",
     "inputs.classes": "the classes",
     "inputs.calibration": "the calibration data",
@@ -68,6 +72,12 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
         config.quantize.check_profile()
         content["times"] = hash_once(table)
         files.append(table)
+    if "evaluate" in sections and (
+        found := installed_version(TARGETS[config.target], config.evaluate)
+    ):
+        content["runtime"] = found
+    if "export" in sections:
+        check_context(TARGETS[config.target], config.export, config.evaluate.runtime_python)
     code = [*_library_files(), *_script_files(script)]
     content |= {"code": hash_json(_hashes(code)), "versions": versions()}
     return Identity(config, content, [*files, *code])

@@ -8,7 +8,7 @@ from ptqflow.base.files import read_json
 from ptqflow.graph.files import hash_model
 from ptqflow.workflow.config import flatten
 
-NOT_PARAMETERS = ("inputs", "functions", "times", "code", "versions")
+NOT_PARAMETERS = ("inputs", "functions", "times", "runtime", "code", "versions")
 
 
 def provenance(record: Path, original: Path, quantized: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The work of each stage. Users' scripts call these, so a new parameter needs a default."""
 
+import shutil
 from pathlib import Path
 
 from ptqflow import engine
@@ -17,13 +18,14 @@ from ptqflow.evaluation.report import (
     measure_speed,
     score_on_tuning,
 )
-from ptqflow.export import bundle, horizon, tensorrt
+from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.graph.files import load_model, locate_model, save_model
 from ptqflow.graph.signature import inputs_of
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.report import page
+from ptqflow.targets import TARGETS
 from ptqflow.workflow import machine
 from ptqflow.workflow.config import ModelOptions, PreprocessOptions
 from ptqflow.workflow.provenance import provenance
@@ -88,7 +90,8 @@ def evaluate(
     with machine.alone():
         figures |= measure_speed(*models, samples, summary, evaluate)
     # The export reads this file, so it holds no timing.
-    write_json(out / "evaluation.json", made | {"metrics": result.figures})
+    evidence = {"runtime": figures["runtime"]} if "runtime" in figures else {}
+    write_json(out / "evaluation.json", made | {"metrics": result.figures | evidence})
     write_json(out / "metrics.json", figures)
     page.write_samples(out, result, samples)
     page.write_page(out, findings, figures, made["parameters"])
@@ -109,6 +112,12 @@ def export(
     check_gate(evaluation["metrics"], export)
     facts, samples = DataFacts.load(prepared), Samples.open(prepared / "calibration")
     bundle.write_model(out, quantized / "model.onnx", samples, export, evaluation)
+    target = TARGETS[read_json(quantized / "summary.json")["target"]]
+    for name, script in () if export.encrypt else target.export_scripts.items():
+        shutil.copyfile(script, out / name)
+    if export.context_binary:
+        python = evaluation["parameters"].get("evaluate.runtime_python")
+        context.write_context(out / "context", out / "model.onnx", target, export, python)
     if export.tensorrt_tables:
         measured = tensorrt.with_ranges(Calibration.load(calibrated), quantize)
         tensorrt.write_tables(out / "tensorrt", measured, export.tensorrt_version)

@@ -19,6 +19,10 @@ def gelu(node: ir.Node) -> Match | None:
     return computing(node, _gelu, lambda x: x * sigmoid(1.702 * x))
 
 
+def is_exact_gelu(match: Match) -> bool:
+    return match.function is _gelu
+
+
 def silu(node: ir.Node) -> Match | None:
     return _gated(node, "Sigmoid") or computing(node, lambda x: x * sigmoid(x))
 

@@ -68,7 +68,7 @@ def computing(first: ir.Node, *functions: Function) -> Match | None:
             if first in nodes and abs(factor - 1) < TOLERANCE:
                 return Match(x, nodes, function)
             if first in nodes and found is None:
-                found = Match(x, nodes, function)
+                found = Match(x, nodes, function, factor=float(factor))
     return found
 
 

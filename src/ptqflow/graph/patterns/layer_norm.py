@@ -1,9 +1,15 @@
 """LayerNorm: its operator, or (x - mean) / sqrt(variance + epsilon) with any gain and bias."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.patterns.match import Match, next_node, value_consumers
+
+ROOTS = ("Sqrt", "Pow")
 
 
 def layer_norm(node: ir.Node) -> Match | None:
@@ -27,6 +33,51 @@ def layer_norm(node: ir.Node) -> Match | None:
     return Match(x, tuple(nodes))
 
 
+class Terms(NamedTuple):
+    gain: np.ndarray
+    bias: np.ndarray
+    epsilon: float
+
+
+def terms_of(match: Match) -> Terms | None:
+    """Those of a LayerNorm over the last axis alone, with constant gain and bias."""
+    first, shape = match.nodes[0], match.input.shape
+    means = [node for node in match.nodes if node.op_type in ("ReduceMean", "LayerNormalization")]
+    last = (-1,) if shape is None else (-1, len(shape) - 1)
+    if not all(len(axes := _axes(node)) == 1 and axes[0] in last for node in means):
+        return None
+    if first.op_type == "LayerNormalization":
+        if len(edit.activations(first)) > 1 or any(value.uses() for value in first.outputs[1:]):
+            return None
+        gain, bias = (edit.constant(edit.optional(first, index)) for index in (1, 2))
+        epsilon = edit.attribute(first, "epsilon", 1e-5)
+    else:
+        root = next(n for n in match.nodes[match.nodes.index(means[1]) :] if n.op_type in ROOTS)
+        cut = match.nodes.index(root)
+        upstream, downstream = match.nodes[:cut], match.nodes[cut:]
+        gain, bias = _constant_in(downstream, "Mul"), _constant_in(downstream, "Add")
+        epsilon = _constant_in(upstream, "Add")
+    lengths = [shape[-1] if shape else None, *(a.size for a in (gain, bias) if a is not None)]
+    channels = max((length for length in lengths if isinstance(length, int)), default=1)
+    given = [1 if gain is None else gain, 0 if bias is None else bias]
+    is_plain = all(np.size(a) == 1 or np.shape(a)[-1] == np.size(a) == channels for a in given)
+    if channels == 1 or not is_plain or np.size(epsilon) > 1:
+        return None
+    gain, bias = (np.broadcast_to(np.float32(a).reshape(-1), channels) for a in given)
+    return Terms(gain, bias, 0.0 if epsilon is None else float(np.asarray(epsilon).item()))
+
+
+def _axes(node: ir.Node) -> list[int]:
+    if node.op_type == "LayerNormalization":
+        return [edit.attribute(node, "axis", -1)]
+    given = edit.constant(edit.optional(node, 1))
+    return list(edit.attribute(node, "axes", ()) if given is None else given)
+
+
+def _constant_in(nodes: Sequence[ir.Node], kind: str) -> np.ndarray | None:
+    return next((a for node in nodes if node.op_type == kind for a in edit.constants(node)), None)
+
+
 def _squares(node: ir.Node, value: ir.Value) -> bool:
     if edit.kind(node) == "Pow":
         return edit.scalar(node.inputs[1]) == 2
@@ -40,7 +91,7 @@ def _take_with_constant(nodes: list[ir.Node], kind: str) -> None:
 
 def _take_division(nodes: list[ir.Node], centred: list[ir.Value]) -> bool:
     """A Div by the root, or a Mul by its reciprocal."""
-    if not (root := next_node(nodes[-1], "Sqrt", "Pow")):
+    if not (root := next_node(nodes[-1], *ROOTS)):
         return False
     exponent = 0.5 if root.op_type == "Sqrt" else edit.scalar(root.inputs[1])
     nodes.append(root)

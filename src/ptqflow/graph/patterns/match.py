@@ -20,6 +20,8 @@ class Match:
     function: Function | None = None
     # If it is just x * gate(x), the gate.
     gate: ir.Node | None = None
+    # What the function's result is multiplied by.
+    factor: float = 1.0
     # Its key in the table.
     name: str = ""
 

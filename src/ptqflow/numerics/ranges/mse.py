@@ -11,7 +11,8 @@ LEVELS = 256
 
 def least_error(request: Request) -> Range:
     statistics, scheme, use = request.statistics, request.scheme, request.use
-    if is_discrete(statistics):
+    # Float codes are as fine in any range, so clipping would gain nothing.
+    if is_discrete(statistics) or not scheme.is_uniform:
         return statistics.minimum, statistics.maximum
     lows, highs = (
         end * (FRACTIONS if end else FRACTIONS[:1])

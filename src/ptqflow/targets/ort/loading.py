@@ -4,6 +4,7 @@
 2. It copies a grid past a Reshape, a Transpose or the like. It also makes such nodes of other float
    nodes, and of a MatMul and an Add that it turns into a Gemm. From opset 21 the copy names its
    type, and an int8 one then contradicts the shift to uint8 on x86.
+3. It takes a float8 grid behind a Relu or Clip for an unsigned one, which would do the clamping.
 
 A Sum of one input, which no pass removes, stands in the way. No value changes.
 """
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
 from ptqflow.graph.qdq import is_dequantized
-from ptqflow.planning.plan import Plan
+from ptqflow.planning.plan import STATIC, Plan
 
 # Where QuantizeLinear can name its type.
 OUTPUT_DTYPE_OPSET = 21
@@ -34,6 +35,16 @@ def fence_int8_from_floats(editor: edit.Editor, plan: Plan) -> None:
     for value in _named_int8(editor.graph):
         if consumers := _float_consumers(value, plan):
             _fence(editor, value, consumers)
+
+
+def fence_float8_from_clamps(editor: edit.Editor) -> None:
+    for node in [node for node in editor.graph if node.op_type == "QuantizeLinear"]:
+        source = edit.operand(node)
+        while roles.moves_values(source.producer()):
+            source = edit.operand(edit.producer(source))
+        is_clamped = edit.kind(source.producer()) in ("Relu", "Clip")
+        if is_clamped and edit.operand(node, 2).dtype == ir.DataType.FLOAT8E4M3FN:
+            _fence(editor, edit.operand(node), [node])
 
 
 def fence_int8_products(model: ir.Model) -> None:
@@ -65,7 +76,7 @@ def _named_int8(graph: ir.Graph) -> list[ir.Value]:
 
 def _float_consumers(value: ir.Value, plan: Plan) -> list[ir.Node]:
     consumers = (node for node in value.consumers() if node.op_type not in BARRIERS)
-    return [node for node in consumers if plan.precision(node) != "integer"]
+    return [node for node in consumers if plan.precision(node) not in STATIC]
 
 
 def _reshaped_products(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:

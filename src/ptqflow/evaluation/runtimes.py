@@ -1,0 +1,171 @@
+"""What the target's own runtime makes of a model, beside what ptqflow simulates."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.base.options import Between, Count
+from ptqflow.base.temporary import temporary_folder
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.speed import latency_figures
+from ptqflow.graph.files import load_model, save_model
+from ptqflow.graph.shapes import with_input_shapes
+from ptqflow.graph.signature import inputs_of, outputs_of
+from ptqflow.planning.target import Target
+from ptqflow.runtime.session import SIMULATED
+from ptqflow.runtime.toolchain import Outcome, Toolchain
+
+log = logging.getLogger(__name__)
+
+Figures = dict[str, Any]
+
+# Sound models differ by less, since a kernel's last bit sends the later roundings another way.
+MOST_GAP_DB = 3.0
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    runtime: Literal["auto", "vendor", "simulation"] = "auto"
+    runtime_python: str | None = None
+    runtime_samples: Count = 16
+    runtime_seconds: Annotated[float, Between(1, 86400)] = 300.0
+
+
+def installed_version(target: Target, options: RuntimeOptions) -> str | None:
+    """Of the vendor's runtime that the evaluation will use, if it will use one."""
+    toolchain = target.toolchain
+    if options.runtime == "simulation" or target.arithmetic() not in SIMULATED:
+        return None
+    version = toolchain.version(options.runtime_python) if toolchain else None
+    if version is None and (options.runtime == "vendor" or (options.runtime_python and toolchain)):
+        lack = f"{toolchain.package} is not installed" if toolchain else "there is none"
+        cure = f"Run `{toolchain.install}`, or set" if toolchain else "Set"
+        place = f" for {options.runtime_python}" if options.runtime_python else ""
+        raise InputError(
+            f"The evaluation is to use the runtime of target {target.name}, and {lack}{place}.\n"
+            f"{cure} evaluate.runtime to simulation."
+        )
+    return version
+
+
+def run_in_vendors_runtime(
+    original: Path,
+    quantized: Path,
+    samples: Samples,
+    target: Target,
+    options: RuntimeOptions,
+    timing: dict[str, int],
+) -> tuple[Figures, Figures]:
+    """What it did, and its latency where that is real. Neither for a target that runs here."""
+    if target.arithmetic() not in SIMULATED:
+        return {}, {}
+    version, toolchain = installed_version(target, options), target.toolchain
+    if toolchain is None or version is None:
+        wanted = toolchain and options.runtime == "auto"
+        return {"runtime": {"kind": "simulation"} | _missing(toolchain if wanted else None)}, {}
+    chosen = _of_commonest_shape(samples).at_most(options.runtime_samples)
+    log.info("Giving the model to %s, for at most %g s.", toolchain.title, options.runtime_seconds)
+    outcome = _run(original, quantized, chosen, toolchain, options, timing)
+    found: Figures = {"kind": toolchain.kind, "name": toolchain.title, "version": version}
+    if outcome.refusal:
+        found |= {"accepted": False, "refusal": outcome.refusal}
+    elif outcome.facts:
+        found |= {"accepted": True} | outcome.facts
+    if outcome.outputs:
+        found |= _fidelity(original, quantized, chosen, target, outcome)
+    _warn(found, options)
+    return {"runtime": found}, latency_figures(outcome.pairs) if outcome.pairs else {}
+
+
+def gap_db(runtime: Figures) -> float:
+    return float(abs(runtime.get("sqnr_db", 0) - runtime.get("simulated_sqnr_db", 0)))
+
+
+def describe_runtime(runtime: Figures) -> str:
+    if runtime["kind"] == "simulation":
+        cure = f" For the real runtime, run `{runtime['install']}`." if "install" in runtime else ""
+        return f"The accuracy is from a simulation of the target, in ONNX Runtime.{cure}"
+    who = f"{runtime['name']} {runtime['version']}"
+    if "accepted" not in runtime:
+        return f"{who} did not finish loading the model in time, so the figures are simulated only."
+    if not runtime["accepted"]:
+        return f"{who} refuses the model: {runtime['refusal'].rstrip('.')}."
+    layers = listing(f"{count} {dtype}" for dtype, count in sorted(runtime["layers"].items()))
+    kinds = Counter(runtime["fallbacks"].values())
+    fallen = listing(f"{count} {kind}" for kind, count in kinds.most_common())
+    text = f"{who} takes the model. Its layers: {layers or 'none'}. "
+    text += f"Fell back to the CPU: {fallen}. " if kinds else "No node fell back. "
+    if "sqnr_db" not in runtime:
+        cause = "An engine was built, and" if runtime["kind"] == "build" else "In time, it"
+        return f"{text}{cause} ran no sample, so the accuracy is simulated only."
+    return (
+        f"{text}On {runtime['samples']} sample(s) it has {runtime['sqnr_db']:.1f} dB, "
+        f"where the simulation has {runtime['simulated_sqnr_db']:.1f}."
+    )
+
+
+def _missing(toolchain: Toolchain | None) -> Figures:
+    return {"install": toolchain.install} if toolchain else {}
+
+
+def _of_commonest_shape(samples: Samples) -> Samples:
+    """A chip's compiler takes fixed sizes."""
+    shapes = [tuple(array.shape for array in batch.feed.values()) for batch in samples]
+    ((commonest, _),) = Counter(shapes).most_common(1)
+    return samples.select(index for index, shape in enumerate(shapes) if shape == commonest)
+
+
+def _run(
+    original: Path,
+    quantized: Path,
+    samples: Samples,
+    toolchain: Toolchain,
+    options: RuntimeOptions,
+    timing: dict[str, int],
+) -> Outcome:
+    models = {"model": quantized} | (
+        {"float_model": original} if toolchain.kind == "runtime" else {}
+    )
+    with temporary_folder() as folder:
+        job: dict[str, Any] = dict(timing)
+        for key, path in models.items():
+            model = load_model(path)
+            job |= {key: f"{key}.onnx", "inputs": [port.name for port in inputs_of(model)]}
+            shapes = [samples[0].feed[name].shape for name in job["inputs"]]
+            save_model(with_input_shapes(model, shapes), folder / job[key])
+        feeds = (batch.feed for batch in samples)
+        return toolchain.run(job, feeds, folder, options.runtime_seconds, options.runtime_python)
+
+
+def _fidelity(
+    original: Path, quantized: Path, samples: Samples, target: Target, outcome: Outcome
+) -> Figures:
+    done = samples.select(range(len(outcome.outputs)))
+    reference, ports = Reference(original, done).reusable(), outputs_of(load_model(quantized))
+    runs = (
+        {port.name: batch.trim(np.asarray(a)) for port, a in zip(ports, arrays, strict=False)}
+        for batch, arrays in zip(done, outcome.outputs, strict=True)
+    )
+    return {
+        "samples": len(done.names),
+        "sqnr_db": reference.compare_runs(runs).figures["sqnr_db"],
+        "simulated_sqnr_db": reference.compare(quantized, target.arithmetic())["sqnr_db"],
+    }
+
+
+def _warn(runtime: Figures, options: RuntimeOptions) -> None:
+    is_unchecked = runtime["kind"] != "build" and "sqnr_db" not in runtime
+    if is_unchecked and "refusal" not in runtime:
+        log.warning(
+            "%s ran no sample in %g s. Raise evaluate.runtime_seconds.",
+            runtime["name"],
+            options.runtime_seconds,
+        )
+    elif "refusal" in runtime or gap_db(runtime) > MOST_GAP_DB:
+        log.warning("%s", describe_runtime(runtime))

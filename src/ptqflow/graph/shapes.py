@@ -1,0 +1,46 @@
+"""Fix a model's free sizes, and drop what is only inferred about its inner tensors."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.graph.signature import inputs_of
+
+Shape = Sequence[int]
+
+
+def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
+    """A copy with one shape for each input, in order. Outputs' sizes of the same names follow."""
+    model, ports = original.clone(), inputs_of(original)
+    if len(ports) == 1 and len(shapes) > 1 and all(len(shape) == 1 for shape in shapes):
+        # The one shape was written without its brackets.
+        shapes = [[length for (length,) in shapes]]
+    pairs = list(zip(ports, shapes, strict=False))
+    if len(ports) != len(shapes) or not all(port.fits(tuple(shape)) for port, shape in pairs):
+        raise InputError(
+            f"input_shapes is {[list(shape) for shape in shapes]}, and the model takes "
+            f"{listing(map(str, ports), 20)}.\nGive a whole shape for each input, in that order."
+        )
+    values = [value for value in model.graph.inputs if not value.is_initializer()]
+    named: dict[int | str, int] = {}
+    for value, (port, shape) in zip(values, pairs, strict=True):
+        named |= {k: n for k, n in zip(port.shape or (), shape, strict=False) if k != "?"}
+        value.shape = ir.Shape(list(shape))
+    for value in model.graph.outputs:
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [n if isinstance(n, int) else named.get(n.value or "?", n) for n in value.shape]
+            )
+    return model
+
+
+def forget_inner_types(model: ir.Model) -> None:
+    """Runtimes infer them anew, and some cannot fix a size that a stored shape still names."""
+    results = (value for node in model.graph for value in node.outputs)
+    for value in (*results, *model.graph.initializers.values()):
+        # The emulation of bfloat16 finds its nodes by that type.
+        if not (
+            value.is_graph_output() or value.is_graph_input() or value.dtype == ir.DataType.BFLOAT16
+        ):
+            value.type = value.shape = None

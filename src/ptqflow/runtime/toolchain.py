@@ -1,0 +1,124 @@
+"""Give a model to a vendor's toolchain, in a process that may crash or hang without harm."""
+
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import read_json, write_json
+from ptqflow.runtime.session import Feed
+
+SCRIPTS = Path(__file__).with_name("vendors")
+NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "ORT_DISABLE_TELEMETRY": "1"}
+FIND_VERSION = """
+import importlib.metadata, sys
+print(*[found.version for found in importlib.metadata.distributions(name=sys.argv[1])][:1])
+"""
+LONGEST_CAUSE = 300
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # Why it did not take the model.
+    refusal: str | None = None
+    # Its layers by type, and the nodes that left the chip. None if it did not get that far.
+    facts: dict[str, Any] | None = None
+    # For each feed that it had time for.
+    outputs: list[list[np.ndarray]] = field(default_factory=list)
+    # Milliseconds of the float and the quantized model.
+    pairs: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    title: str
+    # As pip knows it, and what to type to get it.
+    package: str
+    install: str
+    # The file in `vendors`.
+    script: str
+    # What stands behind its figures. A build gives no outputs, and only a runtime a latency.
+    kind: Literal["runtime", "emulator", "build"]
+
+    def version(self, python: str | None = None) -> str | None:
+        """None if it is not installed."""
+        command = [_interpreter(python), "-P", "-c", FIND_VERSION, self.package]
+        try:
+            return subprocess.check_output(command, text=True, timeout=60).strip() or None
+        except (OSError, subprocess.SubprocessError) as error:
+            raise InputError(
+                f"evaluate.runtime_python is {python}, which does not run: {error}\n"
+                f"Give the python of the environment that has {self.package}, 3.11 or later."
+            ) from error
+
+    def run(
+        self,
+        job: dict[str, Any],
+        feeds: Iterable[Feed],
+        folder: Path,
+        seconds: float,
+        python: str | None = None,
+    ) -> Outcome:
+        """`job` has the model's path, and its inputs' names. `folder` is used up."""
+        runs = 0
+        for runs, feed in enumerate(feeds, 1):
+            np.savez(folder / f"feed-{runs - 1}.npz", *(feed[name] for name in job["inputs"]))
+        write_json(folder / "job.json", {"latency_runs": 0, "threads": 1, "runs": runs} | job)
+        scripts = SCRIPTS / "worker.py", SCRIPTS / self.script
+        with (folder / "log").open("wb") as log:
+            try:
+                status = subprocess.run(
+                    [_interpreter(python), "-P", *scripts, folder],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    env=os.environ | NO_TELEMETRY,
+                    timeout=seconds,
+                ).returncode
+            except subprocess.TimeoutExpired:
+                status = 0
+        if status and not (folder / "started.json").exists():
+            raise InputError(
+                f"{self.title} is installed, and does not start: {_last_line(folder / 'log')}\n"
+                f"Install it again with `{self.install}`, or set evaluate.runtime to simulation."
+            )
+        return _outcome(folder, status, runs)
+
+
+def _interpreter(python: str | None) -> str:
+    return str(Path(python).expanduser()) if python else sys.executable
+
+
+def _outcome(folder: Path, status: int, runs: int) -> Outcome:
+    def read(name: str) -> Any:
+        return read_json(path) if (path := folder / f"{name}.json").exists() else None
+
+    def arrays(path: Path) -> list[np.ndarray]:
+        with np.load(path) as stored:
+            return list(stored.values())
+
+    paths = (folder / f"outputs-{number}.npz" for number in range(runs))
+    outputs = list(map(arrays, itertools.takewhile(Path.exists, paths)))
+    if refusal := read("refusal"):
+        return Outcome(_shortened(refusal["cause"]), read("facts"))
+    if status and (read("facts") is None or len(outputs) < runs):
+        return Outcome(f"it crashed with status {status}, after: {_last_line(folder / 'log')}")
+    return Outcome(None, read("facts"), outputs, (read("times") or {}).get("pairs", []))
+
+
+def _last_line(log: Path) -> str:
+    return _shortened(log.read_text("utf-8", "replace").strip().rpartition("\n")[2])
+
+
+def _shortened(text: str) -> str:
+    """Of a traceback, only the cause."""
+    cause = text.strip().rpartition("\n")[2] if text.startswith("Traceback") else text
+    return textwrap.shorten(cause, LONGEST_CAUSE, placeholder=" ...")

@@ -1,0 +1,75 @@
+"""Convert model.onnx for a Rockchip NPU: python convert_rknn.py --platform rk3588
+
+It needs rknn-toolkit2. The model carries its own scales, so the toolkit must not quantize it.
+"""
+
+import argparse
+import re
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import onnx
+from rknn.api import RKNN
+
+# A row of the compiler's table: operator, type, unit, and last the node's name.
+ROW = re.compile(r"\] \d+ +(\w+) +([A-Z]+\d*) +(NPU|CPU) .* (\S+) *$", re.MULTILINE)
+PORTS = ("InputOperator", "OutputOperator")
+
+
+def build(model: str, platform: str, verbose: bool = False) -> Any:
+    """A free batch size becomes 1."""
+    graph = onnx.load(model, load_external_data=False).graph
+    shapes = {
+        port.name: [
+            length.dim_value if length.dim_value > 0 else int(axis == 0)
+            for axis, length in enumerate(port.type.tensor_type.shape.dim)
+        ]
+        for port in graph.input
+    }
+    if free := [name for name, shape in shapes.items() if 0 in shape]:
+        raise ValueError(f"{free[0]} has a free size.\nSet export.input_shapes, and export again.")
+    toolkit = RKNN(verbose=verbose)
+    toolkit.config(target_platform=platform)
+    failed = toolkit.load_onnx(model, inputs=list(shapes), input_size_list=list(shapes.values()))
+    if failed or toolkit.build(do_quantization=False):
+        raise ValueError("The toolkit refused the model.\nIts messages above say why.")
+    return toolkit
+
+
+def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """For ptqflow's evaluation, in the toolkit's simulator."""
+    toolkit = build(job["model"], "rk3588", verbose=True)
+    if toolkit.init_runtime():
+        raise ValueError("The simulator did not start.")
+    # It prints its table, and ptqflow keeps what is printed in this file.
+    rows = dict.fromkeys(ROW.findall(Path("log").read_text(errors="replace")))
+    layers = Counter(
+        dtype.lower() for kind, dtype, _, _ in rows if re.search("Conv(?!ert)|MatMul", kind)
+    )
+    on_cpu = {name: kind for kind, _, unit, name in rows if unit == "CPU" and kind not in PORTS}
+
+    def run(feed: dict[str, Any]) -> Any:
+        return toolkit.inference(list(feed.values()), data_format=["nchw"] * len(feed))
+
+    return run, {"layers": layers, "fallbacks": on_cpu}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", type=Path, default=Path(__file__).parent / "model.onnx")
+    parser.add_argument("--platform", default="rk3588", help="default: %(default)s")
+    parser.add_argument(
+        "--output", type=Path, default=Path("model.rknn"), help="default: %(default)s"
+    )
+    args = parser.parse_args()
+    try:
+        failed = build(str(args.model), args.platform).export_rknn(str(args.output))
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+    sys.exit(f"{args.output} could not be written." if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

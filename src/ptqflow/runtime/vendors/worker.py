@@ -1,0 +1,45 @@
+"""Usage: python -P worker.py SCRIPT FOLDER. It does what FOLDER/job.json asks.
+
+A vendor's script has `load(job)`, which returns a function of one feed, or None if the runtime
+cannot run here, and what the runtime made of the model. Each result is written as soon as it is
+known, so a time limit loses only the rest.
+"""
+
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def write(name: str, content: dict[str, Any]) -> None:
+    Path("partial").write_text(json.dumps(content), encoding="utf-8")
+    Path("partial").replace(name)
+
+
+def main(script: str, folder: str) -> None:
+    os.chdir(folder)
+    # OpenVINO then takes a stub for its usage statistics.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    job, vendor = json.loads(Path("job.json").read_bytes()), runpy.run_path(script)
+    write("started.json", {})
+    try:
+        run, facts = vendor["load"](job)
+        write("facts.json", facts)
+        for number in range(job["runs"] if run else 0):
+            with np.load(f"feed-{number}.npz") as stored:
+                feed = dict(zip(job["inputs"], stored.values(), strict=True))
+            np.savez("partial.npz", *run(feed))
+            Path("partial.npz").replace(f"outputs-{number}.npz")
+    except Exception as error:
+        write("refusal.json", {"cause": str(error) or type(error).__name__})
+        return
+    if run and job["runs"] and job["latency_runs"] and "timer" in vendor:
+        write("times.json", {"pairs": vendor["timer"](job, feed)})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

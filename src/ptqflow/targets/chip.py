@@ -1,0 +1,37 @@
+"""What the targets share that compute on integers throughout.
+
+Every tensor that a supported operator reads or writes is on a grid, constants included,
+but for those inside a pattern that is fused or stays float.
+"""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import Layer
+from ptqflow.graph.qdq import quantize_constants
+from ptqflow.numerics.grid import Grid
+from ptqflow.planning.plan import Decision, Placement, Plan
+from ptqflow.planning.target import Size
+from ptqflow.targets.simulated import Simulated
+
+
+class Chip(Simulated):
+    def gives_codes(self, node: ir.Node) -> bool:
+        return True
+
+    def fuses(self, value: ir.Value) -> bool:
+        """Compilers for chips expect a layer, its bias and its clamp with no rounding between."""
+        producer = value.producer()
+        if (layer := Layer.of(producer)) and layer.output is not value:
+            return True
+        fusing = layer or edit.kind(producer) == "Add"
+        return bool(fusing and roles.clamp_bounds(edit.only_consumer(value)))
+
+    def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:
+        everywhere = Decision("integer", "the target computes on integers throughout")
+        return {name: decided.get(name, everywhere) for name in map(edit.name, graph)}
+
+    def adapt_node(
+        self, editor: edit.Editor, node: ir.Node, grids: dict[ir.Value, Grid], plan: Plan
+    ) -> None:
+        quantize_constants(editor, node, plan.grids_of(plan.precision(node)))

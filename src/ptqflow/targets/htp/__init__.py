@@ -1,0 +1,1 @@
+"""The spellings that Qualcomm's HTP has integer kernels for."""

@@ -1,0 +1,32 @@
+"""Leave the HTP no Clip between grids: behind a Conv it silently loses the lower limit."""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.qdq import dequantized_constant, grid_of
+
+
+def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
+    """Of a Relu or Clip whose input and result lie on one grid. No code changes."""
+    bounds, source = roles.clamp_bounds(clamp), edit.operand(clamp)
+    after, reading = next(iter(clamp.outputs[0].consumers())), edit.producer(source)
+    writing, grid = edit.producer(edit.operand(reading)), grid_of(after)
+    assert bounds is not None
+    if (
+        grid.clamps_to(*bounds)
+        and edit.only_consumer(source)
+        and edit.only_consumer(writing.outputs[0])
+    ):
+        after.replace_input_with(0, edit.operand(writing))
+        for node in (clamp, reading, writing):
+            editor.remove(node)
+    elif clamp.op_type == "Clip":
+        name, parameters = edit.name(clamp), after.inputs[1:]
+        # A limit beyond the grid is its end.
+        low, high = (
+            dequantized_constant(editor, clamp, f"{name}_limit", limit, grid) for limit in bounds
+        )
+        raised = editor.apply(clamp, "Max", [source, low], f"{name}_raised")
+        codes = editor.apply(clamp, "QuantizeLinear", [raised, *parameters], f"{name}_codes")
+        rounded = editor.apply(clamp, "DequantizeLinear", [codes, *parameters], f"{name}_rounded")
+        editor.bypass(clamp, editor.apply(clamp, "Min", [rounded, high], f"{name}_lowered"))

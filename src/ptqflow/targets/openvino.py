@@ -1,0 +1,74 @@
+"""Intel's OpenVINO, on a CPU."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.numerics.grid import Scheme
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.target import Alternative, PatternRule, always
+from ptqflow.runtime.toolchain import Toolchain
+from ptqflow.targets.inputs import RoundsInputs
+from ptqflow.targets.times import OPENVINO_TIMES
+
+# It refuses ONNX's own test models of these.
+LACKING = (
+    "Bernoulli Det MelWeightMatrix OptionalGetElement OptionalHasElement TfIdfVectorizer"
+).split()
+
+
+class OpenVino(RoundsInputs):
+    def required_scheme(self, node: ir.Node, value: ir.Value) -> Scheme | None:
+        """Its fused attention kernel takes no zero points."""
+        if edit.kind(node) != "MatMul" or Layer.of(node):
+            return None
+        return Scheme("uint8" if edit.kind(value.producer()) == "Softmax" else "int8", True)
+
+    def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
+        editor = edit.Editor(model)
+        for node in [node for node in model.graph if edit.kind(node) == "MaxPool"]:
+            _round_ahead(editor, node)
+        super().finish(model, layers, plan)
+
+
+def _round_ahead(editor: edit.Editor, pool: ir.Node) -> None:
+    """There the grid joins the kernel upstream, and the pool works on codes. None changes."""
+    quantizer, source = edit.only_consumer(pool.outputs[0]), edit.operand(pool)
+    if quantizer is None or quantizer.op_type != "QuantizeLinear" or not roles.moves_values(pool):
+        return
+    grid = quantizer.inputs[1:]
+    codes = editor.apply(pool, "QuantizeLinear", [source, *grid], f"{source.name}_quantized")
+    rounded = editor.apply(pool, "DequantizeLinear", [codes, *grid], f"{source.name}_dequantized")
+    pool.replace_input_with(0, rounded)
+
+
+OPENVINO_VNNI = OpenVino(
+    name="openvino-vnni",
+    times=OPENVINO_TIMES,
+    layers=frozenset(WEIGHTED),
+    operators={"Add": always, "MatMul": always},
+    patterns={
+        "SiLU": PatternRule.FLOAT,
+        "hard-swish": PatternRule.FLOAT,
+        "GELU": PatternRule.FLOAT,
+        "LayerNorm": PatternRule.FLOAT,
+        "attention": PatternRule.BY_OPERATOR,
+    },
+    activation_dtypes=("uint8", "int8"),
+    float_dtypes=("float32",),
+    modes=("auto", "static"),
+    integer_bias=False,
+    lacks=frozenset(LACKING),
+    toolchain=Toolchain("OpenVINO", "openvino", "pip install openvino", "intel.py", "runtime"),
+)
+OPENVINO = replace(
+    OPENVINO_VNNI,
+    name="openvino",
+    reduced_range=True,
+    alternative=Alternative(
+        "openvino-vnni",
+        "Uses all 8 bits of the weights. Only if every CPU that you ship to has VNNI.",
+    ),
+)

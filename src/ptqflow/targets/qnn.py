@@ -1,0 +1,123 @@
+"""Qualcomm's Hexagon Tensor Processor (HTP), through ONNX Runtime's QNN provider.
+
+A kernel reads and writes one width, 8 bits or 16, and a pair of grids converts between them.
+"""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.patterns.activations import is_exact_gelu
+from ptqflow.graph.patterns.layer_norm import terms_of
+from ptqflow.graph.patterns.match import Match
+from ptqflow.numerics.grid import Grid
+from ptqflow.planning.plan import STATIC, Plan
+from ptqflow.planning.target import OperatorRule, PatternRule, Thrift, always
+from ptqflow.runtime.toolchain import Toolchain
+from ptqflow.targets.chip import Chip
+from ptqflow.targets.htp.clamps import write_clamp
+from ptqflow.targets.htp.multipliers import suited_scales
+from ptqflow.targets.htp.patterns import write_gelu, write_layer_norm
+from ptqflow.targets.times import HTP_TIMES
+
+# It refuses ONNX's own test models of these.
+LACKING = (
+    "Acos Acosh AffineGrid Asinh Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu "
+    "Col2Im Compress Cosh DFT DeformConv Det Erf GlobalLpPool Hardmax If Loop MaxUnpool RNN "
+    "ReduceL1 ReduceLogSum ReduceProd ReverseSequence STFT Scan Shrink Sinh Softsign "
+    "SplitToSequence Trilu Unique"
+).split()
+
+
+def _div(node: ir.Node) -> str | None:
+    return None if edit.operand(node, 1).const_value else "a rounded divisor may be zero"
+
+
+def _pad(node: ir.Node) -> str | None:
+    return "a grid may not hold its filler" if edit.scalar(edit.optional(node, 2)) else None
+
+
+OPERATORS: dict[str, OperatorRule] = {"Div": _div, "Pad": _pad} | dict.fromkeys(
+    "Abs Add AveragePool Concat Elu GlobalAveragePool GlobalMaxPool HardSigmoid LeakyRelu "
+    "LogSoftmax MatMul Max Min Mul Neg ReduceMean ReduceSum Resize Sigmoid Softmax Sub Tanh "
+    "Where".split(),
+    always,
+)
+PATTERNS = {
+    "SiLU": PatternRule.ALIGNED,
+    "hard-swish": PatternRule.ALIGNED,
+    "GELU": PatternRule.FUSED,
+    "LayerNorm": PatternRule.FUSED,
+    "attention": PatternRule.BY_OPERATOR,
+}
+
+
+class Qnn(Chip):
+    def pattern_rule(self, match: Match) -> PatternRule:
+        if match.name == "GELU" and not is_exact_gelu(match):
+            return PatternRule.ALL_OR_NONE
+        if match.name == "LayerNorm" and terms_of(match) is None:
+            return PatternRule.FLOAT
+        return super().pattern_rule(match)
+
+    def narrow_inputs(self, node: ir.Node) -> tuple[int, ...]:
+        """The provider would round a product's second operand to 8 bits itself, and unseen."""
+        return (1,) if edit.kind(node) == "MatMul" and len(edit.activations(node)) == 2 else ()
+
+    def fuses(self, value: ir.Value) -> bool:
+        """A layer and its bias. It refuses a layer whose clamp comes before any grid."""
+        layer = Layer.of(value.producer())
+        return layer is not None and layer.output is not value
+
+    def adapt_weight_grid(self, grid: Grid, input_grid: Grid, output_grid: Grid) -> Grid:
+        if output_grid.scheme.bits > 8:
+            return grid
+        return replace(grid, scale=suited_scales(grid.scale, input_grid, output_grid))
+
+    def adapt_patterns(self, editor: edit.Editor, plan: Plan) -> None:
+        for match in self.fused_patterns(editor.graph):
+            if match.name == "LayerNorm" and plan.precision(match.nodes[-1]) in STATIC:
+                write_layer_norm(editor, match)
+
+    def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
+        """Erf has no kernel in any type, so a GELU that stays float is respelled too."""
+        editor = edit.Editor(model)
+        for match in self.fused_patterns(model.graph):
+            if match.name == "GELU":
+                write_gelu(editor, match, plan.precision(match.nodes[-1]) in STATIC)
+        for node in list(model.graph):
+            if plan.precision(node) in STATIC and roles.clamp_bounds(node):
+                write_clamp(editor, node)
+        super().finish(model, layers, plan)
+
+
+QNN = Qnn(
+    name="qnn",
+    times=HTP_TIMES,
+    layers=frozenset(WEIGHTED),
+    operators=OPERATORS,
+    patterns=PATTERNS,
+    activation_dtypes=("uint8", "uint16"),
+    wide_dtype="uint16",
+    float_dtypes=("float32",),
+    modes=("auto", "static"),
+    runs_float_nodes=False,
+    rounds_constants=True,
+    rounds_masks=True,
+    # With attention and the residual stream rounded too, a transformer needs more than a CPU's
+    # 3%. By the prices of ViT-B and Swin, 30% buy 14 and 8 dB.
+    thrift=Thrift(for_a_db=0.06, at_most=0.35),
+    # That of uint16 grids. Gelu needs 20.
+    least_opset=21,
+    lacks=frozenset(LACKING),
+    toolchain=Toolchain(
+        "Qualcomm's HTP emulator",
+        "onnxruntime-qnn",
+        "pip install onnxruntime-qnn",
+        "htp.py",
+        "emulator",
+    ),
+    compiles_context=True,
+)
