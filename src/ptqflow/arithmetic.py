@@ -90,8 +90,7 @@ def _narrowed(values: ArrayLike, dtype: type) -> np.ndarray:
 
 
 def _scheme(dtype: str, symmetric: bool = False) -> Scheme:
-    valid = (*typing.get_args(ActivationType), "int4")
-    valid = [name for name in valid if "int" in name]
+    valid = [name for name in (*typing.get_args(ActivationType), "int4") if name != "float8"]
     if dtype not in valid:
         raise InputError(f"dtype cannot be {dtype!r}.\nValid values: {', '.join(valid)}.")
     return Scheme(typing.cast(IntegerType, dtype), symmetric)

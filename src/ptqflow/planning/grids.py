@@ -56,6 +56,11 @@ def fit_grids(
         narrow = [edit.operand(node, i) for i in target.narrow_inputs(node)] if is_wide else []
         return target.coded_values(node) if is_integer(node) else narrow
 
+    def fixed_grid(value: ir.Value, own: QuantizeOptions) -> Grid | None:
+        if (producer := value.producer()) is None or not is_integer(producer):
+            return None
+        return target.fixed_grid(producer, target.scheme_of(precision, own))
+
     if precision == "integer16" and target.wide_dtype is None:
         return {}
     fused = [match for match in target.fused_patterns(graph) if is_integer(match.nodes[0])]
@@ -69,20 +74,17 @@ def fit_grids(
             if value.producer() is node and target.keeps_grid(node):
                 owners[value] = owners[edit.operand(node)]
             elif value not in owners:
-                owners[value] = _owner(value, is_integer, statistics)
+                is_fixed = fixed_grid(value, selection.options(node)) is not None
+                owners[value] = value if is_fixed else _owner(value, is_integer, statistics)
             touching[owners[value]].append(node)
     options = {owner: selection.options(*nodes) for owner, nodes in touching.items()}
 
     def fit(value: ir.Value, own: QuantizeOptions) -> Grid:
-        producer, scheme = value.producer(), target.scheme_of(precision, own)
+        if fixed := fixed_grid(value, own):
+            return fixed
+        scheme = target.scheme_of(precision, own)
         required = (target.required_scheme(node, value) for node in touching[value])
         scheme = next(filter(None, required), scheme)
-        if (
-            producer is not None
-            and is_integer(producer)
-            and (fixed := target.fixed_grid(producer, scheme))
-        ):
-            return fixed
         seen, use = statistics[edit.name(value)], use_of(value, statistics)
         method: Method = "mse" if for_pricing else own.method
         return scheme.fit(*choose_range(seen, method, scheme, own.percentile, use))

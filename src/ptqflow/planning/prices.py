@@ -102,6 +102,13 @@ class Prices:
         layers = (x for x in self._layers.values() if choice[x.name] == "weights" and self._unpacks)
         return sum(self.timing.layer(x, "weights") - self.timing.layer(x, "float") for x in layers)
 
+    def wide_share(self, choice: Choice) -> float:
+        """Of the layers' multiply-adds, those that are not static in 8 bits."""
+        work = {x.name: self.size(x.output) * x.fan_in for x in self._layers.values()}
+        return sum(n for name, n in work.items() if choice[name] != "integer") / (
+            sum(work.values()) or 1
+        )
+
     def rounding_noise(self, value: ir.Value) -> float:
         grid = self._grids.get(name := edit.name(value))
         return self._noise(self._sensitivities.activations.get(name), value, grid) if grid else 0.0

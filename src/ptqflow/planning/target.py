@@ -64,6 +64,8 @@ class Thrift(NamedTuple):
 
     for_a_db: float = 0.025
     at_most: float = 0.03
+    # Up to this predicted SQNR, it also lets a third of the multiply-adds leave 8 bits.
+    aim_db: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

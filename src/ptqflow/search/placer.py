@@ -29,6 +29,8 @@ MOST_PENALTY = 0.03
 # Under the floor, any gain is taken for this much time, though for no more size. Predictions that
 # low are often too low, so only a measurement may spend more: see careful.py.
 SPARE_TIME_UNDER_THE_FLOOR = 0.15
+# Of the multiply-adds, toward a target's aim.
+MOST_WIDE_SHARE = 1 / 3
 # Past 40 dB, more fidelity is worth ever less.
 FAINT_NOISE = 1e-4
 # Effort `best` promises a tenth more time at most. The rest is room for the time table's error.
@@ -94,6 +96,14 @@ class Placer:
         self.default = self.solve(best.error_weight)
         if not self.default.quantizes:
             self.default = self.most_faithful(lambda _: True)
+        if (aim := target.thrift.aim_db) and self.default.price.sqnr_db < aim:
+            wider = self.most_faithful(
+                lambda found: (
+                    found.price.sqnr_db <= aim
+                    and self.prices.wide_share(found.choice) <= MOST_WIDE_SHARE
+                )
+            )
+            self.default = min(self.default, wider, key=lambda found: found.price.noise)
 
     def most_faithful(self, is_allowed: Callable[[Solution], bool]) -> Solution:
         """Of the solutions that are fast enough, or else the fastest."""

@@ -14,6 +14,10 @@ from ptqflow.planning.plan import Decision, Placement, Plan
 from ptqflow.planning.target import Size
 from ptqflow.targets.simulated import Simulated
 
+# For a chip that runs 16 bits itself. Its kernels lose up to 3 dB against the graph, so a model
+# needs room over the floor. Measured on YOLOX-nano, in both vendors' emulators.
+AIM_DB = 20.0
+
 
 class Chip(Simulated):
     def gives_codes(self, node: ir.Node) -> bool:

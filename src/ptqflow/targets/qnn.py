@@ -5,18 +5,21 @@ A kernel reads and writes one width, 8 bits or 16, and a pair of grids converts 
 
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.activations import is_exact_gelu
 from ptqflow.graph.patterns.layer_norm import terms_of
 from ptqflow.graph.patterns.match import Match
-from ptqflow.numerics.grid import Grid
+from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.planning.plan import STATIC, Plan
 from ptqflow.planning.target import OperatorRule, PatternRule, Thrift, always
+from ptqflow.runtime.session import Arithmetic
 from ptqflow.runtime.toolchain import Toolchain
-from ptqflow.targets.chip import Chip
+from ptqflow.targets.chip import AIM_DB, Chip
 from ptqflow.targets.htp.clamps import write_clamp
 from ptqflow.targets.htp.multipliers import suited_scales
 from ptqflow.targets.htp.patterns import write_gelu, write_layer_norm
@@ -45,8 +48,9 @@ OPERATORS: dict[str, OperatorRule] = {"Div": _div, "Pad": _pad} | dict.fromkeys(
     "Where".split(),
     always,
 )
+WIDE_SQUASHING = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
 PATTERNS = {
-    "SiLU": PatternRule.ALIGNED,
+    "SiLU": PatternRule.BY_OPERATOR,
     "hard-swish": PatternRule.ALIGNED,
     "GELU": PatternRule.FUSED,
     "LayerNorm": PatternRule.FUSED,
@@ -71,9 +75,21 @@ class Qnn(Chip):
         layer = Layer.of(value.producer())
         return layer is not None and layer.output is not value
 
+    def skipped_values(self, graph: ir.Graph) -> set[ir.Value]:
+        """It computes x * sigmoid(x) from one table."""
+        return {m.gate.outputs[0] for m in find_patterns(graph) if m.name == "SiLU" and m.gate}
+
+    def fixed_grid(self, node: ir.Node, scheme: Scheme) -> Grid | None:
+        """The provider would put these in the place of any other."""
+        if scheme.bits == 8 or node.op_type not in WIDE_SQUASHING:
+            return None
+        scale, zero_point = WIDE_SQUASHING[node.op_type]
+        return Grid(scheme, np.asarray(scale, np.float32), np.asarray(zero_point, scheme.storage))
+
+    def arithmetic(self) -> Arithmetic:
+        return "fused"
+
     def adapt_weight_grid(self, grid: Grid, input_grid: Grid, output_grid: Grid) -> Grid:
-        if output_grid.scheme.bits > 8:
-            return grid
         return replace(grid, scale=suited_scales(grid.scale, input_grid, output_grid))
 
     def adapt_patterns(self, editor: edit.Editor, plan: Plan) -> None:
@@ -108,7 +124,7 @@ QNN = Qnn(
     rounds_masks=True,
     # With attention and the residual stream rounded too, a transformer needs more than a CPU's
     # 3%. By the prices of ViT-B and Swin, 30% buy 14 and 8 dB.
-    thrift=Thrift(for_a_db=0.06, at_most=0.35),
+    thrift=Thrift(for_a_db=0.06, at_most=0.35, aim_db=AIM_DB),
     # That of uint16 grids. Gelu needs 20.
     least_opset=21,
     lacks=frozenset(LACKING),

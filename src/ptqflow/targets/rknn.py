@@ -10,7 +10,7 @@ from ptqflow.planning.target import PatternRule, Thrift, always
 from ptqflow.rescaling.v1.rewrite import AXES_AS_INPUT
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.runtime.toolchain import SCRIPTS, Toolchain
-from ptqflow.targets.chip import Chip
+from ptqflow.targets.chip import AIM_DB, Chip
 from ptqflow.targets.times import RKNN_TIMES
 
 # It refuses ONNX's own test models of these.
@@ -130,6 +130,5 @@ RKNN = Rknn(
         "emulator",
     ),
     export_scripts={"convert_rknn.py": SCRIPTS / "rockchip.py"},
-    # By its compiler's count of cycles, a network of small layers loses little in float16.
-    thrift=Thrift(for_a_db=0.06, at_most=0.06),
+    thrift=Thrift(aim_db=AIM_DB),
 )

@@ -1,7 +1,7 @@
-"""Weight scales that suit the way in which HTP v68 and v69 turn a layer's sums into 8-bit codes.
+"""Weight scales that suit the way in which HTP v68 and v69 turn a layer's sums into codes.
 
 They multiply by input scale x weight scale / output scale, rounded to float16, and that rounding
-also scales the output's zero point. And they cut the sum short, which lowers each code by the
+also scales the output's zero point. And they cut the sum short, which lowers each 8-bit code by the
 multiplier's mantissa / 32 on average. Both errors are the same all over a channel, so they add up
 downstream. A multiplier just under a float16 number makes the first cancel the second, as far as
 half of its last bit reaches. Later chips have neither error, and lose nothing.
@@ -24,7 +24,7 @@ def suited_scales(scale: np.ndarray, input_grid: Grid, output_grid: Grid) -> np.
     ratio = float(input_grid.scale) / float(output_grid.scale)
     mantissa, exponent = np.frexp(scale.astype(np.float64) * ratio)
     rounded = np.ceil(mantissa * STEPS + MOST_SHORTFALL)
-    truncation = rounded / STEPS / 16
+    truncation = rounded / STEPS / 16 if output_grid.scheme.bits == 8 else 0
     shortfall = np.minimum(
         MOST_SHORTFALL, truncation * rounded / max(int(output_grid.zero_point), 1)
     )
