@@ -97,6 +97,8 @@ evaluate:
   runtime_python: null  # the python of another environment that has it
   runtime_samples: 16
   runtime_seconds: 300
+  htp_arch: 73          # for target qnn: 68, 69, 73, 75, 79, 81
+  soc_model: 0
 
 export:
   max_drop: 2.0      # in points of top-1 or mAP; null lets any model through
@@ -109,9 +111,7 @@ export:
   tensorrt_version: 100001
   horizon: false
   horizon_march: bayes
-  context_binary: false      # for target qnn, compiled for this chip:
-  htp_arch: 73
-  soc_model: 0
+  context_binary: false      # for target qnn, compiled for evaluate.htp_arch
   register: null     # a name in MLflow's model registry
 
 tracking:

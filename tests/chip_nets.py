@@ -82,7 +82,11 @@ def transformer(mask="Add", depth=-3.4e38, opset=17):
     x = net.op("Mul", net.linear(net.x, WIDTH, WIDTH), net.const([12] + [1] * (WIDTH - 1)))
     y = norm(x)
     scores = net.op("MatMul", heads(y, [0, 2, 1, 3]), heads(y, [0, 2, 3, 1]), name="scores")
-    weights = net.op("Softmax", masked(net.op("Div", scores, net.const(4))), name="weights")
+    if mask == "unscaled":
+        logits = net.op("Div", masked(scores), net.const(4))
+    else:
+        logits = masked(net.op("Div", scores, net.const(4)))
+    weights = net.op("Softmax", logits, name="weights")
     y = net.op("MatMul", weights, heads(y, [0, 2, 1, 3]), name="mixing")
     y = net.op("Reshape", net.op("Transpose", y, perm=[0, 2, 1, 3]), net.ints(0, TOKENS, WIDTH))
     x = net.op("Add", x, net.linear(y, WIDTH, WIDTH))
@@ -100,6 +104,24 @@ def transformer(mask="Add", depth=-3.4e38, opset=17):
 
 def older_transformer():
     return transformer("Where", -np.inf, opset=14)
+
+
+def text_encoder():
+    """A table, and the mask and the guard against NaN as PyTorch's default exporter writes them."""
+    net = Net((TOKENS,), opset=18, dtype=np.int64)
+    net.dtype = np.float32
+    places = net.const([[[[0, token] for token in range(TOKENS)]]], np.int64)
+    kept = net.op("GatherND", net.op("Cast", net.x, to=9), places)
+    x = net.op("Gather", net.normal(50, WIDTH), net.x, name="table")
+    keys = net.op("Transpose", net.linear(x, WIDTH, WIDTH), perm=[0, 2, 1])
+    scores = net.op("MatMul", net.op("Mul", x, net.const(0.2)), keys, name="scores")
+    mask = net.op("Where", kept, net.const(0), net.const(-np.inf))
+    weights = net.op("Softmax", net.op("Add", scores, mask))
+    weights = net.op("Where", net.op("IsNaN", weights), net.const(0), weights)
+    model = net.model(net.linear(net.op("MatMul", weights, x, name="mixing"), WIDTH, WIDTH))
+    lengths = net.rng.integers(2, TOKENS + 1, (40, 1))
+    ids = net.rng.integers(1, 50, (40, TOKENS)) * (np.arange(TOKENS) < lengths)
+    return model, [{"x": row[None]} for row in ids]
 
 
 MODELS = [relu6, detector, hard_swish, transformer, older_transformer]

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from chip_nets import FP8, MIXED, MODELS, detector, hard_swish, relu6, transformer
+from chip_nets import FP8, MIXED, MODELS, detector, hard_swish, relu6, text_encoder, transformer
 from nets import Net, decibels, initializers, operators, precisions, run, sqnr, stored_weights
 
 import ptqflow
@@ -64,6 +64,12 @@ def test_qnn_rounds_around_every_node_in_one_width(make):
     assert made.sqnr() > 22
 
 
+def test_qnn_stores_a_table_as_codes_and_respells_what_surrounds_a_mask():
+    made = Made(text_encoder, "qnn")
+    assert made.reads("table") == made.writes("table") and made.sqnr() > 25
+    assert not {"GatherND", "IsNaN"} & set(operators(made.model))
+
+
 def test_the_solver_widens_what_a_budget_needs_and_says_so():
     made = Made(transformer, "qnn", budget_sqnr_db=29)
     widths = [made.grid(n)[1].dtype for n in made.nodes.values() if n.op_type == ROUNDING[0]]
@@ -78,8 +84,8 @@ def test_a_wide_product_reads_its_second_operand_in_8_bits():
         assert [made.reads(name, index)[1].dtype for index in (0, 1)] == [np.uint16, np.uint8]
 
 
-@pytest.mark.parametrize("mask", ["Add", "Where"])
-@pytest.mark.parametrize("depth", [-1e4, -3.4e38])
+@pytest.mark.parametrize("mask", ["Add", "Where", "unscaled"])
+@pytest.mark.parametrize("depth", [-1e5, -3.4e38])
 def test_a_mask_takes_no_range_from_the_scores_and_still_hides(mask, depth):
     made = Made(lambda: transformer(mask, depth), "qnn")
     assert 255 * made.reads("weights")[0] < 40
@@ -162,12 +168,20 @@ def test_fp8_weights_are_refined():
         ({"target": "tensorrt", "activation_dtype": "float8"}, "float8 on both sides"),
         (FP8, "Target x86 cannot take quantize.activation_dtype=float8"),
         ({"target": "qnn", "activation_dtype": "int16"}, "Valid values: auto, uint8, uint16"),
+        ({"target": "qnn", "weight_symmetric": False}, "Valid values: true"),
         ({"target": "openvino", "mode": "dynamic"}, "Valid values: auto, static"),
     ],
 )
 def test_what_a_toolchain_cannot_take_is_refused(options, message):
     with pytest.raises(ptqflow.InputError, match=message):
         ptqflow.quantize(*relu6(), **options)
+
+
+def test_a_chip_takes_no_folded_preprocessing(tmp_path):
+    with pytest.raises(ptqflow.InputError, match="adds float nodes"):
+        Made(relu6, "rknn", effort="fast").module.export(
+            tmp_path / "a.onnx", fold_preprocessing=True
+        )
 
 
 def test_what_the_user_excludes_stays_float32_on_tensorrt():

@@ -5,21 +5,33 @@ import subprocess
 
 import numpy as np
 import pytest
-from chip_nets import FP8, MIXED, MODELS, detector, hard_swish, python_of, relu6, transformer
+from chip_nets import (
+    FP8,
+    MIXED,
+    MODELS,
+    detector,
+    hard_swish,
+    python_of,
+    relu6,
+    text_encoder,
+    transformer,
+)
 from nets import Net, precisions
 
 import ptqflow
+from ptqflow.evaluation.runtimes import RuntimeOptions
 from ptqflow.export.context import write_context
 from ptqflow.export.gate import check_runtime
-from ptqflow.export.options import ExportOptions
 from ptqflow.targets import TARGETS, qnn
 
 
-def evaluated(make, target, **options):
+def evaluated(make, target, htp_arch=73, **options):
     model, feeds = make()
     module = ptqflow.quantize(model, feeds[:32], target=target, **options)
     python = python_of("rknn" if target == "rknn" else "vendors")
-    return module, module.evaluate(feeds[32:], latency_runs=3, runtime_python=python)
+    return module, module.evaluate(
+        feeds[32:], latency_runs=3, runtime_python=python, htp_arch=htp_arch
+    )
 
 
 def assert_agrees(runtime, least_db=18):
@@ -29,10 +41,10 @@ def assert_agrees(runtime, least_db=18):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("make", MODELS)
+@pytest.mark.parametrize("make", [*MODELS, text_encoder])
 @pytest.mark.parametrize("options", [{}, MIXED], ids=["default", "mixed"])
 def test_the_htp_runs_every_node_and_no_float_layer(make, options):
-    runtime = evaluated(make, "qnn", **options)[1]["runtime"]
+    runtime = evaluated(make, "qnn", 69 if options else 73, **options)[1]["runtime"]
     assert_agrees(runtime)
     assert not runtime["fallbacks"] and runtime["kind"] == "emulator"
     assert set(runtime["layers"]) == ({"uint8", "uint16"} if options else {"uint8"})
@@ -45,6 +57,16 @@ def test_the_htps_silent_fault_fails_the_gate(monkeypatch):
     assert figures["sqnr_db"] > 30 and figures["runtime"]["accepted"]
     with pytest.raises(ptqflow.InputError, match="where the simulation has"):
         check_runtime(figures, 3)
+
+
+@pytest.mark.full
+def test_the_htp_gets_a_pads_filler_right():
+    def padded():
+        net = Net()
+        y = net.op("Pad", net.stem(), net.ints(0, 0, 1, 1, 0, 0, 1, 1), net.const(-3))
+        return net.model(net.conv(y, 8, 8)), net.feeds(40)
+
+    assert_agrees(evaluated(padded, "qnn")[1]["runtime"], 30)
 
 
 @pytest.mark.full
@@ -61,7 +83,7 @@ def test_a_node_that_the_htp_lacks_is_named():
 def test_a_context_binary_is_compiled_and_runs(tmp_path):
     model, feeds = transformer()
     module = ptqflow.quantize(model, feeds[:32], target="qnn")
-    arguments = TARGETS["qnn"], ExportOptions(context_binary=True), python_of("vendors")
+    arguments = TARGETS["qnn"], RuntimeOptions(runtime_python=python_of("vendors"))
     module.export(path := tmp_path / "model.onnx")
     with pytest.raises(ptqflow.InputError, match=r"Set export\.input_shapes"):
         write_context(tmp_path / "context", path, *arguments)
@@ -119,6 +141,15 @@ def test_rockchip_takes_a_float_layer_beside_a_residual():
     runtime = evaluated(relu6, "rknn", exclude=["expand"])[1]["runtime"]
     assert_agrees(runtime)
     assert runtime["layers"]["float16"] == 1
+
+
+@pytest.mark.rknn
+def test_rockchip_takes_an_output_that_is_also_read():
+    def with_features():
+        net = Net()
+        return net.model(features := net.stem(), net.conv(features, 8, 8)), net.feeds(40)
+
+    assert_agrees(evaluated(with_features, "rknn")[1]["runtime"], 30)
 
 
 @pytest.mark.rknn

@@ -38,7 +38,7 @@ from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize, refuse_if_quantized
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.search.runs import FloatRuns
-from ptqflow.targets import TargetChoice
+from ptqflow.targets import TARGETS, TargetChoice
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ class ONNXModule(ModelView):
         encrypt_password: str | None = None,
         *,
         fold_preprocessing: bool = False,
-        input_shapes: Sequence[Sequence[int]] = (),
+        input_shapes: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """Write the model as it now is, with a UUID. A name with no extension gets .onnx.
 
@@ -158,9 +158,12 @@ class ONNXModule(ModelView):
                 "TensorRT's ranges are for the float input.\nDo not fold preprocessing."
             )
         model = self._for_tensorrt() if is_tensorrt else self._current.clone()
+        if fold_preprocessing and self._quantized:
+            TARGETS[self._quantized.plan.target].check_folding()
         if fold_preprocessing:
             model = taking_pixels(model, self._samples.scaling if self._samples else None)
-        if shapes := parse(ExportOptions, {"input_shapes": input_shapes}).input_shapes:
+        if input_shapes is not None:
+            shapes = parse(ExportOptions, {"input_shapes": input_shapes}).input_shapes
             model = with_input_shapes(model, shapes)
         model.metadata_props[files.UUID_KEY] = str(uuid or uuid4())
         if encrypt_password is None:

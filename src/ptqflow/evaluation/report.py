@@ -112,9 +112,10 @@ def measure_speed(
         count_integer_layers(quantized),
         precisions["integer"] + precisions["dynamic"],
     )
-    if layers := evidence.get("runtime", {}).get("layers"):
-        running = sum(count for dtype, count in layers.items() if "int" in dtype or "8" in dtype)
-        precisions = Counter(layers)
+    weighted = precisions.total()
+    if by_type := evidence.get("runtime", {}).get("layers"):
+        weighted = sum(by_type.values())
+        running = weighted - by_type.get("float16", 0) - by_type.get("float32", 0)
     if running < planned and variant == "INT8" and target.arithmetic() not in SIMULATED:
         log.warning(
             "Only %d of the %d layers planned as integer run in integer kernels here.",
@@ -128,7 +129,7 @@ def measure_speed(
             variant,
             figures["speedup"],
         )
-    counts = {"integer_layers": running, "weighted_layers": precisions.total()}
+    counts = {"integer_layers": running, "weighted_layers": weighted}
     return rounded(figures | counts | {"latency_is_host_only": foreign, "variant": variant})
 
 

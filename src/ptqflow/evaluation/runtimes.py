@@ -27,6 +27,8 @@ Figures = dict[str, Any]
 
 # Sound models differ by less, since a kernel's last bit sends the later roundings another way.
 MOST_GAP_DB = 3.0
+# Each with Qualcomm's number for a chip that has it.
+HTP_VERSIONS = {68: 35, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,21 @@ class RuntimeOptions:
     runtime_python: str | None = None
     runtime_samples: Count = 16
     runtime_seconds: Annotated[float, Between(1, 86400)] = 300.0
+    htp_arch: int = 73
+    soc_model: Annotated[int, Between(0)] = 0
+
+    def __post_init__(self) -> None:
+        if self.htp_arch not in HTP_VERSIONS:
+            raise InputError(
+                f"evaluate.htp_arch cannot be {self.htp_arch}.\n"
+                f"Valid values: {', '.join(map(str, HTP_VERSIONS))}."
+            )
+
+    @property
+    def chip(self) -> dict[str, str]:
+        """As Qualcomm's provider takes it."""
+        model = self.soc_model or HTP_VERSIONS[self.htp_arch]
+        return {"htp_arch": str(self.htp_arch), "soc_model": str(model)}
 
 
 def installed_version(target: Target, options: RuntimeOptions) -> str | None:
@@ -133,7 +150,7 @@ def _run(
         {"float_model": original} if toolchain.kind == "runtime" else {}
     )
     with temporary_folder() as folder:
-        job: dict[str, Any] = dict(timing)
+        job: dict[str, Any] = {"chip": options.chip, **timing}
         for key, path in models.items():
             model = load_model(path)
             job |= {key: f"{key}.onnx", "inputs": [port.name for port in inputs_of(model)]}

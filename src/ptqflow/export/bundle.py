@@ -25,11 +25,11 @@ def write_model(
             f"{model} is not the model that was evaluated.\nRun the evaluate stage again."
         )
     out, shipped = folder / model.name, load_model(model)
+    forget_inner_types(shipped)
     if options.fold_preprocessing:
         shipped = stamp(taking_pixels(shipped, samples.scaling))
     if options.input_shapes:
         shipped = stamp(with_input_shapes(shipped, options.input_shapes))
-    forget_inner_types(shipped)
     if password := options.password():
         save_encrypted(shipped, out, password)
         return
@@ -87,8 +87,6 @@ def _manifest(
         "export.max_runtime_gap_db": options.max_runtime_gap_db,
         "export.input_shapes": options.input_shapes,
         "export.context_binary": options.context_binary,
-        "export.htp_arch": options.htp_arch,
-        "export.soc_model": options.soc_model,
     }
     return {
         "files": files,

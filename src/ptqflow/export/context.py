@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.temporary import temporary_folder
-from ptqflow.export.options import ExportOptions
+from ptqflow.evaluation.runtimes import RuntimeOptions
 from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import inputs_of
 from ptqflow.planning.target import Target
@@ -13,27 +13,22 @@ from ptqflow.planning.target import Target
 MOST_SECONDS = 3600
 
 
-def check_context(target: Target, options: ExportOptions, python: str | None) -> None:
-    """Early, since the export comes last."""
-    if not options.context_binary:
-        return
+def check_context(target: Target, options: RuntimeOptions) -> None:
     if not target.compiles_context or target.toolchain is None:
         raise InputError(
             f"export.context_binary is set, and target {target.name} has no such file.\n"
             "Unset it, or set target to qnn."
         )
-    if target.toolchain.version(python) is None:
+    if target.toolchain.version(options.runtime_python) is None:
         raise InputError(
             f"export.context_binary needs {target.toolchain.package}.\n"
             f"Run `{target.toolchain.install}`."
         )
 
 
-def write_context(
-    folder: Path, model: Path, target: Target, options: ExportOptions, python: str | None
-) -> None:
+def write_context(folder: Path, model: Path, target: Target, options: RuntimeOptions) -> None:
     """`folder` gets model.onnx, which wraps the binary beside it."""
-    check_context(target, options, python)
+    check_context(target, options)
     assert target.toolchain is not None
     for port in inputs_of(load_model(model)):
         if port.shape is None or any(isinstance(length, str) for length in port.shape):
@@ -43,16 +38,20 @@ def write_context(
             )
     with temporary_folder() as scratch:
         (scratch / "context").mkdir()
-        chip = {"htp_arch": str(options.htp_arch), "soc_model": str(options.soc_model)}
-        context = {"chip": chip, "path": str(scratch / "context" / model.name)}
-        job = {"model": str(model.resolve()), "inputs": [], "context": context}
-        outcome = target.toolchain.run(job, [], scratch, MOST_SECONDS, python)
+        context = str(scratch / "context" / model.name)
+        job = {
+            "model": str(model.resolve()),
+            "inputs": [],
+            "chip": options.chip,
+            "context": context,
+        }
+        outcome = target.toolchain.run(job, [], scratch, MOST_SECONDS, options.runtime_python)
         binaries = list((scratch / "context").glob("*.bin"))
         if outcome.facts is None or not binaries:
             fallen = listing((outcome.facts or {}).get("fallbacks", ()), 3)
             cause = outcome.refusal or (f"{fallen} fell back" if fallen else "it took too long")
             raise InputError(
                 f"{target.toolchain.title} compiled no context binary: {cause}.\n"
-                "Check that export.htp_arch and export.soc_model are those of one chip."
+                "Check that evaluate.htp_arch and evaluate.soc_model are those of one chip."
             )
         shutil.copytree(scratch / "context", folder)

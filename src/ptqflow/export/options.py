@@ -29,8 +29,6 @@ class ExportOptions:
     max_runtime_gap_db: Annotated[float, Between(0)] | None = MOST_GAP_DB
     input_shapes: Shapes = ()
     context_binary: bool = False
-    htp_arch: Count = 73
-    soc_model: Annotated[int, Between(0)] = 0
 
     def __post_init__(self) -> None:
         for key in ("tensorrt_tables", "horizon", "register", "context_binary"):

@@ -15,6 +15,8 @@ from ptqflow.runtime.session import GRAPH_OPTIMIZATION, runtime_version
 
 def describe_target(target: Target) -> dict[str, Any]:
     operators = {"integer": sorted(target.integer_operators())}
+    if target.wide_dtype:
+        operators["integer16"] = operators["integer"]
     if "dynamic" in target.modes:
         operators["dynamic"] = ["Conv", "Gemm", "LSTM", "MatMul"]
     operators["weights"] = sorted(WEIGHTED)
@@ -36,7 +38,7 @@ def describe_target(target: Target) -> dict[str, Any]:
         },
         "weights": {
             "dtype": list(target.weight_dtypes),
-            "symmetric": symmetric,
+            "symmetric": list(target.weight_symmetries),
             "per_channel": [True, False] if target.per_channel else [False],
             "largest_code": target.weight_scheme(QuantizeOptions(), can_saturate=True).reach,
         },

@@ -14,7 +14,7 @@ from ptqflow.numerics.statistics import TensorStatistics
 
 # A masked token then weighs at most e^-12 of the lowest score's token.
 MARGIN = 12.0
-# Through these a deep mask stays deep. A Mul must be the one that makes it.
+# Through these a deep mask stays deep, and through a positive scale.
 CARRYING = roles.MOVING | {"Add", "Concat", "Where"}
 
 
@@ -33,21 +33,28 @@ def with_shallow_masks(graph: ir.Graph, statistics: Statistics) -> Statistics:
 def _floors(logits: ir.Value, statistics: Statistics) -> dict[ir.Value, float]:
     """How deep each masked tensor upstream must be. Empty if there is none, or one is unclear."""
     masked = [logits] if _is_masked(logits, statistics) else []
+    # What each is multiplied by on its way.
+    gains = {logits: 1.0}
     lowest = highest = 0.0
     for value in masked:
         if (node := value.producer()) is None:
             continue
-        makes_it = edit.kind(node) == "Mul" and (edit.scalar(_constant_of(node)) or 0) <= MASK
-        if not makes_it and edit.kind(node) not in CARRYING:
+        kind, number = edit.kind(node), edit.scalar(_constant_of(node)) or 0
+        makes_it = kind == "Mul" and number <= MASK
+        factor = number if kind == "Mul" else 1 / number if kind == "Div" and number else 0
+        if not (makes_it or factor > 0 or kind in CARRYING):
             return {}
         for source in roles.data_operands(node):
             if _is_masked(source, statistics):
                 masked += [] if source in masked else [source]
-            elif not makes_it:
-                low, high = _extremes(source, statistics)
+                gains[source] = gains[value] * (factor if factor > 0 else 1)
+            elif kind in CARRYING:
+                low, high = (gains[value] * end for end in _extremes(source, statistics))
                 lowest, highest = lowest + min(low, 0), highest + max(high, 0)
     floor = lowest - MARGIN
-    return {value: floor if value is logits else floor - highest for value in masked}
+    return {
+        value: floor if value is logits else (floor - highest) / gains[value] for value in masked
+    }
 
 
 def _constant_of(node: ir.Node) -> ir.Value | None:

@@ -234,7 +234,7 @@ class Prices:
         node = self.leaders[edit.producer(value)]
         if node.op_type == "Concat":
             return any(self._grids.get(edit.name(part)) is not grid for part in node.inputs if part)
-        return not roles.moves_values(node)
+        return not (roles.moves_values(node) and self._target.keeps_grid(node))
 
     def _wide_noise(self, node: ir.Node) -> float:
         """Of its weights, of its result, and of the inputs that no integer node has rounded."""

@@ -87,6 +87,7 @@ class Target(ABC):
     modes: tuple[Mode, ...] = ("auto", "static", "float")
     formats: tuple[Format, ...] = ("qdq",)
     always_symmetric: bool = False
+    symmetric_weights: bool = False
     per_channel: bool = True
     power_of_two: bool = False
     integer_bias: bool = True
@@ -290,6 +291,17 @@ class Target(ABC):
         largest = REDUCED_RANGE if at_risk else FULL_RANGE
         return Scheme(options.weight_dtype, options.weight_symmetric, largest, options.power_of_two)
 
+    @property
+    def weight_symmetries(self) -> tuple[bool, ...]:
+        return (True,) if self.always_symmetric or self.symmetric_weights else (True, False)
+
+    def check_folding(self) -> None:
+        if self.toolchain and not self.runs_float_nodes:
+            raise InputError(
+                f"fold_preprocessing adds float nodes, which target {self.name} cannot take.\n"
+                "Unset it, and scale the pixels on the host."
+            )
+
     def check(self, options: QuantizeOptions) -> None:
         """Refuse settings that contradict the target or each other."""
         if options.mode == "float" and options.float_dtype == "float32":
@@ -317,7 +329,7 @@ class Target(ABC):
             "activation_dtype": ("auto", *self.activation_dtypes),
             "weight_dtype": self.weight_dtypes,
             "float_dtype": self.float_dtypes,
-            "weight_symmetric": (True,) if self.always_symmetric else (True, False),
+            "weight_symmetric": self.weight_symmetries,
             "power_of_two": (False, True) if self.power_of_two else (False,),
         }
         for key, choices in allowed.items():

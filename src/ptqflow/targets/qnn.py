@@ -8,12 +8,14 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.activations import is_exact_gelu
 from ptqflow.graph.patterns.layer_norm import terms_of
 from ptqflow.graph.patterns.match import Match
+from ptqflow.graph.qdq import dequantized_constant
 from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.planning.plan import STATIC, Plan
 from ptqflow.planning.target import OperatorRule, PatternRule, Thrift, always
@@ -21,6 +23,7 @@ from ptqflow.runtime.session import Arithmetic
 from ptqflow.runtime.toolchain import Toolchain
 from ptqflow.targets.chip import AIM_DB, Chip
 from ptqflow.targets.htp.clamps import write_clamp
+from ptqflow.targets.htp.masks import drop_nan_guard, gather_from_flat
 from ptqflow.targets.htp.multipliers import suited_scales
 from ptqflow.targets.htp.patterns import write_gelu, write_layer_norm
 from ptqflow.targets.times import HTP_TIMES
@@ -40,6 +43,13 @@ def _div(node: ir.Node) -> str | None:
 
 def _pad(node: ir.Node) -> str | None:
     return "a grid may not hold its filler" if edit.scalar(edit.optional(node, 2)) else None
+
+
+def _table_of(node: ir.Node) -> np.ndarray | None:
+    """That of an embedding. HTP v68 has no float Gather."""
+    table = edit.constant(edit.operand(node)) if edit.kind(node) == "Gather" else None
+    is_float = table is not None and table.dtype == np.float32 and table.size
+    return table if table is not None and is_float and np.isfinite(table).all() else None
 
 
 OPERATORS: dict[str, OperatorRule] = {"Div": _div, "Pad": _pad} | dict.fromkeys(
@@ -66,6 +76,23 @@ class Qnn(Chip):
             return PatternRule.FLOAT
         return super().pattern_rule(match)
 
+    def obstacle(self, node: ir.Node, statistics: Statistics | None) -> str | None:
+        return super().obstacle(node, statistics) if _table_of(node) is None else None
+
+    def coded_inputs(self, node: ir.Node) -> list[ir.Value]:
+        return [value for value in super().coded_inputs(node) if value.const_value is None]
+
+    def keeps_grid(self, node: ir.Node) -> bool:
+        return super().keeps_grid(node) and edit.operand(node).const_value is None
+
+    def adapt_node(
+        self, editor: edit.Editor, node: ir.Node, grids: dict[ir.Value, Grid], plan: Plan
+    ) -> None:
+        super().adapt_node(editor, node, grids, plan)
+        if (table := _table_of(node)) is not None:
+            name, grid = f"{node.name}.table", grids[node.outputs[0]]
+            editor.set_input(node, 0, dequantized_constant(editor, node, name, table, grid))
+
     def narrow_inputs(self, node: ir.Node) -> tuple[int, ...]:
         """The provider would round a product's second operand to 8 bits itself, and unseen."""
         return (1,) if edit.kind(node) == "MatMul" and len(edit.activations(node)) == 2 else ()
@@ -80,7 +107,9 @@ class Qnn(Chip):
         return {m.gate.outputs[0] for m in find_patterns(graph) if m.name == "SiLU" and m.gate}
 
     def fixed_grid(self, node: ir.Node, scheme: Scheme) -> Grid | None:
-        """The provider would put these in the place of any other."""
+        """A table's rows keep its grid. The provider replaces any other of a squashing node."""
+        if (table := _table_of(node)) is not None:
+            return scheme.fit(table.min(), table.max())
         if scheme.bits == 8 or node.op_type not in WIDE_SQUASHING:
             return None
         scale, zero_point = WIDE_SQUASHING[node.op_type]
@@ -103,10 +132,23 @@ class Qnn(Chip):
         for match in self.fused_patterns(model.graph):
             if match.name == "GELU":
                 write_gelu(editor, match, plan.precision(match.nodes[-1]) in STATIC)
-        for node in list(model.graph):
+        for node in model.graph:
             if plan.precision(node) in STATIC and roles.clamp_bounds(node):
                 write_clamp(editor, node)
+            elif edit.kind(node) == "Pad" and plan.precision(node) not in STATIC:
+                _keep_float(editor, node)
+            elif edit.kind(node) == "IsNaN":
+                drop_nan_guard(editor, node)
+            elif edit.kind(node) == "GatherND":
+                gather_from_flat(editor, node)
         super().finish(model, layers, plan)
+
+
+def _keep_float(editor: edit.Editor, node: ir.Node) -> None:
+    """Between two grids the provider would run it on codes, and get a Pad's filler wrong."""
+    if edit.kind((source := edit.operand(node)).producer()) == "DequantizeLinear":
+        least = editor.constant(f"{node.name}_least", np.float32(np.finfo(np.float16).min))
+        node.replace_input_with(0, editor.apply(node, "Max", [source, least], f"{node.name}_float"))
 
 
 QNN = Qnn(
@@ -122,6 +164,7 @@ QNN = Qnn(
     runs_float_nodes=False,
     rounds_constants=True,
     rounds_masks=True,
+    symmetric_weights=True,
     # With attention and the residual stream rounded too, a transformer needs more than a CPU's
     # 3%. By the prices of ViT-B and Swin, 30% buy 14 and 8 dB.
     thrift=Thrift(for_a_db=0.06, at_most=0.35, aim_db=AIM_DB),

@@ -100,12 +100,19 @@ def _pool_as_mean(editor: edit.Editor, pool: ir.Node) -> None:
 
 
 def _dequantize_apart(editor: edit.Editor, node: ir.Node, plan: Plan) -> None:
-    """The compiler crashes if a float Conv and an integer Add read one DequantizeLinear."""
-    uses = list(node.outputs[0].uses())
+    """The compiler crashes if a float Conv and an integer Add read one DequantizeLinear.
+
+    It also fails on one that is both read and an output.
+    """
+    result, uses = node.outputs[0], list(node.outputs[0].uses())
     floats = [use for use in uses if plan.precision(use.node) != "integer"]
-    if 0 < len(floats) < len(uses) and edit.activations(node):
-        twin = editor.apply(node, node.op_type, node.inputs, f"{node.outputs[0].name}_for_floats")
-        for reader, index in floats:
+    groups = [floats, [use for use in uses if use not in floats]]
+    is_mixed = all(groups) and edit.activations(node)
+    for group in filter(
+        None, groups if result.is_graph_output() else groups[:1] if is_mixed else ()
+    ):
+        twin = editor.apply(node, node.op_type, node.inputs, f"{result.name}_apart")
+        for reader, index in group:
             reader.replace_input_with(index, twin)
 
 
@@ -121,6 +128,7 @@ RKNN = Rknn(
     runs_float_nodes=False,
     rounds_constants=True,
     most_opset=19,
+    symmetric_weights=True,
     lacks=frozenset(LACKING),
     toolchain=Toolchain(
         "Rockchip's RKNN simulator",

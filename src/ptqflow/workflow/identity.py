@@ -77,7 +77,11 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
     ):
         content["runtime"] = found
     if "export" in sections:
-        check_context(TARGETS[config.target], config.export, config.evaluate.runtime_python)
+        # Early, since the export comes last.
+        if config.export.context_binary:
+            check_context(TARGETS[config.target], config.evaluate)
+        if config.export.fold_preprocessing:
+            TARGETS[config.target].check_folding()
     code = [*_library_files(), *_script_files(script)]
     content |= {"code": hash_json(_hashes(code)), "versions": versions()}
     return Identity(config, content, [*files, *code])

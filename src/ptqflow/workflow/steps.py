@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ptqflow import engine
 from ptqflow.base.files import read_json, write_json
+from ptqflow.base.options import parse
 from ptqflow.calibration import collect
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
@@ -27,7 +28,7 @@ from ptqflow.planning.options import QuantizeOptions
 from ptqflow.report import page
 from ptqflow.targets import TARGETS
 from ptqflow.workflow import machine
-from ptqflow.workflow.config import ModelOptions, PreprocessOptions
+from ptqflow.workflow.config import ModelOptions, PreprocessOptions, nested
 from ptqflow.workflow.provenance import provenance
 from ptqflow.workflow.store import RECORD, baseline
 
@@ -116,8 +117,9 @@ def export(
     for name, script in () if export.encrypt else target.export_scripts.items():
         shutil.copyfile(script, out / name)
     if export.context_binary:
-        python = evaluation["parameters"].get("evaluate.runtime_python")
-        context.write_context(out / "context", out / "model.onnx", target, export, python)
+        # For the chip that it was evaluated as.
+        evaluated = parse(EvaluateOptions, nested(evaluation["parameters"])["evaluate"])
+        context.write_context(out / "context", out / "model.onnx", target, evaluated)
     if export.tensorrt_tables:
         measured = tensorrt.with_ranges(Calibration.load(calibrated), quantize)
         tensorrt.write_tables(out / "tensorrt", measured, export.tensorrt_version)

@@ -22,12 +22,11 @@ def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         "offload_graph_io_quantization": "0",
         "dump_json_qnn_graph": "1",
         "json_qnn_graph_dir": "graphs",
-    }
+    } | job.get("chip", {})
     Path("graphs").mkdir()
     if context := job.get("context"):
-        settings |= context["chip"]
         options.add_session_config_entry("ep.context_enable", "1")
-        options.add_session_config_entry("ep.context_file_path", context["path"])
+        options.add_session_config_entry("ep.context_file_path", context)
     devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
     options.add_provider_for_devices(devices, settings)
     session = ort.InferenceSession(job["model"], options, enable_fallback=False)
