@@ -10,6 +10,7 @@ from nets import EXAMPLE, FASHION, run
 import ptqflow
 from ptqflow.cli import main
 from ptqflow.evaluation.report import footnotes
+from ptqflow.evaluation.runtimes import gap_db
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.report.advice import verdict
@@ -85,6 +86,11 @@ def test_a_disagreement_or_a_refusal_fails_the_gate(fault, message, quantized, i
         check_gate(figures, ExportOptions())
     assert verdict(figures).tone == "bad"
     check_gate(figures, ExportOptions(max_runtime_gap_db=None))
+
+
+def test_a_gap_counts_up_to_40_db():
+    pairs = (44, 50), (36, 50), (30, 26)
+    assert [gap_db({"sqnr_db": a, "simulated_sqnr_db": b}) for a, b in pairs] == [0, 4, 4]
 
 
 def test_a_slow_emulator_gives_the_samples_that_it_had_time_for(quantized, install, warnings_of):

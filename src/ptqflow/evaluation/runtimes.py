@@ -27,6 +27,8 @@ Figures = dict[str, Any]
 
 # Sound models differ by less, since a kernel's last bit sends the later roundings another way.
 MOST_GAP_DB = 3.0
+# Past this those last bits are most of the error: DistilBERT had 44 dB on the HTP, 50 simulated.
+FAINT_DB = 40.0
 # Each with Qualcomm's number for a chip that has it.
 HTP_VERSIONS = {68: 35, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87}
 
@@ -101,7 +103,10 @@ def run_in_vendors_runtime(
 
 
 def gap_db(runtime: Figures) -> float:
-    return float(abs(runtime.get("sqnr_db", 0) - runtime.get("simulated_sqnr_db", 0)))
+    real, simulated = (
+        min(runtime.get(key, 0), FAINT_DB) for key in ("sqnr_db", "simulated_sqnr_db")
+    )
+    return float(abs(real - simulated))
 
 
 def describe_runtime(runtime: Figures) -> str:
