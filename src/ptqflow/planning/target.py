@@ -1,13 +1,12 @@
 """What planning, emitting and evaluating ask of a target. The answers are in ptqflow.targets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
@@ -20,7 +19,9 @@ from ptqflow.normalize.v2.opset import HIGHEST_OPSET
 from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.numerics.grid import ActivationType, Grid, Scheme, WeightType
 from ptqflow.numerics.times import TimeTable
+from ptqflow.planning.conflicts import conflicts
 from ptqflow.planning.masks import with_shallow_masks
+from ptqflow.planning.obstacles import tensor_obstacle, value_obstacle
 from ptqflow.planning.options import FloatType, Format, Mode, QuantizeOptions
 from ptqflow.planning.plan import Placement, Plan, Precision
 from ptqflow.runtime.session import Arithmetic
@@ -153,14 +154,14 @@ class Target(ABC):
             return "the bodies of If, Loop and Scan are not quantized"
         if not (kind in self.operators or roles.moves_values(node) or roles.clamp_bounds(node)):
             return f"no integer kernel for this {kind}"
-        return _value_obstacle(node, statistics) or self.operators.get(kind, always)(node)
+        return value_obstacle(node, statistics) or self.operators.get(kind, always)(node)
 
     def keeps_float(self, match: Match, statistics: Statistics | None) -> bool:
         """Whether no node of a pattern may be integer."""
         if (rule := self.pattern_rule(match)) is PatternRule.ALL_OR_NONE:
             return any(self.obstacle(node, statistics) for node in match.nodes)
         if rule is PatternRule.FUSED:
-            return any(_tensor_obstacle(v, statistics) for v in (match.input, match.output))
+            return any(tensor_obstacle(v, statistics) for v in (match.input, match.output))
         return rule is PatternRule.FLOAT
 
     def pattern_rule(self, match: Match) -> PatternRule:
@@ -319,62 +320,5 @@ class Target(ABC):
             self.check_node(options.changed_by(entries))
 
     def check_node(self, options: QuantizeOptions) -> None:
-        for conflict in self._conflicts(options):
+        for conflict in conflicts(self, options):
             raise InputError(conflict)
-
-    def _conflicts(self, options: QuantizeOptions) -> Iterator[str]:
-        allowed: dict[str, tuple[object, ...]] = {
-            "mode": self.modes,
-            "format": self.formats,
-            "activation_dtype": ("auto", *self.activation_dtypes),
-            "weight_dtype": self.weight_dtypes,
-            "float_dtype": self.float_dtypes,
-            "weight_symmetric": self.weight_symmetries,
-            "power_of_two": (False, True) if self.power_of_two else (False,),
-        }
-        for key, choices in allowed.items():
-            if (value := getattr(options, key)) not in choices:
-                yield (
-                    f"Target {self.name} cannot take quantize.{key}={str(value).lower()}.\n"
-                    f"Valid values: {', '.join(map(str, choices)).lower()}."
-                )
-        if (options.activation_dtype == "float8") != (options.weight_dtype == "float8"):
-            yield (
-                "An FP8 kernel takes float8 on both sides.\n"
-                "Set both quantize.activation_dtype and weight_dtype to float8."
-            )
-        if options.block and options.mode not in ("weights", "float"):
-            yield (
-                "No integer kernel takes int4 or blocked weights.\n"
-                "Set quantize.mode to weights, which computes in float."
-            )
-        if options.has_wide_activations and options.mode == "dynamic":
-            yield "ONNX measures dynamic grids in 8 bits only.\nSet quantize.mode to static."
-        if options.format == "qoperator" and options.mode in ("auto", "static"):
-            if options.has_wide_activations:
-                yield "QLinear operators take 8 bits only.\nSet quantize.format to qdq."
-            if (options.activation_dtype, options.weight_dtype) == ("int8", "uint8"):
-                yield (
-                    "No QLinear kernel multiplies int8 activations by uint8 weights.\n"
-                    "Use int8 weights, or set quantize.format to qdq."
-                )
-
-
-def _value_obstacle(node: ir.Node, statistics: Statistics | None) -> str | None:
-    for value in (*roles.data_inputs(node), *node.outputs):
-        if reason := _tensor_obstacle(value, statistics):
-            return reason
-    # A mask has a finite stand-in among the statistics.
-    arrays = (edit.constant(v) for v in node.inputs if v and v.name not in (statistics or ()))
-    if roles.clamp_bounds(node) or all(a is None or np.isfinite(a).all() for a in arrays):
-        return None
-    return "its constant holds NaN or infinity"
-
-
-def _tensor_obstacle(value: ir.Value, statistics: Statistics | None) -> str | None:
-    is_float = value.dtype == ir.DataType.FLOAT if statistics is None else value.name in statistics
-    if not is_float or value.const_value is not None:
-        return "does not compute on float32 activations"
-    if statistics and statistics[edit.name(value)].non_finite:
-        return "NaN or infinity passes through it"
-    return None

@@ -9,8 +9,17 @@ import onnx_ir as ir
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layer_upstream
 from ptqflow.planning.plan import Decision, Placement
-from ptqflow.planning.target import Size
+from ptqflow.planning.target import PatternRule, Size, always
 from ptqflow.targets.simulated import Simulated
+
+OPERATORS = {"Add": always, "MatMul": always}
+PATTERNS = {
+    "SiLU": PatternRule.FLOAT,
+    "hard-swish": PatternRule.FLOAT,
+    "GELU": PatternRule.FLOAT,
+    "LayerNorm": PatternRule.FLOAT,
+    "attention": PatternRule.BY_OPERATOR,
+}
 
 
 class RoundsInputs(Simulated):

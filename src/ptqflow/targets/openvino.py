@@ -8,9 +8,9 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.numerics.grid import Scheme
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.target import Alternative, PatternRule, always
+from ptqflow.planning.target import Alternative
 from ptqflow.runtime.toolchain import Toolchain
-from ptqflow.targets.inputs import RoundsInputs
+from ptqflow.targets.inputs import OPERATORS, PATTERNS, RoundsInputs
 from ptqflow.targets.times import OPENVINO_TIMES
 
 # It refuses ONNX's own test models of these.
@@ -48,14 +48,8 @@ OPENVINO_VNNI = OpenVino(
     name="openvino-vnni",
     times=OPENVINO_TIMES,
     layers=frozenset(WEIGHTED),
-    operators={"Add": always, "MatMul": always},
-    patterns={
-        "SiLU": PatternRule.FLOAT,
-        "hard-swish": PatternRule.FLOAT,
-        "GELU": PatternRule.FLOAT,
-        "LayerNorm": PatternRule.FLOAT,
-        "attention": PatternRule.BY_OPERATOR,
-    },
+    operators=OPERATORS,
+    patterns=PATTERNS,
     activation_dtypes=("uint8", "int8"),
     float_dtypes=("float32",),
     modes=("auto", "static"),

@@ -1,9 +1,8 @@
 """NVIDIA's TensorRT, with explicit quantization. It moves grids past other nodes itself."""
 
 from ptqflow.graph.layer import WEIGHTED
-from ptqflow.planning.target import PatternRule, always
 from ptqflow.runtime.toolchain import Toolchain
-from ptqflow.targets.inputs import RoundsInputs
+from ptqflow.targets.inputs import OPERATORS, PATTERNS, RoundsInputs
 from ptqflow.targets.times import GPU_TIMES
 
 # It refuses ONNX's own test models of these.
@@ -17,14 +16,8 @@ TENSORRT = RoundsInputs(
     name="tensorrt",
     times=GPU_TIMES,
     layers=frozenset(WEIGHTED),
-    operators={"Add": always, "MatMul": always},
-    patterns={
-        "SiLU": PatternRule.FLOAT,
-        "hard-swish": PatternRule.FLOAT,
-        "GELU": PatternRule.FLOAT,
-        "LayerNorm": PatternRule.FLOAT,
-        "attention": PatternRule.BY_OPERATOR,
-    },
+    operators=OPERATORS,
+    patterns=PATTERNS,
     activation_dtypes=("int8", "float8"),
     weight_dtypes=("int8", "float8"),
     sensitive_dtype="float16",
