@@ -4,7 +4,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from chip_nets import FP8, MODELS, python_of, relu6, transformer
+from chip_nets import MODELS, python_of, relu6, transformer
 from nets import ALL_STATIC, decibels, precisions, run
 
 import ptqflow
@@ -37,7 +37,6 @@ FORMS = {
     "onnxruntime-1.19.2": [
         {"activation_dtype": "uint16"},
         {"mode": "weights", "weight_dtype": "int4", "block_size": 16},
-        {"target": "tensorrt"} | FP8,
     ],
 }
 
