@@ -80,7 +80,7 @@ def test_a_node_that_the_htp_lacks_is_named():
 
 
 @pytest.mark.full
-def test_a_context_binary_is_compiled_and_runs(tmp_path):
+def test_a_context_binary_is_compiled_for_fixed_sizes_only(tmp_path):
     model, feeds = transformer()
     module = ptqflow.quantize(model, feeds[:32], target="qnn")
     arguments = TARGETS["qnn"], RuntimeOptions(runtime_python=python_of("vendors"))

@@ -1,6 +1,6 @@
 """The pieces of which Q/DQ graphs are made."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -37,6 +37,14 @@ def dequantized_constant(
 ) -> ir.Value:
     inputs = [editor.constant(name, grid.quantize(array)), *grid_constants(editor, name, grid)]
     return editor.apply(reader, "DequantizeLinear", inputs, f"{name}_dequantized")
+
+
+def round_trip(
+    editor: edit.Editor, reader: ir.Node, value: ir.Value, grid: Sequence[ir.Value | None]
+) -> ir.Value:
+    """A Q/DQ pair ahead of `reader`. `grid` has the scale and the zero point."""
+    codes = editor.apply(reader, "QuantizeLinear", [value, *grid], f"{value.name}_quantized")
+    return editor.apply(reader, "DequantizeLinear", [codes, *grid], f"{value.name}_dequantized")
 
 
 def grid_of(node: ir.Node) -> Grid:

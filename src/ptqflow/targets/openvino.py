@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.qdq import round_trip
 from ptqflow.numerics.grid import Scheme
 from ptqflow.planning.plan import Plan
 from ptqflow.planning.target import Alternative
@@ -38,10 +39,7 @@ def _round_ahead(editor: edit.Editor, pool: ir.Node) -> None:
     quantizer, source = edit.only_consumer(pool.outputs[0]), edit.operand(pool)
     if quantizer is None or quantizer.op_type != "QuantizeLinear" or not roles.moves_values(pool):
         return
-    grid = quantizer.inputs[1:]
-    codes = editor.apply(pool, "QuantizeLinear", [source, *grid], f"{source.name}_quantized")
-    rounded = editor.apply(pool, "DequantizeLinear", [codes, *grid], f"{source.name}_dequantized")
-    pool.replace_input_with(0, rounded)
+    pool.replace_input_with(0, round_trip(editor, pool, source, quantizer.inputs[1:]))
 
 
 OPENVINO_VNNI = OpenVino(

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.qdq import dequantized_constant, grid_of
+from ptqflow.graph.qdq import dequantized_constant, grid_of, round_trip
 
 
 def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
@@ -21,12 +21,11 @@ def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
         for node in (clamp, reading, writing):
             editor.remove(node)
     elif clamp.op_type == "Clip":
-        name, parameters = edit.name(clamp), after.inputs[1:]
+        name = edit.name(clamp)
         # A limit beyond the grid is its end.
         low, high = (
             dequantized_constant(editor, clamp, f"{name}_limit", limit, grid) for limit in bounds
         )
         raised = editor.apply(clamp, "Max", [source, low], f"{name}_raised")
-        codes = editor.apply(clamp, "QuantizeLinear", [raised, *parameters], f"{name}_codes")
-        rounded = editor.apply(clamp, "DequantizeLinear", [codes, *parameters], f"{name}_rounded")
+        rounded = round_trip(editor, clamp, raised, after.inputs[1:])
         editor.bypass(clamp, editor.apply(clamp, "Min", [rounded, high], f"{name}_lowered"))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ptqflow.graph import edit
 from ptqflow.graph.patterns.layer_norm import terms_of
 from ptqflow.graph.patterns.match import Match
-from ptqflow.graph.qdq import dequantized_constant, grid_constants, grid_of
+from ptqflow.graph.qdq import dequantized_constant, grid_constants, grid_of, round_trip
 from ptqflow.numerics.grid import Scheme
 
 # Its kernel takes no wider gain, whatever the activations are.
@@ -52,8 +52,7 @@ def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
     own = grid_of(quantizer)
     unscaled = replace(own, scale=np.asarray(own.scale / match.factor, np.float32))
     grid = grid_constants(editor, f"{result.name}_unscaled", unscaled)
-    codes = editor.apply(quantizer, "QuantizeLinear", [result, *grid], f"{result.name}_codes")
-    rounded = editor.apply(quantizer, "DequantizeLinear", [codes, *grid], f"{result.name}_rounded")
+    rounded = round_trip(editor, quantizer, result, grid)
     exact = own.scheme.fit(0, match.factor)
     factor = dequantized_constant(editor, quantizer, f"{result.name}_factor", match.factor, exact)
     quantizer.replace_input_with(
