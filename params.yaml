@@ -2,6 +2,8 @@
 
 model:
   path: models/fashion.onnx  # a float model, or hf://owner/repo/file.onnx
+  pin: null                  # inputs that become constants, such as {sr: 16000}
+  states: null               # outputs that are the next run's inputs, such as {stateN: state}
 
 data:
   # Each is a folder, a list file, a glob, or an .npy or .npz file.
@@ -78,6 +80,7 @@ quantize:
   budget_drop: null
   budget_sqnr_db: null
   budget_speedup: null     # the most faithful model at least this much faster than float
+  budget_mb: null          # the most faithful mix of 4- and 8-bit weights that fits this size
   profile: null            # a time table from `ptqflow profile`; null is the target's own
   tuning_share: 0.25
   tuning_seed: 0

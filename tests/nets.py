@@ -1,4 +1,4 @@
-"""Small seeded models, and ways to run them that use none of ptqflow's code."""
+"""Small seeded models, and ways to run them that need none of ptqflow's code."""
 
 import tempfile
 from collections import Counter
@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
+
+import ptqflow
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLE = ROOT / "models/fashion.onnx"
@@ -19,8 +21,8 @@ ALL_STATIC = [{"match": "*", "mode": "static"}]
 class Net:
     def __init__(self, shape=(3, 12, 12), opset=17, batch="N", dtype=np.float32, seed=0):
         self.rng, self.opset, self.dtype = np.random.default_rng(seed), opset, dtype
-        self.nodes, self.constants, self.inputs = [], [], []
-        self.shape, self.batch = shape, batch
+        self.nodes, self.constants, self.inputs, self.domains = [], [], [], ["com.microsoft"]
+        self.shape, self.batch, self.nodes_in_bodies = shape, batch, 0
         self.x = self.input("x", (batch, *shape), dtype)
 
     def input(self, name, shape, dtype=np.float32):
@@ -40,7 +42,7 @@ class Net:
         return self.const(self.rng.normal(0, spread, shape))
 
     def op(self, kind, *inputs, name=None, outputs=1, **attributes):
-        name = name or f"{kind}{len(self.nodes)}"
+        name = name or f"{kind}{len(self.nodes) + self.nodes_in_bodies}"
         results = [f"{name}_{index}" for index in range(outputs)]
         self.nodes.append(helper.make_node(kind, inputs, results, name, **attributes))
         return results[0] if outputs == 1 else results
@@ -66,11 +68,23 @@ class Net:
         shifts = [self.normal(channels, spread=0.2) for _ in range(2)]
         return self.op("BatchNormalization", x, positive[0], *shifts, positive[1])
 
+    def body(self, build, inputs=()):
+        """A subgraph, whose constants lie in the main graph. `build` gives its outputs."""
+        start = len(self.nodes)
+        outputs = list(map(helper.make_empty_tensor_value_info, build()))
+        nodes, self.nodes[start:] = self.nodes[start:], []
+        self.nodes_in_bodies += len(nodes)
+        ports = [helper.make_tensor_value_info(*port) for port in inputs]
+        return helper.make_graph(nodes, "body", ports, outputs)
+
     def model(self, *outputs):
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
         ports = [helper.make_tensor_value_info(name, kind, None) for name in outputs]
         graph = helper.make_graph(self.nodes, "net", self.inputs, ports, self.constants)
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(d, 1) for d in self.domains),
+        ]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
         return onnx.shape_inference.infer_shapes(model)
 
@@ -132,7 +146,23 @@ def kernels(model):
 
 
 def operators(model):
-    return Counter(node.op_type for node in model.graph.node)
+    return Counter(node.op_type for node in all_nodes(model.graph))
+
+
+def all_nodes(graph):
+    for node in graph.node:
+        yield node
+        yield from (inner for entry in node.attribute for inner in all_nodes(entry.g))
+
+
+def size_share(quantized, original):
+    return quantized.ByteSize() / original.ByteSize()
+
+
+def recovered(module, model, folder):
+    """Whether its stored plan gives the very same model."""
+    module.save_plan(folder)
+    return ptqflow.recover(model, folder).mod == module.mod
 
 
 def initializers(model):

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ptqflow.base.errors import listing
-from ptqflow.engine import WORDING
+from ptqflow.engine.summary import WORDING
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.patterns import find_patterns

@@ -14,19 +14,24 @@ import onnx_ir as ir
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.feeds import as_array
 from ptqflow.engine import Quantized, finish
+from ptqflow.engine.graphs import Planned
 from ptqflow.graph import edit
+from ptqflow.graph.bodies import bodies_of
+from ptqflow.graph.constants import constants_of
 from ptqflow.graph.files import fingerprint
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.signature import describe
+from ptqflow.graph.ties import tied_layers
 from ptqflow.graph.v1 import layer_of
 from ptqflow.normalize.passes import normalize
 from ptqflow.normalize.v1 import passes as v1
 from ptqflow.normalize.v2 import passes as v2
 from ptqflow.normalize.v3 import passes as v3
+from ptqflow.normalize.v4 import passes as v4
 from ptqflow.numerics.grid import Grid
+from ptqflow.planning.constants import rounded_like
 from ptqflow.planning.fit import WeightFitter
 from ptqflow.planning.plan import QUANTIZED, STATIC, LayerWeights, Plan
-from ptqflow.planning.recurrent import refit_lstms
 from ptqflow.rescaling.choose import replay
 from ptqflow.rescaling.v1 import rewrite as rescales_v1
 from ptqflow.targets import TARGETS
@@ -42,6 +47,7 @@ VERSIONS = {
     1: Version(v1.normalize, rescales_v1.replay),
     2: Version(v2.normalize, rescales_v1.replay),
     3: Version(v3.normalize, rescales_v1.replay),
+    4: Version(v4.normalize, rescales_v1.replay),
 }
 
 
@@ -60,12 +66,26 @@ def recover(original: ir.Model, plan: Plan) -> Quantized:
             refusals.append(refusal)
             continue
         if fingerprint(model) == plan.model:
-            _check_fit(model, plan)
-            return finish(model, attempt, {})
+            return finish(_planned(model, attempt))
     cause = f" {str(refusals[-1]).splitlines()[0]}" if refusals else ""
     raise InputError(
         f"The plan was made for another model.{cause}\nGive the float model that was quantized."
     )
+
+
+def _planned(model: ir.Model, plan: Plan) -> Planned:
+    _check_fit(model, plan)
+    inner, bodies = {body.name: body for body in bodies_of(model.graph)}, {}
+    for name, own in plan.bodies.items():
+        own = dataclasses.replace(own, version=plan.version)
+        lifted = _rewritten(inner[name].lifted(model), own) if name in inner else None
+        if lifted is None or fingerprint(lifted) != own.model:
+            raise InputError(
+                f"The plan is damaged: it does not fit {name}.\n"
+                "Copy plan.json and plan.npz again, from the same folder."
+            )
+        bodies[name] = _planned(lifted, own)
+    return Planned(model, plan, bodies=bodies)
 
 
 def with_tensors(original: ir.Model, tensors: Mapping[str, Any]) -> ir.Model:
@@ -90,21 +110,44 @@ def with_tensors(original: ir.Model, tensors: Mapping[str, Any]) -> ir.Model:
 
 def follow(changed: ir.Model, former: Quantized) -> Quantized:
     """Quantize anew just what differs in a float model whose tensors were set."""
+    return finish(_following(changed, former.planned))
+
+
+def _following(changed: ir.Model, former: Planned) -> Planned:
     plan, model = former.plan, _rewritten(changed, former.plan)
     if set(map(edit.name, model.graph)) != set(plan.placement):
         raise InputError(
             "With these values the graph folds in another way.\n"
             "Set them in the float model, then calibrate and quantize it."
         )
-    before = {layer.name: layer for layer in layers_of(former.float_model.graph)}
-    layers = plan.layers | refit_lstms(model.graph, plan)
+    before = {layer.name: layer for layer in layers_of(former.model.graph)}
+    layers = plan.layers | _refitted_constants(model.graph, plan)
     for layer in layers_of(model.graph):
         if layer.name in plan.layers:
             layers[layer.name] = _followed(layer, before[layer.name], plan)
-    grids, wide = (
-        _refitted(own, model, former.float_model) for own in (plan.grids, plan.wide_grids)
-    )
-    return finish(model, dataclasses.replace(plan, grids=grids, wide_grids=wide, layers=layers), {})
+    grids, wide = (_refitted(own, model, former.model) for own in (plan.grids, plan.wide_grids))
+    bodies = {
+        body.name: _following(body.lifted(model), former.bodies[body.name])
+        for body in bodies_of(model.graph)
+        if body.name in former.bodies
+    }
+    plan = dataclasses.replace(plan, grids=grids, wide_grids=wide, layers=layers)
+    return dataclasses.replace(former, model=model, plan=plan, findings={}, bodies=bodies)
+
+
+def _refitted_constants(graph: ir.Graph, plan: Plan) -> dict[str, LayerWeights]:
+    tied = {edit.name(node) for node in tied_layers(graph)} if plan.ties else set()
+    if untied := plan.ties.keys() - tied:
+        raise InputError(
+            f"With these values the table of {listing(untied)} is no longer its layer's weights.\n"
+            "Set them in the float model, then calibrate and quantize it."
+        )
+    planned = (c for own in constants_of(graph).values() for c in own if c.name in plan.layers)
+    return {
+        c.name: rounded_like(c.matrix(), grid.scheme, grid.scale.shape[1] > 1, grid.blocks)
+        for c in planned
+        for grid in [plan.layers[c.name].grid]
+    }
 
 
 def _refitted(grids: dict[str, Grid], model: ir.Model, former: ir.Model) -> dict[str, Grid]:
@@ -138,6 +181,15 @@ def _check_fit(model: ir.Model, plan: Plan) -> None:
 
     odd = [edit.name(node) for node in model.graph if edit.name(node) not in plan.placement]
     odd += [layer.name for layer in map(layer_of, model.graph) if layer and not fits(layer)]
+    odd += [
+        constant.name
+        for own in constants_of(model.graph).values()
+        for constant in own
+        if (weights := plan.layers.get(constant.name))
+        and weights.codes.shape != constant.matrix().shape
+    ]
+    tied = {edit.name(n): x.name for n, x in tied_layers(model.graph).items()} if plan.ties else {}
+    odd += [name for name, layer in plan.ties.items() if tied.get(name) != layer]
     if odd:
         raise InputError(
             f"The plan is damaged: it does not fit {listing(odd, 4)}.\n"

@@ -136,10 +136,10 @@ def test_compensated_int4_beats_nearest_rounding(symmetric):
         checked(model, feeds, rounding=r, **options).mod for r in ("compensated", "nearest")
     )
     assert sqnr(model, best, unseen) > sqnr(model, nearest, unseen) + 3
-    shapes = [stored_weights(best, name)[1].shape for name in ("conv", "gemm", "matmul")]
-    assert shapes == [(48, 3, 3, 3), (40, 2), (2, 24)]
+    scales = [initializers(best)[f"{name}_scale"] for name in ("c1", "gemm", "matmul")]
+    assert [scale.shape for scale in scales] == [(48, 3, 3, 3), (40, 2), (24, 2)]
     assert stored_weights(best, "conv")[0].dtype.name == "int4"
-    assert best.ByteSize() < model.ByteSize() / 4.5 and kernels(best)["MatMulNBits"] >= 1
+    assert best.ByteSize() < model.ByteSize() / 4.5 and kernels(best)["MatMulNBits"] == 2
 
 
 def test_blocked_int8_rounds_each_weight_within_half_of_its_blocks_step():
@@ -148,10 +148,12 @@ def test_blocked_int8_rounds_each_weight_within_half_of_its_blocks_step():
     codes, scale, _ = stored_weights(module.mod, "conv")
     steps = np.repeat(scale, 16, axis=1)
     assert (np.abs(codes * steps - initializers(model)["c1"]) <= 0.5001 * steps).all()
-    assert (
-        sqnr(model, module.mod, unseen, fuse=False) > 40
-        and not operators(module.mod)["QuantizeLinear"]
-    )
+    # The weights' own error: MatMulNBits would also round its input.
+    exact = module.mod
+    for entry in (a for node in exact.graph.node for a in node.attribute):
+        if entry.name == "accuracy_level":
+            entry.i = 0
+    assert sqnr(model, exact, unseen) > 40 and not operators(exact)["QuantizeLinear"]
 
 
 @pytest.mark.parametrize(("dtype", "least_db"), [("float16", 50), ("bfloat16", 30)])

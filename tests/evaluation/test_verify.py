@@ -11,6 +11,7 @@ from nets import Net, residual_net, sqnr
 import ptqflow
 from ptqflow import engine
 from ptqflow.cli import main
+from ptqflow.engine import graphs
 from ptqflow.evaluation.accuracy import Comparison
 from ptqflow.graph import edit
 from ptqflow.refine.references import References
@@ -111,7 +112,7 @@ def test_refinement_never_sees_the_held_out_samples(options, monkeypatch):
 
 
 def test_refinement_that_does_harm_is_undone(monkeypatch):
-    def refine(*arguments, honest=engine.refine):
+    def refine(*arguments, honest=graphs.refine):
         plan = honest(*arguments)
         plan.layers["fc"] = dataclasses.replace(
             plan.layers["fc"], bias=plan.layers["fc"].bias + 0.1
@@ -120,7 +121,7 @@ def test_refinement_that_does_harm_is_undone(monkeypatch):
 
     plain, refined = (ptqflow.quantize(MODEL, FEEDS, effort=e).mod for e in ("fast", "standard"))
     assert sqnr(MODEL, refined, FEEDS) > sqnr(MODEL, plain, FEEDS)
-    monkeypatch.setattr(engine, "refine", refine)
+    monkeypatch.setattr(graphs, "refine", refine)
     module = ptqflow.quantize(MODEL, FEEDS)
     assert module.mod == plain and module.summary["refinement_undone"]
 

@@ -11,7 +11,7 @@ from nets import Net, precisions, residual_net, session, sqnr
 from PIL import Image
 
 import ptqflow
-from ptqflow import engine
+from ptqflow.engine import graphs
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.solver import Price, Problem, Solution
 from ptqflow.search import runs
@@ -200,7 +200,7 @@ def test_the_predicted_sqnr_is_near_the_measured_one(target):
 
 
 def test_plain_dynamic_quantization_is_taken_where_it_wins(monkeypatch, tmp_path):
-    def refine(*arguments, honest=engine.refine):
+    def refine(*arguments, honest=graphs.refine):
         plan = honest(*arguments)
         plan.layers["wide"] = dataclasses.replace(plan.layers["wide"], bias=np.ones(1024, "f"))
         return plan
@@ -208,8 +208,8 @@ def test_plain_dynamic_quantization_is_taken_where_it_wins(monkeypatch, tmp_path
     net = Net((256, 32))
     model, feeds = net.model(net.linear(net.x, 32, 1024, name="wide")), net.feeds(8)
     assert "plain_dynamic" not in ptqflow.quantize(model, feeds).summary
-    monkeypatch.setattr(engine, "refine", refine)
-    monkeypatch.setattr(engine.Judge, "is_harmful", lambda *_: False)
+    monkeypatch.setattr(graphs, "refine", refine)
+    monkeypatch.setattr(graphs.Judge, "is_harmful", lambda *_: False)
     module = ptqflow.quantize(model, feeds)
     assert module.summary["plain_dynamic"] and sqnr(model, module.mod, feeds) > 35
     module.save_plan(tmp_path)

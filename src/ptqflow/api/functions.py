@@ -8,8 +8,10 @@ from ptqflow.api.keywords import sort_options
 from ptqflow.api.labelled import DropOptions, read_labelled
 from ptqflow.api.module import ONNXModule, Tuning
 from ptqflow.base.files import PathLike
+from ptqflow.base.options import parse
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.reader import ReadOptions
+from ptqflow.graph.feeding import FeedingOptions
 from ptqflow.graph.files import ModelSource, load_model
 from ptqflow.normalize.passes import normalize
 from ptqflow.planning.capabilities import describe_nodes, describe_target
@@ -23,15 +25,22 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
 
     `samples` and `tuning` are data sources, as CalibrationReader takes them. The modes dynamic,
     weights and float also take None. `options` are `recipe`, `normalized`, `skip_broken`, `target`,
-    and the keys under `calibrate` and `quantize` in params.yaml. For `budget_drop` there are also
-    `labels`, `classes`, `label_offset`, and your own `metric` and `postprocess`.
+    `pin`, `states`, and the keys under `calibrate` and `quantize` in params.yaml. For
+    `budget_drop` there are also `labels`, `classes`, `label_offset`, and your own `metric` and
+    `postprocess`.
     """
-    reading, calibrating, choice, quantizing, scoring = sort_options(
-        options, ReadOptions, CalibrateOptions, TargetChoice, QuantizeOptions, DropOptions
+    reading, calibrating, choice, quantizing, scoring, feeding = sort_options(
+        options,
+        ReadOptions,
+        CalibrateOptions,
+        TargetChoice,
+        QuantizeOptions,
+        DropOptions,
+        FeedingOptions,
     )
     TARGETS[choice.target].check(quantizing)
     quantizing.check_profile()
-    module = ONNXModule(model)
+    module = ONNXModule(model, **vars(feeding))
     if tuning is None and quantizing.budget_drop is not None and samples is not None:
         # A share of the calibration samples tunes, so those need their labels.
         scoring.check(quantizing.budget_drop)
@@ -51,8 +60,9 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
 
 def recover(model: ModelSource, plan: PathLike) -> ONNXModule:
     """The very model that a stored plan stands for, from its float model and the plan's folder."""
-    module, path = ONNXModule(model), Path(plan).expanduser()
+    path = Path(plan).expanduser()
     stored = Plan.load(path.parent if path.is_file() else path)
+    module = ONNXModule(model, **vars(parse(FeedingOptions, stored.feeding)))
     module._quantized = recovery.recover(module._original, stored)
     return module
 

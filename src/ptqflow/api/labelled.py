@@ -14,7 +14,8 @@ from ptqflow.data.samples import Samples
 from ptqflow.data.splits import DataFacts, DataOptions, choose_entries
 from ptqflow.evaluation.choose import task_for
 from ptqflow.evaluation.task import Task
-from ptqflow.graph.signature import inputs_of
+from ptqflow.graph.feeding import fed_ports
+from ptqflow.runtime.observe import float_runner
 
 
 @dataclass(frozen=True)
@@ -52,15 +53,15 @@ def read_labelled(
     role: str,
     limit: int | None = None,
 ) -> tuple[Samples, DataFacts]:
-    ports = inputs_of(model)
+    ports, run = fed_ports(model), float_runner(model)
     if not isinstance(source, str | os.PathLike):
         if options.labels or options.classes or options.label_offset:
             raise InputError(
                 "labels, classes and label_offset are for data in files.\n"
                 "Give (input, class index) pairs instead."
             )
-        return read_samples(ports, source, reading, role, limit), DataFacts()
-    path, loader = os.fspath(source), reading.loader(ports)
+        return read_samples(ports, source, reading, role, limit, run), DataFacts()
+    path, loader = os.fspath(source), reading.loader(ports, run=run)
     data = DataOptions(path, path, classes=options.classes, label_offset=options.label_offset)
     data = dataclasses.replace(
         data,

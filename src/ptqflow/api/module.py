@@ -33,10 +33,12 @@ from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
 from ptqflow.export.tensorrt import with_ranges
 from ptqflow.graph import files, roles
+from ptqflow.graph.feeding import FeedingOptions, fed_ports, with_feeding
 from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize, refuse_if_quantized
 from ptqflow.planning.options import QuantizeOptions
+from ptqflow.runtime.observe import float_runner
 from ptqflow.search.runs import FloatRuns
 from ptqflow.targets import TARGETS, TargetChoice
 
@@ -47,12 +49,22 @@ Tuning = tuple[Samples | None, Task]
 
 
 class ONNXModule(ModelView):
-    """A float model from a path, an hf:// address or a ModelProto. The source is never changed."""
+    """A float model from a path, an hf:// address or a ModelProto. The source is never changed.
 
-    def __init__(self, model: files.ModelSource) -> None:
+    `pin` makes constants of inputs, by name. `states` maps outputs to the inputs that take them.
+    """
+
+    def __init__(
+        self,
+        model: files.ModelSource,
+        *,
+        pin: Mapping[str, Any] | None = None,
+        states: Mapping[str, str] | None = None,
+    ) -> None:
+        feeding = parse(FeedingOptions, {"pin": pin, "states": states})
         self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
         # None of these is ever changed, only replaced, so copies can share them.
-        self._original = files.load_model(self._path or model)
+        self._original = with_feeding(files.load_model(self._path or model), feeding)
         self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
         self._options = QuantizeOptions()
         self._samples: Samples | None = None
@@ -262,8 +274,11 @@ class ONNXModule(ModelView):
         return self._calibration
 
     def _read(self, source: Any, reading: ReadOptions, role: str) -> Samples | None:
-        ports = inputs_of(self._original)
-        return None if source is None else read_samples(ports, source, reading, role)
+        return None if source is None else self._samples_of(source, reading, role)
+
+    def _samples_of(self, source: Any, reading: ReadOptions, role: str) -> Samples:
+        model = self._original
+        return read_samples(fed_ports(model), source, reading, role, run=float_runner(model))
 
     def _tuning(
         self, source: Any, reading: ReadOptions, scoring: DropOptions, options: QuantizeOptions
@@ -286,7 +301,7 @@ class ONNXModule(ModelView):
     ) -> None:
         """`upcoming` has the settings and tuning samples of the quantization that will follow."""
         refuse_if_quantized(self._original)
-        samples = read_samples(inputs_of(self._original), source, reading, "calibration")
+        samples = self._samples_of(source, reading, "calibration")
         if self._samples and not reset:
             samples = self._samples.followed_by(samples)
         check_calibration(samples)

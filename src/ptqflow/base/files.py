@@ -20,7 +20,7 @@ from ptqflow.base.errors import InputError, brief
 FORMAT_VERSIONS = {
     "samples": 1,
     "statistics": 1,
-    "plan": 1,
+    "plan": 2,
     "manifest": 1,
     "point": 1,
     "times": 1,

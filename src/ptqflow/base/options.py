@@ -98,6 +98,9 @@ def _convert(hint: Any, value: Any) -> Any:
         if value is not None:
             items = value if isinstance(value, list | tuple | range | np.ndarray) else [value]
             return tuple(_convert(arguments[0], item) for item in items)
+    elif origin is dict:
+        if isinstance(value, Mapping):
+            return {_convert(arguments[0], k): _convert(arguments[1], v) for k, v in value.items()}
     elif hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)
     elif hint is float and type(value) in (int, float) and math.isfinite(value):
@@ -126,6 +129,8 @@ def _describe(hint: Any) -> str:
         return " or ".join(map(_describe, arguments))
     if origin is tuple:
         return f"a list, each item {_describe(arguments[0])}"
+    if origin is dict:
+        return "a mapping by name"
     if dataclasses.is_dataclass(hint):
         return "a mapping of keys"
     names = {bool: "true, false", int: "a whole number", float: "a number", str: "text"}

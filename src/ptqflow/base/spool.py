@@ -51,6 +51,11 @@ class Spool:
             )
         return array
 
+    def map(self, slot: Slot) -> np.ndarray:
+        """For a large array of which little may be read. It is unmapped with its last view."""
+        with self._lock:
+            return np.asarray(np.memmap(self._file, slot.dtype, "r", slot.offset, slot.shape))
+
 
 def _close(file: IO[bytes]) -> None:
     """Closing repeats a write that failed, which `append` has already reported."""

@@ -14,6 +14,7 @@ from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.numerics.statistics import TensorStatistics
 from ptqflow.rescaling.choose import changed_tensors, replay, rescale
+from ptqflow.rescaling.options import RescaleOptions
 from ptqflow.rescaling.v1.rewrite import Entry
 from ptqflow.runtime.observe import Guest, accumulate, observe
 from ptqflow.runtime.session import CPU, choose_providers
@@ -33,7 +34,8 @@ def calibrate(
         rescales, proposals = rescale(model, samples, options, providers)
     guest = invite(model) if invite and providers == [CPU] else None
     statistics = measure(model, samples, providers, guest=guest)
-    measured = Calibration(model, statistics, rescales, None, proposals)
+    rescaling = RescaleOptions(options.equalize, options.smooth, options.smooth_alpha)
+    measured = Calibration(model, statistics, rescales, None, proposals, rescaling)
     return with_sensitivities(measured, samples, providers)
 
 

@@ -11,10 +11,12 @@ import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import parsing, read_arrays, read_document, write_document
+from ptqflow.base.options import parse
 from ptqflow.graph.files import fingerprint, load_model, save_model
 from ptqflow.numerics.histogram import Histogram
 from ptqflow.numerics.sensitivity import Sensitivities
 from ptqflow.numerics.statistics import TensorStatistics
+from ptqflow.rescaling.options import RescaleOptions
 from ptqflow.rescaling.proposals import Proposal, rescale_from_json
 
 Statistics = dict[str, TensorStatistics]
@@ -42,6 +44,8 @@ class Calibration:
     # Statistics of release 0.1.0 have neither of these.
     sensitivities: Sensitivities | None = None
     proposals: list[Proposal] = field(default_factory=list)
+    # Bodies are calibrated as they are quantized, with the same settings.
+    rescaling: RescaleOptions = field(default_factory=RescaleOptions)
 
     def save(self, folder: Path) -> None:
         save_model(self.model, folder / "model.onnx")
@@ -53,6 +57,8 @@ class Calibration:
             "rescales": self.rescales,
             "tensors": tensors,
         }
+        if self.rescaling != RescaleOptions():
+            content["rescaling"] = vars(self.rescaling)
         if self.sensitivities:
             self.sensitivities.save(folder / "sensitivities.npz")
             content["proposals"] = [proposal.to_json() for proposal in self.proposals]
@@ -75,9 +81,10 @@ class Calibration:
             rescales = list(map(rescale_from_json, content["rescales"]))
             if "proposals" not in content:
                 return cls(model, statistics, rescales)
+            rescaling = parse(RescaleOptions, content.get("rescaling", {}))
             proposals = list(map(Proposal.from_json, content["proposals"]))
         sensitivities = Sensitivities.load(folder / "sensitivities.npz")
-        return cls(model, statistics, rescales, sensitivities, proposals)
+        return cls(model, statistics, rescales, sensitivities, proposals, rescaling)
 
 
 def _tensor_to_json(entry: TensorStatistics) -> dict[str, float]:

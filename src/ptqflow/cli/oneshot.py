@@ -24,17 +24,17 @@ from ptqflow.evaluation.report import (
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.export import gate
 from ptqflow.export.options import ExportOptions, Shapes
+from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import (
     check_destination,
-    load_model,
     locate_model,
     model_files,
     save_model,
     stamp,
 )
 from ptqflow.graph.shapes import with_input_shapes
-from ptqflow.graph.signature import inputs_of
 from ptqflow.normalize.passes import refuse_if_quantized
+from ptqflow.runtime.observe import float_runner
 from ptqflow.targets import TARGETS
 from ptqflow.workflow.config import Config, build_config, check_key, nested
 
@@ -85,13 +85,13 @@ def run(args: argparse.Namespace) -> None:
     config.quantize.check_profile()
     source = locate_model(config.model.path)
     check_destination(args.output, source, args.force)
-    original = load_model(source)
+    original = config.model.load()
     refuse_if_quantized(original)
     # Neither may fail after the work is done.
     installed_version(TARGETS[config.target], config.evaluate)
     if shapes := config.export.input_shapes:
         with_input_shapes(original, shapes)
-    loader = config.preprocess.loader(inputs_of(original), config.data)
+    loader = config.preprocess.loader(fed_ports(original), config.data, float_runner(original))
     if args.recipe:
         loader.recipe_origin = "argument"
     elif not any(setting.startswith("preprocess.") for setting in args.set):
@@ -106,6 +106,8 @@ def run(args: argparse.Namespace) -> None:
     result = engine.quantize_measured(runs, tuning, config.target, config.quantize, task)
     with scratch_beside(args.output) as scratch:
         save_model(result.model, draft := scratch / args.output.name)
+        if config.model.pin:
+            save_model(original, source := scratch / f"pinned-{args.output.name}")
         try:
             figures = measure_accuracy(source, draft, evaluation, task, config.target)
             figures |= measure_speed(source, draft, evaluation, result.summary, config.evaluate)

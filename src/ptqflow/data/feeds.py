@@ -15,33 +15,73 @@ LABEL_KEYS = ("label", "labels")
 
 def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, np.ndarray | None]:
     """An item's arrays by input name, and the class indices that came with it."""
-    names, label = [port.name for port in ports], None
-    if isinstance(item, Sequence) and len(item) == 2 and _holds_inputs(item[0], len(ports)):
+    label, needed = None, [port for port in ports if not port.role]
+    forms = [ports, [port for port in ports if port.role != "pinned"], needed]
+    if (
+        isinstance(item, Sequence)
+        and len(item) == 2
+        and any(_holds_inputs(item[0], len(f)) for f in forms)
+    ):
         item, label = item
     if isinstance(item, Mapping):
-        extra = [key for key in item if key not in names]
+        given = [port for port in ports if port.name in item]
+        extra = [key for key in item if key not in (port.name for port in ports)]
         if len(extra) == 1 and extra[0] in LABEL_KEYS:
             label = item[extra.pop()]
-        if extra or any(key not in item for key in names):
+        if extra or any(port.name not in item for port in needed):
             raise InputError(
-                f"{name} has the keys {listing(item)}, but the model takes {listing(ports)}.\n"
+                f"{name} has the keys {listing(item)}, but the model takes {listing(forms[1])}.\n"
                 "Key each array by its input's name, and leave out any others."
             )
-        values = [item[key] for key in names]
-    elif isinstance(item, tuple | list) and item and (len(ports) > 1 or hasattr(item[0], "shape")):
-        values = list(item)
-        if len(values) == len(ports) + 1 and _is_label(values[-1], values[0]):
-            label = values.pop()
+        values = [item[port.name] for port in given]
     else:
-        values = [item]
-    if len(values) != len(ports):
+        values = list(item) if _is_several(item, needed) else [item]
+        is_whole = any(len(values) == len(form) for form in forms)
+        has_more = any(len(values) == len(form) + 1 for form in forms)
+        if not is_whole and has_more and _is_label(values[-1], values[0]):
+            label = values.pop()
+        given = next((form for form in forms if len(form) == len(values)), forms[1])
+    if len(values) != len(given):
         raise InputError(
-            f"{name} has {len(values)} arrays, but the model takes {len(ports)}: "
-            f"{listing(ports)}.\n"
+            f"{name} has {len(values)} arrays, but the model takes {len(given)}: "
+            f"{listing(given)}.\n"
             "Give one array for each input, as a tuple in that order or a dict by name."
         )
-    arrays = {key: _numbers(value, name) for key, value in zip(names, values, strict=True)}
+    arrays = {}
+    for port, value in zip(given, values, strict=True):
+        if port.value is None:
+            arrays[port.name] = (
+                _text(value, port, name) if port.dtype == "str" else _numbers(value, name)
+            )
+        else:
+            _check_pinned(as_array(value, name), port.value, port, name)
     return arrays, _class_indices(label)
+
+
+def _is_several(item: Any, needed: list[Port]) -> bool:
+    return (
+        isinstance(item, tuple | list)
+        and bool(item)
+        and (len(needed) > 1 or hasattr(item[0], "shape"))
+    )
+
+
+def _check_pinned(array: np.ndarray, pinned: np.ndarray, port: Port, name: str) -> None:
+    rows = array.reshape(-1, pinned.size) if array.size and not array.size % pinned.size else None
+    if rows is None or not np.allclose(
+        rows, pinned.reshape(-1), 1e-3 * (pinned.dtype.kind == "f"), 0
+    ):
+        raise InputError(
+            f"{name} has another value for {port.name} than model.pin, which is {pinned}.\n"
+            "Pin it to the data's value, or leave such samples out."
+        )
+
+
+def _text(value: Any, port: Port, name: str) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "US" and not all(isinstance(item, str) for item in array.flat):
+        raise _mismatch(array, port, name, "Give it text.")
+    return np.char.decode(array) if array.dtype.kind == "S" else array.astype(str)
 
 
 def as_array(value: Any, name: str) -> np.ndarray:
@@ -69,7 +109,7 @@ def _numbers(value: Any, name: str) -> Any:
 def with_dtype(array: np.ndarray, port: Port, name: str) -> np.ndarray:
     """Change the width of a type, but never between floats and integers."""
     wanted = np.dtype(port.dtype)
-    if array.dtype == wanted or array.dtype.kind == wanted.kind == "f":
+    if array.dtype == wanted or (array.dtype.kind == wanted.kind and wanted.kind in "fU"):
         return np.asarray(array, wanted)
     if "f" not in (array.dtype.kind, wanted.kind) and (array.astype(wanted) == array).all():
         return array.astype(wanted)

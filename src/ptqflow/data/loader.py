@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.parallel import ordered_map
 from ptqflow.base.progress import progress
-from ptqflow.data import batching, feeds, raw
+from ptqflow.data import batching, feeds, raw, supply
 from ptqflow.data.arrays import open_arrays, read_dump
 from ptqflow.data.boxes import Boxes
 from ptqflow.data.checks import report_broken
@@ -21,7 +22,7 @@ from ptqflow.data.depth import Brightest, check_depth
 from ptqflow.data.entries import Entry
 from ptqflow.data.images import read_picture
 from ptqflow.data.recipe import Recipe
-from ptqflow.data.samples import Arrays, Batch, Samples
+from ptqflow.data.samples import Arrays, Batch, Frame, Samples
 from ptqflow.data.scale_checks import Extent, RecipeOrigin, Remark, check_raw, check_ready
 from ptqflow.data.transform import Transform
 from ptqflow.graph.signature import Port
@@ -51,8 +52,12 @@ class Loader:
     # No sample past this many is read.
     limit: int | None = None
     recipe_origin: RecipeOrigin = "settings"
+    # The float model, for the states and caches that the data leaves out.
+    run: supply.Run | None = None
 
     def __post_init__(self) -> None:
+        self._accepted, self.ports = self.ports, [p for p in self.ports if p.role != "pinned"]
+        self.streams = any(port.role == "state" for port in self.ports)
         self._open = functools.lru_cache(2)(self._open_file)
         self._said: set[Remark] = set()
 
@@ -81,6 +86,8 @@ class Loader:
 
     def expand(self, entries: list[Entry]) -> list[Entry]:
         """One entry for each sample in files that hold several."""
+        if self.streams:
+            entries = sorted(entries, key=lambda entry: _counting_order(entry.name))
         if self.function or entries[0].kind != "arrays":
             return entries
         expanded, broken = [], []
@@ -102,11 +109,13 @@ class Loader:
     def store_entries(self, entries: list[Entry], folder: Path | None = None) -> Samples:
         entries = entries[: self.limit]
         scaling = self.transform.scaling if self.uses_recipe(entries) else None
-        seen = _Seen()
+        seen, several = _Seen(), {entry.path for entry in entries if entry.row}
 
         def attempt(entry: Entry) -> Batch | InputError:
             try:
-                return self._load(entry, seen)
+                return self._marked(
+                    self._load(entry, seen), not entry.row and entry.path in several
+                )
             except InputError as error:
                 return error
 
@@ -121,7 +130,7 @@ class Loader:
                     yield result
             report_broken(broken, len(entries), self.skip_broken)
 
-        samples = Samples.write(batching.fill_batches(loaded(), self.ports), scaling, folder)
+        samples = Samples.write(self._complete(loaded()), scaling, folder)
         if seen.deep:
             check_depth(seen.deep, self.transform.recipe.bit_depth)
         if seen.scaled:
@@ -141,17 +150,38 @@ class Loader:
         def loaded() -> Iterator[Batch]:
             for number, item in enumerate(items):
                 name = "The data" if stacked else f"Sample {number}"
-                arrays, labels = feeds.unpack(item, self.ports, name)
+                arrays, labels = feeds.unpack(item, self._accepted, name)
                 rows = self._rows(arrays, name, stacked)
                 for row, label in zip(rows, _spread(labels, len(rows)), strict=True):
                     own = name if len(rows) == 1 else f"{name}[{row}]"
-                    yield self._sample(arrays, row, own, label, extent)
+                    batch = self._sample(arrays, row, own, label, extent)
+                    yield self._marked(batch, not row and len(rows) > 1)
 
         scaling = None if self.normalized else self.transform.scaling
         taken = itertools.islice(loaded(), self.limit)
-        samples = Samples.write(batching.fill_batches(taken, self.ports), scaling)
+        samples = Samples.write(self._complete(taken), scaling)
         self._check_scale(samples, extent)
         return samples
+
+    def _marked(self, batch: Batch, starts: bool) -> Batch:
+        """The rows of one file or item are a sequence. Single frames go on from the one before."""
+        return (
+            dataclasses.replace(batch, frame=Frame(0, 0, {})) if starts and self.streams else batch
+        )
+
+    def _complete(self, samples: Iterable[Batch]) -> Iterator[Batch]:
+        if any(port.role for port in self.ports):
+            alike = itertools.groupby(samples, lambda sample: self._given(sample.feed))
+            joined = (batch for ports, own in alike for batch in batching.fill_batches(own, ports))
+            return supply.supplied(joined, self.ports, self.run)
+        return batching.fill_batches(samples, self.ports)
+
+    def _given(self, arrays: Arrays) -> list[Port]:
+        """The ports of these arrays. A decoder of single tokens is given whole texts."""
+        ports = [port for port in self.ports if port.name in arrays]
+        if supply.takes_one_token(self.ports) and not any(port.source for port in ports):
+            return [dataclasses.replace(p, shape=p.shape and (*p.shape[:-1], "?")) for p in ports]
+        return ports
 
     def _load(self, entry: Entry, seen: _Seen) -> Batch:
         name = entry.name if entry.row is None else f"{entry.name}[{entry.row}]"
@@ -171,7 +201,7 @@ class Loader:
                 f"{name} has boxes, which only a recipe can place.\nGive pictures and a recipe."
             )
         if self.function:
-            arrays, _ = feeds.unpack(self.function(entry.path), self.ports, name)
+            arrays, _ = feeds.unpack(self.function(entry.path), self._accepted, name)
             return self._checked(arrays, None, name, label)
         arrays = (
             self._open(entry.path)[0] if entry.kind == "arrays" else self._read_dump(entry.path)
@@ -181,10 +211,13 @@ class Loader:
     def _open_file(self, path: Path) -> tuple[Arrays, np.ndarray | None]:
         content = open_arrays(path)
         if isinstance(content, Mapping) and all(key.startswith("arr_") for key in content):
-            return feeds.unpack(tuple(content.values()), self.ports, str(path))
-        if isinstance(content, Mapping) and len(content) == len(self.ports) == 1:
+            return feeds.unpack(tuple(content.values()), self._accepted, str(path))
+        if (
+            isinstance(content, Mapping)
+            and len(content) == sum(not p.role for p in self.ports) == 1
+        ):
             content = next(iter(content.values()))
-        return feeds.unpack(content, self.ports, str(path))
+        return feeds.unpack(content, self._accepted, str(path))
 
     def _read_dump(self, path: Path) -> Arrays:
         port = self.ports[0]
@@ -205,7 +238,7 @@ class Loader:
 
     def _rows(self, arrays: Arrays, name: str, stacked: bool) -> list[int | None]:
         if self.normalized:
-            count = batching.count_rows(arrays, self.ports, name, stacked)
+            count = batching.count_rows(arrays, self._given(arrays), name, stacked or self.streams)
         else:
             count = raw.count_pictures(arrays[self.transform.port.name], self.transform.recipe)
         return [None] if count is None else list(range(count))
@@ -225,10 +258,11 @@ class Loader:
         return Batch({key: pixels}, [name], [label])
 
     def _checked(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
-        sample = batching.take_row(arrays, self.ports, row)
-        batch = batching.as_batch(sample, self.ports, name, label, arrays)
+        ports = self._given(arrays)
+        sample = batching.take_row(arrays, ports, row)
+        batch = batching.as_batch(sample, ports, name, label, arrays)
         # A copy, because a generator may fill the same buffer again while this waits for a batch.
-        feed = {p.name: np.array(feeds.with_dtype(sample[p.name], p, name)) for p in self.ports}
+        feed = {p.name: np.array(feeds.with_dtype(sample[p.name], p, name)) for p in ports}
         return dataclasses.replace(batch, feed=feed)
 
     def _check_scale(self, samples: Samples, extent: Extent) -> None:
@@ -243,6 +277,11 @@ class Loader:
         if remark and remark not in self._said:
             self._said.add(remark)
             log.log(*remark)
+
+
+def _counting_order(name: str) -> list[tuple[str, int]]:
+    """So that frame 2 comes before frame 10."""
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", name)]
 
 
 def _spread(labels: np.ndarray | None, count: int) -> list[int | None]:

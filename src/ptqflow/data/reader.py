@@ -10,8 +10,10 @@ from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import RecipeSource, load_recipe
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.data.sources import read_source
+from ptqflow.data.supply import Run
+from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import ModelSource, load_model
-from ptqflow.graph.signature import Port, inputs_of
+from ptqflow.graph.signature import Port
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +25,16 @@ class ReadOptions:
     normalized: bool = True
     skip_broken: bool = False
 
-    def loader(self, ports: list[Port], limit: int | None = None) -> Loader:
+    def loader(self, ports: list[Port], limit: int | None = None, run: Run | None = None) -> Loader:
         recipe = None if self.recipe is None else load_recipe(self.recipe)
         return Loader(
-            ports, recipe, self.normalized, self.skip_broken, limit=limit, recipe_origin="argument"
+            ports,
+            recipe,
+            self.normalized,
+            self.skip_broken,
+            limit=limit,
+            recipe_origin="argument",
+            run=run,
         )
 
 
@@ -51,7 +59,7 @@ class CalibrationReader:
         normalized: bool = True,
         skip_broken: bool = False,
     ) -> None:
-        self._ports = inputs_of(load_model(model))
+        self._ports = fed_ports(load_model(model))
         self._recipe = None if recipe is None else load_recipe(recipe)
         self._samples = read_samples(
             self._ports, source, ReadOptions(recipe, normalized, skip_broken), "calibration"
@@ -81,7 +89,12 @@ class CalibrationReader:
 
 
 def read_samples(
-    ports: list[Port], source: Any, options: ReadOptions, role: str, limit: int | None = None
+    ports: list[Port],
+    source: Any,
+    options: ReadOptions,
+    role: str,
+    limit: int | None = None,
+    run: Run | None = None,
 ) -> Samples:
     if isinstance(source, Samples):
         return source
@@ -93,4 +106,4 @@ def read_samples(
                 log.warning("The recipe is not applied: the reader has applied its own.")
             return source._samples if limit is None else source._samples.at_most(limit)
         source = iter(source)
-    return without_nan(read_source(source, options.loader(ports, limit), role), role)
+    return without_nan(read_source(source, options.loader(ports, limit, run), role), role)

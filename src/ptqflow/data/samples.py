@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,18 @@ class Scaling:
         )
 
 
+class Frame(NamedTuple):
+    """A batch's place in a sequence. Its feed has the states that the float model gave."""
+
+    sequence: int
+    number: int
+    # By input name: the output of the frame before that it takes.
+    sources: dict[str, str]
+
+    def follows(self, other: "Frame | None") -> bool:
+        return other is not None and other[:2] == (self.sequence, self.number - 1)
+
+
 @dataclass(frozen=True)
 class Batch:
     """The inputs of one run. The last `padding` rows only fill up a fixed batch size."""
@@ -68,6 +80,7 @@ class Batch:
     names: list[str]
     labels: list[Any]
     padding: int = 0
+    frame: Frame | None = None
 
     def trim(self, tensor: np.ndarray) -> np.ndarray:
         """Drop what the padding rows gave, from a tensor whose first axis runs over the batch."""
@@ -85,6 +98,7 @@ class _Record:
     padding: int
     # A hash of each sample's content.
     digests: list[str]
+    frame: Frame | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -93,7 +107,7 @@ class _Record:
             "labels": self.labels,
             "padding": self.padding,
             "digests": self.digests,
-        }
+        } | ({"frame": self.frame} if self.frame else {})
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "_Record":
@@ -101,8 +115,9 @@ class _Record:
             name: Slot(offset, tuple(shape), dtype)
             for name, (offset, shape, dtype) in content["slots"].items()
         }
+        names, labels, frame = content["names"], content["labels"], content.get("frame")
         return cls(
-            slots, content["names"], content["labels"], content["padding"], content["digests"]
+            slots, names, labels, content["padding"], content["digests"], frame and Frame(*frame)
         )
 
 
@@ -126,7 +141,9 @@ class Samples:
         for batch in batches:
             slots = {name: spool.append(array) for name, array in batch.feed.items()}
             records.append(
-                _Record(slots, batch.names, batch.labels, batch.padding, _digests(batch))
+                _Record(
+                    slots, batch.names, batch.labels, batch.padding, _digests(batch), batch.frame
+                )
             )
         return cls(spool, records, scaling)
 
@@ -153,7 +170,7 @@ class Samples:
         feed = {name: self._spool.read(slot) for name, slot in record.slots.items()}
         if self.scaling:
             feed = {name: self.scaling.apply(pixels) for name, pixels in feed.items()}
-        return Batch(feed, record.names, record.labels, record.padding)
+        return Batch(feed, record.names, record.labels, record.padding, record.frame)
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))
@@ -169,6 +186,16 @@ class Samples:
     @property
     def digests(self) -> list[str]:
         return [digest for record in self._records for digest in record.digests]
+
+    @property
+    def longest_sequence(self) -> int:
+        """In frames. It is 0 unless the batches carry states."""
+        return max((record.frame.number + 1 for record in self._records if record.frame), default=0)
+
+    def frames_apart(self) -> "Samples":
+        """Each batch on its own, with the float model's states."""
+        records = [dataclasses.replace(record, frame=None) for record in self._records]
+        return dataclasses.replace(self, _records=records)
 
     def fingerprint(self) -> str:
         return hash_json([self.digests, self.labels, self.scaling and self.scaling.to_json()])
@@ -217,6 +244,9 @@ class Samples:
         """A seeded `share` of the batches, and the rest. Neither is empty, given two batches."""
         order = np.random.default_rng(seed).permutation(len(self))
         cut = min(max(1, round(share * len(self))), len(self) - 1)
+        if self.longest_sequence:
+            # Frames in a row, so that they show the drift. A recording's ends are often silent.
+            order = np.roll(np.arange(len(self)), -((len(self) - cut) // 2))
         return self.select(sorted(order[:cut])), self.select(sorted(order[cut:]))
 
 

@@ -86,7 +86,7 @@ def choose_entries(
         limit = getattr(options, f"max_{role}")
         if limit is not None and len(entries) > limit:
             log.info("Taking %d of %d %s samples (data.max_%s).", limit, len(entries), role, role)
-            listed[role], _ = stratified_split(entries, limit, options.seed)
+            listed[role], _ = _split(entries, limit, options, loader)
     recipe = loader.transform.recipe if any(map(loader.uses_recipe, listed.values())) else None
     offset = options.label_offset
     names = ["background"] * offset + classes.names[max(-offset, 0) :] if classes else None
@@ -140,7 +140,7 @@ def _list_splits(
             raise InputError("One sample cannot both calibrate and evaluate.\nGive more samples.")
         count = min(max(round(options.calibration_share * len(entries)), 1), len(entries) - 1)
         count = min(count, options.max_calibration or count)
-        listed["calibration"], listed["evaluation"] = stratified_split(entries, count, options.seed)
+        listed["calibration"], listed["evaluation"] = _split(entries, count, options, loader)
         log.info(
             "No data.evaluation: %d samples calibrate, and %d evaluate.",
             count,
@@ -149,6 +149,15 @@ def _list_splits(
         if options.evaluation_labels == NO_LABELS:
             listed["evaluation"] = _unlabelled(listed["evaluation"])
     return listed, classes or _common([own for own in found.values() if own])
+
+
+def _split(
+    entries: list[Entry], count: int, options: DataOptions, loader: Loader
+) -> tuple[list[Entry], list[Entry]]:
+    """A stream's frames stay in a row."""
+    if loader.streams:
+        return entries[:count], entries[count:]
+    return stratified_split(entries, count, options.seed)
 
 
 def _common(found: list[Classes]) -> Classes | None:

@@ -5,9 +5,9 @@ import onnx_ir as ir
 
 from ptqflow.emit.qoperator import CONTRIB
 from ptqflow.graph import edit
+from ptqflow.graph.constants import Constant
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import LayerWeights, Plan
-from ptqflow.planning.recurrent import MATRICES
 
 FIRST_LSTM_GRID = 8
 
@@ -41,19 +41,17 @@ def write_dynamic_layer(
     product.name = name
 
 
-def write_dynamic_lstms(model: ir.Model, plan: Plan) -> None:
-    for node in model.graph:
-        if edit.kind(node) != "LSTM" or plan.precision(node) != "dynamic":
-            continue
-        editor = edit.Editor(model)
-        node.op_type, node.domain, model.opset_imports[CONTRIB] = "DynamicQuantizeLSTM", CONTRIB, 1
-        node.attributes.pop("layout", None)
-        for number, (part, index) in enumerate(MATRICES.items()):
-            name = f"{node.name}/{part}"
-            codes, grid = plan.layers[name].codes, plan.layers[name].grid
-            editor.set_input(node, index, editor.constant(name, codes.swapaxes(1, 2)))
-            for offset, key in enumerate(("scale", "zero_point")):
-                terms = np.asarray(getattr(grid, key))
-                terms = terms[..., 0] if terms.shape[1] > 1 else terms.reshape(-1)
-                position = FIRST_LSTM_GRID + 2 * number + offset
-                editor.set_input(node, position, editor.constant(f"{name}_{key}", terms))
+def write_dynamic_lstm(editor: edit.Editor, matrices: list[Constant], plan: Plan) -> None:
+    node = matrices[0].node
+    planned = [(matrix.index, matrix.name) for matrix in matrices]
+    node.op_type, node.domain = "DynamicQuantizeLSTM", CONTRIB
+    editor.graph.opset_imports[CONTRIB] = 1
+    node.attributes.pop("layout", None)
+    for number, (index, name) in enumerate(planned):
+        codes, grid = plan.layers[name].codes, plan.layers[name].grid
+        editor.set_input(node, index, editor.constant(name, codes.swapaxes(1, 2)))
+        for offset, key in enumerate(("scale", "zero_point")):
+            terms = np.asarray(getattr(grid, key))
+            terms = terms[..., 0] if terms.shape[1] > 1 else terms.reshape(-1)
+            position = FIRST_LSTM_GRID + 2 * number + offset
+            editor.set_input(node, position, editor.constant(f"{name}_{key}", terms))

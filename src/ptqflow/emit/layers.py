@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.emit.blocks import runs_in_blocks, write_block_layer
 from ptqflow.emit.dynamic import write_dynamic_layer
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
@@ -29,7 +30,11 @@ class LayerWriter:
             self._write_dynamic(layer, weights)
             return
         editor, node = self._editor, layer.node
-        if precision == "weights" and self._plan.unpacks_weights and not weights.grid.blocks:
+        if runs_in_blocks(layer, self._plan):
+            write_block_layer(editor, layer, weights)
+            return
+        unpacks = precision == "weights" and self._plan.unpacks_weights and not weights.grid.blocks
+        if unpacks or precision == "weights16":
             self._write_unpacked(layer, weights)
             return
         axis = {"axis": layer.axis} if weights.grid.scale.size > 1 else {}

@@ -1,6 +1,7 @@
 """Evaluate a quantized model beside its float model, and word the result."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ptqflow.evaluation.speed import count_integer_layers, measure_latency
 from ptqflow.evaluation.task import Task
 from ptqflow.evaluation.verify import warn_if_unfaithful
 from ptqflow.graph.files import model_files
+from ptqflow.runtime.observe import predict
 from ptqflow.runtime.session import SIMULATED
 from ptqflow.targets import TARGETS, arithmetic_for
 
@@ -66,6 +68,10 @@ def compare_models(
             figures, comparison.wanted, reference.samples.labels
         )
         warn_of_wrong_labels(figures, comparison.wanted)
+    if longest := reference.samples.longest_sequence:
+        apart = predict(quantized, reference.samples.frames_apart(), arithmetic, "Frame by frame")
+        figures["one_step_sqnr_db"] = reference.compare_runs(apart).figures["sqnr_db"]
+        figures["longest_sequence"] = longest
     if comparison.non_finite:
         log.warning(
             "The quantized model gives NaN or infinity where the float model is finite: on %s.",
@@ -105,14 +111,16 @@ def measure_speed(
         original, quantized, samples[0].feed, options.latency_runs, options.threads
     )
     timing = {"latency_runs": options.latency_runs, "threads": options.threads}
-    evidence, real = run_in_vendors_runtime(original, quantized, samples, target, options, timing)
+    evidence, real = run_in_vendors_runtime(
+        original, quantized, samples.frames_apart(), target, options, timing
+    )
     figures |= evidence | real
     foreign = not (target.is_this_host() or real) or "bfloat16" in precisions
     running, planned = (
         count_integer_layers(quantized),
         precisions["integer"] + precisions["dynamic"],
     )
-    weighted = precisions.total()
+    weighted = precisions.total() + summary.get("layers_quantized_before", 0)
     if by_type := evidence.get("runtime", {}).get("layers"):
         weighted = sum(by_type.values())
         running = weighted - by_type.get("float16", 0) - by_type.get("float32", 0)
@@ -130,6 +138,12 @@ def measure_speed(
             figures["speedup"],
         )
     counts = {"integer_layers": running, "weighted_layers": weighted}
+    if coverage := summary.get("coverage"):
+        counts |= {
+            "quantized_weight_share": coverage["weight_bytes"],
+            "integer_multiply_add_share": coverage["multiply_adds"],
+            "largest_left": coverage["largest_left"],
+        }
     return rounded(figures | counts | {"latency_is_host_only": foreign, "variant": variant})
 
 
@@ -185,6 +199,15 @@ def footnotes(figures: Figures) -> list[str]:
         notes.append(describe_runtime(figures["runtime"]))
     else:
         notes[0] = f"{kernels} {notes[0]}"
+    if "quantized_weight_share" in figures:
+        notes.append(_coverage_note(figures))
+    if "one_step_sqnr_db" in figures:
+        drift = figures["one_step_sqnr_db"] - figures["sqnr_db"]
+        notes.append(
+            f"Each model carried its own state, for up to {figures['longest_sequence']} frames. "
+            f"With the float model's state in each frame the SQNR is "
+            f"{figures['one_step_sqnr_db']:.1f} dB: a drift of {drift:.1f} dB."
+        )
     if changed := figures.get("changed_length"):
         others = figures.get("same_length_sqnr_db")
         rest = "" if others is None else f" The others have an SQNR of {others:.1f} dB."
@@ -196,6 +219,19 @@ def footnotes(figures: Figures) -> list[str]:
     if figures["latency_is_host_only"]:
         notes.append("The latency is this host's only: it is not the target's hardware.")
     return notes
+
+
+def _coverage_note(figures: Figures) -> str:
+    # Rounded down, so that 100% means all.
+    stored, computed = (
+        math.floor(round(100 * figures[key], 6))
+        for key in ("quantized_weight_share", "integer_multiply_add_share")
+    )
+    left = listing(
+        f"{e['name']} ({e['operator']}, {e['mb']:.3g} MB)" for e in figures["largest_left"]
+    )
+    note = f"Quantized: {stored}% of the weight bytes and {computed}% of the multiply-adds."
+    return f"{note} The largest left: {left}." if left else note
 
 
 def _remark(key: str, figures: Figures, style: str) -> str:

@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.graph.roles import INTEGER_KERNELS
 from ptqflow.runtime import host
 from ptqflow.runtime.session import Feed, Session
 
-INTEGER_KERNELS = (
-    "QLinearConv QLinearMatMul QGemm ConvInteger MatMulInteger MatMulIntegerToFloat "
-    "DynamicQuantizeMatMul DynamicQuantizeLSTM"
-).split()
 WARM_UP_RUNS = 3
 # A slow model stops early, once it has had this many runs and seconds.
 FEWEST_RUNS, MOST_SECONDS = 7, 20.0

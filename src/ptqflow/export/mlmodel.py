@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ptqflow.data.text import write_yaml
 from ptqflow.graph.files import load_model
+from ptqflow.graph.maps import MAPS_KEY
 from ptqflow.graph.signature import Port, inputs_of, outputs_of
 
 
@@ -33,7 +34,11 @@ def write_mlmodel(model: Path, versions: Mapping[str, str]) -> None:
         },
     }
     signature = {}
-    if all(port.shape and port.dtype != "object" for side in ports.values() for port in side):
+    if MAPS_KEY not in loaded.metadata_props and all(
+        port.shape and port.dtype not in ("object", "str")
+        for side in ports.values()
+        for port in side
+    ):
         signature = {"signature": {key: _schema(side) for key, side in ports.items()}}
     write_yaml(model.with_name("MLmodel"), {**content, **signature})
     _write_environments(model.parent, python, versions)

@@ -1,11 +1,13 @@
 """Small questions about, and changes to, an onnx-ir graph."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
+
+from ptqflow.graph.storage import Shelf
 
 
 def kind(node: ir.Node | None) -> str:
@@ -114,11 +116,23 @@ def extract(
     return ir.Model(view.clone(), ir_version=model.ir_version)
 
 
-class Editor:
-    """Adds nodes and constants to a model's main graph, under names that are not yet taken."""
+def alone(model: ir.Model, node: ir.Node, feed: Mapping[str, Any]) -> ir.Model:
+    """A model of one node, for arrays of these types and of any shape."""
+    inputs = [value for value in reads(node) if value.name in feed]
+    part = extract(model, [node], inputs, [value for value in node.outputs if value.name])
+    for port in (*part.graph.inputs, *part.graph.outputs):
+        port.shape = None
+        if isinstance(array := feed.get(name(port)), np.ndarray):
+            port.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+    return part
 
-    def __init__(self, model: ir.Model) -> None:
-        self.graph = model.graph
+
+class Editor:
+    """Adds nodes and constants to a model's main graph or a body, under names not yet taken."""
+
+    def __init__(self, model: ir.Model, body: ir.Graph | None = None) -> None:
+        self.graph = model.graph if body is None else body
+        self._shelf = Shelf(self.graph)
         self._taken: dict[str, int] = {}
         for graph in model.graphs():
             self._taken |= dict.fromkeys([*values_of(graph), *graph.initializers], 1)
@@ -134,7 +148,7 @@ class Editor:
 
     def constant(self, wish: str, array: ArrayLike) -> ir.Value:
         label = self.fresh(wish)
-        tensor = ir.tensor(np.asarray(array, order="C"), name=label)
+        tensor = self._shelf.tensor(np.asarray(array, order="C"), label)
         value = ir.val(label, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value
@@ -197,13 +211,13 @@ class Editor:
             node.resize_inputs(index + 1)
         former = node.inputs[index]
         node.replace_input_with(index, value)
-        self._drop_if_unused(former)
+        self.drop_if_unused(former)
 
     def set_constant(self, node: ir.Node, index: int, array: ArrayLike, wish: str) -> None:
         """Give one node a new constant input, leaving others that shared the old one alone."""
         former = optional(node, index)
         if former is not None and former.is_initializer() and only_consumer(former) is node:
-            former.const_value = ir.tensor(np.asarray(array, order="C"), name=former.name)
+            former.const_value = self._shelf.tensor(np.asarray(array, order="C"), former.name)
             former.shape = ir.Shape(np.shape(array))
         else:
             self.set_input(node, index, self.constant(wish, array))
@@ -230,9 +244,9 @@ class Editor:
         inputs = set(node.inputs)
         self.graph.remove(node, safe=True)
         for value in inputs:
-            self._drop_if_unused(value)
+            self.drop_if_unused(value)
 
-    def _drop_if_unused(self, value: ir.Value | None) -> None:
+    def drop_if_unused(self, value: ir.Value | None) -> None:
         if value is None or value.uses() or value.is_graph_output():
             return
         if self.graph.initializers.get(name(value)) is value:

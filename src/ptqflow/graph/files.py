@@ -5,13 +5,17 @@ import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from ptqflow.base.errors import ExistsError, InputError, brief
 from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside
+from ptqflow.graph.maps import unzip_maps, zip_maps
 from ptqflow.graph.metadata import strip_stack_traces
+from ptqflow.graph.shapes import forget_inner_types
 from ptqflow.graph.sparse import densify
+from ptqflow.graph.storage import map_external_weights
 
 ModelSource = PathLike | onnx.ModelProto
 
@@ -45,6 +49,7 @@ def load_model(source: ModelSource) -> ir.Model:
         path = locate_model(source)
         model, label = _parse(path), str(path)
         _check_external_data(model, path)
+        map_external_weights(model)
     if not model.graph.outputs or not model.opset_imports:
         raise InputError(f"{label} holds no ONNX graph.\nExport or download the model again.")
     return strip_stack_traces(model)
@@ -80,7 +85,13 @@ def save_model(model: ir.Model, path: Path) -> None:
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """A proto that holds all its data."""
+    """As users get it."""
+    zip_maps(proto := to_array_proto(model))
+    return proto
+
+
+def to_array_proto(model: ir.Model) -> onnx.ModelProto:
+    """A proto that holds all its data, and gives scores as arrays."""
     if external_files(model):
         model = ir.external_data.load_to_model(model.clone())
     return ir.to_proto(model)
@@ -88,6 +99,17 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 def weight_bytes(model: ir.Model) -> int:
     return sum(tensor.nbytes for tensor in _tensors(model))
+
+
+def graph_bytes(model: ir.Model) -> int:
+    """What a saved model takes besides its weights, and with no types for its inner tensors."""
+    outline = model.clone()
+    forget_inner_types(outline)
+    for graph in outline.graphs():
+        for value in graph.initializers.values():
+            if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
+                value.const_value = ir.tensor(np.zeros((0, 1 << 20, 1 << 20), "f"), name=value.name)
+    return int(ir.to_proto(outline).ByteSize())
 
 
 def external_files(model: ir.Model) -> list[Path]:
@@ -181,11 +203,7 @@ def _parse(path: Path) -> ir.Model:
 
 
 def _convert(proto: onnx.ModelProto, label: str) -> ir.Model:
-    if any(node.op_type == "ZipMap" for node in proto.graph.node):
-        raise InputError(
-            f"{label} gives its scores as a map, not an array.\n"
-            "Export it without ZipMap: in skl2onnx, with the option zipmap=False."
-        )
+    unzip_maps(proto, label)
     try:
         densify(proto)
         model = ir.from_proto(proto)

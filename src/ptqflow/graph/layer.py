@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
+from ptqflow.numerics.grid import block_lengths
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -140,10 +141,8 @@ class Layer:
     def blocks(self, size: int | None) -> tuple[int, ...] | None:
         """The lengths of the matrix's blocks of input channels, if it has a whole one."""
         channels = self.shape[1] if self.is_conv else self.fan_in
-        if size is None or not self.is_plain or channels < size:
-            return None
-        at_one_position = [min(size, channels - start) for start in range(0, channels, size)]
-        return tuple(at_one_position * (self.fan_in // channels))
+        at_one_position = block_lengths(channels, size) if size and self.is_plain else None
+        return at_one_position and at_one_position * (self.fan_in // channels)
 
     def store(
         self, editor: edit.Editor, matrix: np.ndarray | None = None, bias: np.ndarray | None = None

@@ -57,3 +57,9 @@ def is_dequantized(value: ir.Value) -> bool:
     while roles.moves_values(value.producer()):
         value = edit.operand(edit.producer(value))
     return edit.kind(value.producer()) == "DequantizeLinear"
+
+
+def code_type(node: ir.Node) -> ir.DataType | None:
+    """Of a QuantizeLinear or DequantizeLinear. One that came with the model may not say."""
+    zero_point = edit.optional(node, 2)
+    return None if zero_point is None else zero_point.dtype

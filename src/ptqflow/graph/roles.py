@@ -15,11 +15,14 @@ MOVING = frozenset(
 COMBINING = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Min", "Concat"})
 # They read a tensor's shape, and none of its values.
 SHAPE_OPERATORS = frozenset({"Shape", "Size"})
-QUANTIZED = frozenset(
-    "QuantizeLinear DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul ConvInteger "
-    "MatMulInteger MatMulNBits QGemm DynamicQuantizeMatMul MatMulIntegerToFloat "
-    "DynamicQuantizeLSTM QAttention".split()
+INTEGER_KERNELS = frozenset(
+    "QLinearConv QLinearMatMul QGemm ConvInteger MatMulInteger MatMulIntegerToFloat MatMulNBits "
+    "DynamicQuantizeMatMul DynamicQuantizeLSTM QAttention".split()
 )
+QUANTIZED = INTEGER_KERNELS | frozenset(
+    "QuantizeLinear DequantizeLinear DynamicQuantizeLinear GatherBlockQuantized".split()
+)
+CODES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
 def moves_values(node: ir.Node | None) -> bool:
@@ -48,7 +51,14 @@ def hard_sigmoid_terms(node: ir.Node) -> tuple[float, float]:
 
 def is_quantized(model: ir.Model) -> bool:
     bodies = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(node.op_type in QUANTIZED for node in (*model.graph.all_nodes(), *bodies))
+    return any(map(_reads_codes, (*model.graph.all_nodes(), *bodies)))
+
+
+def _reads_codes(node: ir.Node) -> bool:
+    if node.op_type not in ("Cast", "Gather"):
+        return node.op_type in QUANTIZED
+    stored = edit.operand(node).const_value
+    return stored is not None and stored.dtype in CODES and len(stored.shape) > 1
 
 
 def after_clamp(value: ir.Value) -> ir.Value:

@@ -1,11 +1,14 @@
 """What a model takes and gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
+
+Role = Literal["", "pinned", "state", "mask", "positions", "cache", "branch"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,16 @@ class Port:
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None
+    # If set, data may leave it out.
+    role: Role = ""
+    # Of a state or a cache: the output that gives its next value.
+    source: str = ""
+    # Of a pinned input.
+    value: np.ndarray | None = field(default=None, compare=False)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape[1:])
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return self.shape is None or (
@@ -32,22 +45,24 @@ def describe(shape: tuple[int | str, ...] | None, dtype: object) -> str:
 
 
 def inputs_of(model: ir.Model) -> list[Port]:
-    ports = [_port(value) for value in model.graph.inputs if not value.is_initializer()]
+    ports = [port_of(value) for value in model.graph.inputs if not value.is_initializer()]
     for port in ports:
         if port.dtype == "object":
             raise InputError(
-                f"Input {port.name} takes text or a sequence, and only numbers can be calibrated.\n"
-                "Export the model without its tokenizer or other preprocessing."
+                f"Input {port.name} takes a sequence or a map, and only arrays can be fed.\n"
+                "Export the model without its preprocessing."
             )
     return ports
 
 
 def outputs_of(model: ir.Model) -> list[Port]:
-    return [_port(value) for value in model.graph.outputs]
+    return [port_of(value) for value in model.graph.outputs]
 
 
-def _port(value: ir.Value) -> Port:
+def port_of(value: ir.Value) -> Port:
     dtype = value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else np.dtype(object)
+    if value.type == ir.TensorType(ir.DataType.STRING):
+        dtype = np.dtype(str)
     shape = None if value.shape is None else tuple(map(_dimension, value.shape))
     return Port(str(value.name), dtype.name, shape)
 

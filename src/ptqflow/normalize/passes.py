@@ -7,18 +7,20 @@ version, which is called here and listed in `recovery.VERSIONS`.
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
+from ptqflow.graph.constants import has_float_weights
 from ptqflow.graph.roles import is_quantized
-from ptqflow.normalize.v3 import passes as v3
+from ptqflow.normalize.v4 import passes as v4
 
 
 def normalize(original: ir.Model) -> ir.Model:
     """A copy that computes the same outputs from the same inputs."""
     refuse_if_quantized(original)
-    return v3.normalize(original)
+    return v4.normalize(original)
 
 
 def refuse_if_quantized(model: ir.Model) -> None:
-    if is_quantized(model):
+    """A model that is quantized only in part is taken."""
+    if is_quantized(model) and not has_float_weights(model):
         raise InputError(
             "The model is already quantized.\nStart from the float model that it was made from."
         )

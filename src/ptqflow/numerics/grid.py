@@ -18,6 +18,8 @@ SMALLEST_SCALE = 2.0**-60
 EXACT_STEPS = 127
 # E4M3 has three bits after its leading one, and steps of 2^-9 near zero.
 LARGEST_FLOAT8, FLOAT8_BITS, FINEST_FLOAT8 = 448, 3, 2.0**-9
+# Elements of a large matrix that are worked on at once.
+PIECE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -120,10 +122,21 @@ class Grid:
         columns = np.repeat(np.arange(len(self.blocks)), self.blocks)[part]
         return Grid(self.scheme, self.scale[..., columns], self.zero_point[..., columns])
 
+    def rows(self, part: slice) -> "Grid":
+        """That of some rows of a (groups, rows, columns) matrix."""
+        if self.scale.ndim < 2 or self.scale.shape[-2] == 1:
+            return self
+        terms = self.scale[..., part, :], self.zero_point[..., part, :]
+        return Grid(self.scheme, *terms, self.blocks)
+
     def quantize(self, values: ArrayLike) -> np.ndarray:
+        values = np.asarray(values, np.float32)
+        if values.ndim == 3 and values.size > PIECE and values.shape[1] > 1:
+            parts = row_strips(values)
+            return np.concatenate([self.rows(p).quantize(values[:, p]) for p in parts], axis=1)
         grid = self.spread()
         with np.errstate(over="ignore"):
-            steps = np.asarray(values, np.float32) / grid.scale
+            steps = values / grid.scale
         codes = self.scheme.nearest(steps) + grid.zero_point
         return np.asarray(np.clip(codes, *self.scheme.limits), self.scheme.storage)
 
@@ -149,6 +162,18 @@ class Grid:
         if scale.shape != zero_point.shape or not (np.isfinite(scale) & (scale > 0)).all():
             raise ValueError("a grid needs one positive scale for each zero point")
         return cls(scheme, scale, zero_point, tuple(entry.get("blocks", ())) or None)
+
+
+def row_strips(matrix: np.ndarray) -> list[slice]:
+    """Pieces of a (groups, rows, columns) matrix, so that no step needs a copy of the whole."""
+    count = max(1, PIECE // max(matrix[:, :1].size, 1))
+    return [slice(start, start + count) for start in range(0, matrix.shape[1], count)]
+
+
+def block_lengths(length: int, size: int) -> tuple[int, ...] | None:
+    """None if not even one block is whole."""
+    lengths = tuple(min(size, length - start) for start in range(0, length, size))
+    return lengths if length >= size else None
 
 
 def reduce_blocks(ufunc: np.ufunc, values: np.ndarray, blocks: tuple[int, ...]) -> np.ndarray:

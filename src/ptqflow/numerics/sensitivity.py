@@ -7,7 +7,7 @@ that it belongs to prices any grid afterwards: clipping, and small values that r
 Noise is always a share of the output's own power, so 0.001 is an SQNR of 30 dB.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +67,8 @@ class Sensitivities:
     inputs: dict[str, Sensitivity]
     # By layer name: each output channel's noise from errors of variance 1 in its weights.
     weights: dict[str, np.ndarray]
+    # By the name of a node that is no layer: the noise of its large constants in 8 bits.
+    constants: dict[str, float] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
         arrays = {}
@@ -76,6 +78,8 @@ class Sensitivities:
             arrays[f"{kind}_dynamic"] = np.array([e.dynamic_noise for e in entries.values()])
         arrays["weight_names"] = np.array(list(self.weights), str)
         arrays |= {f"weight_{n}": channels for n, channels in enumerate(self.weights.values())}
+        arrays["constant_names"] = np.array(list(self.constants), str)
+        arrays["constant_noise"] = np.array(list(self.constants.values()), float)
         np.savez_compressed(path, allow_pickle=False, **arrays)
 
     @classmethod
@@ -90,7 +94,11 @@ class Sensitivities:
             weights = {
                 str(name): arrays[f"weight_{n}"] for n, name in enumerate(arrays["weight_names"])
             }
-            return cls(entries("activation"), entries("input"), weights)
+            noises = zip(
+                *(arrays.get(f"constant_{k}", ()) for k in ("names", "noise")), strict=True
+            )
+            constants = {str(name): float(noise) for name, noise in noises}
+            return cls(entries("activation"), entries("input"), weights, constants)
 
 
 def _rounding_noise(power: np.ndarray, x: np.ndarray, step: np.ndarray | float) -> float:

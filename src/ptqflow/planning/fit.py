@@ -7,17 +7,27 @@ import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit
+from ptqflow.graph.constants import constants_of
 from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.graph.ties import tied_layers
 from ptqflow.numerics.grid import Grid, Scheme, reduce_blocks
+from ptqflow.planning.bits import (
+    Bits,
+    default_bits,
+    fits_block_kernel,
+    uses_block_kernels,
+    with_bits,
+)
+from ptqflow.planning.constants import fit_constant
 from ptqflow.planning.grids import fit_grids
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import QUANTIZED, LayerWeights, Placement, Plan, Precision
-from ptqflow.planning.recurrent import fit_lstm
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import Target
 
 # An int32 bias leaves half of the accumulator to the products.
 LARGEST_BIAS_CODE = 2**30
+WIDE_WEIGHTS = Scheme("int16", symmetric=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,23 +97,42 @@ def fit(
     statistics: Statistics,
     target: Target,
     options: QuantizeOptions,
+    budgeted: Bits | None = None,
 ) -> Plan:
-    selection = Selection(model.graph, options)
-    grids = fit_grids(model.graph, placement, statistics, target, selection)
-    wide = fit_grids(model.graph, placement, statistics, target, selection, "integer16")
-    plan = Plan(target.name, placement, grids, {}, options.format, wide_grids=wide)
-    for layer in layers_of(model.graph):
+    graph, selection = model.graph, Selection(model.graph, options)
+    grids = fit_grids(graph, placement, statistics, target, selection)
+    wide = fit_grids(graph, placement, statistics, target, selection, "integer16")
+    in_blocks = uses_block_kernels(graph, target, options)
+    plan = Plan(
+        target.name, placement, grids, {}, options.format, wide_grids=wide, block_kernels=in_blocks
+    )
+    ties = tied_layers(graph) if target.stores_constants else {}
+    bits = {**default_bits(graph, ties, selection), **(budgeted or {})}
+
+    def options_of(node: ir.Node) -> QuantizeOptions:
+        return with_bits(selection.options(node), bits.get(edit.name(node)))
+
+    for layer in layers_of(graph):
         if (precision := placement[layer.name].precision) in QUANTIZED:
-            own = selection.options(layer.node)
+            own = options_of(layer.node)
             fitter = weight_fitter(layer, precision, plan.input_grid(layer), target, own)
             fitter = dataclasses.replace(fitter, output_grid=plan.output_grid(layer))
             plan.layers[layer.name] = fitter.nearest()
-    for node in model.graph:
-        if edit.kind(node) == "LSTM" and placement[edit.name(node)].precision == "dynamic":
-            own = selection.options(node)
-            scheme = target.weight_scheme(own, can_saturate=True)
-            plan.layers.update(fit_lstm(node, scheme, own.per_channel))
+    for node, constants in constants_of(graph).items():
+        if node in ties and _can_share(node, ties[node], plan):
+            plan.ties[edit.name(node)] = ties[node].name
+        elif (precision := plan.precision(node)) in ("weights", "dynamic"):
+            own = options_of(node)
+            plan.layers.update({c.name: fit_constant(c, precision, target, own) for c in constants})
     return plan
+
+
+def _can_share(lookup: ir.Node, layer: Layer, plan: Plan) -> bool:
+    """Whether a tied table can be read from what the layer stores."""
+    if (weights := plan.layers.get(layer.name)) is None:
+        return plan.precision(lookup) == plan.precision(layer.node) == "float"
+    is_packed = plan.block_kernels and fits_block_kernel(layer, weights.grid)
+    return plan.precision(lookup) == "weights" and (is_packed or not weights.grid.blocks)
 
 
 def weight_fitter(
@@ -113,6 +142,8 @@ def weight_fitter(
     target: Target,
     options: QuantizeOptions,
 ) -> WeightFitter:
+    if precision == "weights16":
+        return WeightFitter(layer, WIDE_WEIGHTS, True, None, None, target)
     blocks = layer.blocks(options.block)
     if blocks is None and options.has_narrow_weights:
         options = dataclasses.replace(options, weight_dtype="int8")

@@ -46,7 +46,5 @@ def alternatives(
     if not is_free or first not in ("integer", "weights"):
         return []
     legal = target.layer_precisions(layer, options)
-    # A dynamic grid is always asymmetric uint8.
-    same_scheme = options.activation_dtype != "int8" and not options.activation_symmetric
-    may_mix = options.mode == "auto" and same_scheme and not layer.is_conv
+    may_mix = options.mode == "auto" and options.allows_dynamic and not layer.is_conv
     return [p for p in legal[legal.index(first) + 1 :] if p != "dynamic" or may_mix]

@@ -74,11 +74,16 @@ class QuantizeOptions:
     budget_drop: float | None = None
     budget_sqnr_db: float | None = None
     budget_speedup: Annotated[float, Between(1)] | None = None
+    budget_mb: Annotated[float, Between(0.001)] | None = None
     profile: str | None = None
     tuning_share: Annotated[float, Between(0.01, 0.99)] = 0.25
     tuning_seed: Annotated[int, Between(0)] = 0
     max_trials: Count = 24
     max_seconds: Annotated[float, Between(0)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.budget_mb and self.mode == "auto":
+            object.__setattr__(self, "mode", "weights")
 
     @property
     def has_budget(self) -> bool:
@@ -103,6 +108,11 @@ class QuantizeOptions:
         return self.activation_dtype != "auto" and DTYPES[self.activation_dtype].bits > 8
 
     @property
+    def allows_dynamic(self) -> bool:
+        """A dynamic grid is always asymmetric uint8."""
+        return self.activation_dtype in ("auto", "uint8") and not self.activation_symmetric
+
+    @property
     def has_narrow_weights(self) -> bool:
         return DTYPES[self.weight_dtype].bits < 8
 
@@ -118,6 +128,15 @@ class QuantizeOptions:
         """For callers with long work ahead, so that a damaged table does not fail them after it."""
         if self.profile_path:
             TimeTable.load(self.profile_path)
+
+    def without_ranges(self, mode: Mode) -> "QuantizeOptions":
+        """With `mode` in place of those that need ranges."""
+        entries = tuple(
+            dataclasses.replace(entry, mode=mode) if entry.mode in ("auto", "static") else entry
+            for entry in self.operators
+        )
+        general = mode if self.mode in ("auto", "static") else self.mode
+        return dataclasses.replace(self, mode=general, operators=entries)
 
     def changed_by(self, entries: list[OperatorOptions]) -> "QuantizeOptions":
         changes = {key: value for entry in entries for key, value in entry.changes.items()}

@@ -10,11 +10,11 @@ from ptqflow.calibration.result import Statistics, sizes_of
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import layers_of
 from ptqflow.graph.patterns import find_patterns
+from ptqflow.planning.constants import place_constants
 from ptqflow.planning.half import place_half
 from ptqflow.planning.layer_rules import preferred
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import STATIC, Decision, Placement
-from ptqflow.planning.recurrent import place_lstm
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import Target
 from ptqflow.planning.widths import place_wide
@@ -34,6 +34,7 @@ def place(
         for name, own in solved.items()
     }
     placement = _place(model, target, selection, statistics, of_one_width)
+    placement |= place_constants(model.graph, placement, solved, target, selection)
     return placement | place_wide(model.graph, placement, solved, target, selection)
 
 
@@ -131,9 +132,7 @@ def settled_nodes(
         if (name := edit.name(node)) in decided:
             continue
         own = selection.options(node)
-        if edit.kind(node) == "LSTM":
-            settled[name] = place_lstm(node, own)
-        elif own.mode == "float":
+        if own.mode == "float":
             settled[name] = Decision("float", "its mode is float")
         elif node in whole and (node in fused or not selection.has_own_mode(node)):
             settled[name] = Decision("float", "in floating point as a whole")

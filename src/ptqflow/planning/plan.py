@@ -17,11 +17,14 @@ from ptqflow.rescaling.proposals import rescale_from_json
 
 # integer: on calibrated grids. integer16: the same in 16 bits, on a target that converts between
 # widths. dynamic: on a grid measured in each run. weights: integer weights, float arithmetic.
-# float: float32, as it came.
-Precision = Literal["integer", "integer16", "dynamic", "weights", "float16", "bfloat16", "float"]
+# weights16: the same with 16-bit weights. float: float32, as it came.
+Precision = Literal[
+    "integer", "integer16", "dynamic", "weights", "weights16", "float16", "bfloat16", "float"
+]
 STATIC: tuple[Precision, ...] = ("integer", "integer16")
 # A layer's weights are codes in these.
-QUANTIZED: tuple[Precision, ...] = (*STATIC, "dynamic", "weights")
+QUANTIZED: tuple[Precision, ...] = (*STATIC, "dynamic", "weights", "weights16")
+FLOAT_ARITHMETIC: tuple[Precision, ...] = ("weights", "weights16", "float")
 HALF: tuple[Precision, ...] = ("float16", "bfloat16")
 
 
@@ -55,7 +58,7 @@ class Plan:
     placement: Placement
     # By tensor name.
     grids: dict[str, Grid]
-    # By node name. An LSTM has two entries, NAME/W and NAME/R.
+    # By node name. Those of other constants than a layer's go by `Constant.name`.
     layers: dict[str, LayerWeights]
     format: Format = "qdq"
     # The rewrites that lead from the normalized model to the one that the plan is for.
@@ -68,20 +71,38 @@ class Plan:
     version: int | None = None
     # Those of the integer16 nodes. A tensor that has both kinds is converted.
     wide_grids: dict[str, Grid] = field(default_factory=dict)
+    # By the name of a Gather: the layer whose weights are its table.
+    ties: dict[str, str] = field(default_factory=dict)
+    # Whether MatMuls and Gemms with integer weights only are written as MatMulNBits.
+    block_kernels: bool = False
+    # By `Body.name`: the plan of each body, as a model of its own.
+    bodies: dict[str, "Plan"] = field(default_factory=dict)
+    # The settings model.pin and model.states.
+    feeding: dict[str, Any] = field(default_factory=dict)
+    # These two are not stored. A body's model, once it is written, and the entries of `layers`
+    # that another graph chose.
+    emitted: ir.Model | None = None
+    shared: frozenset[str] = frozenset()
 
     @property
     def variant(self) -> str:
         """What to call the model: INT8, INT16, FP8, W8 or W4 for weights alone, or a float type."""
-        precisions = {decision.precision for decision in self.placement.values()}
-        if self.grids and not any(grid.scheme.is_uniform for grid in self.grids.values()):
+        parts = self.with_bodies()
+        precisions = {decision.precision for part in parts for decision in part.placement.values()}
+        grids = [grid.scheme for part in parts for grid in part.grids.values()]
+        weights = [layer.grid.scheme for part in parts for layer in part.layers.values()]
+        if grids and not any(scheme.is_uniform for scheme in grids):
             return "FP8"
         if "integer16" in precisions and "integer" not in precisions:
             return "INT16"
-        if self.grids or "dynamic" in precisions:
-            return f"INT{min((grid.scheme.bits for grid in self.grids.values()), default=8)}"
-        if self.layers:
-            return f"W{min(layer.grid.scheme.bits for layer in self.layers.values())}"
+        if grids or "dynamic" in precisions:
+            return f"INT{min((scheme.bits for scheme in grids), default=8)}"
+        if weights:
+            return f"W{min(scheme.bits for scheme in weights)}"
         return next((half for half in HALF if half in precisions), "float32")
+
+    def with_bodies(self) -> list["Plan"]:
+        return [self, *(part for body in self.bodies.values() for part in body.with_bodies())]
 
     def precision(self, node: ir.Node) -> Precision:
         """Nodes that were added after planning are float."""
@@ -103,15 +124,44 @@ class Plan:
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, np.ndarray] = {}
+        content = self._to_json(arrays, "")
+        np.savez(folder / "plan.npz", allow_pickle=False, **arrays)
+        holders = (name.rpartition("/")[0] for name in self.layers if name not in self.placement)
+        has_constants = any(self.placement[name].precision != "dynamic" for name in holders)
+        is_plain = not (
+            has_constants or self.ties or self.block_kernels or self.bodies or self.feeding
+        )
+        # A plan that needs nothing of version 2 stays readable by earlier releases.
+        write_document(folder, "plan", content | ({"format_version": 1} if is_plain else {}))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Plan":
+        content, arrays = read_document(folder, "plan"), read_arrays(folder / "plan.npz")
+        with parsing(folder / "plan.json"):
+            return cls._from_json(content, arrays, "")
+
+    def _to_json(self, arrays: dict[str, np.ndarray], prefix: str) -> dict[str, Any]:
         weights: dict[str, object] = {}
         for number, (name, layer) in enumerate(self.layers.items()):
             grid = layer.grid
             parts = {"codes": layer.codes, "scale": grid.scale, "zero_point": grid.zero_point}
             parts |= {} if layer.bias is None else {"bias": layer.bias}
-            arrays |= {f"{key}_{number}": np.asarray(a, order="C") for key, a in parts.items()}
+            arrays |= {
+                f"{key}_{prefix}{number}": np.asarray(a, order="C") for key, a in parts.items()
+            }
             weights[name] = grid.scheme.to_json() | {"blocks": grid.blocks or []}
-        np.savez(folder / "plan.npz", allow_pickle=False, **arrays)
-        content = {
+        optional = {
+            "unpacks_weights": self.unpacks_weights,
+            "wide_activations": {name: grid.to_json() for name, grid in self.wide_grids.items()},
+            "feeding": self.feeding,
+            "ties": self.ties,
+            "block_kernels": self.block_kernels,
+            "bodies": {
+                name: body._to_json(arrays, f"{prefix}{number}_")
+                for number, (name, body) in enumerate(self.bodies.items())
+            },
+        }
+        return {
             "model": self.model,
             "target": self.target,
             "model_format": self.format,
@@ -119,34 +169,40 @@ class Plan:
             "activations": {name: grid.to_json() for name, grid in self.grids.items()},
             "weights": weights,
             "rescales": self.rescales,
-        } | ({"unpacks_weights": True} if self.unpacks_weights else {})
-        if self.wide_grids:
-            content["wide_activations"] = {n: grid.to_json() for n, grid in self.wide_grids.items()}
-        write_document(folder, "plan", content)
+        } | {key: value for key, value in optional.items() if value}
 
     @classmethod
-    def load(cls, folder: Path) -> "Plan":
-        content, arrays = read_document(folder, "plan"), read_arrays(folder / "plan.npz")
-        with parsing(folder / "plan.json"):
-            weights, wide = (
-                enumerate(content["weights"].items()),
-                content.get("wide_activations", {}),
-            )
-            return cls(
-                str(content["target"]),
-                {name: Decision.from_json(entry) for name, entry in content["nodes"].items()},
-                {name: Grid.from_json(grid) for name, grid in content["activations"].items()},
-                {name: _weights_from_json(entry, arrays, n) for n, (name, entry) in weights},
-                _one_of(content["model_format"], get_args(Format)),
-                list(map(rescale_from_json, content["rescales"])),
-                bool(content.get("unpacks_weights")),
-                content["model"],
-                wide_grids={name: Grid.from_json(grid) for name, grid in wide.items()},
-            )
+    def _from_json(
+        cls, content: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str
+    ) -> "Plan":
+        weights, bodies = (
+            enumerate(own.items()) for own in (content["weights"], content.get("bodies", {}))
+        )
+        wide = content.get("wide_activations", {})
+        return cls(
+            str(content["target"]),
+            {name: Decision.from_json(entry) for name, entry in content["nodes"].items()},
+            {name: Grid.from_json(grid) for name, grid in content["activations"].items()},
+            {
+                name: _weights_from_json(entry, arrays, f"{prefix}{n}")
+                for n, (name, entry) in weights
+            },
+            _one_of(content["model_format"], get_args(Format)),
+            list(map(rescale_from_json, content["rescales"])),
+            bool(content.get("unpacks_weights")),
+            content["model"],
+            wide_grids={name: Grid.from_json(grid) for name, grid in wide.items()},
+            ties={str(name): str(layer) for name, layer in content.get("ties", {}).items()},
+            feeding=dict(content.get("feeding", {})),
+            block_kernels=bool(content.get("block_kernels")),
+            bodies={
+                name: cls._from_json(own, arrays, f"{prefix}{n}_") for n, (name, own) in bodies
+            },
+        )
 
 
 def _weights_from_json(
-    entry: dict[str, Any], arrays: dict[str, np.ndarray], number: int
+    entry: dict[str, Any], arrays: dict[str, np.ndarray], number: str
 ) -> LayerWeights:
     grid = Grid.from_json(entry | {k: arrays[f"{k}_{number}"] for k in ("scale", "zero_point")})
     return LayerWeights(grid, arrays[f"codes_{number}"], arrays.get(f"bias_{number}"))

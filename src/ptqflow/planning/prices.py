@@ -10,24 +10,27 @@ import onnx_ir as ir
 
 from ptqflow.calibration.result import Calibration, sizes_of
 from ptqflow.graph import edit, roles
+from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.graph.lengths import upstream_of_lengths
 from ptqflow.numerics.grid import Grid
 from ptqflow.numerics.ranges.mse import is_discrete
 from ptqflow.numerics.sensitivity import Sensitivity
 from ptqflow.numerics.times import TimeTable
-from ptqflow.planning.fit import weight_fitter
+from ptqflow.planning.bits import uses_block_kernels
+from ptqflow.planning.constants import legal_precisions
 from ptqflow.planning.grids import fit_grids, rounded_constant
 from ptqflow.planning.layer_rules import alternatives
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
 from ptqflow.planning.plan import HALF, QUANTIZED, STATIC, Precision
 from ptqflow.planning.selection import Selection
+from ptqflow.planning.size_budget import fitting_bits
 from ptqflow.planning.solver import Border, Choice, Price, Problem, total
 from ptqflow.planning.target import Target
 from ptqflow.planning.timing import Timing
+from ptqflow.planning.weight_prices import WeightPrices
 
-# What refinement leaves of the noise of weights rounded to the nearest code.
-REFINED_SHARE = 0.5
 # A model's whole float size is worth this share of its time.
 SIZE_WEIGHT = 0.5
 # In a model too small to time, this share of the time stands in for a layer that is not integer.
@@ -39,8 +42,6 @@ TINY_MODELS_RESCALE = 0.005
 WIDE_TIME = 2
 # Of the relative error of float16, in which such a chip computes its float nodes.
 HALF_VARIANCE = 2.0**-21 / 12
-# A row's mean error is taken from about this many of its weights.
-COLUMNS = 64
 
 # By the name of a layer or a tensor: how many times a rescale lowers its noise, and for a layer the
 # price of the rescale's nodes unless the layer is float.
@@ -74,6 +75,19 @@ class Prices:
         self._skipped = target.skipped_values(self._graph)
         # A layer's bias and the clamp that its grid does go with it, and a fused pattern is one.
         self.leaders = self._find_leaders()
+        self.weights = WeightPrices(calibration, target, self._selection)
+        self.bits = self.weights.usual_bits | fitting_bits(calibration.model, self.weights, options)
+        self._in_blocks = uses_block_kernels(self._graph, target, options)
+        # These may take 16-bit weights, where 8 would change a length and floats are too large.
+        self._fine = upstream_of_lengths(self._graph) if self._unpacks else set()
+        self._constants = {
+            node: legal
+            for node, own in self.weights.constants.items()
+            if node not in self.leaders
+            and self.preferred[edit.name(node)].precision not in HALF
+            and edit.name(node) not in self._selection.ruled_out()
+            and (legal := legal_precisions(own, target, self._selection))
+        }
         self._weight_noise = functools.cache(self._measure_weight_noise)
 
     @property
@@ -84,13 +98,16 @@ class Prices:
         members: dict[ir.Node, list[ir.Node]] = {}
         for node, leader in self.leaders.items():
             members.setdefault(leader, []).append(node)
-        problem = Problem(self.layer_names)
+        recurrent = [edit.name(node) for node in self._constants if node.op_type in RECURRENT]
+        problem = Problem([*self.layer_names, *recurrent] or list(map(edit.name, self._constants)))
         for leader, nodes in members.items():
             problem.options[edit.name(leader)] = {
                 precision: total(self._own_price(node, precision, rescaled) for node in nodes)
                 for precision in self._legal(leader)
             }
-        others = (node for node in self._graph if node not in self.leaders)
+        for node, legal in self._constants.items():
+            problem.options[edit.name(node)] = {p: self._constants_price(node, p) for p in legal}
+        others = (n for n in self._graph if n not in self.leaders and n not in self._constants)
         problem.rest = Price(sum(self.timing.node(node, False) for node in others))
         for value in edit.values_of(self._graph).values():
             self._add_borders(problem, value, rescaled)
@@ -141,7 +158,9 @@ class Prices:
         preferred = self.preferred[edit.name(node)].precision
         if layer := self._layers.get(node):
             preferred = "float" if preferred in HALF else preferred
-            return [preferred, *alternatives(layer, preferred, self._target, self._selection)]
+            legal = [preferred, *alternatives(layer, preferred, self._target, self._selection)]
+            is_fine = node in self._fine and legal[-2:] == ["weights", "float"]
+            return [*legal[:-1], "weights16", "float"] if is_fine else legal
         if self._selection.is_fixed(node):
             return ["integer"]
         return [*STATIC, "float"] if self._target.wide_dtype else ["integer", "float"]
@@ -167,12 +186,28 @@ class Prices:
         if precision not in QUANTIZED:
             halved = WIDE_TIME * self.timing.layer(layer, "integer") if self._halves else math.inf
             return Price(min(self.timing.layer(layer, "float"), halved))
-        running = "float" if precision == "weights" and self._unpacks else precision
+        if precision == "weights16":
+            return Price(self.timing.layer(layer, "float"), self._weight_noise(node, precision))
+        running: str = precision
+        if precision == "weights" and self._in_blocks and not layer.is_conv and layer.is_plain:
+            running = "blocks"
+        elif precision == "weights" and self._unpacks:
+            running = "float"
         price = Price(self.timing.layer(layer, running), self._weight_noise(node, precision))
         if precision == "dynamic" and (sensitivity := self._of_input(layer)):
             price += Price(noise=sensitivity.dynamic_noise)
         gain, nodes = rescaled.get(layer.name, AS_IT_IS) if precision != "weights" else AS_IT_IS
         return Price(price.time, price.noise / gain) + nodes
+
+    def _constants_price(self, node: ir.Node, precision: Precision) -> Price:
+        price = Price(self.timing.node(node, precision == "dynamic"))
+        if precision == "float":
+            return price
+        # An LSTM's kernel rounds its input, and its state in each step.
+        rounded = (edit.operand(node), *node.outputs) if precision == "dynamic" else ()
+        found = (self._sensitivities.activations.get(edit.name(value)) for value in rounded)
+        noise = self.weights.noise(node, precision, self.bits.get(edit.name(node)))
+        return price + Price(noise=noise + sum(s.dynamic_noise for s in found if s))
 
     def _add_borders(self, problem: Problem, value: ir.Value, rescaled: Rescaled) -> None:
         """The prices of rounding a tensor, and of converting it between floats and codes."""
@@ -249,17 +284,17 @@ class Prices:
 
     def _prefer_integers(self, problem: Problem) -> None:
         """Price the size of float weights, and keep a model integer that is too small to time."""
-        weights = sum(math.prod(layer.shape) for layer in self._layers.values())
-        sizes = {x.name: math.prod(x.shape) / weights for x in self._layers.values()}
+        counts, weights = self.weights.counts, sum(self.weights.counts.values())
+        sizes = {edit.name(node): count / weights for node, count in counts.items()}
         for name, legal in problem.options.items():
             leaving = problem.smallness * TINY_MODELS_LAYER / (1 if name in sizes else 2)
+            leaving *= name in self.layer_names or not legal.keys().isdisjoint(
+                ("integer", "dynamic")
+            )
             for precision in legal.keys() - {"integer", "dynamic"}:
-                size = (
-                    sizes.get(name, 0)
-                    * (precision not in QUANTIZED)
-                    * (1 if self._halves else 3)
-                    / 4
-                )
+                is_half = precision == "weights16" or (self._halves and precision not in QUANTIZED)
+                extra_bytes = 1 if is_half else 0 if precision in QUANTIZED else 3
+                size = sizes.get(name, 0) * extra_bytes / 4
                 distance = 1 / 2 if precision == "integer16" else 1
                 legal[precision] += Price(penalty=SIZE_WEIGHT * size + distance * leaving)
 
@@ -290,13 +325,5 @@ class Prices:
 
     def _measure_weight_noise(self, node: ir.Node, precision: Precision) -> float:
         layer = self._layers[node]
-        if (sensitivity := self._sensitivities.weights.get(layer.name)) is None:
-            return 0.0
         input_grid = self._grids.get(edit.name(layer.input)) if precision == "integer" else None
-        options, matrix = self._selection.options(node), layer.matrix()
-        grid = weight_fitter(layer, precision, input_grid, self._target, options)(matrix, None)
-        # An odd stride, so that it meets every position of a kernel.
-        columns = slice(None, None, layer.fan_in // COLUMNS | 1)
-        some, spread = matrix[..., columns], grid.spread(columns)
-        variances = np.square(spread.snap(some) - some, dtype=np.float64).mean(2).reshape(-1)
-        return REFINED_SHARE * float(sensitivity @ variances)
+        return self.weights.noise(node, precision, self.bits.get(layer.name), input_grid)

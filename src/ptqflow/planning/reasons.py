@@ -12,6 +12,7 @@ RIVALS: dict[Precision, str] = {
     "integer16": "16 bits",
     "dynamic": "dynamic",
     "weights": "weights only",
+    "weights16": "16-bit weights",
     "float": "float",
 }
 
@@ -49,7 +50,7 @@ def _sense(change: float) -> str:
 
 def _regions(problem: Problem, solution: Solution) -> Iterator[list[str]]:
     def has_left(name: str) -> bool:
-        is_slower = solution.choice[name] in ("float", "weights", "integer16")
+        is_slower = solution.choice[name] in ("float", "weights", "weights16", "integer16")
         return is_slower and "integer" in problem.options[name]
 
     seen = {name for name, legal in problem.options.items() if len(legal) == 1}

@@ -1,5 +1,6 @@
 """What the user's include, exclude and operators lists say about each node."""
 
+import dataclasses
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -8,13 +9,17 @@ import onnx_ir as ir
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.graph import edit
+from ptqflow.graph.bodies import Body
+from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED
+from ptqflow.normalize.v4.names import FORMER_OPERATOR
 from ptqflow.planning.options import OperatorOptions, QuantizeOptions
 
 
 class Selection:
     def __init__(self, graph: ir.Graph, options: QuantizeOptions) -> None:
         self.general, self._graph = options, graph
+        self._included = matching(graph, options.include, "quantize.include")
         self._entries = [
             (entry, matching(graph, [entry.match], "quantize.operators"))
             for entry in options.operators
@@ -31,15 +36,22 @@ class Selection:
     def has_own_mode(self, node: ir.Node) -> bool:
         return any(entry.mode not in (None, "auto") for entry in self._entries_for([node]))
 
+    def has_own_weights(self, node: ir.Node) -> bool:
+        return any(entry.weight_dtype or entry.block_size for entry in self._entries_for([node]))
+
+    def is_included(self, node: ir.Node) -> bool:
+        return not self.general.include or node.name in self._included
+
     def ruled_out(self) -> dict[str, str]:
         """The reason, by node name. `include` chooses among layers: the nodes between follow."""
         graph, reasons = self._graph, {}
         if self.general.include:
-            included = matching(graph, self.general.include, "quantize.include")
-            layers = (edit.name(n) for n in graph if edit.kind(n) in (*WEIGHTED, "LSTM"))
-            reasons = {name: "not in quantize.include" for name in layers if name not in included}
+            layers = (n for n in graph if edit.kind(n) in (*WEIGHTED, *RECURRENT))
+            reasons = {
+                edit.name(n): "not in quantize.include" for n in layers if not self.is_included(n)
+            }
         excluded = matching(graph, self.general.exclude, "quantize.exclude")
-        return reasons | dict.fromkeys(excluded, "in quantize.exclude")
+        return reasons | {n: "in quantize.exclude" for n in map(edit.name, graph) if n in excluded}
 
     def _entries_for(self, nodes: Iterable[ir.Node | None]) -> list[OperatorOptions]:
         names = {edit.name(node) for node in nodes if node is not None}
@@ -48,13 +60,9 @@ class Selection:
 
 def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
     """The names of the nodes that operator types, names or patterns stand for."""
-    names, found = [edit.name(node) for node in graph], set()
+    found = set()
     for entry in entries:
-        matches = {
-            name
-            for name, node in zip(names, graph, strict=True)
-            if entry in (name, node.op_type) or fnmatchcase(name, entry)
-        }
+        matches = _matches(graph, entry)
         # A general list may name operators that this model lacks.
         if not matches and not onnx.defs.has(entry):
             layers = (node.name for node in graph if edit.kind(node) in WEIGHTED)
@@ -65,3 +73,35 @@ def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
             )
         found |= matches
     return found
+
+
+def options_inside(body: Body, options: QuantizeOptions) -> QuantizeOptions | None:
+    """Those for a body on its own, or None if it is left out. What names its node names it all."""
+
+    def inside(entries: Iterable[str]) -> tuple[str, ...]:
+        return tuple(entry for entry in entries if _matches(body.graph, entry))
+
+    def is_named(entries: Iterable[str]) -> bool:
+        return any(_names(entry, body.node) for entry in entries)
+
+    is_whole = not options.include or is_named(options.include)
+    if is_named(options.exclude) or not (is_whole or inside(options.include)):
+        return None
+    operators = tuple(
+        dataclasses.replace(entry, match="*") if is_named([entry.match]) else entry
+        for entry in options.operators
+        if is_named([entry.match]) or inside([entry.match])
+    )
+    include = () if is_whole else inside(options.include)
+    return dataclasses.replace(
+        options, include=include, exclude=inside(options.exclude), operators=operators
+    )
+
+
+def _matches(graph: ir.Graph, entry: str) -> set[str]:
+    return {edit.name(node) for node in graph.all_nodes() if _names(entry, node)}
+
+
+def _names(entry: str, node: ir.Node) -> bool:
+    known = node.name, node.op_type, node.metadata_props.get(FORMER_OPERATOR)
+    return entry in known or fnmatchcase(edit.name(node), entry)

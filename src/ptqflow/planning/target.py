@@ -101,6 +101,10 @@ class Target(ABC):
     runs_float_nodes: bool = True
     # Whether integer weights can be turned into floats once, as a model is loaded.
     unpacks_weights: bool = False
+    # Whether it reads tables and other large constants from codes.
+    stores_constants: bool = False
+    # Whether it has MatMulNBits.
+    has_block_kernel: bool = False
     # If set, the solver gives a sensitive layer activations of this type, and never floats.
     wide_dtype: ActivationType | None = None
     # Whether masked attention scores are rounded too.
@@ -151,7 +155,7 @@ class Target(ABC):
         if kind in WEIGHTED and (constants or kind not in self.operators):
             return "its weights are no float32 matrix" if constants else "has no constant weights"
         if any(edit.subgraphs(node)):
-            return "the bodies of If, Loop and Scan are not quantized"
+            return "its bodies are planned on their own"
         if not (kind in self.operators or roles.moves_values(node) or roles.clamp_bounds(node)):
             return f"no integer kernel for this {kind}"
         return value_obstacle(node, statistics) or self.operators.get(kind, always)(node)
@@ -309,6 +313,11 @@ class Target(ABC):
             raise InputError(
                 "quantize.mode is float and float_dtype is float32, which changes nothing.\n"
                 "Set float_dtype to float16 or bfloat16."
+            )
+        if options.budget_mb and not ("int4" in self.weight_dtypes and options.mode == "weights"):
+            raise InputError(
+                "quantize.budget_mb mixes 4- and 8-bit weights, which only mode weights on a CPU "
+                "target takes.\nSet quantize.mode to auto or weights, and target to x86 or arm64."
             )
         dtypes = {self.activation_scheme(options.changed_by([e])).dtype for e in options.operators}
         if options.format == "qoperator" and dtypes - {self.activation_scheme(options).dtype}:

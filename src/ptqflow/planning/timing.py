@@ -9,6 +9,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
+from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
 from ptqflow.graph.patterns import pattern_reading
 from ptqflow.numerics.times import TimeTable
@@ -35,6 +36,8 @@ FUNCTIONS |= dict.fromkeys("InstanceNormalization GroupNormalization".split(), 2
 CHANNEL_STEP, CHANNEL_BLOCK = 4, 16
 # How far up the graph to look for a Conv, for a tensor whose shape is not known.
 MOST_STEPS = 8
+# An estimate: the time to read a weight again from the cache, as a share of the first time.
+CACHED = 1 / 3
 
 
 class Timing:
@@ -44,9 +47,12 @@ class Timing:
         self._table, self._size = table, size
 
     def layer(self, layer: Layer, precision: str) -> float:
-        """With its bias, but without converting a static layer's input and output."""
+        """With its bias, but without converting a static layer's input and output.
+
+        The precision "blocks" is MatMulNBits: it reads codes, and multiplies at about float speed.
+        """
         table, weights = self._table, math.prod(layer.shape)
-        in_integers = precision in ("integer", "dynamic")
+        in_integers = precision in ("integer", "dynamic", "blocks")
         time = table.kernel + weights * (
             table.weight_integer if in_integers else table.weight_float
         )
@@ -67,9 +73,11 @@ class Timing:
         if kind in FREE or not node.outputs or _is_fused(node, is_integer):
             return 0.0
         outputs = max(map(self._size, node.outputs))
-        if kind in WEIGHTED or kind in ("LSTM", "GRU", "RNN"):
+        if kind in RECURRENT:
+            return self._recurrent(node, is_integer)
+        if kind in WEIGHTED:
             rate = table.matmul_integer if is_integer else table.matmul_float
-            return table.kernel + self._multiplies(node) * rate + outputs * table.output_float
+            return table.kernel + self.multiplies(node) * rate + outputs * table.output_float
         arithmetic = table.arithmetic_integer if is_integer else table.arithmetic_float
         copy = table.copy_integer if is_integer else table.copy_float
         if kind in POOLING:
@@ -107,7 +115,8 @@ class Timing:
         biases = {layer.bias_add for layer in layers.values()}
         integer = {node for node in graph if precision(node) == "integer"} - biases
         time = sum(self.layer(layer, precision(node)) for node, layer in layers.items())
-        time += sum(self.node(n, n in integer) for n in graph if not (n in layers or n in biases))
+        others = (node for node in graph if not (node in layers or node in biases))
+        time += sum(self.node(n, n in integer or precision(n) == "dynamic") for n in others)
         # An integer Gemm or MatMul gives floats.
         coding = [node for node in graph if node in integer]
         coded = {v for n in coding if n.op_type not in ("Gemm", "MatMul") for v in n.outputs}
@@ -168,10 +177,26 @@ class Timing:
         time = outputs * (depth * table.matmul_integer + table.output_matmul)
         return time + (bias if precision == "integer" and layer.bias_add else 0)
 
-    def _multiplies(self, node: ir.Node) -> float:
+    def _recurrent(self, node: ir.Node, is_integer: bool) -> float:
+        """The first matrix takes all steps at once. The second is read again for each step."""
+        table, x, w = self._table, edit.operand(node), edit.operand(node, 1)
+        product = table.matmul_integer if is_integer else table.matmul_float
+        reading = table.weight_integer if is_integer else table.weight_float
+        steps, gates = self._size(x) / (_length(w, -1) or 1), _count(w) / (_length(w, -1) or 1)
+        each_step = _count(edit.operand(node, 2)) * reading * CACHED + gates * table.function_float
+        each_step += is_integer * (table.kernel / 4 + gates * table.output_matmul)
+        return table.kernel + _count(w) * (reading + steps * product) + steps * each_step
+
+    def multiplies(self, node: ir.Node) -> float:
+        """Of a layer, a product of two activations, or a recurrent node."""
+        if layer := Layer.of(node):
+            if node.op_type == "ConvTranspose":
+                return self._size(layer.input) * math.prod(layer.shape[1:])
+            stacked = 1 if layer.is_conv else math.prod(layer.shape[:-2])
+            return self._size(layer.output) * layer.fan_in / stacked
         left, right = edit.operand(node), edit.operand(node, 1)
         outputs = self._size(node.outputs[0])
-        if node.op_type in ("LSTM", "GRU", "RNN"):
+        if node.op_type in RECURRENT:
             steps = self._size(left) / (_length(right, -1) or 1)
             return steps * sum(_count(edit.operand(node, index)) for index in (1, 2))
         if node.op_type.startswith("Conv"):

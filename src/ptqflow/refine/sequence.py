@@ -13,6 +13,7 @@ import onnx_ir as ir
 from ptqflow.base.parallel import single_threaded_blas
 from ptqflow.base.progress import progress
 from ptqflow.emit.activations import quantize_activations
+from ptqflow.emit.constants import write_constants
 from ptqflow.emit.layers import LayerWriter
 from ptqflow.emit.opset import working_copy
 from ptqflow.graph import edit, patches
@@ -27,15 +28,19 @@ from ptqflow.runtime.draws import pin_draws
 from ptqflow.runtime.stepper import Stepper
 from ptqflow.targets import TARGETS, arithmetic_for
 
+# Too fine to change a decision.
+EXACT = ("float", "weights16")
+
 
 def refine(model: ir.Model, plan: Plan, references: References, techniques: Techniques) -> Plan:
     work = working_copy(model, plan)
     layers = [layer for layer in layers_of(work.graph) if layer.name in plan.layers]
     # Noted now, because writing the plan into the graph rewires each layer.
-    allowed = {layer.name: _allowed(techniques, layer) for layer in layers}
+    allowed = {layer.name: _allowed(techniques, layer, plan) for layer in layers}
     fitters = {layer.name: WeightFitter.like(plan, layer, TARGETS[plan.target]) for layer in layers}
     changing = unpaired_values(work.graph, plan)
     unpaired = {layer.name for layer in layers if layer.input in changing}
+    write_constants(work, plan)
     quantize_activations(work, plan)
     pin_draws(work)
     writer = LayerWriter(work, plan)
@@ -44,7 +49,8 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
     def refined(layer: Layer) -> LayerWeights:
         nearest, fit_grid = plan.layers[layer.name], fitters[layer.name]
         input_grid = fit_grid.input_grid
-        if not layer.is_plain or layer.input.const_value is not None:
+        is_done = plan.precision(layer.node) == "weights16" or layer.name in plan.shared
+        if is_done or not layer.is_plain or layer.input.const_value is not None:
             return nearest
         source = edit.operand(edit.producer(layer.input)) if input_grid else layer.input
         if input_grid and not input_grid.scheme.is_uniform:
@@ -76,12 +82,16 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
 
 
 def unpaired_values(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
-    return downstream_of_decisions(graph, lambda node: plan.precision(node) != "float")
+    return downstream_of_decisions(graph, lambda node: plan.precision(node) not in EXACT)
 
 
-def _allowed(techniques: Techniques, layer: Layer) -> Techniques:
-    """Tied weights must round alike to be stored once, and a bare MatMul has no bias to move."""
+def _allowed(techniques: Techniques, layer: Layer, plan: Plan) -> Techniques:
+    """Shared weights must round alike to be stored once, and a bare MatMul has no bias to move.
+
+    The weights of a layer that is tied to a table must stay near those that they stand for.
+    """
     bias_correction = techniques.bias_correction and layer.bias_port is not None
     if layer.shares_weight:
         return Techniques(False, False, False, bias_correction)
-    return dataclasses.replace(techniques, bias_correction=bias_correction)
+    regression = techniques.regression and layer.name not in plan.ties.values()
+    return dataclasses.replace(techniques, regression=regression, bias_correction=bias_correction)

@@ -16,7 +16,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ptqflow.graph import edit
-from ptqflow.graph.files import load_model, to_proto
+from ptqflow.graph.files import load_model, to_array_proto
+from ptqflow.graph.maps import MAPS_KEY
 
 START = "ptqflow.first_draw"
 # A prime, so that no axis of a tensor repeats in step with the table.
@@ -48,14 +49,14 @@ def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def repeatable(source: ir.Model | Path) -> ir.Model | Path:
-    """The source itself if it draws nothing, or else a copy with pinned draws."""
+    """The source itself if it draws nothing and gives arrays, or else a copy that does so."""
     model = load_model(source) if isinstance(source, Path) else source
     if not draws(model):
-        return source
+        return model if MAPS_KEY in model.metadata_props else source
     model = model.clone()
     common.InlinePass()(model)
     if model.opset_imports.get("", LOOK_UP_OPSET) < LOOK_UP_OPSET:
-        proto = onnx.version_converter.convert_version(to_proto(model), LOOK_UP_OPSET)
+        proto = onnx.version_converter.convert_version(to_array_proto(model), LOOK_UP_OPSET)
         model = ir.from_proto(proto)
     # A draw may take its type from its input.
     common.ShapeInferencePass(check_type=False, strict_mode=False)(model)

@@ -24,12 +24,17 @@ def skip_grids(model: ir.Model) -> ir.Model:
 def emulate_bfloat16(original: ir.Model) -> ir.Model | None:
     """A copy whose nodes compute in float32 and round their results. None if none has to."""
     model = original.clone()
+    graphs = list(model.graphs())
+    changed = sum(_emulate_in(edit.Editor(model, graph)) for graph in graphs)
+    return model if changed else None
+
+
+def _emulate_in(editor: edit.Editor) -> int:
     nodes = [
         node
-        for node in model.graph
+        for node in editor.graph
         if node.op_type != "Cast" and any(value.dtype == NARROW for value in node.outputs)
     ]
-    editor = edit.Editor(model)
     for node in nodes:
         for index, value in enumerate(node.inputs):
             if value is not None and value.dtype == NARROW:
@@ -39,4 +44,4 @@ def emulate_bfloat16(original: ir.Model) -> ir.Model | None:
             rounded = editor.append_to(value, "Cast", [], f"{value.name}_rounded", to=NARROW)
             editor.substitute(value, rounded, except_in=[edit.producer(rounded)])
             value.type, rounded.type = ir.TensorType(WIDE), ir.TensorType(NARROW)
-    return model if nodes else None
+    return len(nodes)

@@ -42,7 +42,9 @@ class InferenceFunction:
         feed = {}
         for number, (port, given) in enumerate(zip(self._inputs, inputs, strict=True), 1):
             name = f"Argument {number}"
-            feed[port.name] = with_dtype(as_array(given, name), port, name)
+            feed[port.name] = with_dtype(
+                np.asarray(given, str) if port.dtype == "str" else as_array(given, name), port, name
+            )
             if not port.fits(feed[port.name].shape):
                 raise wrong_shape(feed[port.name], port, name)
         return dict(zip(self.output_names, self.session.run(None, feed), strict=True))

@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -56,4 +57,10 @@ def optimized_operators(model: ir.Model | Path) -> Counter[str]:
             Session(model)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
         graph = onnx.load(path, load_external_data=False).graph
-    return Counter(node.op_type for node in graph.node)
+    return Counter(_operators(graph))
+
+
+def _operators(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield node.op_type
+        yield from (kind for entry in node.attribute for kind in _operators(entry.g))

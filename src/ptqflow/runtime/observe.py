@@ -1,5 +1,6 @@
 """Look at a model's inner tensors, sample by sample."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
@@ -9,7 +10,7 @@ import onnx_ir as ir
 
 from ptqflow.base.parallel import cores, ordered_map
 from ptqflow.base.progress import progress
-from ptqflow.data.samples import Arrays, Samples
+from ptqflow.data.samples import Arrays, Batch, Samples
 from ptqflow.graph import edit
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.session import CPU, Arithmetic, Session
@@ -70,15 +71,36 @@ def predict(
     arithmetic: Arithmetic = "native",
     label: str = "Running",
 ) -> Iterator[Arrays]:
-    """The model's outputs for each batch."""
+    """The model's outputs for each batch. In a sequence it gets its own states back."""
     session = Session(repeatable(model), arithmetic=arithmetic)
     results = ordered_map(lambda index: run_batch(session, samples, index), range(len(samples)))
-    yield from progress(results, label, len(samples))
+    yield from progress(
+        _streamed(session, samples) if samples.longest_sequence else results, label, len(samples)
+    )
+
+
+def _streamed(session: Session, samples: Samples) -> Iterator[Arrays]:
+    frame, outputs = None, Arrays()
+    for batch in samples:
+        feed = batch.feed
+        if batch.frame and batch.frame.follows(frame):
+            feed = feed | {name: outputs[source] for name, source in batch.frame.sources.items()}
+        frame, outputs = batch.frame, session.run(feed, batch.names[0])
+        yield _arrays(dict(outputs), batch)
+
+
+def float_runner(model: ir.Model) -> Callable[[Arrays, str], Arrays]:
+    """It loads the model only once it is called."""
+    session = functools.cache(lambda: Session(repeatable(model)))
+    return lambda feed, name: session().run(feed, name)
 
 
 def run_batch(session: Session, samples: Samples, index: int) -> Arrays:
     batch = samples[index]
-    results = session.run(batch.feed, batch.names[0])
+    return _arrays(session.run(batch.feed, batch.names[0]), batch)
+
+
+def _arrays(results: Arrays, batch: Batch) -> Arrays:
     for name, result in list(results.items()):
         if isinstance(result, list):  # A sequence.
             results |= {f"{name}[{position}]": part for position, part in enumerate(result)}

@@ -16,7 +16,8 @@ import onnxruntime as ort
 from ptqflow.base.errors import FaultyResultError, InputError, brief
 from ptqflow.base.temporary import temporary_folder
 from ptqflow.graph import edit
-from ptqflow.graph.files import load_model, to_proto, weight_bytes
+from ptqflow.graph.files import load_model, to_array_proto, weight_bytes
+from ptqflow.graph.storage import LARGEST_IN_MEMORY_BYTES
 from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.emulation import emulate_bfloat16, skip_grids
 
@@ -33,8 +34,6 @@ SIMULATED: tuple[Arithmetic, ...] = ("simulated", "fused")
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 GRAPH_OPTIMIZATION = ort.SessionOptions().graph_optimization_level.name
-# Past this, passing weights through a file saves two copies of them in memory.
-LARGEST_IN_MEMORY_BYTES = 200_000_000
 # TF32 keeps 10 bits of each product, too few for a float reference. By default cuDNN's algorithms
 # are chosen by timing them, which differs from run to run.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
@@ -164,7 +163,8 @@ def _load(
     if isinstance(model, Path):
         return ort.InferenceSession(str(model), options, providers)
     if weight_bytes(model) <= LARGEST_IN_MEMORY_BYTES:
-        return ort.InferenceSession(to_proto(model).SerializeToString(), options, providers)
+        return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
+    # Passing the weights through a file saves two copies of them in memory.
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(temporary_folder()) / "model.onnx"
         ir.save(model, path, external_data="weights", size_threshold_bytes=4096)

@@ -7,6 +7,7 @@ from ptqflow.base.parallel import ordered_map
 from ptqflow.base.spool import Slot, Spool
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
+from ptqflow.graph.qdq import code_type
 from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.session import MADE_HERE, Arithmetic, Session
 
@@ -26,7 +27,9 @@ class Column:
         self.slots: dict[int, Slot] = {}
 
     def __setitem__(self, index: int, array: np.ndarray) -> None:
-        self.slots[index] = self._spool.append(array)
+        self.slots[index] = self._spool.append(
+            array.astype(str) if array.dtype == object else array
+        )
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self._spool.read(self.slots[index])
@@ -123,7 +126,7 @@ class Stepper:
 def _reruns(node: ir.Node) -> bool:
     """ONNX Runtime takes no float8 from numpy, so those codes are not stored either."""
     if node.op_type == "QuantizeLinear":
-        return edit.operand(node, 2).dtype == ir.DataType.FLOAT8E4M3FN
+        return code_type(node) == ir.DataType.FLOAT8E4M3FN
     return node.op_type in RERUN
 
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
+from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.chance import is_near_chance
@@ -16,6 +17,7 @@ from ptqflow.numerics.ranges import Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
 from ptqflow.planning.solver import Solution
+from ptqflow.planning.target import Target
 from ptqflow.search.best import Variant, find_best
 from ptqflow.search.holdout import Splits
 from ptqflow.search.placer import Placer
@@ -23,6 +25,11 @@ from ptqflow.search.tuning import Tuner
 from ptqflow.targets import arithmetic_for
 
 log = logging.getLogger(__name__)
+
+NO_LABELS = (
+    "quantize.budget_drop needs labels on the tuning data, and it has none.\n"
+    "Give labelled calibration or tuning data, or use quantize.budget_sqnr_db."
+)
 
 
 class Build(Protocol):
@@ -86,10 +93,7 @@ class Search:
         predictions, samples = self._reference.predictions, self.splits.tuning
         figures = self.task.compare(predictions, predictions, samples.labels, samples.names)
         if self.task.metric not in figures:
-            raise InputError(
-                "quantize.budget_drop needs labels on the tuning data, and it has none.\n"
-                "Give labelled calibration or tuning data, or use quantize.budget_sqnr_db."
-            )
+            raise InputError(NO_LABELS)
         if is_near_chance(figures, predictions, samples.labels):
             log.warning(
                 "A ruined model could score as well on the tuning labels, and so meet "
@@ -102,3 +106,31 @@ class Search:
         figures = self._reference.compare(emit(self.model, plan), arithmetic_for(plan.target))
         change = figures.get(f"{self.task.metric}_change")
         return figures["sqnr_db"], None if change is None else round(0.0 - change, 9)
+
+
+def check_budget(
+    quantized: ir.Model,
+    model: ir.Model,
+    tuning: Samples,
+    target: Target,
+    options: QuantizeOptions,
+    task: Task,
+) -> None:
+    """For a model with bodies, where each graph was tuned on its own and their errors add up."""
+    reference = Reference(model, tuning, None if options.budget_drop is None else task)
+    figures = reference.compare(quantized, target.arithmetic())
+    missed = []
+    if options.budget_sqnr_db is not None and figures["sqnr_db"] < options.budget_sqnr_db:
+        missed.append(f"has {figures['sqnr_db']:.1f} dB")
+    if options.budget_drop is not None:
+        change = figures.get(f"{task.metric}_change")
+        if change is None:
+            raise InputError(NO_LABELS)
+        if -change > options.budget_drop:
+            missed.append(f"loses {-change:.3g} points")
+    if missed:
+        log.warning(
+            "The budget is not met: with its If, Loop and Scan bodies quantized, the model %s. "
+            "Raise quantize.budget_sqnr_db, or keep a body float with quantize.exclude.",
+            " and ".join(missed),
+        )

@@ -18,6 +18,8 @@ from ptqflow.targets import arithmetic_for
 log = logging.getLogger(__name__)
 
 SHARE, MOST_SAMPLES = 1 / 8, 8
+# Of a stream, whose error takes many frames to build up.
+MOST_FRAMES = 128
 # The noise of this many values is known to about 1 dB.
 FEWEST_VALUES = 32
 
@@ -35,15 +37,23 @@ def split(samples: Samples, tuning: Samples | None, options: QuantizeOptions) ->
     most = options.refine_samples
     if tuning is not None:
         fitting = samples.at_most(most)
-        return Splits(tuning.at_most(MOST_SAMPLES), tuning, fitting, fitting)
+        return Splits(some_of(tuning), tuning, fitting, fitting)
     if len(samples) < 2:
         if options.uses_tuning_data:
             raise InputError("Tuning needs samples of its own.\nGive more samples, or tuning data.")
         return Splits(samples, samples, samples, samples)
-    share = min(SHARE, MOST_SAMPLES / len(samples.names), options.tuning_share)
+    most_held = MOST_FRAMES if samples.longest_sequence > MOST_SAMPLES else MOST_SAMPLES
+    share = min(SHARE, most_held / len(samples.names), options.tuning_share)
     held_out, fitting = samples.split(share, options.tuning_seed)
     tuning, trial_fitting = samples.split(options.tuning_share, options.tuning_seed)
     return Splits(held_out, tuning, fitting.at_most(most), trial_fitting.at_most(most))
+
+
+def some_of(samples: Samples) -> Samples:
+    """As many as are held out."""
+    if samples.longest_sequence > MOST_SAMPLES:
+        return samples.select(range(min(len(samples), MOST_FRAMES)))
+    return samples.at_most(MOST_SAMPLES)
 
 
 class Judge:

@@ -13,7 +13,7 @@ from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.graph import edit
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.options import QuantizeOptions, time_table
-from ptqflow.planning.plan import STATIC, Decision, Placement
+from ptqflow.planning.plan import FLOAT_ARITHMETIC, STATIC, Decision, Placement
 from ptqflow.planning.prices import TINY_MODELS_RESCALE, Prices
 from ptqflow.planning.reasons import priced_decisions
 from ptqflow.planning.solver import Price, Problem, Solution
@@ -29,6 +29,8 @@ MOST_PENALTY = 0.03
 # Under the floor, any gain is taken for this much time, though for no more size. Predictions that
 # low are often too low, so only a measurement may spend more: see careful.py.
 SPARE_TIME_UNDER_THE_FLOOR = 0.15
+# A prediction may be off by this much, so one that near the floor counts as under it.
+PREDICTION_DB = 3
 # Of the multiply-adds, toward a target's aim.
 MOST_WIDE_SHARE = 1 / 3
 # Past 40 dB, more fidelity is worth ever less.
@@ -48,7 +50,9 @@ def objective(price: Price, thrift: Thrift) -> float:
     return price.expense + USABLE_WEIGHT * price.noise + thrift.for_a_db * decibels
 
 
-def _least_objective(attempt: Callable[[float], Attempt], thrift: Thrift) -> Attempt:
+def _least_objective(
+    attempt: Callable[[float], Attempt], thrift: Thrift, smallness: float
+) -> Attempt:
     """Doubles the weight on error, and takes finer steps once that would cost too much."""
     attempts, step = [attempt(weight := USABLE_WEIGHT)], 2.0
     fastest = attempts[0][0].price
@@ -56,12 +60,13 @@ def _least_objective(attempt: Callable[[float], Attempt], thrift: Thrift) -> Att
     while step > FINEST_STEP and step * weight < steepest_slope:
         solution, chosen = attempt(step * weight)
         start, price = attempts[0][0].price, solution.price
+        is_poor = start.sqnr_db < FLOOR_DB + PREDICTION_DB and price.noise < start.noise
+        # Being integer is no reason for a tiny model to be unusable.
+        counted = 1 - smallness * is_poor
         lifts = (
-            start.sqnr_db < FLOOR_DB
-            and price.noise < start.noise
-            and price.expense - fastest.expense <= SPARE_TIME_UNDER_THE_FLOOR
+            is_poor and counted * (price.expense - fastest.expense) <= SPARE_TIME_UNDER_THE_FLOOR
         )
-        is_small = price.penalty - fastest.penalty <= MOST_PENALTY
+        is_small = counted * (price.penalty - fastest.penalty) <= MOST_PENALTY
         is_fast = price.expense - start.expense <= thrift.at_most
         if solution.quantizes and is_small and (lifts or is_fast):
             attempts = [*([] if lifts else attempts), (solution, chosen)]
@@ -89,7 +94,7 @@ class Placer:
             solution = self._with(chosen).solve(weight)
             return solution, [candidate for candidate in chosen if candidate.serves(solution)]
 
-        best, chosen = _least_objective(attempt, target.thrift)
+        best, chosen = _least_objective(attempt, target.thrift, plain.smallness)
         self.rescales: list[Entry] = [entry for c in chosen for entry in c.proposal.entries]
         self._problem = self._with(chosen)
         self.solve = functools.cache(self._problem.solve)
@@ -148,7 +153,7 @@ class Placer:
     def float_layers(self, solution: Solution) -> tuple[str, ...]:
         """Those that could have computed in integers, and do not."""
         able = (n for n in self.prices.layer_names if "integer" in self._problem.options[n])
-        return tuple(name for name in able if solution.choice[name] in ("float", "weights"))
+        return tuple(name for name in able if solution.choice[name] in FLOAT_ARITHMETIC)
 
     def decisions(self, solution: Solution) -> Placement:
         """For the nodes that had a choice, each with its price."""

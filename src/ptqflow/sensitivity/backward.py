@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
 from ptqflow.graph import edit, roles
+from ptqflow.graph.constants import constants_of
 from ptqflow.runtime.draws import is_draw
 from ptqflow.runtime.session import Session
 from ptqflow.sensitivity.rules import RULES
@@ -51,9 +52,14 @@ class Backward:
     def __init__(self, model: ir.Model) -> None:
         self._model, self._sessions = model, dict[ir.Node, Session]()
         # External weights are mapped on first use, which threads must not race for.
-        self._constants = {v: edit.constant(v) for v in model.graph.initializers.values()}
-        # The tensors that follow from the inputs' values, and not just from their shapes.
-        self._wanted: set[ir.Value] = set(model.graph.inputs)
+        for value in model.graph.initializers.values():
+            edit.constant(value)
+        # The tensors that follow from the inputs' values or from large constants, and not just
+        # from shapes.
+        self._wanted = {
+            *model.graph.inputs,
+            *(v for n in constants_of(model.graph) for v in n.outputs),
+        }
         for node in model.graph:
             reads_values = edit.kind(node) not in roles.SHAPE_OPERATORS and not is_draw(node)
             if reads_values and not self._wanted.isdisjoint(edit.reads(node)):
@@ -85,8 +91,7 @@ class Backward:
         kind, probed = edit.kind(node), set()
         sources = [*node.inputs, *(v for v in edit.reads(node) if v not in node.inputs)]
         x: list[Any] = [
-            None if v is None else tensors.get(edit.name(v), self._constants.get(v))
-            for v in sources
+            None if v is None else tensors.get(edit.name(v), edit.constant(v)) for v in sources
         ]
         for index, source in enumerate(sources[:1] if kind in FIRST_INPUT_ONLY else sources):
             if source is None or source not in self._wanted or not _is_float(x[index]):
@@ -149,13 +154,7 @@ class Backward:
 
     def _session(self, node: ir.Node, feed: Mapping[str, Any]) -> Session:
         if node not in self._sessions:
-            inputs = [value for value in edit.reads(node) if value.name in feed]
-            part = edit.extract(self._model, [node], inputs, [v for v in node.outputs if v.name])
-            for port in (*part.graph.inputs, *part.graph.outputs):
-                port.shape = None
-                if isinstance(array := feed.get(edit.name(port)), np.ndarray):
-                    port.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
-            self._sessions[node] = Session(part, optimize=False)
+            self._sessions[node] = Session(edit.alone(self._model, node, feed), optimize=False)
         return self._sessions[node]
 
 

@@ -14,8 +14,10 @@ from ptqflow.base.parallel import cores, ordered_map, single_threaded_blas
 from ptqflow.base.progress import progress
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
+from ptqflow.graph.constants import constants_of
 from ptqflow.graph.decisions import decided_on
 from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.graph.lengths import predicted_lengths
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.numerics.grid import dynamic_grid
 from ptqflow.numerics.parts import MASK, Origins, part_of_each_origin, sums_by_origin
@@ -24,6 +26,7 @@ from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import MEMORY_BUDGET, accumulate, tapped
 from ptqflow.runtime.session import Session
 from ptqflow.sensitivity.backward import Backward, flat, random_signs
+from ptqflow.sensitivity.constants import RoundedConstants
 from ptqflow.sensitivity.windows import Windows
 
 # Large tensors average well within one sample, so the number of samples follows the model's size.
@@ -33,12 +36,17 @@ OUTPUT_ELEMENTS = 32
 FEWEST_SAMPLES, MOST_SAMPLES = 6, 32
 # Its square must fit float32.
 LARGEST_GRADIENT = 1e18
+# A changed length ruins a sample. Its chance grows with the errors and not with their squares, so
+# it is priced as it stands where this share of the samples changes.
+CHANGED_LENGTHS = 1e-3
 
 
 def measure_sensitivities(
     model: ir.Model, samples: Samples, sizes: Mapping[str, float], providers: Sequence[str]
 ) -> Sensitivities:
     """`sizes` has each float tensor's elements in one run."""
+    if not layers_of(model.graph) and not constants_of(model.graph):
+        return Sensitivities({}, {}, {})
     elements = sum(sizes.values())
     given = sum(sizes.get(edit.name(value), 0) for value in model.graph.outputs)
     wanted = max(ELEMENTS / max(elements, 1), OUTPUT_ELEMENTS / given if given else 0)
@@ -49,6 +57,7 @@ def measure_sensitivities(
     # What a decision is taken on counts as an output, since no gradient leads back from an index.
     ends = list(dict.fromkeys(map(edit.name, (*model.graph.outputs, *decided_on(model.graph)))))
     backward, layers = Backward(model), {layer.output: layer for layer in layers_of(model.graph)}
+    lengths, rounded = list(map(edit.name, predicted_lengths(model.graph))), RoundedConstants(model)
     sharing = {layer.node for layer in layers.values() if edit.only_consumer(layer.input) is None}
     matmuls = {node for node in model.graph if edit.kind(node) == "MatMul"}
 
@@ -65,6 +74,10 @@ def measure_sensitivities(
             places = origins.of(name, values, tensors.get(name + SUFFIX))
             gain = gains[name][0 if places is None else places] * (values == _joined(tensors[name]))
             seeds[name] = random_signs(random, values.shape) * gain
+        for name in lengths:
+            values = tensors[name]
+            gain = np.float32(np.sqrt(2 / np.pi * values.size / CHANGED_LENGTHS / len(chosen)))
+            seeds[name] = seeds.get(name, 0) + random_signs(random, values.shape) * gain
         found: dict[tuple[str, str], Any] = {}
         for value, gradient, consumer in backward.gradients(tensors, seeds, index):
             values, name = tensors[edit.name(value)], edit.name(value)
@@ -76,6 +89,9 @@ def measure_sensitivities(
             if (consumer or edit.only_consumer(value)) in matmuls:
                 coherence = _coherence(values, gradient, edit.kind(value.producer()) == "Softmax")
             found[key] = Sensitivity.of(values, power).times(coherence)
+            if not consumer and value.producer() in rounded.constants:
+                key = "constants", edit.name(edit.producer(value))
+                found[key] = found.get(key, 0.0) + rounded.noise(value, tensors, power)
             if not consumer and (layer := layers.get(value)):
                 x = tensors.get(edit.name(layer.input), edit.constant(layer.input))
                 found["weights", layer.name] = _of_weights(layer, np.asarray(x), power)
@@ -85,7 +101,7 @@ def measure_sensitivities(
     with single_threaded_blas():
         origins, gains = _weigh_outputs(joined, list(ordered_map(outputs, runs, workers)))
         totals = accumulate(progress(ordered_map(measure, runs, workers), "Sensitivity", len(runs)))
-    kinds = ("activations", "inputs", "weights")
+    kinds = ("activations", "inputs", "weights", "constants")
     return Sensitivities(*({n: s for (k, n), s in totals.items() if k == kind} for kind in kinds))
 
 

@@ -152,6 +152,8 @@ ARM64 = Cpu(
     modes=("auto", "static", "dynamic", "weights", "float"),
     formats=("qdq", "qoperator"),
     unpacks_weights=True,
+    stores_constants=True,
+    has_block_kernel=True,
 )
 X86_VNNI = replace(ARM64, name="x86-vnni", architecture="x86")
 X86 = replace(

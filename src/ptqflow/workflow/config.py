@@ -1,9 +1,12 @@
 """The pipeline's typed settings."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.functions import load_function
@@ -12,18 +15,29 @@ from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.data.splits import DataOptions
+from ptqflow.data.supply import Run
 from ptqflow.evaluation.choose import TaskOptions
 from ptqflow.evaluation.report import EvaluateOptions
 from ptqflow.export.options import ExportOptions
+from ptqflow.graph.feeding import FeedingOptions, with_feeding
+from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import Port
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.runtime.session import provider_name
 from ptqflow.targets import TARGETS, TargetName
 
+# The settings whose keys are the model's own names.
+BY_NAME = ("model.pin", "model.states")
+
 
 @dataclass(frozen=True)
 class ModelOptions:
     path: str = ""
+    pin: dict[str, Any] | None = None
+    states: dict[str, str] | None = None
+
+    def load(self) -> ir.Model:
+        return with_feeding(load_model(self.path), FeedingOptions(self.pin, self.states))
 
 
 @dataclass(frozen=True)
@@ -33,9 +47,9 @@ class PreprocessOptions:
     recipe: Recipe = field(default_factory=Recipe)
     function: str | None = None
 
-    def loader(self, ports: list[Port], data: DataOptions) -> Loader:
+    def loader(self, ports: list[Port], data: DataOptions, run: Run | None = None) -> Loader:
         function = load_function(self.function) if self.function else None
-        return Loader(ports, self.recipe, data.normalized, data.skip_broken, function)
+        return Loader(ports, self.recipe, data.normalized, data.skip_broken, function, run=run)
 
 
 @dataclass(frozen=True)
@@ -69,6 +83,8 @@ def default_values() -> dict[str, Any]:
 def check_key(path: str) -> None:
     level: Any = default_values()
     for depth, key in enumerate(parts := path.split(".")):
+        if ".".join(parts[:depth]) in BY_NAME:
+            return
         if not isinstance(level, dict):
             cure = (
                 "Override its fields under preprocess."
@@ -120,6 +136,9 @@ def nested(flat: dict[str, Any]) -> dict[str, Any]:
     """Undo `flatten`."""
     values: dict[str, Any] = {}
     for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (values.setdefault(section, {}) if section else values)[name] = value
+        # A tensor's name may hold dots.
+        *sections, name = key.split(".", 2)
+        functools.reduce(lambda level, own: level.setdefault(own, {}), sections, values)[name] = (
+            value
+        )
     return values

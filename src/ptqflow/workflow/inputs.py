@@ -13,8 +13,8 @@ from ptqflow.data.entries import Entry
 from ptqflow.data.images import list_files
 from ptqflow.data.sources import NO_LABELS
 from ptqflow.data.splits import DataFacts, DataOptions, choose_entries
-from ptqflow.graph.files import hash_model, load_model, locate_model, model_files
-from ptqflow.graph.signature import inputs_of
+from ptqflow.graph.feeding import fed_ports
+from ptqflow.graph.files import hash_model, locate_model, model_files
 from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
 
 
@@ -39,10 +39,10 @@ def label_sources(data: DataOptions) -> list[Path]:
 
 
 def list_inputs(
-    model: Path, data: DataOptions, preprocess: PreprocessOptions
+    model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions
 ) -> tuple[dict[str, list[Entry]], DataFacts]:
     """Quietly: the preprocess stage does the same, and says what there is to say."""
-    loader = preprocess.loader(inputs_of(load_model(model)), data)
+    loader = preprocess.loader(fed_ports(model.load()), data)
     logger = logging.getLogger("ptqflow")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -61,12 +61,12 @@ def hash_float_model(path: Path) -> Hashed:
 
 def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions) -> Hashed:
     """Only the files that the limits choose are read, so a huge data set costs a listing."""
-    float_model = hash_float_model(path := locate_model(model.path))
+    float_model = hash_float_model(locate_model(model.path))
     files = [*float_model.files, *filter(Path.is_file, data_sources(data))]
     for source in label_sources(data):
         files += list_files(source) if source.is_dir() else [source]
     HASHED.add(files)
-    listed, facts = list_inputs(path, data, preprocess)
+    listed, facts = list_inputs(model, data, preprocess)
     hashes = float_model.hashes | {"classes": hash_json(facts.classes)}
     for role, entries in listed.items():
         chosen = list(dict.fromkeys(entry.path for entry in entries))

@@ -63,8 +63,8 @@ def _named_inputs(config: Config) -> Iterator[Path]:
 
 
 def _listed_inputs(config: Config) -> Iterator[Path]:
-    yield from model_files(model := locate_model(config.model.path))
-    for entries in list_inputs(model, config.data, config.preprocess)[0].values():
+    yield from model_files(locate_model(config.model.path))
+    for entries in list_inputs(config.model, config.data, config.preprocess)[0].values():
         for picture in {entry.path for entry in entries}:
             yield picture
             if config.preprocess.recipe.decoder != "none":

@@ -22,27 +22,37 @@ from ptqflow.evaluation.report import (
 from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
+from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import load_model, locate_model, save_model
-from ptqflow.graph.signature import inputs_of
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.report import page
+from ptqflow.runtime.observe import float_runner
 from ptqflow.targets import TARGETS
 from ptqflow.workflow import machine
 from ptqflow.workflow.config import ModelOptions, PreprocessOptions, nested
 from ptqflow.workflow.provenance import provenance
 from ptqflow.workflow.store import RECORD, baseline
 
+PINNED = "pinned.onnx"
+
 
 def preprocess(
     model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions, out: Path
 ) -> None:
     """Decode, resize and split the data, and normalize the float model's graph."""
-    original = load_model(model.path)
-    loader = preprocess.loader(inputs_of(original), data)
+    original = model.load()
+    loader = preprocess.loader(fed_ports(original), data, float_runner(original))
     listed, facts = choose_entries(data, loader)
     samples = store_splits(listed, loader, out)
     save_model(engine.prepare(original, samples["calibration"]), out / "model.onnx")
     facts.save(out)
+    if model.pin:
+        save_model(original, out / PINNED)
+
+
+def _float_model(model: ModelOptions, prepared: Path) -> Path:
+    """The one that takes the prepared samples."""
+    return prepared / PINNED if model.pin else locate_model(model.path)
 
 
 def calibrate(calibrate: CalibrateOptions, prepared: Path, out: Path) -> None:
@@ -77,8 +87,9 @@ def evaluate(
     out: Path,
 ) -> None:
     """Score and time the quantized model beside the user's own float model."""
-    models = locate_model(model.path), quantized / "model.onnx"
-    made, summary = provenance(out / RECORD, *models), read_json(quantized / "summary.json")
+    models = _float_model(model, prepared), quantized / "model.onnx"
+    made = provenance(out / RECORD, locate_model(model.path), models[1])
+    summary = read_json(quantized / "summary.json")
     facts, samples = DataFacts.load(prepared), Samples.open(prepared / "evaluation")
     tuning = open_tuning(prepared, quantize.tuning_share, quantize.tuning_seed)
     outputs, tuning_outputs = (baseline(models[0], prepared, split) for split in (samples, tuning))
@@ -124,7 +135,7 @@ def export(
         measured = tensorrt.with_ranges(Calibration.load(calibrated), quantize)
         tensorrt.write_tables(out / "tensorrt", measured, export.tensorrt_version)
     if export.horizon:
-        original = locate_model(model.path)
+        original = _float_model(model, prepared)
         horizon.write_horizon(
             out / "horizon", original, samples, facts.recipe, export.horizon_march
         )

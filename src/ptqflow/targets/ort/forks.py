@@ -8,15 +8,16 @@ one input, which no pass removes, and then a pair for each consumer. No value ch
 import onnx_ir as ir
 
 from ptqflow.graph import edit
+from ptqflow.graph.qdq import code_type
 
 
 def split_int8_forks(model: ir.Model) -> None:
     editor = edit.Editor(model)
     for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        if code_type(node) != ir.DataType.INT8 or edit.operand(node).producer() is None:
+            continue
         codes, *grid = (edit.operand(node, index) for index in range(3))
         rounded, uses = node.outputs[0], list(node.outputs[0].uses())
-        if codes.producer() is None or grid[1].dtype != ir.DataType.INT8:
-            continue
         if len(uses) + len(codes.uses()) + rounded.is_graph_output() <= 2:
             continue
         name = edit.name(rounded)

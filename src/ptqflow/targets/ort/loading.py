@@ -12,7 +12,7 @@ A Sum of one input, which no pass removes, stands in the way. No value changes.
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.qdq import is_dequantized
+from ptqflow.graph.qdq import code_type, is_dequantized
 from ptqflow.planning.plan import STATIC, Plan
 
 # Where QuantizeLinear can name its type.
@@ -43,7 +43,7 @@ def fence_float8_from_clamps(editor: edit.Editor) -> None:
         while roles.moves_values(source.producer()):
             source = edit.operand(edit.producer(source))
         is_clamped = edit.kind(source.producer()) in ("Relu", "Clip")
-        if is_clamped and edit.operand(node, 2).dtype == ir.DataType.FLOAT8E4M3FN:
+        if is_clamped and code_type(node) == ir.DataType.FLOAT8E4M3FN:
             _fence(editor, edit.operand(node), [node])
 
 
@@ -70,7 +70,7 @@ def _named_int8(graph: ir.Graph) -> list[ir.Value]:
         for node in graph
         if node.op_type == "DequantizeLinear"
         and edit.operand(node).const_value is None
-        and edit.operand(node, 2).dtype == ir.DataType.INT8
+        and code_type(node) == ir.DataType.INT8
     ]
 
 

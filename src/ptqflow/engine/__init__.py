@@ -1,0 +1,132 @@
+"""The one sequence of steps that the stages, the command line and ONNXModule all call."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import write_json
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.calibration.result import Calibration
+from ptqflow.data.samples import Samples
+from ptqflow.emit.write import emit
+from ptqflow.engine.bodies import BodyPlanner, outside_bodies
+from ptqflow.engine.graphs import Planned, first_fitting, plan_measured, plan_without_data
+from ptqflow.engine.summary import summarize
+from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.task import Task
+from ptqflow.evaluation.verify import check_loads, check_normalized, verify
+from ptqflow.graph.feeding import feeding_of
+from ptqflow.graph.files import fingerprint, save_model, stamp
+from ptqflow.normalize.passes import normalize
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.size_budget import check_size
+from ptqflow.search.goals import check_budget
+from ptqflow.search.holdout import some_of, split
+from ptqflow.search.runs import FloatRuns
+from ptqflow.targets import TARGETS
+
+
+@dataclass(frozen=True)
+class Quantized:
+    planned: Planned
+    model: ir.Model
+    plan: Plan
+    summary: dict[str, Any]
+
+    @property
+    def float_model(self) -> ir.Model:
+        return self.planned.model
+
+    def save(self, folder: Path) -> None:
+        save_model(self.model, folder / "model.onnx")
+        self.plan.save(folder)
+        write_json(folder / "summary.json", self.summary)
+
+
+def prepare(original: ir.Model, samples: Samples) -> ir.Model:
+    """Normalize a model, and check on a sample that it still computes the same."""
+    model = normalize(original)
+    check_normalized(original, model, samples)
+    return model
+
+
+def calibrate_for(
+    options: QuantizeOptions,
+    model: ir.Model,
+    samples: Samples,
+    tuning: Samples | None,
+    calibrating: CalibrateOptions,
+) -> FloatRuns:
+    """For a caller who knows how it will quantize, which saves a pass over the float model."""
+    first = first_fitting(split(samples, tuning, options), options)
+    return FloatRuns.calibrating(model, samples, calibrating, first)
+
+
+def quantize_calibrated(
+    calibration: Calibration,
+    samples: Samples,
+    tuning: Samples | None,
+    target: str,
+    options: QuantizeOptions,
+    task: Task,
+) -> Quantized:
+    runs = FloatRuns(calibration, samples)
+    return quantize_measured(runs, tuning, target, options, task)
+
+
+def quantize_measured(
+    runs: FloatRuns, tuning: Samples | None, target: str, options: QuantizeOptions, task: Task
+) -> Quantized:
+    """Plan the main graph and then its bodies, emit and verify."""
+    (chip := TARGETS[target]).check(options)
+    start, splits = runs.calibration, split(runs.samples, tuning, options)
+    main = plan_measured(runs, splits, chip, outside_bodies(start.model, options), task, {})
+    planned = BodyPlanner(chip, start.rescaling, task).complete(main, runs.samples, options)
+    result = _checked(finish(planned), runs.outputs(splits.held_out), runs.samples)
+    check_size(result.model, options.budget_mb)
+    if planned.bodies and options.has_budget:
+        check_budget(result.model, start.model, splits.tuning, chip, options, task)
+    return result
+
+
+def checked_on(result: Quantized, samples: Samples) -> Quantized:
+    """For a result whose weights were not fitted to these samples."""
+    return _checked(result, Reference(result.float_model, some_of(samples)), samples)
+
+
+def _checked(result: Quantized, held_out: Reference, further: Samples) -> Quantized:
+    """The result, once it has run on samples, with what they showed in its summary."""
+    seen = verify(result.float_model, result.model, result.plan, held_out, further)
+    return dataclasses.replace(result, summary=result.summary | {"check": seen})
+
+
+def quantize_without_data(model: ir.Model, target: str, options: QuantizeOptions) -> Quantized:
+    """For the modes that need no ranges. Weights are rounded to the nearest code."""
+    TARGETS[target].check(options)
+    if options.needs_ranges:
+        raise InputError("Static quantization needs ranges.\nCall calibrate() first.")
+    if options.uses_tuning_data or options.sensitivity or options.budget_mb:
+        raise InputError("Budgets, sensitivity and effort best need data.\nCalibrate first.")
+    main = plan_without_data(model, TARGETS[target], options)
+    return finish(BodyPlanner(TARGETS[target]).complete(main, None, options))
+
+
+def finish(planned: Planned) -> Quantized:
+    plan = dataclasses.replace(_final(planned), feeding=feeding_of(planned.model))
+    summary = summarize(planned, plan.variant)
+    quantized = stamp(emit(planned.model, plan))
+    check_loads(quantized)
+    return Quantized(planned, quantized, plan, summary)
+
+
+def _final(planned: Planned) -> Plan:
+    bodies = {}
+    for name, body in planned.bodies.items():
+        plan = _final(body)
+        bodies[name] = dataclasses.replace(plan, emitted=emit(body.model, plan))
+    return dataclasses.replace(planned.plan, model=fingerprint(planned.model), bodies=bodies)

@@ -1,0 +1,170 @@
+"""Plan the bodies of If, Loop and Scan, each as a model of its own, on the inputs that reach it."""
+
+import dataclasses
+import logging
+import math
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ptqflow.base.errors import InputError
+from ptqflow.calibration.collect import calibrate
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.data.samples import Samples
+from ptqflow.engine.graphs import Planned, plan_measured, plan_without_data
+from ptqflow.evaluation.task import Task
+from ptqflow.evaluation.verify import check_normalized
+from ptqflow.graph.bodies import Body, bodies_of
+from ptqflow.graph.files import weight_bytes
+from ptqflow.graph.signature import port_of
+from ptqflow.normalize.passes import normalize
+from ptqflow.planning.options import Mode, QuantizeOptions
+from ptqflow.planning.selection import options_inside
+from ptqflow.planning.size_budget import node_bytes, share_of
+from ptqflow.planning.target import Target
+from ptqflow.rescaling.choose import replay
+from ptqflow.rescaling.options import RescaleOptions
+from ptqflow.rescaling.v1.rewrite import Entry
+from ptqflow.runtime.bodies import Reached, inputs_reaching, typed
+from ptqflow.search.holdout import split
+from ptqflow.search.runs import FloatRuns
+from ptqflow.search.shared import Pool, with_codes, with_precisions
+
+log = logging.getLogger(__name__)
+
+NO_RESCALES = RescaleOptions("none", "none")
+
+
+def outside_bodies(model: ir.Model, options: QuantizeOptions) -> QuantizeOptions:
+    """Each graph gets its share of a size budget. The bodies are still float at that point."""
+    if not (options.budget_mb and bodies_of(model.graph)):
+        return options
+    bare = model.clone()
+    for body in bodies_of(bare.graph):
+        body.clear()
+    own = sum(
+        value.const_value.nbytes
+        for value in bare.graph.initializers.values()
+        if value.const_value is not None and value.uses()
+    )
+    inside, share = weight_bytes(model) - own, share_of(options.budget_mb, model)
+    return dataclasses.replace(options, budget_mb=(node_bytes(model) + inside + share * own) / 1e6)
+
+
+@dataclass
+class BodyPlanner:
+    target: Target
+    rescaling: RescaleOptions = NO_RESCALES
+    # Only a search on labels would use it, and a body has none.
+    task: Task | None = None
+    pool: Pool = field(default_factory=Pool)
+
+    def complete(self, main: Planned, samples: Samples | None, options: QuantizeOptions) -> Planned:
+        """The main graph with its bodies. It never rescales a weight that a body reads too."""
+        if bodies_of(main.model.graph):
+            self.pool.add(main.model, main.model, dataclasses.replace(main.plan, rescales=[]))
+        return self._with_bodies(main, samples, options)
+
+    def _with_bodies(
+        self, outer: Planned, samples: Samples | None, options: QuantizeOptions
+    ) -> Planned:
+        """The body that computes most goes first, since others may take its codes."""
+        model, planned = outer.model, {}
+        settings = {
+            body: own for body in bodies_of(model.graph) if (own := options_inside(body, options))
+        }
+        reached = {b: inputs_reaching(model, b, samples) if samples else None for b in settings}
+        for body in sorted(reached, key=lambda body: -_rows(reached[body])):
+            try:
+                planned[body.name] = self._plan(outer, body, reached[body], settings[body])
+            except InputError as error:
+                raise type(error)(f"In {body.name}: {error}") from error
+        return dataclasses.replace(outer, bodies=dict(sorted(planned.items())))
+
+    def _plan(
+        self, outer: Planned, body: Body, reached: Reached | None, options: QuantizeOptions
+    ) -> Planned:
+        lifted, samples = body.lifted(outer.model), reached.samples if reached else None
+        if options.budget_mb:
+            weights = share_of(options.budget_mb, outer.model) * weight_bytes(lifted)
+            options = dataclasses.replace(options, budget_mb=(node_bytes(lifted) + weights) / 1e6)
+        normalized = normalize(lifted)
+        model, own = normalized.clone(), outside_bodies(normalized, options)
+        if (rescales := self.pool.rescales_for(model)) is not None:
+            replay(model, rescales)
+        if samples:
+            planned = self._measured(lifted, model, samples, own, rescales)
+        else:
+            planned = self._unmeasured(model, own, reached)
+        plan = planned.plan
+        plan = dataclasses.replace(
+            plan,
+            rescales=plan.rescales if rescales is None else rescales,
+            block_kernels=plan.block_kernels or outer.plan.block_kernels,
+        )
+        if planned.note:
+            log.info("%s: %s.", body.name, planned.note)
+        planned = dataclasses.replace(planned, plan=plan, runs=reached.runs if reached else 1.0)
+        self.pool.add(normalized, planned.model, plan)
+        return self._with_bodies(planned, samples, options)
+
+    def _measured(
+        self,
+        lifted: ir.Model,
+        model: ir.Model,
+        samples: Samples,
+        options: QuantizeOptions,
+        rescales: list[Entry] | None,
+    ) -> Planned:
+        given, fits = self.pool.given_to(model), _keeps_declared_shapes(lifted, samples)
+        lifted, model = (typed(each, samples[0].feed, fits) for each in (lifted, model))
+        check_normalized(lifted, model, samples)
+        options = dataclasses.replace(
+            with_precisions(options, given, self.target), budget_drop=None
+        )
+        if len(samples) < 2:
+            effort = "standard" if options.effort == "best" else options.effort
+            options = dataclasses.replace(options, effort=effort, budget_sqnr_db=None)
+        rescaling = self.rescaling if rescales is None else NO_RESCALES
+        calibration = calibrate(model, samples, CalibrateOptions(**vars(rescaling), providers=()))
+        runs, splits = FloatRuns(calibration, samples), split(samples, None, options)
+        assert self.task is not None
+        return plan_measured(runs, splits, self.target, options, self.task, given)
+
+    def _unmeasured(
+        self, model: ir.Model, options: QuantizeOptions, reached: Reached | None
+    ) -> Planned:
+        given, note = self.pool.given_to(model), ""
+        unpacks = self.target.unpacks_weights and options.mode != "weights"
+        if options.needs_ranges:
+            mode: Mode = "weights" if "weights" in self.target.modes else "float"
+            cause = "it reads a sequence" if reached and reached.runs else "no sample reached it"
+            note = f"{cause}, so it {'gets weights only' if mode == 'weights' else 'stays float'}"
+            options = options.without_ranges(mode)
+        elif options.budget_mb:
+            options = dataclasses.replace(options, weight_dtype="int4")
+        floats = {name: shared for name, shared in given.items() if shared.weights is None}
+        options = with_precisions(options, floats, self.target)
+        plan = with_codes(plan_without_data(model, self.target, options).plan, given)
+        placement = {
+            name: own._replace(reason=note) if note and name in plan.layers else own
+            for name, own in plan.placement.items()
+        }
+        blocks = plan.block_kernels and not (note and unpacks)
+        plan = dataclasses.replace(
+            plan, placement=placement, unpacks_weights=unpacks, block_kernels=blocks
+        )
+        return Planned(model, plan, note=note)
+
+
+def _rows(reached: Reached | None) -> int:
+    """About how many positions its layers see. A cache adds none, so the least input counts."""
+    batches = reached.samples if reached and reached.samples else ()
+    shapes = ([a.shape for a in batch.feed.values() if a.ndim > 1 and a.size] for batch in batches)
+    return sum(min(map(math.prod, own), default=1) for own in shapes)
+
+
+def _keeps_declared_shapes(lifted: ir.Model, samples: Samples) -> bool:
+    """Exporters may give a loop's inputs the shapes of its first iteration."""
+    ports = list(map(port_of, lifted.graph.inputs))
+    return all(port.fits(batch.feed[port.name].shape) for batch in samples for port in ports)

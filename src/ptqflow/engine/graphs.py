@@ -1,0 +1,117 @@
+"""The steps for one graph: a model's main one, or a body that was lifted out of it."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from ptqflow.base.parallel import single_threaded_blas
+from ptqflow.calibration.result import Statistics
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.task import Task
+from ptqflow.graph.constants import constants_of
+from ptqflow.graph.layer import layers_of
+from ptqflow.numerics.ranges import Method
+from ptqflow.planning.fit import fit
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.placement import place
+from ptqflow.planning.plan import Plan
+from ptqflow.planning.solver import Solution
+from ptqflow.planning.target import Target
+from ptqflow.refine.sequence import refine
+from ptqflow.refine.solve import Techniques
+from ptqflow.search.best import Variant
+from ptqflow.search.careful import more_careful_solution
+from ptqflow.search.goals import Search
+from ptqflow.search.holdout import Judge, Splits
+from ptqflow.search.placer import best_placer
+from ptqflow.search.plain import better_plain_plan
+from ptqflow.search.runs import FloatRuns
+from ptqflow.search.shared import Given, with_codes
+
+
+@dataclass(frozen=True)
+class Planned:
+    # As the plan's rescales leave it.
+    model: ir.Model
+    plan: Plan
+    # What any search found, for the summary.
+    findings: dict[str, Any] = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=dict)
+    # By `Body.name`.
+    bodies: dict[str, "Planned"] = field(default_factory=dict)
+    # Of a body: how often it ran for each run of the graph around it, and anything to say of it.
+    runs: float = 1.0
+    note: str = ""
+
+
+def first_fitting(splits: Splits, options: QuantizeOptions) -> Samples | None:
+    if options.effort == "fast":
+        return None
+    return splits.trial_fitting if options.uses_tuning_data else splits.fitting
+
+
+def plan_without_data(model: ir.Model, target: Target, options: QuantizeOptions) -> Planned:
+    return Planned(model, fit(model, place(model, target, options), {}, target, options))
+
+
+def plan_measured(
+    runs: FloatRuns,
+    splits: Splits,
+    target: Target,
+    options: QuantizeOptions,
+    task: Task,
+    given: Given,
+) -> Planned:
+    """Price, rescale, place, fit and refine. Only a search repeats a step."""
+    start = runs.calibration
+    if not layers_of(start.model.graph) and not constants_of(start.model.graph):
+        placement = place(start.model, target, options, start.statistics, {})
+        plan = fit(start.model, placement, start.statistics, target, options)
+        return Planned(start.model, plan, {}, start.statistics)
+    judge, undone = Judge(runs.outputs(splits.held_out)), list[Plan]()
+
+    with single_threaded_blas():
+        placer = best_placer(start, runs.samples, target, options)
+        first = first_fitting(splits, options)
+        rescaled = runs.rescaled(placer.calibration, placer.rescales, first)
+        model = rescaled.model
+        statistics = target.as_rounded(model.graph, rescaled.statistics)
+
+        def unrefined(solution: Solution, method: Method = options.method) -> Plan:
+            own = dataclasses.replace(options, method=method)
+            placement = place(model, target, own, statistics, placer.decisions(solution))
+            plan = with_codes(
+                fit(model, placement, statistics, target, own, placer.prices.bits), given
+            )
+            unpacks = placer.unpacks_weights(solution)
+            return dataclasses.replace(plan, rescales=rescaled.rescales, unpacks_weights=unpacks)
+
+        def build(variant: Variant, trial: bool) -> Plan:
+            plan = unrefined(variant.solution, variant.method)
+            if options.effort == "fast" or plan.layers.keys() <= plan.shared:
+                return plan
+            fitting = splits.trial_fitting if trial else splits.fitting
+            references = runs.references(model, fitting, variant.thorough)
+            fitted = refine(model, plan, references, Techniques.of(options))
+            if judge.is_harmful(model, plan, fitted):
+                undone.append(plan)
+                return plan
+            return fitted
+
+        def refined(solution: Solution) -> Plan:
+            return build(Variant(solution, options.method), trial=False)
+
+        plan, solution, findings = Search(model, placer, build, splits, options, task).run()
+        if careful := more_careful_solution(
+            placer, solution, model, plan, unrefined, refined, options, judge
+        ):
+            (plan, solution), findings["error_weight_raised"] = careful, True
+        if plain := better_plain_plan(placer, solution, model, plan, target, options, judge):
+            model, plan, findings["plain_dynamic"] = placer.calibration.model, plain, True
+        else:
+            findings["predicted"] = placer.prediction(solution)
+        if any(plan is other for other in undone):
+            findings["refinement_undone"] = True
+    return Planned(model, plan, findings, statistics)

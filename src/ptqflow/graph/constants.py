@@ -1,0 +1,122 @@
+"""Large float constants that are no layer's weights: tables, recurrent matrices and the like."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import WEIGHTED, Layer
+
+RECURRENT = ("LSTM", "GRU", "RNN")
+# By the input that holds them. Plans store these names.
+RECURRENT_MATRICES = {1: "W", 2: "R"}
+# Under this, codes would save little more than their scales and nodes take.
+FEWEST_ELEMENTS = 4096
+SHORTEST_ROW = 16
+# The operators through which an exported model reads its weights, before it is normalized.
+READING_WEIGHTS = frozenset(
+    {*WEIGHTED, *RECURRENT, "Attention", "Einsum", "Transpose"}
+    | {"FusedConv", "FusedGemm", "FusedMatMul", "EmbedLayerNormalization"}
+)
+
+
+@dataclass(frozen=True)
+class Constant:
+    """One input of a node, seen as a (groups, rows, columns) matrix with a scale for each row."""
+
+    node: ir.Node
+    index: int
+    shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        part = RECURRENT_MATRICES[self.index] if self.is_recurrent else self.index
+        return f"{self.node.name}/{part}"
+
+    @property
+    def value(self) -> ir.Value:
+        return edit.operand(self.node, self.index)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return edit.kind(self.node) in RECURRENT
+
+    @property
+    def is_table(self) -> bool:
+        """Whether whole rows are looked up, as in an embedding."""
+        along_rows = edit.attribute(self.node, "axis", 0) in (0, -len(self.shape))
+        return edit.kind(self.node) == "Gather" and along_rows
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        """The axes that count its rows. With none, it is one row."""
+        cuts = range(len(self.shape) - 1, 0, -1)
+        long = (cut for cut in cuts if math.prod(self.shape[cut:]) >= SHORTEST_ROW)
+        return self.shape[: len(self.shape) - 1 if self.is_recurrent else next(long, 0)]
+
+    def matrix(self) -> np.ndarray:
+        array = np.asarray(edit.constant(self.value))
+        return array if self.is_recurrent else array.reshape(1, math.prod(self.leading), -1)
+
+    def by_row(self, terms: np.ndarray) -> np.ndarray:
+        """Scales or zero points, in a shape that broadcasts against the constant."""
+        if terms.size == 1:
+            return terms.reshape(())
+        rows = np.broadcast_to(terms, (*self.matrix().shape[:2], 1))
+        return rows.reshape(*self.leading, *[1] * (len(self.shape) - len(self.leading)))
+
+
+def constants_of(graph: ir.Graph) -> dict[ir.Node, list[Constant]]:
+    return {node: found for node in graph if (found := constants_in(node))}
+
+
+def constants_in(node: ir.Node) -> list[Constant]:
+    if Layer.of(node) or node.op_type in (*roles.QUANTIZED, *roles.SHAPE_OPERATORS):
+        return []
+    found = [
+        Constant(node, index, tuple(tensor.shape.numpy()))
+        for index, value in enumerate(node.inputs)
+        if value is not None
+        and (tensor := value.const_value) is not None
+        and tensor.dtype == ir.DataType.FLOAT
+    ]
+    if edit.kind(node) in RECURRENT:
+        matrices = [constant for constant in found if constant.index in RECURRENT_MATRICES]
+        return matrices if len(matrices) == len(RECURRENT_MATRICES) else []
+    return [constant for constant in found if _is_worth_storing(constant)]
+
+
+def _is_worth_storing(constant: Constant) -> bool:
+    """Not a vector, nor what has to stay for another reader, nor the scales of codes."""
+    readers = constant.value.consumers()
+    return (
+        constant.size >= FEWEST_ELEMENTS
+        and sum(length > 1 for length in constant.shape) > 1
+        and not constant.value.is_graph_output()
+        and not any(Layer.of(node) or node.op_type in roles.QUANTIZED for node in readers)
+        and not (constant.is_table and _looks_up_codes(edit.operand(constant.node, 1)))
+    )
+
+
+def _looks_up_codes(indices: ir.Value) -> bool:
+    tables = (edit.operand(n).const_value for n in indices.consumers() if n.op_type == "Gather")
+    return any(table is not None and table.dtype in roles.CODES for table in tables)
+
+
+def has_float_weights(model: ir.Model) -> bool:
+    """Of a model as it was exported."""
+    bodies = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(map(reads_float_weights, (*model.graph.all_nodes(), *bodies)))
+
+
+def reads_float_weights(node: ir.Node) -> bool:
+    if node.op_type not in READING_WEIGHTS:
+        return any(constant.is_table for constant in constants_in(node))
+    tensors = (ir.convenience.get_const_tensor(value) for value in node.inputs if value)
+    return any(t is not None and t.dtype.is_floating_point() and len(t.shape) > 1 for t in tensors)

@@ -1,0 +1,65 @@
+"""A large model's weights stay on disk, and are mapped only while someone holds the array."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.base.spool import Spool
+
+# A model of up to this many bytes is simply kept in memory.
+LARGEST_IN_MEMORY_BYTES = 200_000_000
+SMALLEST_MAPPED_BYTES = 250_000
+
+
+class MappedTensor(ir.ExternalTensor):
+    """onnx-ir's own keeps its map, and every page that was ever read counts as memory."""
+
+    def numpy(self) -> np.ndarray:
+        dtype, shape = self.dtype.numpy().newbyteorder("<"), self.shape.numpy()
+        return np.asarray(np.memmap(self.path, dtype, "r", self.offset or 0, shape))
+
+    def __array__(self, dtype: Any = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def tobytes(self) -> bytes:
+        return self.numpy().tobytes()
+
+
+def map_external_weights(model: ir.Model) -> None:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor) and _is_mappable(tensor):
+                place = tensor.location, tensor.offset, tensor.length, tensor.dtype
+                value.const_value = MappedTensor(
+                    *place, shape=tensor.shape, name=tensor.name, base_dir=tensor.base_dir
+                )
+
+
+class Shelf:
+    """Makes the tensors for one model's new constants."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        tensors = (value.const_value for value in graph.initializers.values())
+        size = sum(t.nbytes for t in tensors if t is not None and t.dtype != ir.DataType.STRING)
+        self._is_large, self._spool = size > LARGEST_IN_MEMORY_BYTES, list[Spool]()
+
+    def tensor(self, array: np.ndarray, name: str | None) -> ir.TensorProtocol:
+        tensor = ir.tensor(array, name=name)
+        if not (self._is_large and _is_mappable(tensor) and array.dtype.kind in "fiu"):
+            return tensor
+        self._spool = self._spool or [Spool()]
+        spool, slot = self._spool[0], self._spool[0].append(array)
+        return ir.LazyTensor(
+            lambda: ir.tensor(spool.map(slot)),
+            tensor.dtype,
+            ir.Shape(array.shape),
+            cache=False,
+            name=name,
+        )
+
+
+def _is_mappable(tensor: ir.TensorProtocol) -> bool:
+    is_whole = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
+    return is_whole and tensor.nbytes >= SMALLEST_MAPPED_BYTES

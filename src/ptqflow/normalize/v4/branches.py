@@ -1,0 +1,36 @@
+"""Put the branch in the place of an If whose condition is constant, as after pinning an input."""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+
+def inline_constant_branches(model: ir.Model) -> int:
+    count = 0
+    for node in model.graph:
+        if edit.kind(node) == "If" and (condition := edit.scalar(node.inputs[0])) is not None:
+            _inline(model, node, node.attributes["then_branch" if condition else "else_branch"])
+            count += 1
+    return count
+
+
+def _inline(model: ir.Model, node: ir.Node, attribute: ir.Attr) -> None:
+    branch, others = attribute.as_graph(), list(edit.subgraphs(node))
+    node.attributes.clear()
+    editor, members, results = edit.Editor(model), list(branch), list(branch.outputs)
+    branch.outputs.clear()
+    for value in list(branch.initializers.values()):
+        del branch.initializers[edit.name(value)]
+        value.name = editor.fresh(edit.name(value))
+        model.graph.register_initializer(value)
+    branch.remove(members)
+    for member in members:
+        member.name = editor.fresh(member.name or member.op_type)
+        for value in (value for value in member.outputs if value.name):
+            value.name = editor.fresh(edit.name(value))
+    model.graph.insert_before(node, members)
+    for unused in (inner for graph in others for inner in list(graph.all_nodes())):
+        unused.resize_inputs(0)
+    for old, new in zip(node.outputs, results, strict=True):
+        editor.substitute(old, editor.apply(node, "Identity", [new], f"{old.name}_taken"))
+    editor.remove(node)

@@ -1,0 +1,20 @@
+"""Settings and summaries refer to the nodes in bodies by name too."""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+# In a node's metadata: the operator that it was exported as, if it was respelled.
+FORMER_OPERATOR = "ptqflow.operator"
+
+
+def name_inner_nodes(model: ir.Model) -> None:
+    editor, seen = edit.Editor(model), set(map(edit.name, model.graph))
+    for node in model.graph.all_nodes():
+        if node.graph is not model.graph and (not node.name or node.name in seen):
+            node.name = editor.fresh(node.name or node.op_type)
+        seen.add(edit.name(node))
+
+
+def inherit(node: ir.Node, former: ir.Node) -> None:
+    node.name, node.metadata_props[FORMER_OPERATOR] = former.name, former.op_type

@@ -1,0 +1,94 @@
+"""Decoder language models, from token ids alone."""
+
+import numpy as np
+import pytest
+from language_nets import Decoder, greedy, whole_feed
+from nets import Net, decibels, kernels, operators, precisions, recovered, session, size_share, sqnr
+
+import ptqflow
+
+INT4 = {"mode": "weights", "weight_dtype": "int4"}
+
+
+@pytest.mark.parametrize("merged", [False, True])
+@pytest.mark.parametrize(("settings", "least_db"), [({}, 28), (INT4, 20)])
+def test_greedy_decoding_with_a_cache(merged, settings, least_db, tmp_path):
+    net = Decoder(cache=True, merged=merged)
+    module = ptqflow.quantize(net.proto, net.feeds(), **settings)
+    slow, fast = session(net.proto), session(module.mod)
+    prompt = net.feeds(1, length=5)[0]["input_ids"]
+    tokens, wanted = greedy(slow, prompt, 20)
+    assert decibels(wanted, greedy(fast, prompt, 20, forced=tokens)[1]) > least_db
+    assert list(greedy(fast, prompt, 8)[0]) == list(tokens[:8])
+    # Both branches run integer kernels, on one copy of the codes.
+    assert not {"float", "weights" * (not settings)} & set(precisions(module).values())
+    assert size_share(module.mod, net.proto) < (0.37 if merged else 0.32)
+    assert recovered(module, net.proto, tmp_path)
+
+
+def test_masks_positions_and_the_empty_cache_are_those_of_a_generation_loop():
+    net = Decoder(cache=True)
+    ids = [feed["input_ids"] for feed in net.feeds(3)]
+    wanted = [whole_feed(session(net.proto), tokens) for tokens in ids]
+    for source in (ids, np.concatenate(ids), {"input_ids": np.concatenate(ids)}, wanted):
+        for got, own in zip(ptqflow.CalibrationReader(net.proto, source), wanted, strict=True):
+            assert {k: (a.shape, a.dtype, a.tobytes()) for k, a in got.items()} == {
+                k: (a.shape, a.dtype, a.tobytes()) for k, a in own.items()
+            }
+
+
+def test_positions_follow_a_mask_that_is_given():
+    net = Decoder()
+    padded = {"input_ids": np.int64([[0, 0, 7, 8]]), "attention_mask": np.int64([[0, 0, 1, 1]])}
+    (feed,) = ptqflow.CalibrationReader(net.proto, [padded])
+    assert feed["position_ids"].tolist() == [[0, 0, 0, 1]]
+
+
+def test_a_decoder_of_single_tokens_is_run_token_by_token():
+    net = Decoder(cache=True, tokens=1)
+    module = ptqflow.quantize(net.proto, net.feeds(6, length=12))
+    figures = module.evaluate(net.feeds(2, length=9), latency_runs=2)
+    assert (figures["samples"], figures["longest_sequence"]) == (18, 9) and figures["sqnr_db"] > 25
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8", "uint8"])
+def test_weights_run_as_matmul_n_bits(dtype):
+    net = Decoder()
+    quantized = ptqflow.quantize(net.proto, net.feeds(), mode="weights", weight_dtype=dtype).mod
+    assert operators(quantized)["MatMulNBits"] == kernels(quantized)["MatMulNBits"] == 15
+
+
+@pytest.mark.parametrize("settings", [{}, {"weight_symmetric": False}, {"block_size": 16}])
+def test_so_do_gemms_whose_inputs_fill_no_whole_number_of_blocks(settings):
+    net = Net((72,))
+    x = net.op("Gemm", net.x, net.normal(72, 100, spread=0.1), net.normal(100, spread=0.1))
+    model = net.model(net.op("Gemm", x, net.normal(9, 100), net.normal(9), transB=1, alpha=0.5))
+    quantized = ptqflow.quantize(model, net.feeds(64), **INT4, **settings).mod
+    assert kernels(quantized)["MatMulNBits"] == 2 and sqnr(model, quantized, net.feeds()) > 16
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_size_budget_buys_fidelity_with_eight_bits(merged):
+    net, seen = Decoder(cache=merged, merged=merged), []
+    feeds, whole = net.feeds(), net.proto.ByteSize() / 1e6
+    tests = [whole_feed(session(net.proto), feed["input_ids"]) for feed in net.feeds(8)]
+    for share in (0.25, 0.29, 0.4):
+        module = ptqflow.quantize(net.proto, feeds, budget_mb=share * whole)
+        narrow = sum(entry.get("bits") == 4 for entry in module.summary["layers"].values())
+        seen.append((-narrow, sqnr(net.proto, module.mod, tests)))
+        assert size_share(module.mod, net.proto) <= share
+    assert seen[0][0] < seen[1][0] < seen[2][0] == 0 and seen[0][1] < seen[1][1] < seen[2][1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"budget_mb": 0.05}, "with 4-bit weights throughout this model takes 0.1"),
+        ({"budget_mb": 1, "mode": "static"}, "only mode weights"),
+        ({"budget_mb": 1, "target": "qnn"}, "only mode weights"),
+    ],
+)
+def test_a_size_budget_that_cannot_be_met_is_refused(settings, message):
+    net = Decoder()
+    with pytest.raises(ptqflow.InputError, match=message):
+        ptqflow.quantize(net.proto, net.feeds(4), **settings)
