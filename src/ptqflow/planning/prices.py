@@ -33,6 +33,9 @@ from ptqflow.planning.weight_prices import WeightPrices
 
 # A model's whole float size is worth this share of its time.
 SIZE_WEIGHT = 0.5
+# What is left of the noise with 16-bit weights is only the chance of a changed length. It has this
+# fixed price, so that a higher weight on error does not spend bytes on it.
+CHANGED_LENGTH_PENALTY = 4
 # In a model too small to time, this share of the time stands in for a layer that is not integer.
 # Any other such node counts half.
 TINY_MODELS_LAYER = 0.08
@@ -187,7 +190,8 @@ class Prices:
             halved = WIDE_TIME * self.timing.layer(layer, "integer") if self._halves else math.inf
             return Price(min(self.timing.layer(layer, "float"), halved))
         if precision == "weights16":
-            return Price(self.timing.layer(layer, "float"), self._weight_noise(node, precision))
+            chance = CHANGED_LENGTH_PENALTY * self._weight_noise(node, precision)
+            return Price(self.timing.layer(layer, "float"), penalty=chance)
         running: str = precision
         if precision == "weights" and self._in_blocks and not layer.is_conv and layer.is_plain:
             running = "blocks"

@@ -19,17 +19,15 @@ from ptqflow.emit.opset import working_copy
 from ptqflow.graph import edit, patches
 from ptqflow.graph.decisions import downstream_of_decisions
 from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.graph.lengths import upstream_of_lengths
 from ptqflow.planning.fit import WeightFitter
-from ptqflow.planning.plan import LayerWeights, Plan
+from ptqflow.planning.plan import FLOAT_ARITHMETIC, LayerWeights, Plan
 from ptqflow.refine.references import References
 from ptqflow.refine.rows import float_results, input_rows
 from ptqflow.refine.solve import Techniques, solve_layer
 from ptqflow.runtime.draws import pin_draws
 from ptqflow.runtime.stepper import Stepper
 from ptqflow.targets import TARGETS, arithmetic_for
-
-# Too fine to change a decision.
-EXACT = ("float", "weights16")
 
 
 def refine(model: ir.Model, plan: Plan, references: References, techniques: Techniques) -> Plan:
@@ -82,7 +80,14 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
 
 
 def unpaired_values(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
-    return downstream_of_decisions(graph, lambda node: plan.precision(node) not in EXACT)
+    """In front of a length, the solver rounds only the weights that leave it alone."""
+    guarded = upstream_of_lengths(graph)
+    return downstream_of_decisions(
+        graph,
+        lambda node: (
+            plan.precision(node) not in (FLOAT_ARITHMETIC if node in guarded else ("float",))
+        ),
+    )
 
 
 def _allowed(techniques: Techniques, layer: Layer, plan: Plan) -> Techniques:

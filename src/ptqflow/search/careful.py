@@ -5,6 +5,7 @@ was rounded to zero.
 """
 
 import logging
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -19,9 +20,10 @@ from ptqflow.search.placer import MOST_WEIGHT, Placer
 log = logging.getLogger(__name__)
 
 WEIGHT_STEP = 4
-# A step may cost far more time than it must. It is bisected down to this share of the time, with
-# a margin over the floor, since the held-out samples are few.
-SMALL_OVERSHOOT, MARGIN_DB = 0.1, 1
+# A step may cost far more time than it must. It is bisected down to this share of the time.
+SMALL_OVERSHOOT = 0.1
+# One sample's SQNR may be this far from the data's, so few held-out samples need a margin.
+SPREAD_DB = 4
 
 
 def more_careful_solution(
@@ -34,11 +36,12 @@ def more_careful_solution(
     options: QuantizeOptions,
     judge: Judge,
 ) -> tuple[Plan, Solution] | None:
-    """A plan that is over the floor on the held-out samples, if this one is under it."""
+    """A plan that is safely over the floor on the held-out samples, if this one is not."""
     if options.has_budget or options.budget_speedup or not options.has_priced_ranges:
         return None
     measured, predicted = judge.sqnr_db(model, plan), solution.price.sqnr_db
-    if measured >= FLOOR_DB or judge.follows_decision(model, plan):
+    safe_db = FLOOR_DB + SPREAD_DB / math.sqrt(len(judge.reference.samples.names))
+    if measured >= safe_db or judge.follows_decision(model, plan):
         return None
     # Refining is slow, so it is tried only where a gain like this plan's would be enough.
     gain = max(0.0, measured - judge.sqnr_db(model, unrefined(solution)))
@@ -50,15 +53,16 @@ def more_careful_solution(
         return (fitted, candidate) if judge.sqnr_db(model, fitted) >= least_db else None
 
     found, weight = None, solution.error_weight
+    least_db = FLOOR_DB if measured < FLOOR_DB else safe_db
     while not found:
         if (weight := WEIGHT_STEP * weight) > MOST_WEIGHT:
             return None
         last, solution = solution, placer.solve(weight)
-        found = clearing(solution, FLOOR_DB) if solution.choice != last.choice else None
+        found = clearing(solution, least_db) if solution.choice != last.choice else None
     low, high = last.price.expense, solution.price.expense
     while high - low > SMALL_OVERSHOOT:
         between = placer.within(middle := (low + high) / 2)
-        if between.choice != last.choice and (faster := clearing(between, FLOOR_DB + MARGIN_DB)):
+        if between.choice != last.choice and (faster := clearing(between, safe_db)):
             found, high = faster, min(middle, between.price.expense)
         else:
             low = middle

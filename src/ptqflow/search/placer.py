@@ -16,7 +16,7 @@ from ptqflow.planning.options import QuantizeOptions, time_table
 from ptqflow.planning.plan import FLOAT_ARITHMETIC, STATIC, Decision, Placement
 from ptqflow.planning.prices import TINY_MODELS_RESCALE, Prices
 from ptqflow.planning.reasons import priced_decisions
-from ptqflow.planning.solver import Price, Problem, Solution
+from ptqflow.planning.solver import NEGLIGIBLE_TIME, Price, Problem, Solution
 from ptqflow.planning.target import Target, Thrift
 from ptqflow.rescaling.v1.rewrite import Entry
 from ptqflow.search.rescales import Candidate, candidates, paying
@@ -29,8 +29,6 @@ MOST_PENALTY = 0.03
 # Under the floor, any gain is taken for this much time, though for no more size. Predictions that
 # low are often too low, so only a measurement may spend more: see careful.py.
 SPARE_TIME_UNDER_THE_FLOOR = 0.15
-# A prediction may be off by this much, so one that near the floor counts as under it.
-PREDICTION_DB = 3
 # Of the multiply-adds, toward a target's aim.
 MOST_WIDE_SHARE = 1 / 3
 # Past 40 dB, more fidelity is worth ever less.
@@ -50,25 +48,24 @@ def objective(price: Price, thrift: Thrift) -> float:
     return price.expense + USABLE_WEIGHT * price.noise + thrift.for_a_db * decibels
 
 
-def _least_objective(
-    attempt: Callable[[float], Attempt], thrift: Thrift, smallness: float
-) -> Attempt:
+def _least_objective(attempt: Callable[[float], Attempt], thrift: Thrift) -> Attempt:
     """Doubles the weight on error, and takes finer steps once that would cost too much."""
     attempts, step = [attempt(weight := USABLE_WEIGHT)], 2.0
     fastest = attempts[0][0].price
+    # A fragile model that is too small to time has no speed worth keeping.
+    is_free = fastest.time < NEGLIGIBLE_TIME and fastest.sqnr_db < FLOOR_DB
     steepest_slope = thrift.for_a_db * 10 / math.log(10) / FAINT_NOISE
     while step > FINEST_STEP and step * weight < steepest_slope:
         solution, chosen = attempt(step * weight)
         start, price = attempts[0][0].price, solution.price
-        is_poor = start.sqnr_db < FLOOR_DB + PREDICTION_DB and price.noise < start.noise
-        # Being integer is no reason for a tiny model to be unusable.
-        counted = 1 - smallness * is_poor
         lifts = (
-            is_poor and counted * (price.expense - fastest.expense) <= SPARE_TIME_UNDER_THE_FLOOR
+            start.sqnr_db < FLOOR_DB
+            and price.noise < start.noise
+            and price.expense - fastest.expense <= SPARE_TIME_UNDER_THE_FLOOR
         )
-        is_small = counted * (price.penalty - fastest.penalty) <= MOST_PENALTY
+        is_small = price.penalty - fastest.penalty <= MOST_PENALTY
         is_fast = price.expense - start.expense <= thrift.at_most
-        if solution.quantizes and is_small and (lifts or is_fast):
+        if solution.quantizes and (is_free or (is_small and (lifts or is_fast))):
             attempts = [*([] if lifts else attempts), (solution, chosen)]
             weight *= step
         else:
@@ -94,7 +91,7 @@ class Placer:
             solution = self._with(chosen).solve(weight)
             return solution, [candidate for candidate in chosen if candidate.serves(solution)]
 
-        best, chosen = _least_objective(attempt, target.thrift, plain.smallness)
+        best, chosen = _least_objective(attempt, target.thrift)
         self.rescales: list[Entry] = [entry for c in chosen for entry in c.proposal.entries]
         self._problem = self._with(chosen)
         self.solve = functools.cache(self._problem.solve)
