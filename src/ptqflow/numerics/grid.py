@@ -119,8 +119,12 @@ class Grid:
         """The same with no blocks, for a part of the last axis."""
         if self.blocks is None:
             return self
-        columns = np.repeat(np.arange(len(self.blocks)), self.blocks)[part]
-        return Grid(self.scheme, self.scale[..., columns], self.zero_point[..., columns])
+        counts = np.bincount(
+            np.repeat(np.arange(len(self.blocks)), self.blocks)[part], minlength=len(self.blocks)
+        )
+        return Grid(
+            self.scheme, *(terms.repeat(counts, -1) for terms in (self.scale, self.zero_point))
+        )
 
     def rows(self, part: slice) -> "Grid":
         """That of some rows of a (groups, rows, columns) matrix."""
@@ -164,9 +168,9 @@ class Grid:
         return cls(scheme, scale, zero_point, tuple(entry.get("blocks", ())) or None)
 
 
-def row_strips(matrix: np.ndarray) -> list[slice]:
+def row_strips(matrix: np.ndarray, elements: int = PIECE) -> list[slice]:
     """Pieces of a (groups, rows, columns) matrix, so that no step needs a copy of the whole."""
-    count = max(1, PIECE // max(matrix[:, :1].size, 1))
+    count = max(1, elements // max(matrix[:, :1].size, 1))
     return [slice(start, start + count) for start in range(0, matrix.shape[1], count)]
 
 

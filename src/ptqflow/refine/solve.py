@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ptqflow.base import parallel
-from ptqflow.numerics.grid import Grid, reduce_blocks
+from ptqflow.numerics.grid import Grid, reduce_blocks, row_strips
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import LayerWeights
 from ptqflow.refine.regression import regress
@@ -21,6 +21,10 @@ from ptqflow.refine.rounding import Hessian
 
 # Wider layers are rounded in blocks of inputs, with no regression. This bounds the Hessian.
 WIDEST_BLOCK = 4608
+# Of the weights of a layer with many outputs. Rounding makes five arrays of that size.
+ROUNDED_AT_ONCE = 12_000_000
+# And of those whose ranges are searched, so that they stay in the cache.
+SEARCHED_AT_ONCE = 131_072
 LEAST_DAMPING = 1e-3
 FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
 # A large weight often serves an input that the samples seldom showed, so clipping it costs extra.
@@ -80,10 +84,13 @@ def solve_layer(
     for array in (rows, residual):
         array[:, outliers] *= np.sqrt(sample_weights[outliers, None])
 
-    def corrected(weights: np.ndarray) -> np.ndarray | None:
+    def corrected(weights: Callable[[slice], np.ndarray]) -> np.ndarray | None:
         if not techniques.bias_correction:
             return bias
-        missing = (offset + centre @ (original - weights).swapaxes(1, 2)).reshape(-1)
+        moved = [
+            centre @ (original[:, s] - weights(s)).swapaxes(1, 2) for s in row_strips(original)
+        ]
+        missing = (offset + np.concatenate(moved, axis=2)).reshape(-1)
         return np.asarray(missing if bias is None else bias + missing, np.float32)
 
     width = -(-inputs // -(-inputs // WIDEST_BLOCK))
@@ -92,24 +99,27 @@ def solve_layer(
     hessian = Hessian(rows, damping) if techniques.compensation and width == inputs else None
     if hessian and techniques.regression:
         matrix = matrix + regress(hessian, residual).swapaxes(1, 2)
+    del products, residual
 
     fraction: np.ndarray | float = 1.0
     if techniques.range_search:
         energy = hessian.energy if hessian else np.einsum("gni,gni->gi", rows, rows)
         fraction = _best_fraction(matrix, energy, fit_grid)
-    grid = fit_grid(matrix, corrected(matrix), fraction)
+    grid = fit_grid(matrix, corrected(lambda strip: matrix[:, strip]), fraction)
+
+    def rounded(own: Hessian, part: slice) -> np.ndarray:
+        strips = row_strips(matrix[..., part], ROUNDED_AT_ONCE)
+        pieces = [own.round(matrix[:, s, part], grid.rows(s).spread(part)) for s in strips]
+        return np.concatenate(pieces, axis=1)
 
     if hessian:
-        codes = hessian.round(matrix, grid.spread())
+        codes = rounded(hessian, slice(None))
     elif techniques.compensation:
         blocks = (slice(start, start + width) for start in range(0, inputs, width))
-        parts = [
-            Hessian(rows[..., b], damping).round(matrix[..., b], grid.spread(b)) for b in blocks
-        ]
-        codes = np.concatenate(parts, axis=2)
+        codes = np.concatenate([rounded(Hessian(rows[..., b], damping), b) for b in blocks], axis=2)
     else:
         codes = grid.quantize(matrix)
-    return LayerWeights(grid, codes, corrected(grid.dequantize(codes)))
+    return LayerWeights(grid, codes, corrected(lambda s: grid.rows(s).dequantize(codes[:, s])))
 
 
 def _through_clamp(residual: np.ndarray, clamp: Clamp) -> np.ndarray:
@@ -136,20 +146,28 @@ def _best_fraction(
     matrix: np.ndarray, energy: np.ndarray, fit_grid: GridFitter
 ) -> np.ndarray | float:
     importance = (energy + energy.mean(1, keepdims=True))[..., None]
-    blocks = fit_grid(matrix[:, :1], None, 1.0).blocks
-    extremes = matrix if blocks else np.stack([matrix.min(2), matrix.max(2)], axis=2)
-    grids = [fit_grid(extremes, None, fraction) for fraction in FRACTIONS]
+    has_blocks = fit_grid(matrix[:, :1], None, 1.0).blocks is not None
+    extremes = np.stack([matrix.min(2), matrix.max(2)], axis=2)
+    grids = [] if has_blocks else [fit_grid(extremes, None, fraction) for fraction in FRACTIONS]
 
-    def row_errors(grid: Grid) -> np.ndarray:
-        grid = grid.spread()
-        distance = np.abs(grid.snap(matrix) - matrix)
-        clipped = np.maximum(distance - grid.scale / 2, 0)
-        squares = np.square(distance) + CLIPPING_PENALTY * np.square(clipped)
-        if blocks:
-            return reduce_blocks(np.add, squares * importance.swapaxes(1, 2), blocks)
-        return np.asarray(squares @ importance)
+    def errors_of(strip: slice) -> np.ndarray:
+        part = np.ascontiguousarray(matrix[:, strip])
+        own = [g.rows(strip) for g in grids] or [fit_grid(part, None, f) for f in FRACTIONS]
+        return np.array([_row_errors(part, grid, importance) for grid in own])
 
-    errors = np.array(list(parallel.ordered_map(row_errors, grids)))
-    if grids[0].scale.size == 1:
-        return FRACTIONS[int(errors.sum((1, 2, 3)).argmin())]
-    return np.asarray(np.array(FRACTIONS)[errors.argmin(0)])
+    strips = row_strips(matrix, SEARCHED_AT_ONCE)
+    pieces = parallel.ordered_map(errors_of, strips, min(parallel.cores(), len(strips)))
+    if grids and grids[0].scale.size == 1:
+        return FRACTIONS[int(np.sum([errors.sum((1, 2, 3)) for errors in pieces], 0).argmin())]
+    return np.concatenate([np.array(FRACTIONS)[errors.argmin(0)] for errors in pieces], axis=1)
+
+
+def _row_errors(matrix: np.ndarray, grid: Grid, importance: np.ndarray) -> np.ndarray:
+    """For each row, or each block of one."""
+    blocks, grid = grid.blocks, grid.spread()
+    distance = np.abs(grid.snap(matrix) - matrix)
+    clipped = np.maximum(distance - grid.scale / 2, 0)
+    squares = np.square(distance) + CLIPPING_PENALTY * np.square(clipped)
+    if blocks:
+        return reduce_blocks(np.add, squares * importance.swapaxes(1, 2), blocks)
+    return np.asarray(squares @ importance)

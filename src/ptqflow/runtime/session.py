@@ -34,6 +34,8 @@ SIMULATED: tuple[Arithmetic, ...] = ("simulated", "fused")
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 GRAPH_OPTIMIZATION = ort.SessionOptions().graph_optimization_level.name
+# Past this, float weights are read from their file. Packing them for speed makes a copy.
+LARGEST_PACKED_BYTES = 1_000_000_000
 # TF32 keeps 10 bits of each product, too few for a float reference. By default cuDNN's algorithms
 # are chosen by timing them, which differs from run to run.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
@@ -167,6 +169,8 @@ def _load(
     # Passing the weights through a file saves two copies of them in memory.
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(temporary_folder()) / "model.onnx"
+        if weight_bytes(model) > LARGEST_PACKED_BYTES and MADE_HERE not in model.metadata_props:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         ir.save(model, path, external_data="weights", size_threshold_bytes=4096)
         session = ort.InferenceSession(str(path), options, providers)
         if os.name == "nt":  # Windows cannot remove a file that the session has mapped.
