@@ -12,6 +12,7 @@ import pytest
 from nets import FASHION, ROOT, Net, residual_net
 from PIL import Image
 
+from benchmarks import decoder
 from benchmarks.suite import __main__ as command
 from benchmarks.suite import making, measuring, pictures, scores
 from benchmarks.suite.cases import Case
@@ -160,3 +161,9 @@ def test_the_fingerprint_follows_pictures_and_labels_but_not_their_place(tmp_pat
     seen.add(fingerprint(copy))
     Image.new("RGB", (8, 6), "red").save(copy / "images/calibration/0.png")
     assert len(seen | {fingerprint(copy)}) == 3
+
+
+def test_the_decoder_benchmark_reports_time_memory_and_size(capsys):
+    decoder.main(["--layers", "1", "--width", "64", "--texts", "2", "effort=fast", "mode=weights"])
+    row = json.loads(capsys.readouterr().out)
+    assert row["size"] < 0.3 and row["held_out_db"] > 25 and row["resident_gb"] > 0

@@ -1,6 +1,7 @@
 """Describe a model, and what quantizing it would do."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -8,6 +9,8 @@ import onnx_ir as ir
 from ptqflow.base.errors import listing
 from ptqflow.engine.summary import WORDING
 from ptqflow.graph import edit
+from ptqflow.graph.bodies import bodies_of
+from ptqflow.graph.constants import has_float_weights
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.roles import is_quantized
@@ -15,6 +18,7 @@ from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
+from ptqflow.planning.plan import Decision
 from ptqflow.planning.target import Target
 from ptqflow.targets import TARGETS
 
@@ -29,14 +33,12 @@ def describe_model(path: Path, target: str, every_node: bool) -> str:
     lines += [f"Input     {port}" for port in inputs_of(model)]
     lines += [f"Output    {port}" for port in outputs_of(model)]
     lines.append(f"Operators {_tally([edit.kind(node) for node in model.graph.all_nodes()])}")
-    if is_quantized(model):
+    if is_quantized(model) and not has_float_weights(model):
         return "\n".join([*lines, "", "The model is already quantized."])
 
     normalized = normalize(model)
-    placement = place(normalized, TARGETS[target], QuantizeOptions())
     groups = defaultdict(list)
-    for node in normalized.graph:
-        precision, reason = placement[edit.name(node)]
+    for node, (precision, reason) in _decisions(normalized, TARGETS[target]):
         groups[
             precision, "the bias of a MatMul" if reason.startswith("the bias of") else reason
         ].append(node)
@@ -50,6 +52,13 @@ def describe_model(path: Path, target: str, every_node: bool) -> str:
         lines += [f"      {node.name}" for node in nodes if every_node]
     lines.append("Calibration data can still give a fragile or slow layer another precision.")
     return "\n".join([*lines, *_lacking(normalized, TARGETS[target], every_node)])
+
+
+def _decisions(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, Decision]]:
+    placement = place(model, target, QuantizeOptions())
+    yield from ((node, placement[edit.name(node)]) for node in model.graph)
+    for body in bodies_of(model.graph):
+        yield from _decisions(normalize(body.lifted(model)), target)
 
 
 def _lacking(model: ir.Model, target: Target, every_node: bool) -> list[str]:

@@ -185,3 +185,9 @@ def test_a_body_follows_new_weights():
     module.set_tensors({"c2": turned})
     model.graph.initializer[2].raw_data = turned.tobytes()
     assert sqnr(model, module.mod, at(net, 16)) > 30 and not kernels(module.mod)["MatMul"] > 2
+
+
+def test_inspect_describes_the_bodies(tmp_path, capsys):
+    onnx.save(two_rates()[1], tmp_path / "m.onnx")
+    main(["inspect", str(tmp_path / "m.onnx")])
+    assert "static integer: 4 MatMul" in capsys.readouterr().out

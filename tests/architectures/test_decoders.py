@@ -1,11 +1,26 @@
 """Decoder language models, from token ids alone."""
 
 import numpy as np
+import onnx
 import pytest
 from language_nets import Decoder, greedy, whole_feed
-from nets import Net, decibels, kernels, operators, precisions, recovered, session, size_share, sqnr
+from nets import (
+    Net,
+    decibels,
+    kernels,
+    metadata,
+    operators,
+    precisions,
+    recovered,
+    session,
+    size_share,
+    sqnr,
+)
 
 import ptqflow
+from ptqflow.graph import storage
+from ptqflow.graph.layer import layers_of
+from ptqflow.runtime import session as sessions
 
 INT4 = {"mode": "weights", "weight_dtype": "int4"}
 
@@ -92,3 +107,35 @@ def test_a_size_budget_that_cannot_be_met_is_refused(settings, message):
     net = Decoder()
     with pytest.raises(ptqflow.InputError, match=message):
         ptqflow.quantize(net.proto, net.feeds(4), **settings)
+
+
+def test_weights_that_stay_on_disk_give_the_same_model(tmp_path, monkeypatch):
+    net, path = Decoder(), tmp_path / "float.onnx"
+    feeds = net.feeds(8)
+    wanted = ptqflow.quantize(net.proto, feeds, **INT4).mod
+    onnx.save(net.proto, path, save_as_external_data=True)
+    for module, key in [
+        (storage, "SMALLEST_MAPPED_BYTES"),
+        (storage, "LARGEST_IN_MEMORY_BYTES"),
+        (sessions, "LARGEST_IN_MEMORY_BYTES"),
+    ]:
+        monkeypatch.setattr(module, key, 1000)
+    module = ptqflow.quantize(path, feeds, **INT4)
+    assert metadata(module.mod)["ptqflow.uuid"] == metadata(wanted)["ptqflow.uuid"]
+    weights = [layer.weight.const_value for layer in layers_of(module._result.float_model.graph)]
+    assert {type(weight).__name__ for weight in weights} == {"LazyTensor", "MappedTensor"}
+
+
+def test_outlier_channels_are_rescaled_before_they_are_rounded():
+    net = Decoder()
+    feeds = net.feeds()
+    tests = list(ptqflow.CalibrationReader(net.proto, net.feeds(8)))
+    rescaled, plain = (
+        sqnr(
+            net.proto,
+            ptqflow.quantize(net.proto, feeds, **INT4, smooth=s, effort="fast").mod,
+            tests,
+        )
+        for s in ("auto", "none")
+    )
+    assert rescaled > plain + 1

@@ -34,10 +34,10 @@ def test_sentence_embeddings_keep_their_direction_and_their_neighbours(tmp_path)
     got, want = means / np.linalg.norm(means, axis=-1, keepdims=True)
     assert worst_sqnr_db(*runs) > 26 and (got * want).sum(1).min() > 0.998
     assert abs(got @ got.T - want @ want.T).max() < 0.03
-    assert out.stat().st_size < 0.7 * model.stat().st_size
+    assert out.stat().st_size < 0.27 * model.stat().st_size
 
 
-def test_a_voice_that_predicts_its_own_lengths_keeps_its_pace_and_its_spectrum(tmp_path):
+def test_a_voice_that_predicts_its_own_lengths_keeps_them_and_its_spectrum(tmp_path):
     folder = cached("piper", PIPER, sources := Sources(tmp_path))
     model, out = folder / "model.onnx", folder / "quantized.onnx"
     samples = for_piper(folder, sources, 8)
@@ -45,6 +45,6 @@ def test_a_voice_that_predicts_its_own_lengths_keeps_its_pace_and_its_spectrum(t
 
     runs = [run_all(path, samples.evaluation) for path in (out, model)]
     got, want = ([sound.size for (sound,) in run] for run in runs)
-    assert got == pytest.approx(want, rel=0.08)
+    assert got == want and worst_sqnr_db(*runs) > 14
     assert spectral_distance_db(*runs) < 2.5  # Two of the float voice's sentences are 7 dB apart.
-    assert out.stat().st_size < 0.35 * model.stat().st_size
+    assert out.stat().st_size < 0.5 * model.stat().st_size

@@ -5,6 +5,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ptqflow.graph import edit
+from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.numerics.ranges import METHODS
 from ptqflow.planning.options import QuantizeOptions
@@ -20,6 +21,8 @@ def describe_target(target: Target) -> dict[str, Any]:
     if "dynamic" in target.modes:
         operators["dynamic"] = ["Conv", "Gemm", "LSTM", "MatMul"]
     operators["weights"] = sorted(WEIGHTED)
+    if target.stores_constants:
+        operators["weights"] = sorted([*WEIGHTED, *RECURRENT, "Gather"])
     operators |= {dtype: ["*"] for dtype in (*target.float_dtypes[1:], "float")}
     symmetric = [True] if target.always_symmetric else [True, False]
     return {

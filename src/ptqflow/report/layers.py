@@ -46,7 +46,8 @@ def measure_layers(calibration: Calibration, plan: Plan, samples: Samples) -> li
         layer.name: use_of(result_of(layer.node), calibration.statistics).response
         for layer in layers_of(calibration.model.graph)
     }
-    names = list(responses)
+    if not (names := list(responses)):
+        return []
     runs = activation_pairs(calibration.model, plan, set(names), samples.at_most(MOST_SAMPLES))
     totals = accumulate(
         {n: Fidelity.of(responses[n](a), responses[n](b), 1) for n, (a, b) in run.items()}

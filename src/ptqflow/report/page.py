@@ -37,8 +37,9 @@ def gather(
     calibration = with_rescales(calibration, further, samples.at_most(MOST_SAMPLES))
     rows = measure_layers(calibration, plan, samples)
     floats = defaultdict(list)
-    for node in calibration.model.graph:
-        precision, reason = plan.placement[edit.name(node)]
+    placement = {name: own for part in plan.with_bodies() for name, own in part.placement.items()}
+    for node in (node for node in calibration.model.graph.all_nodes() if node.name in placement):
+        precision, reason = placement[edit.name(node)]
         if precision not in (*STATIC, "dynamic") and not reason.startswith("the bias of"):
             floats[edit.kind(node) not in WEIGHTED, precision, reason].append(node)
     return {

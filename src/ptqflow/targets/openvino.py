@@ -52,6 +52,7 @@ OPENVINO_VNNI = OpenVino(
     float_dtypes=("float32",),
     modes=("auto", "static"),
     integer_bias=False,
+    stores_constants=True,
     lacks=frozenset(LACKING),
     toolchain=Toolchain("OpenVINO", "openvino", "pip install openvino", "intel.py", "runtime"),
 )
