@@ -122,9 +122,7 @@ class Grid:
         counts = np.bincount(
             np.repeat(np.arange(len(self.blocks)), self.blocks)[part], minlength=len(self.blocks)
         )
-        return Grid(
-            self.scheme, *(terms.repeat(counts, -1) for terms in (self.scale, self.zero_point))
-        )
+        return Grid(self.scheme, self.scale.repeat(counts, -1), self.zero_point.repeat(counts, -1))
 
     def rows(self, part: slice) -> "Grid":
         """That of some rows of a (groups, rows, columns) matrix."""

@@ -33,8 +33,9 @@ BY_NAME = ("model.pin", "model.states")
 @dataclass(frozen=True)
 class ModelOptions:
     path: str = ""
-    pin: dict[str, Any] | None = None
-    states: dict[str, str] | None = None
+    # Dicts have no hash, and these options are the key of a cache.
+    pin: dict[str, Any] | None = field(default=None, hash=False)
+    states: dict[str, str] | None = field(default=None, hash=False)
 
     def load(self) -> ir.Model:
         return with_feeding(load_model(self.path), FeedingOptions(self.pin, self.states))
