@@ -109,6 +109,12 @@ def test_a_size_budget_that_cannot_be_met_is_refused(settings, message):
         ptqflow.quantize(net.proto, net.feeds(4), **settings)
 
 
+def test_a_merged_decoder_is_refused_by_its_whole_size_and_the_budget_as_given():
+    net = Decoder(cache=True, merged=True)
+    with pytest.raises(ptqflow.InputError, match=r"^quantize.budget_mb is 0.1, .* at 0.1\d+ MB"):
+        ptqflow.quantize(net.proto, net.feeds(4), budget_mb=0.1, effort="fast")
+
+
 def test_weights_that_stay_on_disk_give_the_same_model(tmp_path, monkeypatch):
     net, path = Decoder(), tmp_path / "float.onnx"
     feeds = net.feeds(8)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from language_nets import WORDS, TokenNet
-from nets import Net, initializers, kernels, recovered, run, size_share, sqnr
+from nets import Net, initializers, kernels, operators, recovered, run, size_share, sqnr
 
 import ptqflow
 from ptqflow.evaluation.report import footnotes
@@ -132,3 +132,29 @@ def test_the_table_of_figures_counts_what_is_left():
         "Quantized: 9% of the weight bytes and 100% of the multiply-adds. "
         "The largest left: words (Gather, 0.23 MB)."
     ) in footnotes(figures)
+
+
+@pytest.mark.parametrize("head", [None, "transpose"])
+@pytest.mark.parametrize("settings", [{}, {"format": "qoperator"}, {"target": "openvino"}])
+def test_a_static_layer_reads_a_tables_rows_on_their_grid(head, settings):
+    net, model = encoder(head)
+    module = ptqflow.quantize(model, net.feeds(), mode="static", **settings)
+    assert sqnr(model, module.mod, net.feeds(8), fuse=False) > 25
+    assert operators(module.mod)["QuantizeLinear"] == 2 + bool(head)
+
+
+def test_a_table_that_two_lookups_read_is_stored_once():
+    net = TokenNet()
+    table, backwards = net.normal(WORDS, 96), net.op("Sub", net.ints(WORDS - 1), net.x)
+    x = net.op("Add", net.op("Gather", table, net.x), net.op("Gather", table, backwards))
+    model = net.model(net.linear(x, 96, 16))
+    module = ptqflow.quantize(model, net.feeds())
+    assert len(large_arrays(module.mod)) == 1 and sqnr(model, module.mod, net.feeds(8)) > 33
+
+
+def test_a_table_of_columns_shrinks_too():
+    net = TokenNet()
+    x = net.op("Gather", net.normal(64, WORDS), net.x, axis=1)
+    x = net.op("Transpose", x, perm=[1, 2, 0])
+    model = net.model(net.linear(net.op("Relu", net.linear(x, 64, 64)), 64, 64))
+    assert size_share(ptqflow.quantize(model, net.feeds()).mod, model) < 0.3

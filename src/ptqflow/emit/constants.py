@@ -16,11 +16,13 @@ FLOAT = ir.DataType.FLOAT
 NIBBLES = np.array([(byte % 16 - 8, byte // 16 - 8) for byte in range(256)], np.float32)
 
 
-def write_constants(model: ir.Model, plan: Plan) -> None:
-    editor = edit.Editor(model)
+def write_constants(model: ir.Model, plan: Plan) -> bool:
+    """Each node gets codes of its own. Returns whether some had shared their floats."""
+    editor, were_shared = edit.Editor(model), False
     for node, own in constants_of(model.graph).items():
         if own[0].name not in plan.layers:
             continue
+        were_shared |= any(len(constant.value.consumers()) > 1 for constant in own)
         if plan.precision(node) == "dynamic":
             write_dynamic_lstm(editor, own, plan)
         elif own[0].is_table:
@@ -29,6 +31,7 @@ def write_constants(model: ir.Model, plan: Plan) -> None:
         else:
             for constant in own:
                 _write_unpacked(editor, constant, plan.layers[constant.name])
+    return were_shared
 
 
 def write_tied_tables(model: ir.Model, plan: Plan) -> None:
@@ -44,11 +47,20 @@ def write_tied_tables(model: ir.Model, plan: Plan) -> None:
             rows = node.outputs[0]
             inverse = editor.constant(f"{node.name}_factors", 1 / factors)
             restored = editor.append_to(rows, "Mul", [inverse], f"{rows.name}_restored")
-            editor.substitute(rows, restored, except_in=[edit.producer(restored)])
+            _take_place(editor, rows, restored)
         if layer.name in plan.layers:
             lookup.write(plan.layers[layer.name], runs_in_blocks(layer, plan))
         else:
             editor.set_constant(node, 0, layer.matrix()[0], f"{node.name}.table")
+
+
+def _take_place(editor: edit.Editor, old: ir.Value, new: ir.Value) -> None:
+    """With its name, by which the plan has its grid."""
+    name = edit.name(old)
+    editor.substitute(old, new, except_in=[edit.producer(new)])
+    if new.name != name:
+        old.name, new.name = editor.fresh(f"{name}_inner"), name
+        new.type, new.shape = old.type, old.shape
 
 
 def _write_unpacked(editor: edit.Editor, constant: Constant, weights: LayerWeights) -> None:
@@ -83,7 +95,8 @@ class _Lookup:
         rows = self._op("Mul", rows, self._terms("scale", grid.scale, inner))
         if in_blocks:
             rows = self._joined(rows, codes[0].size * 8 // grid.scheme.bits)
-        self._editor.bypass(table.node, rows)
+        _take_place(self._editor, table.node.outputs[0], rows)
+        self._editor.remove(table.node)
         lookup.name = self._name
 
     def _terms(self, key: str, terms: np.ndarray, inner: int) -> ir.Value:

@@ -20,7 +20,7 @@ def emit(model: ir.Model, plan: Plan) -> ir.Model:
     write_bodies(quantized, plan)
     layers, skipped = layers_of(quantized.graph), skipped_in(quantized.graph, plan)
     write_tied_tables(quantized, plan)
-    write_constants(quantized, plan)
+    has_copies = write_constants(quantized, plan)
     quantize_activations(quantized, plan)
     writer = LayerWriter(quantized, plan)
     for layer in layers:
@@ -33,7 +33,7 @@ def emit(model: ir.Model, plan: Plan) -> ir.Model:
     else:
         TARGETS[plan.target].finish(quantized, layers, plan)
     quantized = readable_by_target(quantized, plan)
-    if plan.ties or plan.bodies:
+    if has_copies or plan.ties or plan.bodies:
         store_once(quantized)
     forget_inner_types(quantized)
     quantized.metadata_props["ptqflow.target"] = plan.target

@@ -13,7 +13,7 @@ from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
-from ptqflow.engine.bodies import BodyPlanner, outside_bodies
+from ptqflow.engine.bodies import BodyPlanner, outside_bodies, within_share
 from ptqflow.engine.graphs import Planned, first_fitting, plan_measured, plan_without_data
 from ptqflow.engine.summary import summarize
 from ptqflow.evaluation.accuracy import Reference
@@ -85,7 +85,12 @@ def quantize_measured(
     """Plan the main graph and then its bodies, emit and verify."""
     (chip := TARGETS[target]).check(options)
     start, splits = runs.calibration, split(runs.samples, tuning, options)
-    main = plan_measured(runs, splits, chip, outside_bodies(start.model, options), task, {})
+
+    def plan(own: QuantizeOptions) -> Planned:
+        return plan_measured(runs, splits, chip, own, task, {})
+
+    share = outside_bodies(start.model, options)
+    main = plan(options) if share is options else within_share(plan, share)
     planned = BodyPlanner(chip, start.rescaling, task).complete(main, runs.samples, options)
     result = _checked(finish(planned), runs.outputs(splits.held_out), runs.samples)
     check_size(result.model, options.budget_mb)

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -20,7 +21,7 @@ from ptqflow.graph.signature import port_of
 from ptqflow.normalize.passes import normalize
 from ptqflow.planning.options import Mode, QuantizeOptions
 from ptqflow.planning.selection import options_inside
-from ptqflow.planning.size_budget import node_bytes, share_of
+from ptqflow.planning.size_budget import TooSmallError, node_bytes, share_of
 from ptqflow.planning.target import Target
 from ptqflow.rescaling.choose import replay
 from ptqflow.rescaling.options import RescaleOptions
@@ -49,6 +50,14 @@ def outside_bodies(model: ir.Model, options: QuantizeOptions) -> QuantizeOptions
     )
     inside, share = weight_bytes(model) - own, share_of(options.budget_mb, model)
     return dataclasses.replace(options, budget_mb=(node_bytes(model) + inside + share * own) / 1e6)
+
+
+def within_share(plan: Callable[[QuantizeOptions], Planned], share: QuantizeOptions) -> Planned:
+    """A share is an estimate. Only the whole model's size can show that a budget is too small."""
+    try:
+        return plan(share)
+    except TooSmallError as error:
+        return plan(dataclasses.replace(share, budget_mb=error.least_mb))
 
 
 @dataclass
@@ -93,7 +102,9 @@ class BodyPlanner:
         if (rescales := self.pool.rescales_for(model)) is not None:
             replay(model, rescales)
         if samples:
-            planned = self._measured(lifted, model, samples, own, rescales)
+            planned = within_share(
+                lambda share: self._measured(lifted, model, samples, share, rescales), own
+            )
         else:
             planned = self._unmeasured(model, own, reached)
         plan = planned.plan

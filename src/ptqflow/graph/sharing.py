@@ -26,15 +26,15 @@ def store_once(model: ir.Model) -> None:
 
 
 def _outline(array: np.ndarray) -> object:
-    """The same for equal arrays, and for a matrix and its transpose."""
-    some = array.diagonal() if array.ndim == 2 else array.reshape(-1)
+    """The same for equal arrays, and for matrices and their transposes."""
+    some = (array.diagonal(0, -2, -1) if array.ndim > 1 else array).reshape(-1)
     return array.dtype, tuple(sorted(array.shape)), some[:64].tobytes()
 
 
 def _merge(editor: edit.Editor, graph: ir.Graph, value: ir.Value, kept: ir.Value) -> bool:
     own, other = np.asarray(edit.constant(value)), np.asarray(edit.constant(kept))
     is_turned = not np.array_equal(own, other)
-    if is_turned and not (own.ndim == 2 and np.array_equal(own, other.T)):
+    if is_turned and not (own.ndim > 1 and np.array_equal(own, other.mT)):
         return False
     if kept.graph is not graph and kept.graph is not editor.graph:
         assert isinstance(kept.graph, ir.Graph)
@@ -43,7 +43,8 @@ def _merge(editor: edit.Editor, graph: ir.Graph, value: ir.Value, kept: ir.Value
     del graph.initializers[edit.name(value)]
     if is_turned:
         label = editor.fresh(f"{value.name}/Transpose")
-        turn = ir.node("Transpose", [kept], outputs=[ir.val(edit.name(value))], name=label)
+        order = {"perm": [*range(own.ndim - 2), own.ndim - 1, own.ndim - 2]}
+        turn = ir.node("Transpose", [kept], order, outputs=[ir.val(edit.name(value))], name=label)
         graph.insert_before(graph[0], turn)
         kept = turn.outputs[0]
     value.replace_all_uses_with(kept)

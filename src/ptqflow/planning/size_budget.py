@@ -16,6 +16,18 @@ from ptqflow.planning.weight_prices import WeightPrices
 NODES_BYTES, NAME_COPIES, TABLE_TIMES = 250, 12, 12
 
 
+class TooSmallError(InputError):
+    def __init__(self, budget_mb: float, least_mb: float) -> None:
+        super().__init__(budget_mb, least_mb)
+        self.least_mb = least_mb
+
+    def __str__(self) -> str:
+        return (
+            f"quantize.budget_mb is {self.args[0]:g}, and with 4-bit weights throughout this "
+            f"model takes {self.least_mb:.4g} MB.\nRaise the budget, or quantize.block_size."
+        )
+
+
 def fitting_bits(model: ir.Model, prices: WeightPrices, options: QuantizeOptions) -> dict[str, int]:
     if not options.budget_mb:
         return {}
@@ -38,10 +50,7 @@ def fitting_bits(model: ir.Model, prices: WeightPrices, options: QuantizeOptions
     noises = np.array([[prices.noise(n, "weights", b) for b in own] for n, own in pairs])
     least = _other_bytes(model, prices, nodes) + sizes[:, 0].sum()
     if least > options.budget_mb * 1e6:
-        raise InputError(
-            f"quantize.budget_mb is {options.budget_mb:g}, and with 4-bit weights throughout this "
-            f"model takes {least / 1e6:.4g} MB.\nRaise the budget, or quantize.block_size."
-        )
+        raise TooSmallError(options.budget_mb, (least + 1) / 1e6)
     if not nodes:
         return {}
     gains, costs = np.maximum(noises[:, 0] - noises[:, 1], 0), sizes[:, 1] - sizes[:, 0]

@@ -6,6 +6,7 @@ import logging
 import onnx_ir as ir
 
 from ptqflow.graph import edit
+from ptqflow.graph.constants import constants_of
 from ptqflow.planning.fit import fit
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
@@ -35,7 +36,10 @@ def better_plain_plan(
         return None
     plain, calibration = dataclasses.replace(options, mode="dynamic"), placer.calibration
     model, statistics = calibration.model, calibration.statistics
-    placement = place(model, target, plain, statistics)
+    # Left float, the constants would make it more faithful at several times the size.
+    readers = set(map(edit.name, constants_of(model.graph)))
+    stored = {name: own for name, own in placer.decisions(solution).items() if name in readers}
+    placement = place(model, target, plain, statistics, stored)
     time = placer.prices.timing.total(model.graph, lambda n: placement[edit.name(n)].precision)
     precisions = {decision.precision for decision in placement.values()}
     if time > (1 + SAME_TIME) * solution.price.time or "dynamic" not in precisions:

@@ -150,12 +150,15 @@ def _attention(r: _Rewrite) -> Results:
 
 
 def _is_common_mask(mask: ir.Value, x: ir.Value) -> bool:
-    """Both operators take a length or flags for each sequence. Only Attention takes two ends."""
+    """Both operators take a length or flags for each sequence.
+
+    Only Attention takes two ends, or one flag for all tokens.
+    """
     if edit.kind(mask.producer()) in ("ReduceSum", f"{CONTRIB}.EmbedLayerNormalization"):
         return True
     while mask.shape is None and edit.kind(mask.producer()) == "Cast":
         mask = edit.operand(edit.producer(mask))
-    if mask.shape is None:
+    if mask.shape is None or (len(mask.shape) > 1 and mask.shape[-1] == 1):
         return False
     return len(mask.shape) in (2, 3) or (x.shape is not None and list(mask.shape) == [x.shape[0]])
 
