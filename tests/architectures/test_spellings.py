@@ -112,9 +112,10 @@ def test_attention_gives_up_its_weights_and_keeps_a_fused_kernel(form):
     assert (found["MatMul"], found["MultiHeadAttention"]) == (1, 1)
 
 
-def test_a_fused_form_that_is_not_known_shrinks_and_is_counted():
+@pytest.mark.parametrize("mask", [[6, 5, 0, 1], [[1], [1]]])
+def test_a_fused_form_that_is_not_known_shrinks_and_is_counted(mask):
     net = Net((6, 64), batch=2)
-    ends = net.const([6, 5, 0, 1], np.int32)
+    ends = net.const(mask, np.int32)
     weights = net.normal(64, 192, spread=0.1), net.normal(192)
     y = net.op("Attention", net.x, *weights, ends, num_heads=4, **CONTRIB)
     model = net.model(net.linear(y, 64, 64))
