@@ -21,10 +21,10 @@ class TokenNet(Net):
 class Decoder(TokenNet):
     """Llama's layout: RMSNorm, gated feed-forward layers, and a head that is the table."""
 
-    def __init__(self, cache=False, merged=False, tokens="tokens"):
+    def __init__(self, cache=False, merged=False, tokens="tokens", loud=6.0):
         super().__init__(tokens)
         self.table, self.places = self.normal(WORDS, WIDTH), self.normal(128, WIDTH, spread=0.5)
-        outliers = np.where(np.arange(WIDTH) % 16 == 3, 6.0, 1.0)
+        outliers = np.where(np.arange(WIDTH) % 16 == 3, loud, 1.0)
         self.gains = [self.const(self.rng.uniform(0.5, 1, WIDTH) * outliers) for _ in range(5)]
         sizes = [(WIDTH, WIDTH)] * 4 + [(WIDTH, 4 * WIDTH)] * 2 + [(4 * WIDTH, WIDTH)]
         self.weights = [[self.normal(*s, spread=0.4 * s[0] ** -0.5) for s in sizes] for _ in "ab"]

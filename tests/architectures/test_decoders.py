@@ -133,7 +133,7 @@ def test_weights_that_stay_on_disk_give_the_same_model(tmp_path, monkeypatch):
 
 
 def test_outlier_channels_are_rescaled_before_they_are_rounded():
-    net = Decoder()
+    net = Decoder(loud=30.0)
     feeds = net.feeds()
     tests = list(ptqflow.CalibrationReader(net.proto, net.feeds(8)))
     rescaled, plain = (

@@ -39,7 +39,9 @@ def test_float_layers_are_quantized_and_the_others_keep_their_codes(form, tmp_pa
         )
     partly = onnx.load(path)
     module = ptqflow.quantize(path, net.feeds(), mode="static")
-    assert list(precisions(module)) == ["depthwise", "project", "last", "fc"]
+    # The dynamic quantizer splits a Gemm, and renames it.
+    last = "fc_MatMul" if form == "dynamic" else "fc"
+    assert list(precisions(module)) == ["depthwise", "project", "last", last]
     assert codes(partly) <= codes(module.mod) and sqnr(partly, module.mod, net.feeds()) > 30
     assert kernels(module.mod)["QLinearConv"] == kernels(partly)["QLinearConv"] + 3
     assert module.evaluate(net.feeds(4), latency_runs=2)["weighted_layers"] == 6

@@ -21,7 +21,10 @@ STAND_IN = """
 import os, time, onnxruntime
 
 def load(job):
-    session, feeds = onnxruntime.InferenceSession(job["model"]), []
+    options = onnxruntime.SessionOptions()
+    # Integer kernels would saturate on a CPU without VNNI.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    session, feeds = onnxruntime.InferenceSession(job["model"], options), []
     assert all(type(length) is int for port in session.get_inputs() for length in port.shape)
     {loading}
 

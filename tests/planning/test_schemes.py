@@ -10,6 +10,7 @@ from ptqflow.base import parallel
 from ptqflow.emit.write import emit
 from ptqflow.graph.files import stamp, to_proto
 from ptqflow.planning.plan import Plan
+from ptqflow.runtime import host
 
 NET, MODEL = residual_net()
 FEEDS, UNSEEN = NET.feeds(), NET.feeds(16, reach=0.95)
@@ -52,8 +53,11 @@ def test_x86_never_saturates(group, symmetric):
 
 @pytest.mark.parametrize(("target", "reach"), [("x86", 64), ("x86-vnni", 127), ("arm64", 127)])
 def test_the_model_does_not_follow_the_host(target, reach, monkeypatch):
+    # A CPU that saturates cannot play one that does not.
+    must_saturate = host.saturates()
+
     def build(saturates, architecture):
-        monkeypatch.setattr("ptqflow.runtime.host.saturates", lambda: saturates)
+        monkeypatch.setattr("ptqflow.runtime.host.saturates", lambda: saturates or must_saturate)
         monkeypatch.setattr("ptqflow.runtime.host.architecture", lambda: architecture)
         return ptqflow.quantize(MODEL, FEEDS, target=target, effort="fast").mod
 

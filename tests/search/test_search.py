@@ -75,7 +75,9 @@ def test_a_model_under_the_floor_gives_up_little_more_than_it_must(needed):
 
     placer = SimpleNamespace(solve=solve, within=lambda expense: solve(np.exp(expense) / 1e9))
     judge = SimpleNamespace(
-        sqnr_db=lambda _, weight: 20 if weight >= needed else 5, follows_decision=lambda *_: False
+        sqnr_db=lambda _, weight: 20 if weight >= needed else 5,
+        follows_decision=lambda *_: False,
+        reference=SimpleNamespace(samples=SimpleNamespace(names=range(16))),
     )
     plan_of = attrgetter("error_weight")
     plan, _ = more_careful_solution(
