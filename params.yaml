@@ -6,12 +6,13 @@ model:
   states: null               # outputs that are the next run's inputs, such as {stateN: state}
 
 data:
-  # Each is a folder, a list file, a glob, or an .npy or .npz file.
+  # Each is a folder, a table, list or text file, a glob, a data.yaml, or an .npy or .npz file.
   calibration: data/fashion/calibration
   evaluation: data/fashion/evaluation  # null splits the calibration data
   tuning: null                         # null takes a share of the calibration data
   classes: null                        # the model's class names; null sorts the class folders
-  # A CSV, a COCO file or a YOLO folder. null looks for class folders, and none takes no labels.
+  # A CSV, a COCO file, or a folder of YOLO files, masks or targets. null looks for them, and
+  # none takes no labels.
   calibration_labels: null
   evaluation_labels: null
   tuning_labels: null
@@ -24,17 +25,18 @@ data:
   calibration_share: 0.5               # of the data, when evaluation is null
   seed: 0
 
-recipe: fashion  # a file in conf/recipe/: imagenet, efficientnet_lite, vit, yolox, ...
+recipe: fashion  # auto reads the model's own files; or one in conf/recipe/: imagenet, yolox, ...
 
 # Overrides of the recipe's fields. null keeps the recipe's value.
 preprocess:
-  resize: null         # crop, stretch, letterbox, none
+  resize: null         # crop, squash, stretch, letterbox, fit, closest, none
   size: null           # [height, width]; the model's own size needs no setting
   default_size: null
   crop_fraction: null
   pad_at: null         # centre, top_left
   pad_value: null
   multiple_of: null
+  size_rounding: null  # nearest, down, torchvision
   interpolation: null  # nearest, bilinear, bicubic, area, lanczos
   antialias: null
   color: null          # rgb, bgr, grey
@@ -44,7 +46,13 @@ preprocess:
   divisor: null        # the input is (pixel / divisor - mean) / std
   mean: null
   std: null
-  decoder: null        # none, yolox, yolov5, yolov8
+  decoder: null        # none, yolox, yolov5, yolov8, end2end, detr, rtdetr
+  # classification, detection, segmentation, picture, depth, embedding, language, speech
+  task: null
+  tokenizer: null      # the path of a tokenizer.json that is not beside the model
+  max_tokens: null
+  sample_rate: null
+  standardize: null    # each recording to a mean of 0 and a variance of 1
   function: null       # file.py:function, in place of the recipe
 
 calibrate:
@@ -69,7 +77,7 @@ quantize:
   block_size: null         # in mode weights; null is 32 for int4, and no blocks for 8 bits
   power_of_two: false      # scales, for target npu
   float_dtype: float32     # float16 or bfloat16 for what is not integer
-  include: []              # operator types, node names or patterns; empty means all
+  include: []              # operator types, node names, module paths or patterns; empty means all
   exclude: []
   operators: []            # such as [{match: Gemm, mode: dynamic, per_channel: false}]
   rounding: compensated    # compensated, nearest
@@ -91,6 +99,8 @@ quantize:
 task:
   postprocess: null
   metric: null
+  lower_is_better: false
+  resamples: 200  # for your metric's interval; 0 gives it none
 
 evaluate:
   latency_runs: 100
@@ -104,7 +114,7 @@ evaluate:
   soc_model: 0
 
 export:
-  max_drop: 2.0      # in points of top-1 or mAP; null lets any model through
+  max_drop: 2.0      # in the units of the task's metric; null lets any model through
   min_sqnr_db: 15.0  # applies unless labels can show a drop
   max_runtime_gap_db: 3.0    # between the target's own runtime and the simulation
   input_shapes: []           # fixes free sizes, such as [[1, 3, 224, 224]]

@@ -21,14 +21,15 @@ from benchmarks.results import write_results
 from benchmarks.tools import TOOLS
 from ptqflow import InputError
 from ptqflow.base.console import console
-from ptqflow.data.splits import choose_entries, store_splits
 from ptqflow.data.text import read_yaml
+from ptqflow.datasets.splits import choose_entries, store_splits
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.choose import choose_task
-from ptqflow.evaluation.speed import measure_latency
+from ptqflow.evaluation.speed import measure_latency, typical_feeds
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.signature import inputs_of
 from ptqflow.targets import arithmetic_for
+from ptqflow.tasks.metrics import judged_score
 from ptqflow.workflow.config import Config, build_config
 
 log = logging.getLogger("ptqflow.benchmarks")
@@ -70,14 +71,12 @@ def compare(
             figures = reference.compare(
                 out, arithmetic_for(load_model(out).metadata_props.get("ptqflow.target", "x86"))
             )
-            speed = measure_latency(model, out, evaluation[0].feed, LATENCY_RUNS, threads=1)
+            speed = measure_latency(model, out, typical_feeds(evaluation), LATENCY_RUNS, threads=1)
         except InputError as error:
             yield row | {"error": str(error).splitlines()[0]}
             continue
-        scores = {
-            "float_score": figures.get(f"float_{task.metric}"),
-            "score": figures.get(task.metric),
-        }
+        score = judged_score(figures)
+        scores = {"float_score": score and score.of_float, "score": score and score.quantized}
         size = sum(file.stat().st_size for file in model_files(out)) / 1e6
         cost = json.loads(made.stdout.splitlines()[-1])
         yield row | scores | {"sqnr_db": figures["sqnr_db"], "size_mb": size} | speed | cost

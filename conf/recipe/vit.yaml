@@ -1,4 +1,4 @@
-# Google's ViT, and other models that take pixels from -1 to 1.
+# timm's ViTs, and other models that take a crop, from -1 to 1. Hugging Face's ViT needs auto.
 resize: crop
 default_size: [224, 224]
 crop_fraction: 0.875  # for 224 pixels, the short side is first scaled to 256

@@ -10,7 +10,7 @@ from ptqflow import arithmetic, data
 from ptqflow.api.functions import capabilities, quantize, recover
 from ptqflow.api.module import ONNXModule
 from ptqflow.base.errors import InputError
-from ptqflow.data.reader import CalibrationReader
+from ptqflow.datasets.reader import CalibrationReader
 from ptqflow.export.encryption import load_encrypted
 from ptqflow.export.tensorrt import tensorrt_providers
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.feeds import as_array
+from ptqflow.data.feeding.feeds import as_array
 from ptqflow.engine import Quantized, finish
 from ptqflow.engine.graphs import Planned
 from ptqflow.graph import edit

@@ -7,7 +7,7 @@ from language_nets import WORDS, TokenNet
 from nets import Net, initializers, kernels, operators, recovered, run, size_share, sqnr
 
 import ptqflow
-from ptqflow.evaluation.report import footnotes
+from ptqflow.evaluation.table import footnotes
 
 
 def encoder(head=None, width=96):

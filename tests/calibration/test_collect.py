@@ -11,7 +11,8 @@ import ptqflow
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
-from ptqflow.data.reader import ReadOptions, read_samples
+from ptqflow.data.loader import Loader
+from ptqflow.datasets.sources import read_source
 from ptqflow.graph.files import load_model, save_model
 from ptqflow.graph.signature import inputs_of
 from ptqflow.runtime.session import CPU, CUDA, choose_providers
@@ -19,7 +20,7 @@ from ptqflow.runtime.session import CPU, CUDA, choose_providers
 
 def calibrated(model, source):
     loaded = load_model(model)
-    samples = read_samples(inputs_of(loaded), source, ReadOptions(), "calibration")
+    samples = read_source(source, Loader(inputs_of(loaded)))[0]
     return calibrate(loaded, samples, CalibrateOptions(equalize="none"))
 
 

@@ -7,8 +7,7 @@ from PIL import Image
 from ptqflow import InputError
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
-from ptqflow.data.splits import DataOptions, choose_entries
-from ptqflow.evaluation.choose import task_for
+from ptqflow.datasets.splits import DataOptions, choose_entries
 from ptqflow.graph.signature import Port
 
 
@@ -103,4 +102,4 @@ def test_some_of_a_models_categories_need_its_class_list(read, warnings_of):
     assert "have gaps (1, 3)" in warnings_of()
     # The task then refuses a model that scores more.
     assert facts.classes == ["c1", "c3"]
-    assert task_for(facts, None, None).expected_classes == 2
+    assert facts.task == "detection" and len(facts.classes) == 2

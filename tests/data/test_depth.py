@@ -8,8 +8,9 @@ from nets import Net
 
 import ptqflow
 from ptqflow import InputError
-from ptqflow.data.reader import ReadOptions, read_samples
+from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
+from ptqflow.datasets.sources import read_source
 from ptqflow.graph.signature import Port
 
 SHARES = np.random.default_rng(0).random((12, 12, 3))
@@ -26,7 +27,7 @@ def save(path, rgb):
 
 def read(source, side=12, dtype="float32", normalized=True, **recipe):
     port = Port("x", dtype, (1, side, side, 3))
-    return read_samples([port], source, ReadOptions(recipe, normalized), "calibration")
+    return read_source(source, Loader([port], load_recipe(recipe), normalized))[0]
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4])

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from ptqflow import InputError
-from ptqflow.data.reader import ReadOptions, read_samples
+from ptqflow.data.loader import Loader
+from ptqflow.datasets.sources import read_source
 from ptqflow.graph.signature import Port
 
 RNG = np.random.default_rng(0)
@@ -20,7 +21,7 @@ def ports(**shapes):
 
 
 def read(inputs, source):
-    return read_samples(inputs, source, ReadOptions(), "calibration")
+    return read_source(source, Loader(inputs))[0]
 
 
 STREAMING = ports(x=(4, 1, 8), cache=("past", 1, 8))

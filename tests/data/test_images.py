@@ -8,9 +8,9 @@ from PIL import Image, ImageFilter
 
 from ptqflow import InputError
 from ptqflow.data import list_images, read_image
+from ptqflow.data.pictures.resize import resize
+from ptqflow.data.pictures.transform import Geometry, Transform
 from ptqflow.data.recipe import load_recipe
-from ptqflow.data.resize import resize
-from ptqflow.data.transform import Geometry, Transform
 from ptqflow.graph.signature import Port
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (600, 900, 3), np.uint8))
@@ -106,7 +106,7 @@ def test_letterbox_in_bgr(pad_at, top):
     wanted = np.full((3, 16, 16), 114)
     wanted[:, top : top + 8] = np.reshape([0, 0, 255], (3, 1, 1))
     np.testing.assert_array_equal(pixels[0], wanted)
-    assert at == Geometry(20, 40, top, 0, 8, 16)
+    assert at == Geometry(20, 40, top, 0, 8, 16, (16, 16))
 
 
 def test_free_sizes_can_follow_the_picture():

@@ -8,11 +8,11 @@ from nets import FASHION
 from PIL import Image
 
 from ptqflow import InputError
-from ptqflow.data.classes import Classes
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
-from ptqflow.data.splits import DataOptions, choose_entries, store_splits
-from ptqflow.data.tables import FileIndex
+from ptqflow.datasets.splits import DataOptions, choose_entries, store_splits
 from ptqflow.graph.signature import Port
 
 CLASSES = "n01 tench\nn02 great white shark\nn03 hen\n"

@@ -6,7 +6,7 @@ import pytest
 from ptqflow import InputError
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
-from ptqflow.data.sources import read_source
+from ptqflow.datasets.sources import read_source
 from ptqflow.graph.signature import Port
 
 RNG = np.random.default_rng(0)
@@ -23,7 +23,7 @@ CAFFE = {"divisor": 1, "mean": [104, 117, 123]}
 def read(data, recipe, origin="argument", normalized=True, source=None):
     port = Port("x", data.dtype.name, ("N", *data.shape[1:]))
     loader = Loader([port], load_recipe(recipe), normalized, recipe_origin=origin)
-    samples = read_source(data if source is None else source, loader)
+    samples, _ = read_source(data if source is None else source, loader)
     return np.concatenate([batch.feed["x"] for batch in samples])
 
 

@@ -9,10 +9,11 @@ import pytest
 
 from ptqflow import InputError
 from ptqflow.base.files import hash_json
-from ptqflow.data.reader import ReadOptions, read_samples
+from ptqflow.data.facts import DataFacts
+from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.data.samples import Batch, Samples, Scaling
-from ptqflow.data.splits import DataFacts
+from ptqflow.datasets.sources import read_source
 from ptqflow.graph.signature import Port
 
 DATA = np.random.default_rng(0).integers(0, 4, (64, 3, 64, 48)).astype(np.float32)
@@ -29,7 +30,7 @@ SAVERS = {
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("ptqflow.data.arrays.PIECE_BYTES", 100_000)
+    monkeypatch.setattr("ptqflow.data.arrays.files.PIECE_BYTES", 100_000)
 
 
 @pytest.mark.parametrize("name", SAVERS)
@@ -37,7 +38,7 @@ def test_a_stack_is_read_row_by_row(tmp_path, name):
     data = np.concatenate([DATA] * 4) if name.endswith("npz") else DATA
     SAVERS[name](tmp_path / name, data)
     tracemalloc.start()
-    samples = read_samples(PORTS, tmp_path / name, ReadOptions(), "calibration")
+    samples = read_source(tmp_path / name, Loader(PORTS))[0]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < data.nbytes / 2
@@ -49,9 +50,8 @@ def test_rows_are_not_read_through_a_map(tmp_path, monkeypatch):
     """Mapped pages count as memory, and tracemalloc does not see them."""
     np.save(tmp_path / "x.npy", DATA)
     monkeypatch.setattr(np.memmap, "__getitem__", lambda *_: pytest.fail("mapped"))
-    options = ReadOptions({"divisor": 1}, normalized=False)
-    for reading in (ReadOptions(), options):
-        samples = read_samples(PORTS, tmp_path / "x.npy", reading, "calibration")
+    for loader in Loader(PORTS), Loader(PORTS, Recipe(divisor=1), normalized=False):
+        samples = read_source(tmp_path / "x.npy", loader)[0]
         np.testing.assert_array_equal(samples[63].feed["x"], DATA[63:])
 
 
@@ -62,7 +62,7 @@ def test_damage_past_the_rows_in_use_is_noticed(tmp_path, name):
     content[len(content) // 2] ^= 1
     (tmp_path / name).write_bytes(content if name.endswith("npz") else content[:-8])
     with pytest.raises(InputError, match="cannot be read"):
-        read_samples(PORTS, tmp_path / name, ReadOptions(), "calibration", limit=1)
+        read_source(tmp_path / name, Loader(PORTS, limit=1))
 
 
 @pytest.mark.parametrize("depth", [{}, {"bit_depth": 12}])
@@ -85,7 +85,8 @@ def test_samples_are_stored_as_version_1(tmp_path, depth):
 
 
 def test_every_field_of_a_recipe_is_stored(tmp_path):
-    recipe = load_recipe("imagenet").override({"bit_depth": 12})
+    later = {"task": "picture", "tokenizer": "t", "max_tokens": 9, "sample_rate": 8000}
+    recipe = load_recipe("imagenet").override({"bit_depth": 12, "standardize": False} | later)
     assert recipe.to_json() == dataclasses.asdict(recipe)
     assert "bit_depth" not in Recipe().to_json()
     for facts in (DataFacts(), DataFacts(["a"], recipe), DataFacts(None, Recipe())):

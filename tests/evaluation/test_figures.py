@@ -6,16 +6,17 @@ import pytest
 from nets import decibels, residual_net, run
 
 import ptqflow
+from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.evaluation import report
-from ptqflow.evaluation.chance import is_near_chance
-from ptqflow.evaluation.classification import Classification, Ranking, paired_interval
-from ptqflow.evaluation.decoders import decode
-from ptqflow.evaluation.detection import average_precisions
+from ptqflow.evaluation import report, speed
 from ptqflow.evaluation.fidelity import Fidelity
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.runtime import host
+from ptqflow.tasks.classification import Classification, Rankings
+from ptqflow.tasks.intervals import paired_interval
+from ptqflow.tasks.metrics import MAP, Score, as_figures
+from ptqflow.tasks.speech import WER
 
 NET, MODEL = residual_net()
 FEEDS = NET.feeds(40)
@@ -57,7 +58,9 @@ def test_labels_that_cannot_be_the_models_are_noticed(models, warnings_of):
     figures = report.measure_accuracy(*models, samples(worst), Classification(), "x86")
     assert figures["near_chance"] and "chance is 10.0%" in warnings_of()
     with pytest.raises(ptqflow.InputError, match="assume 5 classes, but the model scores 10"):
-        report.measure_accuracy(*models, samples(worst), Classification(5), "x86")
+        report.measure_accuracy(
+            *models, samples(worst), Classification(DataFacts(list("abcde"))), "x86"
+        )
 
 
 @pytest.mark.parametrize(
@@ -90,23 +93,6 @@ def test_the_paired_interval_covers_the_true_change():
     draws = np.random.default_rng(0).choice(3, (2000, 400), p=[0.95, 0.035, 0.015])
     intervals = np.array([paired_interval(draw != 2, draw != 1) for draw in draws])
     assert 0.94 <= np.mean((intervals[:, 0] < -2) & (intervals[:, 1] > -2)) <= 0.975
-
-
-@pytest.mark.parametrize("decoder", ["yolox", "yolov5", "yolov8"])
-def test_decoders_find_one_box_among_its_duplicates(decoder):
-    rows = np.zeros((84, 8), np.float32)
-    rows[:2] = [[20, 12, 16, 8, 1, 0, 0, 0.9], [21, 12, 16, 8, 1, 0, 0, 0.8]]
-    if decoder == "yolox":
-        rows[:2, :4] = [[2.5, 1.5, np.log(2), 0], [1.6, 1.5, np.log(2), 0]]
-    raw = np.delete(rows, 4, 1).T if decoder == "yolov8" else rows
-    np.testing.assert_allclose(decode(decoder, raw, (64, 64)), [[2, 12, 8, 16, 8, 0.9]], rtol=1e-5)
-
-
-def test_map_counts_the_iou_thresholds_that_a_box_passes():
-    truth = [[[0, 0, 0, 100, 100, 0]]]
-    assert average_precisions([np.array([[0, 0, 0, 100, 72, 0.9]])], truth) == pytest.approx(
-        (50, 100)
-    )
 
 
 @pytest.mark.parametrize(
@@ -142,7 +128,7 @@ def test_the_export_gate(figures, message):
 def test_labels_near_chance_leave_the_floor_on(right, labels, is_blind):
     top1 = 100 * right / len(labels)
     figures = {"float_top1": top1, "top1": top1, "top1_change": 0, "sqnr_db": 1.5}
-    figures["near_chance"] = is_near_chance(figures, [Ranking([0], 10)], labels.tolist())
+    figures["near_chance"] = Classification().is_near_chance([Rankings([0], [0], 10)], labels, top1)
     with pytest.raises(ptqflow.InputError, match="near chance") if is_blind else nullcontext():
         check_gate(figures, ExportOptions())
 
@@ -161,4 +147,44 @@ def test_masks_are_no_signal(mask):
 
 def test_the_scores_are_the_output_with_as_many_classes():
     outputs = {"embedding": np.ones((1, 8)), "logits": np.float32([[0, 2, 1]])}
-    assert Classification(3).predict(outputs, Batch({}, ["sample"], [0]))[0].best == [1, 2, 0]
+    (seen,) = Classification(DataFacts(list("abc"))).observe(
+        outputs, outputs, Batch({}, ["a"], [0])
+    )
+    assert seen.before == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [
+        (Score(MAP, 30, 35, (-6, -4)), r"clearly over the limit \(95% interval 4 to 6\)"),
+        # The margin is 1.5 times the loss, so it takes 2.25 times the samples.
+        (Score(MAP, 32, 35, (-7.5, 1.5)), "may be chance: 48 samples .* from none .* about 110"),
+        (Score(MAP, 32, 35, (-5, -1)), "is real, but 48 samples .* from the limit .* about 200"),
+        (Score(WER, 9, 5, (3, 5)), "error rate rose by 4 points, from 5 to 9.* clearly"),
+    ],
+)
+def test_the_gate_tells_a_clear_loss_from_too_few_samples(score, message):
+    with pytest.raises(ptqflow.InputError, match=message):
+        check_gate(as_figures([score]) | {"samples": 48, "sqnr_db": 40}, ExportOptions())
+
+
+def test_a_falling_error_rate_passes_the_gate():
+    check_gate(as_figures([Score(WER, 5, 9)]) | {"sqnr_db": 3}, ExportOptions())
+
+
+def test_latency_is_timed_on_typical_sizes_and_not_on_the_first():
+    lengths = [1, *range(10, 29)]
+    varied = Samples.write(Batch({"x": np.zeros((1, n))}, ["a"], [None]) for n in lengths)
+    assert [feed["x"].size for feed in speed.typical_feeds(varied)] == [19, 15, 23, 11, 27]
+    assert len(speed.typical_feeds(samples([None] * 40))) == 1
+
+
+def test_a_timing_is_noisy_if_its_runs_scatter_but_not_if_its_shapes_differ():
+    steady = speed.latency_figures([[2, 1], [30, 10]] * 20, ["1x8", "1x80"] * 20)
+    assert not steady["latency_is_noisy"]
+    assert steady["latency_shapes"] == [
+        {"shape": "1x8", "speedup": 2},
+        {"shape": "1x80", "speedup": 3},
+    ]
+    noisy = speed.latency_figures([[2, 1], [30, 10]] * 20, ["1x8"] * 40)
+    assert noisy["latency_is_noisy"] and (noisy["speedup_low"], noisy["speedup_high"]) == (2, 3)

@@ -9,8 +9,8 @@ from nets import EXAMPLE, FASHION, run
 
 import ptqflow
 from ptqflow.cli import main
-from ptqflow.evaluation.report import footnotes
 from ptqflow.evaluation.runtimes import gap_db
+from ptqflow.evaluation.table import footnotes
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.report.advice import verdict

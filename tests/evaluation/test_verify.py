@@ -132,7 +132,9 @@ def test_refinement_that_does_harm_is_undone(monkeypatch):
 )
 def test_a_few_scores_undo_refinement_only_if_each_sample_is_worse(values, errors, is_harmful):
     def seen(errors):
-        return Comparison({"sqnr_db": -10 * np.log10(sum(errors))}, [], [], errors, [], values)
+        return Comparison(
+            {"sqnr_db": -10 * np.log10(sum(errors))}, None, [], [], errors, [], values, []
+        )
 
     judge = Judge(None)
     judge.compare, judge.follows_decision = lambda _, plan: seen(plan), lambda *_: False

@@ -10,6 +10,7 @@ from nets import EXAMPLE, Net
 from PIL import Image
 
 from ptqflow import CalibrationReader
+from ptqflow.data.facts import DataFacts
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.text import read_yaml
 from ptqflow.export.bundle import write_description
@@ -28,7 +29,7 @@ def test_the_manifest_has_version_1s_keys_and_every_setting(tmp_path):
         "metrics": {"top1": 90.0},
     }
     options = ExportOptions(1.5, 12.0, True, False, False, 8601, True, "bernoulli2", "shop")
-    facts = SimpleNamespace(recipe=None, classes=None)
+    facts = DataFacts(recipe=None)
     write_description(tmp_path, facts, options, evaluation | {"scratch": 1})
     settings = {f"export.{key}": value for key, value in dataclasses.asdict(options).items()}
     settings["export.input_shapes"] = []
@@ -70,7 +71,7 @@ def test_mlflows_container_finds_its_environment(manager, tmp_path, monkeypatch)
 @pytest.mark.parametrize("bits", [None, 12])
 def test_the_recipe_names_a_bit_depth_only_if_it_has_one(bits, tmp_path):
     evaluation = {key: {} for key in ("hashes", "parameters", "versions", "metrics")}
-    facts = SimpleNamespace(recipe=Recipe(bit_depth=bits), classes=None)
+    facts = DataFacts(recipe=Recipe(bit_depth=bits))
     write_description(tmp_path, facts, ExportOptions(), evaluation)
     written = json.loads((tmp_path / "recipe.json").read_text())
     assert written.get("bit_depth", "absent") == (bits or "absent") and written["divisor"] == 255
@@ -82,7 +83,7 @@ def test_a_folded_models_recipe_gives_the_files_own_levels(bits, dtype, tmp_path
     Image.fromarray(levels).save(tmp_path / "a.png")
     evaluation = {key: {} for key in ("hashes", "parameters", "versions", "metrics")}
     recipe = Recipe(color="grey", mean=(0.3,), std=(0.2,), bit_depth=bits)
-    facts = SimpleNamespace(recipe=recipe, classes=None)
+    facts = DataFacts(recipe=recipe)
     write_description(tmp_path, facts, ExportOptions(fold_preprocessing=True), evaluation)
     net = Net((1, 12, 12), dtype=dtype)
     model = net.model(net.op("Identity", net.x))

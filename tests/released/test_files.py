@@ -14,10 +14,10 @@ from ptqflow import engine
 from ptqflow.base.files import hash_file, read_document
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.classification import Classification
 from ptqflow.graph.files import to_proto
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
+from ptqflow.tasks.classification import Classification
 
 
 @pytest.mark.parametrize("plan", PLANS)

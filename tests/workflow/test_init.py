@@ -8,9 +8,10 @@ from nets import EXAMPLE, FASHION, ROOT, Net
 from projects import Project
 
 from ptqflow import InputError
+from ptqflow.data.card.card import Card
 from ptqflow.data.text import read_yaml
 from ptqflow.graph.files import load_model
-from ptqflow.project.guess import guess_settings
+from ptqflow.project.guess import fitting_settings, guess_settings
 from ptqflow.project.scaffold import init
 from ptqflow.workflow.stages import OUTPUTS
 
@@ -91,4 +92,5 @@ def test_settings_follow_from_the_models_shapes(shape, output, wanted):
     net = Net(shape)
     model = net.model(result := net.op("Identity", net.x))
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, output))
-    assert wanted.items() <= guess_settings(load_model(model)).items()
+    loaded = load_model(model)
+    assert wanted.items() <= (guess_settings(loaded) | fitting_settings(Card(None, loaded))).items()

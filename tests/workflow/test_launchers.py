@@ -1,6 +1,7 @@
 """The launchers and sweepers that are extras."""
 
 import tempfile
+from pathlib import Path
 
 import pytest
 from projects import EVALUATE, POINTS
@@ -15,18 +16,30 @@ ISOLATED = "unshare --map-root-user --net --pid --fork --kill-child --mount-proc
 LOOPBACK = "sh", "-c", 'ip link set lo up && "$@"', "sh"
 
 
-def test_ray_gives_the_same_models(swept, cold):
-    ray = "hydra/launcher=ray", "+hydra.launcher.ray.init.include_dashboard=false"
+def run_isolated(project, *command):
     # Its sockets need a short path, and it must find no other cluster's address or token.
     with tempfile.TemporaryDirectory() as folder:
-        cold.environment |= {
+        project.environment |= {
             "RAY_TMPDIR": folder,
             "HOME": folder,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
-        cold.run(*ISOLATED, *LOOPBACK, *EVALUATE, "-m", *POINTS, *ray, timeout=600)
+        project.run(*ISOLATED, *LOOPBACK, *command, timeout=900)
+
+
+def test_ray_gives_the_same_models(swept, cold):
+    ray = "hydra/launcher=ray", "+hydra.launcher.ray.init.include_dashboard=false"
+    run_isolated(cold, *EVALUATE, "-m", *POINTS, *ray)
     assert cold.models() == swept.models() and cold.stored() == swept.stored()
     assert len(cold.runs()) == 6
+
+
+def test_a_sweep_outlives_a_node_of_its_cluster(swept, cold):
+    run_isolated(cold, "python", str(Path(__file__).with_name("two_nodes.py")))
+    seen = cold.json("seen.json")
+    assert seen["stored_at_kill"] < 4 and seen["status"] == 0 and not seen["rebuilt"]
+    assert seen["models"] == seen["again"] == swept.models() and cold.stored() == swept.stored()
+    assert seen["runs"] == ["FINISHED"] * 6
 
 
 def test_optuna_maximizes_the_score_on_the_tuning_data(project):

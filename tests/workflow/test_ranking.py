@@ -2,11 +2,14 @@ import shlex
 import threading
 import time
 
+import numpy as np
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from ptqflow.base.overrides import experiment_command
 from ptqflow.runtime import host
+from ptqflow.tasks.metrics import Score, as_figures
+from ptqflow.tasks.speech import WER
 from ptqflow.workflow import machine
 from ptqflow.workflow.ranking import Ranking
 from ptqflow.workflow.sweep import Point
@@ -14,7 +17,8 @@ from ptqflow.workflow.sweep import Point
 
 def point(number, hits, latency, size=10.0, where=None, error=1.0):
     figures = {"top1": hits / 2, "sqnr_db": 30, "latency_ms": latency, "size_mb": size}
-    figures |= {"host": where or host.name(), "threads": 1, "float_latency_ms": 20}
+    figures |= {"host": "gone", "machine": where or host.kind(), "threads": 1}
+    figures |= {"float_latency_ms": 20, "speedup": 20 / latency}
     figures["latency_is_host_only"] = number == 5
     samples = {"hits": ("1" * hits).ljust(200, "0"), "errors": [error, 2 * error] * 100}
     hashes = {"float_model": "m", "evaluation": "e"}
@@ -40,6 +44,26 @@ def test_small_differences_are_called_noise():
     assert ranking.within_noise(near, best) == ["top1", "sqnr_db", "latency_ms"]
     assert ranking.within_noise(far, best) == []
     assert "latency_ms" not in ranking.within_noise(foreign, best)
+
+
+def test_a_point_that_was_timed_under_load_keeps_its_rank():
+    loaded, idle = point(0, 180, 5), point(1, 180, 10)
+    loaded.figures.update(float_latency_ms=80, latency_ms=20)
+    ranking = Ranking([loaded, idle])
+    assert ranking.front() == [loaded] and ranking.latency(loaded) == 5
+
+
+def test_the_lowest_error_rate_wins_and_is_told_from_noise_by_its_resamples():
+    points, luck = (
+        [point(n, 0, 10) for n in range(3)],
+        np.random.default_rng(0).normal(size=(4, 200)),
+    )
+    for own, rate, jitter in zip(points, (5.0, 5.1, 7.0), luck, strict=False):
+        own.figures.update(as_figures([Score(WER, rate, 5.0)]))
+        own.samples.update(hits=None, draws=(rate + 3 * luck[3] + jitter / 5).tolist())
+    ranking = Ranking(points)
+    assert ranking.front() == points[:1]
+    assert ["wer" in ranking.within_noise(own, points[0]) for own in points[1:]] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -170,10 +170,11 @@ def test_each_ready_sweep_names_valid_settings(name):
 
 
 def test_a_result_from_another_machine_is_timed_again(project):
-    project.edit("models/report/metrics.json", f'"host": "{host.name()}"', '"host": "elsewhere"')
+    project.edit("models/report/metrics.json", host.kind(), "Another CPU")
     project.run(*EVALUATE, "-m", "quantize.method=mse", "tracking.enabled=false")
     assert (
-        project.points()[0]["figures"]["host"] == host.name() and not project.stored()["quantize"]
+        project.points()[0]["figures"]["machine"] == host.kind()
+        and not project.stored()["quantize"]
     )
 
 

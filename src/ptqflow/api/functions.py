@@ -10,7 +10,7 @@ from ptqflow.api.module import ONNXModule, Tuning
 from ptqflow.base.files import PathLike
 from ptqflow.base.options import parse
 from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.data.reader import ReadOptions
+from ptqflow.datasets.reader import ReadOptions
 from ptqflow.graph.feeding import FeedingOptions
 from ptqflow.graph.files import ModelSource, load_model
 from ptqflow.normalize.passes import normalize
@@ -26,8 +26,8 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
     `samples` and `tuning` are data sources, as CalibrationReader takes them. The modes dynamic,
     weights and float also take None. `options` are `recipe`, `normalized`, `skip_broken`, `target`,
     `pin`, `states`, and the keys under `calibrate` and `quantize` in params.yaml. For
-    `budget_drop` there are also `labels`, `classes`, `label_offset`, and your own `metric` and
-    `postprocess`.
+    `budget_drop` there are also `labels`, `classes`, `label_offset`, and your own `metric`,
+    `postprocess` and `lower_is_better`.
     """
     reading, calibrating, choice, quantizing, scoring, feeding = sort_options(
         options,
@@ -44,7 +44,9 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
     if tuning is None and quantizing.budget_drop is not None and samples is not None:
         # A share of the calibration samples tunes, so those need their labels.
         scoring.check(quantizing.budget_drop)
-        samples, facts = read_labelled(module._original, samples, reading, scoring, "calibration")
+        samples, facts = read_labelled(
+            module._loader(reading, scoring.metric), samples, scoring, "calibration"
+        )
         tuned: Tuning = None, scoring.task(facts)
     else:
         tuned = module._tuning(tuning, reading, scoring, quantizing)

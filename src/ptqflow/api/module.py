@@ -23,29 +23,32 @@ from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.checks import check_calibration
-from ptqflow.data.reader import ReadOptions, read_samples
+from ptqflow.data.facts import DataFacts
+from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
-from ptqflow.data.splits import DataFacts
+from ptqflow.datasets.reader import ReadOptions, read_samples
+from ptqflow.evaluation.choose import task_for
 from ptqflow.evaluation.report import EvaluateOptions
-from ptqflow.evaluation.task import Task
 from ptqflow.export.encryption import key_path, save_encrypted
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
 from ptqflow.export.tensorrt import with_ranges
 from ptqflow.graph import files, roles
-from ptqflow.graph.feeding import FeedingOptions, fed_ports, with_feeding
+from ptqflow.graph.feeding import FeedingOptions, with_feeding
 from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize, refuse_if_quantized
 from ptqflow.planning.options import QuantizeOptions
+from ptqflow.report.alone import Made
 from ptqflow.runtime.observe import float_runner
 from ptqflow.search.runs import FloatRuns
 from ptqflow.targets import TARGETS, TargetChoice
+from ptqflow.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 QUANT_TYPES = ("any", "static", "dynamic")
-Tuning = tuple[Samples | None, Task]
+Tuning = tuple[Samples | None, Task[Any]]
 
 
 class ONNXModule(ModelView):
@@ -63,6 +66,9 @@ class ONNXModule(ModelView):
     ) -> None:
         feeding = parse(FeedingOptions, {"pin": pin, "states": states})
         self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
+        # Its tokenizer and the like lie beside this.
+        is_on_hub = isinstance(model, str) and model.startswith(files.HUB_PREFIX)
+        self._source = model if is_on_hub else self._path and self._path.absolute()
         # None of these is ever changed, only replaced, so copies can share them.
         self._original = with_feeding(files.load_model(self._path or model), feeding)
         self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
@@ -201,14 +207,20 @@ class ONNXModule(ModelView):
         """The figures of metrics.json, for the quantized model beside the float one.
 
         `metrics` is a function of predictions and labels, or several by name. `options` are
-        `limit`, `labels`, `classes`, `label_offset`, the keys under `evaluate` in params.yaml, an
-        MLflow `experiment`, and the reading options, which default to those of `calibrate`.
+        `limit`, `labels`, `classes`, `label_offset`, `lower_is_better`, `resamples`, the keys
+        under `evaluate` in params.yaml, an MLflow `experiment`, a `report` file to write, and the
+        reading options, which default to those of `calibrate`.
         """
         reading, scoring, timing = sort_options(
             vars(self._reading) | options, ReadOptions, ScoringOptions, EvaluateOptions
         )
-        settings = reading, scoring, timing
-        return score(self._original, self._result, data, postprocess, metrics, settings)
+        result, loader = self._result, self._loader(reading, metrics or postprocess)
+        scoring.check()
+        samples, facts = read_labelled(loader, data, scoring, "evaluation", scoring.limit)
+        named = metrics if metrics is None or isinstance(metrics, Mapping) else {"metric": metrics}
+        task = task_for(facts, postprocess, named, scoring)
+        made = Made(result, self._calibration, self._options, self._calibrating)
+        return score(self._original, self._path, made, samples, task, (scoring, timing))
 
     def inspect_tensors(
         self,
@@ -277,15 +289,20 @@ class ONNXModule(ModelView):
         return None if source is None else self._samples_of(source, reading, role)
 
     def _samples_of(self, source: Any, reading: ReadOptions, role: str) -> Samples:
-        model = self._original
-        return read_samples(fed_ports(model), source, reading, role, run=float_runner(model))
+        return read_samples(source, self._loader(reading), role)[0]
+
+    def _loader(self, reading: ReadOptions, own_metric: object = None) -> Loader:
+        loader = reading.loader(self._original, self._source, float_runner(self._original))
+        loader.looks_for_labels = not own_metric
+        return loader
 
     def _tuning(
         self, source: Any, reading: ReadOptions, scoring: DropOptions, options: QuantizeOptions
     ) -> Tuning:
         scoring.check(options.budget_drop)
         if source is not None and options.budget_drop is not None:
-            samples, facts = read_labelled(self._original, source, reading, scoring, "tuning")
+            loader = self._loader(reading, scoring.metric)
+            samples, facts = read_labelled(loader, source, scoring, "tuning")
             return samples, scoring.task(facts)
         if scoring.labels or scoring.classes or scoring.label_offset:
             raise InputError("labels, classes and label_offset describe `tuning`.\nGive that too.")
@@ -315,7 +332,7 @@ class ONNXModule(ModelView):
         self._samples, self._quantized = samples, None
 
     def _quantize(
-        self, target: str, options: QuantizeOptions, tuning: Samples | None, task: Task
+        self, target: str, options: QuantizeOptions, tuning: Samples | None, task: Task[Any]
     ) -> None:
         if self._samples:
             calibration = self._measured(self._samples)

@@ -20,13 +20,13 @@ from ptqflow.workflow.stages import OUTS
 from ptqflow.workflow.sweep import Sweep
 
 MODEL_HELP = "an .onnx file, or hf://owner/repo/file.onnx"
-DATA_HELP = "a folder, list file, glob, .npy or .npz"
+DATA_HELP = "a folder, table, list or text file, glob, data.yaml, .npy or .npz"
 INIT_FLAGS = {
     "model": ("model.path", MODEL_HELP),
     "calibration": ("data.calibration", DATA_HELP),
     "evaluation": ("data.evaluation", "data to score on (default: half of the calibration data)"),
     "classes": oneshot.SHORTCUTS["classes"],
-    "recipe": ("recipe", "a recipe's name (default: a guess from the model)"),
+    "recipe": ("recipe", "a recipe's name or YAML file (default: auto, else a guess)"),
 }
 
 
@@ -63,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("data", metavar="DATA", help=DATA_HELP)
     quantize.add_argument("-o", "--output", metavar="OUT", type=Path, required=True)
     quantize.add_argument("--force", action="store_true", help="overwrite OUT")
+    quantize.add_argument("--report", metavar="FILE", type=Path, help="write the report, as HTML")
     for flag, (_, text) in oneshot.SHORTCUTS.items():
         quantize.add_argument(f"--{flag}", help=text)
     for flag, (_, text) in oneshot.LIMITS.items():

@@ -1,6 +1,7 @@
 """`ptqflow quantize`: all the steps in one go, with no project."""
 
 import argparse
+import dataclasses
 import logging
 from pathlib import Path
 
@@ -11,17 +12,15 @@ from ruamel.yaml.error import YAMLError
 from ptqflow import engine
 from ptqflow.base.errors import FaultyResultError, InputError
 from ptqflow.base.files import scratch_beside
-from ptqflow.data.splits import choose_entries, store_splits
+from ptqflow.data.card.auto import usable_origin
+from ptqflow.data.card.card import Card
+from ptqflow.data.recipe import AUTO, NOT_FOR_PICTURES
+from ptqflow.datasets.splits import choose_entries, store_splits
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.fidelity import FLOOR_DB
-from ptqflow.evaluation.report import (
-    Figures,
-    format_table,
-    measure_accuracy,
-    measure_speed,
-    task_metric,
-)
+from ptqflow.evaluation.report import Figures
 from ptqflow.evaluation.runtimes import installed_version
+from ptqflow.evaluation.table import format_table
 from ptqflow.export import gate
 from ptqflow.export.options import ExportOptions, Shapes
 from ptqflow.graph.feeding import fed_ports
@@ -34,15 +33,17 @@ from ptqflow.graph.files import (
 )
 from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.normalize.passes import refuse_if_quantized
+from ptqflow.report.alone import Made, Wanted, check_report, evaluate
 from ptqflow.runtime.observe import float_runner
 from ptqflow.targets import TARGETS
+from ptqflow.tasks.metrics import judged_score
 from ptqflow.workflow.config import Config, build_config, check_key, nested
 
 log = logging.getLogger(__name__)
 
 # Flags that stand for a key of params.yaml.
 SHORTCUTS = {
-    "recipe": ("recipe", "a recipe's name or YAML file (default: imagenet)"),
+    "recipe": ("recipe", "auto, a recipe's name or a YAML file (default: auto, else imagenet)"),
     "evaluation": ("data.evaluation", "data to score on (default: half of DATA)"),
     "classes": ("data.classes", "the model's class names, one a line"),
     "target": ("target", f"{', '.join(TARGETS)} (default: x86)"),
@@ -50,7 +51,10 @@ SHORTCUTS = {
 }
 # The gate's limits. Unlike the pipeline, the command applies only those that it is given.
 LIMITS = {
-    "max-drop": ("export.max_drop", "refuse a model that loses more points of top-1 or mAP"),
+    "max-drop": (
+        "export.max_drop",
+        "refuse a model that loses more than this in its task's metric",
+    ),
     "min-sqnr-db": ("export.min_sqnr_db", "refuse a model with a lower output SQNR"),
 }
 PIPELINE_ONLY = ("export", "tracking")
@@ -84,6 +88,9 @@ def run(args: argparse.Namespace) -> None:
     config = _config(args)
     config.quantize.check_profile()
     source = locate_model(config.model.path)
+    wanted = args.report and Wanted(args.report.expanduser(), source.name, "command")
+    if wanted:
+        check_report(wanted.path)
     check_destination(args.output, source, args.force)
     original = config.model.load()
     refuse_if_quantized(original)
@@ -91,7 +98,14 @@ def run(args: argparse.Namespace) -> None:
     installed_version(TARGETS[config.target], config.evaluate)
     if shapes := config.export.input_shapes:
         with_input_shapes(original, shapes)
-    loader = config.preprocess.loader(fed_ports(original), config.data, float_runner(original))
+    ports, preprocess = fed_ports(original), config.preprocess
+    # Overrides of the default recipe's fields keep that recipe.
+    is_chosen = args.recipe or preprocess.function or preprocess.overrides.keys() - NOT_FOR_PICTURES
+    if not is_chosen and (found := usable_origin(Card(config.model.path, original))):
+        log.info("Preparing the data as %s says.", found)
+        preprocess, args.recipe = dataclasses.replace(preprocess, named=None), AUTO
+    loader = preprocess.loader(ports, config.data, float_runner(original), original)
+    loader.looks_for_labels = not (config.task.metric or config.task.postprocess)
     if args.recipe:
         loader.recipe_origin = "argument"
     elif not any(setting.startswith("preprocess.") for setting in args.set):
@@ -109,8 +123,8 @@ def run(args: argparse.Namespace) -> None:
         if config.model.pin:
             save_model(original, source := scratch / f"pinned-{args.output.name}")
         try:
-            figures = measure_accuracy(source, draft, evaluation, task, config.target)
-            figures |= measure_speed(source, draft, evaluation, result.summary, config.evaluate)
+            made = Made(result, runs.calibration, config.quantize, config.calibrate)
+            figures = evaluate((source, draft), made, evaluation, task, config.evaluate, wanted)
         except InputError as error:
             # Wrong labels must not cost a model that passed its checks, and has no limit to meet.
             limits = config.export.max_drop, config.export.min_sqnr_db
@@ -128,7 +142,7 @@ def _check_limits(figures: Figures, limits: ExportOptions) -> None:
     gate.check_drop(figures, limits.max_drop, "--max-drop")
     gate.check_floor(figures, limits.min_sqnr_db, "--min-sqnr-db")
     if limits.max_drop is not None and limits.min_sqnr_db is None:
-        if task_metric(figures) is None:
+        if judged_score(figures) is None:
             raise InputError(
                 "--max-drop needs labels, and the evaluation data has none: nothing was written.\n"
                 "Give labelled data, or --min-sqnr-db."

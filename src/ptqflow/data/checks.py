@@ -1,11 +1,12 @@
 """Warnings about data that runs without an error, and gives a wrong model or wrong figures."""
 
 import logging
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.samples import Samples
+from ptqflow.data.samples import Batch, Samples
 
 log = logging.getLogger(__name__)
 
@@ -41,23 +42,23 @@ def check_calibration(samples: Samples) -> None:
         )
 
 
-def without_nan(samples: Samples, role: str) -> Samples:
+def without_nan(samples: Iterable[Batch], role: str) -> Iterator[Batch]:
     """Infinity stays, since masks use it."""
-    spoiled = {
-        index: batch.names
-        for index, batch in enumerate(samples)
-        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in batch.feed.values())
-    }
-    names = [name for names in spoiled.values() for name in names]
-    if len(spoiled) == len(samples):
+    spoiled, is_any_left = [], False
+    for sample in samples:
+        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in sample.feed.values()):
+            spoiled += sample.names
+        else:
+            is_any_left = True
+            yield sample
+    if spoiled and not is_any_left:
         raise InputError(
-            f"All {role} samples hold NaN: {listing(names, 3)}.\nCheck how they were made."
+            f"All {role} samples hold NaN: {listing(spoiled, 3)}.\nCheck how they were made."
         )
-    if names:
+    if spoiled:
         log.warning(
-            "Leaving out %d %s samples that hold NaN: %s.", len(names), role, listing(names, 3)
+            "Leaving out %d %s samples that hold NaN: %s.", len(spoiled), role, listing(spoiled, 3)
         )
-    return samples.select(index for index in range(len(samples)) if index not in spoiled)
 
 
 def check_overlap(fitted: Samples, evaluation: Samples, role: str) -> None:

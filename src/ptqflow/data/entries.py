@@ -2,20 +2,40 @@
 
 import glob
 import os
+import re
+from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import PathLike
-from ptqflow.data.arrays import ARRAY_SUFFIXES, DUMP_SUFFIXES
-from ptqflow.data.images import IMAGE_SUFFIXES, is_clutter, list_files
-from ptqflow.data.tables import read_table
+from ptqflow.data import folders
+from ptqflow.data.labels.dataset_yaml import is_dataset_yaml, split_sources
+from ptqflow.data.labels.tables import read_table
+from ptqflow.data.pictures.transform import Geometry
 
-LIST_SUFFIXES = frozenset({".txt", ".csv", ".tsv", ".lst", ".list"})
+LIST_SUFFIXES = frozenset({".txt", ".csv", ".tsv", ".lst", ".list", *folders.JSON_LINES_SUFFIXES})
 PICKLE_SUFFIXES = frozenset({".pkl", ".pickle", ".pt", ".pth"})
-KINDS = {"pictures": IMAGE_SUFFIXES, "arrays": ARRAY_SUFFIXES, "raw dumps": DUMP_SUFFIXES}
+KINDS = {
+    "pictures": folders.IMAGE_SUFFIXES,
+    "arrays": folders.ARRAY_SUFFIXES,
+    "raw dumps": folders.DUMP_SUFFIXES,
+    "sounds": folders.SOUND_SUFFIXES,
+    "texts": folders.TEXT_SUFFIXES,
+}
+# Recordings may lie beside the arrays that were made of them, and notes beside anything.
+PRECEDENCE = (("pictures", "arrays", "raw dumps"), ("sounds",), ("texts",))
+# For a model that takes text: a file that starts by naming arrays is a list of them.
+NAMES_ARRAYS = re.compile(r"\.(npy|npz|bin|raw)\b", re.IGNORECASE)
+
+
+class LabelOnPicture(ABC):
+    """It must follow its picture through the recipe's resizing."""
+
+    @abstractmethod
+    def placed(self, at: Geometry, name: str) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -29,35 +49,62 @@ class Entry:
     label: Any = None
     # The line or folder that the label came from, for messages.
     origin: str = ""
+    # Of a text that has been read: its parts, or its tokens.
+    content: Any = field(default=None, compare=False)
+
+    def placed_label(self, at: Geometry | None) -> Any:
+        if not isinstance(self.label, LabelOnPicture):
+            return self.label
+        if at is None:
+            raise InputError(
+                f"{self.name} has boxes or a mask, which only a recipe can place.\n"
+                "Give pictures and a recipe."
+            )
+        return self.label.placed(at, self.name)
 
     @property
     def kind(self) -> str:
+        if self.content is not None:
+            return "texts"
         suffix = self.path.suffix.lower()
         return next((kind for kind, suffixes in KINDS.items() if suffix in suffixes), "other files")
 
 
-def list_entries(source: PathLike, any_files: bool = False) -> list[Entry]:
-    """With `any_files`, files of any kind count."""
+def list_entries(
+    source: PathLike, any_files: bool = False, texts: bool = False, role: str = "calibration"
+) -> list[Entry]:
+    """With `any_files`, files of any kind count. `texts` count for a model that takes them."""
     path = Path(source).expanduser()
     if path.is_dir():
-        entries = _named(list_files(path), path)
-    elif path.is_file() and path.suffix.lower() in LIST_SUFFIXES:
-        return _one_kind(_from_list(path), source, any_files, strict=True)
+        entries = _named(folders.list_files(path), path)
+    elif path.is_file() and is_dataset_yaml(path) and not any_files:
+        parts = [list_entries(part) for part in split_sources(path, role)]
+        return parts[0] if len(parts) == 1 else entries_of([e.path for own in parts for e in own])
+    elif path.is_file() and path.suffix.lower() in LIST_SUFFIXES and not (texts and _is_text(path)):
+        return _one_kind(_from_list(path), source, any_files, texts, strict=True)
     elif path.is_file():
         entries = _named([path], path.parent)
     elif glob.has_magic(str(path)):
         entries = _from_glob(path)
     else:
         raise InputError(
-            f"{path} does not exist.\nGive a folder, a list file, a glob, or an .npy or .npz file."
+            f"{path} does not exist.\n"
+            "Give a folder, a table or list, a glob, or an .npy or .npz file."
         )
-    return _one_kind(entries, source, any_files, strict=False)
+    return _one_kind(entries, source, any_files, texts, strict=False)
 
 
-def entries_of(paths: list[Path], any_files: bool = False) -> list[Entry]:
+def entries_of(paths: list[Path], texts: bool = False) -> list[Entry]:
     root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
     entries = _named([path.absolute() for path in paths], root)
-    return _one_kind(entries, "The list of paths", any_files, strict=True)
+    return _one_kind(entries, "The list of paths", False, texts, strict=True)
+
+
+def _is_text(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096).replace(b"\0", b"").decode("latin-1").splitlines()[:8]
+    naming = sum(bool(NAMES_ARRAYS.search(line)) for line in start)
+    return path.suffix.lower() in folders.TEXT_SUFFIXES and 3 * naming <= len(start)
 
 
 def _named(paths: list[Path], root: Path) -> list[Entry]:
@@ -74,7 +121,7 @@ def _from_glob(pattern: Path) -> list[Entry]:
     # Path.glob would not follow linked folders.
     matches = glob.glob(str(pattern), recursive=True)  # noqa: PTH207
     found = sorted(path for path in map(Path, matches) if path.is_file())
-    return [e for e in _named(found, root) if not any(map(is_clutter, e.name.split("/")))]
+    return [e for e in _named(found, root) if not any(map(folders.is_clutter, e.name.split("/")))]
 
 
 def _from_list(path: Path) -> list[Entry]:
@@ -101,18 +148,20 @@ def _from_list(path: Path) -> list[Entry]:
     ]
 
 
-def _one_kind(entries: list[Entry], source: object, any_files: bool, strict: bool) -> list[Entry]:
+def _one_kind(
+    entries: list[Entry], source: object, any_files: bool, texts: bool, strict: bool
+) -> list[Entry]:
     """Files of unknown kinds are passed over, unless they were named one by one (`strict`)."""
-    known = [entry for entry in entries if entry.kind != "other files"]
+    ranked = ([e for e in entries if e.kind in kinds] for kinds in PRECEDENCE[: 2 + texts])
+    known = next(filter(None, ranked), [])
     if any_files and entries:
         # A function may read any kind of file, so the commonest is taken to be the samples.
         counts = Counter(map(_family, entries))
         commonest = max(counts, key=counts.__getitem__)
         return entries if strict else [entry for entry in entries if _family(entry) == commonest]
     if not known or (strict and len(known) < len(entries)):
-        suffixes = sorted(
-            {e.path.suffix.lower() or e.path.name for e in entries if e.kind == "other files"}
-        )
+        others = {entry.path for entry in entries} - {entry.path for entry in known}
+        suffixes = sorted({path.suffix.lower() or path.name for path in others})
         cause = (
             f"holds files that are no samples ({listing(suffixes, 4)})"
             if suffixes
@@ -121,7 +170,8 @@ def _one_kind(entries: list[Entry], source: object, any_files: bool, strict: boo
         pickles = " Pickles are never loaded." if PICKLE_SUFFIXES.intersection(suffixes) else ""
         raise InputError(
             f"{source} {cause}.{pickles}\n"
-            "Samples are pictures, .npy or .npz arrays, or .bin, .rgb or .raw dumps."
+            "Samples are pictures, recordings, .npy or .npz arrays, .bin, .rgb or .raw dumps, or "
+            "texts for a model that takes token ids."
         )
     if len(kinds := sorted({entry.kind for entry in known})) > 1:
         example = (Path(str(source)) / f"*{known[0].path.suffix}").as_posix()
@@ -132,4 +182,4 @@ def _one_kind(entries: list[Entry], source: object, any_files: bool, strict: boo
 
 
 def _family(entry: Entry) -> str:
-    return entry.path.suffix.lower() if entry.kind == "other files" else entry.kind
+    return entry.path.suffix.lower() if entry.kind in ("other files", "texts") else entry.kind

@@ -9,6 +9,10 @@ MOST_IMAGE_BYTES = 1 << 30
 # An .npy file is read a sample at a time, so there this bounds one sample.
 MOST_ARRAY_BYTES = 2 << 30
 MOST_LABEL_BYTES = 512 << 20
+MOST_TEXT_BYTES = 64 << 20
+# Of a JSON Lines file, where each becomes a column.
+MOST_KEYS = 256
+MOST_SOUND_SECONDS, MOST_SOUND_VALUES = 600, 250_000_000
 
 
 def check_bytes(path: Path, size: int, most: int, cure: str) -> None:

@@ -1,4 +1,4 @@
-"""How a model wants its pictures prepared."""
+"""How a model wants its pictures, texts or sounds prepared."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,15 +9,27 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.files import PathLike
 from ptqflow.base.options import Between, Count, parse
 from ptqflow.base.project import pipeline_files
-from ptqflow.data.depth import FLOAT_BITS
+from ptqflow.data.pictures.depth import FLOAT_BITS
 from ptqflow.data.text import read_yaml
 
-Decoder = Literal["none", "yolox", "yolov5", "yolov8"]
+AUTO = "auto"
+Decoder = Literal["none", "yolox", "yolov5", "yolov8", "end2end", "detr", "rtdetr"]
+TaskName = Literal[
+    "classification",
+    "detection",
+    "segmentation",
+    "picture",
+    "depth",
+    "embedding",
+    "language",
+    "speech",
+]
+NOT_FOR_PICTURES = ("task", "tokenizer", "max_tokens", "sample_rate", "standardize")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    resize: Literal["crop", "stretch", "letterbox", "none"] = "stretch"
+    resize: Literal["crop", "stretch", "squash", "letterbox", "fit", "closest", "none"] = "stretch"
     # Height and width, or one number for both. It must agree with a size that the model states.
     size: tuple[Count, ...] | None = None
     # Taken when neither the model nor `size` gives one.
@@ -37,6 +49,14 @@ class Recipe:
     decoder: Decoder = "none"
     # How many bits the pictures use, if more than 8 are to be kept. Their white becomes 255.
     bit_depth: Annotated[int, Between(8, 32)] | None = None
+    # Of scaled sides. `torchvision` is down, with a crop's corner rounded to the nearest pixel.
+    size_rounding: Literal["nearest", "down", "torchvision"] | None = None
+    # None leaves each of the rest to the model's files and outputs, and to the labels.
+    task: TaskName | None = None
+    tokenizer: str | None = None
+    max_tokens: Annotated[int, Between(2, 2**20)] | None = None
+    sample_rate: Annotated[int, Between(1000, 384_000)] | None = None
+    standardize: bool | None = None
 
     def __post_init__(self) -> None:
         for key, counts in (
@@ -52,6 +72,11 @@ class Recipe:
                     f"The recipe's {key} has {len(given)} numbers.\n"
                     f"Valid values: one number, or {what}."
                 )
+        if self.task not in (None, "detection") and self.decoder != "none":
+            raise InputError(
+                f"The recipe's task is {self.task}, and its decoder is a detector's.\n"
+                "Set the decoder to none, or the task to detection."
+            )
         largest = self.divisor * max(*self.mean, *self.std)
         if self.bit_depth not in (None, FLOAT_BITS) and largest > 2 * 255:
             raise InputError(
@@ -62,6 +87,12 @@ class Recipe:
     @property
     def channels(self) -> int:
         return 1 if self.color == "grey" else 3
+
+    @property
+    def is_for_pictures(self) -> bool:
+        """Not if all that it sets is about something else."""
+        others = {key: getattr(self, key) for key in NOT_FOR_PICTURES}
+        return self == Recipe() or self != Recipe(**others)
 
     def override(self, fields: Mapping[str, Any], section: str = "recipe") -> "Recipe":
         return parse(Recipe, self.to_json() | dict(fields), section)
@@ -87,10 +118,18 @@ class Recipe:
             "decoder": self.decoder,
         }
         # Left out when unset, since older releases refuse a key that they do not know.
-        return content | ({"bit_depth": self.bit_depth} if self.bit_depth else {})
+        later = {
+            key: getattr(self, key) for key in ("bit_depth", "size_rounding", *NOT_FOR_PICTURES)
+        }
+        return content | {key: value for key, value in later.items() if value is not None}
 
 
 RecipeSource = Recipe | PathLike | Mapping[str, Any]
+
+
+def named_recipes(folder: Path | None = None) -> dict[str, Path]:
+    files = sorted((folder or pipeline_files() / "conf/recipe").glob("*.yaml"))
+    return {file.stem.lower(): file for file in files}
 
 
 def load_recipe(source: RecipeSource, folder: Path | None = None) -> Recipe:
@@ -99,11 +138,9 @@ def load_recipe(source: RecipeSource, folder: Path | None = None) -> Recipe:
         return source
     if isinstance(source, Mapping):
         return parse(Recipe, source, "recipe")
-    known = {
-        p.stem.lower(): p
-        for p in sorted((folder or pipeline_files() / "conf/recipe").glob("*.yaml"))
-    }
+    known = named_recipes(folder)
     path = known.get(str(source).lower(), Path(source))
     if not path.is_file():
-        raise InputError(f"recipe cannot be {str(source)!r}.\nValid values: {', '.join(known)}.")
+        valid = ", ".join([AUTO, *known])
+        raise InputError(f"recipe cannot be {str(source)!r}.\nValid values: {valid}.")
     return parse(Recipe, read_yaml(path), path.name)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ptqflow.base.files import hash_json, read_document, write_document
 from ptqflow.base.spool import Slot, Spool
+from ptqflow.data.array_label import ArrayLabel
 
 Arrays = dict[str, np.ndarray]
 
@@ -67,6 +68,8 @@ class Frame(NamedTuple):
     number: int
     # By input name: the output of the frame before that it takes.
     sources: dict[str, str]
+    # Of a piece of a text: the token that comes next, in each row.
+    next_tokens: Sequence[int] = ()
 
     def follows(self, other: "Frame | None") -> bool:
         return other is not None and other[:2] == (self.sequence, self.number - 1)
@@ -101,21 +104,27 @@ class _Record:
     frame: Frame | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        """Array labels have a key of their own, so that older releases see no labels there."""
+        arrays = [own.to_json() if isinstance(own, ArrayLabel) else None for own in self.labels]
+        content = {
             "slots": {name: [s.offset, list(s.shape), s.dtype] for name, s in self.slots.items()},
             "names": self.names,
-            "labels": self.labels,
+            "labels": [None if isinstance(own, ArrayLabel) else own for own in self.labels],
             "padding": self.padding,
             "digests": self.digests,
-        } | ({"frame": self.frame} if self.frame else {})
+        }
+        later = {"frame": self.frame, "array_labels": any(arrays) and arrays}
+        return content | {key: value for key, value in later.items() if value}
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "_Record":
+    def from_json(cls, content: dict[str, Any], spool: Spool) -> "_Record":
         slots = {
             name: Slot(offset, tuple(shape), dtype)
             for name, (offset, shape, dtype) in content["slots"].items()
         }
         names, labels, frame = content["names"], content["labels"], content.get("frame")
+        for row, stored in enumerate(content.get("array_labels", ())):
+            labels[row] = ArrayLabel.from_json(stored, spool) if stored else labels[row]
         return cls(
             slots, names, labels, content["padding"], content["digests"], frame and Frame(*frame)
         )
@@ -140,10 +149,9 @@ class Samples:
         records = []
         for batch in batches:
             slots = {name: spool.append(array) for name, array in batch.feed.items()}
+            labels = [_kept(label, spool) for label in batch.labels]
             records.append(
-                _Record(
-                    slots, batch.names, batch.labels, batch.padding, _digests(batch), batch.frame
-                )
+                _Record(slots, batch.names, labels, batch.padding, _digests(batch), batch.frame)
             )
         return cls(spool, records, scaling)
 
@@ -158,9 +166,10 @@ class Samples:
     @classmethod
     def open(cls, folder: Path) -> "Samples":
         content = read_document(folder, "samples")
-        records = [_Record.from_json(entry) for entry in content["batches"]]
+        spool = Spool(folder / "samples.bin")
+        records = [_Record.from_json(entry, spool) for entry in content["batches"]]
         scaling = content["scaling"] and Scaling.from_json(content["scaling"])
-        return cls(Spool(folder / "samples.bin"), records, scaling)
+        return cls(spool, records, scaling)
 
     def __len__(self) -> int:
         return len(self._records)
@@ -188,6 +197,11 @@ class Samples:
         return [digest for record in self._records for digest in record.digests]
 
     @property
+    def shapes(self) -> list[dict[str, tuple[int, ...]]]:
+        """Of each batch's inputs, which are not read for this."""
+        return [{name: slot.shape for name, slot in r.slots.items()} for r in self._records]
+
+    @property
     def longest_sequence(self) -> int:
         """In frames. It is 0 unless the batches carry states."""
         return max((record.frame.number + 1 for record in self._records if record.frame), default=0)
@@ -198,7 +212,8 @@ class Samples:
         return dataclasses.replace(self, _records=records)
 
     def fingerprint(self) -> str:
-        return hash_json([self.digests, self.labels, self.scaling and self.scaling.to_json()])
+        labels = [own.digest if isinstance(own, ArrayLabel) else own for own in self.labels]
+        return hash_json([self.digests, labels, self.scaling and self.scaling.to_json()])
 
     def select(self, indices: Iterable[int]) -> "Samples":
         return Samples(self._spool, [self._records[index] for index in indices], self.scaling)
@@ -248,6 +263,12 @@ class Samples:
             # Frames in a row, so that they show the drift. A recording's ends are often silent.
             order = np.roll(np.arange(len(self)), -((len(self) - cut) // 2))
         return self.select(sorted(order[:cut])), self.select(sorted(order[cut:]))
+
+
+def _kept(label: Any, spool: Spool) -> Any:
+    if isinstance(label, np.ndarray) and not label.dtype.hasobject:
+        label = ArrayLabel.of(label)
+    return label.moved_to(spool) if isinstance(label, ArrayLabel) else label
 
 
 def _digests(batch: Batch) -> list[str]:

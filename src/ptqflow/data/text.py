@@ -14,7 +14,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ptqflow.base.errors import InputError, brief
-from ptqflow.data.limits import MOST_LABEL_BYTES, check_bytes
+from ptqflow.data.folders import JSON_LINES_SUFFIXES
+from ptqflow.data.limits import MOST_KEYS, MOST_LABEL_BYTES, check_bytes
 
 DELIMITERS = "\t;,|"
 # UnicodeDammit takes an empty result for a failure.
@@ -23,13 +24,14 @@ EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 class Row(NamedTuple):
     line: int
-    cells: list[str]
+    # Text, but for the other values of JSON Lines.
+    cells: list[Any]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> str:
     """By its byte order mark, or as UTF-8, or as Windows-1252. Every line ends in a line feed."""
     try:
-        check_bytes(path, path.stat().st_size, MOST_LABEL_BYTES, "Keep only the samples in use.")
+        check_bytes(path, path.stat().st_size, most_bytes, "Keep only the samples in use.")
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
@@ -48,6 +50,25 @@ def read_json_text(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON: {brief(error)}\nMend that line.") from error
 
 
+def read_json_lines(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> tuple[list[str], list[Row]]:
+    """The keys of all its objects, and each one's values. A bare string is a `text`."""
+    records = {}
+    for number, line in enumerate(read_text(path, most_bytes).split("\n"), 1):
+        try:
+            if line.strip():
+                value = json.loads(line)
+                records[number] = value if isinstance(value, dict) else {"text": value}
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise InputError(
+                f"{path}, line {number}, is not valid JSON: {brief(error, 80)}.\n"
+                "Write one whole object on each line."
+            ) from error
+    keys = list(dict.fromkeys(key for record in records.values() for key in record))
+    if len(keys) > MOST_KEYS:
+        raise InputError(f"{path} has over {MOST_KEYS} keys.\nKeep the same few on each line.")
+    return keys, [Row(number, list(map(record.get, keys))) for number, record in records.items()]
+
+
 def read_yaml(path: Path) -> Any:
     """By YAML 1.2 and with DVC's parser, so that a file means the same to both."""
     try:
@@ -61,6 +82,10 @@ def read_yaml(path: Path) -> Any:
 
 def read_rows(path: Path) -> list[Row]:
     """The non-empty rows, split at the delimiter that most lines have, if any does."""
+    if path.suffix.lower() in JSON_LINES_SUFFIXES:
+        keys, records = read_json_lines(path)
+        texts = (Row(n, ["" if v is None else str(v) for v in values]) for n, values in records)
+        return [Row(0, keys), *texts] if keys else []
     text = read_text(path)
     lines = [line for line in text.split("\n") if line.strip()]
     counts = {mark: sum(mark in line for line in lines) for mark in DELIMITERS}

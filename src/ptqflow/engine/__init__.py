@@ -17,7 +17,6 @@ from ptqflow.engine.bodies import BodyPlanner, outside_bodies, within_share
 from ptqflow.engine.graphs import Planned, first_fitting, plan_measured, plan_without_data
 from ptqflow.engine.summary import summarize
 from ptqflow.evaluation.accuracy import Reference
-from ptqflow.evaluation.task import Task
 from ptqflow.evaluation.verify import check_loads, check_normalized, verify
 from ptqflow.graph.feeding import feeding_of
 from ptqflow.graph.files import fingerprint, save_model, stamp
@@ -29,6 +28,7 @@ from ptqflow.search.goals import check_budget
 from ptqflow.search.holdout import some_of, split
 from ptqflow.search.runs import FloatRuns
 from ptqflow.targets import TARGETS
+from ptqflow.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -73,21 +73,21 @@ def quantize_calibrated(
     tuning: Samples | None,
     target: str,
     options: QuantizeOptions,
-    task: Task,
+    task: Task[Any],
 ) -> Quantized:
     runs = FloatRuns(calibration, samples)
     return quantize_measured(runs, tuning, target, options, task)
 
 
 def quantize_measured(
-    runs: FloatRuns, tuning: Samples | None, target: str, options: QuantizeOptions, task: Task
+    runs: FloatRuns, tuning: Samples | None, target: str, options: QuantizeOptions, task: Task[Any]
 ) -> Quantized:
     """Plan the main graph and then its bodies, emit and verify."""
     (chip := TARGETS[target]).check(options)
     start, splits = runs.calibration, split(runs.samples, tuning, options)
 
     def plan(own: QuantizeOptions) -> Planned:
-        return plan_measured(runs, splits, chip, own, task, {})
+        return plan_measured(runs, splits, chip, own, task, {}, is_main=True)
 
     share = outside_bodies(start.model, options)
     main = plan(options) if share is options else within_share(plan, share)

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
@@ -13,7 +14,6 @@ from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Samples
 from ptqflow.engine.graphs import Planned, plan_measured, plan_without_data
-from ptqflow.evaluation.task import Task
 from ptqflow.evaluation.verify import check_normalized
 from ptqflow.graph.bodies import Body, bodies_of
 from ptqflow.graph.files import weight_bytes
@@ -30,6 +30,7 @@ from ptqflow.runtime.bodies import Reached, inputs_reaching, typed
 from ptqflow.search.holdout import split
 from ptqflow.search.runs import FloatRuns
 from ptqflow.search.shared import Pool, with_codes, with_precisions
+from ptqflow.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class BodyPlanner:
     target: Target
     rescaling: RescaleOptions = NO_RESCALES
     # Only a search on labels would use it, and a body has none.
-    task: Task | None = None
+    task: Task[Any] | None = None
     pool: Pool = field(default_factory=Pool)
 
     def complete(self, main: Planned, samples: Samples | None, options: QuantizeOptions) -> Planned:

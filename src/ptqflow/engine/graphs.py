@@ -9,7 +9,6 @@ import onnx_ir as ir
 from ptqflow.base.parallel import single_threaded_blas
 from ptqflow.calibration.result import Statistics
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.task import Task
 from ptqflow.graph.constants import constants_of
 from ptqflow.graph.layer import layers_of
 from ptqflow.numerics.ranges import Method
@@ -25,10 +24,12 @@ from ptqflow.search.best import Variant
 from ptqflow.search.careful import more_careful_solution
 from ptqflow.search.goals import Search
 from ptqflow.search.holdout import Judge, Splits
+from ptqflow.search.outlook import outlook
 from ptqflow.search.placer import best_placer
 from ptqflow.search.plain import better_plain_plan
 from ptqflow.search.runs import FloatRuns
 from ptqflow.search.shared import Given, with_codes
+from ptqflow.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,9 @@ def plan_measured(
     splits: Splits,
     target: Target,
     options: QuantizeOptions,
-    task: Task,
+    task: Task[Any],
     given: Given,
+    is_main: bool = False,
 ) -> Planned:
     """Price, rescale, place, fit and refine. Only a search repeats a step."""
     start = runs.calibration
@@ -112,6 +114,7 @@ def plan_measured(
             model, plan, findings["plain_dynamic"] = placer.calibration.model, plain, True
         else:
             findings["predicted"] = placer.prediction(solution)
+            findings |= outlook(placer, solution) if is_main else {}
         if any(plan is other for other in undone):
             findings["refinement_undone"] = True
     return Planned(model, plan, findings, statistics)

@@ -10,6 +10,7 @@ from ptqflow.engine.graphs import Planned
 from ptqflow.graph import edit
 from ptqflow.graph.constants import READING_WEIGHTS, RECURRENT, constants_of
 from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.modules import module_paths
 from ptqflow.planning.coverage import Coverage, count_quantized_already, coverage_of
 from ptqflow.planning.plan import HALF, Precision
 from ptqflow.targets import TARGETS
@@ -42,6 +43,7 @@ def summarize(planned: Planned, variant: str) -> dict[str, Any]:
                 entry: dict[str, Any] = plan.placement[name]._asdict()
                 weights = plan.layers.get(plan.ties.get(name, name)) or plan.layers.get(f"{name}/0")
                 entry |= {"bits": 4} if weights and weights.grid.scheme.bits == 4 else {}
+                entry |= {"module": paths[-1]} if (paths := module_paths(node)) else {}
                 (layers if multiplies else others)[name] = entry
     counts = Counter(entry["precision"] for entry in layers.values())
     if told := listing(f"{counts[key]} {text}" for key, text in WORDING.items() if counts[key]):

@@ -1,6 +1,5 @@
 """Score quantized models against one float model on one set of samples, a batch at a time."""
 
-import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,30 +9,43 @@ import onnx_ir as ir
 from ptqflow.base.errors import InputError
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.evaluation.baseline import Baseline
-from ptqflow.evaluation.fidelity import Fidelity
-from ptqflow.evaluation.task import Task
+from ptqflow.evaluation.fidelity import LIMIT_DB, Fidelity
 from ptqflow.runtime.observe import accumulate, predict
 from ptqflow.runtime.session import Arithmetic
+from ptqflow.tasks.metrics import Score, as_figures
+from ptqflow.tasks.task import Task
 
 
 class Comparison(NamedTuple):
     figures: dict[str, Any]
-    # The task's predictions for each sample, by the float and by the quantized model.
-    wanted: list[Any]
-    got: list[Any]
+    task: Task[Any] | None
+    # What the task kept of each sample, and what it made of that.
+    seen: list[Any]
+    scores: list[Score]
     # For each batch, the squared error of the output, or its part, that `sqnr_db` describes.
     errors: list[float]
     # The batches in which the quantized model alone gives NaN or infinity.
     non_finite: list[int]
     # How many values `sqnr_db` is taken over.
     values: int
+    # For each batch, the SQNR of that output.
+    sqnrs_db: list[float]
+
+    @property
+    def judged(self) -> Score | None:
+        return next((score for score in self.scores if score.metric.judges), None)
+
+    def is_near_chance(self, samples: Samples) -> bool:
+        if self.task is None or self.judged is None or self.judged.of_float is None:
+            return False
+        return bool(self.task.is_near_chance(self.seen, samples.labels, self.judged.of_float))
 
 
 class Reference:
-    """A float model's outputs and predictions."""
+    """A float model's outputs."""
 
     def __init__(
-        self, model: ir.Model | Path | Baseline, samples: Samples, task: Task | None = None
+        self, model: ir.Model | Path | Baseline, samples: Samples, task: Task[Any] | None = None
     ) -> None:
         self.samples, self.task = samples, task
         self._baseline = model if isinstance(model, Baseline) else Baseline(model, samples)
@@ -43,37 +55,39 @@ class Reference:
         self._baseline.keep()
         return self
 
-    @functools.cached_property
-    def predictions(self) -> list[Any]:
-        runs = zip((outputs for outputs, _ in self._baseline), self.samples, strict=True)
-        return [p for run in runs for p in self.task.predict(*run)] if self.task else []
+    def unscored(self) -> "Reference":
+        return Reference(self._baseline, self.samples)
+
+    def against_itself(self) -> Comparison:
+        return self.compare_runs(outputs for outputs, _ in self._baseline)
 
     def compare(self, model: ir.Model | Path, arithmetic: Arithmetic = "native") -> dict[str, Any]:
         """The task's figures, and each output's fidelity. `sqnr_db` is the worst float output's."""
         return self.compare_in_detail(model, arithmetic).figures
 
-    def compare_in_detail(self, model: ir.Model | Path, arithmetic: Arithmetic) -> Comparison:
-        return self.compare_runs(predict(model, self.samples, arithmetic, "Quantized model"))
+    def compare_in_detail(
+        self, model: ir.Model | Path, arithmetic: Arithmetic, resamples: int = 0
+    ) -> Comparison:
+        runs = predict(model, self.samples, arithmetic, "Quantized model")
+        return self.compare_runs(runs, resamples)
 
-    def compare_runs(self, runs: Iterable[Arrays]) -> Comparison:
+    def compare_runs(self, runs: Iterable[Arrays], resamples: int = 0) -> Comparison:
         batches: list[dict[str, Fidelity]] = []
-        before, after, floats, changed = [], [], dict[str, None](), set()
+        seen, floats, changed = [], dict[str, None](), set()
         # The float model goes first, so that a sample which it cannot take is not blamed on ours.
         for (wanted, origins), got, batch in zip(self._baseline, runs, self.samples, strict=True):
             if {n: a.shape for n, a in wanted.items()} != {n: a.shape for n, a in got.items()}:
                 changed.add(len(batches))
             batches.append(self._fidelities(wanted, got, origins, len(batch.names)))
             floats |= {name: None for name, array in wanted.items() if array.dtype.kind == "f"}
-            if self.task:
-                before += self.task.predict(wanted, batch)
-                after += self.task.predict(got, batch)
+            if self.task and wanted:
+                seen += self.task.observe(wanted, got, batch)
         if not (totals := accumulate(batches)):
             raise InputError(
                 "The model gives no numbers to compare.\nExport it with its scores as an output."
             )
-        figures: dict[str, Any] = {}
-        if self.task:
-            figures |= self.task.compare(before, after, self.samples.labels, self.samples.names)
+        scores = self.task.scores(seen, self.samples.labels, resamples) if self.task else []
+        figures = as_figures(scores)
         worst = min(floats or totals, key=lambda name: totals[name].sqnr_db)
         spoiled = [n for n, b in enumerate(batches) if not all(f.is_finite for f in b.values())]
         figures |= {
@@ -88,7 +102,9 @@ class Reference:
             figures["same_length_sqnr_db"] = min(alike[name].sqnr_db for name in judged)
         part = totals[worst].worst_part
         errors = [float(b[worst].noise[part].sum()) if worst in b else 0.0 for b in batches]
-        return Comparison(figures, before, after, errors, spoiled, totals[worst].count(part))
+        each = [b[worst].sqnr_db_of(part) if worst in b else LIMIT_DB for b in batches]
+        count = totals[worst].count(part)
+        return Comparison(figures, self.task, seen, scores, errors, spoiled, count, each)
 
     def _fidelities(
         self, outputs: Arrays, got: Arrays, origins: Arrays, rows: int

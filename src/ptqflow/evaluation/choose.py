@@ -1,42 +1,59 @@
-"""Pick the task from the recipe, the labels and the user's functions."""
+"""Pick the task from the data's facts and the user's functions."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.functions import load_function
-from ptqflow.data.splits import DataFacts
-from ptqflow.evaluation.classification import Classification
-from ptqflow.evaluation.detection import Detection
-from ptqflow.evaluation.task import OwnTask, Task
+from ptqflow.base.options import Between
+from ptqflow.data.facts import DataFacts
+from ptqflow.tasks.classification import Classification
+from ptqflow.tasks.kinds import DEFAULT, TASKS
+from ptqflow.tasks.own import OWN_RESAMPLES, OwnTask
+from ptqflow.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class TaskOptions:
+class OwnMetricOptions:
+    lower_is_better: bool = False
+    # For its interval. 0 gives it none.
+    resamples: Annotated[int, Between(0, 10_000)] = OWN_RESAMPLES
+
+
+@dataclass(frozen=True)
+class TaskOptions(OwnMetricOptions):
     postprocess: str | None = None
     metric: str | None = None
 
 
-def choose_task(options: TaskOptions, facts: DataFacts) -> Task:
+def choose_task(options: TaskOptions, facts: DataFacts) -> Task[Any]:
     postprocess = load_function(options.postprocess) if options.postprocess else None
     metrics = {"metric": load_function(options.metric)} if options.metric else None
-    return task_for(facts, postprocess, metrics)
+    return task_for(facts, postprocess, metrics, options)
 
 
 def task_for(
     facts: DataFacts,
     postprocess: Callable[..., Any] | None,
     metrics: Mapping[str, Callable[..., Any]] | None,
-) -> Task:
-    count = len(facts.classes) if facts.classes else None
+    options: OwnMetricOptions,
+) -> Task[Any]:
     if metrics:
-        return OwnTask(metrics, postprocess)
-    if facts.recipe and facts.recipe.decoder != "none":
-        if postprocess:
-            raise InputError(
-                "task.postprocess is set, but the recipe's decoder does that job.\n"
-                "Set task.metric as well, or unset one of the two."
-            )
-        return Detection(facts.recipe.decoder, facts.recipe.layout == "nchw", count)
-    return Classification(count, postprocess)
+        return OwnTask(facts, metrics, postprocess, options.lower_is_better, options.resamples)
+    if options.lower_is_better:
+        raise InputError(
+            "lower_is_better is for a metric of your own: ptqflow's know their direction.\n"
+            "Give that metric, or leave lower_is_better out."
+        )
+    name = facts.task or (
+        "detection" if facts.recipe and facts.recipe.decoder != "none" else DEFAULT
+    )
+    if name == DEFAULT:
+        return Classification(facts, postprocess)
+    if postprocess:
+        raise InputError(
+            f"task.postprocess is set, but the decoder of task {name} does that job.\n"
+            "Set task.metric as well, or unset one of the two."
+        )
+    return TASKS[name](facts)

@@ -138,7 +138,7 @@ def _missing(toolchain: Toolchain | None) -> Figures:
 
 def _of_commonest_shape(samples: Samples) -> Samples:
     """A chip's compiler takes fixed sizes."""
-    shapes = [tuple(array.shape for array in batch.feed.values()) for batch in samples]
+    shapes = [tuple(own.values()) for own in samples.shapes]
     ((commonest, _),) = Counter(shapes).most_common(1)
     return samples.select(index for index, shape in enumerate(shapes) if shape == commonest)
 

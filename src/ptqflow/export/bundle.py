@@ -6,8 +6,8 @@ from typing import Any
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_file, write_document, write_json
+from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Samples
-from ptqflow.data.splits import DataFacts
 from ptqflow.export.encryption import key_path, save_encrypted, unwrap_key
 from ptqflow.export.mlmodel import write_mlmodel
 from ptqflow.export.options import ExportOptions
@@ -54,7 +54,8 @@ def has_another_password(folder: Path, options: ExportOptions) -> bool:
 def write_description(
     folder: Path, facts: DataFacts, options: ExportOptions, evaluation: dict[str, Any]
 ) -> None:
-    """The recipe, the classes, and last the manifest of all the files."""
+    """The recipe, the classes, the tokenizer, and last the manifest of all the files."""
+    facts.copy_companions(folder)
     if facts.recipe:
         folded = {"divisor": 1, "mean": [0], "std": [1]} if options.fold_preprocessing else {}
         write_json(folder / "recipe.json", facts.recipe.override(folded).to_json())

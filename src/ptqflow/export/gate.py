@@ -1,14 +1,13 @@
 """Refuse to ship a model that lost too much."""
 
+import math
 from typing import Any
 
 from ptqflow.base.errors import InputError
-from ptqflow.evaluation.report import task_metric
 from ptqflow.evaluation.runtimes import describe_runtime, gap_db
 from ptqflow.evaluation.verify import not_finite, worst_output
 from ptqflow.export.options import ExportOptions
-
-METRICS = {"top1": "Top-1", "map": "mAP", "metric": "The metric"}
+from ptqflow.tasks.metrics import OWN, Score, judged_score
 
 
 def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
@@ -20,8 +19,9 @@ def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
 
 
 def labels_decide(figures: dict[str, Any]) -> bool:
-    """Whether a ruined model would show a drop. The user's own metric may be on any scale."""
-    return task_metric(figures) in ("top1", "map") and not figures.get("near_chance")
+    """Whether a ruined model would show a drop."""
+    score = judged_score(figures)
+    return score is not None and score.metric.shows_ruin and not figures.get("near_chance")
 
 
 def check_finite(figures: dict[str, Any]) -> None:
@@ -40,13 +40,34 @@ def check_runtime(figures: dict[str, Any], limit: float | None) -> None:
 
 
 def check_drop(figures: dict[str, Any], limit: float | None, setting: str) -> None:
-    key = task_metric(figures)
-    if key is not None and limit is not None and (drop := -figures[f"{key}_change"]) > limit:
-        raise _refusal(
-            f"{METRICS[key]} fell by {drop:.4g} points, from {figures[f'float_{key}']:.4g} to "
-            f"{figures[key]:.4g}, and {setting} is {limit:g}",
-            "budget_drop",
-        )
+    score = judged_score(figures)
+    if score is None or limit is None or score.loss <= limit:
+        return
+    metric = score.metric
+    title = "The metric" if metric.title == OWN.title else metric.title
+    cause = (
+        f"{title} {'rose' if metric.lower_is_better else 'fell'} by {metric.amount(score.loss)}, "
+        f"from {score.of_float:.4g} to {score.quantized:.4g}, and {setting} is {limit:g}"
+    )
+    raise _refusal(cause, "budget_drop", _certainty(score, limit, figures.get("samples", 0)))
+
+
+def _certainty(score: Score, limit: float, samples: int) -> str:
+    if score.loss_interval is None:
+        return ""
+    low, high = score.loss_interval
+    interval = f"95% interval {low:.3g} to {high:.3g}"
+    if low > limit:
+        return f" The loss is clearly over the limit ({interval})."
+    # An interval narrows with the root of the number of samples.
+    line, what = (limit, "from the limit") if low > 0 or score.loss <= 0 else (0, "from none")
+    needed = samples * ((score.loss - low) / (score.loss - line)) ** 2
+    step = 10 ** max(math.floor(math.log10(max(needed, 1))) - 1, 0)
+    start = "The loss is real, but" if low > 0 else "It may be chance:"
+    return (
+        f" {start} {samples} samples are too few to tell it {what} ({interval}). "
+        f"That would take about {math.floor(needed / step + 1) * step:,}."
+    )
 
 
 def check_floor(figures: dict[str, Any], floor: float | None, setting: str) -> None:
@@ -63,9 +84,9 @@ def check_floor(figures: dict[str, Any], floor: float | None, setting: str) -> N
     raise _refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db")
 
 
-def _refusal(cause: str, budget: str) -> InputError:
+def _refusal(cause: str, budget: str, remark: str = "") -> InputError:
     return InputError(
-        f"{cause}: this model was not exported.\n"
+        f"{cause}: this model was not exported.{remark}\n"
         f"Try quantize.effort=best, set quantize.{budget} to tune toward the limit, or "
         "relax the limit."
     )

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
-from ptqflow.data.depth import byte_step
+from ptqflow.data.pictures.depth import byte_step
 from ptqflow.data.samples import Scaling
 from ptqflow.graph import edit
 

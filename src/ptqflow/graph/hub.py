@@ -23,30 +23,42 @@ FORM = (
 
 def download_model(address: str) -> Path:
     """Download a model and its external data into the user's cache, unless they are current."""
+    member = PurePosixPath(_parse(address)[0].path_in_repo)
+    path = _fetch(address, member)
+    assert path is not None
+    for location in _data_locations(path):
+        _fetch(address, member.parent / location)
+    return path
+
+
+def download_beside(address: str, name: str) -> Path | None:
+    """A file from the model's folder, or else from the top of its repository."""
+    folder = PurePosixPath(_parse(address)[0].path_in_repo).parent
+    members = dict.fromkeys([folder / name, PurePosixPath(name)])
+    return next(filter(None, (_fetch(address, own, is_needed=False) for own in members)), None)
+
+
+def _fetch(address: str, member: PurePosixPath, is_needed: bool = True) -> Path | None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     uri, doubt = _parse(address)
     options: dict[str, Any] = {"revision": uri.revision, "local_dir": _cache_folder(uri)}
     if uri.type != "model":
         options["repo_type"] = uri.type
-
-    def fetch(member: str) -> Path:
-        try:
-            with redacted_logs():
-                return Path(hf_hub_download(uri.id, member, **options))
-        except Exception as error:
-            what = "" if member == uri.path_in_repo else f"{member} of "
-            # Not chained: a traceback would show the cause with its secrets.
-            raise InputError(
-                f"{what}{redact(f'hf://{address}')} cannot be downloaded: {redacted_brief(error)}\n"
-                f"{doubt}Check the address and the network, or download the file and give its path."
-            ) from None
-
-    path = fetch(uri.path_in_repo)
-    for location in _data_locations(path):
-        fetch(str(PurePosixPath(uri.path_in_repo).parent / location))
-    return path
+    try:
+        with redacted_logs():
+            return Path(hf_hub_download(uri.id, str(member), **options))
+    except Exception as error:
+        if isinstance(error, EntryNotFoundError) and not is_needed:
+            return None
+        what = "" if member == PurePosixPath(uri.path_in_repo) else f"{member} of "
+        # Not chained: a traceback would show the cause with its secrets.
+        raise InputError(
+            f"{what}{redact(f'hf://{address}')} cannot be downloaded: {redacted_brief(error)}\n"
+            f"{doubt}Check the address and the network, or download the file and give its path."
+        ) from None
 
 
 def _parse(address: str) -> tuple["HfUri", str]:

@@ -12,6 +12,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.bodies import Body
 from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED
+from ptqflow.graph.modules import module_paths, titles
 from ptqflow.normalize.v4.names import FORMER_OPERATOR
 from ptqflow.planning.options import OperatorOptions, QuantizeOptions
 
@@ -59,17 +60,22 @@ class Selection:
 
 
 def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
-    """The names of the nodes that operator types, names or patterns stand for."""
+    """The names of the nodes that operator types, names, module paths or patterns stand for."""
     found = set()
     for entry in entries:
         matches = _matches(graph, entry)
         # A general list may name operators that this model lacks.
         if not matches and not onnx.defs.has(entry):
-            layers = (node.name for node in graph if edit.kind(node) in WEIGHTED)
+            named = titles(graph)
+            layers = (
+                named.get(edit.name(node), node.name)
+                for node in graph
+                if edit.kind(node) in WEIGHTED
+            )
             raise InputError(
                 f"{key} has {entry!r}, which matches no node once constants are folded.\n"
                 f"Valid values: an operator ({listing(sorted({n.op_type for n in graph}), 20)}) "
-                f"or a name or pattern ({listing(layers, 3)})."
+                f"or a name, module path or pattern ({listing(layers, 3)})."
             )
         found |= matches
     return found
@@ -99,7 +105,12 @@ def options_inside(body: Body, options: QuantizeOptions) -> QuantizeOptions | No
 
 
 def _matches(graph: ir.Graph, entry: str) -> set[str]:
-    return {edit.name(node) for node in graph.all_nodes() if _names(entry, node)}
+    """Module paths count only where no name does, so that a pattern keeps its meaning."""
+    nodes = list(graph.all_nodes())
+    found = [node for node in nodes if _names(entry, node)] or [
+        node for node in nodes if any(fnmatchcase(path, entry) for path in module_paths(node))
+    ]
+    return set(map(edit.name, found))
 
 
 def _names(entry: str, node: ir.Node) -> bool:

@@ -1,13 +1,13 @@
-"""Settings from what a model says about itself."""
+"""Settings for a model whose files do not describe it, from its shapes and operators."""
 
-import ast
-import contextlib
 from typing import Any
 
 import onnx_ir as ir
 
-from ptqflow.evaluation.decoders import STRIDES
+from ptqflow.data.card.card import Card
+from ptqflow.data.card.huggingface import PROCESSOR
 from ptqflow.graph.signature import inputs_of, outputs_of
+from ptqflow.tasks.decoders import STRIDES
 
 IMAGENET_WITH_BACKGROUND = 1001
 
@@ -29,17 +29,21 @@ def guess_settings(model: ir.Model) -> dict[str, Any]:
     if channels == 1:
         settings |= {"preprocess.color": "grey", "preprocess.resize": "stretch"}
         settings |= {"preprocess.mean": 0.0, "preprocess.std": 1.0}
-    if output[-1:] == (IMAGENET_WITH_BACKGROUND,):
-        settings["data.label_offset"] = 1
     return settings
 
 
-def class_names(model: ir.Model) -> list[str]:
-    """Ultralytics writes them into the metadata, as a Python dict."""
-    with contextlib.suppress(ValueError, SyntaxError, KeyError, TypeError, RecursionError):
-        names = ast.literal_eval(model.metadata_props["names"])
-        return [str(names[index]) for index in range(len(names))]
-    return []
+def fitting_settings(card: Card) -> dict[str, Any]:
+    """Those that hold whatever the recipe is."""
+    settings: dict[str, Any] = {}
+    if (card.outputs[0].shape or ())[-1:] == (IMAGENET_WITH_BACKGROUND,):
+        settings["data.label_offset"] = 1
+    # Masks of ADE20K count from 1, and 0 is no class.
+    if any(card.read(PROCESSOR).get(key) for key in ("do_reduce_labels", "reduce_labels")):
+        settings["data.label_offset"] = -1
+    # It marks a batch's padding, and one picture has none.
+    if any(port.name == "pixel_mask" for port in card.inputs):
+        settings["model.pin"] = {"pixel_mask": 1}
+    return settings
 
 
 def _decoder(size: list[int | str], output: tuple[int | str, ...]) -> str | None:

@@ -4,20 +4,20 @@ import io
 import logging
 import os
 from pathlib import Path
-from typing import Any
 
 from ruamel.yaml import YAML
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import scratch_beside
 from ptqflow.base.project import pipeline_files
-from ptqflow.data.entries import list_entries
-from ptqflow.data.images import list_files
+from ptqflow.data.card.card import Card
+from ptqflow.data.folders import list_files
+from ptqflow.data.recipe import AUTO
 from ptqflow.graph.files import HUB_PREFIX, load_model
 from ptqflow.normalize.passes import refuse_if_quantized
-from ptqflow.project.guess import class_names, guess_settings
 from ptqflow.project.repository import enclosing, ensure_repository
-from ptqflow.workflow.config import build_config, nested
+from ptqflow.project.settings import first_settings
+from ptqflow.workflow.config import nested
 from ptqflow.workflow.stages import OUTS, SETTINGS
 
 log = logging.getLogger(__name__)
@@ -73,33 +73,29 @@ def _own_files(folder: Path, template: bytes, given: dict[str, str]) -> dict[Pat
         )
     model, files = load_model(given["model.path"]), {}
     refuse_if_quantized(model)
-    kinds = {list_entries(given[key])[0].kind for key in PATHS[1:3] if key in given}
-    settings: dict[str, Any] = {"data.evaluation": None} | guess_settings(model) | given
-    if "recipe" in given:
-        settings = {k: v for k, v in settings.items() if not k.startswith("preprocess.")}
-    elif "pictures" in kinds:
-        log.warning(
-            "No model states its mean and std. Check that recipe %s in params.yaml is this one's.",
-            settings["recipe"],
-        )
+    card = Card(given["model.path"], model)
+    settings, remark = first_settings(model, card, given)
     settings |= {key: _portable(given[key], folder) for key in PATHS if key in given}
     if (recipe := Path(settings["recipe"]).expanduser()).is_file():
         files[Path("conf/recipe", f"{recipe.stem}.yaml")] = recipe.read_bytes()
-    if "data.classes" not in given and (names := class_names(model)):
-        files[Path("data/classes.txt")] = "\n".join([*names, ""]).encode()
+    if "data.classes" not in given and settings["recipe"] != AUTO and card.metadata_classes:
+        files[Path("data/classes.txt")] = "\n".join([*card.metadata_classes.names, ""]).encode()
         settings["data.classes"] = "data/classes.txt"
     yaml = YAML()
     yaml.width = 2**16
     yaml.representer.add_representer(
         type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
-    build_config(nested(settings))
     params = yaml.load(template)
     for key, value in nested(settings | {"recipe": recipe.stem}).items():
         if isinstance(value, dict):
             params[key].update(value)
         else:
             params[key] = value
+    if remark:
+        params.ca.items["recipe"][2].value = (
+            f"# {remark}\n" + params.ca.items["recipe"][2].value.partition("\n")[2]
+        )
     yaml.dump(params, text := io.BytesIO())
     return files | {Path("params.yaml"): text.getvalue()}
 

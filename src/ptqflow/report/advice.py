@@ -1,17 +1,23 @@
 """The verdict on a model, and the parameter changes that are worth a try."""
 
+import shlex
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from ptqflow.base.overrides import experiment_command, override_value
 from ptqflow.evaluation.fidelity import FLOOR_DB
-from ptqflow.evaluation.report import Figures, task_metric
+from ptqflow.evaluation.report import Figures
 from ptqflow.evaluation.runtimes import MOST_GAP_DB, describe_runtime, gap_db
 from ptqflow.targets import TARGETS
+from ptqflow.tasks.metrics import OWN, Score, judged_score
 
-# Without an interval, a loss of up to this many points of mAP counts as small.
-SMALL_MAP_LOSS = 1.0
+# A loss of this share of the float score is small, however sure it is.
+SMALL_LOSS = 0.02
 FAITHFUL_DB = 30.0
 FASTER = 1.05
+
+# Where a setting is typed.
+Spelling = Literal["pipeline", "command", "python"]
 
 
 class Verdict(NamedTuple):
@@ -25,18 +31,27 @@ class Suggestion(NamedTuple):
     why: str
 
 
+def spelled(spelling: Spelling, changes: dict[str, Any]) -> str:
+    if spelling == "pipeline":
+        return experiment_command(changes)
+    if spelling == "python":
+        return ", ".join(f"{key.rpartition('.')[2]}={value!r}" for key, value in changes.items())
+    return " ".join(f"-S {shlex.quote(f'{k}={override_value(v)}')}" for k, v in changes.items())
+
+
 def verdict(figures: Figures) -> Verdict:
-    kept, speedup, metric = _keeps_accuracy(figures), figures["speedup"], task_metric(figures)
+    kept, speedup, score = _keeps_accuracy(figures), figures["speedup"], judged_score(figures)
     if figures.get("non_finite"):
         accuracy = f"gives NaN or infinity on {figures['non_finite']} sample(s)"
-    elif metric is None or figures.get("near_chance"):
+    elif score is None or figures.get("near_chance"):
         manner = "closely follows" if kept else "differs from"
         accuracy = f"{manner} the float model ({figures['sqnr_db']:.1f} dB)"
-    elif kept and (metric == "top1" or figures[f"{metric}_change"] >= 0):
+    elif not _is_clear_loss(score):
         accuracy = "shows no clear loss of accuracy"
     else:
-        title = {"top1": "points of top-1", "map": "points of mAP", "metric": "in your metric"}
-        accuracy = f"loses {-figures[f'{metric}_change']:.3g} {title[metric]}"
+        metric = score.metric
+        title = "your metric" if metric.title == OWN.title else metric.noun
+        accuracy = f"is worse by {metric.amount(float(f'{score.loss:.3g}'))} in {title}"
     fast = speedup >= FASTER or figures["latency_is_host_only"]
     if figures["latency_is_host_only"]:
         speed = "Its speed must be measured on the target"
@@ -44,6 +59,7 @@ def verdict(figures: Figures) -> Verdict:
         speed = (
             f"It runs {speedup:.2f} times as fast" if fast else f"It is no faster ({speedup:.2f}x)"
         )
+        speed += ", by a noisy timing" * figures.get("latency_is_noisy", False)
     smaller = figures["float_size_mb"] / figures["size_mb"]
     poor = figures["sqnr_db"] < FLOOR_DB and not kept
     runtime = figures.get("runtime", {})
@@ -72,7 +88,8 @@ def suggestions(
             {"quantize.effort": "best"}, "Often a little more faithful, for more time."
         )
     if not _keeps_accuracy(figures) or figures["sqnr_db"] < FLOOR_DB:
-        if ranking := list(summary.get("sensitivity", ())):
+        shares = summary.get("outlook", {}).get("error_shares", ())
+        if ranking := list(summary.get("sensitivity", shares)):
             names = [*now("exclude"), ranking[0]]
             yield Suggestion({"quantize.exclude": names}, "Keeps the most harmful layer in float.")
         else:
@@ -92,10 +109,11 @@ def suggestions(
 def _keeps_accuracy(figures: Figures) -> bool:
     if figures.get("non_finite") or figures.get("near_chance"):
         return bool(figures["sqnr_db"] >= FAITHFUL_DB)
-    if "top1" in figures:
-        return bool(figures["top1_change_high"] >= 0)
-    if "map" in figures:
-        return bool(figures["map_change"] >= -SMALL_MAP_LOSS)
-    return bool(
-        figures["metric_change"] >= 0 if "metric" in figures else figures["sqnr_db"] >= FAITHFUL_DB
-    )
+    if (score := judged_score(figures)) is None:
+        return bool(figures["sqnr_db"] >= FAITHFUL_DB)
+    is_small = score.metric.shows_ruin and score.loss <= SMALL_LOSS * abs(score.of_float or 0)
+    return is_small or not _is_clear_loss(score)
+
+
+def _is_clear_loss(score: Score) -> bool:
+    return (score.loss_interval[0] if score.loss_interval else score.loss) > 0

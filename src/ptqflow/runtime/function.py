@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.feeds import as_array, with_dtype, wrong_shape
+from ptqflow.data.feeding.feeds import as_array, with_dtype, wrong_shape
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.runtime.session import CPU, Provider, start_session
 

@@ -38,6 +38,11 @@ def name() -> str:
     return platform.node()
 
 
+def kind() -> str:
+    """Equal on machines whose speed-ups can be compared. A container's name does not last."""
+    return f"{cpu_name()}, {architecture()}{', saturating' * saturates()}"
+
+
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     for line in info.read_text().splitlines() if info.exists() else []:

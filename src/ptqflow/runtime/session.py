@@ -85,6 +85,7 @@ class Session:
         arithmetic: Arithmetic = "native",
         optimize: bool = True,
         save_optimized: Path | None = None,
+        profile_to: Path | None = None,
     ) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
@@ -104,11 +105,16 @@ class Session:
             options.add_session_config_entry(
                 "session.optimized_model_external_initializers_file_name", "weights"
             )
+        if profile_to:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         options.use_deterministic_compute = CUDA in providers
         settings = [(name, dict(CUDA_OPTIONS) if name == CUDA else {}) for name in providers]
         self._model, self._session = model, start_session(model, options, settings)
         self._draws = any(port.name == START for port in self._session.get_inputs())
         self.output_names = [output.name for output in self._session.get_outputs()]
+
+    def end_profile(self) -> Path:
+        return Path(self._session.end_profiling())
 
     def run(self, feed: Feed, sample: str = "a sample") -> dict[str, np.ndarray]:
         if self._draws and START not in feed:

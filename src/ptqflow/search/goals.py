@@ -11,8 +11,6 @@ from ptqflow.base.errors import InputError
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Reference
-from ptqflow.evaluation.chance import is_near_chance
-from ptqflow.evaluation.task import Task
 from ptqflow.numerics.ranges import Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
@@ -23,6 +21,8 @@ from ptqflow.search.holdout import Splits
 from ptqflow.search.placer import Placer
 from ptqflow.search.tuning import Tuner
 from ptqflow.targets import arithmetic_for
+from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Search:
     build: Build
     splits: Splits
     options: QuantizeOptions
-    task: Task
+    task: Task[Any]
 
     def run(self) -> tuple[Plan, Solution, dict[str, Any]]:
         """The plan, its placement's prices, and what was found on the way."""
@@ -90,22 +90,23 @@ class Search:
         return Reference(self.model, self.splits.tuning, task).reusable()
 
     def _check_metric(self) -> None:
-        predictions, samples = self._reference.predictions, self.splits.tuning
-        figures = self.task.compare(predictions, predictions, samples.labels, samples.names)
-        if self.task.metric not in figures:
+        comparison, samples = self._reference.against_itself(), self.splits.tuning
+        if comparison.judged is None:
             raise InputError(NO_LABELS)
-        if is_near_chance(figures, predictions, samples.labels):
+        if comparison.is_near_chance(samples):
             log.warning(
                 "A ruined model could score as well on the tuning labels, and so meet "
                 "quantize.budget_drop. Check the recipe and the class order, or use budget_sqnr_db."
             )
         count = len(samples.names)
-        log.info("Tuning on %d samples, where each is %.1f points.", count, 100 / count)
+        is_share = self.task.hits(comparison.seen, samples.labels) is not None
+        step = f", where each is {100 / count:.1f} points" if is_share else ""
+        log.info("Tuning on %d samples%s.", count, step)
 
     def _score(self, plan: Plan) -> tuple[float, float | None]:
         figures = self._reference.compare(emit(self.model, plan), arithmetic_for(plan.target))
-        change = figures.get(f"{self.task.metric}_change")
-        return figures["sqnr_db"], None if change is None else round(0.0 - change, 9)
+        score = judged_score(figures)
+        return figures["sqnr_db"], score.loss if score else None
 
 
 def check_budget(
@@ -114,7 +115,7 @@ def check_budget(
     tuning: Samples,
     target: Target,
     options: QuantizeOptions,
-    task: Task,
+    task: Task[Any],
 ) -> None:
     """For a model with bodies, where each graph was tuned on its own and their errors add up."""
     reference = Reference(model, tuning, None if options.budget_drop is None else task)
@@ -123,11 +124,10 @@ def check_budget(
     if options.budget_sqnr_db is not None and figures["sqnr_db"] < options.budget_sqnr_db:
         missed.append(f"has {figures['sqnr_db']:.1f} dB")
     if options.budget_drop is not None:
-        change = figures.get(f"{task.metric}_change")
-        if change is None:
+        if (score := judged_score(figures)) is None:
             raise InputError(NO_LABELS)
-        if -change > options.budget_drop:
-            missed.append(f"loses {-change:.3g} points")
+        if score.loss > options.budget_drop:
+            missed.append(f"loses {score.metric.amount(score.loss)}")
     if missed:
         log.warning(
             "The budget is not met: with its If, Loop and Scan bodies quantized, the model %s. "

@@ -168,6 +168,11 @@ class Placer:
         ranked = sorted(alone.items(), key=lambda item: -item[1].noise)
         return {name: round(price.sqnr_db, 2) for name, price in ranked}
 
+    def layer_noises(self, solution: Solution) -> dict[str, float]:
+        """What each layer's weights, and the grids at its edges, add to the outputs' error."""
+        choice, price_of = solution.choice, self._problem.price_of
+        return {n: price_of({n: choice[n]}, choice).noise for n in self.prices.layer_names}
+
     def _with(self, chosen: list[Candidate]) -> Problem:
         if (key := tuple(id(candidate.proposal) for candidate in chosen)) not in self._problems:
             effects = {name: effect for c in chosen for name, effect in c.effects.items()}

@@ -8,15 +8,13 @@ from ptqflow.base.errors import InputError, listing
 from ptqflow.base.overrides import experiment_command
 from ptqflow.base.tables import aligned, write_csv
 from ptqflow.data.text import read_yaml
+from ptqflow.tasks.metrics import judged_score
 from ptqflow.workflow.config import flatten
 from ptqflow.workflow.params import over_defaults, read_params
 from ptqflow.workflow.ranking import Ranking
 from ptqflow.workflow.sweep import Point, Sweep, differences, point_name
 
 TITLES = {
-    "top1": "Top-1",
-    "map": "mAP",
-    "metric": "Metric",
     "sqnr_db": "SQNR (dB)",
     "latency_ms": "Latency (ms)",
     "speedup": "Speed-up",
@@ -37,26 +35,32 @@ def describe_sweep(sweep: Sweep, chosen: int | None = None) -> str:
                 f"Point {chosen} has no result.\nValid values: {listing(numbered, 50)}."
             )
         best = numbered[chosen]
-    columns = list(dict.fromkeys([ranking.metric, "sqnr_db", "latency_ms", "speedup", "size_mb"]))
-    rows = [["", "Point", "Settings", *map(TITLES.__getitem__, columns), ""]]
+    columns = {ranking.metric.key: ranking.metric.title} | TITLES
+    styles = dict.fromkeys(columns, ".2f") | {ranking.metric.key: ranking.metric.style}
+    rows = [["", "Point", "Settings", *columns.values(), ""]]
     for point in {point.subject: point for point in ranking.points}.values():
-        cells = (_cell(point.figures.get(f"float_{key}")) for key in columns)
+        figures = point.figures | {"float_latency_ms": ranking.float_latency(point)}
+        cells = (_cell(figures.get(f"float_{key}"), styles[key]) for key in columns)
         name = f"float {Path(point.values['model']['path']).name}"
         rows.append(["", "", name, *cells, _origin(point, ranking)])
     ordered = sorted(ranking.points, key=lambda p: (p in ranking.local, ranking.accuracy(p)))
     for point in reversed(ordered):
         noise = [] if point is best else ranking.within_noise(point, best)
-        cells = (_cell(point.figures[key]) + "~" * (key in noise) for key in columns)
+        figures = point.figures | {"latency_ms": ranking.latency(point)}
+        cells = (_cell(figures[key], styles[key]) + "~" * (key in noise) for key in columns)
         start = ["*" * (point in front), str(point.number), point_name(point, keys)]
         rows.append([*start, *cells, _origin(point, ranking)])
     lines = [f"Sweep {sweep.folder.name}", aligned(rows), ""]
-    lines.append("* The Pareto front of accuracy, latency and size, among points timed here.")
+    lines.append(
+        "* The Pareto front of accuracy, latency and size, among points timed on this kind of CPU."
+    )
     lines.append(
         f"~ Within the noise of point {best.number}: by a paired 95% interval, or for latency "
         f"within {ranking.latency_noise:.0%}."
     )
-    if ranking.metric in ("map", "metric"):
-        lines.append(f"  {TITLES[ranking.metric]} has no interval: let the SQNR settle near ties.")
+    lines.append("  A latency is the float model's over the point's paired speed-up.")
+    if ranking.metric.judges and not (best.samples["hits"] or best.samples.get("draws")):
+        lines.append(f"  {ranking.metric.title} has no interval: let the SQNR settle near ties.")
     lines += [
         f"Point {p.number} ({point_name(p, keys)}) failed: {p.error}" for p in points if p.error
     ]
@@ -66,7 +70,12 @@ def describe_sweep(sweep: Sweep, chosen: int | None = None) -> str:
 def write_table(sweep: Sweep, path: Path) -> None:
     points = sweep.points()
     keys, front = differences(points), Ranking([p for p in points if p.figures]).front()
-    columns = [key for key in (*TITLES, "host") if any(key in point.figures for point in points)]
+    judged = (score.metric.key for p in points if (score := judged_score(p.figures)))
+    columns = [
+        key
+        for key in dict.fromkeys([*judged, *TITLES, "host"])
+        if any(key in point.figures for point in points)
+    ]
     rows: list[list[Any]] = [
         ["point", *keys, *columns, "pareto", "model_sha256", "error", "promote"]
     ]
@@ -90,11 +99,13 @@ def promotion(point: Point) -> str:
     return experiment_command({k if k in written else f"++{k}": v for k, v in changes.items()})
 
 
-def _cell(value: float | None) -> str:
-    return "" if value is None else f"{value:.2f}"
+def _cell(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
 
 
 def _origin(point: Point, ranking: Ranking) -> str:
     if point not in ranking.local:
         return f"timed on {point.figures['host']}"
-    return "not the target's time" if point.figures["latency_is_host_only"] else ""
+    if point.figures["latency_is_host_only"]:
+        return "not the target's time"
+    return "noisy timing" if point.figures.get("latency_is_noisy") else ""

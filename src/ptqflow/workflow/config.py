@@ -12,10 +12,12 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.functions import load_function
 from ptqflow.base.options import parse, unknown_key
 from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.data.card.auto import auto_recipe, is_auto
+from ptqflow.data.card.card import Card
+from ptqflow.data.feeding.supply import Run
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import Recipe, load_recipe
-from ptqflow.data.splits import DataOptions
-from ptqflow.data.supply import Run
+from ptqflow.datasets.splits import DataOptions
 from ptqflow.evaluation.choose import TaskOptions
 from ptqflow.evaluation.report import EvaluateOptions
 from ptqflow.export.options import ExportOptions
@@ -43,14 +45,42 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class PreprocessOptions:
-    """The `preprocess` section once its overrides are merged into the named recipe."""
+    """The `preprocess` section, and what `recipe` and `model.path` add to it."""
 
-    recipe: Recipe = field(default_factory=Recipe)
     function: str | None = None
+    # With the overrides merged in. None stands for auto.
+    named: Recipe | None = field(default_factory=Recipe)
+    overrides: dict[str, Any] = field(default_factory=dict, hash=False)
+    model: str | None = None
 
-    def loader(self, ports: list[Port], data: DataOptions, run: Run | None = None) -> Loader:
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        """Not read before it is needed, since a stage of the user's may have to make the model."""
+        return self.named or auto_recipe(Card(self.model)).override(self.overrides, "preprocess")
+
+    def content(self) -> dict[str, Any]:
+        """What results depend on."""
+        return {"recipe": dataclasses.asdict(self.recipe), "function": self.function}
+
+    def loader(
+        self,
+        ports: list[Port],
+        data: DataOptions,
+        run: Run | None = None,
+        model: ir.Model | None = None,
+    ) -> Loader:
+        """A `model` that is at hand saves loading it again."""
         function = load_function(self.function) if self.function else None
-        return Loader(ports, self.recipe, data.normalized, data.skip_broken, function, run=run)
+        return Loader(
+            ports,
+            self.recipe,
+            data.normalized,
+            data.skip_broken,
+            function,
+            run=run,
+            card=Card(self.model, model),
+            is_auto=self.named is None,
+        )
 
 
 @dataclass(frozen=True)
@@ -77,7 +107,7 @@ class Config:
 def default_values() -> dict[str, Any]:
     """Every key that params.yaml may hold. Under `preprocess`, null keeps the recipe's value."""
     values = dataclasses.asdict(Config())
-    values["preprocess"] = dict.fromkeys([*values["preprocess"]["recipe"], "function"])
+    values["preprocess"] = dict.fromkeys([*vars(Recipe()), "function"])
     return values
 
 
@@ -111,15 +141,16 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
     fields = {
         key: value for key, value in overrides.items() if value is not None and key != "function"
     }
-    recipe = load_recipe(config.recipe, recipes).override(fields, "preprocess")
+    named = None
+    if not is_auto(config.recipe, recipes):
+        named = load_recipe(config.recipe, recipes).override(fields, "preprocess")
     for provider in config.calibrate.providers:
         provider_name(provider)
     TARGETS[config.target].check(config.quantize)
     if not config.model.path:
         raise InputError("model.path is not set.\nGive the path of a float .onnx file.")
-    return dataclasses.replace(
-        config, preprocess=dataclasses.replace(config.preprocess, recipe=recipe)
-    )
+    preprocess = PreprocessOptions(config.preprocess.function, named, fields, config.model.path)
+    return dataclasses.replace(config, preprocess=preprocess)
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -22,7 +22,19 @@ from ptqflow.targets import TARGETS
 from ptqflow.workflow.config import Config, flatten
 from ptqflow.workflow.inputs import function_names, hash_inputs, hash_inputs_once
 
-LIBRARIES = ("ptqflow", "numpy", "scipy", "onnx", "onnx-ir", "pycocotools")
+LIBRARIES = (
+    "ptqflow",
+    "numpy",
+    "scipy",
+    "onnx",
+    "onnx-ir",
+    "pycocotools",
+    "pillow",
+    "tokenizers",
+    "soundfile",
+    "scikit-image",
+    "jiwer",
+)
 # What the parts of an identity that are no settings are called in messages.
 TITLES = {
     "code": "a stage script or the library",
@@ -30,6 +42,7 @@ TITLES = {
     "times": "the time table",
     "runtime": "the target's runtime",
     "inputs.model": "the float model",
+    "inputs.model_files": "the files that describe the model",
     "inputs.classes": "the classes",
     "inputs.calibration": "the calibration data",
     "inputs.evaluation": "the evaluation data",
@@ -62,6 +75,8 @@ def versions() -> dict[str, str]:
 def stage_identity(config: Config, sections: list[str], script: Path) -> Identity:
     values = dataclasses.asdict(config)
     content = {section: values[section] for section in sections}
+    if "preprocess" in sections:
+        content["preprocess"] = config.preprocess.content()
     functions = list(map(loaded_sources, function_names(config, sections)))
     content["functions"] = hash_json(list(map(_hashes, functions)))
     files = [file for sources in functions for file in sources]

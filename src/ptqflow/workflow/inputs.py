@@ -4,15 +4,17 @@ import functools
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ptqflow.base.files import hash_json
 from ptqflow.base.parallel import ordered_map
 from ptqflow.base.watch import HASHED, hash_once
 from ptqflow.data.entries import Entry
-from ptqflow.data.images import list_files
-from ptqflow.data.sources import NO_LABELS
-from ptqflow.data.splits import DataFacts, DataOptions, choose_entries
+from ptqflow.data.facts import DataFacts
+from ptqflow.data.folders import list_files
+from ptqflow.data.labels.boxes import Boxes
+from ptqflow.data.labels.paired import PairedFile
+from ptqflow.datasets.splits import NO_LABELS, DataOptions, choose_entries
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import hash_model, locate_model, model_files
 from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
@@ -25,7 +27,10 @@ class Hashed(NamedTuple):
 
 
 def function_names(config: Config, sections: Iterable[str]) -> list[str]:
-    named = {"preprocess": [config.preprocess.function], "task": vars(config.task).values()}
+    named = {
+        "preprocess": [config.preprocess.function],
+        "task": [config.task.postprocess, config.task.metric],
+    }
     return [name for section in sections for name in named.get(section, []) if name]
 
 
@@ -40,14 +45,15 @@ def label_sources(data: DataOptions) -> list[Path]:
 
 def list_inputs(
     model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions
-) -> tuple[dict[str, list[Entry]], DataFacts]:
-    """Quietly: the preprocess stage does the same, and says what there is to say."""
-    loader = preprocess.loader(fed_ports(model.load()), data)
+) -> tuple[dict[str, list[Entry]], DataFacts, dict[str, Path]]:
+    """Also the model's own files that were read. Quietly, since stage preprocess says it all."""
+    original = model.load()
+    loader = preprocess.loader(fed_ports(original), data, model=original)
     logger = logging.getLogger("ptqflow")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        return choose_entries(data, loader)
+        return *choose_entries(data, loader), loader.card.files
     finally:
         logger.setLevel(level)
 
@@ -66,13 +72,19 @@ def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOp
     for source in label_sources(data):
         files += list_files(source) if source.is_dir() else [source]
     HASHED.add(files)
-    listed, facts = list_inputs(model, data, preprocess)
+    listed, facts, described = list_inputs(model, data, preprocess)
     hashes = float_model.hashes | {"classes": hash_json(facts.classes)}
+    if described:
+        hashes["model_files"] = hash_json(
+            {name: hash_once(file) for name, file in described.items()}
+        )
+        files += described.values()
     for role, entries in listed.items():
-        chosen = list(dict.fromkeys(entry.path for entry in entries))
+        paired = (entry.label.path for entry in entries if isinstance(entry.label, PairedFile))
+        chosen = list(dict.fromkeys([*(entry.path for entry in entries), *paired]))
         contents = list(ordered_map(_hash_if_readable, chosen))
         hashes[role] = hash_json(
-            [contents, [(entry.name, entry.row, entry.label) for entry in entries]]
+            [contents, [(entry.name, entry.row, _plain(entry.label)) for entry in entries]]
         )
         files += chosen
     return Hashed(hashes, files)
@@ -80,6 +92,12 @@ def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOp
 
 # For the points of a sweep.
 hash_inputs_once = functools.cache(hash_inputs)
+
+
+def _plain(label: Any) -> Any:
+    if isinstance(label, PairedFile):
+        return label.path.name, label.content, label.offset
+    return (label.rows, label.relative, label.size) if isinstance(label, Boxes) else label
 
 
 def _paths(names: Iterable[str | None]) -> list[Path]:

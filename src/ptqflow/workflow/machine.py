@@ -4,10 +4,12 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import ReadWriteLock
 
 from ptqflow.base.files import hash_json
+from ptqflow.runtime import host
 
 
 @contextlib.contextmanager
@@ -21,6 +23,13 @@ def alone() -> Iterator[None]:
     """Waits for the others' present steps, and holds back their next ones."""
     with contextlib.closing(_lock()) as lock, lock.write_lock():
         yield
+
+
+def timed_here(figures: dict[str, Any]) -> bool:
+    """Or on a machine of the same kind. Release 0.1.0 noted only the host's name."""
+    if "machine" in figures:
+        return bool(figures["machine"] == host.kind())
+    return bool(figures["host"] == host.name())
 
 
 def _lock() -> ReadWriteLock:

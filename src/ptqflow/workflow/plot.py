@@ -5,25 +5,25 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from ptqflow.workflow.compare import TITLES
-from ptqflow.workflow.ranking import Ranking
+from ptqflow.workflow.ranking import SQNR, Ranking
 from ptqflow.workflow.sweep import Sweep, differences, point_name
 
 MOST_NAMED = 24
 
 
 def plot_sweep(sweep: Sweep, path: Path) -> None:
-    """Only the points that were timed on this machine."""
+    """Only the points that were timed on this kind of machine."""
     keys, ranking = differences(sweep.points()), Ranking([p for p in sweep.points() if p.figures])
-    metrics, front = list(dict.fromkeys([ranking.metric, "sqnr_db"])), ranking.front()
+    metrics, front = list(dict.fromkeys([ranking.metric, SQNR])), ranking.front()
     figure = Figure(figsize=(4.5 * len(metrics) + 3, 4.5), layout="constrained")
     *panels, key = figure.subplots(1, len(metrics) + 1, width_ratios=[*[4.5] * len(metrics), 0.1])
     for panel, metric in zip(panels, metrics, strict=True):
-        panel.set(xlabel=TITLES["latency_ms"], ylabel=TITLES[metric])
+        panel.set(xlabel=TITLES["latency_ms"], ylabel=metric.heading)
         for point in ranking.local:
-            place = point.figures["latency_ms"], point.figures[metric]
+            place = ranking.latency(point), point.figures[metric.key]
             panel.scatter(*place, color="tab:blue" if point in front else "silver")
             panel.annotate(str(point.number), place, (4, 3), textcoords="offset points", fontsize=8)
-        for score in {point.figures.get(f"float_{metric}") for point in ranking.local} - {None}:
+        for score in {point.figures.get(f"float_{metric.key}") for point in ranking.local} - {None}:
             panel.axhline(score, color="black", linestyle=":", linewidth=1)
     shown = ranking.local if len(ranking.local) <= MOST_NAMED else front
     names = [f"{point.number}: {point_name(point, keys)}"[:70] for point in shown]

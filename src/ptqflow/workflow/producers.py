@@ -14,6 +14,7 @@ from typing import Any
 from ptqflow.base.errors import InputError, brief, listing
 from ptqflow.base.files import read_json
 from ptqflow.base.functions import source_files
+from ptqflow.data.labels.paired import PairedFile
 from ptqflow.graph.files import locate_model, model_files
 from ptqflow.workflow.config import Config
 from ptqflow.workflow.inputs import data_sources, function_names, label_sources, list_inputs
@@ -64,7 +65,10 @@ def _named_inputs(config: Config) -> Iterator[Path]:
 
 def _listed_inputs(config: Config) -> Iterator[Path]:
     yield from model_files(locate_model(config.model.path))
-    for entries in list_inputs(config.model, config.data, config.preprocess)[0].values():
+    listed, _, described = list_inputs(config.model, config.data, config.preprocess)
+    yield from described.values()
+    for entries in listed.values():
+        yield from (entry.label.path for entry in entries if isinstance(entry.label, PairedFile))
         for picture in {entry.path for entry in entries}:
             yield picture
             if config.preprocess.recipe.decoder != "none":

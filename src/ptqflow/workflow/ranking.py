@@ -1,17 +1,20 @@
 """Which of a sweep's points are worth choosing, and which differences are noise."""
 
+import functools
 import math
+import statistics
 from dataclasses import dataclass
 
 import numpy as np
 
-from ptqflow.evaluation.classification import Z_95, paired_interval
-from ptqflow.evaluation.report import task_metric
-from ptqflow.runtime import host
+from ptqflow.tasks.intervals import Z_95, paired_interval
+from ptqflow.tasks.metrics import Metric, judged_score
+from ptqflow.workflow.machine import timed_here
 from ptqflow.workflow.sweep import Point
 
 LEAST_LATENCY_NOISE = 0.03
 LEAST_SIZE_STEP = 0.01
+SQNR = Metric("sqnr_db", "SQNR", "dB", "dB")
 
 
 @dataclass(frozen=True)
@@ -20,28 +23,43 @@ class Ranking:
 
     points: list[Point]
 
-    @property
-    def metric(self) -> str:
-        metrics = {task_metric(point.figures) for point in self.points}
-        return (metrics.pop() if len(metrics) == 1 else None) or "sqnr_db"
+    @functools.cached_property
+    def metric(self) -> Metric:
+        metrics = {(score := judged_score(point.figures)) and score.metric for point in self.points}
+        return (metrics.pop() if len(metrics) == 1 else None) or SQNR
 
-    @property
+    @functools.cached_property
     def local(self) -> list[Point]:
-        """Times from other machines say nothing about these."""
-        return [point for point in self.points if point.figures["host"] == host.name()]
+        """Times from other kinds of machine say nothing about these."""
+        return [point for point in self.points if timed_here(point.figures)]
 
     @property
     def latency_noise(self) -> float:
-        """The float model is timed at every point, so its spread is the machine's."""
+        """As a share: how unsure the least sure speed-up is."""
+        timed = (point.figures for point in self.local if "speedup_low" in point.figures)
+        widths = ((own["speedup_high"] - own["speedup_low"]) / own["speedup"] for own in timed)
+        return float(max([LEAST_LATENCY_NOISE, *widths]))
+
+    def latency(self, point: Point) -> float:
+        """From the paired speed-up, since a point's own milliseconds follow the machine's load."""
+        if point not in self.local:
+            return float(point.figures["latency_ms"])
+        return self._float_latencies[_timed_as(point)] / float(point.figures["speedup"])
+
+    def float_latency(self, point: Point) -> float:
+        own = point.figures["float_latency_ms"]
+        return self._float_latencies[_timed_as(point)] if point in self.local else float(own)
+
+    @functools.cached_property
+    def _float_latencies(self) -> dict[object, float]:
         times: dict[object, list[float]] = {}
         for point in self.local:
-            same = point.subject, point.figures["threads"]
-            times.setdefault(same, []).append(point.figures["float_latency_ms"])
-        return max([LEAST_LATENCY_NOISE, *(max(ms) / min(ms) - 1 for ms in times.values())])
+            times.setdefault(_timed_as(point), []).append(point.figures["float_latency_ms"])
+        return {key: statistics.median_low(own) for key, own in times.items()}
 
     def accuracy(self, point: Point) -> tuple[float, float]:
-        """The SQNR breaks ties."""
-        return point.figures[self.metric], point.figures["sqnr_db"]
+        """Higher is better. The SQNR breaks ties."""
+        return self.metric.sign * point.figures[self.metric.key], point.figures["sqnr_db"]
 
     def front(self) -> list[Point]:
         """The local points that no other beats in accuracy, latency and size at once.
@@ -55,7 +73,7 @@ class Ranking:
             sizes = b.figures["size_mb"] / a.figures["size_mb"] - 1
             gains = (
                 (self.accuracy(a) > self.accuracy(b)) - (self.accuracy(a) < self.accuracy(b)),
-                b.figures["latency_ms"] - a.figures["latency_ms"] if native else 0,
+                self.latency(b) - self.latency(a) if native else 0,
                 sizes if abs(sizes) > LEAST_SIZE_STEP else 0,
             )
             return bool(min(gains) >= 0 and max(gains) > 0)
@@ -69,12 +87,23 @@ class Ranking:
             hits, errors = ([p.samples[key] for p in (point, best)] for key in ("hits", "errors"))
             if all(hits) and len(hits[0]) == len(hits[1]):
                 low, high = paired_interval(*(np.array(list(text)) == "1" for text in hits))
-                found += ["top1"] if low <= 0 <= high else []
+                found += [self.metric.key] if low <= 0 <= high else []
+            draws = [p.samples.get("draws") or () for p in (point, best)]
+            if all(draws) and len(draws[0]) == len(draws[1]):
+                low, high = np.nanpercentile(np.subtract(*np.array(draws, float)), [2.5, 97.5])
+                found += [self.metric.key] if low <= 0 <= high else []
             if point.subject == best.subject and len(errors[0]) == len(errors[1]) > 1:
                 gaps = np.subtract(*errors) / (np.max(errors) or 1)
                 margin = Z_95 * gaps.std(ddof=1) / math.sqrt(len(gaps))
                 found += ["sqnr_db"] if abs(gaps.mean()) <= margin else []
         if point in self.local and best in self.local:
-            fast, slow = sorted(p.figures["latency_ms"] for p in (point, best))
+            fast, slow = sorted(map(self.latency, (point, best)))
             found += ["latency_ms"] if slow / fast - 1 <= self.latency_noise else []
         return found
+
+
+def _timed_as(point: Point) -> object:
+    """Equal for points whose float models were timed alike."""
+    runtime = point.figures.get("runtime", {})
+    timer = runtime.get("name") if runtime.get("kind") == "runtime" else None
+    return point.subject, point.figures["threads"], timer

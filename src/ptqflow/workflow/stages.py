@@ -20,10 +20,9 @@ from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
 from ptqflow.base.functions import import_file
 from ptqflow.base.watch import HASHED, Watch, changed_midway
-from ptqflow.evaluation.report import format_table
+from ptqflow.evaluation.table import format_table
 from ptqflow.export.bundle import has_another_password
 from ptqflow.graph.files import locate_model
-from ptqflow.runtime import host
 from ptqflow.workflow import machine, stale, store
 from ptqflow.workflow.compare import describe_sweep
 from ptqflow.workflow.config import Config
@@ -244,7 +243,7 @@ def _run_point(script: Path, function: str, config: Config) -> Folders:
 def _was_timed_elsewhere(folder: Path) -> bool:
     """A pulled report's time could not be ranked with those of the sweep's other points."""
     metrics = folder / "metrics.json"
-    return metrics.is_file() and read_json(metrics)["host"] != host.name()
+    return metrics.is_file() and not machine.timed_here(read_json(metrics))
 
 
 def _conclude(sweep: Sweep) -> None:

@@ -9,8 +9,9 @@ from ptqflow.base.options import parse
 from ptqflow.calibration import collect
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
+from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Samples
-from ptqflow.data.splits import DataFacts, DataOptions, choose_entries, open_tuning, store_splits
+from ptqflow.datasets.splits import DataOptions, choose_entries, open_tuning, store_splits
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.choose import TaskOptions, choose_task
 from ptqflow.evaluation.report import (
@@ -26,6 +27,7 @@ from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import load_model, locate_model, save_model
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.report import page
+from ptqflow.report.times import measure_times
 from ptqflow.runtime.observe import float_runner
 from ptqflow.targets import TARGETS
 from ptqflow.workflow import machine
@@ -41,7 +43,7 @@ def preprocess(
 ) -> None:
     """Decode, resize and split the data, and normalize the float model's graph."""
     original = model.load()
-    loader = preprocess.loader(fed_ports(original), data, float_runner(original))
+    loader = preprocess.loader(fed_ports(original), data, float_runner(original), original)
     listed, facts = choose_entries(data, loader)
     samples = store_splits(listed, loader, out)
     save_model(engine.prepare(original, samples["calibration"]), out / "model.onnx")
@@ -99,8 +101,10 @@ def evaluate(
         tuned = Reference(tuning_outputs, tuning, scoring if evaluate.score == "metric" else None)
         figures = result.figures | score_on_tuning(tuned, models[1], target, evaluate)
         findings = page.gather(result, samples, facts, calibrated, quantized)
+        figures |= findings["ranges"]
     with machine.alone():
         figures |= measure_speed(*models, samples, summary, evaluate)
+        findings["times"] = measure_times(*models, samples)
     # The export reads this file, so it holds no timing.
     evidence = {"runtime": figures["runtime"]} if "runtime" in figures else {}
     write_json(out / "evaluation.json", made | {"metrics": result.figures | evidence})

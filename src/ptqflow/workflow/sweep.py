@@ -13,6 +13,7 @@ from ptqflow.base.console import wording
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import read_document, read_json, write_document
 from ptqflow.base.overrides import override_value
+from ptqflow.tasks.metrics import judged_score
 from ptqflow.workflow.config import Config, build_config, flatten
 from ptqflow.workflow.store import key_of
 
@@ -69,10 +70,8 @@ class Point:
     @property
     def subject(self) -> tuple[str, ...]:
         """Equal for points that share a float model and its score."""
-        scores = (
-            v for k, v in self.figures.items() if k in ("float_top1", "float_map", "float_metric")
-        )
-        return self.hashes["float_model"], self.hashes["evaluation"], *map(str, scores)
+        score = judged_score(self.figures)
+        return self.hashes["float_model"], self.hashes["evaluation"], str(score and score.of_float)
 
 
 @dataclass(frozen=True)

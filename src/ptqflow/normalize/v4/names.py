@@ -17,4 +17,5 @@ def name_inner_nodes(model: ir.Model) -> None:
 
 
 def inherit(node: ir.Node, former: ir.Node) -> None:
+    node.metadata_props.update(former.metadata_props)
     node.name, node.metadata_props[FORMER_OPERATOR] = former.name, former.op_type

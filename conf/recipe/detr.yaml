@@ -1,0 +1,6 @@
+# DETR, exported for one fixed size. With its preprocessor_config.json at hand, use auto.
+resize: stretch
+default_size: [800, 800]
+mean: [0.485, 0.456, 0.406]
+std: [0.229, 0.224, 0.225]
+decoder: detr

@@ -1,0 +1,1 @@
+"""Arrays and raw dumps, in files or from Python."""

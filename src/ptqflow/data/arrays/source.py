@@ -1,0 +1,151 @@
+"""Arrays and dumps: ready for the model, or raw pixels for the recipe."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.arrays import raw
+from ptqflow.data.arrays.files import open_arrays, read_dump
+from ptqflow.data.arrays.scale_checks import Extent, check_raw, check_ready
+from ptqflow.data.checks import report_broken
+from ptqflow.data.entries import Entry
+from ptqflow.data.feeding import batching, feeds
+from ptqflow.data.samples import Arrays, Batch, Frame, Samples
+from ptqflow.data.source import Intake, Source
+
+log = logging.getLogger(__name__)
+
+
+class LabelInFile(NamedTuple):
+    """Stands for an array among its file's labels, until the sample is read."""
+
+    rows: int
+
+
+class ArraySource(Source):
+    def __init__(self, intake: Intake) -> None:
+        super().__init__(intake)
+        self.scaling = None if intake.normalized else intake.transform.scaling
+        self._open, self._extent = functools.lru_cache(2)(self._open_file), Extent()
+
+    def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
+        if entries[0].kind != "arrays":
+            return entries
+        expanded, broken = [], []
+        for entry in entries:
+            try:
+                arrays, labels = self._open(entry.path)
+                rows = self._rows(arrays, str(entry.path), stacked=len(entries) == 1)
+            except InputError as error:
+                broken.append(error)
+                continue
+            spread = feeds.spread_labels(labels, len(rows))
+            for number, row in enumerate(rows):
+                label = spread[number] if isinstance(spread, list) else LabelInFile(len(rows))
+                own = label if entry.label is None else entry.label
+                expanded.append(dataclasses.replace(entry, row=row, label=own))
+        report_broken(broken, len(entries), self.intake.skip_broken)
+        if not expanded:
+            raise InputError(f"{entries[0].path} holds no samples.\nSave at least one in it.")
+        return expanded
+
+    def load(self, entry: Entry) -> Batch:
+        name = entry.name if entry.row is None else f"{entry.name}[{entry.row}]"
+        label = entry.placed_label(None)
+        if entry.kind != "arrays":
+            return self._sample(self._read_dump(entry.path), None, name, label)
+        arrays, labels = self._open(entry.path)
+        if isinstance(label, LabelInFile):
+            label = feeds.spread_labels(labels, label.rows)[entry.row or 0]
+        return self._sample(arrays, entry.row, name, label)
+
+    def load_items(self, items: Iterable[Any], stacked: bool) -> Iterator[Batch]:
+        """From Python. Several rows of one item are a sequence."""
+        for number, item in enumerate(items):
+            name = "The data" if stacked else f"Sample {number}"
+            arrays, labels = feeds.unpack(item, self.intake.accepted, name)
+            rows = self._rows(arrays, name, stacked)
+            spread = feeds.spread_labels(labels, len(rows))
+            for place, row in enumerate(rows):
+                own = name if len(rows) == 1 else f"{name}[{row}]"
+                batch = self._sample(arrays, row, own, spread[place])
+                starts = self.intake.streams and not row and len(rows) > 1
+                yield dataclasses.replace(batch, frame=Frame(0, 0, {})) if starts else batch
+
+    def conclude(self, samples: Samples) -> None:
+        """Compare the values with what they are said to be."""
+        intake = self.intake
+        if intake.recipe is None or not len(samples):
+            return
+        if not intake.normalized:
+            remark = check_raw(self._extent, intake.transform.recipe)
+        elif intake.recipe.is_for_pictures:
+            feed = list(samples[0].feed.values())
+            remark = check_ready(self._extent, feed, intake.recipe, intake.recipe_origin)
+        else:
+            return
+        if remark and remark not in intake.said:
+            intake.said.add(remark)
+            log.log(*remark)
+
+    def _open_file(self, path: Path) -> tuple[Arrays, Any]:
+        content, intake = open_arrays(path), self.intake
+        if isinstance(content, Mapping) and all(key.startswith("arr_") for key in content):
+            return feeds.unpack(tuple(content.values()), intake.accepted, str(path))
+        needed = sum(not port.role for port in intake.ports)
+        if isinstance(content, Mapping) and len(content) == needed == 1:
+            content = next(iter(content.values()))
+        return feeds.unpack(content, intake.accepted, str(path))
+
+    def _read_dump(self, path: Path) -> Arrays:
+        intake, port = self.intake, self.intake.ports[0]
+        shape = (1, *port.shape[1:]) if port.shape else ("?",)
+        if not intake.normalized and (size := intake.transform.recipe.size):
+            planar, channels = self._dump_layout() == "nchw", intake.transform.recipe.channels
+            shape = (1, channels, *size) if planar else (1, *size, channels)
+        fixed = tuple(length for length in shape if isinstance(length, int))
+        if len(intake.ports) > 1 or fixed != shape:
+            raise InputError(
+                f"{path} has no header, so it fits only one input of a fixed size, not "
+                f"{listing(intake.ports)}.\nSave the samples as .npy or .npz."
+            )
+        dtypes = [port.dtype] if intake.normalized else ["uint8", "float32"]
+        if not intake.normalized and intake.transform.recipe.bit_depth:
+            dtypes.append("uint16")
+        return {port.name: read_dump(path, port, fixed, dtypes)}
+
+    def _dump_layout(self) -> str:
+        """Nothing in a dump shows its layout, so the assumption is said aloud."""
+        recipe = self.intake.transform.recipe
+        if recipe.dump_layout == "auto" and "dump_layout" not in self.intake.said:
+            self.intake.said.add("dump_layout")
+            log.warning(
+                "Taking the dumps' pixels as %s, like the model. Set dump_layout.", recipe.layout
+            )
+        return recipe.layout if recipe.dump_layout == "auto" else recipe.dump_layout
+
+    def _rows(self, arrays: Arrays, name: str, stacked: bool) -> list[int | None]:
+        intake = self.intake
+        if intake.normalized:
+            ports = intake.given(arrays)
+            count = batching.count_rows(arrays, ports, name, stacked or intake.streams)
+        else:
+            count = raw.count_pictures(arrays[intake.transform.port.name], intake.transform.recipe)
+        return [None] if count is None else list(range(count))
+
+    def _sample(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
+        intake = self.intake
+        if intake.normalized:
+            batch = intake.checked(arrays, row, name, label)
+            if intake.recipe and len(intake.ports) == 1:
+                self._extent.add(batch.feed[intake.ports[0].name])
+            return batch
+        key, recipe = intake.transform.port.name, intake.transform.recipe
+        picture = raw.take_picture(arrays[key], row, recipe, name)
+        pixels, _ = intake.transform.fit(raw.as_pixels(picture, recipe, name))
+        self._extent.add(picture)
+        return Batch({key: pixels}, [name], [label])

@@ -1,0 +1,132 @@
+"""Cut arrays into samples, and join samples into the batches that a model takes."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ptqflow.base.errors import InputError
+from ptqflow.data.feeding.feeds import wrong_shape
+from ptqflow.data.samples import Arrays, Batch
+from ptqflow.graph.signature import Port, describe
+
+BATCH_NAME = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
+
+
+def fixed_batch(ports: list[Port]) -> int | None:
+    """The first dimension, if all inputs fix it to one number."""
+    firsts = {port.shape[0] for port in ports if port.shape}
+    first = firsts.pop() if len(firsts) == 1 else None
+    return first if isinstance(first, int) else None
+
+
+def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> int | None:
+    """How many samples lie along the first axis, or None if the arrays are one whole run.
+
+    A `stacked` source, such as a lone .npy file, is cut wherever it can be. A feed that already
+    fits is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
+    """
+    shapes = {port.name: _with_batch_axis(port, arrays[port.name]) for port in ports}
+    fitting = all(port.fits(shapes[port.name]) for port in ports)
+    lengths = {len(a) for p in ports if (a := arrays[p.name]).ndim and a.ndim >= _rank(p, a)}
+    if fitting:
+        cuttable = all(_has_batch_axis(port, ports, stacked) for port in ports if port.shape != ())
+        return lengths.pop() if cuttable and len(lengths) == 1 else None
+    if len(lengths) > 1:
+        for port in ports:
+            if not _could_hold_rows(port, shapes[port.name]):
+                raise wrong_shape(arrays[port.name], port, name)
+        found = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
+        raise InputError(
+            f"{name} has other counts of samples for each input: {found}.\n"
+            f"The model takes {', '.join(map(str, ports))}: stack equally many along the "
+            "first axis."
+        )
+    return lengths.pop() if lengths else None
+
+
+def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
+    """One sample, with the batch axis that it may have come without."""
+    sample = {}
+    for port in ports:
+        array = arrays[port.name]
+        surplus = array.ndim - _rank(port, array)
+        if surplus == -1:
+            array = np.asarray(array)[None]
+        elif row is not None and array.ndim:
+            array = array[row] if surplus == 1 else np.asarray(array[row])[None]
+        sample[port.name] = np.asarray(array)
+    return sample
+
+
+def as_batch(sample: Arrays, ports: list[Port], name: str, label: Any, given: Arrays) -> Batch:
+    """Check a sample's shapes. `given` is what it was cut from, and what a message shows."""
+    size = fixed_batch(ports)
+    firsts = {sample[port.name].shape[:1] for port in ports if port.shape}
+    # One input may be empty, as a cache is at first, but not the batch itself.
+    all_empty = all(not array.size for array in sample.values() if array.ndim)
+    for port in ports:
+        shape = sample[port.name].shape
+        one_of_many = size and firsts == {(1,)} and shape and port.fits((size, *shape[1:]))
+        no_rows = 0 in shape[:1] and (all_empty or _names_batch(port))
+        if not (port.fits(shape) or one_of_many) or no_rows:
+            raise wrong_shape(given[port.name], port, name)
+    return Batch(sample, [name], [label])
+
+
+def fill_batches(samples: Iterable[Batch], ports: list[Port]) -> Iterator[Batch]:
+    """Join single samples up to a fixed batch size. A short batch repeats its own rows."""
+    size = fixed_batch(ports) or 1
+    waiting: dict[tuple[object, ...], list[Batch]] = {}
+    for sample in samples:
+        if all(port.fits(sample.feed[port.name].shape) for port in ports):
+            yield sample
+            continue
+        # A run has one value of each scalar input, so its samples must agree in those.
+        kind = tuple(array.shape or array.tobytes() for array in sample.feed.values())
+        waiting.setdefault(kind, []).append(sample)
+        if len(waiting[kind]) == size:
+            yield _joined(waiting.pop(kind), size)
+    for rest in waiting.values():
+        yield _joined(rest, size)
+
+
+def _joined(samples: list[Batch], size: int) -> Batch:
+    rows = [samples[index % len(samples)].feed for index in range(size)]
+    feed = {
+        key: np.concatenate([row[key] for row in rows]) if array.ndim else array
+        for key, array in rows[0].items()
+    }
+    names, labels = [s.names[0] for s in samples], [s.labels[0] for s in samples]
+    return Batch(feed, names, labels, size - len(samples))
+
+
+def _rank(port: Port, array: np.ndarray) -> int:
+    return array.ndim if port.shape is None else len(port.shape)
+
+
+def _with_batch_axis(port: Port, array: np.ndarray) -> tuple[int, ...]:
+    return (1, *array.shape) if array.ndim + 1 == _rank(port, array) else array.shape
+
+
+def _could_hold_rows(port: Port, shape: tuple[int, ...]) -> bool:
+    """Whether some length of the first axis would make the shape right."""
+    first = port.shape[0] if port.shape and isinstance(port.shape[0], int) else 1
+    return port.fits(shape) or port.fits(shape[1:]) or port.fits((first, *shape[1:]))
+
+
+def _names_batch(port: Port) -> bool:
+    return bool(port.shape and BATCH_NAME.fullmatch(str(port.shape[0])))
+
+
+def _has_batch_axis(port: Port, ports: list[Port], stacked: bool) -> bool:
+    if not port.shape:
+        return stacked
+    first = port.shape[0]
+    is_picture = len(ports) == 1 and len(port.shape) >= 4
+    if isinstance(first, int):
+        # Rows are joined again only to a size that all inputs share.
+        joinable = first in (1, fixed_batch(ports))
+        return joinable and (stacked or is_picture or len(port.shape) == 2)
+    return stacked or is_picture or _names_batch(port)

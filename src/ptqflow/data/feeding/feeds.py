@@ -1,0 +1,168 @@
+"""Match arrays to a model's inputs: by name or order, then by type and shape."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.arrays.files import StoredArray
+from ptqflow.data.samples import Arrays
+from ptqflow.graph.signature import Port, describe
+
+LABEL_KEYS = ("label", "labels")
+
+
+def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
+    """An item's arrays by input name, and the labels that came with it."""
+    label, needed = None, [port for port in ports if not port.role]
+    forms = [ports, [port for port in ports if port.role != "pinned"], needed]
+    if (
+        isinstance(item, Sequence)
+        and len(item) == 2
+        and any(_holds_inputs(item[0], len(f)) for f in forms)
+    ):
+        item, label = item
+    if isinstance(item, Mapping):
+        given = [port for port in ports if port.name in item]
+        extra = [key for key in item if key not in (port.name for port in ports)]
+        if len(extra) == 1 and extra[0] in LABEL_KEYS:
+            label = item[extra.pop()]
+        if extra or any(port.name not in item for port in needed):
+            raise InputError(
+                f"{name} has the keys {listing(item)}, but the model takes {listing(forms[1])}.\n"
+                "Key each array by its input's name, and leave out any others."
+            )
+        values = [item[port.name] for port in given]
+    else:
+        values = list(item) if _is_several(item, needed) else [item]
+        is_whole = any(len(values) == len(form) for form in forms)
+        has_more = any(len(values) == len(form) + 1 for form in forms)
+        if not is_whole and has_more and _is_label(values[-1], values[0]):
+            label = values.pop()
+        given = next((form for form in forms if len(form) == len(values)), forms[1])
+    if len(values) != len(given):
+        raise InputError(
+            f"{name} has {len(values)} arrays, but the model takes {len(given)}: "
+            f"{listing(given)}.\n"
+            "Give one array for each input, as a tuple in that order or a dict by name."
+        )
+    arrays = {}
+    for port, value in zip(given, values, strict=True):
+        if port.value is None:
+            arrays[port.name] = (
+                _text(value, port, name) if port.dtype == "str" else _numbers(value, name)
+            )
+        else:
+            _check_pinned(as_array(value, name), port.value, port, name)
+    return arrays, label
+
+
+def _is_several(item: Any, needed: list[Port]) -> bool:
+    return (
+        isinstance(item, tuple | list)
+        and bool(item)
+        and (len(needed) > 1 or hasattr(item[0], "shape"))
+    )
+
+
+def _check_pinned(array: np.ndarray, pinned: np.ndarray, port: Port, name: str) -> None:
+    rows = array.reshape(-1, pinned.size) if array.size and not array.size % pinned.size else None
+    if rows is None or not np.allclose(
+        rows, pinned.reshape(-1), 1e-3 * (pinned.dtype.kind == "f"), 0
+    ):
+        raise InputError(
+            f"{name} has another value for {port.name} than model.pin, which is {pinned}.\n"
+            "Pin it to the data's value, or leave such samples out."
+        )
+
+
+def _text(value: Any, port: Port, name: str) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "US" and not all(isinstance(item, str) for item in array.flat):
+        raise _mismatch(array, port, name, "Give it text.")
+    return np.char.decode(array) if array.dtype.kind == "S" else array.astype(str)
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{name} holds a {type(value).__name__} that is no array of numbers.\n"
+            "A sample is a numpy array, or a tuple or dict of them with one for each input."
+        )
+    return array
+
+
+def _numbers(value: Any, name: str) -> Any:
+    """An array that lies in a file stays there until a row is taken."""
+    if isinstance(value, StoredArray) and value.dtype.kind in "biuf":
+        return value
+    return as_array(value, name)
+
+
+def with_dtype(array: np.ndarray, port: Port, name: str) -> np.ndarray:
+    """Change the width of a type, but never between floats and integers."""
+    wanted = np.dtype(port.dtype)
+    if array.dtype == wanted or (array.dtype.kind == wanted.kind and wanted.kind in "fU"):
+        return np.asarray(array, wanted)
+    if "f" not in (array.dtype.kind, wanted.kind) and (array.astype(wanted) == array).all():
+        return array.astype(wanted)
+    if array.dtype == np.uint8 and wanted.kind == "f":
+        cure = "If these are raw pixels, set normalized to false and choose a recipe."
+    else:
+        cure = f"If the values are right for the model, convert them with .astype('{wanted}')."
+    raise _mismatch(array, port, name, cure)
+
+
+def wrong_shape(array: np.ndarray, port: Port, name: str) -> InputError:
+    shape = port.shape or ()
+    tail = Port(port.name, port.dtype, shape[-3:])
+    last = array.shape[-3:]
+    if len(shape) == 4 and len(last) == 3 and tail.fits((last[2], *last[:2])):
+        cure = "It has its channels last: move them with numpy.moveaxis(array, -1, -3)."
+    elif len(shape) == 4 and len(last) == 3 and tail.fits((*last[1:], last[0])):
+        cure = "It has its channels first: move them with numpy.moveaxis(array, -3, -1)."
+    else:
+        cure = "Resize or reshape it to that, or give the pictures themselves and a recipe."
+    return _mismatch(array, port, name, cure)
+
+
+def _mismatch(array: np.ndarray, port: Port, name: str, cure: str) -> InputError:
+    return InputError(
+        f"{name} is {describe(array.shape, array.dtype)}, but input {port} is wanted.\n{cure}"
+    )
+
+
+def _holds_inputs(first: Any, count: int) -> bool:
+    nested = isinstance(first, tuple | list) and len(first) == count
+    return isinstance(first, Mapping) or (nested and all(hasattr(part, "shape") for part in first))
+
+
+def _is_label(last: Any, first: Any) -> bool:
+    """Something shaped just like the input is more likely one input too many."""
+    shape = tuple(getattr(last, "shape", ()))
+    return len(shape) < 2 or shape != tuple(getattr(first, "shape", ()))
+
+
+def spread_labels(labels: Any, count: int) -> Any:
+    """Each sample's label, by its row: a list, unless the labels are arrays themselves."""
+    if hasattr(labels, "detach"):
+        labels = as_array(labels, "A label")
+    if not hasattr(labels, "shape"):
+        is_several = isinstance(labels, list | tuple) and len(labels) == count
+        # A list of one class is that class. A list of one box is a list.
+        is_several = is_several and (count > 1 or isinstance(labels[0], int | str))
+        return list(labels) if is_several else [labels if count == 1 else None] * count
+    if math.prod(labels.shape) == count and count in (1, *labels.shape):
+        plain = np.ravel(labels)
+        return (np.char.decode(plain) if plain.dtype.kind == "S" else plain).tolist()
+    if labels.shape[:1] == (count,):
+        return labels
+    return np.asarray(labels)[None] if count == 1 else [None] * count

@@ -1,0 +1,144 @@
+"""Fill in the inputs that samples lack: a decoder's mask, positions and cache, and states."""
+
+import dataclasses
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.feeding.batching import BATCH_NAME
+from ptqflow.data.samples import Arrays, Batch, Frame
+from ptqflow.graph.feeding import TOKENS
+from ptqflow.graph.signature import Port
+
+log = logging.getLogger(__name__)
+
+# Gives the float model's outputs for a feed, which has that name in messages.
+Run = Callable[[Arrays, str], Arrays]
+# Of each text, for a decoder that has a branch for them.
+CACHED_STEPS = 4
+GROWING = re.compile(r".*(past|cache|seq|len|time).*", re.IGNORECASE)
+
+
+def supplied(batches: Iterable[Batch], ports: list[Port], run: Run | None) -> Iterator[Batch]:
+    """Without `run`, a cache is always empty."""
+    if any(port.role == "state" for port in ports):
+        if run is None:
+            raise InputError("A reader cannot carry states.\nGive the data to ptqflow.quantize.")
+        batches = _streamed(batches, ports, run)
+    is_said = False
+    for number, batch in enumerate(batches):
+        if not (missing := [port for port in ports if port.name not in batch.feed]):
+            yield batch
+            continue
+        if not is_said:
+            log.info("Feeding %s, with every token taken as real.", listing(missing, 3))
+            is_said = True
+        yield from _decoded(batch, number, ports, run)
+
+
+def takes_one_token(ports: list[Port]) -> bool:
+    is_single = any(port.name == TOKENS and port.shape and port.shape[1] == 1 for port in ports)
+    return is_single and any(port.role == "cache" for port in ports)
+
+
+def _streamed(batches: Iterable[Batch], ports: list[Port], run: Run) -> Iterator[Batch]:
+    """A sequence starts where its source says so, or where the data gives a state of zeros."""
+    states = [port for port in ports if port.role == "state"]
+    sources, frame, carried = {port.name: port.source for port in states}, None, Arrays()
+    for batch in batches:
+        given = {name: batch.feed[name] for name in sources if name in batch.feed}
+        is_reset = given and not any(array.any() for array in given.values())
+        if frame is None or batch.frame or is_reset:
+            frame = Frame(frame.sequence + 1 if frame else 0, 0, sources)
+            carried = {port.name: _blank(port, 1) for port in states} | given
+        else:
+            frame = frame._replace(number=frame.number + 1)
+        feed = _with_helpers(batch.feed | carried, ports)
+        yield dataclasses.replace(batch, feed=feed, frame=frame)
+        outputs = run(feed, batch.names[0])
+        carried = {name: outputs[source] for name, source in sources.items()}
+
+
+def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> Iterator[Batch]:
+    """One run of all the tokens computes what token after token would.
+
+    So the cache is filled only for a model that has a branch for it, or takes a single token.
+    """
+    tokens, caches = batch.feed[TOKENS], [port for port in ports if port.role == "cache"]
+    count, sources = tokens.shape[1], {port.name: port.source for port in caches}
+    cuts = [0, count]
+    if sources.keys().isdisjoint(batch.feed):
+        if takes_one_token(ports):
+            cuts = list(range(count + 1))
+        elif run and count > 1 and any(port.role == "branch" for port in ports):
+            cuts = [0, *range(count - min(CACHED_STEPS, count // 2), count + 1)]
+    if len(cuts) > 2 and not (run and all(sources.values())):
+        raise InputError(
+            f"{batch.names[0]} needs a filled cache, which cannot be made here.\n"
+            f"Give {listing(sources, 3)} with each sample."
+        )
+    carried = {p.name: _blank(p, len(tokens)) for p in caches if p.name not in batch.feed}
+    if len(cuts) == 2:
+        yield dataclasses.replace(batch, feed=_with_helpers(batch.feed | carried, ports))
+        return
+    assert run is not None
+    for step, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        own = {TOKENS: tokens[:, start:stop]}
+        for port in (port for port in ports if port.name in batch.feed):
+            if port.role in ("mask", "positions"):
+                own[port.name] = batch.feed[port.name][..., start * (port.role != "mask") : stop]
+        feed = _with_helpers(batch.feed | own | carried, ports)
+        names = [f"{name}, from token {start}" if start else name for name in batch.names]
+        frame = Frame(number, step, sources, tokens[:, stop : stop + 1].ravel().tolist())
+        yield dataclasses.replace(batch, feed=feed, names=names, frame=frame)
+        if stop < count:
+            outputs = run(feed, names[0])
+            carried = {name: outputs[source] for name, source in sources.items()}
+
+
+def _with_helpers(feed: Arrays, ports: list[Port]) -> Arrays:
+    """In the order of the ports."""
+    if all(port.name in feed for port in ports):
+        return {port.name: feed[port.name] for port in ports}
+    rows, count = feed[TOKENS].shape
+    cache = next((port for port in ports if port.source), None)
+    axis = _time_axis(cache) if cache else None
+    past = 0 if cache is None or axis is None else feed[cache.name].shape[axis]
+    given = next((feed[p.name] for p in ports if p.role == "mask" and p.name in feed), None)
+    mask = np.ones((rows, past + count), np.int64) if given is None else given.astype(np.int64)
+
+    def helper(port: Port) -> np.ndarray:
+        if port.role == "mask":
+            return mask
+        if port.role == "branch":
+            return np.full([1] * len(port.shape or ()), past > 0)
+        if len(port.shape or ()) == 1:
+            return np.arange(past, past + count)
+        return np.asarray(np.maximum(mask.cumsum(1) - 1, 0)[:, -count:])
+
+    return {p.name: feed[p.name] if p.name in feed else helper(p).astype(p.dtype) for p in ports}
+
+
+def _time_axis(port: Port) -> int | None:
+    free = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str)]
+    sizes = [str(size) for size in port.shape or ()]
+    own = [axis for axis in free if not BATCH_NAME.fullmatch(sizes[axis])]
+    named = [axis for axis in own if GROWING.fullmatch(sizes[axis])]
+    return next(iter(named or (own[-1:] if port.role == "cache" else ())), None)
+
+
+def _blank(port: Port, rows: int) -> np.ndarray:
+    """Zeros, or nothing yet along an axis that grows."""
+    time = _time_axis(port)
+    free = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str)]
+    if port.shape is None or len(set(free) - {time}) > 1:
+        raise InputError(
+            f"Input {port} has sizes that only its model's maker knows.\n"
+            "Give it in the data: with each sample for a cache, and with the first for a state."
+        )
+    sizes = enumerate(port.shape)
+    return np.zeros([n if isinstance(n, int) else rows * (a != time) for a, n in sizes], port.dtype)

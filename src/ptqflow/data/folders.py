@@ -1,0 +1,48 @@
+"""The files under a folder, and their kinds."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import PathLike
+
+IMAGE_SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .pbm .pnm .jp2 .avif "
+    ".heic .heif".split()
+)
+ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
+DUMP_SUFFIXES = frozenset({".bin", ".rgb", ".bgr", ".raw"})
+SOUND_SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".mp3"})
+JSON_LINES_SUFFIXES = frozenset({".jsonl", ".ndjson"})
+TEXT_SUFFIXES = frozenset({".txt", ".md", ".csv", ".tsv", *JSON_LINES_SUFFIXES})
+CLUTTER = frozenset(
+    {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+)
+
+
+def list_images(folder: PathLike) -> list[Path]:
+    """The pictures under a folder, by extension and in a fixed order, without hidden files."""
+    return [path for path in list_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def list_files(folder: PathLike) -> list[Path]:
+    root = Path(folder)
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder.\nGive the folder that holds the pictures.")
+    return list(_walk(root, frozenset()))
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in CLUTTER
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Linked folders are followed, but not in circles."""
+    if (real := folder.resolve()) in above:
+        return
+    with os.scandir(folder) as entries:
+        found = sorted((entry.name, entry.is_dir()) for entry in entries)
+    for name, is_folder in found:
+        if not is_clutter(name):
+            yield from _walk(folder / name, above | {real}) if is_folder else [folder / name]

@@ -1,0 +1,120 @@
+"""Boxes from a COCO JSON file."""
+
+import logging
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ptqflow.base.errors import InputError, brief, listing
+from ptqflow.data.entries import Entry
+from ptqflow.data.labels.boxes import Boxes
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.known import COCO_IDS
+from ptqflow.data.labels.tables import FileIndex
+from ptqflow.data.text import read_json_text, whole_number
+
+log = logging.getLogger(__name__)
+
+GIVE_CLASSES = "Set data.classes to a file of all the model's classes, one a line, in its order."
+
+
+def read_coco(
+    entries: list[Entry], path: Path, classes: Classes | None
+) -> tuple[list[Boxes], Classes]:
+    """Each entry's boxes, and the classes that their indices refer to."""
+    try:
+        pictures, classes = _parse(read_json_text(path), path, classes)
+        index = FileIndex(pictures)
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"{path} is no COCO detection file: it fails at {brief(error)}.\n"
+            "It needs images, categories, and annotations with a bbox each."
+        ) from error
+    _check_box_form([boxes for _, boxes in pictures], path)
+    found = []
+    for entry in entries:
+        if (boxes := index.find(entry.name, str(path))) is None:
+            raise InputError(
+                f"{path} does not list {entry.name}.\nGive the file for these pictures."
+            )
+        found.append(boxes)
+    return found, classes
+
+
+def _parse(
+    content: Any, path: Path, classes: Classes | None
+) -> tuple[list[tuple[str, Boxes]], Classes]:
+    categories, images = (_by_id(content, key, path) for key in ("categories", "images"))
+    names = {key: str(category.get("name", key)) for key, category in categories.items()}
+    if classes:
+        used = dict.fromkeys(_id(item["category_id"]) for item in content["annotations"])
+        by_name = classes.indices({names[key]: str(path) for key in used}, names.values())
+        indices = {key: by_name[names[key]] for key in used}
+    else:
+        indices = _ranks(list(categories), path)
+        classes = Classes((names[key] for key in indices), f"the categories of {path}")
+    boxes = {key: Boxes([], False, _stated_size(image)) for key, image in images.items()}
+    for item in content["annotations"]:
+        x, y, w, h = map(float, item["bbox"])
+        if not math.isfinite(x + y + w + h):
+            raise ValueError(f"the box {item['bbox']}")
+        row = [indices[_id(item["category_id"])], x, y, w, h, int(item.get("iscrowd", 0))]
+        boxes[_id(item["image_id"])].rows.append(row)
+    return [(image["file_name"], boxes[key]) for key, image in images.items()], classes
+
+
+def _id(value: object) -> int | str:
+    """Some tools write numbers as text."""
+    number = whole_number(str(value))
+    return value if isinstance(value, int) else str(value) if number is None else number
+
+
+def _by_id(content: Any, key: str, path: Path) -> dict[int | str, Any]:
+    counts = Counter(_id(item["id"]) for item in content[key])
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise InputError(
+            f"{path} gives one id to several {key}: {listing(repeated, 3)}.\n"
+            "If files were merged, number their entries anew."
+        )
+    return {_id(item["id"]): item for item in content[key]}
+
+
+def _ranks(ids: list[int | str], path: Path) -> dict[int | str, int]:
+    """Without a class list, a category's index is its rank by id, as detectors are trained."""
+    numbers = sorted(key for key in ids if isinstance(key, int))
+    if len(numbers) < len(ids):
+        raise InputError(
+            f"The ids of the categories in {path} are no numbers, so they have no order.\n"
+            f"{GIVE_CLASSES}"
+        )
+    if numbers and numbers[-1] > len(numbers) and numbers != COCO_IDS:
+        log.warning(
+            "The category ids of %s have gaps (%s), and are taken as the classes 0 to %d. If the "
+            "model has others, the indices are wrong. %s",
+            path,
+            listing(numbers, 4),
+            len(numbers) - 1,
+            GIVE_CLASSES,
+        )
+    return {key: rank for rank, key in enumerate(numbers)}
+
+
+def _stated_size(image: dict[str, Any]) -> tuple[int, int] | None:
+    height, width = (whole_number(str(image.get(key))) for key in ("height", "width"))
+    return (height, width) if height and width else None
+
+
+def _check_box_form(pictures: list[Boxes], path: Path) -> None:
+    """Converters often leave the boxes in another format's form."""
+    cure = "Write each bbox as left, top, width and height, in pixels."
+    rows = [row[1:5] for boxes in pictures for row in boxes.rows]
+    if 0 < max(map(max, rows), default=0) <= 1:
+        raise InputError(f"The boxes of {path} are shares of the picture, from 0 to 1.\n{cure}")
+    sized = [(*row[1:5], *boxes.size) for boxes in pictures if boxes.size for row in boxes.rows]
+    fit_as_corners = all(x < w <= width and y < h <= height for x, y, w, h, height, width in sized)
+    overflow = any(x + w > width + 1 or y + h > height + 1 for x, y, w, h, height, width in sized)
+    if fit_as_corners and overflow:
+        raise InputError(f"The boxes of {path} fit their pictures only as two corners.\n{cure}")

@@ -1,0 +1,49 @@
+"""Ultralytics' data.yaml: where each split's pictures are, and the names of the classes."""
+
+from pathlib import Path
+from typing import Any
+
+from ptqflow.base.errors import InputError
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.text import read_yaml
+
+# By our role. Any other takes the training pictures.
+SPLITS = {"evaluation": ("val", "validation", "valid")}
+
+
+def is_dataset_yaml(source: object) -> bool:
+    return Path(str(source)).suffix.lower() in (".yaml", ".yml")
+
+
+def split_sources(file: Path, role: str) -> list[Path]:
+    """Folders or list files. Its `download` script is never run."""
+    content, keys = _read(file), SPLITS.get(role, ("train",))
+    named = next(filter(None, map(content.get, keys)), None)
+    if not named:
+        raise InputError(f"{file} has no `{keys[0]}` pictures.\nAdd them, or give a folder.")
+    root = Path(str(content.get("path") or "").replace("\\", "/")).expanduser()
+    roots = file.parent / root, root, file.parent
+    return [
+        _locate(str(name), roots, file) for name in (named if isinstance(named, list) else [named])
+    ]
+
+
+def dataset_classes(file: Path) -> Classes | None:
+    return Classes.read(file) if _read(file).get("names") else None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    if not isinstance(content := read_yaml(file), dict):
+        raise InputError(f"{file} is no data set.\nIt needs the keys train, val and names.")
+    return content
+
+
+def _locate(name: str, roots: tuple[Path, ...], file: Path) -> Path:
+    """Roboflow writes ../train for the folder beside the file."""
+    names = name.replace("\\", "/"), name.replace("\\", "/").removeprefix("../")
+    if found := next((r / n for r in roots for n in names if (r / n).exists()), None):
+        return found
+    raise InputError(
+        f"{file} names {name}, and {roots[0] / names[0]} does not exist.\n"
+        "Set its `path` to the data set's folder."
+    )

@@ -1,0 +1,139 @@
+"""Boxes from YOLO text files, whose rows may also be outlines or have keypoints."""
+
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from ptqflow.base.errors import InputError
+from ptqflow.data.entries import Entry
+from ptqflow.data.folders import list_files
+from ptqflow.data.labels.boxes import Boxes
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.tables import FileIndex
+from ptqflow.data.text import read_text
+
+log = logging.getLogger(__name__)
+
+# Labelling tools overshoot a picture's edge by this much.
+MARGIN = 0.01
+
+
+class _Row(NamedTuple):
+    where: str
+    text: str
+    label: float
+    values: list[float]
+
+
+def read_yolo(
+    entries: list[Entry], folder: Path | None, classes: Classes | None
+) -> list[Boxes] | None:
+    """Without a `folder`, files are sought in a parallel one, then beside the pictures."""
+    if folder is None:
+        files = [_file_of(entry.path.absolute()) for entry in entries]
+    else:
+        index = FileIndex([(p.relative_to(folder).as_posix(), p) for p in list_files(folder)])
+        files = [
+            index.find(Path(e.name).with_suffix(".txt").as_posix(), str(folder)) for e in entries
+        ]
+        if not any(files):
+            raise InputError(
+                f"{folder} has no .txt file for any picture, such as {entries[0].name}.\n"
+                "Give the folder whose files are named after the pictures."
+            )
+    if not any(files):
+        return None
+    # By YOLO's convention, a picture with no file has no objects.
+    rows = [_read_rows(file) if file else [] for file in files]
+    poses = _are_poses([row for own in rows for row in own if len(row.values) > 5])
+    return [Boxes([_box(row, poses, classes) for row in own], True) for own in rows]
+
+
+def _file_of(picture: Path) -> Path | None:
+    parts = list(picture.with_suffix(".txt").parts)
+    places = [Path(*parts)]
+    if "images" in parts:
+        parts[len(parts) - 1 - parts[::-1].index("images")] = "labels"
+        places.insert(0, Path(*parts))
+    return next((place for place in places if place.is_file()), None)
+
+
+def _read_rows(path: Path) -> list[_Row]:
+    rows = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip() and not line.startswith("#"):
+            try:
+                label, *values = map(float, line.split())
+            except ValueError:
+                label, values = -1, []
+            rows.append(_Row(f"{path}, line {number}", line.strip()[:60], label, values))
+    return rows
+
+
+def _are_poses(rows: list[_Row]) -> bool:
+    """Whether long rows are a box and keypoints, or outlines. Only the whole set can show it."""
+    if not rows:
+        return False
+    tails = [row.values[4:] for row in rows]
+    # Each keypoint is x, y and a visibility of 0, 1 or 2. An outline's points may be 0 or 1 too.
+    if all(len(tail) % 3 == 0 and set(tail[2::3]) <= {0, 1, 2} for tail in tails) and (
+        any(len(tail) % 2 or 2 in tail[2::3] for tail in tails)
+        or all(_fits_pose(row.values, 3) for row in rows)
+    ):
+        return True
+    # Or it is x and y alone. Then all rows are equally long, as those of outlines seldom are.
+    if len(set(map(len, tails))) > 1 or len(tails[0]) % 2:
+        return False
+    share = sum(_fits_pose(r.values, 2) and not _is_closed(r.values) for r in rows) / len(rows)
+    cure = "If they have keypoints, keep each row's first five numbers."
+    if share >= 0.9:
+        raise InputError(
+            f"{rows[0].where} and the rows like it could be outlines, or boxes with keypoints.\n"
+            f"{cure} If they are outlines, repeat each one's first point at its end."
+        )
+    if share >= 0.5:
+        log.warning("Taking %s and the rows like it as outlines. %s", rows[0].where, cure)
+    return False
+
+
+def _fits_pose(values: list[float], step: int) -> bool:
+    """Whether the first four are a box in the picture, which holds most of the keypoints."""
+    x, y, w, h = values[:4]
+    if min(x - w / 2, y - h / 2) < -MARGIN or max(x + w / 2, y + h / 2) > 1 + MARGIN:
+        return False
+    # A keypoint that is not labelled lies at 0, 0 or under it.
+    points = [p for p in zip(values[4::step], values[5::step], strict=True) if max(p) > 0]
+    inside = sum(max(abs(a - x) - w / 2, abs(b - y) - h / 2) <= MARGIN for a, b in points)
+    return 2 * inside >= len(points)
+
+
+def _is_closed(values: list[float]) -> bool:
+    """An outline that ends where it began, or the four corners of a turned box."""
+    if len(values) == 8:
+        ax, ay, bx, by, cx, cy, dx, dy = values
+        if max(abs(ax + cx - bx - dx), abs(ay + cy - by - dy)) < MARGIN / 2:
+            return True
+    return values[:2] == values[-2:]
+
+
+def _box(row: _Row, poses: bool, classes: Classes | None) -> list[float]:
+    values = row.values
+    if len(values) > 5 and poses:
+        values = values[:4]
+    elif len(values) > 5 and len(values) % 2 == 0:
+        xs, ys = values[::2], values[1::2]
+        centre = [(min(xs) + max(xs)) / 2, (min(ys) + max(ys)) / 2]
+        values = [*centre, max(xs) - min(xs), max(ys) - min(ys)]
+    in_range = all(-MARGIN <= value <= 1 + MARGIN for value in values)
+    if len(values) != 4 or not in_range or row.label < 0 or row.label % 1:
+        raise InputError(
+            f"{row.where}: {row.text!r} is no YOLO box.\n"
+            "Write `class x_centre y_centre width height`, the last four between 0 and 1."
+        )
+    if classes and row.label >= len(classes.names):
+        raise InputError(
+            f"{row.where} has class {row.label:g}, but {classes.source} lists only "
+            f"{len(classes.names)}.\nCount the classes from 0, and list them all."
+        )
+    x, y, w, h = values
+    return [int(row.label), x - w / 2, y - h / 2, w, h, 0]

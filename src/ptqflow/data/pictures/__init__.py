@@ -1,0 +1,1 @@
+"""Pictures: decoding, resizing, and a recipe applied to them."""

@@ -1,0 +1,74 @@
+"""Decoding pictures."""
+
+import io
+import warnings
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import PathLike
+from ptqflow.data.limits import MOST_IMAGE_BYTES, MOST_PIXELS, check_bytes
+from ptqflow.data.pictures.depth import Brightest, floats_as_bytes, on_byte_scale
+
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def read_image(path: PathLike) -> np.ndarray:
+    """A picture as upright height x width x 3 RGB bytes, whatever its format and colour mode."""
+    return read_picture(Path(path), None)[0]
+
+
+def read_picture(file: Path, bit_depth: int | None) -> tuple[np.ndarray, Brightest | None]:
+    """As `read_image`, but with a `bit_depth` a deep picture keeps its levels, as fractions."""
+    try:
+        check_bytes(file, file.stat().st_size, MOST_IMAGE_BYTES, "Scale the picture down.")
+        content = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}.\nCheck the path.") from error
+    _check_pixels(file, content)
+    # OpenCV reads a grey or transparent TIFF of floats only as it is.
+    is_tiff = content.startswith(TIFF_SIGNATURES)
+    flags = cv2.IMREAD_UNCHANGED if is_tiff else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+    stored = _decode(file, content, flags)
+    if stored.itemsize == 1:
+        return _decode(file, content, cv2.IMREAD_COLOR) if is_tiff else stored, None
+    is_float = stored.dtype.kind == "f"
+    if bit_depth:
+        pixels = on_byte_scale(stored, bit_depth, file)
+    elif stored.itemsize == 2 and not is_float:
+        pixels = _decode(file, content, cv2.IMREAD_COLOR)
+    else:
+        pixels = floats_as_bytes(stored, file)
+    return pixels, Brightest(float(stored.max()), float(pixels.max()), is_float)
+
+
+def _decode(file: Path, content: bytes, flags: int) -> np.ndarray:
+    # cv2.imread would accept a truncated JPEG, and cannot open every name on Windows.
+    try:
+        pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags) if content else None
+    except cv2.error:
+        pixels = None
+    if pixels is None:
+        cause = "is cut short, damaged or in a format that OpenCV lacks" if content else "is empty"
+        raise InputError(f"{file} {cause}.\nReplace it with a whole JPEG or PNG, or remove it.")
+    if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
+        return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+    # cvtColor takes few other types.
+    pixels = np.atleast_3d(pixels)
+    return pixels.take([2, 1, 0] if pixels.shape[2] >= 3 else [0, 0, 0], axis=2)
+
+
+def _check_pixels(path: Path, content: bytes) -> None:
+    """OpenCV cannot read a header alone; Pillow can."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as header:
+            too_large = header.width * header.height > MOST_PIXELS
+    except Image.DecompressionBombError:
+        too_large = True
+    except (OSError, ValueError):
+        return  # The decoder has the last word on what is a picture.
+    if too_large:
+        raise InputError(f"{path} has over {MOST_PIXELS:,} pixels.\nScale the picture down.")

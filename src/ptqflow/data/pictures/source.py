@@ -1,0 +1,44 @@
+"""Pictures, through the recipe."""
+
+import logging
+
+from ptqflow.base.errors import listing
+from ptqflow.data.entries import Entry
+from ptqflow.data.labels.boxes import Boxes
+from ptqflow.data.pictures.depth import Brightest, check_depth
+from ptqflow.data.pictures.files import read_picture
+from ptqflow.data.samples import Batch, Samples
+from ptqflow.data.source import Intake, Source
+
+log = logging.getLogger(__name__)
+
+
+class PictureSource(Source):
+    is_parallel = True
+
+    def __init__(self, intake: Intake) -> None:
+        super().__init__(intake)
+        self._transform, self.scaling = intake.transform, intake.transform.scaling
+        self._deep: list[Brightest] = []
+        # Pictures of another size than their boxes state.
+        self._scaled: list[str] = []
+
+    def load(self, entry: Entry) -> Batch:
+        picture, brightest = read_picture(entry.path, self._transform.recipe.bit_depth)
+        if brightest:
+            self._deep.append(brightest)
+        pixels, geometry = self._transform.apply(picture)
+        label = entry.placed_label(geometry)
+        if isinstance(entry.label, Boxes) and entry.label.is_for_another_size(geometry):
+            self._scaled.append(entry.name)
+        return Batch({self._transform.port.name: pixels}, [entry.name], [label])
+
+    def conclude(self, samples: Samples) -> None:
+        check_depth(self._deep, self._transform.recipe.bit_depth)
+        if self._scaled:
+            log.warning(
+                "%d pictures have another size than their labels state, so their boxes are scaled "
+                "with them: %s.",
+                len(self._scaled),
+                listing(sorted(self._scaled), 3),
+            )

@@ -1,0 +1,1 @@
+"""Texts: their files, and their tokens."""

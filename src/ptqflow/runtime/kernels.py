@@ -1,0 +1,48 @@
+"""The time of each kernel that ONNX Runtime runs, by its own profiler."""
+
+import bisect
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ptqflow.base.files import read_json
+from ptqflow.base.temporary import temporary_folder
+from ptqflow.runtime.session import Feed, Session
+
+FEWEST_RUNS, MOST_RUNS, MOST_SECONDS = 3, 9, 3.0
+# Their time is that of the kernels in their bodies.
+CONTAINERS = ("If", "Loop", "Scan")
+
+
+class Kernel(NamedTuple):
+    name: str
+    operator: str
+    milliseconds: float
+
+
+def kernel_times(models: Sequence[Path], feed: Feed) -> list[list[Kernel]]:
+    """Medians on one thread. The models take turns, and their first runs do not count."""
+    with temporary_folder() as folder:
+        sessions = [Session(m, profile_to=folder / str(n)) for n, m in enumerate(models)]
+        deadline = time.perf_counter() + MOST_SECONDS
+        for turn in range(1, MOST_RUNS + 1):
+            for session in sessions:
+                session.run(feed)
+            if turn >= FEWEST_RUNS and time.perf_counter() > deadline:
+                break
+        return [_kernels(session.end_profile()) for session in sessions]
+
+
+def _kernels(profile: Path) -> list[Kernel]:
+    events = read_json(profile)
+    starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
+    times: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(starts))
+    for event in events:
+        name, operator = event["name"], event.get("args", {}).get("op_name")
+        if starts and name.endswith("_kernel_time") and operator not in CONTAINERS:
+            run = bisect.bisect(starts, event["ts"]) - 1
+            times[name.removesuffix("_kernel_time"), operator][run] += event["dur"] / 1000
+    return [Kernel(*key, statistics.median(own[1:] or own)) for key, own in times.items()]

@@ -1,0 +1,1 @@
+"""What a model is for. Each task has its label reader, decoder, metrics and pictures."""

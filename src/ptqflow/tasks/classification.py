@@ -1,0 +1,235 @@
+"""One class for each picture, text or sound: top-1 and top-5."""
+
+import dataclasses
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.entries import Entry
+from ptqflow.data.labels import written
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.known import IMAGENET_CLASSES, imagenet_classes
+from ptqflow.data.samples import Arrays, Batch
+from ptqflow.data.text import whole_number
+from ptqflow.graph.signature import Port
+from ptqflow.tasks.intervals import Z_95, paired_interval, share
+from ptqflow.tasks.metrics import TOP1, Metric, Score
+from ptqflow.tasks.task import NEAR_CHANCE, Change, Labelling, Splits, Task, by_sample
+
+log = logging.getLogger(__name__)
+
+TOP5 = Metric("top5", "Top-5", "%")
+AGREEMENT = Metric("agreement", "Top-1 agreement", "%")
+SOUND_NAME = re.compile(r".*(audio|wav).*", re.IGNORECASE)
+# A row this long is a waveform if its neighbours are this alike, or an input is as long.
+SIGNAL_LENGTH, SMOOTH = 1024, 0.8
+
+
+class Rankings(NamedTuple):
+    # The five best classes.
+    before: list[int]
+    after: list[int]
+    classes: int
+    is_signal: bool = False
+
+
+@dataclass(frozen=True)
+class Classification(Task[Rankings]):
+    postprocess: Callable[[Arrays], Any] | None = None
+
+    @classmethod
+    def read_labels(
+        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+    ) -> list[Entry]:
+        if path and (path.is_dir() or path.suffix.lower() == ".json"):
+            raise InputError(
+                f"{path} looks like boxes, but the recipe has no decoder.\n"
+                "Set its decoder, such as yolov8 or detr, or give a CSV of class labels."
+            )
+        return written.with_label_text(entries, path)
+
+    @classmethod
+    def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
+        """Names become indices, but for a table's texts that cannot be the model's classes."""
+        telling = [entry for role in labelling.telling for entry in splits[role]]
+        classes = labelling.classes or _known_classes(telling, labelling)
+        if classes is None:
+            if labelling.telling != labelling.optional:
+                written.warn_of_numbered_folders(splits[labelling.telling[0]])
+            classes = written.infer_classes(telling)
+            if classes and not _could_be_classes(telling, classes, labelling):
+                return super().settle_labels(splits, labelling)[0], None
+        settled = {}
+        for role, entries in splits.items():
+            try:
+                settled[role] = written.with_class_indices(
+                    entries, classes, labelling.offset, telling
+                )
+            except InputError as error:
+                settled[role] = labelling.refuse_or_drop(role, entries, error)
+        if classes is None and labelling.reads_card and (own := labelling.loader.card.classes):
+            return settled, own.names
+        return settled, labelling.names(classes)
+
+    def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Rankings]:
+        before, after = (self._rows(outputs, len(batch.names)) for outputs in (wanted, got))
+        widths = {name: rows.shape[1] for name, rows in before.items() if name in after}
+        expected = len(self.facts.classes or ())
+        if (name := min(widths, key=lambda name: widths[name] != expected, default=None)) is None:
+            return []
+        is_signal = before[name].shape != after[name].shape or _is_signal(name, before[name], batch)
+        orders = (
+            np.argsort(-side[name], kind="stable")[:, :5].tolist() for side in (before, after)
+        )
+        return [Rankings(a, b, widths[name], is_signal) for a, b in zip(*orders, strict=True)]
+
+    def scores(
+        self, seen: Sequence[Rankings], labels: Sequence[Any], resamples: int
+    ) -> list[Score]:
+        indices = _indices(labels)
+        if len(seen) != len(labels) or len({own.classes for own in seen}) > 1:
+            if indices:
+                log.warning("No output is a row of class scores, so the labels go unused.")
+            return []
+        agreement = share(AGREEMENT, [own.before[0] == own.after[0] for own in seen])
+        is_text = isinstance(labels[0], str) and len(set(map(str, labels))) != seen[0].classes
+        if indices and is_text and self.facts.task is None:
+            log.warning("The labels are texts, and not the model's classes, so they go unused.")
+            indices = None
+        if indices is None:
+            return [] if 2 * sum(own.is_signal for own in seen) > len(seen) else [agreement]
+        self._check_labels(seen[0].classes, labels, indices)
+        scores = []
+        # Up to five classes it is always 100, but programs may read the key.
+        top5 = dataclasses.replace(TOP5, is_shown=seen[0].classes > 5)
+        for metric, best in ((TOP1, 1), (top5, 5))[: 1 + (seen[0].classes > 2)]:
+            pairs = zip(seen, indices, strict=True)
+            before, after = np.array(
+                [(n in r.before[:best], n in r.after[:best]) for r, n in pairs]
+            ).T
+            percents = (100 * float(side.mean()) for side in (after, before))
+            scores.append(
+                Score(metric, next(percents), next(percents), paired_interval(before, after))
+            )
+        return [*scores, agreement]
+
+    def is_near_chance(self, seen: Sequence[Rankings], labels: Sequence[Any], score: float) -> bool:
+        """By luck, or by always naming the commonest class."""
+        even = 100 / seen[0].classes
+        if score < even + NEAR_CHANCE * (100 - even):
+            log.warning(
+                "The float model's top-1 is %.1f%%, and chance is %.1f%%. Most likely the recipe "
+                "or the class order (data.classes, data.label_offset) is not this model's.",
+                score,
+                even,
+            )
+        chance = max(even, 100 * max(Counter(labels).values()) / len(labels))
+        luck = Z_95 * math.sqrt(chance * (100 - chance) / len(labels))
+        return score <= chance + max(NEAR_CHANCE * (100 - chance), luck)
+
+    def hits(self, seen: Sequence[Rankings], labels: Sequence[Any]) -> list[bool] | None:
+        return [own.after[0] == n for own, n in zip(seen, _indices(labels) or (), strict=True)]
+
+    def difference(self, seen: Rankings) -> float:
+        return float(seen.before[0] != seen.after[0])
+
+    def describe(self, seen: Rankings, label: Any) -> Change:
+        named = self.facts.class_name
+        truth = named(label) if isinstance(label, int) else label
+        return Change(
+            named(seen.before[0]), named(seen.after[0]), truth if isinstance(truth, str) else None
+        )
+
+    def _rows(self, outputs: Arrays, count: int) -> Arrays:
+        """The outputs that could be a row of scores for each sample."""
+        if self.postprocess:
+            rows = [np.ravel(self.postprocess(own)) for own in by_sample(outputs, count)]
+            outputs = {"": np.stack(rows)}
+        return {
+            name: scores.reshape(count, -1)
+            for name, scores in outputs.items()
+            if scores.dtype.kind == "f"
+            and scores.size > count
+            and scores.size // count in scores.shape
+        }
+
+    def _check_labels(self, classes: int, labels: Sequence[Any], indices: list[int]) -> None:
+        expected = len(self.facts.classes) if self.facts.classes else None
+        if isinstance(labels[0], str):
+            written.refuse_number_lists(dict.fromkeys(labels, "A label"))
+            expected = len(set(labels))
+        if expected not in (None, classes):
+            raise InputError(
+                f"The labels assume {expected} classes, but the model scores {classes}.\n"
+                "Set data.classes to a file of all the model's classes, one a line, in "
+                "its order and with no title. "
+                "If its first class is a background, set data.label_offset to 1. "
+                "If the folders are no classes, set data.evaluation_labels to none."
+            )
+        if not 0 <= min(indices) <= max(indices) < classes:
+            raise InputError(
+                f"The labels run from {min(indices)} to {max(indices)}, but the model's classes "
+                f"from 0 to {classes - 1}.\nCheck data.classes and data.label_offset."
+            )
+
+
+def _indices(labels: Sequence[Any]) -> list[int] | None:
+    """Labels that were stored as text count in sorted order."""
+    if all(isinstance(label, str) for label in labels):
+        ranks = {label: rank for rank, label in enumerate(sorted(set(labels)))}
+        return [ranks[label] for label in labels]
+    is_whole = (isinstance(label, int | float) and not label % 1 for label in labels)
+    return list(map(int, labels)) if all(is_whole) else None
+
+
+def _is_signal(name: str, rows: np.ndarray, batch: Batch) -> bool:
+    if SOUND_NAME.fullmatch(name):
+        return True
+    if rows.shape[1] <= SIGNAL_LENGTH or not np.isfinite(rows).all():
+        return False
+    centred = rows - rows.mean(1, keepdims=True, dtype=np.float64)
+    is_smooth = (centred[:, 1:] * centred[:, :-1]).sum() > SMOOTH * np.square(centred).sum()
+    return bool(is_smooth) or any(a.shape[-1:] == rows.shape[1:] for a in batch.feed.values())
+
+
+def _known_classes(entries: list[Entry], labelling: Labelling) -> Classes | None:
+    """ImageNet's or the model's own, where the labels are their names."""
+    names = {e.label for e in entries if isinstance(e.label, str) and whole_number(e.label) is None}
+    if not names:
+        return None
+    card = labelling.loader.card
+    own = card.classes if labelling.reads_card else None
+    if _has_row(card.outputs, IMAGENET_CLASSES + labelling.offset, or_unknown=False):
+        own = imagenet_classes(names, own) or own
+    if own and (unknown := sorted(name for name in names if not own.find(name))):
+        log.warning(
+            "%s has no class %s, so the labels are numbered in sorted order. If that is not the "
+            "model's order, list them in data.classes.",
+            own.source[0].upper() + own.source[1:],
+            listing(map(repr, unknown), 3),
+        )
+        return None
+    return own
+
+
+def _could_be_classes(entries: list[Entry], classes: Classes, labelling: Labelling) -> bool:
+    if labelling.offset or any(entry.origin.startswith(written.FOLDER) for entry in entries):
+        return True
+    outputs = labelling.loader.card.outputs
+    return not outputs or _has_row(outputs, len(classes.names), or_unknown=True)
+
+
+def _has_row(outputs: list[Port], width: int, or_unknown: bool) -> bool:
+    for port in outputs:
+        sizes = [size for size in (port.shape or ("?", "?"))[1:] if size != 1]
+        if sizes == [width] or (or_unknown and len(sizes) == 1 and isinstance(sizes[0], str)):
+            return True
+    return any(port.shape == (width,) for port in outputs)

@@ -1,0 +1,127 @@
+"""From a detector's raw outputs to boxes. docs/tasks.md gives each decoder's layout."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import scipy
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.samples import Arrays
+from ptqflow.graph.signature import describe
+
+LEAST_SCORE = 0.01
+OVERLAP = 0.65
+MOST_BOXES = 300
+STRIDES = (8, 16, 32, 64)
+LAYOUTS = (
+    "yolox and yolov5 take boxes x (5 + classes), yolov8 (4 + classes) x boxes, end2end boxes x 6, "
+    "and detr and rtdetr a row of scores and a box for each query."
+)
+
+Size = tuple[int, int]
+
+
+class Decoded(NamedTuple):
+    # Rows of class, left, top, width, height and score, in the input's pixels.
+    boxes: np.ndarray
+    # How many the model scores, if its outputs show that.
+    classes: int | None
+
+
+def decode(decoder: str, outputs: Arrays, size: Size, classes: int | None = None) -> Decoded:
+    """For one picture, with no batch axis. `classes` tells scores from keypoints and the like."""
+    if decoder == "end2end":
+        found = _final_boxes(outputs)
+    elif decoder in ("detr", "rtdetr"):
+        found = _queries(decoder, outputs, size)
+    else:
+        found = _grid(decoder, outputs, size, classes)
+    if found is None:
+        shapes = listing(describe(array.shape, array.dtype) for array in outputs.values())
+        raise InputError(f"The {decoder} decoder cannot read an output of {shapes}.\n{LAYOUTS}")
+    return found._replace(boxes=found.boxes[np.isfinite(found.boxes).all(1)])
+
+
+def _grid(decoder: str, outputs: Arrays, size: Size, classes: int | None) -> Decoded | None:
+    raw, *others = outputs.values()
+    rows, start = (raw.T, 4) if decoder == "yolov8" else (raw, 5)
+    if rows.ndim != 2 or not len(rows) > rows.shape[1] > start:
+        return None
+    # A segmenter's rows end in a weight for each of the prototype masks, its second output.
+    weights = len(others[0]) if len(others) == 1 and others[0].ndim == 3 else 0
+    room = rows.shape[1] - start
+    classes = min(classes or (room - weights if room > weights else room), room)
+    rows = rows[:, : start + classes].astype(np.float32)
+    centres, sides = rows[:, :2], rows[:, 2:4]
+    scores = rows[:, 4:] if decoder == "yolov8" else rows[:, 5:] * rows[:, 4:5]
+    if decoder == "yolox":
+        cells = _cells(size, len(rows))
+        centres = (centres + cells[:, :2]) * cells[:, 2:]
+        sides = np.exp(np.minimum(sides, 16)) * cells[:, 2:]
+    found = np.column_stack([scores.argmax(1), centres - sides / 2, sides, scores.max(1)])
+    found = found[found[:, 5] > LEAST_SCORE]
+    boxes, labels = found[:, 1:5].tolist(), found[:, 0].astype(int).tolist()
+    kept = boxes and cv2.dnn.NMSBoxesBatched(
+        boxes, found[:, 5].tolist(), labels, LEAST_SCORE, OVERLAP
+    )
+    return Decoded(found[list(kept)[:MOST_BOXES]], classes)
+
+
+def _cells(size: Size, count: int) -> np.ndarray:
+    """Column, row and stride of each of YOLOX's predictions."""
+    levels = []
+    for stride in STRIDES:
+        y, x = np.indices([-(-side // stride) for side in size]).reshape(2, -1)
+        levels.append(np.column_stack([x, y, np.full(len(x), stride)]))
+        if sum(map(len, levels)) == count:
+            return np.concatenate(levels)
+    raise InputError(
+        f"{count} predictions do not fit YOLOX's grids on a {size[0]}x{size[1]} input.\n"
+        "If the model decodes its own boxes, set the recipe's decoder to yolov5."
+    )
+
+
+def _final_boxes(outputs: Arrays) -> Decoded | None:
+    """Two corners, a score and a class: as rows, or as three outputs."""
+    arrays = list(outputs.values())
+    corners = [a for a in arrays if a.shape[1:] == (4,)]
+    columns = sorted((a for a in arrays if a.ndim == 1), key=lambda a: a.dtype.kind != "f")
+    if corners and len(columns) == 2 and len(corners[0]) == len(columns[0]) == len(columns[1]):
+        arrays = [np.column_stack([corners[0], *columns])]
+    if arrays[0].ndim != 2 or arrays[0].shape[1] < 6:
+        return None
+    rows = arrays[0][arrays[0][:, 4] > LEAST_SCORE].astype(np.float64)
+    # A quantized model may give a class that is a little off a whole number.
+    found = [np.rint(rows[:, 5]), rows[:, :2], rows[:, 2:4] - rows[:, :2], rows[:, 4]]
+    return Decoded(np.column_stack(found), None)
+
+
+def _queries(decoder: str, outputs: Arrays, size: Size) -> Decoded | None:
+    """Boxes are a centre and sides, as shares of the input. Overlaps need no suppression."""
+    tables = {name: a.astype(np.float64) for name, a in outputs.items() if a.ndim == 2}
+    fours = [name for name in tables if tables[name].shape[1] == 4]
+    if len(tables) > 1 and fours:
+        boxes = tables.pop(max(reversed(fours), key=lambda name: "box" in name.lower()))
+        logits = next(iter(tables.values()))
+        if len(logits) != len(boxes):
+            return None
+        is_softmax = decoder == "detr"
+        scores = (
+            scipy.special.softmax(logits, 1)[:, :-1] if is_softmax else scipy.special.expit(logits)
+        )
+    elif decoder == "rtdetr" and len(tables) == 1 and next(iter(tables.values())).shape[1] > 4:
+        boxes, scores = np.hsplit(next(iter(tables.values())), [4])
+    else:
+        return None
+    classes: int | None = scores.shape[1]
+    if classes == 2 and len(outputs) == 1 and not (scores[:, 1] % 1).any():
+        # Ultralytics may have chosen already: a score and a class.
+        rows, labels, best, classes = np.arange(len(boxes)), scores[:, 1], scores[:, 0], None
+    elif decoder == "detr":
+        rows, labels, best = np.arange(len(boxes)), scores.argmax(1), scores.max(1)
+    else:
+        rows, labels = np.divmod(np.argsort(-scores, None, "stable")[: len(boxes)], scores.shape[1])
+        best = scores[rows, labels]
+    centres, sides = np.hsplit(boxes[rows] * np.tile(size[::-1], 2), 2)
+    return Decoded(np.column_stack([labels, centres - sides / 2, sides, best]), classes)

@@ -1,0 +1,34 @@
+"""A depth for each pixel, which many models give only up to a scale and a shift, or inverted."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ptqflow.base.errors import InputError
+from ptqflow.data.array_label import ArrayLabel
+from ptqflow.data.labels.paired import Content
+from ptqflow.tasks.picture import Compared, Picture
+
+
+@dataclass(frozen=True)
+class Depth(Picture):
+    content: ClassVar[Content] = "depth"
+    folders: ClassVar[list[str]] = "depth depths targets gt".split()
+
+    def compared(self, label: ArrayLabel, before: np.ndarray, after: np.ndarray) -> Compared:
+        """The float model's fit serves both, so that a shift by quantization counts as error."""
+        depths = np.nan_to_num(np.squeeze(np.asarray(label))[None].astype(np.float64), posinf=0)
+        # Sensors write 0 where they measured nothing.
+        known = depths > 0
+        if depths.ndim != 3 or not known.any():
+            raise InputError("A depth map holds no depths.\nGive one value above 0 for each pixel.")
+        results = self.placed(label, depths.shape[1:], before[:1], after[:1])
+        terms = np.column_stack([results[0][known], np.ones(known.sum())])
+        fits = []
+        for target in depths, np.divide(1, depths, out=np.zeros_like(depths), where=known):
+            line = np.linalg.lstsq(terms, target[known])[0]
+            unexplained = np.var(terms @ line - target[known]) / (np.var(target[known]) or 1)
+            fits.append((unexplained, line, target))
+        _, (gain, shift), target = min(fits, key=lambda fit: fit[0])
+        return Compared(target, [own * gain + shift for own in results], float(target.max()), known)

@@ -1,0 +1,196 @@
+"""Boxes around objects: COCO's mean average precision."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from pycocotools.mask import iou
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.entries import Entry
+from ptqflow.data.labels.boxes import Boxes
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.coco import GIVE_CLASSES, read_coco
+from ptqflow.data.labels.known import COCO_ID_COUNT, COCO_IDS
+from ptqflow.data.labels.yolo import read_yolo
+from ptqflow.data.samples import Arrays, Batch
+from ptqflow.tasks.average_precision import average_precisions
+from ptqflow.tasks.decoders import decode
+from ptqflow.tasks.intervals import bootstrapped, countings
+from ptqflow.tasks.metrics import MAP, Metric, Score
+from ptqflow.tasks.task import Change, Labelling, Splits, Task, sample_pairs
+
+log = logging.getLogger(__name__)
+
+MAP50 = Metric("map50", "mAP at IoU 0.5")
+SUSPECT_MAP = 2.0
+# Boxes count from the first score. One that is still over the second, and in place, has not gone.
+CONFIDENT, PRESENT, IN_PLACE = 0.5, 0.3, 0.5
+KEPT_COLOUR, CHANGED_COLOUR = (40, 200, 90), (255, 40, 40)
+
+
+class Detections(NamedTuple):
+    before: np.ndarray
+    after: np.ndarray
+
+
+@dataclass(frozen=True)
+class Detection(Task[Detections]):
+    @classmethod
+    def read_labels(
+        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+    ) -> list[Entry]:
+        boxes: Sequence[Boxes | None]
+        if path is None or path.is_dir():
+            listed = labelling.classes or next(iter(labelling.found), None)
+            boxes = read_yolo(entries, path, listed) or [None] * len(entries)
+        elif path.suffix.lower() == ".json":
+            boxes, classes = read_coco(entries, path, labelling.classes)
+            labelling.found.append(classes)
+        else:
+            raise InputError(
+                f"{path} cannot hold boxes.\n"
+                "Give a COCO .json file, or a folder of YOLO .txt files."
+            )
+        return [Entry(e.path, e.name, label=own) for e, own in zip(entries, boxes, strict=True)]
+
+    @classmethod
+    def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
+        listed = labelling.classes or _common(labelling.found)
+        labels = (entry.label for entries in splits.values() for entry in entries)
+        rows = (row for label in labels if isinstance(label, Boxes) for row in label.rows)
+        numbers, names = _renumbering({int(row[0]) for row in rows}, listed, labelling)
+
+        def renumbered(entry: Entry) -> Entry:
+            if not isinstance(entry.label, Boxes):
+                return entry
+            moved = [[numbers[int(label)], *rest] for label, *rest in entry.label.rows]
+            return dataclasses.replace(entry, label=dataclasses.replace(entry.label, rows=moved))
+
+        return {role: list(map(renumbered, entries)) for role, entries in splits.items()}, names
+
+    def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Detections]:
+        if self.facts.recipe is None:
+            return []  # Only a recipe can place boxes.
+        try:
+            pairs = sample_pairs(wanted, got, batch)
+            return [Detections(self._boxes(a, batch), self._boxes(b, batch)) for a, b, _ in pairs]
+        except InputError:
+            if batch.labels[0] is None:
+                return []  # Nothing is scored, so a wrong decoder costs only the report's pictures.
+            raise
+
+    def scores(
+        self, seen: Sequence[Detections], labels: Sequence[Any], resamples: int
+    ) -> list[Score]:
+        if not seen or not all(isinstance(rows, list) for rows in labels):
+            return []
+        if all(row[5] for rows in labels for row in rows):
+            return []  # Crowds alone cannot be missed.
+        counts = countings(len(seen), resamples)
+        before, after = (
+            average_precisions(side, labels, counts) for side in zip(*seen, strict=True)
+        )
+        return [bootstrapped(*row) for row in zip((MAP, MAP50), after, before, strict=True)]
+
+    def is_near_chance(
+        self, seen: Sequence[Detections], labels: Sequence[Any], score: float
+    ) -> bool:
+        if score < SUSPECT_MAP:
+            log.warning(
+                "The float model's mAP is %.1f. Most likely the recipe, its decoder or the class "
+                "order is not this model's.",
+                score,
+            )
+        return score < SUSPECT_MAP
+
+    def difference(self, seen: Detections) -> float:
+        return float(len(_unmatched(*seen)) + len(_unmatched(*seen[::-1])))
+
+    def describe(self, seen: Detections, label: Any) -> Change:
+        def words(boxes: np.ndarray) -> str:
+            found = sorted(Counter(boxes[boxes[:, 5] >= CONFIDENT, 0].astype(int).tolist()).items())
+            return listing((f"{self.facts.class_name(n)} ({count})" for n, count in found), 4)
+
+        return Change(words(seen.before) or "nothing", words(seen.after) or "nothing")
+
+    def draw(self, seen: Detections, picture: np.ndarray, scale: float) -> list[np.ndarray]:
+        """Red for the boxes that the other model lacks."""
+        drawn = [picture.copy(), picture.copy()]
+        for canvas, own, other in zip(drawn, seen, seen[::-1], strict=True):
+            confident = own[own[:, 5] >= CONFIDENT]
+            for boxes, colour, line in (
+                (confident, KEPT_COLOUR, 1),
+                (_unmatched(own, other), CHANGED_COLOUR, 2),
+            ):
+                for box in (
+                    np.rint(boxes[:, 1:5] * scale).clip(-(2**14), 2**14).astype(int).tolist()
+                ):
+                    cv2.rectangle(canvas, box, colour, line)
+        return drawn
+
+    def _boxes(self, outputs: Arrays, batch: Batch) -> np.ndarray:
+        recipe, names = self.facts.recipe, self.facts.classes
+        if recipe is None or recipe.decoder == "none":
+            raise InputError("The task is detection, and the recipe has no decoder.\nSet one.")
+        shape = next(iter(batch.feed.values())).shape
+        height, width = shape[-2:] if recipe.layout == "nchw" else shape[-3:-1]
+        is_batched = max(array.ndim for array in outputs.values()) > 2
+        own = {name: a[0] if is_batched and a.ndim > 1 else a for name, a in outputs.items()}
+        boxes, classes = decode(recipe.decoder, own, (height, width), self.facts.stated_classes)
+        if names and classes not in (None, len(names)):
+            raise InputError(
+                f"The labels assume {len(names)} classes, but as {recipe.decoder} the "
+                f"model scores {classes}.\nSet data.classes to a file of all the model's classes, "
+                "in its order and with no title, and check the decoder."
+            )
+        return boxes
+
+
+def _unmatched(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    boxes, others = boxes[boxes[:, 5] >= CONFIDENT], others[others[:, 5] >= PRESENT]
+    if not len(boxes) or not len(others):
+        return boxes
+    overlaps = iou(boxes[:, 1:5].tolist(), others[:, 1:5].tolist(), [0] * len(others))
+    return np.asarray(boxes[~((overlaps >= IN_PLACE) & (boxes[:, :1] == others[:, 0])).any(1)])
+
+
+def _common(found: list[Classes]) -> Classes | None:
+    for other in found[1:]:
+        if other.names != found[0].names:
+            raise InputError(
+                f"The splits' classes differ: {found[0].source} are not {other.source}.\n"
+                f"{GIVE_CLASSES}"
+            )
+    return found[0] if found else None
+
+
+def _renumbering(
+    used: set[int], listed: Classes | None, labelling: Labelling
+) -> tuple[dict[int, int], list[str] | None]:
+    """From the labels' classes to the model's, and the names of the model's."""
+    card, recipe = labelling.loader.card, labelling.loader.recipe
+    own = card.classes if labelling.reads_card else None
+    if own and listed and not labelling.classes and own.names != listed.names:
+        found = {n: own.find(listed.names[n]) for n in used if n < len(listed.names)}
+        if len(found) == len(used) and all(len(places) == 1 for places in found.values()):
+            return {n: min(places) for n, places in found.items()}, own.names
+    # DETR's last score is for "no object".
+    width = COCO_ID_COUNT + bool(recipe and recipe.decoder == "detr")
+    scores_ids = any(port.shape and port.shape[-1] == width for port in card.outputs[:2])
+    scores_ids = scores_ids and recipe is not None and recipe.decoder in ("detr", "rtdetr")
+    count = len(listed.names) if listed else max(len(COCO_IDS), max(used, default=0) + 1)
+    if scores_ids and count == len(COCO_IDS) and not labelling.offset:
+        if used:
+            log.info("Taking the labels as COCO's 80 classes, which the model scores by 91 ids.")
+        by_id = dict(zip(COCO_IDS, listed.names if listed else (), strict=False))
+        spread = [by_id.get(n, "N/A") for n in range(COCO_ID_COUNT)] if by_id else None
+        return dict(enumerate(COCO_IDS)), own.names if own else spread
+    names = labelling.names(listed) or (own.names if own else None)
+    return {n: n + labelling.offset for n in used}, names

@@ -1,0 +1,42 @@
+"""Outputs with a value for each pixel, and where a label lies on them."""
+
+import cv2
+import numpy as np
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.array_label import WHOLE, Window
+from ptqflow.data.facts import DataFacts
+from ptqflow.data.samples import Arrays
+from ptqflow.graph.signature import describe
+
+
+def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:
+    """The first such output of one sample, as channels x height x width."""
+    for array in outputs.values():
+        if array.ndim in (3, 4) or (array.ndim == 2 and min(array.shape) > 1):
+            return channels_first(array[0] if array.ndim == 4 else array, facts)
+    shapes = listing(describe(array.shape, array.dtype) for array in outputs.values())
+    raise InputError(
+        f"The task is {facts.task}, and no output has a value for each pixel: {shapes}.\n"
+        "Set the recipe's task to this model's."
+    )
+
+
+def channels_first(array: np.ndarray, facts: DataFacts) -> np.ndarray:
+    """As the input has them, unless the sizes leave no doubt."""
+    if array.ndim == 2:
+        return array[None]
+    is_last = array.shape[2] < array.shape[0]
+    if facts.recipe and min(array.shape[0], array.shape[2]) > 4:
+        is_last = facts.recipe.layout == "nhwc"
+    return np.moveaxis(array, 2, 0) if is_last else array
+
+
+def on_label(plane: np.ndarray, size: tuple[int, ...], window: Window = WHOLE) -> np.ndarray:
+    """One channel of an output at a label's height and width, without a letterbox's bars."""
+    start, stop = np.array(window[:2]), np.array(window[2:])
+    whole = np.maximum(np.rint(size / (stop - start)), size).astype(int)
+    top, left = np.minimum(np.rint(start * whole), whole - size).astype(int)
+    how = cv2.INTER_LINEAR if plane.dtype.kind == "f" else cv2.INTER_NEAREST_EXACT
+    scaled = cv2.resize(plane.astype(np.float32), whole[::-1].tolist(), interpolation=how)
+    return scaled[top : top + size[0], left : left + size[1]]

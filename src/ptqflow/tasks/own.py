@@ -1,0 +1,100 @@
+"""The user's own metrics, which get the labels as the data has them."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.progress import progress
+from ptqflow.data.array_label import ArrayLabel
+from ptqflow.data.samples import Arrays, Batch
+from ptqflow.tasks.intervals import bootstrapped, countings
+from ptqflow.tasks.metrics import OWN, Score
+from ptqflow.tasks.task import Task, by_sample
+
+log = logging.getLogger(__name__)
+
+Function = Callable[[list[Any], list[Any]], float]
+# Fewer than for ptqflow's metrics, since each is two calls of a function that may be slow.
+OWN_RESAMPLES = 200
+
+
+class Predictions(NamedTuple):
+    before: Any
+    after: Any
+    name: str
+
+
+@dataclass(frozen=True)
+class OwnTask(Task[Predictions]):
+    functions: Mapping[str, Function] = field(default_factory=dict)
+    postprocess: Callable[[Arrays], Any] | None = None
+    lower_is_better: bool = False
+    resamples: int = OWN_RESAMPLES
+
+    def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Predictions]:
+        sides = (by_sample(outputs, len(batch.names)) for outputs in (wanted, got))
+        before, after = (list(map(self.postprocess, s)) if self.postprocess else s for s in sides)
+        return list(map(Predictions, before, after, batch.names))
+
+    def scores(
+        self, seen: Sequence[Predictions], labels: Sequence[Any], resamples: int
+    ) -> list[Score]:
+        """Samples with no label have their names in its place."""
+        truth = [
+            own.name
+            if label is None
+            else np.asarray(label)
+            if isinstance(label, ArrayLabel)
+            else label
+            for own, label in zip(seen, labels, strict=True)
+        ]
+        sides = [own.before for own in seen], [own.after for own in seen]
+        counts, scores = countings(len(seen), self.resamples if resamples else 0)[1:], []
+        for key, function in self.functions.items():
+            # A function may keep what it was last given, so that is the whole set.
+            of_float = _checked(function(list(sides[0]), list(truth)))
+            draws = _resampled(key, function, sides, truth, counts)
+            quantized = _checked(function(list(sides[1]), list(truth)))
+            before, after = np.array([(of_float, quantized), *draws]).T
+            title, judges = OWN.title if key == OWN.key else key, key == OWN.key
+            metric = dataclasses.replace(
+                OWN, key=key, title=title, judges=judges, lower_is_better=self.lower_is_better
+            )
+            scores.append(bootstrapped(metric, after, before))
+        return scores
+
+
+def _checked(result: Any) -> float:
+    if not isinstance(result, int | float | np.number) or not np.isfinite(result):
+        raise InputError(
+            f"The metric function returned {str(result)[:60]}.\n"
+            "Return one finite number. If lower is better, set lower_is_better."
+        )
+    return float(result)
+
+
+def _resampled(
+    key: str, function: Function, sides: Sequence[list[Any]], truth: list[Any], counts: np.ndarray
+) -> list[list[float]]:
+    draws, failures = [], []
+    for row in progress(counts, "Resampling", len(counts)):
+        chosen = np.repeat(np.arange(len(truth)), row.astype(int)).tolist()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                results = [
+                    function([own[n] for n in chosen], [truth[n] for n in chosen]) for own in sides
+                ]
+            draws.append(list(map(_checked, results)))
+        except Exception as error:  # A resample may lack a class that the function needs.
+            failures.append(str(error).partition("\n")[0][:120])
+            draws.append([np.nan, np.nan])
+    if 2 * len(failures) > len(counts):
+        log.warning("%s has no interval: it fails on samples that repeat (%s)", key, failures[0])
+        return []
+    return draws
