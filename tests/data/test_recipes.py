@@ -125,6 +125,15 @@ def test_a_recipe_is_within_a_level_of_grey_of_its_original(name, pictures, tmp_
         np.testing.assert_allclose(greys(feed, mean, std), prepare(Image.open(file)), atol=0.01)
 
 
+def test_a_classifier_of_the_yolov5_repository_is_no_detector(pictures):
+    net = Net((3, 8, 8), batch=1)
+    model = net.model(net.op("Flatten", net.stem()))
+    for key, value in ("stride", "32"), ("names", "{0: 'a'}"):
+        model.metadata_props.add(key=key, value=value)
+    with pytest.raises(ptqflow.InputError, match="does not say how to prepare"):
+        ptqflow.CalibrationReader(model, pictures, "auto")
+
+
 def test_vit_crops_as_it_always_has(pictures):
     feed = ptqflow.CalibrationReader(model_of(), pictures / "0.png", "vit").get_next()
     wanted = centre(Image.open(pictures / "0.png").resize((384, 256), BICUBIC), 224, int)

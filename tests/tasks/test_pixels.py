@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from nets import Net
 from PIL import Image
-from scoring import evaluated, scored
+from scoring import evaluated, saved, scored
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import ptqflow
@@ -28,7 +28,12 @@ def one_hot(mask, classes=3):
 
 @pytest.mark.parametrize(
     "form",
-    [one_hot, lambda m: np.moveaxis(one_hot(m), 1, 3), lambda m: m[None].astype(np.int64) % 3],
+    [
+        one_hot,
+        lambda m: np.moveaxis(one_hot(m), 1, 3),
+        lambda m: m[None].astype(np.int64) % 3,
+        lambda m: m[None, None].astype(np.float32) % 3,
+    ],
 )
 def test_miou_leaves_out_void_pixels(form):
     worse = MASK.copy()
@@ -39,7 +44,7 @@ def test_miou_leaves_out_void_pixels(form):
 
 
 @pytest.mark.parametrize("white", [1, 255])
-@pytest.mark.parametrize("values", [(0.1, 0.9), (-3, 0.2)])
+@pytest.mark.parametrize("values", [(0.1, 0.9), (-3, 0.2), (0.1, 1.0000001)])
 def test_one_channel_is_a_probability_or_a_logit(white, values):
     output = np.float32(values)[(MASK == 1).astype(int)][None, None]
     label = ArrayLabel.of(np.uint8(white) * (MASK == 1))
@@ -94,6 +99,30 @@ def test_a_missing_mask_is_named(pictures):
     (beside(pictures, "masks", with_palette) / "3.png").unlink()
     with pytest.raises(ptqflow.InputError, match=r"no file for 1 of 6 pictures: 3\.png"):
         evaluated(identity(), pictures, recipe={"resize": "none", "task": "segmentation"})
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda n: Image.fromarray(BLOCKS[n] + np.uint8(7)), "holds class"),
+        (lambda n: Image.fromarray(BLOCKS[n, :20]), "is 64x20"),
+        (lambda n: with_palette(n).convert("RGB"), "is in colour"),
+    ],
+)
+def test_masks_that_nobody_named_and_that_do_not_fit_cost_a_warning(
+    make, cause, pictures, warnings_of
+):
+    beside(pictures, "masks", make)
+    assert "miou" not in evaluated(identity(), pictures, recipe={"resize": "none"})
+    assert "gives no labels" in warnings_of() and cause in warnings_of()
+
+
+def test_auto_takes_masks_that_count_from_one(pictures, tmp_path):
+    beside(pictures, "masks", lambda n: Image.fromarray(BLOCKS[n] + np.uint8(1)))
+    processor = {"do_reduce_labels": True, "do_resize": False, "do_normalize": False}
+    config = {"architectures": ["SegformerForSemanticSegmentation"]}
+    model = saved(identity(), tmp_path / "model", config=config, preprocessor_config=processor)
+    assert evaluated(model, pictures, recipe="auto")["float_miou"] == 100
 
 
 def test_an_own_metric_gets_masks_only_if_they_are_asked_for(pictures):

@@ -31,6 +31,14 @@ def test_recordings_of_any_rate_give_a_word_error_rate(table, tmp_path):
     assert figures["float_wer"] == figures["wer"] == 12.5 and figures["transcript_agreement"] == 100
 
 
+def test_speakers_folders_are_no_transcripts(tmp_path):
+    for speaker in "anna", "bob":
+        (tmp_path / "sounds" / speaker).mkdir(parents=True)
+        soundfile.write(tmp_path / f"sounds/{speaker}/0.wav", tones("ab"), 16000)
+    figures = evaluated(tone_model(tmp_path / "model"), tmp_path / "sounds")
+    assert "wer" not in figures and figures["transcript_agreement"] == 100
+
+
 def test_a_budget_on_the_error_rate_is_met(table, tmp_path):
     model = tone_model(tmp_path / "model")
     tuning = ptqflow.quantize(model, table, tuning=table, budget_drop=0).summary["tuning"]

@@ -10,6 +10,7 @@ from nets import session
 from scoring import WORDS, evaluated, reviews, save_tokenizer, saved, scored, sentiment_model
 
 import ptqflow
+from ptqflow.data.texts.files import read_texts
 from ptqflow.tasks.embedding import Embedding
 from ptqflow.tasks.language import Language
 
@@ -109,3 +110,54 @@ def test_a_text_file_gives_the_same_perplexity_through_any_cache(form, tmp_path)
     surprise = -np.take_along_axis(logs[:, :-1], ids[:, 1:, None], 2).mean()
     assert figures["float_perplexity"] == pytest.approx(np.exp(surprise), rel=1e-3)
     assert figures["perplexity_change_low"] <= figures["perplexity_change_high"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wanted"),
+    [
+        (
+            "a.csv",
+            "play a song,command\nwho is he,question\nwhy is it,question\nstop it now,command",
+            [(("play a song",), "command"), (("who is he",), "question")],
+        ),
+        (
+            "b.csv",
+            "who is he,question\nplay a song,command\nwhy is it,question",
+            [(("who is he",), "question")],
+        ),
+        (
+            "c.txt",
+            "Sit down\nGood morning, class\nOne, two, three",
+            [(("Sit down",), None), (("Good morning, class",), None)],
+        ),
+        ("d.txt", "text\tintent\nplay a song\tcommand", [(("play a song",), "command")]),
+        ("e.csv", "id,text\na17,play a song\nb2,stop it", [(("play a song",), None)]),
+        (
+            "f.csv",
+            "question,context,label\nwho is he,he is me,1",
+            [(("who is he", "he is me"), "1")],
+        ),
+    ],
+)
+def test_data_is_told_from_headings_and_ids_from_labels(name, content, wanted, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert [text[1:] for text in read_texts(tmp_path / name)][: len(wanted)] == wanted
+
+
+def test_a_column_of_texts_that_goes_unused_is_named(tmp_path, warnings_of):
+    (tmp_path / "a.csv").write_text("question,evidence,label\nwho is he,he is the one,1")
+    read_texts(tmp_path / "a.csv")
+    assert "gets 'question', and not 'evidence'" in warnings_of()
+
+
+def test_a_text_with_no_label_is_named(model, tmp_path):
+    (tmp_path / "a.tsv").write_text(TABLES["a.tsv"] + "a good plot\t\n")
+    with pytest.raises(ptqflow.InputError, match=r"1 of 25 texts have no label: a\.tsv, line 26"):
+        evaluated(model, tmp_path / "a.tsv")
+
+
+def test_a_head_on_a_backbones_config_is_a_classifier(tmp_path):
+    model = sentiment_model(tmp_path)
+    model.with_name("config.json").write_text('{"architectures": ["BertModel"]}')
+    (tmp_path / "a.tsv").write_text(TABLES["a.tsv"])
+    assert evaluated(model, tmp_path / "a.tsv", recipe="auto")["float_top1"] == 100

@@ -5,7 +5,6 @@ from typing import Any
 import onnx_ir as ir
 
 from ptqflow.data.card.card import Card
-from ptqflow.data.card.huggingface import PROCESSOR
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.tasks.decoders import STRIDES
 
@@ -37,9 +36,6 @@ def fitting_settings(card: Card) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if (card.outputs[0].shape or ())[-1:] == (IMAGENET_WITH_BACKGROUND,):
         settings["data.label_offset"] = 1
-    # Masks of ADE20K count from 1, and 0 is no class.
-    if any(card.read(PROCESSOR).get(key) for key in ("do_reduce_labels", "reduce_labels")):
-        settings["data.label_offset"] = -1
     # It marks a batch's padding, and one picture has none.
     if any(port.name == "pixel_mask" for port in card.inputs):
         settings["model.pin"] = {"pixel_mask": 1}

@@ -59,8 +59,12 @@ class Classification(Task[Rankings]):
     @classmethod
     def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
         """Names become indices, but for a table's texts that cannot be the model's classes."""
+        splits = {role: _all_or_none(role, own, labelling) for role, own in splits.items()}
         telling = [entry for role in labelling.telling for entry in splits[role]]
-        classes = labelling.classes or _known_classes(telling, labelling)
+        classes = labelling.classes
+        if classes is None and (classes := _known_classes(telling, labelling)):
+            # These are by the model's own indices already.
+            labelling = dataclasses.replace(labelling, offset=0)
         if classes is None:
             if labelling.telling != labelling.optional:
                 written.warn_of_numbered_folders(splits[labelling.telling[0]])
@@ -200,6 +204,17 @@ def _is_signal(name: str, rows: np.ndarray, batch: Batch) -> bool:
     return bool(is_smooth) or any(a.shape[-1:] == rows.shape[1:] for a in batch.feed.values())
 
 
+def _all_or_none(role: str, entries: list[Entry], labelling: Labelling) -> list[Entry]:
+    missing = [e.origin for e in entries if e.kind == "texts" and e.label is None]
+    if not 0 < len(missing) < len(entries):
+        return entries
+    cause = InputError(
+        f"{len(missing)} of {len(entries)} texts have no label: {listing(missing, 3)}.\n"
+        "Add their labels, or take them out."
+    )
+    return labelling.refuse_or_drop(role, entries, cause)
+
+
 def _known_classes(entries: list[Entry], labelling: Labelling) -> Classes | None:
     """ImageNet's or the model's own, where the labels are their names."""
     names = {e.label for e in entries if isinstance(e.label, str) and whole_number(e.label) is None}
@@ -207,8 +222,9 @@ def _known_classes(entries: list[Entry], labelling: Labelling) -> Classes | None
         return None
     card = labelling.loader.card
     own = card.classes if labelling.reads_card else None
-    if _has_row(card.outputs, IMAGENET_CLASSES + labelling.offset, or_unknown=False):
-        own = imagenet_classes(names, own) or own
+    for count in IMAGENET_CLASSES, IMAGENET_CLASSES + 1:
+        if _has_row(card.outputs, count, or_unknown=False):
+            own = imagenet_classes(names, own, count) or own
     if own and (unknown := sorted(name for name in names if not own.find(name))):
         log.warning(
             "%s has no class %s, so the labels are numbered in sorted order. If that is not the "

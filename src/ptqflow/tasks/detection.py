@@ -181,6 +181,12 @@ def _renumbering(
         found = {n: own.find(listed.names[n]) for n in used if n < len(listed.names)}
         if len(found) == len(used) and all(len(places) == 1 for places in found.values()):
             return {n: min(places) for n, places in found.items()}, own.names
+        log.warning(
+            "The labels' classes are taken by their numbers, since %s has no %s. If the model's "
+            "order differs, name them as it does.",
+            own.source,
+            listing((repr(listed.names[n]) for n in found if len(found[n]) != 1), 3),
+        )
     # DETR's last score is for "no object".
     width = COCO_ID_COUNT + bool(recipe and recipe.decoder == "detr")
     scores_ids = any(port.shape and port.shape[-1] == width for port in card.outputs[:2])

@@ -37,6 +37,8 @@ class Embedding(Task[Vectors]):
         ]
 
     def scores(self, seen: Sequence[Vectors], labels: Sequence[Any], resamples: int) -> list[Score]:
+        if len({len(vector) for pair in seen for vector in pair}) != 1:
+            return []  # An output whose length follows the data is no embedding.
         before, after = map(np.stack, zip(*seen, strict=True))
         counts = countings(len(seen), resamples)
         scores = [bootstrapped(COSINE, mean(counts, (before * after).sum(1)))]

@@ -1,13 +1,27 @@
 """Which task a model and its data have."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ptqflow.base.errors import InputError
-from ptqflow.data.card.huggingface import task_of
+from ptqflow.data.card.card import Card
+from ptqflow.data.card.huggingface import class_of, task_of
 from ptqflow.data.entries import Entry
-from ptqflow.data.labels.paired import find_files, parallel_folder, read_values
+from ptqflow.data.labels.paired import (
+    VOID,
+    Content,
+    find_files,
+    parallel_folder,
+    read_values,
+    with_paired_files,
+)
 from ptqflow.data.loader import Loader
+from ptqflow.data.pictures.files import read_image
+from ptqflow.data.pictures.transform import Geometry
+from ptqflow.data.texts.source import SEGMENTS
 from ptqflow.tasks import segmentation
 from ptqflow.tasks.classification import Classification
 from ptqflow.tasks.depth import Depth
@@ -17,6 +31,8 @@ from ptqflow.tasks.language import Language
 from ptqflow.tasks.picture import Picture
 from ptqflow.tasks.speech import VOCABULARY, Speech
 from ptqflow.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 TASKS: dict[str, type[Task[Any]]] = {
     "classification": Classification,
@@ -29,6 +45,11 @@ TASKS: dict[str, type[Task[Any]]] = {
     "speech": Speech,
 }
 DEFAULT = "classification"
+FOLDERS = {"segmentation": segmentation.FOLDERS, "picture": Picture.folders, "depth": Depth.folders}
+CONTENTS: dict[str, Content] = {"segmentation": "mask", "picture": "picture", "depth": "depth"}
+MOST_TRIED = 64
+# A model that tags each token has fewer scores than this, and a vocabulary has more.
+MOST_TAGS = 100
 
 
 def task_name(entries: list[Entry], labels: Path | None, loader: Loader) -> str:
@@ -36,44 +57,66 @@ def task_name(entries: list[Entry], labels: Path | None, loader: Loader) -> str:
     recipe, card, kind = loader.recipe, loader.card, entries[0].kind
     if recipe and (recipe.task or recipe.decoder != "none"):
         return recipe.task or "detection"
-    if loader.function:
+    if loader.function or not card.outputs:
         return DEFAULT
-    output = card.outputs[0] if card.outputs else None
-    rank = len(output.shape or ()) if output else 0
+    shape = card.outputs[0].shape or ()
     if kind == "texts":
-        by_outputs = "language" if output and "logits" in output.name else "embedding"
-        return task_of(card) or (by_outputs if rank == 3 else DEFAULT)
+        return task_of(card) or _of_text_model(card)
     if kind == "sounds":
-        return task_of(card) or ("speech" if rank == 3 and card.find(VOCABULARY) else DEFAULT)
-    is_map = output is not None and sum(size != 1 for size in (output.shape or "???")[1:]) >= 2
-    return (
-        _by_paired_files(entries, labels, loader) if kind == "pictures" and is_map else None
-    ) or DEFAULT
+        return task_of(card) or ("speech" if len(shape) == 3 and card.find(VOCABULARY) else DEFAULT)
+    if kind != "pictures" or (shape and sum(size != 1 for size in shape[1:]) < 2):
+        return DEFAULT
+    if labels is not None:
+        return (_of_paired_files(entries, labels) if labels.is_dir() else None) or DEFAULT
+    return (_of_nearby_files(entries, card) if loader.looks_for_labels else None) or DEFAULT
 
 
-def _by_paired_files(entries: list[Entry], labels: Path | None, loader: Loader) -> str | None:
-    """Files beside the pictures give only a guess, so a damaged one is no error here."""
-    if labels is None and loader.looks_for_labels:
-        named = {
-            "segmentation": segmentation.FOLDERS,
-            "picture": Picture.folders,
-            "depth": Depth.folders,
-        }
-        labels = next(filter(None, (parallel_folder(entries, own) for own in named.values())), None)
-        if labels is None or not all(find_files(entries, labels)):
-            return None
-    if labels is None or not labels.is_dir():
+def _of_text_model(card: Card) -> str:
+    """For a class of model that has no task of its own, or with no config at all."""
+    output, name = card.outputs[0], class_of(card)
+    if len(shape := output.shape or ()) != 3:
+        return DEFAULT
+    if "logits" not in output.name:
+        return "embedding" if not name or name.endswith("Model") else DEFAULT
+    is_encoder = any(port.name in SEGMENTS for port in card.inputs)
+    scores_words = isinstance(shape[2], str) or shape[2] > MOST_TAGS
+    return "language" if scores_words and not name and not is_encoder else DEFAULT
+
+
+def _of_paired_files(entries: list[Entry], folder: Path) -> str | None:
+    """By the folder's name, or else by the first file."""
+    if (file := next(filter(None, find_files(entries[:8], folder)), None)) is None:
         return None
-    if (file := next(filter(None, find_files(entries[:8], labels)), None)) is None:
-        return None
-    places = {part.lower() for part in labels.parts[-2:]}
-    try:
-        values = read_values(file)
-    except InputError:
-        return None
-    if places & {"depth", "depths"} or (values.ndim == 2 and values.dtype.kind == "f"):
+    values, places = read_values(file), {part.lower() for part in folder.parts[-2:]}
+    if values.ndim == 2 and values.dtype.kind == "f":
         return "depth"
-    if places & set(segmentation.FOLDERS) - {"gt"}:
-        return "segmentation" if values.ndim == 2 or not loader.looks_for_labels else None
-    is_mask = values.ndim == 2 and not places & set(Picture.folders) - {"gt"}
-    return "segmentation" if is_mask else "picture"
+    named = [name for name, own in FOLDERS.items() if places.intersection(own)]
+    return named[0] if len(named) == 1 else "segmentation" if values.ndim == 2 else "picture"
+
+
+def _of_nearby_files(entries: list[Entry], card: Card) -> str | None:
+    """Nobody named these files, so if they do not fit, that is a warning and no error."""
+    folder = next(filter(None, (parallel_folder(entries, own) for own in FOLDERS.values())), None)
+    if folder is None:
+        return None
+    sizes = (card.outputs[0].shape or ())[1:]
+    try:
+        name = _of_paired_files(entries, folder) or "picture"
+        content = CONTENTS[name]
+        for entry in with_paired_files(entries, folder, content)[:: len(entries) // MOST_TRIED + 1]:
+            height, width = read_image(entry.path).shape[:2]
+            whole = Geometry(height, width, 0, 0, height, width, (height, width))
+            values = np.asarray(entry.placed_label(whole))
+            if content == "mask" and len(sizes) == 3 and card.outputs[0].dtype.startswith("float"):
+                _check_classes(values, sizes, entry.label.path)
+    except InputError as error:
+        log.warning("%s gives no labels: %s", folder, str(error).partition("\n")[0])
+        return None
+    return name
+
+
+def _check_classes(mask: np.ndarray, sizes: tuple[int | str, ...], file: Path) -> None:
+    ends = [size for size in (sizes[0], sizes[2]) if isinstance(size, int)]
+    highest = mask[mask != VOID].max(initial=0)
+    if ends and highest >= max(min(ends), 2):
+        raise InputError(f"{file} holds class {highest}, which the model lacks.")

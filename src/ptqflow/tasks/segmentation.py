@@ -11,6 +11,7 @@ import numpy as np
 
 from ptqflow.base.errors import InputError
 from ptqflow.data.array_label import WHOLE, ArrayLabel, Window
+from ptqflow.data.card.huggingface import reduces_labels
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels.paired import VOID, parallel_folder, with_paired_files
 from ptqflow.data.samples import Arrays, Batch
@@ -27,6 +28,8 @@ AGREEMENT = Metric("pixel_agreement", "Pixel agreement", "%")
 FOLDERS = "masks mask labels annotations segmentationclass ann_dir gt".split()
 # A label and a prediction are packed into one number, with this many bits for each.
 BITS = 16
+# A sigmoid may overshoot 1 by its last bits.
+SLACK = 1e-3
 
 
 class Masks(NamedTuple):
@@ -48,14 +51,19 @@ class Segmentation(Task[Masks]):
     ) -> list[Entry]:
         if entries[0].kind != "pictures" or not (path := path or parallel_folder(entries, FOLDERS)):
             return entries
-        return with_paired_files(entries, path, "mask", labelling.offset)
+        is_reduced = labelling.reads_card and reduces_labels(labelling.loader.card)
+        return with_paired_files(entries, path, "mask", labelling.offset or -is_reduced)
 
     def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Masks]:
         seen = []
         for of_float, of_quantized, label in sample_pairs(wanted, got, batch):
             maps = [pixel_map(outputs, self.facts) for outputs in (of_float, of_quantized)]
-            # One channel is a probability, or else a logit.
-            threshold = 0.5 if 0 <= maps[0].min() <= maps[0].max() <= 1 else 0.0
+            # One channel is a class index, a probability, or else a logit.
+            if len(maps[0]) == 1 and maps[0].min() >= 0 and not (maps[0] % 1).any():
+                maps = [
+                    np.rint(np.nan_to_num(own)).clip(0, 2**BITS - 1).astype(int) for own in maps
+                ]
+            threshold = 0.5 if np.abs(maps[0] - 0.5).max() <= 0.5 + SLACK else 0.0
             before, after = (_classes(own, own.shape[1:], WHOLE, threshold) for own in maps)
             tallies = []
             if isinstance(label, ArrayLabel):
@@ -152,10 +160,10 @@ def _areas(seen: Sequence[Masks], side: int) -> tuple[np.ndarray, np.ndarray, np
     tallies = [own.tallies[side] for own in seen]
     samples = np.repeat(np.arange(len(seen)), list(map(len, tallies)))
     labels, predicted, pixels = np.concatenate(tallies).T
-    stated = seen[0].classes
+    stated = max(own.classes or 0 for own in seen)
     if set(labels) <= {0, VOID} and (stated or predicted.max(initial=0) + 1) <= 2:
         labels = np.minimum(labels, 1)  # Black and white.
-    known = (labels != VOID) | ((stated or 0) > VOID)
+    known = (labels != VOID) | (stated > VOID)
     if not known.any():
         raise InputError(
             f"The masks hold only {VOID}, which is no class.\nGive masks with classes."
@@ -165,7 +173,7 @@ def _areas(seen: Sequence[Masks], side: int) -> tuple[np.ndarray, np.ndarray, np
         raise InputError(
             f"The masks hold class {labels[known].max()}, but the model's run from 0 to "
             f"{classes - 1}.\nSave class indices as PNG, with {VOID} for no class, and check "
-            "data.label_offset."
+            "data.label_offset. For no labels, set data.evaluation_labels to none."
         )
     areas = np.zeros((3, len(seen), classes))
     columns = (labels, labels == predicted), (labels, True), (predicted, True)

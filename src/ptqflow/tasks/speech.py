@@ -6,10 +6,12 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.card.card import Card
+from ptqflow.data.entries import Entry
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import describe
 from ptqflow.tasks.intervals import bootstrapped, countings, ratio, share
@@ -35,6 +37,14 @@ class Transcripts(NamedTuple):
 
 @dataclass(frozen=True)
 class Speech(Task[Transcripts]):
+    @classmethod
+    def read_labels(
+        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+    ) -> list[Entry]:
+        """Folders are speakers, and no transcripts."""
+        is_listed = path or any(entry.origin for entry in entries)
+        return super().read_labels(entries, path, labelling) if is_listed else entries
+
     @classmethod
     def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
         """The classes are the model's tokens."""
@@ -86,8 +96,8 @@ class Speech(Task[Transcripts]):
     ) -> bool:
         if is_near := score >= 100 * (1 - NEAR_CHANCE):
             log.warning(
-                "The float model's word error rate is %.0f%%. Most likely the sample rate, the "
-                "tokens or the language are not this model's.",
+                "The float model's word error rate is %.0f%%. Check that the labels are "
+                "transcripts, and that the sample rate, tokens and language are this model's.",
                 score,
             )
         return is_near

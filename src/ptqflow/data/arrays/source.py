@@ -111,7 +111,7 @@ class ArraySource(Source):
         if len(intake.ports) > 1 or fixed != shape:
             raise InputError(
                 f"{path} has no header, so it fits only one input of a fixed size, not "
-                f"{listing(intake.ports)}.\nSave the samples as .npy or .npz."
+                f"{listing(intake.ports)}.\nSave the samples as .npy or .npz, or a text as .txt."
             )
         dtypes = [port.dtype] if intake.normalized else ["uint8", "float32"]
         if not intake.normalized and intake.transform.recipe.bit_depth:

@@ -18,7 +18,6 @@ TASKS = {
     "ForImageSuperResolution": "picture",
     "ForCausalLM|LMHeadModel": "language",
     "ForCTC": "speech",
-    "Model(WithProjection)?": "embedding",
 }
 FEATURES = re.compile(r".*(hidden_state|embed|pooler).*")
 # These have a last class for "no object". DETR's other relatives score each class on its own.
@@ -72,10 +71,18 @@ def task_of(card: Card) -> str | None:
     """A model may be exported without the head that its config names."""
     if card.outputs and all(FEATURES.fullmatch(port.name) for port in card.outputs):
         return "embedding"
+    found = (task for ending, task in TASKS.items() if re.search(f"({ending})$", class_of(card)))
+    return next(found, None)
+
+
+def class_of(card: Card) -> str:
     architectures = card.config.get("architectures")
-    name = str(architectures[0]) if isinstance(architectures, list) and architectures else ""
-    found = (task for ending, task in TASKS.items() if re.search(f"({ending})$", name))
-    return next(found, "classification" if name else None)
+    return str(architectures[0]) if isinstance(architectures, list) and architectures else ""
+
+
+def reduces_labels(card: Card) -> bool:
+    """Whether its masks count from 1, with 0 for no class, as those of ADE20K do."""
+    return any(map(card.read(PROCESSOR).get, ("do_reduce_labels", "reduce_labels")))
 
 
 def text_fields(card: Card) -> dict[str, Any] | None:

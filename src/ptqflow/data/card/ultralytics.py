@@ -14,6 +14,7 @@ def recipe_fields(card: Card) -> dict[str, Any] | None:
     task, size = card.metadata("task"), card.metadata("imgsz")
     # The YOLOv5 repository writes only these two.
     is_yolov5 = task is None and card.metadata("stride") and card.metadata("names")
+    is_yolov5 = is_yolov5 and len(card.outputs[0].shape or "???") == 3
     if not (task and size) and not is_yolov5:
         return None
     fields = {

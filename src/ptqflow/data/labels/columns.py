@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 # In order of preference.
 LABEL_WORDS = "label labels class category target synset sentiment".split()
-TRANSCRIPT_HEADINGS = "label transcript transcription text sentence".split()
+TRANSCRIPT_HEADINGS = "transcript transcription label text sentence".split()
 TRUTH_WORDS = frozenset("true truth groundtruth gt actual gold".split())
 # What a model said of a sample, and facts about the sample or about its label.
 OTHER_WORDS = frozenset(

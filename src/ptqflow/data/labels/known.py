@@ -13,11 +13,13 @@ COCO_IDS = [number for number in range(COCO_ID_COUNT) if number not in COCO_GAPS
 IMAGENET_CLASSES = 1000
 
 
-def imagenet_classes(labels: Collection[str], named: Classes | None) -> Classes | None:
+def imagenet_classes(labels: Collection[str], named: Classes | None, count: int) -> Classes | None:
     """ImageNet-1k's, if all labels are its WordNet ids. `named` may have their descriptions."""
     ids = _imagenet_ids()
     if not labels or not set(ids).issuperset(label.lower() for label in labels):
         return None
+    # TensorFlow's models have one more.
+    ids = ["background"] * (count - len(ids)) + ids
     if named and len(named.names) == len(ids):
         ids = [f"{own} {name}" for own, name in zip(ids, named.names, strict=True)]
     return Classes(ids, "ImageNet's classes")

@@ -82,6 +82,13 @@ def read_values(path: Path) -> np.ndarray:
         raise InputError(
             f"{path} cannot be read: {brief(error, 120)}.\nReplace it with a whole PNG."
         ) from error
+    if (
+        values.ndim == 3
+        and values.shape[2] in (2, 4)
+        and np.ptp(values[..., -1])
+        and not np.ptp(values[..., :-1], (0, 1)).any()
+    ):
+        values = values[..., -1]  # One colour, cut out by its transparency.
     if values.ndim == 3 and (values.shape[2] == 2 or (values[..., :3] == values[..., :1]).all()):
         values = values[..., 0]
     return values.astype(np.uint8) if values.dtype == bool else values

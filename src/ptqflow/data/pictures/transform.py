@@ -130,8 +130,8 @@ def _image_port(ports: list[Port]) -> Port:
     if len(ports) != 1 or (ports[0].shape is not None and len(ports[0].shape) not in (3, 4)):
         raise InputError(
             f"A recipe feeds one picture, and the model takes {', '.join(map(str, ports))}.\n"
-            "Fix the others with model.pin, or give .npz files keyed by input name, or a "
-            "preprocessing function."
+            "Fix the others with model.pin, such as {pixel_mask: 1}, or give .npz files keyed by "
+            "input name, or a preprocessing function."
         )
     return ports[0]
 

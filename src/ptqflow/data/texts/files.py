@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.folders import JSON_LINES_SUFFIXES
-from ptqflow.data.labels.columns import LABEL_WORDS, label_column
+from ptqflow.data.labels.columns import LABEL_WORDS, ROW_HEADINGS, label_column
 from ptqflow.data.limits import MOST_TEXT_BYTES
 from ptqflow.data.text import DELIMITERS, Row, folded, read_json_lines, read_text, whole_number
+
+log = logging.getLogger(__name__)
 
 # In order of preference.
 TEXT_HEADINGS = """text sentence review content comment tweet message document passage phrase
@@ -23,14 +26,19 @@ PAIR_HEADINGS = (
     ("question1", "question2"),
     ("premise", "hypothesis"),
     ("question", "sentence"),
+    ("question", "context"),
+    ("question", "passage"),
     ("query", "passage"),
+    ("query", "document"),
     ("text", "text pair"),
     ("text a", "text b"),
     ("text1", "text2"),
 )
 KNOWN_HEADINGS = {*TEXT_HEADINGS, *sum(PAIR_HEADINGS, ()), *LABEL_WORDS}
 # A title and notes may stand above the heading.
-TOP_LINES = 8
+TOP_LINES, SEARCHED_LINES = 8, 500
+# A column with this many words in a cell, on average, holds texts.
+PROSE_WORDS = 4
 
 
 class Text(NamedTuple):
@@ -56,7 +64,7 @@ def read_texts(path: Path) -> list[Text]:
         return _from_table(path, keys, records)
     text = read_whole(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    heading = _heading(lines[:TOP_LINES])
+    heading = _heading(lines[:SEARCHED_LINES], is_table(path))
     # A .txt file is a table if a heading of several columns says so, as spreadsheets save it.
     if not is_table(path) and not (heading and heading[1]):
         return [Text(number, (line.strip(),)) for number, line in lines]
@@ -70,16 +78,31 @@ def read_texts(path: Path) -> list[Text]:
     return _from_table(path, titles, [row for row in rows if row.cells != titles])
 
 
-def _heading(lines: list[tuple[int, str]]) -> tuple[int, str] | None:
+def _heading(lines: list[tuple[int, str]], is_expected: bool) -> tuple[int, str] | None:
     """Its line, and its delimiter if it has one."""
-    for marks in (DELIMITERS, [""]):
-        for number, line in lines:
-            for mark in (mark for mark in marks if mark in line):
-                cells = [folded(cell.strip('" ')) for cell in line.split(mark or "\0")]
-                is_short = all(len(cell.split()) <= 3 for cell in cells)
-                if is_short and KNOWN_HEADINGS.intersection(cells) and sum(map(bool, cells)):
-                    return number, mark
+    for mark in (*DELIMITERS, ""):
+        rows = [
+            [folded(cell.strip('" ')) for cell in line.split(mark or "\0")] for _, line in lines
+        ]
+        for index, (number, line) in enumerate(lines[:TOP_LINES]):
+            if mark in line and _is_heading(rows, index, is_expected):
+                return number, mark
     return None
+
+
+def _is_heading(rows: list[list[str]], index: int, is_expected: bool) -> bool:
+    """A class may be called "question" too, and a sentence may end in ", class"."""
+    cells, below = rows[index], [row for row in rows[index + 1 :] if row != rows[index]]
+    known, filled = KNOWN_HEADINGS.intersection(cells), sum(map(bool, cells))
+    if not known or max(len(cell.split()) for cell in cells) > 3:
+        return False
+    if len(known) == filled or len(known) > 1:
+        return True
+    follows_data = any(sum(map(bool, row)) >= filled for row in rows[:index])
+    if follows_data or any(known.intersection(row) for row in below):
+        return False
+    is_regular = 2 * sum(len(row) >= len(cells) for row in below) > len(below)
+    return is_expected or (is_regular and known.isdisjoint(LABEL_WORDS))
 
 
 def _without_known_heading(path: Path, text: str, lines: list[str]) -> list[Text]:
@@ -139,7 +162,8 @@ def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[T
     first, *second = chosen = _text_columns(path, heading, table)
     labels: list[Any]
     try:
-        others = [["" if n in second else cell for n, cell in enumerate(row)] for row in table]
+        left_out = {*second, *(n for n, own in enumerate(heading or ()) if _is_id(own))}
+        others = [["" if n in left_out else cell for n, cell in enumerate(row)] for row in table]
         column = label_column(path, others, heading, first)
         labels = [None if column is None else _as_label(cells[column]) for cells in values]
     except InputError as unclear:
@@ -152,12 +176,20 @@ def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[T
 
 
 def _text_columns(path: Path, heading: list[str] | None, table: list[list[str]]) -> list[int]:
-    names = list(map(folded, heading or ()))
+    names, columns = list(map(folded, heading or ())), list(zip(*table, strict=True))
+    words = [statistics.mean(len(cell.split()) for cell in cells) for cells in columns]
     for wanted in (*PAIR_HEADINGS, *zip(TEXT_HEADINGS)):
         if set(wanted) <= set(names):
+            others = (n for n, own in enumerate(names) if own not in (*wanted, *LABEL_WORDS))
+            if unused := [repr(names[n]) for n in others if words[n] >= PROSE_WORDS]:
+                log.warning(
+                    "Of %s the model gets %s, and not %s. For pairs, head the columns `text` and "
+                    "`text_pair`.",
+                    path,
+                    " and ".join(map(repr, wanted)),
+                    listing(unused, 3),
+                )
             return list(map(names.index, wanted))
-    columns = list(zip(*table, strict=True))
-    words = [statistics.mean(len(cell.split()) for cell in cells) for cells in columns]
     varied = [n for n, cells in enumerate(columns) if 2 * len(set(cells)) > len(cells)]
     prose = [n for n in varied if words[n] > 1.5] or [
         n for n in varied if any(whole_number(cell) is None for cell in columns[n])
@@ -169,6 +201,11 @@ def _text_columns(path: Path, heading: list[str] | None, table: list[list[str]])
             "Head that column `text`, or a pair of them `text` and `text_pair`."
         )
     return prose or [0]
+
+
+def _is_id(title: str) -> bool:
+    name = folded(title)
+    return bool(ROW_HEADINGS.fullmatch(name)) and set(name.split()).isdisjoint(LABEL_WORDS)
 
 
 def _as_text(value: Any) -> str:
