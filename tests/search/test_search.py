@@ -14,9 +14,11 @@ import ptqflow
 from ptqflow.engine import graphs
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.solver import Price, Problem, Solution
+from ptqflow.planning.target import Thrift
 from ptqflow.search import runs
 from ptqflow.search.best import Variant, find_best
 from ptqflow.search.careful import more_careful_solution
+from ptqflow.search.placer import _least_objective
 from ptqflow.search.tuning import Tuner
 from ptqflow.targets.times import CPU_TIMES
 
@@ -84,6 +86,21 @@ def test_a_model_under_the_floor_gives_up_little_more_than_it_must(needed):
         placer, solve(1), None, 1, plan_of, plan_of, QuantizeOptions(), judge
     )
     assert needed <= plan < 1.11 * needed
+
+
+@pytest.mark.parametrize(
+    ("fastest_db", "slowest_db", "chosen_db"), [(12, 29, 29), (12, 23, 19), (16, 29, 19)]
+)
+def test_a_fragile_model_may_use_all_its_spare_time_for_cheap_decibels(
+    fastest_db, slowest_db, chosen_db
+):
+    def attempt(weight):
+        time, decibels = (
+            (1, fastest_db) if weight < 2 else (1.02, 19) if weight < 8 else (1.1, slowest_db)
+        )
+        return Solution({}, Price(time * 1e9, 10 ** (-decibels / 10)), weight, True), []
+
+    assert _least_objective(attempt, Thrift())[0].price.sqnr_db == pytest.approx(chosen_db)
 
 
 def one_fragile_layer():

@@ -156,6 +156,11 @@ def test_a_text_with_no_label_is_named(model, tmp_path):
         evaluated(model, tmp_path / "a.tsv")
 
 
+def test_labels_that_are_classes_only_in_part_are_not_dropped_in_silence(model, warnings_of):
+    assert "top1" not in evaluated(model, [*ROWS, ("a good plot", 0.5)])
+    assert "Only 24 of 25 labels are classes" in warnings_of()
+
+
 def test_a_head_on_a_backbones_config_is_a_classifier(tmp_path):
     model = sentiment_model(tmp_path)
     model.with_name("config.json").write_text('{"architectures": ["BertModel"]}')

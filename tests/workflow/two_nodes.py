@@ -29,12 +29,13 @@ LAUNCHER = (
 def wait_for(condition):
     deadline = time.monotonic() + 240
     while not condition():
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline and all(own.poll() is None for own in started)
         time.sleep(0.05)
 
 
 def start(*command):
-    return subprocess.Popen(command, env=project.environment, stdout=sys.stderr)
+    started.append(subprocess.Popen(command, env=project.environment, stdout=sys.stderr))
+    return started[-1]
 
 
 def has_cpus(count):
@@ -63,7 +64,9 @@ def built():
     }
 
 
-project = Project(Path.cwd())
+project, started = Project(Path.cwd()), []
+project.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # Ray's switch for any cluster.
+project.run("ray", "get-auth-token", "--generate")
 with serving(project, Path.cwd().parent / "server") as server:
     project.environment["MLFLOW_TRACKING_URI"] = server
     start(

@@ -29,6 +29,8 @@ MOST_PENALTY = 0.03
 # Under the floor, any gain is taken for this much time, though for no more size. Predictions that
 # low are often too low, so only a measurement may spend more: see careful.py.
 SPARE_TIME_UNDER_THE_FLOOR = 0.15
+# What is left of that time, once over the floor, buys only dB that are this cheap.
+BARGAIN = Thrift(for_a_db=0.01)
 # Of the multiply-adds, toward a target's aim.
 MOST_WIDE_SHARE = 1 / 3
 # Past 40 dB, more fidelity is worth ever less.
@@ -70,7 +72,25 @@ def _least_objective(attempt: Callable[[float], Attempt], thrift: Thrift) -> Att
             weight *= step
         else:
             step = math.sqrt(step)
-    return min(attempts, key=lambda found: objective(found[0].price, thrift))
+    best = min(attempts, key=lambda found: objective(found[0].price, thrift))
+    if fastest.sqnr_db < FLOOR_DB <= best[0].price.sqnr_db:
+        return _with_bargains(attempt, best, fastest, steepest_slope)
+    return best
+
+
+def _with_bargains(
+    attempt: Callable[[float], Attempt], best: Attempt, fastest: Price, most_weight: float
+) -> Attempt:
+    """Otherwise a fragile model's fidelity would hang on how far one step overshot the floor."""
+    attempts, weight = [best], best[0].error_weight
+    while (weight := 2 * weight) < most_weight:
+        solution, chosen = attempt(weight)
+        is_spare = solution.price.expense - fastest.expense <= SPARE_TIME_UNDER_THE_FLOOR
+        is_small = solution.price.penalty - fastest.penalty <= MOST_PENALTY
+        if not (solution.quantizes and is_spare and is_small):
+            break
+        attempts.append((solution, chosen))
+    return min(attempts, key=lambda found: objective(found[0].price, BARGAIN))
 
 
 class Placer:

@@ -109,6 +109,10 @@ class Classification(Task[Rankings]):
             log.warning("The labels are texts, and not the model's classes, so they go unused.")
             indices = None
         if indices is None:
+            if 0 < (known := sum(isinstance(own, int) for own in labels)) < len(labels):
+                log.warning(
+                    "Only %d of %d labels are classes, so all go unused.", known, len(labels)
+                )
             return [] if 2 * sum(own.is_signal for own in seen) > len(seen) else [agreement]
         self._check_labels(seen[0].classes, labels, indices)
         scores = []

@@ -13,8 +13,8 @@ import numpy as np
 from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.labels import with_label_text
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.written import with_label_text
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.metrics import Score

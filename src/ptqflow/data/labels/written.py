@@ -1,17 +1,21 @@
 """Give entries their labels: from a label file, their list file, or their class folders."""
 
+from __future__ import annotations
+
 import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.entries import Entry
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.tables import FileIndex, read_table
 from ptqflow.data.text import whole_number
+
+if TYPE_CHECKING:
+    from ptqflow.data.entries import Entry
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import logging
+import math
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -214,4 +215,6 @@ def _as_text(value: Any) -> str:
 
 def _as_label(value: Any) -> Any:
     """JSON's numbers and lists stay what they are."""
+    if isinstance(value, float) and math.isnan(value):
+        return None  # As pandas writes a missing value.
     return (value.strip() or None) if isinstance(value, str) else value
