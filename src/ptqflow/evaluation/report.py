@@ -127,10 +127,12 @@ def measure_speed(
         )
     counts = {"integer_layers": running, "weighted_layers": weighted}
     if coverage := summary.get("coverage"):
+        known = summary["layers"] | summary.get("constants", {})
+        paths = {name: {"module": own["module"]} for name, own in known.items() if "module" in own}
         counts |= {
             "quantized_weight_share": coverage["weight_bytes"],
             "integer_multiply_add_share": coverage["multiply_adds"],
-            "largest_left": coverage["largest_left"],
+            "largest_left": [own | paths.get(own["name"], {}) for own in coverage["largest_left"]],
         }
     return rounded(figures | counts | {"latency_is_host_only": foreign, "variant": variant})
 

@@ -1,6 +1,7 @@
 """Latency, and how much of a model runs in integer kernels."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -89,7 +90,7 @@ def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> dic
         "latency_is_noisy": high - low > NOISY,
         "latency_runs": len(pairs),
     }
-    order = sorted(by_shape, key=lambda kind: np.median(slow[kinds == kind]))
+    order = sorted(by_shape, key=lambda kind: list(map(int, re.findall(r"\d+", kind))))
     timed = [{"shape": kind, "speedup": round(by_shape[kind], 2)} for kind in order]
     return figures | ({"latency_shapes": timed} if shapes else {})
 

@@ -89,7 +89,8 @@ def _coverage_note(figures: Figures) -> str:
         for key in ("quantized_weight_share", "integer_multiply_add_share")
     )
     left = listing(
-        f"{e['name']} ({e['operator']}, {e['mb']:.3g} MB)" for e in figures["largest_left"]
+        f"{e.get('module', e['name'])} ({e['operator']}, {e['mb']:.3g} MB)"
+        for e in figures["largest_left"]
     )
     note = f"Quantized: {stored}% of the weight bytes and {computed}% of the multiply-adds."
     return f"{note} The largest left: {left}." if left else note
