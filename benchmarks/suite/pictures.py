@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -61,7 +62,8 @@ def size_in_letterbox(picture: Image.Image) -> list[int]:
 
 def letterboxed(picture: Image.Image) -> np.ndarray:
     canvas = Image.new("RGB", (YOLOX_SIDE, YOLOX_SIDE), (114, 114, 114))
-    canvas.paste(picture.resize(size_in_letterbox(picture), Image.BILINEAR))
+    # As YOLOX does, with no antialiasing.
+    canvas.paste(Image.fromarray(cv2.resize(np.asarray(picture), size_in_letterbox(picture))))
     return as_batch(np.asarray(canvas)[..., ::-1])
 
 

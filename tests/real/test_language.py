@@ -41,7 +41,7 @@ def test_a_voice_that_predicts_its_own_lengths_keeps_them_and_its_spectrum(tmp_p
     folder = cached("piper", PIPER, sources := Sources(tmp_path))
     model, out = folder / "model.onnx", folder / "quantized.onnx"
     samples = for_piper(folder, sources, 8)
-    ptqflow.quantize(model, samples.calibration[:8]).export(out)
+    ptqflow.quantize(model, samples.calibration).export(out)
 
     runs = [run_all(path, samples.evaluation) for path in (out, model)]
     got, want = ([sound.size for (sound,) in run] for run in runs)

@@ -109,7 +109,7 @@ def measure_speed(
     weighted = precisions.total() + summary.get("layers_quantized_before", 0)
     if by_type := evidence.get("runtime", {}).get("layers"):
         weighted = sum(by_type.values())
-        running = weighted - by_type.get("float16", 0) - by_type.get("float32", 0)
+        running = weighted - sum(by_type.get(own, 0) for own in ("float16", "bfloat16", "float32"))
     if running < planned and variant == "INT8" and target.arithmetic() not in SIMULATED:
         log.warning(
             "Only %d of the %d layers planned as integer run in integer kernels here.",

@@ -50,8 +50,13 @@ def verdict(figures: Figures) -> Verdict:
         accuracy = "shows no clear loss of accuracy"
     else:
         metric = score.metric
-        title = "your metric" if metric.title == OWN.title else metric.noun
-        accuracy = f"is worse by {metric.amount(float(f'{score.loss:.3g}'))} in {title}"
+        amount = metric.amount(float(f"{score.loss:.3g}"))
+        if metric.title == OWN.title:
+            accuracy = f"is worse by {amount} in your metric"
+        elif metric.lower_is_better:
+            accuracy = f"raises the {metric.noun} by {amount}"
+        else:
+            accuracy = f"loses {amount} of {metric.noun}"
     fast = speedup >= FASTER or figures["latency_is_host_only"]
     if figures["latency_is_host_only"]:
         speed = "Its speed must be measured on the target"
