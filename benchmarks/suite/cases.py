@@ -41,7 +41,9 @@ CASES = {
     "resnet50": classifier(cropped(**IMAGENET), 100),
     "efficientnet_lite0": classifier(cropped(127 / 255, 128 / 255), 200),
     "vit_base": classifier(cropped(0.5, 0.5), 64),
-    "yolox_nano": Case(users_yolox, pictures.for_yolox, 96, (YOLOX_MAP,), ("coco", "yolox")),
+    "yolox_nano": Case(
+        users_yolox, pictures.for_yolox, 96, (YOLOX_MAP, scores.WORST_PART), ("coco", "yolox")
+    ),
     "swin": classifier(stretched(224, Image.BICUBIC), 100, "pixel_values"),
     "detr": Case(from_torch, pictures.for_detr, 48, (DETR_MAP,), ("coco",)),
     "dbnet": Case(DBNET, pictures.for_dbnet, 48, (scores.MASK_IOU,), ("coco",)),

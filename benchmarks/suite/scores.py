@@ -30,6 +30,12 @@ def worst_sqnr_db(runs: list[Outputs], float_runs: list[Outputs]) -> float:
     return float(np.min(10 * np.log10(np.maximum(signal, 1e-30) / np.maximum(noise, 1e-30))))
 
 
+def worst_part_db(runs: list[Outputs], float_runs: list[Outputs]) -> float:
+    """Of an output whose rows hold a box, and then probabilities."""
+    parts = ([np.split(outputs[0], [4], -1) for outputs in each] for each in (runs, float_runs))
+    return worst_sqnr_db(*parts)
+
+
 def top1(runs: list[Outputs], labels: list[Any]) -> float:
     return 100 * np.mean(np.equal([outputs[0].argmax() for outputs in runs], labels))
 
@@ -93,6 +99,7 @@ def spectral_distance_db(runs: list[Outputs], float_runs: list[Outputs]) -> floa
     return np.sqrt(np.square(spectra(runs) - spectra(float_runs)).mean(-1)).mean()
 
 
+WORST_PART = Score("worst_part_db", worst_part_db, 1, against_float=True)
 TOP1 = Score("top1", top1, 3.5)
 AGREEMENT = Score("agreement", agreement, 3.5, against_float=True)
 FRAME_ACCURACY = Score("frame_accuracy", frame_accuracy, 1)

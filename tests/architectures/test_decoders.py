@@ -123,7 +123,7 @@ def test_weights_that_stay_on_disk_give_the_same_model(tmp_path, monkeypatch):
     for module, key in [
         (storage, "SMALLEST_MAPPED_BYTES"),
         (storage, "LARGEST_IN_MEMORY_BYTES"),
-        (sessions, "LARGEST_IN_MEMORY_BYTES"),
+        (sessions, "LARGEST_SERIALIZED_BYTES"),
     ]:
         monkeypatch.setattr(module, key, 1000)
     module = ptqflow.quantize(path, feeds, **INT4)

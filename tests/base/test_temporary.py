@@ -50,7 +50,7 @@ def test_a_copy_lasts_as_long_as_its_process_or_until_the_next_run(
 
 
 def test_a_large_models_copy_goes_once_it_is_loaded(tmpdir_files, monkeypatch):
-    monkeypatch.setattr(session, "LARGEST_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(session, "LARGEST_SERIALIZED_BYTES", 0)
     net, model = residual_net()
     loaded = session.Session(load_model(model))
     assert not tmpdir_files()
@@ -69,7 +69,7 @@ def test_a_full_disk_is_not_taken_for_a_model_that_does_not_load(monkeypatch):
     monkeypatch.setattr(host, "Session", failing_to_save)
     with pytest.raises(OSError, match="No space"):
         host.optimized_operators(load_model(model))
-    monkeypatch.setattr(session, "LARGEST_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(session, "LARGEST_SERIALIZED_BYTES", 0)
     monkeypatch.setattr(session.ir, "save", no_room)
     with pytest.raises(OSError, match="No space"):
         ptqflow.quantize(model, net.feeds())

@@ -67,7 +67,7 @@ def test_short_external_data_is_refused(external):
 
 def test_a_model_past_the_size_limit_is_written_with_external_data(external, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "LARGEST_EMBEDDED_BYTES", 0)
-    monkeypatch.setattr("ptqflow.runtime.session.LARGEST_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("ptqflow.runtime.session.LARGEST_SERIALIZED_BYTES", 0)
     before, feeds = files.hash_model(external), residual_net()[0].feeds()
     ptqflow.quantize(external, feeds).export(tmp_path / "out.onnx")
     assert (tmp_path / "out.onnx.data").exists()

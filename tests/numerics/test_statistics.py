@@ -16,6 +16,20 @@ def merged(parts):
     return functools.reduce(operator.add, map(TensorStatistics.of, parts))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_relus_statistics_follow_exactly_from_its_input(seed):
+    rng = np.random.default_rng(seed)
+    x = np.float32(rng.normal(0, 1, 300_000 if seed == 0 else 500))
+    x *= np.float32(np.where(x < 0, *10 ** rng.uniform(-12, 12, 2)))
+    x[:3] = [(0, 0, -0.0), (np.inf, -np.inf, 0), (np.nan, 1, 1), (-1e30, 0, 1)][seed % 8 // 2]
+    for tensor in (x, np.abs(x), -np.abs(x), x[:0]):
+        wanted = map(TensorStatistics.of, (tensor, np.maximum(tensor, 0)))
+        for given, direct in zip(TensorStatistics.around_relu(tensor), wanted, strict=True):
+            assert vars(given) | {"histogram": 0} == vars(direct) | {"histogram": 0}
+            assert given.histogram.exponent == direct.histogram.exponent
+            assert np.array_equal(given.histogram.counts, direct.histogram.counts)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_statistics_merge_exactly_in_any_order(seed):
     rng = np.random.default_rng(seed)

@@ -1,10 +1,12 @@
 """Arrays kept on disk, so that memory does not grow with their number."""
 
 import contextlib
+import itertools
 import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -33,12 +35,16 @@ class Spool:
         weakref.finalize(self, _close, self._file)
 
     def append(self, array: np.ndarray) -> Slot:
-        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return self.extend([array])[0]
+
+    def extend(self, arrays: Sequence[np.ndarray]) -> list[Slot]:
+        contents = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
         with self._lock:
-            offset = self._file.seek(0, os.SEEK_END)
-            self._file.write(content.data)
+            start = self._file.seek(0, os.SEEK_END)
+            self._file.writelines(content.data for content in contents)
             self._file.flush()
-        return Slot(offset, array.shape, array.dtype.str)
+        offsets = itertools.accumulate((content.size for content in contents), initial=start)
+        return [Slot(at, a.shape, a.dtype.str) for a, at in zip(arrays, offsets, strict=False)]
 
     def read(self, slot: Slot) -> np.ndarray:
         array = np.empty(slot.shape, slot.dtype)

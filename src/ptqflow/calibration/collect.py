@@ -32,7 +32,9 @@ def calibrate(
     model = model.clone()
     with single_threaded_blas():
         rescales, proposals = rescale(model, samples, options, providers)
-    guest = invite(model) if invite and providers == [CPU] else None
+    # A proposal that is taken changes the model, whose next pass then has the guest.
+    is_final = all(proposal.for_per_tensor_weights for proposal in proposals)
+    guest = invite(model) if invite and is_final and providers == [CPU] else None
     statistics = measure(model, samples, providers, guest=guest)
     rescaling = RescaleOptions(options.equalize, options.smooth, options.smooth_alpha)
     measured = Calibration(model, statistics, rescales, None, proposals, rescaling)
@@ -45,8 +47,7 @@ def with_sensitivities(
     """Measured only if they are missing."""
     if calibration.sensitivities:
         return calibration
-    sizes = {name: seen.size for name, seen in calibration.statistics.items()}
-    found = measure_sensitivities(calibration.model, samples, sizes, providers)
+    found = measure_sensitivities(calibration.model, samples, calibration.sizes, providers)
     return dataclasses.replace(calibration, sensitivities=found)
 
 
@@ -88,12 +89,29 @@ def measure(
         )
 
     shared = samples.indices_of(guest.samples) if guest else []
+    rectified = _rectified(model.graph, set(tensors))
+    derived = set(rectified.values())
 
     def summarize(index: int, arrays: Arrays) -> Statistics:
         if guest and index in shared:
             guest.keep(shared.index(index), arrays)
-        floats = ((n, a) for n, a in arrays.items() if a.dtype == np.float32 and n not in known)
-        return {name: TensorStatistics.of(array) for name, array in floats}
+        found: Statistics = {}
+        for name, array in arrays.items():
+            if array.dtype != np.float32 or name in known or name in derived:
+                continue
+            if name in rectified:
+                found[name], found[rectified[name]] = TensorStatistics.around_relu(array)
+            else:
+                found[name] = TensorStatistics.of(array)
+        return found
 
-    tensors += guest.tensors if guest else []
-    return accumulate(observe(model, tensors, samples, summarize, "Calibrating", providers))
+    read = [*(name for name in tensors if name not in derived), *(guest.tensors if guest else [])]
+    return accumulate(observe(model, read, samples, summarize, "Calibrating", providers))
+
+
+def _rectified(graph: ir.Graph, tensors: Container[str]) -> dict[str, str]:
+    """By a Relu's input: its result, whose statistics follow from that input's."""
+    relus = (node for node in graph if edit.kind(node) == "Relu")
+    first = (node for node in relus if edit.kind(edit.operand(node).producer()) != "Relu")
+    pairs = ((edit.name(edit.operand(node)), edit.name(node.outputs[0])) for node in first)
+    return {source: result for source, result in pairs if source in tensors and result in tensors}

@@ -47,6 +47,10 @@ class Calibration:
     # Bodies are calibrated as they are quantized, with the same settings.
     rescaling: RescaleOptions = field(default_factory=RescaleOptions)
 
+    @property
+    def sizes(self) -> dict[str, float]:
+        return {name: seen.size for name, seen in self.statistics.items()}
+
     def save(self, folder: Path) -> None:
         save_model(self.model, folder / "model.onnx")
         counts = np.stack([entry.histogram.counts for entry in self.statistics.values()])

@@ -24,7 +24,7 @@ from ptqflow.search.best import Variant
 from ptqflow.search.careful import more_careful_solution
 from ptqflow.search.goals import Search
 from ptqflow.search.holdout import Judge, Splits
-from ptqflow.search.outlook import outlook
+from ptqflow.search.outlook import Forecast
 from ptqflow.search.placer import best_placer
 from ptqflow.search.plain import better_plain_plan
 from ptqflow.search.runs import FloatRuns
@@ -113,8 +113,10 @@ def plan_measured(
         if plain := better_plain_plan(placer, solution, model, plan, target, options, judge):
             model, plan, findings["plain_dynamic"] = placer.calibration.model, plain, True
         else:
-            findings["predicted"] = placer.prediction(solution)
-            findings |= outlook(placer, solution) if is_main else {}
+            is_refined = options.effort != "fast" and not any(plan is other for other in undone)
+            forecast = Forecast(placer, solution, runs.samples, is_refined)
+            findings["predicted"] = forecast.prediction(solution)
+            findings |= forecast.outlook() if is_main else {}
         if any(plan is other for other in undone):
             findings["refinement_undone"] = True
     return Planned(model, plan, findings, statistics)

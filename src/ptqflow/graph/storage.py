@@ -46,8 +46,11 @@ class Shelf:
         self._is_large, self._spool = size > LARGEST_IN_MEMORY_BYTES, list[Spool]()
 
     def tensor(self, array: np.ndarray, name: str | None) -> ir.TensorProtocol:
-        tensor = ir.tensor(array, name=name)
-        if not (self._is_large and _is_mappable(tensor) and array.dtype.kind in "fiu"):
+        if array.dtype.kind not in "fiu":
+            return ir.tensor(array, name=name)
+        # ir.tensor() takes ten times as long to find out what it was given.
+        tensor = ir.Tensor(array, name=name)
+        if not (self._is_large and _is_mappable(tensor)):
             return tensor
         self._spool = self._spool or [Spool()]
         spool, slot = self._spool[0], self._spool[0].append(array)

@@ -30,20 +30,24 @@ def align_grids(
     wanted = centres * gate(centres)
     moments = [np.concatenate([[0], np.cumsum(counts * wanted**power)]) for power in range(3)]
     outputs = _stretched(of_product, OUTPUT_STRETCHES if output_is_free else np.ones(1))
-    bottom, top = (outputs.dequantize(np.array(code)) for code in outputs.scheme.limits)
+    lowest, highest = (
+        code - outputs.zero_point.astype(np.float32) for code in outputs.scheme.limits
+    )
     first, last = of_x.scheme.limits
+    cells = np.pad(np.arange(last - first + 1), 1, "edge")
 
     def errors(grid: Grid) -> np.ndarray:
         """For each output grid. Values past the ends of `grid` have a cell of their own."""
         x = grid.dequantize(np.arange(first, last + 1))
         borders = np.concatenate([[-np.inf], x - grid.scale / 2, x[-1:] + grid.scale / 2, [np.inf]])
         count, total, squares = (np.diff(np.interp(borders, edges, moment)) for moment in moments)
-        product = np.pad(x * of_gate.snap(gate(x)), 1, "edge")
-        given = outputs.snap(product)
-        clipped = (product < bottom - outputs.scale / 2) | (product > top + outputs.scale / 2)
+        product = (x * of_gate.snap(gate(x)))[cells]
+        steps = outputs.scheme.nearest(product / outputs.scale)
+        clipped = (steps < lowest) | (steps > highest)
         clipped[:, [0, -1]] = True
-        weight = np.where(clipped, clipping_weight, 1)
-        return np.asarray((weight * (squares - 2 * given * total + given**2 * count)).sum(1))
+        given = (np.clip(steps, lowest, highest) * outputs.scale).astype(np.float64)
+        each = (given * count - 2 * total) * given + squares
+        return np.asarray(each.sum(1) + (clipping_weight - 1) * each.sum(1, where=clipped))
 
     inputs = _stretched(of_x, INPUT_STRETCHES)
     table = np.array([errors(_row(inputs, n)) for n in range(len(INPUT_STRETCHES))])

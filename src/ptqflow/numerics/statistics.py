@@ -6,6 +6,9 @@ import numpy as np
 
 from ptqflow.numerics.histogram import Histogram
 
+# Values up to here overflow in no histogram's bins, however narrow.
+ORDINARY = 2.0**50
+
 
 @dataclass(frozen=True, eq=False)
 class TensorStatistics:
@@ -30,10 +33,29 @@ class TensorStatistics:
             values = values[np.isfinite(values)]
             low, high = _extremes(values)
         zeros = int(np.count_nonzero(values == 0)) if low <= 0 <= high else 0
-        squared_spans = (max(high, 0) - min(low, 0)) ** 2 * (values.size - zeros)
         histogram = Histogram.of(values, max(-low, high), zeros)
-        non_finite = tensor.size - values.size
-        return cls(1, low, high, low, high, squared_spans, zeros, non_finite, histogram)
+        return cls._of_run(low, high, values.size, zeros, histogram, tensor.size - values.size)
+
+    @classmethod
+    def around_relu(cls, tensor: np.ndarray) -> tuple["TensorStatistics", "TensorStatistics"]:
+        """Of a Relu's input and of its result, for the time of one."""
+        values = np.ascontiguousarray(tensor, np.float32).reshape(-1)
+        low, high = _extremes(values)
+        if not -ORDINARY < low < 0 < high < ORDINARY:
+            return cls.of(values), cls.of(np.maximum(values, 0))
+        zeros = int(np.count_nonzero(values == 0))
+        negative, positive = Histogram.of_each_sign(values, low, high, zeros)
+        return (
+            cls._of_run(low, high, values.size, zeros, negative + positive),
+            cls._of_run(0.0, high, values.size, zeros + int(negative.counts.sum()), positive),
+        )
+
+    @classmethod
+    def _of_run(
+        cls, low: float, high: float, size: int, zeros: int, counted: Histogram, non_finite: int = 0
+    ) -> "TensorStatistics":
+        squared_spans = (max(high, 0) - min(low, 0)) ** 2 * (size - zeros)
+        return cls(1, low, high, low, high, squared_spans, zeros, non_finite, counted)
 
     def __add__(self, other: "TensorStatistics") -> "TensorStatistics":
         return TensorStatistics(

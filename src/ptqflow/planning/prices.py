@@ -29,7 +29,7 @@ from ptqflow.planning.size_budget import fitting_bits
 from ptqflow.planning.solver import Border, Choice, Price, Problem, total
 from ptqflow.planning.target import Target
 from ptqflow.planning.timing import Timing
-from ptqflow.planning.weight_prices import WeightPrices
+from ptqflow.planning.weight_prices import REFINED_SHARE, WeightPrices
 
 # A model's whole float size is worth this share of its time.
 SIZE_WEIGHT = 0.5
@@ -93,7 +93,7 @@ class Prices:
         }
         self._weight_noise = functools.cache(self._measure_weight_noise)
 
-    @property
+    @functools.cached_property
     def float_time(self) -> float:
         return self.timing.total(self._graph, lambda _: "float")
 
@@ -121,6 +121,15 @@ class Prices:
         """The time that is saved in each run, if weights-only layers are unpacked on loading."""
         layers = (x for x in self._layers.values() if choice[x.name] == "weights" and self._unpacks)
         return sum(self.timing.layer(x, "weights") - self.timing.layer(x, "float") for x in layers)
+
+    def refinement_gain(self, choice: Choice, rescaled: Rescaled) -> float:
+        """The weights' noise that the prices count on refinement to take away."""
+        left = 0.0
+        for node, layer in self._layers.items():
+            if (precision := choice[layer.name]) in QUANTIZED and precision != "weights16":
+                gain = 1.0 if precision == "weights" else rescaled.get(layer.name, AS_IT_IS)[0]
+                left += self._weight_noise(node, precision) / gain
+        return left * (1 / REFINED_SHARE - 1)
 
     def wide_share(self, choice: Choice) -> float:
         """Of the layers' multiply-adds, those that are not static in 8 bits."""

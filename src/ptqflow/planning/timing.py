@@ -3,6 +3,7 @@
 Every result is linear in the table's rates, which is how the profiler fits them.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -45,6 +46,7 @@ class Timing:
 
     def __init__(self, table: TimeTable, size: Callable[[ir.Value], float]) -> None:
         self._table, self._size = table, size
+        self._is_fused = functools.cache(_is_fused)
 
     def layer(self, layer: Layer, precision: str) -> float:
         """With its bias, but without converting a static layer's input and output.
@@ -70,7 +72,7 @@ class Timing:
     def node(self, node: ir.Node, is_integer: bool) -> float:
         """Of a node that is no layer, nor a layer's bias."""
         table, kind = self._table, edit.kind(node)
-        if kind in FREE or not node.outputs or _is_fused(node, is_integer):
+        if kind in FREE or not node.outputs or self._is_fused(node, is_integer):
             return 0.0
         outputs = max(map(self._size, node.outputs))
         if kind in RECURRENT:
@@ -106,7 +108,7 @@ class Timing:
     def dequantizing_for(self, value: ir.Value, consumer: ir.Node) -> float:
         """Each consumer gets a DequantizeLinear of its own, which also keeps it from fusing."""
         table, size = self._table, self._size(value)
-        unfused = _is_fused(consumer, False) * (table.kernel + size * table.arithmetic_float)
+        unfused = self._is_fused(consumer, False) * (table.kernel + size * table.arithmetic_float)
         return table.kernel + size * table.dequantize + unfused
 
     def total(self, graph: ir.Graph, precision: Callable[[ir.Node], str]) -> float:

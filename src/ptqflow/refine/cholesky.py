@@ -19,7 +19,7 @@ class Cholesky:
         self._blocks = [slice(start, min(start + BLOCK, size)) for start in range(0, size, BLOCK)]
         # Of the blocks on the diagonal.
         self._inverses: list[np.ndarray] = []
-        self.L = L = np.zeros_like(H)
+        self.L = L = np.zeros(H.shape, H.dtype)
 
         def sort(rows: slice) -> None:
             columns = order[:, : rows.stop]

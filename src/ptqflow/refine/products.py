@@ -6,6 +6,7 @@ percent at most to each input's energy, less than the damping that such a layer 
 
 import functools
 
+import cv2
 import numpy as np
 import onnx_ir as ir
 
@@ -17,6 +18,8 @@ WIDE = 512
 STEPS, MIDDLE = 63, 64
 # The sum of this many products of two codes fits int32.
 MOST_ROWS = 2**31 // STEPS**2
+# Elements that stay in the cache.
+CODED_AT_ONCE = 2**19
 
 
 class Products:
@@ -64,17 +67,16 @@ class _Coded:
 
     def __init__(self, matrix: np.ndarray) -> None:
         self.codes = np.empty(matrix.shape, np.uint8, order="F")
-        self.scale = np.empty(matrix.shape[1], np.float32)
+        parts = np.array_split(matrix, -(-matrix.size // CODED_AT_ONCE))
+        peaks = parallel.ordered_map(lambda part: np.abs(part).max(0, initial=0), parts)
+        self.scale = np.maximum(np.max(list(peaks), 0) / STEPS, np.finfo(np.float32).tiny)
 
         def encode(strip: slice) -> None:
-            part = matrix[:, strip]
-            peaks = np.maximum(part.max(0), -part.min(0))
-            self.scale[strip] = scale = np.maximum(peaks / STEPS, np.finfo(np.float32).tiny)
-            steps = part / scale
+            steps = matrix[strip] / self.scale
             steps += MIDDLE + 0.5
-            self.codes[:, strip] = steps.astype(np.uint8)
+            self.codes[strip] = cv2.transpose(steps.astype(np.uint8)).T
 
-        parallel.in_strips(encode, matrix.shape[1], 64)
+        parallel.in_strips(encode, len(matrix), max(64, CODED_AT_ONCE // matrix.shape[1]))
 
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:

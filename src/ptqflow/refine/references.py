@@ -46,14 +46,16 @@ class References:
         return self
 
     def keep(self, index: int, arrays: Arrays) -> None:
+        kept = {}
         for layer in self._layers:
             output, *sums = (arrays[name] for name in self._sources[layer.name])
             if sums and sums[0].shape != output.shape:
                 self._bounds[layer.name], sums = None, []
             count = self._counts[layer.name][index] = patches.count_positions(layer, output)
             positions = self.choose_positions(layer, index, count)
-            rows = (patches.output_rows(layer, array, positions) for array in (output, *sums))
-            self._slots[index][layer.name] = list(map(self._spool.append, rows))
+            kept[layer.name] = [patches.output_rows(layer, a, positions) for a in (output, *sums)]
+        slots = iter(self._spool.extend([rows for own in kept.values() for rows in own]))
+        self._slots[index] = {name: [next(slots) for _ in own] for name, own in kept.items()}
 
     def counts(self, layer: Layer) -> list[int]:
         """How many positions the float layer has in each batch."""

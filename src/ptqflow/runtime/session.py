@@ -17,7 +17,6 @@ from ptqflow.base.errors import FaultyResultError, InputError, brief
 from ptqflow.base.temporary import temporary_folder
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, to_array_proto, weight_bytes
-from ptqflow.graph.storage import LARGEST_IN_MEMORY_BYTES
 from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.emulation import emulate_bfloat16, skip_grids
 
@@ -34,6 +33,8 @@ SIMULATED: tuple[Arithmetic, ...] = ("simulated", "fused")
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 GRAPH_OPTIMIZATION = ort.SessionOptions().graph_optimization_level.name
+# Past this, a model loads sooner from a file, and that saves two copies of its weights in memory.
+LARGEST_SERIALIZED_BYTES = 20_000_000
 # Past this, float weights are read from their file. Packing them for speed makes a copy.
 LARGEST_PACKED_BYTES = 1_000_000_000
 # TF32 keeps 10 bits of each product, too few for a float reference. By default cuDNN's algorithms
@@ -110,14 +111,14 @@ class Session:
         options.use_deterministic_compute = CUDA in providers
         settings = [(name, dict(CUDA_OPTIONS) if name == CUDA else {}) for name in providers]
         self._model, self._session = model, start_session(model, options, settings)
-        self._draws = any(port.name == START for port in self._session.get_inputs())
+        self.draws = any(port.name == START for port in self._session.get_inputs())
         self.output_names = [output.name for output in self._session.get_outputs()]
 
     def end_profile(self) -> Path:
         return Path(self._session.end_profiling())
 
     def run(self, feed: Feed, sample: str = "a sample") -> dict[str, np.ndarray]:
-        if self._draws and START not in feed:
+        if self.draws and START not in feed:
             feed = {**feed, START: first_draw(feed)}
         try:
             return dict(zip(self.output_names, self._session.run(None, feed), strict=True))
@@ -170,9 +171,8 @@ def _load(
 ) -> ort.InferenceSession:
     if isinstance(model, Path):
         return ort.InferenceSession(str(model), options, providers)
-    if weight_bytes(model) <= LARGEST_IN_MEMORY_BYTES:
+    if weight_bytes(model) <= LARGEST_SERIALIZED_BYTES:
         return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
-    # Passing the weights through a file saves two copies of them in memory.
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(temporary_folder()) / "model.onnx"
         if weight_bytes(model) > LARGEST_PACKED_BYTES and MADE_HERE not in model.metadata_props:

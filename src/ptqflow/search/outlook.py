@@ -1,29 +1,49 @@
-"""What the solver predicts of the placements that were not chosen, and where the error is from."""
+"""What the solver predicts of the chosen placement and of others, and where the error is from."""
 
 import math
 from typing import Any
 
-from ptqflow.planning.solver import Solution
+from ptqflow.data.samples import Samples
+from ptqflow.planning.solver import Price, Solution
 from ptqflow.search.placer import LEAST_WEIGHT, MOST_WEIGHT, Placer
+from ptqflow.sensitivity.saturation import share_that_shows
 
 STEP = 4.0
 MOST_SOURCES = 10
 
 
-def outlook(placer: Placer, chosen: Solution) -> dict[str, Any]:
-    """For the summary."""
-    if "sqnr_db" not in placer.prediction(chosen):
-        return {}
-    steps = range(round(math.log(MOST_WEIGHT / LEAST_WEIGHT, STEP)) + 1)
-    points: list[dict[str, float]] = []
-    for step in steps:
-        if not (solution := placer.solve(LEAST_WEIGHT * STEP**step)).quantizes:
-            break
-        if (point := placer.prediction(solution)) not in points:
-            points.append(point)
-    noises = placer.layer_noises(chosen)
-    worst = sorted(noises, key=lambda name: -noises[name])[:MOST_SOURCES]
-    sources = {
-        name: round(noises[name] / sum(noises.values()), 4) for name in worst if noises[name] > 0
-    }
-    return {"outlook": {"front": points, "error_shares": sources}}
+class Forecast:
+    """For the summary. The solver's own prices stay as they are: steep slopes mark fragility."""
+
+    def __init__(self, placer: Placer, chosen: Solution, samples: Samples, refined: bool) -> None:
+        self._placer, self._chosen, self._is_refined, self._share = placer, chosen, refined, 1.0
+        start = placer.calibration
+        if placer.knows_ranges and start.sensitivities:
+            sizes, noise = start.sizes, self._noise(chosen)
+            self._share = share_that_shows(start.model, start.sensitivities, samples, sizes, noise)
+
+    def prediction(self, solution: Solution) -> dict[str, float]:
+        speedup = {"speedup": round(self._placer.speedup(solution), 2)}
+        if not self._placer.knows_ranges:
+            return speedup
+        return {"sqnr_db": round(Price(noise=self._noise(solution)).sqnr_db, 2)} | speedup
+
+    def outlook(self) -> dict[str, Any]:
+        if not self._placer.knows_ranges:
+            return {}
+        steps = range(round(math.log(MOST_WEIGHT / LEAST_WEIGHT, STEP)) + 1)
+        points: list[dict[str, float]] = []
+        for step in steps:
+            if not (solution := self._placer.solve(LEAST_WEIGHT * STEP**step)).quantizes:
+                break
+            if (point := self.prediction(solution)) not in points:
+                points.append(point)
+        noises = self._placer.layer_noises(self._chosen)
+        worst = sorted(noises, key=lambda name: -noises[name])[:MOST_SOURCES]
+        total = sum(noises.values())
+        sources = {name: round(noises[name] / total, 4) for name in worst if noises[name] > 0}
+        return {"outlook": {"front": points, "error_shares": sources}}
+
+    def _noise(self, solution: Solution) -> float:
+        missed = 0.0 if self._is_refined else self._placer.refinement_gain(solution)
+        return self._share * (solution.price.noise + missed)

@@ -14,7 +14,7 @@ from ptqflow.graph import edit
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.options import QuantizeOptions, time_table
 from ptqflow.planning.plan import FLOAT_ARITHMETIC, STATIC, Decision, Placement
-from ptqflow.planning.prices import TINY_MODELS_RESCALE, Prices
+from ptqflow.planning.prices import TINY_MODELS_RESCALE, Prices, Rescaled
 from ptqflow.planning.reasons import priced_decisions
 from ptqflow.planning.solver import NEGLIGIBLE_TIME, Price, Problem, Solution
 from ptqflow.planning.target import Target, Thrift
@@ -99,7 +99,7 @@ class Placer:
     def __init__(
         self, calibration: Calibration, target: Target, options: QuantizeOptions, table: TimeTable
     ) -> None:
-        self.calibration, self._knows_ranges = calibration, options.has_priced_ranges
+        self.calibration, self.knows_ranges = calibration, options.has_priced_ranges
         self.prices = Prices(calibration, target, options, table)
         self._problems: dict[tuple[int, ...], Problem] = {}
         plain = self._with([])
@@ -113,7 +113,7 @@ class Placer:
 
         best, chosen = _least_objective(attempt, target.thrift)
         self.rescales: list[Entry] = [entry for c in chosen for entry in c.proposal.entries]
-        self._problem = self._with(chosen)
+        self._problem, self._effects = self._with(chosen), _effects(chosen)
         self.solve = functools.cache(self._problem.solve)
         self.default = self.solve(best.error_weight)
         if not self.default.quantizes:
@@ -155,9 +155,8 @@ class Placer:
     def slightly_slower(self) -> Solution:
         return self.within(self.default.price.expense + SPARE_TIME_OF_BEST)
 
-    def prediction(self, solution: Solution) -> dict[str, float]:
-        fidelity = {"sqnr_db": round(solution.price.sqnr_db, 2)} if self._knows_ranges else {}
-        return fidelity | {"speedup": round(self.speedup(solution), 2)}
+    def refinement_gain(self, solution: Solution) -> float:
+        return self.prices.refinement_gain(solution.choice, self._effects)
 
     def speedup(self, solution: Solution) -> float:
         return self.prices.float_time / max(solution.price.time, 1.0)
@@ -195,9 +194,12 @@ class Placer:
 
     def _with(self, chosen: list[Candidate]) -> Problem:
         if (key := tuple(id(candidate.proposal) for candidate in chosen)) not in self._problems:
-            effects = {name: effect for c in chosen for name, effect in c.effects.items()}
-            self._problems[key] = self.prices.problem(effects)
+            self._problems[key] = self.prices.problem(_effects(chosen))
         return self._problems[key]
+
+
+def _effects(chosen: list[Candidate]) -> Rescaled:
+    return {name: effect for candidate in chosen for name, effect in candidate.effects.items()}
 
 
 def best_placer(

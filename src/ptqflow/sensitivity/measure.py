@@ -20,13 +20,13 @@ from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.lengths import predicted_lengths
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.numerics.grid import dynamic_grid
-from ptqflow.numerics.parts import MASK, Origins, part_of_each_origin, sums_by_origin
 from ptqflow.numerics.sensitivity import Sensitivities, Sensitivity
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import MEMORY_BUDGET, accumulate, tapped
 from ptqflow.runtime.session import Session
-from ptqflow.sensitivity.backward import Backward, flat, random_signs
+from ptqflow.sensitivity.backward import Backward, random_signs
 from ptqflow.sensitivity.constants import RoundedConstants
+from ptqflow.sensitivity.outputs import Gains, with_traces
 from ptqflow.sensitivity.windows import Windows
 
 # Large tensors average well within one sample, so the number of samples follows the model's size.
@@ -47,10 +47,7 @@ def measure_sensitivities(
     """`sizes` has each float tensor's elements in one run."""
     if not layers_of(model.graph) and not constants_of(model.graph):
         return Sensitivities({}, {}, {})
-    elements = sum(sizes.values())
-    given = sum(sizes.get(edit.name(value), 0) for value in model.graph.outputs)
-    wanted = max(ELEMENTS / max(elements, 1), OUTPUT_ELEMENTS / given if given else 0)
-    chosen = samples.at_most(int(np.clip(wanted, FEWEST_SAMPLES, MOST_SAMPLES)))
+    chosen = probed_samples(model.graph, samples, sizes)
     traced, joined = with_origins(model)
     names = [*edit.values_of(model.graph), *(name + SUFFIX for name in joined)]
     session = Session(repeatable(tapped(traced, names)), providers)
@@ -64,16 +61,14 @@ def measure_sensitivities(
     def forward(index: int) -> dict[str, Any]:
         return session.run(chosen[index].feed, chosen[index].names[0])
 
-    def outputs(index: int) -> dict[str, np.ndarray]:
-        tensors = forward(index)
-        return _signals(tensors, ends) | {n + SUFFIX: tensors[n + SUFFIX] for n in joined}
+    def outputs(index: int) -> dict[str, Any]:
+        return with_traces(forward(index), ends)
 
     def measure(index: int) -> dict[tuple[str, str], Any]:
-        tensors, random, seeds = forward(index), np.random.default_rng(index), {}
-        for name, values in _signals(tensors, ends).items():
-            places = origins.of(name, values, tensors.get(name + SUFFIX))
-            gain = gains[name][0 if places is None else places] * (values == _joined(tensors[name]))
-            seeds[name] = random_signs(random, values.shape) * gain
+        tensors, random = forward(index), np.random.default_rng(index)
+        seeds = {
+            n: random_signs(random, gain.shape) * gain for n, gain in gains.of(tensors).items()
+        }
         for name in lengths:
             values = tensors[name]
             gain = np.float32(np.sqrt(2 / np.pi * values.size / CHANGED_LENGTHS / len(chosen)))
@@ -97,51 +92,22 @@ def measure_sensitivities(
                 found["weights", layer.name] = _of_weights(layer, np.asarray(x), power)
         return found
 
-    workers, runs = int(np.clip(MEMORY_BUDGET / (4 * elements + 1), 1, cores())), range(len(chosen))
+    workers, runs = workers_for(sizes), range(len(chosen))
     with single_threaded_blas():
-        origins, gains = _weigh_outputs(joined, list(ordered_map(outputs, runs, workers)))
+        gains = Gains(ends, joined, list(ordered_map(outputs, runs, workers)))
         totals = accumulate(progress(ordered_map(measure, runs, workers), "Sensitivity", len(runs)))
     kinds = ("activations", "inputs", "weights", "constants")
     return Sensitivities(*({n: s for (k, n), s in totals.items() if k == kind} for kind in kinds))
 
 
-def _joined(tensor: Any) -> np.ndarray:
-    return flat(tensor) if isinstance(tensor, list) else np.asarray(tensor)
+def probed_samples(graph: ir.Graph, samples: Samples, sizes: Mapping[str, float]) -> Samples:
+    given = sum(sizes.get(edit.name(value), 0) for value in graph.outputs)
+    wanted = max(ELEMENTS / max(sum(sizes.values()), 1), OUTPUT_ELEMENTS / given if given else 0)
+    return samples.at_most(int(np.clip(wanted, FEWEST_SAMPLES, MOST_SAMPLES)))
 
 
-def _signals(tensors: Mapping[str, Any], names: list[str]) -> dict[str, np.ndarray]:
-    """The float tensors among these, with 0 for a mask or what is not finite."""
-    arrays = {name: _joined(tensors[name]) for name in names if name in tensors}
-    return {
-        name: np.where(np.isfinite(array) & (array > MASK), array, 0)
-        for name, array in arrays.items()
-        if array.dtype.kind == "f"
-    }
-
-
-def _weigh_outputs(
-    joined: dict[str, list[str]], runs: list[dict[str, np.ndarray]]
-) -> tuple[Origins, dict[str, np.ndarray]]:
-    names = [name for name in runs[0] if not name.endswith(SUFFIX)]
-    origins, totals = Origins(joined, [{n: run[n] for n in names} for run in runs]), {}
-    for name in names:
-        places = (origins.of(name, run[name], run.get(name + SUFFIX)) for run in runs)
-        sums = (
-            sums_by_origin(r[name], p, origins.count(name))
-            for r, p in zip(runs, places, strict=True)
-        )
-        totals[name] = np.sum(list(sums), 0)
-    gains = {name: _gains(sums) for name, sums in totals.items()}
-    # The worst part's noise lies between the mean and the sum of all: take their geometric mean.
-    parts = sum(len(set(gain[gain > 0])) for gain in gains.values())
-    return origins, {name: gain / max(parts, 1) ** 0.25 for name, gain in gains.items()}
-
-
-def _gains(sums: np.ndarray) -> np.ndarray:
-    """For each origin, one over the root of its part's power."""
-    parts = part_of_each_origin(sums)
-    power = np.bincount(parts, sums[0])[parts]
-    return np.where(power > 0, 1 / np.sqrt(np.maximum(power, 1e-60)), 0).astype(np.float32)
+def workers_for(sizes: Mapping[str, float]) -> int:
+    return int(np.clip(MEMORY_BUDGET / (4 * sum(sizes.values()) + 1), 1, cores()))
 
 
 def _coherence(x: np.ndarray, gradient: np.ndarray, by_row: bool) -> float:

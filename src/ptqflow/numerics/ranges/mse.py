@@ -3,7 +3,7 @@
 import numpy as np
 
 from ptqflow.numerics.grid import Scheme
-from ptqflow.numerics.ranges.request import FRACTIONS, PLAIN_USE, Range, Request, Use
+from ptqflow.numerics.ranges.request import FRACTIONS, Range, Request, Use
 from ptqflow.numerics.statistics import TensorStatistics
 
 LEVELS = 256
@@ -19,51 +19,49 @@ def least_error(request: Request) -> Range:
         for end in (min(statistics.minimum, 0), max(statistics.maximum, 0))
     )
     low, high = lows[0], highs[0]
+    error = ExpectedError(statistics, scheme, use)
     if scheme.symmetric:
         lows, highs = low * FRACTIONS, high * FRACTIONS
-        best = expected_error(statistics, scheme, lows, highs, use).argmin()
+        best = error(lows, highs).argmin()
         return float(lows[best]), float(highs[best])
     for _ in range(2):
-        low = lows[expected_error(statistics, scheme, lows, high, use).argmin()]
-        high = highs[expected_error(statistics, scheme, low, highs, use).argmin()]
+        low = lows[error(lows, high).argmin()]
+        high = highs[error(low, highs).argmin()]
     return float(low), float(high)
 
 
-def expected_error(
-    statistics: TensorStatistics,
-    scheme: Scheme,
-    low: np.ndarray,
-    high: np.ndarray,
-    use: Use = PLAIN_USE,
-) -> np.ndarray:
+class ExpectedError:
     """The weighted squared error of grids over [low, high], summed over the calibration values."""
-    x, count = statistics.occupied()
-    respond = use.response
-    grid = scheme.fit(low, high)
-    step = grid.scale.astype(np.float64)
-    bottom, top = ((code - grid.zero_point.astype(np.int64)) * step for code in scheme.limits)
-    y, nudge = respond(x), 1e-4 * max(-statistics.minimum, statistics.maximum)
-    sensitive = count * ((respond(x + nudge) - y) / nudge) ** 2
 
-    def between(
-        terms: np.ndarray, start: np.ndarray | float, stop: np.ndarray | float
-    ) -> np.ndarray:
-        totals = np.concatenate([[0], np.cumsum(terms)])
-        return np.asarray(totals[np.searchsorted(x, stop)] - totals[np.searchsorted(x, start)])
+    def __init__(self, statistics: TensorStatistics, scheme: Scheme, use: Use) -> None:
+        self._scheme, self._use = scheme, use
+        x, count = statistics.occupied()
+        y, nudge = use.response(x), 1e-4 * max(-statistics.minimum, statistics.maximum)
+        sensitive = count * ((use.response(x + nudge) - y) / nudge) ** 2
+        terms = [sensitive, sensitive * x**2, *(count * y**power for power in range(3))]
+        self._x, self._totals = x, np.zeros((len(terms), len(x) + 1))
+        np.cumsum(terms, axis=1, out=self._totals[:, 1:])
 
-    def clipping(start: np.ndarray | float, stop: np.ndarray | float, to: np.ndarray) -> np.ndarray:
-        n, first, second = (between(count * y**power, start, stop) for power in range(3))
-        return np.asarray(np.maximum(second - 2 * to * first + to**2 * n, 0))
+    def __call__(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        grid = self._scheme.fit(low, high)
+        step, zero_point = grid.scale.astype(np.float64), grid.zero_point.astype(np.int64)
+        bottom, top = ((code - zero_point) * step for code in self._scheme.limits)
+        # A value much nearer to zero than a step loses only itself.
+        near = step / np.sqrt(12)
+        small = self._up_to(np.minimum(near, top)) - self._up_to(np.maximum(-near, bottom))
+        # Up to half a step past the ends, a value is rounded like any other.
+        below, up_to_last = self._up_to(bottom - step / 2), self._up_to(top + step / 2)
+        rounding = near**2 * (up_to_last[0] - below[0] - small[0]) + small[1]
+        clipped = self._clipping(below, bottom)
+        clipped += self._clipping(self._totals[:, -1:] - up_to_last, top)
+        return np.asarray(rounding + self._use.clipping_weight * clipped)
 
-    # A value much nearer to zero than a step loses only itself.
-    near = step / np.sqrt(12)
-    near_low, near_high = np.maximum(-near, bottom), np.minimum(near, top)
-    # Up to half a step past the ends, a value is rounded like any other.
-    first, last = bottom - step / 2, top + step / 2
-    rounding = near**2 * (between(sensitive, first, last) - between(sensitive, near_low, near_high))
-    rounding += between(sensitive * x**2, near_low, near_high)
-    clipped = clipping(-np.inf, first, respond(bottom)) + clipping(last, np.inf, respond(top))
-    return np.asarray(rounding + use.clipping_weight * clipped)
+    def _up_to(self, ends: np.ndarray) -> np.ndarray:
+        return self._totals[:, np.searchsorted(self._x, ends)]
+
+    def _clipping(self, sums: np.ndarray, end: np.ndarray) -> np.ndarray:
+        (count, first, second), to = sums[2:], self._use.response(end)
+        return np.asarray(np.maximum(second - 2 * to * first + to**2 * count, 0))
 
 
 def is_discrete(statistics: TensorStatistics) -> bool:
