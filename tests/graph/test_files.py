@@ -3,11 +3,13 @@ import pickle
 import zipfile
 
 import onnx
+import onnx_ir as ir
 import pytest
 from nets import EXAMPLE, residual_net, sqnr
 
 import ptqflow
 from ptqflow.graph import files
+from ptqflow.runtime.session import Session
 
 
 def archive():
@@ -90,3 +92,14 @@ def test_hub_addresses_fetch_the_model_and_its_data(external, tmp_path, monkeypa
     assert asked == [("me/net", "inner/model.onnx", "v1"), ("me/net", "inner/weights", "v1")]
     with pytest.raises(ptqflow.InputError, match="cannot be downloaded"):
         ptqflow.ONNXModule("hf://me/net/absent.onnx")
+
+
+def test_only_the_engines_sessions_load_a_middling_model_from_a_file(monkeypatch):
+    net, model = residual_net()
+    saved = []
+    monkeypatch.setattr("ptqflow.runtime.session.LARGEST_SERIALIZED_BYTES", 1)
+    monkeypatch.setattr(ir, "save", lambda *a, save=ir.save, **k: saved.append(save(*a, **k)))
+    ptqflow.ONNXModule(model).get_inference_function()(net.feeds(1)[0]["x"])
+    assert not saved
+    Session(files.load_model(model))
+    assert saved

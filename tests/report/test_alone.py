@@ -75,6 +75,13 @@ def test_narrow_calibration_data_and_the_worst_sample_are_named(module, tmp_path
     assert re.fullmatch(r"[\d.]+ dB, \d+% outsideSample 15", worst)
 
 
+def test_a_few_samples_far_outside_the_ranges_show_narrow_data_too(module, warnings_of):
+    figures = module.evaluate([*NET.feeds(62), *NET.feeds(2, reach=3)], latency_runs=2)
+    assert figures["outside_range_share"] < 2 * figures["expected_outside_range_share"] + 0.05
+    assert figures["calibration_is_narrow"] and figures["worst_samples_overshoot"] > 2.5
+    assert "times a tensor's calibrated range. So the calibration data is narrow" in warnings_of()
+
+
 def test_the_command_writes_the_report_and_texts_stay_text(tmp_path, capsys):
     model, data = sentiment_model(tmp_path), tmp_path / "texts.txt"
     data.write_text("\n".join(f"<script>{text}</script>" for text, _ in reviews()))

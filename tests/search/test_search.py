@@ -79,7 +79,7 @@ def test_a_model_under_the_floor_gives_up_little_more_than_it_must(needed):
     judge = SimpleNamespace(
         sqnr_db=lambda _, weight: 20 if weight >= needed else 5,
         follows_decision=lambda *_: False,
-        reference=SimpleNamespace(samples=SimpleNamespace(names=range(16))),
+        reference=SimpleNamespace(samples=SimpleNamespace(names=range(16), longest_sequence=0)),
     )
     plan_of = attrgetter("error_weight")
     plan, _ = more_careful_solution(

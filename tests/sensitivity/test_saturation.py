@@ -46,6 +46,12 @@ def test_a_random_draw_is_not_taken_for_error():
     assert share(*two_layers(noisy), noise=0.3) < 0.1
 
 
+def test_a_constant_output_is_left_out():
+    net = Net((64, 32))
+    y = net.linear(ripples(net, net.linear(net.x, 32, 32)), 32, 32)
+    assert share(net.model(y, net.normal(20, 4)), net.feeds(16), noise=0.3) < 0.1
+
+
 def test_no_trial_where_errors_would_change_a_pick():
     def picked(net, x):
         return net.op("TopK", ripples(net, x), net.ints(32), outputs=2)[0]

@@ -20,6 +20,9 @@ from ptqflow.runtime.observe import Guest, accumulate, observe
 from ptqflow.runtime.session import CPU, choose_providers
 from ptqflow.sensitivity.measure import measure_sensitivities
 
+# Of so many, one is nearly always taken. That changes the model, whose next pass has the guest.
+MANY_PROPOSALS = 16
+
 
 def calibrate(
     model: ir.Model,
@@ -32,8 +35,7 @@ def calibrate(
     model = model.clone()
     with single_threaded_blas():
         rescales, proposals = rescale(model, samples, options, providers)
-    # A proposal that is taken changes the model, whose next pass then has the guest.
-    is_final = all(proposal.for_per_tensor_weights for proposal in proposals)
+    is_final = len(proposals) < MANY_PROPOSALS
     guest = invite(model) if invite and is_final and providers == [CPU] else None
     statistics = measure(model, samples, providers, guest=guest)
     rescaling = RescaleOptions(options.equalize, options.smooth, options.smooth_alpha)

@@ -23,7 +23,7 @@ from ptqflow.refine.solve import Techniques
 from ptqflow.search.best import Variant
 from ptqflow.search.careful import more_careful_solution
 from ptqflow.search.goals import Search
-from ptqflow.search.holdout import Judge, Splits
+from ptqflow.search.holdout import Judge, Splits, long_enough
 from ptqflow.search.outlook import Forecast
 from ptqflow.search.placer import best_placer
 from ptqflow.search.plain import better_plain_plan
@@ -106,8 +106,10 @@ def plan_measured(
             return build(Variant(solution, options.method), trial=False)
 
         plan, solution, findings = Search(model, placer, build, splits, options, task).run()
+        longer = long_enough(splits.held_out, runs.samples)
+        of_floor = judge if longer is splits.held_out else Judge(runs.outputs(longer))
         if careful := more_careful_solution(
-            placer, solution, model, plan, unrefined, refined, options, judge
+            placer, solution, model, plan, unrefined, refined, options, of_floor
         ):
             (plan, solution), findings["error_weight_raised"] = careful, True
         if plain := better_plain_plan(placer, solution, model, plan, target, options, judge):

@@ -11,7 +11,6 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.engine import Quantized
 from ptqflow.evaluation.accuracy import Reference
-from ptqflow.evaluation.ranges import measure_overshoot
 from ptqflow.evaluation.report import (
     EvaluateOptions,
     Figures,
@@ -63,7 +62,9 @@ def evaluate(
     figures = comparison.figures | measure_speed(*models, samples, result.summary, options)
     if wanted is None:
         if made.calibration:
-            figures |= rounded(measure_overshoot(made.calibration, plan.grids, samples, ()).figures)
+            figures |= rounded(
+                page.overshoot_of(comparison, samples, made.calibration, plan).figures
+            )
         return figures
     planned = Calibration(result.float_model, result.planned.statistics, plan.rescales)
     findings = page.examine(comparison, samples, task.facts, (made.calibration, planned), plan)

@@ -43,6 +43,13 @@ def gather(
     return findings | {"summary": read_json(quantized / "summary.json")}
 
 
+def overshoot_of(
+    comparison: Comparison, samples: Samples, calibration: Calibration, plan: Plan
+) -> Overshoot:
+    worst = worst_batches(comparison)
+    return measure_overshoot(calibration, plan.grids, samples, comparison.sqnrs_db, worst)
+
+
 def examine(
     comparison: Comparison,
     samples: Samples,
@@ -55,7 +62,7 @@ def examine(
     rows = measure_layers(planned, plan, samples)
     overshoot = Overshoot({}, {})
     if measured:
-        overshoot = measure_overshoot(measured, plan.grids, samples, worst_batches(comparison))
+        overshoot = overshoot_of(comparison, samples, measured, plan)
     floats = defaultdict(list)
     placement = {name: own for part in plan.with_bodies() for name, own in part.placement.items()}
     for node in (node for node in planned.model.graph.all_nodes() if node.name in placement):

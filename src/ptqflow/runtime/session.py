@@ -136,10 +136,13 @@ class Session:
 
 
 def start_session(
-    model: ir.Model | Path, options: ort.SessionOptions, providers: Sequence[Provider]
+    model: ir.Model | Path,
+    options: ort.SessionOptions,
+    providers: Sequence[Provider],
+    largest_serialized: int | None = None,
 ) -> ort.InferenceSession:
     try:
-        session = _load(model, options, providers)
+        session = _load(model, options, providers, largest_serialized or LARGEST_SERIALIZED_BYTES)
     except (MemoryError, OSError):
         raise
     except Exception as error:
@@ -156,7 +159,7 @@ def start_session(
         _say_once(
             "There are no bfloat16 kernels here: computing in float32, and rounding each result."
         )
-        return start_session(emulated, options, providers)
+        return start_session(emulated, options, providers, largest_serialized)
     session.disable_fallback()
     for name in {name for name, _ in providers} - set(session.get_providers()):
         log.warning("%s did not start: falling back to the CPU.", name)
@@ -167,18 +170,26 @@ _say_once = functools.cache(log.warning)
 
 
 def _load(
-    model: ir.Model | Path, options: ort.SessionOptions, providers: Sequence[Provider]
+    model: ir.Model | Path,
+    options: ort.SessionOptions,
+    providers: Sequence[Provider],
+    largest_serialized: int,
 ) -> ort.InferenceSession:
     if isinstance(model, Path):
         return ort.InferenceSession(str(model), options, providers)
-    if weight_bytes(model) <= LARGEST_SERIALIZED_BYTES:
+    if weight_bytes(model) <= largest_serialized:
         return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(temporary_folder()) / "model.onnx"
         if weight_bytes(model) > LARGEST_PACKED_BYTES and MADE_HERE not in model.metadata_props:
             options.add_session_config_entry("session.disable_prepacking", "1")
         ir.save(model, path, external_data="weights", size_threshold_bytes=4096)
-        session = ort.InferenceSession(str(path), options, providers)
+        try:
+            session = ort.InferenceSession(str(path), options, providers)
+        except Exception as error:
+            # The scratch file's name would crowd the cause out of a short message.
+            error.args = (str(error).replace(f"Load model from {path} failed:", ""),)
+            raise
         if os.name == "nt":  # Windows cannot remove a file that the session has mapped.
             weakref.finalize(session, stack.pop_all().close)
     return session

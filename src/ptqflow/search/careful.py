@@ -14,7 +14,7 @@ from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
 from ptqflow.planning.solver import Solution
-from ptqflow.search.holdout import Judge
+from ptqflow.search.holdout import Judge, independent_samples
 from ptqflow.search.placer import MOST_WEIGHT, Placer
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def more_careful_solution(
     if options.has_budget or options.budget_speedup or not options.has_priced_ranges:
         return None
     measured, predicted = judge.sqnr_db(model, plan), solution.price.sqnr_db
-    safe_db = FLOOR_DB + SPREAD_DB / math.sqrt(len(judge.reference.samples.names))
+    safe_db = FLOOR_DB + SPREAD_DB / math.sqrt(independent_samples(judge.reference.samples))
     if measured >= safe_db or judge.follows_decision(model, plan):
         return None
     # Refining is slow, so it is tried only where a gain like this plan's would be enough.

@@ -56,6 +56,21 @@ def some_of(samples: Samples) -> Samples:
     return samples.at_most(MOST_SAMPLES)
 
 
+def long_enough(held_out: Samples, samples: Samples) -> Samples:
+    """To show a stream's drift, which a short held-out stretch of it does not."""
+    is_short = samples.longest_sequence > MOST_SAMPLES and len(held_out) < MOST_FRAMES
+    return max(held_out, some_of(samples), key=len) if is_short else held_out
+
+
+def independent_samples(samples: Samples) -> int:
+    """The frames of a stream that follow each other are one."""
+    if samples.longest_sequence <= MOST_SAMPLES:
+        return len(samples.names)
+    frames = [batch.frame for batch in samples]
+    pairs = zip([None, *frames], frames, strict=False)
+    return sum(not (frame and frame.follows(before)) for before, frame in pairs)
+
+
 class Judge:
     """Compares plans on the held-out samples."""
 

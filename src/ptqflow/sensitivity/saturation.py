@@ -62,7 +62,8 @@ def _noise_of_errors(
     model: ir.Model, names: list[str], error: float, samples: Samples, workers: int
 ) -> float:
     """With each value of these tensors that much too large or too small, at random."""
-    ends, (traced, joined) = list(map(edit.name, model.graph.outputs)), with_origins(model)
+    ends = [edit.name(value) for value in model.graph.outputs if not value.is_initializer()]
+    traced, joined = with_origins(model)
     trial = tapped(traced, [*ends, *(name + SUFFIX for name in joined), *names])
     ports = _multiplied(trial, names)
     session = Session(repeatable(trial))
