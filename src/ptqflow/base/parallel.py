@@ -59,11 +59,15 @@ def in_strips(work: Callable[[slice], object], length: int, width: int = STRIP) 
         pass
 
 
+def strip_width(rows: int) -> int:
+    return max(STRIP, rows // MOST_STRIPS)
+
+
 def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """`left @ right` for stacks of matrices, shared out by rows of `left`."""
     product = np.empty((*left.shape[:-1], right.shape[-1]), np.result_type(left, right))
     rows = left.shape[-2]
-    width = max(STRIP, rows // MOST_STRIPS)
+    width = strip_width(rows)
     in_strips(lambda s: np.matmul(left[..., s, :], right, out=product[..., s, :]), rows, width)
     return product
 

@@ -43,6 +43,8 @@ class Histogram:
 
     def __add__(self, other: "Histogram") -> "Histogram":
         narrow, wide = (self, other) if self.exponent <= other.exponent else (other, self)
+        if narrow.exponent == wide.exponent:
+            return Histogram(wide.exponent, wide.counts + narrow.counts)
         added, counts = narrow.counts, wide.counts.copy()
         for _ in range(wide.exponent - narrow.exponent):
             if added.size > 2:

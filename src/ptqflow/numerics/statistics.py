@@ -1,5 +1,6 @@
 """What calibration keeps of a tensor. Every range method reads these, and nothing else."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from ptqflow.numerics.histogram import Histogram
 
 # Values up to here overflow in no histogram's bins, however narrow.
 ORDINARY = 2.0**50
+LEVELS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +72,16 @@ class TensorStatistics:
             self.histogram + other.histogram,
         )
 
-    @property
+    @functools.cached_property
     def size(self) -> float:
         """The mean number of elements in a run."""
         return (int(self.histogram.counts.sum()) + self.zeros + self.non_finite) / self.runs
+
+    @functools.cached_property
+    def is_discrete(self) -> bool:
+        """Pixels and the like take few, evenly spaced values, which their whole range holds."""
+        bins = np.flatnonzero(self.histogram.counts)
+        return bool(bins.size < 2 or (bins.size <= LEVELS and np.diff(bins).min() > 1))
 
     def occupied(self) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the count of each bin that holds values."""

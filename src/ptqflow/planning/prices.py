@@ -14,7 +14,6 @@ from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.lengths import upstream_of_lengths
 from ptqflow.numerics.grid import Grid
-from ptqflow.numerics.ranges.mse import is_discrete
 from ptqflow.numerics.sensitivity import Sensitivity
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.bits import uses_block_kernels
@@ -318,7 +317,7 @@ class Prices:
 
     def _noise(self, sensitivity: Sensitivity | None, value: ir.Value, grid: Grid) -> float:
         seen = self._statistics[edit.name(value)]
-        if sensitivity is None or (is_discrete(seen) and not grid.scheme.symmetric):
+        if sensitivity is None or (seen.is_discrete and not grid.scheme.symmetric):
             return 0.0
         return sensitivity.noise(grid, seen.minimum, seen.maximum)
 

@@ -6,7 +6,7 @@ LAPACK's would run on one thread here, since BLAS is held to one for the sake of
 import numpy as np
 import scipy
 
-from ptqflow.base.parallel import in_strips
+from ptqflow.base.parallel import in_strips, matmul
 
 BLOCK = 256
 
@@ -47,16 +47,16 @@ class Cholesky:
 
     def _eliminate(self, block: slice) -> None:
         """Finish one block of columns, from those to its left."""
-        left, below = _T(self.L[:, block, : block.start]), self.L[:, block.stop :]
-        diagonal = np.linalg.cholesky(self.L[:, block, block] - _T(left) @ left)
-        self.L[:, block, block] = diagonal
+        left, column = _T(self.L[:, block, : block.start]), self.L[:, block.start :]
+
+        def update(rows: slice) -> None:
+            column[:, rows, block] -= column[:, rows, : block.start] @ left
+
+        in_strips(update, column.shape[1] if block.start else 0, BLOCK)
+        self.L[:, block, block] = diagonal = np.linalg.cholesky(self.L[:, block, block])
         self._inverses.append(inverse := _inverse(diagonal))
-
-        def finish(rows: slice) -> None:
-            rest = below[:, rows, block] - below[:, rows, : block.start] @ left
-            below[:, rows, block] = rest @ _T(inverse)
-
-        in_strips(finish, below.shape[1], BLOCK)
+        below = self.L[:, block.stop :, block]
+        below[...] = matmul(below, _T(inverse))
 
 
 def take(stack: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:

@@ -18,6 +18,8 @@ WIDE = 512
 STEPS, MIDDLE = 63, 64
 # The sum of this many products of two codes fits int32.
 MOST_ROWS = 2**31 // STEPS**2
+# Narrow, since a strip's block on the diagonal is computed whole.
+STRIP = 128
 # Elements that stay in the cache.
 CODED_AT_ONCE = 2**19
 
@@ -44,7 +46,7 @@ class Products:
             block *= x.scale[strip]
             product[strip.start :, strip], product[strip, strip.start :] = block, block.T
 
-        parallel.in_strips(fill, size)
+        parallel.in_strips(fill, size, STRIP)
         return product[None]
 
     def with_errors(self, errors: np.ndarray, parts: list[slice]) -> list[np.ndarray]:

@@ -55,11 +55,14 @@ class Hessian:
         (low, high), nearest = grid.scheme.limits, grid.scheme.nearest
         for stop in range(W.shape[1], 0, -BLOCK):
             start = max(stop - BLOCK, 0)
-            U = L[:, start:, start:stop].swapaxes(1, 2) / pivots[:, start:stop]
-            carried = parallel.matmul_by_columns(U[:, :, stop - start :], E[:, stop:])
+            U = L[:, start:stop, start:stop].swapaxes(1, 2) / pivots[:, start:stop]
+            carried = parallel.matmul_by_columns(
+                L[:, stop:, start:stop].swapaxes(1, 2), E[:, stop:]
+            )
+            carried /= pivots[:, start:stop]
             for i in range(stop - start - 1, -1, -1):
                 k = start + i
-                near = (U[:, i : i + 1, i + 1 : stop - start] @ E[:, k + 1 : stop])[:, 0]
+                near = (U[:, i : i + 1, i + 1 :] @ E[:, k + 1 : stop])[:, 0]
                 if S is None:
                     value = W[:, k] + carried[:, i] + near
                 else:

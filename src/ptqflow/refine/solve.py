@@ -25,6 +25,7 @@ WIDEST_BLOCK = 4608
 ROUNDED_AT_ONCE = 12_000_000
 # And of those whose ranges are searched, so that they stay in the cache.
 SEARCHED_AT_ONCE = 131_072
+CENTRED_AT_ONCE = 2_000_000
 LEAST_DAMPING = 1e-3
 FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
 # A large weight often serves an input that the samples seldom showed, so clipping it costs extra.
@@ -72,14 +73,13 @@ def solve_layer(
     original = matrix
     products = wanted if bias is None else wanted - bias.reshape(groups, 1, -1)
     sample_weights = _sample_weights(products)
-    residual = products - parallel.matmul(rows, matrix.swapaxes(1, 2))
-    residual = _through_clamp(residual, clamp) if clamp else residual
+    residual = _residual(products, rows, matrix, clamp)
     centre, offset = (
         (sample_weights / sample_weights.sum())[None] @ array for array in (rows, residual)
     )
     if techniques.bias_correction:
-        rows -= centre
-        residual -= offset
+        for array, mean in (rows, centre), (residual, offset):
+            _centre(array, mean)
     outliers = np.flatnonzero(sample_weights < 1)
     for array in (rows, residual):
         array[:, outliers] *= np.sqrt(sample_weights[outliers, None])
@@ -122,13 +122,31 @@ def solve_layer(
     return LayerWeights(grid, codes, corrected(lambda s: grid.rows(s).dequantize(codes[:, s])))
 
 
-def _through_clamp(residual: np.ndarray, clamp: Clamp) -> np.ndarray:
+def _residual(
+    products: np.ndarray, rows: np.ndarray, matrix: np.ndarray, clamp: Clamp | None
+) -> np.ndarray:
     """Only the error that gets past the clamp is worth taking back.
 
     Most of a late layer's outputs are cut off, and a fit to those would spoil the few that count.
     """
-    z, low, high = clamp
-    return np.asarray(np.clip(z, low, high) - np.clip(z - residual, low, high))
+    residual = np.empty(products.shape, np.float32)
+
+    def fill(strip: slice) -> None:
+        error = products[:, strip] - rows[:, strip] @ matrix.swapaxes(1, 2)
+        if clamp:
+            z, bounds = clamp.inputs[:, strip], (clamp.low, clamp.high)
+            error = np.clip(z, *bounds) - np.clip(z - error, *bounds)
+        residual[:, strip] = error
+
+    parallel.in_strips(fill, rows.shape[1], parallel.strip_width(rows.shape[1]))
+    return residual
+
+
+def _centre(array: np.ndarray, mean: np.ndarray) -> None:
+    def subtract(strip: slice) -> None:
+        array[:, strip] -= mean
+
+    parallel.in_strips(subtract, array.shape[1], max(1, CENTRED_AT_ONCE // mean.size))
 
 
 def _sample_weights(wanted: np.ndarray) -> np.ndarray:

@@ -6,13 +6,11 @@ from ptqflow.numerics.grid import Scheme
 from ptqflow.numerics.ranges.request import FRACTIONS, Range, Request, Use
 from ptqflow.numerics.statistics import TensorStatistics
 
-LEVELS = 256
-
 
 def least_error(request: Request) -> Range:
     statistics, scheme, use = request.statistics, request.scheme, request.use
     # Float codes are as fine in any range, so clipping would gain nothing.
-    if is_discrete(statistics) or not scheme.is_uniform:
+    if statistics.is_discrete or not scheme.is_uniform:
         return statistics.minimum, statistics.maximum
     lows, highs = (
         end * (FRACTIONS if end else FRACTIONS[:1])
@@ -62,9 +60,3 @@ class ExpectedError:
     def _clipping(self, sums: np.ndarray, end: np.ndarray) -> np.ndarray:
         (count, first, second), to = sums[2:], self._use.response(end)
         return np.asarray(np.maximum(second - 2 * to * first + to**2 * count, 0))
-
-
-def is_discrete(statistics: TensorStatistics) -> bool:
-    """Pixels and the like take few, evenly spaced values, which their whole range holds exactly."""
-    bins = np.flatnonzero(statistics.histogram.counts)
-    return bins.size < 2 or (bins.size <= LEVELS and np.diff(bins).min() > 1)
