@@ -120,7 +120,8 @@ def _score_row(score: Score) -> tuple[str, str, str, str]:
 
 def _remark(key: str, figures: Figures) -> str:
     if key == "size_mb":
-        return f"{figures['float_size_mb'] / figures['size_mb']:.1f}x smaller"
+        smaller = round(figures["float_size_mb"] / figures["size_mb"], 1)
+        return f"{smaller}x smaller" if smaller > 1 else "no smaller"
     if key != "latency_ms":
         return ""
     remark = f"{figures['speedup']:.2f}x speed-up"

@@ -71,7 +71,7 @@ def verdict(figures: Figures) -> Verdict:
     if "refusal" in runtime or gap_db(runtime) > MOST_GAP_DB:
         return Verdict("bad", describe_runtime(runtime))
     tone = "bad" if poor else "good" if kept and fast else "mixed"
-    size = f"is {smaller:.1f} times smaller"
+    size = f"is {smaller:.1f} times smaller" if round(smaller, 1) > 1 else "is no smaller"
     return Verdict(tone, f"The {figures['variant']} model {accuracy}, and {size}. {speed}.")
 
 
