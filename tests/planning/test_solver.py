@@ -45,8 +45,11 @@ def test_each_layers_reason_gives_its_price():
     assert len(layers) == 6 and all(re.fullmatch(price, layer["reason"]) for layer in layers)
 
 
+@pytest.mark.parametrize("time_counts", [True, False])
 @pytest.mark.parametrize("target", ["x86", "tensorrt", "npu"])
-def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target):
+def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target, time_counts, monkeypatch):
+    if time_counts:
+        monkeypatch.setattr("ptqflow.search.placer.NEGLIGIBLE_TIME", 0)
     net = Net((16, 32))
     bank = net.const(np.abs(net.rng.normal(size=(32, 32))) * np.eye(32))
     y = net.op("Log", net.op("MatMul", net.op("Exp", net.x), bank, name="bank"))
@@ -59,7 +62,7 @@ def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target):
     assert sqnr(model, module.mod, feeds, fuse=False) > 28
     # On a CPU the bank costs more time than a prediction may spend. TensorRT rounds only the
     # bank's input, where the slope of the logarithm tells too little.
-    assert ("error_weight_raised" in module.summary) == (target != "npu")
+    assert ("error_weight_raised" in module.summary) == (time_counts and target != "npu")
 
 
 def test_weights_only_layers_run_at_float_speed_and_are_recovered(tmp_path):

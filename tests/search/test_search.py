@@ -103,6 +103,15 @@ def test_a_fragile_model_may_use_all_its_spare_time_for_cheap_decibels(
     assert _least_objective(attempt, Thrift())[0].price.sqnr_db == pytest.approx(chosen_db)
 
 
+@pytest.mark.parametrize(("fastest_db", "chosen_db"), [(14.9, 39), (15.1, 39), (22, 39), (31, 31)])
+def test_a_tiny_model_leaves_integers_unless_it_is_faithful(fastest_db, chosen_db):
+    def attempt(weight):
+        time, decibels, penalty = (90e3, fastest_db, 0) if weight < 64 else (107e3, 39, 0.08)
+        return Solution({}, Price(time, 10 ** (-decibels / 10), penalty), weight, True), []
+
+    assert _least_objective(attempt, Thrift())[0].price.sqnr_db == pytest.approx(chosen_db)
+
+
 def one_fragile_layer():
     """Per-tensor weights lose the small rows of `fragile`, and nothing can equalize them."""
     net, gains = Net((32,)), np.array([3000] + [1] * 31)

@@ -11,6 +11,8 @@ from ptqflow.numerics.parts import MASK, part_of_each_origin, sums_by_origin
 LIMIT_DB = 200.0
 # Under this, a model is refused by the gate and warned of elsewhere.
 FLOOR_DB = 15.0
+# From here on, a model with no score of its own counts as faithful.
+FAITHFUL_DB = 30.0
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from ptqflow.base.overrides import experiment_command, override_value
-from ptqflow.evaluation.fidelity import FLOOR_DB
+from ptqflow.evaluation.fidelity import FAITHFUL_DB, FLOOR_DB
 from ptqflow.evaluation.report import Figures
 from ptqflow.evaluation.runtimes import MOST_GAP_DB, describe_runtime, gap_db
 from ptqflow.targets import TARGETS
@@ -13,7 +13,6 @@ from ptqflow.tasks.metrics import OWN, Score, judged_score
 
 # A loss of this share of the float score is small, however sure it is.
 SMALL_LOSS = 0.02
-FAITHFUL_DB = 30.0
 FASTER = 1.05
 
 # Where a setting is typed.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ptqflow.calibration.collect import with_rescales, with_sensitivities
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.fidelity import FLOOR_DB
+from ptqflow.evaluation.fidelity import FAITHFUL_DB, FLOOR_DB
 from ptqflow.graph import edit
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.options import QuantizeOptions, time_table
@@ -54,8 +54,8 @@ def _least_objective(attempt: Callable[[float], Attempt], thrift: Thrift) -> Att
     """Doubles the weight on error, and takes finer steps once that would cost too much."""
     attempts, step = [attempt(weight := USABLE_WEIGHT)], 2.0
     fastest = attempts[0][0].price
-    # A fragile model that is too small to time has no speed worth keeping.
-    is_free = fastest.time < NEGLIGIBLE_TIME and fastest.sqnr_db < FLOOR_DB
+    # A model that is too small to time has no speed worth keeping, unless it is faithful as well.
+    is_free = fastest.time < NEGLIGIBLE_TIME and fastest.sqnr_db < FAITHFUL_DB
     steepest_slope = thrift.for_a_db * 10 / math.log(10) / FAINT_NOISE
     while step > FINEST_STEP and step * weight < steepest_slope:
         solution, chosen = attempt(step * weight)
