@@ -15,6 +15,9 @@ RUN = """
 import sys, numpy, onnxruntime
 for model in sys.argv[1:]:
     options = onnxruntime.SessionOptions()
+    # A chip's weights use all 8 bits, and would saturate the usual kernels on x86 without VNNI.
+    if model.endswith(".chip.onnx"):
+        options.add_session_config_entry("session.x64quantprecision", "1")
     options.optimized_model_filepath = f"{model}.optimized"
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -47,7 +50,8 @@ def run_elsewhere(runtime, cases, folder):
     for number, (make, options) in enumerate(cases):
         model, feeds = make()
         module = ptqflow.quantize(model, feeds[:32], effort="fast", **options)
-        module.export(path := folder / f"{number}.onnx")
+        kind = "chip" if options.get("target") in ("tensorrt", "rknn", "npu") else "cpu"
+        module.export(path := folder / f"{number}.{kind}.onnx")
         feed = {name: np.concatenate([f[name] for f in feeds[32:]]) for name in feeds[0]}
         np.savez(f"{path}.npz", **feed)
         made.append((module, path, run(model, [feed])[0], run(path, [feed], exact=True)[0]))
