@@ -44,7 +44,7 @@ def measure_overshoot(
 
     def overshoot(_: int, arrays: Arrays) -> tuple[float, float]:
         found = {n: np.abs(a).max(initial=0, where=np.isfinite(a)) for n, a in arrays.items()}
-        outside = [name for name, peak in found.items() if peak > peaks[name]]
+        outside = [name for name, peak in found.items() if float(peak) > peaks[name]]
         ratios = (float(found[name]) / peaks[name] for name in outside if peaks[name])
         return len(outside) / len(peaks), max(ratios, default=1.0)
 

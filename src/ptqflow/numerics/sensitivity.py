@@ -52,7 +52,9 @@ class Sensitivity:
         """Of a fixed grid, for a tensor with these extremes."""
         bins = np.flatnonzero(self.power)
         power, x = self.power[bins], np.clip(_CENTRES[bins], minimum, maximum)
-        clipped = x - np.clip(x, *grid.dequantize(np.array(grid.scheme.limits)))
+        # The grid of an attention mask may end past the largest float.
+        with np.errstate(over="ignore"):
+            clipped = x - np.clip(x, *grid.dequantize(np.array(grid.scheme.limits)))
         step = float(grid.scale) * grid.scheme.spacing(x / float(grid.scale))
         return _rounding_noise(power, x, step) + float(power @ np.square(clipped))
 
