@@ -62,7 +62,8 @@ def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target, time_count
     assert sqnr(model, module.mod, feeds, fuse=False) > 28
     # On a CPU the bank costs more time than a prediction may spend. TensorRT rounds only the
     # bank's input, where the slope of the logarithm tells too little.
-    assert ("error_weight_raised" in module.summary) == (time_counts and target != "npu")
+    is_raised = {"x86": time_counts, "tensorrt": True, "npu": False}[target]
+    assert ("error_weight_raised" in module.summary) == is_raised
 
 
 def test_weights_only_layers_run_at_float_speed_and_are_recovered(tmp_path):

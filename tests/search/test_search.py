@@ -20,6 +20,7 @@ from ptqflow.search.best import Variant, find_best
 from ptqflow.search.careful import more_careful_solution
 from ptqflow.search.placer import _least_objective
 from ptqflow.search.tuning import Tuner
+from ptqflow.targets import TARGETS
 from ptqflow.targets.times import CPU_TIMES
 
 # In float, `slow` costs ten times as much as each of the others.
@@ -103,13 +104,16 @@ def test_a_fragile_model_may_use_all_its_spare_time_for_cheap_decibels(
     assert _least_objective(attempt, Thrift())[0].price.sqnr_db == pytest.approx(chosen_db)
 
 
-@pytest.mark.parametrize(("fastest_db", "chosen_db"), [(14.9, 39), (15.1, 39), (22, 39), (31, 31)])
-def test_a_tiny_model_leaves_integers_unless_it_is_faithful(fastest_db, chosen_db):
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("fastest_db", [14.9, 15.1, 22, 31])
+def test_a_tiny_model_leaves_integers_sooner_on_a_cpu_than_on_a_chip(target, fastest_db):
     def attempt(weight):
         time, decibels, penalty = (90e3, fastest_db, 0) if weight < 64 else (107e3, 39, 0.08)
         return Solution({}, Price(time, 10 ** (-decibels / 10), penalty), weight, True), []
 
-    assert _least_objective(attempt, Thrift())[0].price.sqnr_db == pytest.approx(chosen_db)
+    enough_db = 15 if target in ("qnn", "rknn", "npu", "tensorrt") else 30
+    chosen = _least_objective(attempt, TARGETS[target].thrift)[0]
+    assert chosen.price.sqnr_db == pytest.approx(39 if fastest_db < enough_db else fastest_db)
 
 
 def one_fragile_layer():

@@ -67,6 +67,8 @@ class Thrift(NamedTuple):
     at_most: float = 0.03
     # Up to this predicted SQNR, it also lets a third of the multiply-adds leave 8 bits.
     aim_db: float | None = None
+    # Whether a tiny model is fine in any mix of types. Chips want 8 bits whatever the size.
+    mixes_freely: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -55,7 +55,8 @@ def _least_objective(attempt: Callable[[float], Attempt], thrift: Thrift) -> Att
     attempts, step = [attempt(weight := USABLE_WEIGHT)], 2.0
     fastest = attempts[0][0].price
     # A model that is too small to time has no speed worth keeping, unless it is faithful as well.
-    is_free = fastest.time < NEGLIGIBLE_TIME and fastest.sqnr_db < FAITHFUL_DB
+    enough_db = FAITHFUL_DB if thrift.mixes_freely else FLOOR_DB
+    is_free = fastest.time < NEGLIGIBLE_TIME and fastest.sqnr_db < enough_db
     steepest_slope = thrift.for_a_db * 10 / math.log(10) / FAINT_NOISE
     while step > FINEST_STEP and step * weight < steepest_slope:
         solution, chosen = attempt(step * weight)

@@ -12,7 +12,15 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid, Scheme, exact_step
 from ptqflow.planning.plan import Decision, Placement, Plan
-from ptqflow.planning.target import Alternative, OperatorRule, PatternRule, Size, Target, always
+from ptqflow.planning.target import (
+    Alternative,
+    OperatorRule,
+    PatternRule,
+    Size,
+    Target,
+    Thrift,
+    always,
+)
 from ptqflow.runtime import host
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.targets.ort import floats, forks, kernels, loading, products
@@ -142,6 +150,7 @@ def _follow(node: ir.Node, on_grid: set[ir.Value], wanted: set[ir.Value], size: 
 
 ARM64 = Cpu(
     name="arm64",
+    thrift=Thrift(mixes_freely=True),
     times=CPU_TIMES,
     architecture="arm64",
     layers=frozenset({"Conv", "Gemm", "MatMul"}),

@@ -9,7 +9,7 @@ from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.qdq import round_trip
 from ptqflow.numerics.grid import Scheme
 from ptqflow.planning.plan import Plan
-from ptqflow.planning.target import Alternative
+from ptqflow.planning.target import Alternative, Thrift
 from ptqflow.runtime.toolchain import Toolchain
 from ptqflow.targets.inputs import OPERATORS, PATTERNS, RoundsInputs
 from ptqflow.targets.times import OPENVINO_TIMES
@@ -44,6 +44,7 @@ def _round_ahead(editor: edit.Editor, pool: ir.Node) -> None:
 
 OPENVINO_VNNI = OpenVino(
     name="openvino-vnni",
+    thrift=Thrift(mixes_freely=True),
     times=OPENVINO_TIMES,
     layers=frozenset(WEIGHTED),
     operators=OPERATORS,
