@@ -195,3 +195,11 @@ def test_inspect_names_what_a_chip_lacks_but_not_what_is_respelled(tmp_path):
     onnx.save(net.model(net.op("Erf", net.stem(), name="lone")), path)
     assert "Operators that qnn lacks: 1 Erf.\n      lone" in describe_model(path, "qnn", True)
     assert "lacks: none" in describe_model(path, "openvino", False)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("target", "options"), [("npu", {}), ("qnn", MIXED)])
+def test_an_attention_mask_gives_no_overflow_warning(target, options):
+    made = Made(transformer, target, effort="fast", **options)
+    figures = made.module.evaluate(made.feeds, latency_runs=1)
+    assert 0 <= figures["outside_range_share"] < 0.5
