@@ -4,13 +4,14 @@ Work is cut into the same pieces on every machine, each piece runs on one thread
 are taken in order. Libraries that would split sums their own way are held to one thread.
 """
 
+import functools
 import importlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -52,11 +53,49 @@ def ordered_map(
             yield pending.popleft().result()
 
 
+def together(*jobs: Callable[[], Any]) -> list[Any]:
+    """Their results. The caller works too and waits for no helper to start, so jobs may nest."""
+    waiting, results = deque(enumerate(jobs)), [None] * len(jobs)
+    errors: dict[int, Exception] = {}
+
+    def work() -> None:
+        while not errors:
+            try:
+                index, job = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = job()
+            except Exception as error:
+                errors[index] = error
+
+    helpers = [_helpers(os.getpid()).submit(work) for _ in range(min(cores(), len(jobs)) - 1)]
+    try:
+        work()
+    finally:
+        waiting.clear()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+def each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Quicker than `ordered_map`, where all the results fit in memory."""
+    return together(*(functools.partial(work, item) for item in items))
+
+
+@functools.cache
+def _helpers(_process: int) -> ThreadPoolExecutor:
+    """Kept, since starting threads takes as long as a small job. A forked process has none."""
+    return ThreadPoolExecutor(max(cores() - 1, 1))
+
+
 def in_strips(work: Callable[[slice], object], length: int, width: int = STRIP) -> None:
     """Call `work` on consecutive slices of range(length)."""
-    strips = [slice(start, start + width) for start in range(0, length, width)]
-    for _ in ordered_map(work, strips, min(cores(), len(strips)) or 1):
-        pass
+    each(work, (slice(start, start + width) for start in range(0, length, width)))
 
 
 def strip_width(rows: int) -> int:

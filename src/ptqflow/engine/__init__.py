@@ -92,7 +92,7 @@ def quantize_measured(
     share = outside_bodies(start.model, options)
     main = plan(options) if share is options else within_share(plan, share)
     planned = BodyPlanner(chip, start.rescaling, task).complete(main, runs.samples, options)
-    result = _checked(finish(planned), runs.outputs(splits.held_out), runs.samples)
+    result = _checked(_emitted(planned), runs.outputs(splits.held_out), runs.samples)
     check_size(result.model, options.budget_mb)
     if planned.bodies and options.has_budget:
         check_budget(result.model, start.model, splits.tuning, chip, options, task)
@@ -122,11 +122,15 @@ def quantize_without_data(model: ir.Model, target: str, options: QuantizeOptions
 
 
 def finish(planned: Planned) -> Quantized:
+    """For a result that is not verified on samples."""
+    check_loads((result := _emitted(planned)).model)
+    return result
+
+
+def _emitted(planned: Planned) -> Quantized:
     plan = dataclasses.replace(_final(planned), feeding=feeding_of(planned.model))
     summary = summarize(planned, plan.variant)
-    quantized = stamp(emit(planned.model, plan))
-    check_loads(quantized)
-    return Quantized(planned, quantized, plan, summary)
+    return Quantized(planned, stamp(emit(planned.model, plan)), plan, summary)
 
 
 def _final(planned: Planned) -> Plan:

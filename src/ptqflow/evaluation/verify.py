@@ -1,5 +1,6 @@
 """The checks that every quantized model passes before anyone gets it."""
 
+import functools
 import logging
 from typing import Any
 
@@ -13,8 +14,8 @@ from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import Plan
-from ptqflow.runtime.draws import draws
-from ptqflow.runtime.observe import observe, predict
+from ptqflow.runtime.draws import draws, repeatable
+from ptqflow.runtime.observe import observe, outputs_of
 from ptqflow.runtime.session import Session
 from ptqflow.targets import arithmetic_for
 
@@ -57,13 +58,20 @@ def verify(
     float_model: ir.Model, model: ir.Model, plan: Plan, held_out: Reference, further: Samples
 ) -> dict[str, Any]:
     """Refuse a model that fails or is not finite, warn of a poor one, and say what was seen."""
-    comparison = held_out.compare_in_detail(model, arithmetic_for(plan.target))
+    if draws(model):
+        check_loads(model)
+    # As a user will start it, where the comparison may have to simulate the target.
+    default_session = functools.cache(lambda: Session(repeatable(model)))
+    if (arithmetic := arithmetic_for(plan.target)) == "native":
+        runs = outputs_of(default_session(), held_out.samples, "Quantized model")
+        comparison = held_out.compare_runs(runs)
+    else:
+        comparison = held_out.compare_in_detail(model, arithmetic)
     spoiled = held_out.samples.select(comparison.non_finite)
     further = further.at_most(FURTHER_SAMPLES)
-    # This is a default session, where the one above may have simulated the target.
     suspects = further.select(
         index
-        for index, outputs in enumerate(predict(model, further, label="Checking"))
+        for index, outputs in enumerate(outputs_of(default_session(), further, "Checking"))
         if not all(np.isfinite(array).all() for array in outputs.values())
     )
     if suspects and not spoiled:

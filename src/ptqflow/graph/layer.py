@@ -107,6 +107,11 @@ class Layer:
         return math.prod(self.shape) // self.channels
 
     @property
+    def taps(self) -> int:
+        """The positions in a Conv's kernel."""
+        return math.prod(self.shape[2:]) if self.is_conv else 1
+
+    @property
     def channel_axis(self) -> int:
         """Where the channels lie in this layer's input and output."""
         return 1 if self.node.op_type.startswith("Conv") else -1

@@ -25,10 +25,10 @@ def align_grids(
 ) -> tuple[Grid, Grid]:
     """From the grids of x, the gate and the product, to new ones for x and the product."""
     of_x, of_gate, of_product = grids
-    edges, counts = seen.histogram.edges, seen.histogram.counts
+    edges, in_bins = seen.histogram.edges, seen.histogram.counts
     centres = (edges[:-1] + edges[1:]) / 2
     wanted = centres * gate(centres)
-    moments = [np.concatenate([[0], np.cumsum(counts * wanted**power)]) for power in range(3)]
+    moments = [np.concatenate([[0], np.cumsum(in_bins * wanted**power)]) for power in range(3)]
     outputs = _stretched(of_product, OUTPUT_STRETCHES if output_is_free else np.ones(1))
     lowest, highest = (
         code - outputs.zero_point.astype(np.float32) for code in outputs.scheme.limits
@@ -36,21 +36,26 @@ def align_grids(
     first, last = of_x.scheme.limits
     cells = np.pad(np.arange(last - first + 1), 1, "edge")
 
-    def errors(grid: Grid) -> np.ndarray:
-        """For each output grid. Values past the ends of `grid` have a cell of their own."""
-        x = grid.dequantize(np.arange(first, last + 1))
-        borders = np.concatenate([[-np.inf], x - grid.scale / 2, x[-1:] + grid.scale / 2, [np.inf]])
-        count, total, squares = (np.diff(np.interp(borders, edges, moment)) for moment in moments)
-        product = (x * of_gate.snap(gate(x)))[cells]
-        steps = outputs.scheme.nearest(product / outputs.scale)
-        clipped = (steps < lowest) | (steps > highest)
-        clipped[:, [0, -1]] = True
-        given = (np.clip(steps, lowest, highest) * outputs.scale).astype(np.float64)
-        each = (given * count - 2 * total) * given + squares
-        return np.asarray(each.sum(1) + (clipping_weight - 1) * each.sum(1, where=clipped))
-
     inputs = _stretched(of_x, INPUT_STRETCHES)
-    table = np.array([errors(_row(inputs, n)) for n in range(len(INPUT_STRETCHES))])
+    # A row for each input grid. Values past its ends have a cell of their own.
+    x, far = inputs.dequantize(np.arange(first, last + 1)), np.full(inputs.scale.shape, np.inf)
+    borders = np.hstack([-far, x - inputs.scale / 2, x[:, -1:] + inputs.scale / 2, far])
+    counts, totals, squares = (np.diff(np.interp(borders, edges, moment)) for moment in moments)
+    products = (x * of_gate.snap(gate(x)))[:, cells]
+
+    def errors(row: int) -> np.ndarray:
+        """For each output grid."""
+        steps = outputs.scheme.nearest(products[row] / outputs.scale)
+        inside = np.minimum(np.maximum(steps, lowest), highest)
+        weights = np.where(inside == steps, 1.0, clipping_weight)
+        weights[:, [0, -1]] = clipping_weight
+        given = (inside * outputs.scale).astype(np.float64)
+        weighted = weights * given
+        return np.asarray(
+            (weighted * given) @ counts[row] - 2 * (weighted @ totals[row]) + weights @ squares[row]
+        )
+
+    table = np.array([errors(row) for row in range(len(INPUT_STRETCHES))])
     best_input, best_output = np.unravel_index(table.argmin(), table.shape)
     return _row(inputs, int(best_input)), _row(outputs, int(best_output))
 

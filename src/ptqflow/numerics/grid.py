@@ -115,7 +115,7 @@ class Grid:
     # If set, how many values along the last axis each scale and zero point serves.
     blocks: tuple[int, ...] | None = None
 
-    def spread(self, part: slice = slice(None)) -> "Grid":
+    def spread(self, part: slice | np.ndarray = slice(None)) -> "Grid":
         """The same with no blocks, for a part of the last axis."""
         if self.blocks is None:
             return self

@@ -91,6 +91,8 @@ class Prices:
             and (legal := legal_precisions(own, target, self._selection))
         }
         self._weight_noise = functools.cache(self._measure_weight_noise)
+        # Each choice of rescales is a problem of its own, with mostly the same borders.
+        self._grid_noise = functools.cache(self._measure_grid_noise)
 
     @functools.cached_property
     def float_time(self) -> float:
@@ -138,8 +140,7 @@ class Prices:
         )
 
     def rounding_noise(self, value: ir.Value) -> float:
-        grid = self._grids.get(name := edit.name(value))
-        return self._noise(self._sensitivities.activations.get(name), value, grid) if grid else 0.0
+        return self._grid_noise(self._sensitivities.activations.get(edit.name(value)), value)
 
     def input_and_weight_noise(self, node: ir.Node) -> float:
         """Of a layer, in the finest precision that rounds its input."""
@@ -147,8 +148,7 @@ class Prices:
         for precision in {"integer", "dynamic"}.intersection(self._legal(node)):
             noises.append(self._own_price(node, cast(Precision, precision), {}).noise)
             if precision == "integer":
-                grid = self._grids[edit.name(layer.input)]
-                noises[-1] += self._noise(self._of_input(layer), layer.input, grid)
+                noises[-1] += self._grid_noise(self._of_input(layer), layer.input)
         return min(noises, default=0.0)
 
     def _find_leaders(self) -> dict[ir.Node, ir.Node]:
@@ -266,7 +266,7 @@ class Prices:
         for name, node in integer_consumers.items():
             noise = whole / len(integer_consumers)
             if layer := self._layers.get(node):
-                noise = self._noise(self._of_input(layer), value, grid)
+                noise = self._grid_noise(self._of_input(layer), value)
                 noise /= rescaled.get(name, AS_IT_IS)[0]
             if value not in (node.inputs[index] for index in self._target.narrow_inputs(node)):
                 problem.borders.append(Border(Price(noise=noise), (name,), coded))
@@ -314,6 +314,10 @@ class Prices:
         whole = self._sensitivities.activations.get(edit.name(layer.input))
         is_shared = edit.only_consumer(layer.input) is None
         return self._sensitivities.inputs.get(layer.name) if is_shared else whole
+
+    def _measure_grid_noise(self, sensitivity: Sensitivity | None, value: ir.Value) -> float:
+        grid = self._grids.get(edit.name(value))
+        return self._noise(sensitivity, value, grid) if grid else 0.0
 
     def _noise(self, sensitivity: Sensitivity | None, value: ir.Value, grid: Grid) -> float:
         seen = self._statistics[edit.name(value)]

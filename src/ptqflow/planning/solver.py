@@ -6,6 +6,7 @@ faithful.
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -145,6 +146,18 @@ class Problem:
                 found[name].append(border)
         return found
 
+    @functools.cached_property
+    def _border_rows(self) -> np.ndarray:
+        """The program's (row, variable, factor). A border's z is at least x[integer] - x[other]."""
+        index = {name: number for number, name in enumerate(self.options)}
+        entries, row = list[tuple[int, int, int]](), 0
+        for z, (_, integer, other) in enumerate(self.borders, len(index)):
+            for first, second in itertools.product(integer, other or [None]):
+                entries += [(row, z, -1), (row, index[first], 1)]
+                entries += [] if second is None else [(row, index[second], -1)]
+                row += 1
+        return np.array(entries)
+
     def _solution(self, choice: Choice, error_weight: float) -> Solution:
         quantizes = any(choice[name] in QUANTIZED for name in self.layers)
         return Solution(choice, self.rest + self.price_of(choice, choice), error_weight, quantizes)
@@ -159,7 +172,6 @@ class Problem:
             allowed = [p for p in legal if p != "dynamic" or with_dynamic or p == next(iter(legal))]
             if costs := {p: cost(legal[p]) for p in allowed if p != "integer"}:
                 others[name] = min(costs, key=costs.__getitem__)
-        index = {name: number for number, name in enumerate(self.options)}
         extra = [
             # A tie goes to the integer.
             cost(legal.get("integer", Price())) - cost(legal[others[name]]) - 0.5
@@ -172,42 +184,37 @@ class Problem:
         is_integer = _minimum_cut(
             np.array(extra),
             (np.array(lower, bool), np.array(upper, bool)),
-            [
-                (cost(price), [index[n] for n in integer], [index[n] for n in other])
-                for price, integer, other in self.borders
-            ],
+            np.array([cost(border.price) for border in self.borders]),
+            self._border_rows,
         )
         choice: dict[str, Precision] = {
             name: "integer" if is_integer[number] else others[name]
-            for name, number in index.items()
+            for number, name in enumerate(self.options)
         }
         return self._solution(choice, rates.noise)
 
 
 def total(prices: Iterable[Price]) -> Price:
-    return sum(prices, Price())
+    time = noise = penalty = 0.0
+    for price in prices:
+        time, noise, penalty = time + price.time, noise + price.noise, penalty + price.penalty
+    return Price(time, noise, penalty)
 
 
 def _minimum_cut(
     costs: np.ndarray,
     bounds: tuple[np.ndarray, np.ndarray],
-    borders: list[tuple[float, list[int], list[int]]],
+    border_costs: np.ndarray,
+    border_rows: np.ndarray,
 ) -> np.ndarray:
-    """Which x are 1. Each border has a further variable z, with z >= x[integer] - x[other]."""
-    count, entries, rows = len(costs), list[tuple[int, int, int]](), 0
-    for number, (_, integer, other) in enumerate(borders, count):
-        for first in integer:
-            for second in [[n] for n in other] or [[]]:
-                entries += [(rows, number, -1), (rows, first, 1), *((rows, n, -1) for n in second)]
-                rows += 1
-    if not rows:
+    """Which x are 1. Each border has a further variable."""
+    if not border_rows.size:
         return np.asarray(bounds[0] | (bounds[1] & (costs < 0)))
-    row, column, value = np.array(entries).T
-    free = np.ones(len(borders))
+    (row, column, value), count, free = border_rows.T, len(costs), np.ones(len(border_costs))
     result = scipy.optimize.milp(
-        np.concatenate([costs, [cost for cost, _, _ in borders]]),
+        np.concatenate([costs, border_costs]),
         constraints=scipy.optimize.LinearConstraint(
-            scipy.sparse.csr_array((value, (row, column)), (rows, count + len(borders))), ub=0
+            scipy.sparse.csr_array((value, (row, column)), (row[-1] + 1, count + len(free))), ub=0
         ),
         bounds=scipy.optimize.Bounds(np.append(bounds[0], 0 * free), np.append(bounds[1], free)),
     )

@@ -42,7 +42,7 @@ class Cholesky:
                     known = self.L[:, b, : b.start] @ X[:, : b.start]
                 X[:, b] = (_T(inverse) if transposed else inverse) @ (X[:, b] - known)
 
-        in_strips(substitute, B.shape[2], BLOCK)
+        in_strips(substitute, B.shape[2], BLOCK if B.shape[2] > BLOCK else BLOCK // 2)
         return B
 
     def _eliminate(self, block: slice) -> None:

@@ -52,7 +52,8 @@ class Products:
     def with_errors(self, errors: np.ndarray, parts: list[slice]) -> list[np.ndarray]:
         """rows^T errors, for each part of the positions."""
         if (x := self._coded) is None:
-            return [parallel.matmul(self.rows[:, p].swapaxes(1, 2), errors[:, p]) for p in parts]
+            left = self.rows.swapaxes(1, 2)
+            return parallel.each(lambda p: parallel.matmul(left[..., p], errors[:, p]), parts)
         e = _Coded(errors[0])
 
         def of_part(part: slice) -> np.ndarray:
@@ -61,7 +62,7 @@ class Products:
             product *= e.scale
             return product[None]
 
-        return list(parallel.ordered_map(of_part, parts))
+        return parallel.each(of_part, parts)
 
 
 class _Coded:
@@ -70,8 +71,8 @@ class _Coded:
     def __init__(self, matrix: np.ndarray) -> None:
         self.codes = np.empty(matrix.shape, np.uint8, order="F")
         parts = np.array_split(matrix, -(-matrix.size // CODED_AT_ONCE))
-        peaks = parallel.ordered_map(lambda part: np.abs(part).max(0, initial=0), parts)
-        self.scale = np.maximum(np.max(list(peaks), 0) / STEPS, np.finfo(np.float32).tiny)
+        peaks = parallel.each(lambda part: np.abs(part).max(0, initial=0), parts)
+        self.scale = np.maximum(np.max(peaks, 0) / STEPS, np.finfo(np.float32).tiny)
 
         def encode(strip: slice) -> None:
             steps = matrix[strip] / self.scale

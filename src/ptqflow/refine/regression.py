@@ -8,6 +8,7 @@ direction of the solution is kept in the share that is signal, as a Wiener filte
 import numpy as np
 import scipy
 
+from ptqflow.base.parallel import each
 from ptqflow.refine.rounding import Hessian
 
 # Signal and noise are averaged over at least this many numbers.
@@ -18,7 +19,7 @@ def regress(hessian: Hessian, residual: np.ndarray) -> np.ndarray:
     """(groups, inputs, outputs). The two halves of the positions come from other samples."""
     middle = residual.shape[1] // 2
     halves = [slice(middle), slice(middle, None)]
-    first, second = map(hessian.whiten, hessian.products.with_errors(residual, halves))
+    first, second = each(hessian.whiten, hessian.products.with_errors(residual, halves))
     both = first + second
     width = -(-POOL // both.shape[2])
     total, noise = (_pooled_power(part, width) for part in (both, first - second))

@@ -8,6 +8,9 @@ before it. With H = (U + I) D (U + I)^T and U strictly upper triangular,
 minimizes the output error (W - Q)^T H (W - Q) greedily. Arrays are stacks, one for each group.
 """
 
+import functools
+import itertools
+
 import numpy as np
 
 from ptqflow.base import parallel
@@ -26,14 +29,14 @@ class Hessian:
         self.products = Products(rows)
         H = self.products.with_each_other()
         diagonal = np.einsum("gii->gi", H)
-        self.energy = diagonal.copy()
+        energy = diagonal.copy()
         # Each input is damped by its own energy and a little by the mean, so that inputs which
         # the samples hardly reached keep their weights.
-        mean = self.energy.mean(1, keepdims=True)
-        self.ridge = damping * (self.energy + MEAN_SHARE * mean) + 1e-12 * mean.max() + 1e-30
+        mean = energy.mean(1, keepdims=True)
+        self.ridge = damping * (energy + MEAN_SHARE * mean) + 1e-12 * mean.max() + 1e-30
         diagonal += self.ridge
         # Rounding starts at the end of this order, with the strongest inputs.
-        self.order = np.argsort(self.energy, axis=1, kind="stable")
+        self.order = np.argsort(energy, axis=1, kind="stable")
         self._factor = Cholesky(H, self.order)
 
     def whiten(self, B: np.ndarray) -> np.ndarray:
@@ -53,22 +56,36 @@ class Hessian:
         L = self._factor.L
         pivots = np.einsum("gii->gi", L)[:, :, None]
         (low, high), nearest = grid.scheme.limits, grid.scheme.nearest
-        for stop in range(W.shape[1], 0, -BLOCK):
-            start = max(stop - BLOCK, 0)
-            U = L[:, start:stop, start:stop].swapaxes(1, 2) / pivots[:, start:stop]
-            carried = parallel.matmul_by_columns(
-                L[:, stop:, start:stop].swapaxes(1, 2), E[:, stop:]
+        blocks = [slice(max(stop - BLOCK, 0), stop) for stop in range(W.shape[1], 0, -BLOCK)]
+
+        def carried_from(done: slice, block: slice) -> np.ndarray:
+            return parallel.matmul_by_columns(L[:, done, block].swapaxes(1, 2), E[:, done])
+
+        def round_block(block: slice, carried: np.ndarray) -> None:
+            U = np.ascontiguousarray(L[:, block, block].swapaxes(1, 2) / pivots[:, block])
+            w, e, q = (array[:, block] for array in (W, E, Q))
+            s = None if S is None else S[:, block]
+            carried /= pivots[:, block]
+            for i in reversed(range(U.shape[1])):
+                value = (U[:, i : i + 1, i + 1 :] @ e[:, i + 1 :])[:, 0]
+                value += carried[:, i]
+                if s is not None:
+                    value /= s[:, i]
+                value += w[:, i]
+                code = np.minimum(np.maximum(nearest(value), low), high, out=q[:, i])
+                error = np.subtract(w[:, i], code, out=e[:, i])
+                if s is not None:
+                    error *= s[:, i]
+
+        # While one thread steps through a block, the others carry the older errors to the next.
+        carried = np.zeros_like(W[:, blocks[0]])
+        for block, following in itertools.pairwise(blocks):
+            _, older = parallel.together(
+                functools.partial(round_block, block, carried),
+                functools.partial(carried_from, slice(block.stop, None), following),
             )
-            carried /= pivots[:, start:stop]
-            for i in range(stop - start - 1, -1, -1):
-                k = start + i
-                near = (U[:, i : i + 1, i + 1 :] @ E[:, k + 1 : stop])[:, 0]
-                if S is None:
-                    value = W[:, k] + carried[:, i] + near
-                else:
-                    value = W[:, k] + (carried[:, i] + near) / S[:, k]
-                Q[:, k] = np.minimum(np.maximum(nearest(value), low), high)
-                E[:, k] = W[:, k] - Q[:, k] if S is None else (W[:, k] - Q[:, k]) * S[:, k]
+            carried = older + carried_from(block, following)
+        round_block(blocks[-1], carried)
         return self._unsorted(Q.astype(grid.scheme.storage)).swapaxes(1, 2)
 
     def _sorted(self, matrix: np.ndarray) -> np.ndarray:

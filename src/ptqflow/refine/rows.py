@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ptqflow.base.parallel import in_strips, matmul, ordered_map
+from ptqflow.base.parallel import each, in_strips, matmul
 from ptqflow.graph import patches
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid, dynamic_grid
@@ -33,8 +33,8 @@ def input_rows(
         gathered[:, place] = part if is_coded or seen is None else seen.snap(part)
 
     # Threads only get in each other's way on small pieces.
-    workers = None if rows.size > THREADED_FROM * len(positions) else 1
-    list(ordered_map(read, (n for n, chosen in enumerate(positions) if len(chosen)), workers))
+    for_all = each if rows.size > THREADED_FROM * len(positions) else map
+    list(for_all(read, (n for n, chosen in enumerate(positions) if len(chosen))))
     if grid is not None and is_coded:
 
         def dequantize(strip: slice) -> None:

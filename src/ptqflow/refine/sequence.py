@@ -69,7 +69,8 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
             own = dataclasses.replace(own, regression=False)
         else:
             wanted, clamp = references.outputs(layer)
-        return solve_layer(layer.matrix(), layer.bias(), rows, wanted, fit_grid, own, clamp)
+        matrix, bias = layer.matrix(), layer.bias()
+        return solve_layer(matrix, bias, rows, wanted, fit_grid, own, clamp, layer.taps)
 
     results = {}
     with single_threaded_blas():

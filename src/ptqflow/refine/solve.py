@@ -21,6 +21,9 @@ from ptqflow.refine.rounding import Hessian
 
 # Wider layers are rounded in blocks of inputs, with no regression. This bounds the Hessian.
 WIDEST_BLOCK = 4608
+# A wider Conv is fitted in two halves of its channels, the second on what the first leaves. On
+# ResNet-18 and ResNet-50 that saves a third of those layers' time, and costs under 0.1 dB.
+HALVED_FROM = 2048
 # Of the weights of a layer with many outputs. Rounding makes five arrays of that size.
 ROUNDED_AT_ONCE = 12_000_000
 # And of those whose ranges are searched, so that they stay in the cache.
@@ -33,6 +36,8 @@ CLIPPING_PENALTY = 3.0
 # No position counts for more than this many times the median power.
 MOST_ROW_POWER = 8
 
+# Of a layer's inputs, in rising order.
+Block = slice | np.ndarray
 # (matrix, bias, fraction of the range) -> grid
 GridFitter = Callable[[np.ndarray, np.ndarray | None, np.ndarray | float], Grid]
 
@@ -67,8 +72,12 @@ def solve_layer(
     fit_grid: GridFitter,
     techniques: Techniques,
     clamp: Clamp | None = None,
+    taps: int = 1,
 ) -> LayerWeights:
-    """`rows` is (groups, positions, inputs), and is overwritten. `wanted` has the outputs."""
+    """`rows` is (groups, positions, inputs), and is overwritten. `wanted` has the outputs.
+
+    The inputs are those of `taps` kernel positions, one after another.
+    """
     groups, count, inputs = rows.shape
     original = matrix
     products = wanted if bias is None else wanted - bias.reshape(groups, 1, -1)
@@ -93,33 +102,63 @@ def solve_layer(
         missing = (offset + np.concatenate(moved, axis=2)).reshape(-1)
         return np.asarray(missing if bias is None else bias + missing, np.float32)
 
-    width = -(-inputs // -(-inputs // WIDEST_BLOCK))
-    # The fewer rows there are for each input, the less their products can be trusted.
-    damping = LEAST_DAMPING + width / count
-    hessian = Hessian(rows, damping) if techniques.compensation and width == inputs else None
-    if hessian and techniques.regression:
-        matrix = matrix + regress(hessian, residual).swapaxes(1, 2)
-    del products, residual
+    def fitted_grid(energy: np.ndarray) -> Grid:
+        fraction = _best_fraction(matrix, energy, fit_grid) if techniques.range_search else 1.0
+        return fit_grid(matrix, corrected(lambda strip: matrix[:, strip]), fraction)
 
-    fraction: np.ndarray | float = 1.0
-    if techniques.range_search:
-        energy = hessian.energy if hessian else np.einsum("gni,gni->gi", rows, rows)
-        fraction = _best_fraction(matrix, energy, fit_grid)
-    grid = fit_grid(matrix, corrected(lambda strip: matrix[:, strip]), fraction)
+    def finished(grid: Grid, codes: np.ndarray) -> LayerWeights:
+        return LayerWeights(grid, codes, corrected(lambda s: grid.rows(s).dequantize(codes[:, s])))
 
-    def rounded(own: Hessian, part: slice) -> np.ndarray:
-        strips = row_strips(matrix[..., part], ROUNDED_AT_ONCE)
-        pieces = [own.round(matrix[:, s, part], grid.rows(s).spread(part)) for s in strips]
-        return np.concatenate(pieces, axis=1)
+    del products
+    energy = np.einsum("gni,gni->gi", rows, rows)
+    if not techniques.compensation:
+        return finished(nearest := fitted_grid(energy), nearest.quantize(matrix))
+    blocks, regresses = _blocks(energy, taps), techniques.regression and inputs <= WIDEST_BLOCK
+    for block in blocks:
+        own = _columns(rows, block)
+        # The fewer rows there are for each input, the less their products can be trusted.
+        hessian = Hessian(own, LEAST_DAMPING + own.shape[2] / count)
+        if regresses:
+            matrix = _moved(matrix, block, regress(hessian, residual).swapaxes(1, 2))
+        if block is blocks[-1]:
+            del residual
+        if block is blocks[0]:
+            grid = fitted_grid(energy)
+            codes = np.empty(matrix.shape, grid.scheme.storage)
+        for strip in row_strips(matrix, ROUNDED_AT_ONCE * len(blocks)):
+            weights = _columns(matrix[:, strip], block)
+            codes[:, strip, block] = hessian.round(weights, grid.rows(strip).spread(block))
+        if regresses and block is not blocks[-1]:
+            moved = grid.spread(block).dequantize(codes[..., block]) - original[..., block]
+            residual -= parallel.matmul(own, moved.swapaxes(1, 2))
+        del own, hessian
+    return finished(grid, codes)
 
-    if hessian:
-        codes = rounded(hessian, slice(None))
-    elif techniques.compensation:
-        blocks = (slice(start, start + width) for start in range(0, inputs, width))
-        codes = np.concatenate([rounded(Hessian(rows[..., b], damping), b) for b in blocks], axis=2)
-    else:
-        codes = grid.quantize(matrix)
-    return LayerWeights(grid, codes, corrected(lambda s: grid.rows(s).dequantize(codes[:, s])))
+
+def _blocks(energy: np.ndarray, taps: int) -> list[Block]:
+    """The inputs that are fitted together, the strongest channels first, each with all its taps."""
+    inputs = energy.shape[1]
+    count = max(-(-inputs // WIDEST_BLOCK), 2 if taps > 1 and inputs > HALVED_FROM else 1)
+    if count == 1:
+        return [slice(None)]
+    order = np.argsort(-energy.reshape(-1, inputs // taps).sum(0), kind="stable")
+    indices = np.arange(inputs).reshape(taps, -1)
+    shares = np.array_split(order, min(count, len(order)))
+    return [indices[:, np.sort(channels)].reshape(-1) for channels in shares]
+
+
+def _columns(stack: np.ndarray, block: Block) -> np.ndarray:
+    if isinstance(block, slice):
+        return stack[..., block]
+    taken = np.empty((*stack.shape[:2], len(block)), stack.dtype)
+    parallel.in_strips(lambda s: stack[:, s].take(block, 2, taken[:, s], "clip"), stack.shape[1])
+    return taken
+
+
+def _moved(matrix: np.ndarray, block: Block, step: np.ndarray) -> np.ndarray:
+    moved = matrix.copy()
+    moved[..., block] += step
+    return moved
 
 
 def _residual(

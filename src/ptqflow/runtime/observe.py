@@ -45,7 +45,7 @@ def observe(
     providers: Sequence[str] = (CPU,),
 ) -> Iterator[R]:
     """Yield `summarize(batch number, tensors)` for each batch in order, working on threads."""
-    session = Session(repeatable(tapped(model, tensors)), providers)
+    session = Session(repeatable(tapped(model, tensors)), providers, is_tapped=True)
     first = run_batch(session, samples, 0)
     size = sum(array.nbytes for array in first.values())
     yield summarize(0, first)
@@ -72,7 +72,11 @@ def predict(
     label: str = "Running",
 ) -> Iterator[Arrays]:
     """The model's outputs for each batch. In a sequence it gets its own states back."""
-    session = Session(repeatable(model), arithmetic=arithmetic)
+    yield from outputs_of(Session(repeatable(model), arithmetic=arithmetic), samples, label)
+
+
+def outputs_of(session: Session, samples: Samples, label: str) -> Iterator[Arrays]:
+    """The same of a model that is loaded."""
     results = ordered_map(lambda index: run_batch(session, samples, index), range(len(samples)))
     yield from progress(
         _streamed(session, samples) if samples.longest_sequence else results, label, len(samples)

@@ -87,8 +87,11 @@ class Session:
         optimize: bool = True,
         save_optimized: Path | None = None,
         profile_to: Path | None = None,
+        is_tapped: bool = False,
     ) -> None:
         options = ort.SessionOptions()
+        # Where inner tensors are outputs, ONNX Runtime's plan would hold room for them twice.
+        options.enable_mem_pattern = not is_tapped
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.parallel import ordered_map
+from ptqflow.base.parallel import each
 from ptqflow.base.spool import Slot, Spool
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
@@ -97,8 +97,7 @@ class Stepper:
             for name, array in session.run(feed).items():
                 columns[name][index] = array
 
-        for _ in ordered_map(advance, range(self._count)):
-            pass
+        each(advance, range(self._count))
         self._columns |= {value: columns[edit.name(value)] for value in results}
         self._columns = {v: c for v, c in self._columns.items() if self._is_awaited(v)}
         return columns[edit.name(wanted)]

@@ -50,7 +50,7 @@ def measure_sensitivities(
     chosen = probed_samples(model.graph, samples, sizes)
     traced, joined = with_origins(model)
     names = [*edit.values_of(model.graph), *(name + SUFFIX for name in joined)]
-    session = Session(repeatable(tapped(traced, names)), providers)
+    session = Session(repeatable(tapped(traced, names)), providers, is_tapped=True)
     # What a decision is taken on counts as an output, since no gradient leads back from an index.
     ends = list(dict.fromkeys(map(edit.name, (*model.graph.outputs, *decided_on(model.graph)))))
     backward, layers = Backward(model), {layer.output: layer for layer in layers_of(model.graph)}

@@ -66,7 +66,7 @@ def _noise_of_errors(
     traced, joined = with_origins(model)
     trial = tapped(traced, [*ends, *(name + SUFFIX for name in joined), *names])
     ports = _multiplied(trial, names)
-    session = Session(repeatable(trial))
+    session = Session(repeatable(trial), is_tapped=True)
 
     def run(index: int, factors: Mapping[str, np.ndarray]) -> dict[str, Any]:
         # The draws follow the sample alone, so that both runs get the same.
