@@ -18,6 +18,8 @@ from ptqflow.numerics.grid import Grid, dynamic_grid
 # A bin is a float32's sign, exponent and three leading bits: eight bins for each doubling.
 DROPPED_BITS = 20
 BINS = 1 << (32 - DROPPED_BITS)
+# np.bincount copies its inputs to 64 bits, and this many stay in the cache.
+CHUNK = 2**16
 _CENTRES = np.nan_to_num(
     ((np.arange(BINS, dtype=np.uint32) * 2 + 1) << (DROPPED_BITS - 1)).view(np.float32)
 ).astype(np.float64)
@@ -32,8 +34,11 @@ class Sensitivity:
 
     @classmethod
     def of(cls, values: np.ndarray, squared_gradient: np.ndarray) -> "Sensitivity":
-        bins = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint32) >> DROPPED_BITS
-        power = np.bincount(bins, squared_gradient.reshape(-1), BINS)
+        bits = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint32)
+        power, weights = np.zeros(BINS), squared_gradient.reshape(-1)
+        for start in range(0, bits.size, CHUNK):
+            chunk = slice(start, start + CHUNK)
+            power += np.bincount(bits[chunk] >> DROPPED_BITS, weights[chunk], BINS)
         # Every grid holds zero exactly.
         power[[0, BINS // 2]] = 0
         ends = np.nan_to_num([values.min(initial=0), values.max(initial=0)])

@@ -54,7 +54,7 @@ class Hessian:
         S = self._sorted(grid.scale) if grid.scale.shape[2:] > (1,) else None
         E, Q = np.zeros_like(W), np.empty_like(W)
         L = self._factor.L
-        pivots = np.einsum("gii->gi", L)[:, :, None]
+        pivots = np.einsum("gii->gi", L)[:, :, None].copy()
         (low, high), nearest = grid.scheme.limits, grid.scheme.nearest
         blocks = [slice(max(stop - BLOCK, 0), stop) for stop in range(W.shape[1], 0, -BLOCK)]
 
@@ -62,7 +62,7 @@ class Hessian:
             return parallel.matmul_by_columns(L[:, done, block].swapaxes(1, 2), E[:, done])
 
         def round_block(block: slice, carried: np.ndarray) -> None:
-            U = np.ascontiguousarray(L[:, block, block].swapaxes(1, 2) / pivots[:, block])
+            U = np.divide(L[:, block, block].swapaxes(1, 2), pivots[:, block], order="C")
             w, e, q = (array[:, block] for array in (W, E, Q))
             s = None if S is None else S[:, block]
             carried /= pivots[:, block]

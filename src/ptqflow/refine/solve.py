@@ -28,7 +28,7 @@ HALVED_FROM = 2048
 ROUNDED_AT_ONCE = 12_000_000
 # And of those whose ranges are searched, so that they stay in the cache.
 SEARCHED_AT_ONCE = 131_072
-CENTRED_AT_ONCE = 2_000_000
+WEIGHED_AT_ONCE = 1_000_000
 LEAST_DAMPING = 1e-3
 FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
 # A large weight often serves an input that the samples seldom showed, so clipping it costs extra.
@@ -83,15 +83,9 @@ def solve_layer(
     products = wanted if bias is None else wanted - bias.reshape(groups, 1, -1)
     sample_weights = _sample_weights(products)
     residual = _residual(products, rows, matrix, clamp)
-    centre, offset = (
-        (sample_weights / sample_weights.sum())[None] @ array for array in (rows, residual)
-    )
-    if techniques.bias_correction:
-        for array, mean in (rows, centre), (residual, offset):
-            _centre(array, mean)
-    outliers = np.flatnonzero(sample_weights < 1)
-    for array in (rows, residual):
-        array[:, outliers] *= np.sqrt(sample_weights[outliers, None])
+    centre, energy = _weighted(rows, sample_weights, techniques.bias_correction)
+    offset, _ = _weighted(residual, sample_weights, techniques.bias_correction)
+    del products
 
     def corrected(weights: Callable[[slice], np.ndarray]) -> np.ndarray | None:
         if not techniques.bias_correction:
@@ -102,17 +96,15 @@ def solve_layer(
         missing = (offset + np.concatenate(moved, axis=2)).reshape(-1)
         return np.asarray(missing if bias is None else bias + missing, np.float32)
 
-    def fitted_grid(energy: np.ndarray) -> Grid:
+    def fitted_grid() -> Grid:
         fraction = _best_fraction(matrix, energy, fit_grid) if techniques.range_search else 1.0
         return fit_grid(matrix, corrected(lambda strip: matrix[:, strip]), fraction)
 
     def finished(grid: Grid, codes: np.ndarray) -> LayerWeights:
         return LayerWeights(grid, codes, corrected(lambda s: grid.rows(s).dequantize(codes[:, s])))
 
-    del products
-    energy = np.einsum("gni,gni->gi", rows, rows)
     if not techniques.compensation:
-        return finished(nearest := fitted_grid(energy), nearest.quantize(matrix))
+        return finished(nearest := fitted_grid(), nearest.quantize(matrix))
     blocks, regresses = _blocks(energy, taps), techniques.regression and inputs <= WIDEST_BLOCK
     for block in blocks:
         own = _columns(rows, block)
@@ -123,7 +115,7 @@ def solve_layer(
         if block is blocks[-1]:
             del residual
         if block is blocks[0]:
-            grid = fitted_grid(energy)
+            grid = fitted_grid()
             codes = np.empty(matrix.shape, grid.scheme.storage)
         for strip in row_strips(matrix, ROUNDED_AT_ONCE * len(blocks)):
             weights = _columns(matrix[:, strip], block)
@@ -181,11 +173,21 @@ def _residual(
     return residual
 
 
-def _centre(array: np.ndarray, mean: np.ndarray) -> None:
-    def subtract(strip: slice) -> None:
-        array[:, strip] -= mean
+def _weighted(
+    array: np.ndarray, weights: np.ndarray, centred: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Weigh the positions in place. Gives each column's mean before, and its energy afterwards."""
+    strips, shares = row_strips(array, WEIGHED_AT_ONCE), weights / weights.sum()
+    mean = np.sum(parallel.each(lambda s: shares[None, s] @ array[:, s], strips), 0)
 
-    parallel.in_strips(subtract, array.shape[1], max(1, CENTRED_AT_ONCE // mean.size))
+    def energy_of(strip: slice) -> np.ndarray:
+        part, outliers = array[:, strip], np.flatnonzero(weights[strip] < 1)
+        if centred:
+            part -= mean
+        part[:, outliers] *= np.sqrt(weights[strip][outliers, None])
+        return np.asarray(np.einsum("gni,gni->gi", part, part))
+
+    return mean, np.sum(parallel.each(energy_of, strips), 0)
 
 
 def _sample_weights(wanted: np.ndarray) -> np.ndarray:

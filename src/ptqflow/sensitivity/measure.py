@@ -78,7 +78,8 @@ def measure_sensitivities(
             values, name = tensors[edit.name(value)], edit.name(value)
             if not isinstance(values, np.ndarray) or (consumer and consumer not in sharing):
                 continue
-            power = np.square(np.clip(gradient, -LARGEST_GRADIENT, LARGEST_GRADIENT))
+            power = np.asarray(np.clip(gradient, -LARGEST_GRADIENT, LARGEST_GRADIENT))
+            power *= power
             key = ("inputs", edit.name(consumer)) if consumer else ("activations", name)
             coherence = 1.0
             if (consumer or edit.only_consumer(value)) in matmuls:
