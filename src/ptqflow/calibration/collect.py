@@ -13,8 +13,15 @@ from ptqflow.calibration.result import Calibration, Statistics
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.numerics.statistics import TensorStatistics
-from ptqflow.rescaling.choose import changed_tensors, replay, rescale
+from ptqflow.rescaling.choose import (
+    changed_tensors,
+    groups_to_rescale,
+    is_proposed,
+    replay,
+    rescale,
+)
 from ptqflow.rescaling.options import RescaleOptions
+from ptqflow.rescaling.survey import Survey
 from ptqflow.rescaling.v1.rewrite import Entry
 from ptqflow.runtime.observe import Guest, accumulate, observe
 from ptqflow.runtime.session import CPU, choose_providers
@@ -33,11 +40,20 @@ def calibrate(
     """`invite` makes a guest for the rescaled model's pass. A GPU's last bits would differ."""
     providers = choose_providers(options.providers)
     model = model.clone()
+    groups = groups_to_rescale(model.graph, options)
+    survey, statistics = Survey(groups, samples), None
+    if len(groups) >= MANY_PROPOSALS and all(is_proposed(group, options) for group in groups):
+        # No weight will change, so one pass serves both.
+        statistics = measure(model, samples, providers, guest=survey)
+    else:
+        survey.read(model, providers)
     with single_threaded_blas():
-        rescales, proposals = rescale(model, samples, options, providers)
-    is_final = len(proposals) < MANY_PROPOSALS
-    guest = invite(model) if invite and is_final and providers == [CPU] else None
-    statistics = measure(model, samples, providers, guest=guest)
+        rescales, proposals = rescale(model, survey, options)
+    del survey
+    if statistics is None:
+        is_final = len(proposals) < MANY_PROPOSALS
+        guest = invite(model) if invite and is_final and providers == [CPU] else None
+        statistics = measure(model, samples, providers, guest=guest)
     rescaling = RescaleOptions(options.equalize, options.smooth, options.smooth_alpha)
     measured = Calibration(model, statistics, rescales, None, proposals, rescaling)
     return with_sensitivities(measured, samples, providers)

@@ -92,7 +92,8 @@ def quantize_measured(
     share = outside_bodies(start.model, options)
     main = plan(options) if share is options else within_share(plan, share)
     planned = BodyPlanner(chip, start.rescaling, task).complete(main, runs.samples, options)
-    result = _checked(_emitted(planned), runs.outputs(splits.held_out), runs.samples)
+    emitted = _emitted(dataclasses.replace(planned, judged=None), main.judged)
+    result = _checked(emitted, runs.outputs(splits.held_out), runs.samples)
     check_size(result.model, options.budget_mb)
     if planned.bodies and options.has_budget:
         check_budget(result.model, start.model, splits.tuning, chip, options, task)
@@ -127,10 +128,11 @@ def finish(planned: Planned) -> Quantized:
     return result
 
 
-def _emitted(planned: Planned) -> Quantized:
+def _emitted(planned: Planned, judged: ir.Model | None = None) -> Quantized:
     plan = dataclasses.replace(_final(planned), feeding=feeding_of(planned.model))
     summary = summarize(planned, plan.variant)
-    return Quantized(planned, stamp(emit(planned.model, plan)), plan, summary)
+    quantized = emit(planned.model, plan) if judged is None or plan.bodies else judged
+    return Quantized(planned, stamp(quantized), plan, summary)
 
 
 def _final(planned: Planned) -> Plan:

@@ -45,6 +45,8 @@ class Planned:
     # Of a body: how often it ran for each run of the graph around it, and anything to say of it.
     runs: float = 1.0
     note: str = ""
+    # The graph alone as `plan_measured` judged it, which saves emitting it again.
+    judged: ir.Model | None = None
 
 
 def first_fitting(splits: Splits, options: QuantizeOptions) -> Samples | None:
@@ -121,4 +123,5 @@ def plan_measured(
             findings |= forecast.outlook() if is_main else {}
         if any(plan is other for other in undone):
             findings["refinement_undone"] = True
-    return Planned(model, plan, findings, statistics)
+    judged = judge.emitted(plan) if is_main else None
+    return Planned(model, plan, findings, statistics, judged=judged)

@@ -5,58 +5,45 @@ the weights that read them. They differ only in where the division goes.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
-from ptqflow.numerics.statistics import ChannelStatistics
 from ptqflow.rescaling import gated, tokens
 from ptqflow.rescaling.channels import ChannelGroup, find_groups
 from ptqflow.rescaling.factors import Choice, Consumer, choose_factors, equal_weight_ranges
 from ptqflow.rescaling.options import RescaleOptions
 from ptqflow.rescaling.proposals import Proposal
+from ptqflow.rescaling.survey import Measured, Survey
 from ptqflow.rescaling.v1.rewrite import PER_TOKEN, Entry, apply, apply_all
-from ptqflow.runtime.observe import accumulate, observe
 
-MOST_SAMPLES = 32
 # A quarter of a dB. A smaller predicted gain is within the error of the prediction.
 LEAST_GAIN = 1.06
 
 
-@dataclass(frozen=True)
-class _Seen:
-    """One tensor as it is, and with its outlier tokens scaled down."""
-
-    plain: ChannelStatistics
-    per_token: ChannelStatistics
-    usual_peaks: tuple[float, ...]
-
-    def __add__(self, other: "_Seen") -> "_Seen":
-        peaks = self.usual_peaks + other.usual_peaks
-        return _Seen(self.plain + other.plain, self.per_token + other.per_token, peaks)
+def groups_to_rescale(graph: ir.Graph, options: RescaleOptions) -> list[ChannelGroup]:
+    return [group for group in find_groups(graph) if _mode(group, options) != "none"]
 
 
-Measured = dict[ir.Node, list[_Seen]]
+def is_proposed(group: ChannelGroup, options: RescaleOptions) -> bool:
+    """Whether its rescale adds nodes that nobody asked for, and so is left to the solver."""
+    return _mode(group, options) == "auto" and not group.folds
 
 
 def rescale(
-    model: ir.Model, samples: Samples, options: RescaleOptions, providers: Sequence[str]
+    model: ir.Model, survey: Survey, options: RescaleOptions
 ) -> tuple[list[Entry], list[Proposal]]:
     """Make in place the rescales that add no node or that the user asks for, and propose others."""
-    groups = [group for group in find_groups(model.graph) if _mode(group, options) != "none"]
-    if not groups:
+    if not survey.groups:
         return [], []
-    seen = _measure(model, groups, samples.at_most(MOST_SAMPLES), providers)
+    seen = survey.halves()
     editor, made, proposals = edit.Editor(model), [], []
-    for group in groups:
+    for group in survey.groups:
         variants = _variants(group, seen, options)
         is_asked = _mode(group, options) != "auto"
-        if not (is_asked or group.folds):
+        if is_proposed(group, options):
             proposals += [variant for variant in variants if variant.gain >= LEAST_GAIN]
         elif variants and (is_asked or variants[0].gain >= LEAST_GAIN):
             apply(editor, group, entry := variants[0].entries[0], model.opset_imports[""])
@@ -86,36 +73,6 @@ def _mode(group: ChannelGroup, options: RescaleOptions) -> str:
     if group.gate is not None and options.equalize == "weights":
         return "none"
     return options.equalize if group.producers else options.smooth
-
-
-def _measure(
-    model: ir.Model, groups: list[ChannelGroup], samples: Samples, providers: Sequence[str]
-) -> Measured:
-    """Each consumer's and gate's input, on the even and on the odd samples."""
-    sources = {
-        node: (edit.name(edit.operand(node)), group.axis, tokens.can_scale(group))
-        for group in groups
-        for node in (*group.consumers, group.gate)
-        if node is not None
-    }
-
-    def summarize(index: int, arrays: Arrays) -> dict[tuple[object, int], _Seen]:
-        summary: dict[tuple[object, int], _Seen] = {}
-        for source in set(sources.values()):
-            name, axis, has_tokens = source
-            plain = per_token = ChannelStatistics.of(arrays[name], axis)
-            usual = 0.0
-            if has_tokens:
-                values, usual = tokens.scaled(arrays[name])
-                per_token = ChannelStatistics.of(values, axis)
-            summary[source, index % 2] = _Seen(plain, per_token, (usual,))
-        return summary
-
-    tensors = [name for name, _, _ in sources.values()]
-    totals = accumulate(observe(model, tensors, samples, summarize, "Rescaling", providers))
-    return {
-        node: [totals[s, half % len(samples)] for half in (0, 1)] for node, s in sources.items()
-    }
 
 
 def _variants(group: ChannelGroup, seen: Measured, options: RescaleOptions) -> list[Proposal]:

@@ -76,19 +76,23 @@ class Judge:
 
     def __init__(self, reference: Reference) -> None:
         self.reference = reference
-        self._last: tuple[Plan, Comparison | None] | None = None
+        self._last: tuple[Plan, ir.Model, Comparison | None] | None = None
 
     def compare(self, model: ir.Model, plan: Plan) -> Comparison | None:
         """None if its model fails."""
         if self._last is None or self._last[0] is not plan:
+            self._last = None
+            emitted = emit(model, plan)
             try:
-                seen = self.reference.compare_in_detail(
-                    emit(model, plan), arithmetic_for(plan.target)
-                )
+                seen = self.reference.compare_in_detail(emitted, arithmetic_for(plan.target))
             except FaultyResultError:
                 seen = None
-            self._last = plan, seen
-        return self._last[1]
+            self._last = plan, emitted, seen
+        return self._last[2]
+
+    def emitted(self, plan: Plan) -> ir.Model | None:
+        """Its model, if that is still at hand."""
+        return self._last[1] if self._last and self._last[0] is plan else None
 
     def sqnr_db(self, model: ir.Model, plan: Plan) -> float:
         seen = self.compare(model, plan)

@@ -33,6 +33,7 @@ from ptqflow.sensitivity.outputs import Gains, signals, with_traces
 LEAST_NOISE = 10**-2.5
 # Of a value, so that none changes its sign.
 LARGEST_ERROR = 1 / 8
+SHAPE = "/ptqflow.shape"
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -64,9 +65,9 @@ def _noise_of_errors(
     """With each value of these tensors that much too large or too small, at random."""
     ends = [edit.name(value) for value in model.graph.outputs if not value.is_initializer()]
     traced, joined = with_origins(model)
-    trial = tapped(traced, [*ends, *(name + SUFFIX for name in joined), *names])
+    trial = tapped(traced, [*ends, *(name + SUFFIX for name in joined)])
     ports = _multiplied(trial, names)
-    session = Session(repeatable(trial), is_tapped=True)
+    session = Session(repeatable(trial))
 
     def run(index: int, factors: Mapping[str, np.ndarray]) -> dict[str, Any]:
         # The draws follow the sample alone, so that both runs get the same.
@@ -76,7 +77,7 @@ def _noise_of_errors(
 
     def both(index: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         exact = run(index, dict.fromkeys(names, np.ones((), np.float32)))
-        shapes, exact = {name: exact[name].shape for name in names}, with_traces(exact, ends)
+        shapes, exact = {n: tuple(exact[n + SHAPE]) for n in names}, with_traces(exact, ends)
         return exact, signals(run(index, _factors(shapes, error, index)), ends)
 
     try:
@@ -95,7 +96,10 @@ def _noise_of_errors(
 
 
 def _multiplied(model: ir.Model, names: list[str]) -> dict[str, str]:
-    """Have the readers of each tensor get it times a new input, and give those inputs' names."""
+    """Have the readers of each tensor get it times a new input, and give those inputs' names.
+
+    Each tensor's shape becomes the output NAME + SHAPE.
+    """
     editor, values, ports = edit.Editor(model), edit.values_of(model.graph), {}
     for name in names:
         port = ir.val(editor.fresh(f"{name}_factors"), ir.DataType.FLOAT)
@@ -106,6 +110,7 @@ def _multiplied(model: ir.Model, names: list[str]) -> dict[str, str]:
             node.replace_input_with(index, product)
         node = ir.node("Mul", [value, port], outputs=[product], name=editor.fresh(f"{name}/Mul"))
         model.graph.insert_after(edit.producer(value), node)
+        model.graph.outputs.append(editor.apply(None, "Shape", [value], name + SHAPE))
     return ports
 
 
