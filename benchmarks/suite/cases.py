@@ -24,9 +24,14 @@ class Case:
     needs: tuple[str, ...] = ()  # The command's options that it cannot do without.
 
 
-def classifier(prepare: pictures.Prepare, count: int, port: str = "input") -> Case:
+def classifier(
+    prepare: pictures.Prepare,
+    count: int,
+    port: str = "input",
+    scored: tuple[Score, ...] = (scores.TOP1, scores.AGREEMENT),
+) -> Case:
     samples = partial(pictures.classified, prepare=prepare, port=port)
-    return Case(from_torch, samples, count, (scores.TOP1, scores.AGREEMENT), ("imagenet",))
+    return Case(from_torch, samples, count, scored, ("imagenet",))
 
 
 DBNET = from_wheel(
@@ -52,4 +57,8 @@ CASES = {
     "wav2vec2": Case(from_torch, speech.for_wav2vec2, 24, (scores.WORD_ERROR_RATE,)),
     "silero": Case(SILERO, speech.for_silero, 4, (scores.FRAME_ACCURACY,)),
     "piper": Case(PIPER, speech.for_piper, 16, (scores.SPECTRAL_DISTANCE,)),
+    # Held out: choose no constant by what these show.
+    "mobilenetv3": classifier(cropped(**IMAGENET), 200),
+    "dinov2": classifier(cropped(**IMAGENET), 64, "pixel_values", (scores.COSINE,)),
+    "whisper_encoder": Case(from_torch, speech.for_whisper, 8, (scores.COSINE,)),
 }

@@ -44,6 +44,13 @@ def agreement(runs: list[Outputs], float_runs: list[Outputs]) -> float:
     return top1(runs, [outputs[0].argmax() for outputs in float_runs])
 
 
+def cosine(runs: list[Outputs], float_runs: list[Outputs]) -> float:
+    """The mean over all embeddings, of each with the float model's."""
+    got, want = (np.array([outputs[0] for outputs in each]) for each in (runs, float_runs))
+    lengths = np.linalg.norm(got, axis=-1) * np.linalg.norm(want, axis=-1)
+    return np.mean((got * want).sum(-1) / lengths)
+
+
 def frame_accuracy(runs: list[Outputs], is_speech: list[bool]) -> float:
     return 100 * np.mean(np.equal([outputs[0].item() > 0.5 for outputs in runs], is_speech))
 
@@ -102,6 +109,7 @@ def spectral_distance_db(runs: list[Outputs], float_runs: list[Outputs]) -> floa
 WORST_PART = Score("worst_part_db", worst_part_db, 1, against_float=True)
 TOP1 = Score("top1", top1, 3.5)
 AGREEMENT = Score("agreement", agreement, 3.5, against_float=True)
+COSINE = Score("cosine", cosine, 0.002, against_float=True)
 FRAME_ACCURACY = Score("frame_accuracy", frame_accuracy, 1)
 MASK_IOU = Score("mask_iou", mask_iou, 1.5)
 PERPLEXITY = Score("perplexity", perplexity, 2)

@@ -7,7 +7,8 @@ import wave
 from pathlib import Path
 
 import numpy as np
-from scipy.signal import resample
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.signal import get_window, resample
 
 from benchmarks.suite.making import Sources, run
 from benchmarks.suite.samples import CALIBRATION_COUNT, Feed, Samples, fingerprint, session
@@ -15,6 +16,7 @@ from benchmarks.suite.sentences import sentences
 
 RATE = 16000
 SILERO_HOP, SILERO_WINDOW = 512, 576
+WHISPER_HOP, WHISPER_WINDOW, WHISPER_FRAMES = 160, 400, 3000
 
 
 def recordings(texts: list[str]) -> list[bytes]:
@@ -40,6 +42,24 @@ def for_wav2vec2(folder: Path, sources: Sources, count: int) -> Samples:
     vocabulary = json.loads((folder / "vocab.json").read_text())
     truth = [(text, sorted(vocabulary, key=vocabulary.get)) for text in texts[-count:]]
     return Samples(feeds[:-count], feeds[-count:], truth, fingerprint(spoken))
+
+
+def for_whisper(folder: Path, sources: Sources, count: int) -> Samples:
+    """Log-mel spectrograms of four sentences each, padded to 30 s."""
+    filters = np.load(folder / "mel_filters.npy")
+    spoken = recordings(sentences(4 * (CALIBRATION_COUNT + count)))
+
+    def feed(part: list[bytes]) -> Feed:
+        audio = np.concatenate([*map(waveform, part), np.zeros(WHISPER_FRAMES * WHISPER_HOP)])
+        padded = np.pad(audio, WHISPER_WINDOW // 2, "reflect")
+        frames = sliding_window_view(padded, WHISPER_WINDOW)[::WHISPER_HOP][:WHISPER_FRAMES]
+        power = np.abs(np.fft.rfft(frames * get_window("hann", WHISPER_WINDOW))) ** 2
+        mel = np.log10(np.maximum(power @ filters, 1e-10))
+        scaled = (np.maximum(mel, mel.max() - 8) + 4) / 4
+        return {"input_features": np.ascontiguousarray(scaled.T[None], np.float32)}
+
+    feeds = [feed(spoken[at : at + 4]) for at in range(0, len(spoken), 4)]
+    return Samples(feeds[:-count], feeds[-count:], [None] * count, fingerprint(spoken))
 
 
 def for_silero(folder: Path, sources: Sources, count: int) -> Samples:

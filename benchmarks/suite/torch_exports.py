@@ -104,6 +104,15 @@ def swin(folder: Path) -> None:
     export(model, {"pixel_values": torch.rand(2, 3, 224, 224)}, folder, {0: "batch"})
 
 
+def mobilenetv3(folder: Path) -> None:
+    trace(timm.create_model("mobilenetv3_large_100.ra_in1k", pretrained=True), folder)
+
+
+def dinov2(folder: Path) -> None:
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    export(model, {"pixel_values": torch.rand(1, 3, 224, 224)}, folder, outputs=("pooler_output",))
+
+
 def detr(folder: Path) -> None:
     model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
     pixels = {"pixel_values": torch.rand(1, 3, 320, 320)}
@@ -142,9 +151,19 @@ def wav2vec2(folder: Path) -> None:
     shutil.copy(hf_hub_download(name, "vocab.json"), folder / "vocab.json")
 
 
-CLASSIFIERS = (resnet18, resnet50, efficientnet_lite0, vit_base, swin)
+def whisper_encoder(folder: Path) -> None:
+    name = "openai/whisper-tiny"
+    model = transformers.WhisperModel.from_pretrained(name).encoder
+    features = {"input_features": torch.randn(1, 80, 3000)}
+    export(model, features, folder, outputs=("last_hidden_state",))
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    np.save(folder / "mel_filters.npy", extractor.mel_filters)
+
+
+CLASSIFIERS = (resnet18, resnet50, efficientnet_lite0, mobilenetv3, vit_base, swin)
+OTHERS = (dinov2, detr, distilbert, distilgpt2, wav2vec2, whisper_encoder)
 EXPORTS: dict[str, Callable[[Path], None]] = {
-    maker.__name__: maker for maker in (*CLASSIFIERS, detr, distilbert, distilgpt2, wav2vec2)
+    maker.__name__: maker for maker in (*CLASSIFIERS, *OTHERS)
 }
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import pytest
 from nets import ALL_STATIC, Net, kernels, operators, precisions, sqnr
 
 import ptqflow
+from ptqflow.calibration import collect
 from ptqflow.calibration.collect import calibrate, with_rescales
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Batch, Samples
@@ -42,6 +43,22 @@ def test_quiet_channels_survive_a_gate_on_integers(gate, rank):
     found = kernels(equalized.mod)
     assert (found["QLinearMul"], found["Mul"], found["DequantizeLinear"]) == (2, 0, 1)
     assert sqnr(model, equalized.mod, unseen) > sqnr(model, plain.mod, unseen) + 6
+
+
+def test_where_no_weight_can_change_one_pass_gives_what_two_would(monkeypatch):
+    net = Net((3, 12, 12))
+    x = net.conv(net.x, 3, CHANNELS, gains=GAINS)
+    y = net.conv(net.op("Mul", x, net.op("Sigmoid", x)), CHANNELS, CHANNELS, gains=1 / GAINS)
+    model = normalize(load_model(net.model(y)))
+    samples = Samples.write(Batch(feed, ["sample"], [None]) for feed in net.feeds(40))
+    apart = calibrate(model, samples, CalibrateOptions())
+    monkeypatch.setattr(collect, "MANY_PROPOSALS", 1)
+    monkeypatch.delattr(collect.Survey, "read")
+    shared = calibrate(model, samples, CalibrateOptions())
+    (proposal,), (expected,) = shared.proposals, apart.proposals
+    assert proposal.gain == pytest.approx(expected.gain, rel=1e-4)
+    assert proposal.entries[0]["factors"] == expected.entries[0]["factors"]
+    assert shared.statistics.keys() == apart.statistics.keys()
 
 
 def test_the_rewrite_is_exact_for_any_size_and_loudness():

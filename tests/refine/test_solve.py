@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from nets import EXAMPLE, FASHION, decibels, sqnr
+from nets import EXAMPLE, FASHION, Net, decibels, sqnr
 
 import ptqflow
 from ptqflow.numerics.grid import Scheme
@@ -27,10 +27,9 @@ def problem(groups, count, inputs, outputs=16, noise=0.0, decay=1):
     matrix = np.float32(rng.normal(size=(groups, outputs, inputs)))
     wanted, bias = clean @ matrix.swapaxes(1, 2), np.zeros(groups * outputs, np.float32)
 
-    def score(techniques):
-        result = solve_layer(
-            matrix, bias, seen[:, :count].copy(), wanted[:, :count].copy(), fit_grid, techniques
-        )
+    def score(techniques, taps=1):
+        given = seen[:, :count].copy(), wanted[:, :count].copy()
+        result = solve_layer(matrix, bias, *given, fit_grid, techniques, taps=taps)
         got = seen[:, count:] @ result.grid.dequantize(result.codes).swapaxes(1, 2)
         return decibels(wanted[:, count:], got + result.bias.reshape(groups, 1, -1))
 
@@ -98,6 +97,38 @@ def test_wide_layers_are_rounded_in_blocks(monkeypatch):
     monkeypatch.setattr(solve, "WIDEST_BLOCK", 50)
     score = problem(1, 2000, 128)
     assert score(Techniques()) > score(Techniques(False, True, False, True)) + 2
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_conv_that_is_fitted_in_halves_keeps_most_of_each_gain(monkeypatch, groups):
+    score = problem(groups, 4000, 16 * 9, noise=0.5)
+    whole, unregressed = score(Techniques(), taps=9), score(Techniques(regression=False), taps=9)
+    monkeypatch.setattr(solve, "HALVED_FROM", 100)
+    halved = score(Techniques(), taps=9)
+    assert halved != whole
+    assert halved - unregressed > 0.7 * (whole - unregressed) > 1
+
+
+def test_halves_hold_whole_channels_the_strongest_first(monkeypatch):
+    monkeypatch.setattr(solve, "HALVED_FROM", 4)
+    energy = np.float32([[1, 9, 2, 8, 1, 9, 2, 8]])
+    assert [list(block) for block in solve._blocks(energy, taps=2)] == [[1, 3, 5, 7], [0, 2, 4, 6]]
+    assert solve._blocks(energy, taps=1) == [slice(None)]
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "weights", "weight_dtype": "int4"}])
+def test_halving_a_models_convs_costs_little(monkeypatch, options):
+    net = Net((3, 12, 12))
+    hidden = net.op("Relu", net.conv(net.x, 3, 64))
+    model = net.model(net.conv(net.op("Relu", net.conv(hidden, 64, 64)), 64, 32))
+    feeds, unseen = net.feeds(32), net.feeds(8)
+
+    def fidelity(**more):
+        return sqnr(model, ptqflow.quantize(model, feeds, **options, **more).mod, unseen)
+
+    whole, fast = fidelity(), fidelity(effort="fast")
+    monkeypatch.setattr(solve, "HALVED_FROM", 100)
+    assert whole != fidelity() > whole - (whole - fast) / 3 > fast
 
 
 def test_standard_beats_fast_on_the_example():

@@ -91,8 +91,9 @@ class Prices:
             and (legal := legal_precisions(own, target, self._selection))
         }
         self._weight_noise = functools.cache(self._measure_weight_noise)
-        # Each choice of rescales is a problem of its own, with mostly the same borders.
+        # Each choice of rescales is a problem of its own, with mostly the same prices.
         self._grid_noise = functools.cache(self._measure_grid_noise)
+        self._own_price = functools.cache(self._price_of)
 
     @functools.cached_property
     def float_time(self) -> float:
@@ -105,8 +106,11 @@ class Prices:
         recurrent = [edit.name(node) for node in self._constants if node.op_type in RECURRENT]
         problem = Problem([*self.layer_names, *recurrent] or list(map(edit.name, self._constants)))
         for leader, nodes in members.items():
+            effects = [(node, rescaled.get(edit.name(node), AS_IT_IS)) for node in nodes]
             problem.options[edit.name(leader)] = {
-                precision: total(self._own_price(node, precision, rescaled) for node in nodes)
+                precision: total(
+                    self._own_price(node, precision, effect) for node, effect in effects
+                )
                 for precision in self._legal(leader)
             }
         for node, legal in self._constants.items():
@@ -146,7 +150,7 @@ class Prices:
         """Of a layer, in the finest precision that rounds its input."""
         layer, noises = self._layers[node], []
         for precision in {"integer", "dynamic"}.intersection(self._legal(node)):
-            noises.append(self._own_price(node, cast(Precision, precision), {}).noise)
+            noises.append(self._own_price(node, cast(Precision, precision), AS_IT_IS).noise)
             if precision == "integer":
                 noises[-1] += self._grid_noise(self._of_input(layer), layer.input)
         return min(noises, default=0.0)
@@ -176,10 +180,10 @@ class Prices:
             return ["integer"]
         return [*STATIC, "float"] if self._target.wide_dtype else ["integer", "float"]
 
-    def _own_price(self, node: ir.Node, precision: Precision, rescaled: Rescaled) -> Price:
+    def _price_of(self, node: ir.Node, precision: Precision, rescale: tuple[float, Price]) -> Price:
         layer, leader = self._layers.get(node), self._layers.get(self.leaders[node])
         if precision == "integer16":
-            narrow = self._own_price(node, "integer", rescaled)
+            narrow = self._own_price(node, "integer", rescale)
             return Price(WIDE_TIME * narrow.time, self._wide_noise(node), narrow.penalty)
         if precision == "float" and self._target.wide_dtype and layer is None:
             # The solver sees no border between 16 bits and floats, so the node pays for its own.
@@ -187,7 +191,7 @@ class Prices:
             borders = Price(sum(map(self.timing.quantizing, values)))
             results = (self._sensitivities.activations.get(edit.name(v)) for v in values)
             noise = sum(result.of_relative_error(HALF_VARIANCE) for result in results if result)
-            return Price(self._own_price(node, "integer16", rescaled).time, noise) + borders
+            return Price(self._own_price(node, "integer16", rescale).time, noise) + borders
         if layer is None:
             is_integer, is_bias = precision == "integer", leader and leader.bias_add is node
             is_inside = node in self._fused and node is not self._fused[node].nodes[0]
@@ -208,7 +212,7 @@ class Prices:
         price = Price(self.timing.layer(layer, running), self._weight_noise(node, precision))
         if precision == "dynamic" and (sensitivity := self._of_input(layer)):
             price += Price(noise=sensitivity.dynamic_noise)
-        gain, nodes = rescaled.get(layer.name, AS_IT_IS) if precision != "weights" else AS_IT_IS
+        gain, nodes = rescale if precision != "weights" else AS_IT_IS
         return Price(price.time, price.noise / gain) + nodes
 
     def _constants_price(self, node: ir.Node, precision: Precision) -> Price:

@@ -47,6 +47,7 @@ class Timing:
     def __init__(self, table: TimeTable, size: Callable[[ir.Value], float]) -> None:
         self._table, self._size = table, size
         self._is_fused = functools.cache(_is_fused)
+        self._layout = functools.cache(self._time_of_layout)
 
     def layer(self, layer: Layer, precision: str) -> float:
         """With its bias, but without converting a static layer's input and output.
@@ -207,7 +208,7 @@ class Timing:
         # With no batch, the three sizes are MK, KN and MN.
         return outputs * (depth or math.sqrt(self._size(left) * self._size(right) / (outputs or 1)))
 
-    def _layout(self, value: ir.Value) -> float:
+    def _time_of_layout(self, value: ir.Value) -> float:
         """Integer Convs take their channels last and float ones in blocks, two moves apart."""
         table = self._table
         return _is_image(value) * (2 * table.kernel + self._size(value) * table.border_layout)
