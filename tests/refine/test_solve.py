@@ -116,6 +116,14 @@ def test_halves_hold_whole_channels_the_strongest_first(monkeypatch):
     assert solve._blocks(energy, taps=1) == [slice(None)]
 
 
+@pytest.mark.parametrize("channels", [1, 3, 4096])
+def test_no_block_is_too_wide_however_long_the_kernel(channels):
+    inputs = 3 * 4096
+    blocks = solve._blocks(np.ones((1, inputs), np.float32), taps=inputs // channels)
+    assert max(map(len, blocks)) <= solve.WIDEST_BLOCK
+    assert sorted(np.concatenate(blocks)) == list(range(inputs))
+
+
 @pytest.mark.parametrize("options", [{}, {"mode": "weights", "weight_dtype": "int4"}])
 def test_halving_a_models_convs_costs_little(monkeypatch, options):
     net = Net((3, 12, 12))

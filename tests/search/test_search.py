@@ -18,7 +18,7 @@ from ptqflow.planning.target import Thrift
 from ptqflow.search import runs
 from ptqflow.search.best import Variant, find_best
 from ptqflow.search.careful import more_careful_solution
-from ptqflow.search.placer import _least_objective
+from ptqflow.search.placer import Placer, _least_objective
 from ptqflow.search.tuning import Tuner
 from ptqflow.targets import TARGETS
 from ptqflow.targets.times import CPU_TIMES
@@ -27,24 +27,26 @@ from ptqflow.targets.times import CPU_TIMES
 NOISES = {"slow": 0.02, "a": 0.005, "b": 0.004, "c": 0.003, "d": 1e-5}
 
 
-def tune(budget, **options):
-    """The layers that leave the integers, in a model whose prices are exact."""
-    problem = Problem(list(NOISES))
-    for name, noise in NOISES.items():
+def placer_of(noises):
+    """For a model whose prices are exact."""
+    problem, placer = Problem(list(noises)), object.__new__(Placer)
+    for name, noise in noises.items():
         time = 2e7 if name == "slow" else 2e6
         problem.options[name] = {"integer": Price(1e6, noise), "float": Price(1e6 + time)}
-    placer = SimpleNamespace(
-        solve=problem.solve,
-        float_layers=lambda found: tuple(n for n in NOISES if found.choice[n] == "float"),
-        speedup=lambda found: 33e6 / found.price.time,
-    )
+    placer._problem, placer.solve = problem, problem.solve
+    placer.prices = SimpleNamespace(layer_names=list(noises), float_time=33e6)
+    return placer
+
+
+def tune(budget, noises=NOISES, **options):
+    placer = placer_of(noises)
     tuner = Tuner(
         QuantizeOptions(budget_sqnr_db=budget, **options),
         placer,
         build=lambda method, solution: solution,
         score=lambda solution: (solution.price.sqnr_db, None),
     )
-    return tuner.run(problem.solve(1), "mse")[2]
+    return tuner.run(placer.solve(1), "mse")[2]
 
 
 @pytest.mark.parametrize(
@@ -53,6 +55,20 @@ def tune(budget, **options):
 def test_a_budget_takes_the_fastest_model_and_not_the_fewest_float_layers(budget, floats):
     found = tune(budget)
     assert found["float_layers"] == tuple(floats.split()) and found["meets_budget"]
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1e-9])
+def test_a_budget_takes_some_of_the_layers_that_are_alike(noise):
+    """At any one weight on error, all eight are integer or none is."""
+    found = tune(-10 * math.log10(3.5 * noise), dict.fromkeys("abcdefgh", noise))
+    assert (len(found["float_layers"]), found["meets_budget"]) == (5, True)
+
+
+@pytest.mark.parametrize("noise", [1e-3, 1e-9])
+def test_a_speed_budget_takes_some_of_the_layers_that_are_alike(noise):
+    placer = placer_of(dict.fromkeys("abcdefgh", noise))
+    found = placer.most_faithful(lambda solution: solution.price.time <= 18e6)
+    assert len(placer.float_layers(found)) == 5
 
 
 def test_limits_end_the_search_with_the_best_so_far(warnings_of):
@@ -165,6 +181,14 @@ def test_a_drop_budget_takes_a_users_metric():
     assert closeness([a.sum() for a in got], range(8)) == pytest.approx(-found["drop"], abs=0.01)
     with pytest.raises(ptqflow.InputError, match="Only budget_drop uses metric"):
         ptqflow.quantize(model, tuning, metric=closeness)
+    with pytest.raises(ptqflow.InputError, match=r"\(input, label\) pairs"):
+        ptqflow.quantize(model, tuning, labels=wanted, budget_drop=10, **scoring)
+
+
+def test_a_large_value_for_a_setting_gets_a_short_error():
+    with pytest.raises(ptqflow.InputError, match=r"budget_drop cannot be \[0, 1, 2") as raised:
+        ptqflow.quantize(residual_net()[1], None, budget_drop=list(range(10_000)))
+    assert len(str(raised.value)) < 400
 
 
 def test_a_drop_budget_takes_a_detectors_map(tmp_path):

@@ -4,6 +4,9 @@ import dataclasses
 import itertools
 from typing import Any
 
+import numpy as np
+
+from ptqflow.base.errors import InputError
 from ptqflow.base.options import parse, unknown_key
 
 
@@ -14,6 +17,11 @@ def sort_options(options: dict[str, Any], *kinds: Any) -> list[Any]:
     for key in options:
         if key not in valid:
             raise unknown_key(key, valid)
+    if isinstance(options.get("labels"), list | tuple | np.ndarray):
+        raise InputError(
+            "labels names a file, and cannot hold the labels themselves.\n"
+            "Give the samples as (input, label) pairs instead."
+        )
     return [
         parse(kind, {key: options[key] for key in own if key in options})
         for kind, own in zip(kinds, keys, strict=True)

@@ -22,7 +22,7 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(texts[:most]) + rest
 
 
-def brief(error: BaseException, most: int = 300) -> str:
-    """Another library's message on one line."""
+def brief(error: BaseException | str, most: int = 300) -> str:
+    """Another library's message, or a user's value, on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
+from ptqflow.base.errors import InputError, brief
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def parse(kind: type[T], values: object, section: str = "") -> T:
     hints = typing.get_type_hints(kind, include_extras=True)
     if not isinstance(values, Mapping):
         raise InputError(
-            f"{section or 'The settings'} must be a section of keys, not {values!r}.\n"
+            f"{section or 'The settings'} must be a section of keys, not {brief(repr(values))}.\n"
             f"Valid keys: {', '.join(hints)}."
         )
     fields = {}
@@ -60,7 +60,7 @@ def parse(kind: type[T], values: object, section: str = "") -> T:
             fields[key] = _convert(hint, value)
         except _MismatchError:
             raise InputError(
-                f"{prefix}{key} cannot be {value!r}.\nValid values: {_describe(hint)}."
+                f"{prefix}{key} cannot be {brief(repr(value))}.\nValid values: {_describe(hint)}."
             ) from None
     return kind(**fields)
 

@@ -128,15 +128,14 @@ def solve_layer(
 
 
 def _blocks(energy: np.ndarray, taps: int) -> list[Block]:
-    """The inputs that are fitted together, the strongest channels first, each with all its taps."""
+    """The inputs that are fitted together, channel by channel, the strongest first."""
     inputs = energy.shape[1]
     count = max(-(-inputs // WIDEST_BLOCK), 2 if taps > 1 and inputs > HALVED_FROM else 1)
     if count == 1:
         return [slice(None)]
     order = np.argsort(-energy.reshape(-1, inputs // taps).sum(0), kind="stable")
-    indices = np.arange(inputs).reshape(taps, -1)
-    shares = np.array_split(order, min(count, len(order)))
-    return [indices[:, np.sort(channels)].reshape(-1) for channels in shares]
+    by_channel = np.arange(inputs).reshape(taps, -1).T[order].reshape(-1)
+    return [np.sort(share) for share in np.array_split(by_channel, count)]
 
 
 def _columns(stack: np.ndarray, block: Block) -> np.ndarray:

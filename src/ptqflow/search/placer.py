@@ -39,6 +39,8 @@ FAINT_NOISE = 1e-4
 SPARE_TIME_OF_BEST = 0.07
 # The weight is searched between these.
 LEAST_WEIGHT, MOST_WEIGHT = 0.25, 2.0**20
+# And up to this for a budget that lies further out. It leaves nothing noisy in integers.
+UTMOST_WEIGHT = 2.0**40
 FINEST_STEP = 1.1
 
 # A solution, and the rescales that it counts on.
@@ -131,6 +133,8 @@ class Placer:
     def most_faithful(self, is_allowed: Callable[[Solution], bool]) -> Solution:
         """Of the solutions that are fast enough, or else the fastest."""
         low, high = LEAST_WEIGHT, MOST_WEIGHT
+        if (solution := self.solve(high)).quantizes and is_allowed(solution):
+            low, high = high, UTMOST_WEIGHT
         while high / low > FINEST_STEP:
             solution = self.solve(middle := math.sqrt(low * high))
             holds = solution.quantizes and is_allowed(solution)

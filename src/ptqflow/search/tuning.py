@@ -2,6 +2,7 @@
 
 1. If the default misses the budget, try the other range methods, and go on with the most faithful.
 2. Bisect the solver's weight on error, between one that misses the budget and one that meets it.
+3. Layers that are alike all change at one weight. So bisect the time that is left between the two.
 """
 
 import dataclasses
@@ -16,12 +17,14 @@ from ptqflow.numerics.ranges import METHODS, Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
 from ptqflow.planning.solver import Solution
-from ptqflow.search.placer import FINEST_STEP, LEAST_WEIGHT, MOST_WEIGHT, Placer
+from ptqflow.search.placer import FINEST_STEP, LEAST_WEIGHT, MOST_WEIGHT, UTMOST_WEIGHT, Placer
 
 log = logging.getLogger(__name__)
 
 # A time table cannot tell placements apart that are nearer than this.
 SAME_TIME = 0.01
+# A smaller gain in time is not worth a trial.
+NEAR_ENOUGH = 0.05
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,19 @@ class Tuner:
                 high, meeting = middle, solution
             else:
                 low, missing = middle, solution
+        if missing:
+            self._search_between(method, missing, meeting or self.placer.solve(UTMOST_WEIGHT))
+
+    def _search_between(self, method: Method, missing: Solution, slower: Solution) -> None:
+        low, high = missing.price.expense, slower.price.expense
+        while high - low > NEAR_ENOUGH:
+            solution = self.placer.within(middle := (low + high) / 2)
+            if solution.price.noise >= missing.price.noise:
+                low = middle
+            elif self._holds(method, solution):
+                high = min(middle, solution.price.expense)
+            else:
+                low, missing = middle, solution
 
     def _holds(self, method: Method, solution: Solution) -> bool:
         self._check_limits()
@@ -122,6 +138,6 @@ def _is_faster(solution: Solution, other: Solution) -> bool:
 
 
 def _describe(trial: Trial) -> str:
-    drop = "" if trial.drop is None else f", drop {trial.drop:.2f}"
+    drop = "" if trial.drop is None else f", drop {trial.drop:.3g}"
     speed = f"{len(trial.float_layers)} layers in float, about {trial.predicted_speedup:.2f}x"
     return f"{trial.method}, {speed}, {trial.sqnr_db:.1f} dB{drop}"
