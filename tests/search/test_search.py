@@ -248,6 +248,23 @@ def test_the_time_table_decides(tmp_path):
     assert "integer" not in precisions(slow).values()
 
 
+def test_the_prediction_counts_on_refinement_only_as_far_as_it_showed(monkeypatch):
+    (model, feeds), honest, seen = wide_net(), graphs.Judge.gain_db, []
+    module = ptqflow.ONNXModule(model)
+    module.calibrate(feeds)
+
+    def predicted(gain_db, **options):
+        monkeypatch.setattr(graphs.Judge, "gain_db", lambda *a: seen.append(honest(*a)) or gain_db)
+        module.quantize("uint8", "int8", True, "mse", **options)
+        return module.summary["predicted"]["sqnr_db"]
+
+    unrefined = predicted(0, effort="fast")
+    assert predicted(0) == unrefined
+    assert predicted(0.25) == pytest.approx(unrefined + 0.25, abs=0.02)
+    assert unrefined + 0.25 < predicted(20) == predicted(math.inf) <= unrefined + 3.02
+    assert 0 < seen[0] < 10
+
+
 @pytest.mark.parametrize("target", ["x86", "tensorrt", "npu"])
 def test_the_predicted_sqnr_is_near_the_measured_one(target):
     model, feeds = wide_net()

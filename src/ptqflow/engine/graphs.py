@@ -118,7 +118,8 @@ def plan_measured(
             model, plan, findings["plain_dynamic"] = placer.calibration.model, plain, True
         else:
             is_refined = options.effort != "fast" and not any(plan is other for other in undone)
-            forecast = Forecast(placer, solution, runs.samples, is_refined)
+            gain_db = judge.gain_db(plan) if is_refined else 0.0
+            forecast = Forecast(placer, solution, runs.samples, gain_db)
             findings["predicted"] = forecast.prediction(solution)
             findings |= forecast.outlook() if is_main else {}
         if any(plan is other for other in undone):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import weakref
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -77,6 +78,7 @@ class Judge:
     def __init__(self, reference: Reference) -> None:
         self.reference = reference
         self._last: tuple[Plan, ir.Model, Comparison | None] | None = None
+        self._gains_db: list[tuple[weakref.ref[Plan], float]] = []
 
     def compare(self, model: ir.Model, plan: Plan) -> Comparison | None:
         """None if its model fails."""
@@ -116,9 +118,12 @@ class Judge:
         has_few = after.values < FEWEST_VALUES and not after.non_finite
         pairs = zip(before.errors, after.errors, strict=True)
         is_mixed = any(later < earlier for earlier, later in pairs)
-        if is_mixed and (has_few or self.follows_decision(model, refined)):
+        is_chance = has_few or self.follows_decision(model, refined)
+        if is_mixed and is_chance:
             return False
         old, new = before.figures["sqnr_db"], after.figures["sqnr_db"]
+        if not is_chance:
+            self._gains_db.append((weakref.ref(refined), new - old))
         if new < old:
             log.info(
                 "Refinement is undone: held-out samples have %.1f dB with it, %.1f without.",
@@ -126,3 +131,7 @@ class Judge:
                 old,
             )
         return bool(new < old)
+
+    def gain_db(self, refined: Plan) -> float:
+        """What `is_harmful` saw of its refinement, or no limit where the samples cannot tell."""
+        return next((gain for plan, gain in self._gains_db if plan() is refined), math.inf)

@@ -15,9 +15,13 @@ MOST_SOURCES = 10
 class Forecast:
     """For the summary. The solver's own prices stay as they are: steep slopes mark fragility."""
 
-    def __init__(self, placer: Placer, chosen: Solution, samples: Samples, refined: bool) -> None:
-        self._placer, self._chosen, self._is_refined, self._share = placer, chosen, refined, 1.0
-        start = placer.calibration
+    def __init__(self, placer: Placer, chosen: Solution, samples: Samples, gain_db: float) -> None:
+        """The prices count on refinement. That holds only up to the `gain_db` that it showed."""
+        self._placer, self._chosen, self._share = placer, chosen, 1.0
+        start, self._missed = placer.calibration, 0.0
+        if placer.knows_ranges and (hoped := placer.refinement_gain(chosen)) > 0:
+            left = (chosen.price.noise + hoped) * 10 ** (-gain_db / 10)
+            self._missed = min(max((left - chosen.price.noise) / hoped, 0.0), 1.0)
         if placer.knows_ranges and start.sensitivities:
             sizes, noise = start.sizes, self._noise(chosen)
             self._share = share_that_shows(start.model, start.sensitivities, samples, sizes, noise)
@@ -45,5 +49,5 @@ class Forecast:
         return {"outlook": {"front": points, "error_shares": sources}}
 
     def _noise(self, solution: Solution) -> float:
-        missed = 0.0 if self._is_refined else self._placer.refinement_gain(solution)
+        missed = self._missed and self._missed * self._placer.refinement_gain(solution)
         return self._share * (solution.price.noise + missed)
