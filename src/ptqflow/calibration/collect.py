@@ -3,16 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Container, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.parallel import single_threaded_blas
+from ptqflow.calibration.derived import Summarizer
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration, Statistics
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
-from ptqflow.numerics.statistics import TensorStatistics
 from ptqflow.rescaling.choose import (
     changed_tensors,
     groups_to_rescale,
@@ -107,29 +106,12 @@ def measure(
         )
 
     shared = samples.indices_of(guest.samples) if guest else []
-    rectified = _rectified(model.graph, set(tensors))
-    derived = set(rectified.values())
+    summarizer = Summarizer(model.graph, tensors)
 
     def summarize(index: int, arrays: Arrays) -> Statistics:
         if guest and index in shared:
             guest.keep(shared.index(index), arrays)
-        found: Statistics = {}
-        for name, array in arrays.items():
-            if array.dtype != np.float32 or name in known or name in derived:
-                continue
-            if name in rectified:
-                found[name], found[rectified[name]] = TensorStatistics.around_relu(array)
-            else:
-                found[name] = TensorStatistics.of(array)
-        return found
+        return summarizer(arrays)
 
-    read = [*(name for name in tensors if name not in derived), *(guest.tensors if guest else [])]
+    read = [*summarizer.read, *(guest.tensors if guest else [])]
     return accumulate(observe(model, read, samples, summarize, "Calibrating", providers))
-
-
-def _rectified(graph: ir.Graph, tensors: Container[str]) -> dict[str, str]:
-    """By a Relu's input: its result, whose statistics follow from that input's."""
-    relus = (node for node in graph if edit.kind(node) == "Relu")
-    first = (node for node in relus if edit.kind(edit.operand(node).producer()) != "Relu")
-    pairs = ((edit.name(edit.operand(node)), edit.name(node.outputs[0])) for node in first)
-    return {source: result for source, result in pairs if source in tensors and result in tensors}

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import write_json
+from ptqflow.base.garbage import rare_collections
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
@@ -48,6 +49,7 @@ class Quantized:
         write_json(folder / "summary.json", self.summary)
 
 
+@rare_collections()
 def prepare(original: ir.Model, samples: Samples) -> ir.Model:
     """Normalize a model, and check on a sample that it still computes the same."""
     model = normalize(original)
@@ -55,6 +57,7 @@ def prepare(original: ir.Model, samples: Samples) -> ir.Model:
     return model
 
 
+@rare_collections()
 def calibrate_for(
     options: QuantizeOptions,
     model: ir.Model,
@@ -79,6 +82,7 @@ def quantize_calibrated(
     return quantize_measured(runs, tuning, target, options, task)
 
 
+@rare_collections()
 def quantize_measured(
     runs: FloatRuns, tuning: Samples | None, target: str, options: QuantizeOptions, task: Task[Any]
 ) -> Quantized:

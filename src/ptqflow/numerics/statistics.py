@@ -1,6 +1,8 @@
 """What calibration keeps of a tensor. Every range method reads these, and nothing else."""
 
 import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +33,7 @@ class TensorStatistics:
     def of(cls, tensor: np.ndarray) -> "TensorStatistics":
         values = np.ascontiguousarray(tensor, np.float32).reshape(-1)
         low, high = _extremes(values)
-        if not np.isfinite(low + high):
+        if not math.isfinite(low + high):
             values = values[np.isfinite(values)]
             low, high = _extremes(values)
         zeros = int(np.count_nonzero(values == 0)) if low <= 0 <= high else 0
@@ -39,18 +41,38 @@ class TensorStatistics:
         return cls._of_run(low, high, values.size, zeros, histogram, tensor.size - values.size)
 
     @classmethod
-    def around_relu(cls, tensor: np.ndarray) -> tuple["TensorStatistics", "TensorStatistics"]:
-        """Of a Relu's input and of its result, for the time of one."""
+    def around_relu(
+        cls, tensor: np.ndarray, ceiling: float = math.inf
+    ) -> tuple["TensorStatistics", "TensorStatistics"]:
+        """Of a Relu's or a Relu6's input and of its result, for the time of one."""
         values = np.ascontiguousarray(tensor, np.float32).reshape(-1)
         low, high = _extremes(values)
         if not -ORDINARY < low < 0 < high < ORDINARY:
-            return cls.of(values), cls.of(np.maximum(values, 0))
-        zeros = int(np.count_nonzero(values == 0))
-        negative, positive = Histogram.of_each_sign(values, low, high, zeros)
+            return cls.of(values), cls.of(np.clip(values, 0, ceiling))
+        zeros, top = int(np.count_nonzero(values == 0)), min(high, ceiling)
+        capped = np.minimum(values, top) if top < high else values
+        negative, positive = Histogram.of_each_sign(capped, low, top, zeros)
+        whole = negative + positive
+        if top < high:
+            over, at_top = values[values > top], _only(top)
+            whole += Histogram(at_top.exponent, -over.size * at_top.counts)
+            whole += Histogram.of(over, high, 0)
         return (
-            cls._of_run(low, high, values.size, zeros, negative + positive),
-            cls._of_run(0.0, high, values.size, zeros + int(negative.counts.sum()), positive),
+            cls._of_run(low, high, values.size, zeros, whole),
+            cls._of_run(0.0, top, values.size, zeros + int(negative.counts.sum()), positive),
         )
+
+    @classmethod
+    def joined(cls, parts: Sequence["TensorStatistics"]) -> "TensorStatistics":
+        """Of one run's tensor that holds just the values of these."""
+        if len(parts) == 1:
+            return parts[0]
+        total = sum(parts[1:], parts[0])
+        held = [part for part in parts if part.zeros or part.histogram.counts.any()]
+        low = min((part.minimum for part in held), default=0.0)
+        high = max((part.maximum for part in held), default=0.0)
+        size = int(total.histogram.counts.sum()) + total.zeros
+        return cls._of_run(low, high, size, total.zeros, total.histogram, total.non_finite)
 
     @classmethod
     def _of_run(
@@ -122,6 +144,11 @@ class ChannelStatistics:
             self.sum_of_squares + other.sum_of_squares,
             self.non_zeros + other.non_zeros,
         )
+
+
+@functools.lru_cache(16)
+def _only(value: float) -> Histogram:
+    return Histogram.of(np.array([value], np.float32), value, 0)
 
 
 def _extremes(values: np.ndarray) -> tuple[float, float]:

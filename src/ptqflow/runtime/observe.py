@@ -46,14 +46,14 @@ def observe(
 ) -> Iterator[R]:
     """Yield `summarize(batch number, tensors)` for each batch in order, working on threads."""
     session = Session(repeatable(tapped(model, tensors)), providers, is_tapped=True)
-    first = run_batch(session, samples, 0)
-    size = sum(array.nbytes for array in first.values())
-    yield summarize(0, first)
-    del first
+    first = [run_batch(session, samples, 0)]
+    size = sum(array.nbytes for array in first[0].values())
     workers = max(1, min(cores(), MEMORY_BUDGET // (size + 1)))
-    rest = range(1, len(samples))
-    results = ordered_map(lambda i: summarize(i, run_batch(session, samples, i)), rest, workers)
-    yield from progress(results, label, len(rest))
+
+    def work(index: int) -> R:
+        return summarize(index, run_batch(session, samples, index) if index else first.pop())
+
+    yield from progress(ordered_map(work, range(len(samples)), workers), label, len(samples))
 
 
 def accumulate(summaries: Iterable[dict[K, S]]) -> dict[K, S]:
