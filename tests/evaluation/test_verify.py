@@ -58,6 +58,7 @@ def spoil_emission(monkeypatch, op_type, *constants):
         return result
 
     monkeypatch.setattr(engine, "emit", emit)
+    monkeypatch.setattr("ptqflow.search.holdout.emit", emit)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_a_few_scores_undo_refinement_only_if_each_sample_is_worse(values, error
 
     judge = Judge(None)
     judge.compare, judge.follows_decision = lambda _, plan: seen(plan), lambda *_: False
-    assert judge.is_harmful(MODEL, [1, 1], errors) == is_harmful
+    assert judge.is_harmful(MODEL, np.ones(2), np.array(errors)) == is_harmful
 
 
 @pytest.fixture
