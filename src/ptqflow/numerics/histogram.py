@@ -60,7 +60,7 @@ def _exponent(peak: float) -> int:
 
 def _counts(values: np.ndarray, zeros: int, of_negative: int, of_positive: int) -> np.ndarray:
     """Each sign has an exponent for its half of the bins. The positive one is not the larger."""
-    parts = []
+    counts = np.zeros(BINS, np.int64)
     for start in range(0, values.size, CHUNK):
         chunk = values[None, start : start + CHUNK]
         bins = chunk * np.float32(BINS / 2 / 2.0**of_negative)
@@ -70,7 +70,6 @@ def _counts(values: np.ndarray, zeros: int, of_negative: int, of_positive: int) 
         bins += BINS // 2
         # It counts 16-bit integers twice as fast as floats.
         part = cv2.calcHist([bins.astype(np.uint16)], [0], None, [BINS], [0, BINS])
-        parts.append(part.reshape(-1).astype(np.int64))
-    counts = sum(parts[1:], parts[0]) if parts else np.zeros(BINS, np.int64)
+        counts += part.reshape(-1).astype(np.int64)
     counts[BINS // 2] -= zeros
     return counts
