@@ -40,7 +40,8 @@ def test_rounding_is_gptqs():
     rng = np.random.default_rng(0)
     rows = np.float32(rng.normal(size=(1, 600, 150)) @ rng.normal(size=(150, 150)))
     matrix = np.float32(rng.normal(size=(1, 6, 150)))
-    hessian, grid = Hessian(rows, 0.01), fit_grid(matrix, None, 1.0)
+    hessian = Hessian(rows, 0.01, np.square(rows).sum(1).mean(1, keepdims=True))
+    grid = fit_grid(matrix, None, 1.0)
 
     order = hessian.order[0, ::-1]
     H = (rows[0].T.astype(float) @ rows[0] + np.diag(hessian.ridge[0]))[np.ix_(order, order)]
@@ -107,6 +108,21 @@ def test_a_conv_that_is_fitted_in_halves_keeps_most_of_each_gain(monkeypatch, gr
     halved = score(Techniques(), taps=9)
     assert halved != whole
     assert halved - unregressed > 0.7 * (whole - unregressed) > 1
+
+
+@pytest.mark.parametrize("limit", ["HALVED_FROM", "WIDEST_BLOCK"])
+@pytest.mark.parametrize("faint", [1e-2, 1e-4])
+def test_a_part_of_faint_inputs_keeps_its_weights(monkeypatch, limit, faint):
+    monkeypatch.setattr(solve, limit, 100)
+    rng = np.random.default_rng(0)
+    is_faint = np.tile(np.arange(16) >= 6, 9)
+    rows = np.float32(rng.normal(size=(1, 1000, 144)) * np.where(is_faint, faint, 1))
+    matrix = np.float32(rng.normal(size=(1, 16, 144)))
+    wanted = rows @ matrix.swapaxes(1, 2)
+    result = solve_layer(matrix, None, rows, wanted, fit_grid, Techniques(), taps=9)
+    moved = (result.grid.dequantize(result.codes) - matrix)[..., is_faint] / result.grid.scale
+    # Nearest rounding gives 0.29 of a step.
+    assert moved.std() < 0.5
 
 
 def test_halves_hold_whole_channels_the_strongest_first(monkeypatch):

@@ -25,14 +25,14 @@ MEAN_SHARE = 0.3
 class Hessian:
     """The damped products of a layer's inputs with each other, factored once for two uses."""
 
-    def __init__(self, rows: np.ndarray, damping: float) -> None:
+    def __init__(self, rows: np.ndarray, damping: float, mean: np.ndarray) -> None:
+        """`mean` is each group's mean energy in the whole layer: `rows` may be a faint part."""
         self.products = Products(rows)
         H = self.products.with_each_other()
         diagonal = np.einsum("gii->gi", H)
         energy = diagonal.copy()
         # Each input is damped by its own energy and a little by the mean, so that inputs which
         # the samples hardly reached keep their weights.
-        mean = energy.mean(1, keepdims=True)
         self.ridge = damping * (energy + MEAN_SHARE * mean) + 1e-12 * mean.max() + 1e-30
         diagonal += self.ridge
         # Rounding starts at the end of this order, with the strongest inputs.

@@ -109,7 +109,7 @@ def solve_layer(
     for block in blocks:
         own = _columns(rows, block)
         # The fewer rows there are for each input, the less their products can be trusted.
-        hessian = Hessian(own, LEAST_DAMPING + own.shape[2] / count)
+        hessian = Hessian(own, LEAST_DAMPING + own.shape[2] / count, energy.mean(1, keepdims=True))
         if regresses:
             matrix = _moved(matrix, block, regress(hessian, residual).swapaxes(1, 2))
         if block is blocks[-1]:
