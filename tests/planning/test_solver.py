@@ -38,6 +38,13 @@ def test_no_placement_costs_less(seed):
         assert problem.solve(weight).price.cost(rates) == pytest.approx(least, abs=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_more_weight_on_error_never_gives_more_of_it(seed):
+    problem = random_problem(np.random.default_rng(seed))
+    noises = [problem.solve(2.0**power).price.noise for power in range(0, 41, 4)]
+    assert all(later <= earlier + 1e-9 for earlier, later in itertools.pairwise(noises))
+
+
 def test_each_layers_reason_gives_its_price():
     net, model = residual_net()
     layers = ptqflow.quantize(model, net.feeds(), effort="fast").summary["layers"].values()

@@ -163,8 +163,11 @@ class Problem:
         return Solution(choice, self.rest + self.price_of(choice, choice), error_weight, quantizes)
 
     def _solve(self, rates: Price, with_dynamic: bool) -> Solution:
+        # Costs have a limit, at which they tie. Larger units keep any noise under 1 below it.
+        unit = max(1.0, rates.noise / RESOLUTION)
+
         def cost(price: Price) -> float:
-            return round(min(price.cost(rates), RESOLUTION) * RESOLUTION)
+            return round(min(price.cost(rates) / unit, RESOLUTION) * RESOLUTION)
 
         # Apart from its neighbours, a node that is not integer takes its cheapest other precision.
         others: dict[str, Precision] = {}
