@@ -1,6 +1,7 @@
 import threading
 
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from ptqflow.base import parallel
 
@@ -39,3 +40,19 @@ def test_the_earliest_failure_is_raised_once_no_job_is_running():
         parallel.each(job, range(1000))
     assert not running
     assert len(started) < 20
+
+
+def test_calls_that_overlap_keep_blas_on_one_thread_until_the_last_one_ends():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    with parallel.single_threaded_blas():
+        assert threads() == {1}
+    with threadpool_limits(2, "blas"):
+        own = threads()
+        first, second = parallel.single_threaded_blas(), parallel.single_threaded_blas()
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert threads() == {1}
+        assert threads() == own

@@ -7,10 +7,11 @@ are taken in order. Libraries that would split sums their own way are held to on
 import functools
 import importlib
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,17 +23,30 @@ R = TypeVar("R")
 MOST_WORKERS = 16
 STRIP, NARROW_STRIP, MOST_STRIPS = 384, 256, 16
 
+_blas_lock = threading.Lock()
+# The one limit, once for each call that is under it.
+_blas_limits: list[threadpool_limits] = []
+
 
 def cores() -> int:
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(usable or 1, MOST_WORKERS)
 
 
-def single_threaded_blas() -> AbstractContextManager[object]:
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """The limit is the process's, so of calls that overlap, the last one to end lifts it."""
     # SciPy loads its own BLAS when it is first used, and only a loaded one can be limited.
     importlib.import_module("scipy.linalg")
-    limits: AbstractContextManager[object] = threadpool_limits(1, "blas")
-    return limits
+    with _blas_lock:
+        _blas_limits.append(_blas_limits[0] if _blas_limits else threadpool_limits(1, "blas"))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            limits = _blas_limits.pop()
+            if not _blas_limits:
+                limits.restore_original_limits()
 
 
 def ordered_map(
