@@ -34,6 +34,16 @@ def test_a_short_last_batch_does_not_skew_the_statistics():
         assert fixed[name].zeros == seen.zeros
 
 
+def test_a_short_batch_loses_no_step_of_a_tensor_whose_first_axis_is_time():
+    net = Net((8, 3), batch=4)
+    by_time = net.op("Neg", net.op("Transpose", net.x, perm=[1, 0, 2]))
+    by_sample = net.op("Transpose", by_time, perm=[1, 0, 2])
+    data = np.ones((1, 8, 3), np.float32)
+    data[0, 7] = -50
+    statistics = calibrated(net.model(net.linear(by_sample, 3, 4)), data).statistics
+    assert statistics[by_time].maximum == statistics[by_sample].maximum == 50
+
+
 def test_memory_does_not_grow_with_the_samples():
     net = Net((3, 64, 64))
     model = net.model(net.stem())

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from nets import Net, decibels, session
+from nets import ALL_STATIC, Net, decibels, session
 from onnx import TensorProto
 
 import ptqflow
 from ptqflow.graph.decisions import downstream_of_decisions
 from ptqflow.graph.files import load_model
+from ptqflow.refine import sequence, solve
 from ptqflow.search.holdout import Judge
 
 
@@ -97,3 +98,23 @@ def test_masks_shapes_and_spelled_out_activations_decide_nothing():
     graph = load_model(net.model(y, best)).graph
     found = downstream_of_decisions(graph, lambda node: node.op_type == "MatMul")
     assert {value.name for value in found} == {"best_0", "index_0"}
+
+
+@pytest.mark.parametrize("count", [29, 31])
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2]], ids=["batch first", "time first"])
+def test_a_short_last_batch_leaves_the_rows_paired(monkeypatch, count, order):
+    net = Net((8, 16), batch=4)
+    x = net.op("Transpose", net.x, perm=order)
+    x = net.linear(net.op("Relu", net.linear(x, 16, 32)), 32, 16)
+    model = net.model(net.op("Transpose", x, perm=order))
+    fits = []
+
+    def solve_layer(matrix, bias, rows, wanted, fit_grid, techniques, *more):
+        got = rows @ matrix.swapaxes(1, 2) + (0 if bias is None else bias)
+        fits.append((techniques.regression, decibels(wanted, got) > 25))
+        return solve.solve_layer(matrix, bias, rows, wanted, fit_grid, techniques, *more)
+
+    monkeypatch.setattr(sequence, "solve_layer", solve_layer)
+    data = np.float32(net.rng.normal(size=(count, 8, 16)))
+    ptqflow.quantize(model, data, operators=ALL_STATIC)
+    assert fits == [(True, True)] * 2

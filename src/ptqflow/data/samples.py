@@ -5,6 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,6 +92,14 @@ class Batch:
         if not self.padding or tensor.ndim == 0 or len(tensor) % size:
             return tensor
         return tensor[: len(tensor) // size * len(self.names)]
+
+    def without_repeats(self, tensor: np.ndarray) -> np.ndarray:
+        """`trim` for an inner tensor, whose first axis may be time: only repeats are dropped."""
+        kept = self.trim(tensor)
+        if kept.size == tensor.size:
+            return tensor
+        repeats = np.allclose(tensor, np.resize(kept, tensor.shape), 1e-3, 1e-5, equal_nan=True)
+        return kept if repeats else tensor
 
 
 @dataclass(frozen=True)
@@ -200,6 +209,11 @@ class Samples:
     def shapes(self) -> list[dict[str, tuple[int, ...]]]:
         """Of each batch's inputs, which are not read for this."""
         return [{name: slot.shape for name, slot in r.slots.items()} for r in self._records]
+
+    @property
+    def real_shares(self) -> list[Fraction]:
+        """Of each batch's rows, those that are no padding."""
+        return [Fraction(len(r.names), len(r.names) + r.padding) for r in self._records]
 
     @property
     def longest_sequence(self) -> int:

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.data.samples import Samples
+from ptqflow.data.samples import Batch, Samples
 from ptqflow.emit.write import emit
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.planning.plan import HALF, Plan
 from ptqflow.runtime.draws import repeatable
-from ptqflow.runtime.observe import run_batch
+from ptqflow.runtime.observe import is_numeric
 from ptqflow.runtime.session import Session
 from ptqflow.targets import arithmetic_for
 
@@ -43,9 +43,18 @@ def activation_pairs(
         Session(repeatable(tapped)),
         Session(repeatable(emit(tapped, plan)), arithmetic=arithmetic_for(plan.target)),
     )
-    for index in range(len(samples)):
-        wanted, got = (run_batch(session, samples, index) for session in sessions)
-        yield {name: Pair(wanted[t], got[t]) for name, t in tensors.items() if t in wanted}
+    for batch in samples:
+        wanted, got = (session.run(batch.feed, batch.names[0]) for session in sessions)
+        yield {
+            name: _without_repeats(Pair(wanted[tensor], got[tensor]), batch)
+            for name, tensor in tensors.items()
+            if is_numeric(wanted[tensor])
+        }
+
+
+def _without_repeats(pair: Pair, batch: Batch) -> Pair:
+    kept = batch.without_repeats(pair.original)
+    return pair if kept is pair.original else Pair(kept, batch.trim(pair.quantized))
 
 
 def weight_pairs(layers: Iterable[Layer], plan: Plan) -> dict[str, Pair]:

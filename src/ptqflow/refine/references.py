@@ -61,6 +61,11 @@ class References:
         """How many positions the float layer has in each batch."""
         return self._counts[layer.name]
 
+    def without_padding(self, layer: Layer, counts: list[int]) -> list[int]:
+        """Another model's counts of positions, less the last ones where those were repeats."""
+        triples = zip(counts, self.samples.real_shares, self.counts(layer), strict=True)
+        return [own if count * share == own else count for count, share, own in triples]
+
     def choose_positions(self, layer: Layer, batch: int, count: int) -> np.ndarray:
         quota = -(-_row_count(layer, self._thoroughness) // len(self.samples))
         if count <= quota:

@@ -56,7 +56,7 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
         dynamic = plan.placement[layer.name].precision == "dynamic"
         column = stepper.column(source)
         by_shape = {s: patches.count_input_positions(layer, s) for s in set(column.shapes)}
-        counts = [by_shape[shape] for shape in column.shapes]
+        counts = references.without_padding(layer, [by_shape[shape] for shape in column.shapes])
         positions = [references.choose_positions(layer, *entry) for entry in enumerate(counts)]
         rows = input_rows(layer, column, positions, input_grid, dynamic)
         if rows.shape[1] < 2 or not np.isfinite(rows).all():

@@ -46,12 +46,12 @@ def observe(
 ) -> Iterator[R]:
     """Yield `summarize(batch number, tensors)` for each batch in order, working on threads."""
     session = Session(repeatable(tapped(model, tensors)), providers, is_tapped=True)
-    first = [run_batch(session, samples, 0)]
+    first = [_inner_tensors(session, samples[0])]
     size = sum(array.nbytes for array in first[0].values())
     workers = max(1, min(cores(), MEMORY_BUDGET // (size + 1)))
 
     def work(index: int) -> R:
-        return summarize(index, run_batch(session, samples, index) if index else first.pop())
+        return summarize(index, _inner_tensors(session, samples[index]) if index else first.pop())
 
     yield from progress(ordered_map(work, range(len(samples)), workers), label, len(samples))
 
@@ -77,7 +77,7 @@ def predict(
 
 def outputs_of(session: Session, samples: Samples, label: str) -> Iterator[Arrays]:
     """The same of a model that is loaded."""
-    results = ordered_map(lambda index: run_batch(session, samples, index), range(len(samples)))
+    results = ordered_map(lambda index: _outputs(session, samples[index]), range(len(samples)))
     yield from progress(
         _streamed(session, samples) if samples.longest_sequence else results, label, len(samples)
     )
@@ -90,7 +90,7 @@ def _streamed(session: Session, samples: Samples) -> Iterator[Arrays]:
         if batch.frame and batch.frame.follows(frame):
             feed = feed | {name: outputs[source] for name, source in batch.frame.sources.items()}
         frame, outputs = batch.frame, session.run(feed, batch.names[0])
-        yield _arrays(dict(outputs), batch)
+        yield _arrays(dict(outputs), batch.trim)
 
 
 def float_runner(model: ir.Model) -> Callable[[Arrays, str], Arrays]:
@@ -99,17 +99,23 @@ def float_runner(model: ir.Model) -> Callable[[Arrays, str], Arrays]:
     return lambda feed, name: session().run(feed, name)
 
 
-def run_batch(session: Session, samples: Samples, index: int) -> Arrays:
-    batch = samples[index]
-    return _arrays(session.run(batch.feed, batch.names[0]), batch)
+def _outputs(session: Session, batch: Batch) -> Arrays:
+    return _arrays(session.run(batch.feed, batch.names[0]), batch.trim)
 
 
-def _arrays(results: Arrays, batch: Batch) -> Arrays:
+def _inner_tensors(session: Session, batch: Batch) -> Arrays:
+    return _arrays(session.run(batch.feed, batch.names[0]), batch.without_repeats)
+
+
+def _arrays(results: Arrays, trim: Callable[[np.ndarray], np.ndarray]) -> Arrays:
     for name, result in list(results.items()):
         if isinstance(result, list):  # A sequence.
             results |= {f"{name}[{position}]": part for position, part in enumerate(result)}
-    numeric = (item for item in results.items() if isinstance(item[1], np.ndarray))
-    return {name: batch.trim(array) for name, array in numeric if array.dtype != object}
+    return {name: trim(result) for name, result in results.items() if is_numeric(result)}
+
+
+def is_numeric(result: object) -> bool:
+    return isinstance(result, np.ndarray) and result.dtype != object
 
 
 def tapped(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
