@@ -129,17 +129,25 @@ def test_refinement_that_does_harm_is_undone(monkeypatch):
 
 @pytest.mark.parametrize(
     ("values", "errors", "is_harmful"),
-    [(8, [9, 0.5], False), (8, [9, 2], True), (4000, [9, 0.5], True)],
+    [
+        pytest.param(8, [9, 0.5], False, id="few scores, of which one is better"),
+        pytest.param(8, [9, 2], True, id="few scores, all worse"),
+        pytest.param(4000, [9, 0.5], True, id="one sample is far worse"),
+        pytest.param(4000, [0.5, 0.5, 0.5, 100], True, id="one of many is broken"),
+        pytest.param(4000, [1.1, 1.3, 2.3, 0.7], False, id="a loss within the samples' scatter"),
+        pytest.param(4000, [1.1, 1.3, 2.3, 1.01], True, id="as scattered, but all worse"),
+        pytest.param(4000, [1.2, 1.2, 1.2, 0.99], True, id="a small but steady loss"),
+        pytest.param(4000, [0.9], False, id="a single sample"),
+    ],
 )
-def test_a_few_scores_undo_refinement_only_if_each_sample_is_worse(values, errors, is_harmful):
+def test_refinement_is_undone_for_a_loss_that_is_no_chance(values, errors, is_harmful):
     def seen(errors):
-        return Comparison(
-            {"sqnr_db": -10 * np.log10(sum(errors))}, None, [], [], errors, [], values, []
-        )
+        figures, each = {"sqnr_db": -10 * np.log10(sum(errors))}, -10 * np.log10(errors)
+        return Comparison(figures, None, [], [], errors, [], values, each)
 
     judge = Judge(None)
     judge.compare, judge.follows_decision = lambda _, plan: seen(plan), lambda *_: False
-    assert judge.is_harmful(MODEL, np.ones(2), np.array(errors)) == is_harmful
+    assert judge.is_harmful(MODEL, np.ones(len(errors)), np.array(errors)) == is_harmful
 
 
 @pytest.fixture

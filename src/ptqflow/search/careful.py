@@ -14,7 +14,7 @@ from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
 from ptqflow.planning.solver import Solution
-from ptqflow.search.holdout import Judge, independent_samples
+from ptqflow.search.holdout import SPREAD_DB, Judge, independent_samples
 from ptqflow.search.placer import MOST_WEIGHT, Placer
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,6 @@ log = logging.getLogger(__name__)
 WEIGHT_STEP = 4
 # A step may cost far more time than it must. It is bisected down to this share of the time.
 SMALL_OVERSHOOT = 0.1
-# One sample's SQNR may be this far from the data's, so few held-out samples need a margin.
-SPREAD_DB = 4
 
 
 def more_careful_solution(

@@ -5,6 +5,7 @@ import math
 import weakref
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import FaultyResultError, InputError
@@ -23,6 +24,8 @@ SHARE, MOST_SAMPLES = 1 / 8, 8
 MOST_FRAMES = 128
 # The noise of this many values is known to about 1 dB.
 FEWEST_VALUES = 32
+# One sample's SQNR may be this far from the data's, so few held-out samples need a margin.
+SPREAD_DB = 4
 
 
 class Splits(NamedTuple):
@@ -124,14 +127,21 @@ class Judge:
         old, new = before.figures["sqnr_db"], after.figures["sqnr_db"]
         if not is_chance:
             self._gains_db.append((weakref.ref(refined), new - old))
-        if new < old:
-            log.info(
-                "Refinement is undone: held-out samples have %.1f dB with it, %.1f without.",
-                new,
-                old,
-            )
-        return bool(new < old)
+        if new >= old - (_doubt_db(before, after) if is_mixed else 0):
+            return False
+        log.info(
+            "Refinement is undone: held-out samples have %.1f dB with it, %.1f without.", new, old
+        )
+        return True
 
     def gain_db(self, refined: Plan) -> float:
         """What `is_harmful` saw of its refinement, or no limit where the samples cannot tell."""
         return next((gain for plan, gain in self._gains_db if plan() is refined), math.inf)
+
+
+def _doubt_db(before: Comparison, after: Comparison) -> float:
+    """Twice the standard error of the samples' gains, but never enough to excuse a broken one."""
+    gains = np.subtract(after.sqnrs_db, before.sqnrs_db)
+    if len(gains) < 2 or after.non_finite:
+        return 0.0
+    return min(SPREAD_DB, 2 * float(gains.std(ddof=1))) / math.sqrt(len(gains))
