@@ -71,6 +71,18 @@ def test_a_speed_budget_takes_some_of_the_layers_that_are_alike(noise):
     assert len(placer.float_layers(found)) == 5
 
 
+def test_a_method_that_wins_at_first_but_clips_does_not_cost_the_budget():
+    def score(plan):
+        method, solution = plan
+        exact = solution.price.sqnr_db
+        return (min(exact + 0.1, 20) if method == "average" else exact), None
+
+    placer = placer_of(NOISES)
+    tuner = Tuner(QuantizeOptions(budget_sqnr_db=30), placer, lambda *plan: plan, score)
+    found = tuner.run(placer.solve(1), "mse")[2]
+    assert (found["method"], found["meets_budget"]) == ("mse", True)
+
+
 def test_limits_end_the_search_with_the_best_so_far(warnings_of):
     found = tune(60, max_trials=6)
     assert (len(found["trials"]), found["meets_budget"]) == (6, False)

@@ -3,6 +3,7 @@
 1. If the default misses the budget, try the other range methods, and go on with the most faithful.
 2. Bisect the solver's weight on error, between one that misses the budget and one that meets it.
 3. Layers that are alike all change at one weight. So bisect the time that is left between the two.
+4. A method that clips may miss the budget in any placement. Then repeat with the configured one.
 """
 
 import dataclasses
@@ -81,6 +82,11 @@ class Tuner:
         methods = dict.fromkeys((first, *METHODS))
         holds = any(self._holds(method, start) for method in methods)
         method = max(self._trials, key=lambda trial: trial.rank).method
+        self._search_weights(method, start, holds)
+        if method != first and not any(trial.meets_budget for trial in self._trials):
+            self._search_weights(first, start, holds=False)
+
+    def _search_weights(self, method: Method, start: Solution, holds: bool) -> None:
         missing, meeting = (None, start) if holds else (start, None)
         low, high = (
             (LEAST_WEIGHT, start.error_weight) if holds else (start.error_weight, MOST_WEIGHT)
