@@ -112,7 +112,7 @@ class Judge:
         return not worst.isdisjoint(value.name for value in unpaired_values(model.graph, plan))
 
     def is_harmful(self, model: ir.Model, plain: Plan, refined: Plan) -> bool:
-        """Whether refinement took the outputs further from the float model's."""
+        """Whether refinement took the outputs further from the float model's, beyond chance."""
         before, after = self.compare(model, plain), self.compare(model, refined)
         if before is None or after is None:
             return before is not None
