@@ -49,7 +49,7 @@ ui: .venv/installed
 	touch $@
 
 build/runtimes/installed: tests/vendors/install.sh constraints.txt | .venv/installed
-	tests/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm
+	tests/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm libraries
 	touch $@
 
 build/runtimes/rknn/python: tests/vendors/install.sh | .venv/installed

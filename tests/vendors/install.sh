@@ -12,11 +12,11 @@ packages() {
   "$python" -m pip install --quiet --no-warn-conflicts --only-binary :all: --target "$home/packages" "$@"
 }
 
-# A python that sees only these packages, and no network but a loopback of its own.
+# A python that sees only these packages and any `borrowed`, and no network but its own loopback.
 launcher() {
   cat >"$home/python" <<SCRIPT
 #!/bin/sh
-export PYTHONPATH="$home/packages" DO_NOT_TRACK=1 CI=true ORT_DISABLE_TELEMETRY=1
+export PYTHONPATH="$home/packages${borrowed:+:$borrowed}" DO_NOT_TRACK=1 CI=true ORT_DISABLE_TELEMETRY=1
 exec unshare --map-root-user --net sh -c 'ip link set lo up && exec "\$@"' - $(printf '"%s" ' "$@") -S "\$@"
 SCRIPT
   chmod +x "$home/python"
@@ -42,6 +42,7 @@ arm_system() {
 
 for name in "$@"; do
   home=$root/$name
+  borrowed=
   rm -rf "$home"
   mkdir "$home"
   case $name in
@@ -60,6 +61,16 @@ for name in "$@"; do
     packages --no-deps --python-version "${version#python}" --constraint "$project/constraints.txt" \
       --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 onnxruntime numpy
     launcher qemu-aarch64 -cpu neoverse-n1 -L "$home/system" "$home/system/usr/bin/$version"
+    ;;
+  libraries)
+    # The libraries whose preprocessing ptqflow follows. NumPy, SciPy, Pillow, OpenCV and the like
+    # are borrowed from ptqflow's environment, to save installing them twice.
+    packages --no-compile --constraint "$project/constraints.txt" torch==2.13.0
+    packages --no-compile --no-deps torchvision==0.28.0 transformers==5.27.1 timm==1.0.32 \
+      sentence-transformers==6.3.0 ultralytics==8.4.190 regex==2026.12.32 safetensors==0.8.0 \
+      typer==0.31.1 shellingham==1.5.4
+    borrowed=$("$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+    launcher "$python"
     ;;
   rknn)
     # The toolkit asks for a PyTorch and an OpenCV that it does not need.

@@ -1,0 +1,1 @@
+"""Scripts that run in the environment `libraries`. Each has a function `write(folder)`."""
