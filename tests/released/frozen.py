@@ -1,31 +1,31 @@
-"""The files that release 0.1.0 made."""
+"""The files that each release made."""
 
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from nets import initializers
+from released import make
 
-FROZEN = Path(__file__).parent / "0.1.0"
-# The float model of each plan.
-PLANS = {
-    "static": "cnn",
-    "npu": "cnn",
-    "qoperator": "cnn",
-    "tokens": "transformer",
-    "dynamic": "transformer",
-    "int4": "transformer",
-    "no_data": "recurrent",
-}
-
-
-def float_model(plan):
-    return onnx.load(FROZEN / f"{PLANS[plan]}.onnx")
+RELEASES = {name: Path(__file__).parent / name for name in ("0.1.0", "0.2.0")}
+FROZEN = RELEASES["0.1.0"]
+ALL_PLANS = [
+    pytest.param(folder, id=f"{name}-{folder.name}")
+    for name, release in RELEASES.items()
+    for folder in sorted((release / "plans").iterdir())
+]
+PLANS = sorted(folder.name for folder in (FROZEN / "plans").iterdir())
+each_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 
 
-def unpack_project(folder):
-    with zipfile.ZipFile(FROZEN / "project.zip") as archive:
+def float_model(plan, release=FROZEN):
+    return onnx.load(release / f"{make.PLANS[plan][0]}.onnx")
+
+
+def unpack_project(folder, release=FROZEN):
+    with zipfile.ZipFile(release / "project.zip") as archive:
         archive.extractall(folder)
     return folder
 
@@ -33,6 +33,7 @@ def unpack_project(folder):
 def assert_same_model(got, wanted):
     """Node for node and bit for bit, so no CPU's arithmetic has a say."""
     assert list(got.graph.node) == list(wanted.graph.node)
+    assert [port.name for port in got.graph.input] == [port.name for port in wanted.graph.input]
     assert list(got.opset_import) == list(wanted.opset_import)
     ours, theirs = initializers(got), initializers(wanted)
     assert ours.keys() == theirs.keys()

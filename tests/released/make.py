@@ -16,20 +16,36 @@ from pathlib import Path
 import nets
 import numpy as np
 import onnx
+from chip_nets import FP8, MIXED
 from PIL import Image
 from projects import EVALUATE, Project
 from released import models
 
 import ptqflow
 
+INT4 = {"mode": "weights", "weight_dtype": "int4"}
+CHIPS = ("npu", "qnn", "rknn", "openvino", "tensorrt")
 PLANS = {
     "static": ("cnn", {}),
-    "npu": ("cnn", {"target": "npu"}),
+    **{target: ("cnn", {"target": target}) for target in (*CHIPS, "x86-vnni", "openvino-vnni")},
+    "arm64": ("cnn", {"target": "arm64"}),
+    "qnn_mixed": ("cnn", {"target": "qnn", **MIXED}),
     "qoperator": ("cnn", {"format": "qoperator"}),
+    "int16": ("cnn", {"activation_dtype": "int16"}),
+    "float8": ("cnn", {"target": "tensorrt", **FP8}),
+    "float16": ("cnn", {"mode": "float", "float_dtype": "float16"}),
     "tokens": ("transformer", {"mode": "static"}),
     "dynamic": ("transformer", {"mode": "dynamic"}),
-    "int4": ("transformer", {"mode": "weights", "weight_dtype": "int4"}),
+    "int4": ("transformer", INT4),
+    **{f"masked_{target}": ("masked", {"target": target}) for target in CHIPS},
     "no_data": ("recurrent", {"mode": "dynamic"}),
+    "subgraphs": ("subgraphs", {}),
+    "pinned": ("subgraphs", {"pin": {"rate": 16}}),
+    "tied": ("tied", {}),
+    "constant": ("tied", {"operators": [{"match": "positions", "mode": "weights"}]}),
+    "tied_int4": ("tied", INT4),
+    "states": ("streaming", {"states": {"next_0": "state"}}),
+    "fused": ("fused", {}),
 }
 PASSWORD = "released"
 COLOURS = {"blue": (40, 40, 220), "green": (40, 220, 40), "red": (220, 40, 40)}
@@ -41,11 +57,13 @@ RESULTS = {
 
 
 def freeze_plans(out):
-    for name in ("cnn", "transformer", "recurrent"):
+    for name in {name for name, _ in PLANS.values()}:
         onnx.save(getattr(models, name)(), out / f"{name}.onnx")
     for plan, (name, options) in PLANS.items():
         model, folder = onnx.load(out / f"{name}.onnx"), out / "plans" / plan
         data = None if plan == "no_data" else models.feeds(name, 32)
+        if "pin" in options:
+            data = [{"x": feed["x"]} for feed in data]
         module = ptqflow.quantize(model, data, **options)
         module.save_plan(folder)
         module.export(folder / "model.onnx")
@@ -99,6 +117,7 @@ def freeze_project(out, root):
     # The last point fails, since int4 needs mode weights.
     points = "quantize.mode=weights,static", "quantize.weight_dtype=int8,int4"
     project.run(*EVALUATE, "-m", *points, ok=False)
+    project.run("ptqflow", "profile", "-o", out / "times.json")
     for file in project.sweep().glob("*/point.json"):
         text = file.read_text().replace(json.dumps(platform.node()), '"elsewhere"')
         (folder := out / "sweep" / file.parent.name).mkdir(parents=True)

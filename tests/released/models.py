@@ -1,9 +1,12 @@
 """The float models behind the frozen files. Between them they need every rewrite of the release."""
 
+import chip_nets
 import numpy as np
 from nets import Net, initializers
+from onnx import TensorProto
 
 END = np.iinfo(np.int64).max
+CONTRIB = {"domain": "com.microsoft"}
 
 
 def cnn():
@@ -63,9 +66,84 @@ def recurrent():
     return model
 
 
+def masked():
+    """Attention behind a padding mask, which each chip's target treats in its own way."""
+    return chip_nets.transformer()[0]
+
+
+def subgraphs():
+    """An If whose branches share a weight, and a Loop."""
+    net = Net((4, 32))
+    shared, rate = net.normal(32, 32, spread=0.2), net.input("rate", (), np.int64)
+    start = net.op("Relu", net.linear(net.x, 32, 32, name="first"))
+
+    def branch(name):
+        return [net.linear(net.op("Relu", net.op("MatMul", start, shared)), 32, 32, name=name)]
+
+    branches = {
+        "then_branch": net.body(lambda: branch("fast")),
+        "else_branch": net.body(lambda: branch("slow")),
+    }
+    y = net.op("If", net.op("Equal", rate, net.const(16, np.int64)), name="choice", **branches)
+    ports = [
+        ("step", TensorProto.INT64, ()),
+        ("goes_on", TensorProto.BOOL, ()),
+        ("rows", TensorProto.FLOAT, None),
+    ]
+    body = net.body(
+        lambda: [net.op("Identity", "goes_on"), net.linear("rows", 32, 32, name="inner")], ports
+    )
+    steps = net.const(2, np.int64)
+    return net.model(net.op("Loop", steps, net.const(True, bool), y, body=body, name="loop"))
+
+
+def tied():
+    """An embedding table that is also the last layer, and a large constant that is added."""
+    net = Net()
+    net.inputs.clear()
+    table = net.normal(128, 64)
+    y = net.op("Gather", table, net.input("x", ("N", 64), np.int64), name="table")
+    y = net.linear(net.op("Add", y, net.normal(64, 64), name="positions"), 64, 64)
+    return net.model(net.op("MatMul", y, net.op("Transpose", table), name="head"))
+
+
+def streaming():
+    net = Net((16,), batch=1)
+    kept = net.op("Mul", net.input("state", (1, 16)), net.const(0.5))
+    state = net.op("Add", kept, net.op("Tanh", net.linear(net.x, 16, 16)), name="next")
+    return net.model(net.linear(state, 16, 8), state)
+
+
+def fused():
+    """Operators that hide a layer's weights, and spellings of later opsets."""
+    net = Net((8, 6, 6), opset=21)
+    weights = net.normal(8, 8, 3, 3, spread=0.1), net.normal(8, spread=0.1)
+    y = net.op("FusedConv", net.x, *weights, pads=[1] * 4, activation="Relu", **CONTRIB)
+    y = net.op("Resize", y, "", net.const([2, 2]), axes=[2, 3])
+    y = net.conv(net.op("Pad", y, net.ints(1, 1), "", net.ints(-1)), 8, 32, 1)
+    y = net.op("ReduceMean", y, net.ints(2, 3), keepdims=0)
+    y = net.op("FusedGemm", y, net.normal(32, 64), net.normal(64), activation="Tanh", **CONTRIB)
+    y = net.op("FusedMatMul", y, net.normal(64, 64, spread=0.2), alpha=0.5, transB=1, **CONTRIB)
+    weights = net.normal(16, 48, spread=0.2), net.normal(48, spread=0.1)
+    y = net.op("Reshape", y, net.ints(0, 4, 16))
+    y = net.op("Attention", y, *weights, num_heads=2, **CONTRIB)
+    return net.model(net.op("Einsum", y, net.normal(16, 2, 4), equation="abc,cde->abde"))
+
+
 def feeds(name, count):
     rng = np.random.default_rng(count)
-    if name == "transformer":
+    if name == "masked":
+        return chip_nets.transformer()[1][:count]
+    if name == "subgraphs":
+        rows = rng.uniform(-1, 1, (count, 1, 4, 32)).astype(np.float32)
+        return [{"x": x, "rate": np.array(8 + n % 2 * 8)} for n, x in enumerate(rows)]
+    if name == "streaming":
+        return list(rng.uniform(-1, 1, (2, count, 16)).astype(np.float32))
+    if name == "tied":
+        arrays = rng.integers(0, 128, (count, 64))
+    elif name == "fused":
+        arrays = rng.uniform(-1, 1, (count, 8, 6, 6)).astype(np.float32)
+    elif name == "transformer":
         arrays = rng.integers(1, 20, (count, 12))
         arrays[:, 3] = 0
     elif name == "cnn":

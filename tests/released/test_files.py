@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored opens whole."""
+"""What a release stored opens whole."""
 
 import json
 
@@ -6,7 +6,14 @@ import numpy as np
 import onnx
 import pytest
 from nets import run, sqnr
-from released.frozen import FROZEN, PLANS, assert_same_model, float_model, unpack_project
+from released.frozen import (
+    ALL_PLANS,
+    RELEASES,
+    assert_same_model,
+    each_release,
+    float_model,
+    unpack_project,
+)
 from released.models import other_tensors
 
 import ptqflow
@@ -15,22 +22,33 @@ from ptqflow.base.files import hash_file, read_document
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.graph.files import to_proto
+from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
 from ptqflow.tasks.classification import Classification
 
 
-@pytest.mark.parametrize("plan", PLANS)
-def test_a_plan_gives_the_model_that_the_release_gave(plan):
-    folder, model = FROZEN / "plans" / plan, float_model(plan)
+@pytest.mark.parametrize("folder", ALL_PLANS)
+def test_a_plan_gives_the_model_that_the_release_gave(folder):
+    model = float_model(folder.name, folder.parents[1])
     module = ptqflow.recover(model, folder)
     assert_same_model(module.mod, onnx.load(folder / "model.onnx"))
     module.set_tensors(other_tensors(model))
     assert_same_model(module.mod, onnx.load(folder / "after_set_tensors.onnx"))
 
 
-def test_the_plans_hold_every_kind_of_rescale():
-    entries = [entry for plan in PLANS for entry in Plan.load(FROZEN / "plans" / plan).rescales]
+def test_the_plans_hold_every_target_and_every_part_of_format_2():
+    plans = list(map(Plan.load, (RELEASES["0.2.0"] / "plans").iterdir()))
+    assert len({plan.target for plan in plans}) == 9
+    for part in ("wide_grids", "ties", "block_kernels", "bodies"):
+        assert any(getattr(plan, part) for plan in plans), part
+    assert {key for plan in plans for key in plan.feeding} == {"pin", "states"}
+    assert any("positions/1" in plan.layers for plan in plans)
+
+
+@each_release
+def test_the_plans_hold_every_kind_of_rescale(release):
+    entries = [e for folder in (release / "plans").iterdir() for e in Plan.load(folder).rescales]
     assert {(entry["technique"], entry["folded"]) for entry in entries} == {
         ("equalize", True),
         ("equalize", False),
@@ -40,8 +58,9 @@ def test_the_plans_hold_every_kind_of_rescale():
     }
 
 
-def test_samples_keep_their_names_labels_and_values():
-    samples, colours = Samples.open(FROZEN / "samples"), ("blue", "green", "red")
+@each_release
+def test_samples_keep_their_names_labels_and_values(release):
+    samples, colours = Samples.open(release / "samples"), ("blue", "green", "red")
     assert sorted(samples.names) == [f"{name}/{n}.png" for name in colours for n in range(8)]
     for batch in samples:
         (label,), x = batch.labels, batch.feed["x"]
@@ -51,9 +70,16 @@ def test_samples_keep_their_names_labels_and_values():
         np.testing.assert_allclose(x.mean((0, 2, 3)), pixel / 127.5 - 1, atol=0.03)
 
 
-def test_statistics_describe_their_model_and_still_quantize_it(tmp_path):
-    calibration, samples = Calibration.load(FROZEN / "statistics"), Samples.open(FROZEN / "samples")
-    original, feeds = unpack_project(tmp_path) / "colours.onnx", [batch.feed for batch in samples]
+@each_release
+def test_statistics_describe_their_model_and_still_quantize_it(release, tmp_path):
+    calibration, samples = (
+        Calibration.load(release / "statistics"),
+        Samples.open(release / "samples"),
+    )
+    original, feeds = (
+        unpack_project(tmp_path, release) / "colours.onnx",
+        [batch.feed for batch in samples],
+    )
     (logits,), measured = run(original, feeds), calibration.statistics["head_0"]
     assert (measured.runs, measured.size) == (24, 3)
     assert (measured.minimum, measured.maximum, measured.sum_of_maxima) == pytest.approx(
@@ -66,32 +92,40 @@ def test_statistics_describe_their_model_and_still_quantize_it(tmp_path):
     )
     assert sqnr(original, to_proto(result.model), feeds) > 30
     result.plan.save(tmp_path)
-    assert_same_model(ptqflow.recover(original, tmp_path).mod, to_proto(result.model))
+    recovered = ptqflow.recover(original, tmp_path).mod
+    assert sqnr(to_proto(result.model), recovered, feeds) > 100
+    # With 0.2.0's, a hard-swish is integer. Its 1/6 is a float32 in the stored model and a double
+    # in the recovered one, which moves the last bit of one scale.
+    if release.name == "0.1.0":
+        assert_same_model(recovered, to_proto(result.model))
 
 
-def test_a_manifest_names_its_files():
-    manifest = read_document(folder := FROZEN / "export", "manifest")
+@each_release
+def test_a_manifest_names_its_files(release):
+    manifest = read_document(folder := release / "export", "manifest")
     others = [file for file in folder.iterdir() if file.name != "manifest.json"]
     assert manifest["files"] == {file.name: hash_file(file) for file in others}
     assert manifest["hashes"]["quantized_model"] == manifest["files"]["model.onnx"]
     assert (manifest["metrics"]["top1"], manifest["parameters"]["target"]) == (100, "x86")
 
 
-def test_an_encrypted_model_opens_with_its_password():
-    opened = ptqflow.load_encrypted(FROZEN / "encrypted.onnx", "released")
-    assert_same_model(opened, onnx.load(FROZEN / "plans/static/model.onnx"))
+@each_release
+def test_an_encrypted_model_opens_with_its_password(release):
+    opened = ptqflow.load_encrypted(release / "encrypted.onnx", "released")
+    assert_same_model(opened, onnx.load(release / "plans/static/model.onnx"))
 
 
-@pytest.mark.parametrize(
-    ("kind", "name", "stored"),
-    [(Calibration, "statistics", "statistics"), *((Plan, "plan", f"plans/{p}") for p in PLANS)],
-)
-def test_saving_again_gives_the_released_layout(kind, name, stored, tmp_path):
-    kind.load(FROZEN / stored).save(tmp_path)
-    ours, theirs = (
-        json.loads((f / f"{name}.json").read_text()) for f in (tmp_path, FROZEN / stored)
-    )
+def test_a_time_table_keeps_its_rates():
+    path = RELEASES["0.2.0"] / "times.json"
+    assert vars(TimeTable.load(path)) == json.loads(path.read_text())["nanoseconds"]
+
+
+@pytest.mark.parametrize("stored", [*ALL_PLANS, *(own / "statistics" for own in RELEASES.values())])
+def test_saving_again_gives_the_released_layout(stored, tmp_path):
+    kind, name = (Calibration, "statistics") if stored.name == "statistics" else (Plan, "plan")
+    kind.load(stored).save(tmp_path)
+    ours, theirs = (json.loads((f / f"{name}.json").read_text()) for f in (tmp_path, stored))
     assert ours == theirs
-    (arrays,) = (FROZEN / stored).glob("*.npz")
-    with np.load(tmp_path / arrays.name) as ours, np.load(arrays) as theirs:
-        np.testing.assert_equal(dict(ours), dict(theirs))
+    for arrays in stored.glob("*.npz"):
+        with np.load(tmp_path / arrays.name) as ours, np.load(arrays) as theirs:
+            np.testing.assert_equal(dict(ours), dict(theirs))

@@ -8,7 +8,7 @@ import re
 import zipfile
 
 import pytest
-from released.frozen import FROZEN
+from released.frozen import each_release
 
 import ptqflow
 import ptqflow.stages
@@ -26,12 +26,12 @@ SIGNATURES = {
     "CalibrationReader.get_next": "self",
     "CalibrationReader.rewind": "self",
     "CalibrationReader.set_range": "self, start_index, end_index",
-    "ONNXModule": "model",
+    "ONNXModule": "model, *, pin=None, states=None",
     "ONNXModule.calibrate": "self, calib_data, use_cuda=True, reset=True, **options",
     "ONNXModule.copy": "self",
     "ONNXModule.evaluate": "self, data, postprocess=None, metrics=None, **options",
     "ONNXModule.export": "self, f='./model.onnx', force_overwrite=False, is_tensorrt=False, "
-    "uuid=None, encrypt_password=None, *, fold_preprocessing=False",
+    "uuid=None, encrypt_password=None, *, fold_preprocessing=False, input_shapes=None",
     "ONNXModule.get_inference_function": "self, providers=None, opt_level=0",
     "ONNXModule.inspect_tensors": "self, data=None, operators=(), samples=(0,), "
     "kind='activations', save_to=None",
@@ -63,7 +63,8 @@ OTHERS = {"InputError", "arithmetic", "data", "stages.Section"}
 FLAGS = {
     "init": "--model --calibration --evaluation --classes --recipe",
     "inspect": "--target --nodes",
-    "quantize": "-o --output --force --recipe --evaluation --classes --target --effort -S --set",
+    "quantize": "-o --output --force --recipe --evaluation --classes --target --effort -S --set "
+    "--max-drop --min-sqnr-db --report",
     "profile": "-o --output --force --target",
     "compare": "--point",
     "sync": "",
@@ -106,11 +107,12 @@ def test_a_command_keeps_its_flags(command, capsys):
     assert set(FLAGS[command].split()) <= set(re.findall(r"--?[\w-]+", capsys.readouterr().out))
 
 
+@each_release
 @pytest.mark.parametrize(
     "script", ["configure", "preprocess", "calibrate", "quantize", "evaluate", "export"]
 )
-def test_a_released_script_finds_its_names_and_its_calls_fit(script):
-    with zipfile.ZipFile(FROZEN / "project.zip") as archive:
+def test_a_released_script_finds_its_names_and_its_calls_fit(script, release):
+    with zipfile.ZipFile(release / "project.zip") as archive:
         tree = ast.parse(archive.read(f"stages/{script}.py"))
     names, checked = {}, 0
     imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]

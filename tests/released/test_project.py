@@ -1,4 +1,4 @@
-"""A project that release 0.1.0 laid down works under today's library."""
+"""A project that a release laid down works under today's library."""
 
 import csv
 import json
@@ -7,7 +7,7 @@ import shutil
 import pytest
 from nets import ROOT, sqnr
 from projects import EVALUATE, Project
-from released.frozen import FROZEN, unpack_project
+from released.frozen import each_release, unpack_project
 
 import ptqflow
 from ptqflow.cli import main
@@ -18,28 +18,31 @@ from ptqflow.workflow.params import read_params
 SWEEP = ".ptqflow/sweeps/2000-01-01_00-00-00_1"
 
 
+pytestmark = each_release
+
+
 @pytest.fixture
-def old(tmp_path):
-    return Project(unpack_project(tmp_path / "old"), ROOT / "src")
+def old(release, tmp_path):
+    return Project(unpack_project(tmp_path / "old", release), ROOT / "src")
 
 
-def test_its_scripts_run_under_dvc_and_as_a_sweep(old):
+def test_its_scripts_run_under_dvc_and_as_a_sweep(old, release):
     old.run("git", "init", "-q")
     for key in ("tensorrt_tables", "horizon"):
         old.edit("params.yaml", f"{key}: false", f"{key}: true")
     assert old.repro() == ["preprocess", "calibrate", "quantize", "evaluate", "export"]
     model, export = old.root / "colours.onnx", old.root / "models/export"
-    feeds = [batch.feed for batch in Samples.open(FROZEN / "samples")]
+    feeds = [batch.feed for batch in Samples.open(release / "samples")]
     assert sqnr(model, export / "model.onnx", feeds) > 30
     recovered = ptqflow.recover(model, old.root / "build/quantized").mod
     assert sqnr(export / "model.onnx", recovered, feeds) > 200
 
     manifest = old.json("models/export/manifest.json")
-    released = json.loads((FROZEN / "export/manifest.json").read_text())
+    released = json.loads((release / "export/manifest.json").read_text())
     for section in ("files", "hashes", "parameters", "versions", "metrics"):
         assert manifest[section].keys() >= released[section].keys()
     assert {"tensorrt", "horizon"} <= {name.partition("/")[0] for name in manifest["files"]}
-    figures = json.loads((FROZEN / "sweep/2/point.json").read_text())["point"]["figures"]
+    figures = json.loads((release / "sweep/2/point.json").read_text())["point"]["figures"]
     assert old.json("models/report/metrics.json").keys() >= figures.keys()
     assert manifest["metrics"]["top1"] == 100
     assert any(run.data.metrics.get("top1") == 100 for run in old.runs())
@@ -49,13 +52,13 @@ def test_its_scripts_run_under_dvc_and_as_a_sweep(old):
     assert old.models()[0] == manifest["hashes"]["quantized_model"]
 
 
-def test_compare_reads_its_sweep(old, monkeypatch, capsys):
-    shutil.copytree(FROZEN / "sweep", old.root / SWEEP)
+def test_compare_reads_its_sweep(old, release, monkeypatch, capsys):
+    shutil.copytree(release / "sweep", old.root / SWEEP)
     monkeypatch.chdir(old.root)
     main(["compare", "--point", "1"])
     text = capsys.readouterr().out
     row = next(line for line in text.splitlines() if "mode=static weight_dtype=int8" in line)
-    assert {"35.85", "elsewhere"} <= set(row.split())
+    assert {{"0.1.0": "35.85", "0.2.0": "49.21"}[release.name], "elsewhere"} <= set(row.split())
     assert "Point 3 (mode=static weight_dtype=int4) failed: No integer kernel" in text
     command = next(line for line in text.splitlines() if "dvc exp run" in line)
     assert set(command.split()[3:]) == {
