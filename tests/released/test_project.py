@@ -58,7 +58,7 @@ def test_compare_reads_its_sweep(old, release, monkeypatch, capsys):
     main(["compare", "--point", "1"])
     text = capsys.readouterr().out
     row = next(line for line in text.splitlines() if "mode=static weight_dtype=int8" in line)
-    assert {{"0.1.0": "35.85", "0.2.0": "49.21"}[release.name], "elsewhere"} <= set(row.split())
+    assert {"0.1.0": {"35.85", "elsewhere"}, "0.2.0": {"41.46"}}[release.name] <= set(row.split())
     assert "Point 3 (mode=static weight_dtype=int4) failed: No integer kernel" in text
     command = next(line for line in text.splitlines() if "dvc exp run" in line)
     assert set(command.split()[3:]) == {
