@@ -1,9 +1,14 @@
 import codecs
+import csv
+import io
+from random import Random
 
 import pytest
 
 from ptqflow import InputError
+from ptqflow.data.rows import read_rows
 from ptqflow.data.text import read_text
+from ptqflow.data.texts.files import read_texts
 
 # Short texts, which detectors that go by statistics take for other languages.
 WESTERN = ["", "1", "é", "¼", "ÿ\n", "café\nthé\n", "Größe;Maß", "“q” €5…", "°C µm ½ ²", "+AGE-"]
@@ -12,14 +17,13 @@ ENCODINGS = {
     "utf-8-sig": b"",
     "utf-16-le": codecs.BOM_UTF16_LE,
     "utf-16-be": codecs.BOM_UTF16_BE,
-    "cp1252": b"",
 }
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_text_reads_the_same_in_each_encoding(tmp_path, encoding, warnings_of):
     late_accent = "x.png,cat\n" * 2000 + "y.png,crème\n"
-    others = [] if encoding == "cp1252" else ["猫\n犬\n", "кот", "🐱"]
+    others = ["猫\n犬\n", "кот", "🐱"]
     for text in (*WESTERN, late_accent, *others):
         content = ENCODINGS[encoding] + text.replace("\n", "\r\n").encode(encoding)
         (tmp_path / "a.txt").write_bytes(content)
@@ -27,8 +31,100 @@ def test_text_reads_the_same_in_each_encoding(tmp_path, encoding, warnings_of):
     assert not warnings_of()
 
 
-@pytest.mark.parametrize("content", [b"PK\x03\x04\x14\0\0\0", "cat\ndog".encode("utf-16-le")])
-def test_what_is_no_text_is_refused(tmp_path, content):
-    (tmp_path / "a.csv").write_bytes(content)
+def test_what_is_no_text_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"PK\x03\x04\x14\0\0\0")
     with pytest.raises(InputError, match="not a text file"):
         read_text(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_byte_that_does_not_decode_is_refused_with_its_line(tmp_path, mark, end):
+    (tmp_path / "a.txt").write_bytes(mark + f"café{end}thé{end}".encode() + b"cr\xe8me")
+    with pytest.raises(InputError, match=r"line 3, is not UTF-8: it has the byte 0xe8"):
+        read_text(tmp_path / "a.txt")
+
+
+def texts_of(path, content):
+    path.write_text(content)
+    return [(*text.parts, text.label) for text in read_texts(path)]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tsv_gives_its_rows_whether_it_is_quoted_or_not(tmp_path, seed):
+    random = Random(seed)
+
+    def rows(words):
+        def text():
+            return " ".join(random.choices(words, k=3)).strip()
+
+        return [(f"{text()} a", f"b {text()}", str(n % 2)) for n in range(random.randint(3, 12))]
+
+    heading, words = ("sentence1", "sentence2", "label"), [*["film"] * 9, '"', '"so', 'so"', "a,"]
+    plain = rows(words)
+    content = "".join("\t".join(row) + "\n" for row in (heading, *plain))
+    assert texts_of(tmp_path / "a.tsv", content) == plain
+    awkward, saved = rows([*words, "x\ny", "x\ty"]), io.StringIO()
+    quoting = random.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+    csv.writer(saved, delimiter="\t", quoting=quoting).writerows([heading, *awkward])
+    assert texts_of(tmp_path / "a.tsv", saved.getvalue()) == awkward
+
+
+def test_one_column_with_quotes_over_several_lines_needs_evidence(tmp_path):
+    path, content = tmp_path / "a.tsv", 'sentence\n"one, two\nthree"\n'
+    with pytest.raises(InputError, match="lines 2 to 3 are one quoted text, or several"):
+        texts_of(path, content)
+    assert [row[0] for row in texts_of(path, content + 'a 5" disk')] == [
+        '"one, two',
+        'three"',
+        'a 5" disk',
+    ]
+    assert [row[0] for row in texts_of(path, content + '"a 5"" disk"')] == [
+        "one, two\nthree",
+        'a 5" disk',
+    ]
+
+
+def test_an_open_quote_in_a_csv_is_refused_with_its_line(tmp_path):
+    (tmp_path / "a.csv").write_text('file,label\na.png,"cat\nb.png,dog\n')
+    with pytest.raises(InputError, match="line 2 has a quote"):
+        read_rows(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "title", ["Film reviews, March 2024", "Sentiment,", "Review", "Review, March\nBy Ann,\n,"]
+)
+@pytest.mark.parametrize(
+    ("heading", "row"),
+    [
+        ("text", "{text}"),
+        ("id,sentence", "{n},{text}"),
+        ("text,label", "{text},{label}"),
+        ("speaker;sentence", "s{label};{text}"),
+    ],
+)
+def test_a_title_above_the_heading_changes_nothing(tmp_path, title, heading, row):
+    rows = [row.format(n=n, text=f"the film is number {n}", label=n % 2) for n in range(6)]
+    clean = texts_of(tmp_path / "a.csv", "\n".join([heading, *rows]))
+    assert [text for text, _ in clean] == [f"the film is number {n}" for n in range(6)]
+    assert texts_of(tmp_path / "a.csv", "\n".join([title, heading, *rows])) == clean
+
+
+def test_a_title_above_a_heading_in_another_language(tmp_path):
+    content = "Kritiken,\nSatz,Klasse\nein guter Film,1\nein langer Film,0\n"
+    assert texts_of(tmp_path / "a.csv", content) == [
+        ("ein guter Film", "1"),
+        ("ein langer Film", "0"),
+    ]
+
+
+def test_a_text_that_is_a_headings_word_costs_no_row(tmp_path):
+    texts = ["so good", "so bad", "so dull", "comment", "so long"]
+    assert [row[0] for row in texts_of(tmp_path / "a.csv", "\n".join(texts))] == texts
+
+
+def test_rows_with_no_text_are_not_dropped_in_silence(tmp_path, warnings_of):
+    assert texts_of(tmp_path / "a.csv", "text,label\ngood,1\n,0") == [("good", "1")]
+    assert "no text on line 3" in warnings_of()
+    with pytest.raises(InputError, match="line 2 has its text in another column"):
+        texts_of(tmp_path / "a.jsonl", '{"text": "good"}\n{"body": "it is all too long"}')

@@ -15,7 +15,12 @@ ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
 DUMP_SUFFIXES = frozenset({".bin", ".rgb", ".bgr", ".raw"})
 SOUND_SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".mp3"})
 JSON_LINES_SUFFIXES = frozenset({".jsonl", ".ndjson"})
-TEXT_SUFFIXES = frozenset({".txt", ".md", ".csv", ".tsv", *JSON_LINES_SUFFIXES})
+# Tables whose columns always have names, and all tables.
+RECORD_SUFFIXES = frozenset({".json", ".parquet", *JSON_LINES_SUFFIXES})
+TABLE_SUFFIXES = frozenset({".csv", ".tsv", *RECORD_SUFFIXES})
+# A .json file in a folder is seldom data, so it counts only where it is named.
+TEXT_SUFFIXES = frozenset({".txt", ".md", *TABLE_SUFFIXES}) - {".json"}
+SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | DUMP_SUFFIXES | SOUND_SUFFIXES
 CLUTTER = frozenset(
     {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 )

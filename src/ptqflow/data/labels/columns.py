@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.text import Row, folded, whole_number
+from ptqflow.data.rows import Row
+from ptqflow.data.text import folded, whole_number
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.folders import SOUND_SUFFIXES
 from ptqflow.data.labels.columns import label_column, transcript_column
-from ptqflow.data.text import Row, read_rows
+from ptqflow.data.rows import Row, read_rows
 
 T = TypeVar("T")
 

@@ -1,20 +1,18 @@
-"""Texts, and their labels, from CSV, TSV, JSON Lines or plain text."""
+"""Texts, and their labels, from CSV, TSV, JSON, Parquet or plain text."""
 
-import csv
-import io
 import json
 import logging
 import math
 import statistics
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.folders import JSON_LINES_SUFFIXES
+from ptqflow.data.folders import RECORD_SUFFIXES, TABLE_SUFFIXES
 from ptqflow.data.labels.columns import LABEL_WORDS, ROW_HEADINGS, label_column
 from ptqflow.data.limits import MOST_TEXT_BYTES
-from ptqflow.data.text import DELIMITERS, Row, folded, read_json_lines, read_text, whole_number
+from ptqflow.data.rows import DELIMITERS, Row, read_records, split_rows
+from ptqflow.data.text import folded, read_text, whole_number
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +34,8 @@ PAIR_HEADINGS = (
     ("text1", "text2"),
 )
 KNOWN_HEADINGS = {*TEXT_HEADINGS, *sum(PAIR_HEADINGS, ()), *LABEL_WORDS}
+# Headings that are hardly ever data.
+PLAINEST = {"text", "sentence"}
 # A title and notes may stand above the heading.
 TOP_LINES, SEARCHED_LINES = 8, 500
 # A column with this many words in a cell, on average, holds texts.
@@ -51,7 +51,7 @@ class Text(NamedTuple):
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv", *JSON_LINES_SUFFIXES)
+    return path.suffix.lower() in TABLE_SUFFIXES
 
 
 def read_whole(path: Path) -> str:
@@ -60,8 +60,8 @@ def read_whole(path: Path) -> str:
 
 def read_texts(path: Path) -> list[Text]:
     """A table's rows, or else a text on each line."""
-    if path.suffix.lower() in JSON_LINES_SUFFIXES:
-        keys, records = read_json_lines(path, MOST_TEXT_BYTES)
+    if path.suffix.lower() in RECORD_SUFFIXES:
+        keys, records = read_records(path, MOST_TEXT_BYTES)
         return _from_table(path, keys, records)
     text = read_whole(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -72,80 +72,86 @@ def read_texts(path: Path) -> list[Text]:
     if heading is None:
         return _without_known_heading(path, text, [line for _, line in lines])
     start, mark = heading
-    rows = list(_rows(path, "\n" * (start - 1) + text.split("\n", start - 1)[-1], mark or ","))
+    if start > lines[0][0]:
+        log.info("Taking line %d of %s as its heading, and what is above as a title.", start, path)
+    below = "\n" * (start - 1) + text.split("\n", start - 1)[-1]
+    rows = split_rows(path, below, mark or _usual_delimiter(path))
     titles = rows[0].cells
     if not mark:
-        rows = [Row(row.line, [",".join(row.cells)]) for row in rows]
+        rows = [Row(row.line, [_usual_delimiter(path).join(row.cells)]) for row in rows]
     return _from_table(path, titles, [row for row in rows if row.cells != titles])
+
+
+def _usual_delimiter(path: Path) -> str:
+    return "\t" if path.suffix.lower() == ".tsv" else ","
 
 
 def _heading(lines: list[tuple[int, str]], is_expected: bool) -> tuple[int, str] | None:
     """Its line, and its delimiter if it has one."""
-    for mark in (*DELIMITERS, ""):
-        rows = [
-            [folded(cell.strip('" ')) for cell in line.split(mark or "\0")] for _, line in lines
-        ]
-        for index, (number, line) in enumerate(lines[:TOP_LINES]):
-            if mark in line and _is_heading(rows, index, is_expected):
-                return number, mark
-    return None
+    tables = {
+        mark: [[folded(cell.strip('" ')) for cell in line.split(mark or "\0")] for _, line in lines]
+        for mark in (*DELIMITERS, "")
+    }
+    found: tuple[int, str] | None = None
+    for index, (_, line) in enumerate(lines[:TOP_LINES]):
+        marks = (m for m in tables if m in line and _is_heading(tables[m], index, is_expected))
+        if (mark := next(marks, None)) is None:
+            continue
+        # A title such as "Sentiment" looks like a heading too, so the search goes on below it.
+        filled = set(filter(None, tables[mark][index]))
+        if found is None or len(filled) > 1 or found[0] == index - 1 or filled <= PLAINEST:
+            found = index, mark
+        if len(filled & KNOWN_HEADINGS) > 1 or (len(filled) > 1 and filled & PLAINEST):
+            break
+    return found and (lines[found[0]][0], found[1])
 
 
 def _is_heading(rows: list[list[str]], index: int, is_expected: bool) -> bool:
     """A class may be called "question" too, and a sentence may end in ", class"."""
     cells, below = rows[index], [row for row in rows[index + 1 :] if row != rows[index]]
     known, filled = KNOWN_HEADINGS.intersection(cells), sum(map(bool, cells))
-    if not known or max(len(cell.split()) for cell in cells) > 3:
+    if not known or max(len(cell.split()) for cell in cells) > 3 or cells in rows[:index]:
         return False
-    if len(known) == filled or len(known) > 1:
+    # Lines above that could be rows of this table. One of them may be a title.
+    above = sum(sum(map(bool, row)) >= filled for row in rows[:index])
+    if len(known) > 1 or (filled == 1 and (above < 2 or known <= PLAINEST)):
         return True
-    follows_data = any(sum(map(bool, row)) >= filled for row in rows[:index])
-    if follows_data or any(known.intersection(row) for row in below):
+    if above > 1 or any(cell and cell in row for row in below for cell in cells):
         return False
+    if above:
+        # Only a heading stands over a column of texts, with no number beside it.
+        position = cells.index(min(known))
+        column = [row[position] for row in below if position < len(row)]
+        has_number = any(whole_number(cell) is not None for cell in cells)
+        if has_number or not known.isdisjoint(LABEL_WORDS) or 2 * len(set(column)) <= len(column):
+            return False
     is_regular = 2 * sum(len(row) >= len(cells) for row in below) > len(below)
     return is_expected or (is_regular and known.isdisjoint(LABEL_WORDS))
 
 
 def _without_known_heading(path: Path, text: str, lines: list[str]) -> list[Text]:
     counts = {mark: sum(mark in line for line in lines) for mark in DELIMITERS}
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    usual = _usual_delimiter(path)
     mark = max(counts, key=lambda mark: (counts[mark], mark in "\t" + usual))
-    rows = list(_rows(path, text, mark if 2 * counts[mark] > len(lines) else usual))
-    if len({len(row.cells) for row in rows}) > 1:
+    rows = split_rows(path, text, mark if 2 * counts[mark] > len(lines) else usual)
+    start = _first_numbered_row(rows)
+    if len({len(row.cells) for row in rows[max(start - 1, 0) :]}) > 1:
         raise InputError(
             f"{path} has no heading, and its rows differ in their number of columns.\n"
-            "Head the columns `text` and `label`, or save one text a line as .txt."
+            "Head the columns `text` and `label`, below any title, or save one text a line as .txt."
         )
-    columns = list(zip(*(row.cells for row in rows), strict=True))
-    # A heading in other words shows above a column of numbers.
-    is_headed = any(
-        whole_number(top) is None and rest and None not in map(whole_number, rest)
-        for top, *rest in columns
-    )
-    return _from_table(path, rows[0].cells if is_headed else None, rows[is_headed:])
+    return _from_table(path, rows[start - 1].cells if start else None, rows[start:])
 
 
-def _rows(path: Path, text: str, mark: str) -> Iterator[Row]:
-    """Tab-separated files come with quoting, or with quotation marks that are just text."""
-
-    def parse(quoting: int) -> list[Row]:
-        reader = csv.reader(io.StringIO(text), delimiter=mark, quoting=quoting, strict=True)  # type: ignore[arg-type]
-        try:
-            return [Row(reader.line_num, cells) for cells in reader]
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, line {reader.line_num}: {error}.\nCheck its quotes."
-            ) from error
-
-    try:
-        rows = parse(csv.QUOTE_MINIMAL)
-    except InputError:
-        if mark != "\t":
-            raise
-        rows = []
-    if mark == "\t" and (not rows or any(mark in cell for row in rows for cell in row.cells)):
-        rows = parse(csv.QUOTE_NONE)
-    return (row for row in rows if any(map(str.strip, row.cells)))
+def _first_numbered_row(rows: list[Row]) -> int:
+    """A heading in other words shows above a column of numbers. 0 if there is none."""
+    for position in range(len(rows[-1].cells) if rows else 0):
+        cells = (row.cells[position] if position < len(row.cells) else "" for row in rows)
+        numbered = [whole_number(cell) is not None for cell in cells]
+        start = numbered.count(False)
+        if 0 < start < min(TOP_LINES, len(rows)) and all(numbered[start:]):
+            return start
+    return 0
 
 
 def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[Text]:
@@ -161,10 +167,12 @@ def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[T
     table = [list(map(_as_text, cells)) for cells in values]
     heading = titles and [title.strip() for title in titles]
     first, *second = chosen = _text_columns(path, heading, table)
+    left_out = {*second, *(n for n, own in enumerate(heading or ()) if _is_id(own))}
+    others = [["" if n in left_out else cell for n, cell in enumerate(row)] for row in table]
+    pairs = zip(rows, table, others, strict=True)
+    _report_textless(path, [Row(r.line, o) for r, c, o in pairs if not any(c[n] for n in chosen)])
     labels: list[Any]
     try:
-        left_out = {*second, *(n for n, own in enumerate(heading or ()) if _is_id(own))}
-        others = [["" if n in left_out else cell for n, cell in enumerate(row)] for row in table]
         column = label_column(path, others, heading, first)
         labels = [None if column is None else _as_label(cells[column]) for cells in values]
     except InputError as unclear:
@@ -174,6 +182,18 @@ def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[T
         for row, cells, label in zip(rows, table, labels, strict=True)
     )
     return [text for text in texts if any(text.parts)]
+
+
+def _report_textless(path: Path, rows: list[Row]) -> None:
+    """For rows whose text column is empty, with their other cells."""
+    for row in rows:
+        if any(len(cell.split()) >= PROSE_WORDS for cell in row.cells):
+            raise InputError(
+                f"{path}, line {row.line} has its text in another column than the other rows.\n"
+                "Keep all texts in one column."
+            )
+    if lines := [row.line for row in rows if any(row.cells)]:
+        log.warning("%s has no text on line %s, so those give no sample.", path, listing(lines, 5))
 
 
 def _text_columns(path: Path, heading: list[str] | None, table: list[list[str]]) -> list[int]:
@@ -210,7 +230,9 @@ def _is_id(title: str) -> bool:
 
 
 def _as_text(value: Any) -> str:
-    return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)
+    if isinstance(value, str):
+        return value.strip()
+    return "" if value is None else json.dumps(value, default=str)
 
 
 def _as_label(value: Any) -> Any:
