@@ -3,11 +3,14 @@
 import re
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ptqflow.base.files import read_json, write_json
+from ptqflow.data.card.card import Card
 from ptqflow.data.recipe import Recipe, load_recipe
+from ptqflow.data.texts.pooling import Pooling, read_pooling
+from ptqflow.data.texts.tokenizer import TOKENIZER
 
 COMPANIONS = "companions"
 WORDNET_ID = re.compile(r"^n[0-9]{8}\W+(?=\w)")
@@ -25,6 +28,14 @@ class DataFacts:
     stated_classes: int | None = None
     # By name: the tokenizer and the other files that prepared texts or sounds.
     companions: Mapping[str, Path] = field(default_factory=dict, compare=False)
+    # Never stored, since it may hold weights: `with_pooling` reads it from the model's files.
+    pooling: Pooling | None = field(default=None, compare=False)
+
+    def with_pooling(self, card: Card) -> "DataFacts":
+        if self.task != "embedding" or self.recipe:
+            return self
+        tokenizer = self.companions.get(TOKENIZER)
+        return replace(self, pooling=read_pooling(card, str(tokenizer) if tokenizer else None))
 
     def class_name(self, index: int) -> str:
         if self.classes and 0 <= index < len(self.classes):
@@ -43,16 +54,17 @@ class DataFacts:
 
     def copy_companions(self, folder: Path) -> None:
         for name, file in self.companions.items():
-            folder.mkdir(exist_ok=True)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / name)
 
     @classmethod
     def load(cls, folder: Path) -> "DataFacts":
-        content = read_json(folder / "data.json")
+        content, kept = read_json(folder / "data.json"), folder / COMPANIONS
+        files = sorted(filter(Path.is_file, kept.rglob("*")))
         return cls(
             content["classes"],
             content["recipe"] and load_recipe(content["recipe"]),
             content.get("task"),
             content.get("stated_classes"),
-            {file.name: file for file in sorted(folder.glob(f"{COMPANIONS}/*"))},
+            {file.relative_to(kept).as_posix(): file for file in files},
         )

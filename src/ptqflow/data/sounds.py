@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.card.huggingface import PROCESSOR, sound_fields
+from ptqflow.data.card.sound import EXTRACTOR, read_extractor
 from ptqflow.data.entries import Entry
 from ptqflow.data.limits import MOST_SOUND_SECONDS, MOST_SOUND_VALUES
 from ptqflow.data.samples import Batch, Samples
@@ -17,7 +17,8 @@ from ptqflow.graph.signature import Port
 
 log = logging.getLogger(__name__)
 
-MASK = "attention_mask"
+# As the extractors of speech models and of codecs name them.
+MASKS = ("attention_mask", "padding_mask")
 # As in wav2vec2's feature extractor.
 LEAST_VARIANCE = 1e-7
 
@@ -27,37 +28,55 @@ class SoundSource(Source):
 
     def __init__(self, intake: Intake) -> None:
         super().__init__(intake)
-        self._port, recipe = _waveform_port(intake.ports), intake.recipe
-        stated = sound_fields(intake.card)
-        self._rate = (recipe and recipe.sample_rate) or stated["sample_rate"]
-        if not isinstance(self._rate, int) or self._rate < 1:
+        card, recipe = intake.card, intake.recipe
+        self._extractor = extractor = read_extractor(card)
+        self._port = _waveform_port(intake.ports, extractor.has_channels)
+        self._masks = [port for port in intake.ports if port.name in MASKS]
+        self._rate = (recipe and recipe.sample_rate) or extractor.sample_rate or 0
+        if self._rate < 1:
             raise InputError(
-                f"Nothing says at what sample rate {intake.card} takes its sound.\n"
-                f"Put its {PROCESSOR} beside it, or set the recipe's sample_rate, such as 16000."
+                f"Nothing says at what sample rate {card} takes its sound.\n"
+                f"Put its {EXTRACTOR} beside it, or set the recipe's sample_rate, such as 16000."
             )
         chosen = recipe.standardize if recipe else None
-        self._standardizes = stated["standardize"] if chosen is None else chosen
+        self._standardizes = extractor.standardize if chosen is None else chosen
+        if self._standardizes is None:
+            raise InputError(
+                f"Nothing says whether {card} takes its sound normalized (do_normalize).\n"
+                f"Put its {EXTRACTOR} beside it, or set the recipe's standardize."
+            )
+        self._gives_frames = bool(card.outputs) and len(card.outputs[0].shape or ()) == 3
         self._cut: list[str] = []
 
     def load(self, entry: Entry) -> Batch:
         sound, shape = read_sound(entry.path, self._rate), self._port.shape or ("?", "?")
-        length = shape[-1] if isinstance(shape[-1], int) else len(sound)
+        extractor, label = self._extractor, entry.placed_label(None)
+        length = shape[-1] if isinstance(shape[-1], int) else extractor.padded_length(len(sound))
         if len(sound) > length:
             self._cut.append(entry.name)
-        sound = sound[:length]
+            # Words that the model never heard would count as its errors.
+            label = None if self._gives_frames and isinstance(label, str) else label
+        sound, missing = sound[:length], max(length - len(sound), 0)
+        gap = (missing, 0) if extractor.pads_left else (0, missing)
+        padded = np.pad(sound, gap, constant_values=extractor.padding_value)
+        mask = np.pad(np.ones(len(sound), bool), gap)
         if self._standardizes:
-            sound = (sound - sound.mean()) / np.sqrt(sound.var() + LEAST_VARIANCE)
-        padded = np.pad(sound, (0, length - len(sound))).reshape(*[1] * (len(shape) - 1), -1)
-        feed = {self._port.name: padded, MASK: (np.arange(length) < len(sound))[None]}
-        return self.intake.checked(feed, None, entry.name, entry.placed_label(None))
+            at = mask if extractor.returns_mask or self._masks else slice(None)
+            padded[at] = (padded[at] - padded[at].mean()) / np.sqrt(
+                padded[at].var() + LEAST_VARIANCE
+            )
+        feed = {self._port.name: _with_rank(padded, self._port)}
+        feed |= {port.name: _with_rank(mask, port).astype(port.dtype) for port in self._masks}
+        return self.intake.checked(feed, None, entry.name, label)
 
     def conclude(self, samples: Samples) -> None:
         if self._cut:
             log.warning(
-                "%d recordings are longer than input %s, and are cut: %s.",
+                "%d recordings are longer than input %s, and are cut: %s.%s",
                 len(self._cut),
                 self._port,
                 listing(sorted(self._cut), 3),
+                " Their transcripts are not scored." * self._gives_frames,
             )
 
 
@@ -86,9 +105,14 @@ def read_sound(path: Path, rate: int) -> np.ndarray:
     return np.asarray(scipy.signal.resample_poly(sound, rate // common, own_rate // common))
 
 
-def _waveform_port(ports: list[Port]) -> Port:
-    port, *others = [port for port in ports if port.name != MASK] or ports
-    between = (port.shape or ())[1:-1]
+def _with_rank(values: np.ndarray, port: Port) -> np.ndarray:
+    return values.reshape(*[1] * (len(port.shape or "??") - 1), -1)
+
+
+def _waveform_port(ports: list[Port], has_channels: bool) -> Port:
+    """With `has_channels`, a free axis in the middle is known to be for them, not for frames."""
+    port, *others = [port for port in ports if port.name not in MASKS] or ports
+    between = [n for n in (port.shape or ())[1:-1] if isinstance(n, int) or not has_channels]
     if others or not port.dtype.startswith("float") or set(between) - {1}:
         raise InputError(
             f"Recordings are fed as one waveform, and the model takes {listing(ports)}.\n"

@@ -12,6 +12,7 @@ import numpy as np
 from ptqflow.base.errors import InputError
 from ptqflow.data.arrays.scale_checks import RecipeOrigin
 from ptqflow.data.card.card import Card
+from ptqflow.data.card.genai import with_cache_sizes
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds, supply
 from ptqflow.data.pictures.transform import Transform
@@ -45,6 +46,7 @@ class Intake:
 
     def __post_init__(self) -> None:
         self.accepted, self.ports = self.ports, [p for p in self.ports if p.role != "pinned"]
+        self.ports = with_cache_sizes(self.ports, self.card)
         self.streams = any(port.role == "state" for port in self.ports)
         # So that the splits do not repeat each other's remarks.
         self.said: set[object] = set()

@@ -42,7 +42,8 @@ def read_source(
             "A generator or reader can be read only once: make a new one, or rewind it."
         )
     recipe = loader.transform.recipe if samples.scaling else None
-    return samples, DataFacts(None, recipe, loader.recipe.task if loader.recipe else None)
+    facts = DataFacts(None, recipe, loader.recipe.task if loader.recipe else None)
+    return samples, facts.with_pooling(loader.card)
 
 
 def _from_entries(entries: list[Entry], loader: Loader, role: str) -> tuple[Samples, DataFacts]:

@@ -14,6 +14,7 @@ from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.dataset_yaml import dataset_classes, is_dataset_yaml
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
+from ptqflow.data.texts.pooling import WEIGHTS
 from ptqflow.datasets.choose import stratified_split
 from ptqflow.tasks.kinds import TASKS, task_name
 from ptqflow.tasks.task import Labelling, Splits, unlabelled
@@ -90,8 +91,11 @@ def gather_facts(listed: Splits, loader: Loader, task: str, classes: list[str] |
     recipe = loader.transform.recipe if any(map(loader.uses_recipe, listed.values())) else None
     stated = loader.card.metadata_classes
     is_prepared = any(entries[0].kind in ("texts", "sounds") for entries in listed.values())
-    companions = loader.card.files if is_prepared and not loader.function else {}
-    return DataFacts(classes, recipe, task, len(stated.names) if stated else None, companions)
+    files = loader.card.files if is_prepared and not loader.function else {}
+    # They go into the export, where no weights may lie unencrypted.
+    companions = {name: file for name, file in files.items() if not name.endswith(WEIGHTS)}
+    facts = DataFacts(classes, recipe, task, len(stated.names) if stated else None, companions)
+    return facts.with_pooling(loader.card)
 
 
 def reads_card(entries: list[Entry], loader: Loader) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ptqflow.data.samples import Arrays, Batch
+from ptqflow.data.texts.pooling import SENTENCE, Pooling
 from ptqflow.data.texts.source import MASKS
 from ptqflow.tasks.intervals import bootstrapped, countings, mean
 from ptqflow.tasks.metrics import Metric, Score
@@ -31,8 +32,11 @@ class Embedding(Task[Vectors]):
 
     def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Vectors]:
         masks = next((batch.feed[name] for name in MASKS if name in batch.feed), None)
+        pooling = self.facts.pooling or Pooling()
         return [
-            Vectors(*(_vector(own, None if masks is None else masks[row]) for own in outputs))
+            Vectors(
+                *(_vector(own, None if masks is None else masks[row], pooling) for own in outputs)
+            )
             for row, (*outputs, _) in enumerate(sample_pairs(wanted, got, batch))
         ]
 
@@ -50,16 +54,21 @@ class Embedding(Task[Vectors]):
         return scores
 
 
-def _vector(outputs: Arrays, mask: np.ndarray | None) -> np.ndarray:
-    """A pooled output, or else the mean over tokens or pixels. BERT's pooler is often untrained."""
-    name = min(outputs, key=lambda name: ("pooler" in name, outputs[name].ndim != 2))
+def _vector(outputs: Arrays, mask: np.ndarray | None, pooling: Pooling) -> np.ndarray:
+    """As the model's files pool it. Or else a pooled output, or the mean over tokens or pixels."""
+    rank = 3 if pooling.modes else 2
+    # BERT's pooler is often untrained.
+    name = min(outputs, key=lambda n: (n != SENTENCE, "pooler" in n, outputs[n].ndim != rank))
     values = np.nan_to_num(outputs[name].astype(np.float32))
     if values.ndim == 3:
-        is_masked = mask is not None and mask.shape == values.shape[1:2] and mask.any()
-        values = np.average(values[0], 0, mask if is_masked else None)
+        tokens = values[0]
+        if mask is not None and mask.shape == tokens.shape[:1] and mask.any():
+            tokens = tokens[mask != 0]
+        values = pooling.pool(tokens) if pooling.modes else tokens.mean(0)
     elif values.ndim == 4:
         values = values.mean((2, 3))
-    return np.asarray(values.ravel() / (np.linalg.norm(values) or 1), np.float32)
+    values = values.ravel()[: pooling.size]
+    return np.asarray(values / (np.linalg.norm(values) or 1), np.float32)
 
 
 def _neighbours(vectors: np.ndarray, count: int) -> list[set[int]]:

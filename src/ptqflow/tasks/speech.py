@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptqflow.base.errors import InputError, listing
+from ptqflow.data.card import tokenizer_config
 from ptqflow.data.card.card import Card
 from ptqflow.data.entries import Entry
 from ptqflow.data.samples import Arrays, Batch
@@ -70,10 +71,12 @@ class Speech(Task[Transcripts]):
     def scores(
         self, seen: Sequence[Transcripts], labels: Sequence[Any], resamples: int
     ) -> list[Score]:
-        is_labelled, tokens = all(isinstance(label, str) for label in labels), self.facts.classes
+        # A recording that was cut has lost its transcript.
+        labelled = [number for number, label in enumerate(labels) if isinstance(label, str)]
+        tokens = self.facts.classes
         # Exports add a blank, or marks for a text's start and end, behind the listed tokens.
         if not tokens or not 0 <= seen[0].width - len(tokens) <= 2:
-            if not is_labelled:
+            if not labelled:
                 return []
             raise InputError(
                 f"The model scores {seen[0].width} tokens, and {len(tokens or ())} are known.\n"
@@ -81,13 +84,13 @@ class Speech(Task[Transcripts]):
             )
         texts = [(self._text(own.before), self._text(own.after)) for own in seen]
         agreement = share(AGREEMENT, [before == after for before, after in texts])
-        truths = list(map(_plain, labels)) if is_labelled else []
+        truths = [_plain(labels[number]) for number in labelled]
         if not any(truths):
             return [agreement]
-        counts, words = countings(len(seen), resamples), [len(own.split()) for own in truths]
+        counts, words = countings(len(truths), resamples), [len(own.split()) for own in truths]
         before, after = (
             100 * ratio(counts, list(map(_word_errors, truths, side)), words)
-            for side in zip(*texts, strict=True)
+            for side in zip(*(texts[number] for number in labelled), strict=True)
         )
         return [bootstrapped(WER, after, before), agreement]
 
@@ -116,13 +119,19 @@ class Speech(Task[Transcripts]):
 
 
 def _vocabulary(card: Card) -> list[str] | None:
-    indices = card.read(VOCABULARY)
+    indices, settings = card.read(VOCABULARY), tokenizer_config.read_settings(card, None)
+    # MMS has a table for each language.
+    if isinstance(table := indices.get(str(settings.get("target_lang"))), dict):
+        indices = table
     if not all(isinstance(index, int) for index in indices.values()):
         raise InputError(
             f"The {VOCABULARY} of {card} is not one table of tokens.\n"
             "Keep one language in it, or list the tokens in data.classes."
         )
-    tokens = {index: token for token, index in indices.items()}
+    # The blank and the mark between words, under the names that they usually have.
+    named = tokenizer_config.special_tokens(settings)
+    usual = {named.get("pad_token"): "<pad>", named.get("word_delimiter_token"): "|"}
+    tokens = {index: usual.get(token, token) for token, index in indices.items()}
     return [tokens.get(index, "<unk>") for index in range(len(tokens))] or None
 
 

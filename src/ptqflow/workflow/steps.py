@@ -9,6 +9,7 @@ from ptqflow.base.options import parse
 from ptqflow.calibration import collect
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
+from ptqflow.data.card.card import Card
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Samples
 from ptqflow.datasets.splits import DataOptions, choose_entries, open_tuning, store_splits
@@ -92,7 +93,8 @@ def evaluate(
     models = _float_model(model, prepared), quantized / "model.onnx"
     made = provenance(out / RECORD, locate_model(model.path), models[1])
     summary = read_json(quantized / "summary.json")
-    facts, samples = DataFacts.load(prepared), Samples.open(prepared / "evaluation")
+    facts = DataFacts.load(prepared).with_pooling(Card(model.path))
+    samples = Samples.open(prepared / "evaluation")
     tuning = open_tuning(prepared, quantize.tuning_share, quantize.tuning_seed)
     outputs, tuning_outputs = (baseline(models[0], prepared, split) for split in (samples, tuning))
     with machine.working():

@@ -1,0 +1,190 @@
+"""Conversations in a table's rows, and the model's chat template that makes texts of them."""
+
+import contextlib
+import datetime
+import functools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ptqflow.base.errors import InputError, brief, listing
+from ptqflow.data.card import tokenizer_config
+from ptqflow.data.card.card import Card
+from ptqflow.data.text import read_text
+
+TEMPLATE = "chat_template.jinja"
+# In order of preference. A prompt's turns go on in its completion.
+CHAT_COLUMNS = (("messages",), ("conversations",), ("conversation",), ("prompt", "completion"))
+# ShareGPT's names.
+ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
+ROLES |= {"bard": "assistant", "observation": "tool"}
+PLAIN_ROLES = ("system", "user", "assistant", "tool")
+# The start of a conversation that was saved as a text.
+SERIALIZED = re.compile(
+    r"""\s*(\[\s*)?\{\s*["'](messages|conversations?|role|from|content)["']\s*:"""
+)
+# transformers' tag for the assistant's part, which renders what it holds.
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# Templates that ask for today's date get this one, so that a run can be repeated.
+TODAY = datetime.date(2025, 1, 1)
+
+
+class Conversation(NamedTuple):
+    row: dict[str, Any]
+    # The keys of the row that hold its turns.
+    columns: list[str]
+
+
+def conversation_columns(rows: list[dict[str, Any]]) -> list[str]:
+    """The columns that make up each row's conversation, or none for a table of plain texts."""
+    names = list(rows[0])
+    chats = [name for name in names if any(_is_turns(row[name]) for row in rows)]
+    if found := next((own for own in CHAT_COLUMNS if set(own) <= set(chats)), None):
+        return list(found)
+    if "text" in names and "text" not in chats:
+        return []
+    if len(chats) > 1:
+        raise InputError(
+            f"There are conversations in {listing(map(repr, chats))}.\n"
+            "Name the one for the model `messages`."
+        )
+    if not chats and "instruction" in names and {"output", "response"} & set(names):
+        return [n for n in ("instruction", "input", "context", "output", "response") if n in names]
+    return chats
+
+
+class ChatTemplate:
+    def __init__(self, card: Card, tokenizer: str | None) -> None:
+        """`tokenizer` is the user's path of tokenizer.json."""
+        settings = tokenizer_config.read_settings(card, tokenizer)
+        self._tokens = tokenizer_config.special_tokens(settings)
+        file = tokenizer_config.find_beside(card, TEMPLATE, tokenizer)
+        stated = read_text(file) if file else settings.get("chat_template")
+        stated = stated or card.read("chat_template.json").get("chat_template")
+        if isinstance(stated, list):
+            stated = {
+                own.get("name"): own.get("template") for own in stated if isinstance(own, dict)
+            }
+        sources = dict(stated) if isinstance(stated, dict) else {"default": stated}
+        if file and (other := card.find("additional_chat_templates/tool_use.jinja")):
+            sources["tool_use"] = read_text(other)
+        if not isinstance(sources.get("default"), str):
+            raise InputError(
+                f"The data holds conversations, and {card} has no default chat template.\n"
+                f"Put its {TEMPLATE} or {tokenizer_config.FILE} beside it, or give plain texts."
+            )
+        used = (name for name in ("default", "tool_use") if name in sources)
+        self._templates = {name: _compile(str(sources[name])) for name in used}
+
+    def render(self, conversation: Conversation) -> str:
+        messages, row = _messages(*conversation), conversation.row
+        variables = {key: _parsed(row, key, list) for key in ("tools", "documents")}
+        variables |= _parsed(row, "chat_template_kwargs", dict) or {}
+        name = "tool_use" if variables["tools"] and "tool_use" in self._templates else "default"
+        given = self._tokens | {"add_generation_prompt": False} | variables | {"messages": messages}
+        try:
+            text = self._templates[name].render(given)
+        except Exception as error:  # A template's expressions can raise anything.
+            raise InputError(
+                f"the model's chat template refuses it: {brief(error, 160)}\n"
+                "Give that conversation the roles and the order that the model was trained on."
+            ) from error
+        # A template passes over the roles and keys that it does not know.
+        asked = (own.get("content", "") for own in messages if own["role"] == "user")
+        if not text.strip() or next(asked, "").strip() not in text:
+            raise InputError(
+                "the model's chat template leaves out the user's message.\n"
+                "Apply the template yourself, and give the texts in a column `text`."
+            )
+        return text
+
+
+def _messages(row: dict[str, Any], columns: list[str]) -> list[dict[str, Any]]:
+    values = [row[name] or "" for name in columns]
+    if columns[0] == "instruction" and all(isinstance(value, str) for value in values):
+        # Alpaca's form: a request with its material, and the answer.
+        request = "\n\n".join(filter(None, values[:-1]))
+        values = [
+            [{"role": "user", "content": request}, {"role": "assistant", "content": values[-1]}]
+        ]
+    if not all(isinstance(value, list) for value in values):
+        raise InputError(
+            f"{listing(map(repr, columns))} holds no conversation.\n"
+            "Keep conversations and plain texts in separate files."
+        )
+    turns = [turn for value in values for turn in value]
+    messages = list(map(_message, turns))
+    has_system = any(message["role"] == "system" for message in messages)
+    if isinstance(row.get("system"), str) and row["system"] and not has_system:
+        messages.insert(0, {"role": "system", "content": row["system"]})
+    return messages
+
+
+def _is_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    if not _is_turns([turn]):
+        raise InputError("a turn of the conversation has no role.\nGive each a role and a content.")
+    message = {key: value for key, value in turn.items() if value is not None}
+    role = str(turn.get("role") or turn.get("from")).lower()
+    role = ROLES.get(role, role)
+    if "role" not in message and role not in PLAIN_ROLES:
+        raise InputError(
+            f"a turn of the conversation is from {role!r}, which chat templates do not know.\n"
+            f"Valid values: {listing([*PLAIN_ROLES, 'human', 'gpt'], 6)}."
+        )
+    content = message.get("content", message.get("value"))
+    if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        content = "".join(part["text"] for part in content)
+    if isinstance(content, str):
+        message["content"] = content
+    elif content is not None or "tool_calls" not in message:
+        raise InputError(
+            "a turn of the conversation holds something other than text.\n"
+            "Give each turn a text as its content."
+        )
+    return message | {"role": role}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _parsed(row: Mapping[str, Any], key: str, kind: type) -> Any:
+    """Data sets often keep these as JSON in a string."""
+    value = row.get(key) or None
+    with contextlib.suppress(ValueError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if value and not isinstance(value, kind):
+        raise InputError(f"the conversation's {key} is no {kind.__name__}.\nCorrect or remove it.")
+    return value or None
+
+
+def _compile(source: str) -> Template:
+    """With the options and functions that transformers gives its templates."""
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    sandbox.globals |= {"raise_exception": _raise, "strftime_now": TODAY.strftime}
+    source = GENERATION_TAG.sub(
+        lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
+    )
+    try:
+        return sandbox.from_string(source)
+    except TemplateError as error:
+        raise InputError(
+            f"The model's chat template is not valid: {brief(error, 120)}\n"
+            "Copy it from the model's repository, or give plain texts."
+        ) from error
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)

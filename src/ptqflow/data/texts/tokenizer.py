@@ -1,0 +1,219 @@
+"""A model's tokenizer, set up as transformers and sentence-transformers would set it up."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ptqflow.base.errors import InputError, brief
+from ptqflow.data.card import genai, sentence, tokenizer_config
+from ptqflow.data.card.card import Card
+from ptqflow.data.card.keys import typed, unsupported
+from ptqflow.data.card.tokenizer_config import FILE as SETTINGS
+from ptqflow.data.text import read_text
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+TOKENIZER = "tokenizer.json"
+# These count positions from the padding token's id on, which takes two of them.
+OFFSET_POSITIONS = "roberta xlm-roberta xlm-roberta-xl camembert mpnet longformer".split()
+XLNET_PADDING_SEGMENT = 3
+# A tokenizer takes memory by the length of what it is given, so long texts go in by pieces.
+PIECE = re.compile(r".{1,65536}\Z|.{1,65536}(?<=\S)(?= \S)|.{1,65536}", re.DOTALL)
+MIN_WINDOW, MAX_CHARACTERS_PER_TOKEN = 4096, 128
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    segments: np.ndarray
+    is_cut: bool = False
+
+
+class ModelTokenizer:
+    def __init__(self, card: Card, chosen: str | None = None) -> None:
+        """`chosen` is the user's path of tokenizer.json."""
+        if (file := card.find(TOKENIZER, chosen)) is None:
+            raise InputError(
+                f"Texts need the model's {TOKENIZER}, and there is none beside {card}.\n"
+                "Put it there, or give its path as the recipe's tokenizer."
+            )
+        self._file, self._config = file, genai.text_config(card) | card.config
+        self._sentence = sentence.read_text_settings(card)
+        self.settings = tokenizer_config.read_settings(card, chosen)
+        self._class = tokenizer_config.class_name(self.settings, self._config)
+        self.settings |= self._sentence.tokenizer_arguments
+        tokenizer_config.check_keys(self.settings, self._class)
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The length at which the model's library cuts texts, if its files give one."""
+        if self._sentence.max_tokens:
+            return self._sentence.max_tokens
+        positions = self._config.get("max_position_embeddings", self._config.get("n_positions"))
+        if isinstance(positions, int) and self._config.get("model_type") in OFFSET_POSITIONS:
+            positions -= 2
+        key = "model_max_length" if "model_max_length" in self.settings else "max_len"
+        stated = typed(SETTINGS, self.settings, key, int | float), positions
+        # transformers writes 1e30 where it knows of no limit.
+        known = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9]
+        # It never uses the length in tokenizer.json, which is left from some call before saving.
+        saved = None if self.settings else self._saved("truncation").get("max_length")
+        return min(known, default=saved)
+
+    @property
+    def padded_length(self) -> int | None:
+        """The length that a tokenizer.json with no other files pads to."""
+        return None if self.settings else self._saved("padding").get("length")
+
+    def side(self, step: str) -> str:
+        """Where "padding" is added, or "truncation" cuts."""
+        is_left = step == "padding" and self._class in tokenizer_config.PADS_LEFT
+        default = self._saved(step).get("direction", "left" if is_left else "right")
+        side = self.settings.get(f"{step}_side") or default
+        if side not in ("left", "right"):
+            raise unsupported(SETTINGS, f"{step}_side", side, "Valid values: left, right.")
+        return str(side)
+
+    def encode(self, parts: Sequence[str], limit: int, is_rendered: bool = False) -> Tokens:
+        """One text or a pair. A rendered conversation has its special tokens already."""
+        tokenizer, side = self._tokenizer, self.side("truncation")
+        if not is_rendered:
+            parts = [self._sentence.prompt + parts[0], *parts[1:]]
+        tokenizer.no_truncation()
+        parts = [self._shortened(part, limit, side) for part in parts]
+        tokenizer.enable_truncation(limit, direction=side)
+        encoded = tokenizer.encode(
+            parts[0], parts[1] if parts[1:] else None, add_special_tokens=not is_rendered
+        )
+        ids, segments = np.array(encoded.ids, np.int64), np.array(encoded.type_ids, np.int64)
+        names = typed(SETTINGS, self.settings, "model_input_names", list, ["token_type_ids"])
+        return Tokens(ids, segments * ("token_type_ids" in names), bool(encoded.overflowing))
+
+    def encode_whole(self, text: str) -> np.ndarray:
+        """Of any length, and without special tokens."""
+        self._tokenizer.no_truncation()
+        return np.concatenate([np.array(ids, np.int32) for ids in self._pieces(text)])
+
+    def pad(self, tokens: Tokens, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The ids, the attention mask and the segments."""
+        missing = max(length - len(tokens.ids), 0)
+        gap = (missing, 0) if self.side("padding") == "left" else (0, missing)
+        segment = XLNET_PADDING_SEGMENT if self._class == "xlnet" else 0
+        return (
+            np.pad(tokens.ids, gap, constant_values=self._padding_id),
+            np.pad(np.ones_like(tokens.ids), gap),
+            np.pad(tokens.segments, gap, constant_values=segment),
+        )
+
+    @functools.cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that are put before a text, and after it."""
+        from tokenizers import Encoding
+
+        # One token that stands for any text, since the vocabulary may lack every word.
+        text = Encoding()
+        text.pad(1, pad_id=self._tokenizer.get_vocab_size())
+        self._tokenizer.no_truncation()
+        ids = self._tokenizer.post_process(text).ids
+        place = ids.index(text.ids[0])
+        return ids[:place], ids[place + 1 :]
+
+    def check_frame(self) -> None:
+        """Where the two files differ, transformers 4 follows one, and transformers 5 the other."""
+        named = tokenizer_config.special_tokens(self.settings)
+        for name, added in zip(("bos_token", "eos_token"), self.frame, strict=True):
+            wanted = typed(SETTINGS, self.settings, f"add_{name}", bool)
+            if name in named:
+                is_added = self._tokenizer.token_to_id(named[name]) in added
+            else:
+                is_added = bool(wanted and added)
+            if wanted not in (None, is_added):
+                key = f"add_{name}, unlike {TOKENIZER},"
+                raise unsupported(SETTINGS, key, wanted, tokenizer_config.SAVE_AGAIN)
+
+    def prompt_length(self) -> int:
+        """How many tokens come before a text's own, if the model has a default prompt."""
+        if not self._sentence.prompt:
+            return 0
+        return len(self.frame[0]) + len(self.encode_whole(self._sentence.prompt))
+
+    def _shortened(self, text: str, limit: int, side: str) -> str:
+        """Enough of the text for `limit` tokens, so that memory does not grow with the rest."""
+
+        def window(size: int) -> str:
+            return text[-size:] if side == "left" else text[:size]
+
+        size = max(MIN_WINDOW, limit)
+        while 2 * size < len(text):
+            if len(self._ids(window(size))) > limit:
+                # Twice as much, since the tokens near a cut may differ.
+                return window(2 * size)
+            if size > limit * MAX_CHARACTERS_PER_TOKEN:
+                raise InputError(
+                    f"{size:,} characters of this text give under {limit} tokens.\n"
+                    "Remove what is not words from it."
+                )
+            size *= 2
+        return text
+
+    def _pieces(self, text: str) -> Iterator[list[int]]:
+        for match in PIECE.finditer(text):
+            # After a word, a piece gets no mark for the start of a text.
+            word = "a" if match.start() and match[0].startswith(" ") else ""
+            yield self._ids(word + match[0])[len(self._ids(word)) :]
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    @functools.cached_property
+    def _padding_id(self) -> int:
+        find = self._tokenizer.token_to_id
+        candidates = (
+            find(tokenizer_config.special_tokens(self.settings).get("pad_token", "")),
+            self._saved("padding").get("pad_id"),
+            *map(find, ("<pad>", "[PAD]")),
+            self._config.get("pad_token_id"),
+        )
+        return next((found for found in candidates if isinstance(found, int) and found >= 0), 0)
+
+    def _saved(self, step: str) -> dict[str, Any]:
+        """The truncation or the padding in tokenizer.json."""
+        return self._loaded[1][step]
+
+    @property
+    def _tokenizer(self) -> "Tokenizer":
+        return self._loaded[0]
+
+    @functools.cached_property
+    def _loaded(self) -> tuple["Tokenizer", dict[str, dict[str, Any]]]:
+        from tokenizers.normalizers import Lowercase, Sequence
+
+        tokenizer = _read_tokenizer(self._file)
+        saved = {"truncation": tokenizer.truncation or {}, "padding": tokenizer.padding or {}}
+        tokenizer.no_padding()
+        # BPE's dropout is for training, and would give other tokens on each run.
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None
+        model_type = self._config.get("model_type")
+        tokenizer_config.configure(tokenizer, self.settings, self._class, model_type)
+        if self._sentence.lowercase:
+            others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+            tokenizer.normalizer = Sequence([Lowercase(), *others])
+        return tokenizer, saved
+
+
+def _read_tokenizer(file: Path) -> "Tokenizer":
+    from tokenizers import Tokenizer
+
+    content = read_text(file)
+    try:
+        return Tokenizer.from_str(content)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(
+            f"{file} is no tokenizer: {brief(error, 120)}\n"
+            f"Save one with save_pretrained, which writes {TOKENIZER}."
+        ) from error
