@@ -217,7 +217,7 @@ def test_a_number_that_ends_a_name_is_no_index(tmp_path):
     [
         ("0 1 2", "1 star|2 stars|3 stars", [0, 1, 2], ""),
         ("01 02 03", "1 star|2 stars|3 stars", [0, 1, 2], ""),
-        ("1 2", "1 star|2 stars|3 stars", [0, 1], "Taking label 1 as '1 star'"),
+        ("1 2", "1|2|3", [0, 1], ""),
         ("0 1 2", "2|7|1", [0, 1, 2], ""),
         ("0 1 10 2", "0|1|10|2", [0, 1, 2, 3], ""),
         ("0 1 10 2", None, [0, 1, 10, 2], "sort them as text (0, 1, 10, 2)"),
@@ -234,6 +234,11 @@ def test_numbers_mean_the_same_in_all_labels(
         == expected
     )
     assert said in warnings_of() and ("Taking" in warnings_of()) == bool(said)
+
+
+def test_numbers_that_fit_both_ways_are_refused():
+    with pytest.raises(InputError, match="1 could be an index, or stand for '1 star'"):
+        Classes(["1 star", "2 stars", "3 stars"], "c.txt").indices({"1": "", "2": ""})
 
 
 def test_numbers_that_fit_neither_way_are_refused():

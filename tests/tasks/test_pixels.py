@@ -109,12 +109,12 @@ def test_a_missing_mask_is_named(pictures):
         (lambda n: with_palette(n).convert("RGB"), "is in colour"),
     ],
 )
-def test_masks_that_nobody_named_and_that_do_not_fit_cost_a_warning(
-    make, cause, pictures, warnings_of
-):
+def test_masks_that_do_not_fit_stop_only_a_run_that_is_scored_by_them(make, cause, pictures):
     beside(pictures, "masks", make)
-    assert "miou" not in evaluated(identity(), pictures, recipe={"resize": "none"})
-    assert "gives no labels" in warnings_of() and cause in warnings_of()
+    module = ptqflow.quantize(identity(), pictures, recipe={"resize": "none"}, effort="fast")
+    with pytest.raises(ptqflow.InputError, match=f"(?s){cause}.*evaluation_labels to none"):
+        module.evaluate(pictures)
+    assert "miou" not in module.evaluate(pictures, labels="none", latency_runs=2)
 
 
 def test_auto_takes_masks_that_count_from_one(pictures, tmp_path):

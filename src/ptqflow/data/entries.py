@@ -1,6 +1,9 @@
 """List what a path holds, without reading it: a folder, a glob, a list file or one file."""
 
+import dataclasses
+import functools
 import glob
+import logging
 import os
 import re
 from abc import ABC, abstractmethod
@@ -14,9 +17,14 @@ from ptqflow.base.files import PathLike
 from ptqflow.data import folders
 from ptqflow.data.labels.dataset_yaml import is_dataset_yaml, split_sources
 from ptqflow.data.labels.tables import read_table
+from ptqflow.data.limits import MOST_TEXT_BYTES
 from ptqflow.data.pictures.transform import Geometry
+from ptqflow.data.rows import read_rows
+from ptqflow.data.text import is_number
 
-LIST_SUFFIXES = frozenset({".txt", ".csv", ".tsv", ".lst", ".list", *folders.JSON_LINES_SUFFIXES})
+log = logging.getLogger(__name__)
+
+LIST_SUFFIXES = frozenset({".txt", ".lst", ".list", *folders.TABLE_SUFFIXES})
 PICKLE_SUFFIXES = frozenset({".pkl", ".pickle", ".pt", ".pth"})
 KINDS = {
     "pictures": folders.IMAGE_SUFFIXES,
@@ -29,6 +37,10 @@ KINDS = {
 PRECEDENCE = (("pictures", "arrays", "raw dumps"), ("sounds",), ("texts",))
 # For a model that takes text: a file that starts by naming arrays is a list of them.
 NAMES_ARRAYS = re.compile(r"\.(npy|npz|bin|raw)\b", re.IGNORECASE)
+NOTES = re.compile(r"(readme|license|licence)\b", re.IGNORECASE)
+# Where the files of a list may lie beside it. Common Voice's are in clips.
+SAMPLE_FOLDERS = ("clips", "wavs", "audio", "images")
+PEEKED_BYTES, PEEKED_LINES = 1 << 20, 16
 
 
 class LabelOnPicture(ABC):
@@ -51,6 +63,8 @@ class Entry:
     origin: str = ""
     # Of a text that has been read: its parts, or its tokens.
     content: Any = field(default=None, compare=False)
+    # Where the extension does not tell: a table may hold texts or arrays.
+    table_of: str = ""
 
     def placed_label(self, at: Geometry | None) -> Any:
         if not isinstance(self.label, LabelOnPicture):
@@ -66,6 +80,8 @@ class Entry:
     def kind(self) -> str:
         if self.content is not None:
             return "texts"
+        if self.table_of:
+            return self.table_of
         suffix = self.path.suffix.lower()
         return next((kind for kind, suffixes in KINDS.items() if suffix in suffixes), "other files")
 
@@ -77,10 +93,13 @@ def list_entries(
     path = Path(source).expanduser()
     if path.is_dir():
         entries = _named(folders.list_files(path), path)
+        entries = entries if any_files else _without_masks(entries)
     elif path.is_file() and is_dataset_yaml(path) and not any_files:
         parts = [list_entries(part) for part in split_sources(path, role)]
         return parts[0] if len(parts) == 1 else entries_of([e.path for own in parts for e in own])
-    elif path.is_file() and path.suffix.lower() in LIST_SUFFIXES and not (texts and _is_text(path)):
+    elif path.is_file() and path.suffix.lower() in LIST_SUFFIXES:
+        if not any_files and (kind := _table_of(path, texts)):
+            return [Entry(path, _printable(path.name), table_of=kind)]
         return _one_kind(_from_list(path), source, any_files, texts, strict=True)
     elif path.is_file():
         entries = _named([path], path.parent)
@@ -100,11 +119,41 @@ def entries_of(paths: list[Path], texts: bool = False) -> list[Entry]:
     return _one_kind(entries, "The list of paths", False, texts, strict=True)
 
 
-def _is_text(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(4096).replace(b"\0", b"").decode("latin-1").splitlines()[:8]
+def _table_of(path: Path, texts: bool) -> str:
+    """What its first lines show a table to hold: texts, arrays, or else the names of files."""
+    if path.suffix.lower() == ".parquet":
+        start = [" ".join(row.cells) for row in read_rows(path, MOST_TEXT_BYTES)[:PEEKED_LINES]]
+    else:
+        with path.open("rb") as file:
+            # Only digits and extensions are looked for, which any encoding keeps.
+            lines = file.read(PEEKED_BYTES).replace(b"\0", b"").decode("latin-1").splitlines()
+        start = [line for line in lines if re.search(r"\w", line)][:PEEKED_LINES]
+    cells = re.findall(r'[^\s,;|"\[\]{}:]+', start[-1]) if start else []
+    numbers = sum(map(is_number, cells))
+    if not texts:
+        is_list = any(map(folders.SAMPLE_NAME.search, start)) or "ImageSets" in path.parts
+        return "arrays" if numbers and not is_list else ""
+    has_text = path.suffix.lower() == ".txt" or re.search("text|sentence", "".join(start), re.I)
+    if numbers == len(cells) > 1 and not has_text:
+        return "arrays"
     naming = sum(bool(NAMES_ARRAYS.search(line)) for line in start)
-    return path.suffix.lower() in folders.TEXT_SUFFIXES and 3 * naming <= len(start)
+    return (
+        "texts" if path.suffix.lower() not in (".lst", ".list") and 3 * naming <= len(start) else ""
+    )
+
+
+def _without_masks(entries: list[Entry]) -> list[Entry]:
+    """A data set's own folder holds its masks too: in a folder beside images, or as 7_mask.png."""
+    pictures = {e.name.lower().rpartition(".")[0]: e for e in entries if e.kind == "pictures"}
+    kinds = "|".join([*folders.MASK_FOLDERS, "segmentationobject"])
+    folder, masks = re.compile(f"(?<![^/])({kinds})(?=/)"), set[Path]()
+    for stem, entry in pictures.items():
+        twins = {folder.sub(name, stem.removesuffix("_mask")) for name in folders.PICTURE_FOLDERS}
+        if any(twin != stem and twin in pictures for twin in twins):
+            masks.add(entry.path)
+    if masks:
+        log.info("%d pictures are masks of the others, such as %s.", len(masks), min(masks))
+    return [entry for entry in entries if entry.path not in masks]
 
 
 def _named(paths: list[Path], root: Path) -> list[Entry]:
@@ -125,17 +174,22 @@ def _from_glob(pattern: Path) -> list[Entry]:
 
 
 def _from_list(path: Path) -> list[Entry]:
-    """Names are relative to the list, to a folder of the list's name, or to the working folder."""
+    """Names are relative to the list, to a folder beside it, or to the working folder."""
+    beside = (path.parent / name for name in SAMPLE_FOLDERS)
+    roots = [root for root in (path.parent, path.with_suffix(""), Path(), *beside) if root.is_dir()]
+    # Pascal VOC's ImageSets/Main/val.txt has the names of JPEGImages, without their extension.
+    voc = path.absolute().parent.parent
+    ending = ".jpg" if voc.name == "ImageSets" else ""
+    roots += [voc.parent / "JPEGImages"] if ending else []
 
+    @functools.cache
     def locate(name: str) -> Path | None:
-        places = (
-            root / name.replace("\\", "/") for root in (path.parent, path.with_suffix(""), Path())
-        )
-        return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113
+        names = dict.fromkeys(name.replace("\\", "/") + own for own in ("", ending))
+        places = (os.path.join(root, own) for root in roots for own in names)  # noqa: PTH118
+        return next(map(Path, filter(os.path.isfile, places)), None)
 
-    lines = [
-        (line, locate(line.file)) for line in read_table(path, lambda name: bool(locate(name)))
-    ]
+    table = read_table(path, lambda name: bool(locate(name)))
+    lines = [(line, locate(line.file)) for line in table.lines]
     if missing := [f"{line.file!r} ({line.where})" for line, found in lines if not found]:
         raise InputError(
             f"{len(missing)} listed files do not exist: {listing(missing, 3)}.\n"
@@ -159,6 +213,15 @@ def _one_kind(
         counts = Counter(map(_family, entries))
         commonest = max(counts, key=counts.__getitem__)
         return entries if strict else [entry for entry in entries if _family(entry) == commonest]
+    if not strict and not (known and known[0].kind != "texts"):
+        known = _without_notes([entry for entry in entries if entry.kind == "texts"])
+        if not texts:
+            tables = (e for e in known if e.path.suffix.lower() in folders.TABLE_SUFFIXES)
+            known = [
+                dataclasses.replace(entry, table_of="arrays")
+                for entry in tables
+                if _table_of(entry.path, False)
+            ]
     if not known or (strict and len(known) < len(entries)):
         others = {entry.path for entry in entries} - {entry.path for entry in known}
         suffixes = sorted({path.suffix.lower() or path.name for path in others})
@@ -170,8 +233,8 @@ def _one_kind(
         pickles = " Pickles are never loaded." if PICKLE_SUFFIXES.intersection(suffixes) else ""
         raise InputError(
             f"{source} {cause}.{pickles}\n"
-            "Samples are pictures, recordings, .npy or .npz arrays, .bin, .rgb or .raw dumps, or "
-            "texts for a model that takes token ids."
+            "Samples are pictures, recordings, .npy or .npz arrays, .bin, .rgb or .raw dumps, "
+            "tables of numbers, or texts for a model that takes token ids."
         )
     if len(kinds := sorted({entry.kind for entry in known})) > 1:
         example = (Path(str(source)) / f"*{known[0].path.suffix}").as_posix()
@@ -179,6 +242,22 @@ def _one_kind(
             f"{source} mixes {' and '.join(kinds)}.\nChoose one with a glob, such as {example}."
         )
     return known
+
+
+def _without_notes(entries: list[Entry]) -> list[Entry]:
+    """Among text files, a README is no sample, nor is the table that labels the others."""
+    kept = [entry for entry in entries if not NOTES.match(entry.path.name)] or entries
+    names = {entry.path.name for entry in kept}
+
+    def labels_others(path: Path) -> bool:
+        if path.suffix.lower() not in folders.TABLE_SUFFIXES or not folders.LABEL_FILE.search(
+            path.stem
+        ):
+            return False
+        cells = (cell for row in read_rows(path) for cell in row.cells)
+        return any(re.split(r"[/\\]", cell)[-1] in names for cell in cells)
+
+    return [entry for entry in kept if not labels_others(entry.path)]
 
 
 def _family(entry: Entry) -> str:

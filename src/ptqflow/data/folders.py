@@ -1,6 +1,7 @@
 """The files under a folder, and their kinds."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,16 @@ TABLE_SUFFIXES = frozenset({".csv", ".tsv", *RECORD_SUFFIXES})
 # A .json file in a folder is seldom data, so it counts only where it is named.
 TEXT_SUFFIXES = frozenset({".txt", ".md", *TABLE_SUFFIXES}) - {".json"}
 SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | DUMP_SUFFIXES | SOUND_SUFFIXES
+SAMPLE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(SAMPLE_SUFFIXES)))})\b", re.I)
+PICTURE_FOLDERS = frozenset({"images", "jpegimages"})
+MASK_FOLDERS = "masks mask labels annotations segmentationclass ann_dir gt".split()
+SPLIT_NAMES = frozenset(
+    "train training val valid validation dev test calibration evaluation".split()
+)
+# In the name of a file that holds labels. LibriSpeech's end in .trans.txt.
+LABEL_FILE = re.compile(
+    r"label|classes|annotation|truth|transcript|manifest|\.trans$|^(metadata|gt)$", re.I
+)
 CLUTTER = frozenset(
     {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
 )

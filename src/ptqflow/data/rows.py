@@ -25,6 +25,14 @@ class Row(NamedTuple):
     cells: list[Any]
 
 
+class NoRowsError(InputError):
+    """A JSON file that is no table, such as COCO's."""
+
+    def __init__(self, message: str = "", content: Any = None) -> None:
+        super().__init__(message)
+        self.content = content
+
+
 def read_rows(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> list[Row]:
     """The non-empty rows as text, split at the delimiter that most lines have, if any does."""
     if path.suffix.lower() in RECORD_SUFFIXES:
@@ -65,12 +73,11 @@ def _json_values(path: Path, text: str) -> list[tuple[int, Any]]:
         content = read_json_text(path)
         if isinstance(content, dict) and all(re.search(r"\.\w+$", key) for key in content):
             content = [{"file": file, "label": label} for file, label in content.items()]
-        elif isinstance(content, dict) and any(
-            isinstance(v, dict | list) for v in content.values()
-        ):
-            raise InputError(
-                f"{path} holds no rows.\nWrite a list of objects, or one on each line."
+        elif isinstance(content, dict) and {dict, list} & set(map(type, content.values())):
+            cure = (
+                "Write a list of objects, or one on each line. For boxes, set the recipe's decoder."
             )
+            raise NoRowsError(f"{path} holds no rows.\n{cure}", content)
         return list(enumerate(content if isinstance(content, list) else [content], 1))
     values = []
     for number, line in enumerate(text.split("\n"), 1):

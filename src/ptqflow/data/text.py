@@ -12,6 +12,7 @@ from ruamel.yaml.error import YAMLError
 from ptqflow.base.errors import InputError, brief
 from ptqflow.data.limits import MOST_LABEL_BYTES, check_bytes
 
+NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.I)
 LINE_END = re.compile("\r+\n?|\n")
 
 
@@ -67,6 +68,11 @@ def whole_number(text: str) -> int | None:
     """Spreadsheets may write 7 as 7.0."""
     match = re.fullmatch(r"\+?([0-9]{1,40})([.,]0+)?", text.strip())
     return int(match[1]) if match else None
+
+
+def is_number(text: str) -> bool:
+    """With a decimal point or a decimal comma."""
+    return bool(NUMBER.fullmatch(text))
 
 
 def write_yaml(path: Path, content: object) -> None:

@@ -48,10 +48,13 @@ def read_source(
 
 def _from_entries(entries: list[Entry], loader: Loader, role: str) -> tuple[Samples, DataFacts]:
     """Calibration takes only the labels that cost nothing to read, for tuning."""
-    task = TASKS[name := task_name(entries, None, loader)]
-    labelling = Labelling(loader, telling=(role,), reads_card=reads_card(entries, loader))
+    task = TASKS[name := task_name(entries, None, loader, role == "evaluation")]
+    optional = () if role == "evaluation" else (role,)
+    labelling = Labelling(
+        loader, optional=optional, telling=(role,), reads_card=reads_card(entries, loader)
+    )
     if role != "calibration" or name == DEFAULT:
-        entries = task.read_labels(entries, None, labelling)
+        entries = task.with_labels(entries, None, labelling)
     elif name == "detection":
         entries = [Entry(entry.path, entry.name) for entry in entries]
     splits = {role: loader.expand(entries, task.reads_running_text)}

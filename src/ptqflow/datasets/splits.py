@@ -68,12 +68,13 @@ def _chosen(
     files: Splits, sources: dict[str, str], options: DataOptions, loader: Loader
 ) -> tuple[Splits, DataFacts]:
     scored = "evaluation" if "evaluation" in files else "calibration"
-    task = TASKS[name := task_name(files[scored], _label_path(options, scored), loader)]
+    is_scored = NO_LABELS not in (options.evaluation_labels, getattr(options, f"{scored}_labels"))
+    task = TASKS[name := task_name(files[scored], _label_path(options, scored), loader, is_scored)]
     labelling, listed = _labelling(options, sources, loader, files[scored]), {}
     for role, entries in files.items():
         is_wanted = getattr(options, f"{role}_labels") != NO_LABELS
         if is_wanted:
-            entries = task.read_labels(entries, _label_path(options, role), labelling)
+            entries = task.with_labels(entries, _label_path(options, role), labelling)
         entries = loader.expand(entries, task.reads_running_text)
         listed[role] = entries if is_wanted else unlabelled(entries)
     if "evaluation" not in listed:

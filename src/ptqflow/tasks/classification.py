@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, listing
+from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels import written
-from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.known import IMAGENET_CLASSES, imagenet_classes
+from ptqflow.data.labels.nearby import warn_of_unused
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.data.text import whole_number
-from ptqflow.graph.signature import Port
+from ptqflow.tasks.class_labels import score_counts, settle_classes
 from ptqflow.tasks.intervals import Z_95, paired_interval, share
 from ptqflow.tasks.metrics import TOP1, Metric, Score
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Labelling, Splits, Task, by_sample
@@ -49,39 +47,25 @@ class Classification(Task[Rankings]):
     def read_labels(
         cls, entries: list[Entry], path: Path | None, labelling: Labelling
     ) -> list[Entry]:
-        if path and (path.is_dir() or path.suffix.lower() == ".json"):
+        if path and path.is_dir():
             raise InputError(
                 f"{path} looks like boxes, but the recipe has no decoder.\n"
                 "Set its decoder, such as yolov8 or detr, or give a CSV of class labels."
             )
-        return written.with_label_text(entries, path)
+        outputs = labelling.loader.card.outputs
+        if path is None and outputs and not score_counts(outputs):
+            cause = "no output is a row of class scores, and for boxes the recipe needs a decoder"
+            warn_of_unused(entries, cause)
+        elif path is None and (labelled := labelling.from_tables(entries)):
+            return labelled
+        labelled = written.with_label_text(entries, path)
+        if labelled[0].label is None and labelled[0].kind in ("pictures", "sounds"):
+            labelling.warn_of_files_above(entries)
+        return labelled
 
     @classmethod
     def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
-        """Names become indices, but for a table's texts that cannot be the model's classes."""
-        splits = {role: _all_or_none(role, own, labelling) for role, own in splits.items()}
-        telling = [entry for role in labelling.telling for entry in splits[role]]
-        classes = labelling.classes
-        if classes is None and (classes := _known_classes(telling, labelling)):
-            # These are by the model's own indices already.
-            labelling = dataclasses.replace(labelling, offset=0)
-        if classes is None:
-            if labelling.telling != labelling.optional:
-                written.warn_of_numbered_folders(splits[labelling.telling[0]])
-            classes = written.infer_classes(telling)
-            if classes and not _could_be_classes(telling, classes, labelling):
-                return super().settle_labels(splits, labelling)[0], None
-        settled = {}
-        for role, entries in splits.items():
-            try:
-                settled[role] = written.with_class_indices(
-                    entries, classes, labelling.offset, telling
-                )
-            except InputError as error:
-                settled[role] = labelling.refuse_or_drop(role, entries, error)
-        if classes is None and labelling.reads_card and (own := labelling.loader.card.classes):
-            return settled, own.names
-        return settled, labelling.names(classes)
+        return settle_classes(splits, labelling)
 
     def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Rankings]:
         before, after = (self._rows(outputs, len(batch.names)) for outputs in (wanted, got))
@@ -206,50 +190,3 @@ def _is_signal(name: str, rows: np.ndarray, batch: Batch) -> bool:
     centred = rows - rows.mean(1, keepdims=True, dtype=np.float64)
     is_smooth = (centred[:, 1:] * centred[:, :-1]).sum() > SMOOTH * np.square(centred).sum()
     return bool(is_smooth) or any(a.shape[-1:] == rows.shape[1:] for a in batch.feed.values())
-
-
-def _all_or_none(role: str, entries: list[Entry], labelling: Labelling) -> list[Entry]:
-    missing = [e.origin for e in entries if e.kind == "texts" and e.label is None]
-    if not 0 < len(missing) < len(entries):
-        return entries
-    cause = InputError(
-        f"{len(missing)} of {len(entries)} texts have no label: {listing(missing, 3)}.\n"
-        "Add their labels, or take them out."
-    )
-    return labelling.refuse_or_drop(role, entries, cause)
-
-
-def _known_classes(entries: list[Entry], labelling: Labelling) -> Classes | None:
-    """ImageNet's or the model's own, where the labels are their names."""
-    names = {e.label for e in entries if isinstance(e.label, str) and whole_number(e.label) is None}
-    if not names:
-        return None
-    card = labelling.loader.card
-    own = card.classes if labelling.reads_card else None
-    for count in IMAGENET_CLASSES, IMAGENET_CLASSES + 1:
-        if _has_row(card.outputs, count, or_unknown=False):
-            own = imagenet_classes(names, own, count) or own
-    if own and (unknown := sorted(name for name in names if not own.find(name))):
-        log.warning(
-            "%s has no class %s, so the labels are numbered in sorted order. If that is not the "
-            "model's order, list them in data.classes.",
-            own.source[0].upper() + own.source[1:],
-            listing(map(repr, unknown), 3),
-        )
-        return None
-    return own
-
-
-def _could_be_classes(entries: list[Entry], classes: Classes, labelling: Labelling) -> bool:
-    if labelling.offset or any(entry.origin.startswith(written.FOLDER) for entry in entries):
-        return True
-    outputs = labelling.loader.card.outputs
-    return not outputs or _has_row(outputs, len(classes.names), or_unknown=True)
-
-
-def _has_row(outputs: list[Port], width: int, or_unknown: bool) -> bool:
-    for port in outputs:
-        sizes = [size for size in (port.shape or ("?", "?"))[1:] if size != 1]
-        if sizes == [width] or (or_unknown and len(sizes) == 1 and isinstance(sizes[0], str)):
-            return True
-    return any(port.shape == (width,) for port in outputs)

@@ -1,6 +1,6 @@
 """Boxes around objects: COCO's mean average precision."""
 
-import dataclasses
+import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -14,13 +14,10 @@ from pycocotools.mask import iou
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.entries import Entry
-from ptqflow.data.labels.boxes import Boxes
-from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.coco import GIVE_CLASSES, read_coco
-from ptqflow.data.labels.known import COCO_ID_COUNT, COCO_IDS
-from ptqflow.data.labels.yolo import read_yolo
+from ptqflow.data.labels.box_files import BoxReader
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.average_precision import average_precisions
+from ptqflow.tasks.box_labels import has_class_count, settle_boxes
 from ptqflow.tasks.decoders import decode
 from ptqflow.tasks.intervals import bootstrapped, countings
 from ptqflow.tasks.metrics import MAP, Metric, Score
@@ -46,34 +43,16 @@ class Detection(Task[Detections]):
     def read_labels(
         cls, entries: list[Entry], path: Path | None, labelling: Labelling
     ) -> list[Entry]:
-        boxes: Sequence[Boxes | None]
-        if path is None or path.is_dir():
-            listed = labelling.classes or next(iter(labelling.found), None)
-            boxes = read_yolo(entries, path, listed) or [None] * len(entries)
-        elif path.suffix.lower() == ".json":
-            boxes, classes = read_coco(entries, path, labelling.classes)
-            labelling.found.append(classes)
-        else:
-            raise InputError(
-                f"{path} cannot hold boxes.\n"
-                "Give a COCO .json file, or a folder of YOLO .txt files."
-            )
-        return [Entry(e.path, e.name, label=own) for e, own in zip(entries, boxes, strict=True)]
+        fits = functools.partial(has_class_count, labelling)
+        reader = BoxReader(labelling.classes, labelling.found, fits)
+        if (boxes := reader.read(entries, path)) is None:
+            labelling.warn_of_files_above(entries)
+        labels: Sequence[Any] = boxes or [None] * len(entries)
+        return [Entry(e.path, e.name, label=own) for e, own in zip(entries, labels, strict=True)]
 
     @classmethod
     def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
-        listed = labelling.classes or _common(labelling.found)
-        labels = (entry.label for entries in splits.values() for entry in entries)
-        rows = (row for label in labels if isinstance(label, Boxes) for row in label.rows)
-        numbers, names = _renumbering({int(row[0]) for row in rows}, listed, labelling)
-
-        def renumbered(entry: Entry) -> Entry:
-            if not isinstance(entry.label, Boxes):
-                return entry
-            moved = [[numbers[int(label)], *rest] for label, *rest in entry.label.rows]
-            return dataclasses.replace(entry, label=dataclasses.replace(entry.label, rows=moved))
-
-        return {role: list(map(renumbered, entries)) for role, entries in splits.items()}, names
+        return settle_boxes(splits, labelling)
 
     def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Detections]:
         if self.facts.recipe is None:
@@ -159,44 +138,3 @@ def _unmatched(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
         return boxes
     overlaps = iou(boxes[:, 1:5].tolist(), others[:, 1:5].tolist(), [0] * len(others))
     return np.asarray(boxes[~((overlaps >= IN_PLACE) & (boxes[:, :1] == others[:, 0])).any(1)])
-
-
-def _common(found: list[Classes]) -> Classes | None:
-    for other in found[1:]:
-        if other.names != found[0].names:
-            raise InputError(
-                f"The splits' classes differ: {found[0].source} are not {other.source}.\n"
-                f"{GIVE_CLASSES}"
-            )
-    return found[0] if found else None
-
-
-def _renumbering(
-    used: set[int], listed: Classes | None, labelling: Labelling
-) -> tuple[dict[int, int], list[str] | None]:
-    """From the labels' classes to the model's, and the names of the model's."""
-    card, recipe = labelling.loader.card, labelling.loader.recipe
-    own = card.classes if labelling.reads_card else None
-    if own and listed and not labelling.classes and own.names != listed.names:
-        found = {n: own.find(listed.names[n]) for n in used if n < len(listed.names)}
-        if len(found) == len(used) and all(len(places) == 1 for places in found.values()):
-            return {n: min(places) for n, places in found.items()}, own.names
-        log.warning(
-            "The labels' classes are taken by their numbers, since %s has no %s. If the model's "
-            "order differs, name them as it does.",
-            own.source,
-            listing((repr(listed.names[n]) for n in found if len(found[n]) != 1), 3),
-        )
-    # DETR's last score is for "no object".
-    width = COCO_ID_COUNT + bool(recipe and recipe.decoder == "detr")
-    scores_ids = any(port.shape and port.shape[-1] == width for port in card.outputs[:2])
-    scores_ids = scores_ids and recipe is not None and recipe.decoder in ("detr", "rtdetr")
-    count = len(listed.names) if listed else max(len(COCO_IDS), max(used, default=0) + 1)
-    if scores_ids and count == len(COCO_IDS) and not labelling.offset:
-        if used:
-            log.info("Taking the labels as COCO's 80 classes, which the model scores by 91 ids.")
-        by_id = dict(zip(COCO_IDS, listed.names if listed else (), strict=False))
-        spread = [by_id.get(n, "N/A") for n in range(COCO_ID_COUNT)] if by_id else None
-        return dict(enumerate(COCO_IDS)), own.names if own else spread
-    names = labelling.names(listed) or (own.names if own else None)
-    return {n: n + labelling.offset for n in used}, names

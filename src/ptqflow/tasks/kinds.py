@@ -10,6 +10,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.data.card.card import Card
 from ptqflow.data.card.huggingface import class_of, task_of
 from ptqflow.data.entries import Entry
+from ptqflow.data.folders import MASK_FOLDERS
 from ptqflow.data.labels.paired import (
     VOID,
     Content,
@@ -45,14 +46,16 @@ TASKS: dict[str, type[Task[Any]]] = {
     "speech": Speech,
 }
 DEFAULT = "classification"
-FOLDERS = {"segmentation": segmentation.FOLDERS, "picture": Picture.folders, "depth": Depth.folders}
+FOLDERS = {"segmentation": MASK_FOLDERS, "picture": Picture.folders, "depth": Depth.folders}
 CONTENTS: dict[str, Content] = {"segmentation": "mask", "picture": "picture", "depth": "depth"}
 MOST_TRIED = 64
 # A model that tags each token has fewer scores than this, and a vocabulary has more.
 MOST_TAGS = 100
 
 
-def task_name(entries: list[Entry], labels: Path | None, loader: Loader) -> str:
+def task_name(
+    entries: list[Entry], labels: Path | None, loader: Loader, is_scored: bool = False
+) -> str:
     """The recipe's, or else what the model's files, its outputs and the labels show."""
     recipe, card, kind = loader.recipe, loader.card, entries[0].kind
     if recipe and (recipe.task or recipe.decoder != "none"):
@@ -68,7 +71,9 @@ def task_name(entries: list[Entry], labels: Path | None, loader: Loader) -> str:
         return DEFAULT
     if labels is not None:
         return (_of_paired_files(entries, labels) if labels.is_dir() else None) or DEFAULT
-    return (_of_nearby_files(entries, card) if loader.looks_for_labels else None) or DEFAULT
+    return (
+        _of_nearby_files(entries, card, is_scored) if loader.looks_for_labels else None
+    ) or DEFAULT
 
 
 def _of_text_model(card: Card) -> str:
@@ -94,8 +99,8 @@ def _of_paired_files(entries: list[Entry], folder: Path) -> str | None:
     return named[0] if len(named) == 1 else "segmentation" if values.ndim == 2 else "picture"
 
 
-def _of_nearby_files(entries: list[Entry], card: Card) -> str | None:
-    """Nobody named these files, so if they do not fit, that is a warning and no error."""
+def _of_nearby_files(entries: list[Entry], card: Card, is_scored: bool) -> str | None:
+    """Files that do not fit stop only a run that would be scored by them."""
     folder = next(filter(None, (parallel_folder(entries, own) for own in FOLDERS.values())), None)
     if folder is None:
         return None
@@ -110,6 +115,10 @@ def _of_nearby_files(entries: list[Entry], card: Card) -> str | None:
             if content == "mask" and len(sizes) == 3 and card.outputs[0].dtype.startswith("float"):
                 _check_classes(values, sizes, entry.label.path)
     except InputError as error:
+        if is_scored:
+            raise InputError(
+                f"{error} For no labels, set data.evaluation_labels to none."
+            ) from error
         log.warning("%s gives no labels: %s", folder, str(error).partition("\n")[0])
         return None
     return name
@@ -119,4 +128,6 @@ def _check_classes(mask: np.ndarray, sizes: tuple[int | str, ...], file: Path) -
     ends = [size for size in (sizes[0], sizes[2]) if isinstance(size, int)]
     highest = mask[mask != VOID].max(initial=0)
     if ends and highest >= max(min(ends), 2):
-        raise InputError(f"{file} holds class {highest}, which the model lacks.")
+        raise InputError(
+            f"{file} holds class {highest}, which the model lacks.\nCheck data.label_offset."
+        )

@@ -13,6 +13,8 @@ from ptqflow.base.errors import InputError
 from ptqflow.data.array_label import WHOLE, ArrayLabel, Window
 from ptqflow.data.card.huggingface import reduces_labels
 from ptqflow.data.entries import Entry
+from ptqflow.data.folders import MASK_FOLDERS
+from ptqflow.data.labels.nearby import warn_of_unused
 from ptqflow.data.labels.paired import VOID, parallel_folder, with_paired_files
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.drawing import class_colour, thumbnail
@@ -25,7 +27,6 @@ log = logging.getLogger(__name__)
 
 MIOU = Metric("miou", "mIoU", "%", judges=True)
 AGREEMENT = Metric("pixel_agreement", "Pixel agreement", "%")
-FOLDERS = "masks mask labels annotations segmentationclass ann_dir gt".split()
 # A label and a prediction are packed into one number, with this many bits for each.
 BITS = 16
 # A sigmoid may overshoot 1 by its last bits.
@@ -49,7 +50,10 @@ class Segmentation(Task[Masks]):
     def read_labels(
         cls, entries: list[Entry], path: Path | None, labelling: Labelling
     ) -> list[Entry]:
-        if entries[0].kind != "pictures" or not (path := path or parallel_folder(entries, FOLDERS)):
+        if entries[0].kind != "pictures":
+            return entries
+        if not (path := path or parallel_folder(entries, MASK_FOLDERS)):
+            warn_of_unused(entries, "segmentation is scored by masks, a picture for each sample")
             return entries
         is_reduced = labelling.reads_card and reduces_labels(labelling.loader.card)
         return with_paired_files(entries, path, "mask", labelling.offset or -is_reduced)

@@ -13,6 +13,7 @@ from ptqflow.base.errors import InputError, listing
 from ptqflow.data.card import tokenizer_config
 from ptqflow.data.card.card import Card
 from ptqflow.data.entries import Entry
+from ptqflow.data.labels.written import with_texts_beside
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import describe
 from ptqflow.tasks.intervals import bootstrapped, countings, ratio, share
@@ -43,8 +44,15 @@ class Speech(Task[Transcripts]):
         cls, entries: list[Entry], path: Path | None, labelling: Labelling
     ) -> list[Entry]:
         """Folders are speakers, and no transcripts."""
-        is_listed = path or any(entry.origin for entry in entries)
-        return super().read_labels(entries, path, labelling) if is_listed else entries
+        if path or any(entry.origin for entry in entries):
+            return super().read_labels(entries, path, labelling)
+        if labelling.loader.looks_for_labels is not False and (
+            beside := with_texts_beside(entries)
+        ):
+            return beside
+        if (labelled := labelling.from_tables(entries)) is None:
+            labelling.warn_of_files_above(entries)
+        return labelled or entries
 
     @classmethod
     def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:

@@ -13,7 +13,7 @@ import numpy as np
 from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
-from ptqflow.data.labels import with_label_text
+from ptqflow.data.labels import nearby, written
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Arrays, Batch
@@ -52,6 +52,19 @@ class Labelling:
         log.info("The %s data goes unlabelled. %s", role, str(cause).partition("\n")[0])
         return unlabelled(entries)
 
+    def from_tables(self, entries: list[Entry]) -> list[Entry] | None:
+        """With the labels of the tables in their folder, if there are any."""
+        if self.loader.looks_for_labels is False:
+            nearby.warn_of_unused(
+                entries, "with functions of your own, name it in data.evaluation_labels"
+            )
+            return None
+        return written.with_labels_inside(entries, self.found)
+
+    def warn_of_files_above(self, entries: list[Entry]) -> None:
+        if self.telling != self.optional and not self.loader.function:
+            nearby.warn_of_files_above(entries, self.loader.said)
+
     def names(self, classes: Classes | None) -> list[str] | None:
         """By the model's index, for a list that the labels count in."""
         if classes is None:
@@ -76,11 +89,23 @@ class Task(ABC, Generic[Seen]):
     ignores_labels: ClassVar[bool] = False
 
     @classmethod
+    def with_labels(
+        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+    ) -> list[Entry]:
+        """A fault in labels that nobody named waits, since their split may not need them."""
+        try:
+            return cls.read_labels(entries, path, labelling)
+        except InputError as fault:
+            if path is not None:
+                raise
+            return [dataclasses.replace(entry, label=fault) for entry in entries]
+
+    @classmethod
     def read_labels(
         cls, entries: list[Entry], path: Path | None, labelling: Labelling
     ) -> list[Entry]:
         """One split's files with their labels. `path` is where the user says that these are."""
-        return with_label_text(entries, path)
+        return written.with_label_text(entries, path)
 
     @classmethod
     def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:

@@ -11,9 +11,11 @@ from ptqflow.base.errors import InputError, listing
 from ptqflow.data.arrays import raw
 from ptqflow.data.arrays.files import open_arrays, read_dump
 from ptqflow.data.arrays.scale_checks import Extent, check_raw, check_ready
+from ptqflow.data.arrays.tables import read_numbers
 from ptqflow.data.checks import report_broken
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds
+from ptqflow.data.folders import ARRAY_SUFFIXES
 from ptqflow.data.samples import Arrays, Batch, Frame, Samples
 from ptqflow.data.source import Intake, Source
 
@@ -39,7 +41,8 @@ class ArraySource(Source):
         for entry in entries:
             try:
                 arrays, labels = self._open(entry.path)
-                rows = self._rows(arrays, str(entry.path), stacked=len(entries) == 1)
+                stacked = len(entries) == 1 or entry.path.suffix.lower() not in ARRAY_SUFFIXES
+                rows = self._rows(arrays, str(entry.path), stacked)
             except InputError as error:
                 broken.append(error)
                 continue
@@ -93,7 +96,10 @@ class ArraySource(Source):
             log.log(*remark)
 
     def _open_file(self, path: Path) -> tuple[Arrays, Any]:
-        content, intake = open_arrays(path), self.intake
+        intake = self.intake
+        if path.suffix.lower() not in ARRAY_SUFFIXES:
+            return read_numbers(path, intake.ports)
+        content = open_arrays(path)
         if isinstance(content, Mapping) and all(key.startswith("arr_") for key in content):
             return feeds.unpack(tuple(content.values()), intake.accepted, str(path))
         needed = sum(not port.role for port in intake.ports)

@@ -1,8 +1,11 @@
 """A picture's detection labels."""
 
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ptqflow.base.errors import InputError
+from ptqflow.base.errors import InputError, brief
 from ptqflow.data.entries import LabelOnPicture
 from ptqflow.data.pictures.transform import Geometry
 
@@ -34,3 +37,36 @@ class Boxes(LabelOnPicture):
             [label, x * across + at.left, y * down + at.top, w * across, h * down, crowd]
             for label, x, y, w, h, crowd in self.rows
         ]
+
+
+@dataclass(frozen=True)
+class NamedBoxes:
+    """From a format that names each box's class, and does not say in what order the classes are."""
+
+    names: list[str]
+    # Left, top, width and height in pixels, and the crowd flag.
+    rows: list[list[float]]
+    where: str
+    size: tuple[int, int] | None = None
+
+    def add(self, name: str, box: list[float], is_ignored: bool = False) -> None:
+        self.names.append(name)
+        self.rows.append([*box, int(is_ignored)])
+
+    def numbered(self, indices: Mapping[str, int]) -> Boxes:
+        rows = [[indices[name], *row] for name, row in zip(self.names, self.rows, strict=True)]
+        return Boxes(rows, False, self.size)
+
+
+def from_corners(corners: Sequence[Any], where: str) -> list[float]:
+    """Left, top, width and height."""
+    try:
+        left, top, right, bottom = (float(str(value).replace(",", ".")) for value in corners)
+        if not (math.isfinite(left + top + right + bottom) and left <= right and top <= bottom):
+            raise ValueError
+    except ValueError:
+        raise InputError(
+            f"{where}: {brief(str(list(corners)), 60)} is no box.\n"
+            "Give xmin, ymin, xmax and ymax, in pixels."
+        ) from None
+    return [left, top, right - left, bottom - top]

@@ -47,8 +47,8 @@ def _cut_heading(lines: list[str]) -> tuple[str, list[str]]:
     for position, line in enumerate(lines[:4]):
         words = re.findall(r"[^\s,;|\"_]+", line.lower())
         known, rest = sum(word in HEADINGS for word in words), lines[position + 1 :]
-        # A heading has only such words. Below a title it needs two: a class may be called "index".
-        if known == len(words) > bool(position):
+        # A heading has only such words. Below a title it needs two: a class may be called "name".
+        if known == len(words) > bool(position) and (known > 1 or _heads(words[0], rest)):
             return line, rest
         # Above rows that each have a cell with a number, it may have other words too.
         if (
@@ -60,6 +60,12 @@ def _cut_heading(lines: list[str]) -> tuple[str, list[str]]:
         ):
             return line, rest
     return "", lines
+
+
+def _heads(word: str, lines: list[str]) -> bool:
+    """Above names, "index" is one of them, as a finger is."""
+    is_numbered = all(re.search("[0-9]", line) for line in lines)
+    return word not in ("id", "index", "idx") or is_numbered
 
 
 def _has_number(line: str) -> bool:

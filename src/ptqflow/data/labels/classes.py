@@ -1,6 +1,5 @@
 """Class names in the order of a model's outputs."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,8 +8,6 @@ from pathlib import Path
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.labels.class_lists import read_class_list
 from ptqflow.data.text import folded, whole_number
-
-log = logging.getLogger(__name__)
 
 
 class Classes:
@@ -62,12 +59,10 @@ class Classes:
                 )
             if could_count and not all(folded(text) in self._whole for text in numbers):
                 example = min(as_ids, key=numbers.__getitem__)
-                log.warning(
-                    "Taking label %s as %r of %s, not as an index. If the labels are indices, "
-                    "leave data.classes unset.",
-                    example,
-                    self.names[min(self.find(example))],
-                    self.source,
+                raise InputError(
+                    f"Label {example} could be an index, or stand for "
+                    f"{self.names[min(self.find(example))]!r} of {self.source}.\nIf the labels "
+                    "are indices, leave data.classes unset. Else list just the numbers in it."
                 )
         return {label: self.index(label, where) for label, where in labels.items()}
 

@@ -3,16 +3,15 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ptqflow.base.errors import InputError, brief, listing
-from ptqflow.data.entries import Entry
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.known import COCO_IDS
-from ptqflow.data.labels.tables import FileIndex
-from ptqflow.data.text import read_json_text, whole_number
+from ptqflow.data.text import whole_number
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +19,13 @@ GIVE_CLASSES = "Set data.classes to a file of all the model's classes, one a lin
 
 
 def read_coco(
-    entries: list[Entry], path: Path, classes: Classes | None
-) -> tuple[list[Boxes], Classes]:
-    """Each entry's boxes, and the classes that their indices refer to."""
+    content: Any, path: Path, classes: Classes | None, has_class_count: Callable[[int], bool]
+) -> tuple[list[tuple[str, Boxes]], Classes]:
+    """Each picture's name and boxes, and the classes that their indices refer to."""
     try:
-        pictures, classes = _parse(read_json_text(path), path, classes)
-        index = FileIndex(pictures)
+        if _has_parent_category(content) and not has_class_count(len(content["categories"])):
+            content = content | {"categories": content["categories"][1:]}
+        pictures, classes = _parse(content, path, classes)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -34,14 +34,17 @@ def read_coco(
             "It needs images, categories, and annotations with a bbox each."
         ) from error
     _check_box_form([boxes for _, boxes in pictures], path)
-    found = []
-    for entry in entries:
-        if (boxes := index.find(entry.name, str(path))) is None:
-            raise InputError(
-                f"{path} does not list {entry.name}.\nGive the file for these pictures."
-            )
-        found.append(boxes)
-    return found, classes
+    return pictures, classes
+
+
+def _has_parent_category(content: Any) -> bool:
+    """Roboflow lists the project first, as a category with no boxes. Few models score it."""
+    if len(content["categories"]) < 2:
+        return False
+    first, *others = content["categories"]
+    is_used = any(_id(item["category_id"]) == _id(first["id"]) for item in content["annotations"])
+    parents = {other.get("supercategory") for other in others}
+    return not is_used and "name" in first and parents == {first["name"]}
 
 
 def _parse(
@@ -63,7 +66,7 @@ def _parse(
             raise ValueError(f"the box {item['bbox']}")
         row = [indices[_id(item["category_id"])], x, y, w, h, int(item.get("iscrowd", 0))]
         boxes[_id(item["image_id"])].rows.append(row)
-    return [(image["file_name"], boxes[key]) for key, image in images.items()], classes
+    return [(str(image["file_name"]), boxes[key]) for key, image in images.items()], classes
 
 
 def _id(value: object) -> int | str:

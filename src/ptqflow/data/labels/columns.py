@@ -1,14 +1,11 @@
 """Tell which column of a table holds the labels."""
 
-import logging
 import re
 from pathlib import Path
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.rows import Row
 from ptqflow.data.text import folded, whole_number
-
-log = logging.getLogger(__name__)
 
 # In order of preference.
 LABEL_WORDS = "label labels class category target synset sentiment".split()
@@ -53,6 +50,26 @@ def label_column(
     )
 
 
+def says_label(heading: list[str]) -> bool:
+    return any(_words(name) & {*LABEL_WORDS, *TRUTH_WORDS} for name in heading)
+
+
+def one_hot_labels(
+    path: Path, rows: list[tuple[int, list[str]]], heading: list[str], files: int
+) -> list[str]:
+    """Roboflow's _classes.csv has a column of 0 and 1 for each class."""
+    labels = []
+    for line, cells in rows:
+        marks = [(heading[n], whole_number(c)) for n, c in enumerate(cells) if n != files and c]
+        if len(names := [name for name, mark in marks if mark != 0]) != 1:
+            raise InputError(
+                f"{path}, line {line} marks {len(names)} classes, and top-1 needs just one.\n"
+                "Keep the pictures that have one, or score with a metric of your own."
+            )
+        labels += names
+    return labels
+
+
 def transcript_column(path: Path, rows: list[Row], heading: list[str] | None) -> int | None:
     """Of a table of recordings."""
     names = list(map(folded, heading or ()))
@@ -71,8 +88,9 @@ def _only_column(path: Path, columns: dict[int, tuple[str, ...]], files: int) ->
         raise InputError(f"{path} has {len(columns)} columns that could be the label.\n{CURE}")
     for position, cells in columns.items():
         if position < files and len(cells) > 1 and _counts_up(cells):
-            log.warning(
-                "Taking the row numbers in %s as labels. If they are none, head them `index`.", path
+            raise InputError(
+                f"The first column of {path} could be labels, or row numbers.\n"
+                "Add a heading row that calls it `label` or `index`."
             )
         return position
     return None

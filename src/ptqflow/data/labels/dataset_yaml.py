@@ -1,5 +1,6 @@
 """Ultralytics' data.yaml: where each split's pictures are, and the names of the classes."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from ptqflow.data.labels.classes import Classes
 from ptqflow.data.text import read_yaml
 
 # By our role. Any other takes the training pictures.
-SPLITS = {"evaluation": ("val", "validation", "valid")}
+SPLITS = {"evaluation": ("val", "validation", "valid"), "test": ("test",)}
 
 
 def is_dataset_yaml(source: object) -> bool:
@@ -30,6 +31,22 @@ def split_sources(file: Path, role: str) -> list[Path]:
 
 def dataset_classes(file: Path) -> Classes | None:
     return Classes.read(file) if _read(file).get("names") else None
+
+
+def classes_above(picture: Path) -> Classes | None:
+    """Those of the data.yaml that lists this picture's folder, if one lies a little above it."""
+    folders = picture.absolute().parents[:4]
+    files = (folder / name for folder in folders for name in ("data.yaml", "dataset.yaml"))
+    listing = (file for file in files if file.is_file() and _lists(file, picture.resolve()))
+    return next(map(dataset_classes, listing), None)
+
+
+def _lists(file: Path, picture: Path) -> bool:
+    for role in ("calibration", *SPLITS):
+        with contextlib.suppress(InputError):  # A data set need not have every split.
+            if any(picture.is_relative_to(part.resolve()) for part in split_sources(file, role)):
+                return True
+    return False
 
 
 def _read(file: Path) -> dict[str, Any]:

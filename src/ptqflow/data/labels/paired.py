@@ -97,6 +97,10 @@ def read_values(path: Path) -> np.ndarray:
 def parallel_folder(entries: list[Entry], names: Collection[str]) -> Path | None:
     """For images/val: masks/val, or masks beside it. `names` are in lower case."""
     root = Path(os.path.commonpath([entry.path.absolute().parent for entry in entries]))
+    # Roboflow keeps 7_mask.png beside 7.jpg.
+    beside = (entry.path.with_name(f"{entry.path.stem}_mask.png") for entry in entries[:8])
+    if "masks" in names and any(map(Path.is_file, beside)):
+        return root
     for own in (root, *root.parents[:2]):
         for other in sorted(own.parent.iterdir()) if os.access(own.parent, os.R_OK) else ():
             place = other / root.relative_to(own)
@@ -108,7 +112,10 @@ def parallel_folder(entries: list[Entry], names: Collection[str]) -> Path | None
 
 def find_files(entries: list[Entry], folder: Path) -> list[Path | None]:
     """By each picture's name, with any extension."""
-    files = (p for p in list_files(folder) if p.suffix.lower() in (*IMAGE_SUFFIXES, ".npy"))
+    files = [p for p in list_files(folder) if p.suffix.lower() in (*IMAGE_SUFFIXES, ".npy")]
+    if masks := [path for path in files if path.stem.endswith("_mask")]:
+        # The pictures themselves may lie among them.
+        files = masks if entries[0].path.resolve().is_relative_to(folder.resolve()) else files
     index = FileIndex([(path.relative_to(folder).as_posix(), path) for path in files])
 
     def find(entry: Entry) -> Path | None:

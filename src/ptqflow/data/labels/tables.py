@@ -8,13 +8,16 @@ from pathlib import Path, PurePosixPath
 from typing import Generic, NamedTuple, TypeVar
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.folders import SOUND_SUFFIXES
-from ptqflow.data.labels.columns import label_column, transcript_column
+from ptqflow.data.folders import SAMPLE_SUFFIXES, SOUND_SUFFIXES
+from ptqflow.data.labels.columns import label_column, one_hot_labels, says_label, transcript_column
 from ptqflow.data.rows import Row, read_rows
 
 T = TypeVar("T")
 
 FILE_HEADINGS = re.compile(r".*(file|image|path|audio).*", re.IGNORECASE)
+
+# A title and notes may stand above the heading.
+TOP_LINES = 8
 
 
 class Line(NamedTuple):
@@ -24,7 +27,18 @@ class Line(NamedTuple):
     label: str | InputError | None
 
 
-def read_table(path: Path, is_file: Callable[[str], bool]) -> list[Line]:
+class Table(NamedTuple):
+    path: Path
+    lines: list[Line]
+    # Whether its heading calls a column the labels. None if it has no heading.
+    has_label_heading: bool | None
+
+
+class UnrelatedTableError(InputError):
+    """It names none of the data's files."""
+
+
+def read_table(path: Path, is_file: Callable[[str], bool]) -> Table:
     """The file column is the one that names most files. Rows above its first are headings."""
     rows = [_split(row, is_file) for row in read_rows(path)]
     width = max((len(row.cells) for row in rows), default=0)
@@ -34,7 +48,7 @@ def read_table(path: Path, is_file: Callable[[str], bool]) -> list[Line]:
     ]
     if not any(map(any, hits)):
         sample = listing((repr(row.cells[0]) for row in rows), 3) or "nothing"
-        raise InputError(
+        raise UnrelatedTableError(
             f"{path} names none of the data's files; it lists {sample}.\n"
             "Write a file's name on each line, relative to the list or to the data folder."
         )
@@ -50,25 +64,52 @@ def read_table(path: Path, is_file: Callable[[str], bool]) -> list[Line]:
     files = max(range(width), key=lambda n: (dotted[n], headed[n] and any(hits[n]), sum(hits[n])))
     first = hits[files].index(True)
     suffix = PurePosixPath(table[first][files]).suffix.lower()
-    while suffix and first and table[first - 1][files].lower().endswith(suffix):
-        first -= 1
+    # Rows above may name files that are missing, or that belong to another folder.
+    named = (PurePosixPath(cells[files]).suffix.lower() for cells in table[:first])
+    kinds = {suffix, *SAMPLE_SUFFIXES} - {""}
+    first = next((n for n, own in enumerate(named) if own in kinds), first)
+    if not suffix:
+        tops = enumerate(table[: min(first, TOP_LINES)])
+        first = max(
+            (n + 1 for n, cells in tops if cells[files] and says_label(cells)), default=first
+        )
     heading = table[first - 1] if first else None
     pairs = zip(rows[first:], table[first:], strict=True)
     body = [(row.line, cells) for row, cells in pairs if cells != heading]
-    labels: list[str | InputError | None]
+    _refuse_offsets(path, heading, body)
+    labels: Sequence[str | InputError | None]
+    has_label_heading = None if heading is None else says_label(heading)
     try:
         column = (
             transcript_column(path, rows[first:], heading) if suffix in SOUND_SUFFIXES else None
         )
-        if column is None:
-            column = label_column(path, [cells for _, cells in body], heading, files)
-        labels = [None if column is None else cells[column] or None for _, cells in body]
+        has_label_heading = column is not None or has_label_heading
+        if heading and path.stem == "_classes":
+            labels = one_hot_labels(path, body, heading, files)
+        else:
+            if column is None:
+                column = label_column(path, [cells for _, cells in body], heading, files)
+            labels = [None if column is None else cells[column] or None for _, cells in body]
     except InputError as unclear:
         labels = [unclear] * len(body)
-    return [
+    lines = [
         Line(f"{path}, line {line}", cells[files], label)
         for (line, cells), label in zip(body, labels, strict=True)
     ]
+    return Table(path, lines, has_label_heading)
+
+
+def _refuse_offsets(
+    path: Path, heading: list[str] | None, body: list[tuple[int, list[str]]]
+) -> None:
+    """In NeMo's manifests, a row may stand for a part of its recording."""
+    if heading and "offset" in heading and "duration" in heading:
+        column = heading.index("offset")
+        if line := next((line for line, cells in body if cells[column].strip("0.")), None):
+            raise InputError(
+                f"{path}, line {line} has an `offset` into its recording, which is not supported."
+                "\nSave each utterance as a file of its own."
+            )
 
 
 def _split(row: Row, is_file: Callable[[str], bool]) -> Row:

@@ -1,55 +1,102 @@
 """Give entries their labels: from a label file, their list file, or their class folders."""
 
-from __future__ import annotations
-
 import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ptqflow.base.errors import InputError, listing
+from ptqflow.data.entries import Entry
+from ptqflow.data.folders import SPLIT_NAMES
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.tables import FileIndex, read_table
-from ptqflow.data.text import whole_number
-
-if TYPE_CHECKING:
-    from ptqflow.data.entries import Entry
+from ptqflow.data.labels.folder_tables import folder_tables
+from ptqflow.data.labels.tables import FileIndex, Table, read_table
+from ptqflow.data.text import folded, read_text, whole_number
 
 log = logging.getLogger(__name__)
 
-SPLIT_FOLDERS = frozenset("train training val valid validation test calibration evaluation".split())
 FOLDER, SORTED = "The folder of", "the sorted labels"
 # One-hot rows, several classes, and a class with its score.
 NUMBER_LIST = re.compile(r"[\[(][-0-9.,;\s]+[\])]|[0-9.]+([,;\s]+[0-9.]+)+")
 
 
+class NoClassFoldersError(InputError):
+    """Folders may be cameras, dates or speakers."""
+
+
 def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
     """Each entry's label as it is written, or None for all if the data has none."""
     if labels is not None:
-        return _from_table(entries, labels)
+        index = FileIndex([(entry.name, position) for position, entry in enumerate(entries)])
+        return _from_tables(entries, [(read_table(labels, index.__contains__), index)])
+    if not any(entry.origin for entry in entries):
+        return _from_folders(entries)
+    is_labelled = any(entry.label for entry in entries)
+    return _complete(entries, entries[0].origin.rpartition(",")[0]) if is_labelled else entries
+
+
+def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list[Entry] | None:
+    """From the tables in the data folder, if any has labels. Its class lists are added."""
     if any(entry.origin for entry in entries):
-        return (
-            _complete(entries, entries[0].origin.rpartition(",")[0])
-            if any(e.label for e in entries)
-            else entries
-        )
+        return None  # The data is a list, which has the last word on its labels.
+    tables, lists, unrelated = folder_tables(entries)
+    class_lists += lists
+    if not tables:
+        if unrelated and not any(_class_folders(entries)):
+            raise unrelated[0]
+        for error in unrelated:
+            log.warning("%s", str(error).partition("\n")[0])
+        return None
+    labelled = _from_tables(entries, tables)
+    names = {folded(entry.label) for entry in labelled if whole_number(entry.label) is None}
+    for entry, folder in zip(labelled, _class_folders(entries), strict=True):
+        if folded(folder) in names and folded(folder) != folded(entry.label):
+            raise InputError(
+                f"{entry.origin} labels {entry.name} {entry.label!r}, unlike its folder.\n"
+                "Mend one of the two, or name the table in data.evaluation_labels."
+            )
+    return labelled
+
+
+def with_texts_beside(entries: list[Entry]) -> list[Entry] | None:
+    """Transcripts that are a file for each recording: 7.txt beside 7.wav."""
+    files = [entry.path.with_suffix(".txt") for entry in entries]
+    if not any(map(Path.is_file, files)):
+        return None
+    labelled = [
+        dataclasses.replace(entry, label=read_text(file).strip() if file.is_file() else None)
+        for entry, file in zip(entries, files, strict=True)
+    ]
+    return _complete(labelled, str(files[0].parent))
+
+
+def _class_folders(entries: list[Entry]) -> list[str]:
+    """Empty for a file that lies in none."""
     folders = [entry.name.split("/")[:-1] for entry in entries]
     # Folders that all files share, or that name a split, are not classes.
     while all(folders) and (
-        len(tops := {parts[0].lower() for parts in folders}) == 1 or tops <= SPLIT_FOLDERS
+        len(tops := {parts[0].lower() for parts in folders}) == 1 or tops <= SPLIT_NAMES
     ):
         folders = [parts[1:] for parts in folders]
-    if not all(folders):
-        if any(folders):
-            loose = entries[folders.index([])].path
-            log.warning("%s lies outside the class folders, so they give no labels.", loose)
-        return entries
-    return [
-        dataclasses.replace(entry, label=parts[0], origin=f"{FOLDER} {entry.path}")
-        for entry, parts in zip(entries, folders, strict=True)
-    ]
+    return [parts[0] if parts else "" for parts in folders]
+
+
+def _from_folders(entries: list[Entry]) -> list[Entry]:
+    folders = _class_folders(entries)
+    if all(folders):
+        return [
+            dataclasses.replace(entry, label=folder, origin=f"{FOLDER} {entry.path}")
+            for entry, folder in zip(entries, folders, strict=True)
+        ]
+    # Where most files lie in no folder, or all others in one, the folders are no classes.
+    if len(set(folders)) > 2 and 2 * folders.count("") < len(folders):
+        raise NoClassFoldersError(
+            f"{entries[folders.index('')].path} lies outside the class folders.\n"
+            "Move it into one, or take it out."
+        )
+    return entries
 
 
 def infer_classes(entries: list[Entry]) -> Classes | None:
@@ -72,7 +119,7 @@ def with_class_indices(
             origins.setdefault(entry.label, entry.origin)
     if not classes or classes.source == SORTED:
         refuse_number_lists(origins)
-    others = (entry.label for entry in context if isinstance(entry.label, str))
+    others = (entry.label for entry in context if origins and isinstance(entry.label, str))
     indices = (classes or Classes([], "data.classes")).indices(origins, others)
 
     def index(entry: Entry) -> Any:
@@ -113,13 +160,12 @@ def warn_of_numbered_folders(entries: list[Entry]) -> None:
         )
 
 
-def _from_table(entries: list[Entry], path: Path) -> list[Entry]:
-    index = FileIndex([(entry.name, position) for position, entry in enumerate(entries)])
+def _from_tables(entries: list[Entry], tables: list[tuple[Table, FileIndex[int]]]) -> list[Entry]:
     labelled = [dataclasses.replace(entry, label=None) for entry in entries]
-    for line in read_table(path, index.__contains__):
+    for line, index in ((line, index) for table, index in tables for line in table.lines):
         if isinstance(line.label, InputError):
             raise line.label
-        if (position := index.find(line.file, line.where)) is None:
+        if line.label is None or (position := index.find(line.file, line.where)) is None:
             continue  # A label file may cover more than this folder.
         former = labelled[position]
         if former.label not in (None, line.label):
@@ -128,7 +174,7 @@ def _from_table(entries: list[Entry], path: Path) -> list[Entry]:
                 f"{former.label!r}.\nKeep one of the two."
             )
         labelled[position] = dataclasses.replace(former, label=line.label, origin=line.where)
-    return _complete(labelled, str(path))
+    return _complete(labelled, listing((table.path for table, _ in tables), 3))
 
 
 def _complete(entries: list[Entry], source: str) -> list[Entry]:

@@ -1,21 +1,19 @@
 """Boxes from YOLO text files, whose rows may also be outlines or have keypoints."""
 
-import logging
 from pathlib import Path
 from typing import NamedTuple
 
 from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import list_files
+from ptqflow.data.folders import PICTURE_FOLDERS, list_files
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.text import read_text
 
-log = logging.getLogger(__name__)
-
 # Labelling tools overshoot a picture's edge by this much.
 MARGIN = 0.01
+CLASS_LISTS = ("classes.txt", "_darknet.labels", "obj.names")
 
 
 class _Row(NamedTuple):
@@ -25,37 +23,32 @@ class _Row(NamedTuple):
     values: list[float]
 
 
-def read_yolo(
-    entries: list[Entry], folder: Path | None, classes: Classes | None
-) -> list[Boxes] | None:
-    """Without a `folder`, files are sought in a parallel one, then beside the pictures."""
+def yolo_files(entries: list[Entry], folder: Path | None) -> list[Path | None]:
+    """Without a `folder`, they are sought in a parallel one, then beside the pictures."""
     if folder is None:
-        files = [_file_of(entry.path.absolute()) for entry in entries]
-    else:
-        index = FileIndex([(p.relative_to(folder).as_posix(), p) for p in list_files(folder)])
-        files = [
-            index.find(Path(e.name).with_suffix(".txt").as_posix(), str(folder)) for e in entries
-        ]
-        if not any(files):
-            raise InputError(
-                f"{folder} has no .txt file for any picture, such as {entries[0].name}.\n"
-                "Give the folder whose files are named after the pictures."
-            )
-    if not any(files):
-        return None
+        return [next(filter(Path.is_file, label_places(e.path)), None) for e in entries]
+    index = FileIndex([(p.relative_to(folder).as_posix(), p) for p in list_files(folder)])
+    return [index.find(Path(e.name).with_suffix(".txt").as_posix(), str(folder)) for e in entries]
+
+
+def label_places(picture: Path) -> list[Path]:
+    beside = picture.absolute().with_suffix(".txt")
+    parts = beside.parts
+    last = max((n for n, part in enumerate(parts) if part.lower() in PICTURE_FOLDERS), default=0)
+    return [Path(*parts[:last], "labels", *parts[last + 1 :]), beside] if last else [beside]
+
+
+def class_list(file: Path) -> Classes | None:
+    """As labelling tools save it, with the label files or above them."""
+    places = (folder / name for folder in file.parents[:2] for name in CLASS_LISTS)
+    return next(map(Classes.read, filter(Path.is_file, places)), None)
+
+
+def read_yolo(files: list[Path | None], classes: Classes | None) -> list[Boxes]:
     # By YOLO's convention, a picture with no file has no objects.
     rows = [_read_rows(file) if file else [] for file in files]
     poses = _are_poses([row for own in rows for row in own if len(row.values) > 5])
     return [Boxes([_box(row, poses, classes) for row in own], True) for own in rows]
-
-
-def _file_of(picture: Path) -> Path | None:
-    parts = list(picture.with_suffix(".txt").parts)
-    places = [Path(*parts)]
-    if "images" in parts:
-        parts[len(parts) - 1 - parts[::-1].index("images")] = "labels"
-        places.insert(0, Path(*parts))
-    return next((place for place in places if place.is_file()), None)
 
 
 def _read_rows(path: Path) -> list[_Row]:
@@ -85,14 +78,12 @@ def _are_poses(rows: list[_Row]) -> bool:
     if len(set(map(len, tails))) > 1 or len(tails[0]) % 2:
         return False
     share = sum(_fits_pose(r.values, 2) and not _is_closed(r.values) for r in rows) / len(rows)
-    cure = "If they have keypoints, keep each row's first five numbers."
-    if share >= 0.9:
+    if share >= 0.5:
         raise InputError(
             f"{rows[0].where} and the rows like it could be outlines, or boxes with keypoints.\n"
-            f"{cure} If they are outlines, repeat each one's first point at its end."
+            "If they have keypoints, keep each row's first five numbers. If they are outlines, "
+            "repeat each one's first point at its end."
         )
-    if share >= 0.5:
-        log.warning("Taking %s and the rows like it as outlines. %s", rows[0].where, cure)
     return False
 
 

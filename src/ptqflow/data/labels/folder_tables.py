@@ -1,0 +1,80 @@
+"""Which of the tables in a data folder give classes or transcripts."""
+
+import logging
+from typing import NamedTuple
+
+from ptqflow.base.errors import InputError
+from ptqflow.data.entries import Entry
+from ptqflow.data.folders import SAMPLE_NAME, SPLIT_NAMES
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.nearby import Nearby, nearby_files
+from ptqflow.data.labels.tables import FileIndex, Table, UnrelatedTableError, read_table
+from ptqflow.data.rows import NoRowsError
+from ptqflow.data.text import read_text
+
+log = logging.getLogger(__name__)
+
+
+class FolderTables(NamedTuple):
+    # Each with the index that finds a sample's place in the list.
+    tables: list[tuple[Table, FileIndex[int]]]
+    class_lists: list[Classes]
+    # For files that are named as labels are, and name none of the samples.
+    unrelated: list[InputError]
+
+
+def folder_tables(entries: list[Entry]) -> FolderTables:
+    found, indices = FolderTables([], [], []), dict[int, FileIndex[int]]()
+    for nearby in nearby_files(entries):
+        file = nearby.file
+        if id(nearby.samples) not in indices:
+            indices[id(nearby.samples)] = FileIndex(nearby.samples)
+        index = indices[id(nearby.samples)]
+        try:
+            if file.name.startswith("_annotations"):
+                raise NoRowsError  # Roboflow's name for boxes, in any format.
+            table = read_table(file, index.__contains__)
+        except UnrelatedTableError as error:
+            if _is_class_list(nearby):
+                found.class_lists.append(Classes.read(file))
+            elif nearby.is_named:
+                found.unrelated.append(error)
+        except NoRowsError:
+            if nearby.is_named:
+                log.warning("%s has no class or transcript for each file, and goes unused.", file)
+        except InputError as error:
+            if nearby.is_named:
+                raise
+            log.warning("%s gives no labels: %s", file, str(error).partition("\n")[0])
+        else:
+            if _gives_labels(table, nearby):
+                found.tables.append((table, index))
+    return found
+
+
+def _gives_labels(table: Table, nearby: Nearby) -> bool:
+    """A table may as well hold each file's size or author, so something must say `label`."""
+    if all(line.label is None for line in table.lines):
+        return False
+    stem = nearby.file.stem.lower()
+    if table.has_label_heading or (nearby.is_named and stem != "metadata"):
+        return True
+    if stem in SPLIT_NAMES and table.has_label_heading is None:
+        return True
+        log.warning(
+            "%s names the data's files, but has no column `label`. If it holds their labels, name "
+            "it in data.evaluation_labels.",
+            nearby.file,
+        )
+    return False
+
+
+def _is_class_list(nearby: Nearby) -> bool:
+    file = nearby.file
+    is_likely = "class" in file.stem.lower() or file.suffix.lower() in (".txt", ".json")
+    if not (nearby.is_named and is_likely) or file.suffix.lower() == ".parquet":
+        return False
+    try:
+        return not SAMPLE_NAME.search(read_text(file)) and bool(Classes.read(file))
+    except InputError:
+        return False
