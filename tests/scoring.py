@@ -40,6 +40,16 @@ def saved(model, folder, **files):
     return folder / "model.onnx"
 
 
+def ports_model(folder, inputs, output="y", **files):
+    """For tests of what is fed. `inputs` has a shape and a type by name."""
+    net = Net()
+    net.inputs.clear()
+    first, *_ = [net.input(name, *rest) for name, rest in inputs.items()]
+    y = net.op("Unsqueeze", net.op("Cast", first, to=1), net.ints(-1))
+    net.nodes.append(onnx.helper.make_node("Identity", [y], [output]))
+    return saved(net.model(output), folder, **files)
+
+
 def save_tokenizer(folder, starts=True):
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = (

@@ -6,6 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError
@@ -39,7 +40,7 @@ class Conversation(NamedTuple):
     columns: list[str]
 
 
-def conversation_columns(rows: list[dict[str, Any]]) -> list[str]:
+def conversation_columns(path: Path, rows: list[dict[str, Any]]) -> list[str]:
     """The columns that make up each row's conversation, or none for a table of plain texts."""
     names = list(rows[0])
     chats = [name for name in names if any(_is_turns(row[name]) for row in rows)]
@@ -49,7 +50,7 @@ def conversation_columns(rows: list[dict[str, Any]]) -> list[str]:
         return []
     if len(chats) > 1:
         raise InputError(
-            f"There are conversations in {listing(map(repr, chats))}.\n"
+            f"{path} has conversations in {listing(map(repr, chats))}.\n"
             "Name the one for the model `messages`."
         )
     if not chats and "instruction" in names and {"output", "response"} & set(names):

@@ -13,6 +13,7 @@ from ptqflow.data.labels.columns import LABEL_WORDS, ROW_HEADINGS, label_column
 from ptqflow.data.limits import MOST_TEXT_BYTES
 from ptqflow.data.rows import DELIMITERS, Row, read_records, split_rows
 from ptqflow.data.text import folded, read_text, whole_number
+from ptqflow.data.texts.chat import Conversation, conversation_columns
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +38,15 @@ KNOWN_HEADINGS = {*TEXT_HEADINGS, *sum(PAIR_HEADINGS, ()), *LABEL_WORDS}
 # Headings that are hardly ever data.
 PLAINEST = {"text", "sentence"}
 # A title and notes may stand above the heading.
-TOP_LINES, SEARCHED_LINES = 8, 500
+TOP_LINES, SEARCHED_LINES, SEARCHED_CHARACTERS = 8, 500, 4096
 # A column with this many words in a cell, on average, holds texts.
 PROSE_WORDS = 4
 
 
 class Text(NamedTuple):
     line: int
-    # One text, or a pair that the model reads together.
-    parts: tuple[str, ...]
+    # One text, a pair that the model reads together, or one Conversation.
+    parts: tuple[Any, ...]
     # An InputError if the table does not show its labels.
     label: Any = None
 
@@ -65,7 +66,8 @@ def read_texts(path: Path) -> list[Text]:
         return _from_table(path, keys, records)
     text = read_whole(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    heading = _heading(lines[:SEARCHED_LINES], is_table(path))
+    starts = [(number, line[:SEARCHED_CHARACTERS]) for number, line in lines[:SEARCHED_LINES]]
+    heading = _heading(starts, is_table(path))
     # A .txt file is a table if a heading of several columns says so, as spreadsheets save it.
     if not is_table(path) and not (heading and heading[1]):
         return [Text(number, (line.strip(),)) for number, line in lines]
@@ -164,9 +166,17 @@ def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[T
             "Put quotes around texts that hold the delimiter."
         )
     values: list[list[Any]] = [[*row.cells, *[""] * width][:width] for row in rows]
+    if titles and (conversations := _conversations(path, titles, rows, values)):
+        return conversations
     table = [list(map(_as_text, cells)) for cells in values]
     heading = titles and [title.strip() for title in titles]
     first, *second = chosen = _text_columns(path, heading, table)
+    for row, cells in zip(rows, values, strict=True):
+        if any(isinstance(cells[n], list | dict) for n in chosen):
+            raise InputError(
+                f"{path}, line {row.line} has a list or an object in place of its text.\n"
+                "Give a string as `text`, or a conversation's turns as `messages`."
+            )
     left_out = {*second, *(n for n, own in enumerate(heading or ()) if _is_id(own))}
     others = [["" if n in left_out else cell for n, cell in enumerate(row)] for row in table]
     pairs = zip(rows, table, others, strict=True)
@@ -182,6 +192,21 @@ def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[T
         for row, cells, label in zip(rows, table, labels, strict=True)
     )
     return [text for text in texts if any(text.parts)]
+
+
+def _conversations(
+    path: Path, titles: list[str], rows: list[Row], values: list[list[Any]]
+) -> list[Text]:
+    """Empty for a table of plain texts."""
+    names = [title.strip().lower() for title in titles]
+    records = [dict(zip(names, cells, strict=True)) for cells in values]
+    if not (columns := conversation_columns(path, records)):
+        return []
+    label = next((name for name in names if name in LABEL_WORDS), "")
+    return [
+        Text(row.line, (Conversation(record, columns),), _as_label(record.get(label)))
+        for row, record in zip(rows, records, strict=True)
+    ]
 
 
 def _report_textless(path: Path, rows: list[Row]) -> None:

@@ -143,7 +143,8 @@ def _read_dense(card: Card, module: Module) -> tuple[np.ndarray, str]:
     named = typed(file, config, "activation_function", str, "torch.nn.Tanh")
     if not named.startswith("torch.") or (activation := named.split(".")[-1]) not in FUNCTIONS:
         raise unsupported(file, "activation_function", named, CURE)
-    path = card.files[_needed(card, module, WEIGHTS)]
+    name = _needed(card, module, WEIGHTS)
+    path = card.files[name]
     try:
         tensors = _read_safetensors(path)
         weight = tensors["linear.weight"]
