@@ -5,10 +5,12 @@ import re
 
 import numpy as np
 import pytest
+import scipy
 from nets import Net, kernels, operators, precisions, residual_net, sqnr
 
 import ptqflow
-from ptqflow.planning.solver import Border, Price, Problem
+from ptqflow.base.errors import InputError
+from ptqflow.planning.solver import Border, Price, Problem, solve_program
 
 
 def random_problem(random):
@@ -82,3 +84,9 @@ def test_weights_only_layers_run_at_float_speed_and_are_recovered(tmp_path):
     assert not kernels(module.mod)["Cast"] and kernels(module.mod)["DequantizeLinear"] == 1
     module.save_plan(tmp_path)
     assert ptqflow.recover(model, tmp_path).mod == module.mod
+
+
+def test_a_program_with_no_solution_is_an_error_with_a_cure():
+    impossible = scipy.optimize.LinearConstraint([1.0], lb=2)
+    with pytest.raises(InputError, match=r"solver found no precisions.*\n.+"):
+        solve_program(np.ones(1), bounds=scipy.optimize.Bounds(0, 1), constraints=impossible)

@@ -50,7 +50,9 @@ def _place(
     decided = {
         n: preferred(x, target, selection.options(x.node), statistics) for n, x in layers.items()
     }
-    decided |= {name: Decision("float", reason) for name, reason in selection.ruled_out().items()}
+    # A target with 16-bit integers computes coordinates in those: see `place_wide`.
+    left_out = selection.excluded() if target.wide_dtype else selection.ruled_out()
+    decided |= {name: Decision("float", reason) for name, reason in left_out.items()}
     decided |= {name: own for name, own in solved.items() if name in layers}
     decided |= _kept_on_codes(graph, decided, solved, target)
     followed = complete(model, decided, target, selection, statistics)

@@ -1,6 +1,7 @@
 """What the user's include, exclude and operators lists say about each node."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -11,6 +12,7 @@ from ptqflow.base.errors import InputError, listing
 from ptqflow.graph import edit
 from ptqflow.graph.bodies import Body
 from ptqflow.graph.constants import RECURRENT
+from ptqflow.graph.geometry import coordinate_nodes
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.modules import module_paths, titles
 from ptqflow.normalize.v4.names import FORMER_OPERATOR
@@ -43,8 +45,18 @@ class Selection:
     def is_included(self, node: ir.Node) -> bool:
         return not self.general.include or node.name in self._included
 
+    @functools.cached_property
+    def coordinates(self) -> dict[str, str]:
+        """The nodes for which 8 bits are too coarse, unless the user gives them a mode."""
+        nodes = (node for node in coordinate_nodes(self._graph) if not self.has_own_mode(node))
+        return dict.fromkeys(sorted(map(edit.name, nodes)), "it computes coordinates")
+
     def ruled_out(self) -> dict[str, str]:
-        """The reason, by node name. `include` chooses among layers: the nodes between follow."""
+        """Why each node that must stay float does so, by name."""
+        return self.coordinates | self.excluded()
+
+    def excluded(self) -> dict[str, str]:
+        """Those that the user leaves out. `include` chooses among layers, and the rest follow."""
         graph, reasons = self._graph, {}
         if self.general.include:
             layers = (n for n in graph if edit.kind(n) in (*WEIGHTED, *RECURRENT))

@@ -9,6 +9,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.constants import reads_float_weights
 from ptqflow.graph.files import graph_bytes, weight_bytes
 from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.solver import solve_program
 from ptqflow.planning.weight_prices import WeightPrices
 
 # The nodes that read one weight's codes take at most this many bytes, and this many copies of its
@@ -54,13 +55,13 @@ def fitting_bits(model: ir.Model, prices: WeightPrices, options: QuantizeOptions
     if not nodes:
         return {}
     gains, costs = np.maximum(noises[:, 0] - noises[:, 1], 0), sizes[:, 1] - sizes[:, 0]
-    wider = scipy.optimize.milp(
+    wider = solve_program(
         # Whole numbers, so that the last bits of a sum decide nothing.
         -np.rint(1e9 * gains / (gains.sum() or 1)) - 1,
         integrality=1,
         bounds=scipy.optimize.Bounds(0, 1),
         constraints=scipy.optimize.LinearConstraint(costs, ub=options.budget_mb * 1e6 - least),
-    ).x
+    )
     return {edit.name(n): own[round(x)] for (n, own), x in zip(pairs, wider, strict=True)}
 
 

@@ -11,11 +11,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 
+from ptqflow.base.errors import FaultyResultError
 from ptqflow.planning.plan import QUANTIZED, Precision
 
 # In nanoseconds. Well under this a model's time is mostly the call's, and ceases to count.
@@ -204,6 +205,17 @@ def total(prices: Iterable[Price]) -> Price:
     return Price(time, noise, penalty)
 
 
+def solve_program(costs: np.ndarray, **terms: Any) -> np.ndarray:
+    """The variables of a linear or integer program, as `scipy.optimize.milp` takes it."""
+    result = scipy.optimize.milp(costs, **terms)
+    if not result.success:
+        raise FaultyResultError(
+            f"The solver found no precisions for this model: {result.message}\n"
+            "Check the calibration data for extreme values, or set quantize.mode."
+        )
+    return np.asarray(result.x)
+
+
 def _minimum_cut(
     costs: np.ndarray,
     bounds: tuple[np.ndarray, np.ndarray],
@@ -214,7 +226,7 @@ def _minimum_cut(
     if not border_rows.size:
         return np.asarray(bounds[0] | (bounds[1] & (costs < 0)))
     (row, column, value), count, free = border_rows.T, len(costs), np.ones(len(border_costs))
-    result = scipy.optimize.milp(
+    x = solve_program(
         np.concatenate([costs, border_costs]),
         constraints=scipy.optimize.LinearConstraint(
             scipy.sparse.csr_array((value, (row, column)), (row[-1] + 1, count + len(free))), ub=0
@@ -222,4 +234,4 @@ def _minimum_cut(
         bounds=scipy.optimize.Bounds(np.append(bounds[0], 0 * free), np.append(bounds[1], free)),
     )
     # Every corner of a minimum cut's program is whole.
-    return np.asarray(result.x[:count] > 0.5)
+    return np.asarray(x[:count] > 0.5)

@@ -33,6 +33,7 @@ def place_wide(
         is_added = solved and name not in solved and not selection.is_fixed(node)
         if (
             selection.options(node).has_wide_activations
+            or name in selection.coordinates
             or (name in solved and solved[name].precision == "integer16")
             or (is_added and node not in partners and any(map(is_fine, roles.data_inputs(node))))
         ):
