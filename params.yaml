@@ -29,17 +29,20 @@ recipe: fashion  # auto reads the model's own files; or one in conf/recipe/: ima
 
 # Overrides of the recipe's fields. null keeps the recipe's value.
 preprocess:
-  resize: null         # crop, squash, stretch, letterbox, fit, closest, none
+  resize: null         # crop, squash, stretch, letterbox, fit, within, closest, none
   size: null           # [height, width]; the model's own size needs no setting
   default_size: null
   crop_fraction: null
+  resize_to: null      # if the picture is then cropped or padded to size
   pad_at: null         # centre, top_left
-  pad_value: null
+  pad_value: null      # from 0 to 255, mean, mirror
+  pad_multiple: null
   multiple_of: null
-  size_rounding: null  # nearest, down, torchvision
+  size_rounding: null  # nearest, half_up, down, torchvision, transformers, transformers_up
   interpolation: null  # nearest, bilinear, bicubic, area, lanczos
   antialias: null
   color: null          # rgb, bgr, grey
+  background: null     # white, under transparent pixels
   layout: null         # auto, nchw, nhwc
   dump_layout: null    # of raw pixel dumps; auto is the model's
   bit_depth: null      # such as 12, to keep the levels of 16-bit files; 32 for floats from 0 to 1

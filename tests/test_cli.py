@@ -74,7 +74,7 @@ def test_own_functions_prepare_and_score(tmp_path, monkeypatch, capsys):
     [
         (["inspect", "absent.onnx"], "does not exist"),
         (["quantize", str(EXAMPLE), ".", "-o", "out.onnx"], "holds no files"),
-        (["quantize", str(EXAMPLE), str(FASHION), "-o", "out.onnx"], "color to grey"),
+        (["quantize", str(EXAMPLE), str(FASHION), "-o", "out.onnx"], "fit its shapes: fashion"),
         (["quantize", str(EXAMPLE), str(FASHION), "-o", str(EXAMPLE), "--force"], "never written"),
     ],
 )

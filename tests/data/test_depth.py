@@ -72,22 +72,22 @@ def test_raw_arrays_and_dumps_have_a_depth_too(tmp_path, source):
     np.testing.assert_allclose(batch.feed["x"][0], counts(12) / 4095, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("name", "values", "levels", "bits"),
-    [("a.png", counts(12), 16, 12), ("a.png", counts(14), 64, 14), ("a.tif", SHARES, 256, 32)],
-)
-def test_without_a_depth_the_loss_is_said(tmp_path, name, values, levels, bits, warnings_of):
+@pytest.mark.parametrize(("name", "values"), [("a.png", counts(16)), ("a.tif", SHARES)])
+def test_pictures_that_use_their_whole_range_need_no_depth(tmp_path, name, values):
     save(tmp_path / name, values)
-    assert read(tmp_path).unscaled()[0].feed["x"].max() == levels - 1
-    assert (
-        f"{levels} levels are left" in warnings_of() and f"{bits} would hold them" in warnings_of()
-    )
+    np.testing.assert_allclose(read(tmp_path)[0].feed["x"][0], SHARES, atol=1 / 255)
 
 
 @pytest.mark.parametrize(
     ("values", "recipe", "message"),
     [
         (counts(14), {"bit_depth": 12}, "12 bits end at 4,095"),
+        (counts(12), {}, "(?s)16 levels.*bit_depth.*12 would hold them"),
+        (counts(14), {}, "(?s)64 levels.*14 would hold them"),
+        (np.float32(SHARES / 9), {}, "32 would hold them"),
+        (counts(16), {"divisor": 65535}, "not one for bytes"),
+        (counts(16), {"dtype": "uint16", "divisor": 1}, "not one for bytes"),
+        (counts(12, np.int16), {}, "nothing says what is white"),
         (counts(12, np.float32), {}, "nothing says what is white"),
         (np.float32(SHARES), {"bit_depth": 16}, "black at 16 bits"),
         (counts(12), {"bit_depth": 12, "divisor": 4095}, "with a divisor of 255"),
@@ -106,6 +106,14 @@ def test_an_integer_input_gets_the_levels_that_it_can_hold(tmp_path, dtype, bits
     (batch,) = read(tmp_path, dtype=dtype, bit_depth=bits, divisor=1)
     np.testing.assert_array_equal(batch.feed["x"][0], wanted)
     assert ("256 levels are left" in warnings_of()) == (dtype == "uint8")
+
+
+def test_a_signed_byte_takes_pixels_only_less_128(tmp_path):
+    save(tmp_path / "a.png", counts(8, np.uint8))
+    (batch,) = read(tmp_path, dtype="int8", divisor=1, mean=128)
+    np.testing.assert_array_equal(batch.feed["x"][0], counts(8, int) - 128)
+    with pytest.raises(InputError, match="cannot hold pixels"):
+        read(tmp_path, dtype="int8")
 
 
 def test_a_folded_model_takes_the_files_own_values(tmp_path):

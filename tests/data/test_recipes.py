@@ -2,12 +2,22 @@
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 from nets import Net
 from PIL import Image
 from scoring import saved
 
 import ptqflow
+from ptqflow.cli import main
+from ptqflow.data.card.auto import auto_recipe
+from ptqflow.data.card.card import Card
+from ptqflow.data.pictures.fitting import fitting_recipes
+from ptqflow.data.text import read_yaml
+from ptqflow.datasets.sources import read_source
+from ptqflow.graph.files import load_model
+from ptqflow.graph.signature import Port, inputs_of
+from ptqflow.workflow.config import build_config
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 BICUBIC, BILINEAR = Image.Resampling.BICUBIC, Image.Resampling.BILINEAR
@@ -130,7 +140,7 @@ def test_a_classifier_of_the_yolov5_repository_is_no_detector(pictures):
     model = net.model(net.op("Flatten", net.stem()))
     for key, value in ("stride", "32"), ("names", "{0: 'a'}"):
         model.metadata_props.add(key=key, value=value)
-    with pytest.raises(ptqflow.InputError, match="does not say how to prepare"):
+    with pytest.raises(ptqflow.InputError, match="no file of the model gives one"):
         ptqflow.CalibrationReader(model, pictures, "auto")
 
 
@@ -158,14 +168,141 @@ def test_free_sizes_follow_the_picture(pictures, tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "does not say how to prepare its data"),
-        (
-            described("Unknown", size=224),
-            "No recipe follows from preprocessor_config.json.*image_mean",
-        ),
+        ({}, "no file of model.onnx gives one.*\n.*efficientnet_lite, imagenet, vit"),
+        ({"tokenizer": {}}, "no file of model.onnx gives one"),
+        (described("Unknown", size=224), "image_processor_type is 'UnknownImageProcessor'"),
+        ({"preprocessor_config": {"size": 224}}, "it lacks image_processor_type"),
         ({"preprocessor_config": [1]}, "holds no JSON object"),
+        ({"processor_config": {"image_processor": "CLIP"}}, "is no JSON object"),
+        (described("ViT", do_blur=True), "do_blur is True"),
+        (described("ViT", gamma=2.2), "gamma is 2.2"),
+        (described("ViT", do_rescale="false"), "do_rescale is 'false'"),
+        (described("ViT", resample=5), "resample is 5"),
+        (described("Segformer", do_center_crop=True), "do_center_crop is True"),
+        (described("Detr"), "size keeps each picture's proportions"),
+        (described("DPT", keep_aspect_ratio=True), "keep_aspect_ratio keeps"),
+        (described("Detr", pad_size=1333), "pad_size is 1333"),
+        (described("ViT", do_resize=False), "becomes 333x500, which does not fit"),
+        ({"config": {"pretrained_cfg": TIMM | {"color_space": "bgr"}}}, "color_space is 'bgr'"),
     ],
 )
-def test_auto_never_guesses(files, message, pictures, tmp_path):
+def test_auto_never_guesses_and_arrays_need_no_recipe(files, message, pictures, tmp_path):
+    path, ready = saved(model_of(), tmp_path, **files), np.zeros((1, 3, 224, 224), np.float32)
     with pytest.raises(ptqflow.InputError, match=message):
-        ptqflow.CalibrationReader(saved(model_of(), tmp_path, **files), pictures, "auto")
+        ptqflow.CalibrationReader(path, pictures, "auto")
+    assert len(ptqflow.CalibrationReader(path, ready, "auto")) == 1
+
+
+@pytest.mark.parametrize("recipe", [None, {}, {"task": "classification"}])
+def test_fields_that_say_nothing_of_pictures_are_no_recipe_for_them(recipe, pictures):
+    with pytest.raises(ptqflow.InputError, match="efficientnet_lite, imagenet, vit"):
+        ptqflow.CalibrationReader(model_of(), pictures, recipe)
+
+
+@pytest.mark.parametrize(
+    ("shape", "output", "wanted"),
+    [
+        ((1, 64, 64, 3), (1, 1001), ["efficientnet_lite", "imagenet", "vit"]),
+        ((1, 1, 28, 28), (1, 10), ["fashion"]),
+        ((1, 3, 64, 64), (1, 84, 85), ["yolox"]),
+        ((1, 3, 64, 64), (1, 252, 85), ["yolov5"]),
+        ((1, 3, 64, 64), (1, 24, 84), ["yolov8"]),
+        ((1, 3, "H", "W"), (1, 1, "H", "W"), ["dbnet", "efficientnet_lite", "imagenet", "vit"]),
+        ((1, 4, 64, 64), (1, 10), []),
+    ],
+)
+def test_the_recipes_that_fit_a_models_shapes(shape, output, wanted):
+    assert fitting_recipes([Port("x", "float32", shape)], [Port("y", "float32", output)]) == wanted
+
+
+def test_nested_settings_come_first_and_axes_may_be_free(pictures, tmp_path):
+    nested = described("ViT", size=224, do_rescale=False, image_mean=MEAN)["preprocessor_config"]
+    net = Net(("num_channels", "height", "width"))
+    model = net.model(net.op("Identity", net.x))
+    path = saved(model, tmp_path, processor_config={"image_processor": nested}, **described("DeiT"))
+    feed, picture = ptqflow.CalibrationReader(path, pictures, "auto").get_next(), pictures / "0.png"
+    wanted = stretched(BILINEAR)(Image.open(picture))
+    np.testing.assert_allclose(greys(feed, MEAN, 0.5) / 255, wanted, atol=0.01)
+    assert ptqflow.CalibrationReader(path, picture, "vit").get_next()["x"].shape == (1, 3, 224, 224)
+
+
+@pytest.mark.parametrize(
+    "size", [{"shortest_edge": 224, "longest_edge": 224}, {"max_height": 224, "max_width": 224}]
+)
+def test_padding_is_zero_after_normalizing(size, pictures, tmp_path):
+    path = saved(model_of(), tmp_path, **described("Detr", size=size, pad_size=224))
+    feed = ptqflow.CalibrationReader(path, pictures, "auto").get_next()
+    wanted = Image.open(pictures / "0.png").resize((224, 149), BILINEAR)
+    np.testing.assert_allclose(greys(feed, MEAN, STD)[:149], wanted, atol=0.01)
+    np.testing.assert_allclose(feed["x"][:, :, 149:], 0, atol=1e-6)
+
+
+def test_converting_to_rgb_lays_transparent_pixels_over_white(tmp_path):
+    Image.new("RGBA", (8, 8), (0, 0, 0, 51)).save(picture := tmp_path / "a.png")
+    path = saved(model_of(), tmp_path, **described("Siglip"))
+    feed = ptqflow.CalibrationReader(path, picture, "auto").get_next()
+    np.testing.assert_allclose(greys(feed, 0.5, 0.5), 204, atol=0.01)
+
+
+def ultralytics_card(output, **metadata):
+    net = Net((3, 64, 64), batch=1)
+    model = net.model(result := net.op("Identity", net.x))
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, output))
+    said = {"task": "detect", "imgsz": [64, 64], "names": {0: "a", 1: "b", 2: "c"}} | metadata
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in said.items()})
+    return Card(None, load_model(model))
+
+
+@pytest.mark.parametrize(
+    ("output", "metadata", "decoder"),
+    [
+        ((1, 7, 84), {"description": "Ultralytics beats_rtdetr model"}, "yolov8"),
+        ((1, 300, 7), {"description": "Ultralytics best model"}, "rtdetr"),
+        ((1, 300, 6), {"description": "Ultralytics rtdetr-l model trained on a.yaml"}, "rtdetr"),
+        ((1, 300, 6), {"description": "Ultralytics YOLOv10n model trained on rtdetr/"}, "end2end"),
+        ((1, 300, 6), {"description": "Ultralytics rtdetr model", "head": "Detect"}, "end2end"),
+    ],
+)
+def test_what_makes_an_rtdetr(output, metadata, decoder):
+    recipe = auto_recipe(ultralytics_card(output, **metadata), {}).recipe
+    assert (recipe.decoder, recipe.resize == "stretch") == (decoder, decoder == "rtdetr")
+
+
+@pytest.mark.parametrize(("key", "value"), [("task", "track"), ("channels", 10), ("mean", 0.5)])
+def test_metadata_that_is_not_followed_is_named(key, value):
+    assert f"{key} is" in str(auto_recipe(ultralytics_card((1, 7, 84), **{key: value}), {}).error)
+
+
+def test_overrides_go_on_the_models_files_and_never_on_a_guess(pictures, tmp_path):
+    def recipe(files, **overrides):
+        path = saved(model_of(), tmp_path / str(len(files)), **files)
+        config = build_config({"model": {"path": str(path)}, "preprocess": overrides})
+        loader = config.preprocess.loader(inputs_of(load_model(path)), config.data)
+        return read_source(pictures, loader)[1].recipe
+
+    assert recipe(described("Detr"), resize="letterbox").mean == tuple(MEAN)
+    with pytest.raises(ptqflow.InputError, match="None is named"):
+        recipe({}, size=224, mean=0.5)
+    whole = {"resize": "stretch", "color": "bgr", "divisor": 1, "mean": 0, "std": 1}
+    assert recipe({}, **whole).color == "bgr"
+
+
+@pytest.mark.parametrize("more", [[], ["-S", "preprocess.size=224"]])
+def test_the_command_and_init_stop_without_a_recipe(more, pictures, tmp_path, capsys):
+    model, out = str(saved(model_of(), tmp_path / "model")), tmp_path / "out.onnx"
+    for arguments in (
+        ["quantize", model, str(pictures), "-o", str(out), *more],
+        ["init", str(out), "--model", model, "--calibration", str(pictures)],
+    ):
+        with pytest.raises(SystemExit):
+            main(arguments)
+        assert "efficientnet_lite, imagenet, vit" in capsys.readouterr().err and not out.exists()
+
+
+def test_init_needs_no_recipe_for_a_function(pictures, tmp_path):
+    (tmp_path / "own.py").write_text("def read(path):\n    return [0.0]\n")
+    model = str(saved(model_of(), tmp_path, **described("Unknown")))
+    given = ["--model", model, "--calibration", str(pictures)]
+    main(["init", str(tmp_path), *given, "--function", f"{tmp_path}/own.py:read"])
+    params = read_yaml(tmp_path / "params.yaml")
+    assert (params["recipe"], params["preprocess"]["function"]) == (None, "own.py:read")

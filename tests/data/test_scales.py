@@ -110,8 +110,17 @@ def test_pixels_from_0_to_1_have_their_cure():
 
 @pytest.mark.parametrize(
     ("data", "recipe", "message"),
-    [(PIXELS * 16, "vit", "Set its bit_depth"), (PIXELS - 117, CAFFE, "taken off already")],
+    [
+        (PIXELS * 16, "vit", "Set its bit_depth"),
+        (PIXELS - 117, "vit", "far below black"),
+        (PIXELS - 117, CAFFE, "taken off already"),
+    ],
 )
-def test_doubtful_raw_pixels_are_warned_of(data, recipe, message, warnings_of):
-    read(data, recipe, normalized=False)
-    assert message in warnings_of()
+def test_raw_pixels_of_another_range_are_refused(data, recipe, message):
+    with pytest.raises(InputError, match=message):
+        read(data, recipe, normalized=False)
+
+
+def test_values_outside_a_named_recipes_range_are_refused():
+    with pytest.raises(InputError, match="but the recipe gives"):
+        read(READY, "vit")

@@ -86,6 +86,7 @@ def test_samples_are_stored_as_version_1(tmp_path, depth):
 
 def test_every_field_of_a_recipe_is_stored(tmp_path):
     later = {"task": "picture", "tokenizer": "t", "max_tokens": 9, "sample_rate": 8000}
+    later |= {"resize_to": [8, 9], "pad_multiple": 8, "background": "white"}
     recipe = load_recipe("imagenet").override({"bit_depth": 12, "standardize": False} | later)
     assert recipe.to_json() == dataclasses.asdict(recipe)
     assert "bit_depth" not in Recipe().to_json()

@@ -4,7 +4,7 @@ from nets import Net
 from PIL import Image
 from scoring import evaluated, saved
 
-PROCESSOR = {"size": 8, "do_normalize": False}
+PROCESSOR = {"image_processor_type": "ViTImageProcessor", "size": 8, "do_normalize": False}
 
 
 @pytest.mark.parametrize("offset", [0, 1])

@@ -152,7 +152,7 @@ def test_detr_is_scored_on_labels_of_80_classes(recipe, source, dataset):
     logits[0, 13] = logits[1, 91] = 9
     config = {"architectures": ["DetrForObjectDetection"], "model_type": "detr"}
     model = constant_detector([logits, [[0.5, 0.5, 0.5, 0.25]] * 2])
-    path = saved(model, dataset / "detr", config=config, preprocessor_config={"do_resize": True})
+    path = saved(model, dataset / "detr", config=config, preprocessor_config={"size": [32, 32]})
     figures = evaluated(path, dataset / source, recipe=recipe)
     assert (figures["float_map"], figures["map"], figures["samples"]) == (100, 100, 4)
     assert figures["map_change_low"] == figures["map_change_high"] == 0

@@ -120,7 +120,7 @@ def test_masks_that_do_not_fit_stop_only_a_run_that_is_scored_by_them(make, caus
 def test_auto_takes_masks_that_count_from_one(pictures, tmp_path):
     beside(pictures, "masks", lambda n: Image.fromarray(BLOCKS[n] + np.uint8(1)))
     processor = {"do_reduce_labels": True, "do_resize": False, "do_normalize": False}
-    config = {"architectures": ["SegformerForSemanticSegmentation"]}
+    config = {"architectures": ["SegformerForSemanticSegmentation"], "model_type": "segformer"}
     model = saved(identity(), tmp_path / "model", config=config, preprocessor_config=processor)
     assert evaluated(model, pictures, recipe="auto")["float_miou"] == 100
 

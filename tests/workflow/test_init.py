@@ -11,7 +11,7 @@ from ptqflow import InputError
 from ptqflow.data.card.card import Card
 from ptqflow.data.text import read_yaml
 from ptqflow.graph.files import load_model
-from ptqflow.project.guess import fitting_settings, guess_settings
+from ptqflow.project.guess import fitting_settings
 from ptqflow.project.scaffold import init
 from ptqflow.workflow.stages import OUTPUTS
 
@@ -77,20 +77,8 @@ def test_in_an_existing_repository_nothing_is_overwritten(tmp_path):
     assert logged.data.params["quantize.method"] == "minmax" and not (inner.root / ".dvc").exists()
 
 
-@pytest.mark.parametrize(
-    ("shape", "output", "wanted"),
-    [
-        ((3, 64, 64), (1, 1000), {"recipe": "imagenet"}),
-        ((64, 64, 3), (1, 1001), {"data.label_offset": 1}),
-        ((1, 28, 28), (1, 10), {"preprocess.color": "grey"}),
-        ((3, 64, 64), (1, 84, 85), {"recipe": "yolox"}),
-        ((3, 64, 64), (1, 252, 85), {"recipe": "yolov5"}),
-        ((3, 64, 64), (1, 24, 84), {"recipe": "yolov8"}),
-    ],
-)
-def test_settings_follow_from_the_models_shapes(shape, output, wanted):
-    net = Net(shape)
+def test_a_background_class_follows_from_the_models_shapes():
+    net = Net((3, 8, 8))
     model = net.model(result := net.op("Identity", net.x))
-    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, output))
-    loaded = load_model(model)
-    assert wanted.items() <= (guess_settings(loaded) | fitting_settings(Card(None, loaded))).items()
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, (1, 1001)))
+    assert fitting_settings(Card(None, load_model(model))) == {"data.label_offset": 1}

@@ -27,9 +27,7 @@ def test_speech_is_gated_swept_and_exported_with_its_own_files(tmp_path):
         "".join(f"{n}.flac,{t}\n" for n, t in enumerate(texts))
     )
     project = created(tmp_path / "project", model := tone_model(tmp_path / "model"), table)
-    assert (
-        read_yaml(project.root / "params.yaml")["recipe"] == "auto" and "guess" not in project.said
-    )
+    assert read_yaml(project.root / "params.yaml")["recipe"] == "auto"
     project.repro()
     manifest = project.json("models/export/manifest.json")
     assert (
@@ -51,7 +49,7 @@ def test_speech_is_gated_swept_and_exported_with_its_own_files(tmp_path):
     assert project.json("models/report/metrics.json")["float_wer"] > 50
 
 
-def test_masks_are_found_and_watched_and_the_recipe_is_called_a_guess(tmp_path):
+def test_masks_are_found_and_watched(tmp_path):
     masks = np.random.default_rng(0).integers(0, 3, (4, 2, 2), np.uint8).repeat(8, 1).repeat(8, 2)
     for kind, arrays in ("images", np.uint8(np.eye(3) * 255)[masks]), ("masks", masks):
         (tmp_path / kind).mkdir()
@@ -61,10 +59,7 @@ def test_masks_are_found_and_watched_and_the_recipe_is_called_a_guess(tmp_path):
     model = saved(
         net.model(net.op("Conv", net.x, net.const(np.eye(3)[..., None, None]))), tmp_path / "m"
     )
-    project = created(tmp_path / "project", model, tmp_path / "images")
-    assert "a guess" in project.said and "recipe: imagenet # a guess" in " ".join(
-        (project.root / "params.yaml").read_text().split()
-    )
+    project = created(tmp_path / "project", model, tmp_path / "images", "--recipe", "imagenet")
     project.run("dvc", "repro", "evaluate")
     assert project.json("models/report/metrics.json")["float_miou"] > 80
     for file in (tmp_path / "masks").iterdir():

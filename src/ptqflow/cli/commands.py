@@ -26,7 +26,8 @@ INIT_FLAGS = {
     "calibration": ("data.calibration", DATA_HELP),
     "evaluation": ("data.evaluation", "data to score on (default: half of the calibration data)"),
     "classes": oneshot.SHORTCUTS["classes"],
-    "recipe": ("recipe", "a recipe's name or YAML file (default: auto, else a guess)"),
+    "recipe": ("recipe", "a recipe's name or YAML file (default: auto)"),
+    "function": ("preprocess.function", "your own file.py:function, in place of a recipe"),
 }
 
 

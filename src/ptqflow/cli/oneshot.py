@@ -1,7 +1,6 @@
 """`ptqflow quantize`: all the steps in one go, with no project."""
 
 import argparse
-import dataclasses
 import logging
 from pathlib import Path
 
@@ -12,9 +11,6 @@ from ruamel.yaml.error import YAMLError
 from ptqflow import engine
 from ptqflow.base.errors import FaultyResultError, InputError
 from ptqflow.base.files import scratch_beside
-from ptqflow.data.card.auto import usable_origin
-from ptqflow.data.card.card import Card
-from ptqflow.data.recipe import AUTO, NOT_FOR_PICTURES
 from ptqflow.datasets.splits import choose_entries, store_splits
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.fidelity import FLOOR_DB
@@ -43,7 +39,7 @@ log = logging.getLogger(__name__)
 
 # Flags that stand for a key of params.yaml.
 SHORTCUTS = {
-    "recipe": ("recipe", "auto, a recipe's name or a YAML file (default: auto, else imagenet)"),
+    "recipe": ("recipe", "auto, a recipe's name or a YAML file (default: auto)"),
     "evaluation": ("data.evaluation", "data to score on (default: half of DATA)"),
     "classes": ("data.classes", "the model's class names, one a line"),
     "target": ("target", f"{', '.join(TARGETS)} (default: x86)"),
@@ -80,7 +76,6 @@ def _config(args: argparse.Namespace) -> Config:
             flat[key] = YAML(typ="safe", pure=True).load(text)
         except YAMLError:
             flat[key] = text
-    args.recipe = flat.get("recipe")
     return build_config(nested(flat))
 
 
@@ -99,20 +94,13 @@ def run(args: argparse.Namespace) -> None:
     if shapes := config.export.input_shapes:
         with_input_shapes(original, shapes)
     ports, preprocess = fed_ports(original), config.preprocess
-    # Overrides of the default recipe's fields keep that recipe.
-    is_chosen = args.recipe or preprocess.function or preprocess.overrides.keys() - NOT_FOR_PICTURES
-    if not is_chosen and (found := usable_origin(Card(config.model.path, original))):
-        log.info("Preparing the data as %s says.", found)
-        preprocess, args.recipe = dataclasses.replace(preprocess, named=None), AUTO
     loader = preprocess.loader(ports, config.data, float_runner(original), original)
     loader.looks_for_labels = not (config.task.metric or config.task.postprocess)
-    if args.recipe:
+    if preprocess.named:
         loader.recipe_origin = "argument"
-    elif not any(setting.startswith("preprocess.") for setting in args.set):
-        loader.recipe_origin = "default"
+    elif loader.is_auto:
+        log.info("Preparing the data as %s says.", preprocess.auto.origin)
     listed, facts = choose_entries(config.data, loader)
-    if facts.recipe and not args.recipe:
-        log.warning("No --recipe given: preparing the pictures as for ImageNet.")
     task, samples = choose_task(config.task, facts), store_splits(listed, loader)
     fitting, evaluation = samples["calibration"], samples["evaluation"]
     model, tuning = engine.prepare(original, fitting), samples.get("tuning")

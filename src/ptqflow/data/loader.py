@@ -11,9 +11,11 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.parallel import ordered_map
 from ptqflow.base.progress import progress
 from ptqflow.data.arrays.source import ArraySource
+from ptqflow.data.card.auto import AutoRecipe
 from ptqflow.data.checks import report_broken, without_nan
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, supply
+from ptqflow.data.pictures.fitting import no_recipe
 from ptqflow.data.pictures.source import PictureSource
 from ptqflow.data.samples import Batch, Frame, Samples
 from ptqflow.data.sounds import SoundSource
@@ -30,13 +32,38 @@ SOURCES: dict[str, type[Source]] = {
 }
 
 
+@dataclasses.dataclass
 class Loader(Intake):
+    # Why the model's files give no recipe, if they are there and cannot be followed.
+    recipe_error: InputError | None = None
+
     @property
     def takes_text(self) -> bool:
         return not self.function and text_port(self.ports) is not None
 
     def source(self, entries: list[Entry]) -> Source:
+        self.check_recipe(entries[0].kind)
         return FunctionSource(self) if self.function else SOURCES[entries[0].kind](self)
+
+    def check_recipe(self, kind: str) -> None:
+        """Only ready arrays and the user's own function can do without the model's files."""
+        if self.function or (SOURCES[kind] is ArraySource and self.normalized):
+            return
+        if self.recipe_error:
+            raise self.recipe_error
+        is_pixels = SOURCES[kind] in (PictureSource, ArraySource)
+        if is_pixels and (self.recipe is None or self.recipe_origin == "default"):
+            raise no_recipe(self.ports, self.card, self.recipe is None)
+
+    def with_auto(self, auto: AutoRecipe) -> "Loader":
+        return dataclasses.replace(
+            self,
+            ports=self.accepted,
+            recipe=auto.recipe,
+            recipe_origin="argument" if auto.is_for_pictures else "default",
+            recipe_error=auto.error,
+            is_auto=auto.origin is not None,
+        )
 
     def uses_recipe(self, entries: list[Entry]) -> bool:
         """Whether they are pixels."""
@@ -76,6 +103,7 @@ class Loader(Intake):
         return self._store(loaded(), source, folder, role)
 
     def store_items(self, items: Iterable[Any], stacked: bool, role: str | None = None) -> Samples:
+        self.check_recipe("arrays")
         source = ArraySource(self)
         taken = itertools.islice(source.load_items(items, stacked), self.limit)
         return self._store(taken, source, None, role)

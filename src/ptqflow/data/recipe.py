@@ -24,19 +24,22 @@ TaskName = Literal[
     "language",
     "speech",
 ]
+Resize = Literal["crop", "stretch", "squash", "letterbox", "fit", "within", "closest", "none"]
+Rounding = Literal["nearest", "half_up", "down", "torchvision", "transformers", "transformers_up"]
 NOT_FOR_PICTURES = ("task", "tokenizer", "max_tokens", "sample_rate", "standardize")
 
 
 @dataclass(frozen=True)
 class Recipe:
-    resize: Literal["crop", "stretch", "squash", "letterbox", "fit", "closest", "none"] = "stretch"
+    resize: Resize = "stretch"
     # Height and width, or one number for both. It must agree with a size that the model states.
     size: tuple[Count, ...] | None = None
     # Taken when neither the model nor `size` gives one.
     default_size: tuple[Count, ...] | None = None
     crop_fraction: Annotated[float, Between(0.05, 1)] = 1.0
     pad_at: Literal["centre", "top_left"] = "centre"
-    pad_value: Annotated[int, Between(0, 255)] = 114
+    # `mean` becomes 0 once it is normalized.
+    pad_value: Annotated[int, Between(0, 255)] | Literal["mean", "mirror"] = 114
     multiple_of: Count = 1
     interpolation: Literal["nearest", "bilinear", "bicubic", "area", "lanczos"] = "bilinear"
     antialias: bool = True
@@ -49,19 +52,26 @@ class Recipe:
     decoder: Decoder = "none"
     # How many bits the pictures use, if more than 8 are to be kept. Their white becomes 255.
     bit_depth: Annotated[int, Between(8, 32)] | None = None
-    # Of scaled sides. `torchvision` is down, with a crop's corner rounded to the nearest pixel.
-    size_rounding: Literal["nearest", "down", "torchvision"] | None = None
+    # Of scaled sides, as each library does it: see pictures/sizes.py.
+    size_rounding: Rounding | None = None
     # None leaves each of the rest to the model's files and outputs, and to the labels.
     task: TaskName | None = None
     tokenizer: str | None = None
     max_tokens: Annotated[int, Between(2, 2**20)] | None = None
     sample_rate: Annotated[int, Between(1000, 384_000)] | None = None
     standardize: bool | None = None
+    # The size that `resize` aims at, if the picture is then cropped or padded to the input's.
+    resize_to: tuple[Count, ...] | None = None
+    # The input's sides are padded to a multiple of this.
+    pad_multiple: Count | None = None
+    # What transparent pixels are laid over. None drops their alpha.
+    background: Literal["white"] | None = None
 
     def __post_init__(self) -> None:
         for key, counts in (
             ("size", 2),
             ("default_size", 2),
+            ("resize_to", 2),
             ("mean", self.channels),
             ("std", self.channels),
         ):
@@ -77,16 +87,20 @@ class Recipe:
                 f"The recipe's task is {self.task}, and its decoder is a detector's.\n"
                 "Set the decoder to none, or the task to detection."
             )
-        largest = self.divisor * max(*self.mean, *self.std)
-        if self.bit_depth not in (None, FLOAT_BITS) and largest > 2 * 255:
+        if self.bit_depth not in (None, FLOAT_BITS) and not self.is_for_bytes:
             raise InputError(
                 "With bit_depth, pixels run from 0 to 255, but the recipe's divisor, mean and std "
-                f"are for values of {largest:,g}.\nWrite them as for 8 bits, with a divisor of 255."
+                "are for larger values.\nWrite them as for 8 bits, with a divisor of 255."
             )
 
     @property
     def channels(self) -> int:
         return 1 if self.color == "grey" else 3
+
+    @property
+    def is_for_bytes(self) -> bool:
+        """Whether the divisor, mean and std suit pixels that end at 255."""
+        return self.divisor * max(*self.mean, *self.std) <= 2 * 255
 
     @property
     def is_for_pictures(self) -> bool:
@@ -118,9 +132,8 @@ class Recipe:
             "decoder": self.decoder,
         }
         # Left out when unset, since older releases refuse a key that they do not know.
-        later = {
-            key: getattr(self, key) for key in ("bit_depth", "size_rounding", *NOT_FOR_PICTURES)
-        }
+        keys = ("bit_depth", "size_rounding", "resize_to", "pad_multiple", "background")
+        later = {key: getattr(self, key) for key in (*keys, *NOT_FOR_PICTURES)}
         return content | {key: value for key, value in later.items() if value is not None}
 
 

@@ -1,7 +1,7 @@
 """One calibration data reader for every model."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from ptqflow.data.card.card import Card
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.feeding.supply import Run
 from ptqflow.data.loader import Loader
-from ptqflow.data.recipe import RecipeSource, load_recipe
+from ptqflow.data.recipe import NOT_FOR_PICTURES, RecipeSource, load_recipe
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.datasets.sources import read_source
 from ptqflow.graph.feeding import fed_ports
@@ -30,19 +30,22 @@ class ReadOptions:
 
     def loader(self, model: ir.Model, source: ModelSource | None, run: Run | None = None) -> Loader:
         """`source` is where the model came from, and its files lie."""
-        card, recipe = Card(source, model), None
-        if self.recipe is not None:
-            recipe = auto_recipe(card) if is_auto(self.recipe) else load_recipe(self.recipe)
-        return Loader(
+        card, given = Card(source, model), self.recipe
+        # Fields that say nothing about pictures leave those to the model's files.
+        is_partial = isinstance(given, Mapping) and given.keys() <= set(NOT_FOR_PICTURES)
+        is_named = not (given is None or is_auto(given) or is_partial)
+        loader = Loader(
             fed_ports(model),
-            recipe,
+            load_recipe(given) if is_named else None,
             self.normalized,
             self.skip_broken,
             recipe_origin="argument",
             run=run,
             card=card,
-            is_auto=is_auto(self.recipe),
         )
+        if is_named or given is None:
+            return loader
+        return loader.with_auto(auto_recipe(card, given if is_partial else {}))
 
 
 class CalibrationReader:

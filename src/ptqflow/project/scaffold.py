@@ -76,7 +76,10 @@ def _own_files(folder: Path, template: bytes, given: dict[str, str]) -> dict[Pat
     card = Card(given["model.path"], model)
     settings, remark = first_settings(model, card, given)
     settings |= {key: _portable(given[key], folder) for key in PATHS if key in given}
-    if (recipe := Path(settings["recipe"]).expanduser()).is_file():
+    place, _, name = given.get("preprocess.function", "").rpartition(":")
+    if place.endswith(".py"):
+        settings["preprocess.function"] = f"{_portable(place, folder)}:{name}"
+    if (recipe := Path(settings["recipe"] or "").expanduser()).is_file():
         files[Path("conf/recipe", f"{recipe.stem}.yaml")] = recipe.read_bytes()
     if "data.classes" not in given and settings["recipe"] != AUTO and card.metadata_classes:
         files[Path("data/classes.txt")] = "\n".join([*card.metadata_classes.names, ""]).encode()
@@ -87,7 +90,7 @@ def _own_files(folder: Path, template: bytes, given: dict[str, str]) -> dict[Pat
         type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
     params = yaml.load(template)
-    for key, value in nested(settings | {"recipe": recipe.stem}).items():
+    for key, value in nested(settings | {"recipe": recipe.stem or None}).items():
         if isinstance(value, dict):
             params[key].update(value)
         else:

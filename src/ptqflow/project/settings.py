@@ -5,19 +5,17 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ptqflow.data.card.auto import usable_origin
 from ptqflow.data.card.card import Card
 from ptqflow.data.entries import list_entries
 from ptqflow.data.recipe import AUTO
 from ptqflow.graph.feeding import fed_ports
-from ptqflow.project.guess import fitting_settings, guess_settings
+from ptqflow.project.guess import fitting_settings
 from ptqflow.tasks.kinds import DEFAULT, task_name
 from ptqflow.workflow.config import build_config, nested
 
 log = logging.getLogger(__name__)
 
 SOURCES = {"calibration": "data.calibration", "evaluation": "data.evaluation"}
-GUESS = "a guess, since no file of the model's gives its preprocessing: check mean, std and resize"
 
 
 def first_settings(
@@ -25,26 +23,22 @@ def first_settings(
 ) -> tuple[dict[str, Any], str]:
     """By flat key, and a remark on the recipe for params.yaml."""
     settings: dict[str, Any] = {"data.evaluation": None} | fitting_settings(card)
-    remark = ""
-    if "recipe" not in given:
-        origin = usable_origin(card)
-        settings |= {"recipe": AUTO} if origin else guess_settings(model)
-        remark = f"from {origin}" if origin else GUESS
+    settings["recipe"] = None if "preprocess.function" in given else AUTO
     config = build_config(nested(settings := settings | given))
     loader = config.preprocess.loader(fed_ports(model), config.data, model=model)
     loader.looks_for_labels = True
     *_, entries = (
-        list_entries(given[key], texts=loader.takes_text, role=role)
+        list_entries(given[key], loader.function is not None, loader.takes_text, role)
         for role, key in SOURCES.items()
         if key in given
     )
-    if remark == GUESS and entries[0].kind == "pictures":
-        log.warning("Recipe %s in params.yaml is %s.", settings["recipe"], GUESS)
+    loader.check_recipe(entries[0].kind)
+    origin = config.preprocess.auto.origin if loader.is_auto else None
     task = task_name(entries, None, loader)
     # The pipeline does not go by the folders that happen to lie beside the pictures.
     loader.looks_for_labels = False
     if task != task_name(entries, None, loader):
         settings["preprocess.task"] = task
-    if task != DEFAULT or remark not in ("", GUESS):
+    if task != DEFAULT or origin:
         log.info("The task is %s, with recipe %s.", task, settings["recipe"])
-    return settings, remark
+    return settings, f"from {origin}" if origin else ""

@@ -12,6 +12,8 @@ from pycocotools.cocoeval import COCOeval
 
 RECALLS = np.linspace(0, 1, 101)
 IOU_STEPS = 10
+# Of one class in one picture, as in COCOeval.
+MAX_DETECTIONS = 100
 # Rows of counts that are worked on together.
 CHUNK = 64
 
@@ -60,10 +62,13 @@ def _matches(found: Sequence[np.ndarray], truth: Sequence[Any]) -> dict[int, lis
         for image, rows in enumerate(truth)
         for label, *box, crowd in rows
     ]
+    # Most boxes are of a class that their picture lacks. They need no matching, which is slow.
+    present = {(o["image_id"], o["category_id"]) for o in objects}
     detections = [
         _annotation(image, label, box) | {"score": score}
         for image, rows in enumerate(found)
         for label, *box, score in rows.tolist()
+        if (image, label) in present
     ]
     common = {
         "images": [{"id": image} for image in range(len(truth))],
@@ -81,7 +86,18 @@ def _matches(found: Sequence[np.ndarray], truth: Sequence[Any]) -> dict[int, lis
     by_class = defaultdict(list)
     for match in filter(None, result.evalImgs):
         by_class[match["category_id"]].append(match)
-    return by_class
+    for image, rows in enumerate(found):
+        for label in by_class.keys() & set(rows[:, 0].astype(int).tolist()):
+            if (image, label) not in present:
+                by_class[label].append(_all_false(image, rows[rows[:, 0] == label, 5]))
+    return {label: sorted(own, key=lambda m: m["image_id"]) for label, own in by_class.items()}
+
+
+def _all_false(image: int, scores: np.ndarray) -> dict[str, Any]:
+    scores = np.sort(scores)[::-1][:MAX_DETECTIONS]
+    none = np.zeros((IOU_STEPS, len(scores)), bool)
+    record = {"image_id": image, "dtScores": scores, "gtIgnore": np.zeros(0)}
+    return record | {"dtMatches": none, "dtIgnore": none}
 
 
 def _annotation(image: int, label: float, box: list[float]) -> dict[str, Any]:

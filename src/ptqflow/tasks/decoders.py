@@ -1,17 +1,22 @@
 """From a detector's raw outputs to boxes. docs/tasks.md gives each decoder's layout."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import scipy
+from pycocotools.mask import iou
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import describe
 
-LEAST_SCORE = 0.01
-OVERLAP = 0.65
+# The lowest score that counts, and the overlap that suppresses, as in each family's validation.
+MIN_SCORES = {"yolox": 0.01, "yolov5": 0.001, "yolov8": 0.001, "end2end": 0.001}
+OVERLAPS = {"yolox": 0.65, "yolov5": 0.6, "yolov8": 0.7}
+# Ultralytics' families count every class of a box, and clip boxes to the picture.
+ULTRALYTICS = ("yolov5", "yolov8", "end2end")
+MAX_CANDIDATES = 30_000
 MOST_BOXES = 300
 STRIDES = (8, 16, 32, 64)
 LAYOUTS = (
@@ -43,6 +48,13 @@ def decode(decoder: str, outputs: Arrays, size: Size, classes: int | None = None
     return found._replace(boxes=found.boxes[np.isfinite(found.boxes).all(1)])
 
 
+def clipped(boxes: np.ndarray, window: Sequence[int]) -> np.ndarray:
+    """To a picture's left, top, width and height."""
+    start, stop = np.array(window[:2]), np.add(window[:2], window[2:])
+    low, high = (xy.clip(start, stop) for xy in (boxes[:, 1:3], boxes[:, 1:3] + boxes[:, 3:5]))
+    return np.column_stack([boxes[:, 0], low, high - low, boxes[:, 5]])
+
+
 def _grid(decoder: str, outputs: Arrays, size: Size, classes: int | None) -> Decoded | None:
     raw, *others = outputs.values()
     rows, start = (raw.T, 4) if decoder == "yolov8" else (raw, 5)
@@ -59,13 +71,27 @@ def _grid(decoder: str, outputs: Arrays, size: Size, classes: int | None) -> Dec
         cells = _cells(size, len(rows))
         centres = (centres + cells[:, :2]) * cells[:, 2:]
         sides = np.exp(np.minimum(sides, 16)) * cells[:, 2:]
-    found = np.column_stack([scores.argmax(1), centres - sides / 2, sides, scores.max(1)])
-    found = found[found[:, 5] > LEAST_SCORE]
-    boxes, labels = found[:, 1:5].tolist(), found[:, 0].astype(int).tolist()
-    kept = boxes and cv2.dnn.NMSBoxesBatched(
-        boxes, found[:, 5].tolist(), labels, LEAST_SCORE, OVERLAP
-    )
-    return Decoded(found[list(kept)[:MOST_BOXES]], classes)
+    if decoder in ULTRALYTICS:
+        at, labels = np.nonzero(scores > MIN_SCORES[decoder])
+    else:
+        at = np.flatnonzero(scores.max(1) > MIN_SCORES[decoder])
+        labels = scores[at].argmax(1)
+    best = np.argsort(-scores[at, labels], kind="stable")[:MAX_CANDIDATES]
+    at, labels = at[best], labels[best]
+    found = np.column_stack([labels, (centres - sides / 2)[at], sides[at], scores[at, labels]])
+    return Decoded(_suppressed(found, OVERLAPS[decoder]), classes)
+
+
+def _suppressed(boxes: np.ndarray, overlap: float) -> np.ndarray:
+    """Non-maximum suppression of sorted boxes, by class. OpenCV's cannot stop early."""
+    kept: list[int] = []
+    is_left = np.isfinite(boxes).all(1)
+    while is_left.any() and len(kept) < MOST_BOXES:
+        kept.append(best := int(is_left.argmax()))
+        rivals = np.flatnonzero(is_left & (boxes[:, 0] == boxes[best, 0]))
+        is_left[rivals] = iou(boxes[rivals, 1:5], boxes[[best], 1:5], [0])[:, 0] <= overlap
+        is_left[best] = False
+    return boxes[kept]
 
 
 def _cells(size: Size, count: int) -> np.ndarray:
@@ -91,7 +117,7 @@ def _final_boxes(outputs: Arrays) -> Decoded | None:
         arrays = [np.column_stack([corners[0], *columns])]
     if arrays[0].ndim != 2 or arrays[0].shape[1] < 6:
         return None
-    rows = arrays[0][arrays[0][:, 4] > LEAST_SCORE].astype(np.float64)
+    rows = arrays[0][arrays[0][:, 4] > MIN_SCORES["end2end"]].astype(np.float64)
     # A quantized model may give a class that is a little off a whole number.
     found = [np.rint(rows[:, 5]), rows[:, :2], rows[:, 2:4] - rows[:, :2], rows[:, 4]]
     return Decoded(np.column_stack(found), None)

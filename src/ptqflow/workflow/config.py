@@ -12,7 +12,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.functions import load_function
 from ptqflow.base.options import parse, unknown_key
 from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.data.card.auto import auto_recipe, is_auto
+from ptqflow.data.card.auto import AutoRecipe, auto_recipe, is_auto
 from ptqflow.data.card.card import Card
 from ptqflow.data.feeding.supply import Run
 from ptqflow.data.loader import Loader
@@ -54,9 +54,13 @@ class PreprocessOptions:
     model: str | None = None
 
     @functools.cached_property
-    def recipe(self) -> Recipe:
+    def auto(self) -> AutoRecipe:
         """Not read before it is needed, since a stage of the user's may have to make the model."""
-        return self.named or auto_recipe(Card(self.model)).override(self.overrides, "preprocess")
+        return auto_recipe(Card(self.model), self.overrides)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.named or self.auto.recipe
 
     def content(self) -> dict[str, Any]:
         """What results depend on."""
@@ -71,16 +75,16 @@ class PreprocessOptions:
     ) -> Loader:
         """A `model` that is at hand saves loading it again."""
         function = load_function(self.function) if self.function else None
-        return Loader(
+        loader = Loader(
             ports,
-            self.recipe,
+            self.named,
             data.normalized,
             data.skip_broken,
             function,
             run=run,
             card=Card(self.model, model),
-            is_auto=self.named is None,
         )
+        return loader if self.named else loader.with_auto(self.auto)
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,8 @@ class TrackingOptions:
 class Config:
     model: ModelOptions = field(default_factory=ModelOptions)
     data: DataOptions = field(default_factory=DataOptions)
-    recipe: str = "imagenet"
+    # None is auto, but for a user's own function, which takes the place of the model's files.
+    recipe: str | None = None
     preprocess: PreprocessOptions = field(default_factory=PreprocessOptions)
     calibrate: CalibrateOptions = field(default_factory=CalibrateOptions)
     target: TargetName = "x86"
@@ -142,8 +147,10 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
         key: value for key, value in overrides.items() if value is not None and key != "function"
     }
     named = None
-    if not is_auto(config.recipe, recipes):
+    if config.recipe is not None and not is_auto(config.recipe, recipes):
         named = load_recipe(config.recipe, recipes).override(fields, "preprocess")
+    elif config.recipe is None and config.preprocess.function:
+        named = Recipe().override(fields, "preprocess")
     for provider in config.calibrate.providers:
         provider_name(provider)
     TARGETS[config.target].check(config.quantize)

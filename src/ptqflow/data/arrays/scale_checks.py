@@ -16,13 +16,17 @@ from ptqflow.data.pictures.depth import FLOAT_BITS, OVERSHOOT
 from ptqflow.data.recipe import Recipe
 
 # A recipe that is an `argument` was asked for with this data. One from `settings` may be left
-# over, as params.yaml always has one. A `default` was never named.
+# over, as params.yaml may have one for any model. A `default` says nothing about pictures.
 RecipeOrigin = Literal["argument", "settings", "default"]
 Remark = tuple[int, str]
 
 # Halfway, as a ratio, between a white of 1 and a white of 255.
 BETWEEN_SCALES = math.sqrt(255)
 UNUSED = "The recipe is not applied: arrays and dumps are taken as ready for the model."
+IF_READY = (
+    "If it is ready for the model, set normalized to true. If pixels can be so low, set the "
+    "recipe's bit_depth."
+)
 IF_RAW = "If they are raw pixels from 0 to 255, set normalized to false."
 
 
@@ -76,13 +80,9 @@ def check_ready(
     cause += f"values {wanted}."
     cure = IF_RAW if fault == "raw" else "Prepare the arrays as the recipe does, or give pictures."
     cure += " If the model takes such values, "
-    cure += "leave the recipe out." if named else "correct the recipe's divisor, mean and std."
-    plain = {
-        "raw": named or ((found.whole or colour) and found.high <= 255 * (1 + OVERSHOOT)),
-        "narrow": named or colour,
-        "unit": named,
-    }
-    if plain.get(fault):
+    cure += "name no recipe, or set its divisor, mean and std to the model's."
+    is_raw = fault == "raw" and (found.whole or colour) and found.high <= 255 * (1 + OVERSHOOT)
+    if named or is_raw or (fault == "narrow" and colour):
         raise InputError(f"{cause}\n{cure}")
     return logging.WARNING, f"{cause} {cure}"
 
@@ -105,11 +105,11 @@ def check_raw(found: Extent, recipe: Recipe) -> Remark | None:
         return logging.WARNING, f"{cause} The recipe must be one for such values."
     if recipe.bit_depth is None and recipe.divisor == 255:
         if found.high > 255 * (1 + OVERSHOOT):
-            return logging.WARNING, f"{said}, and the recipe's white is 255. Set its bit_depth."
+            raise InputError(f"{said}, and the recipe's white is 255.\nSet its bit_depth.")
         if found.low < -255 * OVERSHOOT:
-            return logging.WARNING, f"{said}. If it is ready for the model, set normalized to true."
+            raise InputError(f"{said}, far below black.\n{IF_READY}")
     elif recipe.bit_depth is None and _mean_is_gone(found, recipe):
-        return logging.WARNING, f"{said}, as if the recipe's mean were taken off already."
+        raise InputError(f"{said}, as if the recipe's mean were taken off already.\n{IF_READY}")
     return None
 
 

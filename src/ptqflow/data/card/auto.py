@@ -1,25 +1,40 @@
 """`recipe=auto`: the recipe that a model's own files describe."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ptqflow.base.errors import InputError, brief
+from ptqflow.base.errors import InputError
 from ptqflow.base.options import parse
-from ptqflow.data.card import huggingface, timm, ultralytics
+from ptqflow.data.card import huggingface, image_processor, sound, timm, ultralytics
 from ptqflow.data.card.card import Card
+from ptqflow.data.card.pictures import Undecided, picture_input
 from ptqflow.data.recipe import AUTO, Recipe, named_recipes
 
-log = logging.getLogger(__name__)
-
 # Each gives the fields of a recipe, or None if the model is not its library's.
-READERS = {
+PICTURE_READERS = {
     "Ultralytics' metadata": ultralytics.recipe_fields,
-    "preprocessor_config.json": huggingface.recipe_fields,
+    "the image processor's config": image_processor.recipe_fields,
     "timm's config.json": timm.recipe_fields,
+}
+READERS = PICTURE_READERS | {
+    "preprocessor_config.json": sound.recipe_fields,
     "tokenizer.json": huggingface.text_fields,
 }
+# Overrides that have all of these are a recipe for pictures by themselves.
+WHOLE_RECIPE = ("resize", "color", "divisor", "mean", "std")
+
+
+class AutoRecipe(NamedTuple):
+    """Arrays and the user's own functions need no recipe, so what is amiss waits for its use."""
+
+    # With the overrides.
+    recipe: Recipe
+    # The files that gave it, if any did.
+    origin: str | None
+    is_for_pictures: bool
+    # Why the model's files could not be followed.
+    error: InputError | None = None
 
 
 def is_auto(source: object, folder: Path | None = None) -> bool:
@@ -27,41 +42,46 @@ def is_auto(source: object, folder: Path | None = None) -> bool:
     return isinstance(source, str) and source.lower() == AUTO and AUTO not in named_recipes(folder)
 
 
-def described_recipe(card: Card) -> tuple[Recipe, str] | None:
-    """The recipe, and where it is from."""
+def auto_recipe(card: Card, overrides: Mapping[str, Any]) -> AutoRecipe:
+    error = None
+    try:
+        recipe, origin = _described(card, overrides)
+    except InputError as refusal:
+        recipe, origin, error = Recipe(), None, refusal
+    is_for_pictures = origin in PICTURE_READERS
+    if not is_for_pictures and overrides.keys() >= set(WHOLE_RECIPE):
+        is_for_pictures, error = True, None
+    return AutoRecipe(recipe.override(overrides, "preprocess"), origin, is_for_pictures, error)
+
+
+def _described(card: Card, overrides: Mapping[str, Any]) -> tuple[Recipe, str | None]:
     for origin, read in READERS.items():
         try:
             if (fields := read(card)) is not None:
-                return parse(Recipe, _without_nulls(fields), "recipe"), origin
-        except (InputError, LookupError, TypeError, ValueError, ArithmeticError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+                return _checked(fields, overrides, card, origin in PICTURE_READERS), origin
+        except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+            cause = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else str(error)
+            cause, _, cure = cause.partition("\n")
             raise InputError(
-                f"No recipe follows from {origin} of {card}: "
-                f"{brief(ValueError(cause.splitlines()[0])).rstrip('.')}.\n"
-                "Name a recipe, or write one: see docs/own-model.md."
+                f"No recipe follows from {origin} of {card}: {cause.rstrip('.')}.\n"
+                + (cure or "Name a recipe or write one, or give arrays or a preprocess.function.")
             ) from error
-    return None
+    return Recipe(), None
 
 
-def usable_origin(card: Card) -> str | None:
-    """For a caller that has a guess to fall back on: what gives the recipe, if anything does."""
-    try:
-        found = described_recipe(card)
-    except InputError as error:
-        log.warning("%s", str(error).partition("\n")[0])
-        return None
-    return found[1] if found else None
-
-
-def auto_recipe(card: Card) -> Recipe:
-    if found := described_recipe(card):
-        return found[0]
-    raise InputError(
-        f"The recipe is auto, and {card} does not say how to prepare its data.\n"
-        "Put its preprocessor_config.json, timm's config.json or its tokenizer.json beside it, "
-        "or name a recipe."
-    )
-
-
-def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
+def _checked(
+    fields: Mapping[str, Any], overrides: Mapping[str, Any], card: Card, is_for_pictures: bool
+) -> Recipe:
+    for key, value in fields.items():
+        if isinstance(value, Undecided) and key not in overrides:
+            raise InputError(
+                f"{value.reason}.\nSet preprocess.{key} to what your application does, or name "
+                "a recipe."
+            )
+    given = {k: v for k, v in fields.items() if v is not None and not isinstance(v, Undecided)}
+    if overrides.keys() & {"resize", "crop_fraction"}:
+        given.pop("resize_to", None)
+    shape = (port.shape or ())[-3::2] if (port := picture_input(card)) else ()
+    if is_for_pictures and not {1, 3} & set(shape):
+        given["layout"] = "nchw"  # As in PyTorch, which all these libraries export from.
+    return parse(Recipe, given, "recipe")

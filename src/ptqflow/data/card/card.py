@@ -63,6 +63,10 @@ class Card:
     def outputs(self) -> list[Port]:
         return self._signature[1]
 
+    @property
+    def metadata_keys(self) -> list[str]:
+        return list(self._signature[2])
+
     def metadata(self, key: str) -> Any:
         """Ultralytics writes each value as Python prints it."""
         text = self._signature[2].get(key)

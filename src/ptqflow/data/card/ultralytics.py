@@ -1,13 +1,20 @@
 """The preprocessing and the outputs of a model that Ultralytics exported."""
 
+import re
 from typing import Any
 
 from ptqflow.data.card.card import Card
+from ptqflow.data.card.pictures import cannot_follow, fixed_size
 
-# Those that give boxes, and `obb`, whose turned boxes are not scored.
 DETECTING = ("detect", "segment", "pose")
-TASKS = {"classify": "classification", "semantic": "segmentation", "depth": "depth"}
+# The turned boxes of `obb` are not scored.
+TASKS = {"classify": "classification", "semantic": "segmentation", "depth": "depth", "obb": None}
 ROW_OF_FINAL_BOXES = 6
+# Ultralytics writes no such key. Other tools share the metadata, so not every key is refused.
+ABOUT_PIXELS = re.compile(
+    r"mean|std|norm|scale|crop|resize|pad|letterbox|interp|rgb|bgr|colou?r|transform|preprocess",
+    re.IGNORECASE,
+)
 
 
 def recipe_fields(card: Card) -> dict[str, Any] | None:
@@ -17,22 +24,42 @@ def recipe_fields(card: Card) -> dict[str, Any] | None:
     is_yolov5 = is_yolov5 and len(card.outputs[0].shape or "???") == 3
     if not (task and size) and not is_yolov5:
         return None
+    if not is_yolov5 and task not in (*DETECTING, *TASKS):
+        raise cannot_follow("task", task)
+    if (channels := card.metadata("channels")) not in (None, 1, 3):
+        raise cannot_follow("channels", channels)
+    if key := next(filter(ABOUT_PIXELS.search, card.metadata_keys), None):
+        raise cannot_follow(key, card.metadata(key))
+    size = fixed_size(card) or size or 640
     fields = {
-        "default_size": size or 640,
-        "color": "grey" if card.metadata("channels") == 1 else "rgb",
+        "default_size": size,
+        "color": "grey" if channels == 1 else "rgb",
         "task": TASKS.get(task),
     }
     if task == "classify":
-        return fields | {"resize": "crop", "size_rounding": "torchvision"}
+        is_square = isinstance(size, int) or size[0] == size[-1]
+        resize = "crop" if is_square else "stretch"
+        return fields | {"resize": resize, "size_rounding": "torchvision"}
     fields |= {"resize": "letterbox", "size_rounding": "nearest", "antialias": False}
     if is_yolov5:
         return fields | {"decoder": "yolov5"}
     if task not in DETECTING:
-        return fields
-    maker = f"{card.metadata('head')} {card.metadata('description')}".lower().replace("-", "")
-    if "rtdetr" in maker:
+        return fields | {"resize": "stretch"} if task == "depth" else fields
+    if task == "detect" and _is_rtdetr(card):
         return fields | {"resize": "stretch", "decoder": "rtdetr"}
     return fields | {"decoder": "end2end" if _gives_final_boxes(card) else "yolov8"}
+
+
+def _is_rtdetr(card: Card) -> bool:
+    """By the head, or in older exports by the output's layout, and last by the model's name."""
+    if head := card.metadata("head"):
+        return bool(head == "RTDETRDecoder")
+    shape, row = card.outputs[0].shape or (), 4 + len(card.metadata("names") or ())
+    if len(shape) == 3 and shape[2] != ROW_OF_FINAL_BOXES and shape[1:].count(row) == 1:
+        return shape[2] == row
+    # The description goes on with the path of the training data.
+    name = str(card.metadata("description")).partition(" trained on")[0]
+    return "rtdetr" in name.lower().replace("-", "")
 
 
 def _gives_final_boxes(card: Card) -> bool:

@@ -17,10 +17,9 @@ OVERSHOOT = 0.25
 
 
 class Brightest(NamedTuple):
-    """A deep picture's highest value: in its file, and from 0 to 255."""
+    """A deep picture's highest value in its file."""
 
     stored: float
-    pixel: float
     is_float: bool
 
 
@@ -55,23 +54,26 @@ def floats_as_bytes(values: np.ndarray, name: object) -> np.ndarray:
     return np.asarray(np.rint(values.clip(0, 1) * 255), np.uint8)
 
 
-def check_depth(pictures: list[Brightest], bit_depth: int | None) -> None:
+def check_depth(pictures: list[Brightest], bit_depth: int | None, takes_bytes: bool) -> None:
+    """With no `bit_depth` the pictures were cut to bytes, which is right only if they fill them."""
     if not pictures:
         return
     peak, floats = max(p.stored for p in pictures), all(p.is_float for p in pictures)
     if bit_depth is None:
         # Not the highest of all, which one hot pixel would set.
-        levels = int(statistics.median_low(p.pixel for p in pictures)) + 1
-        log.log(
-            logging.WARNING if floats or levels <= 128 else logging.INFO,
-            "%d pictures of more than 8 bits are cut to bytes: %d levels are left in a typical "
-            "one. To keep all, set the recipe's bit_depth. The values reach %g, so %d would hold "
-            "them.",
-            len(pictures),
-            levels,
-            peak,
-            FLOAT_BITS if floats else _bits(peak),
+        peaks = (p.stored * 255 if p.is_float else p.stored / 256 for p in pictures)
+        levels = int(statistics.median_low(peaks)) + 1
+        cure = (
+            "Set the recipe's bit_depth to the bits that the files use, with a divisor as for "
+            f"bytes. The values reach {peak:g}, so {FLOAT_BITS if floats else _bits(peak)} would "
+            "hold them."
         )
+        said = f"{len(pictures)} pictures have more than 8 bits"
+        if not takes_bytes:
+            raise InputError(f"{said}, and the model or its recipe is not one for bytes.\n{cure}")
+        if levels <= 128:
+            raise InputError(f"{said}, and as bytes a typical one has {levels} levels.\n{cure}")
+        log.info("%s, and are cut to bytes. To keep all, set the recipe's bit_depth.", said)
     elif floats and bit_depth != FLOAT_BITS and 0 < peak <= 1 + OVERSHOOT:
         raise InputError(
             f"The pictures' values end at {peak:g}, which is black at {bit_depth} bits.\n"

@@ -1,12 +1,13 @@
 """Decoding pictures."""
 
+import contextlib
 import io
 import warnings
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import PathLike
@@ -21,7 +22,9 @@ def read_image(path: PathLike) -> np.ndarray:
     return read_picture(Path(path), None)[0]
 
 
-def read_picture(file: Path, bit_depth: int | None) -> tuple[np.ndarray, Brightest | None]:
+def read_picture(
+    file: Path, bit_depth: int | None, background: str | None = None
+) -> tuple[np.ndarray, Brightest | None]:
     """As `read_image`, but with a `bit_depth` a deep picture keeps its levels, as fractions."""
     try:
         check_bytes(file, file.stat().st_size, MOST_IMAGE_BYTES, "Scale the picture down.")
@@ -34,15 +37,17 @@ def read_picture(file: Path, bit_depth: int | None) -> tuple[np.ndarray, Brighte
     flags = cv2.IMREAD_UNCHANGED if is_tiff else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
     stored = _decode(file, content, flags)
     if stored.itemsize == 1:
+        if background and (opaque := _laid_over(content, background)) is not None:
+            return opaque, None
         return _decode(file, content, cv2.IMREAD_COLOR) if is_tiff else stored, None
     is_float = stored.dtype.kind == "f"
     if bit_depth:
         pixels = on_byte_scale(stored, bit_depth, file)
-    elif stored.itemsize == 2 and not is_float:
+    elif stored.dtype == np.uint16:
         pixels = _decode(file, content, cv2.IMREAD_COLOR)
     else:
         pixels = floats_as_bytes(stored, file)
-    return pixels, Brightest(float(stored.max()), float(pixels.max()), is_float)
+    return pixels, Brightest(float(stored.max()), is_float)
 
 
 def _decode(file: Path, content: bytes, flags: int) -> np.ndarray:
@@ -59,6 +64,16 @@ def _decode(file: Path, content: bytes, flags: int) -> np.ndarray:
     # cvtColor takes few other types.
     pixels = np.atleast_3d(pixels)
     return pixels.take([2, 1, 0] if pixels.shape[2] >= 3 else [0, 0, 0], axis=2)
+
+
+def _laid_over(content: bytes, background: str) -> np.ndarray | None:
+    """None unless Pillow finds transparency in the picture."""
+    with contextlib.suppress(OSError, ValueError), Image.open(io.BytesIO(content)) as picture:
+        if picture.has_transparency_data:
+            upright = ImageOps.exif_transpose(picture).convert("RGBA")
+            ground = Image.new("RGBA", upright.size, background)
+            return np.asarray(Image.alpha_composite(ground, upright).convert("RGB"))
+    return None
 
 
 def _check_pixels(path: Path, content: bytes) -> None:

@@ -2,6 +2,8 @@
 
 import logging
 
+import numpy as np
+
 from ptqflow.base.errors import listing
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels.boxes import Boxes
@@ -24,7 +26,8 @@ class PictureSource(Source):
         self._scaled: list[str] = []
 
     def load(self, entry: Entry) -> Batch:
-        picture, brightest = read_picture(entry.path, self._transform.recipe.bit_depth)
+        recipe = self._transform.recipe
+        picture, brightest = read_picture(entry.path, recipe.bit_depth, recipe.background)
         if brightest:
             self._deep.append(brightest)
         pixels, geometry = self._transform.apply(picture)
@@ -34,7 +37,9 @@ class PictureSource(Source):
         return Batch({self._transform.port.name: pixels}, [entry.name], [label])
 
     def conclude(self, samples: Samples) -> None:
-        check_depth(self._deep, self._transform.recipe.bit_depth)
+        recipe, dtype = self._transform.recipe, np.dtype(self._transform.port.dtype)
+        takes_bytes = recipe.is_for_bytes and (dtype.kind == "f" or dtype.itemsize == 1)
+        check_depth(self._deep, recipe.bit_depth, takes_bytes)
         if self._scaled:
             log.warning(
                 "%d pictures have another size than their labels state, so their boxes are scaled "

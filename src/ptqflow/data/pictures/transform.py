@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from ptqflow.base.errors import InputError
+from ptqflow.data.pictures import sizes
 from ptqflow.data.pictures.depth import byte_step
 from ptqflow.data.pictures.resize import resize
 from ptqflow.data.recipe import Recipe
@@ -15,9 +16,6 @@ from ptqflow.data.samples import Scaling
 from ptqflow.graph.signature import Port
 
 log = logging.getLogger(__name__)
-
-# With these, the size of the input follows each picture's.
-FREE_SIZES = ("fit", "closest", "none")
 
 
 class Geometry(NamedTuple):
@@ -37,7 +35,7 @@ class Transform:
     """`recipe` is the given one with the model's size and layout filled in."""
 
     def __init__(self, recipe: Recipe, ports: list[Port]) -> None:
-        self.port = port = _image_port(ports)
+        self.port = port = image_port(ports)
         shape = port.shape or ("?",) * 4
         layout = _layout(recipe, port, shape[-3:])
         channels, *stated = shape[-3:] if layout == "nchw" else (shape[-1], *shape[-3:-1])
@@ -50,7 +48,10 @@ class Transform:
             )
         self.recipe = dataclasses.replace(recipe, layout=layout, size=_size(recipe, port, stated))
         depth = recipe.bit_depth if recipe.bit_depth != 8 else None
-        if not port.dtype.startswith("float"):
+        if port.dtype == "int8":
+            _check_int8(recipe, port)
+            depth = None
+        elif not port.dtype.startswith("float"):
             if (recipe.divisor, *recipe.mean, *recipe.std) != (1, 0, 1):
                 log.warning("Input %s takes raw pixels: the recipe's scaling is left out.", port)
             # An integer input gets the files' own values if it can hold them, and else bytes.
@@ -59,6 +60,7 @@ class Transform:
                 depth = None
             divisor = float(byte_step(depth or 8))
             self.recipe = dataclasses.replace(self.recipe, divisor=divisor, mean=(0.0,), std=(1.0,))
+        self._stated = stated
         self._has_batch_axis = len(shape) == 4
         axis = len(shape) - (3 if layout == "nchw" else 1)
         self.scaling = Scaling(
@@ -82,51 +84,52 @@ class Transform:
         if recipe.bit_depth and scaled.dtype != np.uint8:
             # As with bytes, resizing gives nothing darker than black or brighter than white.
             scaled = scaled.clip(min(picture.min(), 0), max(picture.max(), 255))
-        height, width = at.canvas
-        canvas = np.full((height, width, recipe.channels), recipe.pad_value, scaled.dtype)
-        visible = np.atleast_3d(scaled)[max(-at.top, 0) :, max(-at.left, 0) :][:height, :width]
-        canvas[max(at.top, 0) :, max(at.left, 0) :][: len(visible), : visible.shape[1]] = visible
+        canvas = self._padded(np.atleast_3d(scaled), at)
         pixels = canvas.transpose(2, 0, 1) if recipe.layout == "nchw" else canvas
         return np.ascontiguousarray(pixels[None] if self._has_batch_axis else pixels), at
 
     def _geometry(self, height: int, width: int) -> Geometry:
-        recipe, have = self.recipe, np.array([height, width])
-        want = have if recipe.size is None else np.array(recipe.size)
-        usual = "down" if recipe.resize in ("letterbox", "fit") else "nearest"
-        rounding = recipe.size_rounding or usual
-        if (rounding, recipe.resize) == ("torchvision", "none"):
-            rounding = usual  # torchvision has no such step.
-
-        def whole(sides: np.ndarray, step: int = 1) -> np.ndarray:
-            steps = (
-                np.rint(sides / step) if rounding == "nearest" else np.floor(sides / step + 1e-9)
+        recipe = self.recipe
+        scaled = sizes.scaled_size(recipe, (height, width))
+        canvas = sizes.canvas_size(recipe, scaled)
+        top, left = sizes.corner(recipe, scaled, canvas)
+        is_cut = recipe.resize not in sizes.CROPS and (np.array(scaled) > canvas).any()
+        stated = zip(self._stated, canvas, strict=True)
+        if is_cut or any(isinstance(side, int) and side != got for side, got in stated):
+            size = "x".join(map(str, scaled if is_cut else canvas))
+            raise InputError(
+                f"With the recipe's resize of {recipe.resize}, a picture of {height}x{width} "
+                f"becomes {size}, which does not fit input {self.port}.\n"
+                "Set resize to crop, stretch or letterbox, as your application does."
             )
-            return np.asarray(np.maximum(steps, 1) * step)
+        return Geometry(height, width, top, left, *scaled, canvas)
 
-        corner = np.zeros(2, int)
-        if recipe.resize in FREE_SIZES:
-            scaled = want = whole(have * _free_ratio(recipe.resize, have, want), recipe.multiple_of)
-        elif recipe.resize == "stretch":
-            scaled = want
-        elif recipe.resize == "letterbox":
-            scaled = whole(have * (want / have).min())
-            corner = (want - scaled) // 2 if recipe.pad_at == "centre" else corner
-        else:
-            scaled = whole(want / recipe.crop_fraction)
-            scaled = whole(have * (scaled / have).max()) if recipe.resize == "crop" else scaled
-            corner = -(np.rint if rounding == "torchvision" else np.floor)((scaled - want) / 2)
-        top, left, scaled_height, scaled_width = map(int, (*corner, *scaled))
-        canvas = int(want[0]), int(want[1])
-        return Geometry(height, width, top, left, scaled_height, scaled_width, canvas)
-
-
-def _free_ratio(resize: str, have: np.ndarray, want: np.ndarray) -> float:
-    if resize == "fit":
-        return float(min(want.min() / have.min(), want.max() / have.max()))
-    return float(min((want / have).tolist(), key=lambda ratio: abs(ratio - 1)))
+    def _padded(self, scaled: np.ndarray, at: Geometry) -> np.ndarray:
+        recipe, (height, width) = self.recipe, at.canvas
+        visible = scaled[max(-at.top, 0) :, max(-at.left, 0) :][:height, :width]
+        top, left = max(at.top, 0), max(at.left, 0)
+        if recipe.pad_value == "mirror":
+            bottom, right = height - top - len(visible), width - left - visible.shape[1]
+            return np.pad(visible, ((top, bottom), (left, right), (0, 0)), "symmetric")
+        mean = np.array(recipe.mean, np.float32) * np.float32(recipe.divisor)
+        fill = mean if recipe.pad_value == "mean" else np.array(recipe.pad_value)
+        # A mean may lie between two bytes.
+        is_whole = np.array_equal(fill, fill.astype(np.uint8))
+        canvas = np.empty((height, width, recipe.channels), scaled.dtype if is_whole else "f4")
+        canvas[:] = fill
+        canvas[top:, left:][: len(visible), : visible.shape[1]] = visible
+        return canvas
 
 
-def _image_port(ports: list[Port]) -> Port:
+def _check_int8(recipe: Recipe, port: Port) -> None:
+    if recipe.divisor != 1 or set(recipe.mean) != {128} or set(recipe.std) != {1}:
+        raise InputError(
+            f"Input {port} cannot hold pixels from 0 to 255.\nIf it takes them less 128, set the "
+            "recipe's divisor to 1, its mean to 128 and its std to 1. Else give arrays."
+        )
+
+
+def image_port(ports: list[Port]) -> Port:
     if len(ports) != 1 or (ports[0].shape is not None and len(ports[0].shape) not in (3, 4)):
         raise InputError(
             f"A recipe feeds one picture, and the model takes {', '.join(map(str, ports))}.\n"
@@ -140,6 +143,11 @@ def _layout(recipe: Recipe, port: Port, shape: tuple[int | str, ...]) -> Literal
     if recipe.layout != "auto":
         return recipe.layout
     first, last = shape[0] in (1, 3), shape[2] in (1, 3)
+    if not (first or last):
+        # As in Optimum's exports, where the axis is free.
+        first, last = ("channel" in str(shape[axis]).lower() for axis in (0, 2))
+        if first != last:
+            return "nchw" if first else "nhwc"
     if first == last and not (first and shape[0] != shape[2]):
         raise InputError(
             f"Input {port} does not show where its colour channels are.\n"
@@ -150,7 +158,7 @@ def _layout(recipe: Recipe, port: Port, shape: tuple[int | str, ...]) -> Literal
 
 def _size(recipe: Recipe, port: Port, stated: list[int | str]) -> tuple[int, ...] | None:
     fixed = [length if isinstance(length, int) else None for length in stated]
-    if (recipe.resize in FREE_SIZES and any(fixed)) or (recipe.resize == "none" and recipe.size):
+    if recipe.size if recipe.resize == "none" else sizes.has_free_size(recipe) and any(fixed):
         raise InputError(
             f"The recipe's resize is {recipe.resize}, but input {port} or the recipe fixes a "
             "size.\nSet resize to crop, stretch or letterbox."

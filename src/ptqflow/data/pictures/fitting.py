@@ -1,0 +1,54 @@
+"""Which of the recipes that ship fit a model's shapes. No shape tells a mean or a colour order."""
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.data.card.auto import WHOLE_RECIPE
+from ptqflow.data.card.card import Card
+from ptqflow.data.pictures.sizes import has_free_size
+from ptqflow.data.pictures.transform import Transform, image_port
+from ptqflow.data.recipe import Recipe, load_recipe, named_recipes
+from ptqflow.graph.signature import Port
+
+# Of a YOLO's three grids.
+STRIDES = (8, 16, 32)
+
+
+def no_recipe(ports: list[Port], card: Card, may_try_auto: bool) -> InputError:
+    names = fitting_recipes(ports, card.outputs)
+    auto = "Give recipe='auto' to read the model's own files. " if may_try_auto else ""
+    files = "" if may_try_auto else f", and no file of {card} gives one"
+    fitting = (
+        f"These fit its shapes: {listing(names, 12)}. Name the one that it was trained with, or"
+    )
+    return InputError(
+        f"Pictures and raw pixels need a recipe. None is named{files}.\n"
+        f"{auto}{fitting if names else 'No recipe that ships fits its shapes, so'} write a recipe "
+        f"with its {', '.join(WHOLE_RECIPE)}: see docs/own-model.md."
+    )
+
+
+def fitting_recipes(ports: list[Port], outputs: list[Port]) -> list[str]:
+    """Detectors' recipes if one of them fits, and else the others."""
+    port, fitting = image_port(ports), {}
+    for name in named_recipes():
+        try:
+            recipe = load_recipe(name)
+            # An integer input would get a warning for each recipe.
+            recipe = Transform(recipe, [Port(port.name, "float32", port.shape)]).recipe
+        except InputError:
+            continue
+        if _reads_outputs(recipe, outputs):
+            fitting[name] = recipe
+    return [name for name in fitting if fitting[name].decoder != "none"] or list(fitting)
+
+
+def _reads_outputs(recipe: Recipe, outputs: list[Port]) -> bool:
+    shape = (outputs[0].shape or ()) if outputs else ()
+    if recipe.decoder == "none":
+        return len(shape) == 4 or not has_free_size(recipe)
+    if len(shape) != 3 or not recipe.size:
+        return False
+    if recipe.decoder == "detr":
+        return len(outputs) > 1 and any((port.shape or ())[2:] == (4,) for port in outputs[:2])
+    cells = sum(-(-recipe.size[0] // stride) * -(-recipe.size[1] // stride) for stride in STRIDES)
+    count = shape[2] if recipe.decoder == "yolov8" else shape[1]
+    return isinstance(count, str) or count == cells * (3 if recipe.decoder == "yolov5" else 1)
