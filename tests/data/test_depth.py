@@ -68,7 +68,7 @@ def test_levels_survive_resizing(tmp_path, side, resize):
 def test_raw_arrays_and_dumps_have_a_depth_too(tmp_path, source):
     np.save(tmp_path / "a.npy", counts(12))
     counts(12).tofile(tmp_path / "a.raw")
-    (batch,) = read(tmp_path / source, normalized=False, bit_depth=12)
+    (batch,) = read(tmp_path / source, normalized=False, bit_depth=12, dump_layout="nhwc")
     np.testing.assert_allclose(batch.feed["x"][0], counts(12) / 4095, atol=1e-6)
 
 

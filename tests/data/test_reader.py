@@ -95,7 +95,7 @@ def test_pixels_go_through_the_recipe(tmp_path, source):
         "channels last": PIXELS,
         "channels first": list(np.float32(PIXELS.transpose(0, 3, 1, 2))),
     }.get(source, tmp_path / f"*.{source}")
-    got = read(given, recipe=HALF, normalized=False)
+    got = read(given, recipe=HALF | {"dump_layout": "nchw"}, normalized=False)
     np.testing.assert_allclose(got, PIXELS.transpose(0, 3, 1, 2) / 127.5 - 1, atol=1e-6)
 
 
@@ -193,8 +193,8 @@ def test_interleaved_dumps_need_their_layout_named(tmp_path, warnings_of):
     PIXELS[0].tofile(tmp_path / "0.rgb")
     got = read(tmp_path, recipe={"divisor": 1, "dump_layout": "nhwc"}, normalized=False)
     assert (got[0] == PIXELS[0].transpose(2, 0, 1)).all() and not warnings_of()
-    read(tmp_path, recipe=HALF, normalized=False)
-    assert "Set dump_layout" in warnings_of()
+    with pytest.raises(InputError, match=r"^Nothing in a dump.*\nSet the recipe's dump_layout"):
+        read(tmp_path, recipe=HALF, normalized=False)
 
 
 def test_an_empty_array_file_is_refused(tmp_path):

@@ -16,7 +16,7 @@ MEAN, STD = (
     np.reshape([0.229, 0.224, 0.225], (3, 1, 1)),
 )
 READY = np.float32((PIXELS / 255 - MEAN) / STD)
-UNCROPPED = load_recipe("imagenet").override({"resize": "stretch"})
+UNCROPPED = load_recipe("imagenet").override({"resize": "stretch", "dump_layout": "nchw"})
 CAFFE = {"divisor": 1, "mean": [104, 117, 123]}
 
 

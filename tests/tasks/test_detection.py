@@ -11,6 +11,11 @@ from pycocotools.cocoeval import COCOeval
 from scoring import evaluated, saved
 
 import ptqflow
+from ptqflow.data.entries import list_entries
+from ptqflow.data.loader import Loader
+from ptqflow.data.recipe import load_recipe
+from ptqflow.data.samples import Samples
+from ptqflow.graph.signature import Port
 from ptqflow.tasks.average_precision import average_precisions
 from ptqflow.tasks.decoders import decode
 from ptqflow.tasks.detection import CHANGED_COLOUR, KEPT_COLOUR, Detection, Detections
@@ -32,6 +37,15 @@ def test_decoders_find_one_box_among_its_duplicates(decoder):
         rows[:2, :4] = [[2.5, 1.5, np.log(2), 0], [1.6, 1.5, np.log(2), 0]]
     raw = np.delete(rows, 4, 1).T if decoder == "yolov8" else rows
     np.testing.assert_allclose(decode(decoder, {"y": raw}, (64, 64)).boxes, BOX, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("decoder", "classes"), [("yolov8", [2, 2, 0]), ("yolov5", [2, 0])])
+def test_every_class_of_a_box_counts_down_to_a_low_score(decoder, classes):
+    rows = grid_rows()
+    # The second box overlaps the first by 0.68.
+    rows[0, 5], rows[0, 6], rows[1, 0] = 0.002, 0.0005, 23
+    raw = np.delete(rows, 4, 1).T if decoder == "yolov8" else rows
+    assert decode(decoder, {"y": raw}, (64, 64)).boxes[:, 0].tolist() == classes
 
 
 def test_mask_weights_and_keypoints_are_no_classes():
@@ -156,6 +170,22 @@ def test_detr_is_scored_on_labels_of_80_classes(recipe, source, dataset):
     figures = evaluated(path, dataset / source, recipe=recipe)
     assert (figures["float_map"], figures["map"], figures["samples"]) == (100, 100, 4)
     assert figures["map_change_low"] == figures["map_change_high"] == 0
+
+
+def test_boxes_are_clipped_to_the_picture_and_not_to_the_letterbox(dataset):
+    for file in (dataset / "labels/val").iterdir():
+        file.write_text("11 0.5 0.5 1 1\n")
+    model = constant_detector([[[-3, 0, 40, 32, 0.9, 11], [0] * 6]])
+    recipe = {"resize": "letterbox", "decoder": "end2end"}
+    assert evaluated(model, dataset / "images/val", recipe=recipe)["float_map"] == 100
+
+
+def test_windows_are_stored_for_each_picture_of_a_batch(dataset):
+    loader = Loader([Port("x", "float32", (3, 3, 32, 32))], load_recipe("yolov8"))
+    folder = dataset / "stored"
+    loader.store_entries(list_entries(dataset / "images/val"), folder).save_index(folder)
+    windows = [batch.windows for batch in Samples.open(folder)]
+    assert windows == [[[0, 4, 32, 24]] * 3, [[0, 4, 32, 24]]]
 
 
 def test_ultralytics_metadata_gives_the_letterbox_the_decoder_and_the_classes(dataset):

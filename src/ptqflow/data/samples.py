@@ -85,6 +85,8 @@ class Batch:
     labels: list[Any]
     padding: int = 0
     frame: Frame | None = None
+    # For a detector: each picture's left, top, width and height in the input.
+    windows: Sequence[Sequence[int]] = ()
 
     def trim(self, tensor: np.ndarray) -> np.ndarray:
         """Drop what the padding rows gave, from a tensor whose first axis runs over the batch."""
@@ -111,6 +113,7 @@ class _Record:
     # A hash of each sample's content.
     digests: list[str]
     frame: Frame | None = None
+    windows: Sequence[Sequence[int]] = ()
 
     def to_json(self) -> dict[str, Any]:
         """Array labels have a key of their own, so that older releases see no labels there."""
@@ -122,7 +125,8 @@ class _Record:
             "padding": self.padding,
             "digests": self.digests,
         }
-        later = {"frame": self.frame, "array_labels": any(arrays) and arrays}
+        later: dict[str, Any] = {"frame": self.frame, "array_labels": any(arrays) and arrays}
+        later["windows"] = self.windows
         return content | {key: value for key, value in later.items() if value}
 
     @classmethod
@@ -135,7 +139,13 @@ class _Record:
         for row, stored in enumerate(content.get("array_labels", ())):
             labels[row] = ArrayLabel.from_json(stored, spool) if stored else labels[row]
         return cls(
-            slots, names, labels, content["padding"], content["digests"], frame and Frame(*frame)
+            slots,
+            names,
+            labels,
+            content["padding"],
+            content["digests"],
+            frame and Frame(*frame),
+            content.get("windows", ()),
         )
 
 
@@ -160,7 +170,15 @@ class Samples:
             slots = {name: spool.append(array) for name, array in batch.feed.items()}
             labels = [_kept(label, spool) for label in batch.labels]
             records.append(
-                _Record(slots, batch.names, labels, batch.padding, _digests(batch), batch.frame)
+                _Record(
+                    slots,
+                    batch.names,
+                    labels,
+                    batch.padding,
+                    _digests(batch),
+                    batch.frame,
+                    batch.windows,
+                )
             )
         return cls(spool, records, scaling)
 
@@ -188,7 +206,9 @@ class Samples:
         feed = {name: self._spool.read(slot) for name, slot in record.slots.items()}
         if self.scaling:
             feed = {name: self.scaling.apply(pixels) for name, pixels in feed.items()}
-        return Batch(feed, record.names, record.labels, record.padding, record.frame)
+        return Batch(
+            feed, record.names, record.labels, record.padding, record.frame, record.windows
+        )
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.__getitem__, range(len(self)))

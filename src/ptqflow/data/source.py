@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.arrays.scale_checks import RecipeOrigin
 from ptqflow.data.card.card import Card
 from ptqflow.data.card.genai import with_cache_sizes
@@ -54,12 +53,7 @@ class Intake:
 
     @functools.cached_property
     def transform(self) -> Transform:
-        if self.recipe is None:
-            raise InputError(
-                "Pictures and raw pixels need a recipe, to know their size, mean and std.\n"
-                "Choose one, such as recipe='auto' or 'imagenet', or give arrays that are ready "
-                "for the model."
-            )
+        assert self.recipe is not None  # `Loader.check_recipe` comes first.
         return Transform(self.recipe, self.ports)
 
     def given(self, arrays: Arrays) -> list[Port]:

@@ -18,7 +18,7 @@ from ptqflow.data.labels.box_files import BoxReader
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.average_precision import average_precisions
 from ptqflow.tasks.box_labels import has_class_count, settle_boxes
-from ptqflow.tasks.decoders import decode
+from ptqflow.tasks.decoders import ULTRALYTICS, clipped, decode
 from ptqflow.tasks.intervals import bootstrapped, countings
 from ptqflow.tasks.metrics import MAP, Metric, Score
 from ptqflow.tasks.task import Change, Labelling, Splits, Task, sample_pairs
@@ -59,7 +59,10 @@ class Detection(Task[Detections]):
             return []  # Only a recipe can place boxes.
         try:
             pairs = sample_pairs(wanted, got, batch)
-            return [Detections(self._boxes(a, batch), self._boxes(b, batch)) for a, b, _ in pairs]
+            return [
+                Detections(self._boxes(a, batch, row), self._boxes(b, batch, row))
+                for row, (a, b, _) in enumerate(pairs)
+            ]
         except InputError:
             if batch.labels[0] is None:
                 return []  # Nothing is scored, so a wrong decoder costs only the report's pictures.
@@ -114,7 +117,7 @@ class Detection(Task[Detections]):
                     cv2.rectangle(canvas, box, colour, line)
         return drawn
 
-    def _boxes(self, outputs: Arrays, batch: Batch) -> np.ndarray:
+    def _boxes(self, outputs: Arrays, batch: Batch, row: int) -> np.ndarray:
         recipe, names = self.facts.recipe, self.facts.classes
         if recipe is None or recipe.decoder == "none":
             raise InputError("The task is detection, and the recipe has no decoder.\nSet one.")
@@ -129,7 +132,8 @@ class Detection(Task[Detections]):
                 f"model scores {classes}.\nSet data.classes to a file of all the model's classes, "
                 "in its order and with no title, and check the decoder."
             )
-        return boxes
+        is_clipped = recipe.decoder in ULTRALYTICS and batch.windows
+        return clipped(boxes, batch.windows[row]) if is_clipped else boxes
 
 
 def _unmatched(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -36,6 +36,8 @@ class ArraySource(Source):
 
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
         if entries[0].kind != "arrays":
+            if not self.intake.normalized:
+                self._dump_layout()  # One refusal, and not one for each file.
             return entries
         expanded, broken = [], []
         for entry in entries:
@@ -125,12 +127,11 @@ class ArraySource(Source):
         return {port.name: read_dump(path, port, fixed, dtypes)}
 
     def _dump_layout(self) -> str:
-        """Nothing in a dump shows its layout, so the assumption is said aloud."""
         recipe = self.intake.transform.recipe
-        if recipe.dump_layout == "auto" and "dump_layout" not in self.intake.said:
-            self.intake.said.add("dump_layout")
-            log.warning(
-                "Taking the dumps' pixels as %s, like the model. Set dump_layout.", recipe.layout
+        if recipe.dump_layout == "auto" and recipe.channels > 1:
+            raise InputError(
+                "Nothing in a dump of raw pixels shows its layout.\nSet the recipe's dump_layout "
+                "to nchw for one colour after another, or to nhwc for one pixel after another."
             )
         return recipe.layout if recipe.dump_layout == "auto" else recipe.dump_layout
 

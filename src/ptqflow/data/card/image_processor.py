@@ -171,11 +171,16 @@ def _cropped(fields: Fields, config: Fields, card: Card) -> Fields:
 
 def _padded(fields: Fields, config: Fields, family: str, card: Card) -> Fields:
     """Zeros come after normalizing, so they are pixels of the mean's colour."""
-    if family in ("swin2sr", "dpt"):
-        multiple = config["size_divisor"]
-        if family == "swin2sr":
-            return fields | {"pad_multiple": multiple, "pad_at": "top_left", "pad_value": "mirror"}
-        return fields | {"pad_multiple": multiple, "pad_value": "mean"} if multiple > 1 else fields
+    multiple = config.get("size_divisor", 1)
+    if family == "swin2sr":
+        return fields | {"pad_multiple": multiple, "pad_at": "top_left", "pad_value": "mirror"}
+    if family == "dpt":
+        sides = fields.get("default_size", ())
+        if fields["resize"] in ("squash", "stretch") and not any(s % multiple for s in sides):
+            return fields
+        if fields["resize"] == "squash" or (fields["resize"] == "stretch" and fixed_size(card)):
+            raise cannot_follow("size_divisor", multiple, "for one size that is no multiple of it")
+        return fields | {"pad_multiple": multiple, "pad_value": "mean"}
     if "pad_size" not in config:
         return fields  # A batch is padded to its largest picture, and one alone is not.
     canvas = _sides(config, "pad_size")

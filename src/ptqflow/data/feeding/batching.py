@@ -99,7 +99,8 @@ def _joined(samples: list[Batch], size: int) -> Batch:
         for key, array in rows[0].items()
     }
     names, labels = [s.names[0] for s in samples], [s.labels[0] for s in samples]
-    return Batch(feed, names, labels, size - len(samples))
+    windows = [window for sample in samples for window in sample.windows]
+    return Batch(feed, names, labels, size - len(samples), windows=windows)
 
 
 def _rank(port: Port, array: np.ndarray) -> int:

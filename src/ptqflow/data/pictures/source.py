@@ -34,7 +34,9 @@ class PictureSource(Source):
         label = entry.placed_label(geometry)
         if isinstance(entry.label, Boxes) and entry.label.is_for_another_size(geometry):
             self._scaled.append(entry.name)
-        return Batch({self._transform.port.name: pixels}, [entry.name], [label])
+        window = [geometry.left, geometry.top, geometry.scaled_width, geometry.scaled_height]
+        windows = [window] if recipe.decoder != "none" else []
+        return Batch({self._transform.port.name: pixels}, [entry.name], [label], windows=windows)
 
     def conclude(self, samples: Samples) -> None:
         recipe, dtype = self._transform.recipe, np.dtype(self._transform.port.dtype)
