@@ -71,9 +71,10 @@ def plan_measured(
     """Price, rescale, place, fit and refine. Only a search repeats a step."""
     start = runs.calibration
     if not layers_of(start.model.graph) and not constants_of(start.model.graph):
-        placement = place(start.model, target, options, start.statistics, {})
-        plan = fit(start.model, placement, start.statistics, target, options)
-        return Planned(start.model, plan, {}, start.statistics)
+        statistics = target.as_rounded(start.model.graph, start.statistics)
+        placement = place(start.model, target, options, statistics, {})
+        plan = fit(start.model, placement, statistics, target, options)
+        return Planned(start.model, plan, {}, statistics)
     judge, undone = Judge(runs.outputs(splits.held_out)), list[Plan]()
 
     with single_threaded_blas():

@@ -119,7 +119,7 @@ def _constant_grids(node: ir.Node, scheme: Scheme, statistics: Statistics) -> di
 def rounded_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
     """The numbers that its grid must hold: a mask is only as deep as its stand-in."""
     array, stand_in = np.asarray(edit.constant(value)), statistics.get(edit.name(value))
-    return np.asarray(np.maximum(array, stand_in.minimum)) if stand_in else array
+    return np.asarray(np.clip(array, stand_in.minimum, stand_in.maximum)) if stand_in else array
 
 
 def _align_gated(

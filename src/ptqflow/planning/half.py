@@ -3,7 +3,10 @@
 1. In mode float, every node that can. Otherwise the layers that stayed float, and what follows them
    up to the next integer node.
 2. A node stays float32 if its constants, or the values that calibration saw, do not fit.
+3. So does one that a mask passes through: as infinity, it makes NaN of a row that it hides wholly.
 """
+
+import functools
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +16,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.schemas import retypable
 from ptqflow.numerics.dtypes import DTYPES
+from ptqflow.planning.mask_analysis import Masks
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import Target
@@ -34,6 +38,7 @@ def place_half(
     left_out = selection.ruled_out()
     changed: Placement = {}
     narrow: set[ir.Value] = set()
+    masked = functools.cache(lambda: Masks(model.graph, statistics).filled)
     for node in model.graph:
         name, dtype = edit.name(node), target.float_dtype(selection.options(node))
         is_barred = name in left_out and (whole or selection.options(node).float_dtype != dtype)
@@ -50,6 +55,8 @@ def place_half(
             changed[name] = Decision("float", "does not compute on float32 activations")
         elif dtype == "float16" and not all(_fits(value, statistics) for value in values):
             changed[name] = Decision("float", "its values do not fit float16")
+        elif not masked().isdisjoint(values):
+            changed[name] = Decision("float", "a mask passes through it")
         else:
             reason = "quantize.mode is float" if whole else placement[name].reason
             changed[name] = Decision(dtype, reason)

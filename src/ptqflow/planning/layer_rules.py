@@ -5,6 +5,7 @@ import numpy as np
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
+from ptqflow.planning.masks import NO_RANGE, lacks_range
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Precision
 from ptqflow.planning.selection import Selection
@@ -34,6 +35,8 @@ def preferred(
         if "dynamic" not in legal:
             return Decision("weights", "a dynamic Conv is slow, and needs format qoperator")
         return Decision("dynamic", "quantize.mode is dynamic")
+    if lacks_range(seen[0]):
+        return Decision("weights", NO_RANGE)
     return Decision("integer", "has an integer kernel")
 
 

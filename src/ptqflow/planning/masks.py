@@ -1,88 +1,149 @@
-"""Give the masks of attention a range that a grid can hold.
+"""Keep masks working once the tensors around them are quantized.
 
-A mask is a huge negative number, which only has to reach Softmax far enough under every score. A
-grid saturates, so it is enough to choose the ranges as if the mask were just that deep.
+1. A flag gets the range of both its values, whichever of them calibration saw.
+2. What a mask fills in stays float, and so do the nodes that compute a mask.
+3. A target may want attention in integers throughout. There a mask only has to reach Softmax far
+   enough under every score. Quantizing saturates, so the ranges are chosen as if it were that deep.
 """
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, fields
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
-from ptqflow.numerics.parts import MASK
 from ptqflow.numerics.statistics import TensorStatistics
+from ptqflow.planning.mask_analysis import MARGIN, Masks, operands_of
 
-# A masked token then weighs at most e^-12 of the lowest score's token.
-MARGIN = 12.0
-# Through these a deep mask stays deep, and through a positive scale.
-CARRYING = roles.MOVING | {"Add", "Concat", "Where"}
+# Their integer kernels pass a saturated mask on.
+SATURATING = roles.MOVING | {"Add", "Concat", "Div", "Max", "Mul", "Neg", "Sub", "Where"}
+NO_RANGE = "a mask, or an input that never varied in calibration, passes through it"
 
 
-def with_shallow_masks(graph: ir.Graph, statistics: Statistics) -> Statistics:
-    """With stand-ins for the tensors and constants that hold a mask on its way to a Softmax."""
-    floors: dict[ir.Value, float] = {}
+@dataclass(frozen=True, eq=False)
+class MaskStatistics(TensorStatistics):
+    """Of a tensor that a float node must compute."""
+
+    # Whether its readers may quantize it.
+    has_range: bool
+
+    @classmethod
+    def like(cls, seen: TensorStatistics, has_range: bool) -> "MaskStatistics":
+        copied = {field.name: getattr(seen, field.name) for field in fields(TensorStatistics)}
+        return cls(**copied, has_range=has_range)
+
+
+def lacks_range(seen: TensorStatistics | None) -> bool:
+    return isinstance(seen, MaskStatistics) and not seen.has_range
+
+
+def with_masks(graph: ir.Graph, statistics: Statistics, integer_masks: bool) -> Statistics:
+    """With other statistics for the tensors and constants that hold a mask."""
+    masks, result = Masks(graph, statistics), dict(statistics)
+    measured = {v: statistics[n] for n, v in edit.values_of(graph).items() if n in statistics}
+    for value, seen in measured.items():
+        is_flag, is_filled = value in masks.flags, value in masks.filled
+        if is_flag and not is_filled:
+            seen = TensorStatistics.of(np.resize(masks.flags[value], _count(seen)))
+        if is_filled or (not integer_masks if is_flag else value in masks.unvaried):
+            seen = MaskStatistics.like(seen, has_range=not is_filled)
+        result[edit.name(value)] = seen
+    if not integer_masks:
+        return result
+    saturable = _saturable(graph)
+    for value, ends in _saturated_ranges(graph, masks, saturable).items():
+        # Evenly spread values, of which no range method clips much.
+        count = _count(measured.get(value))
+        seen = TensorStatistics.of(np.linspace(min(ends), max(ends), count, dtype=np.float32))
+        if value.producer() and value not in saturable:
+            seen = MaskStatistics.like(seen, has_range=True)
+        result[edit.name(value)] = seen
+    return result
+
+
+def _count(seen: TensorStatistics | None) -> int:
+    return max(int(seen.size if seen else 0), 2)
+
+
+def _saturated_ranges(
+    graph: ir.Graph, masks: Masks, saturable: set[ir.Value]
+) -> dict[ir.Value, list[float]]:
+    """The values that each masked tensor must hold. Layers share a mask, so it is all or none."""
+    ranges: dict[ir.Value, list[float]] = defaultdict(list)
     for node in graph:
-        if edit.kind(node) == "Softmax":
-            for value, floor in _floors(edit.operand(node), statistics).items():
-                floors[value] = min(floor, floors.get(value, 0))
-    if not all(_only_masks(value, floors) for value in floors):
-        return statistics
-    return statistics | {edit.name(v): _stand_in(v, f, statistics) for v, f in floors.items()}
+        if edit.kind(node) == "Softmax" and edit.operand(node) in masks.filled:
+            if (depths := _depths(edit.operand(node), masks, saturable)) is None:
+                return {}
+            for value, depth in depths.items():
+                low, high = masks.extremes(value)
+                ranges[value] += [depth, high if depth < 0 else low]
+    return ranges if np.isfinite([*itertools.chain(*ranges.values())]).all() else {}
 
 
-def _floors(logits: ir.Value, statistics: Statistics) -> dict[ir.Value, float]:
-    """How deep each masked tensor upstream must be. Empty if there is none, or one is unclear."""
-    masked = [logits] if _is_masked(logits, statistics) else []
-    # What each is multiplied by on its way.
-    gains = {logits: 1.0}
+def _depths(
+    logits: ir.Value, masks: Masks, saturable: set[ir.Value]
+) -> dict[ir.Value, float] | None:
+    """How far the mask must reach in each tensor on its way to Softmax. None if that is unclear."""
+    # What each is multiplied by on that way.
+    gains, masked = {logits: 1.0}, [logits]
     lowest = highest = 0.0
     for value in masked:
-        if (node := value.producer()) is None:
+        if value not in saturable:
+            # It must be a mask alone, since the range of any scores in it is not known.
+            is_given = value.producer() is None and masks.is_filler(value)
+            if not (is_given or masks.bounds(value)):
+                return None
             continue
-        kind, number = edit.kind(node), edit.scalar(_constant_of(node)) or 0
-        makes_it = kind == "Mul" and number <= MASK
-        factor = number if kind == "Mul" else 1 / number if kind == "Div" and number else 0
-        if not (makes_it or factor > 0 or kind in CARRYING):
-            return {}
-        for source in roles.data_operands(node):
-            if _is_masked(source, statistics):
-                masked += [] if source in masked else [source]
-                gains[source] = gains[value] * (factor if factor > 0 else 1)
-            elif kind in CARRYING:
-                low, high = (gains[value] * end for end in _extremes(source, statistics))
-                lowest, highest = lowest + min(low, 0), highest + max(high, 0)
+        node = edit.producer(value)
+        for source, factor in _terms(node, masks):
+            gain = gains[value] * factor
+            if not gain:
+                return None
+            if _is_masked(source, masks):
+                masked += [] if source in gains else [source]
+                gains[source] = gain
+            else:
+                ends = [gain * end for end in masks.extremes(source)]
+                lowest, highest = lowest + min(ends), highest + max(ends)
     floor = lowest - MARGIN
-    return {
-        value: floor if value is logits else (floor - highest) / gains[value] for value in masked
-    }
+    return {v: floor if v is logits else (floor - highest) / gain for v, gain in gains.items()}
 
 
-def _constant_of(node: ir.Node) -> ir.Value | None:
-    return next((v for v in node.inputs if v is not None and v.const_value is not None), None)
+def _is_masked(value: ir.Value, masks: Masks) -> bool:
+    return value in masks.filled or masks.is_filler(value)
 
 
-def _is_masked(value: ir.Value, statistics: Statistics) -> bool:
-    seen = statistics.get(edit.name(value))
-    return bool(seen and seen.non_finite) or _extremes(value, statistics)[0] <= MASK
+def _terms(node: ir.Node, masks: Masks) -> list[tuple[ir.Value, float]]:
+    """The operands that make up the result, each with its factor. That is 0 if it is not known."""
+    kind, operands = edit.kind(node), operands_of(node)
+    if kind == "Div":
+        return [(operands[0], 1 / (edit.scalar(operands[1]) or np.inf))]
+    if kind == "Mul":
+        # The other is a scale, or the flag that switches the mask on.
+        other, term = sorted(operands, key=lambda value: _is_masked(value, masks))
+        low, high = masks.bounds(other) or (0.0, 0.0)
+        is_clear = (low == high or 0 in (low, high)) and not _is_masked(other, masks)
+        return [(term, max(low, high, key=abs) if is_clear else 0.0)]
+    signs = {"Neg": [-1.0], "Sub": [1.0, -1.0]}.get(kind, [1.0] * len(operands))
+    return list(zip(operands, signs, strict=True))
 
 
-def _extremes(value: ir.Value, statistics: Statistics) -> tuple[float, float]:
-    if (array := edit.constant(value)) is not None:
-        return float(array.min(initial=0)), float(array.max(initial=0))
-    seen = statistics.get(edit.name(value))
-    return (seen.minimum, seen.maximum) if seen else (0.0, 0.0)
+def _saturable(graph: ir.Graph) -> set[ir.Value]:
+    """The tensors that an integer node may cut off, since only a Softmax sees their values."""
+    found: set[ir.Value] = set()
 
+    def is_indifferent(reader: ir.Node) -> bool:
+        ends = edit.kind(reader) in ("Softmax", *roles.SHAPE_OPERATORS)
+        return reader.graph is graph and (ends or found.issuperset(reader.outputs))
 
-def _only_masks(value: ir.Value, floors: dict[ir.Value, float]) -> bool:
-    """Whether nothing else reads its values. A constant is rounded for each reader apart."""
-    readers = (n for n in value.consumers() if edit.kind(n) not in roles.SHAPE_OPERATORS)
-    is_kept = all(edit.kind(n) == "Softmax" or n.outputs[0] in floors for n in readers)
-    return value.const_value is not None or (is_kept and not value.is_graph_output())
-
-
-def _stand_in(value: ir.Value, floor: float, statistics: Statistics) -> TensorStatistics:
-    """Evenly spread values, of which no range method clips much."""
-    seen = statistics.get(edit.name(value))
-    count = max(int(seen.size if seen else 0), 2)
-    highest = max(_extremes(value, statistics)[1], 0)
-    return TensorStatistics.of(np.linspace(floor, highest, count, dtype=np.float32))
+    for node in reversed(graph):
+        if edit.kind(node) in SATURATING:
+            found.update(
+                value
+                for value in node.outputs
+                if all(map(is_indifferent, value.consumers())) and not value.is_graph_output()
+            )
+    return found

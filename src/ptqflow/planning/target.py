@@ -20,7 +20,7 @@ from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.numerics.grid import ActivationType, Grid, Scheme, WeightType
 from ptqflow.numerics.times import TimeTable
 from ptqflow.planning.conflicts import conflicts
-from ptqflow.planning.masks import with_shallow_masks
+from ptqflow.planning.masks import with_masks
 from ptqflow.planning.obstacles import tensor_obstacle, value_obstacle
 from ptqflow.planning.options import FloatType, Format, Mode, QuantizeOptions
 from ptqflow.planning.plan import Placement, Plan, Precision
@@ -180,7 +180,7 @@ class Target(ABC):
 
     def as_rounded(self, graph: ir.Graph, statistics: Statistics) -> Statistics:
         """The statistics that its grids are fitted to."""
-        return with_shallow_masks(graph, statistics) if self.rounds_masks else statistics
+        return with_masks(graph, statistics, self.rounds_masks)
 
     @abstractmethod
     def propagate(self, graph: ir.Graph, decided: Placement, size: Size) -> Placement:
