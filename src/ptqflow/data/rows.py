@@ -39,7 +39,7 @@ def read_rows(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> list[Row]:
         keys, records = read_records(path, most_bytes)
         texts = (Row(n, ["" if v is None else str(v) for v in values]) for n, values in records)
         return [Row(0, keys), *texts] if keys else []
-    text = re.sub(r'(?m)^(# |"?sep=).*', "", read_text(path, most_bytes))
+    text = re.sub(r'(?m)^(# |"?sep=|```).*', "", read_text(path, most_bytes))
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     counts = {mark: sum(mark in line for _, line in lines) for mark in DELIMITERS}
     mark = max(counts, key=counts.__getitem__)

@@ -65,7 +65,9 @@ def folded(name: str) -> str:
 
 
 def whole_number(text: str) -> int | None:
-    """Spreadsheets may write 7 as 7.0."""
+    """Spreadsheets may write 7 as 7.0, and numpy as 7.0e+00."""
+    if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+0[0-9]", text.strip()):
+        text = str(float(text))
     match = re.fullmatch(r"\+?([0-9]{1,40})([.,]0+)?", text.strip())
     return int(match[1]) if match else None
 

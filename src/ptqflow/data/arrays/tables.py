@@ -123,13 +123,14 @@ def _below_heading(rows: list[Row]) -> tuple[list[str], list[Row]]:
         # A row with a bad cell counts, so that it is refused and not passed over.
         filled = [cell for cell in cells if cell]
         count = sum(is_number(cells[n]) for n in numeric if n < len(cells))
-        return 2 * count > len(numeric) or 2 * count >= len(filled) >= len(numeric) > 1
+        return 2 * count > len(numeric) or (count > 0 and len(filled) >= len(numeric))
 
     start = next((n for n, row in enumerate(rows) if is_data(row.cells)), len(rows))
     # pandas heads unnamed columns 0, 1, 2, ...
     first = rows[start].cells if start < len(rows) else []
     counted = [cell for cell in first if cell and folded(cell) not in (*LABELS, *OTHER_LABELS)]
-    start += len(counted) > 2 and counted == list(map(str, range(len(counted))))
+    is_headed = start > 0 and sum(map(bool, rows[start - 1].cells)) >= len(numeric)
+    start += not is_headed and len(counted) > 2 and counted == list(map(str, range(len(counted))))
     heading = rows[start - 1].cells if start else []
     body = [row for row in rows[start:] if not heading or row.cells != heading]
     is_title = sum(map(bool, heading)) == 1 < len(numeric) - 1

@@ -78,6 +78,7 @@ class BoxReader:
             if classes:
                 self.found.append(classes)
             else:
+                _refuse_misnamed(nearby, [name for name, _ in pictures or ()], len(listed))
                 empty |= {n: NamedBoxes([], [], str(file)) for _, n in nearby.samples}
         if not boxes and not unrelated:
             return None
@@ -103,11 +104,24 @@ class BoxReader:
         except InputError:
             if is_given or nearby.is_named or file.suffix.lower() == ".csv":
                 raise
-        if pictures is None and is_given:
+        if pictures is None and (is_given or file.name.startswith("_annotations")):
             raise InputError(f"{file} holds no boxes.\nGive {FORMATS}.")
         if pictures is None and nearby.is_named and "classes" not in file.stem:
             log.warning("%s holds no boxes, so it goes unused. Boxes are %s.", file, FORMATS)
         return None if pictures is None else list(pictures.items()), None
+
+
+def _refuse_misnamed(nearby: Nearby, names: list[str], matched: int) -> None:
+    """A picture that a table leaves out has no boxes, unless the table misspells its name."""
+    if matched == len(nearby.samples):
+        return
+    index = FileIndex(nearby.samples)
+    if lost := [n for n in names if n not in index and not (nearby.file.parent / n).exists()]:
+        raise InputError(
+            f"{nearby.file} has boxes for {listing(map(repr, lost), 3)}, which the data lacks, and "
+            f"none for {len(nearby.samples) - matched} of its pictures.\n"
+            "Correct those names, or remove their rows."
+        )
 
 
 def _refuse_others(entries: list[Entry]) -> None:

@@ -54,18 +54,20 @@ def folder_tables(entries: list[Entry]) -> FolderTables:
 
 def _gives_labels(table: Table, nearby: Nearby) -> bool:
     """A table may as well hold each file's size or author, so something must say `label`."""
+    stem = nearby.file.stem.lower()
+    if nearby.is_named and stem != "metadata" and "manifest" not in stem:
+        return True
     if all(line.label is None for line in table.lines):
         return False
-    stem = nearby.file.stem.lower()
-    if table.has_label_heading or (nearby.is_named and stem != "metadata"):
+    if table.has_label_heading:
         return True
     if stem in SPLIT_NAMES and table.has_label_heading is None:
         return True
-        log.warning(
-            "%s names the data's files, but has no column `label`. If it holds their labels, name "
-            "it in data.evaluation_labels.",
-            nearby.file,
-        )
+    log.warning(
+        "%s names the data's files, but has no column `label`. If it holds their labels, name it "
+        "in data.evaluation_labels.",
+        nearby.file,
+    )
     return False
 
 
