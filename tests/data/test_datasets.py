@@ -17,7 +17,9 @@ from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
 from ptqflow.datasets.splits import DataOptions, choose_entries
 from ptqflow.graph.feeding import fed_ports
+from ptqflow.workflow.config import build_config
 
+PICTURE = "float[1,3,100,100] x"
 PETS = ["dog", "cat", "bird"]
 
 
@@ -37,14 +39,18 @@ def write(files):
             path.write_text(content if isinstance(content, str) else json.dumps(content))
 
 
-def loader_for(output, names=None, recipe="imagenet", inputs="float[1,3,100,100] x"):
+def model_of(output, names=None, inputs=PICTURE):
     header = '<ir_version: 9, opset_import: ["": 17]>'
     model = onnx.parser.parse_model(
         f"{header} g ({inputs}) => (float{output} y) {{y = Identity(x)}}"
     )
     if names:
         model.metadata_props.add(key="names", value=str(names))
-    model = ir.from_proto(model)
+    return ir.from_proto(model)
+
+
+def loader_for(output, names=None, recipe="imagenet", inputs=PICTURE):
+    model = model_of(output, names, inputs)
     return Loader(
         fed_ports(model),
         recipe and load_recipe(recipe),
@@ -235,8 +241,21 @@ def test_files_that_give_this_model_no_labels_are_named(files, loader, said, war
 
 def test_an_own_metric_keeps_getting_names(warnings_of):
     write(TWO | {"data/labels.csv": "a.jpg,1\nb.jpg,2"})
-    (loader := classifier()).looks_for_labels = False
+    (loader := classifier()).has_own_scoring = True
     assert labels(loader) == [None] * 2 and "labels.csv goes unused" in warnings_of()
+    write({"data/a.xml": xml(), "data/b.xml": xml()})
+    (loader := detector()).has_own_scoring = True
+    assert labels(loader) == [None] * 2
+
+
+def test_the_pipeline_reads_as_the_command_does():
+    write(TWO | {"data/labels.csv": "a.jpg,1\nb.jpg,2"})
+    for task, expected in ({}, [1, 2]), ({"metric": "mine.py:score"}, [None] * 2):
+        config = build_config({"model": {"path": "m.onnx"}, "recipe": "imagenet", "task": task})
+        model = model_of([1, 3])
+        assert (
+            labels(config.preprocess.loader(fed_ports(model), config.data, model=model)) == expected
+        )
 
 
 @pytest.mark.parametrize("names", [PETS, None])
@@ -343,6 +362,12 @@ def test_parquet_with_pictures_in_it_is_refused(source):
     pyarrow.parquet.write_table(table, "data/0.parquet")
     with pytest.raises(InputError, match="embedded in column 'image'"):
         labels(classifier(), source)
+
+
+def test_half_of_a_pair_is_not_scored():
+    write({"a.csv": "question,evidence,label\nwho is he,he is the one,1"})
+    with pytest.raises(InputError, match="may hold pairs"):
+        labels(reader(), "a.csv")
 
 
 def test_a_table_that_labels_text_files_is_no_text():

@@ -293,7 +293,7 @@ class ONNXModule(ModelView):
 
     def _loader(self, reading: ReadOptions, own_metric: object = None) -> Loader:
         loader = reading.loader(self._original, self._source, float_runner(self._original))
-        loader.looks_for_labels = not own_metric
+        loader.looks_for_labels, loader.has_own_scoring = not own_metric, bool(own_metric)
         return loader
 
     def _tuning(
@@ -301,7 +301,7 @@ class ONNXModule(ModelView):
     ) -> Tuning:
         scoring.check(options.budget_drop)
         if source is not None and options.budget_drop is not None:
-            loader = self._loader(reading, scoring.metric)
+            loader = self._loader(reading, scoring.metric or scoring.postprocess)
             samples, facts = read_labelled(loader, source, scoring, "tuning")
             return samples, scoring.task(facts)
         if scoring.labels or scoring.classes or scoring.label_offset:

@@ -39,10 +39,10 @@ class Intake:
     card: Card = dataclasses.field(default_factory=Card)
     # Whether the recipe is the card's. Its class names then count too.
     is_auto: bool = False
-    # True if ptqflow's own metrics score the labels, so masks or targets beside the pictures may
-    # set the task. False for a user's own metric, which gets the samples' names unless labels are
-    # asked for. None in the pipeline, whose first stage does not know the metric.
-    looks_for_labels: bool | None = None
+    # Whether masks or targets beside the pictures may set the task.
+    looks_for_labels: bool = False
+    # A user's own metric may count on getting the samples' names, or labels that are no classes.
+    has_own_scoring: bool = False
 
     def __post_init__(self) -> None:
         self.accepted, self.ports = self.ports, [p for p in self.ports if p.role != "pinned"]

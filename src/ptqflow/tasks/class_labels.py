@@ -59,6 +59,8 @@ def score_counts(outputs: list[Port]) -> set[int | None]:
     """The lengths of the outputs that could be a row of class scores. None for a free one."""
     counts = set[int | None]()
     for port in outputs:
+        if not port.dtype.startswith("float"):
+            continue
         shape = port.shape or ("?", "?")
         sizes = [size for size in shape[1:] if size != 1]
         if len(sizes) == 1:
@@ -75,7 +77,8 @@ def _unusable(
     if all(entry.label is None for entry in entries):
         return entries
     is_halved = {"calibration", "evaluation"} == set(labelling.telling)
-    if isinstance(cause, written.NoClassFoldersError) and is_halved and not labelling.classes:
+    is_open = (is_halved and not labelling.classes) or labelling.loader.has_own_scoring
+    if isinstance(cause, written.NoClassFoldersError) and is_open:
         if role == "evaluation":
             log.warning("The folders are not taken as classes. %s", " ".join(str(cause).split()))
         return unlabelled(entries)
@@ -143,8 +146,7 @@ def _model_classes(entries: list[Entry], labelling: Labelling) -> Classes | None
         return None
     cause = f"{own.source[0].upper()}{own.source[1:]} has no class {listing(map(repr, unknown), 3)}"
     # A user's own metric may need no more than numbers that tell the labels apart.
-    looks = labelling.loader.looks_for_labels
-    if looks is False or (looks is None and len(names) + labelling.offset not in counts):
+    if labelling.loader.has_own_scoring or not counts:
         log.warning("%s, so the labels count in sorted order. %s", cause, GIVE_CLASSES)
         return None
     are_others = len(unknown) == len(names) and _are_folders(entries)
@@ -174,7 +176,7 @@ def _check_fit(entries: list[Entry], classes: Classes | None, labelling: Labelli
     """What scoring would refuse after all the work, where the model's outputs show it now."""
     counts = score_counts(labelling.loader.card.outputs)
     labels = {entry.label for entry in entries if isinstance(entry.label, str | int)}
-    if not labelling.loader.looks_for_labels or not labels or not counts or None in counts:
+    if labelling.loader.has_own_scoring or not labels or not counts or None in counts:
         return
     scores = max(count for count in counts if count)
     error = written.NoClassFoldersError if _are_folders(entries) else InputError

@@ -44,7 +44,9 @@ class Detection(Task[Detections]):
         cls, entries: list[Entry], path: Path | None, labelling: Labelling
     ) -> list[Entry]:
         fits = functools.partial(has_class_count, labelling)
-        reader = BoxReader(labelling.classes, labelling.found, fits)
+        reader = BoxReader(
+            labelling.classes, labelling.found, fits, labelling.loader.has_own_scoring
+        )
         if (boxes := reader.read(entries, path)) is None:
             labelling.warn_of_files_above(entries)
         labels: Sequence[Any] = boxes or [None] * len(entries)

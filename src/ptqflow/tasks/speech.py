@@ -46,9 +46,7 @@ class Speech(Task[Transcripts]):
         """Folders are speakers, and no transcripts."""
         if path or any(entry.origin for entry in entries):
             return super().read_labels(entries, path, labelling)
-        if labelling.loader.looks_for_labels is not False and (
-            beside := with_texts_beside(entries)
-        ):
+        if not labelling.loader.has_own_scoring and (beside := with_texts_beside(entries)):
             return beside
         if (labelled := labelling.from_tables(entries)) is None:
             labelling.warn_of_files_above(entries)

@@ -54,15 +54,13 @@ class Labelling:
 
     def from_tables(self, entries: list[Entry]) -> list[Entry] | None:
         """With the labels of the tables in their folder, if there are any."""
-        if self.loader.looks_for_labels is False:
-            nearby.warn_of_unused(
-                entries, "with functions of your own, name it in data.evaluation_labels"
-            )
+        if self.loader.has_own_scoring:
+            nearby.warn_of_unused(entries, nearby.OWN_SCORING)
             return None
         return written.with_labels_inside(entries, self.found)
 
     def warn_of_files_above(self, entries: list[Entry]) -> None:
-        if self.telling != self.optional and not self.loader.function:
+        if self.telling != self.optional and not self.loader.has_own_scoring:
             nearby.warn_of_files_above(entries, self.loader.said)
 
     def names(self, classes: Classes | None) -> list[str] | None:

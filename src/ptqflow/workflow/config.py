@@ -52,6 +52,8 @@ class PreprocessOptions:
     named: Recipe | None = field(default_factory=Recipe)
     overrides: dict[str, Any] = field(default_factory=dict, hash=False)
     model: str | None = None
+    # From the `task` section, since it decides which labels are read.
+    has_own_scoring: bool = False
 
     @functools.cached_property
     def auto(self) -> AutoRecipe:
@@ -83,6 +85,7 @@ class PreprocessOptions:
             function,
             run=run,
             card=Card(self.model, model),
+            has_own_scoring=self.has_own_scoring,
         )
         return loader if self.named else loader.with_auto(self.auto)
 
@@ -156,7 +159,10 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
     TARGETS[config.target].check(config.quantize)
     if not config.model.path:
         raise InputError("model.path is not set.\nGive the path of a float .onnx file.")
-    preprocess = PreprocessOptions(config.preprocess.function, named, fields, config.model.path)
+    is_own = bool(config.task.metric or config.task.postprocess)
+    preprocess = PreprocessOptions(
+        config.preprocess.function, named, fields, config.model.path, is_own
+    )
     return dataclasses.replace(config, preprocess=preprocess)
 
 

@@ -13,7 +13,7 @@ from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import read_coco
 from ptqflow.data.labels.dataset_yaml import classes_above
-from ptqflow.data.labels.nearby import Nearby, nearby_files
+from ptqflow.data.labels.nearby import OWN_SCORING, Nearby, nearby_files, warn_of_unused
 from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.labels.voc import read_voc
 from ptqflow.data.labels.yolo import class_list, label_places, read_yolo, yolo_files
@@ -33,6 +33,8 @@ class BoxReader:
     found: list[Classes]
     # Whether the model scores so many classes.
     has_class_count: Callable[[int], bool]
+    # Then only YOLO's files are taken unasked, since the metric may expect the pictures' names.
+    has_own_scoring: bool
 
     def read(self, entries: list[Entry], path: Path | None) -> Sequence[AnyBoxes] | None:
         """`path` is where the user says that the labels are."""
@@ -40,10 +42,13 @@ class BoxReader:
             samples = [(entry.name, position) for position, entry in enumerate(entries)]
             return self._from_files(entries, [Nearby(path, samples)], is_given=True)
         if any(files := yolo_files(entries, path)):
-            if not self.classes and not self.found:
+            if not (self.classes or self.found or self.has_own_scoring):
                 beside = classes_above(entries[0].path) or class_list(next(filter(None, files)))
                 self.found += [beside] if beside else []
             return read_yolo(files, self.classes or next(iter(self.found), None))
+        if self.has_own_scoring and not path:
+            warn_of_unused(entries, OWN_SCORING)
+            return None
         if boxes := read_voc(entries, path):
             return boxes
         if path:

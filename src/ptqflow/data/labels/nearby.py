@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 LABEL_FOLDERS = frozenset({"annotations", "labels", "meta", "metadata"})
 # What a model said, and COCO's files for other tasks than boxes.
 NO_LABELS = re.compile(r"submission|predict|captions|keypoints|panoptic|stuff_|image_info", re.I)
+OWN_SCORING = "with a metric or postprocess of your own, name it in data.evaluation_labels"
 
 
 class Nearby(NamedTuple):
@@ -39,17 +40,22 @@ def nearby_files(entries: list[Entry]) -> list[Nearby]:
     """The tables in each folder from the source's own down to the samples."""
     if len(entries) < 2:
         return []  # One file was named, and not its folder.
-    places: dict[Path, list[int]] = defaultdict(list)
+    groups: dict[object, list[int]] = defaultdict(list)
     for position, entry in enumerate(entries):
-        for depth in range(_depth(entry) + 1):
-            places[entry.path.parents[depth]].append(position)
-    paths, stems = {entry.path for entry in entries}, {entry.path.stem for entry in entries}
+        groups[os.path.dirname(entry.path), _depth(entry)].append(position)  # noqa: PTH120
+    places: dict[Path, list[int]] = defaultdict(list)
+    for positions in groups.values():
+        first = entries[positions[0]]
+        for folder in first.path.parents[: _depth(first) + 1]:
+            places[folder] += positions
+    paths = {str(entry.path) for entry in entries}
+    stems = {entry.path.stem for entry in entries}
     found, samples = [], dict[Path, list[tuple[str, int]]]()
     for folder in places:
         for file in _tables(folder, stems):
             # train.csv is about the folder train, if there is one.
             scope = folder / file.stem if folder / file.stem in places else folder
-            if file in paths:
+            if str(file) in paths:
                 continue
             if scope not in samples:
                 names = (entries[n].path.relative_to(scope).as_posix() for n in places[scope])

@@ -184,6 +184,8 @@ def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[T
     labels: list[Any]
     try:
         column = label_column(path, others, heading, first)
+        if heading and column is not None:
+            _refuse_half_pairs(path, heading, table, {*chosen, column})
         labels = [None if column is None else _as_label(cells[column]) for cells in values]
     except InputError as unclear:
         labels = [unclear] * len(rows)
@@ -207,6 +209,19 @@ def _conversations(
         Text(row.line, (Conversation(record, columns),), _as_label(record.get(label)))
         for row, record in zip(rows, records, strict=True)
     ]
+
+
+def _refuse_half_pairs(
+    path: Path, heading: list[str], table: list[list[str]], used: set[int]
+) -> None:
+    """A question's label may be about another text too, and then says nothing of it alone."""
+    if len(used) == 2 and any(folded(heading[n]) in ("question", "query") for n in used):
+        for n in set(range(len(heading))) - used:
+            if statistics.mean(len(cells[n].split()) for cells in table) >= PROSE_WORDS:
+                raise InputError(
+                    f"{path} may hold pairs, with {heading[n]!r} as the second text.\n"
+                    "Head the model's input `text`, and for pairs its second half `text_pair`."
+                )
 
 
 def _report_textless(path: Path, rows: list[Row]) -> None:
