@@ -173,6 +173,7 @@ def test_voc_has_sorted_classes_and_ignores_difficult_boxes(source):
         ({"data/_annotations.csv": "x.jpg,10,20,40,60,cat"}, "does not list a.jpg"),
         ({"data/_annotations.csv": "a.jpg,1,2,4,6,cat\nb .jpg,1,2,4,6,cat"}, "the data lacks"),
         ({"data/_annotations.csv": "file,xmin,ymin\na.jpg,1,2"}, "holds no boxes"),
+        ({"data/annotations.xml": "<annotations/>"}, "in a format that is not read"),
         ({"data/coco.json": coco("cat", "fox")}, "'fox' of the categories .* are no classes"),
         ({"data/1.json": coco("cat"), "data/2.json": coco("cat")}, "Both .* have boxes for a.jpg"),
     ],
@@ -206,6 +207,7 @@ def test_class_labels_in_the_data_folder(files, warnings_of):
     [
         ({"data/labels.csv": "a.jpg,1\n"}, "no label for 1 of 2 files"),
         ({"data/labels.csv": "file,label\na.jpg,\nb.jpg,"}, "no label for 2 of 2 files"),
+        ({"data/labels.xlsx": "PK"}, "in a format that is not read"),
         ({"data/labels.csv": "a.png,1\nb.png,2"}, "names none of the data's files"),
         ({"data/labels.csv": "a.jpg,1\nb.jpg,3"}, "The labels run from 1 to 3"),
         ({"data/labels.csv": "a.jpg,cat\nb.jpg,fox"}, "has no class 'fox'"),
@@ -229,6 +231,7 @@ def test_unusable_class_labels_stop_evaluation_but_not_calibration(files, messag
             classifier,
             "no column `label`",
         ),
+        ({"data/a.txt": YOLO_ROW}, lambda: loader_for([1, 7, 300]), "needs a decoder"),
         ({"labels.csv": "a.jpg,1\nb.jpg,2"}, classifier, "lies outside the data folder"),
         ({"data/_annotations.coco.json": coco("cat")}, classifier, "goes unused"),
         ({"data/labels.csv": "a.jpg,1\nb.jpg,2"}, detector, "holds no boxes"),
@@ -237,6 +240,12 @@ def test_unusable_class_labels_stop_evaluation_but_not_calibration(files, messag
 def test_files_that_give_this_model_no_labels_are_named(files, loader, said, warnings_of):
     write(TWO | files)
     assert labels(loader()) == [None] * 2 and said in warnings_of()
+
+
+def test_a_class_list_in_the_folder_places_some_of_the_classes():
+    write(dict.fromkeys(["data/c7/a.jpg", "data/c299/b.jpg"]))
+    write({"data/labels.json": {n: f"c{n}" for n in range(300)}})
+    assert labels(classifier(None, 300)) == [299, 7]
 
 
 def test_an_own_metric_keeps_getting_names(warnings_of):

@@ -208,6 +208,6 @@ def test_the_command_writes_no_model_that_is_not_finite(command):
     assert (status, made) == (1, set()) and "NaN or infinity" in text
 
 
-def test_wrong_labels_do_not_cost_the_commands_model(command):
+def test_wrong_labels_stop_the_command_before_any_work(command):
     status, text, made = command(MODEL, FEEDS, "--effort", "fast", labels=np.full(32, 77))
-    assert (status, made) == (1, {"o.onnx"}) and "The labels run from 77" in text
+    assert (status, made) == (1, set()) and "The labels run from 77" in text

@@ -40,7 +40,7 @@ NAMES_ARRAYS = re.compile(r"\.(npy|npz|bin|raw)\b", re.IGNORECASE)
 NOTES = re.compile(r"(readme|license|licence)\b", re.IGNORECASE)
 # Where the files of a list may lie beside it. Common Voice's are in clips.
 SAMPLE_FOLDERS = ("clips", "wavs", "audio", "images")
-PEEKED_BYTES, PEEKED_LINES = 1 << 20, 16
+PEEKED_BYTES, PEEKED_LINES, LONGEST_PATH = 1 << 20, 16, 260
 
 
 class LabelOnPicture(ABC):
@@ -136,7 +136,7 @@ def _table_of(path: Path, texts: bool) -> str:
     has_text = path.suffix.lower() == ".txt" or re.search("text|sentence", "".join(start), re.I)
     if numbers == len(cells) > 1 and not has_text:
         return "arrays"
-    naming = sum(bool(NAMES_ARRAYS.search(line)) for line in start)
+    naming = sum(bool(NAMES_ARRAYS.search(line[:LONGEST_PATH])) for line in start)
     return (
         "texts" if path.suffix.lower() not in (".lst", ".list") and 3 * naming <= len(start) else ""
     )

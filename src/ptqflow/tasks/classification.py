@@ -15,7 +15,7 @@ import numpy as np
 from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels import written
-from ptqflow.data.labels.nearby import warn_of_unused
+from ptqflow.data.labels.box_files import warn_of_unused_boxes
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.class_labels import score_counts, settle_classes
 from ptqflow.tasks.intervals import Z_95, paired_interval, share
@@ -55,7 +55,7 @@ class Classification(Task[Rankings]):
         outputs = labelling.loader.card.outputs
         if path is None and outputs and not score_counts(outputs):
             cause = "no output is a row of class scores, and for boxes the recipe needs a decoder"
-            warn_of_unused(entries, cause)
+            warn_of_unused_boxes([e for e in entries if e.kind == "pictures"], cause)
         elif path is None and (labelled := labelling.from_tables(entries)):
             return labelled
         labelled = written.with_label_text(entries, path)

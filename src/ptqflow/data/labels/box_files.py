@@ -15,7 +15,7 @@ from ptqflow.data.labels.coco import read_coco
 from ptqflow.data.labels.dataset_yaml import classes_above
 from ptqflow.data.labels.nearby import OWN_SCORING, Nearby, nearby_files, warn_of_unused
 from ptqflow.data.labels.tables import FileIndex
-from ptqflow.data.labels.voc import read_voc
+from ptqflow.data.labels.voc import read_voc, voc_files
 from ptqflow.data.labels.yolo import class_list, label_places, read_yolo, yolo_files
 from ptqflow.data.rows import NoRowsError
 
@@ -47,7 +47,7 @@ class BoxReader:
                 self.found += [beside] if beside else []
             return read_yolo(files, self.classes or next(iter(self.found), None))
         if self.has_own_scoring and not path:
-            warn_of_unused(entries, OWN_SCORING)
+            warn_of_unused_boxes(entries, OWN_SCORING)
             return None
         if boxes := read_voc(entries, path):
             return boxes
@@ -100,6 +100,7 @@ class BoxReader:
     ) -> tuple[Sequence[tuple[str, AnyBoxes]] | None, Classes | None]:
         """No pictures if it holds no boxes. Only COCO's files list their classes."""
         file, pictures = nearby.file, None
+        nearby.check_format()
         try:
             if file.suffix.lower() in (*TABLE_SUFFIXES, ".txt"):
                 pictures = read_box_table(file)
@@ -114,6 +115,13 @@ class BoxReader:
         if pictures is None and nearby.is_named and "classes" not in file.stem:
             log.warning("%s holds no boxes, so it goes unused. Boxes are %s.", file, FORMATS)
         return None if pictures is None else list(pictures.items()), None
+
+
+def warn_of_unused_boxes(entries: list[Entry], reason: str) -> None:
+    some = entries[:8]
+    if file := next(filter(None, [*yolo_files(some, None), *voc_files(some, None)]), None):
+        log.warning("%s and the files like it go unused: %s.", file, reason)
+    warn_of_unused(entries, reason)
 
 
 def _refuse_misnamed(nearby: Nearby, names: list[str], matched: int) -> None:

@@ -30,26 +30,32 @@ def folder_tables(entries: list[Entry]) -> FolderTables:
         if id(nearby.samples) not in indices:
             indices[id(nearby.samples)] = FileIndex(nearby.samples)
         index = indices[id(nearby.samples)]
+        nearby.check_format()
         try:
             if file.name.startswith("_annotations"):
                 raise NoRowsError  # Roboflow's name for boxes, in any format.
             table = read_table(file, index.__contains__)
-        except UnrelatedTableError as error:
-            if _is_class_list(nearby):
-                found.class_lists.append(Classes.read(file))
-            elif nearby.is_named:
-                found.unrelated.append(error)
-        except NoRowsError:
-            if nearby.is_named:
-                log.warning("%s has no class or transcript for each file, and goes unused.", file)
         except InputError as error:
-            if nearby.is_named:
-                raise
-            log.warning("%s gives no labels: %s", file, str(error).partition("\n")[0])
+            _sort_out(nearby, error, found)
         else:
             if _gives_labels(table, nearby):
                 found.tables.append((table, index))
     return found
+
+
+def _sort_out(nearby: Nearby, error: InputError, found: FolderTables) -> None:
+    """For a file that is no table of these samples."""
+    file = nearby.file
+    if classes := _as_class_list(nearby):
+        found.class_lists.append(classes)
+    elif not isinstance(error, UnrelatedTableError | NoRowsError):
+        if nearby.is_named:
+            raise error
+        log.warning("%s gives no labels: %s", file, str(error).partition("\n")[0])
+    elif nearby.is_named and isinstance(error, NoRowsError):
+        log.warning("%s has no class or transcript for each file, and goes unused.", file)
+    elif nearby.is_named:
+        found.unrelated.append(error)
 
 
 def _gives_labels(table: Table, nearby: Nearby) -> bool:
@@ -71,12 +77,12 @@ def _gives_labels(table: Table, nearby: Nearby) -> bool:
     return False
 
 
-def _is_class_list(nearby: Nearby) -> bool:
+def _as_class_list(nearby: Nearby) -> Classes | None:
     file = nearby.file
     is_likely = "class" in file.stem.lower() or file.suffix.lower() in (".txt", ".json")
     if not (nearby.is_named and is_likely) or file.suffix.lower() == ".parquet":
-        return False
+        return None
     try:
-        return not SAMPLE_NAME.search(read_text(file)) and bool(Classes.read(file))
+        return None if SAMPLE_NAME.search(read_text(file)) else Classes.read(file)
     except InputError:
-        return False
+        return None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import (
     LABEL_FILE,
@@ -19,6 +20,7 @@ from ptqflow.data.folders import (
 
 log = logging.getLogger(__name__)
 
+OTHER_FORMATS = frozenset({".xlsx", ".xls", ".ods", ".xml", ".mat"})
 LABEL_FOLDERS = frozenset({"annotations", "labels", "meta", "metadata"})
 # What a model said, and COCO's files for other tasks than boxes.
 NO_LABELS = re.compile(r"submission|predict|captions|keypoints|panoptic|stuff_|image_info", re.I)
@@ -34,6 +36,13 @@ class Nearby(NamedTuple):
     def is_named(self) -> bool:
         """Whether its name says that it holds labels."""
         return bool(LABEL_FILE.search(self.file.stem))
+
+    def check_format(self) -> None:
+        if self.file.suffix.lower() in OTHER_FORMATS:
+            raise InputError(
+                f"{self.file} is in a format that is not read.\n"
+                "Save classes as CSV, and boxes as COCO, YOLO or a VOC file for each picture."
+            )
 
 
 def nearby_files(entries: list[Entry]) -> list[Nearby]:
@@ -104,10 +113,17 @@ def _tables(folder: Path, stems: set[str], is_top: bool = True) -> Iterator[Path
         if is_top and name.lower() in LABEL_FOLDERS and (folder / name).is_dir():
             yield from _tables(folder / name, stems, False)
         elif NO_LABELS.search(stem) or (
-            suffix in (".txt", ".json") and (stem in stems or stem in own)
+            suffix in (".txt", ".json", ".xml") and (stem in stems or stem in own)
         ):
             continue
-        elif suffix in TABLE_SUFFIXES or (
-            suffix == ".txt" and (LABEL_FILE.search(stem) or stem.lower() in SPLIT_NAMES)
-        ):
+        elif _may_hold_labels(stem.lower(), suffix):
             yield folder / name
+
+
+def _may_hold_labels(stem: str, suffix: str) -> bool:
+    """Other files than tables count only by their names."""
+    if suffix == ".txt":
+        return bool(LABEL_FILE.search(stem)) or stem in SPLIT_NAMES
+    if suffix in OTHER_FORMATS:
+        return bool(LABEL_FILE.search(stem)) and stem != "metadata"
+    return suffix in TABLE_SUFFIXES

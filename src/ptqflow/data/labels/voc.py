@@ -15,15 +15,18 @@ FOLDERS = ("Annotations", "annotations", "labels", "xmls")
 MAX_XML_BYTES = 16 << 20
 
 
-def read_voc(entries: list[Entry], folder: Path | None) -> list[NamedBoxes] | None:
-    """Without a `folder`, files are sought beside the pictures, then in a parallel folder."""
+def voc_files(entries: list[Entry], folder: Path | None) -> list[Path | None]:
+    """Without a `folder`, they are sought beside the pictures, then in a parallel folder."""
     if folder is None:
         places = {parent: _places(parent) for parent in {e.path.absolute().parent for e in entries}}
-        files = [_file_of(e.path, places[e.path.absolute().parent]) for e in entries]
-    else:
-        found = (path for path in list_files(folder) if path.suffix.lower() == ".xml")
-        index = FileIndex([(path.relative_to(folder).as_posix(), path) for path in found])
-        files = [index.find(e.name.removesuffix(e.path.suffix), str(folder)) for e in entries]
+        return [_file_of(e.path, places[e.path.absolute().parent]) for e in entries]
+    found = (path for path in list_files(folder) if path.suffix.lower() == ".xml")
+    index = FileIndex([(path.relative_to(folder).as_posix(), path) for path in found])
+    return [index.find(e.name.removesuffix(e.path.suffix), str(folder)) for e in entries]
+
+
+def read_voc(entries: list[Entry], folder: Path | None) -> list[NamedBoxes] | None:
+    files = voc_files(entries, folder)
     if not any(files):
         return None
     if missing := [entry.name for entry, file in zip(entries, files, strict=True) if not file]:
