@@ -39,7 +39,7 @@ UNSCALED = {"equalize": "none", "smooth": "none"}
 
 
 def with_ptqflow(source: Path, feeds: list[Arrays], out: Path, **options: Any) -> None:
-    ptqflow.quantize(source, feeds, **options).export(out, force_overwrite=True)
+    ptqflow.quantize(source, feeds, min_sqnr_db=None, **options).export(out, force_overwrite=True)
 
 
 def with_onnxruntime(source: Path, feeds: list[Arrays], out: Path, variant: str) -> None:

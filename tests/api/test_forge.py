@@ -31,7 +31,7 @@ def quantized(calibrated):
     return module
 
 
-def test_the_arguments_have_forges_order_and_defaults():
+def test_the_arguments_have_forges_names_and_order():
     def defaults(method):
         parameters = list(inspect.signature(method).parameters.values())[1:]
         return [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
@@ -39,11 +39,11 @@ def test_the_arguments_have_forges_order_and_defaults():
     module = ptqflow.ONNXModule
     assert defaults(module.calibrate)[1:] == [("use_cuda", True), ("reset", True)]
     assert defaults(module.quantize) == [
-        ("activation_dtype", "int8"),
+        ("activation_dtype", "auto"),
         ("kernel_dtype", None),
-        ("per_channel", False),
-        ("calib_method", "entropy"),
-        ("quant_type", "any"),
+        ("per_channel", True),
+        ("calib_method", "mse"),
+        ("quant_type", "auto"),
     ]
     assert defaults(module.export) == [
         ("f", "./model.onnx"),

@@ -90,7 +90,7 @@ def test_a_rewrite_that_breaks_the_model_is_ptqflows_fault(monkeypatch):
 def test_a_poor_model_gets_a_warning_and_a_good_one_none(warnings_of):
     good = ptqflow.quantize(MODEL, FEEDS).summary["check"]
     assert good["samples"] == 4 and good["sqnr_db"] > 35 and not warnings_of()
-    poor = ptqflow.quantize(MODEL, FEEDS, **CLIPPING).summary["check"]
+    poor = ptqflow.quantize(MODEL, FEEDS, min_sqnr_db=None, **CLIPPING).summary["check"]
     assert poor["sqnr_db"] < 15 and f"SQNR of {poor['sqnr_db']:.1f} dB" in warnings_of()
 
 
@@ -186,14 +186,18 @@ POOR = [f"-Squantize.{key}={json.dumps(value)}" for key, value in CLIPPING.items
 @pytest.mark.parametrize(
     ("flags", "status", "said"),
     [
-        ([], 0, "warning: The quantized model is far from the float one"),
+        ([], 1, "and --min-sqnr-db is 15"),
+        (["--report", "r.html"], 1, "and --min-sqnr-db is 15"),
+        (
+            ["-Sexport.min_sqnr_db=null"],
+            0,
+            "warning: The quantized model is far from the float one",
+        ),
         (["--min-sqnr-db", "-50"], 0, "Wrote o.onnx"),
-        (["--min-sqnr-db", "15"], 1, "and --min-sqnr-db is 15"),
-        (["-Sexport.min_sqnr_db=15"], 1, "and --min-sqnr-db is 15"),
-        (["--max-drop", "1"], 1, "--max-drop needs labels"),
+        (["-Sexport.min_sqnr_db=14"], 1, "and --min-sqnr-db is 14"),
     ],
 )
-def test_the_command_warns_or_with_a_limit_refuses(flags, status, said, command):
+def test_the_command_refuses_a_poor_model_unless_the_limit_is_lowered(flags, status, said, command):
     ended, text, made = command(MODEL, FEEDS, *POOR, *flags)
     assert (ended, made) == (status, set() if status else {"o.onnx"}) and said in text
 
@@ -206,6 +210,11 @@ def test_the_commands_drop_limit_falls_back_on_the_floor_near_chance(command):
 def test_the_command_writes_no_model_that_is_not_finite(command):
     status, text, made = command(*logarithm_of_energies(), "--effort", "fast")
     assert (status, made) == (1, set()) and "NaN or infinity" in text
+
+
+def test_a_drop_limit_needs_labels(command):
+    status, text, made = command(MODEL, FEEDS, "--effort", "fast", "--max-drop", "1")
+    assert (status, made) == (1, set()) and "--max-drop needs labels" in text
 
 
 def test_wrong_labels_stop_the_command_before_any_work(command):

@@ -64,7 +64,7 @@ def freeze_plans(out):
         data = None if plan == "no_data" else models.feeds(name, 32)
         if "pin" in options:
             data = [{"x": feed["x"]} for feed in data]
-        module = ptqflow.quantize(model, data, **options)
+        module = ptqflow.quantize(model, data, min_sqnr_db=None, **options)
         module.save_plan(folder)
         module.export(folder / "model.onnx")
         if plan == "static":

@@ -35,8 +35,9 @@ SIGNATURES = {
     "ONNXModule.get_inference_function": "self, providers=None, opt_level=0",
     "ONNXModule.inspect_tensors": "self, data=None, operators=(), samples=(0,), "
     "kind='activations', save_to=None",
-    "ONNXModule.quantize": "self, activation_dtype='int8', kernel_dtype=None, per_channel=False, "
-    "calib_method='entropy', quant_type='any', *, tuning=None, **options",
+    # The changelog has the upgrade step for these defaults.
+    "ONNXModule.quantize": "self, activation_dtype='auto', kernel_dtype=None, per_channel=True, "
+    "calib_method='mse', quant_type='auto', *, tuning=None, **options",
     "ONNXModule.save_plan": "self, folder",
     "ONNXModule.set_tensors": "self, tensors",
     "data.list_images": "folder",

@@ -15,7 +15,7 @@ from ptqflow.engine import graphs
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.solver import Price, Problem, Solution
 from ptqflow.planning.target import Thrift
-from ptqflow.search import runs
+from ptqflow.search import goals, runs
 from ptqflow.search.best import Variant, find_best
 from ptqflow.search.careful import more_careful_solution
 from ptqflow.search.placer import Placer, _least_objective
@@ -245,7 +245,7 @@ def test_a_speed_budget_spends_the_time_that_is_left_on_fidelity(warnings_of):
 def test_the_range_method_changes_no_precision():
     model, feeds = wide_net()
     usual, clipped = (
-        ptqflow.quantize(model, feeds, method=method, percentile=55).summary
+        ptqflow.quantize(model, feeds, method=method, percentile=55, min_sqnr_db=None).summary
         for method in ("mse", "percentile")
     )
     assert clipped["layers"] == usual["layers"] and clipped["check"]["sqnr_db"] < 15
@@ -346,7 +346,50 @@ def test_best_hands_out_the_variant_that_won():
     feeds, unseen = net.feeds(), net.feeds(16)
     clipping = {"method": "percentile", "percentile": 90}
     standard, best = (
-        sqnr(model, ptqflow.quantize(model, feeds, effort=effort, **clipping).mod, unseen)
+        sqnr(
+            model,
+            ptqflow.quantize(model, feeds, effort=effort, min_sqnr_db=None, **clipping).mod,
+            unseen,
+        )
         for effort in ("standard", "best")
     )
     assert best > standard + 5
+
+
+def test_a_tiny_model_meets_a_budget_with_as_many_integer_layers_as_it_can():
+    """Floats are a little quicker here, which counts for nothing in so small a model."""
+    placer = placer_of(dict.fromkeys("abc", 0))
+    for name, noise in zip("abc", (1e-2, 1e-3, 1e-5), strict=True):
+        placer._problem.options[name] = {"integer": Price(2e3, noise), "float": Price(1e3, 0, 0.08)}
+    options = QuantizeOptions(budget_sqnr_db=25)
+    tuner = Tuner(options, placer, lambda _, found: found, lambda s: (s.price.sqnr_db, None))
+    assert tuner.run(placer.solve(1000), "mse")[2]["float_layers"] == ("a",)
+
+
+def test_a_model_that_is_raised_over_the_floor_keeps_the_refinement_of_effort_best(monkeypatch):
+    def careful(placer, solution, model, plan, unrefined, refined, *_):
+        asked.clear()
+        return refined(solution), solution
+
+    (net, model), asked, honest = residual_net(), [], runs.FloatRuns.references
+    monkeypatch.setattr(goals, "find_best", lambda start, *_: (start._replace(thorough=True), []))
+    monkeypatch.setattr(graphs, "more_careful_solution", careful)
+    monkeypatch.setattr(runs.FloatRuns, "references", lambda *a: asked.append(a[-1]) or honest(*a))
+    ptqflow.quantize(model, net.feeds(16), effort="best")
+    assert asked == [True]
+
+
+@pytest.mark.parametrize(("gains", "is_taken"), [([3, -2, 2, -2], False), ([3, 2, 2, 3], True)])
+def test_plain_dynamic_quantization_must_win_beyond_chance(gains, is_taken, monkeypatch):
+    def compare(_, model, plan):
+        each = np.add(
+            30, gains if plan.placement["wide"].reason == "quantize.mode is dynamic" else 0
+        )
+        each = np.broadcast_to(each, 4)
+        return SimpleNamespace(figures={"sqnr_db": each.mean()}, sqnrs_db=each, non_finite=[])
+
+    net = Net((256, 32))
+    model = net.model(net.linear(net.x, 32, 1024, name="wide"))
+    monkeypatch.setattr(graphs.Judge, "compare", compare)
+    module = ptqflow.quantize(model, net.feeds(8), effort="fast")
+    assert module.summary.get("plain_dynamic", False) == is_taken

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow import recovery
+from ptqflow.api.floor import Floor
 from ptqflow.api.keywords import sort_options
 from ptqflow.api.labelled import DropOptions, read_labelled
 from ptqflow.api.module import ONNXModule, Tuning
@@ -28,8 +29,10 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
     `pin`, `states`, and the keys under `calibrate` and `quantize` in params.yaml. For
     `budget_drop` there are also `labels`, `classes`, `label_offset`, and your own `metric`,
     `postprocess` and `lower_is_better`.
+
+    It raises InputError if held-out samples show an SQNR under `min_sqnr_db`, by default 15.
     """
-    reading, calibrating, choice, quantizing, scoring, feeding = sort_options(
+    reading, calibrating, choice, quantizing, scoring, feeding, floor = sort_options(
         options,
         ReadOptions,
         CalibrateOptions,
@@ -37,6 +40,7 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
         QuantizeOptions,
         DropOptions,
         FeedingOptions,
+        Floor,
     )
     TARGETS[choice.target].check(quantizing)
     quantizing.check_profile()
@@ -54,7 +58,7 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
         module._calibrate(
             samples, reading, calibrating, reset=True, upcoming=(quantizing, tuned[0])
         )
-    module._quantize(choice.target, quantizing, *tuned)
+    module._quantize(choice.target, quantizing, *tuned, floor if "min_sqnr_db" in options else None)
     # They take disk, and few callers of this function quantize again.
     module._runs = None
     return module

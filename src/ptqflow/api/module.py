@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from ptqflow import engine, recovery
+from ptqflow.api.floor import Floor
 from ptqflow.api.keywords import sort_options
 from ptqflow.api.labelled import DropOptions, read_labelled
 from ptqflow.api.scoring import Metrics, ScoringOptions, score
@@ -32,10 +33,10 @@ from ptqflow.evaluation.report import EvaluateOptions
 from ptqflow.export.encryption import key_path, save_encrypted
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
+from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.export.tensorrt import with_ranges
 from ptqflow.graph import files, roles
 from ptqflow.graph.feeding import FeedingOptions, with_feeding
-from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.normalize.passes import normalize, refuse_if_quantized
 from ptqflow.planning.options import QuantizeOptions
@@ -47,7 +48,7 @@ from ptqflow.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-QUANT_TYPES = ("any", "static", "dynamic")
+QUANT_TYPES = ("auto", "any", "static", "dynamic")
 Tuning = tuple[Samples | None, Task[Any]]
 
 
@@ -72,7 +73,7 @@ class ONNXModule(ModelView):
         # None of these is ever changed, only replaced, so copies can share them.
         self._original = with_feeding(files.load_model(self._path or model), feeding)
         self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
-        self._options = QuantizeOptions()
+        self._options, self._floor = QuantizeOptions(), Floor()
         self._samples: Samples | None = None
         self._calibration: Calibration | None = None
         self._quantized: engine.Quantized | None = None
@@ -115,40 +116,40 @@ class ONNXModule(ModelView):
 
     def quantize(
         self,
-        activation_dtype: str = "int8",
+        activation_dtype: str = "auto",
         kernel_dtype: str | None = None,
-        per_channel: bool = False,
-        calib_method: str = "entropy",
-        quant_type: str = "any",
+        per_channel: bool = True,
+        calib_method: str = "mse",
+        quant_type: str = "auto",
         *,
         tuning: Any = None,
         **options: Any,
     ) -> None:
         """Quantize the float model. A second call starts from the float model again.
 
-        These defaults are Forge's. The function `ptqflow.quantize` has the recommended ones.
-        `options` are `target`, the other keys under `quantize` in params.yaml, and what
+        The arguments are Forge's, and the defaults those of `ptqflow.quantize`. `options` are
+        `target`, `min_sqnr_db`, the other keys under `quantize` in params.yaml, and what
         `ptqflow.quantize` takes for `budget_drop`.
         """
         if quant_type not in QUANT_TYPES:
             raise InputError(
                 f"quant_type cannot be {quant_type!r}.\nValid values: {', '.join(QUANT_TYPES)}."
             )
-        if quant_type == "any":
-            quant_type = "static" if self.is_calibrated else "dynamic"
+        if quant_type in ("auto", "any") and not self.is_calibrated:
+            quant_type = "dynamic"
         named = {
             "activation_dtype": activation_dtype,
             "weight_dtype": kernel_dtype or ("uint8" if activation_dtype == "uint8" else "int8"),
             "per_channel": per_channel,
             "method": calib_method,
             "percentile": 99.0,
-            "mode": quant_type,
+            "mode": "static" if quant_type == "any" else quant_type,
         }
-        choice, settings, scoring = sort_options(
-            named | options, TargetChoice, QuantizeOptions, DropOptions
+        choice, settings, scoring, floor = sort_options(
+            named | options, TargetChoice, QuantizeOptions, DropOptions, Floor
         )
         tuned = self._tuning(tuning, self._reading, scoring, settings)
-        self._quantize(choice.target, settings, *tuned)
+        self._quantize(choice.target, settings, *tuned, floor if "min_sqnr_db" in options else None)
 
     def export(
         self,
@@ -175,6 +176,8 @@ class ONNXModule(ModelView):
             raise InputError(
                 "TensorRT's ranges are for the float input.\nDo not fold preprocessing."
             )
+        if self._quantized and not is_tensorrt:
+            self._floor.check(self._quantized.summary, "After set_tensors, call quantize() again.")
         model = self._for_tensorrt() if is_tensorrt else self._current.clone()
         if fold_preprocessing and self._quantized:
             TARGETS[self._quantized.plan.target].check_folding()
@@ -182,7 +185,7 @@ class ONNXModule(ModelView):
             model = taking_pixels(model, self._samples.scaling if self._samples else None)
         if input_shapes is not None:
             shapes = parse(ExportOptions, {"input_shapes": input_shapes}).input_shapes
-            model = with_input_shapes(model, shapes)
+            model = with_fixed_shapes(model, shapes, self._samples)
         model.metadata_props[files.UUID_KEY] = str(uuid or uuid4())
         if encrypt_password is None:
             files.save_model(model, path)
@@ -332,17 +335,24 @@ class ONNXModule(ModelView):
         self._samples, self._quantized = samples, None
 
     def _quantize(
-        self, target: str, options: QuantizeOptions, tuning: Samples | None, task: Task[Any]
+        self,
+        target: str,
+        options: QuantizeOptions,
+        tuning: Samples | None,
+        task: Task[Any],
+        floor: Floor | None,
     ) -> None:
+        """`floor` is the one that the caller gave."""
         if self._samples:
             calibration = self._measured(self._samples)
             if self._runs is None or self._runs.calibration is not calibration:
                 self._runs = FloatRuns(calibration, self._samples)
-            self._quantized = engine.quantize_measured(self._runs, tuning, target, options, task)
+            result = engine.quantize_measured(self._runs, tuning, target, options, task)
         else:
-            model = normalize(self._original)
-            result = engine.quantize_without_data(model, target, options)
+            result = engine.quantize_without_data(normalize(self._original), target, options)
             if tuning is None:
                 log.info("With no samples, the model was checked only for whether it loads.")
-            self._quantized = engine.checked_on(result, tuning) if tuning else result
-        self._options = options
+            result = engine.checked_on(result, tuning) if tuning else result
+        floor = floor or Floor.default_for(options, result.summary)
+        floor.check(result.summary)
+        self._quantized, self._options, self._floor = result, options, floor

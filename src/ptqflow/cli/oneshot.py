@@ -2,38 +2,36 @@
 
 import argparse
 import logging
-from pathlib import Path
+from collections.abc import Container
+from typing import Any
 
-import onnx_ir as ir
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ptqflow import engine
-from ptqflow.base.errors import FaultyResultError, InputError
+from ptqflow.base.errors import InputError
 from ptqflow.base.files import scratch_beside
 from ptqflow.datasets.splits import choose_entries, store_splits
 from ptqflow.evaluation.choose import choose_task
-from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.evaluation.report import Figures
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.evaluation.table import format_table
 from ptqflow.export import gate
-from ptqflow.export.options import ExportOptions, Shapes
+from ptqflow.export.options import ExportOptions
+from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import (
     check_destination,
     locate_model,
     model_files,
     save_model,
-    stamp,
 )
-from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.normalize.passes import refuse_if_quantized
 from ptqflow.report.alone import Made, Wanted, check_report, evaluate
 from ptqflow.runtime.observe import float_runner
 from ptqflow.targets import TARGETS
 from ptqflow.tasks.metrics import judged_score
-from ptqflow.workflow.config import Config, build_config, check_key, nested
+from ptqflow.workflow.config import build_config, check_key, nested
 
 log = logging.getLogger(__name__)
 
@@ -45,28 +43,33 @@ SHORTCUTS = {
     "target": ("target", f"{', '.join(TARGETS)} (default: x86)"),
     "effort": ("quantize.effort", "fast, standard or best"),
 }
-# The gate's limits. Unlike the pipeline, the command applies only those that it is given.
+# The gate's limits.
 LIMITS = {
     "max-drop": (
         "export.max_drop",
-        "refuse a model that loses more than this in its task's metric",
+        "refuse a model that loses more than this in its task's metric (default: 2)",
     ),
-    "min-sqnr-db": ("export.min_sqnr_db", "refuse a model with a lower output SQNR"),
+    "min-sqnr-db": (
+        "export.min_sqnr_db",
+        "refuse a model with a lower SQNR (default: 15, if no labels)",
+    ),
 }
 PIPELINE_ONLY = ("export", "tracking")
 EXPORT_KEYS = ("export.max_runtime_gap_db", "export.input_shapes")
 
 
-def _config(args: argparse.Namespace) -> Config:
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    """What the user gave, by the dotted keys of params.yaml."""
     flat = {"model.path": args.model, "data.calibration": args.data}
     flat |= {
         key: getattr(args, flag) for flag, (key, _) in SHORTCUTS.items() if getattr(args, flag)
     }
-    flat |= {key: getattr(args, flag.replace("-", "_")) for flag, (key, _) in LIMITS.items()}
+    limits = {key: getattr(args, flag.replace("-", "_")) for flag, (key, _) in LIMITS.items()}
+    flat |= {key: limit for key, limit in limits.items() if limit is not None}
     for setting in args.set:
         key, equals, text = setting.partition("=")
         check_key(key)
-        applies = key in EXPORT_KEYS or any(key == limit for limit, _ in LIMITS.values())
+        applies = key in EXPORT_KEYS or key in limits
         if not equals or (key.startswith(PIPELINE_ONLY) and not applies):
             raise InputError(
                 f"-S {setting} does not apply here.\n"
@@ -76,11 +79,11 @@ def _config(args: argparse.Namespace) -> Config:
             flat[key] = YAML(typ="safe", pure=True).load(text)
         except YAMLError:
             flat[key] = text
-    return build_config(nested(flat))
+    return flat
 
 
 def run(args: argparse.Namespace) -> None:
-    config = _config(args)
+    config = build_config(nested(given := _settings(args)))
     config.quantize.check_profile()
     source = locate_model(config.model.path)
     wanted = args.report and Wanted(args.report.expanduser(), source.name, "command")
@@ -89,10 +92,8 @@ def run(args: argparse.Namespace) -> None:
     check_destination(args.output, source, args.force)
     original = config.model.load()
     refuse_if_quantized(original)
-    # Neither may fail after the work is done.
+    # So that it does not fail after the work is done.
     installed_version(TARGETS[config.target], config.evaluate)
-    if shapes := config.export.input_shapes:
-        with_input_shapes(original, shapes)
     ports, preprocess = fed_ports(original), config.preprocess
     loader = preprocess.loader(ports, config.data, float_runner(original), original)
     loader.looks_for_labels = not (config.task.metric or config.task.postprocess)
@@ -103,46 +104,37 @@ def run(args: argparse.Namespace) -> None:
     listed, facts = choose_entries(config.data, loader)
     task, samples = choose_task(config.task, facts), store_splits(listed, loader)
     fitting, evaluation = samples["calibration"], samples["evaluation"]
+    if shapes := config.export.input_shapes:
+        with_fixed_shapes(original, shapes, fitting)
     model, tuning = engine.prepare(original, fitting), samples.get("tuning")
     runs = engine.calibrate_for(config.quantize, model, fitting, tuning, config.calibrate)
     result = engine.quantize_measured(runs, tuning, config.target, config.quantize, task)
+
+    def judge(figures: Figures) -> None:
+        print(format_table(figures), flush=True)
+        _check_gate(figures, config.export, given)
+
     with scratch_beside(args.output) as scratch:
         save_model(result.model, draft := scratch / args.output.name)
         if config.model.pin:
             save_model(original, source := scratch / f"pinned-{args.output.name}")
-        try:
-            made = Made(result, runs.calibration, config.quantize, config.calibrate)
-            figures = evaluate((source, draft), made, evaluation, task, config.evaluate, wanted)
-        except InputError as error:
-            # Wrong labels must not cost a model that passed its checks, and has no limit to meet.
-            limits = config.export.max_drop, config.export.min_sqnr_db
-            if limits == (None, None) and not isinstance(error, FaultyResultError):
-                _hand_out(result.model, draft, args.output, shapes)
-            raise
-        print(format_table(figures), flush=True)
-        _check_limits(figures, config.export)
-        _hand_out(result.model, draft, args.output, shapes)
+        made = Made(result, runs.calibration, config.quantize, config.calibrate)
+        evaluate((source, draft), made, evaluation, task, config.evaluate, wanted, judge)
+        if shapes:
+            save_model(with_fixed_shapes(result.model, shapes, fitting), draft)
+        # The model file goes last, so that it never lacks its external data.
+        for file in reversed(model_files(draft)):
+            file.replace(args.output.with_name(file.name))
+    log.info("Wrote %s.", args.output)
 
 
-def _check_limits(figures: Figures, limits: ExportOptions) -> None:
-    gate.check_finite(figures)
-    gate.check_runtime(figures, limits.max_runtime_gap_db)
-    gate.check_drop(figures, limits.max_drop, "--max-drop")
-    gate.check_floor(figures, limits.min_sqnr_db, "--min-sqnr-db")
-    if limits.max_drop is not None and limits.min_sqnr_db is None:
-        if judged_score(figures) is None:
-            raise InputError(
-                "--max-drop needs labels, and the evaluation data has none: nothing was written.\n"
-                "Give labelled data, or --min-sqnr-db."
-            )
-        if not gate.labels_decide(figures):
-            gate.check_floor(figures, FLOOR_DB, "the default of --min-sqnr-db")
-
-
-def _hand_out(model: ir.Model, draft: Path, output: Path, shapes: Shapes) -> None:
-    """The model file goes last, so that it never lacks its external data."""
-    if shapes:
-        save_model(stamp(with_input_shapes(model, shapes)), draft)
-    for file in reversed(model_files(draft)):
-        file.replace(output.with_name(file.name))
-    log.info("Wrote %s.", output)
+def _check_gate(figures: Figures, limits: ExportOptions, given: Container[str]) -> None:
+    """The pipeline's gate. A limit that is `given` holds whatever the labels are."""
+    gate.check_gate(figures, limits, ("--max-drop", "--min-sqnr-db"))
+    if "export.min_sqnr_db" in given:
+        gate.check_floor(figures, limits.min_sqnr_db, "--min-sqnr-db")
+    elif "export.max_drop" in given and limits.max_drop is not None and not judged_score(figures):
+        raise InputError(
+            "--max-drop needs labels, and the evaluation data has none: nothing was written.\n"
+            "Give labelled data, or --min-sqnr-db."
+        )

@@ -1,12 +1,12 @@
-"""Warnings about data that runs without an error, and gives a wrong model or wrong figures."""
+"""Checks of data that would run without an error, and give a wrong model or wrong figures."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.data.samples import Batch, Samples
+from ptqflow.data.samples import Arrays, Batch, Samples
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +42,18 @@ def check_calibration(samples: Samples) -> None:
         )
 
 
-def without_nan(samples: Iterable[Batch], role: str) -> Iterator[Batch]:
-    """Infinity stays, since masks use it."""
+def holds_nan(arrays: Arrays) -> bool:
+    floats = (a for a in arrays.values() if isinstance(a, np.ndarray) and a.dtype.kind == "f")
+    return any(np.isnan(array).any() for array in floats)
+
+
+def without_nan(
+    samples: Iterable[Batch], role: str, is_taken: Callable[[Batch], bool]
+) -> Iterator[Batch]:
+    """Infinity stays, since masks use it. So does NaN that the model takes for a missing value."""
     spoiled, is_any_left = [], False
     for sample in samples:
-        if any(array.dtype.kind == "f" and np.isnan(array).any() for array in sample.feed.values()):
+        if holds_nan(sample.feed) and not is_taken(sample):
             spoiled += sample.names
         else:
             is_any_left = True
@@ -61,15 +68,14 @@ def without_nan(samples: Iterable[Batch], role: str) -> Iterator[Batch]:
         )
 
 
-def check_overlap(fitted: Samples, evaluation: Samples, role: str) -> None:
-    seen = set(fitted.digests)
-    pairs = zip(evaluation.names, evaluation.digests, strict=True)
-    shared = [name for name, digest in pairs if digest in seen]
-    if shared:
-        log.warning(
-            "%d evaluation samples are also in the %s data, so the figures will flatter the "
-            "model: %s. Keep the two apart.",
-            len(shared),
-            role,
-            listing(shared, 3),
+def without_seen(evaluation: Samples, fitted: Samples, role: str) -> Samples:
+    """Samples that a model was fitted to flatter it, so they are not evaluated."""
+    unseen = evaluation.apart_from(fitted)
+    if not unseen:
+        raise InputError(
+            f"All evaluation samples are in the {role} data too, so they would prove nothing.\n"
+            "Give other evaluation data, or none, so that the calibration data is split in two."
         )
+    if count := len(evaluation.names) - len(unseen.names):
+        log.warning("Leaving out %d evaluation sample(s) that the %s data has too.", count, role)
+    return unseen

@@ -12,7 +12,7 @@ from ptqflow.base.parallel import ordered_map
 from ptqflow.base.progress import progress
 from ptqflow.data.arrays.source import ArraySource
 from ptqflow.data.card.auto import AutoRecipe
-from ptqflow.data.checks import report_broken, without_nan
+from ptqflow.data.checks import holds_nan, report_broken, without_nan
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, supply
 from ptqflow.data.pictures.fitting import no_recipe
@@ -78,7 +78,7 @@ class Loader(Intake):
     def store_entries(
         self, entries: list[Entry], folder: Path | None = None, role: str | None = None
     ) -> Samples:
-        """With a `role`, samples that hold NaN are left out."""
+        """With a `role`, samples whose NaN reaches the outputs are left out."""
         entries = entries[: self.limit]
         source, several = self.source(entries), {entry.path for entry in entries if entry.row}
 
@@ -111,10 +111,15 @@ class Loader(Intake):
     def _store(
         self, samples: Iterable[Batch], source: Source, folder: Path | None, role: str | None
     ) -> Samples:
-        sound = without_nan(samples, role) if role else samples
+        sound = without_nan(samples, role, self._gives_numbers) if role else samples
         stored = Samples.write(self._complete(sound), source.scaling, folder)
         source.conclude(stored)
         return stored
+
+    def _gives_numbers(self, sample: Batch) -> bool:
+        """Whether the float model's outputs for a sample are free of NaN."""
+        run, batches = self.run, self._complete([sample])
+        return run is not None and not any(holds_nan(run(b.feed, b.names[0])) for b in batches)
 
     def _complete(self, samples: Iterable[Batch]) -> Iterator[Batch]:
         if any(port.role for port in self.ports):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -251,6 +252,18 @@ class Samples:
 
     def select(self, indices: Iterable[int]) -> "Samples":
         return Samples(self._spool, [self._records[index] for index in indices], self.scaling)
+
+    def apart_from(self, other: "Samples") -> "Samples":
+        """Without the batches that hold any of the other's samples.
+
+        A sequence stays whole unless most of it is shared, since many begin with the same frames.
+        """
+        seen, sequences = set(other.digests), defaultdict(list)
+        for index, record in enumerate(self._records):
+            key = ("sequence", record.frame.sequence) if record.frame else ("batch", index)
+            sequences[key].append((index, not seen.isdisjoint(record.digests)))
+        kept = (own for own in sequences.values() if 2 * sum(s for _, s in own) <= len(own))
+        return self.select(sorted(index for own in kept for index, _ in own))
 
     def indices_of(self, selection: "Samples") -> list[int]:
         """Where the batches of a selection from these samples lie among them."""

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.options import Between, Count
-from ptqflow.data.checks import check_calibration, check_overlap
+from ptqflow.data.checks import check_calibration, without_seen
 from ptqflow.data.entries import Entry, list_entries
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.labels.classes import Classes
@@ -79,6 +79,8 @@ def _chosen(
         listed[role] = entries if is_wanted else unlabelled(entries)
     if "evaluation" not in listed:
         listed |= _halves(listed["calibration"], options, loader)
+    elif _are_same(listed.get("calibration", []), listed["evaluation"]):
+        listed |= _halves(listed["evaluation"], options, loader)
     listed, classes = task.settle_labels(listed, labelling)
     for role, entries in listed.items():
         limit = getattr(options, f"max_{role}")
@@ -107,11 +109,12 @@ def store_splits(listed: Splits, loader: Loader, folder: Path | None = None) -> 
     samples = {}
     for role, entries in listed.items():
         samples[role] = loader.store_entries(entries, folder and folder / role, role)
-        if folder:
-            samples[role].save_index(folder / role)
     check_calibration(samples["calibration"])
     for role in sorted(samples.keys() - {"evaluation"}):
-        check_overlap(samples[role], samples["evaluation"], role)
+        samples["evaluation"] = without_seen(samples["evaluation"], samples[role], role)
+    if folder:
+        for role, stored in samples.items():
+            stored.save_index(folder / role)
     return samples
 
 
@@ -159,13 +162,20 @@ def _labelling(
     )
 
 
+def _are_same(first: list[Entry], second: list[Entry]) -> bool:
+    pairs = zip(first, second, strict=True)
+    return len(first) == len(second) and all(
+        a.row == b.row and a.path.resolve() == b.path.resolve() for a, b in pairs
+    )
+
+
 def _halves(entries: list[Entry], options: DataOptions, loader: Loader) -> Splits:
     if len(entries) < 2:
         raise InputError("One sample cannot both calibrate and evaluate.\nGive more samples.")
     count = min(max(round(options.calibration_share * len(entries)), 1), len(entries) - 1)
     count = min(count, options.max_calibration or count)
     calibration, evaluation = _split(entries, count, options, loader)
-    log.info("No data.evaluation: %d samples calibrate, and %d evaluate.", count, len(evaluation))
+    log.info("Splitting: %d samples calibrate, and %d evaluate.", count, len(evaluation))
     if options.evaluation_labels == NO_LABELS:
         evaluation = unlabelled(evaluation)
     return {"calibration": calibration, "evaluation": evaluation}

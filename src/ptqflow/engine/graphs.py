@@ -105,10 +105,12 @@ def plan_measured(
                 return plan
             return fitted
 
-        def refined(solution: Solution) -> Plan:
-            return build(Variant(solution, options.method), trial=False)
+        plan, variant, findings = Search(model, placer, build, splits, options, task).run()
+        solution = variant.solution
 
-        plan, solution, findings = Search(model, placer, build, splits, options, task).run()
+        def refined(solution: Solution) -> Plan:
+            return build(variant._replace(solution=solution), trial=False)
+
         longer = long_enough(splits.held_out, runs.samples)
         of_floor = judge if longer is splits.held_out else Judge(runs.outputs(longer))
         if careful := more_careful_solution(

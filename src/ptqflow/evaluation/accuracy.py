@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ptqflow.base.errors import InputError
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.evaluation.baseline import Baseline
-from ptqflow.evaluation.fidelity import LIMIT_DB, Fidelity
+from ptqflow.evaluation.fidelity import LIMIT_DB, Agreement, Fidelity
 from ptqflow.runtime.observe import accumulate, predict
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.tasks.metrics import Score, as_figures
@@ -79,7 +79,8 @@ class Reference:
             if {n: a.shape for n, a in wanted.items()} != {n: a.shape for n, a in got.items()}:
                 changed.add(len(batches))
             batches.append(self._fidelities(wanted, got, origins, len(batch.names)))
-            floats |= {name: None for name, array in wanted.items() if array.dtype.kind == "f"}
+            amounts = (name for name in wanted if name not in self._baseline.index_outputs)
+            floats |= {name: None for name in amounts if wanted[name].dtype.kind == "f"}
             if self.task and wanted:
                 seen += self.task.observe(wanted, got, batch)
         if not (totals := accumulate(batches)):
@@ -109,16 +110,21 @@ class Reference:
     def _fidelities(
         self, outputs: Arrays, got: Arrays, origins: Arrays, rows: int
     ) -> dict[str, Fidelity]:
-        found = {}
+        found: dict[str, Fidelity] = {}
         for name, wanted in outputs.items():
             # An element of a sequence that is missing counts as zeros.
             given = got[name] if name in got else wanted.reshape(-1)[:0]
-            count = self._baseline.origins.count(name)
-            found[name] = Fidelity.of(wanted, given, rows, origins.get(name), count)
+            if name in self._baseline.index_outputs:
+                found[name] = Agreement.between(wanted, given)
+            else:
+                count = self._baseline.origins.count(name)
+                found[name] = Fidelity.of(wanted, given, rows, origins.get(name), count)
         return found
 
     def _describe(self, name: str, total: Fidelity) -> dict[str, Any]:
         entry: dict[str, Any] = {"sqnr_db": total.sqnr_db, "cosine": total.cosine}
+        if isinstance(total, Agreement):
+            entry["agreement"] = 100 * total.cosine
         if len(parts := total.parts) > 1:
             origins = self._baseline.origins.names[name]
             entry["parts"] = {

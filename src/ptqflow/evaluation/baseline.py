@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ptqflow.data.samples import Arrays, Batch, Samples
 from ptqflow.graph.files import load_model
+from ptqflow.graph.indices import index_outputs
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.numerics.parts import Origins
 from ptqflow.runtime.observe import predict
@@ -56,6 +57,10 @@ class Baseline:
             found = {n: self.origins.of(n, a, arrays.get(n + SUFFIX)) for n, a in outputs.items()}
             yield outputs, {name: array for name, array in found.items() if array is not None}
 
+    @property
+    def index_outputs(self) -> set[str]:
+        return self._traced[2]
+
     def _runs(self) -> Iterator[Arrays]:
         kept = self.kept or ()
         yield from (batch.feed for batch in kept)
@@ -63,10 +68,11 @@ class Baseline:
             yield from predict(self._traced[0], rest, label="Float model")
 
     @functools.cached_property
-    def _traced(self) -> tuple[ir.Model | Path, dict[str, list[str]]]:
+    def _traced(self) -> tuple[ir.Model | Path, dict[str, list[str]], set[str]]:
         source = self._source
-        model, origins = with_origins(load_model(source) if isinstance(source, Path) else source)
-        return (model if origins else source), origins
+        original = load_model(source) if isinstance(source, Path) else source
+        model, origins = with_origins(original)
+        return (model if origins else source), origins, index_outputs(original.graph)
 
 
 def _outputs(arrays: Arrays) -> Arrays:

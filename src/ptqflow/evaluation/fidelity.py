@@ -1,6 +1,7 @@
 """How near a quantized model's outputs are to the float model's. This needs no labels."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,12 @@ from ptqflow.numerics.parts import MASK, part_of_each_origin, sums_by_origin
 
 # Stands for "identical" and for "not comparable", since JSON has no infinity.
 LIMIT_DB = 200.0
-# Under this, a model is refused by the gate and warned of elsewhere.
+# Under this, a model is refused.
 FLOOR_DB = 15.0
 # From here on, a model with no score of its own counts as faithful.
 FAITHFUL_DB = 30.0
+# The noise of this many values is known to about 1 dB.
+FEWEST_VALUES = 32
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,42 @@ class Fidelity:
     def is_finite(self) -> bool:
         """Whether the quantized output is finite wherever the float one is."""
         return bool(np.isfinite(self.noise).all())
+
+
+@dataclass(frozen=True)
+class Agreement(Fidelity):
+    """Of an output of indices. Its noise counts those that differ, however far apart they are."""
+
+    # How often the float model gives each index.
+    classes: Counter[float]
+
+    @classmethod
+    def between(cls, wanted: np.ndarray, got: np.ndarray) -> "Agreement":
+        is_present = np.ones(wanted.shape, bool), np.ones(got.shape, bool)
+        classes, counts = np.unique(wanted, return_counts=True)
+        (wanted, got, _), (had, has, _) = _padded(wanted, got, None), _padded(*is_present, None)
+        size, same = (had | has).sum(), (had & has & (wanted == got)).sum()
+        seen = Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
+        return cls(np.array([[size], [size], [0.0]]), np.array([size - same]), same, size, seen)
+
+    def __add__(self, other: Fidelity) -> "Agreement":
+        assert isinstance(other, Agreement)
+        return Agreement(**vars(super().__add__(other)), classes=self.classes + other.classes)
+
+    def sqnr_db_of(self, part: np.ndarray) -> float:
+        """0 dB is as many changes as always giving the commonest index would make.
+
+        The chance of a change grows with the size of the scores' error, so half as many are 6 dB.
+        """
+        if not (changed := float(self.noise.sum())):
+            return LIMIT_DB
+        others = self.classes.total() - max(self.classes.values(), default=0)
+        return 20 * math.log10(max(others, 1) / changed)
+
+    @property
+    def cosine(self) -> float:
+        """The share that agrees, which is the cosine of their one-hot forms."""
+        return float(self.cosines / self.rows) if self.rows else 1.0
 
 
 def _padded(

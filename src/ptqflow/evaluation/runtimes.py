@@ -109,6 +109,12 @@ def gap_db(runtime: Figures) -> float:
     return float(abs(real - simulated))
 
 
+def timed_out(runtime: Figures) -> bool:
+    """Whether a vendor's runtime got the model, and neither refused it nor did its job."""
+    result = "accepted" if runtime["kind"] == "build" else "sqnr_db"
+    return runtime["kind"] != "simulation" and runtime.keys().isdisjoint((result, "refusal"))
+
+
 def describe_runtime(runtime: Figures) -> str:
     if runtime["kind"] == "simulation":
         cure = f" For the real runtime, run `{runtime['install']}`." if "install" in runtime else ""
@@ -182,8 +188,7 @@ def _fidelity(
 
 
 def _warn(runtime: Figures, options: RuntimeOptions) -> None:
-    is_unchecked = runtime["kind"] != "build" and "sqnr_db" not in runtime
-    if is_unchecked and "refusal" not in runtime:
+    if timed_out(runtime):
         log.warning(
             "%s ran no sample in %g s. Raise evaluate.runtime_seconds.",
             runtime["name"],

@@ -41,7 +41,9 @@ def table_rows(figures: Figures) -> list[tuple[str, str, str, str]]:
 
 def _output_rows(outputs: Figures) -> Iterator[tuple[str, str, str, str]]:
     for name, entry in outputs.items():
-        if len(outputs) > 1:
+        if "agreement" in entry:
+            yield f"  {name}", "", f"{entry['sqnr_db']:.1f}", f"{entry['agreement']:.1f}% agree"
+        elif len(outputs) > 1:
             yield f"  {name}", "", f"{entry['sqnr_db']:.1f}", ""
         for number, part in entry.get("parts", {}).items():
             yield f"    part {number}", "", f"{part['sqnr_db']:.1f}", f"from {part['origin']}"

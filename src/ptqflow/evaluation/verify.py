@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ptqflow.base.errors import FaultyResultError, InputError, listing
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
-from ptqflow.evaluation.fidelity import FLOOR_DB
+from ptqflow.evaluation.fidelity import FEWEST_VALUES, FLOOR_DB
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import Plan
@@ -81,6 +81,10 @@ def verify(
         cure = _cure_for_nan(float_model, model, plan, spoiled.select([0]))
         raise not_finite(listing(spoiled.names, 3), cure)
     figures = comparison.figures
+    has_indices = all("agreement" in entry for entry in figures["outputs"].values())
+    if has_indices and comparison.values < FEWEST_VALUES and figures["sqnr_db"] < FLOOR_DB:
+        # Among so few classes, one that was in doubt would decide alone.
+        figures = Reference(float_model, further).compare(model, arithmetic)
     warn_if_unfaithful(figures, "held-out")
     keys = ("samples", "sqnr_db", "changed_length")
     return {key: round(figures[key], 2) for key in keys}

@@ -12,8 +12,9 @@ from ptqflow.export.encryption import key_path, save_encrypted, unwrap_key
 from ptqflow.export.mlmodel import write_mlmodel
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
+from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.files import hash_model, load_model, model_files, save_model, stamp
-from ptqflow.graph.shapes import forget_inner_types, with_input_shapes
+from ptqflow.graph.shapes import forget_inner_types
 
 
 def write_model(
@@ -29,7 +30,7 @@ def write_model(
     if options.fold_preprocessing:
         shipped = stamp(taking_pixels(shipped, samples.scaling))
     if options.input_shapes:
-        shipped = stamp(with_input_shapes(shipped, options.input_shapes))
+        shipped = with_fixed_shapes(shipped, options.input_shapes, samples)
     if password := options.password():
         save_encrypted(shipped, out, password)
         return

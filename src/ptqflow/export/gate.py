@@ -4,18 +4,23 @@ import math
 from typing import Any
 
 from ptqflow.base.errors import InputError
-from ptqflow.evaluation.runtimes import describe_runtime, gap_db
+from ptqflow.evaluation.runtimes import describe_runtime, gap_db, timed_out
 from ptqflow.evaluation.verify import not_finite, worst_output
 from ptqflow.export.options import ExportOptions
 from ptqflow.tasks.metrics import OWN, Score, judged_score
 
 
-def check_gate(figures: dict[str, Any], options: ExportOptions) -> None:
+def check_gate(
+    figures: dict[str, Any],
+    options: ExportOptions,
+    names: tuple[str, str] = ("export.max_drop", "export.min_sqnr_db"),
+) -> None:
+    """`names` are what the user calls the two limits."""
     check_finite(figures)
     check_runtime(figures, options.max_runtime_gap_db)
-    check_drop(figures, options.max_drop, "export.max_drop")
+    check_drop(figures, options.max_drop, names[0])
     if not labels_decide(figures):
-        check_floor(figures, options.min_sqnr_db, "export.min_sqnr_db")
+        check_floor(figures, options.min_sqnr_db, names[1])
 
 
 def labels_decide(figures: dict[str, Any]) -> bool:
@@ -30,8 +35,15 @@ def check_finite(figures: dict[str, Any]) -> None:
 
 
 def check_runtime(figures: dict[str, Any], limit: float | None) -> None:
-    runtime = figures.get("runtime", {})
-    if limit is not None and ("refusal" in runtime or gap_db(runtime) > limit):
+    runtime = figures.get("runtime")
+    if limit is None or runtime is None:
+        return
+    if timed_out(runtime):
+        raise InputError(
+            f"{runtime['name']} gave no result in time, so this model was not exported.\n"
+            "Raise evaluate.runtime_seconds, or set evaluate.runtime to simulation."
+        )
+    if "refusal" in runtime or gap_db(runtime) > limit:
         raise InputError(
             f"{describe_runtime(runtime)} So this model was not exported.\n"
             "`ptqflow inspect --target` names the operators that it lacks. Keep a node float with "

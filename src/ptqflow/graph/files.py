@@ -150,9 +150,10 @@ def check_destination(
             )
 
 
-def stamp(model: ir.Model) -> ir.Model:
-    """Give a model the UUID that follows from its content."""
-    model.metadata_props[UUID_KEY] = str(uuid.uuid5(uuid.NAMESPACE_OID, fingerprint(model)))
+def stamp(model: ir.Model, input_shapes: str = "") -> ir.Model:
+    """Give a model the UUID that follows from its content, and from any shapes that were fixed."""
+    content = fingerprint(model) + input_shapes
+    model.metadata_props[UUID_KEY] = str(uuid.uuid5(uuid.NAMESPACE_OID, content))
     return model
 
 

@@ -1,13 +1,18 @@
 """Fix a model's free sizes, and drop what is only inferred about its inner tensors."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.graph.signature import inputs_of
 
 Shape = Sequence[int]
+# An input of this size is a slip of the hand, and trying it would take all the memory.
+MAX_INPUT_BYTES = 1 << 30
 
 
 def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
@@ -23,10 +28,17 @@ def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
             f"{listing(map(str, ports), 20)}.\nGive a whole shape for each input, in that order."
         )
     values = [value for value in model.graph.inputs if not value.is_initializer()]
-    named: dict[int | str, int] = {}
+    lengths = defaultdict(set)
     for value, (port, shape) in zip(values, pairs, strict=True):
-        named |= {k: n for k, n in zip(port.shape or (), shape, strict=False) if k != "?"}
+        if math.prod(shape) * np.dtype(port.dtype).itemsize > MAX_INPUT_BYTES:
+            raise InputError(
+                f"input_shapes gives {port.name} the shape {list(shape)}, which takes over "
+                f"{MAX_INPUT_BYTES >> 30} GiB.\nGive the shape of one real run."
+            )
+        for name, length in zip(port.shape or (), shape, strict=False):
+            lengths[name].add(length)
         value.shape = ir.Shape(list(shape))
+    named = {name: own.pop() for name, own in lengths.items() if name != "?" and len(own) == 1}
     for value in model.graph.outputs:
         if value.shape is not None:
             value.shape = ir.Shape(

@@ -1,6 +1,7 @@
 """An evaluation and its report outside the pipeline: for the command, and for the library."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +57,9 @@ def evaluate(
     task: Task[Any],
     options: EvaluateOptions,
     wanted: Wanted | None,
+    judge: Callable[[Figures], None] = lambda _: None,
 ) -> Figures:
+    """`judge` sees the figures before any report is written, and may raise."""
     result, plan = made.result, made.result.plan
     comparison = compare_models(Reference(models[0], samples, task), *models, plan.target)
     figures = comparison.figures | measure_speed(*models, samples, result.summary, options)
@@ -65,10 +68,12 @@ def evaluate(
             figures |= rounded(
                 page.overshoot_of(comparison, samples, made.calibration, plan).figures
             )
+        judge(figures)
         return figures
     planned = Calibration(result.float_model, result.planned.statistics, plan.rescales)
     findings = page.examine(comparison, samples, task.facts, (made.calibration, planned), plan)
     figures |= findings["ranges"]
+    judge(figures)
     findings |= {"summary": result.summary, "times": measure_times(*models, samples)}
     parameters = {"model.path": wanted.model_name, "target": plan.target}
     for section in ("quantize", "calibrate"):

@@ -1,5 +1,6 @@
 """From what the settings ask for to one plan: the default, effort `best`, or a budget."""
 
+import dataclasses
 import functools
 import logging
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.numerics.ranges import Method
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
@@ -47,12 +49,13 @@ class Search:
     options: QuantizeOptions
     task: Task[Any]
 
-    def run(self) -> tuple[Plan, Solution, dict[str, Any]]:
-        """The plan, its placement's prices, and what was found on the way."""
+    def run(self) -> tuple[Plan, Variant, dict[str, Any]]:
+        """The plan, how it was built, and what was found on the way."""
         options, placer, findings = self.options, self.placer, dict[str, Any]()
         variant = Variant(self._fast_enough(), options.method)
-        if options.budget_drop is not None:
-            self._check_metric()
+        if options.budget_drop is not None and not self._labels_show_ruin():
+            least_db = FLOOR_DB if options.budget_sqnr_db is None else options.budget_sqnr_db
+            options = dataclasses.replace(options, budget_sqnr_db=least_db)
         if options.effort == "best":
             variant, findings["best"] = find_best(
                 variant,
@@ -76,7 +79,7 @@ class Search:
             )
         if options.sensitivity or options.uses_tuning_data:
             findings["sensitivity"] = placer.layer_sqnr_db()
-        return plan, solution, findings
+        return plan, variant._replace(solution=solution), findings
 
     def _fast_enough(self) -> Solution:
         least, placer = self.options.budget_speedup, self.placer
@@ -89,19 +92,21 @@ class Search:
         task = None if self.options.budget_drop is None else self.task
         return Reference(self.model, self.splits.tuning, task).reusable()
 
-    def _check_metric(self) -> None:
+    def _labels_show_ruin(self) -> bool:
+        """If not, the fastest model that meets budget_drop may be a ruined one."""
         comparison, samples = self._reference.against_itself(), self.splits.tuning
         if comparison.judged is None:
             raise InputError(NO_LABELS)
-        if comparison.is_near_chance(samples):
+        if is_near_chance := comparison.is_near_chance(samples):
             log.warning(
-                "A ruined model could score as well on the tuning labels, and so meet "
-                "quantize.budget_drop. Check the recipe and the class order, or use budget_sqnr_db."
+                "A ruined model could score as well on the tuning labels, so the SQNR has a "
+                "budget too. Check the recipe and the class order."
             )
         count = len(samples.names)
         is_share = self.task.hits(comparison.seen, samples.labels) is not None
         step = f", where each is {100 / count:.1f} points" if is_share else ""
         log.info("Tuning on %d samples%s.", count, step)
+        return not is_near_chance
 
     def _score(self, plan: Plan) -> tuple[float, float | None]:
         figures = self._reference.compare(emit(self.model, plan), arithmetic_for(plan.target))

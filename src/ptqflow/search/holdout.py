@@ -12,6 +12,7 @@ from ptqflow.base.errors import FaultyResultError, InputError
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.evaluation.accuracy import Comparison, Reference
+from ptqflow.evaluation.fidelity import FEWEST_VALUES
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Plan
 from ptqflow.refine.sequence import unpaired_values
@@ -22,8 +23,6 @@ log = logging.getLogger(__name__)
 SHARE, MOST_SAMPLES = 1 / 8, 8
 # Of a stream, whose error takes many frames to build up.
 MOST_FRAMES = 128
-# The noise of this many values is known to about 1 dB.
-FEWEST_VALUES = 32
 # One sample's SQNR may be this far from the data's, so few held-out samples need a margin.
 SPREAD_DB = 4
 
@@ -127,7 +126,7 @@ class Judge:
         old, new = before.figures["sqnr_db"], after.figures["sqnr_db"]
         if not is_chance:
             self._gains_db.append((weakref.ref(refined), new - old))
-        if new >= old - (_doubt_db(before, after) if is_mixed else 0):
+        if new >= old - (doubt_db(before, after) if is_mixed else 0):
             return False
         log.info(
             "Refinement is undone: held-out samples have %.1f dB with it, %.1f without.", new, old
@@ -139,7 +138,7 @@ class Judge:
         return next((gain for plan, gain in self._gains_db if plan() is refined), math.inf)
 
 
-def _doubt_db(before: Comparison, after: Comparison) -> float:
+def doubt_db(before: Comparison, after: Comparison) -> float:
     """Twice the standard error of the samples' gains, but never enough to excuse a broken one."""
     gains = np.subtract(after.sqnrs_db, before.sqnrs_db)
     if len(gains) < 2 or after.non_finite:

@@ -16,7 +16,7 @@ from ptqflow.planning.options import QuantizeOptions, time_table
 from ptqflow.planning.plan import FLOAT_ARITHMETIC, STATIC, Decision, Placement
 from ptqflow.planning.prices import TINY_MODELS_RESCALE, Prices, Rescaled
 from ptqflow.planning.reasons import priced_decisions
-from ptqflow.planning.solver import NEGLIGIBLE_TIME, Price, Problem, Solution
+from ptqflow.planning.solver import NEGLIGIBLE_TIME, Choice, Price, Problem, Solution
 from ptqflow.planning.target import Target, Thrift
 from ptqflow.rescaling.v1.rewrite import Entry
 from ptqflow.search.rescales import Candidate, candidates, paying
@@ -165,6 +165,16 @@ class Placer:
 
     def speedup(self, solution: Solution) -> float:
         return self.prices.float_time / max(solution.price.time, 1.0)
+
+    def time_of(self, precisions: Choice) -> float:
+        """By the same sum as a solution's time, with no rescales and no unpacked weights."""
+        problem = self._with([])
+        choice: Choice = {
+            name: precisions[name] if precisions[name] in legal else list(legal)[-1]
+            for name, legal in problem.options.items()
+        }
+        price = problem.rest + problem.price_of(choice, choice)
+        return price.time + self.prices.unpacking_gain(choice)
 
     def unpacks_weights(self, solution: Solution) -> bool:
         """Other tools know DequantizeLinear best, so it stays where its time does not matter."""

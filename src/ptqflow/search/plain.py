@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 
 import onnx_ir as ir
 
@@ -13,7 +14,7 @@ from ptqflow.planning.placement import place
 from ptqflow.planning.plan import Plan
 from ptqflow.planning.solver import Solution
 from ptqflow.planning.target import Target
-from ptqflow.search.holdout import Judge
+from ptqflow.search.holdout import Judge, doubt_db
 from ptqflow.search.placer import Placer
 from ptqflow.search.tuning import SAME_TIME
 
@@ -40,13 +41,16 @@ def better_plain_plan(
     readers = set(map(edit.name, constants_of(model.graph)))
     stored = {name: own for name, own in placer.decisions(solution).items() if name in readers}
     placement = place(model, target, plain, statistics, stored)
-    time = placer.prices.timing.total(model.graph, lambda n: placement[edit.name(n)].precision)
-    precisions = {decision.precision for decision in placement.values()}
-    if time > (1 + SAME_TIME) * solution.price.time or "dynamic" not in precisions:
+    precisions = {name: decision.precision for name, decision in placement.items()}
+    is_as_fast = placer.time_of(precisions) <= (1 + SAME_TIME) * solution.price.time
+    if not is_as_fast or "dynamic" not in precisions.values():
         return None
     plan = fit(model, placement, statistics, target, plain)
-    ours, theirs = judge.sqnr_db(rescaled, solved), judge.sqnr_db(model, plan)
-    if theirs <= ours:
+    before, after = judge.compare(rescaled, solved), judge.compare(model, plan)
+    if after is None:
+        return None
+    ours, theirs = before.figures["sqnr_db"] if before else -math.inf, after.figures["sqnr_db"]
+    if theirs <= ours + (doubt_db(after, before) if before else 0):
         return None
     log.info(
         "Plain dynamic quantization is as fast, and has %.1f dB against %.1f: taking that.",

@@ -38,12 +38,14 @@ class Trial:
     # In the task's metric. None when only the SQNR is budgeted.
     drop: float | None
     meets_budget: bool
+    # What the search steers by. In a model too small to time, it counts the float layers.
+    expense: float
 
     @property
     def rank(self) -> tuple[float, ...]:
         """Higher is better."""
         if self.meets_budget:
-            return 1, self.predicted_speedup, self.sqnr_db
+            return 1, -self.expense, self.sqnr_db
         return 0, -(self.drop or 0), self.sqnr_db
 
 
@@ -124,7 +126,8 @@ class Tuner:
             least_sqnr is None or sqnr >= least_sqnr
         )
         floats, speedup = self.placer.float_layers(solution), self.placer.speedup(solution)
-        trial = Trial(method, floats, round(speedup, 3), round(sqnr, 3), drop, meets)
+        expense = round(solution.price.expense, 3)
+        trial = Trial(method, floats, round(speedup, 3), round(sqnr, 3), drop, meets, expense)
         if all(trial.rank > other.rank for other in self._trials):
             self._best = plan, solution
         self._trials.append(trial)

@@ -1,0 +1,59 @@
+"""Outputs of class indices are judged by agreement, and other integers as amounts."""
+
+import numpy as np
+import onnx
+import pytest
+from nets import Net, run
+from onnx import TensorProto
+
+import ptqflow
+from ptqflow.evaluation.fidelity import LIMIT_DB, Agreement
+from ptqflow.graph.files import load_model
+from ptqflow.graph.indices import index_outputs
+
+ENDS = {
+    "argmax": lambda net, classes, scores: classes,
+    "bytes": lambda net, classes, scores: net.op("Cast", classes, to=TensorProto.UINT8),
+    "floats": lambda net, classes, scores: net.op("Cast", classes, to=TensorProto.FLOAT),
+    "labels": lambda net, classes, scores: net.op("Gather", net.ints(*range(0, 800, 100)), classes),
+    "top": lambda net, classes, scores: net.op("TopK", scores, net.ints(1), axis=1, outputs=2)[1],
+}
+
+
+def segmenter(end):
+    net = Net()
+    scores = net.conv(net.stem(), 8, 8)
+    model = net.model(end(net, net.op("ArgMax", scores, axis=1), scores))
+    model.graph.output[0].ClearField("type")
+    return net, onnx.shape_inference.infer_shapes(model)
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_indices_count_as_changed_however_far_apart_they_are(end):
+    net, model = segmenter(ENDS[end])
+    module, feeds = ptqflow.quantize(model, net.feeds(16), effort="fast"), net.feeds(8)
+    (wanted,), (got,) = run(model, feeds), run(module.mod, feeds)
+    figures = module.evaluate(feeds, latency_runs=1)
+    (entry,), others = (
+        figures["outputs"].values(),
+        1 - np.bincount(np.int64(wanted)).max() / got.size,
+    )
+    assert entry["agreement"] == pytest.approx(100 * np.mean(wanted == got), abs=1e-3)
+    assert figures["sqnr_db"] == pytest.approx(20 * np.log10(others / np.mean(wanted != got)), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [TensorProto.UINT8, TensorProto.INT32])
+def test_levels_that_are_cast_to_integers_are_amounts(dtype):
+    _, model = segmenter(lambda net, _, scores: net.op("Cast", net.op("Abs", scores), to=dtype))
+    assert not index_outputs(load_model(model).graph)
+
+
+def test_giving_the_commonest_class_everywhere_is_0_db_however_common_it_is():
+    wanted = np.int64([0] * 990 + [7] * 10)
+    assert Agreement.between(wanted, np.zeros_like(wanted)).sqnr_db == 0
+    assert Agreement.between(wanted, wanted).sqnr_db == LIMIT_DB
+
+
+def test_a_missing_index_is_a_changed_one_even_if_it_was_0():
+    assert Agreement.between(np.int64([3, 4, 0, 0]), np.int64([3, 4])).cosine == 0.5
+    assert Agreement.between(np.int64([]), np.int64([])).cosine == 1
