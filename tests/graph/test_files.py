@@ -1,13 +1,19 @@
+import copy
 import io
+import itertools
+import os
 import pickle
 import zipfile
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from nets import EXAMPLE, residual_net, sqnr
+from nets import EXAMPLE, Net, residual_net, sqnr
 
 import ptqflow
+from ptqflow.cli import main
+from ptqflow.data.card.card import Card
 from ptqflow.graph import files
 from ptqflow.runtime.session import Session
 
@@ -103,3 +109,69 @@ def test_only_the_engines_sessions_load_a_middling_model_from_a_file(monkeypatch
     assert not saved
     Session(files.load_model(model))
     assert saved
+
+
+def in_hub_cache(external, cache, is_shared):
+    """The model as links into its repository's blobs, which may be links into a shared store."""
+    repository = cache / "models--me--net"
+    folder = repository / "snapshots/5e5e/onnx"
+    (external.parent / "config.json").write_text('{"id2label": {"0": "cat", "1": "dog"}}')
+    for number, file in enumerate(sorted(external.parent.iterdir())):
+        links = [folder / file.name, repository / f"blobs/{9 - number}"]
+        links += [cache / f"blobs/{number}{number}/content"] * is_shared
+        for path in links:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        links[-1].write_bytes(file.read_bytes())
+        for link, target in itertools.pairwise(links):
+            link.symlink_to(os.path.relpath(target, link.parent))
+    return folder / external.name
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_model_in_hugging_faces_cache_is_the_same_as_its_copy(external, tmp_path, is_shared):
+    linked, feeds = in_hub_cache(external, tmp_path / "hub", is_shared), residual_net()[0].feeds(16)
+    assert files.hash_model(linked) == files.hash_model(external)
+    assert Card(linked).classes.names == ["cat", "dog"]
+    module, copied = (ptqflow.quantize(path, feeds, effort="fast") for path in (linked, external))
+    assert module.mod == copied.mod
+    np.save(tmp_path / "x.npy", np.concatenate([feed["x"] for feed in feeds]))
+    paths = [str(linked), str(tmp_path / "x.npy"), "-o", str(tmp_path / "out.onnx")]
+    main(["quantize", *paths, "--effort", "fast", "-S", "evaluate.latency_runs=2"])
+    assert sqnr(external, tmp_path / "out.onnx", feeds) > 25
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_the_cache_opens_no_way_to_other_files(external, tmp_path, way):
+    linked = in_hub_cache(external, tmp_path / "hub", is_shared=False)
+    blob = (linked.parent / "weights").resolve()
+    if way == "link":
+        blob.unlink()
+        blob.symlink_to(external.parent / "weights")
+    else:
+        model = onnx.load(linked, load_external_data=False)
+        location = os.path.relpath(blob, linked.parent) if way == "relative" else str(blob)
+        for tensor in model.graph.initializer:
+            tensor.external_data[0].value = location
+        linked.write_bytes(model.SerializeToString())
+    with pytest.raises(ptqflow.InputError, match="outside its own folder"):
+        ptqflow.ONNXModule(linked)
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+def test_constant_nodes_may_have_external_data(tmp_path, monkeypatch, in_function):
+    monkeypatch.setattr("ptqflow.runtime.session.LARGEST_SERIALIZED_BYTES", 0)
+    net = Net((64,))
+    weight = onnx.numpy_helper.from_array(net.rng.normal(size=(64, 64)).astype("f"), "weight")
+    constant = net.op("Constant", value=weight)
+    model = net.model(net.op("MatMul", net.x, constant))
+    if in_function:
+        nodes, opsets = net.nodes[:1], model.opset_import[:1]
+        model.functions.append(onnx.helper.make_function("me", "W", [], [constant], nodes, opsets))
+        model.graph.node[0].CopyFrom(onnx.helper.make_node("W", [], [constant], domain="me"))
+        model.opset_import.append(onnx.helper.make_opsetid("me", 1))
+    path, feeds = tmp_path / "model.onnx", net.feeds(16)
+    onnx.save(copy.deepcopy(model), path, save_as_external_data=True, convert_attribute=True)
+    assert len(files.model_files(path)) == 2
+    assert sqnr(model, ptqflow.quantize(path, feeds, effort="fast").mod, feeds) > 30
+    ptqflow.ONNXModule(path).export(tmp_path / "copy.onnx")
+    assert str(tmp_path).encode() not in (tmp_path / "copy.onnx").read_bytes()

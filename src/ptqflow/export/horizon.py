@@ -87,7 +87,7 @@ def write_horizon(
 def _copy_model(path: Path, folder: Path) -> None:
     """The user's very bytes, unless they hold stack traces."""
     for file in model_files(path)[1:]:
-        copy = folder / file.resolve().relative_to(path.parent.resolve())
+        copy = folder / file.relative_to(path.absolute().parent)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
     model = ir.load(path, format="protobuf")

@@ -1,6 +1,7 @@
 """Reading and writing model files, with their external data."""
 
 import hashlib
+import os
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from ptqflow.base.errors import ExistsError, InputError, brief
 from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside
@@ -15,7 +17,7 @@ from ptqflow.graph.maps import unzip_maps, zip_maps
 from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.shapes import forget_inner_types
 from ptqflow.graph.sparse import densify
-from ptqflow.graph.storage import map_external_weights
+from ptqflow.graph.storage import external_tensor
 
 ModelSource = PathLike | onnx.ModelProto
 
@@ -48,8 +50,7 @@ def load_model(source: ModelSource) -> ir.Model:
     else:
         path = locate_model(source)
         model, label = _parse(path), str(path)
-        _check_external_data(model, path)
-        map_external_weights(model)
+        _attach_external_data(model, path)
     if not model.graph.outputs or not model.opset_imports:
         raise InputError(f"{label} holds no ONNX graph.\nExport or download the model again.")
     return strip_stack_traces(model)
@@ -172,8 +173,14 @@ def fingerprint(model: ir.Model) -> str:
     return digest.hexdigest()
 
 
+def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    yield from model.graphs()
+    for function in model.functions.values():
+        yield from (function.graph, *function.subgraphs())
+
+
 def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in model.graphs():
+    for graph in _graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
                 yield value.const_value
@@ -198,9 +205,7 @@ def _parse(path: Path) -> ir.Model:
             f"{path} is not an ONNX model, or is damaged: {brief(error)}\n"
             "Export or download the model again."
         ) from error
-    model = _convert(proto, str(path))
-    ir.external_data.set_base_dir(model.graph, path.parent)
-    return model
+    return _convert(proto, str(path))
 
 
 def _convert(proto: onnx.ModelProto, label: str) -> ir.Model:
@@ -220,24 +225,52 @@ def _convert(proto: onnx.ModelProto, label: str) -> ir.Model:
     return model
 
 
-def _check_external_data(model: ir.Model, path: Path) -> None:
+def _attach_external_data(model: ir.Model, path: Path) -> None:
+    """Check where each external tensor lies, and point it at that file."""
+    folders = _data_folders(path)
+
+    def attached(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        return external_tensor(tensor, _checked_data_file(tensor, path, folders))
+
+    inner = (node for function in model.functions.values() for node in function.all_nodes())
+    if any(isinstance(a.value, ir.ExternalTensor) for n in inner for a in n.attributes.values()):
+        # onnx-ir neither loads nor saves the external data of functions.
+        common.InlinePass()(model)
+        common.RemoveUnusedFunctionsPass()(model)
+    for graph in _graphs(model):
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = attached(value.const_value)
+        for node in graph:
+            for key, entry in list(node.attributes.items()):
+                if isinstance(entry.value, ir.ExternalTensor):
+                    node.attributes[key] = ir.AttrTensor(key, attached(entry.value))
+
+
+def _data_folders(path: Path) -> list[Path]:
+    """Where a link to a data file may lead: beside the model, or to Hugging Face's blobs."""
     folder = path.parent.resolve()
-    for tensor in _tensors(model):
-        if not isinstance(tensor, ir.ExternalTensor):
-            continue
-        data = Path(tensor.path).resolve()
-        if not data.is_relative_to(folder):
-            raise InputError(
-                f"{path} reads weights from {tensor.location}, outside its own folder.\n"
-                "Save the model with its data file beside it, as a file and not a link."
-            )
-        if not data.is_file() or data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-            raise InputError(
-                f"{path} keeps weights in {tensor.location}, which is missing or cut short.\n"
-                "Copy that file, whole, beside the model."
-            )
-        if data.stat().st_nlink > 1:
-            raise InputError(
-                f"{data} is a hard link, which ONNX refuses as external data.\n"
-                "Replace it with a copy."
-            )
+    repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
+    # Each repository in that cache has a store of blobs, and they all share another.
+    stores = [place / "blobs" for own in repositories for place in (own, own.parent)]
+    return [folder, path.resolve().parent, *stores]
+
+
+def _checked_data_file(tensor: ir.ExternalTensor, path: Path, folders: list[Path]) -> Path:
+    location = Path(os.path.normpath(tensor.location))
+    real = (data := path.parent / location).resolve()
+    if location.anchor or ".." in location.parts or not any(map(real.is_relative_to, folders)):
+        raise InputError(
+            f"{path} reads weights from {tensor.location}, outside its own folder.\n"
+            "Save the model with its data file beside it, as a file and not a link."
+        )
+    if not real.is_file() or real.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise InputError(
+            f"{path} keeps weights in {tensor.location}, which is missing or cut short.\n"
+            "Copy that file, whole, beside the model."
+        )
+    if real.stat().st_nlink > 1:
+        raise InputError(
+            f"{real} is a hard link, which ONNX refuses as external data.\nReplace it with a copy."
+        )
+    return data

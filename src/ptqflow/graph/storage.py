@@ -1,5 +1,7 @@
 """A large model's weights stay on disk, and are mapped only while someone holds the array."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,15 +28,14 @@ class MappedTensor(ir.ExternalTensor):
         return self.numpy().tobytes()
 
 
-def map_external_weights(model: ir.Model) -> None:
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            tensor = value.const_value
-            if isinstance(tensor, ir.ExternalTensor) and _is_mappable(tensor):
-                place = tensor.location, tensor.offset, tensor.length, tensor.dtype
-                value.const_value = MappedTensor(
-                    *place, shape=tensor.shape, name=tensor.name, base_dir=tensor.base_dir
-                )
+def external_tensor(tensor: ir.ExternalTensor, file: Path) -> ir.ExternalTensor:
+    """The same tensor in a file that the caller has checked.
+
+    It has no base folder, since with one onnx-ir follows no link out of that folder.
+    """
+    kind = MappedTensor if _is_mappable(tensor) else ir.ExternalTensor
+    place = os.fspath(file), tensor.offset, tensor.length, tensor.dtype
+    return kind(*place, shape=tensor.shape, name=tensor.name)
 
 
 class Shelf:

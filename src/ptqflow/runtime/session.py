@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ import onnxruntime as ort
 from ptqflow.base.errors import FaultyResultError, InputError, brief
 from ptqflow.base.temporary import temporary_folder
 from ptqflow.graph import edit
-from ptqflow.graph.files import load_model, to_array_proto, weight_bytes
+from ptqflow.graph.files import external_files, load_model, to_array_proto, weight_bytes
 from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.emulation import emulate_bfloat16, skip_grids
 
@@ -42,6 +43,8 @@ LARGEST_PACKED_BYTES = 1_000_000_000
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 # The metadata of every model that ptqflow has quantized has this key.
 MADE_HERE = "ptqflow.target"
+# How ONNX Runtime names an operator that it does not know.
+CUSTOM_OPERATOR = re.compile(r"([\w.]+:\w+)\(-?\d+\) is not a registered function/op")
 OWN_FAULT = (
     "This is a fault of the quantized form, not of your model or data. Keep the node that it "
     "names float with quantize.exclude, or try another quantize.mode."
@@ -150,6 +153,12 @@ def start_session(
         raise
     except Exception as error:
         emulated = emulate_bfloat16(load_model(model) if isinstance(model, Path) else model)
+        if custom := CUSTOM_OPERATOR.search(str(error)):
+            raise InputError(
+                f"The model uses the operator {custom[1]}, which this ONNX Runtime lacks, so it "
+                "cannot be calibrated or checked.\nExport it with standard operators in that "
+                "place, or quantize the parts around it as models of their own."
+            ) from error
         if emulated is None and _is_made_here(model):
             raise FaultyResultError(
                 f"ONNX Runtime cannot load the quantized model: {brief(error)}\n{OWN_FAULT}"
@@ -179,7 +188,10 @@ def _load(
     largest_serialized: int,
 ) -> ort.InferenceSession:
     if isinstance(model, Path):
-        return ort.InferenceSession(str(model), options, providers)
+        if not (model.is_symlink() and external_files(linked := load_model(model))):
+            return ort.InferenceSession(str(model), options, providers)
+        # ONNX Runtime refuses some of the links in Hugging Face's cache.
+        model = linked
     if weight_bytes(model) <= largest_serialized:
         return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
     with contextlib.ExitStack() as stack:
