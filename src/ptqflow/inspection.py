@@ -11,6 +11,7 @@ from ptqflow.engine.summary import WORDING
 from ptqflow.graph import edit
 from ptqflow.graph.bodies import bodies_of
 from ptqflow.graph.constants import has_float_weights
+from ptqflow.graph.feeding import optional_ports
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.roles import is_quantized
@@ -31,6 +32,7 @@ def describe_model(path: Path, target: str, every_node: bool) -> str:
     )
     lines = [f"{path.name}: {size / 1e6:.2f} MB, opset {opsets}, IR version {model.ir_version}"]
     lines += [f"Input     {port}" for port in inputs_of(model)]
+    lines += [f"Optional  {port}" for port in optional_ports(model)]
     lines += [f"Output    {port}" for port in outputs_of(model)]
     lines.append(f"Operators {_tally([edit.kind(node) for node in model.graph.all_nodes()])}")
     if is_quantized(model) and not has_float_weights(model):

@@ -28,6 +28,7 @@ from ptqflow.normalize.v1 import passes as v1
 from ptqflow.normalize.v2 import passes as v2
 from ptqflow.normalize.v3 import passes as v3
 from ptqflow.normalize.v4 import passes as v4
+from ptqflow.normalize.v5 import passes as v5
 from ptqflow.numerics.grid import Grid
 from ptqflow.planning.constants import rounded_like
 from ptqflow.planning.fit import WeightFitter
@@ -48,6 +49,7 @@ VERSIONS = {
     2: Version(v2.normalize, rescales_v1.replay),
     3: Version(v3.normalize, rescales_v1.replay),
     4: Version(v4.normalize, rescales_v1.replay),
+    5: Version(v5.normalize, rescales_v1.replay),
 }
 
 

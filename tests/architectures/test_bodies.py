@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 
 import ptqflow
 from ptqflow.cli import main
+from ptqflow.targets import TARGETS
 
 FLOAT, WIDTH = TensorProto.FLOAT, 96
 COUNTERS = [("step", TensorProto.INT64, ()), ("goes_on", TensorProto.BOOL, ())]
@@ -191,3 +192,37 @@ def test_inspect_describes_the_bodies(tmp_path, capsys):
     onnx.save(two_rates()[1], tmp_path / "m.onnx")
     main(["inspect", str(tmp_path / "m.onnx")])
     assert "static integer: 4 MatMul" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_branch_that_few_samples_took_is_planned_like_one_that_none_took(target):
+    net, model = two_rates()
+    common, settings = at(net, 16), {"target": target, "effort": "fast"}
+    untaken = ptqflow.quantize(model, common, **settings)
+    # These three are far quieter than what the branch gets later.
+    rare = ptqflow.quantize(model, common + at(net, 4, 3), **settings)
+    loud = [feed | {"rate": np.array(4)} for feed in common]
+    assert rare.mod.graph == untaken.mod.graph and sqnr(model, rare.mod, loud, fuse=False) > 38
+    assert "only 3 different sample(s)" in rare.summary["layers"]["slow1"]["reason"]
+    assert precisions(rare)["fast1"] != "float"
+
+
+@pytest.mark.parametrize(
+    ("fast", "slow", "copies", "noted"),
+    [(16, 16, 1, 0), (16, 1, 20, 1), (5, 1, 1, 1), (2, 2, 1, 2)],
+)
+def test_a_branch_needs_16_different_samples_or_most_of_them(fast, slow, copies, noted):
+    net, model = two_rates()
+    module = ptqflow.quantize(model, at(net, 16, fast) + at(net, 4, slow) * copies, effort="fast")
+    assert sum("note" in body for body in module.summary["bodies"].values()) == noted
+
+
+@pytest.mark.parametrize("operator", ["GreedySearch", "BeamSearch", "Sampling"])
+@pytest.mark.parametrize("has_data", [False, True])
+def test_a_decoder_inside_a_generation_operator_is_refused_by_that_name(operator, has_data):
+    net = Net((WIDTH,))
+    decoder = net.body(lambda: [net.linear(net.x, WIDTH, WIDTH)])
+    prompt = net.op("Cast", net.linear(net.x, WIDTH, WIDTH), to=TensorProto.INT32)
+    model = net.model(net.op(operator, prompt, decoder=decoder, domain="com.microsoft"))
+    with pytest.raises(ptqflow.InputError, match=f"inside a {operator} operator"):
+        ptqflow.quantize(model, net.feeds(2) if has_data else None, mode="dynamic")

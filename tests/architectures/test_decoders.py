@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from language_nets import Decoder, greedy, whole_feed
+from language_nets import WIDTH, WORDS, Decoder, TokenNet, greedy, whole_feed
 from nets import (
     Net,
     decibels,
@@ -21,6 +21,7 @@ import ptqflow
 from ptqflow.graph import storage
 from ptqflow.graph.layer import layers_of
 from ptqflow.runtime import session as sessions
+from ptqflow.runtime.observe import outputs_of
 
 INT4 = {"mode": "weights", "weight_dtype": "int4"}
 
@@ -145,3 +146,55 @@ def test_outlier_channels_are_rescaled_before_they_are_rounded():
         for s in ("auto", "none")
     )
     assert rescaled > plain + 1
+
+
+def seq2seq(merged=True):
+    """With a cache, it gives an empty placeholder for the encoder's keys, as Optimum's does."""
+    net, parts = TokenNet(), ("encoder", "decoder")
+    heard = net.input("encoder_hidden_states", ("batch", "frames", WIDTH))
+    pasts = [net.input(f"past_key_values.0.{p}.key", ("batch", f"{p}_len", WIDTH)) for p in parts]
+    table, keys, head = (net.normal(rows, WIDTH, spread=0.2) for rows in (WORDS, WIDTH, WIDTH))
+
+    def step(cached):
+        x = net.op("Gather", table, net.x)
+        crossed = pasts[0] if cached else net.op("MatMul", heard, keys)
+        scores = net.op("MatMul", x, net.op("Transpose", crossed, perm=[0, 2, 1]))
+        y = net.op("MatMul", net.op("MatMul", net.op("Softmax", scores), crossed), head)
+        kept = net.op("Identity", net.const(np.zeros((0, 1, WIDTH)))) if cached else crossed
+        return [y, kept, net.op("Concat", pasts[1], x, axis=1)]
+
+    if merged:
+        bodies = net.body(lambda: step(True)), net.body(lambda: step(False))
+        flag = net.input("use_cache_branch", (1,), bool)
+        results = net.op("If", flag, then_branch=bodies[0], else_branch=bodies[1], outputs=3)
+    else:
+        results = step(True)
+    names = ["logits", *(f"present.0.{part}.key" for part in parts)]
+    net.nodes += [onnx.helper.make_node("Identity", [r], [n]) for r, n in zip(results, names)]  # noqa: B905
+    sounds = net.rng.normal(size=(8, 1, 5, WIDTH)).astype(np.float32)
+    feeds = [feed | {heard: own} for feed, own in zip(net.feeds(8, 8), sounds, strict=True)]
+    return net.model(*(names if merged else names[::2])), feeds
+
+
+def test_a_merged_seq2seq_decoder_keeps_the_encoders_cache_of_its_first_step():
+    model, feeds = seq2seq()
+    module = ptqflow.quantize(model, feeds, effort="fast")
+    assert not any("note" in body for body in module.summary["bodies"].values())
+    first, *later = module._samples.select(range(5))
+    encoded = session(model).run(None, first.feed)[1]
+    for number, batch in enumerate(later):
+        np.testing.assert_array_equal(batch.feed["past_key_values.0.encoder.key"], encoded)
+        assert batch.feed["past_key_values.0.decoder.key"].shape[1] == 4 + number
+    # In evaluation, the quantized model keeps the cache that it computed itself.
+    fed, quantized = [], sessions.Session(module._result.model)
+    quantized.run = lambda feed, _, run=quantized.run: fed.append(feed) or run(feed)
+    own, *_ = list(outputs_of(quantized, module._samples.select(range(5)), "Running"))
+    assert not np.array_equal(own["present.0.encoder.key"], encoded)
+    for feed in fed[1:]:
+        assert np.array_equal(feed["past_key_values.0.encoder.key"], own["present.0.encoder.key"])
+
+
+def test_a_decoder_that_only_reads_the_encoders_cache_is_not_given_an_empty_one():
+    model, feeds = seq2seq(merged=False)
+    with pytest.raises(ptqflow.InputError, match="lacks the encoder's keys and values"):
+        ptqflow.quantize(model, feeds)

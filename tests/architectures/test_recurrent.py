@@ -126,3 +126,21 @@ def test_wrong_states_and_pins_are_named(settings, message):
     net, model, _ = detector()
     with pytest.raises(ptqflow.InputError, match=message):
         ptqflow.quantize(model, net.feeds(), **settings)
+
+
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_a_state_with_two_free_sizes_starts_from_the_one_in_the_data(is_stacked):
+    net = Net((WIDTH,), batch="batch")
+    state = net.input("state", ("layers", "batch", WIDTH))
+    after = net.op("Tanh", net.op("Add", state, net.linear(net.x, WIDTH, WIDTH)))
+    model, settings = net.model(after), {"states": {after: "state"}, "effort": "fast"}
+    frames, first = net.feeds(20), {"state": np.full((3, 1, WIDTH), 0.5, np.float32)}
+    stacked = {"x": np.concatenate([frame["x"] for frame in frames])} | first
+    data = stacked if is_stacked else [frames[0] | first, *frames[1:]]
+    samples = ptqflow.quantize(model, data, **settings)._samples
+    loaded, wanted = session(model), first["state"]
+    for frame, batch in zip(frames, samples, strict=True):
+        np.testing.assert_allclose(batch.feed["state"], wanted, atol=1e-6, strict=True)
+        (wanted,) = loaded.run(None, frame | {"state": wanted})
+    with pytest.raises(ptqflow.InputError, match="sizes that only its model's maker knows"):
+        ptqflow.quantize(model, frames, **settings)

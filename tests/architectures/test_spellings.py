@@ -172,3 +172,17 @@ def test_zip_map_and_text_inputs_pass_through(labels, tmp_path):
     assert got == pytest.approx(wanted, abs=0.01) and set(precisions(module).values()) != {"float"}
     assert module.evaluate(feeds, latency_runs=2)["sqnr_db"] > 30
     assert recovered(module, model, tmp_path / "plan")
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+@pytest.mark.parametrize(
+    ("domain", "cause"),
+    [("com.acme", "uses the operator com.acme:Gate, which"), ("", "load the model: .*Gate")],
+)
+def test_an_operator_that_onnx_runtime_lacks_is_named_as_the_cause(domain, cause, has_data):
+    net = Net((64,))
+    net.domains.append("com.acme")
+    model = net.model(net.linear(net.op("Gate", net.linear(net.x, 64, 64), domain=domain), 64, 8))
+    with pytest.raises(ptqflow.InputError, match=cause) as refusal:
+        ptqflow.quantize(model, net.feeds(2) if has_data else None, mode="weights")
+    assert "fault" not in str(refusal.value)

@@ -122,7 +122,7 @@ class Loader(Intake):
         return run is not None and not any(holds_nan(run(b.feed, b.names[0])) for b in batches)
 
     def _complete(self, samples: Iterable[Batch]) -> Iterator[Batch]:
-        if any(port.role for port in self.ports):
+        if any(port.role for port in self.accepted):
             alike = itertools.groupby(samples, lambda sample: self.given(sample.feed))
             joined = (batch for ports, own in alike for batch in batching.fill_batches(own, ports))
             return supply.supplied(joined, self.ports, self.run)

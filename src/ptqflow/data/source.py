@@ -45,8 +45,9 @@ class Intake:
     has_own_scoring: bool = False
 
     def __post_init__(self) -> None:
-        self.accepted, self.ports = self.ports, [p for p in self.ports if p.role != "pinned"]
-        self.ports = with_cache_sizes(self.ports, self.card)
+        self.accepted = self.ports
+        fed = [port for port in self.accepted if port.role not in ("pinned", "optional")]
+        self.ports = with_cache_sizes(fed, self.card)
         self.streams = any(port.role == "state" for port in self.ports)
         # So that the splits do not repeat each other's remarks.
         self.said: set[object] = set()
@@ -58,15 +59,16 @@ class Intake:
 
     def given(self, arrays: Arrays) -> list[Port]:
         """The ports of these arrays. A decoder of single tokens is given whole texts."""
-        ports = [port for port in self.ports if port.name in arrays]
+        optional = (port for port in self.accepted if port.role == "optional")
+        ports = [port for port in (*self.ports, *optional) if port.name in arrays]
         if supply.takes_one_token(self.ports) and not any(port.source for port in ports):
             return [dataclasses.replace(p, shape=p.shape and (*p.shape[:-1], "?")) for p in ports]
         return ports
 
     def checked(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
         """One sample of these arrays, in the model's shapes and types."""
-        ports = self.given(arrays)
-        sample = batching.take_row(arrays, ports, row)
+        sample = batching.take_row(arrays, self.given(arrays), row)
+        ports = self.given(sample)
         batch = batching.as_batch(sample, ports, name, label, arrays)
         # A copy, because a generator may fill the same buffer again while this waits for a batch.
         feed = {p.name: np.array(feeds.with_dtype(sample[p.name], p, name)) for p in ports}

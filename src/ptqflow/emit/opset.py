@@ -8,6 +8,8 @@ from ptqflow.graph.bodies import bodies_of, splice
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.normalize.v1.opset import LOWEST_OPSET
 from ptqflow.normalize.v2.opset import change_opset
+from ptqflow.normalize.v5.names import EXPORTED_NAME
+from ptqflow.normalize.v5.optional import attach_defaults, detach_defaults
 from ptqflow.numerics.dtypes import DTYPES
 from ptqflow.planning.plan import HALF, Plan
 from ptqflow.targets import TARGETS
@@ -26,11 +28,13 @@ def working_copy(model: ir.Model, plan: Plan) -> ir.Model:
     inner = (body.emitted.opset_imports[""] for body in plan.bodies.values() if body.emitted)
     needs += [opset for opset in inner if opset > model.opset_imports[""]]
     copy = model.clone()
+    for node in copy.graph.all_nodes():
+        node.metadata_props.pop(EXPORTED_NAME, None)
     opset = max([*needs, TARGETS[plan.target].least_opset])
     if opset <= LOWEST_OPSET:
         return copy
     if copy.opset_imports[""] < opset:
-        copy = change_opset(copy, opset)
+        copy = _at_opset(copy, opset)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(copy)
     copy.ir_version = max(copy.ir_version, LATER_IR_VERSION)
     return copy
@@ -53,4 +57,11 @@ def _is_dequantized(layer: Layer, plan: Plan) -> bool:
 def readable_by_target(model: ir.Model, plan: Plan) -> ir.Model:
     """This uses the given model up."""
     most = TARGETS[plan.target].most_opset
-    return change_opset(model, most) if model.opset_imports[""] > most else model
+    return _at_opset(model, most) if model.opset_imports[""] > most else model
+
+
+def _at_opset(model: ir.Model, opset: int) -> ir.Model:
+    """The conversion alone would make constants of optional inputs."""
+    defaults = detach_defaults(model, model.graph.inputs)
+    attach_defaults(converted := change_opset(model, opset), defaults)
+    return converted

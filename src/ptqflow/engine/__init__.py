@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
+from ptqflow.base.errors import FaultyResultError, InputError
 from ptqflow.base.files import write_json
 from ptqflow.base.garbage import rare_collections
 from ptqflow.calibration.options import CalibrateOptions
@@ -15,6 +15,7 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.engine.bodies import BodyPlanner, outside_bodies, within_share
+from ptqflow.engine.evidence import mark_unseen_inputs
 from ptqflow.engine.graphs import Planned, first_fitting, plan_measured, plan_without_data
 from ptqflow.engine.summary import summarize
 from ptqflow.evaluation.accuracy import Reference
@@ -66,6 +67,7 @@ def calibrate_for(
     calibrating: CalibrateOptions,
 ) -> FloatRuns:
     """For a caller who knows how it will quantize, which saves a pass over the float model."""
+    mark_unseen_inputs(model, samples)
     first = first_fitting(split(samples, tuning, options), options)
     return FloatRuns.calibrating(model, samples, calibrating, first)
 
@@ -89,6 +91,7 @@ def quantize_measured(
     """Plan the main graph and then its bodies, emit and verify."""
     (chip := TARGETS[target]).check(options)
     start, splits = runs.calibration, split(runs.samples, tuning, options)
+    mark_unseen_inputs(start.model, runs.samples)
 
     def plan(own: QuantizeOptions) -> Planned:
         return plan_measured(runs, splits, chip, own, task, {}, is_main=True)
@@ -128,7 +131,13 @@ def quantize_without_data(model: ir.Model, target: str, options: QuantizeOptions
 
 def finish(planned: Planned) -> Quantized:
     """For a result that is not verified on samples."""
-    check_loads((result := _emitted(planned)).model)
+    result = _emitted(planned)
+    try:
+        check_loads(result.model)
+    except FaultyResultError:
+        # If the float model does not load either, that is the error to tell.
+        check_loads(planned.model)
+        raise
     return result
 
 

@@ -13,11 +13,14 @@ from ptqflow.base.errors import InputError
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Samples
+from ptqflow.engine.evidence import count_different, min_samples
 from ptqflow.engine.graphs import Planned, plan_measured, plan_without_data
 from ptqflow.evaluation.verify import check_normalized
+from ptqflow.graph import edit
 from ptqflow.graph.bodies import Body, bodies_of
 from ptqflow.graph.files import weight_bytes
 from ptqflow.graph.signature import port_of
+from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.normalize.passes import normalize
 from ptqflow.planning.options import Mode, QuantizeOptions
 from ptqflow.planning.selection import options_inside
@@ -68,10 +71,13 @@ class BodyPlanner:
     # Only a search on labels would use it, and a body has none.
     task: Task[Any] | None = None
     pool: Pool = field(default_factory=Pool)
+    # A body that fewer samples reach is planned as if none had.
+    min_samples: int = 1
 
     def complete(self, main: Planned, samples: Samples | None, options: QuantizeOptions) -> Planned:
         """The main graph with its bodies. It never rescales a weight that a body reads too."""
         if bodies_of(main.model.graph):
+            self.min_samples = min_samples(samples) if samples else 1
             self.pool.add(main.model, main.model, dataclasses.replace(main.plan, rescales=[]))
         return self._with_bodies(main, samples, options)
 
@@ -94,7 +100,8 @@ class BodyPlanner:
     def _plan(
         self, outer: Planned, body: Body, reached: Reached | None, options: QuantizeOptions
     ) -> Planned:
-        lifted, samples = body.lifted(outer.model), reached.samples if reached else None
+        lifted, cause = body.lifted(outer.model), self._why_unmeasured(body, reached)
+        samples = reached.samples if reached and not cause else None
         if options.budget_mb:
             weights = share_of(options.budget_mb, outer.model) * weight_bytes(lifted)
             options = dataclasses.replace(options, budget_mb=(node_bytes(lifted) + weights) / 1e6)
@@ -107,7 +114,7 @@ class BodyPlanner:
                 lambda share: self._measured(lifted, model, samples, share, rescales), own
             )
         else:
-            planned = self._unmeasured(model, own, reached)
+            planned = self._unmeasured(model, own, cause)
         plan = planned.plan
         plan = dataclasses.replace(
             plan,
@@ -119,6 +126,19 @@ class BodyPlanner:
         planned = dataclasses.replace(planned, plan=plan, runs=reached.runs if reached else 1.0)
         self.pool.add(normalized, planned.model, plan)
         return self._with_bodies(planned, samples, options)
+
+    def _why_unmeasured(self, body: Body, reached: Reached | None) -> str:
+        """Empty if the samples that reach it are fit to calibrate on."""
+        if reached is None or not reached.runs:
+            return "no sample reached it"
+        if reached.samples is None:
+            return "it reads a sequence"
+        # Scales from a few samples clip the others, and no sample is left over to show that.
+        if (count := count_different(reached.samples)) < self.min_samples:
+            return f"only {count} different sample(s) reached it"
+        carried = edit.activations(body.node) if body.graph.inputs else ()
+        reason = why_uncalibrated(*body.captured, *carried)
+        return f"it {reason}" if reason else ""
 
     def _measured(
         self,
@@ -143,23 +163,24 @@ class BodyPlanner:
         assert self.task is not None
         return plan_measured(runs, splits, self.target, options, self.task, given)
 
-    def _unmeasured(
-        self, model: ir.Model, options: QuantizeOptions, reached: Reached | None
-    ) -> Planned:
+    def _unmeasured(self, model: ir.Model, options: QuantizeOptions, cause: str) -> Planned:
         given, note = self.pool.given_to(model), ""
         unpacks = self.target.unpacks_weights and options.mode != "weights"
         if options.needs_ranges:
             mode: Mode = "weights" if "weights" in self.target.modes else "float"
-            cause = "it reads a sequence" if reached and reached.runs else "no sample reached it"
             note = f"{cause}, so it {'gets weights only' if mode == 'weights' else 'stays float'}"
-            options = options.without_ranges(mode)
+            if mode in self.target.modes:
+                options = options.without_ranges(mode)
+            else:
+                options = dataclasses.replace(options, exclude=("*",))
         elif options.budget_mb:
             options = dataclasses.replace(options, weight_dtype="int4")
         floats = {name: shared for name, shared in given.items() if shared.weights is None}
         options = with_precisions(options, floats, self.target)
         plan = with_codes(plan_without_data(model, self.target, options).plan, given)
+        affected = plan.layers if "weights" in self.target.modes else plan.placement
         placement = {
-            name: own._replace(reason=note) if note and name in plan.layers else own
+            name: own._replace(reason=note) if note and name in affected else own
             for name, own in plan.placement.items()
         }
         blocks = plan.block_kernels and not (note and unpacks)

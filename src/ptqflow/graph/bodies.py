@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ptqflow.base.errors import InputError
 from ptqflow.graph import edit
 from ptqflow.graph.constants import reads_float_weights
 
@@ -64,6 +65,19 @@ def bodies_of(graph: ir.Graph) -> list[Body]:
         if entry.type == ir.AttributeType.GRAPH
     )
     return [body for body in bodies if any(map(reads_float_weights, body.graph.all_nodes()))]
+
+
+def refuse_hidden_weights(graph: ir.Graph) -> None:
+    """Operators such as BeamSearch make their subgraphs' inputs themselves, out of our sight."""
+    for node in graph.all_nodes():
+        inner = (member for subgraph in edit.subgraphs(node) for member in subgraph.all_nodes())
+        if edit.kind(node) not in CONTROL_FLOW and any(map(reads_float_weights, inner)):
+            raise InputError(
+                f"The model has its layers inside a {node.op_type} operator, and only the "
+                "subgraphs of If, Loop and Scan can be calibrated and checked.\n"
+                "Quantize the inner model, such as the decoder, from a file of its own. Then wrap "
+                f"the result in the {node.op_type}."
+            )
 
 
 def splice(model: ir.Model, body: Body, lifted: ir.Model) -> None:

@@ -93,12 +93,13 @@ def constants_in(node: ir.Node) -> list[Constant]:
 
 
 def _is_worth_storing(constant: Constant) -> bool:
-    """Not a vector, nor what has to stay for another reader, nor the scales of codes."""
+    """Not a vector, an input's default, what has to stay for another reader, or codes' scales."""
     readers = constant.value.consumers()
     return (
         constant.size >= FEWEST_ELEMENTS
         and sum(length > 1 for length in constant.shape) > 1
         and not constant.value.is_graph_output()
+        and not (constant.value.is_graph_input() and edit.kind(constant.node) == "Identity")
         and not any(Layer.of(node) or node.op_type in roles.QUANTIZED for node in readers)
         and not (constant.is_table and _looks_up_codes(edit.operand(constant.node, 1)))
     )

@@ -1,4 +1,4 @@
-"""The inputs that a user's data need not hold: pinned ones, states, and a decoder's helpers.
+"""The inputs that a user's data need not hold: pinned or optional ones, states, decoders' helpers.
 
 What the user says of them is kept in the model's metadata, and so goes wherever the model does.
 """
@@ -14,7 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError, listing
-from ptqflow.graph.signature import Port, Role, inputs_of, outputs_of
+from ptqflow.graph.signature import Port, Role, inputs_of, outputs_of, port_of
+from ptqflow.graph.v5 import optional_inputs
 
 FEEDING_KEY = "ptqflow.inputs"
 TOKENS = "input_ids"
@@ -40,7 +41,8 @@ def with_feeding(original: ir.Model, options: FeedingOptions) -> ir.Model:
     """A copy in which the pinned inputs are constants, or the model itself if nothing is set."""
     if not options.pin and not options.states:
         return original
-    model, ports = original.clone(), {port.name: port for port in inputs_of(original)}
+    model = original.clone()
+    ports = {port.name: port for port in (*inputs_of(original), *optional_ports(original))}
     pinned = {}
     for name, given in (options.pin or {}).items():
         array = _pinned_value(_input(ports, name, "model.pin"), given)
@@ -49,7 +51,7 @@ def with_feeding(original: ir.Model, options: FeedingOptions) -> ir.Model:
         value.const_value, value.shape = ir.tensor(array, name=name), ir.Shape(array.shape)
         model.graph.register_initializer(value)
         pinned[name] = {"place": list(ports).index(name), "value": array.tolist()}
-    free = {name: port for name, port in ports.items() if name not in pinned}
+    free = {name: port for name, port in ports.items() if name not in pinned and not port.role}
     _check_states(options.states or {}, free, outputs_of(model))
     if not free.keys() - (options.states or {}).values():
         raise InputError("model.pin and model.states leave no input for data.\nName fewer inputs.")
@@ -81,7 +83,16 @@ def fed_ports(model: ir.Model) -> list[Port]:
         array = np.asarray(entry["value"])
         port = Port(name, array.dtype.name, array.shape, "pinned", value=array)
         ports.insert(entry["place"], port)
-    return ports
+    return ports + optional_ports(model)
+
+
+def optional_ports(model: ir.Model) -> list[Port]:
+    return [dataclasses.replace(port_of(v), role="optional") for v in optional_inputs(model)]
+
+
+def is_encoder_cache(name: str) -> bool:
+    """Whether a cache holds a seq2seq decoder's cross-attention keys or values."""
+    return bool(re.search("encoder|cross", name))
 
 
 def _with_decoder_roles(ports: list[Port], outputs: list[Port]) -> list[Port]:
@@ -96,7 +107,7 @@ def _with_decoder_roles(ports: list[Port], outputs: list[Port]) -> list[Port]:
         presents = names[1:]
     caches = dict(zip((port.name for port in pasts), presents, strict=True))
     predicts = "logits" in outputs[0].name and len(outputs[0].shape or "???") == 3
-    if not (pasts or predicts) or any(port.is_fixed for port in pasts):
+    if not (pasts or predicts) or any(p.is_fixed and not is_encoder_cache(p.name) for p in pasts):
         return ports
 
     def with_role(port: Port) -> Port:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
 
-Role = Literal["", "pinned", "state", "mask", "positions", "cache", "branch"]
+Role = Literal["", "pinned", "optional", "state", "mask", "positions", "cache", "branch"]
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,18 @@ version, which is called here and listed in `recovery.VERSIONS`.
 import onnx_ir as ir
 
 from ptqflow.base.errors import InputError
+from ptqflow.graph.bodies import refuse_hidden_weights
 from ptqflow.graph.constants import has_float_weights
 from ptqflow.graph.roles import is_quantized
-from ptqflow.normalize.v4 import passes as v4
+from ptqflow.normalize.v5 import passes as v5
 
 
 def normalize(original: ir.Model) -> ir.Model:
     """A copy that computes the same outputs from the same inputs."""
     refuse_if_quantized(original)
-    return v4.normalize(original)
+    model = v5.normalize(original)
+    refuse_hidden_weights(model.graph)
+    return model
 
 
 def refuse_if_quantized(model: ir.Model) -> None:

@@ -20,6 +20,7 @@ from ptqflow.graph.layer import layer_upstream
 from ptqflow.graph.patterns import find_patterns, pattern_reading
 from ptqflow.graph.patterns.elementwise import unary_function
 from ptqflow.graph.patterns.match import Match, value_consumers
+from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.numerics.gated import align_grids
 from ptqflow.numerics.grid import Grid, Scheme
 from ptqflow.numerics.ranges import Method, choose_range
@@ -212,6 +213,6 @@ def _sum_response(value: ir.Value, statistics: Statistics) -> Response | None:
         return None
     bounds = roles.clamp_bounds(edit.only_consumer(add.outputs[0]))
     other = statistics.get(edit.name(edit.other_operand(add, value)))
-    if bounds is None or other is None:
+    if bounds is None or other is None or why_uncalibrated(*add.outputs):
         return None
     return lambda x: np.clip(x, bounds[0] - other.maximum, bounds[1] - other.minimum)

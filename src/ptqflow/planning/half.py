@@ -44,6 +44,8 @@ def place_half(
         is_barred = name in left_out and (whole or selection.options(node).float_dtype != dtype)
         if dtype == "float32" or placement[name].precision != "float" or is_barred:
             continue
+        if any(v and v.is_graph_input() and v.is_initializer() for v in node.inputs):
+            continue  # An optional input's default is no constant to convert.
         if not (whole or edit.kind(node) in WEIGHTED or narrow.intersection(node.inputs)):
             continue
         opset = max(model.opset_imports[""], DTYPES[dtype].least_opset)

@@ -5,6 +5,7 @@ import numpy as np
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
+from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.planning.masks import NO_RANGE, lacks_range
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.plan import Decision, Precision
@@ -35,6 +36,10 @@ def preferred(
         if "dynamic" not in legal:
             return Decision("weights", "a dynamic Conv is slow, and needs format qoperator")
         return Decision("dynamic", "quantize.mode is dynamic")
+    if reason := why_uncalibrated(layer.input, *layer.node.outputs):
+        if "dynamic" in legal and options.mode == "auto" and options.allows_dynamic:
+            return Decision("dynamic", reason)
+        return Decision("weights" if "weights" in legal else "float", reason)
     if lacks_range(seen[0]):
         return Decision("weights", NO_RANGE)
     return Decision("integer", "has an integer kernel")
@@ -46,7 +51,7 @@ def alternatives(
     """What may stand in for the preferred precision. Nothing does for one that the user chose."""
     options = selection.options(layer.node)
     is_free = options.mode in ("auto", "static") and not selection.is_fixed(layer.node)
-    if not is_free or first not in ("integer", "weights"):
+    if not is_free or first not in ("integer", "dynamic", "weights"):
         return []
     legal = target.layer_precisions(layer, options)
     may_mix = options.mode == "auto" and options.allows_dynamic and not layer.is_conv

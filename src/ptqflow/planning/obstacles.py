@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
+from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.planning.masks import NO_RANGE, MaskStatistics, lacks_range
 
 
@@ -28,4 +29,4 @@ def tensor_obstacle(value: ir.Value, statistics: Statistics | None) -> str | Non
     seen = statistics[edit.name(value)] if statistics else None
     if seen and seen.non_finite:
         return "NaN or infinity passes through it"
-    return NO_RANGE if lacks_range(seen) else None
+    return why_uncalibrated(value) or (NO_RANGE if lacks_range(seen) else None)

@@ -16,6 +16,7 @@ from ptqflow.graph.geometry import coordinate_nodes
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.modules import module_paths, titles
 from ptqflow.normalize.v4.names import FORMER_OPERATOR
+from ptqflow.normalize.v5.names import EXPORTED_NAME
 from ptqflow.planning.options import OperatorOptions, QuantizeOptions
 
 
@@ -95,12 +96,16 @@ def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
 
 def options_inside(body: Body, options: QuantizeOptions) -> QuantizeOptions | None:
     """Those for a body on its own, or None if it is left out. What names its node names it all."""
+    # Matched in the outer graph, where a name from another branch is known not to be a pattern.
+    outer, members = body.node.graph, set(map(edit.name, body.graph.all_nodes()))
+    assert outer is not None
+    matches = functools.cache(lambda entry: _matches(outer, entry))
 
     def inside(entries: Iterable[str]) -> tuple[str, ...]:
-        return tuple(entry for entry in entries if _matches(body.graph, entry))
+        return tuple(entry for entry in entries if matches(entry) & members)
 
     def is_named(entries: Iterable[str]) -> bool:
-        return any(_names(entry, body.node) for entry in entries)
+        return any(body.node.name in matches(entry) for entry in entries)
 
     is_whole = not options.include or is_named(options.include)
     if is_named(options.exclude) or not (is_whole or inside(options.include)):
@@ -116,15 +121,26 @@ def options_inside(body: Body, options: QuantizeOptions) -> QuantizeOptions | No
     )
 
 
+def entry_for(name: str) -> str:
+    """The entry that selects this node alone, also if it is named like an operator type."""
+    return f"[{name[0]}]{name[1:]}" if name.isalpha() and name[0].isupper() else name
+
+
 def _matches(graph: ir.Graph, entry: str) -> set[str]:
-    """Module paths count only where no name does, so that a pattern keeps its meaning."""
+    """An entry is a pattern only if nothing has exactly that name. Module paths come last."""
     nodes = list(graph.all_nodes())
-    found = [node for node in nodes if _names(entry, node)] or [
-        node for node in nodes if any(fnmatchcase(path, entry) for path in module_paths(node))
-    ]
+    found = (
+        [node for node in nodes if entry in (*_names(node), *_operator_types(node))]
+        or [node for node in nodes if any(fnmatchcase(name, entry) for name in _names(node))]
+        or [node for node in nodes if entry in module_paths(node)]
+        or [node for node in nodes if any(fnmatchcase(path, entry) for path in module_paths(node))]
+    )
     return set(map(edit.name, found))
 
 
-def _names(entry: str, node: ir.Node) -> bool:
-    known = node.name, node.op_type, node.metadata_props.get(FORMER_OPERATOR)
-    return entry in known or fnmatchcase(edit.name(node), entry)
+def _names(node: ir.Node) -> tuple[str, str]:
+    return edit.name(node), node.metadata_props.get(EXPORTED_NAME, edit.name(node))
+
+
+def _operator_types(node: ir.Node) -> tuple[str, str]:
+    return node.op_type, node.metadata_props.get(FORMER_OPERATOR, node.op_type)

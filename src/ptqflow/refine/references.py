@@ -9,6 +9,7 @@ from ptqflow.base.spool import Slot, Spool
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit, patches, roles
 from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.refine.solve import Clamp
 from ptqflow.runtime.observe import observe
 
@@ -93,6 +94,8 @@ def _clamp_downstream(layer: Layer) -> ir.Node | None:
     consumer = edit.only_consumer(layer.output)
     if consumer is not None and edit.kind(consumer) == "Add":
         consumer = edit.only_consumer(consumer.outputs[0])
+    if consumer is None or why_uncalibrated(*consumer.outputs):
+        return None
     return consumer if roles.clamp_bounds(consumer) else None
 
 

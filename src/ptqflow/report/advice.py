@@ -8,6 +8,7 @@ from ptqflow.base.overrides import experiment_command, override_value
 from ptqflow.evaluation.fidelity import FAITHFUL_DB, FLOOR_DB
 from ptqflow.evaluation.report import Figures
 from ptqflow.evaluation.runtimes import MOST_GAP_DB, describe_runtime, gap_db
+from ptqflow.planning.selection import entry_for
 from ptqflow.targets import TARGETS
 from ptqflow.tasks.metrics import OWN, Score, judged_score
 
@@ -94,7 +95,7 @@ def suggestions(
     if not _keeps_accuracy(figures) or figures["sqnr_db"] < FLOOR_DB:
         shares = summary.get("outlook", {}).get("error_shares", ())
         if ranking := list(summary.get("sensitivity", shares)):
-            names = [*now("exclude"), ranking[0]]
+            names = [*now("exclude"), entry_for(ranking[0])]
             yield Suggestion({"quantize.exclude": names}, "Keeps the most harmful layer in float.")
         else:
             yield Suggestion({"quantize.sensitivity": True}, "Finds the layers that do the harm.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ptqflow.evaluation.fidelity import FLOOR_DB
+from ptqflow.planning.selection import entry_for
 from ptqflow.report.advice import Suggestion
 from ptqflow.report.times import ADDED, CONVERSIONS, LAYER_GROUPS, Times
 
@@ -51,8 +52,9 @@ def suggestions(
     slower = sorted(slower, key=lambda row: row.before - row.after)[:MOST_EXCLUDED]
     saved = sum(row.after - row.before for row in slower)
     if saved * LEAST_GAIN > (LEAST_GAIN - 1) * total and len(slower) < len(quantized):
+        entries = [entry_for(row.name) for row in slower]
         yield Suggestion(
-            {"quantize.exclude": [*parameters["quantize.exclude"], *(row.name for row in slower)]},
+            {"quantize.exclude": [*parameters["quantize.exclude"], *entries]},
             f"Up to {saved / total:.0%} less time, and less error: these layers were faster in "
             "float here. Their weights stay float, and new conversions take some of the gain.",
         )

@@ -18,6 +18,7 @@ from onnx_ir.passes import common
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, to_array_proto
 from ptqflow.graph.maps import MAPS_KEY
+from ptqflow.graph.v5 import rename_repeated_tensors
 
 START = "ptqflow.first_draw"
 # A prime, so that no axis of a tensor repeats in step with the table.
@@ -55,6 +56,7 @@ def repeatable(source: ir.Model | Path) -> ir.Model | Path:
         return model if MAPS_KEY in model.metadata_props else source
     model = model.clone()
     common.InlinePass()(model)
+    rename_repeated_tensors(model)
     if model.opset_imports.get("", LOOK_UP_OPSET) < LOOK_UP_OPSET:
         proto = onnx.version_converter.convert_version(to_array_proto(model), LOOK_UP_OPSET)
         model = ir.from_proto(proto)

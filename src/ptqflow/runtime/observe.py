@@ -84,12 +84,13 @@ def outputs_of(session: Session, samples: Samples, label: str) -> Iterator[Array
 
 
 def _streamed(session: Session, samples: Samples) -> Iterator[Arrays]:
-    frame, outputs = None, Arrays()
+    frame, outputs, carried = None, Arrays(), Arrays()
     for batch in samples:
-        feed = batch.feed
         if batch.frame and batch.frame.follows(frame):
-            feed = feed | {name: outputs[source] for name, source in batch.frame.sources.items()}
-        frame, outputs = batch.frame, session.run(feed, batch.names[0])
+            carried |= {name: outputs[source] for name, source in batch.frame.sources.items()}
+        else:
+            carried = {}
+        frame, outputs = batch.frame, session.run(batch.feed | carried, batch.names[0])
         yield _arrays(dict(outputs), batch.trim)
 
 

@@ -48,8 +48,11 @@ class Stepper:
         self._columns = {value: Column() for value in model.graph.inputs}
         for index, batch in enumerate(samples):
             for value, column in self._columns.items():
-                is_start = value.name == START
-                column[index] = first_draw(batch.feed) if is_start else batch.feed[edit.name(value)]
+                if value.name == START:
+                    column[index] = first_draw(batch.feed)
+                else:  # An optional input has its default.
+                    given = batch.feed.get(edit.name(value), edit.constant(value))
+                    column[index] = np.asarray(given)
 
     def column(self, value: ir.Value) -> Column:
         """Advance to a value that some node which has not run yet reads."""

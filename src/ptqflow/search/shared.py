@@ -16,6 +16,7 @@ from ptqflow.graph.constants import constants_of
 from ptqflow.graph.layer import layers_of
 from ptqflow.planning.options import Mode, OperatorOptions, QuantizeOptions
 from ptqflow.planning.plan import LayerWeights, Plan, Precision
+from ptqflow.planning.selection import entry_for
 from ptqflow.planning.target import Target
 from ptqflow.rescaling.channels import find_groups
 from ptqflow.rescaling.v1.rewrite import Entry
@@ -92,7 +93,9 @@ def with_precisions(options: QuantizeOptions, given: Given, target: Target) -> Q
     """A later graph has fewer values to take ranges from, so its products measure their own."""
     measures = options.mode == "auto" and "dynamic" in target.modes and options.allows_dynamic
     modes: dict[str, Mode | None] = {
-        own.node: "dynamic" if measures and own.is_static_product else MODES.get(own.precision)
+        entry_for(own.node): (
+            "dynamic" if measures and own.is_static_product else MODES.get(own.precision)
+        )
         for own in given.values()
     }
     fixed = (OperatorOptions(name, mode) for name, mode in modes.items() if mode in target.modes)

@@ -96,6 +96,8 @@ class Backward:
         for index, source in enumerate(sources[:1] if kind in FIRST_INPUT_ONLY else sources):
             if source is None or source not in self._wanted or not _is_float(x[index]):
                 continue
+            if source.is_initializer():  # An optional input.
+                continue
             gradient = None
             if kind in RULES and arrived[0] is not None and arrived[0].size:
                 y = tensors[edit.name(node.outputs[0])]

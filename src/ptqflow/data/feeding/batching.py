@@ -16,7 +16,7 @@ BATCH_NAME = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
 
 def fixed_batch(ports: list[Port]) -> int | None:
     """The first dimension, if all inputs fix it to one number."""
-    firsts = {port.shape[0] for port in ports if port.shape}
+    firsts = {port.shape[0] for port in ports if port.shape and port.role != "optional"}
     first = firsts.pop() if len(firsts) == 1 else None
     return first if isinstance(first, int) else None
 
@@ -27,6 +27,7 @@ def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> i
     A `stacked` source, such as a lone .npy file, is cut wherever it can be. A feed that already
     fits is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
     """
+    ports = [port for port in ports if not _is_uncut(port, arrays, ports)]
     shapes = {port.name: _with_batch_axis(port, arrays[port.name]) for port in ports}
     fitting = all(port.fits(shapes[port.name]) for port in ports)
     lengths = {len(a) for p in ports if (a := arrays[p.name]).ndim and a.ndim >= _rank(p, a)}
@@ -52,7 +53,10 @@ def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
     for port in ports:
         array = arrays[port.name]
         surplus = array.ndim - _rank(port, array)
-        if surplus == -1:
+        if _is_uncut(port, arrays, ports):
+            if row and port.role == "state":
+                continue
+        elif surplus == -1:
             array = np.asarray(array)[None]
         elif row is not None and array.ndim:
             array = array[row] if surplus == 1 else np.asarray(array[row])[None]
@@ -63,7 +67,7 @@ def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
 def as_batch(sample: Arrays, ports: list[Port], name: str, label: Any, given: Arrays) -> Batch:
     """Check a sample's shapes. `given` is what it was cut from, and what a message shows."""
     size = fixed_batch(ports)
-    firsts = {sample[port.name].shape[:1] for port in ports if port.shape}
+    firsts = {sample[p.name].shape[:1] for p in ports if p.shape and p.role != "optional"}
     # One input may be empty, as a cache is at first, but not the batch itself.
     all_empty = all(not array.size for array in sample.values() if array.ndim)
     for port in ports:
@@ -83,19 +87,43 @@ def fill_batches(samples: Iterable[Batch], ports: list[Port]) -> Iterator[Batch]
         if all(port.fits(sample.feed[port.name].shape) for port in ports):
             yield sample
             continue
-        # A run has one value of each scalar input, so its samples must agree in those.
-        kind = tuple(array.shape or array.tobytes() for array in sample.feed.values())
+        # A run has one value of each input without rows, so its samples must agree in those.
+        kind = tuple(
+            array.shape if _has_rows(key, array, ports) else (array.shape, array.tobytes())
+            for key, array in sample.feed.items()
+        )
         waiting.setdefault(kind, []).append(sample)
         if len(waiting[kind]) == size:
-            yield _joined(waiting.pop(kind), size)
+            yield _joined(waiting.pop(kind), ports, size)
     for rest in waiting.values():
-        yield _joined(rest, size)
+        yield _joined(rest, ports, size)
 
 
-def _joined(samples: list[Batch], size: int) -> Batch:
+def _is_uncut(port: Port, arrays: Arrays, ports: list[Port]) -> bool:
+    """Whether an array is for all rows: an optional input's value, or a sequence's first state."""
+    array, main = arrays[port.name], next((own for own in ports if not own.role), None)
+    if port.role not in ("optional", "state") or main is None or not port.fits(array.shape):
+        return False
+    stack = arrays[main.name]
+    rows = stack.shape[:1]
+    if port.role == "optional":
+        is_batched = _names_batch(port) or (port.shape or ())[:1] == (main.shape or ())[:1]
+        return not (is_batched and array.ndim and array.shape[:1] == rows)
+    sizes = zip(port.shape or (), array.shape, strict=False)
+    lengths = {array.shape[:1], *((size,) for wanted, size in sizes if isinstance(wanted, str))}
+    has_frames = _names_batch(main) or not main.fits(stack.shape)
+    return has_frames and stack.ndim >= _rank(main, stack) and rows not in lengths
+
+
+def _has_rows(key: str, array: np.ndarray, ports: list[Port]) -> bool:
+    is_whole = any(p.name == key and p.role == "optional" and p.fits(array.shape) for p in ports)
+    return bool(array.ndim) and not is_whole
+
+
+def _joined(samples: list[Batch], ports: list[Port], size: int) -> Batch:
     rows = [samples[index % len(samples)].feed for index in range(size)]
     feed = {
-        key: np.concatenate([row[key] for row in rows]) if array.ndim else array
+        key: np.concatenate([row[key] for row in rows]) if _has_rows(key, array, ports) else array
         for key, array in rows[0].items()
     }
     names, labels = [s.names[0] for s in samples], [s.labels[0] for s in samples]

@@ -17,7 +17,9 @@ LABEL_KEYS = ("label", "labels")
 def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
     """An item's arrays by input name, and the labels that came with it."""
     label, needed = None, [port for port in ports if not port.role]
-    forms = [ports, [port for port in ports if port.role != "pinned"], needed]
+    # Optional inputs are given by name only.
+    ordered = [port for port in ports if port.role != "optional"]
+    forms = [ordered, [port for port in ordered if port.role != "pinned"], needed]
     if (
         isinstance(item, Sequence)
         and len(item) == 2
@@ -30,8 +32,9 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
         if len(extra) == 1 and extra[0] in LABEL_KEYS:
             label = item[extra.pop()]
         if extra or any(port.name not in item for port in needed):
+            taken = [port for port in ports if port.role != "pinned"]
             raise InputError(
-                f"{name} has the keys {listing(item)}, but the model takes {listing(forms[1])}.\n"
+                f"{name} has the keys {listing(item)}, but the model takes {listing(taken)}.\n"
                 "Key each array by its input's name, and leave out any others."
             )
         values = [item[port.name] for port in given]

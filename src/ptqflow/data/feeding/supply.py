@@ -11,7 +11,7 @@ import numpy as np
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.feeding.batching import BATCH_NAME
 from ptqflow.data.samples import Arrays, Batch, Frame
-from ptqflow.graph.feeding import TOKENS
+from ptqflow.graph.feeding import TOKENS, is_encoder_cache
 from ptqflow.graph.signature import Port
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def _streamed(batches: Iterable[Batch], ports: list[Port], run: Run) -> Iterator
         is_reset = given and not any(array.any() for array in given.values())
         if frame is None or batch.frame or is_reset:
             frame = Frame(frame.sequence + 1 if frame else 0, 0, sources)
-            carried = {port.name: _blank(port, 1) for port in states} | given
+            carried = {p.name: _blank(p, 1) for p in states if p.name not in given} | given
         else:
             frame = frame._replace(number=frame.number + 1)
         feed = _with_helpers(batch.feed | carried, ports)
@@ -81,7 +81,13 @@ def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> I
             f"{batch.names[0]} needs a filled cache, which cannot be made here.\n"
             f"Give {listing(sources, 3)} with each sample."
         )
-    carried = {p.name: _blank(p, len(tokens)) for p in caches if p.name not in batch.feed}
+    blank = [port for port in caches if port.name not in batch.feed]
+    if lacking := [p.name for p in blank if is_encoder_cache(p.name) and not p.source]:
+        raise InputError(
+            f"{batch.names[0]} lacks the encoder's keys and values, which this decoder does not "
+            f"compute.\nGive {listing(lacking, 3)} with each sample, or use the merged decoder."
+        )
+    carried = {port.name: _blank(port, len(tokens)) for port in blank}
     if len(cuts) == 2:
         yield dataclasses.replace(batch, feed=_with_helpers(batch.feed | carried, ports))
         return
@@ -97,15 +103,18 @@ def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> I
         yield dataclasses.replace(batch, feed=feed, names=names, frame=frame)
         if stop < count:
             outputs = run(feed, names[0])
-            carried = {name: outputs[source] for name, source in sources.items()}
+            if step:
+                # Only the first step computes the encoder's cache. Later ones give placeholders.
+                sources = {k: source for k, source in sources.items() if not is_encoder_cache(k)}
+            carried |= {name: outputs[source] for name, source in sources.items()}
 
 
 def _with_helpers(feed: Arrays, ports: list[Port]) -> Arrays:
-    """In the order of the ports."""
+    """In the order of the ports, and then any optional inputs."""
     if all(port.name in feed for port in ports):
-        return {port.name: feed[port.name] for port in ports}
+        return {port.name: feed[port.name] for port in ports} | feed
     rows, count = feed[TOKENS].shape
-    cache = next((port for port in ports if port.source), None)
+    cache = next((p for p in ports if p.source and not is_encoder_cache(p.name)), None)
     axis = _time_axis(cache) if cache else None
     past = 0 if cache is None or axis is None else feed[cache.name].shape[axis]
     given = next((feed[p.name] for p in ports if p.role == "mask" and p.name in feed), None)
@@ -120,7 +129,8 @@ def _with_helpers(feed: Arrays, ports: list[Port]) -> Arrays:
             return np.arange(past, past + count)
         return np.asarray(np.maximum(mask.cumsum(1) - 1, 0)[:, -count:])
 
-    return {p.name: feed[p.name] if p.name in feed else helper(p).astype(p.dtype) for p in ports}
+    filled = {p.name: feed[p.name] if p.name in feed else helper(p).astype(p.dtype) for p in ports}
+    return filled | feed
 
 
 def _time_axis(port: Port) -> int | None:
@@ -138,7 +148,7 @@ def _blank(port: Port, rows: int) -> np.ndarray:
     if port.shape is None or len(set(free) - {time}) > 1:
         raise InputError(
             f"Input {port} has sizes that only its model's maker knows.\n"
-            "Give it in the data: with each sample for a cache, and with the first for a state."
+            "Give it in the data: a cache with each sample, a state with each sequence's first."
         )
     sizes = enumerate(port.shape)
     return np.zeros([n if isinstance(n, int) else rows * (a != time) for a, n in sizes], port.dtype)

@@ -1,0 +1,50 @@
+"""What version 5 of the normalizer shares with the lower packages. Its results never change."""
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+# Before it, every initializer had to be listed as an input, and none could be overridden.
+MIN_IR_VERSION = 4
+# A matrix that only these read is a mask or an offset, and no layer's weights.
+ELEMENTWISE = frozenset({"Add", "Concat", "Div", "Mul", "Sub", "Where"})
+
+
+def rename_repeated_tensors(model: ir.Model) -> None:
+    """onnx-ir assigns inferred shapes by name, so a tensor would get its namesake's shape."""
+    editor, seen = edit.Editor(model), set()
+    for graph in model.graphs():
+        for value in dict.fromkeys([*graph.initializers.values(), *edit.values_of(graph).values()]):
+            if value.name in seen:
+                value.name = editor.fresh(edit.name(value))
+            seen.add(value.name)
+
+
+def optional_inputs(model: ir.Model) -> list[ir.Value]:
+    """The inputs that have an initializer as their default, and are meant to be overridden.
+
+    Some exporters list all weights as inputs. In a model that lists most of its weight bytes,
+    only an input with a free size is optional.
+    """
+    listed = [value for value in model.graph.inputs if value.is_initializer()]
+    if not listed or model.ir_version < MIN_IR_VERSION:
+        return []
+    fixed = {value for value in listed if not _has_free_size(value)}
+    weights = _weight_bytes(model.graph)
+    if 2 * sum(weights.get(value, 0) for value in fixed) > sum(weights.values()):
+        return [value for value in listed if value not in fixed]
+    return listed
+
+
+def _has_free_size(value: ir.Value) -> bool:
+    return any(not isinstance(size, int) or size < 0 for size in value.shape or ())
+
+
+def _weight_bytes(graph: ir.Graph) -> dict[ir.Value, int]:
+    nodes = (node for node in graph.all_nodes() if edit.kind(node) not in ELEMENTWISE)
+    tensors = {v: ir.convenience.get_const_tensor(v) for node in nodes for v in node.inputs if v}
+    return {
+        value: tensor.nbytes
+        for value, tensor in tensors.items()
+        if tensor is not None and len(tensor.shape) > 1 and tensor.dtype != ir.DataType.STRING
+    }
