@@ -133,3 +133,4 @@ export:
 tracking:
   enabled: true
   experiment: ptqflow
+  samples: false  # true sends the report's pictures and texts to MLflow too

@@ -125,7 +125,9 @@ def test_saving_again_gives_the_released_layout(stored, tmp_path):
     kind, name = (Calibration, "statistics") if stored.name == "statistics" else (Plan, "plan")
     kind.load(stored).save(tmp_path)
     ours, theirs = (json.loads((f / f"{name}.json").read_text()) for f in (tmp_path, stored))
-    assert ours == theirs
+    # Older releases pass over the id that ties a plan's two files together.
+    added = {"pair_id": ours["pair_id"]} if kind is Plan else {}
+    assert ours == theirs | added
     for arrays in stored.glob("*.npz"):
         with np.load(tmp_path / arrays.name) as ours, np.load(arrays) as theirs:
-            np.testing.assert_equal(dict(ours), dict(theirs))
+            np.testing.assert_equal(dict(ours), dict(theirs) | added)

@@ -63,6 +63,10 @@ def test_an_encrypted_export_keeps_its_password_and_its_weights_to_itself(projec
     project.edit("params.yaml", "encrypt: false", "encrypt: true")
     assert "PTQFLOW_PASSWORD" in project.run("dvc", "repro", ok=False)
     project.edit("params.yaml", "experiment: ptqflow", "experiment: secret")
+    (remote := project.root.parent / "remote").mkdir()
+    project.run("dvc", "remote", "add", "-d", "shelf", str(remote))
+    # The cache and dvc.lock still hold the plain results, and a plain export.
+    project.run("dvc", "push", "--run-cache")
     for password, stages in (
         ("first-secret", ["evaluate", "export"]),
         ("second-secret", ["export"]),
@@ -71,6 +75,11 @@ def test_an_encrypted_export_keeps_its_password_and_its_weights_to_itself(projec
         assert project.repro() == stages
         assert ptqflow.load_encrypted(project.root / "models/export/model.onnx", password) == plain
     assert project.repro() == []
+    project.run("dvc", "push")
+    pushed = {path.read_bytes() for path in remote.rglob("*") if path.is_file()}
+    assert (project.root / "models/export/model.onnx").read_bytes() in pushed
+    weights = [*project.root.glob("build/*/model.onnx"), project.root / "build/quantized/plan.npz"]
+    assert len(weights) == 4 and not pushed & {path.read_bytes() for path in weights}
     files = (path for path in project.root.rglob("*") if path.is_file())
     assert not [path for path in files if b"second-secret" in path.read_bytes()]
     (logged,) = project.runs(experiment="secret")

@@ -13,8 +13,15 @@ def test_a_refusal_marks_both_until_an_export_passes_or_is_restored(quick):
     quick.run("dvc", "config", "--local", "cache.type", "hardlink")
     quick.run("dvc", "checkout", "--relink")
     before = state()
+    notes = [quick.root / "models" / folder / "notes.md" for folder in ("export", "report")]
+    for note in notes:
+        note.write_text(note.parent.name)
     quick.edit("params.yaml", "max_drop: 2.0", "max_drop: -50.0")
     assert "Running stage 'evaluate'" not in quick.run("dvc", "repro", ok=False)
+    assert sorted(kept.read_text() for kept in quick.root.glob("kept/*/*/notes.md")) == [
+        "export",
+        "report",
+    ]
     for text in marks():
         assert "is stale" in text and "export.max_drop is -50" in text
     assert "This model was not exported" in marks()[1]

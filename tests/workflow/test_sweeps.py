@@ -51,7 +51,8 @@ def test_mlflow_has_a_parent_with_the_points_and_the_float_model(swept):
         "float",
         "minmax",
     )
-    assert point.data.tags["host"] == host.name()
+    assert point.data.tags["machine"] == host.kind()
+    assert not any("host" in run.data.tags for run in (point, baseline))
 
 
 def test_the_promoted_point_is_the_measured_one_even_after_an_edit(swept, tmp_path):

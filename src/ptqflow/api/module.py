@@ -18,7 +18,7 @@ from ptqflow.api.scoring import Metrics, ScoringOptions, score
 from ptqflow.api.tensors import InspectOptions, inspect
 from ptqflow.api.view import ModelView
 from ptqflow.base.errors import InputError
-from ptqflow.base.files import PathLike, scratch_beside
+from ptqflow.base.files import PathLike
 from ptqflow.base.options import parse
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
@@ -194,11 +194,7 @@ class ONNXModule(ModelView):
 
     def save_plan(self, folder: PathLike) -> None:
         """Write plan.json and plan.npz, from which `ptqflow.recover` makes this model again."""
-        plan, path = self._result.plan, Path(folder).expanduser()
-        with scratch_beside(path / "plan") as scratch:
-            plan.save(scratch)
-            for file in sorted(scratch.iterdir()):
-                file.replace(path / file.name)
+        self._result.plan.save(Path(folder).expanduser())
 
     def evaluate(
         self,

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and JSON that carries its format version."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ptqflow.base.errors import InputError, brief
+from ptqflow.base.spool import close_spools
 
 # Raise a version when an older release would misread the file, and add a migration for the old one.
 FORMAT_VERSIONS = {
@@ -47,14 +49,17 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         fresh, former = scratch / "new", scratch / "old"
         fresh.mkdir()
         yield fresh
-        if path.exists():
-            path.rename(former)
+        # Windows renames no folder in which a file is open, or mapped by an object in a cycle.
+        close_spools(fresh)
+        gc.collect()
         try:
+            if path.exists():
+                path.rename(former)
             fresh.rename(path)
-        except OSError:
-            if former.exists():
+        finally:
+            # Also after Ctrl+C between the two renames.
+            if former.exists() and not path.exists():
                 former.rename(path)
-            raise
 
 
 def clear_leftovers(path: Path) -> None:
@@ -67,8 +72,12 @@ def clear_leftovers(path: Path) -> None:
 
 def write_json(path: Path, content: object) -> None:
     text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
+    write_bytes(path, f"{text}\n".encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     with scratch_beside(path) as scratch:
-        (scratch / path.name).write_text(text + "\n", encoding="utf-8", newline="\n")
+        (scratch / path.name).write_bytes(content)
         (scratch / path.name).replace(path)
 
 

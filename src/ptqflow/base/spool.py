@@ -14,6 +14,8 @@ import numpy as np
 
 from ptqflow.base.errors import InputError
 
+_OPENED: weakref.WeakKeyDictionary[IO[bytes], Path] = weakref.WeakKeyDictionary()
+
 
 class Slot(NamedTuple):
     """Where one array lies in a spool."""
@@ -33,6 +35,8 @@ class Spool:
         self._file: IO[bytes] = path.open(mode) if path else tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()
         weakref.finalize(self, _close, self._file)
+        if path:
+            _OPENED[self._file] = path.absolute()
 
     def append(self, array: np.ndarray) -> Slot:
         return self.extend([array])[0]
@@ -61,6 +65,13 @@ class Spool:
         """For a large array of which little may be read. It is unmapped with its last view."""
         with self._lock:
             return np.asarray(np.memmap(self._file, slot.dtype, "r", slot.offset, slot.shape))
+
+
+def close_spools(folder: Path) -> None:
+    """Close those that have their files in `folder`, whoever still holds them."""
+    for file, path in list(_OPENED.items()):
+        if path.is_relative_to(folder.absolute()):
+            _close(file)
 
 
 def _close(file: IO[bytes]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.options import Between, Count
+from ptqflow.base.paths import without_paths
 from ptqflow.base.temporary import temporary_folder
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
@@ -93,7 +94,7 @@ def run_in_vendors_runtime(
     outcome = _run(original, quantized, chosen, toolchain, options, timing)
     found: Figures = {"kind": toolchain.kind, "name": toolchain.title, "version": version}
     if outcome.refusal:
-        found |= {"accepted": False, "refusal": outcome.refusal}
+        found |= {"accepted": False, "refusal": without_paths(outcome.refusal)}
     elif outcome.facts:
         found |= {"accepted": True} | outcome.facts
     if outcome.outputs:

@@ -8,10 +8,11 @@ from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_file, write_document, write_json
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Samples
-from ptqflow.export.encryption import key_path, save_encrypted, unwrap_key
+from ptqflow.export.encryption import key_path, save_encrypted, unwrap_keys
 from ptqflow.export.mlmodel import write_mlmodel
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
+from ptqflow.export.privacy import clean_model_config, public_evaluation, public_settings
 from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.files import hash_model, load_model, model_files, save_model, stamp
 from ptqflow.graph.shapes import forget_inner_types
@@ -42,11 +43,15 @@ def write_model(
     write_mlmodel(out, evaluation["versions"])
 
 
+def is_encrypted(folder: Path) -> bool:
+    return key_path(folder / "model.onnx").is_file()
+
+
 def has_another_password(folder: Path, options: ExportOptions) -> bool:
     key = key_path(folder / "model.onnx")
     if key.is_file() and (password := options.password()):
         try:
-            unwrap_key(key, password)
+            unwrap_keys(key, password)
         except InputError:
             return True
     return False
@@ -57,9 +62,11 @@ def write_description(
 ) -> None:
     """The recipe, the classes, the tokenizer, and last the manifest of all the files."""
     facts.copy_companions(folder)
+    for name in facts.companions:
+        clean_model_config(folder / name)
     if facts.recipe:
         folded = {"divisor": 1, "mean": [0], "std": [1]} if options.fold_preprocessing else {}
-        write_json(folder / "recipe.json", facts.recipe.override(folded).to_json())
+        write_json(folder / "recipe.json", public_settings(facts.recipe.override(folded).to_json()))
     if facts.classes:
         (folder / "classes.txt").write_text(
             "\n".join(facts.classes) + "\n", encoding="utf-8", newline="\n"
@@ -69,7 +76,7 @@ def write_description(
         for file in sorted(folder.rglob("*"))
         if file.is_file() and file.name != "stage.json"
     }
-    write_document(folder, "manifest", _manifest(files, options, evaluation))
+    write_document(folder, "manifest", _manifest(files, options, public_evaluation(evaluation)))
 
 
 def _manifest(

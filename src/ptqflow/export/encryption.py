@@ -3,6 +3,7 @@
 Model: MODEL_MAGIC, version, nonce, then the model under AES-256-GCM with a random key.
 Key: KEY_MAGIC, version, salt, nonce, then that key under one that scrypt derives from the password.
 Each header is authenticated with what follows it.
+While a model is being replaced, its key file holds the new key and then the former one.
 """
 
 import os
@@ -15,12 +16,13 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from ptqflow.base.errors import InputError
-from ptqflow.base.files import PathLike, scratch_beside
+from ptqflow.base.files import PathLike, write_bytes
 from ptqflow.graph.files import ENCRYPTED_START, LARGEST_EMBEDDED_BYTES, to_proto, weight_bytes
 
 MODEL_MAGIC, KEY_MAGIC = ENCRYPTED_START, b"ptqflow-key"
 VERSION = 1
-SALT_BYTES, NONCE_BYTES = 16, 12
+SALT_BYTES, NONCE_BYTES, KEY_BYTES, TAG_BYTES = 16, 12, 32, 16
+WRAPPED_KEY_BYTES = len(KEY_MAGIC) + 1 + SALT_BYTES + NONCE_BYTES + KEY_BYTES + TAG_BYTES
 # 128 MiB of memory for each guess.
 SCRYPT = {"n": 2**17, "r": 8, "p": 1}
 
@@ -38,39 +40,46 @@ def save_encrypted(model: ir.Model, path: Path, password: str) -> None:
             "Export it unencrypted, onto an encrypted disk."
         )
     key, salt = AESGCM.generate_key(256), os.urandom(SALT_BYTES)
-    contents = {
-        key_path(path): _seal(_derive(password, salt), _start(KEY_MAGIC) + salt, key),
-        path: _seal(key, _start(MODEL_MAGIC), to_proto(model).SerializeToString()),
-    }
-    with scratch_beside(path) as scratch:
-        for file, content in contents.items():
-            (scratch / file.name).write_bytes(content)
-        for file in contents:
-            (scratch / file.name).replace(file)
+    wrapped = _seal(_derive(password, salt), _start(KEY_MAGIC) + salt, key)
+    sealed = _seal(key, _start(MODEL_MAGIC), to_proto(model).SerializeToString())
+    key_file = key_path(path)
+    former = key_file.read_bytes() if key_file.is_file() else b""
+    former = former if former.startswith(KEY_MAGIC) else b""
+    # Two files cannot be renamed at once. With both keys at hand, either model opens.
+    write_bytes(key_file, wrapped + former)
+    write_bytes(path, sealed)
+    if former:
+        write_bytes(key_file, wrapped)
 
 
 def load_encrypted(path: PathLike, password: str, key: PathLike | None = None) -> onnx.ModelProto:
     """Decrypt a model in memory. Its `key` file is PATH.key, unless it is given."""
     file = Path(path).expanduser()
     sealed = _read(file, MODEL_MAGIC, "encrypted model")
-    secret = unwrap_key(key_path(file) if key is None else Path(key).expanduser(), password)
-    if (plain := _open(secret, sealed, len(_start(MODEL_MAGIC)))) is None:
-        raise InputError(
-            f"{file} was changed, or the key file is another export's.\n"
-            "Copy the model and its key file again."
-        )
-    return onnx.load_model_from_string(plain)
+    for secret in unwrap_keys(key_path(file) if key is None else Path(key).expanduser(), password):
+        if (plain := _open(secret, sealed, len(_start(MODEL_MAGIC)))) is not None:
+            return onnx.load_model_from_string(plain)
+    raise InputError(
+        f"{file} was changed, or the key file is another export's.\n"
+        "Copy the model and its key file again."
+    )
 
 
-def unwrap_key(path: Path, password: str) -> bytes:
+def unwrap_keys(path: Path, password: str) -> list[bytes]:
+    """Those that the password opens. There is more than one only after an export was killed."""
     _check_password(password)
-    sealed, start = _read(path, KEY_MAGIC, "key file"), len(_start(KEY_MAGIC))
-    key = _open(_derive(password, sealed[start : start + SALT_BYTES]), sealed, start + SALT_BYTES)
-    if key is None:
+    content, start, keys = _read(path, KEY_MAGIC, "key file"), len(_start(KEY_MAGIC)), []
+    is_whole = len(content) % WRAPPED_KEY_BYTES == 0
+    for offset in range(0, len(content) if is_whole else 0, WRAPPED_KEY_BYTES):
+        sealed = content[offset : offset + WRAPPED_KEY_BYTES]
+        salt = sealed[start : start + SALT_BYTES]
+        if key := _open(_derive(password, salt), sealed, start + SALT_BYTES):
+            keys.append(key)
+    if not keys:
         raise InputError(
             f"The password is wrong, or {path} was changed.\nCheck the password and the key file."
         )
-    return key
+    return keys
 
 
 def _check_password(password: object) -> None:

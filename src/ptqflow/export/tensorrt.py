@@ -70,6 +70,12 @@ def tensorrt_providers(
         path = Path(table).expanduser().absolute()
         if not path.is_file():
             raise InputError(f"{path} does not exist.\nexport.tensorrt_tables writes the tables.")
+        lines = [] if path.suffix == ".flatbuffers" else path.read_bytes().splitlines()
+        if any(line.count(b":") > 1 for line in lines):
+            raise InputError(
+                f"{path} names a tensor with a colon, which ONNX Runtime misreads.\n"
+                "Give calibration.flatbuffers instead."
+            )
         options |= {
             "trt_engine_cache_path": str(path.parent),
             "trt_int8_calibration_table_name": path.name,

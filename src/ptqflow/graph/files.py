@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ptqflow.base.errors import ExistsError, InputError, brief
-from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside
+from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside, write_bytes
 from ptqflow.graph.maps import unzip_maps, zip_maps
 from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.shapes import forget_inner_types
@@ -75,14 +75,36 @@ def locate_model(source: PathLike) -> Path:
 
 def save_model(model: ir.Model, path: Path) -> None:
     """Write one file, or past protobuf's limit a second one named PATH.data."""
+    if weight_bytes(model) <= LARGEST_EMBEDDED_BYTES:
+        write_bytes(path, to_proto(model).SerializeToString())
+        return
+    data = path.with_name(f"{path.name}.data")
+    if not data.exists():
+        _save_with_data(model, path, data)
+        return
+    # Two files cannot be renamed at once, so the model first moves to a data file of its own.
+    # It stays there if PATH.data is some other model's.
+    is_replaced = _reads(path, data)
+    _save_with_data(
+        model, path, spare := path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
+    )
+    if is_replaced:
+        _save_with_data(model, path, data)
+        spare.unlink()
+
+
+def _save_with_data(model: ir.Model, path: Path, data: Path) -> None:
     with scratch_beside(path) as scratch:
-        if weight_bytes(model) > LARGEST_EMBEDDED_BYTES:
-            data = f"{path.name}.data"
-            ir.save(model, scratch / path.name, format="protobuf", external_data=data)
-            (scratch / data).replace(path.with_name(data))
-        else:
-            (scratch / path.name).write_bytes(to_proto(model).SerializeToString())
+        ir.save(model, scratch / path.name, format="protobuf", external_data=data.name)
+        (scratch / data.name).replace(data)
         (scratch / path.name).replace(path)
+
+
+def _reads(path: Path, data: Path) -> bool:
+    try:
+        return data in external_files(_parse(path))
+    except (InputError, OSError):
+        return False
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

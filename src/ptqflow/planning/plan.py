@@ -8,11 +8,12 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.files import parsing, read_arrays, read_document, write_document
+from ptqflow.base.files import parsing
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.numerics.grid import Grid
 from ptqflow.planning.options import Format
+from ptqflow.planning.plan_files import read_plan, write_plan
 from ptqflow.rescaling.proposals import rescale_from_json
 
 # integer: on calibrated grids. integer16: the same in 16 bits, on a target that converts between
@@ -125,18 +126,17 @@ class Plan:
     def save(self, folder: Path) -> None:
         arrays: dict[str, np.ndarray] = {}
         content = self._to_json(arrays, "")
-        np.savez(folder / "plan.npz", allow_pickle=False, **arrays)
         holders = (name.rpartition("/")[0] for name in self.layers if name not in self.placement)
         has_constants = any(self.placement[name].precision != "dynamic" for name in holders)
         is_plain = not (
             has_constants or self.ties or self.block_kernels or self.bodies or self.feeding
         )
         # A plan that needs nothing of version 2 stays readable by earlier releases.
-        write_document(folder, "plan", content | ({"format_version": 1} if is_plain else {}))
+        write_plan(folder, content | ({"format_version": 1} if is_plain else {}), arrays)
 
     @classmethod
     def load(cls, folder: Path) -> "Plan":
-        content, arrays = read_document(folder, "plan"), read_arrays(folder / "plan.npz")
+        content, arrays = read_plan(folder)
         with parsing(folder / "plan.json"):
             return cls._from_json(content, arrays, "")
 

@@ -30,6 +30,8 @@ from ptqflow.report.times import summed
 # A layer that nothing has rounded yet is drawn at the top.
 HIGHEST_DRAWN_DB = 60
 LARGEST_JSON_NUMBER = 1e300
+# In page.html, all that shows or names a sample lies between these.
+SAMPLES_START, SAMPLES_END = b"<!-- samples -->", b"<!-- end of samples -->"
 
 
 def gather(
@@ -126,6 +128,14 @@ def render(
         log1p=math.log1p,
     )
     path.write_text(page, encoding="utf-8", newline="\n")
+
+
+def without_samples(page: bytes) -> bytes | None:
+    """None for a page that does not mark its samples, as an older release's."""
+    before, _, rest = page.partition(SAMPLES_START)
+    _, found, after = rest.partition(SAMPLES_END)
+    note = b'<p class="note">Single samples are shown only in the report on disk.</p>'
+    return before + note + after if found else None
 
 
 def write_samples(folder: Path, comparison: Comparison, samples: Samples) -> None:

@@ -94,6 +94,7 @@ class PreprocessOptions:
 class TrackingOptions:
     enabled: bool = True
     experiment: str = "ptqflow"
+    samples: bool = False
 
 
 @dataclass(frozen=True)

@@ -45,14 +45,16 @@ def launch(
         values = _values(composed, context.runtime.choices)
         with console(), contextlib.chdir(root):
             if run_point is None or context.mode != RunMode.MULTIRUN:
-                run(build_config(values, root / "conf/recipe"))
+                config = build_config(values, root / "conf/recipe")
+                progress.has_valid_settings = True
+                run(config)
                 return None
             if "optuna" in context.sweeper._target_ and not values["data"]["tuning"]:
                 log.warning("The score is on samples that were fitted to. Set data.tuning.")
             overrides: Any = OmegaConf.to_container(context.overrides.task)
             return sweep.run_point(context.job.num, values, overrides, run_point)
 
-    with console(), contextlib.chdir(root), marking_failure():
+    with console(), contextlib.chdir(root), marking_failure() as progress:
         for argument in sys.argv[1:]:
             _check_override(argument)
         own = {"hydra": {"sweep": {"dir": str(sweep.folder)}}}

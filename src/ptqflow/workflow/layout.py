@@ -20,6 +20,9 @@ OUTPUTS = {
 }
 OUTS = {name: Path(output.folder) for name, output in OUTPUTS.items()}
 SETTINGS = Path("build/settings.json")
+# In each result: what it was made from, and which files the stage wrote.
+RECORD = "stage.json"
+STALE_NOTE = "STALE.txt"
 
 
 def dvc_stage() -> str | None:

@@ -1,14 +1,39 @@
 """Fit names and values to MLflow's limits. It refuses a whole batch for one bad name."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_json
+from ptqflow.workflow.config import Config
 
 LONGEST_NAME, LONGEST_VALUE = 250, 6000
+
+
+def check_names(config: Config) -> None:
+    """Before any work: no retry could mend a name that MLflow refuses."""
+    name = config.export.register
+    if (name or config.tracking.enabled) and not config.tracking.experiment.strip():
+        raise InputError("tracking.experiment is empty.\nGive the name of an MLflow experiment.")
+    if not name:
+        return
+    if not name.strip() or re.search(r"[/:]|^\.$|^\.\.", name) or len(name) > LONGEST_NAME:
+        raise InputError(
+            f"export.register cannot be {name!r}: MLflow refuses that name.\n"
+            f"Give one of up to {LONGEST_NAME} characters, with no / or : and no .. at its start."
+        )
+    # On Databricks the registry is Unity Catalog, unless another is named.
+    registry = os.environ.get("MLFLOW_REGISTRY_URI")
+    is_databricks = os.environ.get("MLFLOW_TRACKING_URI", "").partition(":")[0] == "databricks"
+    is_catalog = registry.startswith(("databricks-uc", "uc:")) if registry else is_databricks
+    if is_catalog and not re.fullmatch(r"[^.\s]+\.[^.\s]+\.[^.\s]+", name):
+        raise InputError(
+            f"export.register cannot be {name!r} in Unity Catalog.\nWrite catalog.schema.model."
+        )
 
 
 def flat_names(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Which results go to MLflow, and how a sweep's runs hang together."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -8,12 +9,18 @@ from urllib.parse import urlencode
 
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_json, read_json
-from ptqflow.workflow.config import Config, build_config, flatten
-from ptqflow.workflow.mlflow_names import LONGEST_VALUE, shortened
+from ptqflow.data.text import read_yaml
+from ptqflow.export.bundle import is_encrypted
+from ptqflow.export.options import ExportOptions
+from ptqflow.export.privacy import public_settings
+from ptqflow.workflow.artifacts import Sharing
+from ptqflow.workflow.config import Config, flatten
+from ptqflow.workflow.layout import RECORD
+from ptqflow.workflow.mlflow_names import LONGEST_VALUE, check_names, shortened
 from ptqflow.workflow.stale import is_marked
-from ptqflow.workflow.store import RECORD, key_of
+from ptqflow.workflow.store import key_of
 from ptqflow.workflow.sweep import Folders, Point, Sweep, differences, point_name
-from ptqflow.workflow.tracking import Tracker, track
+from ptqflow.workflow.tracking import SYNC_AGAIN, Tracker, track
 
 log = logging.getLogger(__name__)
 
@@ -22,52 +29,86 @@ PARENT_TAG = "mlflow.parentRunId"
 UI = "http://127.0.0.1:5000"
 
 
-def publish(config: Config, folders: Folders) -> Tracker | None:
-    """An evaluation, and with it an export that is to be registered."""
+def publish(config: Config, folders: Folders, cure: str = SYNC_AGAIN) -> list[Tracker | None]:
+    """An evaluation, and then an export that is to be registered. None stands for a failure."""
+    sharing, runs = Sharing(not config.export.encrypt, config.tracking.samples), list[str]()
+    experiment, name = config.tracking.experiment, config.export.register
 
-    def work(tracker: Tracker) -> None:
-        run = tracker.add_result(config, folders["evaluate"], folders["quantize"])
-        if config.export.register and "export" in folders:
-            tracker.register(config.export.register, run, folders["export"])
+    def add(tracker: Tracker) -> None:
+        runs.append(
+            tracker.add_result(folders["evaluate"], folders["quantize"], config.recipe, sharing)
+        )
 
-    return track(config.tracking.experiment, work)
+    def register(tracker: Tracker) -> None:
+        tracker.register(str(name), runs[0], folders["export"], sharing.samples)
+
+    trackers = [track(experiment, add, cure=cure)]
+    if runs and name and "export" in folders:
+        failure = f'MLflow has the run, but did not register the export as "{name}"'
+        trackers.append(track(experiment, register, failure, cure))
+    return trackers
 
 
-def publish_sweep(sweep: Sweep) -> list[Tracker | None]:
+def publish_sweep(sweep: Sweep, allowed: Sharing | None = None) -> list[Tracker | None]:
+    """A model or a sample goes only if every point's settings let it, and `allowed` does too."""
     everything, by_experiment = sweep.points(), dict[str, list[Point]]()
     for point in everything:
         if point.figures and point.values["tracking"]["enabled"]:
             by_experiment.setdefault(point.values["tracking"]["experiment"], []).append(point)
+    allowed, settings = allowed or Sharing(True, True), [flatten(p.values) for p in everything]
+    sharing = Sharing(
+        allowed.model and not any(values.get("export.encrypt") for values in settings),
+        allowed.samples and all(values.get("tracking.samples") for values in settings),
+    )
 
     def in_experiment(name: str, points: list[Point]) -> Tracker | None:
-        return track(name, lambda tracker: _add_family(tracker, points, differences(everything)))
+        return track(
+            name,
+            lambda tracker: _add_family(tracker, points, differences(everything), sharing),
+            f"MLflow did not take all of sweep {sweep.folder.name}",
+        )
 
     return [in_experiment(*entry) for entry in by_experiment.items()]
 
 
 def sync(config: Config, outs: Folders) -> int:
     """Log the workspace's result and all sweeps. Returns how many runs were new."""
+    check_names(config)
+    # `config` is params.yaml alone, but conf/config.yaml or a stage's command may encrypt too.
+    overlay = flatten(read_yaml(Path("conf/config.yaml")) or {})
+    if overlay.get("export.encrypt") or is_encrypted(outs["export"]):
+        config = dataclasses.replace(config, export=ExportOptions(encrypt=True))
+    allowed = Sharing(not config.export.encrypt, config.tracking.samples)
     present = {name: folder for name, folder in outs.items() if key_of(folder)}
-    trackers = [tracker for sweep in Sweep.all() for tracker in publish_sweep(sweep)]
+    trackers = [tracker for sweep in Sweep.all() for tracker in publish_sweep(sweep, allowed)]
     if {"evaluate", "quantize"} <= present.keys():
-        stages = {name: read_json(folder / RECORD)["stages"] for name, folder in present.items()}
+        # As in the export's record.
+        stages = {
+            name: public_settings(read_json(folder / RECORD)["stages"])
+            for name, folder in present.items()
+        }
         if not stages["quantize"].items() <= stages["evaluate"].items():
             raise InputError("The report is not the quantized model's.\nRun `dvc repro` first.")
-        if not stages["evaluate"].items() <= stages.get("export", {}).items():
+        is_current = stages["evaluate"].items() <= stages.get("export", {}).items()
+        if not is_current or is_marked(outs["export"]):
             present.pop("export", None)
-        if is_marked(outs["export"]):
-            present.pop("export", None)
-        trackers.append(publish(config, present))
+            if config.export.register:
+                log.info("There is no current export to register. Run `dvc repro` for one.")
+        trackers += publish(config, present)
     if not trackers:
-        raise InputError("There is no result to log.\nRun `dvc repro` or `dvc pull` first.")
+        raise InputError("There is no tracked result to log.\nRun `dvc repro` or `dvc pull` first.")
     if None in trackers:
-        raise InputError("Not all results were logged.\nCheck MLFLOW_TRACKING_URI and the server.")
+        raise InputError(
+            "Not all results were logged.\nMend what the warnings name, and sync again."
+        )
     return sum(tracker.created for tracker in trackers if tracker)
 
 
-def _add_family(tracker: Tracker, points: list[Point], keys: list[str]) -> None:
+def _add_family(tracker: Tracker, points: list[Point], keys: list[str], sharing: Sharing) -> None:
     """A result that was logged before is not logged again, but moves to this parent."""
-    runs = {point.key: (point, run) for point in points if (run := _run_of(tracker, point))}
+    # The runs are named by their settings.
+    points = [dataclasses.replace(p, values=public_settings(p.values)) for p in points]
+    runs = {p.key: (p, run) for p in points if (run := _run_of(tracker, p, sharing))}
     if not runs:
         return
     family = hash_json(sorted({point.key for point in points}))
@@ -80,7 +121,7 @@ def _add_family(tracker: Tracker, points: list[Point], keys: list[str]) -> None:
         figures = {
             key.removeprefix("float_"): value
             for key, value in point.figures.items()
-            if key.startswith("float_") or key in ("host", "cpu")
+            if key.startswith("float_") or key == "cpu"
         }
         # The point's own parameters, so that MLflow's views still find the swept ones to differ.
         shared = tracker.client.get_run(children[0]).data.params
@@ -100,11 +141,9 @@ def _add_family(tracker: Tracker, points: list[Point], keys: list[str]) -> None:
     log.info("In MLflow: %s%s", "" if os.environ.get("MLFLOW_TRACKING_URI") else UI, link)
 
 
-def _run_of(tracker: Tracker, point: Point) -> str | None:
+def _run_of(tracker: Tracker, point: Point, sharing: Sharing) -> str | None:
     """None if it was never logged, and its files are gone."""
     report, quantized = (Path(point.folders[name]) for name in ("evaluate", "quantize"))
     if key_of(report) == point.key:
-        return tracker.add_result(
-            build_config(point.values, Path("conf/recipe")), report, quantized
-        )
+        return tracker.add_result(report, quantized, point.values["recipe"], sharing)
     return tracker.find(point.key)

@@ -22,19 +22,22 @@ from ptqflow.base.functions import import_file
 from ptqflow.base.watch import HASHED, Watch, changed_midway
 from ptqflow.evaluation.table import format_table
 from ptqflow.export.bundle import has_another_password
+from ptqflow.export.privacy import public_settings
 from ptqflow.graph.files import locate_model
-from ptqflow.workflow import machine, stale, store
+from ptqflow.workflow import machine, stale, store, user_files
 from ptqflow.workflow.compare import describe_sweep
 from ptqflow.workflow.config import Config
 from ptqflow.workflow.identity import Identity, changes, stage_identity
 from ptqflow.workflow.inputs import hash_float_model
 from ptqflow.workflow.launch import launch, without_overrides
-from ptqflow.workflow.layout import OUTPUTS, OUTS, SETTINGS, dvc_stage
+from ptqflow.workflow.layout import OUTPUTS, OUTS, RECORD, SETTINGS, dvc_stage
+from ptqflow.workflow.mlflow_names import check_names
 from ptqflow.workflow.producers import run_producers
 from ptqflow.workflow.promotion import stored_result
 from ptqflow.workflow.publish import publish, publish_sweep
-from ptqflow.workflow.store import RECORD
+from ptqflow.workflow.pushing import update_push_flags
 from ptqflow.workflow.sweep import Folders, Sweep
+from ptqflow.workflow.tracking import RUN_AGAIN, SYNC_AGAIN
 
 __all__ = ["OUTPUTS", "OUTS", "SETTINGS", "configure", "stage", "write_settings"]
 
@@ -74,12 +77,15 @@ class Stage:
         return list(inspect.signature(self.work).parameters)
 
     def run(self, config: Config) -> None:
+        check_names(config)
         under_dvc = dvc_stage() == self.name
         if under_dvc:
             self._check_dvc_key(config)
             record = self._record(config, OUTS)
             if not self._copy_from_store(config, record):
                 self._build(config, OUTS, record, OUTS[self.name])
+            if self.name == "export" and config.export.encrypt:
+                update_push_flags(config)
             folders = {name: OUTS[name] for name in (*self.upstream, self.name)}
         else:
             folders = self.provide(config, {})
@@ -88,7 +94,7 @@ class Stage:
             print(format_table(read_json(folders["evaluate"] / "metrics.json")), flush=True)
         registers = self.name == "export" and config.export.register
         if registers or (is_report and config.tracking.enabled):
-            publish(config, folders)
+            publish(config, folders, SYNC_AGAIN if under_dvc else RUN_AGAIN)
         if self.name == "export" or not under_dvc:
             log.info("The result of %s is in %s.", self.name, folders[self.name])
 
@@ -100,8 +106,7 @@ class Stage:
             or _was_timed_elsewhere(stored)
         ):
             return False
-        clear_leftovers(OUTS[self.name])
-        with replacing_folder(OUTS[self.name]) as out:
+        with _replacing_result(OUTS[self.name]) as out:
             shutil.copytree(stored, out, copy_function=shutil.copyfile, dirs_exist_ok=True)
         log.info("Took the result of %s from the store, without computing it again.", self.name)
         return True
@@ -161,13 +166,15 @@ class Stage:
         available: dict[str, Any] = {
             OUTPUTS[name].parameter: folder for name, folder in folders.items()
         }
-        clear_leftovers(destination)
         # The evaluate script says itself when it works, and when it must be alone.
         turn = contextlib.nullcontext() if self.name == "evaluate" else machine.working()
-        with turn, replacing_folder(destination) as out, self._unchanged(config, folders, record):
+        with turn, _replacing_result(destination) as out, self._unchanged(config, folders, record):
             write_json(out / RECORD, record)
             available |= vars(config) | {"out": out}
             self.work(**{name: available[name] for name in self._parameters})
+            stages = record["stages"]
+            stages = public_settings(stages) if self.name == "export" else stages
+            write_json(out / RECORD, record | {"stages": stages, "files": user_files.files_in(out)})
 
     @contextlib.contextmanager
     def _unchanged(
@@ -212,7 +219,14 @@ def configure(root: Path) -> None:
 
 def write_settings(config: Config) -> None:
     """What DVC compares to decide which stages to run."""
+    if dvc_stage() == "configure":
+        # First, so that it holds even if the rest fails.
+        update_push_flags(config)
+        # DVC deletes a stage's folder before it runs the stage.
+        for folder in OUTS.values():
+            user_files.move_out(folder)
     config.export.password()
+    check_names(config)
     if dvc_stage() == "configure":
         run_producers(config)
     stages = {name: load_stage(name) for name in OUTPUTS}
@@ -238,6 +252,14 @@ def _run(script: Path, function: str, config: Config) -> None:
 
 def _run_point(script: Path, function: str, config: Config) -> Folders:
     return _load(script, function).provide(config, {})
+
+
+@contextlib.contextmanager
+def _replacing_result(folder: Path) -> Iterator[Path]:
+    clear_leftovers(folder)
+    with replacing_folder(folder) as out:
+        yield out
+        user_files.move_out(folder, edited_too=True)
 
 
 def _was_timed_elsewhere(folder: Path) -> bool:

@@ -9,20 +9,22 @@ import html
 import logging
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ptqflow.base.console import wording
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import clear_leftovers, read_json, scratch_beside
+from ptqflow.base.paths import without_paths
 from ptqflow.base.redaction import redact, redacted_brief
+from ptqflow.export.privacy import public_settings
 from ptqflow.workflow.identity import changes
-from ptqflow.workflow.layout import OUTS, dvc_stage
-from ptqflow.workflow.store import RECORD
+from ptqflow.workflow.layout import OUTS, RECORD, STALE_NOTE, dvc_stage
 
 log = logging.getLogger(__name__)
 
-NOTE_NAME, PAGE_NAME = "STALE.txt", "report.html"
+PAGE_NAME = "report.html"
 EXPORT, REPORT = OUTS["export"], OUTS["evaluate"]
 BANNER = re.compile(rb'<p id="stale".*?</p>\n', re.DOTALL)
 # Its own style, since the page may be an older release's.
@@ -32,10 +34,15 @@ STYLE = (
 )
 
 
+@dataclass
+class Progress:
+    has_valid_settings: bool = False
+
+
 def is_marked(folder: Path) -> bool:
     if (page := folder / PAGE_NAME).is_file():
         return bool(BANNER.search(page.read_bytes()))
-    return (folder / NOTE_NAME).exists()
+    return (folder / STALE_NOTE).exists()
 
 
 def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
@@ -43,8 +50,10 @@ def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
     for folder, mark in ((EXPORT, _mark_export), (REPORT, _mark_report)):
         clear_leftovers(folder)
         try:
-            stages = read_json(folder / RECORD)["stages"].items()
-            changed = [what for name, was in stages for what in changes(was, identities[name])]
+            # The export's record holds no paths, so none are compared.
+            stages = public_settings(read_json(folder / RECORD)["stages"]).items()
+            now = public_settings(identities)
+            changed = [what for name, was in stages for what in changes(was, now[name])]
         except InputError:
             # Stage configure removes the record of an export that has another password.
             changed = [f"the password or {RECORD}"]
@@ -53,16 +62,19 @@ def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
 
 
 @contextlib.contextmanager
-def marking_failure() -> Iterator[None]:
+def marking_failure() -> Iterator[Progress]:
     """Around a stage under DVC. A run by hand changes none of DVC's files."""
+    progress = Progress()
     try:
-        yield
+        yield progress
     except BaseException as ending:
         # The commands turn an error into an exit.
         error = ending.__context__ if isinstance(ending, SystemExit) else ending
         if (stage := dvc_stage()) and isinstance(error, Exception):
             why = f"Stage {stage} failed: {redact(wording(error))}"
-            _mark_export(why)
+            # The export gets passed on, and an error about the data may quote a sample.
+            may_quote = progress.has_valid_settings and stage != "export"
+            _mark_export(f"Stage {stage} failed." if may_quote else without_paths(why))
             _mark_report(why, is_refusal=stage == "export")
         raise
     if dvc_stage() == "export":
@@ -71,10 +83,10 @@ def marking_failure() -> Iterator[None]:
 
 def _mark_export(why: str | None) -> None:
     if why is None:
-        (EXPORT / NOTE_NAME).unlink(missing_ok=True)
+        (EXPORT / STALE_NOTE).unlink(missing_ok=True)
     elif EXPORT.is_dir():
         text = f"This export is stale: it is whole, but from an earlier run.\n{why}\n"
-        _replace(EXPORT / NOTE_NAME, text.encode(errors="replace"))
+        _replace(EXPORT / STALE_NOTE, text.encode(errors="replace"))
 
 
 def _mark_report(why: str | None, is_refusal: bool = False) -> None:

@@ -33,8 +33,9 @@ from ptqflow.runtime.observe import float_runner
 from ptqflow.targets import TARGETS
 from ptqflow.workflow import machine
 from ptqflow.workflow.config import ModelOptions, PreprocessOptions, nested
+from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.provenance import provenance
-from ptqflow.workflow.store import RECORD, baseline
+from ptqflow.workflow.store import baseline
 
 PINNED = "pinned.onnx"
 

@@ -13,11 +13,11 @@ from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_
 from ptqflow.base.watch import HASHED
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.baseline import Baseline
-from ptqflow.workflow import machine
+from ptqflow.workflow import machine, user_files
 from ptqflow.workflow.inputs import hash_float_model
+from ptqflow.workflow.layout import OUTPUTS, RECORD
 
 STORE = Path(".ptqflow/store")
-RECORD = "stage.json"
 
 
 def key_of(folder: Path) -> str | None:
@@ -71,6 +71,10 @@ def free() -> int:
     """Empty the store, and return how many bytes that gave."""
     try:
         with contextlib.closing(_lock()) as lock, lock.write_lock(blocking=False):
+            for kind in OUTPUTS:
+                # Hidden folders are what killed stages left.
+                for result in filter(Path.is_dir, STORE.glob(f"{kind}/[!.]*")):
+                    user_files.move_out(result, edited_too=True)
             size = sum(file.stat().st_size for file in STORE.rglob("*") if file.is_file())
             # After the rename, no half-deleted result can be taken for a whole one.
             for folder in [*STORE.parent.glob("deleted-*"), *STORE.parent.glob(STORE.name)]:

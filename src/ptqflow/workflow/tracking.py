@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
@@ -15,18 +15,20 @@ from filelock import FileLock
 from ptqflow.base.errors import InputError
 from ptqflow.base.files import hash_json, read_json
 from ptqflow.base.redaction import redacted_brief, redacted_logs
-from ptqflow.workflow.config import Config
+from ptqflow.base.temporary import temporary_folder
+from ptqflow.export.privacy import public_figures, public_settings
+from ptqflow.workflow.artifacts import Sharing, export_files, result_files
+from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.mlflow_names import as_text, flat_names, shortened
 from ptqflow.workflow.mlflow_settings import mlflow_settings, uploading
-from ptqflow.workflow.store import RECORD
 
 log = logging.getLogger(__name__)
 
 KEY_TAG = "ptqflow.key"
 # Otherwise the UI opens an experiment on its pages for traces.
 RUNS_FIRST = {"mlflow.experimentKind": "custom_model_development"}
-LARGEST_MODEL_BYTES = 500_000_000
-REPORT_FILES = ("report.html", "metrics.json", "evaluation.json", "layers.csv")
+# `ptqflow sync` finds DVC's outs and the sweeps, but no other result.
+SYNC_AGAIN, RUN_AGAIN = "`ptqflow sync` tries again", "Run the same again to retry"
 # A run is opened when its result is ready, so it stays open only for the upload.
 ABANDONED_AFTER_SECONDS = 24 * 3600
 
@@ -72,7 +74,8 @@ class Tracker:
 
         if found := self.find(key):
             return found
-        flat, now = flat_names(figures), int(time.time() * 1000)
+        flat, now = flat_names(public_figures(figures)), int(time.time() * 1000)
+        settings = flat_names(public_settings(parameters))
         numbers = {k: v for k, v in flat.items() if type(v) in (int, float)}
         opened = self.client.create_run(self.experiment, None, {KEY_TAG: key}, shortened(name))
         run: str = opened.info.run_id
@@ -82,7 +85,7 @@ class Tracker:
         self.client.log_batch(
             run,
             metrics=[Metric(k, v, now, 0) for k, v in numbers.items()],
-            params=[Param(k, as_text(v)) for k, v in flat_names(parameters).items()],
+            params=[Param(k, as_text(v)) for k, v in settings.items()],
             tags=[RunTag(k, as_text(v)) for k, v in flat.items() if k not in numbers],
             synchronous=True,
         )
@@ -94,22 +97,22 @@ class Tracker:
         self.created += 1
         return run
 
-    def add_result(self, config: Config, report: Path, quantized: Path) -> str:
+    def add_result(
+        self, report: Path, quantized: Path, recipe: str | None, sharing: Sharing
+    ) -> str:
         figures, made = (read_json(report / n) for n in ("metrics.json", "evaluation.json"))
-        parameters = made["parameters"] | {"recipe": config.recipe}
+        parameters = made["parameters"] | {"recipe": recipe}
         settings = (parameters[key] for key in ("target", "quantize.effort", "quantize.method"))
-        files = [*(report / name for name in REPORT_FILES), quantized / "summary.json"]
-        if figures["size_mb"] * 1e6 <= LARGEST_MODEL_BYTES and not config.export.encrypt:
-            files.append(quantized / "model.onnx")
-        return self.add(
-            read_json(report / RECORD)["key"],
-            " ".join([Path(parameters["model.path"]).stem, *settings]),
-            figures | {"hash": made["hashes"], "version": made["versions"]},
-            parameters,
-            [file for file in files if file.exists()],
-        )
+        with temporary_folder() as scratch:
+            return self.add(
+                read_json(report / RECORD)["key"],
+                " ".join([Path(parameters["model.path"]).stem, *settings]),
+                figures | {"hash": made["hashes"], "version": made["versions"]},
+                parameters,
+                result_files(report, quantized, sharing, scratch),
+            )
 
-    def register(self, name: str, run: str, folder: Path) -> None:
+    def register(self, name: str, run: str, folder: Path, with_samples: bool = False) -> None:
         """Make an export folder a version of a registered model, unless it is one."""
         from mlflow.exceptions import MlflowException
 
@@ -124,9 +127,14 @@ class Tracker:
         version = next((version for version in known if version.source.endswith(place)), None)
         if version is None:
             source = f"{self.client.get_run(run).info.artifact_uri}/{place}"
-            with uploading(folder.rglob("*")):
-                self.client.log_artifacts(run, str(folder), place)
-                version = self.client.create_model_version(name, source, run, {KEY_TAG: key})
+            with temporary_folder() as scratch:
+                files = export_files(folder, with_samples, scratch)
+                with uploading(files.values()):
+                    for inner, file in files.items():
+                        self.client.log_artifact(
+                            run, str(file), str(PurePosixPath(place, inner).parent)
+                        )
+                    version = self.client.create_model_version(name, source, run, {KEY_TAG: key})
         log.info("Registered as models:/%s/%s.", name, version.version)
 
     def _open(self, name: str, artifacts: str | None) -> str:
@@ -173,7 +181,12 @@ class Tracker:
                 return
 
 
-def track(experiment: str, work: Callable[[Tracker], object]) -> Tracker | None:
+def track(
+    experiment: str,
+    work: Callable[[Tracker], object],
+    failure: str = "MLflow did not take this run",
+    cure: str = SYNC_AGAIN,
+) -> Tracker | None:
     """Writers take turns. A store that fails costs a warning, and gives None."""
     root = _project_folder()
     try:
@@ -182,10 +195,7 @@ def track(experiment: str, work: Callable[[Tracker], object]) -> Tracker | None:
             tracker = Tracker(root, experiment)
             work(tracker)
     except Exception as error:
-        log.warning(
-            "MLflow did not take this run, whose result is whole (%s). `ptqflow sync` tries again.",
-            redacted_brief(error),
-        )
+        log.warning("%s (%s). The result is whole. %s.", failure, redacted_brief(error), cure)
         return None
     return tracker
 
@@ -195,7 +205,9 @@ def log_figures(experiment: str, figures: dict[str, Any], summary: dict[str, Any
     parameters = {key: summary[key] for key in ("target", "variant")}
     name = " ".join(parameters.values())
     track(
-        experiment, lambda tracker: tracker.add(hash_json(figures), name, figures, parameters, [])
+        experiment,
+        lambda tracker: tracker.add(hash_json(figures), name, figures, parameters, []),
+        cure=RUN_AGAIN,
     )
 
 

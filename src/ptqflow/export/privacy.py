@@ -1,0 +1,58 @@
+"""Settings, figures and files as they may be shared: with no absolute path and no host name."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ptqflow.base.errors import InputError
+from ptqflow.base.files import read_json
+from ptqflow.base.paths import short_path, without_paths
+
+# Their values are names of tensors or nodes, which often start with a slash.
+NAME_SETTINGS = re.compile(r"(?:^|\.)(?:pin|states|include|exclude|operators)(?:\.|$)")
+# Such as `_name_or_path` and `tokenizer_file`, where transformers notes what it loaded.
+PATH_KEY = re.compile(r"(?:path|file|dir)$")
+
+
+def public_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat or nested."""
+
+    def public(key: str, value: Any) -> Any:
+        if NAME_SETTINGS.search(key):
+            return value
+        if isinstance(value, Mapping):
+            return public_settings(value)
+        return short_path(value) if isinstance(value, str) else value
+
+    return {key: public(key, value) for key, value in values.items()}
+
+
+def public_figures(values: Mapping[str, Any]) -> dict[str, Any]:
+    public = {key: value for key, value in values.items() if key != "host"}
+    if refusal := public.get("runtime", {}).get("refusal"):
+        public["runtime"] = public["runtime"] | {"refusal": without_paths(refusal)}
+    return public
+
+
+def public_evaluation(evaluation: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of evaluation.json, or of a manifest."""
+    cleaners = {"parameters": public_settings, "metrics": public_figures}
+    return {k: cleaners[k](part) if k in cleaners else part for k, part in evaluation.items()}
+
+
+def clean_model_config(path: Path) -> None:
+    """In place. A file with no path in it keeps its bytes."""
+
+    def public(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: public(entry, name) for name, entry in value.items()}
+        return short_path(value) if isinstance(value, str) and PATH_KEY.search(key) else value
+
+    try:
+        content = read_json(path)
+    except InputError:
+        return  # Not JSON, such as a list of tokens.
+    if (cleaned := public(content)) != content:
+        path.write_text(json.dumps(cleaned, indent=2) + "\n", encoding="utf-8", newline="\n")

@@ -1,0 +1,62 @@
+"""A stage's folder is replaced whole, so files that a user put there are first moved out."""
+
+import contextlib
+import datetime
+import logging
+import re
+import shutil
+from pathlib import Path
+
+from ptqflow.base.errors import InputError, listing
+from ptqflow.base.files import hash_file, read_document, read_json
+from ptqflow.workflow.layout import RECORD, STALE_NOTE
+
+log = logging.getLogger(__name__)
+
+KEPT = Path("kept")
+# The records of releases up to 0.2.0 list no files. These are what their stages wrote.
+UNLISTED = re.compile(
+    r"(model|pinned)\.onnx(\.data)?|companions/.+|(calibration|tuning|evaluation)/samples\.(bin|json)"
+    r"|(data|statistics|plan|summary|evaluation|metrics|samples)\.json"
+    r"|(histograms|sensitivities|plan)\.npz|layers\.csv|report\.html"
+)
+
+
+def files_in(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def move_out(folder: Path, edited_too: bool = False) -> None:
+    if not (names := users_files(folder, edited_too)):
+        return
+    stamp = f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
+    destination = KEPT / stamp / folder.name
+    for name in names:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(folder / name, destination / name)
+    log.warning(
+        "%s is replaced whole, so your files there were moved to %s: %s.",
+        folder,
+        destination,
+        listing(names),
+    )
+
+
+def users_files(folder: Path, edited_too: bool = False) -> list[str]:
+    """`edited_too` adds the files of an export that no longer match its manifest."""
+    written, exported = {RECORD, STALE_NOTE}, dict[str, str]()
+    with contextlib.suppress(InputError):
+        exported = read_document(folder, "manifest")["files"]
+        written |= {"manifest.json", *exported}
+    with contextlib.suppress(InputError):
+        if "files" in (record := read_json(folder / RECORD)):
+            written.update(record["files"])
+        elif not exported:
+            written.update(filter(UNLISTED.fullmatch, files_in(folder)))
+
+    def is_edited(name: str) -> bool:
+        path = folder / name
+        return name in exported and path.is_file() and hash_file(path) != exported[name]
+
+    return [n for n in files_in(folder) if n not in written or (edited_too and is_edited(n))]
