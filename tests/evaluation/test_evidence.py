@@ -3,12 +3,14 @@
 import numpy as np
 import onnx
 import pytest
-from nets import metadata, residual_net
+from nets import ALL_STATIC, Net, metadata, residual_net, session
 
+import ptqflow
 from ptqflow import InputError
 from ptqflow.cli import main
 from ptqflow.data.samples import Batch, Frame, Samples
-from ptqflow.export.gate import check_runtime
+from ptqflow.export.gate import check_gate, check_runtime
+from ptqflow.export.options import ExportOptions
 
 NET, MODEL = residual_net()
 ROWS = np.concatenate([feed["x"] for feed in NET.feeds(40)])
@@ -81,3 +83,18 @@ def test_a_vendors_runtime_that_gave_no_result_closes_the_gate(kind, found, pass
     else:
         with pytest.raises(InputError, match=r"no result in time.*\n.*runtime_seconds"):
             check_runtime(figures, 3)
+
+
+def test_a_good_score_on_one_output_does_not_vouch_for_another():
+    net = Net((16,))
+    scores, phases = (
+        net.linear(net.x, 16, 4),
+        net.op("MatMul", net.x, net.normal(16, 64, spread=200)),
+    )
+    model, feeds = net.model(scores, net.op("Sin", phases)), net.feeds(96)
+    labelled = [(feed, int(session(model).run(None, feed)[0].argmax())) for feed in feeds[32:]]
+    module = ptqflow.quantize(model, feeds[:32], operators=ALL_STATIC, min_sqnr_db=None)
+    figures = module.evaluate(labelled, latency_runs=1)
+    assert figures["top1"] > 90 and not figures["near_chance"]
+    with pytest.raises(InputError, match=r'output "Sin\w+" the SQNR is'):
+        check_gate(figures, ExportOptions(max_drop=10))

@@ -74,6 +74,7 @@ class Reference:
     def compare_runs(self, runs: Iterable[Arrays], resamples: int = 0) -> Comparison:
         batches: list[dict[str, Fidelity]] = []
         seen, floats, changed = [], dict[str, None](), set()
+        is_covered = True
         # The float model goes first, so that a sample which it cannot take is not blamed on ours.
         for (wanted, origins), got, batch in zip(self._baseline, runs, self.samples, strict=True):
             if {n: a.shape for n, a in wanted.items()} != {n: a.shape for n, a in got.items()}:
@@ -83,6 +84,7 @@ class Reference:
             floats |= {name: None for name in amounts if wanted[name].dtype.kind == "f"}
             if self.task and wanted:
                 seen += self.task.observe(wanted, got, batch)
+                is_covered = self.task.reads_all({n: wanted[n] for n in floats if n in wanted})
         if not (totals := accumulate(batches)):
             raise InputError(
                 "The model gives no numbers to compare.\nExport it with its scores as an output."
@@ -98,6 +100,8 @@ class Reference:
             "changed_length": len(self.samples.select(changed).names),
             "non_finite": len(self.samples.select(spoiled).names),
         }
+        if not is_covered and any(score.metric.judges for score in scores):
+            figures["has_unscored_outputs"] = True
         if changed and (alike := accumulate(b for n, b in enumerate(batches) if n not in changed)):
             judged = [name for name in floats if name in alike] or alike
             figures["same_length_sqnr_db"] = min(alike[name].sqnr_db for name in judged)

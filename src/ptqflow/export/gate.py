@@ -26,7 +26,8 @@ def check_gate(
 def labels_decide(figures: dict[str, Any]) -> bool:
     """Whether a ruined model would show a drop."""
     score = judged_score(figures)
-    return score is not None and score.metric.shows_ruin and not figures.get("near_chance")
+    is_blind = figures.get("near_chance") or figures.get("has_unscored_outputs")
+    return score is not None and score.metric.shows_ruin and not is_blind
 
 
 def check_finite(figures: dict[str, Any]) -> None:

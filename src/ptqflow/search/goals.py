@@ -106,7 +106,7 @@ class Search:
         is_share = self.task.hits(comparison.seen, samples.labels) is not None
         step = f", where each is {100 / count:.1f} points" if is_share else ""
         log.info("Tuning on %d samples%s.", count, step)
-        return not is_near_chance
+        return not (is_near_chance or comparison.figures.get("has_unscored_outputs"))
 
     def _score(self, plan: Plan) -> tuple[float, float | None]:
         figures = self._reference.compare(emit(self.model, plan), arithmetic_for(plan.target))

@@ -70,6 +70,10 @@ class Detection(Task[Detections]):
                 return []  # Nothing is scored, so a wrong decoder costs only the report's pictures.
             raise
 
+    def reads_all(self, outputs: Arrays) -> bool:
+        """Maps beside the boxes, such as a segmenter's prototype masks, are not scored."""
+        return all(array.ndim < 4 for array in outputs.values())
+
     def scores(
         self, seen: Sequence[Detections], labels: Sequence[Any], resamples: int
     ) -> list[Score]:

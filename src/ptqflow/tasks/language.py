@@ -61,6 +61,10 @@ class Language(Task[Passage]):
             seen.append(Passage(frame and (frame.sequence, row), logits[0].shape[1], sums))
         return seen
 
+    def reads_all(self, outputs: Arrays) -> bool:
+        """The other outputs are the cache, whose error shows in the later tokens."""
+        return True
+
     def scores(self, seen: Sequence[Passage], labels: Sequence[Any], resamples: int) -> list[Score]:
         texts: dict[object, Any] = {}
         for number, passage in enumerate(seen):

@@ -131,6 +131,10 @@ class Task(ABC, Generic[Seen]):
         """Whether a ruined model could reach the float model's score. It warns of likely causes."""
         return False
 
+    def reads_all(self, outputs: Arrays) -> bool:
+        """Whether its score vouches for all of these float outputs. Most tasks read just one."""
+        return len(outputs) <= 1
+
     def hits(self, seen: Sequence[Seen], labels: Sequence[Any]) -> list[bool] | None:
         """Whether the quantized model is right on each sample, if the metric is their share."""
         return None
