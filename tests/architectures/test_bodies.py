@@ -207,6 +207,24 @@ def test_a_branch_that_few_samples_took_is_planned_like_one_that_none_took(targe
     assert precisions(rare)["fast1"] != "float"
 
 
+@pytest.mark.parametrize("target", ["x86", "npu"])
+@pytest.mark.parametrize("count", [0, 1, 16])
+def test_a_layer_after_a_rare_branch_is_not_held_to_the_common_ones_range(count, target):
+    net = Net((8, WIDTH))
+    quiet = net.body(lambda: [net.linear(net.x, WIDTH, WIDTH)])
+    loud = net.body(lambda: [net.op("MatMul", net.x, net.normal(WIDTH, WIDTH, spread=0.4))])
+    chosen = net.op("If", net.input("loud", (), bool), then_branch=loud, else_branch=quiet)
+    model = net.model(net.linear(chosen, WIDTH, WIDTH, name="head"))
+
+    def feeds(is_loud, number):
+        return [feed | {"loud": np.array(is_loud)} for feed in net.feeds(number)]
+
+    samples = feeds(False, 32) + feeds(True, count)
+    module = ptqflow.quantize(model, samples, target=target, mode="static", effort="fast")
+    assert (precisions(module)["head"] == "integer") == (count == 16)
+    assert min(sqnr(model, module.mod, feeds(own, 8), fuse=False) for own in (False, True)) > 20
+
+
 @pytest.mark.parametrize(
     ("fast", "slow", "copies", "noted"),
     [(16, 16, 1, 0), (16, 1, 20, 1), (5, 1, 1, 1), (2, 2, 1, 2)],

@@ -15,7 +15,7 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.engine.bodies import BodyPlanner, outside_bodies, within_share
-from ptqflow.engine.evidence import mark_unseen_inputs
+from ptqflow.engine.evidence import mark_rare_branches, mark_unseen_inputs, min_samples
 from ptqflow.engine.graphs import Planned, first_fitting, plan_measured, plan_without_data
 from ptqflow.engine.summary import summarize
 from ptqflow.evaluation.accuracy import Reference
@@ -92,6 +92,7 @@ def quantize_measured(
     (chip := TARGETS[target]).check(options)
     start, splits = runs.calibration, split(runs.samples, tuning, options)
     mark_unseen_inputs(start.model, runs.samples)
+    mark_rare_branches(start.model, runs.samples, min_samples(runs.samples))
 
     def plan(own: QuantizeOptions) -> Planned:
         return plan_measured(runs, splits, chip, own, task, {}, is_main=True)

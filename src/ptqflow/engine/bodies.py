@@ -13,7 +13,7 @@ from ptqflow.base.errors import InputError
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Samples
-from ptqflow.engine.evidence import count_different, min_samples
+from ptqflow.engine.evidence import count_different, mark_rare_branches, min_samples
 from ptqflow.engine.graphs import Planned, plan_measured, plan_without_data
 from ptqflow.evaluation.verify import check_normalized
 from ptqflow.graph import edit
@@ -159,6 +159,7 @@ class BodyPlanner:
             options = dataclasses.replace(options, effort=effort, budget_sqnr_db=None)
         rescaling = self.rescaling if rescales is None else NO_RESCALES
         calibration = calibrate(model, samples, CalibrateOptions(**vars(rescaling), providers=()))
+        mark_rare_branches(calibration.model, samples, self.min_samples)
         runs, splits = FloatRuns(calibration, samples), split(samples, None, options)
         assert self.task is not None
         return plan_measured(runs, splits, self.target, options, self.task, given)

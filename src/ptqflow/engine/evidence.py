@@ -8,8 +8,10 @@ from ptqflow.base.errors import listing
 from ptqflow.data.checks import FEW_SAMPLES
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
+from ptqflow.graph.bodies import bodies_of
 from ptqflow.graph.feeding import TOKENS
 from ptqflow.graph.uncalibrated import mark_uncalibrated, why_uncalibrated
+from ptqflow.runtime.observe import observe
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +39,31 @@ def mark_unseen_inputs(model: ir.Model, samples: Samples) -> None:
         return
     needed, shapes = min_samples(samples), samples.shapes
     if unseen := [v for v in optional if sum(v.name in own for own in shapes) < needed]:
-        mark_uncalibrated(model.graph, unseen)
+        causes = {v: f"{v.name}, an optional input that the samples leave out" for v in unseen}
+        mark_uncalibrated(model.graph, causes)
         log.warning(
             "Few or no samples give the optional inputs %s, so the layers that depend on them "
             "get no static ranges, and may be slower. Give them in the data, or set model.pin.",
             listing(map(edit.name, unseen), 3),
         )
+
+
+def mark_rare_branches(model: ir.Model, samples: Samples, needed: int) -> None:
+    """The results of a branch that few samples take may be far outside the other one's range."""
+    nodes = [
+        node
+        for node in dict.fromkeys(body.node for body in bodies_of(model.graph))
+        if node.op_type == "If" and any(value.uses() for value in node.outputs)
+    ]
+    if not nodes:
+        return
+    conditions = [edit.name(edit.operand(node)) for node in nodes]
+    runs = list(observe(model, conditions, samples, lambda _, arrays: arrays, "Tracing"))
+    causes = {}
+    for node, condition in zip(nodes, conditions, strict=True):
+        taken = [bool(run[condition].item()) for run in runs]
+        sides = ([n for n, own in enumerate(taken) if own == side] for side in (True, False))
+        if any(count_different(samples.select(side)) < needed for side in sides):
+            cause = f"{node.name}, an If with a branch that few or no samples take"
+            causes |= dict.fromkeys(node.outputs, cause)
+    mark_uncalibrated(model.graph, causes)

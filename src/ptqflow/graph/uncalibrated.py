@@ -1,8 +1,9 @@
-"""Tensors whose ranges calibration cannot know: those that depend on an optional input which the
-samples leave at its default. They must not get a static scale and zero point.
+"""Tensors whose ranges calibration cannot know, and that so get no static scale and zero point.
+
+They depend on something that the samples hardly exercise: an optional input, or a branch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -12,10 +13,10 @@ from ptqflow.graph import edit
 KEY = "ptqflow.uncalibrated"
 
 
-def mark_uncalibrated(graph: ir.Graph, inputs: Iterable[ir.Value]) -> None:
-    """These inputs, and all that is computed from them."""
-    for value in inputs:
-        value.meta[KEY] = f"depends on {value.name}, an optional input that the samples leave out"
+def mark_uncalibrated(graph: ir.Graph, causes: Mapping[ir.Value, str]) -> None:
+    """These tensors, and all that is computed from them."""
+    for value, cause in causes.items():
+        value.meta[KEY] = f"depends on {cause}"
     for node in graph:
         if reason := why_uncalibrated(*edit.reads(node)):
             for value in node.outputs:
