@@ -1,5 +1,6 @@
 """What a release stored opens whole."""
 
+import copy
 import json
 
 import numpy as np
@@ -32,9 +33,24 @@ from ptqflow.tasks.classification import Classification
 def test_a_plan_gives_the_model_that_the_release_gave(folder):
     model = float_model(folder.name, folder.parents[1])
     module = ptqflow.recover(model, folder)
-    assert_same_model(module.mod, onnx.load(folder / "model.onnx"))
+    assert_same_model(as_released(module.mod), onnx.load(folder / "model.onnx"))
     module.set_tensors(other_tensors(model))
-    assert_same_model(module.mod, onnx.load(folder / "after_set_tensors.onnx"))
+    assert_same_model(as_released(module.mod), onnx.load(folder / "after_set_tensors.onnx"))
+
+
+def as_released(model):
+    """Without the Identity ahead of a MatMulNBits with expanded scales.
+
+    Release 0.2.0 lacks it, and so its model gives noise where ONNX Runtime's optimizer is off.
+    """
+    model = copy.deepcopy(model)
+    makers = {node.output[0]: node for node in model.graph.node}
+    for node in [node for node in model.graph.node if node.op_type == "MatMulNBits"]:
+        if node.input[2] in makers:
+            identity = makers[node.input[1]]
+            node.input[1] = identity.input[0]
+            model.graph.node.remove(identity)
+    return model
 
 
 def test_the_plans_hold_every_target_and_every_part_of_format_2():

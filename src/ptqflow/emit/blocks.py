@@ -35,10 +35,14 @@ def write_block_layer(editor: edit.Editor, layer: Layer, weights: LayerWeights) 
     codes = packed(weights)
     rows, blocks, _ = codes.shape
     scales = editor.constant(f"{name}_scale", grid.scale.reshape(-1, len(grid.blocks or [1])))
+    stored = editor.constant(f"{layer.weight.name}_quantized", codes)
     if not grid.blocks:
         shape = editor.constant(f"{name}_blocks", np.array([rows, blocks], np.int64))
         scales = editor.apply(node, "Expand", [scales, shape], f"{name}_scales")
-    inputs = [layer.input, editor.constant(f"{layer.weight.name}_quantized", codes), scales]
+        # The kernel packs constant weights with their scales as it loads, and gives noise if those
+        # are not constant yet. So the weights are constant only once the optimizer has run too.
+        stored = editor.apply(node, "Identity", [stored], f"{name}_b")
+    inputs = [layer.input, stored, scales]
     if (grid.zero_point != grid.scheme.middle).any():
         zeros = np.broadcast_to(grid.zero_point, (1, rows, blocks))[0]
         inputs.append(
