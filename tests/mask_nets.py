@@ -175,3 +175,12 @@ def in_a_branch(bias):
 
 
 OTHER_USES = [mean_pooling, mean_by_shares, max_pooling, filled_in, sine_positions]
+
+
+def rotary_positions(net):
+    """Real tokens are counted from the start of the padding."""
+    count = net.op("Gather", net.op("Shape", net.x), net.const(1, np.int64))
+    places = net.op("Range", net.const(0, np.int64), count, net.const(1, np.int64))
+    places = net.op("Unsqueeze", net.op("Cast", places, to=FLOAT), net.ints(1))
+    angles = net.op("Mul", places, net.const(np.geomspace(1, 0.01, WIDTH)))
+    return net.op("Mul", net.linear(net.x, WIDTH, WIDTH), net.op("Cos", angles))

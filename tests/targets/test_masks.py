@@ -13,6 +13,7 @@ from mask_nets import (
     masked_fill,
     masked_net,
     max_pooling,
+    rotary_positions,
     times,
     with_position_bias,
 )
@@ -100,3 +101,12 @@ def test_half_precision_makes_no_nan_of_a_text_that_is_all_padding(dtype, has_da
     feed = feeds[0] | {"mask": np.zeros((1, TOKENS), np.int64)}
     (got,) = module.get_inference_function()(*feed.values()).values()
     np.testing.assert_allclose(got.reshape(-1), run(model, [feed])[0], atol=0.05)
+
+
+def test_padding_may_move_tokens_to_positions_that_calibration_never_saw():
+    model, feeds = masked_net(rotary_positions, False)
+    del model.graph.value_info[:]
+    for port in (*model.graph.input, *model.graph.output):
+        port.type.tensor_type.shape.dim[1].dim_param = "tokens"
+    feeds[:32] = [{name: array[:, :6] for name, array in feed.items()} for feed in feeds[:32]]
+    assert all(db > 28 for _, db in most_integer(model, feeds, ("qnn", "rknn", "npu")).values())

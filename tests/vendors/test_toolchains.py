@@ -16,6 +16,7 @@ from chip_nets import (
     text_encoder,
     transformer,
 )
+from mask_nets import encoder, masked_net, max_pooling, mean_by_shares, mean_pooling
 from nets import Net, precisions
 
 import ptqflow
@@ -48,6 +49,24 @@ def test_the_htp_runs_every_node_and_no_float_layer(make, options):
     assert_agrees(runtime)
     assert not runtime["fallbacks"] and runtime["kind"] == "emulator"
     assert set(runtime["layers"]) == ({"uint8", "uint16"} if options else {"uint8"})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["qnn", "openvino"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: encoder("times the lowest float"),
+        lambda: encoder("subtracted"),
+        lambda: encoder("merged into causal"),
+        lambda: encoder("given as a bias"),
+        lambda: masked_net(mean_pooling, False),
+        lambda: masked_net(mean_by_shares, False),
+        lambda: masked_net(max_pooling, False),
+    ],
+)
+def test_a_mask_that_calibration_saw_as_all_ones_hides_padding(make, target):
+    assert_agrees(evaluated(make, target, effort="fast")[1]["runtime"], 25)
 
 
 @pytest.mark.full

@@ -4,6 +4,7 @@
    up to the next integer node.
 2. A node stays float32 if its constants, or the values that calibration saw, do not fit.
 3. So does one that a mask passes through: as infinity, it makes NaN of a row that it hides wholly.
+4. And one that computes the angles of a position embedding, which need more digits.
 """
 
 import functools
@@ -16,7 +17,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.schemas import retypable
 from ptqflow.numerics.dtypes import DTYPES
-from ptqflow.planning.mask_analysis import Masks
+from ptqflow.planning.mask_analysis import Masks, position_angles
 from ptqflow.planning.plan import Decision, Placement
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.target import Target
@@ -33,13 +34,13 @@ def place_half(
     selection: Selection,
     statistics: Statistics,
 ) -> Placement:
-    whole = selection.general.mode == "float"
+    graph, whole = model.graph, selection.general.mode == "float"
     # What the user leaves out is narrowed only if a setting says so.
     left_out = selection.ruled_out()
     changed: Placement = {}
     narrow: set[ir.Value] = set()
-    masked = functools.cache(lambda: Masks(model.graph, statistics).filled)
-    for node in model.graph:
+    masked = functools.cache(lambda: Masks(graph, statistics).filled | position_angles(graph))
+    for node in graph:
         name, dtype = edit.name(node), target.float_dtype(selection.options(node))
         is_barred = name in left_out and (whole or selection.options(node).float_dtype != dtype)
         if dtype == "float32" or placement[name].precision != "float" or is_barred:
@@ -58,7 +59,7 @@ def place_half(
         elif dtype == "float16" and not all(_fits(value, statistics) for value in values):
             changed[name] = Decision("float", "its values do not fit float16")
         elif not masked().isdisjoint(values):
-            changed[name] = Decision("float", "a mask passes through it")
+            changed[name] = Decision("float", "a mask or positions pass through it")
         else:
             reason = "quantize.mode is float" if whole else placement[name].reason
             changed[name] = Decision(dtype, reason)

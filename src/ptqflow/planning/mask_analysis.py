@@ -189,6 +189,22 @@ def _attention_scores(graph: ir.Graph) -> set[ir.Value]:
     return found
 
 
+def position_angles(graph: ir.Graph) -> set[ir.Value]:
+    """What Sin and Cos read of counted positions. Padding moves tokens to ones that are unseen."""
+    counted: set[ir.Value] = set()
+    for node in graph:
+        kind, sources = edit.kind(node), [v for v in operands_of(node) if v.const_value is None]
+        is_whole = kind == "Cast" and (dtype := edit.operand(node).dtype) and dtype.is_integer()
+        follows = kind in (*CARRYING, "Div", "MatMul") and counted.issuperset(sources)
+        if kind == "Range" or is_whole or follows:
+            counted.update(node.outputs)
+    angles: set[ir.Value] = set()
+    for node in reversed(graph):
+        if edit.kind(node) in ("Cos", "Sin") or not angles.isdisjoint(node.outputs):
+            angles |= counted.intersection(operands_of(node))
+    return angles
+
+
 def _result_bounds(node: ir.Node, operands: list[Bounds]) -> Bounds | None:
     kind = edit.kind(node)
     with np.errstate(all="ignore"):

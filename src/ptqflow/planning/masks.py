@@ -1,7 +1,8 @@
 """Keep masks working once the tensors around them are quantized.
 
 1. A flag gets the range of both its values, whichever of them calibration saw.
-2. What a mask fills in stays float, and so do the nodes that compute a mask.
+2. What a mask fills in stays float, and so do the nodes that compute a mask or the angles
+   of a position embedding.
 3. A target may want attention in integers throughout. There a mask only has to reach Softmax far
    enough under every score. Quantizing saturates, so the ranges are chosen as if it were that deep.
 """
@@ -16,11 +17,11 @@ import onnx_ir as ir
 from ptqflow.calibration.result import Statistics
 from ptqflow.graph import edit, roles
 from ptqflow.numerics.statistics import TensorStatistics
-from ptqflow.planning.mask_analysis import MARGIN, Masks, operands_of
+from ptqflow.planning.mask_analysis import MARGIN, Masks, operands_of, position_angles
 
 # Their integer kernels pass a saturated mask on.
 SATURATING = roles.MOVING | {"Add", "Concat", "Div", "Max", "Mul", "Neg", "Sub", "Where"}
-NO_RANGE = "a mask, or an input that never varied in calibration, passes through it"
+NO_RANGE = "calibration shows no range for the mask, positions or unvaried input that it reads"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,9 @@ def with_masks(graph: ir.Graph, statistics: Statistics, integer_masks: bool) -> 
     """With other statistics for the tensors and constants that hold a mask."""
     masks, result = Masks(graph, statistics), dict(statistics)
     measured = {v: statistics[n] for n, v in edit.values_of(graph).items() if n in statistics}
+    unbounded = masks.filled | position_angles(graph)
     for value, seen in measured.items():
-        is_flag, is_filled = value in masks.flags, value in masks.filled
+        is_flag, is_filled = value in masks.flags, value in unbounded
         if is_flag and not is_filled:
             seen = TensorStatistics.of(np.resize(masks.flags[value], _count(seen)))
         if is_filled or (not integer_masks if is_flag else value in masks.unvaried):
