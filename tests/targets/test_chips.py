@@ -77,6 +77,25 @@ def test_the_solver_widens_what_a_budget_needs_and_says_so():
     assert any("than 16 bits" in e["reason"] for e in made.module.summary["layers"].values())
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"activation_dtype": "uint8"}, {"operators": [{"match": "*", "activation_dtype": "uint8"}]}],
+)
+def test_qnn_widens_nothing_that_the_user_wants_in_8_bits(options):
+    def fragile():
+        net = Net((16, 32))
+        y = net.op("Log", net.op("MatMul", net.op("Exp", net.x), net.const(np.eye(32))))
+        for _ in range(3):
+            y = net.op("Tanh", net.linear(y, 32, 32))
+        return net.model(y), net.feeds(40, reach=4)
+
+    def types(**own):
+        made = Made(fragile, "qnn", effort="fast", min_sqnr_db=None, **own)
+        return {made.grid(n)[1].dtype.name for n in made.nodes.values() if n.op_type == ROUNDING[0]}
+
+    assert types() == {"uint8", "uint16"} and types(**options) == {"uint8"}
+
+
 def test_a_wide_product_reads_its_second_operand_in_8_bits():
     made = Made(transformer, "qnn", activation_dtype="uint16")
     assert made.module.summary["variant"] == "INT16" and made.sqnr() > 35

@@ -45,8 +45,10 @@ def write_bodies(model: ir.Model, plan: Plan) -> None:
     for body in bodies_of(model.graph) if plan.bodies else ():
         if (own := plan.bodies.get(body.name)) and own.emitted:
             lifted = own.emitted.clone()
-            is_alike = lifted.opset_imports[""] == opset
-            splice(model, body, lifted if is_alike else change_opset(lifted, opset))
+            if lifted.opset_imports[""] != opset:
+                lifted = change_opset(lifted, opset)
+                TARGETS[plan.target].adapt_to_opset(lifted, own)
+            splice(model, body, lifted)
 
 
 def _is_dequantized(layer: Layer, plan: Plan) -> bool:

@@ -51,8 +51,9 @@ def _place(
         n: preferred(x, target, selection.options(x.node), statistics) for n, x in layers.items()
     }
     # A target with 16-bit integers computes coordinates in those: see `place_wide`.
-    left_out = selection.excluded() if target.wide_dtype else selection.ruled_out()
-    decided |= {name: Decision("float", reason) for name, reason in left_out.items()}
+    wide = {n.name for n in graph if "integer16" in target.static_precisions(selection.options(n))}
+    left_out = {name: why for name, why in selection.coordinates.items() if name not in wide}
+    decided |= {n: Decision("float", why) for n, why in (left_out | selection.excluded()).items()}
     decided |= {name: own for name, own in solved.items() if name in layers}
     decided |= _kept_on_codes(graph, decided, solved, target)
     followed = complete(model, decided, target, selection, statistics)

@@ -22,7 +22,7 @@ from ptqflow.planning.grids import fit_grids, rounded_constant
 from ptqflow.planning.layer_rules import alternatives
 from ptqflow.planning.options import QuantizeOptions
 from ptqflow.planning.placement import place
-from ptqflow.planning.plan import HALF, QUANTIZED, STATIC, Precision
+from ptqflow.planning.plan import HALF, QUANTIZED, Precision
 from ptqflow.planning.selection import Selection
 from ptqflow.planning.size_budget import fitting_bits
 from ptqflow.planning.solver import Border, Choice, Price, Problem, total
@@ -178,7 +178,7 @@ class Prices:
             return [*legal[:-1], "weights16", "float"] if is_fine else legal
         if self._selection.is_fixed(node):
             return ["integer"]
-        return [*STATIC, "float"] if self._target.wide_dtype else ["integer", "float"]
+        return [*self._target.static_precisions(self._selection.options(node)), "float"]
 
     def _price_of(self, node: ir.Node, precision: Precision, rescale: tuple[float, Price]) -> Price:
         layer, leader = self._layers.get(node), self._layers.get(self.leaders[node])

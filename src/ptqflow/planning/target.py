@@ -133,7 +133,7 @@ class Target(ABC):
         if not self._has_kernel(layer):
             return ["weights", "float"]
         if self.wide_dtype:
-            return ["integer", "integer16"]
+            return self.static_precisions(options)
         # ConvInteger is slow, so it is left to the format that is made of such operators.
         measurable = not layer.is_conv or options.format == "qoperator"
         legal: dict[Precision, bool] = {
@@ -143,6 +143,11 @@ class Target(ABC):
             "float": True,
         }
         return [precision for precision, is_legal in legal.items() if is_legal]
+
+    def static_precisions(self, options: QuantizeOptions) -> list[Precision]:
+        """An 8-bit type that the user gives holds."""
+        may_widen = options.activation_dtype == "auto" or options.has_wide_activations
+        return ["integer", "integer16"] if self.wide_dtype and may_widen else ["integer"]
 
     def _has_kernel(self, layer: Layer) -> bool:
         kind = layer.node.op_type
@@ -259,6 +264,10 @@ class Target(ABC):
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
         """The last pass over a model in the Q/DQ format."""
+        return
+
+    def adapt_to_opset(self, model: ir.Model, plan: Plan) -> None:
+        """For a finished subgraph, once it has been raised to its parent's opset."""
         return
 
     # How its models are run.

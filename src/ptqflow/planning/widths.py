@@ -27,7 +27,8 @@ def place_wide(
 
     for node in graph:
         name = edit.name(node)
-        if placement[name].precision != "integer":
+        legal = target.static_precisions(selection.options(node))
+        if placement[name].precision != "integer" or "integer16" not in legal:
             continue
         # A node that a rescale added must see its input before 8 bits round it.
         is_added = solved and name not in solved and not selection.is_fixed(node)

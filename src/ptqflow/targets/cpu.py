@@ -125,6 +125,10 @@ class Cpu(Target):
         if self.architecture == "x86":
             forks.split_int8_forks(model)
 
+    def adapt_to_opset(self, model: ir.Model, plan: Plan) -> None:
+        loading.fence_int8_from_floats(edit.Editor(model), plan)
+        loading.fence_int8_products(model)
+
     def arithmetic(self) -> Arithmetic:
         return "exact" if not self.reduced_range and host.saturates() else "native"
 

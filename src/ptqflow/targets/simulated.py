@@ -18,7 +18,14 @@ class Simulated(Target):
         loading.fence_float8_from_clamps(editor)
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
-        loading.omit_int8_zero_points(model, plan)
+        self.adapt_to_opset(model, plan)
+
+    def adapt_to_opset(self, model: ir.Model, plan: Plan) -> None:
+        if self.most_opset >= loading.OUTPUT_DTYPE_OPSET:
+            loading.omit_int8_zero_points(model, plan)
+            # For the tensors that still have a zero point.
+            loading.fence_int8_from_floats(edit.Editor(model), plan)
+            loading.fence_int8_products(model)
 
     def arithmetic(self) -> Arithmetic:
         return "simulated"

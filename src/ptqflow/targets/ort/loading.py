@@ -55,9 +55,10 @@ def fence_int8_products(model: ir.Model) -> None:
 
 
 def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
-    """In place of fences, for symmetric grids: ONNX Runtime shifts no grid without a zero point."""
+    """In place of fences, where they are 0: ONNX Runtime shifts no grid without a zero point."""
     for value in _named_int8(model.graph):
-        if _float_consumers(value, plan) or _reshaped_products(value, model.graph):
+        is_zero = edit.scalar(edit.producer(value).inputs[2]) == 0
+        if is_zero and (_float_consumers(value, plan) or _reshaped_products(value, model.graph)):
             edit.producer(value).resize_inputs(2)
 
 
