@@ -40,3 +40,23 @@ def test_both_tables_read_back_and_the_providers_point_at_them(tmp_path):
     assert ptqflow.tensorrt_providers(module.mod)[0][1] == {"trt_int8_enable": True}
     with pytest.raises(ptqflow.InputError, match="own scales"):
         ptqflow.tensorrt_providers(module.mod, tmp_path / "calibration.cache")
+
+
+@pytest.mark.parametrize(("dtype", "flag"), [("float16", "fp16"), ("bfloat16", "bf16")])
+def test_the_providers_enable_the_type_of_a_layer_that_is_left_in_half_precision(dtype, flag):
+    net = Net()
+    model = net.model(net.conv(net.stem(), 8, 8))
+    options = {"target": "tensorrt", "exclude": ["stem"], "float_dtype": dtype, "effort": "fast"}
+    module = ptqflow.quantize(model, net.feeds(8), **options)
+    wanted = {"trt_int8_enable": True, f"trt_{flag}_enable": True}
+    assert ptqflow.tensorrt_providers(module.mod)[0][1] == wanted
+
+
+def test_a_cache_that_onnx_runtime_would_misread_is_refused(tmp_path):
+    net = Net()
+    model = net.model(net.conv(net.x, 3, 4, name="logits:"))
+    for name in ("calibration.cache", "calibration.flatbuffers"):
+        (tmp_path / name).touch()
+    assert ptqflow.tensorrt_providers(model, tmp_path / "calibration.flatbuffers")
+    with pytest.raises(ptqflow.InputError, match=r"Give it calibration\.flatbuffers"):
+        ptqflow.tensorrt_providers(model, tmp_path / "calibration.cache")

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 RANGES_KEY = "ptqflow.tensorrt_ranges"
 SYMMETRIC = Scheme("int8", symmetric=True)
+HALF_FLAGS = {ir.DataType.FLOAT16: "trt_fp16_enable", ir.DataType.BFLOAT16: "trt_bf16_enable"}
 
 
 def with_ranges(calibration: Calibration, options: QuantizeOptions) -> ir.Model:
@@ -62,10 +63,14 @@ def tensorrt_providers(
     model: ModelSource, table: PathLike | None = None
 ) -> list[tuple[str, dict[str, Any]]]:
     """ONNX Runtime's providers for a Q/DQ model, or for a float one with its calibration table."""
-    explicit = is_quantized(load_model(model))
+    loaded = load_model(model)
+    explicit = is_quantized(loaded)
     if explicit and table is not None:
         raise InputError("A Q/DQ model carries its own scales.\nLeave the table out.")
     options: dict[str, Any] = {"trt_int8_enable": explicit or table is not None}
+    # TensorRT 10 builds no layer of a type that is not enabled. Once one is, it may also give it
+    # to float32 layers, so only those that the model has are.
+    options |= {flag: True for dtype, flag in HALF_FLAGS.items() if _has_type(loaded, dtype)}
     if table is not None:
         path = Path(table).expanduser().absolute()
         if not path.is_file():
@@ -76,6 +81,12 @@ def tensorrt_providers(
                 f"{path} names a tensor with a colon, which ONNX Runtime misreads.\n"
                 "Give calibration.flatbuffers instead."
             )
+        ports = map(edit.name, (*loaded.graph.inputs, *loaded.graph.outputs))
+        if path.suffix != ".flatbuffers" and (awkward := [name for name in ports if ":" in name]):
+            raise InputError(
+                f"ONNX Runtime would misread {listing(awkward)} in {path.name}.\n"
+                "Give it calibration.flatbuffers."
+            )
         options |= {
             "trt_engine_cache_path": str(path.parent),
             "trt_int8_calibration_table_name": path.name,
@@ -83,6 +94,12 @@ def tensorrt_providers(
         }
     others = [(f"{name}ExecutionProvider", dict[str, Any]()) for name in ("CUDA", "CPU")]
     return [("TensorrtExecutionProvider", options), *others]
+
+
+def _has_type(model: ir.Model, dtype: ir.DataType) -> bool:
+    casts = (node for node in model.graph.all_nodes() if edit.kind(node) == "Cast")
+    given = (*model.graph.inputs, *model.graph.initializers.values())
+    return dtype in (*(edit.attribute(node, "to") for node in casts), *(v.dtype for v in given))
 
 
 def _flat_table(ranges: Mapping[str, float]) -> bytes:

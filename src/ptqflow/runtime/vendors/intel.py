@@ -2,14 +2,14 @@
 
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import openvino as ov
 
 LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 TYPES = {"u8": "uint8", "i8": "int8", "f32": "float32", "bf16": "bfloat16"}
-CPU_INFO = Path("/proc/cpuinfo")
+# It names no AMX among a CPU's capabilities, and uses AMX only where it has both of these.
+WITH_AMX = {"BF16", "FP16"}
 WARM_UP_RUNS = 3
 # A slow model stops early, once it has had this many runs and seconds.
 FEWEST_RUNS, MOST_SECONDS = 7, 20.0
@@ -17,11 +17,11 @@ FEWEST_RUNS, MOST_SECONDS = 7, 20.0
 
 def compiled(path: str, threads: int) -> Any:
     """Some CPUs would compute in bfloat16 by default, and the float model is the reference."""
-    settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads}
+    core, settings = ov.Core(), dict[str, Any](INFERENCE_NUM_THREADS=threads)
     # With AMX, that hint makes the fused integer attention of release 2026.5 compute wrongly.
-    if not (CPU_INFO.exists() and "amx_int8" in CPU_INFO.read_text()):
+    if not WITH_AMX.issubset(core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")):
         settings["INFERENCE_PRECISION_HINT"] = "f32"
-    return ov.Core().compile_model(path, "CPU", settings)
+    return core.compile_model(path, "CPU", settings)
 
 
 def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
