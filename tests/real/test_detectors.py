@@ -56,7 +56,7 @@ def test_a_yolox_goes_through_the_pipeline_and_keeps_its_map(project, tmp_path):
     draw_letters(sources.coco, "calibration", 12, rng)
     draw_letters(sources.coco, "evaluation", 32, rng)
     data = [f"--{part}={sources.coco / 'images' / part}" for part in ("calibration", "evaluation")]
-    project.run("ptqflow", "init", ".", "--model", folder / "model.onnx", *data)
+    project.run("ptqflow", "init", ".", "--model", folder / "model.onnx", *data, "--recipe=yolox")
     project.edit("params.yaml", "latency_runs: 100", "latency_runs: 5")
     assert project.repro()[-1] == "export"
 
