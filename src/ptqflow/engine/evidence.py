@@ -59,7 +59,7 @@ def mark_rare_branches(model: ir.Model, samples: Samples, needed: int) -> None:
         return
     conditions = [edit.name(edit.operand(node)) for node in nodes]
     runs = list(observe(model, conditions, samples, lambda _, arrays: arrays, "Tracing"))
-    causes = {}
+    causes: dict[ir.Value, str] = {}
     for node, condition in zip(nodes, conditions, strict=True):
         taken = [bool(run[condition].item()) for run in runs]
         sides = ([n for n, own in enumerate(taken) if own == side] for side in (True, False))
