@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
+import onnx
 import pytest
 import soundfile
 from nets import Net
-from scoring import evaluated, saved, scored, tone_model, tones
+from scoring import evaluated, ports_model, saved, scored, tone_model, tones
 
 import ptqflow
 from ptqflow.tasks.classification import Classification
@@ -101,3 +104,68 @@ def test_a_waveform_has_no_top1_agreement():
         assert (
             "agreement" in scored(Classification(), outputs, outputs, [None] * 2)
         ) == has_classes
+
+
+SOUND = np.linspace(0.1, 0.5, 100, dtype=np.float32)
+STANDARD = (SOUND - SOUND.mean()) / np.sqrt(SOUND.var() + 1e-7)
+WAV2VEC2 = {"feature_extractor_type": "Wav2Vec2FeatureExtractor"}
+
+
+def fed(folder, rate=16000, recipe=None, **files):
+    model = ports_model(folder, {"input_values": (("batch", "length"), np.float32)}, **files)
+    soundfile.write(folder / "sound.wav", SOUND, rate, "FLOAT")
+    (feed,) = ptqflow.CalibrationReader(model, folder / "sound.wav", recipe)
+    return feed["input_values"][0]
+
+
+@pytest.mark.parametrize("recipe", [None, "auto"])
+@pytest.mark.parametrize(
+    ("extractor", "rate", "wanted"),
+    [
+        (WAV2VEC2, 16000, STANDARD),
+        ({"feature_extractor_type": "EncodecFeatureExtractor"}, 24000, SOUND),
+        ({"feature_extractor_type": "DacFeatureExtractor"}, 16000, np.pad(SOUND, (0, 412))),
+    ],
+)
+def test_absent_keys_take_their_class_defaults(extractor, rate, wanted, recipe, tmp_path):
+    got = fed(tmp_path, rate, recipe, preprocessor_config=extractor)
+    np.testing.assert_allclose(got, wanted, atol=1e-6)
+
+
+def test_an_extractor_nested_in_the_processors_file_comes_first(tmp_path):
+    nested = {"feature_extractor": WAV2VEC2 | {"do_normalize": False}}
+    got = fed(tmp_path, 16000, "auto", processor_config=nested, preprocessor_config=WAV2VEC2)
+    np.testing.assert_array_equal(got, SOUND)
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [
+        ({"preprocessor_config": WAV2VEC2 | {"preemphasis": 0.97}}, "preemphasis"),
+        ({"preprocessor_config": {"feature_extractor_type": "MyExtractor"}}, "MyExtractor"),
+        ({"preprocessor_config": {"sampling_rate": 16000}}, "do_normalize"),
+        ({"config": {"model_type": "wav2vec2"}}, "do_normalize"),
+    ],
+)
+def test_what_is_not_known_of_the_sound_is_refused_by_name(files, name, tmp_path):
+    with pytest.raises(ptqflow.InputError, match=name):
+        fed(tmp_path, recipe={"sample_rate": 16000}, **files)
+
+
+def test_the_transcripts_of_cut_recordings_are_not_scored(table, tmp_path, warnings_of):
+    model = tone_model(tmp_path / "model")
+    proto = onnx.load(model)
+    proto.graph.input[0].type.tensor_type.shape.dim[1].dim_value = len(tones("a b c"))
+    onnx.save(proto, model)
+    # Left are "baa", "a b c", and "cc ab", which has one wrong word.
+    assert evaluated(model, table)["float_wer"] == pytest.approx(100 / 6, abs=1e-3)
+    assert "1 recordings are longer" in warnings_of()
+
+
+def test_the_tokenizers_own_blank_word_mark_and_language_are_followed(table, tmp_path):
+    model = tone_model(tmp_path / "model")
+    tokens = {token: number for number, token in enumerate(["k", "x", "A", "B", "C"])}
+    settings = {"pad_token": "k", "word_delimiter_token": "x", "target_lang": "eng"}
+    model.with_name("vocab.json").write_text(json.dumps({"deu": {}, "eng": tokens}))
+    model.with_name("tokenizer_config.json").write_text(json.dumps(settings))
+    assert evaluated(model, table)["float_wer"] == 12.5

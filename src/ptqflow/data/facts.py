@@ -34,7 +34,8 @@ class DataFacts:
     def with_pooling(self, card: Card) -> "DataFacts":
         if self.task != "embedding" or self.recipe:
             return self
-        tokenizer = self.companions.get(TOKENIZER)
+        # The user may have chosen another than the one beside the model.
+        tokenizer = self.companions.get(TOKENIZER) or card.files.get(TOKENIZER)
         return replace(self, pooling=read_pooling(card, str(tokenizer) if tokenizer else None))
 
     def class_name(self, index: int) -> str:

@@ -1,7 +1,7 @@
 """From the `data` settings to calibration, tuning and evaluation samples on disk."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -94,11 +94,12 @@ def gather_facts(listed: Splits, loader: Loader, task: str, classes: list[str] |
     recipe = loader.transform.recipe if any(map(loader.uses_recipe, listed.values())) else None
     stated = loader.card.metadata_classes
     is_prepared = any(entries[0].kind in ("texts", "sounds") for entries in listed.values())
+    facts = DataFacts(classes, recipe, task, len(stated.names) if stated else None)
+    facts = facts.with_pooling(loader.card)
     files = loader.card.files if is_prepared and not loader.function else {}
     # They go into the export, where no weights may lie unencrypted.
     companions = {name: file for name, file in files.items() if not name.endswith(WEIGHTS)}
-    facts = DataFacts(classes, recipe, task, len(stated.names) if stated else None, companions)
-    return facts.with_pooling(loader.card)
+    return replace(facts, companions=companions)
 
 
 def reads_card(entries: list[Entry], loader: Loader) -> bool:

@@ -17,8 +17,10 @@ PICTURE_READERS = {
     "the image processor's config": image_processor.recipe_fields,
     "timm's config.json": timm.recipe_fields,
 }
-READERS = PICTURE_READERS | {
+READERS = {
+    # First, since a feature extractor's file has the same name as an image processor's.
     "preprocessor_config.json": sound.recipe_fields,
+    **PICTURE_READERS,
     "tokenizer.json": huggingface.text_fields,
 }
 # Overrides that have all of these are a recipe for pictures by themselves.

@@ -39,6 +39,7 @@ GENERIC = ("pretrained", "tokenizersbackend")
 BERT = """bert distilbert electra mobilebert squeezebert convbert layoutlm lxmert mpnet funnel
 splinter dprcontextencoder dprquestionencoder dprreader ernie megatronbert nomicbert""".split()
 BYTE_LEVEL = "gpt2 roberta bart longformer led deberta gptneox codegen mvp".split()
+SPLITS_AT_SPACES = "t5 mt5 xlmroberta camembert albert rembert xlnet".split()
 PADS_LEFT = "llama codellama gemma cohere xlnet siglip2 bloom".split()
 # These put a language's or a task's token in by their own code.
 UNSUPPORTED = "mbart mbart50 nllb m2m100 seamlessm4t whisper".split()
@@ -92,7 +93,7 @@ def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
 def configure(tokenizer: "Tokenizer", settings: dict[str, Any], name: str, model_type: Any) -> None:
     """Change the tokenizer as its class does when it is loaded."""
     _set_casing(tokenizer, settings, name)
-    _set_prefix_space(tokenizer, settings, name, model_type)
+    _set_spacing(tokenizer, settings, name, model_type)
     _add_tokens(tokenizer, settings)
     tokenizer.encode_special_tokens = typed(FILE, settings, "split_special_tokens", bool, False)
 
@@ -116,12 +117,14 @@ def _set_casing(tokenizer: "Tokenizer", settings: dict[str, Any], name: str) -> 
             raise unsupported(FILE, f"{key}, unlike tokenizer.json,", wanted, SAVE_AGAIN)
 
 
-def _set_prefix_space(
+def _set_spacing(
     tokenizer: "Tokenizer", settings: dict[str, Any], name: str, model_type: Any
 ) -> None:
-    from tokenizers.pre_tokenizers import ByteLevel, Metaspace
+    from tokenizers.pre_tokenizers import ByteLevel, Metaspace, Sequence, WhitespaceSplit
 
     wanted, splitter = typed(FILE, settings, "add_prefix_space", bool), tokenizer.pre_tokenizer
+    if name in SPLITS_AT_SPACES and isinstance(splitter, Metaspace):
+        tokenizer.pre_tokenizer = splitter = Sequence([WhitespaceSplit(), splitter])
     # Other architectures name Llama's class too, but transformers does not use it for them.
     is_llama = name == "llama" and model_type in ("llama", None)
     if name in BYTE_LEVEL and isinstance(splitter, ByteLevel):

@@ -22,6 +22,8 @@ TOKENIZER = "tokenizer.json"
 # These count positions from the padding token's id on, which takes two of them.
 OFFSET_POSITIONS = "roberta xlm-roberta xlm-roberta-xl camembert mpnet longformer".split()
 XLNET_PADDING_SEGMENT = 3
+# An id that no token has.
+TEXT = 2**32 - 1
 # A tokenizer takes memory by the length of what it is given, so long texts go in by pieces.
 PIECE = re.compile(r".{1,65536}\Z|.{1,65536}(?<=\S)(?= \S)|.{1,65536}", re.DOTALL)
 MIN_WINDOW, MAX_CHARACTERS_PER_TOKEN = 4096, 128
@@ -80,22 +82,30 @@ class ModelTokenizer:
 
     def encode(self, parts: Sequence[str], limit: int, is_rendered: bool = False) -> Tokens:
         """One text or a pair. A rendered conversation has its special tokens already."""
-        tokenizer, side = self._tokenizer, self.side("truncation")
+        # The tokenizer's own truncation keeps every pair of the pieces that it cuts off.
+        side, room = self.side("truncation"), limit
         if not is_rendered:
             parts = [self._sentence.prompt + parts[0], *parts[1:]]
-        tokenizer.no_truncation()
-        parts = [self._shortened(part, limit, side) for part in parts]
-        tokenizer.enable_truncation(limit, direction=side)
-        encoded = tokenizer.encode(
-            parts[0], parts[1] if parts[1:] else None, add_special_tokens=not is_rendered
-        )
-        ids, segments = np.array(encoded.ids, np.int64), np.array(encoded.type_ids, np.int64)
+            room -= self._tokenizer.num_special_tokens_to_add(len(parts) > 1)
+        if room < len(parts):
+            raise InputError(f"{limit} tokens leave no room for text.\nRaise max_tokens.")
+        found, lengths = zip(*(self._enough_ids(part, room, side) for part in parts), strict=True)
+        kept = [
+            ids[max(len(ids) - count, 0) :] if side == "left" else ids[:count]
+            for ids, count in zip(found, _shares(lengths, room), strict=True)
+        ]
+        ids, segments = np.array([n for part in kept for n in part], np.int64), None
+        if not is_rendered:
+            framed, segments = self._layout([len(part) for part in kept])
+            framed[framed == TEXT] = ids
+            ids = framed
         names = typed(SETTINGS, self.settings, "model_input_names", list, ["token_type_ids"])
-        return Tokens(ids, segments * ("token_type_ids" in names), bool(encoded.overflowing))
+        if segments is None or "token_type_ids" not in names:
+            segments = np.zeros_like(ids)
+        return Tokens(ids, segments, sum(lengths) > room)
 
     def encode_whole(self, text: str) -> np.ndarray:
         """Of any length, and without special tokens."""
-        self._tokenizer.no_truncation()
         return np.concatenate([np.array(ids, np.int32) for ids in self._pieces(text)])
 
     def pad(self, tokens: Tokens, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -112,14 +122,8 @@ class ModelTokenizer:
     @functools.cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that are put before a text, and after it."""
-        from tokenizers import Encoding
-
-        # One token that stands for any text, since the vocabulary may lack every word.
-        text = Encoding()
-        text.pad(1, pad_id=self._tokenizer.get_vocab_size())
-        self._tokenizer.no_truncation()
-        ids = self._tokenizer.post_process(text).ids
-        place = ids.index(text.ids[0])
+        ids = self._layout([1])[0].tolist()
+        place = ids.index(TEXT)
         return ids[:place], ids[place + 1 :]
 
     def check_frame(self) -> None:
@@ -141,24 +145,39 @@ class ModelTokenizer:
             return 0
         return len(self.frame[0]) + len(self.encode_whole(self._sentence.prompt))
 
-    def _shortened(self, text: str, limit: int, side: str) -> str:
-        """Enough of the text for `limit` tokens, so that memory does not grow with the rest."""
+    def _layout(self, lengths: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and segments of texts so long: special tokens, and TEXT in each other place."""
+        from tokenizers import Encoding
 
-        def window(size: int) -> str:
-            return text[-size:] if side == "left" else text[:size]
+        blanks = [Encoding() for _ in lengths]
+        for segment, (blank, length) in enumerate(zip(blanks, lengths, strict=True)):
+            blank.pad(length, pad_id=TEXT, pad_type_id=segment)
+        framed = self._tokenizer.post_process(blanks[0], blanks[1] if blanks[1:] else None)
+        return np.array(framed.ids, np.int64), np.array(framed.type_ids, np.int64)
 
-        size = max(MIN_WINDOW, limit)
+    def _enough_ids(self, text: str, count: int, side: str) -> tuple[list[int], int]:
+        """At least `count` of a text's tokens, and about how many it has in all.
+
+        Only as much of it is read, so that memory does not grow with what the model never gets.
+        """
+
+        def ids_of(size: int) -> list[int]:
+            return self._ids(text[-size:] if side == "left" else text[:size])
+
+        size = max(MIN_WINDOW, count)
         while 2 * size < len(text):
-            if len(self._ids(window(size))) > limit:
+            if len(ids_of(size)) > count:
                 # Twice as much, since the tokens near a cut may differ.
-                return window(2 * size)
-            if size > limit * MAX_CHARACTERS_PER_TOKEN:
+                ids = ids_of(2 * size)
+                return ids, len(ids) * len(text) // (2 * size)
+            if size > count * MAX_CHARACTERS_PER_TOKEN:
                 raise InputError(
-                    f"{size:,} characters of this text give under {limit} tokens.\n"
+                    f"{size:,} characters of this text give under {count} tokens.\n"
                     "Remove what is not words from it."
                 )
             size *= 2
-        return text
+        ids = self._ids(text)
+        return ids, len(ids)
 
     def _pieces(self, text: str) -> Iterator[list[int]]:
         for match in PIECE.finditer(text):
@@ -195,6 +214,7 @@ class ModelTokenizer:
         tokenizer = _read_tokenizer(self._file)
         saved = {"truncation": tokenizer.truncation or {}, "padding": tokenizer.padding or {}}
         tokenizer.no_padding()
+        tokenizer.no_truncation()
         # BPE's dropout is for training, and would give other tokens on each run.
         if getattr(tokenizer.model, "dropout", None):
             tokenizer.model.dropout = None
@@ -204,6 +224,14 @@ class ModelTokenizer:
             others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
             tokenizer.normalizer = Sequence([Lowercase(), *others])
         return tokenizer, saved
+
+
+def _shares(lengths: Sequence[int], room: int) -> list[int]:
+    """How many tokens each text may keep. Of a pair, the longer one loses its tokens first."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
 
 
 def _read_tokenizer(file: Path) -> "Tokenizer":
