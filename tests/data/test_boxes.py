@@ -7,7 +7,7 @@ from PIL import Image
 from ptqflow import InputError
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
-from ptqflow.datasets.splits import DataOptions, choose_entries
+from ptqflow.datasets.splits import DataOptions, choose_split
 from ptqflow.graph.signature import Port
 
 
@@ -29,8 +29,8 @@ def read(tmp_path, monkeypatch):
             calibration_labels="none",
             evaluation_labels=None if name == "a.txt" else name,
         )
-        listed, facts = choose_entries(options, loader)
-        return np.array(loader.store_entries(listed["evaluation"]).labels[0]), facts
+        listed, facts = choose_split(options, loader, "evaluation")
+        return np.array(loader.store_entries(listed).labels[0]), facts
 
     return boxes
 

@@ -15,7 +15,7 @@ from ptqflow import InputError
 from ptqflow.data.card.card import Card
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
-from ptqflow.datasets.splits import DataOptions, choose_entries
+from ptqflow.datasets.splits import DataOptions, choose_entries, choose_split
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.workflow.config import build_config
 
@@ -60,9 +60,15 @@ def loader_for(output, names=None, recipe="imagenet", inputs=PICTURE):
     )
 
 
-def labels(loader, source="data", **options):
+def entries(loader, source, **options):
     options = DataOptions(**{"calibration": source, "evaluation": source} | options)
-    return [entry.label for entry in choose_entries(options, loader)[0]["evaluation"]]
+    if options.evaluation is None:
+        return choose_entries(options, loader)[0]["evaluation"]
+    return choose_split(options, loader, "evaluation")[0]
+
+
+def labels(loader, source="data", **options):
+    return [entry.label for entry in entries(loader, source, **options)]
 
 
 def classifier(names=PETS, count=3):
@@ -73,9 +79,8 @@ def detector(names=PETS, count=3):
     return loader_for([1, 4 + count, 300], names, "yolov8")
 
 
-def boxes(loader, source="data", **options):
-    options = DataOptions(source, source, calibration_labels="none", **options)
-    return loader.store_entries(choose_entries(options, loader)[0]["evaluation"]).labels
+def boxes(loader, source="data"):
+    return loader.store_entries(entries(loader, source)).labels
 
 
 def xml(*objects):
@@ -182,7 +187,7 @@ def test_unusable_boxes_stop_evaluation_but_not_calibration(files, message):
     write(TWO | files)
     with pytest.raises(InputError, match=f"(?s){message}.*evaluation_labels to none"):
         labels(detector())
-    assert labels(detector(), evaluation_labels="none") == [None] * 2
+    assert labels(detector(), evaluation=None, evaluation_labels="none") == [None]
 
 
 @pytest.mark.parametrize(
@@ -390,7 +395,7 @@ def rows_of(content, inputs="float[N,3] x", name="rows.csv"):
     else:
         write({name: content})
     loader = loader_for("[N,2]", recipe=None, inputs=inputs)
-    stored = loader.store_entries(choose_entries(DataOptions(name, name), loader)[0]["evaluation"])
+    stored = loader.store_entries(entries(loader, name))
     rows = [np.hstack([a.ravel() for a in batch.feed.values()]).tolist() for batch in stored]
     return rows, stored.labels
 

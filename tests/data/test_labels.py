@@ -25,6 +25,8 @@ def loader(recipe="imagenet"):
 @pytest.fixture
 def labels_of(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "other").mkdir()
+    Image.new("RGB", (40, 20), "blue").save(tmp_path / "other/z.png")
 
     def read(pictures=("a 1.png", "b.png"), files=(), recipe="imagenet", **options):
         for index, name in enumerate(pictures):
@@ -35,7 +37,7 @@ def labels_of(tmp_path, monkeypatch):
             (tmp_path / name).write_bytes(
                 content if isinstance(content, bytes) else content.encode()
             )
-        settings = DataOptions(**{"calibration": "images", "evaluation": "images"} | options)
+        settings = DataOptions(**{"calibration": "other", "evaluation": "images"} | options)
         return store_splits(choose_entries(settings, loader(recipe))[0], loader(recipe))[
             "evaluation"
         ].labels
@@ -117,9 +119,8 @@ def test_yolo_and_coco_boxes_land_in_the_inputs_pixels(labels_of):
         assert none == []
 
 
-def test_overlap_and_few_samples_are_warned_of(labels_of, warnings_of):
-    labels_of()
-    assert "2 evaluation samples are also in the calibration data" in warnings_of()
+def test_one_source_for_both_is_split_and_few_samples_are_warned_of(labels_of, warnings_of):
+    assert len(labels_of([f"{n}.png" for n in range(4)], calibration="images")) == 2
     assert "Only 2 different calibration samples" in warnings_of()
 
 
@@ -291,7 +292,7 @@ def test_unclear_labels_stop_evaluation_but_not_calibration(labels_of, content, 
     files = {"images.csv": content}
     with pytest.raises(InputError, match=message):
         labels_of(PETS, files, **{key: "images.csv"})
-    assert labels_of(PETS, files, calibration="images.csv") == [None] * 3
+    assert labels_of(PETS, files, calibration="images.csv", evaluation="other") == [None]
 
 
 @pytest.mark.parametrize("heading", [",file", "Unnamed: 0,file", "id,file"])
