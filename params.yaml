@@ -115,6 +115,7 @@ evaluate:
   runtime_seconds: 300
   htp_arch: 73          # for target qnn: 68, 69, 73, 75, 79, 81
   soc_model: 0
+  rknn_platform: rk3588  # for target rknn
 
 export:
   max_drop: 2.0      # in the units of the task's metric; null lets any model through

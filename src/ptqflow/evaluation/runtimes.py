@@ -32,6 +32,11 @@ MOST_GAP_DB = 3.0
 FAINT_DB = 40.0
 # Each with Qualcomm's number for a chip that has it.
 HTP_VERSIONS = {68: 35, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87}
+# Those of rknn-toolkit2 2.5.0.
+RknnPlatform = Literal[
+    "rk2118", "rk3562", "rk3566", "rk3568", "rk3576", "rk3588",
+    "rv1103", "rv1103b", "rv1106", "rv1106b", "rv1126b",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class RuntimeOptions:
     runtime_seconds: Annotated[float, Between(1, 86400)] = 300.0
     htp_arch: int = 73
     soc_model: Annotated[int, Between(0)] = 0
+    rknn_platform: RknnPlatform = "rk3588"
 
     def __post_init__(self) -> None:
         if self.htp_arch not in HTP_VERSIONS:
@@ -162,7 +168,7 @@ def _run(
         {"float_model": original} if toolchain.kind == "runtime" else {}
     )
     with temporary_folder() as folder:
-        job: dict[str, Any] = {"chip": options.chip, **timing}
+        job: dict[str, Any] = {"chip": options.chip, "platform": options.rknn_platform, **timing}
         for key, path in models.items():
             model = load_model(path)
             job |= {key: f"{key}.onnx", "inputs": [port.name for port in inputs_of(model)]}

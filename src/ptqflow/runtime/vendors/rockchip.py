@@ -40,7 +40,7 @@ def build(model: str, platform: str, verbose: bool = False) -> Any:
 
 def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """For ptqflow's evaluation, in the toolkit's simulator."""
-    toolkit = build(job["model"], "rk3588", verbose=True)
+    toolkit = build(job["model"], job["platform"], verbose=True)
     if toolkit.init_runtime():
         raise ValueError("The simulator did not start.")
     # It prints its table, and ptqflow keeps what is printed in this file.
