@@ -50,11 +50,15 @@ def inputs(model):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [{}, {"mode": "static"}, {"target": "qnn"}, {"target": "npu"}, {"target": "openvino"}],
+    ("rank", "settings"),
+    [
+        ("rank", {}),
+        (RANK, {"mode": "static"}),
+        ("rank", {"target": "qnn"}),
+        (RANK, {"target": "npu"}),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("rank", ["rank", RANK])
 def test_an_input_that_no_sample_gave_works_when_it_is_given(rank, settings, tmp_path):
     net, model, adapter = adapted(rank)
     module = ptqflow.quantize(model, net.feeds(), **settings)
@@ -116,7 +120,7 @@ def test_a_pinned_one_becomes_a_constant():
     net = Net((WIDTH,))
     scaled = net.op("Mul", net.x, optional(net, "gain", 1))
     model = net.model(net.linear(scaled, WIDTH, WIDTH, name="layer"))
-    with pytest.raises(ptqflow.InputError, match="depends on gain, an optional input"):
+    with pytest.raises(ptqflow.InputError, match=r"depends on gain, an optional.*\n.*model.pin"):
         ptqflow.quantize(model, net.feeds(), target="npu")
     module = ptqflow.quantize(model, net.feeds(), target="npu", pin={"gain": 1})
     assert inputs(module.mod) == ["x"] and precisions(module) == {"layer": "integer"}

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from chip_nets import relu6, transformer
-from nets import EXAMPLE, FASHION, run
+from nets import EXAMPLE, FASHION, Net, run
 
 import ptqflow
 from ptqflow.cli import main
@@ -150,3 +150,15 @@ def test_input_shapes_fix_the_free_sizes(tmp_path):
     ):
         with pytest.raises(ptqflow.InputError, match="input_shapes"):
             module.export(path, True, input_shapes=wrong)
+
+
+def test_the_runtime_is_judged_on_the_defaults_of_optional_inputs(install):
+    install()
+    net = Net((32,))
+    gain = net.input(net.const(1), ())
+    model = net.model(net.op("Mul", net.linear(net.x, 32, 32), gain))
+    feeds = [feed | {gain: np.array(3, np.float32)} for feed in net.feeds(40)]
+    module = ptqflow.quantize(model, feeds[:32], target="qnn", effort="fast")
+    runtime = module.evaluate(feeds[32:], latency_runs=1)["runtime"]
+    assert runtime["sqnr_db"] == pytest.approx(runtime["simulated_sqnr_db"], abs=1)
+    assert runtime["sqnr_db"] > 25

@@ -11,6 +11,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.constants import READING_WEIGHTS, RECURRENT, constants_of
 from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.modules import module_paths
+from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.planning.coverage import Coverage, count_quantized_already, coverage_of
 from ptqflow.planning.plan import HALF, Precision
 from ptqflow.targets import TARGETS
@@ -93,7 +94,8 @@ def _nothing_quantized(parts: list[Planned]) -> InputError:
     )
     found = listing(f"{count} x {reason}" for reason, count in reasons.items())
     found = found or "there is no Conv, Gemm or MatMul, nor a table or a recurrent layer"
-    return InputError(
-        f"No layer can be quantized: {found}.\n"
-        "`ptqflow inspect MODEL` gives each node's reason. Check quantize.include and exclude."
-    )
+    cure = "`ptqflow inspect MODEL` gives each node's reason. Check quantize.include and exclude."
+    inputs = parts[0].model.graph.inputs
+    if any(part.note for part in parts) or why_uncalibrated(*inputs):
+        cure = "Give more samples that take each branch and give each input, or set model.pin."
+    return InputError(f"No layer can be quantized: {found}.\n{cure}")

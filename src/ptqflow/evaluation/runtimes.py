@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -96,6 +96,7 @@ def run_in_vendors_runtime(
         wanted = toolchain and options.runtime == "auto"
         return {"runtime": {"kind": "simulation"} | _missing(toolchain if wanted else None)}, {}
     chosen = _of_commonest_shape(samples).at_most(options.runtime_samples)
+    chosen = _without_optional_inputs(chosen, quantized)
     log.info("Giving the model to %s, for at most %g s.", toolchain.title, options.runtime_seconds)
     outcome = _run(original, quantized, chosen, toolchain, options, timing)
     found: Figures = {"kind": toolchain.kind, "name": toolchain.title, "version": version}
@@ -147,6 +148,14 @@ def describe_runtime(runtime: Figures) -> str:
 
 def _missing(toolchain: Toolchain | None) -> Figures:
     return {"install": toolchain.install} if toolchain else {}
+
+
+def _without_optional_inputs(samples: Samples, model: Path) -> Samples:
+    """A vendor's compiler takes their defaults for constants, so the reference must too."""
+    needed = [port.name for port in inputs_of(load_model(model))]
+    if all(len(shapes) == len(needed) for shapes in samples.shapes):
+        return samples
+    return Samples.write(replace(b, feed={name: b.feed[name] for name in needed}) for b in samples)
 
 
 def _of_commonest_shape(samples: Samples) -> Samples:
