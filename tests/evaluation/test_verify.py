@@ -6,7 +6,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from nets import Net, residual_net, sqnr
+from nets import Net, residual_net, run, sqnr
 
 import ptqflow
 from ptqflow import engine
@@ -210,6 +210,13 @@ def test_the_commands_drop_limit_falls_back_on_the_floor_near_chance(command):
 def test_the_command_writes_no_model_that_is_not_finite(command):
     status, text, made = command(*logarithm_of_energies(), "--effort", "fast")
     assert (status, made) == (1, set()) and "NaN or infinity" in text
+
+
+def test_the_command_refuses_a_drop_by_default_and_says_how_to_do_without_labels(command):
+    labels = run(MODEL, FEEDS)[0].reshape(32, -1).argmax(1)
+    status, text, made = command(MODEL, FEEDS, *POOR, labels=labels)
+    assert (status, made) == (1, set()) and "--max-drop is 2" in text
+    assert "set data.evaluation_labels to none" in text
 
 
 def test_a_drop_limit_needs_labels(command):

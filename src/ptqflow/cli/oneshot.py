@@ -112,7 +112,15 @@ def run(args: argparse.Namespace) -> None:
 
     def judge(figures: Figures) -> None:
         print(format_table(figures), flush=True)
-        _check_gate(figures, config.export, given)
+        try:
+            _check_gate(figures, config.export, given)
+        except gate.DropError as error:
+            # The labels may be ones that were found beside the data, and never named.
+            origin = listed["evaluation"][0].origin or "the data's own files"
+            raise InputError(
+                f"{error} The labels are from {origin.partition(', line ')[0]}: to judge by the "
+                "SQNR alone, set data.evaluation_labels to none."
+            ) from error
 
     with scratch_beside(args.output) as scratch:
         save_model(result.model, draft := scratch / args.output.name)

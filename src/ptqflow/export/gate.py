@@ -10,6 +10,10 @@ from ptqflow.export.options import ExportOptions
 from ptqflow.tasks.metrics import OWN, Score, judged_score
 
 
+class DropError(InputError):
+    """The task's metric is worse by more than the limit."""
+
+
 def check_gate(
     figures: dict[str, Any],
     options: ExportOptions,
@@ -62,7 +66,8 @@ def check_drop(figures: dict[str, Any], limit: float | None, setting: str) -> No
         f"{title} {'rose' if metric.lower_is_better else 'fell'} by {metric.amount(score.loss)}, "
         f"from {score.of_float:.4g} to {score.quantized:.4g}, and {setting} is {limit:g}"
     )
-    raise _refusal(cause, "budget_drop", _certainty(score, limit, figures.get("samples", 0)))
+    certainty = _certainty(score, limit, figures.get("samples", 0))
+    raise DropError(_refusal(cause, "budget_drop", certainty))
 
 
 def _certainty(score: Score, limit: float, samples: int) -> str:
@@ -94,11 +99,11 @@ def check_floor(figures: dict[str, Any], floor: float | None, setting: str) -> N
             "On these labels the float model is near chance, or near the share of the "
             f"commonest label, so the SQNR is checked too. {cause}"
         )
-    raise _refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db")
+    raise InputError(_refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db"))
 
 
-def _refusal(cause: str, budget: str, remark: str = "") -> InputError:
-    return InputError(
+def _refusal(cause: str, budget: str, remark: str = "") -> str:
+    return (
         f"{cause}: this model was not exported.{remark}\n"
         f"Try quantize.effort=best, set quantize.{budget} to tune toward the limit, or "
         "relax the limit."
