@@ -12,7 +12,9 @@ import pytest
 from mocks import answering
 
 from ptqflow.base.files import hash_json, write_json
-from ptqflow.workflow.tracking import KEY_TAG, track
+from ptqflow.workflow.config import build_config
+from ptqflow.workflow.publish import publish
+from ptqflow.workflow.tracking import KEY_TAG, Tracker, track
 
 SECRET = "Hunter2Hunter2"
 EXPERIMENT = {"experiment": {"experiment_id": "1", "lifecycle_stage": "active"}}
@@ -109,6 +111,28 @@ def test_a_dead_registry_shows_no_secret(client, monkeypatch, caplog, tmp_path):
         monkeypatch.setenv("MLFLOW_REGISTRY_URI", address)
         assert track("mine", lambda tracker: tracker.register("shop", run, export)) is None
     assert "registered-models" in caplog.text and SECRET not in caplog.text
+
+
+def test_a_failed_registration_is_not_called_a_failed_run(
+    client, monkeypatch, warnings_of, tmp_path
+):
+    run, settings = (
+        add(),
+        {"model": {"path": "m"}, "recipe": "auto", "export": {"register": "shop"}},
+    )
+    monkeypatch.setattr(Tracker, "add_result", lambda *_: run)
+    folders = dict.fromkeys(("quantize", "evaluate", "export"), tmp_path / "absent")
+    logged, registered = publish(build_config(settings), folders)
+    assert logged and not registered
+    assert warnings_of().startswith('MLflow has the run, but did not register the export as "shop"')
+
+
+def test_a_run_holds_no_folder_user_or_host(client):
+    parameters = {"model.path": "/home/ada/net.onnx", "quantize.exclude": ["/stem/Conv"]}
+    run = client.get_run(add(figures={"host": "adas-laptop", "cpu": "Z80"}, parameters=parameters))
+    assert run.data.params == {"model.path": "net.onnx", "quantize.exclude": '["/stem/Conv"]'}
+    assert run.data.tags.keys() == {KEY_TAG, "cpu", "mlflow.runName"}
+    assert run.info.user_id == "unknown"
 
 
 def test_a_deleted_experiment_stays_deleted_and_logging_goes_on(client, warnings_of):

@@ -20,12 +20,7 @@ from ptqflow.export import gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.feeding import fed_ports
-from ptqflow.graph.files import (
-    check_destination,
-    locate_model,
-    model_files,
-    save_model,
-)
+from ptqflow.graph.files import check_destination, locate_model, save_model
 from ptqflow.normalize.passes import refuse_if_quantized
 from ptqflow.report.alone import Made, Wanted, check_report, evaluate
 from ptqflow.runtime.observe import float_runner
@@ -128,11 +123,8 @@ def run(args: argparse.Namespace) -> None:
             save_model(original, source := scratch / f"pinned-{args.output.name}")
         made = Made(result, runs.calibration, config.quantize, config.calibrate)
         evaluate((source, draft), made, evaluation, task, config.evaluate, wanted, judge)
-        if shapes:
-            save_model(with_fixed_shapes(result.model, shapes, fitting), draft)
-        # The model file goes last, so that it never lacks its external data.
-        for file in reversed(model_files(draft)):
-            file.replace(args.output.with_name(file.name))
+    shipped = with_fixed_shapes(result.model, shapes, fitting) if shapes else result.model
+    save_model(shipped, args.output)
     log.info("Wrote %s.", args.output)
 
 

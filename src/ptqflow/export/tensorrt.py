@@ -75,12 +75,6 @@ def tensorrt_providers(
         path = Path(table).expanduser().absolute()
         if not path.is_file():
             raise InputError(f"{path} does not exist.\nexport.tensorrt_tables writes the tables.")
-        lines = [] if path.suffix == ".flatbuffers" else path.read_bytes().splitlines()
-        if any(line.count(b":") > 1 for line in lines):
-            raise InputError(
-                f"{path} names a tensor with a colon, which ONNX Runtime misreads.\n"
-                "Give calibration.flatbuffers instead."
-            )
         ports = map(edit.name, (*loaded.graph.inputs, *loaded.graph.outputs))
         if path.suffix != ".flatbuffers" and (awkward := [name for name in ports if ":" in name]):
             raise InputError(

@@ -85,9 +85,8 @@ def save_model(model: ir.Model, path: Path) -> None:
     # Two files cannot be renamed at once, so the model first moves to a data file of its own.
     # It stays there if PATH.data is some other model's.
     is_replaced = _reads(path, data)
-    _save_with_data(
-        model, path, spare := path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
-    )
+    spare = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
+    _save_with_data(model, path, spare)
     if is_replaced:
         _save_with_data(model, path, data)
         spare.unlink()
@@ -102,7 +101,7 @@ def _save_with_data(model: ir.Model, path: Path, data: Path) -> None:
 
 def _reads(path: Path, data: Path) -> bool:
     try:
-        return data in external_files(_parse(path))
+        return any(map(data.samefile, model_files(path)))
     except (InputError, OSError):
         return False
 
