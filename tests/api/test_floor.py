@@ -112,3 +112,8 @@ def test_input_shapes_that_broadcast_leave_the_outputs_size_free(tmp_path):
     shapes = [[2, 3, 6, 6], [1, 10]]
     ptqflow.ONNXModule(two_inputs()).export(tmp_path / "m.onnx", input_shapes=shapes)
     assert session(tmp_path / "m.onnx").get_outputs()[0].shape[0] != 1
+
+
+def test_one_sample_gives_a_model_that_holds_for_louder_ones(warnings_of):
+    module = ptqflow.quantize(MODEL, NET.feeds(1, reach=0.3))
+    assert sqnr(MODEL, module.mod, FEEDS) > 30 and "One sample" in warnings_of()

@@ -15,7 +15,7 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.emit.write import emit
 from ptqflow.engine.bodies import BodyPlanner, outside_bodies, within_share
-from ptqflow.engine.evidence import mark_rare_branches, mark_unseen_inputs, min_samples
+from ptqflow.engine.evidence import mark_rare_branches, mark_unseen_inputs, min_samples, options_for
 from ptqflow.engine.graphs import Planned, first_fitting, plan_measured, plan_without_data
 from ptqflow.engine.summary import summarize
 from ptqflow.evaluation.accuracy import Reference
@@ -90,6 +90,7 @@ def quantize_measured(
 ) -> Quantized:
     """Plan the main graph and then its bodies, emit and verify."""
     (chip := TARGETS[target]).check(options)
+    options = options_for(options, runs.samples, chip)
     start, splits = runs.calibration, split(runs.samples, tuning, options)
     mark_unseen_inputs(start.model, runs.samples)
     mark_rare_branches(start.model, runs.samples, min_samples(runs.samples))

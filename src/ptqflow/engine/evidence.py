@@ -1,4 +1,4 @@
-"""Whether enough samples exercise a subgraph, or an optional input, to calibrate on them."""
+"""Whether enough samples exercise a model, a subgraph or an optional input to calibrate on them."""
 
 import logging
 
@@ -11,6 +11,8 @@ from ptqflow.graph import edit
 from ptqflow.graph.bodies import bodies_of
 from ptqflow.graph.feeding import TOKENS
 from ptqflow.graph.uncalibrated import mark_uncalibrated, why_uncalibrated
+from ptqflow.planning.options import QuantizeOptions
+from ptqflow.planning.target import Target
 from ptqflow.runtime.observe import observe
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,15 @@ def min_samples(samples: Samples) -> int:
             total, sum(not (b.frame and b.frame.number and TOKENS in b.feed) for b in samples)
         )
     return min(FEW_SAMPLES, total // 2 + 1)
+
+
+def options_for(options: QuantizeOptions, samples: Samples, target: Target) -> QuantizeOptions:
+    """One sample's ranges clip the next one, and none is left over to show that."""
+    is_free = options.mode == "auto" and "dynamic" in target.modes
+    if not is_free or len(set(samples.digests)) > 1:
+        return options
+    log.warning("One sample gives no static ranges, so the model may be slower. Give more.")
+    return options.without_ranges("dynamic" if options.allows_dynamic else "weights")
 
 
 def mark_unseen_inputs(model: ir.Model, samples: Samples) -> None:
