@@ -215,6 +215,35 @@ def test_the_recipes_that_fit_a_models_shapes(shape, output, wanted):
     assert fitting_recipes([Port("x", "float32", shape)], [Port("y", "float32", output)]) == wanted
 
 
+@pytest.mark.parametrize(
+    ("processor", "more"),
+    [
+        ("Blip", {"do_pad": True, "size_divisor": 32}),
+        ("Mask2Former", {"_max_size": 1333, "size_divisibility": 32}),
+        ("OwlViT", {"rescale": True}),
+        ("PoolFormer", {"do_resize_and_center_crop": True}),
+        ("ViT", {"id2label": {"0": "cat"}, "_name_or_path": "mine"}),
+    ],
+)
+def test_leftover_keys_of_published_models_change_nothing(processor, more, pictures, tmp_path):
+    def feed(**keys):
+        files = described(processor, size={"height": 224, "width": 224}, **keys)
+        path = saved(model_of(), tmp_path, **files)
+        return ptqflow.CalibrationReader(path, pictures / "0.png", "auto").get_next()["x"]
+
+    np.testing.assert_array_equal(feed(**more), feed())
+
+
+@pytest.mark.parametrize("named", [{}, {"feature_extractor_type": "ImageFeatureExtractor"}])
+def test_a_file_that_states_every_step_needs_no_known_class(named, pictures, tmp_path):
+    steps = dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True)
+    steps |= {"size": {"height": 224, "width": 224}, "resample": 3} | IMAGENET | named
+    path = saved(model_of(), tmp_path, preprocessor_config=steps, config={"model_type": "mine"})
+    feed = ptqflow.CalibrationReader(path, picture := pictures / "0.png", "auto").get_next()
+    wanted = stretched(BICUBIC)(Image.open(picture))
+    np.testing.assert_allclose(greys(feed, MEAN, STD), wanted, atol=0.01)
+
+
 def test_nested_settings_come_first_and_axes_may_be_free(pictures, tmp_path):
     nested = described("ViT", size=224, do_rescale=False, image_mean=MEAN)["preprocessor_config"]
     net = Net(("num_channels", "height", "width"))
@@ -266,6 +295,12 @@ def ultralytics_card(output, **metadata):
 def test_what_makes_an_rtdetr(output, metadata, decoder):
     recipe = auto_recipe(ultralytics_card(output, **metadata), {}).recipe
     assert (recipe.decoder, recipe.resize == "stretch") == (decoder, decoder == "rtdetr")
+
+
+@pytest.mark.parametrize(("output", "decoder"), [((1, 252, 8), "yolov5"), ((1, 7, 84), "yolov8")])
+def test_yolov9_has_the_metadata_of_yolov5_and_the_output_of_yolov8(output, decoder):
+    card = ultralytics_card(output, task=None, imgsz=None, stride=32)
+    assert auto_recipe(card, {}).recipe.decoder == decoder
 
 
 @pytest.mark.parametrize(("key", "value"), [("task", "track"), ("channels", 10), ("mean", 0.5)])

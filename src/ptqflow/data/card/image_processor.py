@@ -9,7 +9,7 @@ import numpy as np
 from ptqflow.data.card.card import Card
 from ptqflow.data.card.huggingface import image_settings, task_of
 from ptqflow.data.card.pictures import Undecided, cannot_follow, fixed_size, picture_input
-from ptqflow.data.card.processor_classes import DEFAULTS, MODEL_TYPES, PLAIN
+from ptqflow.data.card.processor_classes import DEFAULTS, LEFTOVERS, MODEL_TYPES, PLAIN
 
 Fields = dict[str, Any]
 
@@ -23,11 +23,14 @@ CONVNEXT_STRETCHES = 384
 LEVIT_ZOOM = 256 / 224
 YOLOS_MULTIPLE = 16
 NO_LONGEST_EDGE = 2**16
-# Keys about labels, texts, devices or the file itself. The last was never read by any class.
+# Keys about labels, texts, devices or the file itself.
 NOT_ABOUT_PIXELS = """image_processor_type feature_extractor_type processor_class _processor_class
 _valid_processor_keys transformers_version device disable_grouping return_tensors image_seq_length
 data_format input_data_format do_reduce_labels reduce_labels ignore_index num_labels format
-do_convert_annotations return_segmentation_masks mask_size mask_pad_size do_flip_channels""".split()
+do_convert_annotations return_segmentation_masks mask_size mask_pad_size id2label label2id
+_name_or_path _commit_hash _from_auto""".split()
+# transformers.js has this class for files that state every step.
+GENERIC_CLASS = "ImageFeatureExtractor"
 # Each of these does nothing unless its switch is on.
 SWITCHES = {
     "image_mean": "do_normalize",
@@ -56,7 +59,7 @@ def recipe_fields(card: Card) -> Fields | None:
 
 
 def _family(given: Fields, card: Card) -> str:
-    """The class's key in DEFAULTS. It is empty if no file names a class or a model type."""
+    """The class's key in DEFAULTS. It is empty if the file has no class to give defaults."""
     for source in given, card.config:
         for key in "image_processor_type", "feature_extractor_type", "model_type":
             if not (name := source.get(key)):
@@ -64,9 +67,12 @@ def _family(given: Fields, card: Card) -> str:
             shared = (own for own, types in MODEL_TYPES.items() if name in types.split())
             ending = r"(imageprocessor(fast|pil)?|featureextractor)$|[_-]"
             family = next(shared, re.sub(ending, "", str(name).lower()))
-            if family not in (*DEFAULTS, "timmwrapper"):
-                raise cannot_follow(key, name)
-            return family
+            if family in (*DEFAULTS, "timmwrapper"):
+                return family
+            # transformers names the class in every file that it saves with all of these keys.
+            if name == GENERIC_CLASS or (key == "model_type" and given.keys() >= set(REQUIRED)):
+                return ""
+            raise cannot_follow(key, name)
     return ""
 
 
@@ -75,8 +81,10 @@ def _completed(given: Fields, family: str) -> Fields:
     if not family and (absent := [key for key in REQUIRED if key not in given]):
         raise KeyError(f"image_processor_type, or else {', '.join(absent)}")
     defaults = DEFAULTS.get(family) or PLAIN | {"image_mean": None, "image_std": None}
-    given = dict(given)
+    given = {key: value for key, value in given.items() if key not in LEFTOVERS.get(family, ())}
     # Older names.
+    if family in ("maskformer", "mask2former") and "size_divisibility" in given:
+        given.setdefault("size_divisor", given.pop("size_divisibility"))
     if family == "swin2sr" and "pad_size" in given:
         given.setdefault("size_divisor", given.pop("pad_size"))
     if "max_size" in defaults and "pad_and_return_pixel_mask" in given:

@@ -84,6 +84,16 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "yolos": DETR,
 }  # fmt: skip
 
+# Keys in the files of published models that their class does not read.
+LEFTOVERS = {
+    "blip": ("size_divisor",),
+    "mask2former": ("_max_size",),
+    "maskformer": ("_max_size",),
+    "mobilevit": ("do_flip_channels",),
+    "owlvit": ("rescale",),
+    "poolformer": ("do_resize_and_center_crop",),
+}
+
 # For a file that does not name its class: the model types that use another's.
 MODEL_TYPES = {
     "beit": "data2vec-vision",

@@ -42,7 +42,10 @@ def recipe_fields(card: Card) -> dict[str, Any] | None:
         return fields | {"resize": resize, "size_rounding": "torchvision"}
     fields |= {"resize": "letterbox", "size_rounding": "nearest", "antialias": False}
     if is_yolov5:
-        return fields | {"decoder": "yolov5"}
+        # YOLOv9's repository, a fork, writes the same keys for YOLOv8's layout.
+        shape, count = card.outputs[0].shape or "???", len(card.metadata("names"))
+        is_yolov9 = shape[1] == 4 + count and shape[2] != 5 + count
+        return fields | {"decoder": "yolov8" if is_yolov9 else "yolov5"}
     if task not in DETECTING:
         return fields | {"resize": "stretch"} if task == "depth" else fields
     if task == "detect" and _is_rtdetr(card):
