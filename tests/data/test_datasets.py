@@ -253,6 +253,35 @@ def test_a_class_list_in_the_folder_places_some_of_the_classes():
     assert labels(classifier(None, 300)) == [299, 7]
 
 
+@pytest.mark.parametrize(
+    "stray",
+    [
+        {"data/labels.txt": "0 dog\n1 cat"},
+        {"data/label_map.json": {"0": "dog", "1": "cat"}},
+        {"data/noisy.csv": "path,label_1,label_5\ncat/0.jpg,cat,dog\ncat/1.jpg,cat,cat\n"},
+    ],
+)
+def test_class_folders_hold_beside_tables_that_label_no_file(stray):
+    write(dict.fromkeys(["data/cat/0.jpg", "data/cat/1.jpg", "data/dog/0.jpg"]) | stray)
+    assert labels(classifier()) == [1, 1, 0]
+
+
+def test_labels_without_names_of_files_are_no_class_list():
+    write(TWO | {"data/ground_truth.txt": "1\n1\n"})
+    with pytest.raises(InputError, match="names none of the data's files"):
+        labels(classifier())
+
+
+@pytest.mark.parametrize("folder", ["train", "train_images"])
+@pytest.mark.parametrize("ids", ["ab", "12"])
+def test_kaggles_table_as_the_data_and_as_the_labels_of_halved_data(folder, ids):
+    write({f"{folder}/{name}.png": None for name in ids})
+    write({"train.csv": f"id,label\n{ids[0]},2\n{ids[1]},2\n"})
+    found = entries(classifier(), "train.csv")
+    assert [(e.path, e.label) for e in found] == [(Path(folder, f"{n}.png"), 2) for n in ids]
+    assert labels(classifier(), folder, evaluation=None, evaluation_labels="train.csv") == [2]
+
+
 def test_an_own_metric_keeps_getting_names(warnings_of):
     write(TWO | {"data/labels.csv": "a.jpg,1\nb.jpg,2"})
     (loader := classifier()).has_own_scoring = True
@@ -409,6 +438,7 @@ def rows_of(content, inputs="float[N,3] x", name="rows.csv"):
         ("Run 7, March\n\na;b;c\n1,5;2;-3\n4;50;6\n", False),
         ("Readings,,\n1.5,2,-3\n4,50,6\n", False),
         (",0,1,2\n0,1.5,2,-3\n1,4,50,6\n", False),
+        ("400,402,404\n1.5,2,-3\n4.0,50,6\n", False),
         ("id,x,y,z,target\n7,1.5,2,-3,1\n9,4,50,6,0\n", True),
         ("Label,a,b,c\nyes,1.5,2,-3\nno,4,50,6\n", True),
         ({"a": [1.5, 4], "b": [2, 50], "c": [-3, 6], "label": [1, 0]}, True),

@@ -7,7 +7,8 @@ import logging
 import os
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -132,7 +133,7 @@ def _table_of(path: Path, texts: bool) -> str:
     numbers = sum(map(is_number, cells))
     if not texts:
         is_list = any(map(folders.SAMPLE_NAME.search, start)) or "ImageSets" in path.parts
-        return "arrays" if numbers and not is_list else ""
+        return "arrays" if numbers and not (is_list or _locator(path)(cells[0])) else ""
     has_text = path.suffix.lower() == ".txt" or re.search("text|sentence", "".join(start), re.I)
     if numbers == len(cells) > 1 and not has_text:
         return "arrays"
@@ -173,21 +174,30 @@ def _from_glob(pattern: Path) -> list[Entry]:
     return [e for e in _named(found, root) if not any(map(folders.is_clutter, e.name.split("/")))]
 
 
-def _from_list(path: Path) -> list[Entry]:
-    """Names are relative to the list, to a folder beside it, or to the working folder."""
-    beside = (path.parent / name for name in SAMPLE_FOLDERS)
-    roots = [root for root in (path.parent, path.with_suffix(""), Path(), *beside) if root.is_dir()]
-    # Pascal VOC's ImageSets/Main/val.txt has the names of JPEGImages, without their extension.
-    voc = path.absolute().parent.parent
-    ending = ".jpg" if voc.name == "ImageSets" else ""
-    roots += [voc.parent / "JPEGImages"] if ending else []
+def _locator(path: Path) -> Callable[[str], Path | None]:
+    """A list's names are relative to it, to the working folder, or to a folder beside it."""
+    own = [path.with_suffix(""), path.with_name(f"{path.stem}_images")]
+    own += [path.parent / name for name in SAMPLE_FOLDERS]
+    if (above := path.absolute().parent.parent).name == "ImageSets":
+        own.append(above.parent / "JPEGImages")
+    roots = list(filter(Path.is_dir, (path.parent, own[0], Path(), *own[1:])))
+    # Kaggle's and Pascal VOC's lists leave out the extension.
+    by_stem = defaultdict(list)
+    for file in (file for folder in filter(Path.is_dir, own) for file in folder.iterdir()):
+        if file.suffix.lower() in folders.SAMPLE_SUFFIXES:
+            by_stem[file.stem].append(file)
 
     @functools.cache
     def locate(name: str) -> Path | None:
-        names = dict.fromkeys(name.replace("\\", "/") + own for own in ("", ending))
-        places = (os.path.join(root, own) for root in roots for own in names)  # noqa: PTH118
-        return next(map(Path, filter(os.path.isfile, places)), None)
+        places = (os.path.join(root, name.replace("\\", "/")) for root in roots)  # noqa: PTH118
+        only = by_stem[name][0] if len(by_stem.get(name, ())) == 1 else None
+        return next(map(Path, filter(os.path.isfile, places)), only)
 
+    return locate
+
+
+def _from_list(path: Path) -> list[Entry]:
+    locate = _locator(path)
     table = read_table(path, lambda name: bool(locate(name)))
     lines = [(line, locate(line.file)) for line in table.lines]
     if missing := [f"{line.file!r} ({line.where})" for line, found in lines if not found]:

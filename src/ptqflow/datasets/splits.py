@@ -48,6 +48,11 @@ class DataOptions:
 
 def choose_entries(options: DataOptions, loader: Loader) -> tuple[Splits, DataFacts]:
     """The labelled entries of each split, within the limits. No picture is decoded yet."""
+    is_halved = not (options.evaluation or is_dataset_yaml(options.calibration))
+    if is_halved and _label_path(options, "evaluation") and not options.calibration_labels:
+        options = replace(
+            options, calibration_labels=options.evaluation_labels, evaluation_labels=None
+        )
     sources = _sources(options, loader)
     files = {
         role: list_entries(source, loader.function is not None, loader.takes_text, role)

@@ -126,15 +126,23 @@ def _below_heading(rows: list[Row]) -> tuple[list[str], list[Row]]:
         return 2 * count > len(numeric) or (count > 0 and len(filled) >= len(numeric))
 
     start = next((n for n, row in enumerate(rows) if is_data(row.cells)), len(rows))
-    # pandas heads unnamed columns 0, 1, 2, ...
-    first = rows[start].cells if start < len(rows) else []
-    counted = [cell for cell in first if cell and folded(cell) not in (*LABELS, *OTHER_LABELS)]
     is_headed = start > 0 and sum(map(bool, rows[start - 1].cells)) >= len(numeric)
-    start += not is_headed and len(counted) > 2 and counted == list(map(str, range(len(counted))))
+    start += not is_headed and start < len(rows) and _counts_columns(rows[start], rows[-1])
     heading = rows[start - 1].cells if start else []
     body = [row for row in rows[start:] if not heading or row.cells != heading]
     is_title = sum(map(bool, heading)) == 1 < len(numeric) - 1
     return [] if is_title else heading, body
+
+
+def _counts_columns(first: Row, last: Row) -> bool:
+    """As pandas' 0, 1, 2 do, or evenly spaced years or wavelengths above fractions."""
+    names = [cell for cell in first.cells if cell and folded(cell) not in (*LABELS, *OTHER_LABELS)]
+    if len(names) < 3 or not all(map(str.isdecimal, names)):
+        return False
+    start, step = int(names[0]), int(names[1]) - int(names[0])
+    is_even = step != 0 and names == [str(start + n * step) for n in range(len(names))]
+    has_fractions = any(re.search(r"[0-9][.,][0-9]", cell) for cell in last.cells)
+    return is_even and ((start, step) == (0, 1) or has_fractions)
 
 
 def _has_decimal_commas(rows: list[Row]) -> bool:

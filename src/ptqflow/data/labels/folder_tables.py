@@ -38,7 +38,9 @@ def folder_tables(entries: list[Entry]) -> FolderTables:
         except InputError as error:
             _sort_out(nearby, error, found)
         else:
-            if _gives_labels(table, nearby):
+            if _numbers_classes(table, nearby) and (classes := _as_class_list(nearby)):
+                found.class_lists.append(classes)
+            elif _gives_labels(table, nearby):
                 found.tables.append((table, index))
     return found
 
@@ -77,12 +79,23 @@ def _gives_labels(table: Table, nearby: Nearby) -> bool:
     return False
 
 
+def _numbers_classes(table: Table, nearby: Nearby) -> bool:
+    """A class list of `0 cat` and `1 dog` also reads as a table for 0.jpg and 1.jpg."""
+    labels = {line.label for line in table.lines}
+    are_numbers = all(line.file.isdigit() for line in table.lines)
+    return are_numbers and len(labels) == len(table.lines) < len(nearby.samples)
+
+
 def _as_class_list(nearby: Nearby) -> Classes | None:
     file = nearby.file
     is_likely = "class" in file.stem.lower() or file.suffix.lower() in (".txt", ".json")
     if not (nearby.is_named and is_likely) or file.suffix.lower() == ".parquet":
         return None
     try:
-        return None if SAMPLE_NAME.search(read_text(file)) else Classes.read(file)
+        if SAMPLE_NAME.search(read_text(file)):
+            return None
+        classes = Classes.read(file)
     except InputError:
         return None
+    # Where most lines repeat, they are the samples' labels, without the files' names.
+    return classes if 2 * len(set(classes.names)) > len(classes.names) else None

@@ -134,7 +134,8 @@ def with_paired_files(
     if missing := [entry.name for entry, file in zip(entries, files, strict=True) if not file]:
         raise InputError(
             f"{folder} has no file for {len(missing)} of {len(entries)} pictures: "
-            f"{listing(missing, 3)}.\nName each after its picture, or take the pictures out."
+            f"{listing(missing, 3)}.\nName each after its picture, or give a list of the pictures "
+            "that have one."
         )
     return [
         dataclasses.replace(entry, label=PairedFile(file, content, offset))

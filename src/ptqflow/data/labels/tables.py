@@ -43,8 +43,10 @@ def read_table(path: Path, is_file: Callable[[str], bool]) -> Table:
     rows = [_split(row, is_file) for row in read_rows(path)]
     width = max((len(row.cells) for row in rows), default=0)
     table = [row.cells + [""] * (width - len(row.cells)) for row in rows]
+    # Line 0 holds the keys of JSON or Parquet, which name no files even if they are numbers.
     hits = [
-        [bool(cell) and is_file(cell) for cell in column] for column in zip(*table, strict=True)
+        [row.line > 0 and bool(c) and is_file(c) for row, c in zip(rows, column, strict=True)]
+        for column in zip(*table, strict=True)
     ]
     if not any(map(any, hits)):
         sample = listing((repr(row.cells[0]) for row in rows), 3) or "nothing"

@@ -9,7 +9,7 @@ from typing import Any
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import SPLIT_NAMES
+from ptqflow.data.folders import LABEL_FILE, SPLIT_NAMES
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.folder_tables import folder_tables
 from ptqflow.data.labels.tables import FileIndex, Table, read_table
@@ -43,6 +43,9 @@ def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list
         return None  # The data is a list, which has the last word on its labels.
     tables, lists, unrelated = folder_tables(entries)
     class_lists += lists
+    if all(_class_folders(entries)):
+        # Imagenette has a table of noisy labels beside its class folders.
+        tables = [(table, index) for table, index in tables if not _gives_way(table)]
     if not tables:
         if unrelated and not any(_class_folders(entries)):
             raise unrelated[0]
@@ -58,6 +61,14 @@ def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list
                 "Mend one of the two, or name the table in data.evaluation_labels."
             )
     return labelled
+
+
+def _gives_way(table: Table) -> bool:
+    """To class folders: if neither its name nor its columns show that it holds the labels."""
+    cause = table.lines[0].label
+    if gives_way := isinstance(cause, InputError) and not LABEL_FILE.search(table.path.stem):
+        log.warning("The class folders give the labels. %s", str(cause).partition("\n")[0])
+    return gives_way
 
 
 def with_texts_beside(entries: list[Entry]) -> list[Entry] | None:
