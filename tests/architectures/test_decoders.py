@@ -140,7 +140,9 @@ def test_outlier_channels_are_rescaled_before_they_are_rounded():
     rescaled, plain = (
         sqnr(
             net.proto,
-            ptqflow.quantize(net.proto, feeds, **INT4, smooth=s, effort="fast").mod,
+            ptqflow.quantize(
+                net.proto, feeds, **INT4, smooth=s, effort="fast", min_sqnr_db=None
+            ).mod,
             tests,
         )
         for s in ("auto", "none")

@@ -76,7 +76,7 @@ def test_a_tied_table_is_stored_once(head, settings, kernel, tmp_path):
 def test_a_table_in_blocks(head, settings):
     net, model = encoder(head)
     own = [{"match": "*", "weight_dtype": "int4"} | settings]
-    module = ptqflow.quantize(model, net.feeds(), mode="weights", operators=own)
+    module = ptqflow.quantize(model, net.feeds(), mode="weights", operators=own, min_sqnr_db=None)
     is_wide = "weight_dtype" in settings
     assert sqnr(model, module.mod, net.feeds()) > (35 if is_wide else 12)
     assert size_share(module.mod, model) < (0.36 if is_wide or head else 0.25) + 0.1 * (
