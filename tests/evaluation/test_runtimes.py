@@ -62,6 +62,13 @@ def evaluate(quantized, **options):
     return quantized[0].evaluate(quantized[1], latency_runs=1, **options)
 
 
+def test_the_toolchain_is_told_which_rockchip_chip_to_build_for(quantized, install):
+    install(loading='assert job["platform"] == "rk3566"')
+    assert evaluate(quantized, runtime_samples=1, rknn_platform="rk3566")["runtime"]["accepted"]
+    with pytest.raises(ptqflow.InputError, match="rv1106b"):
+        evaluate(quantized, rknn_platform="rk3399")
+
+
 def test_the_report_has_what_the_runtime_did(quantized, install):
     install()
     figures = evaluate(quantized, runtime_samples=3)

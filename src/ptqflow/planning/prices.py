@@ -176,9 +176,11 @@ class Prices:
             legal = [preferred, *alternatives(layer, preferred, self._target, self._selection)]
             is_fine = node in self._fine and legal[-2:] == ["weights", "float"]
             return [*legal[:-1], "weights16", "float"] if is_fine else legal
-        if self._selection.is_fixed(node):
+        static = self._target.static_precisions(self._selection.options(node))
+        # Such a chip's floats have 16 bits too, so a user's 8-bit type rules out both.
+        if self._selection.is_fixed(node) or (self._target.wide_dtype and len(static) == 1):
             return ["integer"]
-        return [*self._target.static_precisions(self._selection.options(node)), "float"]
+        return [*static, "float"]
 
     def _price_of(self, node: ir.Node, precision: Precision, rescale: tuple[float, Price]) -> Price:
         layer, leader = self._layers.get(node), self._layers.get(self.leaders[node])
