@@ -23,7 +23,9 @@ vocab_file merges_file processor_class _processor_class backend is_local local_f
 use_fast trust_remote_code cache_dir revision device_map torch_dtype dtype vocab_size extra_ids
 do_basic_tokenize never_split sp_model_kwargs vocab_type remove_space wordpieces_prefix max_length
 stride padding truncation truncation_strategy pad_to_multiple_of pad_token_type_id return_tensors
-return_token_type_ids return_attention_mask add_special_tokens tool_parser_type unk_id""".split()
+return_token_type_ids return_attention_mask add_special_tokens tool_parser_type unk_id offset
+mask_token_sent model_type tokenizer_name token subfolder force_download
+clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output""".split()
 # Keys that are fine while they have this value.
 NEUTRAL = {
     "clean_text": True,
