@@ -74,6 +74,54 @@ def test_coordinates_move_by_a_small_part_of_a_pixel(build, settings):
     assert np.abs(wanted - got).mean() < 0.25
 
 
+def short_vector():
+    """One coordinate of each prior, as TensorFlow's SSD stores them."""
+    net, y = head(1)
+    return net, net.op("Add", net.op("Mul", y, net.const(8)), net.const(STRIDE * POINTS[0]))
+
+
+def computed_grid():
+    """As in an export for pictures of any size."""
+    net = Net((3, CELLS, "width"), batch=1)
+    net.shape, y = (3, CELLS, CELLS), net.conv(net.x, 3, 1, gains=0.3)
+    width = net.op("Cast", net.op("Gather", net.op("Shape", y), net.const(3, np.int64)), to=1)
+    cells = net.op("Range", net.const(0), width, net.const(1))
+    return net, net.op("Mul", net.op("Add", y, cells), net.const(STRIDE))
+
+
+def corners_by_matrix():
+    """As in YOLOv7 with its NMS."""
+    net, centres = priors()
+    return net, net.op("MatMul", net.op("Transpose", centres, perm=[0, 2, 1]), net.const(np.eye(2)))
+
+
+def summed():
+    net, y = head(2)
+    return net, net.op("Sum", y, net.const(STRIDE * POINTS), y)
+
+
+def read_by_branches():
+    net, centres = priors()
+    branch = net.body(lambda: [net.op("Identity", centres)])
+    other = net.body(lambda: [net.op("Neg", centres)])
+    is_any = net.op("Greater", net.op("ReduceMax", net.x, keepdims=0), net.const(0))
+    return net, net.op("If", is_any, then_branch=branch, else_branch=other)
+
+
+@pytest.mark.parametrize(
+    "build", [short_vector, computed_grid, corners_by_matrix, summed, read_by_branches]
+)
+def test_other_ways_to_decode_are_as_exact(build):
+    test_coordinates_move_by_a_small_part_of_a_pixel(build, {"target": "npu"})
+
+
+def test_a_table_of_prototypes_is_no_geometry():
+    net = Net((1, 32))
+    gaps = net.op("Sub", net.linear(net.x, 32, 32), net.normal(1000, 32))
+    model = net.model(net.op("ReduceSum", net.op("Mul", gaps, gaps), net.ints(2)))
+    assert size_share(ptqflow.quantize(model, net.feeds(), effort="fast").mod, model) < 0.45
+
+
 def test_a_position_embedding_is_no_geometry():
     net = Net((256, 32))
     y = net.op("Add", net.linear(net.x, 32, 32), net.normal(256, 32))

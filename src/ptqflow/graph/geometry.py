@@ -4,10 +4,12 @@ Coordinates need more than 8 bits: over 640 pixels, one step is 2.5 of them. SQN
 that loss, because a coordinate is large beside its error. So these nodes are found by structure.
 """
 
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.constants import FEWEST_ELEMENTS
+from ptqflow.graph.bodies import CONTROL_FLOW
+from ptqflow.graph.constants import FEWEST_ELEMENTS, SHORTEST_ROW
 from ptqflow.graph.layer import Layer
 
 # A point has two or three, and a box four.
@@ -17,6 +19,7 @@ DECODING = frozenset(
     {*roles.COMBINING, *roles.MOVING}
     | {"Abs", "Cast", "Clip", "Exp", "Log", "Neg", "Pow", "Relu", "Sigmoid", "Sqrt", "Where"}
     | {"Compress", "GatherElements", "GatherND", "Pad", "ReduceSum", "ScatterND"}
+    | {"Ceil", "Floor", "Identity", "Mod", "ReduceMax", "ReduceMin", "Round", "Tanh"}
 )
 # The input through which an operator takes coordinates.
 COORDINATE_INPUTS = {"GridSample": 1, "RoiAlign": 1, "NonMaxSuppression": 0}
@@ -53,25 +56,52 @@ def _possible_coordinates(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _passed_on(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose values would still be coordinates in the node's result."""
     kind = edit.kind(node)
     if kind in COORDINATE_INPUTS:
         return [edit.operand(node, COORDINATE_INPUTS[kind])]
     if kind == "ScatterND":
         return [edit.operand(node, 0), edit.operand(node, 2)]
+    if kind in ("Sum", "Mean"):
+        return edit.reads(node)
+    if kind in CONTROL_FLOW:
+        return [value for value in edit.reads(node) if value.const_value is None]
+    if layer := Layer.of(node):
+        # Such as the 4x4 matrix that turns a box's centre and size into its corners.
+        return [layer.input] if max(layer.channels, layer.fan_in) <= MAX_COORDINATES else []
     return roles.data_operands(node) if kind in DECODING else []
 
 
 def _is_grid(value: ir.Value, reader: ir.Node) -> bool:
-    """Whether it is a constant with values for each position: no bias, gain or embedding table."""
-    tensor = value.const_value
-    if tensor is None or tensor.dtype != ir.DataType.FLOAT:
+    """Whether it has values for each position, and is no bias, gain or learned table."""
+    if edit.kind(value.producer()) == "Range":
+        return True
+    array = edit.constant(value)
+    if array is None or array.dtype != np.float32 or array.size <= 1:
         return False
-    lengths = [length for length in tensor.shape.numpy() if length > 1]
+    array = array.squeeze()
     if edit.kind(reader) == "Gather":
-        return len(lengths) > 1 and min(lengths) <= MAX_COORDINATES
+        return array.ndim > 1 and min(array.shape) <= MAX_COORDINATES
+    if array.ndim > 1:
+        # A learned table varies along every axis. A grid has a short one, or repeats along one.
+        return any(len(np.unique(line)) < SHORTEST_ROW for line in _middle_lines(array))
     layer = Layer.of(next(iter(reader.predecessors()), None))
     is_bias = layer is not None and layer.bias_add is reader
-    return len(lengths) > 1 or (tensor.size >= FEWEST_ELEMENTS and not is_bias)
+    return not is_bias and (array.size >= FEWEST_ELEMENTS or _is_evenly_spaced(array))
+
+
+def _middle_lines(array: np.ndarray) -> list[np.ndarray]:
+    """For each axis, the values along it through the array's centre."""
+    centre = [length // 2 for length in array.shape]
+    return [array[*centre[:axis], :, *centre[axis + 1 :]] for axis in range(array.ndim)]
+
+
+def _is_evenly_spaced(vector: np.ndarray) -> bool:
+    """Whether most steps between neighbours are equal, as in 0 1 2 3, or in 8 8 8 24 24 24."""
+    if vector.size < SHORTEST_ROW or not np.isfinite(vector).all() or not np.ptp(vector):
+        return False
+    steps = np.round(np.diff(vector) / np.ptp(vector), 5)
+    return bool(2 * np.unique(steps, return_counts=True)[1].max() >= steps.size)
 
 
 def _is_expected_position(node: ir.Node, candidates: set[ir.Value]) -> bool:
