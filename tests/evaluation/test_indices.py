@@ -16,6 +16,10 @@ ENDS = {
     "bytes": lambda net, classes, scores: net.op("Cast", classes, to=TensorProto.UINT8),
     "floats": lambda net, classes, scores: net.op("Cast", classes, to=TensorProto.FLOAT),
     "labels": lambda net, classes, scores: net.op("Gather", net.ints(*range(0, 800, 100)), classes),
+    "offset": lambda net, classes, scores: net.op(
+        "Cast", net.op("Add", classes, net.ints(1)), to=TensorProto.UINT8
+    ),
+    "mask": lambda net, classes, scores: net.op("Greater", scores, net.const(0)),
     "top": lambda net, classes, scores: net.op("TopK", scores, net.ints(1), axis=1, outputs=2)[1],
 }
 
@@ -46,6 +50,27 @@ def test_indices_count_as_changed_however_far_apart_they_are(end):
 def test_levels_that_are_cast_to_integers_are_amounts(dtype):
     _, model = segmenter(lambda net, _, scores: net.op("Cast", net.op("Abs", scores), to=dtype))
     assert not index_outputs(load_model(model).graph)
+
+
+def levels(net, _, scores):
+    return net.op("Cast", net.op("Mul", scores, net.const(640)), to=TensorProto.INT64)
+
+
+def clipped_levels(net, classes, scores):
+    return net.op("Max", levels(net, classes, scores), net.ints(0))
+
+
+def count(net, _, scores):
+    return net.op("ReduceSum", net.op("Cast", net.op("Greater", scores, net.const(0)), to=7))
+
+
+def class_beside_scores(net, classes, scores):
+    return net.op("Concat", net.op("Cast", classes, to=TensorProto.FLOAT), scores, axis=1)
+
+
+@pytest.mark.parametrize("end", [clipped_levels, count, class_beside_scores])
+def test_outputs_with_amounts_in_them_need_not_be_equal(end):
+    assert not index_outputs(load_model(segmenter(end)[1]).graph)
 
 
 def test_giving_the_commonest_class_everywhere_is_0_db_however_common_it_is():
