@@ -77,6 +77,7 @@ def recover(original: ir.Model, plan: Plan) -> Quantized:
 
 def _planned(model: ir.Model, plan: Plan) -> Planned:
     _check_fit(model, plan)
+    _check_weights(model, plan)
     inner, bodies = {body.name: body for body in bodies_of(model.graph)}, {}
     for name, own in plan.bodies.items():
         own = dataclasses.replace(own, version=plan.version)
@@ -195,6 +196,24 @@ def _check_fit(model: ir.Model, plan: Plan) -> None:
     if odd:
         raise InputError(
             f"The plan is damaged: it does not fit {listing(odd, 4)}.\n"
+            "Copy plan.json and plan.npz again, from the same folder."
+        )
+
+
+def _check_weights(model: ir.Model, plan: Plan) -> None:
+    """Up to release 0.2.0, nothing ties plan.npz to plan.json but the weights themselves.
+
+    Another model's weights are further from these than zeros would be. Rounded ones never are.
+    """
+    power = error = 0.0
+    for layer in map(layer_of, model.graph):
+        if layer and (stored := plan.layers.get(layer.name)):
+            matrix = layer.matrix()
+            power += float(np.square(matrix).sum())
+            error += float(np.square(stored.grid.dequantize(stored.codes) - matrix).sum())
+    if error > power:
+        raise InputError(
+            "The weights in plan.npz are not this model's.\n"
             "Copy plan.json and plan.npz again, from the same folder."
         )
 

@@ -1,6 +1,7 @@
 """Files that belong together stay whole, wherever their writer is stopped."""
 
 import contextlib
+import json
 import shutil
 from pathlib import Path
 
@@ -85,6 +86,18 @@ def test_halves_of_two_plans_are_refused(without_id, models, modules, tmp_path):
         shutil.copy(FROZEN / "plans/static" / without_id, folder)
     with pytest.raises(ptqflow.InputError, match="two different plans"):
         ptqflow.recover(models[0], folder)
+
+
+def test_halves_without_ids_are_refused_by_their_weights(models, modules, tmp_path):
+    modules[0].save_plan(tmp_path)
+    modules[1].save_plan(tmp_path / "other")
+    content = json.loads((tmp_path / "plan.json").read_text())
+    del content["pair_id"]
+    (tmp_path / "plan.json").write_text(json.dumps(content))
+    with np.load(tmp_path / "other/plan.npz") as stored:
+        np.savez(tmp_path / "plan.npz", **{k: v for k, v in stored.items() if k != "pair_id"})
+    with pytest.raises(ptqflow.InputError, match="not this model's"):
+        ptqflow.recover(models[0], tmp_path)
 
 
 def test_another_programs_plan_is_not_overwritten(modules, tmp_path):
