@@ -79,6 +79,11 @@ def test_giving_the_commonest_class_everywhere_is_0_db_however_common_it_is():
     assert Agreement.between(wanted, wanted).sqnr_db == LIMIT_DB
 
 
+def test_an_index_may_be_a_scalar():
+    assert Agreement.between(np.array(3), np.array(3)).cosine == 1
+    assert Agreement.between(np.array(True), np.array(False)).cosine == 0
+
+
 def test_a_missing_index_is_a_changed_one_even_if_it_was_0():
     assert Agreement.between(np.int64([3, 4, 0, 0]), np.int64([3, 4])).cosine == 0.5
     assert Agreement.between(np.int64([]), np.int64([])).cosine == 1

@@ -115,6 +115,7 @@ class Agreement(Fidelity):
 
     @classmethod
     def between(cls, wanted: np.ndarray, got: np.ndarray) -> "Agreement":
+        wanted, got = np.atleast_1d(wanted, got)
         is_present = np.ones(wanted.shape, bool), np.ones(got.shape, bool)
         classes, counts = np.unique(wanted, return_counts=True)
         (wanted, got, _), (had, has, _) = _padded(wanted, got, None), _padded(*is_present, None)
