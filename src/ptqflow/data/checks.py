@@ -73,8 +73,9 @@ def without_seen(evaluation: Samples, fitted: Samples, role: str) -> Samples:
     unseen = evaluation.apart_from(fitted)
     if not unseen:
         raise InputError(
-            f"All evaluation samples are in the {role} data too, so they would prove nothing.\n"
-            "Give other evaluation data, or none, so that the calibration data is split in two."
+            f"All evaluation samples are in the {role} data too, or in a batch with one that is, "
+            "so they would prove nothing.\nGive evaluation data that has none of them. With no "
+            "evaluation data, the calibration data is split in two: remove its duplicates."
         )
     if count := len(evaluation.names) - len(unseen.names):
         log.warning("Leaving out %d evaluation sample(s) that the %s data has too.", count, role)
