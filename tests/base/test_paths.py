@@ -1,6 +1,8 @@
 import pytest
+from nets import residual_net
 
 from ptqflow.base.paths import short_path, without_paths
+from ptqflow.graph.files import load_model, to_proto
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,7 @@ def test_a_path_outside_the_project_keeps_its_last_name(path, wanted):
         ("/home/ada/a.pt and /mnt/my runs/last", "a.pt and last"),
         ('{"data": "C:\\\\Users\\\\Ada Byron\\\\runs"}', '{"data": "runs"}'),
         ("from D:\\work\\net.pt, file:///tmp/ada/x.onnx", "from net.pt, file://x.onnx"),
+        ("/data/acme/train, /scratch/ada/runs, D:\\acme\\runs", "train, runs, runs"),
         ("node /model.22/dfl/Conv_output_0 failed", None),
         ("AGPL-3.0 (https://example.com/home/license.html)", None),
         ("{0: 'cat/dog', 1: 'a / b'}", None),
@@ -35,3 +38,9 @@ def test_a_path_outside_the_project_keeps_its_last_name(path, wanted):
 )
 def test_only_paths_are_cut_out_of_a_text(text, wanted):
     assert without_paths(text) == (wanted or text)
+
+
+def test_a_loaded_model_keeps_no_folder_in_its_graphs_name_or_a_nodes_description():
+    _, model = residual_net()
+    model.graph.name, model.graph.node[0].doc_string = "/home/ada/net.pt", "from /home/ada/a.ckpt"
+    assert b"/home" not in to_proto(load_model(model)).SerializeToString()

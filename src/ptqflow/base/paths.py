@@ -6,8 +6,9 @@ from pathlib import PureWindowsPath
 _HOME = re.compile(r"(?:[A-Za-z]:)?[\\/]+(?:home|Users)[\\/]+[^\\/]+[\\/]*")
 # Tensor names and escaped text look much like paths, so one must start or end as only paths do.
 _PATH_START = re.compile(
-    r"(?:[A-Za-z]:)?[\\/]+"
-    r"(?:home|Users|root|mnt|media|srv|tmp|var|opt|usr|Volumes|workspace|content)[\\/]"
+    r"[A-Z]:(?!\\+n)"  # A drive, but not "A:" before an escaped line break, as in chat templates.
+    r"|(?:[A-Za-z]:)?[\\/]+(?:home\d*|Users|root|mnt|media|srv|tmp|var|opt|usr|Volumes|workspace"
+    r"|content|data\d*|datasets?|scratch|projects?|work|kaggle|nfs|gpfs|lustre|dbfs)[\\/]"
 )
 _FILE_ENDING = re.compile(r"\.[A-Za-z][A-Za-z0-9]{0,10}\b[^\\/]*$")
 _CANDIDATE = re.compile(

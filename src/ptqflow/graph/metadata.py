@@ -21,23 +21,24 @@ def strip_stack_traces(model: ir.Model) -> ir.Model:
     for function in model.functions.values():
         graphs += [function.graph, *function.subgraphs()]
     for graph in graphs:
+        graph.name = graph.name and without_paths(graph.name)
         _strip(graph)
         for node in graph:
             _strip(node)
         results = (value for node in graph for value in node.outputs)
         for value in (*graph.inputs, *graph.initializers.values(), *results):
             _strip(value)
-    for described in (model, model.graph):
-        described.doc_string = described.doc_string and without_paths(described.doc_string)
-        for key, text in list(described.metadata_props.items()):
+    model.doc_string = model.doc_string and without_paths(model.doc_string)
+    for metadata in (model.metadata_props, model.graph.metadata_props):
+        for key, text in list(metadata.items()):
             if not key.startswith("ptqflow."):
-                described.metadata_props[key] = without_paths(text)
+                metadata[key] = without_paths(text)
     return model
 
 
 def _strip(item: ir.Graph | ir.Node | ir.Value) -> None:
-    if FRAME.search(item.doc_string or ""):
-        item.doc_string = None
+    if text := item.doc_string:
+        item.doc_string = None if FRAME.search(text) else without_paths(text)
     for key, text in list(item.metadata_props.items()):
         if key.endswith(TRACE_KEY) or FRAME.search(text):
             del item.metadata_props[key]
