@@ -11,6 +11,9 @@ from ptqflow.normalize.passes import normalize
 
 GAINS = np.geomspace(1, 100, 16)
 
+# Without rescales these models are under the floor.
+ANY_STATIC = {"operators": ALL_STATIC, "min_sqnr_db": None}
+
 
 def rescaled(model, feeds, variant=0, **options):
     """With one of the rescales that calibration only proposes, too."""
@@ -53,7 +56,7 @@ def test_equalization_is_exact_and_helps(between, mode):
         "equalize"
     ]
     plain, equalized = (
-        ptqflow.quantize(model, feeds, equalize=e, effort="fast", operators=ALL_STATIC).mod
+        ptqflow.quantize(model, feeds, equalize=e, effort="fast", **ANY_STATIC).mod
         for e in ("none", mode)
     )
     assert sqnr(model, equalized, feeds) > sqnr(model, plain, feeds) + 10
@@ -82,7 +85,7 @@ def test_smoothing_folds_into_the_norm_or_takes_one_mul_for_all_readers(also_res
     proto, (entry,) = rescaled(model, feeds)
     assert (operators(proto)["Mul"], entry["folded"], len(entry["layers"])) == (muls, not muls, 2)
     plain, smoothed = (
-        ptqflow.quantize(model, feeds, smooth=s, effort="fast", operators=ALL_STATIC).mod
+        ptqflow.quantize(model, feeds, smooth=s, effort="fast", **ANY_STATIC).mod
         for s in ("none", "auto")
     )
     assert sqnr(model, smoothed, feeds) > sqnr(model, plain, feeds) + 10
@@ -107,5 +110,5 @@ def test_outlier_tokens_are_scaled_exactly(opset):
         feed["x"][:, 3] *= 200
     assert rescaled(model, feeds, -1)[1][0]["technique"] == "level tokens"
     assert sqnr(model, ptqflow.quantize(model, feeds, operators=ALL_STATIC).mod, feeds) > 33
-    unscaled = ptqflow.quantize(model, feeds, smooth="none", operators=ALL_STATIC).mod
+    unscaled = ptqflow.quantize(model, feeds, smooth="none", **ANY_STATIC).mod
     assert sqnr(model, unscaled, feeds) < 15

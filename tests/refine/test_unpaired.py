@@ -44,7 +44,7 @@ def test_layers_downstream_of_a_decision_are_refined_on_their_own_rows(select, m
     feeds, unseen = net.feeds(32), net.feeds(8)
 
     def fidelity(effort):
-        pair = model, ptqflow.quantize(model, feeds, effort=effort).mod
+        pair = model, ptqflow.quantize(model, feeds, effort=effort, min_sqnr_db=None).mod
         wanted, got = (np.vstack([s.run(None, f)[0] for f in unseen]) for s in map(session, pair))
         both = wanted.any(1) & got.any(1)
         return decibels(wanted[both], got[both])
@@ -77,7 +77,10 @@ def test_changed_lengths_are_counted_and_said(warnings_of):
     net = Net(batch=1)
     scores = net.op("Reshape", net.conv(net.stem(32), 32, 1), net.ints(-1))
     model = net.model(net.op("Gather", scores, over_a_threshold(net, scores)))
-    module, unseen = ptqflow.quantize(model, net.feeds()), net.feeds(20)
+    feeds, unseen = net.feeds(), net.feeds(20)
+    with pytest.raises(ptqflow.InputError, match=r"changed an output's length.*\n.*on labels"):
+        ptqflow.quantize(model, feeds, effort="fast")
+    module = ptqflow.quantize(model, feeds, min_sqnr_db=None)
     wanted, got = ([s.run(None, f)[0] for f in unseen] for s in map(session, (model, module.mod)))
     same = [(a, b) for a, b in zip(wanted, got, strict=True) if len(a) == len(b)]
     figures = module.evaluate(unseen, latency_runs=1)

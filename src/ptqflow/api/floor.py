@@ -10,6 +10,10 @@ from ptqflow.planning.options import QuantizeOptions
 CURE = (
     "Give more typical calibration data, try effort='best' or budget_sqnr_db, or lower min_sqnr_db."
 )
+ROWS_CURE = (
+    "That output's rows are picked, as by TopK or NMS, and may only have changed places. Pass "
+    "min_sqnr_db=None, and judge the model with evaluate() on labels."
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,11 @@ class Floor:
         seen = summary.get("check")
         if seen is None or self.min_sqnr_db is None or seen["sqnr_db"] >= self.min_sqnr_db:
             return
+        if seen.get("follows_decision"):
+            cure = ROWS_CURE
         changed = seen["changed_length"]
         lengths = f", of which {changed} changed an output's length" if changed else ""
         raise InputError(
-            f"The quantized model has an SQNR of {seen['sqnr_db']:.1f} dB on {seen['samples']} "
+            f"The quantized model has an SQNR of {seen['sqnr_db']:.2f} dB on {seen['samples']} "
             f"sample(s){lengths}, and min_sqnr_db is {self.min_sqnr_db:g}.\n{cure}"
         )

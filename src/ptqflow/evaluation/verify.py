@@ -12,6 +12,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.fidelity import FEWEST_VALUES, FLOOR_DB
 from ptqflow.graph import edit, roles
+from ptqflow.graph.decisions import downstream_of_decisions
 from ptqflow.graph.layer import Layer
 from ptqflow.planning.plan import Plan
 from ptqflow.runtime.draws import draws, repeatable
@@ -87,7 +88,19 @@ def verify(
         figures = Reference(float_model, further).compare(model, arithmetic)
     warn_if_unfaithful(figures, "held-out")
     keys = ("samples", "sqnr_db", "changed_length")
-    return {key: round(figures[key], 2) for key in keys}
+    seen = {key: round(figures[key], 2) for key in keys}
+    if figures["sqnr_db"] < FLOOR_DB and _follows_decision(figures, float_model, plan):
+        seen["follows_decision"] = True
+    return seen
+
+
+def _follows_decision(figures: dict[str, Any], float_model: ir.Model, plan: Plan) -> bool:
+    """Whether rounding may have changed which rows the worst output holds."""
+    picked = downstream_of_decisions(float_model.graph, lambda n: plan.precision(n) != "float")
+    entries = (figures["outputs"].get(value.name, {}) for value in picked)
+    return any(
+        own.get("sqnr_db") == figures["sqnr_db"] and "agreement" not in own for own in entries
+    )
 
 
 def not_finite(where: str, cure: str = "") -> FaultyResultError:
