@@ -88,10 +88,10 @@ def verify(
         figures = Reference(float_model, further).compare(model, arithmetic)
     warn_if_unfaithful(figures, "held-out")
     keys = ("samples", "sqnr_db", "changed_length")
-    seen = {key: round(figures[key], 2) for key in keys}
+    found = {key: round(figures[key], 2) for key in keys}
     if figures["sqnr_db"] < FLOOR_DB and _follows_decision(figures, float_model, plan):
-        seen["follows_decision"] = True
-    return seen
+        found["follows_decision"] = True
+    return found
 
 
 def _follows_decision(figures: dict[str, Any], float_model: ir.Model, plan: Plan) -> bool:
