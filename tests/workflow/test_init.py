@@ -65,7 +65,7 @@ def test_in_an_existing_repository_nothing_is_overwritten(tmp_path):
     assert (inner.root / ".gitignore").read_text().startswith("notes\n/.ptqflow")
     inner.edit("params.yaml", "effort: standard", "effort: fast")
     with pytest.raises(InputError, match=r"Set model\.path"):
-        init(inner.root, given)
+        init(inner.root, given | {"recipe": "fashion"})
     assert read_yaml(inner.root / "params.yaml")["quantize"]["effort"] == "fast"
     assert (top.root / "params.yaml").read_text() == "rate: 0.1\n"
 

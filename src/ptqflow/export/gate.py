@@ -99,7 +99,11 @@ def check_floor(figures: dict[str, Any], floor: float | None, setting: str) -> N
             "On these labels the float model is near chance, or near the share of the "
             f"commonest label, so the SQNR is checked too. {cause}"
         )
-    raise InputError(_refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db"))
+    message = _refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db")
+    if judged_score(figures) is None:
+        # A detector's score may only have moved to the next anchor, which changes no box.
+        message += " With labels, the task's metric decides instead."
+    raise InputError(message)
 
 
 def _refusal(cause: str, budget: str, remark: str = "") -> str:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from ruamel.yaml import YAML
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from ptqflow.base.errors import InputError, listing
 from ptqflow.base.files import scratch_beside
@@ -66,6 +67,15 @@ def init(place: Path, given: dict[str, str]) -> None:
     log.info("Ready. In %s, run `dvc repro`. Commit before the first `dvc exp run`.", folder)
 
 
+class _NullRepresenter(RoundTripRepresenter):
+    """Writes None as `null`. As a subclass, it changes no other YAML writer."""
+
+
+_NullRepresenter.add_representer(
+    type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
+)
+
+
 def _own_files(folder: Path, template: bytes, given: dict[str, str]) -> dict[Path, bytes]:
     if not {"model.path", "data.calibration"} <= given.keys():
         raise InputError(
@@ -85,10 +95,7 @@ def _own_files(folder: Path, template: bytes, given: dict[str, str]) -> dict[Pat
         files[Path("data/classes.txt")] = "\n".join([*card.metadata_classes.names, ""]).encode()
         settings["data.classes"] = "data/classes.txt"
     yaml = YAML()
-    yaml.width = 2**16
-    yaml.representer.add_representer(
-        type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
+    yaml.width, yaml.Representer = 2**16, _NullRepresenter
     params = yaml.load(template)
     for key, value in nested(settings | {"recipe": recipe.stem or None}).items():
         if isinstance(value, dict):
