@@ -60,6 +60,13 @@ def test_a_long_conversation_goes_on_in_passages_that_start_with_bos(tmp_path):
     assert passages == ["[CLS] , the film", "[CLS] . is good"]
 
 
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_plain_prompt_goes_on_in_its_completion_for_a_language_model(space, tmp_path):
+    rows = [{"prompt": "the film", "completion": f"{space}is good"}]
+    assert fed(tmp_path, rows) == ["[CLS] the film is good"]
+    assert fed(tmp_path, rows, recipe=None) == ["[CLS] the film"]
+
+
 def test_the_templates_own_file_comes_first(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(MARKS + TEMPLATE)
     assert fed(tmp_path, [TURNS], "bad") == [RENDERED]

@@ -118,9 +118,39 @@ def test_a_title_above_a_heading_in_another_language(tmp_path):
     ]
 
 
+def test_a_title_may_be_a_plain_heading(tmp_path):
+    content = "Text\nSatz,label\nein guter Film,1\n"
+    assert texts_of(tmp_path / "a.csv", content) == [("ein guter Film", "1")]
+
+
 def test_a_text_that_is_a_headings_word_costs_no_row(tmp_path):
     texts = ["so good", "so bad", "so dull", "comment", "so long"]
     assert [row[0] for row in texts_of(tmp_path / "a.csv", "\n".join(texts))] == texts
+
+
+@pytest.mark.parametrize("word", ["comment", "sentence", '"yes, comment"'])
+@pytest.mark.parametrize("place", [0, 1])
+def test_nothing_below_a_plain_heading_is_taken_for_another(tmp_path, word, place):
+    texts = ["so good", "so bad", "so long"]
+    texts.insert(place, word)
+    read = texts_of(tmp_path / "a.csv", "\n".join(["text", *texts]))
+    assert [row[0] for row in read] == [text.strip('"') for text in texts]
+
+
+@pytest.mark.parametrize("first", ["-1", "2.5", ""])
+def test_first_rows_with_other_numbers_are_no_heading(tmp_path, first):
+    rows = [("so good", first), ("so bad", first), ("so dull", "0"), ("so long", "1")]
+    read = texts_of(tmp_path / "a.csv", "\n".join(map(",".join, rows)))
+    assert read == [(text, label or None) for text, label in rows]
+
+
+def test_a_space_before_a_quoted_text_changes_nothing(tmp_path):
+    content = 'label, text\n0, "long, and dull"\n1, "good"\n'
+    assert texts_of(tmp_path / "a.csv", content) == [("long, and dull", "0"), ("good", "1")]
+
+
+def test_empty_objects_hold_no_texts(tmp_path):
+    assert texts_of(tmp_path / "a.jsonl", "{}\n{}\n") == []
 
 
 def test_rows_with_no_text_are_not_dropped_in_silence(tmp_path, warnings_of):

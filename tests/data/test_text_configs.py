@@ -124,6 +124,17 @@ def test_keys_that_are_not_followed_are_refused_by_name(files, name, tmp_path):
         fed(text_model(tmp_path, **files))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "DebertaTokenizer", "add_bos_token": False, "bos_token": "[CLS]"},
+        {"problem_type": "regression", "num_labels": 1, "return_offsets_mapping": True},
+    ],
+)
+def test_keys_that_the_tokenizer_never_reads_are_passed_over(settings, tmp_path):
+    assert fed(text_model(tmp_path, tokenizer_config=settings)) == [f"[CLS] {TEXT}"]
+
+
 def test_each_passage_starts_with_bos_and_only_the_last_has_eos(tmp_path):
     wanted = ["[CLS] the film is", "[CLS] good , the", "[CLS] plot is dull", "[CLS] ."]
     assert fed(text_model(tmp_path, edit=with_eos), recipe=LANGUAGE) == wanted

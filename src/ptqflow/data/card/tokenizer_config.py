@@ -26,6 +26,11 @@ stride padding truncation truncation_strategy pad_to_multiple_of pad_token_type_
 return_token_type_ids return_attention_mask add_special_tokens tool_parser_type unk_id offset
 mask_token_sent model_type tokenizer_name token subfolder force_download
 clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output""".split()
+# transformers saves whatever from_pretrained was given, also arguments that no tokenizer reads.
+IGNORED_KEYS += """problem_type num_labels id2label label2id config task device fast use_cache
+from_pt from_tf low_cpu_mem_usage attn_implementation ignore_mismatched_sizes load_in_4bit
+load_in_8bit resume_download transformers_version _from_pipeline verbose batched return_dict
+return_offsets_mapping return_special_tokens_mask return_length pad_to_max_length""".split()
 # Keys that are fine while they have this value.
 NEUTRAL = {
     "clean_text": True,
@@ -43,6 +48,8 @@ splinter dprcontextencoder dprquestionencoder dprreader ernie megatronbert nomic
 BYTE_LEVEL = "gpt2 roberta bart longformer led deberta gptneox codegen mvp".split()
 SPLITS_AT_SPACES = "t5 mt5 xlmroberta camembert albert rembert xlnet".split()
 PADS_LEFT = "llama codellama gemma cohere xlnet siglip2 bloom".split()
+# These never read add_bos_token or add_eos_token, though DeBERTa's saves the first as false.
+FIXED_SPECIAL_TOKENS = [*BERT, *"roberta xlmroberta bart deberta debertav2 t5 clip".split()]
 # These put a language's or a task's token in by their own code.
 UNSUPPORTED = "mbart mbart50 nllb m2m100 seamlessm4t whisper".split()
 # The classes for SentencePiece that read these keys, with their defaults.

@@ -12,7 +12,7 @@ from ptqflow.data.folders import RECORD_SUFFIXES, TABLE_SUFFIXES
 from ptqflow.data.labels.columns import LABEL_WORDS, ROW_HEADINGS, label_column
 from ptqflow.data.limits import MOST_TEXT_BYTES
 from ptqflow.data.rows import DELIMITERS, Row, read_records, split_rows
-from ptqflow.data.text import folded, read_text, whole_number
+from ptqflow.data.text import folded, is_number, read_text, whole_number
 from ptqflow.data.texts.chat import Conversation, conversation_columns
 
 log = logging.getLogger(__name__)
@@ -59,11 +59,14 @@ def read_whole(path: Path) -> str:
     return read_text(path, MOST_TEXT_BYTES)
 
 
-def read_texts(path: Path) -> list[Text]:
-    """A table's rows, or else a text on each line."""
+def read_texts(path: Path, completes: bool = False) -> list[Text]:
+    """A table's rows, or else a text on each line.
+
+    With `completes`, as for a language model, a prompt goes on in its completion.
+    """
     if path.suffix.lower() in RECORD_SUFFIXES:
         keys, records = read_records(path, MOST_TEXT_BYTES)
-        return _from_table(path, keys, records)
+        return _from_table(path, keys, records, completes)
     text = read_whole(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     starts = [(number, line[:SEARCHED_CHARACTERS]) for number, line in lines[:SEARCHED_LINES]]
@@ -77,11 +80,13 @@ def read_texts(path: Path) -> list[Text]:
     if start > lines[0][0]:
         log.info("Taking line %d of %s as its heading, and what is above as a title.", start, path)
     below = "\n" * (start - 1) + text.split("\n", start - 1)[-1]
-    rows = split_rows(path, below, mark or _usual_delimiter(path))
+    # Who types a space after the heading's delimiters types one before quoted texts too.
+    is_spaced = bool(mark) and f"{mark} " in dict(starts)[start]
+    rows = split_rows(path, below, mark or _usual_delimiter(path), is_spaced)
     titles = rows[0].cells
     if not mark:
         rows = [Row(row.line, [_usual_delimiter(path).join(row.cells)]) for row in rows]
-    return _from_table(path, titles, [row for row in rows if row.cells != titles])
+    return _from_table(path, titles, [row for row in rows if row.cells != titles], completes)
 
 
 def _usual_delimiter(path: Path) -> str:
@@ -95,16 +100,22 @@ def _heading(lines: list[tuple[int, str]], is_expected: bool) -> tuple[int, str]
         for mark in (*DELIMITERS, "")
     }
     found: tuple[int, str] | None = None
+    is_plain = False
     for index, (_, line) in enumerate(lines[:TOP_LINES]):
         marks = (m for m in tables if m in line and _is_heading(tables[m], index, is_expected))
         if (mark := next(marks, None)) is None:
             continue
         # A title such as "Sentiment" looks like a heading too, so the search goes on below it.
         filled = set(filter(None, tables[mark][index]))
-        if found is None or len(filled) > 1 or found[0] == index - 1 or filled <= PLAINEST:
-            found = index, mark
         if len(filled & KNOWN_HEADINGS) > 1 or (len(filled) > 1 and filled & PLAINEST):
-            break
+            return lines[index][0], mark
+        # Below `text`, a line such as "comment" is a text, unless a table's rows follow it.
+        split = [len(row) > 1 for row in tables[mark][index + 1 :]]
+        if is_plain and 2 * sum(split) <= len(split):
+            continue
+        is_plain = filled <= PLAINEST
+        if found is None or len(filled) > 1 or found[0] == index - 1 or is_plain:
+            found = index, mark
     return found and (lines[found[0]][0], found[1])
 
 
@@ -148,16 +159,20 @@ def _without_known_heading(path: Path, text: str, lines: list[str]) -> list[Text
 def _first_numbered_row(rows: list[Row]) -> int:
     """A heading in other words shows above a column of numbers. 0 if there is none."""
     for position in range(len(rows[-1].cells) if rows else 0):
-        cells = (row.cells[position] if position < len(row.cells) else "" for row in rows)
-        numbered = [whole_number(cell) is not None for cell in cells]
-        start = numbered.count(False)
-        if 0 < start < min(TOP_LINES, len(rows)) and all(numbered[start:]):
+        cells = [row.cells[position].strip() if position < len(row.cells) else "" for row in rows]
+        start = sum(not is_number(cell) for cell in cells)
+        if not 0 < start < min(TOP_LINES, len(rows)) or not all(map(is_number, cells[start:])):
+            continue
+        # An empty cell is a missing label, unless it heads pandas' row numbers.
+        if cells[start - 1] or position == 0:
             return start
     return 0
 
 
-def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[Text]:
-    if not rows:
+def _from_table(
+    path: Path, titles: list[str] | None, rows: list[Row], completes: bool = False
+) -> list[Text]:
+    if not any(row.cells for row in rows):
         return []
     width = len(titles or rows[0].cells)
     if wide := next((row for row in rows if any(row.cells[width:])), None):
@@ -168,6 +183,8 @@ def _from_table(path: Path, titles: list[str] | None, rows: list[Row]) -> list[T
     values: list[list[Any]] = [[*row.cells, *[""] * width][:width] for row in rows]
     if titles and (conversations := _conversations(path, titles, rows, values)):
         return conversations
+    if titles and completes and (completed := _completed_prompts(titles, rows, values)):
+        return completed
     table = [list(map(_as_text, cells)) for cells in values]
     heading = titles and [title.strip() for title in titles]
     first, *second = chosen = _text_columns(path, heading, table)
@@ -209,6 +226,22 @@ def _conversations(
         Text(row.line, (Conversation(record, columns),), _as_label(record.get(label)))
         for row, record in zip(rows, records, strict=True)
     ]
+
+
+def _completed_prompts(titles: list[str], rows: list[Row], values: list[list[Any]]) -> list[Text]:
+    """Empty unless the texts are strings under `prompt` and `completion`."""
+    names = list(map(folded, titles))
+    if "text" in names or not {"prompt", "completion"} <= set(names):
+        return []
+    texts, columns = [], (names.index("prompt"), names.index("completion"))
+    for row, cells in zip(rows, values, strict=True):
+        prompt, completion = (cells[n] or "" for n in columns)
+        if not (isinstance(prompt, str) and isinstance(completion, str)):
+            return []
+        has_space = prompt[-1:].isspace() or completion[:1].isspace()
+        if text := (prompt + ("" if has_space else " ") + completion).strip():
+            texts.append(Text(row.line, (text,)))
+    return texts
 
 
 def _refuse_half_pairs(

@@ -60,7 +60,7 @@ class TextSource(Source):
         expanded, broken = list[Entry](), []
         for entry in entries:
             try:
-                texts = self._texts(entry, as_running_text or len(entries) > 1)
+                texts = self._texts(entry, as_running_text, len(entries) > 1)
             except InputError as error:
                 broken.append(error)
                 continue
@@ -110,13 +110,13 @@ class TextSource(Source):
                 listing(self._cut, 3),
             )
 
-    def _texts(self, entry: Entry, is_document: bool) -> list[Text]:
+    def _texts(self, entry: Entry, as_running_text: bool, is_one_of_many: bool) -> list[Text]:
         if entry.content:
             return [Text(0, entry.content)]
-        if is_document and not is_table(entry.path):
+        if (as_running_text or is_one_of_many) and not is_table(entry.path):
             text = read_whole(entry.path)
             return [Text(0, (text,))] if text and not text.isspace() else []
-        return read_texts(entry.path)
+        return read_texts(entry.path, completes=as_running_text)
 
     def _check_model_files(self, texts: list[Text]) -> None:
         """A fault there is no fault of one sample, so skip_broken must not pass over it."""

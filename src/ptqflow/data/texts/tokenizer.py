@@ -128,6 +128,8 @@ class ModelTokenizer:
 
     def check_frame(self) -> None:
         """Where the two files differ, transformers 4 follows one, and transformers 5 the other."""
+        if self._class in tokenizer_config.FIXED_SPECIAL_TOKENS:
+            return
         named = tokenizer_config.special_tokens(self.settings)
         for name, added in zip(("bos_token", "eos_token"), self.frame, strict=True):
             wanted = typed(SETTINGS, self.settings, f"add_{name}", bool)
