@@ -60,6 +60,13 @@ def with_position_bias(net):
     return net.op("Add", net.normal(TOKENS, TOKENS), bias)
 
 
+def outer_product(net, scores):
+    flags = real(net)
+    square = net.op("MatMul", net.op("Transpose", flags, perm=[0, 2, 1]), flags)
+    hidden = net.op("Sub", net.const(1), square)
+    return net.op("Add", scores, net.op("Mul", hidden, net.const(-1e4)))
+
+
 def blended(net, scores):
     kept = net.op("Mul", scores, real(net))
     return net.op("Sub", kept, net.op("Mul", net.const(1e4), padding(net)))
@@ -80,6 +87,7 @@ SPELLINGS = {
     "merged into causal": added(merged_into_causal),
     "with a position bias": added(with_position_bias),
     "blended": blended,
+    "an outer product": outer_product,
     "given as a bias": added(lambda net: net.op("Unsqueeze", "mask", net.ints(1))),
 }
 

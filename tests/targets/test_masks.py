@@ -54,8 +54,8 @@ def test_attention_leaves_padding_out(spelling, is_padded):
     model, feeds = encoder(spelling, is_padded)
     found = most_integer(model, feeds, ("qnn", "npu")) if is_padded else most_integer(model, feeds)
     assert not {target: db for target, (_, db) in found.items() if not db > 25}
-    # A bias of all zeros shows neither its sign nor its size.
-    is_known = is_padded or spelling != "given as a bias"
+    # A bias of all zeros shows neither its sign nor its size, and a MatMul has no known bounds.
+    is_known = spelling != "an outer product" and (is_padded or spelling != "given as a bias")
     assert found["qnn"][0]["weights"].precision == ("integer" if is_known else "float")
 
 

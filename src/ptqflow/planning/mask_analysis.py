@@ -104,9 +104,11 @@ class Masks:
         is_possible = edit.name(value) not in self._statistics or self._has_one_value(value)
         if (node := value.producer()) is None:
             return bool(self._statistics) and is_possible
-        if edit.kind(node) in (*WEIGHTED, *roles.SHAPE_OPERATORS) or any(edit.subgraphs(node)):
+        kind, sources = edit.kind(node), edit.activations(node)
+        # A MatMul with no weight may make a square mask of a row of flags.
+        is_layer = kind in WEIGHTED and not (kind == "MatMul" and len(sources) == 2)
+        if is_layer or kind in roles.SHAPE_OPERATORS or any(edit.subgraphs(node)):
             return False
-        sources = edit.activations(node)
         if floats := [source for source in sources if edit.name(source) in self._statistics]:
             return self.unvaried.issuperset(floats)
         return is_possible and not self.unvaried.isdisjoint(sources)
