@@ -15,12 +15,12 @@ run: .venv/installed
 	"$(BIN)/dvc" repro
 
 test: .venv/installed
-	"$(BIN)/pytest" --numprocesses 2 --dist loadfile
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Needs Debian, with chromium, espeak-ng, qemu-aarch64, unshare and ip on the PATH. It downloads a
 # few small models, and the vendors' runtimes, each under its own licence: see docs/targets.md.
 test-full: .venv/installed-full build/runtimes/installed
-	"$(BIN)/pytest" --numprocesses 2 --dist loadfile -m full
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder -m full
 
 # Rockchip's toolkit needs PyTorch, and so has a command of its own.
 test-rknn: .venv/installed build/runtimes/rknn/python

@@ -7,6 +7,14 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", DV
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
+# These take minutes. They start first, so that no worker is left alone with one at the end.
+SLOWEST = ("tests/real/", "tests/workflow/", "tests/released/test_project.py", "tests/vendors/")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """A test that `make test-full` asks for must run."""

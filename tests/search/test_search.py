@@ -393,3 +393,9 @@ def test_plain_dynamic_quantization_must_win_beyond_chance(gains, is_taken, monk
     monkeypatch.setattr(graphs.Judge, "compare", compare)
     module = ptqflow.quantize(model, net.feeds(8), effort="fast")
     assert module.summary.get("plain_dynamic", False) == is_taken
+
+
+def test_dynamic_convs_are_not_taken_for_as_fast_as_static_ones():
+    net, model = residual_net()
+    module = ptqflow.quantize(model, net.feeds(), format="qoperator", effort="fast")
+    assert precisions(module)["stem"] == "integer" and "plain_dynamic" not in module.summary

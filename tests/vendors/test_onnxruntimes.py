@@ -49,7 +49,7 @@ def run_elsewhere(runtime, cases, folder):
     made = []
     for number, (make, options) in enumerate(cases):
         model, feeds = make()
-        module = ptqflow.quantize(model, feeds[:32], effort="fast", **options)
+        module = ptqflow.quantize(model, feeds[:32], effort="fast", min_sqnr_db=None, **options)
         kind = "chip" if options.get("target") in ("tensorrt", "rknn", "npu") else "cpu"
         module.export(path := folder / f"{number}.{kind}.onnx")
         feed = {name: np.concatenate([f[name] for f in feeds[32:]]) for name in feeds[0]}

@@ -169,6 +169,11 @@ class Placer:
     def time_of(self, precisions: Choice) -> float:
         """By the same sum as a solution's time, with no rescales and no unpacked weights."""
         problem = self._with([])
+        if any(
+            precisions[n] == "dynamic" and "dynamic" not in own
+            for n, own in problem.options.items()
+        ):
+            return math.inf  # The solver never takes such a layer, as with a dynamic Conv.
         choice: Choice = {
             name: precisions[name] if precisions[name] in legal else list(legal)[-1]
             for name, legal in problem.options.items()
