@@ -15,7 +15,7 @@ run: .venv/installed
 	"$(BIN)/dvc" repro
 
 test: .venv/installed
-	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile
 
 # Needs Debian, with chromium, espeak-ng, qemu-aarch64, unshare and ip on the PATH. It downloads a
 # few small models, and the vendors' runtimes, each under its own licence: see docs/targets.md.

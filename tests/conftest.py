@@ -7,12 +7,12 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true", DV
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
-# These take minutes. They start first, so that no worker is left alone with one at the end.
-SLOWEST = ("tests/real/", "tests/workflow/", "tests/released/test_project.py", "tests/vendors/")
+# The slowest of the full tests start first, so that no worker is left alone with one at the end.
+SLOWEST = ("tests/real/", "tests/workflow/", "tests/vendors/")
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
+    items.sort(key=lambda item: not ("full" in item.keywords and item.nodeid.startswith(SLOWEST)))
 
 
 @pytest.hookimpl(wrapper=True)
