@@ -9,6 +9,7 @@ from typing import Any
 from ptqflow.base.errors import InputError, brief
 from ptqflow.data.limits import check_bytes
 
+# Few rows at a time, so that a file over the size limit is not unpacked whole.
 BATCH_ROWS = 256
 FEWER_ROWS = "Save only the rows in use: a few thousand are enough."
 

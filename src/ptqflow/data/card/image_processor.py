@@ -20,8 +20,10 @@ FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 WITHOUT_ANTIALIAS = ("depthpro", "rfdetr")
 # From this side on, ConvNeXt's processor stretches.
 CONVNEXT_STRETCHES = 384
+# Fixed in the code of these two processors, and stated in no config.
 LEVIT_ZOOM = 256 / 224
 YOLOS_MULTIPLE = 16
+# Stands for no limit, where a processor sets only the short side.
 NO_LONGEST_EDGE = 2**16
 # Keys about labels, texts, devices or the file itself.
 NOT_ABOUT_PIXELS = """image_processor_type feature_extractor_type processor_class _processor_class

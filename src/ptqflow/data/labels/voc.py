@@ -12,6 +12,7 @@ from ptqflow.data.text import read_bytes, whole_number
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 FOLDERS = ("Annotations", "annotations", "labels", "xmls")
+# Far more than one picture's boxes take. The file is parsed whole.
 MAX_XML_BYTES = 16 << 20
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 TOKENIZER = "tokenizer.json"
 # These count positions from the padding token's id on, which takes two of them.
 OFFSET_POSITIONS = "roberta xlm-roberta xlm-roberta-xl camembert mpnet longformer".split()
+# The token type that XLNet's tokenizer gives to padding. The others give 0.
 XLNET_PADDING_SEGMENT = 3
 # An id that no token has.
 TEXT = 2**32 - 1
