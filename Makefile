@@ -48,9 +48,9 @@ ui: .venv/installed
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[browser,optuna,ray]"
 	touch $@
 
-build/runtimes/installed: tests/vendors/install.sh constraints.txt | .venv/installed
-	tests/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm libraries
+build/runtimes/installed: tests/backends/vendors/install.sh constraints.txt | .venv/installed
+	tests/backends/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm libraries
 	touch $@
 
-build/runtimes/rknn/python: tests/vendors/install.sh | .venv/installed
-	tests/vendors/install.sh build/runtimes rknn
+build/runtimes/rknn/python: tests/backends/vendors/install.sh | .venv/installed
+	tests/backends/vendors/install.sh build/runtimes rknn

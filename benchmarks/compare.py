@@ -20,16 +20,16 @@ from typing import Any
 from benchmarks.results import write_results
 from benchmarks.tools import TOOLS
 from ptqflow import InputError
-from ptqflow.base.console import console
+from ptqflow.backends.targets import arithmetic_for
 from ptqflow.data.text import read_yaml
-from ptqflow.datasets.splits import choose_entries, store_splits
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.speed import measure_latency, typical_feeds
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.signature import inputs_of
-from ptqflow.targets import arithmetic_for
+from ptqflow.tasks.datasets.splits import choose_entries, store_splits
 from ptqflow.tasks.metrics import judged_score
+from ptqflow.utils.console import console
 from ptqflow.workflow.config import Config, build_config
 
 log = logging.getLogger("ptqflow.benchmarks")

@@ -1,7 +1,7 @@
 """Quantize the suite's models for each vendor's runtime, beside that vendor's own quantizer.
 
 It reads what `python -m benchmarks.suite --make-only` made, and runs the runtimes that
-tests/vendors/install.sh sets up.
+tests/backends/vendors/install.sh sets up.
 """
 
 import argparse
@@ -21,14 +21,14 @@ from benchmarks.suite.measuring import run_all
 from benchmarks.suite.samples import Feed
 from benchmarks.suite.scores import worst_sqnr_db
 from benchmarks.tools import at_opset_13, with_nncf
+from ptqflow.backends.targets import TARGETS
 from ptqflow.graph.files import load_model, save_model
 from ptqflow.graph.layer import layers_of
 from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.runtime.session import Session
 from ptqflow.runtime.toolchain import Outcome
-from ptqflow.targets import TARGETS
 
-MOST_SECONDS = 1800
+MAX_SECONDS = 1800
 
 
 def with_qnn_config(source: Path, feeds: list[Feed], out: Path) -> None:
@@ -109,7 +109,7 @@ class Trial:
         job |= {"model": self.fixed(model), "inputs": list(self.feeds[0])}
         python = self.runtimes / ("rknn" if self.target == "rknn" else "vendors") / "python"
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        return toolchain.run(job, self.feeds, folder, MOST_SECONDS, str(python.absolute()))
+        return toolchain.run(job, self.feeds, folder, MAX_SECONDS, str(python.absolute()))
 
 
 def wide_share(module: ptqflow.ONNXModule) -> float:

@@ -10,7 +10,7 @@ MIXED = {"operators": [{"match": "*[12569]", "activation_dtype": "uint16"}]}
 
 
 def python_of(runtime):
-    """tests/vendors/install.sh makes it. It runs in a network of loopback alone."""
+    """tests/backends/vendors/install.sh makes it. It runs in a network of loopback alone."""
     return str(ROOT / "build/runtimes" / runtime / "python")
 
 

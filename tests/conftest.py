@@ -8,7 +8,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
 # The slowest of the full tests start first, so that no worker is left alone with one at the end.
-SLOWEST = ("tests/real/", "tests/workflow/", "tests/vendors/")
+SLOWEST = ("tests/real/", "tests/workflow/", "tests/backends/vendors/")
 
 
 def pytest_collection_modifyitems(items):

@@ -14,8 +14,8 @@ from benchmarks.suite.making import Sources, cached
 from benchmarks.suite.measuring import measure_apart
 from benchmarks.suite.reference import HEADING, differences, obstacle, table_line
 from benchmarks.suite.samples import Samples
-from ptqflow.base.console import console
-from ptqflow.base.files import read_json, write_json
+from ptqflow.utils.console import console
+from ptqflow.utils.files import read_json, write_json
 
 log = logging.getLogger("ptqflow.benchmarks")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
-from ptqflow.base.files import replacing_folder
+from ptqflow.utils.files import replacing_folder
 
 log = logging.getLogger("ptqflow.benchmarks")
 

@@ -9,10 +9,10 @@ import importlib.metadata
 from ptqflow import arithmetic, data
 from ptqflow.api.functions import capabilities, quantize, recover
 from ptqflow.api.module import ONNXModule
-from ptqflow.base.errors import InputError
-from ptqflow.datasets.reader import CalibrationReader
 from ptqflow.export.encryption import load_encrypted
 from ptqflow.export.tensorrt import tensorrt_providers
+from ptqflow.tasks.datasets.reader import CalibrationReader
+from ptqflow.utils.errors import InputError
 
 __version__ = importlib.metadata.version("ptqflow")
 

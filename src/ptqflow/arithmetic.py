@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ptqflow.base.errors import InputError
-from ptqflow.numerics.grid import ActivationType, Grid, IntegerType, Scheme
+from ptqflow.core.quant_params import ActivationType, IntegerType, QuantParams, Scheme
+from ptqflow.utils.errors import InputError
 
 __all__ = [
     "QuantizedTensor",
@@ -34,8 +34,8 @@ def scale_and_zero_point(
     lows, highs = np.asarray(low), np.asarray(high)
     if not (np.isfinite(lows) & np.isfinite(highs) & (lows <= highs)).all():
         raise InputError("The range is not finite, or runs backwards.\nGive low <= high.")
-    grid = _scheme(dtype, symmetric).fit(lows, highs)
-    return grid.scale, grid.zero_point.copy()
+    qparams = _scheme(dtype, symmetric).fit(lows, highs)
+    return qparams.scale, qparams.zero_point.copy()
 
 
 def quantize(
@@ -57,8 +57,8 @@ def quantize(
 def dequantize(
     codes: ArrayLike, scale: ArrayLike, zero_point: ArrayLike, axis: int | None = None
 ) -> np.ndarray:
-    grid = _grid(_scheme("int8"), scale, zero_point, np.shape(codes), axis)
-    return grid.dequantize(np.asarray(codes))
+    qparams = _grid(_scheme("int8"), scale, zero_point, np.shape(codes), axis)
+    return qparams.dequantize(np.asarray(codes))
 
 
 def quantize_tensor(
@@ -107,7 +107,7 @@ def _grid(
     zero_point: ArrayLike,
     shape: tuple[int, ...],
     axis: int | None,
-) -> Grid:
+) -> QuantParams:
     _check_axis(shape, axis)
     terms = [np.asarray(term, np.float32) for term in (scale, zero_point)]
     wanted = 1 if axis is None else shape[axis]
@@ -117,4 +117,4 @@ def _grid(
             "Give one positive scale, or an axis and one for each channel along it."
         )
     along = () if axis is None else (-1, *[1] * (len(shape) - 1 - axis % len(shape)))
-    return Grid(scheme, terms[0].reshape(along), terms[1].reshape(along))
+    return QuantParams(scheme, terms[0].reshape(along), terms[1].reshape(along))

@@ -80,7 +80,7 @@ def test_set_weights_are_quantized_again_and_the_bias_scale_follows():
     arrays = initializers(module.mod)
     codes, scale, _ = stored_weights(module.mod, "fc")
     assert (np.abs(codes * scale[:, None] - weight) <= 0.5001 * scale[:, None]).all()
-    input_scale = module._quantized.plan.grids[fc.input[0]].scale
+    input_scale = module._quantized.plan.tensor_qparams[fc.input[0]].scale
     np.testing.assert_array_equal(arrays["fc.bias_scale"], input_scale * scale)
     np.testing.assert_array_equal(
         stored_weights(module.mod, "last")[0], stored_weights(before, "last")[0]
@@ -132,9 +132,9 @@ def test_evaluate_with_labels_a_limit_own_metrics_and_mlflow(tmp_path, monkeypat
 def test_after_setting_tensors_quantize_measures_again():
     module = ptqflow.quantize(MODEL, FEEDS, **UNSCALED)
     module.set_tensors({"c1": initializers(MODEL)["c1"] * 4})
-    former = module._quantized.plan.grids["Relu1_0"].scale
+    former = module._quantized.plan.tensor_qparams["Relu1_0"].scale
     module.quantize("uint8", calib_method="mse")
-    assert 3 < module._quantized.plan.grids["Relu1_0"].scale / former < 5
+    assert 3 < module._quantized.plan.tensor_qparams["Relu1_0"].scale / former < 5
 
 
 def test_a_set_constant_gets_a_new_grid():
@@ -144,7 +144,7 @@ def test_a_set_constant_gets_a_new_grid():
     )
     module = ptqflow.quantize(model, net.feeds(), target="npu")
     module.set_tensors({small: np.full(8, 0.2, np.float32)})
-    assert module._quantized.plan.grids[small].snap(0.2) == pytest.approx(0.2)
+    assert module._quantized.plan.tensor_qparams[small].snap(0.2) == pytest.approx(0.2)
 
 
 def test_a_plan_is_refused_for_a_model_with_other_attributes(tmp_path):

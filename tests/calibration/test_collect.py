@@ -12,10 +12,10 @@ from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.loader import Loader
-from ptqflow.datasets.sources import read_source
 from ptqflow.graph.files import load_model, save_model
 from ptqflow.graph.signature import inputs_of
 from ptqflow.runtime.session import CPU, CUDA, choose_providers
+from ptqflow.tasks.datasets.sources import read_source
 
 
 def calibrated(model, source):

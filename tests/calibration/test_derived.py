@@ -2,9 +2,9 @@ import numpy as np
 from nets import Net
 
 from ptqflow.calibration.derived import Summarizer
+from ptqflow.core.statistics import TensorStatistics
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model
-from ptqflow.numerics.statistics import TensorStatistics
 from ptqflow.runtime.observe import tapped
 from ptqflow.runtime.session import Session
 

@@ -5,14 +5,14 @@ import pytest
 from nets import ALL_STATIC, Net, kernels, operators, precisions, sqnr
 
 import ptqflow
+from ptqflow.backends.targets.times import CPU_TIMES
 from ptqflow.calibration import collect
 from ptqflow.calibration.collect import calibrate, with_rescales
 from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.core.quant_params import QuantParams, Scheme, exact_step
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.files import load_model, to_proto
-from ptqflow.normalize.passes import normalize
-from ptqflow.numerics.grid import Grid, Scheme, exact_step
-from ptqflow.targets.times import CPU_TIMES
+from ptqflow.transforms.normalize import normalize
 
 CHANNELS = 16
 GAINS = np.geomspace(0.1, 4, CHANNELS)
@@ -128,6 +128,6 @@ def test_an_exact_step_keeps_every_bit(dtype):
     scheme, random = Scheme(dtype, symmetric=True), np.random.default_rng(0)
     steps = np.append(random.integers(-127, 128, 20), 127)
     for values in map(np.float32, ([0.3], [-7e-5], [0, 0], steps / 128)):
-        grid = Grid(scheme, np.float32(exact_step(values)), np.asarray(scheme.middle, dtype))
+        grid = QuantParams(scheme, np.float32(exact_step(values)), np.asarray(scheme.middle, dtype))
         assert (grid.snap(values) == values).all()
     assert exact_step(np.float32([1, 0.3])) is None

@@ -7,7 +7,7 @@ from ptqflow.calibration.collect import calibrate, with_rescales
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.files import load_model, to_proto
-from ptqflow.normalize.passes import normalize
+from ptqflow.transforms.normalize import normalize
 
 GAINS = np.geomspace(1, 100, 16)
 

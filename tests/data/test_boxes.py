@@ -7,8 +7,8 @@ from PIL import Image
 from ptqflow import InputError
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
-from ptqflow.datasets.splits import DataOptions, choose_split
 from ptqflow.graph.signature import Port
+from ptqflow.tasks.datasets.splits import DataOptions, choose_split
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ import pytest
 from PIL import Image
 
 from ptqflow import InputError
-from ptqflow.data.card.card import Card
 from ptqflow.data.loader import Loader
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.recipe import load_recipe
-from ptqflow.datasets.splits import DataOptions, choose_entries, choose_split
 from ptqflow.graph.feeding import fed_ports
+from ptqflow.tasks.datasets.splits import DataOptions, choose_entries, choose_split
 from ptqflow.workflow.config import build_config
 
 PICTURE = "float[1,3,100,100] x"
@@ -54,7 +54,7 @@ def loader_for(output, names=None, recipe="imagenet", inputs=PICTURE):
     return Loader(
         fed_ports(model),
         recipe and load_recipe(recipe),
-        card=Card(None, model),
+        card=ModelConfig(None, model),
         is_auto=True,
         looks_for_labels=True,
     )

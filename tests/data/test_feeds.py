@@ -5,8 +5,8 @@ import pytest
 
 from ptqflow import InputError
 from ptqflow.data.loader import Loader
-from ptqflow.datasets.sources import read_source
 from ptqflow.graph.signature import Port
+from ptqflow.tasks.datasets.sources import read_source
 
 RNG = np.random.default_rng(0)
 

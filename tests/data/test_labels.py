@@ -12,8 +12,8 @@ from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
-from ptqflow.datasets.splits import DataOptions, choose_entries, store_splits
 from ptqflow.graph.signature import Port
+from ptqflow.tasks.datasets.splits import DataOptions, choose_entries, store_splits
 
 CLASSES = "n01 tench\nn02 great white shark\nn03 hen\n"
 

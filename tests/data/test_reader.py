@@ -162,7 +162,7 @@ def test_pickles_and_oversized_arrays_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="pickles are never loaded"):
         read(tmp_path / "objects.npy")
     np.savez_compressed(tmp_path / "large.npz", x=DATA)
-    monkeypatch.setattr("ptqflow.data.arrays.files.MOST_ARRAY_BYTES", 1000)
+    monkeypatch.setattr("ptqflow.data.arrays.files.MAX_ARRAY_BYTES", 1000)
     with pytest.raises(InputError, match="10,368 bytes, over the limit"):
         read(tmp_path / "large.npz")
 

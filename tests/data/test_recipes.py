@@ -10,13 +10,13 @@ from scoring import saved
 
 import ptqflow
 from ptqflow.cli import main
-from ptqflow.data.card.auto import auto_recipe
-from ptqflow.data.card.card import Card
+from ptqflow.data.model_config.auto import auto_recipe
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.pictures.fitting import fitting_recipes
 from ptqflow.data.text import read_yaml
-from ptqflow.datasets.sources import read_source
 from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import Port, inputs_of
+from ptqflow.tasks.datasets.sources import read_source
 from ptqflow.workflow.config import build_config
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -279,7 +279,7 @@ def ultralytics_card(output, **metadata):
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, output))
     said = {"task": "detect", "imgsz": [64, 64], "names": {0: "a", 1: "b", 2: "c"}} | metadata
     onnx.helper.set_model_props(model, {key: str(value) for key, value in said.items()})
-    return Card(None, load_model(model))
+    return ModelConfig(None, load_model(model))
 
 
 @pytest.mark.parametrize(

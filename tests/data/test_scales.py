@@ -6,8 +6,8 @@ import pytest
 from ptqflow import InputError
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
-from ptqflow.datasets.sources import read_source
 from ptqflow.graph.signature import Port
+from ptqflow.tasks.datasets.sources import read_source
 
 RNG = np.random.default_rng(0)
 PIXELS = np.float32(RNG.integers(0, 256, (4, 3, 8, 8)))

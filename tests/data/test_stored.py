@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from ptqflow import InputError
-from ptqflow.base.files import hash_json
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.data.samples import Batch, Samples, Scaling
-from ptqflow.datasets.sources import read_source
 from ptqflow.graph.signature import Port
+from ptqflow.tasks.datasets.sources import read_source
+from ptqflow.utils.files import hash_json
 
 DATA = np.random.default_rng(0).integers(0, 4, (64, 3, 64, 48)).astype(np.float32)
 PORTS = [Port("x", "float32", ("N", 3, 64, 48))]

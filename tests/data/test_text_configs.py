@@ -8,11 +8,11 @@ from scoring import WORDS, ports_model, save_tokenizer, scored
 from tokenizers import Tokenizer, normalizers, pre_tokenizers, processors
 
 import ptqflow
-from ptqflow.data.card.card import Card
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.texts.tokenizer import MIN_WINDOW, ModelTokenizer
-from ptqflow.datasets.reader import ReadOptions, read_samples
 from ptqflow.graph.files import load_model
+from ptqflow.tasks.datasets.reader import ReadOptions, read_samples
 from ptqflow.tasks.embedding import Embedding
 
 TEXT = "the film is good , the plot is dull"
@@ -154,7 +154,7 @@ def test_a_corpus_of_one_line_has_no_seams(tmp_path):
         tokenizer.normalizer = normalizers.Sequence(steps)
         tokenizer.pre_tokenizer = pre_tokenizers.Split(".", "isolated")
 
-    tokenizer = ModelTokenizer(Card(text_model(tmp_path, edit=with_marked_spaces)))
+    tokenizer = ModelTokenizer(ModelConfig(text_model(tmp_path, edit=with_marked_spaces)))
     ids = tokenizer.encode_whole(" ".join(["good"] * 30_000))
     assert ids.tolist() == [WORDS.index("."), WORDS.index("good")] * 30_000
 
@@ -177,7 +177,7 @@ def test_the_tokenizer_sees_no_more_of_a_long_text_than_is_needed(
 )
 def test_the_longer_of_a_pair_is_cut_first(lengths, kept, tmp_path):
     parts = "good " * lengths[0], "bad " * lengths[1]
-    tokens = ModelTokenizer(Card(text_model(tmp_path))).encode(parts, 6)
+    tokens = ModelTokenizer(ModelConfig(text_model(tmp_path))).encode(parts, 6)
     assert tokens.ids.tolist() == [2, *[3] * kept[0], *[4] * kept[1]]
     assert tokens.segments.tolist() == [0] * (1 + kept[0]) + [1] * kept[1]
 
@@ -230,7 +230,7 @@ def test_a_dense_module_is_applied_and_its_weights_are_not_stored(tmp_path):
     facts_of(model).save(stored)
     loaded = DataFacts.load(stored)
     assert "Pooling/config.json" in loaded.companions and not list(stored.rglob("*.safetensors"))
-    assert cosine(loaded.with_pooling(Card(model))) == pytest.approx(12 / 13)
+    assert cosine(loaded.with_pooling(ModelConfig(model))) == pytest.approx(12 / 13)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from nets import decibels, residual_net, run
 import ptqflow
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.evaluation import report, speed
+from ptqflow.evaluation import evaluate as report
+from ptqflow.evaluation import speed
 from ptqflow.evaluation.fidelity import Fidelity
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions

@@ -8,14 +8,14 @@ from chip_nets import relu6, transformer
 from nets import EXAMPLE, FASHION, Net, run
 
 import ptqflow
+from ptqflow.backends.targets import TARGETS
 from ptqflow.cli import main
+from ptqflow.evaluation.report.advice import verdict
 from ptqflow.evaluation.runtimes import gap_db
 from ptqflow.evaluation.table import footnotes
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
-from ptqflow.report.advice import verdict
 from ptqflow.runtime.toolchain import Toolchain
-from ptqflow.targets import TARGETS
 
 STAND_IN = """
 import os, time, onnxruntime

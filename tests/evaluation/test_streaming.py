@@ -6,11 +6,11 @@ import pytest
 from nets import Net, sqnr
 
 import ptqflow
-from ptqflow.base.spool import Spool
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.evaluation import baseline
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.graph.files import load_model
+from ptqflow.utils.spool import Spool
 
 NET = Net()
 MODEL = NET.model(
@@ -37,7 +37,7 @@ def spooled(monkeypatch):
 
 
 def test_evaluation_keeps_no_outputs(module, spooled, monkeypatch):
-    monkeypatch.setattr("ptqflow.base.parallel.MOST_WORKERS", 2)
+    monkeypatch.setattr("ptqflow.utils.parallel.MAX_WORKERS", 2)
     feeds = NET.feeds(200)
     tracemalloc.start()
     module.evaluate(feeds, latency_runs=1)
@@ -47,7 +47,7 @@ def test_evaluation_keeps_no_outputs(module, spooled, monkeypatch):
 
 
 def test_a_reused_reference_keeps_outputs_up_to_its_limit(module, spooled, monkeypatch):
-    monkeypatch.setattr(baseline, "MOST_KEPT_BYTES", 3.5 * OUTPUT_BYTES)
+    monkeypatch.setattr(baseline, "MAX_KEPT_BYTES", 3.5 * OUTPUT_BYTES)
     feeds = NET.feeds(10)
     samples = Samples.write(Batch(feed, ["sample"], [None]) for feed in feeds)
     figures = Reference(load_model(MODEL), samples).reusable().compare(load_model(module.mod))

@@ -9,14 +9,14 @@ import pytest
 from nets import Net, residual_net, run, sqnr
 
 import ptqflow
-from ptqflow import engine
 from ptqflow.cli import main
-from ptqflow.engine import graphs
 from ptqflow.evaluation.accuracy import Comparison
 from ptqflow.graph import edit
-from ptqflow.refine.references import References
-from ptqflow.search import runs
-from ptqflow.search.holdout import Judge
+from ptqflow.quantizer import float_runs as runs
+from ptqflow.quantizer import graphs
+from ptqflow.quantizer import main as engine
+from ptqflow.quantizer.refinement.references import References
+from ptqflow.quantizer.selection.holdout import Judge
 
 NET, MODEL = residual_net()
 FEEDS = NET.feeds(32)
@@ -48,7 +48,7 @@ def test_what_the_float_model_gives_as_infinity_is_no_fault():
 
 
 def spoil_emission(monkeypatch, op_type, *constants):
-    def emit(model, plan, honest=engine.emit):
+    def write_qdq(model, plan, honest=engine.write_qdq):
         result = honest(model, plan)
         editor, output = edit.Editor(result), result.graph.outputs[0]
         terms = [editor.constant("term", term) for term in constants]
@@ -57,8 +57,8 @@ def spoil_emission(monkeypatch, op_type, *constants):
         spoiled.shape = None
         return result
 
-    monkeypatch.setattr(engine, "emit", emit)
-    monkeypatch.setattr("ptqflow.search.holdout.emit", emit)
+    monkeypatch.setattr(engine, "write_qdq", write_qdq)
+    monkeypatch.setattr("ptqflow.quantizer.selection.holdout.write_qdq", write_qdq)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,9 @@ from nets import Net
 from released.frozen import FROZEN
 
 import ptqflow
-from ptqflow.base.files import replacing_folder
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph import files
+from ptqflow.utils.files import replacing_folder
 from ptqflow.workflow.user_files import files_in
 
 
@@ -119,7 +119,7 @@ def test_an_encrypted_model_always_has_its_key(modules, states, tmp_path, monkey
 
 
 def test_a_model_never_lies_beside_anothers_data(models, states, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr(files, "MAX_EMBEDDED_BYTES", 0)
     old, new = map(files.load_model, models)
     files.save_model(old, path := tmp_path / "out/net.onnx")
     found = [

@@ -4,8 +4,8 @@ from nets import Net, operators
 from onnxruntime.quantization.CalTableFlatBuffers.TrtTable import TrtTable
 
 import ptqflow
+from ptqflow.core.options import QuantizeOptions
 from ptqflow.export.tensorrt import with_ranges, write_tables
-from ptqflow.planning.options import QuantizeOptions
 
 
 def test_both_tables_read_back_and_the_providers_point_at_them(tmp_path):

@@ -13,7 +13,7 @@ from nets import EXAMPLE, Net, residual_net, sqnr
 
 import ptqflow
 from ptqflow.cli import main
-from ptqflow.data.card.card import Card
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.graph import files
 from ptqflow.runtime.session import Session
 
@@ -74,8 +74,8 @@ def test_short_external_data_is_refused(external):
 
 
 def test_a_model_past_the_size_limit_is_written_with_external_data(external, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_EMBEDDED_BYTES", 0)
-    monkeypatch.setattr("ptqflow.runtime.session.LARGEST_SERIALIZED_BYTES", 0)
+    monkeypatch.setattr(files, "MAX_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr("ptqflow.runtime.session.MAX_SERIALIZED_BYTES", 0)
     before, feeds = files.hash_model(external), residual_net()[0].feeds()
     ptqflow.quantize(external, feeds).export(tmp_path / "out.onnx")
     assert (tmp_path / "out.onnx.data").exists()
@@ -103,7 +103,7 @@ def test_hub_addresses_fetch_the_model_and_its_data(external, tmp_path, monkeypa
 def test_only_the_engines_sessions_load_a_middling_model_from_a_file(monkeypatch):
     net, model = residual_net()
     saved = []
-    monkeypatch.setattr("ptqflow.runtime.session.LARGEST_SERIALIZED_BYTES", 1)
+    monkeypatch.setattr("ptqflow.runtime.session.MAX_SERIALIZED_BYTES", 1)
     monkeypatch.setattr(ir, "save", lambda *a, save=ir.save, **k: saved.append(save(*a, **k)))
     ptqflow.ONNXModule(model).get_inference_function()(net.feeds(1)[0]["x"])
     assert not saved
@@ -131,7 +131,7 @@ def in_hub_cache(external, cache, is_shared):
 def test_a_model_in_hugging_faces_cache_is_the_same_as_its_copy(external, tmp_path, is_shared):
     linked, feeds = in_hub_cache(external, tmp_path / "hub", is_shared), residual_net()[0].feeds(16)
     assert files.hash_model(linked) == files.hash_model(external)
-    assert Card(linked).classes.names == ["cat", "dog"]
+    assert ModelConfig(linked).classes.names == ["cat", "dog"]
     module, copied = (ptqflow.quantize(path, feeds, effort="fast") for path in (linked, external))
     assert module.mod == copied.mod
     np.save(tmp_path / "x.npy", np.concatenate([feed["x"] for feed in feeds]))
@@ -159,7 +159,7 @@ def test_the_cache_opens_no_way_to_other_files(external, tmp_path, way):
 
 @pytest.mark.parametrize("in_function", [False, True])
 def test_constant_nodes_may_have_external_data(tmp_path, monkeypatch, in_function):
-    monkeypatch.setattr("ptqflow.runtime.session.LARGEST_SERIALIZED_BYTES", 0)
+    monkeypatch.setattr("ptqflow.runtime.session.MAX_SERIALIZED_BYTES", 0)
     net = Net((64,))
     weight = onnx.numpy_helper.from_array(net.rng.normal(size=(64, 64)).astype("f"), "weight")
     constant = net.op("Constant", value=weight)

@@ -9,8 +9,8 @@ from nets import Net, sqnr
 import ptqflow
 from ptqflow.cli import main
 from ptqflow.graph.patterns import elementwise, find_patterns
-from ptqflow.normalize.passes import normalize
-from ptqflow.planning import grids
+from ptqflow.quantizer.fitting import activations as grids
+from ptqflow.transforms.normalize import normalize
 
 ROOT_2, ROOT_2_OVER_PI = math.sqrt(2), math.sqrt(2 / math.pi)
 CONTRIB = "com.microsoft"
@@ -143,7 +143,7 @@ def test_a_long_chain_takes_linear_work(monkeypatch):
 def test_norms_and_masked_attention_stay_float_but_for_a_gpus_products(name, target):
     model, feeds = between_layers(SPELLINGS[name][2])
     module = ptqflow.quantize(model, feeds, target=target, effort="fast", mode="static")
-    inside = [d for d in module._quantized.plan.placement.values() if d.reason.startswith(name)]
+    inside = [d for d in module._quantized.plan.assignment.values() if d.reason.startswith(name)]
     assert len(inside) >= 5 and {decision.precision for decision in inside} == (
         {"float", "integer"} if (name, target) == ("attention", "tensorrt") else {"float"}
     )

@@ -18,9 +18,9 @@ from nets import Net
 from scoring import saved
 
 import ptqflow
-from ptqflow.data.card.auto import auto_recipe
-from ptqflow.data.card.card import Card
-from ptqflow.data.card.processor_classes import DEFAULTS
+from ptqflow.data.model_config.auto import auto_recipe
+from ptqflow.data.model_config.config import ModelConfig
+from ptqflow.data.model_config.processor_classes import DEFAULTS
 
 pytestmark = pytest.mark.full
 
@@ -52,7 +52,7 @@ def check(path, case, limits):
     fed = [feed["x"][0] for feed in ptqflow.CalibrationReader(path, case["pictures"], "auto")]
     said = case.get("changed"), case.get("config") or case.get("metadata")
     assert [list(tensor.shape) for tensor in fed] == case["shapes"], said
-    recipe = auto_recipe(Card(path), {}).recipe
+    recipe = auto_recipe(ModelConfig(path), {}).recipe
     ours = np.concatenate([tensor.ravel()[:: tensor.size // 2000 | 1] for tensor in fed])
     levels = np.abs(ours - case["values"]) * recipe.divisor * min(recipe.std)
     assert np.mean(levels > limits[0]) <= limits[1] and levels.mean() < 0.75, said

@@ -8,8 +8,8 @@ import pytest
 from scoring import ports_model
 
 import ptqflow
-from ptqflow.data.card.card import Card
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Batch
 from ptqflow.tasks.embedding import Embedding
 
@@ -83,7 +83,7 @@ def test_a_sentence_model_gives_the_same_inputs_and_vectors(case, wanted, model_
     theirs = dict(np.load(model.with_name("wanted.npz")))
     rows = zip(theirs["ids"], theirs["mask"], strict=True)
     assert fed(model, wanted["texts"])["input_ids"] == [ids[m == 1].tolist() for ids, m in rows]
-    task = Embedding(DataFacts(task="embedding").with_pooling(Card(model)))
+    task = Embedding(DataFacts(task="embedding").with_pooling(ModelConfig(model)))
     outputs, names = {"last_hidden_state": theirs["tokens"]}, wanted["texts"]
     batch = Batch({"attention_mask": theirs["mask"]}, names, [None] * len(names))
     ours = [seen.before for seen in task.observe(outputs, outputs, batch)]

@@ -18,15 +18,15 @@ from released.frozen import (
 from released.models import other_tensors
 
 import ptqflow
-from ptqflow import engine
-from ptqflow.base.files import hash_file, read_document
 from ptqflow.calibration.result import Calibration
+from ptqflow.core.options import QuantizeOptions
+from ptqflow.core.plan import Plan
+from ptqflow.core.time_table import TimeTable
 from ptqflow.data.samples import Samples
 from ptqflow.graph.files import to_proto
-from ptqflow.numerics.times import TimeTable
-from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.plan import Plan
+from ptqflow.quantizer import main as engine
 from ptqflow.tasks.classification import Classification
+from ptqflow.utils.files import hash_file, read_document
 
 
 @pytest.mark.parametrize("folder", ALL_PLANS)
@@ -56,7 +56,7 @@ def as_released(model):
 def test_the_plans_hold_every_target_and_every_part_of_format_2():
     plans = list(map(Plan.load, (RELEASES["0.2.0"] / "plans").iterdir()))
     assert len({plan.target for plan in plans}) == 9
-    for part in ("wide_grids", "ties", "block_kernels", "bodies"):
+    for part in ("tensor_qparams16", "ties", "block_kernels", "subgraphs"):
         assert any(getattr(plan, part) for plan in plans), part
     assert {key for plan in plans for key in plan.feeding} == {"pin", "states"}
     assert any("positions/1" in plan.layers for plan in plans)

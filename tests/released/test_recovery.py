@@ -13,14 +13,14 @@ from released.frozen import FROZEN, PLANS, assert_same_model, float_model
 from released.models import feeds, other_tensors
 
 import ptqflow
-from ptqflow import recovery
+from ptqflow.calibration.rescaling import choose
 from ptqflow.calibration.result import Calibration
+from ptqflow.core.plan import Plan
 from ptqflow.graph import edit
 from ptqflow.graph.files import fingerprint, load_model
 from ptqflow.graph.layer import Layer
-from ptqflow.normalize import passes
-from ptqflow.planning.plan import Plan
-from ptqflow.rescaling import choose
+from ptqflow.quantizer import recovery
+from ptqflow.transforms import normalize as passes
 
 
 def change_everywhere(monkeypatch, former, new):
@@ -154,14 +154,14 @@ def test_a_version_gives_what_it_gave(version, start):
 
 def test_versions_import_nothing_that_decides_todays_rewrites():
     package, imported = ROOT / "src/ptqflow", set()
-    for file in (*package.glob("*/v[0-9]*/*.py"), *package.glob("*/v[0-9]*.py")):
+    for file in {*package.glob("transforms/*.py")} - {package / "transforms/normalize.py"}:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("ptqflow"):
                 imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-    unversioned = {n for n in imported if not any(part[1:].isdigit() for part in n.split("."))}
+    unversioned = {n for n in imported if "transforms" not in n and "optional_inputs" not in n}
     assert unversioned == {
-        "ptqflow.base.errors.InputError",
-        "ptqflow.base.errors.brief",
+        "ptqflow.utils.errors.InputError",
+        "ptqflow.utils.errors.brief",
         "ptqflow.graph.edit",
         "ptqflow.graph.layer.Layer",
         "ptqflow.graph.roles",

@@ -6,7 +6,7 @@ import pytest
 from projects import EVALUATE
 
 from ptqflow import InputError
-from ptqflow.base.watch import Watch
+from ptqflow.utils.watch import Watch
 
 # Runs the code in MEDDLE once, in the middle of whichever stage first reaches MEDDLE_IN.
 MEDDLER = """
@@ -27,7 +27,7 @@ if place := os.environ.get("MEDDLE_IN"):
     original = getattr(pkgutil.resolve_name(module), name)
     setattr(pkgutil.resolve_name(module), name, meddling)
 """
-PREPARING, REPORTING = "ptqflow.engine.prepare", "ptqflow.report.page.write_page"
+PREPARING, REPORTING = "ptqflow.quantizer.main.prepare", "ptqflow.evaluation.report.page.write_page"
 
 
 @pytest.fixture
@@ -43,7 +43,9 @@ def test_a_setting_edited_during_dvc_repro_reaches_neither_the_lock_nor_the_run_
 ):
     params = (quick.root / "params.yaml").read_text()
     edited = params.replace("target: x86 ", "target: npu ")
-    meddle("ptqflow.engine.quantize_calibrated", f"Path('params.yaml').write_text({edited!r})")
+    meddle(
+        "ptqflow.quantizer.main.quantize_calibrated", f"Path('params.yaml').write_text({edited!r})"
+    )
     quick.edit("params.yaml", "target: x86 ", "target: arm64 ")
     # The stage that is running keeps the settings that it started with.
     quick.repro("quantize")

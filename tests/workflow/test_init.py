@@ -8,11 +8,11 @@ from nets import EXAMPLE, FASHION, ROOT, Net
 from projects import Project
 
 from ptqflow import InputError
-from ptqflow.data.card.card import Card
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.text import read_yaml
 from ptqflow.graph.files import load_model
-from ptqflow.project.guess import fitting_settings
-from ptqflow.project.scaffold import init
+from ptqflow.workflow.init.guess import fitting_settings
+from ptqflow.workflow.init.scaffold import init
 from ptqflow.workflow.stages import OUTPUTS
 
 
@@ -81,4 +81,4 @@ def test_a_background_class_follows_from_the_models_shapes():
     net = Net((3, 8, 8))
     model = net.model(result := net.op("Identity", net.x))
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, (1, 1001)))
-    assert fitting_settings(Card(None, load_model(model))) == {"data.label_offset": 1}
+    assert fitting_settings(ModelConfig(None, load_model(model))) == {"data.label_offset": 1}

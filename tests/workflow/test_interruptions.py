@@ -3,14 +3,14 @@ import signal
 
 import pytest
 
-from ptqflow.base.files import clear_leftovers
+from ptqflow.utils.files import clear_leftovers
 
 resource = pytest.importorskip("resource", reason="needs POSIX signals and limits")
 
 # The stage kills itself once its model is written, before it writes anything else.
 KILLER = """
 import os, signal
-from ptqflow import engine
+from ptqflow.quantizer import main as engine
 from ptqflow.export import bundle
 
 def then_die(function):

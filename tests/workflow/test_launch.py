@@ -9,8 +9,8 @@ import pytest
 from dvc.utils.hydra import apply_overrides
 from nets import ROOT
 
-from ptqflow.base.overrides import experiment_command
 from ptqflow.data.text import read_yaml, write_yaml
+from ptqflow.utils.overrides import experiment_command
 from ptqflow.workflow import stages
 from ptqflow.workflow.compare import promotion
 from ptqflow.workflow.config import default_values

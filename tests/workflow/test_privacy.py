@@ -11,11 +11,11 @@ import pytest
 from nets import EXAMPLE, ROOT, metadata
 
 import ptqflow
-from ptqflow.base.files import hash_file, write_document, write_json
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.text import read_yaml
 from ptqflow.export.bundle import write_description
 from ptqflow.export.options import ExportOptions
+from ptqflow.utils.files import hash_file, write_document, write_json
 from ptqflow.workflow import publish, store, user_files
 from ptqflow.workflow.artifacts import Sharing, export_files, result_files
 from ptqflow.workflow.config import build_config

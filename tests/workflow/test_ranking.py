@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from ptqflow.base.overrides import experiment_command
 from ptqflow.runtime import host
 from ptqflow.tasks.metrics import Score, as_figures
 from ptqflow.tasks.speech import WER
+from ptqflow.utils.overrides import experiment_command
 from ptqflow.workflow import machine
 from ptqflow.workflow.ranking import Ranking
 from ptqflow.workflow.sweep import Point

@@ -11,7 +11,7 @@ import time
 import pytest
 from mocks import answering
 
-from ptqflow.base.files import hash_json, write_json
+from ptqflow.utils.files import hash_json, write_json
 from ptqflow.workflow.config import build_config
 from ptqflow.workflow.publish import publish
 from ptqflow.workflow.tracking import KEY_TAG, Tracker, track

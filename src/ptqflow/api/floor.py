@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ptqflow.base.errors import InputError
+from ptqflow.core.options import QuantizeOptions
 from ptqflow.evaluation.fidelity import FLOOR_DB
-from ptqflow.planning.options import QuantizeOptions
+from ptqflow.utils.errors import InputError
 
 CURE = (
     "Give more typical calibration data, try effort='best' or budget_sqnr_db, or lower min_sqnr_db."

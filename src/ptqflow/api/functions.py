@@ -3,22 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-from ptqflow import recovery
 from ptqflow.api.floor import Floor
 from ptqflow.api.keywords import sort_options
 from ptqflow.api.labelled import DropOptions, read_labelled
 from ptqflow.api.module import ONNXModule, Tuning
-from ptqflow.base.files import PathLike
-from ptqflow.base.options import parse
+from ptqflow.backends.targets import TARGETS, TargetChoice
 from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.datasets.reader import ReadOptions
+from ptqflow.core.options import QuantizeOptions
+from ptqflow.core.plan import Plan
 from ptqflow.graph.feeding import FeedingOptions
 from ptqflow.graph.files import ModelSource, load_model
-from ptqflow.normalize.passes import normalize
-from ptqflow.planning.capabilities import describe_nodes, describe_target
-from ptqflow.planning.options import QuantizeOptions
-from ptqflow.planning.plan import Plan
-from ptqflow.targets import TARGETS, TargetChoice
+from ptqflow.quantizer import recovery
+from ptqflow.quantizer.capabilities import describe_nodes, describe_target
+from ptqflow.tasks.datasets.reader import ReadOptions
+from ptqflow.transforms.normalize import normalize
+from ptqflow.utils.files import PathLike
+from ptqflow.utils.options import parse
 
 
 def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options: Any) -> ONNXModule:

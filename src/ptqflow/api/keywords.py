@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.options import parse, unknown_key
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.options import parse, unknown_key
 
 
 def sort_options(options: dict[str, Any], *kinds: Any) -> list[Any]:

@@ -4,14 +4,14 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
-from ptqflow.datasets.reader import read_samples
-from ptqflow.datasets.splits import DataOptions, choose_split
 from ptqflow.evaluation.choose import OwnMetricOptions, task_for
+from ptqflow.tasks.datasets.reader import read_samples
+from ptqflow.tasks.datasets.splits import DataOptions, choose_split
 from ptqflow.tasks.task import Task
+from ptqflow.utils.errors import InputError
 
 
 @dataclass(frozen=True)

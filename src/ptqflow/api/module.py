@@ -10,26 +10,24 @@ from uuid import uuid4
 import onnx
 import onnx_ir as ir
 
-from ptqflow import engine, recovery
 from ptqflow.api.floor import Floor
 from ptqflow.api.keywords import sort_options
 from ptqflow.api.labelled import DropOptions, read_labelled
+from ptqflow.api.reporting import Made
 from ptqflow.api.scoring import Metrics, ScoringOptions, score
 from ptqflow.api.tensors import InspectOptions, inspect
 from ptqflow.api.view import ModelView
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import PathLike
-from ptqflow.base.options import parse
+from ptqflow.backends.targets import TARGETS, TargetChoice
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
+from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.checks import check_calibration
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
-from ptqflow.datasets.reader import ReadOptions, read_samples
 from ptqflow.evaluation.choose import task_for
-from ptqflow.evaluation.report import EvaluateOptions
+from ptqflow.evaluation.evaluate import EvaluateOptions
 from ptqflow.export.encryption import key_path, save_encrypted
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
@@ -38,13 +36,16 @@ from ptqflow.export.tensorrt import with_ranges
 from ptqflow.graph import files, roles
 from ptqflow.graph.feeding import FeedingOptions, with_feeding
 from ptqflow.graph.signature import inputs_of, outputs_of
-from ptqflow.normalize.passes import normalize, refuse_if_quantized
-from ptqflow.planning.options import QuantizeOptions
-from ptqflow.report.alone import Made
+from ptqflow.quantizer import main as engine
+from ptqflow.quantizer import recovery
+from ptqflow.quantizer.float_runs import FloatRuns
 from ptqflow.runtime.observe import float_runner
-from ptqflow.search.runs import FloatRuns
-from ptqflow.targets import TARGETS, TargetChoice
+from ptqflow.tasks.datasets.reader import ReadOptions, read_samples
 from ptqflow.tasks.task import Task
+from ptqflow.transforms.normalize import normalize, refuse_if_quantized
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import PathLike
+from ptqflow.utils.options import parse
 
 log = logging.getLogger(__name__)
 

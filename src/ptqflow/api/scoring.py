@@ -8,13 +8,13 @@ from typing import Any
 import onnx_ir as ir
 
 from ptqflow.api.labelled import LabelOptions
-from ptqflow.base.options import Count
-from ptqflow.base.temporary import temporary_folder
+from ptqflow.api.reporting import Made, Wanted, check_report, evaluate
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.report import EvaluateOptions
+from ptqflow.evaluation.evaluate import EvaluateOptions
 from ptqflow.graph.files import save_model
-from ptqflow.report.alone import Made, Wanted, check_report, evaluate
 from ptqflow.tasks.task import Task
+from ptqflow.utils.options import Count
+from ptqflow.utils.temporary import temporary_folder
 
 Metric = Callable[[list[Any], list[Any]], float]
 Metrics = Metric | Mapping[str, Metric] | None

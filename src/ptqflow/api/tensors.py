@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import scratch_beside
-from ptqflow.base.options import Between
+from ptqflow.backends.node_settings import matching
 from ptqflow.data.samples import Samples
-from ptqflow.engine import Quantized
 from ptqflow.evaluation.tensors import Pair, activation_pairs, weight_pairs
 from ptqflow.graph.layer import layers_of
-from ptqflow.planning.selection import matching
+from ptqflow.quantizer.main import Quantized
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import scratch_beside
+from ptqflow.utils.options import Between
 
 
 @dataclass(frozen=True)

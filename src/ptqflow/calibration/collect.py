@@ -5,26 +5,26 @@ from collections.abc import Callable, Container, Sequence
 
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.parallel import single_threaded_blas
 from ptqflow.calibration.derived import Summarizer
 from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.calibration.result import Calibration, Statistics
-from ptqflow.data.samples import Arrays, Samples
-from ptqflow.graph import edit
-from ptqflow.rescaling.choose import (
+from ptqflow.calibration.rescaling.choose import (
     changed_tensors,
     groups_to_rescale,
     is_proposed,
     replay,
     rescale,
 )
-from ptqflow.rescaling.options import RescaleOptions
-from ptqflow.rescaling.survey import Survey
-from ptqflow.rescaling.v1.rewrite import Entry
-from ptqflow.runtime.observe import Guest, accumulate, observe
+from ptqflow.calibration.rescaling.options import RescaleOptions
+from ptqflow.calibration.rescaling.survey import Survey
+from ptqflow.calibration.result import Calibration, Statistics
+from ptqflow.calibration.sensitivity.measure import measure_sensitivities
+from ptqflow.data.samples import Arrays, Samples
+from ptqflow.graph import edit
+from ptqflow.runtime.observe import Observer, accumulate, observe
 from ptqflow.runtime.session import CPU, choose_providers
-from ptqflow.sensitivity.measure import measure_sensitivities
+from ptqflow.transforms.rescale import Entry
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.parallel import single_threaded_blas
 
 # Of so many, one is nearly always taken. That changes the model, whose next pass has the guest.
 MANY_PROPOSALS = 16
@@ -34,7 +34,7 @@ def calibrate(
     model: ir.Model,
     samples: Samples,
     options: CalibrateOptions,
-    invite: Callable[[ir.Model], Guest] | None = None,
+    make_observer: Callable[[ir.Model], Observer] | None = None,
 ) -> Calibration:
     """`invite` makes a guest for the rescaled model's pass. A GPU's last bits would differ."""
     providers = choose_providers(options.providers)
@@ -43,7 +43,7 @@ def calibrate(
     survey, statistics = Survey(groups, samples), None
     if len(groups) >= MANY_PROPOSALS and all(is_proposed(group, options) for group in groups):
         # No weight will change, so one pass serves both.
-        statistics = measure(model, samples, providers, guest=survey)
+        statistics = measure(model, samples, providers, observer=survey)
     else:
         survey.read(model, providers)
     with single_threaded_blas():
@@ -51,8 +51,10 @@ def calibrate(
     del survey
     if statistics is None:
         is_final = len(proposals) < MANY_PROPOSALS
-        guest = invite(model) if invite and is_final and providers == [CPU] else None
-        statistics = measure(model, samples, providers, guest=guest)
+        observer = (
+            make_observer(model) if make_observer and is_final and providers == [CPU] else None
+        )
+        statistics = measure(model, samples, providers, observer=observer)
     rescaling = RescaleOptions(options.equalize, options.smooth, options.smooth_alpha)
     measured = Calibration(model, statistics, rescales, None, proposals, rescaling)
     return with_sensitivities(measured, samples, providers)
@@ -81,9 +83,11 @@ def rewritten(calibration: Calibration, entries: list[Entry]) -> Calibration:
     return Calibration(model, kept, calibration.rescales + entries)
 
 
-def remeasured(partial: Calibration, samples: Samples, guest: Guest | None = None) -> Calibration:
+def remeasured(
+    partial: Calibration, samples: Samples, observer: Observer | None = None
+) -> Calibration:
     known = partial.statistics
-    found = measure(partial.model, samples, (CPU,), known, guest)
+    found = measure(partial.model, samples, (CPU,), known, observer)
     return dataclasses.replace(partial, statistics=known | found)
 
 
@@ -92,7 +96,7 @@ def measure(
     samples: Samples,
     providers: Sequence[str],
     known: Container[str] = (),
-    guest: Guest | None = None,
+    observer: Observer | None = None,
 ) -> Statistics:
     # A tensor whose type could not be inferred shows it when it arrives.
     tensors = [
@@ -105,13 +109,13 @@ def measure(
             "The model computes nothing in float32.\nExport it with float32 or float16 weights."
         )
 
-    shared = samples.indices_of(guest.samples) if guest else []
+    shared = samples.indices_of(observer.samples) if observer else []
     summarizer = Summarizer(model.graph, tensors)
 
     def summarize(index: int, arrays: Arrays) -> Statistics:
-        if guest and index in shared:
-            guest.keep(shared.index(index), arrays)
+        if observer and index in shared:
+            observer.keep(shared.index(index), arrays)
         return summarizer(arrays)
 
-    read = [*summarizer.read, *(guest.tensors if guest else [])]
+    read = [*summarizer.read, *(observer.tensors if observer else [])]
     return accumulate(observe(model, read, samples, summarize, "Calibrating", providers))

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration.result import Statistics
+from ptqflow.core.statistics import TensorStatistics
 from ptqflow.data.samples import Arrays
 from ptqflow.graph import edit, roles
-from ptqflow.numerics.statistics import TensorStatistics
 
 # Their result holds just the values of their data inputs.
 REARRANGING = frozenset({"Concat", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})

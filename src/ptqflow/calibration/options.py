@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ptqflow.rescaling.options import RescaleOptions
+from ptqflow.calibration.rescaling.options import RescaleOptions
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import parsing, read_arrays, read_document, write_document
-from ptqflow.base.options import parse
+from ptqflow.calibration.rescaling.options import RescaleOptions
+from ptqflow.calibration.rescaling.proposals import Proposal
+from ptqflow.core.histogram import Histogram
+from ptqflow.core.plan import rescale_from_json
+from ptqflow.core.sensitivity import Sensitivities
+from ptqflow.core.statistics import TensorStatistics
 from ptqflow.graph.files import fingerprint, load_model, save_model
-from ptqflow.numerics.histogram import Histogram
-from ptqflow.numerics.sensitivity import Sensitivities
-from ptqflow.numerics.statistics import TensorStatistics
-from ptqflow.rescaling.options import RescaleOptions
-from ptqflow.rescaling.proposals import Proposal, rescale_from_json
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import parsing, read_arrays, read_document, write_document
+from ptqflow.utils.options import parse
 
 Statistics = dict[str, TensorStatistics]
 

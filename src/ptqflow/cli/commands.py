@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from ptqflow.base.console import console
+from ptqflow.api.inspection import describe_model
+from ptqflow.backends.targets import TARGETS
 from ptqflow.cli import oneshot, profile
 from ptqflow.graph.files import locate_model
-from ptqflow.inspection import describe_model
-from ptqflow.project.scaffold import init
-from ptqflow.targets import TARGETS
+from ptqflow.utils.console import console
 from ptqflow.workflow import publish, store
 from ptqflow.workflow.compare import describe_sweep, write_table
 from ptqflow.workflow.config import build_config
+from ptqflow.workflow.init.scaffold import init
 from ptqflow.workflow.params import find_project, read_params
 from ptqflow.workflow.stages import OUTS
 from ptqflow.workflow.sweep import Sweep

@@ -8,12 +8,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from ptqflow import engine
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import scratch_beside
-from ptqflow.datasets.splits import choose_entries, store_splits
+from ptqflow.api.reporting import Made, Wanted, check_report, evaluate
+from ptqflow.backends.targets import TARGETS
 from ptqflow.evaluation.choose import choose_task
-from ptqflow.evaluation.report import Figures
+from ptqflow.evaluation.evaluate import Figures
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.evaluation.table import format_table
 from ptqflow.export import gate
@@ -21,11 +19,13 @@ from ptqflow.export.options import ExportOptions
 from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import check_destination, locate_model, save_model
-from ptqflow.normalize.passes import refuse_if_quantized
-from ptqflow.report.alone import Made, Wanted, check_report, evaluate
+from ptqflow.quantizer import main as engine
 from ptqflow.runtime.observe import float_runner
-from ptqflow.targets import TARGETS
+from ptqflow.tasks.datasets.splits import choose_entries, store_splits
 from ptqflow.tasks.metrics import judged_score
+from ptqflow.transforms.normalize import refuse_if_quantized
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import scratch_beside
 from ptqflow.workflow.config import build_config, check_key, nested
 
 log = logging.getLogger(__name__)

@@ -3,12 +3,12 @@
 import argparse
 import logging
 
-from ptqflow.base.errors import ExistsError, InputError
-from ptqflow.planning.target import Target
-from ptqflow.profiling.measure import measure_table
+from ptqflow.backends.target import Target
+from ptqflow.backends.targets import TARGETS
+from ptqflow.quantizer.profiling.measure import measure_table
 from ptqflow.runtime import host
 from ptqflow.runtime.session import runtime_version
-from ptqflow.targets import TARGETS
+from ptqflow.utils.errors import ExistsError, InputError
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ptqflow.base.spool import Slot, Spool
+from ptqflow.utils.spool import Slot, Spool
 
 # Top, left, bottom and right, as shares of the model's input.
 Window = tuple[float, ...]

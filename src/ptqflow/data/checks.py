@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.samples import Arrays, Batch, Samples
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
 FEW_SAMPLES = 16
-MOST_LISTED = 200
+MAX_LISTED = 200
 
 
 def report_broken(broken: list[InputError], total: int, skip: bool) -> None:
@@ -23,8 +23,8 @@ def report_broken(broken: list[InputError], total: int, skip: bool) -> None:
     if len(broken) == total:
         others = f" None of the other {total - 1} can be used either." if total > 1 else ""
         raise InputError(f"{causes[0]}{others}\n{cure}")
-    lines = "".join(f"\n  {cause}" for cause in causes[:MOST_LISTED])
-    lines += f"\n  and {len(causes) - MOST_LISTED} more" if len(causes) > MOST_LISTED else ""
+    lines = "".join(f"\n  {cause}" for cause in causes[:MAX_LISTED])
+    lines += f"\n  and {len(causes) - MAX_LISTED} more" if len(causes) > MAX_LISTED else ""
     if not skip:
         raise InputError(
             f"{len(broken)} of {total} samples cannot be used:{lines}\n"

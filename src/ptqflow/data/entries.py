@@ -13,15 +13,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.files import PathLike
 from ptqflow.data import folders
 from ptqflow.data.labels.dataset_yaml import is_dataset_yaml, split_sources
 from ptqflow.data.labels.tables import read_table
-from ptqflow.data.limits import MOST_TEXT_BYTES
+from ptqflow.data.limits import MAX_TEXT_BYTES
 from ptqflow.data.pictures.transform import Geometry
 from ptqflow.data.rows import read_rows
 from ptqflow.data.text import is_number
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import PathLike
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ NAMES_ARRAYS = re.compile(r"\.(npy|npz|bin|raw)\b", re.IGNORECASE)
 NOTES = re.compile(r"(readme|license|licence)\b", re.IGNORECASE)
 # Where the files of a list may lie beside it. Common Voice's are in clips.
 SAMPLE_FOLDERS = ("clips", "wavs", "audio", "images")
-PEEKED_BYTES, PEEKED_LINES, LONGEST_PATH = 1 << 20, 16, 260
+PEEKED_BYTES, PEEKED_LINES, MAX_PATH = 1 << 20, 16, 260
 
 
 class LabelOnPicture(ABC):
@@ -123,7 +123,7 @@ def entries_of(paths: list[Path], texts: bool = False) -> list[Entry]:
 def _table_of(path: Path, texts: bool) -> str:
     """What its first lines show a table to hold: texts, arrays, or else the names of files."""
     if path.suffix.lower() == ".parquet":
-        start = [" ".join(row.cells) for row in read_rows(path, MOST_TEXT_BYTES)[:PEEKED_LINES]]
+        start = [" ".join(row.cells) for row in read_rows(path, MAX_TEXT_BYTES)[:PEEKED_LINES]]
     else:
         with path.open("rb") as file:
             # Only digits and extensions are looked for, which any encoding keeps.
@@ -137,7 +137,7 @@ def _table_of(path: Path, texts: bool) -> str:
     has_text = path.suffix.lower() == ".txt" or re.search("text|sentence", "".join(start), re.I)
     if numbers == len(cells) > 1 and not has_text:
         return "arrays"
-    naming = sum(bool(NAMES_ARRAYS.search(line[:LONGEST_PATH])) for line in start)
+    naming = sum(bool(NAMES_ARRAYS.search(line[:MAX_PATH])) for line in start)
     return (
         "texts" if path.suffix.lower() not in (".lst", ".list") and 3 * naming <= len(start) else ""
     )

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ptqflow.base.files import read_json, write_json
-from ptqflow.data.card.card import Card
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.data.texts.pooling import Pooling, read_pooling
 from ptqflow.data.texts.tokenizer import TOKENIZER
+from ptqflow.utils.files import read_json, write_json
 
 COMPANIONS = "companions"
 WORDNET_ID = re.compile(r"^n[0-9]{8}\W+(?=\w)")
@@ -31,12 +31,14 @@ class DataFacts:
     # Never stored, since it may hold weights: `with_pooling` reads it from the model's files.
     pooling: Pooling | None = field(default=None, compare=False)
 
-    def with_pooling(self, card: Card) -> "DataFacts":
+    def with_pooling(self, model_config: ModelConfig) -> "DataFacts":
         if self.task != "embedding" or self.recipe:
             return self
         # The user may have chosen another than the one beside the model.
-        tokenizer = self.companions.get(TOKENIZER) or card.files.get(TOKENIZER)
-        return replace(self, pooling=read_pooling(card, str(tokenizer) if tokenizer else None))
+        tokenizer = self.companions.get(TOKENIZER) or model_config.files.get(TOKENIZER)
+        return replace(
+            self, pooling=read_pooling(model_config, str(tokenizer) if tokenizer else None)
+        )
 
     def class_name(self, index: int) -> str:
         if self.classes and 0 <= index < len(self.classes):

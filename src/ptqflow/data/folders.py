@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import PathLike
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import PathLike
 
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .pbm .pnm .jp2 .avif "

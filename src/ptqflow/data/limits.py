@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from ptqflow.base.errors import InputError
+from ptqflow.utils.errors import InputError
 
-MOST_PIXELS = 120_000_000
-MOST_IMAGE_BYTES = 1 << 30
+MAX_PIXELS = 120_000_000
+MAX_IMAGE_BYTES = 1 << 30
 # An .npy file is read a sample at a time, so there this bounds one sample.
-MOST_ARRAY_BYTES = 2 << 30
-MOST_LABEL_BYTES = 512 << 20
-MOST_TEXT_BYTES = 64 << 20
+MAX_ARRAY_BYTES = 2 << 30
+MAX_LABEL_BYTES = 512 << 20
+MAX_TEXT_BYTES = 64 << 20
 # Of a JSON Lines file, where each becomes a column.
-MOST_KEYS = 256
-MOST_SOUND_SECONDS, MOST_SOUND_VALUES = 600, 250_000_000
+MAX_KEYS = 256
+MAX_SOUND_SECONDS, MAX_SOUND_VALUES = 600, 250_000_000
 
 
 def check_bytes(path: Path, size: int, most: int, cure: str) -> None:

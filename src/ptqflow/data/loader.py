@@ -7,20 +7,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.parallel import ordered_map
-from ptqflow.base.progress import progress
 from ptqflow.data.arrays.source import ArraySource
-from ptqflow.data.card.auto import AutoRecipe
 from ptqflow.data.checks import holds_nan, report_broken, without_nan
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, supply
+from ptqflow.data.model_config.auto import AutoRecipe
 from ptqflow.data.pictures.fitting import no_recipe
 from ptqflow.data.pictures.source import PictureSource
 from ptqflow.data.samples import Batch, Frame, Samples
 from ptqflow.data.sounds import SoundSource
 from ptqflow.data.source import FunctionSource, Intake, Source
 from ptqflow.data.texts.source import TextSource, text_port
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.parallel import ordered_map
+from ptqflow.utils.progress import progress
 
 # By an entry's kind.
 SOURCES: dict[str, type[Source]] = {
@@ -53,7 +53,7 @@ class Loader(Intake):
             raise self.recipe_error
         is_pixels = SOURCES[kind] in (PictureSource, ArraySource)
         if is_pixels and (self.recipe is None or self.recipe_origin == "default"):
-            raise no_recipe(self.ports, self.card, self.recipe is None)
+            raise no_recipe(self.ports, self.model_config, self.recipe is None)
 
     def with_auto(self, auto: AutoRecipe) -> "Loader":
         return dataclasses.replace(

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import PathLike
-from ptqflow.base.options import Between, Count, parse
-from ptqflow.base.project import pipeline_files
 from ptqflow.data.pictures.depth import FLOAT_BITS
 from ptqflow.data.text import read_yaml
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import PathLike
+from ptqflow.utils.options import Between, Count, parse
+from ptqflow.utils.project import pipeline_files
 
 AUTO = "auto"
 Decoder = Literal["none", "yolox", "yolov5", "yolov8", "end2end", "detr", "rtdetr"]

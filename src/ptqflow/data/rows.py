@@ -7,11 +7,11 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.base.errors import InputError, brief
 from ptqflow.data.folders import RECORD_SUFFIXES
-from ptqflow.data.limits import MOST_KEYS, MOST_LABEL_BYTES
+from ptqflow.data.limits import MAX_KEYS, MAX_LABEL_BYTES
 from ptqflow.data.parquet import read_parquet
 from ptqflow.data.text import read_json_text, read_text
+from ptqflow.utils.errors import InputError, brief
 
 DELIMITERS = "\t;,|"
 # Texts seldom hold these, so many data sets that use them quote nothing.
@@ -33,7 +33,7 @@ class NoRowsError(InputError):
         self.content = content
 
 
-def read_rows(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> list[Row]:
+def read_rows(path: Path, most_bytes: int = MAX_LABEL_BYTES) -> list[Row]:
     """The non-empty rows as text, split at the delimiter that most lines have, if any does."""
     if path.suffix.lower() in RECORD_SUFFIXES:
         keys, records = read_records(path, most_bytes)
@@ -52,7 +52,7 @@ def read_rows(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> list[Row]:
     return [row for row in rows if any(row.cells)]
 
 
-def read_records(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> tuple[list[str], list[Row]]:
+def read_records(path: Path, most_bytes: int = MAX_LABEL_BYTES) -> tuple[list[str], list[Row]]:
     """The names of the columns, and each row's values. In JSON, a bare string is a `text`."""
     if path.suffix.lower() == ".parquet":
         keys, values = read_parquet(path, most_bytes)
@@ -62,8 +62,8 @@ def read_records(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> tuple[list[s
         for number, value in _json_values(path, read_text(path, most_bytes))
     }
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    if len(keys) > MOST_KEYS:
-        raise InputError(f"{path} has over {MOST_KEYS} keys.\nKeep the same few on each line.")
+    if len(keys) > MAX_KEYS:
+        raise InputError(f"{path} has over {MAX_KEYS} keys.\nKeep the same few on each line.")
     return keys, [Row(number, list(map(record.get, keys))) for number, record in records.items()]
 
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.base.files import hash_json, read_document, write_document
-from ptqflow.base.spool import Slot, Spool
 from ptqflow.data.array_label import ArrayLabel
+from ptqflow.utils.files import hash_json, read_document, write_document
+from ptqflow.utils.spool import Slot, Spool
 
 Arrays = dict[str, np.ndarray]
 
@@ -265,10 +265,10 @@ class Samples:
         kept = (own for own in sequences.values() if 2 * sum(s for _, s in own) <= len(own))
         return self.select(sorted(index for own in kept for index, _ in own))
 
-    def indices_of(self, selection: "Samples") -> list[int]:
+    def indices_of(self, node_settings: "Samples") -> list[int]:
         """Where the batches of a selection from these samples lie among them."""
         places = {id(record): index for index, record in enumerate(self._records)}
-        return [places[id(record)] for record in selection._records]
+        return [places[id(record)] for record in node_settings._records]
 
     def locate(self, sample: int) -> tuple[int, int]:
         """A sample's batch, and its row there."""

@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 import scipy
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.data.card.sound import EXTRACTOR, read_extractor
 from ptqflow.data.entries import Entry
-from ptqflow.data.limits import MOST_SOUND_SECONDS, MOST_SOUND_VALUES
+from ptqflow.data.limits import MAX_SOUND_SECONDS, MAX_SOUND_VALUES
+from ptqflow.data.model_config.sound import EXTRACTOR, read_extractor
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.data.source import Intake, Source
 from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
 # As the extractors of speech models and of codecs name them.
 MASKS = ("attention_mask", "padding_mask")
 # As in wav2vec2's feature extractor.
-LEAST_VARIANCE = 1e-7
+MIN_VARIANCE = 1e-7
 
 
 class SoundSource(Source):
@@ -28,24 +28,26 @@ class SoundSource(Source):
 
     def __init__(self, intake: Intake) -> None:
         super().__init__(intake)
-        card, recipe = intake.card, intake.recipe
-        self._extractor = extractor = read_extractor(card)
+        model_config, recipe = intake.model_config, intake.recipe
+        self._extractor = extractor = read_extractor(model_config)
         self._port = _waveform_port(intake.ports, extractor.has_channels)
         self._masks = [port for port in intake.ports if port.name in MASKS]
         self._rate = (recipe and recipe.sample_rate) or extractor.sample_rate or 0
         if self._rate < 1:
             raise InputError(
-                f"Nothing says at what sample rate {card} takes its sound.\n"
+                f"Nothing says at what sample rate {model_config} takes its sound.\n"
                 f"Put its {EXTRACTOR} beside it, or set the recipe's sample_rate, such as 16000."
             )
         chosen = recipe.standardize if recipe else None
         self._standardizes = extractor.standardize if chosen is None else chosen
         if self._standardizes is None:
             raise InputError(
-                f"Nothing says whether {card} takes its sound normalized (do_normalize).\n"
+                f"Nothing says whether {model_config} takes its sound normalized (do_normalize).\n"
                 f"Put its {EXTRACTOR} beside it, or set the recipe's standardize."
             )
-        self._gives_frames = bool(card.outputs) and len(card.outputs[0].shape or ()) == 3
+        self._gives_frames = (
+            bool(model_config.outputs) and len(model_config.outputs[0].shape or ()) == 3
+        )
         self._cut: list[str] = []
 
     def load(self, entry: Entry) -> Batch:
@@ -62,9 +64,7 @@ class SoundSource(Source):
         mask = np.pad(np.ones(len(sound), bool), gap)
         if self._standardizes:
             at = mask if extractor.returns_mask or self._masks else slice(None)
-            padded[at] = (padded[at] - padded[at].mean()) / np.sqrt(
-                padded[at].var() + LEAST_VARIANCE
-            )
+            padded[at] = (padded[at] - padded[at].mean()) / np.sqrt(padded[at].var() + MIN_VARIANCE)
         feed = {self._port.name: _with_rank(padded, self._port)}
         feed |= {port.name: _with_rank(mask, port).astype(port.dtype) for port in self._masks}
         return self.intake.checked(feed, None, entry.name, label)
@@ -87,10 +87,10 @@ def read_sound(path: Path, rate: int) -> np.ndarray:
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as recording:
             own_rate, values = recording.samplerate, recording.frames * recording.channels
-            if recording.frames > MOST_SOUND_SECONDS * own_rate or values > MOST_SOUND_VALUES:
+            if recording.frames > MAX_SOUND_SECONDS * own_rate or values > MAX_SOUND_VALUES:
                 raise InputError(
-                    f"{path} is over the limit of {MOST_SOUND_SECONDS // 60} minutes or "
-                    f"{MOST_SOUND_VALUES:,} values.\nCut it into utterances."
+                    f"{path} is over the limit of {MAX_SOUND_SECONDS // 60} minutes or "
+                    f"{MAX_SOUND_VALUES:,} values.\nCut it into utterances."
                 )
             sound = recording.read(dtype="float32", always_2d=True).mean(1)
     except OSError as error:

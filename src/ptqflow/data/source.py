@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ptqflow.data.arrays.scale_checks import RecipeOrigin
-from ptqflow.data.card.card import Card
-from ptqflow.data.card.genai import with_cache_sizes
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds, supply
+from ptqflow.data.model_config.config import ModelConfig
+from ptqflow.data.model_config.genai import with_cache_sizes
 from ptqflow.data.pictures.transform import Transform
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Arrays, Batch, Samples, Scaling
@@ -36,7 +36,7 @@ class Intake:
     recipe_origin: RecipeOrigin = "settings"
     # The float model, for the states and caches that the data leaves out.
     run: supply.Run | None = None
-    card: Card = dataclasses.field(default_factory=Card)
+    model_config: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     # Whether the recipe is the card's. Its class names then count too.
     is_auto: bool = False
     # Whether masks or targets beside the pictures may set the task.
@@ -47,7 +47,7 @@ class Intake:
     def __post_init__(self) -> None:
         self.accepted = self.ports
         fed = [port for port in self.accepted if port.role not in ("pinned", "optional")]
-        self.ports = with_cache_sizes(fed, self.card)
+        self.ports = with_cache_sizes(fed, self.model_config)
         self.streams = any(port.role == "state" for port in self.ports)
         # So that the splits do not repeat each other's remarks.
         self.said: set[object] = set()

@@ -9,14 +9,14 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from ptqflow.base.errors import InputError, brief
-from ptqflow.data.limits import MOST_LABEL_BYTES, check_bytes
+from ptqflow.data.limits import MAX_LABEL_BYTES, check_bytes
+from ptqflow.utils.errors import InputError, brief
 
 NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.I)
 LINE_END = re.compile("\r+\n?|\n")
 
 
-def read_bytes(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> bytes:
+def read_bytes(path: Path, most_bytes: int = MAX_LABEL_BYTES) -> bytes:
     try:
         check_bytes(path, path.stat().st_size, most_bytes, "Keep only the samples in use.")
         return path.read_bytes()
@@ -24,7 +24,7 @@ def read_bytes(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> bytes:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
 
 
-def read_text(path: Path, most_bytes: int = MOST_LABEL_BYTES) -> str:
+def read_text(path: Path, most_bytes: int = MAX_LABEL_BYTES) -> str:
     """UTF-8, or a spreadsheet's "Unicode text". Every line ends in a line feed."""
     content = read_bytes(path, most_bytes)
     try:

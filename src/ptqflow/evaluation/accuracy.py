@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.evaluation.baseline import Baseline
 from ptqflow.evaluation.fidelity import LIMIT_DB, Agreement, Fidelity
@@ -14,6 +13,7 @@ from ptqflow.runtime.observe import accumulate, predict
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.tasks.metrics import Score, as_figures
 from ptqflow.tasks.task import Task
+from ptqflow.utils.errors import InputError
 
 
 class Comparison(NamedTuple):

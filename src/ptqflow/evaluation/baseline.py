@@ -10,14 +10,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from ptqflow.core.parts import Origins
 from ptqflow.data.samples import Arrays, Batch, Samples
 from ptqflow.graph.files import load_model
 from ptqflow.graph.indices import index_outputs
 from ptqflow.graph.origins import SUFFIX, with_origins
-from ptqflow.numerics.parts import Origins
 from ptqflow.runtime.observe import predict
 
-MOST_KEPT_BYTES = 128_000_000
+MAX_KEPT_BYTES = 128_000_000
 # These show which channels of an output are unlike the others.
 FIRST_RUNS = 8
 
@@ -35,7 +35,7 @@ class Baseline:
         """Store what the limit allows, in `folder` or else in a temporary file."""
 
         def within_limit() -> Iterator[Batch]:
-            room = MOST_KEPT_BYTES
+            room = MAX_KEPT_BYTES
             for arrays in self._runs():
                 if (room := room - sum(array.nbytes for array in arrays.values())) < 0:
                     return
@@ -45,7 +45,7 @@ class Baseline:
         return self.kept
 
     def __iter__(self) -> Iterator[tuple[Arrays, Arrays]]:
-        runs, first, room = self._runs(), list[Arrays](), MOST_KEPT_BYTES
+        runs, first, room = self._runs(), list[Arrays](), MAX_KEPT_BYTES
         for arrays in runs:
             first.append(arrays)
             room -= sum(array.nbytes for array in arrays.values())

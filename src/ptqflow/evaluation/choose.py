@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.functions import load_function
-from ptqflow.base.options import Between
 from ptqflow.data.facts import DataFacts
 from ptqflow.tasks.classification import Classification
 from ptqflow.tasks.kinds import DEFAULT, TASKS
 from ptqflow.tasks.own import OWN_RESAMPLES, OwnTask
 from ptqflow.tasks.task import Task
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.functions import load_function
+from ptqflow.utils.options import Between
 
 
 @dataclass(frozen=True)

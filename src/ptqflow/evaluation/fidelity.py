@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptqflow.numerics.parts import MASK, part_of_each_origin, sums_by_origin
+from ptqflow.core.parts import MASK, part_of_each_origin, sums_by_origin
 
 # Stands for "identical" and for "not comparable", since JSON has no infinity.
 LIMIT_DB = 200.0
@@ -15,7 +15,7 @@ FLOOR_DB = 15.0
 # From here on, a model with no score of its own counts as faithful.
 FAITHFUL_DB = 30.0
 # The noise of this many values is known to about 1 dB.
-FEWEST_VALUES = 32
+MIN_VALUES = 32
 
 
 @dataclass(frozen=True)

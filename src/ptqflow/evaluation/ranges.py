@@ -13,7 +13,7 @@ from ptqflow.runtime.observe import observe
 
 log = logging.getLogger(__name__)
 
-MOST_SAMPLES = 32
+MAX_SAMPLES = 32
 # A peak counts as outside from this far over the calibrated one, so that last bits decide nothing.
 MARGIN = 1.001
 # A sample is poor with ten times the median one's error. This share of poor ones is no accident,
@@ -39,7 +39,7 @@ def measure_overshoot(
     if not seen:
         return Overshoot({}, {})
     peaks = {name: MARGIN * max(-own.minimum, own.maximum) for name, own in seen.items()}
-    spread = samples.indices_of(samples.at_most(MOST_SAMPLES))
+    spread = samples.indices_of(samples.at_most(MAX_SAMPLES))
     indices = sorted({*spread, *worst})
 
     def overshoot(_: int, arrays: Arrays) -> tuple[float, float]:

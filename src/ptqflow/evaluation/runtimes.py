@@ -8,26 +8,26 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.options import Between, Count
-from ptqflow.base.paths import without_paths
-from ptqflow.base.temporary import temporary_folder
+from ptqflow.backends.target import Target
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.speed import latency_figures
 from ptqflow.graph.files import load_model, save_model
 from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.graph.signature import inputs_of, outputs_of
-from ptqflow.planning.target import Target
 from ptqflow.runtime.session import SIMULATED
 from ptqflow.runtime.toolchain import Outcome, Toolchain
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.options import Between, Count
+from ptqflow.utils.paths import without_paths
+from ptqflow.utils.temporary import temporary_folder
 
 log = logging.getLogger(__name__)
 
 Figures = dict[str, Any]
 
 # Sound models differ by less, since a kernel's last bit sends the later roundings another way.
-MOST_GAP_DB = 3.0
+MAX_GAP_DB = 3.0
 # Past this those last bits are most of the error: DistilBERT had 44 dB on the HTP, 50 simulated.
 FAINT_DB = 40.0
 # Each with Qualcomm's number for a chip that has it.
@@ -210,5 +210,5 @@ def _warn(runtime: Figures, options: RuntimeOptions) -> None:
             runtime["name"],
             options.runtime_seconds,
         )
-    elif "refusal" in runtime or gap_db(runtime) > MOST_GAP_DB:
+    elif "refusal" in runtime or gap_db(runtime) > MAX_GAP_DB:
         log.warning("%s", describe_runtime(runtime))

@@ -18,7 +18,7 @@ from ptqflow.tasks.intervals import Z_95
 
 WARM_UP_RUNS = 3
 # A slow model stops early, once it has had this many runs and seconds.
-FEWEST_RUNS, MOST_SECONDS = 7, 20.0
+MIN_RUNS, MAX_SECONDS = 7, 20.0
 # Of the samples, in order of their size.
 TYPICAL = (0.5, 0.3, 0.7, 0.1, 0.9)
 # A timing is noisy if the speed-up is this unsure, or the runs waited this share of their time.
@@ -49,7 +49,7 @@ def measure_latency(
         session.run(feed)
         return 1000 * (time.perf_counter() - start)
 
-    deadline = time.perf_counter() + MOST_SECONDS
+    deadline = time.perf_counter() + MAX_SECONDS
     for turn in range(max(WARM_UP_RUNS, len(feeds))):
         for session in sessions:
             session.run(feeds[turn % len(feeds)])
@@ -58,7 +58,7 @@ def measure_latency(
         feed = feeds[turn % len(feeds)]
         pairs.append([milliseconds(session, feed) for session in sessions])
         shapes.append(_shape_text(feed))
-        if len(pairs) >= FEWEST_RUNS and time.perf_counter() > deadline:
+        if len(pairs) >= MIN_RUNS and time.perf_counter() > deadline:
             break
     working, passed = 1000 * (time.process_time() - started), np.sum(pairs)
     figures = latency_figures(pairs, shapes)

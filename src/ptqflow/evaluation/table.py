@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from ptqflow.base.errors import listing
+from ptqflow.evaluation.evaluate import Figures
 from ptqflow.evaluation.ranges import describe_ranges
-from ptqflow.evaluation.report import Figures
 from ptqflow.evaluation.runtimes import describe_runtime
 from ptqflow.tasks.metrics import Score, scores_in
+from ptqflow.utils.errors import listing
 
 # key, title, format
 ROWS = (

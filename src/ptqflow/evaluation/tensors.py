@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.backends.targets import arithmetic_for
+from ptqflow.backends.writer.write import write_qdq
+from ptqflow.core.dtypes import DTYPES
+from ptqflow.core.plan import HALF, Plan
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.emit.write import emit
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
-from ptqflow.numerics.dtypes import DTYPES
-from ptqflow.planning.plan import HALF, Plan
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import is_numeric
 from ptqflow.runtime.session import Session
-from ptqflow.targets import arithmetic_for
 
 
 class Pair(NamedTuple):
@@ -41,7 +41,7 @@ def activation_pairs(
     )
     sessions = (
         Session(repeatable(tapped)),
-        Session(repeatable(emit(tapped, plan)), arithmetic=arithmetic_for(plan.target)),
+        Session(repeatable(write_qdq(tapped, plan)), arithmetic=arithmetic_for(plan.target)),
     )
     for batch in samples:
         wanted, got = (session.run(batch.feed, batch.names[0]) for session in sessions)
@@ -62,7 +62,9 @@ def weight_pairs(layers: Iterable[Layer], plan: Plan) -> dict[str, Pair]:
     pairs = {}
     for layer in layers:
         planned, weight = plan.layers.get(layer.name), layer.as_weight(layer.matrix())
-        restored = layer.as_weight(planned.grid.dequantize(planned.codes)) if planned else weight
+        restored = (
+            layer.as_weight(planned.qparams.dequantize(planned.qvalues)) if planned else weight
+        )
         precision = plan.precision(layer.node)
         stored = DTYPES[precision].onnx.numpy() if precision in HALF else np.float32
         pairs[edit.name(layer.weight)] = Pair(weight.copy(), restored.astype(stored).astype("f4"))

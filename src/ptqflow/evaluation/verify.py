@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.errors import FaultyResultError, InputError, listing
+from ptqflow.backends.targets import arithmetic_for
+from ptqflow.core.plan import Plan
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
-from ptqflow.evaluation.fidelity import FEWEST_VALUES, FLOOR_DB
+from ptqflow.evaluation.fidelity import FLOOR_DB, MIN_VALUES
 from ptqflow.graph import edit, roles
 from ptqflow.graph.decisions import downstream_of_decisions
 from ptqflow.graph.layer import Layer
-from ptqflow.planning.plan import Plan
 from ptqflow.runtime.draws import draws, repeatable
 from ptqflow.runtime.observe import observe, outputs_of
 from ptqflow.runtime.session import Session
-from ptqflow.targets import arithmetic_for
+from ptqflow.utils.errors import FaultyResultError, InputError, listing
 
 log = logging.getLogger(__name__)
 
 # Exact rewrites keep 100 dB or more, and a float16 model computed in float32 about 50.
-LEAST_NORMALIZED_DB = 35.0
+MIN_NORMALIZED_DB = 35.0
 # A NaN or a failing kernel may show on few samples, so this many more are run, and not scored.
 FURTHER_SAMPLES = 32
 CURE = "Set quantize.budget_sqnr_db to keep more in float, or try other calibration data."
@@ -41,7 +41,7 @@ def check_normalized(original: ir.Model, model: ir.Model, samples: Samples) -> N
             cause = str(error).partition("\n")[0]
             break
         # Where a rewrite dropped an unused draw, the others get new numbers.
-        if sqnr_db >= LEAST_NORMALIZED_DB or draws(original):
+        if sqnr_db >= MIN_NORMALIZED_DB or draws(original):
             return
         cause = f"Its outputs keep only {sqnr_db:.0f} dB."
     raise FaultyResultError(
@@ -83,7 +83,7 @@ def verify(
         raise not_finite(listing(spoiled.names, 3), cure)
     figures = comparison.figures
     has_indices = all("agreement" in entry for entry in figures["outputs"].values())
-    if has_indices and comparison.values < FEWEST_VALUES and figures["sqnr_db"] < FLOOR_DB:
+    if has_indices and comparison.values < MIN_VALUES and figures["sqnr_db"] < FLOOR_DB:
         # Among so few classes, one that was in doubt would decide alone.
         figures = Reference(float_model, further).compare(model, arithmetic)
     warn_if_unfaithful(figures, "held-out")

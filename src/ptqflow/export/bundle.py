@@ -4,8 +4,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import hash_file, write_document, write_json
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Samples
 from ptqflow.export.encryption import key_path, save_encrypted, unwrap_keys
@@ -16,6 +14,8 @@ from ptqflow.export.privacy import clean_model_config, public_evaluation, public
 from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.files import hash_model, load_model, model_files, save_model, stamp
 from ptqflow.graph.shapes import forget_inner_types
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import hash_file, write_document, write_json
 
 
 def write_model(

@@ -3,14 +3,14 @@
 import shutil
 from pathlib import Path
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.temporary import temporary_folder
+from ptqflow.backends.target import Target
 from ptqflow.evaluation.runtimes import RuntimeOptions
 from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import inputs_of
-from ptqflow.planning.target import Target
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.temporary import temporary_folder
 
-MOST_SECONDS = 3600
+MAX_SECONDS = 3600
 
 
 def check_context(target: Target, options: RuntimeOptions) -> None:
@@ -45,7 +45,7 @@ def write_context(folder: Path, model: Path, target: Target, options: RuntimeOpt
             "chip": options.chip,
             "context": context,
         }
-        outcome = target.toolchain.run(job, [], scratch, MOST_SECONDS, options.runtime_python)
+        outcome = target.toolchain.run(job, [], scratch, MAX_SECONDS, options.runtime_python)
         binaries = list((scratch / "context").glob("*.bin"))
         if outcome.facts is None or not binaries:
             fallen = listing((outcome.facts or {}).get("fallbacks", ()), 3)

@@ -15,9 +15,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import PathLike, write_bytes
-from ptqflow.graph.files import ENCRYPTED_START, LARGEST_EMBEDDED_BYTES, to_proto, weight_bytes
+from ptqflow.graph.files import ENCRYPTED_START, MAX_EMBEDDED_BYTES, to_proto, weight_bytes
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import PathLike, write_bytes
 
 MODEL_MAGIC, KEY_MAGIC = ENCRYPTED_START, b"ptqflow-key"
 VERSION = 1
@@ -34,7 +34,7 @@ def key_path(model: Path) -> Path:
 def save_encrypted(model: ir.Model, path: Path, password: str) -> None:
     """The plain model never touches the disk."""
     _check_password(password)
-    if weight_bytes(model) > LARGEST_EMBEDDED_BYTES:
+    if weight_bytes(model) > MAX_EMBEDDED_BYTES:
         raise InputError(
             "A model over 1.9 GB needs external data, which cannot be loaded from memory.\n"
             "Export it unencrypted, onto an encrypted disk."
@@ -101,9 +101,9 @@ def _seal(key: bytes, header: bytes, content: bytes) -> bytes:
 
 
 def _open(key: bytes, sealed: bytes, header: int) -> bytes | None:
-    view, body = memoryview(sealed), header + NONCE_BYTES
+    view, subgraph = memoryview(sealed), header + NONCE_BYTES
     try:
-        return AESGCM(key).decrypt(view[header:body], view[body:], view[:header])
+        return AESGCM(key).decrypt(view[header:subgraph], view[subgraph:], view[:header])
     except (InvalidTag, ValueError):
         return None
 

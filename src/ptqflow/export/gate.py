@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from ptqflow.base.errors import InputError
 from ptqflow.evaluation.runtimes import describe_runtime, gap_db, timed_out
 from ptqflow.evaluation.verify import not_finite, worst_output
 from ptqflow.export.options import ExportOptions
 from ptqflow.tasks.metrics import OWN, Score, judged_score
+from ptqflow.utils.errors import InputError
 
 
 class DropError(InputError):

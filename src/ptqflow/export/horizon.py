@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Samples
 from ptqflow.data.text import write_yaml
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.signature import Port, inputs_of
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
 # What Horizon's manual allows. Newer toolchains take more, so these cost only a warning.
-OPSETS, NEWEST_IR, MOST_OUTPUTS = (10, 11), 7, 32
+OPSETS, NEWEST_IR, MAX_OUTPUTS = (10, 11), 7, 32
 SCRIPT = """#!/bin/sh
 set -e
 cd "$(dirname "$0")"
@@ -130,10 +130,10 @@ def _warn_of_limits(model: ir.Model) -> None:
             NEWEST_IR,
             NEWEST_IR,
         )
-    if len(model.graph.outputs) > MOST_OUTPUTS:
+    if len(model.graph.outputs) > MAX_OUTPUTS:
         log.warning(
             "The model has %d outputs, and hb_mapper's manual allows %d. "
             "If yours refuses it, join some with a Concat.",
             len(model.graph.outputs),
-            MOST_OUTPUTS,
+            MAX_OUTPUTS,
         )

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import Annotated
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.options import Between, Count
 from ptqflow.evaluation.fidelity import FLOOR_DB
-from ptqflow.evaluation.runtimes import MOST_GAP_DB
+from ptqflow.evaluation.runtimes import MAX_GAP_DB
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.options import Between, Count
 
 PASSWORD_VARIABLE = "PTQFLOW_PASSWORD"
 
@@ -26,7 +26,7 @@ class ExportOptions:
     horizon: bool = False
     horizon_march: str = "bayes"
     register: str | None = None
-    max_runtime_gap_db: Annotated[float, Between(0)] | None = MOST_GAP_DB
+    max_runtime_gap_db: Annotated[float, Between(0)] | None = MAX_GAP_DB
     input_shapes: Shapes = ()
     context_binary: bool = False
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import read_json
-from ptqflow.base.paths import short_path, without_paths
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import read_json
+from ptqflow.utils.paths import short_path, without_paths
 
 # Their values are names of tensors or nodes, which often start with a slash.
 NAME_SETTINGS = re.compile(r"(?:^|\.)(?:pin|states|include|exclude|operators)(?:\.|$)")

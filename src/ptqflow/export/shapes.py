@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.samples import Samples
 from ptqflow.graph.files import stamp
 from ptqflow.graph.shapes import Shape, with_input_shapes
 from ptqflow.graph.signature import inputs_of
 from ptqflow.runtime.session import Session
+from ptqflow.utils.errors import InputError
 
 
 def with_fixed_shapes(free: ir.Model, shapes: Sequence[Shape], samples: Samples | None) -> ir.Model:

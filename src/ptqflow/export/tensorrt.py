@@ -10,15 +10,15 @@ from typing import Any
 import flatbuffers
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.files import PathLike
 from ptqflow.calibration.result import Calibration
+from ptqflow.core.options import QuantizeOptions
+from ptqflow.core.quant_params import Scheme
+from ptqflow.core.ranges import choose_range
 from ptqflow.graph import edit
 from ptqflow.graph.files import ModelSource, load_model, save_model
 from ptqflow.graph.roles import is_quantized
-from ptqflow.numerics.grid import Scheme
-from ptqflow.numerics.ranges import choose_range
-from ptqflow.planning.options import QuantizeOptions
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import PathLike
 
 log = logging.getLogger(__name__)
 

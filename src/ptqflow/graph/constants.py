@@ -13,7 +13,7 @@ RECURRENT = ("LSTM", "GRU", "RNN")
 # By the input that holds them. Plans store these names.
 RECURRENT_MATRICES = {1: "W", 2: "R"}
 # Under this, codes would save little more than their scales and nodes take.
-FEWEST_ELEMENTS = 4096
+MIN_ELEMENTS = 4096
 SHORTEST_ROW = 16
 # The operators through which an exported model reads its weights, before it is normalized.
 READING_WEIGHTS = frozenset(
@@ -96,7 +96,7 @@ def _is_worth_storing(constant: Constant) -> bool:
     """Not a vector, an input's default, what has to stay for another reader, or codes' scales."""
     readers = constant.value.consumers()
     return (
-        constant.size >= FEWEST_ELEMENTS
+        constant.size >= MIN_ELEMENTS
         and sum(length > 1 for length in constant.shape) > 1
         and not constant.value.is_graph_output()
         and not (constant.value.is_graph_input() and edit.kind(constant.node) == "Identity")
@@ -112,8 +112,8 @@ def _looks_up_codes(indices: ir.Value) -> bool:
 
 def has_float_weights(model: ir.Model) -> bool:
     """Of a model as it was exported."""
-    bodies = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(map(reads_float_weights, (*model.graph.all_nodes(), *bodies)))
+    subgraphs = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(map(reads_float_weights, (*model.graph.all_nodes(), *subgraphs)))
 
 
 def reads_float_weights(node: ir.Node) -> bool:

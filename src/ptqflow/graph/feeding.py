@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError, listing
+from ptqflow.graph.optional_inputs import optional_inputs
 from ptqflow.graph.signature import Port, Role, inputs_of, outputs_of, port_of
-from ptqflow.graph.v5 import optional_inputs
+from ptqflow.utils.errors import InputError, listing
 
 FEEDING_KEY = "ptqflow.inputs"
 TOKENS = "input_ids"

@@ -11,18 +11,18 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ptqflow.base.errors import ExistsError, InputError, brief
-from ptqflow.base.files import PathLike, hash_file, hash_json, scratch_beside, write_bytes
 from ptqflow.graph.maps import unzip_maps, zip_maps
 from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.shapes import forget_inner_types
 from ptqflow.graph.sparse import densify
 from ptqflow.graph.storage import external_tensor
+from ptqflow.utils.errors import ExistsError, InputError, brief
+from ptqflow.utils.files import PathLike, hash_file, hash_json, scratch_beside, write_bytes
 
 ModelSource = PathLike | onnx.ModelProto
 
 # Protobuf holds 2 GiB; the rest is room for the graph.
-LARGEST_EMBEDDED_BYTES = 1_900_000_000
+MAX_EMBEDDED_BYTES = 1_900_000_000
 HUB_PREFIX = "hf://"
 UUID_KEY = "ptqflow.uuid"
 ENCRYPTED_START = b"ptqflow-encrypted"
@@ -75,7 +75,7 @@ def locate_model(source: PathLike) -> Path:
 
 def save_model(model: ir.Model, path: Path) -> None:
     """Write one file, or past protobuf's limit a second one named PATH.data."""
-    if weight_bytes(model) <= LARGEST_EMBEDDED_BYTES:
+    if weight_bytes(model) <= MAX_EMBEDDED_BYTES:
         write_bytes(path, to_proto(model).SerializeToString())
         return
     data = path.with_name(f"{path.name}.data")

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.bodies import CONTROL_FLOW
-from ptqflow.graph.constants import FEWEST_ELEMENTS, SHORTEST_ROW
+from ptqflow.graph.constants import MIN_ELEMENTS, SHORTEST_ROW
 from ptqflow.graph.layer import Layer
+from ptqflow.graph.subgraphs import CONTROL_FLOW
 
 # A point has two or three, and a box four.
 MAX_COORDINATES = 4
@@ -87,7 +87,7 @@ def _is_grid(value: ir.Value, reader: ir.Node) -> bool:
         return any(len(np.unique(line)) < SHORTEST_ROW for line in _middle_lines(array))
     layer = Layer.of(next(iter(reader.predecessors()), None))
     is_bias = layer is not None and layer.bias_add is reader
-    return not is_bias and (array.size >= FEWEST_ELEMENTS or _is_evenly_spaced(array))
+    return not is_bias and (array.size >= MIN_ELEMENTS or _is_evenly_spaced(array))
 
 
 def _middle_lines(array: np.ndarray) -> list[np.ndarray]:

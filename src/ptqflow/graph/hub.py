@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import onnx
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.redaction import redact, redacted_brief, redacted_logs
 from ptqflow.graph.files import external_files
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.redaction import redact, redacted_brief, redacted_logs
 
 if TYPE_CHECKING:
     from huggingface_hub import HfUri

@@ -7,9 +7,9 @@ layer's rows of weights. From there they are carried to the output.
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.core.parts import unlike_channels
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
-from ptqflow.numerics.parts import unlike_channels
 
 PICKING = frozenset({"Compress", "GatherElements", "GatherND"})
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})

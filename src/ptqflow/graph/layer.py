@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.core.quant_params import block_lengths
 from ptqflow.graph import edit
-from ptqflow.numerics.grid import block_lengths
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 

@@ -9,7 +9,7 @@ import json
 import onnx
 from onnx import helper
 
-from ptqflow.base.errors import InputError
+from ptqflow.utils.errors import InputError
 
 MAPS_KEY = "ptqflow.maps"
 DOMAIN = "ai.onnx.ml"

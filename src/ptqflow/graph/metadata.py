@@ -4,7 +4,7 @@ import re
 
 import onnx_ir as ir
 
-from ptqflow.base.paths import without_paths
+from ptqflow.utils.paths import without_paths
 
 TRACE_KEY = ".stack_trace"
 # A frame as Python prints it, and as TorchScript does: `net.py(12): forward`, `<stdin>:12:0`.

@@ -15,7 +15,7 @@ from ptqflow.graph import edit, joins
 SUFFIX = "/ptqflow.origins"
 EXPAND_OPSET = 8
 # A tensor that is joined from more counts as one origin.
-MOST_ORIGINS = 1024
+MAX_ORIGINS = 1024
 
 
 class _Trace(NamedTuple):
@@ -66,7 +66,7 @@ class _Tracer:
             else:
                 inputs[index] = self._spread(first, source)
             names += trace.names if trace else [edit.name(source)]
-        if len(names) > MOST_ORIGINS:
+        if len(names) > MAX_ORIGINS:
             return
         if edit.kind(node) in joins.IN_PLACE:
             results = [self._spread(inputs[carried[0]], node.outputs[0])]

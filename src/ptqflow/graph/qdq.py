@@ -7,50 +7,57 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from ptqflow.core.dtypes import DTYPES
+from ptqflow.core.quant_params import IntegerType, QuantParams, Scheme
 from ptqflow.graph import edit, roles
-from ptqflow.numerics.dtypes import DTYPES
-from ptqflow.numerics.grid import Grid, IntegerType, Scheme
 
 
-def grid_constants(editor: edit.Editor, name: str, grid: Grid) -> list[ir.Value]:
+def grid_constants(editor: edit.Editor, name: str, qparams: QuantParams) -> list[ir.Value]:
     scale, zero_point = (
-        a.reshape(-1) if a.size > 1 else a.reshape(()) for a in (grid.scale, grid.zero_point)
+        a.reshape(-1) if a.size > 1 else a.reshape(()) for a in (qparams.scale, qparams.zero_point)
     )
-    dtype = DTYPES[grid.scheme.dtype].onnx.numpy()
+    dtype = DTYPES[qparams.scheme.dtype].onnx.numpy()
     return [
         editor.constant(f"{name}_scale", scale),
         editor.constant(f"{name}_zero_point", zero_point.astype(dtype)),
     ]
 
 
-def quantize_constants(editor: edit.Editor, node: ir.Node, grids: Mapping[str, Grid]) -> None:
+def quantize_constants(
+    editor: edit.Editor, node: ir.Node, tensor_qparams: Mapping[str, QuantParams]
+) -> None:
     """Store as codes each constant operand that has a grid."""
-    constants = [value for value in roles.data_constants(node) if value.name in grids]
+    constants = [value for value in roles.data_constants(node) if value.name in tensor_qparams]
     for index, value in enumerate(node.inputs):
         if value in constants and (array := edit.constant(value)) is not None:
-            name, grid = f"{node.name}_constant", grids[edit.name(value)]
-            editor.set_input(node, index, dequantized_constant(editor, node, name, array, grid))
+            name, qparams = f"{node.name}_constant", tensor_qparams[edit.name(value)]
+            editor.set_input(node, index, dequantized_constant(editor, node, name, array, qparams))
 
 
 def dequantized_constant(
-    editor: edit.Editor, reader: ir.Node, name: str, array: ArrayLike, grid: Grid
+    editor: edit.Editor, reader: ir.Node, name: str, array: ArrayLike, qparams: QuantParams
 ) -> ir.Value:
-    inputs = [editor.constant(name, grid.quantize(array)), *grid_constants(editor, name, grid)]
+    inputs = [
+        editor.constant(name, qparams.quantize(array)),
+        *grid_constants(editor, name, qparams),
+    ]
     return editor.apply(reader, "DequantizeLinear", inputs, f"{name}_dequantized")
 
 
 def round_trip(
-    editor: edit.Editor, reader: ir.Node, value: ir.Value, grid: Sequence[ir.Value | None]
+    editor: edit.Editor, reader: ir.Node, value: ir.Value, qparams: Sequence[ir.Value | None]
 ) -> ir.Value:
     """A Q/DQ pair ahead of `reader`. `grid` has the scale and the zero point."""
-    codes = editor.apply(reader, "QuantizeLinear", [value, *grid], f"{value.name}_quantized")
-    return editor.apply(reader, "DequantizeLinear", [codes, *grid], f"{value.name}_dequantized")
+    qvalues = editor.apply(reader, "QuantizeLinear", [value, *qparams], f"{value.name}_quantized")
+    return editor.apply(
+        reader, "DequantizeLinear", [qvalues, *qparams], f"{value.name}_dequantized"
+    )
 
 
-def grid_of(node: ir.Node) -> Grid:
+def grid_of(node: ir.Node) -> QuantParams:
     """That of an integer QuantizeLinear or DequantizeLinear."""
     scale, zero_point = (np.asarray(edit.constant(value)) for value in node.inputs[1:])
-    return Grid(Scheme(cast(IntegerType, zero_point.dtype.name), False), scale, zero_point)
+    return QuantParams(Scheme(cast(IntegerType, zero_point.dtype.name), False), scale, zero_point)
 
 
 def is_dequantized(value: ir.Value) -> bool:

@@ -50,8 +50,8 @@ def hard_sigmoid_terms(node: ir.Node) -> tuple[float, float]:
 
 
 def is_quantized(model: ir.Model) -> bool:
-    bodies = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(map(_reads_codes, (*model.graph.all_nodes(), *bodies)))
+    subgraphs = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(map(_reads_codes, (*model.graph.all_nodes(), *subgraphs)))
 
 
 def _reads_codes(node: ir.Node) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.graph.signature import inputs_of
+from ptqflow.utils.errors import InputError, listing
 
 Shape = Sequence[int]
 # An input of this size is a slip of the hand, and trying it would take all the memory.

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 
-SMALLEST_BYTES = 1024
+MIN_BYTES = 1024
 
 
 def store_once(model: ir.Model) -> None:
@@ -18,7 +18,7 @@ def store_once(model: ir.Model) -> None:
             tensor = value.const_value
             if tensor is None or tensor.dtype == ir.DataType.STRING or value.is_graph_output():
                 continue
-            if tensor.nbytes < SMALLEST_BYTES or value.is_graph_input():
+            if tensor.nbytes < MIN_BYTES or value.is_graph_input():
                 continue
             alike = kept[_outline(tensor.numpy())]
             if not any(_merge(editor, graph, value, other) for other in alike):

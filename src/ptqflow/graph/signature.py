@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
+from ptqflow.utils.errors import InputError
 
 Role = Literal["", "pinned", "optional", "state", "mask", "positions", "cache", "branch"]
 

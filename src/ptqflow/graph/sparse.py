@@ -7,18 +7,18 @@ import onnx
 from onnx import numpy_helper
 
 # What one protobuf message holds.
-LARGEST_BYTES = 2**31
+MAX_BYTES = 2**31
 
 
 def densify(model: onnx.ModelProto) -> None:
     """In place. Raises ValueError for a tensor that cannot be made dense."""
-    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    for body in bodies:
+    subgraphs: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for body in subgraphs:
         if isinstance(body, onnx.GraphProto):
             _densify_initializers(body)
         for node in body.node:
             for entry in node.attribute:
-                bodies += [entry.g] if entry.HasField("g") else entry.graphs
+                subgraphs += [entry.g] if entry.HasField("g") else entry.graphs
                 if node.op_type == "Constant" and entry.name == "sparse_value":
                     entry.CopyFrom(onnx.helper.make_attribute("value", _dense(entry.sparse_tensor)))
 
@@ -37,7 +37,7 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     if sparse.values.external_data or sparse.indices.external_data:
         raise ValueError(f"the sparse tensor {name} keeps its data in another file")
     values = numpy_helper.to_array(sparse.values)
-    if math.prod(shape) * values.itemsize >= LARGEST_BYTES:
+    if math.prod(shape) * values.itemsize >= MAX_BYTES:
         raise ValueError(f"the sparse tensor {name} would take over 2 GiB")
     array = np.zeros(shape, values.dtype)
     if values.size:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.spool import Spool
+from ptqflow.utils.spool import Spool
 
 # A model of up to this many bytes is simply kept in memory.
-LARGEST_IN_MEMORY_BYTES = 200_000_000
-SMALLEST_MAPPED_BYTES = 250_000
+MAX_IN_MEMORY_BYTES = 200_000_000
+MIN_MAPPED_BYTES = 250_000
 
 
 class MappedTensor(ir.ExternalTensor):
@@ -44,7 +44,7 @@ class Shelf:
     def __init__(self, graph: ir.Graph) -> None:
         tensors = (value.const_value for value in graph.initializers.values())
         size = sum(t.nbytes for t in tensors if t is not None and t.dtype != ir.DataType.STRING)
-        self._is_large, self._spool = size > LARGEST_IN_MEMORY_BYTES, list[Spool]()
+        self._is_large, self._spool = size > MAX_IN_MEMORY_BYTES, list[Spool]()
 
     def tensor(self, array: np.ndarray, name: str | None) -> ir.TensorProtocol:
         if array.dtype.kind not in "fiu":
@@ -66,4 +66,4 @@ class Shelf:
 
 def _is_mappable(tensor: ir.TensorProtocol) -> bool:
     is_whole = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
-    return is_whole and tensor.nbytes >= SMALLEST_MAPPED_BYTES
+    return is_whole and tensor.nbytes >= MIN_MAPPED_BYTES

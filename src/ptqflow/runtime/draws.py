@@ -18,7 +18,7 @@ from onnx_ir.passes import common
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, to_array_proto
 from ptqflow.graph.maps import MAPS_KEY
-from ptqflow.graph.v5 import rename_repeated_tensors
+from ptqflow.graph.optional_inputs import rename_repeated_tensors
 
 START = "ptqflow.first_draw"
 # A prime, so that no axis of a tensor repeats in step with the table.
@@ -37,8 +37,8 @@ def is_draw(node: ir.Node) -> bool:
 
 
 def draws(model: ir.Model) -> bool:
-    bodies = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(map(is_draw, (*model.graph.all_nodes(), *bodies)))
+    subgraphs = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(map(is_draw, (*model.graph.all_nodes(), *subgraphs)))
 
 
 def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.feeding.feeds import as_array, with_dtype, wrong_shape
 from ptqflow.graph.signature import inputs_of, outputs_of
-from ptqflow.graph.storage import LARGEST_IN_MEMORY_BYTES
+from ptqflow.graph.storage import MAX_IN_MEMORY_BYTES
 from ptqflow.runtime.session import CPU, Provider, start_session
+from ptqflow.utils.errors import InputError, listing
 
 OptimizationLevel = ort.GraphOptimizationLevel
 NO_OPTIMIZATION = OptimizationLevel.ORT_DISABLE_ALL
@@ -26,7 +26,7 @@ class InferenceFunction:
         options.log_severity_level = 3
         options.graph_optimization_level = _level(level)
         # The model may be a decrypted one, whose weights should reach no file.
-        self.session = start_session(model, options, _providers(providers), LARGEST_IN_MEMORY_BYTES)
+        self.session = start_session(model, options, _providers(providers), MAX_IN_MEMORY_BYTES)
         self._inputs, outputs = inputs_of(model), outputs_of(model)
         self.input_names = tuple(port.name for port in self._inputs)
         self.input_shapes = tuple(port.shape for port in self._inputs)

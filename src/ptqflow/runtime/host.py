@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.temporary import temporary_folder
 from ptqflow.runtime.session import Session
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.temporary import temporary_folder
 
 _PROBE = """
 <ir_version: 8, opset_import: ["" : 13]>

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ptqflow.base.files import read_json
-from ptqflow.base.temporary import temporary_folder
 from ptqflow.runtime.session import Feed, Session
+from ptqflow.utils.files import read_json
+from ptqflow.utils.temporary import temporary_folder
 
-FEWEST_RUNS, MOST_RUNS, MOST_SECONDS = 3, 9, 3.0
+MIN_RUNS, MAX_RUNS, MAX_SECONDS = 3, 9, 3.0
 # Their time is that of the kernels in their bodies.
 CONTAINERS = ("If", "Loop", "Scan")
 
@@ -27,11 +27,11 @@ def kernel_times(models: Sequence[Path], feed: Feed) -> list[list[Kernel]]:
     """Medians on one thread. The models take turns, and their first runs do not count."""
     with temporary_folder() as folder:
         sessions = [Session(m, profile_to=folder / str(n)) for n, m in enumerate(models)]
-        deadline = time.perf_counter() + MOST_SECONDS
-        for turn in range(1, MOST_RUNS + 1):
+        deadline = time.perf_counter() + MAX_SECONDS
+        for turn in range(1, MAX_RUNS + 1):
             for session in sessions:
                 session.run(feed)
-            if turn >= FEWEST_RUNS and time.perf_counter() > deadline:
+            if turn >= MIN_RUNS and time.perf_counter() > deadline:
                 break
         return [_kernels(session.end_profile()) for session in sessions]
 

@@ -8,12 +8,12 @@ from typing import Protocol, Self, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.parallel import cores, ordered_map
-from ptqflow.base.progress import progress
 from ptqflow.data.samples import Arrays, Batch, Samples
 from ptqflow.graph import edit
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.session import CPU, Arithmetic, Session
+from ptqflow.utils.parallel import cores, ordered_map
+from ptqflow.utils.progress import progress
 
 K = TypeVar("K")
 R = TypeVar("R")
@@ -27,7 +27,7 @@ class Summable(Protocol):
     def __add__(self, other: Self) -> Self: ...
 
 
-class Guest(Protocol):
+class Observer(Protocol):
     """Looks at tensors of its own, on some of the samples of another's pass."""
 
     tensors: list[str]

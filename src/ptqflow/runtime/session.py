@@ -14,12 +14,12 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ptqflow.base.errors import FaultyResultError, InputError, brief
-from ptqflow.base.temporary import temporary_folder
 from ptqflow.graph import edit
 from ptqflow.graph.files import external_files, load_model, to_array_proto, weight_bytes
 from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.emulation import emulate_bfloat16, skip_grids
+from ptqflow.utils.errors import FaultyResultError, InputError, brief
+from ptqflow.utils.temporary import temporary_folder
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 GRAPH_OPTIMIZATION = ort.SessionOptions().graph_optimization_level.name
 # Past this, a model loads sooner from a file, and that saves two copies of its weights in memory.
-LARGEST_SERIALIZED_BYTES = 20_000_000
+MAX_SERIALIZED_BYTES = 20_000_000
 # Past this, float weights are read from their file. Packing them for speed makes a copy.
-LARGEST_PACKED_BYTES = 1_000_000_000
+MAX_PACKED_BYTES = 1_000_000_000
 # TF32 keeps 10 bits of each product, too few for a float reference. By default cuDNN's algorithms
 # are chosen by timing them, which differs from run to run.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
@@ -148,7 +148,7 @@ def start_session(
     largest_serialized: int | None = None,
 ) -> ort.InferenceSession:
     try:
-        session = _load(model, options, providers, largest_serialized or LARGEST_SERIALIZED_BYTES)
+        session = _load(model, options, providers, largest_serialized or MAX_SERIALIZED_BYTES)
     except (MemoryError, OSError):
         raise
     except Exception as error:
@@ -196,7 +196,7 @@ def _load(
         return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(temporary_folder()) / "model.onnx"
-        if weight_bytes(model) > LARGEST_PACKED_BYTES and MADE_HERE not in model.metadata_props:
+        if weight_bytes(model) > MAX_PACKED_BYTES and MADE_HERE not in model.metadata_props:
             options.add_session_config_entry("session.disable_prepacking", "1")
         ir.save(model, path, external_data="weights", size_threshold_bytes=4096)
         try:
@@ -218,8 +218,8 @@ def _untied(model: ir.Model) -> ir.Model:
     """Under session.x64quantprecision, int8 weights that two layers share fail to load."""
     editor = edit.Editor(model)
     for name, value in list(model.graph.initializers.items()):
-        codes = edit.constant(value) if len(value.uses()) > 1 else None
-        if codes is not None and codes.dtype == np.int8 and codes.ndim > 1:
+        qvalues = edit.constant(value) if len(value.uses()) > 1 else None
+        if qvalues is not None and qvalues.dtype == np.int8 and qvalues.ndim > 1:
             for node, index in list(value.uses())[1:]:
-                node.replace_input_with(index, editor.constant(name, codes))
+                node.replace_input_with(index, editor.constant(name, qvalues))
     return model

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.base.parallel import each
-from ptqflow.base.spool import Slot, Spool
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
 from ptqflow.graph.qdq import code_type
 from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.session import MADE_HERE, Arithmetic, Session
+from ptqflow.utils.parallel import each
+from ptqflow.utils.spool import Slot, Spool
 
 # These run again wherever their results are needed. That keeps the stored tensors 8-bit, keeps
 # each integer kernel in one part with its DequantizeLinear nodes, and stores no sequences.
@@ -121,7 +121,7 @@ class Stepper:
         return next(
             outer
             for outer in self._model.graph
-            if any(node in body.all_nodes() for body in edit.subgraphs(outer))
+            if any(node in subgraph.all_nodes() for subgraph in edit.subgraphs(outer))
         )
 
 

@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import read_json, write_json
 from ptqflow.runtime.session import Feed
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import read_json, write_json
 
 SCRIPTS = Path(__file__).with_name("vendors")
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "ORT_DISABLE_TELEMETRY": "1"}
@@ -22,7 +22,7 @@ FIND_VERSION = """
 import importlib.metadata, sys
 print(*[found.version for found in importlib.metadata.distributions(name=sys.argv[1])][:1])
 """
-LONGEST_CAUSE = 300
+MAX_CAUSE = 300
 
 
 @dataclass(frozen=True)
@@ -121,4 +121,4 @@ def _last_line(log: Path) -> str:
 def _shortened(text: str) -> str:
     """Of a traceback, only the cause."""
     cause = text.strip().rpartition("\n")[2] if text.startswith("Traceback") else text
-    return textwrap.shorten(cause, LONGEST_CAUSE, placeholder=" ...")
+    return textwrap.shorten(cause, MAX_CAUSE, placeholder=" ...")

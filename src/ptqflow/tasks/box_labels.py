@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
@@ -12,6 +11,7 @@ from ptqflow.data.labels.known import COCO_ID_COUNT, COCO_IDS
 from ptqflow.data.labels.written import SORTED
 from ptqflow.data.text import whole_number
 from ptqflow.tasks.task import Labelling, Splits
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def has_class_count(labelling: Labelling, count: int) -> bool:
     """Whether the model's names or its outputs' shapes show that it scores so many classes."""
     if own := labelling.classes or _model_classes(labelling):
         return len(own.names) == count
-    recipe, outputs = labelling.loader.recipe, labelling.loader.card.outputs
+    recipe, outputs = labelling.loader.recipe, labelling.loader.model_config.outputs
     # Where the scores are an output of their own, the other holds the boxes.
     shapes = sorted(
         (port.shape or () for port in outputs[:2]), key=lambda shape: shape[-1:] == (4,)
@@ -58,8 +58,8 @@ def settle_boxes(splits: Splits, labelling: Labelling) -> tuple[Splits, list[str
 
 
 def _model_classes(labelling: Labelling) -> Classes | None:
-    card = labelling.loader.card
-    return card.classes if labelling.reads_card else card.metadata_classes
+    model_config = labelling.loader.model_config
+    return model_config.classes if labelling.reads_model_config else model_config.metadata_classes
 
 
 def _used(entries: list[Entry]) -> set[int]:
@@ -131,14 +131,18 @@ def _renumbering(
     used: set[int], listed: Classes | None, labelling: Labelling
 ) -> tuple[dict[int, int], list[str] | None]:
     """From the labels' classes to the model's, and the names of the model's."""
-    card, recipe, own = labelling.loader.card, labelling.loader.recipe, _model_classes(labelling)
+    model_config, recipe, own = (
+        labelling.loader.model_config,
+        labelling.loader.recipe,
+        _model_classes(labelling),
+    )
     if own and listed is own:
         return {n: n for n in used}, own.names
     if own and (matches := _matches(used, listed, labelling)) is not None:
         return matches, own.names
     # DETR's last score is for "no object".
     width = COCO_ID_COUNT + bool(recipe and recipe.decoder == "detr")
-    scores_ids = any(port.shape and port.shape[-1] == width for port in card.outputs[:2])
+    scores_ids = any(port.shape and port.shape[-1] == width for port in model_config.outputs[:2])
     scores_ids = scores_ids and recipe is not None and recipe.decoder in ("detr", "rtdetr")
     count = len(listed.names) if listed else max(len(COCO_IDS), max(used, default=0) + 1)
     if scores_ids and count == len(COCO_IDS) and not labelling.offset:

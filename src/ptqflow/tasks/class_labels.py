@@ -6,7 +6,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels import written
 from ptqflow.data.labels.classes import Classes
@@ -15,6 +14,7 @@ from ptqflow.data.parquet import class_names
 from ptqflow.data.text import folded, whole_number
 from ptqflow.graph.signature import Port
 from ptqflow.tasks.task import Labelling, Splits, unlabelled
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def settle_classes(splits: Splits, labelling: Labelling) -> tuple[Splits, list[s
     splits = {role: _with_stated_names(own, labelling) for role, own in splits.items()}
     splits = {role: _whole_or_none(role, own, labelling) for role, own in splits.items()}
     telling = [entry for role in labelling.telling for entry in splits[role]]
-    classes, card = labelling.classes, labelling.loader.card
+    classes, model_config = labelling.classes, labelling.loader.model_config
     try:
         if classes is None and (classes := _model_classes(telling, labelling)):
             # These are by the model's own indices already.
@@ -50,8 +50,8 @@ def settle_classes(splits: Splits, labelling: Labelling) -> tuple[Splits, list[s
             settled[role] = written.with_class_indices(entries, classes, labelling.offset, telling)
         except InputError as error:
             settled[role] = labelling.refuse_or_drop(role, entries, error)
-    if classes is None and labelling.reads_card and card.classes:
-        return settled, card.classes.names
+    if classes is None and labelling.reads_model_config and model_config.classes:
+        return settled, model_config.classes.names
     return settled, labelling.names(classes)
 
 
@@ -106,7 +106,7 @@ def _with_stated_names(entries: list[Entry], labelling: Labelling) -> list[Entry
     @functools.cache
     def names_in(path: Path) -> tuple[list[str], bool]:
         names = class_names(path) if path.suffix.lower() == ".parquet" else []
-        own = names and (labelling.classes or labelling.loader.card.classes)
+        own = names and (labelling.classes or labelling.loader.model_config.classes)
         return names, bool(own and all(len(own.find(name)) == 1 for name in names))
 
     def label_of(entry: Entry) -> Any:
@@ -130,12 +130,12 @@ def _model_classes(entries: list[Entry], labelling: Labelling) -> Classes | None
     """ImageNet's or the model's own, where the labels are their names."""
     texts = {entry.label for entry in entries if isinstance(entry.label, str)}
     names = sorted(text for text in texts if whole_number(text) is None)
-    card = labelling.loader.card
-    own = card.classes if texts and labelling.reads_card else None
+    model_config = labelling.loader.model_config
+    own = model_config.classes if texts and labelling.reads_model_config else None
     if not names:
         # A model that was trained on numbered folders has those numbers as its classes' names.
         return own if own and _are_folders(entries) and texts <= set(own.names) else None
-    counts = score_counts(card.outputs)
+    counts = score_counts(model_config.outputs)
     for count in counts & {IMAGENET_CLASSES, IMAGENET_CLASSES + 1}:
         own = imagenet_classes(names, own, count or 0) or own
     if not own or not (unknown := [name for name in names if not own.find(name)]):
@@ -167,14 +167,16 @@ def _data_classes(entries: list[Entry], labelling: Labelling) -> Classes | None:
                 f"{listed.source} has the classes in another order than the sorted one, in which "
                 "most models are trained.\nSet data.classes to a list in the model's order."
             )
-        if -1 not in places and len(listed.names) in score_counts(labelling.loader.card.outputs):
+        if -1 not in places and len(listed.names) in score_counts(
+            labelling.loader.model_config.outputs
+        ):
             return listed
     return sorted_classes
 
 
 def _check_fit(entries: list[Entry], classes: Classes | None, labelling: Labelling) -> None:
     """What scoring would refuse after all the work, where the model's outputs show it now."""
-    counts = score_counts(labelling.loader.card.outputs)
+    counts = score_counts(labelling.loader.model_config.outputs)
     labels = {entry.label for entry in entries if isinstance(entry.label, str | int)}
     if labelling.loader.has_own_scoring or not labels or not counts or None in counts:
         return
@@ -198,7 +200,7 @@ def _check_fit(entries: list[Entry], classes: Classes | None, labelling: Labelli
 
 
 def _could_be_classes(entries: list[Entry], classes: Classes, labelling: Labelling) -> bool:
-    outputs = labelling.loader.card.outputs
+    outputs = labelling.loader.model_config.outputs
     if labelling.offset or _are_folders(entries) or not outputs:
         return True
     return bool(score_counts(outputs) & {len(classes.names), None})

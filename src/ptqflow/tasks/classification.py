@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels import written
 from ptqflow.data.labels.box_files import warn_of_unused_boxes
@@ -21,6 +20,7 @@ from ptqflow.tasks.class_labels import score_counts, settle_classes
 from ptqflow.tasks.intervals import Z_95, paired_interval, share
 from ptqflow.tasks.metrics import TOP1, Metric, Score
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Labelling, Splits, Task, by_sample
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Classification(Task[Rankings]):
                 f"{path} looks like boxes, but the recipe has no decoder.\n"
                 "Set its decoder, such as yolov8 or detr, or give a CSV of class labels."
             )
-        outputs = labelling.loader.card.outputs
+        outputs = labelling.loader.model_config.outputs
         if path is None and outputs and not score_counts(outputs):
             cause = "no output is a row of class scores, and for boxes the recipe needs a decoder"
             warn_of_unused_boxes([e for e in entries if e.kind == "pictures"], cause)

@@ -7,9 +7,9 @@ import numpy as np
 import scipy
 from pycocotools.mask import iou
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import describe
+from ptqflow.utils.errors import InputError, listing
 
 # The lowest score that counts, and the overlap that suppresses, as in each family's validation.
 MIN_SCORES = {"yolox": 0.01, "yolov5": 0.001, "yolov8": 0.001, "end2end": 0.001}
@@ -17,7 +17,7 @@ OVERLAPS = {"yolox": 0.65, "yolov5": 0.6, "yolov8": 0.7}
 # Ultralytics' families count every class of a box, and clip boxes to the picture.
 ULTRALYTICS = ("yolov5", "yolov8", "end2end")
 MAX_CANDIDATES = 30_000
-MOST_BOXES = 300
+MAX_BOXES = 300
 STRIDES = (8, 16, 32, 64)
 LAYOUTS = (
     "yolox and yolov5 take boxes x (5 + classes), yolov8 (4 + classes) x boxes, end2end boxes x 6, "
@@ -86,7 +86,7 @@ def _suppressed(boxes: np.ndarray, overlap: float) -> np.ndarray:
     """Non-maximum suppression of sorted boxes, by class. OpenCV's cannot stop early."""
     kept: list[int] = []
     is_left = np.isfinite(boxes).all(1)
-    while is_left.any() and len(kept) < MOST_BOXES:
+    while is_left.any() and len(kept) < MAX_BOXES:
         kept.append(best := int(is_left.argmax()))
         rivals = np.flatnonzero(is_left & (boxes[:, 0] == boxes[best, 0]))
         is_left[rivals] = iou(boxes[rivals, 1:5], boxes[[best], 1:5], [0])[:, 0] <= overlap

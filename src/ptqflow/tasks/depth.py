@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.labels.paired import Content
 from ptqflow.tasks.picture import Compared, Picture
+from ptqflow.utils.errors import InputError
 
 
 @dataclass(frozen=True)

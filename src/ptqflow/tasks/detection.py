@@ -12,7 +12,6 @@ import cv2
 import numpy as np
 from pycocotools.mask import iou
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels.box_files import BoxReader
 from ptqflow.data.samples import Arrays, Batch
@@ -22,6 +21,7 @@ from ptqflow.tasks.decoders import ULTRALYTICS, clipped, decode
 from ptqflow.tasks.intervals import bootstrapped, countings
 from ptqflow.tasks.metrics import MAP, Metric, Score
 from ptqflow.tasks.task import Change, Labelling, Splits, Task, sample_pairs
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 

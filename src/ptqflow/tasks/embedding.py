@@ -16,7 +16,7 @@ from ptqflow.tasks.task import Task, sample_pairs
 COSINE = Metric("cosine", "Cosine to float", style=".5f")
 NEIGHBOURS = Metric("neighbour_agreement", "Neighbour agreement", "%")
 # Among few samples fewer count, since any model would find the same ten of eleven.
-MOST_NEIGHBOURS, SAMPLES_FOR_EACH = 10, 10
+MAX_NEIGHBOURS, SAMPLES_FOR_EACH = 10, 10
 CHUNK = 512
 
 
@@ -47,7 +47,7 @@ class Embedding(Task[Vectors]):
         counts = countings(len(seen), resamples)
         scores = [bootstrapped(COSINE, mean(counts, (before * after).sum(1)))]
         if len(seen) > 2:
-            count = min(max(len(seen) // SAMPLES_FOR_EACH, 1), MOST_NEIGHBOURS)
+            count = min(max(len(seen) // SAMPLES_FOR_EACH, 1), MAX_NEIGHBOURS)
             pairs = zip(_neighbours(before, count), _neighbours(after, count), strict=True)
             kept = [100 * len(a & b) / count for a, b in pairs]
             scores.append(bootstrapped(NEIGHBOURS, mean(counts, kept)))

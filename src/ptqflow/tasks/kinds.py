@@ -6,9 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
-from ptqflow.data.card.card import Card
-from ptqflow.data.card.huggingface import class_of, task_of
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import MASK_FOLDERS
 from ptqflow.data.labels.paired import (
@@ -20,6 +17,8 @@ from ptqflow.data.labels.paired import (
     with_paired_files,
 )
 from ptqflow.data.loader import Loader
+from ptqflow.data.model_config.config import ModelConfig
+from ptqflow.data.model_config.huggingface import class_of, task_of
 from ptqflow.data.pictures.files import read_image
 from ptqflow.data.pictures.transform import Geometry
 from ptqflow.data.texts.source import SEGMENTS
@@ -32,6 +31,7 @@ from ptqflow.tasks.language import Language
 from ptqflow.tasks.picture import Picture
 from ptqflow.tasks.speech import VOCABULARY, Speech
 from ptqflow.tasks.task import Task
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -48,43 +48,45 @@ TASKS: dict[str, type[Task[Any]]] = {
 DEFAULT = "classification"
 FOLDERS = {"segmentation": MASK_FOLDERS, "picture": Picture.folders, "depth": Depth.folders}
 CONTENTS: dict[str, Content] = {"segmentation": "mask", "picture": "picture", "depth": "depth"}
-MOST_TRIED = 64
+MAX_TRIED = 64
 # A model that tags each token has fewer scores than this, and a vocabulary has more.
-MOST_TAGS = 100
+MAX_TAGS = 100
 
 
 def task_name(
     entries: list[Entry], labels: Path | None, loader: Loader, is_scored: bool = False
 ) -> str:
     """The recipe's, or else what the model's files, its outputs and the labels show."""
-    recipe, card, kind = loader.recipe, loader.card, entries[0].kind
+    recipe, model_config, kind = loader.recipe, loader.model_config, entries[0].kind
     if recipe and (recipe.task or recipe.decoder != "none"):
         return recipe.task or "detection"
-    if loader.function or not card.outputs:
+    if loader.function or not model_config.outputs:
         return DEFAULT
-    shape = card.outputs[0].shape or ()
+    shape = model_config.outputs[0].shape or ()
     if kind == "texts":
-        return task_of(card) or _of_text_model(card)
+        return task_of(model_config) or _of_text_model(model_config)
     if kind == "sounds":
-        return task_of(card) or ("speech" if len(shape) == 3 and card.find(VOCABULARY) else DEFAULT)
+        return task_of(model_config) or (
+            "speech" if len(shape) == 3 and model_config.find(VOCABULARY) else DEFAULT
+        )
     if kind != "pictures" or (shape and sum(size != 1 for size in shape[1:]) < 2):
         return DEFAULT
     if labels is not None:
         return (_of_paired_files(entries, labels) if labels.is_dir() else None) or DEFAULT
     return (
-        _of_nearby_files(entries, card, is_scored) if loader.looks_for_labels else None
+        _of_nearby_files(entries, model_config, is_scored) if loader.looks_for_labels else None
     ) or DEFAULT
 
 
-def _of_text_model(card: Card) -> str:
+def _of_text_model(model_config: ModelConfig) -> str:
     """For a class of model that has no task of its own, or with no config at all."""
-    output, name = card.outputs[0], class_of(card)
+    output, name = model_config.outputs[0], class_of(model_config)
     if len(shape := output.shape or ()) != 3:
         return DEFAULT
     if "logits" not in output.name:
         return "embedding" if not name or name.endswith("Model") else DEFAULT
-    is_encoder = any(port.name in SEGMENTS for port in card.inputs)
-    scores_words = isinstance(shape[2], str) or shape[2] > MOST_TAGS
+    is_encoder = any(port.name in SEGMENTS for port in model_config.inputs)
+    scores_words = isinstance(shape[2], str) or shape[2] > MAX_TAGS
     return "language" if scores_words and not name and not is_encoder else DEFAULT
 
 
@@ -99,20 +101,26 @@ def _of_paired_files(entries: list[Entry], folder: Path) -> str | None:
     return named[0] if len(named) == 1 else "segmentation" if values.ndim == 2 else "picture"
 
 
-def _of_nearby_files(entries: list[Entry], card: Card, is_scored: bool) -> str | None:
+def _of_nearby_files(
+    entries: list[Entry], model_config: ModelConfig, is_scored: bool
+) -> str | None:
     """Files that do not fit stop only a run that would be scored by them."""
     folder = next(filter(None, (parallel_folder(entries, own) for own in FOLDERS.values())), None)
     if folder is None:
         return None
-    sizes = (card.outputs[0].shape or ())[1:]
+    sizes = (model_config.outputs[0].shape or ())[1:]
     try:
         name = _of_paired_files(entries, folder) or "picture"
         content = CONTENTS[name]
-        for entry in with_paired_files(entries, folder, content)[:: len(entries) // MOST_TRIED + 1]:
+        for entry in with_paired_files(entries, folder, content)[:: len(entries) // MAX_TRIED + 1]:
             height, width = read_image(entry.path).shape[:2]
             whole = Geometry(height, width, 0, 0, height, width, (height, width))
             values = np.asarray(entry.placed_label(whole))
-            if content == "mask" and len(sizes) == 3 and card.outputs[0].dtype.startswith("float"):
+            if (
+                content == "mask"
+                and len(sizes) == 3
+                and model_config.outputs[0].dtype.startswith("float")
+            ):
                 _check_classes(values, sizes, entry.label.path)
     except InputError as error:
         if is_scored:

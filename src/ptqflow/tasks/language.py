@@ -8,7 +8,6 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import scipy
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.data.texts.source import MASKS
 from ptqflow.graph.feeding import TOKENS
@@ -16,6 +15,7 @@ from ptqflow.graph.signature import describe
 from ptqflow.tasks.intervals import bootstrapped, countings, ratio
 from ptqflow.tasks.metrics import Metric, Score
 from ptqflow.tasks.task import NEAR_CHANCE, Task
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ PERPLEXITY = Metric("perplexity", "Perplexity", "", "", lower_is_better=True, ju
 DIVERGENCE = Metric("divergence", "KL divergence", lower_is_better=True, style=".4f")
 AGREEMENT = Metric("token_agreement", "Next-token agreement", "%")
 # A token that a model rules out counts as this unlikely, in nats, so that sums stay finite.
-LEAST_LOG = -100.0
+MIN_LOG = -100.0
 CHUNK = 32
 
 
@@ -97,7 +97,7 @@ def _sums(
     for start in range(0, len(places), CHUNK):
         at = places[start : start + CHUNK]
         p, q = (scipy.special.log_softmax(own[at].astype(np.float32), 1) for own in (before, after))
-        p, q = np.fmax(p, LEAST_LOG), np.fmax(q, LEAST_LOG)
+        p, q = np.fmax(p, MIN_LOG), np.fmax(q, MIN_LOG)
         known = np.flatnonzero(following[at] >= 0)
         surprises = [-own[known, following[at][known]].sum(dtype=np.float64) for own in (p, q)]
         divergence = (np.exp(p) * (p - q)).sum(dtype=np.float64)

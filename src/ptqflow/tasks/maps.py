@@ -3,11 +3,11 @@
 import cv2
 import numpy as np
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.array_label import WHOLE, Window
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import describe
+from ptqflow.utils.errors import InputError, listing
 
 
 def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.progress import progress
 from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.intervals import bootstrapped, countings
 from ptqflow.tasks.metrics import OWN, Score
 from ptqflow.tasks.task import Task, by_sample
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.progress import progress
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 import cv2
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels.paired import Content, parallel_folder, with_paired_files
@@ -20,6 +19,7 @@ from ptqflow.tasks.intervals import bootstrapped, countings, mean
 from ptqflow.tasks.maps import channels_first, on_label, pixel_map
 from ptqflow.tasks.metrics import Metric, Score
 from ptqflow.tasks.task import Change, Labelling, Task, sample_pairs
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.array_label import WHOLE, ArrayLabel, Window
-from ptqflow.data.card.huggingface import reduces_labels
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import MASK_FOLDERS
 from ptqflow.data.labels.nearby import warn_of_unused
 from ptqflow.data.labels.paired import VOID, parallel_folder, with_paired_files
+from ptqflow.data.model_config.huggingface import reduces_labels
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.drawing import class_colour, thumbnail
 from ptqflow.tasks.intervals import bootstrapped, countings, mean
 from ptqflow.tasks.maps import on_label, pixel_map
 from ptqflow.tasks.metrics import Metric, Score
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Labelling, Task, sample_pairs
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Segmentation(Task[Masks]):
         if not (path := path or parallel_folder(entries, MASK_FOLDERS)):
             warn_of_unused(entries, "segmentation is scored by masks, a picture for each sample")
             return entries
-        is_reduced = labelling.reads_card and reduces_labels(labelling.loader.card)
+        is_reduced = labelling.reads_model_config and reduces_labels(labelling.loader.model_config)
         return with_paired_files(entries, path, "mask", labelling.offset or -is_reduced)
 
     def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Masks]:

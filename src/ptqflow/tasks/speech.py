@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.data.card import tokenizer_config
-from ptqflow.data.card.card import Card
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels.written import with_texts_beside
+from ptqflow.data.model_config import tokenizer_config
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import describe
 from ptqflow.tasks.intervals import bootstrapped, countings, ratio, share
 from ptqflow.tasks.metrics import Metric, Score
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Labelling, Splits, Task, sample_pairs
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,9 @@ class Speech(Task[Transcripts]):
     def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
         """The classes are the model's tokens."""
         tokens = (
-            labelling.classes.names if labelling.classes else _vocabulary(labelling.loader.card)
+            labelling.classes.names
+            if labelling.classes
+            else _vocabulary(labelling.loader.model_config)
         )
         return super().settle_labels(splits, labelling)[0], tokens
 
@@ -124,14 +126,17 @@ class Speech(Task[Transcripts]):
         return _plain("".join(" " if t == "<space>" else SPECIAL.sub("", t) for t in known))
 
 
-def _vocabulary(card: Card) -> list[str] | None:
-    indices, settings = card.read(VOCABULARY), tokenizer_config.read_settings(card, None)
+def _vocabulary(model_config: ModelConfig) -> list[str] | None:
+    indices, settings = (
+        model_config.read(VOCABULARY),
+        tokenizer_config.read_settings(model_config, None),
+    )
     # MMS has a table for each language.
     if isinstance(table := indices.get(str(settings.get("target_lang"))), dict):
         indices = table
     if not all(isinstance(index, int) for index in indices.values()):
         raise InputError(
-            f"The {VOCABULARY} of {card} is not one table of tokens.\n"
+            f"The {VOCABULARY} of {model_config} is not one table of tokens.\n"
             "Keep one language in it, or list the tokens in data.classes."
         )
     # The blank and the mark between words, under the names that they usually have.

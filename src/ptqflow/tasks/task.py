@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.labels import nearby, written
@@ -18,6 +17,7 @@ from ptqflow.data.labels.classes import Classes
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.metrics import Score
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Labelling:
     # The class lists that came with the labels.
     found: list[Classes] = field(default_factory=list)
     # Whether the class names in the model's own files count.
-    reads_card: bool = False
+    reads_model_config: bool = False
 
     def refuse_or_drop(self, role: str, entries: list[Entry], cause: InputError) -> list[Entry]:
         if role not in self.optional:
@@ -115,7 +115,7 @@ class Task(ABC, Generic[Seen]):
             unclear = next((e.label for e in entries if isinstance(e.label, InputError)), None)
             settled[role] = labelling.refuse_or_drop(role, entries, unclear) if unclear else entries
         classes = labelling.classes or (
-            labelling.loader.card.classes if labelling.reads_card else None
+            labelling.loader.model_config.classes if labelling.reads_model_config else None
         )
         return settled, classes.names if classes and not cls.ignores_labels else None
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ptqflow.base.files import read_json, write_json
+from ptqflow.evaluation.report.page import without_samples
 from ptqflow.export.privacy import public_evaluation, public_figures
-from ptqflow.report.page import without_samples
+from ptqflow.utils.files import read_json, write_json
 from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.stale import BANNER, PAGE_NAME
 from ptqflow.workflow.user_files import files_in, users_files
 
-LARGEST_MODEL_BYTES = 500_000_000
+MAX_MODEL_BYTES = 500_000_000
 HORIZON_SAMPLES = "horizon/calibration_"
 
 
@@ -32,7 +32,7 @@ def result_files(report: Path, quantized: Path, sharing: Sharing, scratch: Path)
         if shared := page if sharing.samples else without_samples(page):
             (scratch / PAGE_NAME).write_bytes(shared)
     files = [*sorted(scratch.iterdir()), report / "layers.csv", quantized / "summary.json"]
-    if sharing.model and figures["size_mb"] * 1e6 <= LARGEST_MODEL_BYTES:
+    if sharing.model and figures["size_mb"] * 1e6 <= MAX_MODEL_BYTES:
         files.append(quantized / "model.onnx")
     return [file for file in files if file.exists()]
 

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.overrides import experiment_command
-from ptqflow.base.tables import aligned, write_csv
 from ptqflow.data.text import read_yaml
 from ptqflow.tasks.metrics import judged_score
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.overrides import experiment_command
+from ptqflow.utils.tables import aligned, write_csv
 from ptqflow.workflow.config import flatten
 from ptqflow.workflow.params import over_defaults, read_params
 from ptqflow.workflow.ranking import Ranking

@@ -8,25 +8,25 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.functions import load_function
-from ptqflow.base.options import parse, unknown_key
+from ptqflow.backends.targets import TARGETS, TargetName
 from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.data.card.auto import AutoRecipe, auto_recipe, is_auto
-from ptqflow.data.card.card import Card
+from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.feeding.supply import Run
 from ptqflow.data.loader import Loader
+from ptqflow.data.model_config.auto import AutoRecipe, auto_recipe, is_auto
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.recipe import Recipe, load_recipe
-from ptqflow.datasets.splits import DataOptions
 from ptqflow.evaluation.choose import TaskOptions
-from ptqflow.evaluation.report import EvaluateOptions
+from ptqflow.evaluation.evaluate import EvaluateOptions
 from ptqflow.export.options import ExportOptions
 from ptqflow.graph.feeding import FeedingOptions, with_feeding
 from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import Port
-from ptqflow.planning.options import QuantizeOptions
 from ptqflow.runtime.session import provider_name
-from ptqflow.targets import TARGETS, TargetName
+from ptqflow.tasks.datasets.splits import DataOptions
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.functions import load_function
+from ptqflow.utils.options import parse, unknown_key
 
 # The settings whose keys are the model's own names.
 BY_NAME = ("model.pin", "model.states")
@@ -58,7 +58,7 @@ class PreprocessOptions:
     @functools.cached_property
     def auto(self) -> AutoRecipe:
         """Not read before it is needed, since a stage of the user's may have to make the model."""
-        return auto_recipe(Card(self.model), self.overrides)
+        return auto_recipe(ModelConfig(self.model), self.overrides)
 
     @property
     def recipe(self) -> Recipe:
@@ -84,7 +84,7 @@ class PreprocessOptions:
             data.skip_broken,
             function,
             run=run,
-            card=Card(self.model, model),
+            model_config=ModelConfig(self.model, model),
             has_own_scoring=self.has_own_scoring,
         )
         return loader if self.named else loader.with_auto(self.auto)

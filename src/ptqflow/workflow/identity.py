@@ -10,15 +10,15 @@ from typing import Any
 
 import cv2
 
-from ptqflow.base.files import hash_json
-from ptqflow.base.functions import loaded_sources
-from ptqflow.base.imports import reachable_sources
-from ptqflow.base.project import PACKAGE
-from ptqflow.base.watch import changed_midway, hash_once
+from ptqflow.backends.targets import TARGETS
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.export.context import check_context
 from ptqflow.runtime.session import runtime_version
-from ptqflow.targets import TARGETS
+from ptqflow.utils.files import hash_json
+from ptqflow.utils.functions import loaded_sources
+from ptqflow.utils.imports import reachable_sources
+from ptqflow.utils.project import PACKAGE
+from ptqflow.utils.watch import changed_midway, hash_once
 from ptqflow.workflow.config import Config, flatten
 from ptqflow.workflow.inputs import function_names, hash_inputs, hash_inputs_once
 

@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.base.files import hash_json
-from ptqflow.base.parallel import ordered_map
-from ptqflow.base.watch import HASHED, hash_once
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.folders import list_files
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.paired import PairedFile
-from ptqflow.datasets.splits import NO_LABELS, DataOptions, choose_entries
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import hash_model, locate_model, model_files
+from ptqflow.tasks.datasets.splits import NO_LABELS, DataOptions, choose_entries
+from ptqflow.utils.files import hash_json
+from ptqflow.utils.parallel import ordered_map
+from ptqflow.utils.watch import HASHED, hash_once
 from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
 
 
@@ -53,7 +53,7 @@ def list_inputs(
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        return *choose_entries(data, loader), loader.card.files
+        return *choose_entries(data, loader), loader.model_config.files
     finally:
         logger.setLevel(level)
 

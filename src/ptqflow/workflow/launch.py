@@ -17,10 +17,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError
 
-from ptqflow.base.console import console
-from ptqflow.base.errors import InputError
-from ptqflow.base.overrides import escaped, unescaped
 from ptqflow.data.text import read_yaml
+from ptqflow.utils.console import console
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.overrides import escaped, unescaped
 from ptqflow.workflow.config import Config, build_config, check_key, flatten
 from ptqflow.workflow.params import read_params
 from ptqflow.workflow.stale import marking_failure

@@ -8,8 +8,8 @@ from typing import Any
 
 from filelock import ReadWriteLock
 
-from ptqflow.base.files import hash_json
 from ptqflow.runtime import host
+from ptqflow.utils.files import hash_json
 
 
 @contextlib.contextmanager

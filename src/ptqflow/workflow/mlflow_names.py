@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import hash_json
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import hash_json
 from ptqflow.workflow.config import Config
 
-LONGEST_NAME, LONGEST_VALUE = 250, 6000
+MAX_NAME, MAX_VALUE = 250, 6000
 
 
 def check_names(config: Config) -> None:
@@ -21,10 +21,10 @@ def check_names(config: Config) -> None:
         raise InputError("tracking.experiment is empty.\nGive the name of an MLflow experiment.")
     if not name:
         return
-    if not name.strip() or re.search(r"[/:]|^\.$|^\.\.", name) or len(name) > LONGEST_NAME:
+    if not name.strip() or re.search(r"[/:]|^\.$|^\.\.", name) or len(name) > MAX_NAME:
         raise InputError(
             f"export.register cannot be {name!r}: MLflow refuses that name.\n"
-            f"Give one of up to {LONGEST_NAME} characters, with no / or : and no .. at its start."
+            f"Give one of up to {MAX_NAME} characters, with no / or : and no .. at its start."
         )
     # On Databricks the registry is Unity Catalog, unless another is named.
     registry = os.environ.get("MLFLOW_REGISTRY_URI")
@@ -50,16 +50,16 @@ def flat_names(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def shortened(name: str) -> str:
     """The end stays, since it says which figure this is."""
-    if len(name) <= LONGEST_NAME:
+    if len(name) <= MAX_NAME:
         return name
     middle = f"-{_digest(name)}-"
-    kept = (LONGEST_NAME - len(middle)) // 2
+    kept = (MAX_NAME - len(middle)) // 2
     return name[:kept] + middle + name[-kept:]
 
 
 def as_text(value: Any) -> str:
     """As one would type it in an override."""
-    return (value if isinstance(value, str) else json.dumps(value))[:LONGEST_VALUE]
+    return (value if isinstance(value, str) else json.dumps(value))[:MAX_VALUE]
 
 
 def _leaves(values: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:

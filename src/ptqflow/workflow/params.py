@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.options import unknown_key
 from ptqflow.data.text import read_yaml
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.options import unknown_key
 from ptqflow.workflow.config import default_values
 
 

@@ -8,7 +8,7 @@ from ptqflow.workflow.compare import TITLES
 from ptqflow.workflow.ranking import SQNR, Ranking
 from ptqflow.workflow.sweep import Sweep, differences, point_name
 
-MOST_NAMED = 24
+MAX_NAMED = 24
 
 
 def plot_sweep(sweep: Sweep, path: Path) -> None:
@@ -25,7 +25,7 @@ def plot_sweep(sweep: Sweep, path: Path) -> None:
             panel.annotate(str(point.number), place, (4, 3), textcoords="offset points", fontsize=8)
         for score in {point.figures.get(f"float_{metric.key}") for point in ranking.local} - {None}:
             panel.axhline(score, color="black", linestyle=":", linewidth=1)
-    shown = ranking.local if len(ranking.local) <= MOST_NAMED else front
+    shown = ranking.local if len(ranking.local) <= MAX_NAMED else front
     names = [f"{point.number}: {point_name(point, keys)}"[:70] for point in shown]
     key.axis("off")
     legend = "\n".join(["Blue: the Pareto front. Dotted: float.", "", *names])

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError, brief, listing
-from ptqflow.base.files import read_json
-from ptqflow.base.functions import source_files
 from ptqflow.data.labels.paired import PairedFile
 from ptqflow.graph.files import locate_model, model_files
+from ptqflow.utils.errors import InputError, brief, listing
+from ptqflow.utils.files import read_json
+from ptqflow.utils.functions import source_files
 from ptqflow.workflow.config import Config
 from ptqflow.workflow.inputs import data_sources, function_names, label_sources, list_inputs
 from ptqflow.workflow.layout import SETTINGS

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import read_json
 from ptqflow.graph.files import hash_model
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import read_json
 from ptqflow.workflow.config import flatten
 
 NOT_PARAMETERS = ("inputs", "functions", "times", "runtime", "code", "versions")

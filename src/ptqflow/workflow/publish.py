@@ -7,16 +7,16 @@ import os
 from pathlib import Path
 from urllib.parse import urlencode
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import hash_json, read_json
 from ptqflow.data.text import read_yaml
 from ptqflow.export.bundle import is_encrypted
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.privacy import public_settings
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import hash_json, read_json
 from ptqflow.workflow.artifacts import Sharing
 from ptqflow.workflow.config import Config, flatten
 from ptqflow.workflow.layout import RECORD
-from ptqflow.workflow.mlflow_names import LONGEST_VALUE, check_names, shortened
+from ptqflow.workflow.mlflow_names import MAX_VALUE, check_names, shortened
 from ptqflow.workflow.stale import is_marked
 from ptqflow.workflow.store import key_of
 from ptqflow.workflow.sweep import Folders, Point, Sweep, differences, point_name
@@ -135,7 +135,7 @@ def _add_family(tracker: Tracker, points: list[Point], keys: list[str], sharing:
         {k: json.dumps(v, separators=(",", ":")) for k, v in lists.items()}
     )
     # Cut short, the link would lead nowhere.
-    if len(note := f"[Compare the points]({link})") <= LONGEST_VALUE:
+    if len(note := f"[Compare the points]({link})") <= MAX_VALUE:
         tracker.client.set_tag(parent, "mlflow.note.content", note)
     # A server's address may hold a password, so it is never shown.
     log.info("In MLflow: %s%s", "" if os.environ.get("MLFLOW_TRACKING_URI") else UI, link)

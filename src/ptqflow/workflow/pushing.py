@@ -14,10 +14,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.files import write_bytes
 from ptqflow.export.bundle import is_encrypted
 from ptqflow.graph.files import model_files
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import write_bytes
 from ptqflow.workflow.config import Config
 from ptqflow.workflow.layout import OUTS
 

@@ -12,8 +12,8 @@ from ptqflow.tasks.metrics import Metric, judged_score
 from ptqflow.workflow.machine import timed_here
 from ptqflow.workflow.sweep import Point
 
-LEAST_LATENCY_NOISE = 0.03
-LEAST_SIZE_STEP = 0.01
+MIN_LATENCY_NOISE = 0.03
+MIN_SIZE_STEP = 0.01
 SQNR = Metric("sqnr_db", "SQNR", "dB", "dB")
 
 
@@ -38,7 +38,7 @@ class Ranking:
         """As a share: how unsure the least sure speed-up is."""
         timed = (point.figures for point in self.local if "speedup_low" in point.figures)
         widths = ((own["speedup_high"] - own["speedup_low"]) / own["speedup"] for own in timed)
-        return float(max([LEAST_LATENCY_NOISE, *widths]))
+        return float(max([MIN_LATENCY_NOISE, *widths]))
 
     def latency(self, point: Point) -> float:
         """From the paired speed-up, since a point's own milliseconds follow the machine's load."""
@@ -74,7 +74,7 @@ class Ranking:
             gains = (
                 (self.accuracy(a) > self.accuracy(b)) - (self.accuracy(a) < self.accuracy(b)),
                 self.latency(b) - self.latency(a) if native else 0,
-                sizes if abs(sizes) > LEAST_SIZE_STEP else 0,
+                sizes if abs(sizes) > MIN_SIZE_STEP else 0,
             )
             return bool(min(gains) >= 0 and max(gains) > 0)
 

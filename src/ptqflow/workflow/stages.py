@@ -15,15 +15,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.console import console
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
-from ptqflow.base.functions import import_file
-from ptqflow.base.watch import HASHED, Watch, changed_midway
 from ptqflow.evaluation.table import format_table
 from ptqflow.export.bundle import has_another_password
 from ptqflow.export.privacy import public_settings
 from ptqflow.graph.files import locate_model
+from ptqflow.utils.console import console
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
+from ptqflow.utils.functions import import_file
+from ptqflow.utils.watch import HASHED, Watch, changed_midway
 from ptqflow.workflow import machine, stale, store, user_files
 from ptqflow.workflow.compare import describe_sweep
 from ptqflow.workflow.config import Config

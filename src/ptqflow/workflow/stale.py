@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.console import wording
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.files import clear_leftovers, read_json, scratch_beside
-from ptqflow.base.paths import without_paths
-from ptqflow.base.redaction import redact, redacted_brief
 from ptqflow.export.privacy import public_settings
+from ptqflow.utils.console import wording
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import clear_leftovers, read_json, scratch_beside
+from ptqflow.utils.paths import without_paths
+from ptqflow.utils.redaction import redact, redacted_brief
 from ptqflow.workflow.identity import changes
 from ptqflow.workflow.layout import OUTS, RECORD, STALE_NOTE, dvc_stage
 

@@ -3,34 +3,34 @@
 import shutil
 from pathlib import Path
 
-from ptqflow import engine
-from ptqflow.base.files import read_json, write_json
-from ptqflow.base.options import parse
+from ptqflow.backends.targets import TARGETS
 from ptqflow.calibration import collect
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
-from ptqflow.data.card.card import Card
+from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Samples
-from ptqflow.datasets.splits import DataOptions, choose_entries, open_tuning, store_splits
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.choose import TaskOptions, choose_task
-from ptqflow.evaluation.report import (
+from ptqflow.evaluation.evaluate import (
     EvaluateOptions,
     compare_models,
     measure_speed,
     score_on_tuning,
 )
+from ptqflow.evaluation.report import page
+from ptqflow.evaluation.report.times import measure_times
 from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import load_model, locate_model, save_model
-from ptqflow.planning.options import QuantizeOptions
-from ptqflow.report import page
-from ptqflow.report.times import measure_times
+from ptqflow.quantizer import main as engine
 from ptqflow.runtime.observe import float_runner
-from ptqflow.targets import TARGETS
+from ptqflow.tasks.datasets.splits import DataOptions, choose_entries, open_tuning, store_splits
+from ptqflow.utils.files import read_json, write_json
+from ptqflow.utils.options import parse
 from ptqflow.workflow import machine
 from ptqflow.workflow.config import ModelOptions, PreprocessOptions, nested
 from ptqflow.workflow.layout import RECORD
@@ -94,7 +94,7 @@ def evaluate(
     models = _float_model(model, prepared), quantized / "model.onnx"
     made = provenance(out / RECORD, locate_model(model.path), models[1])
     summary = read_json(quantized / "summary.json")
-    facts = DataFacts.load(prepared).with_pooling(Card(model.path))
+    facts = DataFacts.load(prepared).with_pooling(ModelConfig(model.path))
     samples = Samples.open(prepared / "evaluation")
     tuning = open_tuning(prepared, quantize.tuning_share, quantize.tuning_seed)
     outputs, tuning_outputs = (baseline(models[0], prepared, split) for split in (samples, tuning))

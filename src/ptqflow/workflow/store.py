@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock, ReadWriteLock, Timeout
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import clear_leftovers, hash_json, read_json, replacing_folder
-from ptqflow.base.watch import HASHED
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.baseline import Baseline
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder
+from ptqflow.utils.watch import HASHED
 from ptqflow.workflow import machine, user_files
 from ptqflow.workflow.inputs import hash_float_model
 from ptqflow.workflow.layout import OUTPUTS, RECORD

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.console import wording
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.files import read_document, read_json, write_document
-from ptqflow.base.overrides import override_value
 from ptqflow.tasks.metrics import judged_score
+from ptqflow.utils.console import wording
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import read_document, read_json, write_document
+from ptqflow.utils.overrides import override_value
 from ptqflow.workflow.config import Config, build_config, flatten
 from ptqflow.workflow.store import key_of
 

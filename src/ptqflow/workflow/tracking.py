@@ -12,11 +12,11 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import hash_json, read_json
-from ptqflow.base.redaction import redacted_brief, redacted_logs
-from ptqflow.base.temporary import temporary_folder
 from ptqflow.export.privacy import public_figures, public_settings
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import hash_json, read_json
+from ptqflow.utils.redaction import redacted_brief, redacted_logs
+from ptqflow.utils.temporary import temporary_folder
 from ptqflow.workflow.artifacts import Sharing, export_files, result_files
 from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.mlflow_names import as_text, flat_names, shortened

@@ -7,8 +7,8 @@ import re
 import shutil
 from pathlib import Path
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.base.files import hash_file, read_document, read_json
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import hash_file, read_document, read_json
 from ptqflow.workflow.layout import RECORD, STALE_NOTE
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, brief
-from ptqflow.base.spool import Slot, Spool
-from ptqflow.data.limits import MOST_ARRAY_BYTES, check_bytes
+from ptqflow.data.limits import MAX_ARRAY_BYTES, check_bytes
 from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError, brief
+from ptqflow.utils.spool import Slot, Spool
 
 SIGNATURES = {b"\xff\xd8\xff": "a JPEG", b"\x89PNG\r\n": "a PNG", b"\x93NUMPY": "an .npy file"}
 # An array up to this size is read whole.
@@ -29,12 +29,12 @@ def open_arrays(path: Path) -> Any:
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):
             check_bytes(
-                path, content.nbytes // max((*content.shape[:1], 1)), MOST_ARRAY_BYTES, SPLIT
+                path, content.nbytes // max((*content.shape[:1], 1)), MAX_ARRAY_BYTES, SPLIT
             )
             return _open_array(path, path.open("rb"))
         with content:
             size = _declared_bytes(content.zip)
-            check_bytes(path, size, MOST_ARRAY_BYTES, SPLIT)
+            check_bytes(path, size, MAX_ARRAY_BYTES, SPLIT)
             if size <= PIECE_BYTES:
                 return dict(content)
             # A member's checksum is compared at its end, which reading some rows never reaches.
@@ -75,7 +75,7 @@ class StoredArray:
         return self.shape[0]
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        check_bytes(self._path, self.nbytes, MOST_ARRAY_BYTES, SPLIT)
+        check_bytes(self._path, self.nbytes, MAX_ARRAY_BYTES, SPLIT)
         values = self._read(0, math.prod(self.shape))
         return values.reshape(self.shape, order="F" if self._by_columns else "C")
 

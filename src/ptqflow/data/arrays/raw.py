@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.pictures.depth import on_byte_scale
 from ptqflow.data.recipe import Recipe
 from ptqflow.graph.signature import describe
+from ptqflow.utils.errors import InputError
 
 
 def count_pictures(pixels: np.ndarray, recipe: Recipe) -> int | None:

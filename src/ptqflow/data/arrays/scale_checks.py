@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.pictures.depth import FLOAT_BITS, OVERSHOOT
 from ptqflow.data.recipe import Recipe
+from ptqflow.utils.errors import InputError
 
 # A recipe that is an `argument` was asked for with this data. One from `settings` may be left
 # over, as params.yaml may have one for any model. A `default` says nothing about pictures.

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.arrays import raw
 from ptqflow.data.arrays.files import open_arrays, read_dump
 from ptqflow.data.arrays.scale_checks import Extent, check_raw, check_ready
@@ -18,6 +17,7 @@ from ptqflow.data.feeding import batching, feeds
 from ptqflow.data.folders import ARRAY_SUFFIXES
 from ptqflow.data.samples import Arrays, Batch, Frame, Samples
 from ptqflow.data.source import Intake, Source
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, brief, listing
 from ptqflow.data.folders import RECORD_SUFFIXES
-from ptqflow.data.limits import MOST_TEXT_BYTES
+from ptqflow.data.limits import MAX_TEXT_BYTES
 from ptqflow.data.rows import Row, read_records, read_rows
 from ptqflow.data.samples import Arrays
 from ptqflow.data.text import folded, is_number
 from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError, brief, listing
 
 LABELS = ("label", "labels")
 # A feature may be called so too, so these are left out only where the model has no room for them.
@@ -93,9 +93,9 @@ def read_numbers(path: Path, ports: list[Port]) -> tuple[Arrays, list[Any] | Non
 
 def _read(path: Path) -> _Table:
     if path.suffix.lower() in RECORD_SUFFIXES:
-        names, rows = read_records(path, MOST_TEXT_BYTES)
+        names, rows = read_records(path, MAX_TEXT_BYTES)
     else:
-        names, rows = _below_heading(read_rows(path, MOST_TEXT_BYTES))
+        names, rows = _below_heading(read_rows(path, MAX_TEXT_BYTES))
     if not rows:
         raise InputError(f"{path} has no row of numbers.\nWrite a sample in each row.")
     # Spreadsheets add empty columns.

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.feeding.feeds import wrong_shape
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import Port, describe
+from ptqflow.utils.errors import InputError
 
 BATCH_NAME = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.arrays.files import StoredArray
 from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import Port, describe
+from ptqflow.utils.errors import InputError, listing
 
 LABEL_KEYS = ("label", "labels")
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.feeding.batching import BATCH_NAME
 from ptqflow.data.samples import Arrays, Batch, Frame
 from ptqflow.graph.feeding import TOKENS, is_encoder_cache
 from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 

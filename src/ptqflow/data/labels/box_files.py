@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import TABLE_SUFFIXES
 from ptqflow.data.labels.box_tables import read_box_table
@@ -18,6 +17,7 @@ from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.labels.voc import read_voc, voc_files
 from ptqflow.data.labels.yolo import class_list, label_places, read_yolo, yolo_files
 from ptqflow.data.rows import NoRowsError
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 

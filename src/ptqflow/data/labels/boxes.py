@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ptqflow.base.errors import InputError, brief
 from ptqflow.data.entries import LabelOnPicture
 from ptqflow.data.pictures.transform import Geometry
+from ptqflow.utils.errors import InputError, brief
 
 
 @dataclass(frozen=True)

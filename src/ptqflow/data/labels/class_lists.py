@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.text import read_json_text, read_text, read_yaml, whole_number
+from ptqflow.utils.errors import InputError, listing
 
 HEADINGS = frozenset(
     "class classes name names label labels id index idx category categories synset wnid".split()

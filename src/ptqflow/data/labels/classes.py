@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.labels.class_lists import read_class_list
 from ptqflow.data.text import folded, whole_number
+from ptqflow.utils.errors import InputError, listing
 
 
 class Classes:

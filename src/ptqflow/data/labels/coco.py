@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError, brief, listing
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.known import COCO_IDS
 from ptqflow.data.text import whole_number
+from ptqflow.utils.errors import InputError, brief, listing
 
 log = logging.getLogger(__name__)
 

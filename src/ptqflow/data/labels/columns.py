@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.rows import Row
 from ptqflow.data.text import folded, whole_number
+from ptqflow.utils.errors import InputError, listing
 
 # In order of preference.
 LABEL_WORDS = "label labels class category target synset sentiment".split()

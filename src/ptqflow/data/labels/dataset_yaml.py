@@ -4,9 +4,9 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.text import read_yaml
+from ptqflow.utils.errors import InputError
 
 # By our role. Any other takes the training pictures.
 SPLITS = {"evaluation": ("val", "validation", "valid"), "test": ("test",)}

@@ -3,7 +3,6 @@
 import logging
 from typing import NamedTuple
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import SAMPLE_NAME, SPLIT_NAMES
 from ptqflow.data.labels.classes import Classes
@@ -11,6 +10,7 @@ from ptqflow.data.labels.nearby import Nearby, nearby_files
 from ptqflow.data.labels.tables import FileIndex, Table, UnrelatedTableError, read_table
 from ptqflow.data.rows import NoRowsError
 from ptqflow.data.text import read_text
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import (
     LABEL_FILE,
@@ -17,6 +16,7 @@ from ptqflow.data.folders import (
     TABLE_SUFFIXES,
     is_clutter,
 )
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

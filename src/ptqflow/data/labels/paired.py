@@ -10,15 +10,15 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageOps
 
-from ptqflow.base.errors import InputError, brief, listing
 from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.arrays.files import open_arrays
 from ptqflow.data.entries import Entry, LabelOnPicture
 from ptqflow.data.folders import IMAGE_SUFFIXES, list_files
 from ptqflow.data.labels.tables import FileIndex
-from ptqflow.data.limits import MOST_PIXELS
+from ptqflow.data.limits import MAX_PIXELS
 from ptqflow.data.pictures.files import read_image
 from ptqflow.data.pictures.transform import Geometry
+from ptqflow.utils.errors import InputError, brief, listing
 
 Content = Literal["mask", "picture", "depth"]
 
@@ -75,8 +75,8 @@ def read_values(path: Path) -> np.ndarray:
         return np.squeeze(np.asarray(open_arrays(path)))
     try:
         with Image.open(path) as file:
-            if file.width * file.height > MOST_PIXELS:
-                raise Image.DecompressionBombError(f"it has over {MOST_PIXELS:,} pixels")
+            if file.width * file.height > MAX_PIXELS:
+                raise Image.DecompressionBombError(f"it has over {MAX_PIXELS:,} pixels")
             values = np.asarray(ImageOps.exif_transpose(file))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(

@@ -3,12 +3,12 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ptqflow.base.errors import InputError, brief, listing
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import list_files
 from ptqflow.data.labels.boxes import NamedBoxes, from_corners
 from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.text import read_bytes, whole_number
+from ptqflow.utils.errors import InputError, brief, listing
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 FOLDERS = ("Annotations", "annotations", "labels", "xmls")

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import PICTURE_FOLDERS, list_files
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.text import read_text
+from ptqflow.utils.errors import InputError
 
 # Labelling tools overshoot a picture's edge by this much.
 MARGIN = 0.01

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptqflow.base.errors import InputError
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from ptqflow.base.errors import InputError
-from ptqflow.base.files import PathLike
-from ptqflow.data.limits import MOST_IMAGE_BYTES, MOST_PIXELS, check_bytes
+from ptqflow.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS, check_bytes
 from ptqflow.data.pictures.depth import Brightest, floats_as_bytes, on_byte_scale
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import PathLike
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -27,7 +27,7 @@ def read_picture(
 ) -> tuple[np.ndarray, Brightest | None]:
     """As `read_image`, but with a `bit_depth` a deep picture keeps its levels, as fractions."""
     try:
-        check_bytes(file, file.stat().st_size, MOST_IMAGE_BYTES, "Scale the picture down.")
+        check_bytes(file, file.stat().st_size, MAX_IMAGE_BYTES, "Scale the picture down.")
         content = file.read_bytes()
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.\nCheck the path.") from error
@@ -80,10 +80,10 @@ def _check_pixels(path: Path, content: bytes) -> None:
     """OpenCV cannot read a header alone; Pillow can."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as header:
-            too_large = header.width * header.height > MOST_PIXELS
+            too_large = header.width * header.height > MAX_PIXELS
     except Image.DecompressionBombError:
         too_large = True
     except (OSError, ValueError):
         return  # The decoder has the last word on what is a picture.
     if too_large:
-        raise InputError(f"{path} has over {MOST_PIXELS:,} pixels.\nScale the picture down.")
+        raise InputError(f"{path} has over {MAX_PIXELS:,} pixels.\nScale the picture down.")

@@ -1,21 +1,21 @@
 """Which of the recipes that ship fit a model's shapes. No shape tells a mean or a colour order."""
 
-from ptqflow.base.errors import InputError, listing
-from ptqflow.data.card.auto import WHOLE_RECIPE
-from ptqflow.data.card.card import Card
+from ptqflow.data.model_config.auto import WHOLE_RECIPE
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.pictures.sizes import has_free_size
 from ptqflow.data.pictures.transform import Transform, image_port
 from ptqflow.data.recipe import Recipe, load_recipe, named_recipes
 from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError, listing
 
 # Of a YOLO's three grids.
 STRIDES = (8, 16, 32)
 
 
-def no_recipe(ports: list[Port], card: Card, may_try_auto: bool) -> InputError:
-    names = fitting_recipes(ports, card.outputs)
+def no_recipe(ports: list[Port], model_config: ModelConfig, may_try_auto: bool) -> InputError:
+    names = fitting_recipes(ports, model_config.outputs)
     auto = "Give recipe='auto' to read the model's own files. " if may_try_auto else ""
-    files = "" if may_try_auto else f", and no file of {card} gives one"
+    files = "" if may_try_auto else f", and no file of {model_config} gives one"
     fitting = (
         f"These fit its shapes: {listing(names, 12)}. Name the one that it was trained with, or"
     )

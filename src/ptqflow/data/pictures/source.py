@@ -4,13 +4,13 @@ import logging
 
 import numpy as np
 
-from ptqflow.base.errors import listing
 from ptqflow.data.entries import Entry
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.pictures.depth import Brightest, check_depth
 from ptqflow.data.pictures.files import read_picture
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.data.source import Intake, Source
+from ptqflow.utils.errors import listing
 
 log = logging.getLogger(__name__)
 

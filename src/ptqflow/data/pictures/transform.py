@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 import cv2
 import numpy as np
 
-from ptqflow.base.errors import InputError
 from ptqflow.data.pictures import sizes
 from ptqflow.data.pictures.depth import byte_step
 from ptqflow.data.pictures.resize import resize
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Scaling
 from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 

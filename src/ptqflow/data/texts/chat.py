@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ptqflow.base.errors import InputError, brief, listing
-from ptqflow.data.card import tokenizer_config
-from ptqflow.data.card.card import Card
+from ptqflow.data.model_config import tokenizer_config
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.text import read_text
+from ptqflow.utils.errors import InputError, brief, listing
 
 TEMPLATE = "chat_template.jinja"
 # In order of preference. A prompt's turns go on in its completion.
@@ -59,23 +59,23 @@ def conversation_columns(path: Path, rows: list[dict[str, Any]]) -> list[str]:
 
 
 class ChatTemplate:
-    def __init__(self, card: Card, tokenizer: str | None) -> None:
+    def __init__(self, model_config: ModelConfig, tokenizer: str | None) -> None:
         """`tokenizer` is the user's path of tokenizer.json."""
-        settings = tokenizer_config.read_settings(card, tokenizer)
+        settings = tokenizer_config.read_settings(model_config, tokenizer)
         self._tokens = tokenizer_config.special_tokens(settings)
-        file = tokenizer_config.find_beside(card, TEMPLATE, tokenizer)
+        file = tokenizer_config.find_beside(model_config, TEMPLATE, tokenizer)
         stated = read_text(file) if file else settings.get("chat_template")
-        stated = stated or card.read("chat_template.json").get("chat_template")
+        stated = stated or model_config.read("chat_template.json").get("chat_template")
         if isinstance(stated, list):
             stated = {
                 own.get("name"): own.get("template") for own in stated if isinstance(own, dict)
             }
         sources = dict(stated) if isinstance(stated, dict) else {"default": stated}
-        if file and (other := card.find("additional_chat_templates/tool_use.jinja")):
+        if file and (other := model_config.find("additional_chat_templates/tool_use.jinja")):
             sources["tool_use"] = read_text(other)
         if not isinstance(sources.get("default"), str):
             raise InputError(
-                f"The data holds conversations, and {card} has no default chat template.\n"
+                f"The data holds conversations, and {model_config} has no default chat template.\n"
                 f"Put its {TEMPLATE} or {tokenizer_config.FILE} beside it, or give plain texts."
             )
         used = (name for name in ("default", "tool_use") if name in sources)

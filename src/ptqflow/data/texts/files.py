@@ -7,13 +7,13 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.folders import RECORD_SUFFIXES, TABLE_SUFFIXES
 from ptqflow.data.labels.columns import LABEL_WORDS, ROW_HEADINGS, label_column
-from ptqflow.data.limits import MOST_TEXT_BYTES
+from ptqflow.data.limits import MAX_TEXT_BYTES
 from ptqflow.data.rows import DELIMITERS, Row, read_records, split_rows
 from ptqflow.data.text import folded, is_number, read_text, whole_number
 from ptqflow.data.texts.chat import Conversation, conversation_columns
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def is_table(path: Path) -> bool:
 
 
 def read_whole(path: Path) -> str:
-    return read_text(path, MOST_TEXT_BYTES)
+    return read_text(path, MAX_TEXT_BYTES)
 
 
 def read_texts(path: Path, completes: bool = False) -> list[Text]:
@@ -65,7 +65,7 @@ def read_texts(path: Path, completes: bool = False) -> list[Text]:
     With `completes`, as for a language model, a prompt goes on in its completion.
     """
     if path.suffix.lower() in RECORD_SUFFIXES:
-        keys, records = read_records(path, MOST_TEXT_BYTES)
+        keys, records = read_records(path, MAX_TEXT_BYTES)
         return _from_table(path, keys, records, completes)
     text = read_whole(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]

@@ -10,13 +10,13 @@ import ml_dtypes
 import numpy as np
 import scipy
 
-from ptqflow.base.errors import InputError
-from ptqflow.data.card.card import Card
-from ptqflow.data.card.huggingface import class_of
-from ptqflow.data.card.keys import refuse_unknown, typed, unsupported
-from ptqflow.data.card.sentence import MODEL_CONFIG, MODULES, Module, read_modules
+from ptqflow.data.model_config.config import ModelConfig
+from ptqflow.data.model_config.huggingface import class_of
+from ptqflow.data.model_config.keys import refuse_unknown, typed, unsupported
+from ptqflow.data.model_config.sentence import MODEL_CONFIG, MODULES, Module, read_modules
 from ptqflow.data.texts.tokenizer import ModelTokenizer
 from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError
 
 SENTENCE, WEIGHTS = "sentence_embedding", "model.safetensors"
 WEIGHT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -85,33 +85,35 @@ class Pooling:
         return vector
 
 
-def read_pooling(card: Card, tokenizer: str | None = None) -> Pooling | None:
+def read_pooling(model_config: ModelConfig, tokenizer: str | None = None) -> Pooling | None:
     """None if the model's files say nothing. `tokenizer` is the user's path of tokenizer.json."""
-    size = typed(MODEL_CONFIG, card.read(MODEL_CONFIG), "truncate_dim", int)
-    if _pools_by_itself(card.outputs):
+    size = typed(MODEL_CONFIG, model_config.read(MODEL_CONFIG), "truncate_dim", int)
+    if _pools_by_itself(model_config.outputs):
         return Pooling(size=size)
-    modules = read_modules(card)[1:]
-    if not modules and card.find("1_Pooling/config.json"):
+    modules = read_modules(model_config)[1:]
+    if not modules and model_config.find("1_Pooling/config.json"):
         modules = [Module("Pooling", PurePosixPath("1_Pooling"))]
     if not modules:
         # In a decoder, only the last token has seen the whole text.
-        is_causal = class_of(card).endswith("ForCausalLM") and card.config.get("is_causal", True)
+        is_causal = class_of(model_config).endswith("ForCausalLM") and model_config.config.get(
+            "is_causal", True
+        )
         return Pooling(["lasttoken"], size=size) if is_causal else None
     if modules[0].kind != "Pooling":
         raise unsupported(MODULES, "type", modules[0].kind, CURE)
-    modes, includes_prompt = _read_modes(card, modules[0])
+    modes, includes_prompt = _read_modes(model_config, modules[0])
     steps, matrices = [], []
     for module in modules[1:]:
         if module.kind == "Dense":
-            matrix, activation = _read_dense(card, module)
+            matrix, activation = _read_dense(model_config, module)
             steps += ["Linear", activation]
             matrices.append(matrix)
         elif module.kind == "Normalize":
-            _check_keys(module, card.read(module.file("config.json")), [])
+            _check_keys(module, model_config.read(module.file("config.json")), [])
             steps.append("Normalize")
         elif module.kind != "Dropout":
             raise unsupported(MODULES, "type", module.kind, CURE)
-    skipped = 0 if includes_prompt else ModelTokenizer(card, tokenizer).prompt_length()
+    skipped = 0 if includes_prompt else ModelTokenizer(model_config, tokenizer).prompt_length()
     return Pooling(modes, skipped, steps, size, matrices)
 
 
@@ -123,10 +125,10 @@ def _pools_by_itself(outputs: list[Port]) -> bool:
     return is_named or len(vectors) == len(outputs)
 
 
-def _read_modes(card: Card, module: Module) -> tuple[list[str], bool]:
+def _read_modes(model_config: ModelConfig, module: Module) -> tuple[list[str], bool]:
     """Also whether the prompt's tokens count."""
-    file = _needed(card, module, "config.json")
-    config = card.read(file)
+    file = _needed(model_config, module, "config.json")
+    config = model_config.read(file)
     refuse_unknown(file, config, [*POOLING_KEYS, *SWITCHES])
     switched = [mode for key, mode in SWITCHES.items() if config.get(key)]
     named = typed(file, config, "pooling_mode", str | list) or switched or "mean"
@@ -136,15 +138,15 @@ def _read_modes(card: Card, module: Module) -> tuple[list[str], bool]:
     return modes, typed(file, config, "include_prompt", bool, True)
 
 
-def _read_dense(card: Card, module: Module) -> tuple[np.ndarray, str]:
-    file = _needed(card, module, "config.json")
-    config = card.read(file)
+def _read_dense(model_config: ModelConfig, module: Module) -> tuple[np.ndarray, str]:
+    file = _needed(model_config, module, "config.json")
+    config = model_config.read(file)
     _check_keys(module, config, DENSE_KEYS)
     named = typed(file, config, "activation_function", str, "torch.nn.Tanh")
     if not named.startswith("torch.") or (activation := named.split(".")[-1]) not in FUNCTIONS:
         raise unsupported(file, "activation_function", named, CURE)
-    name = _needed(card, module, WEIGHTS)
-    path = card.files[name]
+    name = _needed(model_config, module, WEIGHTS)
+    path = model_config.files[name]
     try:
         tensors = _read_safetensors(path)
         weight = tensors["linear.weight"]
@@ -162,10 +164,11 @@ def _check_keys(module: Module, config: dict[str, Any], known: list[str]) -> Non
     refuse_unknown(module.file("config.json"), changed, known)
 
 
-def _needed(card: Card, module: Module, name: str) -> str:
-    if card.find(file := module.file(name)) is None:
+def _needed(model_config: ModelConfig, module: Module, name: str) -> str:
+    if model_config.find(file := module.file(name)) is None:
         raise InputError(
-            f"The model's {MODULES} has a {module.kind} module, and {file} is not beside {card}.\n"
+            f"The model's {MODULES} has a {module.kind} module, and {file} is not beside "
+            f"{model_config}.\n"
             "Save the model again with sentence-transformers, which writes that file."
         )
     return file

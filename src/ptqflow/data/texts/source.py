@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, listing
 from ptqflow.data.checks import report_broken
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding.supply import takes_one_token
@@ -17,6 +16,7 @@ from ptqflow.data.texts.chat import SERIALIZED, ChatTemplate, Conversation
 from ptqflow.data.texts.files import Text, is_table, read_texts, read_whole
 from ptqflow.data.texts.tokenizer import ModelTokenizer, Tokens
 from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class TextSource(Source):
         self._tokenizer_path = recipe.tokenizer if recipe else None
         self._has_mask = any(own.name in MASKS for own in intake.ports)
         if port.dtype != "str":
-            self._tokenizer = ModelTokenizer(intake.card, self._tokenizer_path)
+            self._tokenizer = ModelTokenizer(intake.model_config, self._tokenizer_path)
 
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
         expanded, broken = list[Entry](), []
@@ -168,7 +168,7 @@ class TextSource(Source):
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.intake.card, self._tokenizer_path)
+        return ChatTemplate(self.intake.model_config, self._tokenizer_path)
 
 
 def _place(entry: Entry, text: Text) -> str:

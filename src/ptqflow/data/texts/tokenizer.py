@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.base.errors import InputError, brief
-from ptqflow.data.card import genai, sentence, tokenizer_config
-from ptqflow.data.card.card import Card
-from ptqflow.data.card.keys import typed, unsupported
-from ptqflow.data.card.tokenizer_config import FILE as SETTINGS
+from ptqflow.data.model_config import genai, sentence, tokenizer_config
+from ptqflow.data.model_config.config import ModelConfig
+from ptqflow.data.model_config.keys import typed, unsupported
+from ptqflow.data.model_config.tokenizer_config import FILE as SETTINGS
 from ptqflow.data.text import read_text
+from ptqflow.utils.errors import InputError, brief
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -37,16 +37,16 @@ class Tokens(NamedTuple):
 
 
 class ModelTokenizer:
-    def __init__(self, card: Card, chosen: str | None = None) -> None:
+    def __init__(self, model_config: ModelConfig, chosen: str | None = None) -> None:
         """`chosen` is the user's path of tokenizer.json."""
-        if (file := card.find(TOKENIZER, chosen)) is None:
+        if (file := model_config.find(TOKENIZER, chosen)) is None:
             raise InputError(
-                f"Texts need the model's {TOKENIZER}, and there is none beside {card}.\n"
+                f"Texts need the model's {TOKENIZER}, and there is none beside {model_config}.\n"
                 "Put it there, or give its path as the recipe's tokenizer."
             )
-        self._file, self._config = file, genai.text_config(card) | card.config
-        self._sentence = sentence.read_text_settings(card)
-        self.settings = tokenizer_config.read_settings(card, chosen)
+        self._file, self._config = file, genai.text_config(model_config) | model_config.config
+        self._sentence = sentence.read_text_settings(model_config)
+        self.settings = tokenizer_config.read_settings(model_config, chosen)
         self._class = tokenizer_config.class_name(self.settings, self._config)
         self.settings |= self._sentence.tokenizer_arguments
         tokenizer_config.check_keys(self.settings, self._class)

@@ -19,7 +19,7 @@ OPERATORS = (
 # They scale, mask, cap or regroup the scores.
 ON_SCORES = ("Add", "Cast", "Clip", "Div", "Max", "Mul", "Reshape", "Sub", "Tanh", "Where")
 ON_WEIGHTS = ("Cast", "Mul", "Reshape", "Where")
-MOST_STEPS = 8
+MAX_STEPS = 8
 
 
 def attention(node: ir.Node) -> Match | None:
@@ -53,7 +53,7 @@ def _is_product(node: ir.Node) -> bool:
 
 def _run(first: ir.Node, kinds: tuple[str, ...]) -> list[ir.Node]:
     nodes = [first]
-    while len(nodes) <= MOST_STEPS and (node := next_node(nodes[-1], *kinds)):
+    while len(nodes) <= MAX_STEPS and (node := next_node(nodes[-1], *kinds)):
         nodes.append(node)
     return nodes
 

@@ -11,7 +11,7 @@ POINTS = np.linspace(-6, 6, 25)
 # Constants may have been stored in float16.
 TOLERANCE = 2e-3
 # Twice the longest spelling. It keeps the search linear in a long chain of such nodes.
-MOST_NODES = 20
+MAX_NODES = 20
 UFUNCS = {
     "Add": np.add,
     "Div": np.divide,
@@ -77,7 +77,7 @@ def _evaluate(x: ir.Value) -> dict[ir.Value, np.ndarray]:
     values, queue = {x: POINTS}, [x]
     for value in queue:
         for node in value.consumers():
-            if len(values) > MOST_NODES:
+            if len(values) > MAX_NODES:
                 return values
             if node.graph is not x.graph or node.outputs[0] in values:
                 continue

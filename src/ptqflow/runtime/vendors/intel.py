@@ -12,7 +12,7 @@ TYPES = {"u8": "uint8", "i8": "int8", "f32": "float32", "bf16": "bfloat16"}
 WITH_AMX = {"BF16", "FP16"}
 WARM_UP_RUNS = 3
 # A slow model stops early, once it has had this many runs and seconds.
-FEWEST_RUNS, MOST_SECONDS = 7, 20.0
+MIN_RUNS, MAX_SECONDS = 7, 20.0
 
 
 def compiled(path: str, threads: int) -> Any:
@@ -50,9 +50,9 @@ def timer(job: dict[str, Any], feed: dict[str, Any]) -> list[list[float]]:
         model(given)
         return 1000 * (time.perf_counter() - start)
 
-    pairs, deadline = list[list[float]](), time.perf_counter() + MOST_SECONDS
+    pairs, deadline = list[list[float]](), time.perf_counter() + MAX_SECONDS
     while len(pairs) < WARM_UP_RUNS + job["latency_runs"]:
         pairs.append(list(map(milliseconds, models)))
-        if len(pairs) >= WARM_UP_RUNS + FEWEST_RUNS and time.perf_counter() > deadline:
+        if len(pairs) >= WARM_UP_RUNS + MIN_RUNS and time.perf_counter() > deadline:
             break
     return pairs[WARM_UP_RUNS:]

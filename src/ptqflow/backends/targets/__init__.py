@@ -1,0 +1,31 @@
+"""The runtimes that a model is quantized for. Each is one file here and one line in the table."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from ptqflow.backends.target import Target
+from ptqflow.backends.targets import cpu, npu, openvino, qnn, rknn, tensorrt
+from ptqflow.runtime.session import Arithmetic
+from ptqflow.utils.options import OneOf
+
+TARGETS: dict[str, Target] = {
+    "x86": cpu.X86,
+    "x86-vnni": cpu.X86_VNNI,
+    "arm64": cpu.ARM64,
+    "tensorrt": tensorrt.TENSORRT,
+    "npu": npu.NPU,
+    "qnn": qnn.QNN,
+    "rknn": rknn.RKNN,
+    "openvino": openvino.OPENVINO,
+    "openvino-vnni": openvino.OPENVINO_VNNI,
+}
+TargetName = Annotated[str, OneOf(TARGETS)]
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    target: TargetName = "x86"
+
+
+def arithmetic_for(target: str) -> Arithmetic:
+    return TARGETS[target].arithmetic()

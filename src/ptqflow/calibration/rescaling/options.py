@@ -1,0 +1,13 @@
+"""Which rescales are wanted."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from ptqflow.utils.options import Between
+
+
+@dataclass(frozen=True)
+class RescaleOptions:
+    equalize: Literal["auto", "weights", "none"] = "auto"
+    smooth: Literal["auto", "always", "none"] = "auto"
+    smooth_alpha: Annotated[float, Between(0, 1)] | None = None

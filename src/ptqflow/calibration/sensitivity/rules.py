@@ -1,0 +1,173 @@
+"""The gradients of the operators that mix their inputs' elements, in numpy.
+
+A rule takes the node, its inputs, its first output and that output's gradient, and the index of an
+input. It returns that input's gradient, still to be summed over any axes that were broadcast.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.calibration.sensitivity.windows import Windows
+from ptqflow.graph import edit
+
+Inputs = list[Any]
+# None leaves the input to the general methods in backward.py.
+Rule = Callable[[ir.Node, Inputs, np.ndarray, np.ndarray, int], np.ndarray | None]
+
+
+def _conv(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) -> np.ndarray | None:
+    if index:
+        return None
+    weight, groups = x[1], edit.attribute(node, "group", 1)
+    windows = Windows(node, weight.shape[2:], x[0].shape, g.shape[2:])
+    padded = windows.blank(x[0].shape[:2])
+    if weight.shape[:2] == (groups, 1):
+        taps = weight.reshape(groups, -1).T.reshape(-1, groups, *[1] * (g.ndim - 2))
+        for view, tap in zip(windows.taps(padded), taps, strict=True):
+            view += g * tap
+    else:
+        matrix = weight.reshape(groups, len(weight) // groups, -1).swapaxes(1, 2)
+        columns = matrix @ g.reshape(len(g), groups, matrix.shape[2], -1)
+        columns = columns.reshape(*x[0].shape[:2], -1, *g.shape[2:])
+        for tap, view in enumerate(windows.taps(padded)):
+            view += columns[:, :, tap]
+    return np.asarray(padded[windows.inside])
+
+
+def _conv_transpose(
+    node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int
+) -> np.ndarray | None:
+    if index:
+        return None
+    weight, groups = x[1], edit.attribute(node, "group", 1)
+    windows = Windows(node, weight.shape[2:], g.shape, x[0].shape[2:])
+    matrix = weight.reshape(groups, len(weight) // groups, -1)
+    columns = np.stack(list(windows.taps(windows.padded(g))), axis=2)
+    return np.reshape(matrix @ columns.reshape(len(g), groups, matrix.shape[2], -1), x[0].shape)
+
+
+def _matmul(_: ir.Node, x: Inputs, y: np.ndarray, g: np.ndarray, index: int) -> np.ndarray | None:
+    if min(x[0].ndim, x[1].ndim) < 2:
+        return None
+    return np.asarray(x[0].swapaxes(-1, -2) @ g if index else g @ x[1].swapaxes(-1, -2))
+
+
+def _gemm(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) -> np.ndarray:
+    if index == 2:
+        return np.asarray(g * edit.attribute(node, "beta", 1.0))
+    flipped = [edit.attribute(node, key) for key in ("transA", "transB")]
+    a, b = (term.T if flip else term for term, flip in zip(x[:2], flipped, strict=True))
+    result = (a.T @ g if index else g @ b.T) * edit.attribute(node, "alpha", 1.0)
+    return np.asarray(result.T if flipped[index] else result)
+
+
+def _pool(node: ir.Node, x: Inputs, y: np.ndarray, g: np.ndarray, _: int) -> np.ndarray:
+    kernel = edit.attribute(node, "kernel_shape")
+    windows = Windows(node, kernel, x[0].shape, g.shape[2:])
+    padded = windows.blank(x[0].shape[:2])
+    if node.op_type == "AveragePool":
+        for view in windows.taps(padded):
+            view += g / math.prod(kernel)
+    else:
+        left, values = g.copy(), windows.taps(windows.padded(x[0], -np.inf))
+        for view, tap in zip(windows.taps(padded), values, strict=True):
+            taken = left * (tap == y)
+            view += taken
+            left -= taken
+    return np.asarray(padded[windows.inside])
+
+
+def _reduce(node: ir.Node, x: Inputs, y: np.ndarray, g: np.ndarray, _: int) -> np.ndarray:
+    if y.ndim < x[0].ndim:
+        given = x[1] if len(x) > 1 and x[1] is not None else edit.attribute(node, "axes", ())
+        axes = tuple(map(int, given)) or tuple(range(x[0].ndim))
+        y, g = np.expand_dims(y, axes), np.expand_dims(g, axes)
+    slopes: dict[str, Callable[[], Any]] = {
+        "Sum": lambda: 1,
+        "Mean": lambda: y.size / x[0].size,
+        "AveragePool": lambda: y.size / x[0].size,
+        "SumSquare": lambda: 2 * x[0],
+        "L2": lambda: x[0] / y,
+    }
+    kind = node.op_type.removeprefix("Reduce").removeprefix("Global")
+    return np.broadcast_to(g * slopes.get(kind, lambda: x[0] == y)(), x[0].shape)
+
+
+def _softmax(node: ir.Node, _: Inputs, y: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
+    axis = edit.attribute(node, "axis", -1)
+    if node.op_type == "LogSoftmax":
+        return np.asarray(g - np.exp(y) * g.sum(axis, keepdims=True))
+    product = g * y
+    return np.asarray(product - y * product.sum(axis, keepdims=True))
+
+
+def _normalization(
+    node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int
+) -> np.ndarray | None:
+    if index:
+        return None
+    if node.op_type == "InstanceNormalization":
+        first, scale = 2, x[1].reshape(-1, *[1] * (g.ndim - 2))
+    else:
+        first, scale = edit.attribute(node, "axis", -1) % g.ndim, x[1]
+
+    def mean(array: np.ndarray) -> Any:
+        return array.mean(tuple(range(first, g.ndim)), keepdims=True)
+
+    centred, scaled = x[0] - mean(x[0]), g * scale
+    variance = mean(np.square(centred)) + edit.attribute(node, "epsilon", 1e-5)
+    along = centred * (mean(scaled * centred) / variance)
+    return np.asarray((scaled - mean(scaled) - along) / np.sqrt(variance))
+
+
+def _transpose(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
+    return g.transpose(np.argsort(edit.attribute(node, "perm", range(g.ndim)[::-1])))
+
+
+def _concat(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) -> np.ndarray:
+    axis = edit.attribute(node, "axis")
+    return np.split(g, np.cumsum([part.shape[axis] for part in x]), axis)[index]
+
+
+def _by_slope(slope: Callable[[Inputs, np.ndarray, int], Any]) -> Rule:
+    return lambda _, x, y, g, index: g * slope(x, y, index)
+
+
+def _for(kinds: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(kinds.split(), rule)
+
+
+RULES: dict[str, Rule] = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "MatMul": _matmul,
+    "Gemm": _gemm,
+    "Transpose": _transpose,
+    "Concat": _concat,
+    **_for("AveragePool MaxPool", _pool),
+    **_for("GlobalAveragePool GlobalMaxPool", _reduce),
+    **_for("ReduceMean ReduceSum ReduceSumSquare ReduceL2 ReduceMax ReduceMin", _reduce),
+    **_for("Softmax LogSoftmax", _softmax),
+    **_for("LayerNormalization InstanceNormalization", _normalization),
+    **_for("Reshape Flatten Squeeze Unsqueeze", lambda _, x, y, g, i: g.reshape(x[0].shape)),
+    **_for("Add Sum Cast Dropout Expand Identity", lambda _, x, y, g, i: g),
+    "Sub": lambda _, x, y, g, index: -g if index else g,
+    "Mul": _by_slope(lambda x, y, index: x[1 - index]),
+    "Div": _by_slope(lambda x, y, index: -y / x[1] if index else 1 / x[1]),
+    "Where": _by_slope(lambda x, y, index: x[0] if index == 1 else ~x[0]),
+    "Relu": _by_slope(lambda x, y, _: y > 0),
+    **_for("Clip Min Max", _by_slope(lambda x, y, index: y == x[index])),
+    "Sigmoid": _by_slope(lambda x, y, _: y * (1 - y)),
+    "Tanh": _by_slope(lambda x, y, _: 1 - np.square(y)),
+    "Erf": _by_slope(lambda x, y, _: np.exp(-np.square(x[0])) * (2 / math.sqrt(math.pi))),
+    "Exp": _by_slope(lambda x, y, _: y),
+    # These are steep near zero, where a finite difference would step too far.
+    "Log": _by_slope(lambda x, y, _: 1 / x[0]),
+    "Sqrt": _by_slope(lambda x, y, _: 0.5 / y),
+    "Reciprocal": _by_slope(lambda x, y, _: -np.square(y)),
+    "Pow": _by_slope(lambda x, y, index: y * np.log(x[0]) if index else x[1] * y / x[0]),
+}

@@ -1,0 +1,31 @@
+"""The types that hold codes and floats. Settings and stored files give them by name."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+
+@dataclass(frozen=True)
+class DataType:
+    bits: int
+    signed: bool
+    # The numpy type that holds its values in a plan.
+    storage: str
+    onnx: ir.DataType
+    # Where DequantizeLinear first takes it for each channel. For a float, where Conv and the
+    # pools take it.
+    min_opset: int
+
+
+DTYPES = {
+    "int4": DataType(4, True, "int8", ir.DataType.INT4, 21),
+    "int8": DataType(8, True, "int8", ir.DataType.INT8, 13),
+    "uint8": DataType(8, False, "uint8", ir.DataType.UINT8, 13),
+    "int16": DataType(16, True, "int16", ir.DataType.INT16, 21),
+    "uint16": DataType(16, False, "uint16", ir.DataType.UINT16, 21),
+    # E4M3. Every one of its values is a float16 too.
+    "float8": DataType(8, True, "float16", ir.DataType.FLOAT8E4M3FN, 19),
+    "float16": DataType(16, True, "float16", ir.DataType.FLOAT16, 1),
+    "bfloat16": DataType(16, True, "bfloat16", ir.DataType.BFLOAT16, 22),
+    "float32": DataType(32, True, "float32", ir.DataType.FLOAT, 1),
+}

@@ -1,0 +1,36 @@
+"""What a range method is given."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ptqflow.core.quant_params import Scheme
+from ptqflow.core.statistics import TensorStatistics
+
+Range = tuple[float, float]
+Response = Callable[[np.ndarray], np.ndarray]
+
+
+class Use(NamedTuple):
+    """How a tensor's errors reach the rest of the model."""
+
+    # The elementwise function through which it is read.
+    response: Response = lambda values: values
+    # Rounding errors are independent and cancel in the next layer's sums. Clipping errors share a
+    # sign and fall on neighbouring values, so they count this many times over.
+    clipping_weight: float = 2.0
+
+
+PLAIN_USE = Use()
+# The extremes that a MatMul or Gemm reads are the few tokens or features that decide its result.
+MATRIX_USE = Use(clipping_weight=256.0)
+# The shares of a tensor's extremes that a search tries.
+FRACTIONS = np.geomspace(1, 1 / 32, 96)
+
+
+class Request(NamedTuple):
+    statistics: TensorStatistics
+    scheme: Scheme
+    percentile: float
+    use: Use

@@ -1,0 +1,105 @@
+"""How long a device takes for each kind of work."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ptqflow.utils.errors import InputError, brief, listing
+from ptqflow.utils.files import FORMAT_VERSIONS, write_json
+
+FORMAT = "ptqflow-times"
+# A second for one element: any more is a slip of the hand, and would overflow a model's sum.
+SLOWEST = 1e9
+CURE = "Correct the time table, or write a new one with `ptqflow profile -o FILE`."
+
+
+@dataclass(frozen=True)
+class TimeTable:
+    """Rates in nanoseconds. Their names are the keys of the stored file."""
+
+    # For each multiply-add. `weights` is the float kernel for weights that are not packed ahead.
+    conv_float: float
+    conv_integer: float
+    conv_weights: float
+    conv_dynamic: float
+    depthwise_float: float
+    depthwise_integer: float
+    # Where the number of channels is no multiple of 16.
+    depthwise_integer_uneven: float
+    depthwise_weights: float
+    depthwise_dynamic: float
+    matmul_float: float
+    matmul_integer: float
+    # For each weight: to read it, and to dequantize it first in every run.
+    weight_float: float
+    weight_integer: float
+    weight_dequantized_conv: float
+    weight_dequantized_matmul: float
+    # For each element of a Conv's output, and of an integer MatMul's.
+    output_float: float
+    output_integer: float
+    output_dynamic: float
+    output_matmul: float
+    # For each element of the windows that a Conv with no direct kernel copies out (im2col).
+    window_float: float
+    # For each such window of codes, whatever its size.
+    window_integer: float
+    # For each element of a node between layers: Add or Mul, a function such as Sigmoid, a copy.
+    arithmetic_float: float
+    arithmetic_integer: float
+    function_float: float
+    function_integer: float
+    copy_float: float
+    copy_integer: float
+    resize_integer: float
+    # For each element that enters or leaves a float Conv's blocks of channels.
+    layout: float
+    # For each element at a border. `measure` finds a dynamic layer's range and quantizes to it.
+    quantize: float
+    dequantize: float
+    border_layout: float
+    measure: float
+    # For each kernel that is started.
+    kernel: float
+
+    def save(self, path: Path, device: str) -> None:
+        header = {"format": FORMAT, "format_version": FORMAT_VERSIONS["times"], "device": device}
+        write_json(path, header | {"nanoseconds": {name: getattr(self, name) for name in RATES}})
+
+    @classmethod
+    def load(cls, path: Path) -> "TimeTable":
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path} cannot be read: {brief(error)}\n{CURE}") from error
+        if not isinstance(content, dict) or content.get("format") != FORMAT:
+            raise InputError(f"{path} is not a ptqflow time table.\n{CURE}")
+        version, known = content.get("format_version"), FORMAT_VERSIONS["times"]
+        if isinstance(version, int) and version > known:
+            raise InputError(
+                f"{path} is in times format {version}, and this release reads up to {known}.\n"
+                "Upgrade ptqflow."
+            )
+        rates = content.get("nanoseconds")
+        if fault := _fault(rates) if version == known else f"its format_version is {version!r}":
+            raise InputError(f"{path} cannot be used: {fault}.\n{CURE}")
+        return cls(**{name: float(content["nanoseconds"][name]) for name in RATES})
+
+
+RATES = tuple(field.name for field in dataclasses.fields(TimeTable))
+
+
+def _fault(rates: Any) -> str | None:
+    if not isinstance(rates, dict):
+        return "it has no section `nanoseconds`"
+    if unknown := [name for name in rates if name not in RATES]:
+        return f"there is no rate called {listing(unknown)}"
+    if missing := [name for name in RATES if name not in rates]:
+        return f"it lacks {listing(missing)}"
+    for name, rate in rates.items():
+        if type(rate) not in (int, float) or not 0 <= rate <= SLOWEST:
+            return f"{name} is {rate!r:.40}, and must be a number from 0 to {SLOWEST:g}"
+    free = [name for name in ("conv_float", "matmul_float") if not rates[name]]
+    return f"{listing(free)} must be more than 0" if free else None

@@ -1,0 +1,118 @@
+"""Find and read a model's own files, beside it or at its hf:// address."""
+
+import ast
+import contextlib
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.text import read_json_text
+from ptqflow.graph.files import HUB_PREFIX, ModelSource, load_model
+from ptqflow.graph.hub import download_beside
+from ptqflow.graph.signature import Port, inputs_of, outputs_of
+from ptqflow.utils.errors import InputError
+
+# What transformers calls the classes that were never named.
+PLACEHOLDER = re.compile(r"LABEL_\d+")
+
+
+class ModelConfig:
+    """Nothing is read until it is asked for. With no source, it knows nothing."""
+
+    def __init__(self, source: ModelSource | None = None, model: ir.Model | None = None) -> None:
+        self._source = None if isinstance(source, onnx.ModelProto) else source
+        self._described = _describe(model) if model else None
+        # By name: the files that were asked for, or None for those that are not there.
+        self._found: dict[str, Path | None] = {}
+
+    def __str__(self) -> str:
+        return "the model" if self._source is None else Path(self._source).name
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """Those that were found so far."""
+        return {name: path for name, path in self._found.items() if path}
+
+    def find(self, name: str, chosen: str | None = None) -> Path | None:
+        """`chosen` is a path that the user gave for it."""
+        if chosen:
+            self._found[name] = path = Path(chosen).expanduser()
+            if not path.is_file():
+                raise InputError(f"{path} is not a file.\nGive the path of the model's {name}.")
+        elif name not in self._found:
+            self._found[name] = self._search(name)
+        return self._found[name]
+
+    def read(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        content = read_json_text(path) if (path := self.find(name)) else {}
+        if not isinstance(content, dict):
+            raise InputError(f"{path} holds no JSON object.\nCopy it from the model's repository.")
+        return content
+
+    @property
+    def inputs(self) -> list[Port]:
+        return self._signature[0]
+
+    @property
+    def outputs(self) -> list[Port]:
+        return self._signature[1]
+
+    @property
+    def metadata_keys(self) -> list[str]:
+        return list(self._signature[2])
+
+    def metadata(self, key: str) -> Any:
+        """Ultralytics writes each value as Python prints it."""
+        text = self._signature[2].get(key)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return text and ast.literal_eval(text)
+        return text
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read("config.json")
+
+    @property
+    def metadata_classes(self) -> Classes | None:
+        return _classes(self.metadata("names"), f"the metadata of {self}")
+
+    @property
+    def classes(self) -> Classes | None:
+        listed = self.config.get("id2label") or self.config.get("label_names")
+        return self.metadata_classes or _classes(listed, f"the config.json of {self}")
+
+    @property
+    def _signature(self) -> tuple[list[Port], list[Port], dict[str, str]]:
+        if self._described is None and self._source is not None:
+            self._described = _describe(load_model(self._source))
+        return self._described or ([], [], {})
+
+    def _search(self, name: str) -> Path | None:
+        """Optimum keeps models in a folder `onnx`, and their files above it."""
+        if self._source is None:
+            return None
+        if isinstance(self._source, str) and self._source.startswith(HUB_PREFIX):
+            return download_beside(self._source.removeprefix(HUB_PREFIX), name)
+        folder = Path(self._source).expanduser().absolute().parent
+        places = [folder, folder.parent] if folder.name == "onnx" else [folder]
+        return next((place / name for place in places if (place / name).is_file()), None)
+
+
+def _describe(model: ir.Model) -> tuple[list[Port], list[Port], dict[str, str]]:
+    return inputs_of(model), outputs_of(model), dict(model.metadata_props)
+
+
+def _classes(listed: Any, source: str) -> Classes | None:
+    if isinstance(listed, dict):
+        by_index = {str(index): name for index, name in listed.items()}
+        listed = [by_index.get(str(index)) for index in range(len(by_index))]
+    if not isinstance(listed, list) or not listed or None in listed:
+        return None
+    names = list(map(str, listed))
+    return None if all(map(PLACEHOLDER.fullmatch, names)) else Classes(names, source)

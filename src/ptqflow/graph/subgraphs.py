@@ -1,0 +1,108 @@
+"""The body of an If, Loop or Scan as a model of its own, and the way back."""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+from ptqflow.graph.constants import reads_float_weights
+from ptqflow.utils.errors import InputError
+
+CONTROL_FLOW = ("If", "Loop", "Scan")
+
+
+class Subgraph(NamedTuple):
+    node: ir.Node
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}/{self.attribute}"
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.node.attributes[self.attribute].as_graph()
+
+    @property
+    def outer_values(self) -> list[ir.Value]:
+        """What it reads from the graphs around it, constants included."""
+        graph = self.graph
+        read = (value for node in graph for value in edit.reads(node))
+        return [v for v in dict.fromkeys((*read, *graph.outputs)) if v.graph is not graph]
+
+    @property
+    def captured(self) -> list[ir.Value]:
+        return [value for value in self.outer_values if value.const_value is None]
+
+    def lifted(self, model: ir.Model) -> ir.Model:
+        """Its own inputs come first, and then what it captures."""
+        graph = self.graph
+        outer = (value for value in self.outer_values if value.const_value is not None)
+        view = ir.GraphView(
+            [*graph.inputs, *self.captured],
+            list(graph.outputs),
+            nodes=list(graph),
+            initializers=[*graph.initializers.values(), *outer],
+            opset_imports=dict(model.opset_imports),
+            name=graph.name or "body",
+        )
+        return ir.Model(view.clone(), ir_version=model.ir_version)
+
+    def clear(self) -> None:
+        """Take it out of its node, and off the outer values that it reads."""
+        for node in list(self.graph.all_nodes()):
+            node.resize_inputs(0)
+        del self.node.attributes[self.attribute]
+
+
+def subgraphs_of(graph: ir.Graph) -> list[Subgraph]:
+    """Those that have float weights."""
+    subgraphs = (
+        Subgraph(node, key)
+        for node in graph
+        if edit.kind(node) in CONTROL_FLOW
+        for key, entry in sorted(node.attributes.items())
+        if entry.type == ir.AttributeType.GRAPH
+    )
+    return [
+        subgraph
+        for subgraph in subgraphs
+        if any(map(reads_float_weights, subgraph.graph.all_nodes()))
+    ]
+
+
+def refuse_hidden_weights(graph: ir.Graph) -> None:
+    """Operators such as BeamSearch make their subgraphs' inputs themselves, out of our sight."""
+    for node in graph.all_nodes():
+        inner = (member for subgraph in edit.subgraphs(node) for member in subgraph.all_nodes())
+        if edit.kind(node) not in CONTROL_FLOW and any(map(reads_float_weights, inner)):
+            raise InputError(
+                f"The model has its layers inside a {node.op_type} operator, and only the "
+                "subgraphs of If, Loop and Scan can be calibrated and checked.\n"
+                "Quantize the inner model, such as the decoder, from a file of its own. Then wrap "
+                f"the result in the {node.op_type}."
+            )
+
+
+def splice(model: ir.Model, subgraph: Subgraph, lifted: ir.Model) -> None:
+    """Put what was made of a lifted body in its place. This uses `lifted` up."""
+    former, graph = subgraph.graph, lifted.graph
+    outer, constants = edit.values_of(model.graph), subgraph.outer_values
+    own = list(graph.inputs)[: len(former.inputs)]
+    for value in list(graph.inputs)[len(own) :]:
+        value.replace_all_uses_with(outer[edit.name(value)])
+        graph.inputs.remove(value)
+    ports = zip((*own, *graph.outputs), (*former.inputs, *former.outputs), strict=True)
+    for new, old in ports:
+        new.type, new.shape = old.type, old.shape
+    subgraph.clear()
+    editor = edit.Editor(model)
+    for value in constants:
+        editor.drop_if_unused(value)
+    for inner in (graph, *graph.subgraphs()):
+        for item in (*inner.initializers.values(), *edit.values_of(inner).values(), *inner):
+            item.name = editor.fresh(edit.name(item))
+    subgraph.node.attributes.add(ir.AttrGraph(subgraph.attribute, graph))
+    for domain, version in lifted.opset_imports.items():
+        model.opset_imports.setdefault(domain, version)
+    model.ir_version = max(model.ir_version, lifted.ir_version)

@@ -1,0 +1,1 @@
+"""Precision assignment: which precision each node gets, and why."""

@@ -1,0 +1,279 @@
+"""The time that each node and conversion takes, by a time table. All results are in nanoseconds.
+
+Every result is linear in the table's rates, which is how the profiler fits them.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from ptqflow.core.time_table import TimeTable
+from ptqflow.graph import edit, roles
+from ptqflow.graph.constants import RECURRENT
+from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
+from ptqflow.graph.patterns import pattern_reading
+
+# They give the same memory another shape, or read no values.
+FREE = roles.SHAPE_OPERATORS | {
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Identity",
+    "Constant",
+}
+COPYING = roles.MOVING | {"Concat", "Pad", "Cast", "ConstantOfShape"}
+POOLING = frozenset({"MaxPool", "AveragePool"})
+REDUCING = frozenset(
+    "GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax ReduceMin ReduceSum".split()
+)
+# Evaluations of a function such as Sigmoid that one element is worth.
+FUNCTIONS = dict.fromkeys("Sigmoid Tanh Exp Log Sqrt Pow Sin Cos Elu Softplus".split(), 1)
+FUNCTIONS |= dict.fromkeys("Erf Gelu Softmax LogSoftmax LayerNormalization".split(), 2)
+FUNCTIONS |= dict.fromkeys("InstanceNormalization GroupNormalization".split(), 2)
+# ONNX Runtime's direct kernels take channels in fours, and work on blocks of sixteen.
+CHANNEL_STEP, CHANNEL_BLOCK = 4, 16
+# How far up the graph to look for a Conv, for a tensor whose shape is not known.
+MAX_STEPS = 8
+# An estimate: the time to read a weight again from the cache, as a share of the first time.
+CACHED = 1 / 3
+
+
+class Timing:
+    """`size` gives a tensor's mean number of elements in a run."""
+
+    def __init__(self, table: TimeTable, size: Callable[[ir.Value], float]) -> None:
+        self._table, self._size = table, size
+        self._is_fused = functools.cache(_is_fused)
+        self._layout = functools.cache(self._time_of_layout)
+
+    def layer(self, layer: Layer, precision: str) -> float:
+        """With its bias, but without converting a static layer's input and output.
+
+        The precision "blocks" is MatMulNBits: it reads codes, and multiplies at about float speed.
+        """
+        table, weights = self._table, math.prod(layer.shape)
+        in_integers = precision in ("integer", "dynamic", "blocks")
+        time = table.kernel + weights * (
+            table.weight_integer if in_integers else table.weight_float
+        )
+        if precision == "weights":
+            by_rows = layer.axis == 0
+            rate = table.weight_dequantized_conv if by_rows else table.weight_dequantized_matmul
+            time += table.kernel + weights * rate
+        if precision == "dynamic":
+            sharing = sum(Layer.of(node) is not None for node in layer.input.consumers())
+            time += (table.kernel + self._size(layer.input) * table.measure) / sharing
+        if layer.channel_axis == 1:
+            return time + self._conv(layer, precision)
+        return time + self._matmul(layer, precision)
+
+    def node(self, node: ir.Node, is_integer: bool) -> float:
+        """Of a node that is no layer, nor a layer's bias."""
+        table, kind = self._table, edit.kind(node)
+        if kind in FREE or not node.outputs or self._is_fused(node, is_integer):
+            return 0.0
+        outputs = max(map(self._size, node.outputs))
+        if kind in RECURRENT:
+            return self._recurrent(node, is_integer)
+        if kind in WEIGHTED:
+            rate = table.matmul_integer if is_integer else table.matmul_float
+            return table.kernel + self.multiplies(node) * rate + outputs * table.output_float
+        arithmetic = table.arithmetic_integer if is_integer else table.arithmetic_float
+        copy = table.copy_integer if is_integer else table.copy_float
+        if kind in POOLING:
+            window = math.prod(edit.attribute(node, "kernel_shape", ()))
+            rate = table.depthwise_integer if is_integer else table.depthwise_float
+            return table.kernel + outputs * (copy + window * rate)
+        if kind in REDUCING:
+            return table.kernel + self._size(edit.operand(node)) * copy
+        if kind == "Resize" and is_integer:
+            return table.kernel + outputs * table.resize_integer
+        if kind in COPYING:
+            return table.kernel + sum(map(self._size, node.outputs)) * copy
+        if is_integer and kind in (*FUNCTIONS, "LeakyRelu"):
+            return table.kernel + outputs * table.function_integer
+        if kind in FUNCTIONS:
+            return table.kernel + outputs * FUNCTIONS[kind] * table.function_float
+        return table.kernel + outputs * arithmetic
+
+    def quantizing(self, value: ir.Value) -> float:
+        return self._table.kernel + self._size(value) * self._table.quantize + self._layout(value)
+
+    def dequantizing(self, value: ir.Value) -> float:
+        """For all its float consumers together. `dequantizing_for` has each one's own part."""
+        return self._layout(value)
+
+    def dequantizing_for(self, value: ir.Value, consumer: ir.Node) -> float:
+        """Each consumer gets a DequantizeLinear of its own, which also keeps it from fusing."""
+        table, size = self._table, self._size(value)
+        unfused = self._is_fused(consumer, False) * (table.kernel + size * table.arithmetic_float)
+        return table.kernel + size * table.dequantize + unfused
+
+    def total(self, graph: ir.Graph, precision: Callable[[ir.Node], str]) -> float:
+        """Of one run, with the conversions that ONNX Runtime's kernels need."""
+        layers = {layer.node: layer for layer in layers_of(graph)}
+        biases = {layer.bias_add for layer in layers.values()}
+        integer = {node for node in graph if precision(node) == "integer"} - biases
+        time = sum(self.layer(layer, precision(node)) for node, layer in layers.items())
+        others = (node for node in graph if not (node in layers or node in biases))
+        time += sum(self.node(n, n in integer or precision(n) == "dynamic") for n in others)
+        # An integer Gemm or MatMul gives floats.
+        coding = [node for node in graph if node in integer]
+        coded = {v for n in coding if n.op_type not in ("Gemm", "MatMul") for v in n.outputs}
+        read = {value for node in coding for value in roles.data_inputs(node)}
+        for value in edit.values_of(graph).values():
+            consumers = {n for n in value.consumers() if edit.kind(n) not in roles.SHAPE_OPERATORS}
+            if value in read and value not in coded:
+                time += self.quantizing(value)
+            elif value in coded and (consumers - integer or value.is_graph_output()):
+                time += self.dequantizing(value)
+                time += sum(self.dequantizing_for(value, node) for node in consumers - integer)
+                time += value.is_graph_output() * self._size(value) * self._table.dequantize
+        return time
+
+    def _conv(self, layer: Layer, precision: str) -> float:
+        table = self._table
+        inputs, outputs = self._size(layer.input), self._size(layer.output)
+        if layer.is_conv:
+            multiplies = outputs * layer.fan_in
+            is_pointwise = math.prod(layer.shape[2:]) == 1
+            windows = 0 if is_pointwise else multiplies * layer.groups / layer.channels
+        else:
+            multiplies = inputs * math.prod(layer.shape[1:])
+            windows = multiplies / layer.shape[0]
+        dense = not layer.is_depthwise
+        if precision == "integer":
+            rate = table.conv_integer if dense else table.depthwise_integer
+            if not dense and layer.channels % CHANNEL_BLOCK:
+                rate = table.depthwise_integer_uneven
+            is_direct = layer.is_conv and layer.groups == 1 and layer.shape[1] % CHANNEL_STEP == 0
+            copying = (dense and not is_direct) * windows / layer.fan_in * table.window_integer
+            return multiplies * rate + outputs * table.output_integer + copying
+        if precision not in ("weights", "dynamic") and _is_packed(layer):
+            rate = table.conv_float if dense else table.depthwise_float
+            # The model's own inputs and outputs are not in blocks. Few channels are read as is.
+            plain = inputs * (layer.input.is_graph_input() and layer.shape[1] >= CHANNEL_BLOCK)
+            plain += outputs * roles.after_clamp(layer.output).is_graph_output()
+            multiplies *= _padding(layer.channels)
+            if layer.shape[1] >= CHANNEL_BLOCK:
+                multiplies *= _padding(layer.shape[1])
+            return multiplies * rate + outputs * table.output_float + plain * table.layout
+        if precision == "dynamic":
+            rate = table.conv_dynamic if dense else table.depthwise_dynamic
+            time = 3 * table.kernel + outputs * table.output_dynamic
+            time += windows * dense * table.window_float
+        else:
+            rate = table.conv_weights if dense else table.depthwise_weights
+            time = outputs * table.output_float + windows * dense * table.window_float
+        # Its packed neighbours keep their tensors in another layout.
+        return time + multiplies * rate + _is_packed(layer) * (inputs + outputs) * table.layout
+
+    def _matmul(self, layer: Layer, precision: str) -> float:
+        table, outputs = self._table, self._size(layer.output)
+        depth = layer.fan_in / math.prod(layer.shape[:-2])
+        bias = table.kernel + outputs * table.arithmetic_float
+        if precision not in ("integer", "dynamic"):
+            return outputs * (depth * table.matmul_float + table.output_float)
+        time = outputs * (depth * table.matmul_integer + table.output_matmul)
+        return time + (bias if precision == "integer" and layer.bias_add else 0)
+
+    def _recurrent(self, node: ir.Node, is_integer: bool) -> float:
+        """The first matrix takes all steps at once. The second is read again for each step."""
+        table, x, w = self._table, edit.operand(node), edit.operand(node, 1)
+        product = table.matmul_integer if is_integer else table.matmul_float
+        reading = table.weight_integer if is_integer else table.weight_float
+        steps, gates = self._size(x) / (_length(w, -1) or 1), _count(w) / (_length(w, -1) or 1)
+        each_step = _count(edit.operand(node, 2)) * reading * CACHED + gates * table.function_float
+        each_step += is_integer * (table.kernel / 4 + gates * table.output_matmul)
+        return table.kernel + _count(w) * (reading + steps * product) + steps * each_step
+
+    def multiplies(self, node: ir.Node) -> float:
+        """Of a layer, a product of two activations, or a recurrent node."""
+        if layer := Layer.of(node):
+            if node.op_type == "ConvTranspose":
+                return self._size(layer.input) * math.prod(layer.shape[1:])
+            stacked = 1 if layer.is_conv else math.prod(layer.shape[:-2])
+            return self._size(layer.output) * layer.fan_in / stacked
+        left, right = edit.operand(node), edit.operand(node, 1)
+        outputs = self._size(node.outputs[0])
+        if node.op_type in RECURRENT:
+            steps = self._size(left) / (_length(right, -1) or 1)
+            return steps * sum(_count(edit.operand(node, index)) for index in (1, 2))
+        if node.op_type.startswith("Conv"):
+            return outputs * self._size(right) / (_length(right, 0) or 1)
+        depth = (_length(left, -1) or _length(right, -2)) if node.op_type == "MatMul" else None
+        # With no batch, the three sizes are MK, KN and MN.
+        return outputs * (depth or math.sqrt(self._size(left) * self._size(right) / (outputs or 1)))
+
+    def _time_of_layout(self, value: ir.Value) -> float:
+        """Integer Convs take their channels last and float ones in blocks, two moves apart."""
+        table = self._table
+        return _is_image(value) * (2 * table.kernel + self._size(value) * table.border_layout)
+
+
+def _is_packed(layer: Layer | None) -> bool:
+    """Whether a float Conv runs in blocks of channels (NCHWc), with its weights packed ahead."""
+    if layer is None or not layer.is_conv or len(layer.shape) != 4:
+        return False
+    if layer.groups == 1:
+        return layer.shape[1] < CHANNEL_BLOCK or layer.shape[1] % CHANNEL_STEP == 0
+    if layer.is_depthwise:
+        return layer.channels % CHANNEL_STEP == 0
+    return layer.shape[1] % CHANNEL_BLOCK == layer.channels // layer.groups % CHANNEL_BLOCK == 0
+
+
+def _padding(channels: int) -> float:
+    """By how much a packed Conv's work grows, as it fills up its last block of channels."""
+    return math.ceil(channels / CHANNEL_BLOCK) * CHANNEL_BLOCK / channels
+
+
+def _is_fused(node: ir.Node, is_integer: bool) -> bool:
+    """Whether another node's kernel does its work."""
+    kind, sources = edit.kind(node), edit.activations(node)
+    if is_integer:
+        return roles.clamp_bounds(node) is not None
+    producers = [value.producer() for value in sources if edit.only_consumer(value)]
+    if roles.clamp_bounds(node) or kind == "LeakyRelu":
+        return any(
+            producer and (producer.op_type in ("Conv", "Gemm") or _is_residual(producer))
+            for producer in producers
+        )
+    if kind == "Mul":
+        matches = filter(None, map(pattern_reading, sources))
+        return any(m.name == "SiLU" and m.gate and m.nodes[-1] is node for m in matches)
+    return _is_residual(node)
+
+
+def _is_residual(node: ir.Node) -> bool:
+    """A packed Conv adds its result to the other term as it writes it."""
+    terms = edit.activations(node)
+    if edit.kind(node) != "Add" or len(terms) != 2:
+        return False
+    return any(edit.only_consumer(term) and _is_packed(Layer.of(term.producer())) for term in terms)
+
+
+def _is_image(value: ir.Value) -> bool:
+    """Whether it has its channels first for Convs, whose integer kernels take them last."""
+    if any(edit.kind(node) == "Conv" for node in value.consumers()):
+        return True
+    for _ in range(MAX_STEPS):
+        producer = value.producer()
+        if producer is None or edit.kind(producer) in (*WEIGHTED, *FREE, "Transpose"):
+            return edit.kind(producer) in ("Conv", "ConvTranspose")
+        if not (sources := edit.activations(producer)):
+            break
+        value = sources[0]
+    return value.shape is not None and len(value.shape) == 4
+
+
+def _length(value: ir.Value, axis: int) -> int | None:
+    shape = value.shape
+    length = shape[axis] if shape is not None and -len(shape) <= axis < len(shape) else None
+    return length if isinstance(length, int) else None
+
+
+def _count(value: ir.Value) -> int:
+    return value.const_value.size if value.const_value is not None else 0

@@ -1,0 +1,97 @@
+"""The noise and the size of each layer's weights and each large constant, at any number of bits."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.backends.node_settings import NodeSettings
+from ptqflow.backends.target import FULL_RANGE, Target
+from ptqflow.calibration.result import Calibration
+from ptqflow.core.plan import Precision
+from ptqflow.core.quant_params import QuantParams
+from ptqflow.graph import edit
+from ptqflow.graph.constants import Constant, constants_of
+from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.graph.ties import tied_layers
+from ptqflow.quantizer.assignment.bits import default_bits, with_bits
+from ptqflow.quantizer.assignment.constants import table_blocks
+from ptqflow.quantizer.fitting.fit import weight_fitter
+
+# What refinement leaves of the noise of weights rounded to the nearest code.
+REFINED_SHARE = 0.5
+# A row's mean error is taken from about this many of its weights.
+COLUMNS = 64
+# For normal values: the largest of a block of 32, over that of a row of a thousand.
+BLOCK_PEAK = 2 / 3
+
+
+class WeightCosts:
+    """A tied table counts as a part of its layer."""
+
+    def __init__(
+        self, calibration: Calibration, target: Target, node_settings: NodeSettings
+    ) -> None:
+        assert calibration.sensitivities is not None
+        graph, self._sensitivities = calibration.model.graph, calibration.sensitivities
+        self._target, self.node_settings = target, node_settings
+        stored = constants_of(graph) if target.stores_constants else {}
+        self.ties = tied_layers(graph) if stored else {}
+        self.constants = {node: own for node, own in stored.items() if node not in self.ties}
+        self.usual_bits = dict(default_bits(graph, self.ties, node_settings))
+        self.counts = {layer.node: math.prod(layer.shape) for layer in layers_of(graph)}
+        self.counts |= {node: sum(c.size for c in own) for node, own in self.constants.items()}
+
+    def noise(
+        self,
+        node: ir.Node,
+        precision: Precision,
+        bits: int | None,
+        input_qparams: QuantParams | None = None,
+    ) -> float:
+        options = with_bits(self.node_settings.options(node), bits)
+        if (layer := Layer.of(node)) is None:
+            is_blocked = table_blocks(self.constants[node][0], options.block)
+            scheme = self._target.weight_scheme(
+                options if is_blocked else with_bits(options, 8), precision == "dynamic"
+            )
+            return self._of_constants(node, scheme.limits, bool(is_blocked))
+        fitter = weight_fitter(layer, precision, input_qparams, self._target, options)
+        tables = (table for table, own in self.ties.items() if own.node is node)
+        noise = sum(
+            self._of_constants(t, fitter.scheme.limits, bool(fitter.blocks)) for t in tables
+        )
+        if (sensitivity := self._sensitivities.weights.get(layer.name)) is None:
+            return noise
+        # An odd stride, so that it meets every position of a kernel.
+        matrix, columns = layer.matrix(), slice(None, None, layer.fan_in // COLUMNS | 1)
+        some, spread = matrix[..., columns], fitter(matrix, None).spread(columns)
+        variances = np.square(spread.snap(some) - some, dtype=np.float64).mean(2).reshape(-1)
+        return noise + REFINED_SHARE * float(sensitivity @ variances)
+
+    def stored_bytes(self, node: ir.Node, bits: int) -> float:
+        """Of codes, scales and zero points, if nothing else is quantized."""
+        options = with_bits(self.node_settings.options(node), bits)
+        if layer := Layer.of(node):
+            rows, blocks = layer.channels, layer.blocks(options.block)
+            return _bytes(rows, layer.fan_in, blocks, bits, not options.weight_symmetric)
+        return sum(_constant_bytes(c, options.block, bits) for c in self.constants[node])
+
+    def _of_constants(self, node: ir.Node, limits: tuple[int, int], in_blocks: bool) -> float:
+        """Scaled from the noise that was measured with 8 bits and a scale for each row."""
+        step = 2 * FULL_RANGE / (limits[1] - limits[0]) * (BLOCK_PEAK if in_blocks else 1)
+        return self._sensitivities.constants.get(edit.name(node), 0.0) * step**2
+
+
+def _constant_bytes(constant: Constant, block: int | None, bits: int) -> float:
+    rows = math.prod(constant.leading)
+    return _bytes(rows, constant.size // rows, table_blocks(constant, block), bits, False)
+
+
+def _bytes(
+    rows: int, columns: int, blocks: tuple[int, ...] | None, bits: int, has_zeros: bool
+) -> float:
+    """Rows that a kernel reads in blocks are filled up to whole ones."""
+    if blocks is None:
+        return rows * (columns + -columns % 32 + 5 + has_zeros * (columns // 32))
+    return rows * len(blocks) * (blocks[0] * bits / 8 + 4 + has_zeros)

@@ -1,0 +1,1 @@
+"""From a precision assignment to scales, zero points and rounded weights."""

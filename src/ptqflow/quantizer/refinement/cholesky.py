@@ -1,0 +1,76 @@
+"""A Cholesky factor and its triangular solves, in blocks that threads share.
+
+LAPACK's would run on one thread here, since BLAS is held to one for the sake of equal results.
+"""
+
+import numpy as np
+import scipy
+
+from ptqflow.utils.parallel import in_strips, matmul
+
+BLOCK = 256
+
+
+class Cholesky:
+    """L L^T is H with its rows and columns in `order`. Arrays are stacks, one for each group."""
+
+    def __init__(self, H: np.ndarray, order: np.ndarray) -> None:
+        size = H.shape[1]
+        self._blocks = [slice(start, min(start + BLOCK, size)) for start in range(0, size, BLOCK)]
+        # Of the blocks on the diagonal.
+        self._inverses: list[np.ndarray] = []
+        self.L = L = np.zeros(H.shape, H.dtype)
+
+        def sort(rows: slice) -> None:
+            columns = order[:, : rows.stop]
+            L[:, rows, : rows.stop] = take(take(H, order[:, rows], 1), columns, 2)
+
+        in_strips(sort, size, BLOCK)
+        for block in self._blocks:
+            self._eliminate(block)
+
+    def solve(self, B: np.ndarray, transposed: bool) -> np.ndarray:
+        """L^-1 B or L^-T B, in place."""
+        steps = list(zip(self._blocks, self._inverses, strict=True))
+
+        def substitute(columns: slice) -> None:
+            X = B[..., columns]
+            for b, inverse in reversed(steps) if transposed else steps:
+                if transposed:
+                    known = _T(self.L[:, b.stop :, b]) @ X[:, b.stop :]
+                else:
+                    known = self.L[:, b, : b.start] @ X[:, : b.start]
+                X[:, b] = (_T(inverse) if transposed else inverse) @ (X[:, b] - known)
+
+        in_strips(substitute, B.shape[2], BLOCK if B.shape[2] > BLOCK else BLOCK // 2)
+        return B
+
+    def _eliminate(self, block: slice) -> None:
+        """Finish one block of columns, from those to its left."""
+        left, column = _T(self.L[:, block, : block.start]), self.L[:, block.start :]
+
+        def update(rows: slice) -> None:
+            column[:, rows, block] -= column[:, rows, : block.start] @ left
+
+        in_strips(update, column.shape[1] if block.start else 0, BLOCK)
+        self.L[:, block, block] = diagonal = np.linalg.cholesky(self.L[:, block, block])
+        self._inverses.append(inverse := _inverse(diagonal))
+        below = self.L[:, block.stop :, block]
+        below[...] = matmul(below, _T(inverse))
+
+
+def take(stack: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    """Each matrix's rows (axis 1) or columns (axis 2), by its own row of `indices`."""
+    if len(stack) == 1:
+        return np.asarray(stack.take(indices[0], axis))
+    return np.take_along_axis(stack, np.expand_dims(indices, 3 - axis), axis)
+
+
+def _inverse(L: np.ndarray) -> np.ndarray:
+    if len(L) > 1:
+        return np.asarray(np.linalg.inv(L))
+    return np.asarray(scipy.linalg.lapack.strtri(L[0], lower=True)[0][None])
+
+
+def _T(stack: np.ndarray) -> np.ndarray:
+    return stack.swapaxes(1, 2)

@@ -1,0 +1,103 @@
+"""What a user is told of a plan."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from ptqflow.backends.targets import TARGETS
+from ptqflow.core.plan import HALF, Precision
+from ptqflow.graph import edit
+from ptqflow.graph.constants import READING_WEIGHTS, RECURRENT, constants_of
+from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.modules import module_paths
+from ptqflow.graph.uncalibrated import why_uncalibrated
+from ptqflow.quantizer.coverage import Coverage, count_quantized_already, coverage_of
+from ptqflow.quantizer.graphs import Planned
+from ptqflow.utils.errors import InputError, listing
+
+log = logging.getLogger(__name__)
+
+WORDING: dict[Precision, str] = {
+    "integer": "static integer",
+    "integer16": "static integer on 16 bits",
+    "dynamic": "dynamic integer",
+    "weights": "integer weights only",
+    "weights16": "16-bit weights only",
+    "float16": "float16",
+    "bfloat16": "bfloat16",
+    "float": "float",
+}
+
+
+def summarize(planned: Planned, variant: str) -> dict[str, Any]:
+    """JSON: each layer's precision and reason, the rescales, and what any search found."""
+    parts = list(_parts(planned))
+    if not any(part.plan.layers for _, part in parts) and variant not in HALF:
+        raise _nothing_quantized([part for _, part in parts])
+    layers, others = dict[str, Any](), dict[str, Any]()
+    for _, part in parts:
+        plan, constants = part.plan, constants_of(part.model.graph)
+        for node in part.model.graph:
+            name, multiplies = edit.name(node), node.op_type in READING_WEIGHTS
+            if Layer.of(node) or node in constants or edit.kind(node) in RECURRENT:
+                entry: dict[str, Any] = plan.assignment[name]._asdict()
+                weights = plan.layers.get(plan.ties.get(name, name)) or plan.layers.get(f"{name}/0")
+                entry |= {"bits": 4} if weights and weights.qparams.scheme.bits == 4 else {}
+                entry |= {"module": paths[-1]} if (paths := module_paths(node)) else {}
+                (layers if multiplies else others)[name] = entry
+    counts = Counter(entry["precision"] for entry in layers.values())
+    if told := listing(f"{counts[key]} {text}" for key, text in WORDING.items() if counts[key]):
+        log.info("Layers: %s.", told)
+    rescales = (entry for _, part in parts for entry in part.plan.rescales)
+    summary: dict[str, Any] = {
+        "target": planned.plan.target,
+        "variant": variant,
+        "layers": layers,
+        "constants": others,
+        "coverage": _coverage(planned).to_json(),
+        "rescales": [{k: v for k, v in entry.items() if k != "factors"} for entry in rescales],
+    }
+    if subgraphs := {name: _of_subgraph(part) for name, part in parts[1:]}:
+        summary["bodies"] = subgraphs
+    if count := count_quantized_already(planned.model.graph):
+        summary["layers_quantized_before"] = count
+    return summary | planned.findings
+
+
+def _parts(planned: Planned, name: str = "") -> Iterator[tuple[str, Planned]]:
+    yield name, planned
+    for inner, subgraph in planned.subgraphs.items():
+        yield from _parts(subgraph, inner)
+
+
+def _of_subgraph(subgraph: Planned) -> dict[str, Any]:
+    return (
+        {"runs": round(subgraph.runs, 3)}
+        | ({"note": subgraph.note} if subgraph.note else {})
+        | subgraph.findings
+    )
+
+
+def _coverage(planned: Planned) -> Coverage:
+    plan, times = planned.plan, TARGETS[planned.plan.target].times
+    found = coverage_of(planned.model, plan, planned.statistics, times, planned.subgraphs)
+    for subgraph in planned.subgraphs.values():
+        found.add(_coverage(subgraph), subgraph.runs)
+    return found
+
+
+def _nothing_quantized(parts: list[Planned]) -> InputError:
+    reasons = Counter(
+        part.plan.assignment[edit.name(node)].reason
+        for part in parts
+        for node in part.model.graph
+        if edit.kind(node) in (*WEIGHTED, *RECURRENT)
+    )
+    found = listing(f"{count} x {reason}" for reason, count in reasons.items())
+    found = found or "there is no Conv, Gemm or MatMul, nor a table or a recurrent layer"
+    cure = "`ptqflow inspect MODEL` gives each node's reason. Check quantize.include and exclude."
+    inputs = parts[0].model.graph.inputs
+    if any(part.note for part in parts) or why_uncalibrated(*inputs):
+        cure = "Give more samples that take each branch and give each input, or set model.pin."
+    return InputError(f"No layer can be quantized: {found}.\n{cure}")

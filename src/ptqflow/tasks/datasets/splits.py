@@ -1,0 +1,196 @@
+"""From the `data` settings to calibration, tuning and evaluation samples on disk."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from ptqflow.data.checks import check_calibration, without_seen
+from ptqflow.data.entries import Entry, list_entries
+from ptqflow.data.facts import DataFacts
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.dataset_yaml import dataset_classes, is_dataset_yaml
+from ptqflow.data.loader import Loader
+from ptqflow.data.samples import Samples
+from ptqflow.data.texts.pooling import WEIGHTS
+from ptqflow.tasks.datasets.choose import stratified_split
+from ptqflow.tasks.kinds import TASKS, task_name
+from ptqflow.tasks.task import Labelling, Splits, unlabelled
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.options import Between, Count
+
+log = logging.getLogger(__name__)
+
+NO_LABELS = "none"
+ROLES = ("calibration", "tuning", "evaluation")
+
+Share = Annotated[float, Between(0.01, 0.99)]
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    calibration: str = ""
+    evaluation: str | None = None
+    tuning: str | None = None
+    classes: str | None = None
+    calibration_labels: str | None = None
+    evaluation_labels: str | None = None
+    tuning_labels: str | None = None
+    label_offset: int = 0
+    normalized: bool = True
+    skip_broken: bool = False
+    max_calibration: Count | None = 512
+    max_evaluation: Count | None = 5000
+    max_tuning: Count | None = 512
+    calibration_share: Share = 0.5
+    seed: Annotated[int, Between(0)] = 0
+
+
+def choose_entries(options: DataOptions, loader: Loader) -> tuple[Splits, DataFacts]:
+    """The labelled entries of each split, within the limits. No picture is decoded yet."""
+    is_halved = not (options.evaluation or is_dataset_yaml(options.calibration))
+    if is_halved and _label_path(options, "evaluation") and not options.calibration_labels:
+        options = replace(
+            options, calibration_labels=options.evaluation_labels, evaluation_labels=None
+        )
+    sources = _sources(options, loader)
+    files = {
+        role: list_entries(source, loader.function is not None, loader.takes_text, role)
+        for role, source in sources.items()
+    }
+    return _chosen(files, sources, options, loader)
+
+
+def choose_split(options: DataOptions, loader: Loader, role: str) -> tuple[list[Entry], DataFacts]:
+    """The evaluation data alone. `role` is what it serves as, which picks a data.yaml's split."""
+    source = options.evaluation or ""
+    files = {"evaluation": list_entries(source, False, loader.takes_text, role)}
+    listed, facts = _chosen(files, {"evaluation": source}, options, loader)
+    return listed["evaluation"], facts
+
+
+def _chosen(
+    files: Splits, sources: dict[str, str], options: DataOptions, loader: Loader
+) -> tuple[Splits, DataFacts]:
+    scored = "evaluation" if "evaluation" in files else "calibration"
+    is_scored = NO_LABELS not in (options.evaluation_labels, getattr(options, f"{scored}_labels"))
+    task = TASKS[name := task_name(files[scored], _label_path(options, scored), loader, is_scored)]
+    labelling, listed = _labelling(options, sources, loader, files[scored]), {}
+    for role, entries in files.items():
+        is_wanted = getattr(options, f"{role}_labels") != NO_LABELS
+        if is_wanted:
+            entries = task.with_labels(entries, _label_path(options, role), labelling)
+        entries = loader.expand(entries, task.reads_running_text)
+        listed[role] = entries if is_wanted else unlabelled(entries)
+    if "evaluation" not in listed:
+        listed |= _halves(listed["calibration"], options, loader)
+    elif _are_same(listed.get("calibration", []), listed["evaluation"]):
+        listed |= _halves(listed["evaluation"], options, loader)
+    listed, classes = task.settle_labels(listed, labelling)
+    for role, entries in listed.items():
+        limit = getattr(options, f"max_{role}")
+        if limit is not None and len(entries) > limit:
+            log.info("Taking %d of %d %s samples (data.max_%s).", limit, len(entries), role, role)
+            listed[role], _ = _split(entries, limit, options, loader)
+    return listed, gather_facts(listed, loader, name, classes)
+
+
+def gather_facts(listed: Splits, loader: Loader, task: str, classes: list[str] | None) -> DataFacts:
+    recipe = loader.transform.recipe if any(map(loader.uses_recipe, listed.values())) else None
+    stated = loader.model_config.metadata_classes
+    is_prepared = any(entries[0].kind in ("texts", "sounds") for entries in listed.values())
+    facts = DataFacts(classes, recipe, task, len(stated.names) if stated else None)
+    facts = facts.with_pooling(loader.model_config)
+    files = loader.model_config.files if is_prepared and not loader.function else {}
+    # They go into the export, where no weights may lie unencrypted.
+    companions = {name: file for name, file in files.items() if not name.endswith(WEIGHTS)}
+    return replace(facts, companions=companions)
+
+
+def reads_model_config(entries: list[Entry], loader: Loader) -> bool:
+    return loader.is_auto or (entries[0].kind in ("texts", "sounds") and not loader.function)
+
+
+def store_splits(listed: Splits, loader: Loader, folder: Path | None = None) -> dict[str, Samples]:
+    samples = {}
+    for role, entries in listed.items():
+        samples[role] = loader.store_entries(entries, folder and folder / role, role)
+    check_calibration(samples["calibration"])
+    for role in sorted(samples.keys() - {"evaluation"}):
+        samples["evaluation"] = without_seen(samples["evaluation"], samples[role], role)
+    if folder:
+        for role, stored in samples.items():
+            stored.save_index(folder / role)
+    return samples
+
+
+def open_tuning(folder: Path, share: float, seed: int) -> Samples:
+    """The stored tuning split, or else the share of the calibration samples that stands for it."""
+    if (folder / "tuning").exists():
+        return Samples.open(folder / "tuning")
+    calibration = Samples.open(folder / "calibration")
+    return calibration.split(share, seed)[0] if len(calibration) > 1 else calibration
+
+
+def _sources(options: DataOptions, loader: Loader) -> dict[str, str]:
+    if not options.calibration:
+        raise InputError(
+            "data.calibration is not set.\nGive a folder of pictures, or another source."
+        )
+    sources = {role: getattr(options, role) for role in ROLES if getattr(options, role)}
+    if is_dataset_yaml(options.calibration) and not loader.function:
+        sources.setdefault("evaluation", options.calibration)
+    for role in ROLES:
+        if role not in sources and _label_path(options, role):
+            raise InputError(
+                f"data.{role}_labels is set, but data.{role} is not.\nSet both, or neither."
+            )
+    return sources
+
+
+def _label_path(options: DataOptions, role: str) -> Path | None:
+    labels = getattr(options, f"{role}_labels")
+    return None if labels in (None, NO_LABELS) else Path(labels).expanduser()
+
+
+def _labelling(
+    options: DataOptions, sources: dict[str, str], loader: Loader, scored: list[Entry]
+) -> Labelling:
+    files = (Path(own).expanduser() for own in sources.values() if is_dataset_yaml(own))
+    return Labelling(
+        loader,
+        Classes.read(Path(options.classes).expanduser()) if options.classes else None,
+        options.label_offset,
+        optional=() if options.calibration_labels else ("calibration",),
+        telling=("evaluation",) if "evaluation" in sources else ("evaluation", "calibration"),
+        found=[] if loader.function else list(filter(None, map(dataset_classes, files))),
+        reads_model_config=reads_model_config(scored, loader),
+    )
+
+
+def _are_same(first: list[Entry], second: list[Entry]) -> bool:
+    pairs = zip(first, second, strict=True)
+    return len(first) == len(second) and all(
+        a.row == b.row and a.path.resolve() == b.path.resolve() for a, b in pairs
+    )
+
+
+def _halves(entries: list[Entry], options: DataOptions, loader: Loader) -> Splits:
+    if len(entries) < 2:
+        raise InputError("One sample cannot both calibrate and evaluate.\nGive more samples.")
+    count = min(max(round(options.calibration_share * len(entries)), 1), len(entries) - 1)
+    count = min(count, options.max_calibration or count)
+    calibration, evaluation = _split(entries, count, options, loader)
+    log.info("Splitting: %d samples calibrate, and %d evaluate.", count, len(evaluation))
+    if options.evaluation_labels == NO_LABELS:
+        evaluation = unlabelled(evaluation)
+    return {"calibration": calibration, "evaluation": evaluation}
+
+
+def _split(
+    entries: list[Entry], count: int, options: DataOptions, loader: Loader
+) -> tuple[list[Entry], list[Entry]]:
+    """A stream's frames stay in a row."""
+    if loader.streams:
+        return entries[:count], entries[count:]
+    return stratified_split(entries, count, options.seed)

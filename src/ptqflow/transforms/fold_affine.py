@@ -1,0 +1,99 @@
+"""Fold maps of the form `gain * x + offset`, one pair of numbers for each channel, into layers.
+
+1. BatchNormalization, or Mul, Div, Add or Sub by a constant, goes into the layer before it.
+2. A BatchNormalization with no layer before it becomes a depthwise Conv, which has an integer
+   kernel. On a model input it stays: it is what makes that input fit one grid.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+from ptqflow.graph.layer import Layer
+from ptqflow.transforms.layers_v1 import layer_of
+
+Affine = tuple[np.ndarray, np.ndarray]
+
+
+def fold_affine_maps(model: ir.Model) -> None:
+    editor = edit.Editor(model)
+    for node in model.graph:
+        if edit.kind(node) == "BatchNormalization":
+            _batch_norm_as_conv(editor, node)
+        while (layer := layer_of(node)) and _fold_next(editor, layer):
+            pass
+
+
+def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
+    consumer = edit.only_consumer(layer.output)
+    ungrouped_transpose = layer.channel_axis == 1 and edit.attribute(layer.node, "group", 1) == 1
+    if consumer is None or not (layer.is_plain or ungrouped_transpose):
+        return False
+    if (affine := _affine_map(consumer, layer)) is None or not np.isfinite(affine).all():
+        return False
+    gain, offset = affine
+    if offset.any() and layer.bias_port is None:
+        # A MatMul gets its first bias by way of an Add, which Layer then counts as its own.
+        product = layer.output
+        zeros = editor.constant(f"{layer.name}.bias", np.zeros(layer.channels, np.float32))
+        total = editor.append_to(product, "Add", [zeros], f"{product.name}_biased")
+        total.type, total.shape = product.type, product.shape
+        editor.substitute(product, total, except_in=[edit.producer(total)])
+        return True
+    if (gain != 1).any():
+        layer.scale_outputs(editor, gain)
+    if offset.any():
+        bias = layer.bias()
+        layer.store(editor, bias=offset if bias is None else bias + offset)
+    editor.bypass(consumer, layer.output)
+    return True
+
+
+def _affine_map(node: ir.Node, layer: Layer) -> Affine | None:
+    kind, x = edit.kind(node), layer.output
+    if layer.node.op_type == "MatMul":
+        rank = None if x.shape is None else len(x.shape)
+    else:
+        rank = len(layer.shape)
+    if kind == "BatchNormalization":
+        return _batch_norm_map(node) if layer.channel_axis == 1 or rank == 2 else None
+    if kind not in ("Mul", "Div", "Add", "Sub") or (kind == "Div" and node.inputs[0] is not x):
+        return None
+    array = edit.constant(edit.other_operand(node, x))
+    if array is None or array.ndim > (rank or 1):
+        return None
+    from_end = rank - 1 if rank and layer.channel_axis == 1 else 1
+    along_channels = array.ndim >= from_end and array.shape[-from_end] == layer.channels
+    if array.size != 1 and not (along_channels and array.size == layer.channels):
+        return None
+    terms = np.broadcast_to(array.reshape(-1).astype(np.float64), layer.channels)
+    ones, zeros = np.ones(layer.channels), np.zeros(layer.channels)
+    if kind == "Sub":
+        return (ones, -terms) if node.inputs[0] is x else (-ones, terms)
+    if kind == "Div":
+        return (1 / terms, zeros) if terms.all() else None
+    return (terms, zeros) if kind == "Mul" else (ones, terms)
+
+
+def _batch_norm_map(node: ir.Node) -> Affine | None:
+    terms = [a.astype(np.float64) for a in map(edit.constant, node.inputs[1:]) if a is not None]
+    if len(terms) != 4 or len(node.outputs) != 1 or edit.attribute(node, "training_mode"):
+        return None
+    scale, shift, mean, variance = terms
+    gain = scale / np.sqrt(variance + edit.attribute(node, "epsilon", 1e-5))
+    return gain, shift - mean * gain
+
+
+def _batch_norm_as_conv(editor: edit.Editor, node: ir.Node) -> None:
+    x, affine = edit.operand(node), _batch_norm_map(node)
+    is_image = x.shape is not None and len(x.shape) == 4 and x.dtype == ir.DataType.FLOAT
+    if affine is None or not is_image or x.is_graph_input():
+        return
+    gain, offset = (terms.astype(np.float32) for terms in affine)
+    weight = editor.constant(f"{node.name}.weight", gain.reshape(-1, 1, 1, 1))
+    bias = editor.constant(f"{node.name}.bias", offset)
+    conv = editor.insert(node, "Conv", [x, weight, bias], f"{node.name}_out", group=len(gain))
+    editor.bypass(node, conv.outputs[0])
+    conv.name = node.name
+    while (layer := layer_of(conv)) and _fold_next(editor, layer):
+        pass

@@ -1,0 +1,44 @@
+"""Compute once what does not depend on the inputs, so that weights are plain initializers."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+from ptqflow.runtime.session import Session
+
+UNREPEATABLE = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# These can turn a few numbers into a large file.
+INFLATING = frozenset({"ConstantOfShape", "Expand", "Tile", "Range"})
+MAX_INFLATED_ELEMENTS = 65_536
+
+
+def fold_constants(model: ir.Model) -> None:
+    fixed: dict[ir.Node, None] = {}
+    for node in model.graph:
+        known = all(v.producer() in fixed for v in edit.activations(node))
+        if known and _is_foldable(node):
+            fixed[node] = None
+    results = [
+        value
+        for node in fixed
+        for value in node.outputs
+        if not value.is_graph_output() and any(n not in fixed for n in value.consumers())
+    ]
+    if not results:
+        return
+    arrays = Session(edit.extract(model, list(fixed), [], results), optimize=False).run({})
+    editor = edit.Editor(model)
+    for value in results:
+        array = arrays.pop(edit.name(value))
+        if not isinstance(array, np.ndarray) or array.dtype == object:
+            continue
+        if edit.kind(value.producer()) not in INFLATING or array.size <= MAX_INFLATED_ELEMENTS:
+            editor.substitute(value, editor.constant(f"{value.name}_folded", array))
+    for node in reversed(fixed):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            editor.remove(node)
+
+
+def _is_foldable(node: ir.Node) -> bool:
+    standard = edit.kind(node) == node.op_type and not any(edit.subgraphs(node))
+    return standard and not node.op_type.startswith(UNREPEATABLE)

@@ -1,0 +1,142 @@
+"""Files that appear whole or not at all, and JSON that carries its format version."""
+
+import contextlib
+import gc
+import hashlib
+import json
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ptqflow.utils.errors import InputError, brief
+from ptqflow.utils.spool import close_spools
+
+# Raise a version when an older release would misread the file, and add a migration for the old one.
+FORMAT_VERSIONS = {
+    "samples": 1,
+    "statistics": 1,
+    "plan": 2,
+    "manifest": 1,
+    "point": 1,
+    "times": 1,
+}
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """An empty folder on the same disk as `path`, so that renaming out of it is atomic."""
+    scratch = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` only if the block succeeds."""
+    with scratch_beside(path) as scratch:
+        fresh, former = scratch / "new", scratch / "old"
+        fresh.mkdir()
+        yield fresh
+        # Windows renames no folder in which a file is open, or mapped by an object in a cycle.
+        close_spools(fresh)
+        gc.collect()
+        try:
+            if path.exists():
+                path.rename(former)
+            fresh.rename(path)
+        finally:
+            # Also after Ctrl+C between the two renames.
+            if former.exists() and not path.exists():
+                former.rename(path)
+
+
+def clear_leftovers(path: Path) -> None:
+    """Remove what killed writers of `path` left, putting back a folder that was only set aside."""
+    for scratch in path.parent.glob(f".{path.name}.*.partial"):
+        if (scratch / "old").exists() and not path.exists():
+            (scratch / "old").rename(path)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_json(path: Path, content: object) -> None:
+    text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
+    write_bytes(path, f"{text}\n".encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with scratch_beside(path) as scratch:
+        (scratch / path.name).write_bytes(content)
+        (scratch / path.name).replace(path)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise _damaged(path, error) from error
+
+
+def write_document(folder: Path, kind: str, content: Mapping[str, Any]) -> None:
+    header = {"format": f"ptqflow-{kind}", "format_version": FORMAT_VERSIONS[kind]}
+    write_json(folder / f"{kind}.json", header | dict(content))
+
+
+def read_document(folder: Path, kind: str) -> dict[str, Any]:
+    path = folder / f"{kind}.json"
+    content = read_json(path)
+    if not isinstance(content, dict) or content.get("format") != f"ptqflow-{kind}":
+        raise InputError(f"{path} is not a ptqflow {kind} file.\nRun the stage that writes it.")
+    with parsing(path):
+        is_newer = content["format_version"] > FORMAT_VERSIONS[kind]
+    if is_newer:
+        raise InputError(
+            f"{path} is in {kind} format {content['format_version']}, and this release reads up "
+            f"to {FORMAT_VERSIONS[kind]}.\nUpgrade ptqflow."
+        )
+    return content
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Around code that takes a file's content apart: a missing or odd field is the file's fault."""
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise _damaged(path, ValueError(f"{error} is missing")) from error
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+        raise _damaged(path, error) from error
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise _damaged(path, error) from error
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hash_json(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} cannot be read: {brief(error)}\nRun the stage that writes it again.")

@@ -1,0 +1,137 @@
+"""Check settings against the type annotations of the dataclass that holds them."""
+
+import dataclasses
+import difflib
+import math
+import os
+import types
+import typing
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+
+from ptqflow.utils.errors import InputError, brief
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Between:
+    """Annotates a number with its inclusive limits."""
+
+    low: float
+    high: float = math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class OneOf:
+    """Annotates a text with the table whose keys it may be."""
+
+    choices: Collection[str]
+
+
+Count = Annotated[int, Between(1)]
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def parse(kind: type[T], values: object, section: str = "") -> T:
+    """Build the dataclass `kind` from a mapping, naming the first wrong key or value."""
+    prefix = f"{section}." if section else ""
+    hints = typing.get_type_hints(kind, include_extras=True)
+    if not isinstance(values, Mapping):
+        raise InputError(
+            f"{section or 'The settings'} must be a section of keys, not {brief(repr(values))}.\n"
+            f"Valid keys: {', '.join(hints)}."
+        )
+    fields = {}
+    for key, value in values.items():
+        if key not in hints:
+            raise unknown_key(f"{prefix}{key}", list(hints))
+        hint = hints[key]
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+            fields[key] = parse(hint, {} if value is None else value, prefix + key)
+            continue
+        try:
+            fields[key] = _convert(hint, value)
+        except _MismatchError:
+            raise InputError(
+                f"{prefix}{key} cannot be {brief(repr(value))}.\nValid values: {_describe(hint)}."
+            ) from None
+    return kind(**fields)
+
+
+def unknown_key(path: str, valid: Sequence[str]) -> InputError:
+    close = difflib.get_close_matches(path.rpartition(".")[2].lower(), valid, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return InputError(f"{path} is not a setting.{hint}\nValid keys: {', '.join(valid)}.")
+
+
+def _convert(hint: Any, value: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return value
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        if isinstance(value, Mapping):
+            return parse(hint, value)
+    elif choices := _choices(hint):
+        for choice in choices:
+            if isinstance(value, str) and choice.lower() == value.strip().lower():
+                return choice
+    elif origin is Annotated:
+        number = _convert(arguments[0], value)
+        if arguments[1].low <= number <= arguments[1].high:
+            return number
+    elif origin in (typing.Union, types.UnionType):
+        for option in arguments:
+            try:
+                return _convert(option, value)
+            except _MismatchError:
+                continue
+    elif origin is tuple:
+        if value is not None:
+            items = value if isinstance(value, list | tuple | range | np.ndarray) else [value]
+            return tuple(_convert(arguments[0], item) for item in items)
+    elif origin is dict:
+        if isinstance(value, Mapping):
+            return {_convert(arguments[0], k): _convert(arguments[1], v) for k, v in value.items()}
+    elif hint is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif hint is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    elif hint is not float and type(value) is hint:
+        return value
+    raise _MismatchError
+
+
+def _choices(hint: Any) -> Collection[str]:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated and isinstance(arguments[1], OneOf):
+        return arguments[1].choices
+    return arguments if origin is Literal else ()
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if choices := _choices(hint):
+        return ", ".join(choices)
+    if origin is Annotated:
+        limits = arguments[1]
+        upper = f"to {limits.high:g}" if math.isfinite(limits.high) else "up"
+        return f"{_describe(arguments[0])} from {limits.low:g} {upper}"
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_describe, arguments))
+    if origin is tuple:
+        return f"a list, each item {_describe(arguments[0])}"
+    if origin is dict:
+        return "a mapping by name"
+    if dataclasses.is_dataclass(hint):
+        return "a mapping of keys"
+    names = {bool: "true, false", int: "a whole number", float: "a number", str: "text"}
+    return names.get(hint, "null")

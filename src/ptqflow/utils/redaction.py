@@ -1,0 +1,106 @@
+"""Keep the passwords and tokens of MLflow and Hugging Face out of messages and logs."""
+
+import contextlib
+import logging
+import os
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from ptqflow.utils.errors import brief
+
+MASK = "***"
+SECRET_VARIABLES = """MLFLOW_TRACKING_PASSWORD MLFLOW_TRACKING_TOKEN DATABRICKS_PASSWORD
+DATABRICKS_TOKEN DATABRICKS_CLIENT_SECRET HF_TOKEN HUGGING_FACE_HUB_TOKEN""".split()
+ADDRESS_VARIABLES = "MLFLOW_TRACKING_URI MLFLOW_REGISTRY_URI DATABRICKS_HOST HF_ENDPOINT".split()
+SECRET_KEY = re.compile("pass|pwd|token|secret|key|sig|auth|cred", re.IGNORECASE)
+# Shorter text occurs in a message by chance, so it is hidden only as a whole word.
+DISTINCT_LENGTH = 8
+# What gives a secret away by its place, wherever it came from: a file, a proxy or a server.
+BY_PLACE = (
+    r"(?<=://)[^\s/:]*:[^\s/]*(?=@)",
+    r"(?:(?<=Basic )|(?<=Bearer ))(?![a-z]+\b(?![-+/=]))[\w+/=.~-]+",
+    r"(?i:(?<=token=)|(?<=signature=)|(?<=sig=)|(?<=password=))[^\s&'\"]+",
+)
+
+
+def redact(text: str) -> str:
+    patterns = [*map(_spellings, _secrets()), *BY_PLACE]
+    # All are sought in the whole text, since hiding one could break up another that overlaps it.
+    spans = sorted(found.span() for pattern in patterns for found in re.finditer(pattern, text))
+    shown, position = list[str](), 0
+    for start, end in spans:
+        if start > position or not shown:
+            shown.append(text[position:start])
+        position = max(position, end)
+    return MASK.join([*shown, text[position:]])
+
+
+def redacted_brief(error: BaseException) -> str:
+    """Redacted first, since a secret that was cut in two would not be found."""
+    return brief(Exception(redact(str(error)).strip() or type(error).__name__))
+
+
+@contextlib.contextmanager
+def redacted_logs() -> Iterator[None]:
+    """For every logger: urllib3, for one, names the address that it retries."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_redacted(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        with contextlib.suppress(TypeError, ValueError):  # A handler reports a bad format.
+            if (message := redact(record.getMessage())) != record.getMessage():
+                record.msg, record.args = message, ()
+        if record.exc_info and record.exc_info[1]:
+            trace = "".join(traceback.format_exception(record.exc_info[1]))
+            record.exc_info, record.exc_text = None, redact(trace)
+        return record
+
+    logging.setLogRecordFactory(make_redacted)
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(make_record)
+
+
+def _secrets() -> set[str]:
+    # A pasted token may end in a line break, which a message shows escaped.
+    found = {os.environ.get(name, "").strip() for name in SECRET_VARIABLES}
+    found |= {line.strip() for secret in found for line in secret.splitlines()}
+    for name in ADDRESS_VARIABLES:
+        for secret in _secrets_in(os.environ.get(name, "").strip()):
+            # A parser cuts an unquoted password at these, and reports a piece as the host or path.
+            found |= {secret, unquote(secret), *re.split("[/?#@:]", secret)}
+    return found - {""}
+
+
+def _secrets_in(address: str) -> Iterator[str]:
+    """Not through urlsplit: it is the address that cannot be parsed that gets printed."""
+    rest = address.split("://", 1)[-1]
+    user, _, password = rest.rpartition("@")[0].partition(":")
+    # A lone name is a token, unless the @ is one in a path.
+    yield password or ("" if "/" in user else user)
+    # Where the @ is missing or was quoted too, the password stands in the port's place.
+    if (port := re.match(r"[^/:@\[]+:([^/@]+)(/|$)", rest)) and not port[1].isdigit():
+        yield from (port[1], port[1].partition("%40")[0])
+    for text in (address, unquote(address)):
+        # The second form finds PWD=... inside an ODBC string.
+        for key, value in re.findall(r"[?&;]([^?&;=]+)=([^&;]*)", text):
+            if SECRET_KEY.search(key) or len(value) >= DISTINCT_LENGTH:
+                yield value
+
+
+def _spellings(secret: str) -> str:
+    """A pattern for any case, with each character plain, percent-encoded or escaped."""
+
+    def character(plain: str) -> str:
+        encoded = "".join(f"%(?:25)?{byte:02x}" for byte in plain.encode(errors="surrogateescape"))
+        escaped = rf"\\u{ord(plain):04x}|\\x{ord(plain):02x}"
+        return rf"(?:\\{{0,3}}{re.escape(plain)}|{encoded}|{escaped})"
+
+    pattern = "".join(map(character, secret))
+    if len(secret) >= DISTINCT_LENGTH:
+        return f"(?i){pattern}"
+    return rf"(?i)(?:(?<![a-z0-9])|(?<=%[0-9a-f]{{2}})){pattern}(?![a-z0-9])"

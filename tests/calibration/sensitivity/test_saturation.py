@@ -1,0 +1,79 @@
+"""The prediction, where errors are too large for slopes or refinement does not run."""
+
+import pytest
+from nets import Net, sqnr
+
+import ptqflow
+from ptqflow.calibration.collect import calibrate
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.calibration.sensitivity.saturation import share_that_shows
+from ptqflow.data.samples import Batch, Samples
+from ptqflow.graph.files import load_model
+from ptqflow.quantizer.selection import outlook
+from ptqflow.transforms.normalize import normalize
+
+
+def two_layers(between):
+    net = Net((64, 32))
+    hidden = between(net, net.linear(net.x, 32, 32))
+    return net.model(net.linear(hidden, 32, 32)), net.feeds(16)
+
+
+def share(model, feeds, noise):
+    samples = Samples.write(Batch(feed, [str(n)], [None]) for n, feed in enumerate(feeds))
+    seen = calibrate(normalize(load_model(model)), samples, CalibrateOptions(smooth="none"))
+    return share_that_shows(seen.model, seen.sensitivities, samples, seen.sizes, noise)
+
+
+def ripples(net, x):
+    """Steep everywhere, but it never moves a value by more than 0.1."""
+    waves = net.op("Sin", net.op("Mul", x, net.const(1000)))
+    return net.op("Add", x, net.op("Mul", waves, net.const(0.05)))
+
+
+def test_a_linear_model_shows_all_that_its_slopes_predict():
+    assert share(*two_layers(lambda net, x: x), noise=0.01) == pytest.approx(1, abs=0.1)
+
+
+def test_steep_and_bounded_ripples_show_little():
+    assert share(*two_layers(ripples), noise=0.3) < 0.1
+
+
+def test_a_random_draw_is_not_taken_for_error():
+    def noisy(net, x):
+        return net.op("Add", ripples(net, x), net.op("RandomNormalLike", x, scale=0.5))
+
+    assert share(*two_layers(noisy), noise=0.3) < 0.1
+
+
+def test_a_constant_output_is_left_out():
+    net = Net((64, 32))
+    y = net.linear(ripples(net, net.linear(net.x, 32, 32)), 32, 32)
+    assert share(net.model(y, net.normal(20, 4)), net.feeds(16), noise=0.3) < 0.1
+
+
+def test_no_trial_where_errors_would_change_a_pick():
+    def picked(net, x):
+        return net.op("TopK", ripples(net, x), net.ints(32), outputs=2)[0]
+
+    assert share(*two_layers(picked), noise=0.3) == 1
+
+
+def test_the_summary_predicts_what_shows(monkeypatch):
+    model, feeds = two_layers(ripples)
+
+    def miss():
+        module = ptqflow.quantize(model, feeds, mode="weights", weight_dtype="int4", effort="fast")
+        return sqnr(model, module.mod, feeds) - module.summary["predicted"]["sqnr_db"]
+
+    with_trial = miss()
+    monkeypatch.setattr(outlook, "share_that_shows", lambda *_: 1.0)
+    assert abs(with_trial) < 6 < miss() - 6
+
+
+def test_effort_fast_is_not_credited_with_refinement():
+    net = Net((64, 256))
+    model, feeds = net.model(net.linear(net.x, 256, 256)), net.feeds(8)
+    module = ptqflow.quantize(model, feeds, mode="weights", effort="fast")
+    measured = sqnr(model, module.mod, feeds)
+    assert module.summary["predicted"]["sqnr_db"] == pytest.approx(measured, abs=1)

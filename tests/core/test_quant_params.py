@@ -1,0 +1,60 @@
+import numpy as np
+import onnx
+import pytest
+from nets import session
+
+from ptqflow.core.quant_params import Scheme, dynamic_qparams
+
+SCHEMES = [Scheme(dtype, symmetric) for dtype in ("int8", "uint8") for symmetric in (True, False)]
+
+
+def runtime(signature, body):
+    header = '<ir_version: 8, opset_import: ["" : 13]>'
+    return session(onnx.parser.parse_model(f"{header} g {signature} {{ {body} }}"))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=repr)
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_arithmetic_is_onnx_runtimes(scheme, per_channel):
+    t, axis = scheme.dtype, "[5]" if per_channel else ""
+    oracle = runtime(
+        f"(float[5, N] x, float{axis} s, {t}{axis} z) => ({t}[5, N] q, float[5, N] y)",
+        "q = QuantizeLinear<axis = 0>(x, s, z)  y = DequantizeLinear<axis = 0>(q, s, z)",
+    )
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        ends = np.sort(rng.normal(0, 10 ** rng.uniform(-6, 6), (2, 5, 1) if per_channel else 2), 0)
+        grid = scheme.fit(*ends)
+        steps = np.hstack(
+            [rng.uniform(-400, 400, (5, 200)), rng.integers(-300, 300, (5, 56)) + 0.5]
+        )
+        x = (steps * grid.scale).astype(np.float32)
+        shape = (5,) if per_channel else ()
+        feed = {"x": x, "s": grid.scale.reshape(shape), "z": grid.zero_point.reshape(shape)}
+        codes, values = oracle.run(None, feed)
+        np.testing.assert_array_equal(grid.quantize(x), codes)
+        np.testing.assert_array_equal(grid.dequantize(codes), values)
+
+
+@pytest.mark.parametrize(
+    "scheme", [*SCHEMES, Scheme("int8", True, 64), Scheme("uint8", False, 127)], ids=repr
+)
+def test_a_grid_holds_zero_and_its_range_to_half_a_step(scheme):
+    rng = np.random.default_rng(1)
+    for _ in range(200):
+        low, high = np.sort(rng.normal(rng.normal(), 1, 2) * 10 ** rng.uniform(-8, 8))
+        grid, x = scheme.fit(low, high), np.linspace(low, high, 97)
+        assert grid.snap(0.0) == 0
+        assert np.abs(grid.snap(x) - x).max() <= 0.501 * grid.scale
+
+
+def test_dynamic_grid_is_onnx_runtimes():
+    oracle = runtime(
+        "(float[N] x) => (uint8[N] q, float s, uint8 z)", "q, s, z = DynamicQuantizeLinear(x)"
+    )
+    rng = np.random.default_rng(2)
+    for _ in range(50):
+        x = rng.normal(rng.normal(), 1, 64).astype(np.float32)
+        _, scale, zero_point = oracle.run(None, {"x": x})
+        assert dynamic_qparams(x).scale == pytest.approx(scale, rel=1e-6)
+        assert dynamic_qparams(x).zero_point == zero_point

@@ -1,0 +1,155 @@
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+from nets import Net, kernels, operators, precisions, residual_net, sqnr, stored_weights
+
+import ptqflow
+from ptqflow.backends.writer.write import write_qdq
+from ptqflow.core.plan import Plan
+from ptqflow.graph.files import stamp, to_proto
+from ptqflow.runtime import host
+from ptqflow.utils import parallel
+
+NET, MODEL = residual_net()
+FEEDS, UNSEEN = NET.feeds(), NET.feeds(16, reach=0.95)
+TYPES, BOTH = ("uint8", "int8"), (True, False)
+
+
+def test_by_default_everything_fuses_and_only_dense_weights_lose_a_bit():
+    quantized = ptqflow.quantize(MODEL, FEEDS).mod
+    onnx.checker.check_model(quantized, full_check=True)
+    ran = kernels(quantized)
+    assert (ran["QLinearConv"], ran["QGemm"], ran["QLinearAdd"]) == (5, 1, 1)
+    assert not {"Conv", "FusedConv", "Relu", "Clip", "Gemm"} & set(ran)
+    reach = {
+        n: np.abs(stored_weights(quantized, n)[0].astype(int)).max()
+        for n in ("expand", "depthwise", "fc")
+    }
+    assert reach == {"expand": 64, "depthwise": 127, "fc": 64}
+
+
+@pytest.mark.parametrize("target", ["x86-vnni", "arm64"])
+def test_other_targets_use_all_eight_bits(target):
+    quantized = ptqflow.quantize(MODEL, FEEDS, target=target, smooth="always").mod
+    assert np.abs(stored_weights(quantized, "last")[0].astype(int)).max() == 127
+    assert sqnr(MODEL, quantized, UNSEEN, exact=True) > 40
+
+
+@pytest.mark.parametrize("symmetric", BOTH)
+@pytest.mark.parametrize("group", [1, 4, 16])
+def test_x86_never_saturates(group, symmetric):
+    net = Net((16, 6, 6))
+    weight = net.const(net.rng.uniform(0.8, 1, (32, 16 // group, 3, 3)))
+    model = net.model(net.op("Conv", net.x, weight, group=group))
+    feeds = [{"x": np.abs(feed["x"]) ** 0.25} for feed in net.feeds()]
+    quantized = ptqflow.quantize(model, feeds, weight_symmetric=symmetric).mod
+    assert sqnr(model, quantized, feeds) > 45
+    # A CPU with VNNI never saturates, so the codes are held to the 16-bit sum as well.
+    codes = stored_weights(quantized, "Conv0")[0]
+    assert codes.dtype == np.int8 and 2**14 < 2 * 255 * np.abs(codes.astype(int)).max() < 2**15
+
+
+@pytest.mark.parametrize(("target", "reach"), [("x86", 64), ("x86-vnni", 127), ("arm64", 127)])
+def test_the_model_does_not_follow_the_host(target, reach, monkeypatch):
+    # A CPU that saturates cannot play one that does not.
+    must_saturate = host.saturates()
+
+    def build(saturates, architecture):
+        monkeypatch.setattr("ptqflow.runtime.host.saturates", lambda: saturates or must_saturate)
+        monkeypatch.setattr("ptqflow.runtime.host.architecture", lambda: architecture)
+        return ptqflow.quantize(MODEL, FEEDS, target=target, effort="fast").mod
+
+    first, second = build(True, "x86"), build(False, "arm64")
+    assert first.SerializeToString() == second.SerializeToString()
+    assert np.abs(stored_weights(first, "last")[0].astype(int)).max() == reach
+
+
+def test_the_model_does_not_follow_the_number_of_threads(monkeypatch):
+    """The layers are wide enough, and the rows many enough, to be cut into several pieces."""
+    net = Net((40, 800))
+    model = net.model(net.linear(net.op("Relu", net.linear(net.x, 800, 400)), 400, 16))
+    feeds, pools = net.feeds(24), []
+
+    class Pool(parallel.ThreadPoolExecutor):
+        def __init__(self, workers):
+            pools.append(workers)
+            super().__init__(workers)
+
+    def build(cores):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+        return ptqflow.quantize(model, feeds).mod.SerializeToString()
+
+    monkeypatch.setattr(parallel, "ThreadPoolExecutor", Pool)
+    alone = build(1)
+    assert not pools
+    assert build(5) == alone and max(pools) == 5
+
+
+@pytest.mark.parametrize(
+    ("activation", "weight", "activation_symmetric", "weight_symmetric", "per_channel"),
+    list(itertools.product(TYPES, TYPES, BOTH, BOTH, BOTH)),
+)
+def test_every_scheme_runs(activation, weight, activation_symmetric, weight_symmetric, per_channel):
+    quantized = ptqflow.quantize(
+        MODEL,
+        FEEDS,
+        activation_dtype=activation,
+        weight_dtype=weight,
+        per_channel=per_channel,
+        activation_symmetric=activation_symmetric,
+        weight_symmetric=weight_symmetric,
+    ).mod
+    assert sqnr(MODEL, quantized, UNSEEN) > 35
+    codes, scale, zero_point = stored_weights(quantized, "last")
+    assert (codes.dtype, scale.size) == (weight, 16 if per_channel else 1)
+    if weight_symmetric:
+        assert (zero_point == (0 if weight == "int8" else 128)).all()
+    arrays = {t.name: onnx.numpy_helper.to_array(t) for t in quantized.graph.initializer}
+    points = [arrays[n.input[2]] for n in quantized.graph.node if n.op_type == "QuantizeLinear"]
+    assert {point.dtype.name for point in points} == {activation}
+    assert ({int(point) for point in points} <= {0, 128}) == activation_symmetric
+
+
+def test_each_method_gives_its_own_model():
+    methods = ("minmax", "average", "percentile", "entropy", "mse")
+    models = [
+        ptqflow.quantize(MODEL, FEEDS, method=m, percentile=99.9, effort="fast").mod
+        for m in methods
+    ]
+    assert len({model.SerializeToString() for model in models}) == 5
+    assert min(sqnr(MODEL, model, UNSEEN) for model in models) > 20
+
+
+@pytest.mark.parametrize(
+    ("options", "floats"),
+    [
+        ({"exclude": ["expand"]}, {"expand"}),
+        ({"exclude": ["*e*t*", "Gemm"]}, {"project", "depthwise", "fc"}),
+        ({"include": ["Gemm", "st?m"]}, {"expand", "depthwise", "project", "last"}),
+    ],
+)
+def test_excluded_layers_stay_float_in_the_runtime_too(options, floats):
+    module = ptqflow.quantize(MODEL, FEEDS, **options)
+    assert {
+        name for name, precision in precisions(module).items() if precision == "float"
+    } == floats
+    assert kernels(module.mod)["QLinearConv"] == 5 - len(floats - {"fc"})
+
+
+def test_a_pattern_that_matches_nothing_is_refused():
+    with pytest.raises(ptqflow.InputError, match=r"'conv9\*', which matches no node"):
+        ptqflow.quantize(MODEL, FEEDS, exclude=["conv9*"])
+
+
+def test_a_stored_plan_gives_the_same_bytes_and_a_reason_for_every_node(tmp_path):
+    result = ptqflow.quantize(MODEL, FEEDS)._quantized
+    result.save(tmp_path)
+    plan = Plan.load(tmp_path)
+    assert (
+        to_proto(stamp(write_qdq(result.float_model, plan))).SerializeToString()
+        == (tmp_path / "model.onnx").read_bytes()
+    )
+    assert all(plan.assignment[node.name].reason for node in result.float_model.graph)
+    assert operators(to_proto(result.float_model))["QuantizeLinear"] == 0

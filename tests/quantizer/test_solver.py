@@ -1,0 +1,92 @@
+"""The solver against trying every placement."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+import scipy
+from nets import Net, kernels, operators, precisions, residual_net, sqnr
+
+import ptqflow
+from ptqflow.quantizer.costs.solver import Conversion, Cost, Problem, solve_program
+from ptqflow.utils.errors import InputError
+
+
+def random_problem(random):
+    def cost():
+        return Cost(random.uniform(0, 1e6), random.uniform(0, 0.01))
+
+    def some(fewest):
+        return tuple(random.choice(names, random.integers(fewest, 3), replace=False))
+
+    names = list("abcdef")
+    legal = [["integer", "weights", "float"], ["integer", "float"], ["integer"], ["weights"]]
+    options = {name: {p: cost() for p in legal[random.integers(6) % 4]} for name in names}
+    return Problem(names, options, [Conversion(cost(), some(1), some(0)) for _ in range(8)])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_placement_costs_less(seed):
+    problem = random_problem(np.random.default_rng(seed))
+    choices = (
+        dict(zip(problem.options, picked, strict=True))
+        for picked in itertools.product(*problem.options.values())
+    )
+    costs = [problem.cost_of(choice, choice) for choice in choices]
+    for weight in (0.3, 10, 300):
+        rates = problem.rates(weight)
+        least = min(cost.weighted(rates) for cost in costs)
+        assert problem.solve(weight).cost.weighted(rates) == pytest.approx(least, abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_more_weight_on_error_never_gives_more_of_it(seed):
+    problem = random_problem(np.random.default_rng(seed))
+    noises = [problem.solve(2.0**power).cost.noise for power in range(0, 41, 4)]
+    assert all(later <= earlier + 1e-9 for earlier, later in itertools.pairwise(noises))
+
+
+def test_each_layers_reason_gives_its_price():
+    net, model = residual_net()
+    layers = ptqflow.quantize(model, net.feeds(), effort="fast").summary["layers"].values()
+    cost = r"[\d.]+% (more|less) time and [\d.]+ dB (more|less) error than float"
+    assert len(layers) == 6 and all(re.fullmatch(cost, layer["reason"]) for layer in layers)
+
+
+@pytest.mark.parametrize("time_counts", [True, False])
+@pytest.mark.parametrize("target", ["x86", "tensorrt", "npu"])
+def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target, time_counts, monkeypatch):
+    if time_counts:
+        monkeypatch.setattr("ptqflow.quantizer.selection.placer.NEGLIGIBLE_TIME", 0)
+    net = Net((16, 32))
+    bank = net.const(np.abs(net.rng.normal(size=(32, 32))) * np.eye(32))
+    y = net.op("Log", net.op("MatMul", net.op("Exp", net.x), bank, name="bank"))
+    y = net.linear(net.op("Relu", net.linear(y, 32, 32, name="first")), 32, 8, name="second")
+    model, feeds = net.model(y), net.feeds(reach=8)
+    module = ptqflow.quantize(model, feeds, target=target)
+    found = precisions(module)
+    assert found.pop("bank") in (("float16",) if target == "tensorrt" else ("float", "weights"))
+    assert {*found.values()} <= {"integer", "dynamic"}
+    assert sqnr(model, module.mod, feeds, fuse=False) > 28
+    # On a CPU the bank costs more time than a prediction may spend. TensorRT rounds only the
+    # bank's input, where the slope of the logarithm tells too little.
+    is_raised = {"x86": time_counts, "tensorrt": True, "npu": False}[target]
+    assert ("error_weight_raised" in module.summary) == is_raised
+
+
+def test_weights_only_layers_run_at_float_speed_and_are_recovered(tmp_path):
+    net = Net((32, 96, 96))
+    y = net.op("Tanh", net.conv(net.x, 32, 32, group=32, name="lone"))
+    model = net.model(net.conv(y, 32, 32))
+    module = ptqflow.quantize(model, net.feeds(2), effort="fast")
+    assert precisions(module)["lone"] == "weights" and operators(module.mod)["Cast"] == 1
+    assert not kernels(module.mod)["Cast"] and kernels(module.mod)["DequantizeLinear"] == 1
+    module.save_plan(tmp_path)
+    assert ptqflow.recover(model, tmp_path).mod == module.mod
+
+
+def test_a_program_with_no_solution_is_an_error_with_a_cure():
+    impossible = scipy.optimize.LinearConstraint([1.0], lb=2)
+    with pytest.raises(InputError, match=r"solver found no precisions.*\n.+"):
+        solve_program(np.ones(1), bounds=scipy.optimize.Bounds(0, 1), constraints=impossible)
