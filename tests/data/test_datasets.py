@@ -284,10 +284,10 @@ def test_kaggles_table_as_the_data_and_as_the_labels_of_halved_data(folder, ids)
 
 def test_an_own_metric_keeps_getting_names(warnings_of):
     write(TWO | {"data/labels.csv": "a.jpg,1\nb.jpg,2"})
-    (loader := classifier()).has_own_scoring = True
+    (loader := classifier()).has_custom_scoring = True
     assert labels(loader) == [None] * 2 and "labels.csv goes unused" in warnings_of()
     write({"data/a.xml": xml(), "data/b.xml": xml()})
-    (loader := detector()).has_own_scoring = True
+    (loader := detector()).has_custom_scoring = True
     assert labels(loader) == [None] * 2
 
 

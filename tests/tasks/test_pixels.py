@@ -10,7 +10,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import ptqflow
 from ptqflow.data.array_label import ArrayLabel
 from ptqflow.tasks.depth import Depth
-from ptqflow.tasks.picture import Picture
+from ptqflow.tasks.image_to_image import ImageToImage
 from ptqflow.tasks.segmentation import Segmentation
 
 RANDOM = np.random.default_rng(0)
@@ -140,7 +140,7 @@ def test_psnr_and_ssim_are_those_of_the_library_on_any_usual_scale(gain, shift):
     target = RANDOM.integers(30, 220, (16, 20, 3)).astype(np.uint8)
     results = [target + RANDOM.normal(0, spread, target.shape) for spread in (2, 4)]
     before, after = (np.moveaxis((own - shift) / gain, 2, 0)[None] for own in results)
-    figures = scored(Picture(), [before], [after], [ArrayLabel.of(target)])
+    figures = scored(ImageToImage(), [before], [after], [ArrayLabel.of(target)])
     psnr = peak_signal_noise_ratio(target.astype(float), results[1], data_range=255)
     ssim = structural_similarity(target.astype(float), results[1], data_range=255, channel_axis=2)
     assert (figures["psnr"], figures["ssim"]) == pytest.approx((psnr, ssim), rel=1e-4)

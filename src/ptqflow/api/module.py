@@ -293,7 +293,7 @@ class ONNXModule(ModelView):
 
     def _loader(self, reading: ReadOptions, own_metric: object = None) -> Loader:
         loader = reading.loader(self._original, self._source, float_runner(self._original))
-        loader.looks_for_labels, loader.has_own_scoring = not own_metric, bool(own_metric)
+        loader.looks_for_labels, loader.has_custom_scoring = not own_metric, bool(own_metric)
         return loader
 
     def _tuning(

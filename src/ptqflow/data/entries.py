@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow.data import folders
+from ptqflow.data.images.transform import Geometry
 from ptqflow.data.labels.dataset_yaml import is_dataset_yaml, split_sources
 from ptqflow.data.labels.tables import read_table
 from ptqflow.data.limits import MAX_TEXT_BYTES
-from ptqflow.data.pictures.transform import Geometry
 from ptqflow.data.rows import read_rows
 from ptqflow.data.text import is_number
 from ptqflow.utils.errors import InputError, listing

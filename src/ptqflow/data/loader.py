@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow.data.arrays.source import ArraySource
+from ptqflow.data.audio import AudioSource
 from ptqflow.data.checks import holds_nan, report_broken, without_nan
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, supply
+from ptqflow.data.images.source import ImageSource
+from ptqflow.data.images.suggestions import no_recipe
 from ptqflow.data.model_config.auto import AutoRecipe
-from ptqflow.data.pictures.fitting import no_recipe
-from ptqflow.data.pictures.source import PictureSource
 from ptqflow.data.samples import Batch, Frame, Samples
-from ptqflow.data.sounds import SoundSource
-from ptqflow.data.source import FunctionSource, Intake, Source
+from ptqflow.data.source import FunctionSource, ReadContext, Source
 from ptqflow.data.texts.source import TextSource, text_port
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import ordered_map
@@ -24,16 +24,16 @@ from ptqflow.utils.progress import progress
 
 # By an entry's kind.
 SOURCES: dict[str, type[Source]] = {
-    "pictures": PictureSource,
+    "pictures": ImageSource,
     "arrays": ArraySource,
     "raw dumps": ArraySource,
-    "sounds": SoundSource,
+    "sounds": AudioSource,
     "texts": TextSource,
 }
 
 
 @dataclasses.dataclass
-class Loader(Intake):
+class Loader(ReadContext):
     # Why the model's files give no recipe, if they are there and cannot be followed.
     recipe_error: InputError | None = None
 
@@ -51,7 +51,7 @@ class Loader(Intake):
             return
         if self.recipe_error:
             raise self.recipe_error
-        is_pixels = SOURCES[kind] in (PictureSource, ArraySource)
+        is_pixels = SOURCES[kind] in (ImageSource, ArraySource)
         if is_pixels and (self.recipe is None or self.recipe_origin == "default"):
             raise no_recipe(self.ports, self.model_config, self.recipe is None)
 
@@ -60,7 +60,7 @@ class Loader(Intake):
             self,
             ports=self.accepted,
             recipe=auto.recipe,
-            recipe_origin="argument" if auto.is_for_pictures else "default",
+            recipe_origin="argument" if auto.is_for_images else "default",
             recipe_error=auto.error,
             is_auto=auto.origin is not None,
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from ptqflow.data.pictures.depth import FLOAT_BITS
+from ptqflow.data.images.bit_depth import FLOAT_BITS
 from ptqflow.data.text import read_yaml
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import PathLike
@@ -103,7 +103,7 @@ class Recipe:
         return self.divisor * max(*self.mean, *self.std) <= 2 * 255
 
     @property
-    def is_for_pictures(self) -> bool:
+    def is_for_images(self) -> bool:
         """Not if all that it sets is about something else."""
         others = {key: getattr(self, key) for key in NOT_FOR_PICTURES}
         return self == Recipe() or self != Recipe(**others)

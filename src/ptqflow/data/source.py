@@ -12,16 +12,16 @@ import numpy as np
 from ptqflow.data.arrays.scale_checks import RecipeOrigin
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds, supply
+from ptqflow.data.images.transform import Transform
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.genai import with_cache_sizes
-from ptqflow.data.pictures.transform import Transform
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Arrays, Batch, Samples, Scaling
 from ptqflow.graph.signature import Port
 
 
 @dataclasses.dataclass
-class Intake:
+class ReadContext:
     """One model's inputs, and the settings for reading its data."""
 
     ports: list[Port]
@@ -42,7 +42,7 @@ class Intake:
     # Whether masks or targets beside the pictures may set the task.
     looks_for_labels: bool = False
     # A user's own metric may count on getting the samples' names, or labels that are no classes.
-    has_own_scoring: bool = False
+    has_custom_scoring: bool = False
 
     def __post_init__(self) -> None:
         self.accepted = self.ports
@@ -50,7 +50,7 @@ class Intake:
         self.ports = with_cache_sizes(fed, self.model_config)
         self.streams = any(port.role == "state" for port in self.ports)
         # So that the splits do not repeat each other's remarks.
-        self.said: set[object] = set()
+        self.logged: set[object] = set()
 
     @functools.cached_property
     def transform(self) -> Transform:
@@ -83,8 +83,8 @@ class Source(ABC):
     # Of samples that are stored as pixels.
     scaling: Scaling | None = None
 
-    def __init__(self, intake: Intake) -> None:
-        self.intake = intake
+    def __init__(self, context: ReadContext) -> None:
+        self.context = context
 
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
         """One entry for each sample, in files that hold several."""
@@ -101,7 +101,7 @@ class FunctionSource(Source):
     """Files of any kind, which the user's function reads."""
 
     def load(self, entry: Entry) -> Batch:
-        intake = self.intake
-        assert intake.function is not None
-        arrays, _ = feeds.unpack(intake.function(entry.path), intake.accepted, entry.name)
-        return intake.checked(arrays, None, entry.name, entry.placed_label(None))
+        context = self.context
+        assert context.function is not None
+        arrays, _ = feeds.unpack(context.function(entry.path), context.accepted, entry.name)
+        return context.checked(arrays, None, entry.name, entry.placed_label(None))

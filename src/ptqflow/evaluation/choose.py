@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from ptqflow.data.facts import DataFacts
 from ptqflow.tasks.classification import Classification
-from ptqflow.tasks.kinds import DEFAULT, TASKS
-from ptqflow.tasks.own import OWN_RESAMPLES, OwnTask
+from ptqflow.tasks.custom import CUSTOM_RESAMPLES, CustomTask
+from ptqflow.tasks.registry import DEFAULT, TASKS
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.functions import load_function
@@ -18,7 +18,7 @@ from ptqflow.utils.options import Between
 class OwnMetricOptions:
     lower_is_better: bool = False
     # For its interval. 0 gives it none.
-    resamples: Annotated[int, Between(0, 10_000)] = OWN_RESAMPLES
+    resamples: Annotated[int, Between(0, 10_000)] = CUSTOM_RESAMPLES
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def task_for(
     options: OwnMetricOptions,
 ) -> Task[Any]:
     if metrics:
-        return OwnTask(facts, metrics, postprocess, options.lower_is_better, options.resamples)
+        return CustomTask(facts, metrics, postprocess, options.lower_is_better, options.resamples)
     if options.lower_is_better:
         raise InputError(
             "lower_is_better is for a metric of your own: ptqflow's know their direction.\n"

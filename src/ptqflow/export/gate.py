@@ -6,7 +6,7 @@ from typing import Any
 from ptqflow.evaluation.runtimes import describe_runtime, gap_db, timed_out
 from ptqflow.evaluation.verify import not_finite, worst_output
 from ptqflow.export.options import ExportOptions
-from ptqflow.tasks.metrics import OWN, Score, judged_score
+from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
 from ptqflow.utils.errors import InputError
 
 
@@ -61,7 +61,7 @@ def check_drop(figures: dict[str, Any], limit: float | None, setting: str) -> No
     if score is None or limit is None or score.loss <= limit:
         return
     metric = score.metric
-    title = "The metric" if metric.title == OWN.title else metric.title
+    title = "The metric" if metric.title == CUSTOM.title else metric.title
     cause = (
         f"{title} {'rose' if metric.lower_is_better else 'fell'} by {metric.amount(score.loss)}, "
         f"from {score.of_float:.4g} to {score.quantized:.4g}, and {setting} is {limit:g}"

@@ -7,7 +7,7 @@ weights would be wrong: that Conv pads with zeros, which stand for the mean and 
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.data.pictures.depth import byte_step
+from ptqflow.data.images.bit_depth import byte_step
 from ptqflow.data.samples import Scaling
 from ptqflow.graph import edit
 from ptqflow.utils.errors import InputError

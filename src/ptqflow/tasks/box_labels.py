@@ -10,7 +10,7 @@ from ptqflow.data.labels.coco import GIVE_CLASSES
 from ptqflow.data.labels.known import COCO_ID_COUNT, COCO_IDS
 from ptqflow.data.labels.written import SORTED
 from ptqflow.data.text import whole_number
-from ptqflow.tasks.task import Labelling, Splits
+from ptqflow.tasks.task import LabelContext, Splits
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 OTHER_VALUES = {"yolox": (5,), "yolov5": (5,), "yolov8": (4,), "detr": (1,), "rtdetr": (0, 4)}
 
 
-def has_class_count(labelling: Labelling, count: int) -> bool:
+def has_class_count(labelling: LabelContext, count: int) -> bool:
     """Whether the model's names or its outputs' shapes show that it scores so many classes."""
     if own := labelling.classes or _model_classes(labelling):
         return len(own.names) == count
@@ -32,7 +32,7 @@ def has_class_count(labelling: Labelling, count: int) -> bool:
     return bool(shapes) and any(count + other in shapes[0][-2:] for other in others)
 
 
-def settle_boxes(splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
+def settle_boxes(splits: Splits, labelling: LabelContext) -> tuple[Splits, list[str] | None]:
     listed, own = labelling.classes or _common(labelling.found), _model_classes(labelling)
     labels = [entry.label for entries in splits.values() for entry in entries]
     names = {name for label in labels if isinstance(label, NamedBoxes) for name in label.names}
@@ -57,7 +57,7 @@ def settle_boxes(splits: Splits, labelling: Labelling) -> tuple[Splits, list[str
     return {role: list(map(renumbered, entries)) for role, entries in settled.items()}, classes
 
 
-def _model_classes(labelling: Labelling) -> Classes | None:
+def _model_classes(labelling: LabelContext) -> Classes | None:
     model_config = labelling.loader.model_config
     return model_config.classes if labelling.reads_model_config else model_config.metadata_classes
 
@@ -66,7 +66,7 @@ def _used(entries: list[Entry]) -> set[int]:
     return {int(row[0]) for e in entries if isinstance(e.label, Boxes) for row in e.label.rows}
 
 
-def _numbered(entries: list[Entry], listed: Classes | None, labelling: Labelling) -> list[Entry]:
+def _numbered(entries: list[Entry], listed: Classes | None, labelling: LabelContext) -> list[Entry]:
     """Classes that are given by name get their places in the list."""
     origins: dict[str, str] = {}
     for entry in entries:
@@ -108,7 +108,9 @@ def _common(found: list[Classes]) -> Classes | None:
     return found[0] if found else None
 
 
-def _matches(used: set[int], listed: Classes | None, labelling: Labelling) -> dict[int, int] | None:
+def _matches(
+    used: set[int], listed: Classes | None, labelling: LabelContext
+) -> dict[int, int] | None:
     """The model's index of each class, where both it and the labels have names of their own."""
     own = _model_classes(labelling)
     if not own or not listed or labelling.classes or own.names == listed.names:
@@ -128,7 +130,7 @@ def _matches(used: set[int], listed: Classes | None, labelling: Labelling) -> di
 
 
 def _renumbering(
-    used: set[int], listed: Classes | None, labelling: Labelling
+    used: set[int], listed: Classes | None, labelling: LabelContext
 ) -> tuple[dict[int, int], list[str] | None]:
     """From the labels' classes to the model's, and the names of the model's."""
     model_config, recipe, own = (

@@ -13,7 +13,7 @@ from ptqflow.data.labels.known import IMAGENET_CLASSES, imagenet_classes
 from ptqflow.data.parquet import class_names
 from ptqflow.data.text import folded, whole_number
 from ptqflow.graph.signature import Port
-from ptqflow.tasks.task import Labelling, Splits, unlabelled
+from ptqflow.tasks.task import LabelContext, Splits, unlabelled
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ GIVE_CLASSES = (
 )
 
 
-def settle_classes(splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
+def settle_classes(splits: Splits, labelling: LabelContext) -> tuple[Splits, list[str] | None]:
     """Names become indices, but for a table's texts that cannot be the model's classes."""
     splits = {role: _with_stated_names(own, labelling) for role, own in splits.items()}
     splits = {role: _whole_or_none(role, own, labelling) for role, own in splits.items()}
@@ -71,13 +71,13 @@ def score_counts(outputs: list[Port]) -> set[int | None]:
 
 
 def _unusable(
-    role: str, entries: list[Entry], cause: InputError, labelling: Labelling
+    role: str, entries: list[Entry], cause: InputError, labelling: LabelContext
 ) -> list[Entry]:
     """Who names no evaluation data may only want to calibrate, whatever the folders are."""
     if all(entry.label is None for entry in entries):
         return entries
     is_halved = {"calibration", "evaluation"} == set(labelling.telling)
-    is_open = (is_halved and not labelling.classes) or labelling.loader.has_own_scoring
+    is_open = (is_halved and not labelling.classes) or labelling.loader.has_custom_scoring
     if isinstance(cause, written.NoClassFoldersError) and is_open:
         if role == "evaluation":
             log.warning("The folders are not taken as classes. %s", " ".join(str(cause).split()))
@@ -85,7 +85,7 @@ def _unusable(
     return labelling.refuse_or_drop(role, entries, cause)
 
 
-def _whole_or_none(role: str, entries: list[Entry], labelling: Labelling) -> list[Entry]:
+def _whole_or_none(role: str, entries: list[Entry], labelling: LabelContext) -> list[Entry]:
     if cause := next((e.label for e in entries if isinstance(e.label, InputError)), None):
         return _unusable(role, entries, cause, labelling)
     rows = (entry for entry in entries if entry.kind == "texts" or entry.table_of)
@@ -100,7 +100,7 @@ def _whole_or_none(role: str, entries: list[Entry], labelling: Labelling) -> lis
     return labelling.refuse_or_drop(role, entries, cause)
 
 
-def _with_stated_names(entries: list[Entry], labelling: Labelling) -> list[Entry]:
+def _with_stated_names(entries: list[Entry], labelling: LabelContext) -> list[Entry]:
     """Hugging Face's Parquet files name their classes, whose order may not be the model's."""
 
     @functools.cache
@@ -126,7 +126,7 @@ def _are_folders(entries: list[Entry]) -> bool:
     return any(entry.origin.startswith(written.FOLDER) for entry in entries)
 
 
-def _model_classes(entries: list[Entry], labelling: Labelling) -> Classes | None:
+def _model_classes(entries: list[Entry], labelling: LabelContext) -> Classes | None:
     """ImageNet's or the model's own, where the labels are their names."""
     texts = {entry.label for entry in entries if isinstance(entry.label, str)}
     names = sorted(text for text in texts if whole_number(text) is None)
@@ -146,14 +146,14 @@ def _model_classes(entries: list[Entry], labelling: Labelling) -> Classes | None
         return None
     cause = f"{own.source[0].upper()}{own.source[1:]} has no class {listing(map(repr, unknown), 3)}"
     # A user's own metric may need no more than numbers that tell the labels apart.
-    if labelling.loader.has_own_scoring or not counts:
+    if labelling.loader.has_custom_scoring or not counts:
         log.warning("%s, so the labels count in sorted order. %s", cause, GIVE_CLASSES)
         return None
     are_others = len(unknown) == len(names) and _are_folders(entries)
     raise (written.NoClassFoldersError if are_others else InputError)(f"{cause}.\n{GIVE_CLASSES}")
 
 
-def _data_classes(entries: list[Entry], labelling: Labelling) -> Classes | None:
+def _data_classes(entries: list[Entry], labelling: LabelContext) -> Classes | None:
     """A class list in the data folder, or else the labels in sorted order."""
     if labelling.telling != labelling.optional:
         written.warn_of_numbered_folders(entries)
@@ -174,11 +174,11 @@ def _data_classes(entries: list[Entry], labelling: Labelling) -> Classes | None:
     return sorted_classes
 
 
-def _check_fit(entries: list[Entry], classes: Classes | None, labelling: Labelling) -> None:
+def _check_fit(entries: list[Entry], classes: Classes | None, labelling: LabelContext) -> None:
     """What scoring would refuse after all the work, where the model's outputs show it now."""
     counts = score_counts(labelling.loader.model_config.outputs)
     labels = {entry.label for entry in entries if isinstance(entry.label, str | int)}
-    if labelling.loader.has_own_scoring or not labels or not counts or None in counts:
+    if labelling.loader.has_custom_scoring or not labels or not counts or None in counts:
         return
     scores = max(count for count in counts if count)
     error = written.NoClassFoldersError if _are_folders(entries) else InputError
@@ -199,7 +199,7 @@ def _check_fit(entries: list[Entry], classes: Classes | None, labelling: Labelli
         )
 
 
-def _could_be_classes(entries: list[Entry], classes: Classes, labelling: Labelling) -> bool:
+def _could_be_classes(entries: list[Entry], classes: Classes, labelling: LabelContext) -> bool:
     outputs = labelling.loader.model_config.outputs
     if labelling.offset or _are_folders(entries) or not outputs:
         return True

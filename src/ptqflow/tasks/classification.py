@@ -19,7 +19,7 @@ from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.class_labels import score_counts, settle_classes
 from ptqflow.tasks.intervals import Z_95, paired_interval, share
 from ptqflow.tasks.metrics import TOP1, Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Change, Labelling, Splits, Task, by_sample
+from ptqflow.tasks.task import NEAR_CHANCE, Change, LabelContext, Splits, Task, by_sample
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Classification(Task[Rankings]):
 
     @classmethod
     def read_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
         if path and path.is_dir():
             raise InputError(
@@ -64,7 +64,9 @@ class Classification(Task[Rankings]):
         return labelled
 
     @classmethod
-    def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
+    def settle_labels(
+        cls, splits: Splits, labelling: LabelContext
+    ) -> tuple[Splits, list[str] | None]:
         return settle_classes(splits, labelling)
 
     def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Rankings]:

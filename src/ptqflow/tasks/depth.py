@@ -7,12 +7,12 @@ import numpy as np
 
 from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.labels.paired import Content
-from ptqflow.tasks.picture import Compared, Picture
+from ptqflow.tasks.image_to_image import Compared, ImageToImage
 from ptqflow.utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class Depth(Picture):
+class Depth(ImageToImage):
     content: ClassVar[Content] = "depth"
     folders: ClassVar[list[str]] = "depth depths targets gt".split()
 

@@ -20,7 +20,7 @@ from ptqflow.tasks.box_labels import has_class_count, settle_boxes
 from ptqflow.tasks.decoders import ULTRALYTICS, clipped, decode
 from ptqflow.tasks.intervals import bootstrapped, countings
 from ptqflow.tasks.metrics import MAP, Metric, Score
-from ptqflow.tasks.task import Change, Labelling, Splits, Task, sample_pairs
+from ptqflow.tasks.task import Change, LabelContext, Splits, Task, sample_pairs
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -41,11 +41,11 @@ class Detections(NamedTuple):
 class Detection(Task[Detections]):
     @classmethod
     def read_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
         fits = functools.partial(has_class_count, labelling)
         reader = BoxReader(
-            labelling.classes, labelling.found, fits, labelling.loader.has_own_scoring
+            labelling.classes, labelling.found, fits, labelling.loader.has_custom_scoring
         )
         if (boxes := reader.read(entries, path)) is None:
             labelling.warn_of_files_above(entries)
@@ -53,7 +53,9 @@ class Detection(Task[Detections]):
         return [Entry(e.path, e.name, label=own) for e, own in zip(entries, labels, strict=True)]
 
     @classmethod
-    def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
+    def settle_labels(
+        cls, splits: Splits, labelling: LabelContext
+    ) -> tuple[Splits, list[str] | None]:
         return settle_boxes(splits, labelling)
 
     def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Detections]:

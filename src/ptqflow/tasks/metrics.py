@@ -70,7 +70,7 @@ class Score:
 
 
 # The figures that release 0.1.0 stored come with no descriptions.
-OWN = Metric("metric", "Metric", change_unit="", style=".4g", judges=True, shows_ruin=False)
+CUSTOM = Metric("metric", "Metric", change_unit="", style=".4g", judges=True, shows_ruin=False)
 TOP1 = Metric("top1", "Top-1", "%", judges=True)
 MAP = Metric("map", "mAP", judges=True)
 
@@ -95,7 +95,7 @@ def scores_in(figures: Mapping[str, Any]) -> list[Score]:
     """Undo `as_figures`."""
     metrics = [Metric(**entry) for entry in figures.get(DESCRIPTIONS, ())]
     scores = []
-    for metric in metrics or [own for own in (OWN, TOP1, MAP) if own.key in figures]:
+    for metric in metrics or [own for own in (CUSTOM, TOP1, MAP) if own.key in figures]:
         key, of_float = metric.key, figures.get(f"float_{metric.key}")
         stem = key if of_float is None else f"{key}_change"
         ends = figures.get(f"{stem}_low"), figures.get(f"{stem}_high")

@@ -20,7 +20,7 @@ from ptqflow.tasks.drawing import class_colour, thumbnail
 from ptqflow.tasks.intervals import bootstrapped, countings, mean
 from ptqflow.tasks.maps import on_label, pixel_map
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Change, Labelling, Task, sample_pairs
+from ptqflow.tasks.task import NEAR_CHANCE, Change, LabelContext, Task, sample_pairs
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Masks(NamedTuple):
 class Segmentation(Task[Masks]):
     @classmethod
     def read_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
         if entries[0].kind != "pictures":
             return entries

@@ -17,7 +17,7 @@ from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import describe
 from ptqflow.tasks.intervals import bootstrapped, countings, ratio, share
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Change, Labelling, Splits, Task, sample_pairs
+from ptqflow.tasks.task import NEAR_CHANCE, Change, LabelContext, Splits, Task, sample_pairs
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -41,19 +41,21 @@ class Transcripts(NamedTuple):
 class Speech(Task[Transcripts]):
     @classmethod
     def read_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
         """Folders are speakers, and no transcripts."""
         if path or any(entry.origin for entry in entries):
             return super().read_labels(entries, path, labelling)
-        if not labelling.loader.has_own_scoring and (beside := with_texts_beside(entries)):
+        if not labelling.loader.has_custom_scoring and (beside := with_texts_beside(entries)):
             return beside
         if (labelled := labelling.from_tables(entries)) is None:
             labelling.warn_of_files_above(entries)
         return labelled or entries
 
     @classmethod
-    def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
+    def settle_labels(
+        cls, splits: Splits, labelling: LabelContext
+    ) -> tuple[Splits, list[str] | None]:
         """The classes are the model's tokens."""
         tokens = (
             labelling.classes.names

@@ -30,7 +30,7 @@ NEAR_CHANCE = 0.1
 
 
 @dataclass
-class Labelling:
+class LabelContext:
     """What the splits' labels are read with."""
 
     loader: Loader
@@ -54,14 +54,14 @@ class Labelling:
 
     def from_tables(self, entries: list[Entry]) -> list[Entry] | None:
         """With the labels of the tables in their folder, if there are any."""
-        if self.loader.has_own_scoring:
+        if self.loader.has_custom_scoring:
             nearby.warn_of_unused(entries, nearby.OWN_SCORING)
             return None
         return written.with_labels_inside(entries, self.found)
 
     def warn_of_files_above(self, entries: list[Entry]) -> None:
-        if self.telling != self.optional and not self.loader.has_own_scoring:
-            nearby.warn_of_files_above(entries, self.loader.said)
+        if self.telling != self.optional and not self.loader.has_custom_scoring:
+            nearby.warn_of_files_above(entries, self.loader.logged)
 
     def names(self, classes: Classes | None) -> list[str] | None:
         """By the model's index, for a list that the labels count in."""
@@ -88,7 +88,7 @@ class Task(ABC, Generic[Seen]):
 
     @classmethod
     def with_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
         """A fault in labels that nobody named waits, since their split may not need them."""
         try:
@@ -100,13 +100,15 @@ class Task(ABC, Generic[Seen]):
 
     @classmethod
     def read_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
         """One split's files with their labels. `path` is where the user says that these are."""
         return written.with_label_text(entries, path)
 
     @classmethod
-    def settle_labels(cls, splits: Splits, labelling: Labelling) -> tuple[Splits, list[str] | None]:
+    def settle_labels(
+        cls, splits: Splits, labelling: LabelContext
+    ) -> tuple[Splits, list[str] | None]:
         """The labels as they are stored, and the names of the model's classes."""
         if cls.ignores_labels:
             labelling = dataclasses.replace(labelling, optional=tuple(splits))

@@ -53,7 +53,7 @@ class PreprocessOptions:
     overrides: dict[str, Any] = field(default_factory=dict, hash=False)
     model: str | None = None
     # From the `task` section, since it decides which labels are read.
-    has_own_scoring: bool = False
+    has_custom_scoring: bool = False
 
     @functools.cached_property
     def auto(self) -> AutoRecipe:
@@ -85,7 +85,7 @@ class PreprocessOptions:
             function,
             run=run,
             model_config=ModelConfig(self.model, model),
-            has_own_scoring=self.has_own_scoring,
+            has_custom_scoring=self.has_custom_scoring,
         )
         return loader if self.named else loader.with_auto(self.auto)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ptqflow.data.pictures.depth import on_byte_scale
+from ptqflow.data.images.bit_depth import on_byte_scale
 from ptqflow.data.recipe import Recipe
 from ptqflow.graph.signature import describe
 from ptqflow.utils.errors import InputError

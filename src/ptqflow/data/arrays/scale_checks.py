@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from ptqflow.data.pictures.depth import FLOAT_BITS, OVERSHOOT
+from ptqflow.data.images.bit_depth import FLOAT_BITS, OVERSHOOT
 from ptqflow.data.recipe import Recipe
 from ptqflow.utils.errors import InputError
 

@@ -16,7 +16,7 @@ from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds
 from ptqflow.data.folders import ARRAY_SUFFIXES
 from ptqflow.data.samples import Arrays, Batch, Frame, Samples
-from ptqflow.data.source import Intake, Source
+from ptqflow.data.source import ReadContext, Source
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -29,14 +29,14 @@ class LabelInFile(NamedTuple):
 
 
 class ArraySource(Source):
-    def __init__(self, intake: Intake) -> None:
-        super().__init__(intake)
-        self.scaling = None if intake.normalized else intake.transform.scaling
+    def __init__(self, context: ReadContext) -> None:
+        super().__init__(context)
+        self.scaling = None if context.normalized else context.transform.scaling
         self._open, self._extent = functools.lru_cache(2)(self._open_file), Extent()
 
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
         if entries[0].kind != "arrays":
-            if not self.intake.normalized:
+            if not self.context.normalized:
                 self._dump_layout()  # One refusal, and not one for each file.
             return entries
         expanded, broken = [], []
@@ -53,7 +53,7 @@ class ArraySource(Source):
                 label = spread[number] if isinstance(spread, list) else LabelInFile(len(rows))
                 own = label if entry.label is None else entry.label
                 expanded.append(dataclasses.replace(entry, row=row, label=own))
-        report_broken(broken, len(entries), self.intake.skip_broken)
+        report_broken(broken, len(entries), self.context.skip_broken)
         if not expanded:
             raise InputError(f"{entries[0].path} holds no samples.\nSave at least one in it.")
         return expanded
@@ -72,62 +72,62 @@ class ArraySource(Source):
         """From Python. Several rows of one item are a sequence."""
         for number, item in enumerate(items):
             name = "The data" if stacked else f"Sample {number}"
-            arrays, labels = feeds.unpack(item, self.intake.accepted, name)
+            arrays, labels = feeds.unpack(item, self.context.accepted, name)
             rows = self._rows(arrays, name, stacked)
             spread = feeds.spread_labels(labels, len(rows))
             for place, row in enumerate(rows):
                 own = name if len(rows) == 1 else f"{name}[{row}]"
                 batch = self._sample(arrays, row, own, spread[place])
-                starts = self.intake.streams and not row and len(rows) > 1
+                starts = self.context.streams and not row and len(rows) > 1
                 yield dataclasses.replace(batch, frame=Frame(0, 0, {})) if starts else batch
 
     def conclude(self, samples: Samples) -> None:
         """Compare the values with what they are said to be."""
-        intake = self.intake
-        if intake.recipe is None or not len(samples):
+        context = self.context
+        if context.recipe is None or not len(samples):
             return
-        if not intake.normalized:
-            remark = check_raw(self._extent, intake.transform.recipe)
-        elif intake.recipe.is_for_pictures:
+        if not context.normalized:
+            remark = check_raw(self._extent, context.transform.recipe)
+        elif context.recipe.is_for_images:
             feed = list(samples[0].feed.values())
-            remark = check_ready(self._extent, feed, intake.recipe, intake.recipe_origin)
+            remark = check_ready(self._extent, feed, context.recipe, context.recipe_origin)
         else:
             return
-        if remark and remark not in intake.said:
-            intake.said.add(remark)
+        if remark and remark not in context.logged:
+            context.logged.add(remark)
             log.log(*remark)
 
     def _open_file(self, path: Path) -> tuple[Arrays, Any]:
-        intake = self.intake
+        context = self.context
         if path.suffix.lower() not in ARRAY_SUFFIXES:
-            return read_numbers(path, intake.ports)
+            return read_numbers(path, context.ports)
         content = open_arrays(path)
         if isinstance(content, Mapping) and all(key.startswith("arr_") for key in content):
-            return feeds.unpack(tuple(content.values()), intake.accepted, str(path))
-        needed = sum(not port.role for port in intake.ports)
+            return feeds.unpack(tuple(content.values()), context.accepted, str(path))
+        needed = sum(not port.role for port in context.ports)
         if isinstance(content, Mapping) and len(content) == needed == 1:
             content = next(iter(content.values()))
-        return feeds.unpack(content, intake.accepted, str(path))
+        return feeds.unpack(content, context.accepted, str(path))
 
     def _read_dump(self, path: Path) -> Arrays:
-        intake, port = self.intake, self.intake.ports[0]
+        context, port = self.context, self.context.ports[0]
         shape = (1, *port.shape[1:]) if port.shape else ("?",)
-        if not intake.normalized and (size := intake.transform.recipe.size):
-            planar, channels = self._dump_layout() == "nchw", intake.transform.recipe.channels
+        if not context.normalized and (size := context.transform.recipe.size):
+            planar, channels = self._dump_layout() == "nchw", context.transform.recipe.channels
             shape = (1, channels, *size) if planar else (1, *size, channels)
         fixed = tuple(length for length in shape if isinstance(length, int))
-        if len(intake.ports) > 1 or fixed != shape:
+        if len(context.ports) > 1 or fixed != shape:
             raise InputError(
                 f"{path} has no header, so it fits only one input of a fixed size, not "
-                f"{listing(intake.ports)}.\nSave the samples as .npy or .npz, or a text as .txt."
+                f"{listing(context.ports)}.\nSave the samples as .npy or .npz, or a text as .txt."
             )
-        dtypes = [port.dtype] if intake.normalized else ["uint8", "float32"]
-        if not intake.normalized and intake.transform.recipe.bit_depth:
+        dtypes = [port.dtype] if context.normalized else ["uint8", "float32"]
+        if not context.normalized and context.transform.recipe.bit_depth:
             dtypes.append("uint16")
         return {port.name: read_dump(path, port, fixed, dtypes)}
 
     def _dump_layout(self) -> str:
-        recipe = self.intake.transform.recipe
+        recipe = self.context.transform.recipe
         if recipe.dump_layout == "auto" and recipe.channels > 1:
             raise InputError(
                 "Nothing in a dump of raw pixels shows its layout.\nSet the recipe's dump_layout "
@@ -136,23 +136,25 @@ class ArraySource(Source):
         return recipe.layout if recipe.dump_layout == "auto" else recipe.dump_layout
 
     def _rows(self, arrays: Arrays, name: str, stacked: bool) -> list[int | None]:
-        intake = self.intake
-        if intake.normalized:
-            ports = intake.given(arrays)
-            count = batching.count_rows(arrays, ports, name, stacked or intake.streams)
+        context = self.context
+        if context.normalized:
+            ports = context.given(arrays)
+            count = batching.count_rows(arrays, ports, name, stacked or context.streams)
         else:
-            count = raw.count_pictures(arrays[intake.transform.port.name], intake.transform.recipe)
+            count = raw.count_pictures(
+                arrays[context.transform.port.name], context.transform.recipe
+            )
         return [None] if count is None else list(range(count))
 
     def _sample(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
-        intake = self.intake
-        if intake.normalized:
-            batch = intake.checked(arrays, row, name, label)
-            if intake.recipe and len(intake.ports) == 1:
-                self._extent.add(batch.feed[intake.ports[0].name])
+        context = self.context
+        if context.normalized:
+            batch = context.checked(arrays, row, name, label)
+            if context.recipe and len(context.ports) == 1:
+                self._extent.add(batch.feed[context.ports[0].name])
             return batch
-        key, recipe = intake.transform.port.name, intake.transform.recipe
+        key, recipe = context.transform.port.name, context.transform.recipe
         picture = raw.take_picture(arrays[key], row, recipe, name)
-        pixels, _ = intake.transform.fit(raw.as_pixels(picture, recipe, name))
+        pixels, _ = context.transform.fit(raw.as_pixels(picture, recipe, name))
         self._extent.add(picture)
         return Batch({key: pixels}, [name], [label])

@@ -34,7 +34,7 @@ class BoxReader:
     # Whether the model scores so many classes.
     has_class_count: Callable[[int], bool]
     # Then only YOLO's files are taken unasked, since the metric may expect the pictures' names.
-    has_own_scoring: bool
+    has_custom_scoring: bool
 
     def read(self, entries: list[Entry], path: Path | None) -> Sequence[AnyBoxes] | None:
         """`path` is where the user says that the labels are."""
@@ -42,11 +42,11 @@ class BoxReader:
             samples = [(entry.name, position) for position, entry in enumerate(entries)]
             return self._from_files(entries, [Nearby(path, samples)], is_given=True)
         if any(files := yolo_files(entries, path)):
-            if not (self.classes or self.found or self.has_own_scoring):
+            if not (self.classes or self.found or self.has_custom_scoring):
                 beside = classes_above(entries[0].path) or class_list(next(filter(None, files)))
                 self.found += [beside] if beside else []
             return read_yolo(files, self.classes or next(iter(self.found), None))
-        if self.has_own_scoring and not path:
+        if self.has_custom_scoring and not path:
             warn_of_unused_boxes(entries, OWN_SCORING)
             return None
         if boxes := read_voc(entries, path):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ptqflow.data.entries import LabelOnPicture
-from ptqflow.data.pictures.transform import Geometry
+from ptqflow.data.images.transform import Geometry
 from ptqflow.utils.errors import InputError, brief
 
 

@@ -14,10 +14,10 @@ from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.arrays.files import open_arrays
 from ptqflow.data.entries import Entry, LabelOnPicture
 from ptqflow.data.folders import IMAGE_SUFFIXES, list_files
+from ptqflow.data.images.files import read_image
+from ptqflow.data.images.transform import Geometry
 from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.limits import MAX_PIXELS
-from ptqflow.data.pictures.files import read_image
-from ptqflow.data.pictures.transform import Geometry
 from ptqflow.utils.errors import InputError, brief, listing
 
 Content = Literal["mask", "picture", "depth"]

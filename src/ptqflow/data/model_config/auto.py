@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ptqflow.data.model_config import huggingface, image_processor, sound, timm, ultralytics
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.pictures import Undecided, picture_input
+from ptqflow.data.model_config.images import Undecided, image_input
 from ptqflow.data.recipe import AUTO, Recipe, named_recipes
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import parse
@@ -34,7 +34,7 @@ class AutoRecipe(NamedTuple):
     recipe: Recipe
     # The files that gave it, if any did.
     origin: str | None
-    is_for_pictures: bool
+    is_for_images: bool
     # Why the model's files could not be followed.
     error: InputError | None = None
 
@@ -50,10 +50,10 @@ def auto_recipe(model_config: ModelConfig, overrides: Mapping[str, Any]) -> Auto
         recipe, origin = _described(model_config, overrides)
     except InputError as refusal:
         recipe, origin, error = Recipe(), None, refusal
-    is_for_pictures = origin in PICTURE_READERS
-    if not is_for_pictures and overrides.keys() >= set(WHOLE_RECIPE):
-        is_for_pictures, error = True, None
-    return AutoRecipe(recipe.override(overrides, "preprocess"), origin, is_for_pictures, error)
+    is_for_images = origin in PICTURE_READERS
+    if not is_for_images and overrides.keys() >= set(WHOLE_RECIPE):
+        is_for_images, error = True, None
+    return AutoRecipe(recipe.override(overrides, "preprocess"), origin, is_for_images, error)
 
 
 def _described(
@@ -77,7 +77,7 @@ def _checked(
     fields: Mapping[str, Any],
     overrides: Mapping[str, Any],
     model_config: ModelConfig,
-    is_for_pictures: bool,
+    is_for_images: bool,
 ) -> Recipe:
     for key, value in fields.items():
         if isinstance(value, Undecided) and key not in overrides:
@@ -88,7 +88,7 @@ def _checked(
     given = {k: v for k, v in fields.items() if v is not None and not isinstance(v, Undecided)}
     if overrides.keys() & {"resize", "crop_fraction"}:
         given.pop("resize_to", None)
-    shape = (port.shape or ())[-3::2] if (port := picture_input(model_config)) else ()
-    if is_for_pictures and not {1, 3} & set(shape):
+    shape = (port.shape or ())[-3::2] if (port := image_input(model_config)) else ()
+    if is_for_images and not {1, 3} & set(shape):
         given["layout"] = "nchw"  # As in PyTorch, which all these libraries export from.
     return parse(Recipe, given, "recipe")

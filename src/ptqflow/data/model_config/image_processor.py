@@ -8,7 +8,7 @@ import numpy as np
 
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.huggingface import image_settings, task_of
-from ptqflow.data.model_config.pictures import Undecided, cannot_follow, fixed_size, picture_input
+from ptqflow.data.model_config.images import Undecided, cannot_follow, fixed_size, image_input
 from ptqflow.data.model_config.processor_classes import DEFAULTS, LEFTOVERS, MODEL_TYPES, PLAIN
 
 Fields = dict[str, Any]
@@ -45,7 +45,7 @@ REQUIRED = ("do_resize", "resample", "do_rescale", "do_normalize")
 
 
 def recipe_fields(model_config: ModelConfig) -> Fields | None:
-    if not picture_input(model_config):
+    if not image_input(model_config):
         return None
     given = {key: value for key, value in image_settings(model_config).items() if value is not None}
     if not given or given.keys() & {"sampling_rate", "feature_size"}:
@@ -209,7 +209,7 @@ def _padded(fields: Fields, config: Fields, family: str, model_config: ModelConf
 
 def _check_size(model_config: ModelConfig, size: list[int], key: str, config: Fields) -> None:
     if fixed_size(model_config) not in (None, size):
-        raise cannot_follow(key, config[key], f"for input {picture_input(model_config)}")
+        raise cannot_follow(key, config[key], f"for input {image_input(model_config)}")
 
 
 def _size(config: Fields, family: str) -> dict[str, int]:
@@ -240,7 +240,7 @@ def _scaling(config: Fields, model_config: ModelConfig) -> Fields:
     # EfficientNet's processor may shift by one, and divide by the std a second time.
     mean = mean + bool(config.get("rescale_offset") and config["do_rescale"])
     std = std * config["image_std"] if config.get("include_top") else std
-    port = picture_input(model_config)
+    port = image_input(model_config)
     stated = [n for n in (port.shape or ())[-3::2] if n in (1, 3)] if port else []
     one_mean = isinstance(config.get("image_mean"), list) and len(config["image_mean"]) == 1
     channels = (

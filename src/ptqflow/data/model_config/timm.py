@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.pictures import cannot_follow, fixed_size, picture_input
+from ptqflow.data.model_config.images import cannot_follow, fixed_size, image_input
 
 MODES = {"center": "crop", "squash": "squash"}
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
@@ -25,7 +25,7 @@ description origin_url paper_name paper_ids notes""".split()
 
 
 def recipe_fields(model_config: ModelConfig) -> dict[str, Any] | None:
-    if not picture_input(model_config):
+    if not image_input(model_config):
         return None
     given = model_config.config.get("pretrained_cfg")
     # Older files have the keys at their top.

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.pictures import cannot_follow, fixed_size
+from ptqflow.data.model_config.images import cannot_follow, fixed_size
 
 DETECTING = ("detect", "segment", "pose")
 # The turned boxes of `obb` are not scored.

@@ -11,7 +11,7 @@ from ptqflow.data.checks import report_broken
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding.supply import takes_one_token
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.data.source import Intake, Source
+from ptqflow.data.source import ReadContext, Source
 from ptqflow.data.texts.chat import SERIALIZED, ChatTemplate, Conversation
 from ptqflow.data.texts.files import Text, is_table, read_texts, read_whole
 from ptqflow.data.texts.tokenizer import ModelTokenizer, Tokens
@@ -43,18 +43,18 @@ class Rendered(str):
 
 
 class TextSource(Source):
-    def __init__(self, intake: Intake) -> None:
-        super().__init__(intake)
-        port, recipe = text_port(intake.ports), intake.recipe
+    def __init__(self, context: ReadContext) -> None:
+        super().__init__(context)
+        port, recipe = text_port(context.ports), context.recipe
         assert port is not None
         self._port, self._cut = port, list[str]()
-        length = None if takes_one_token(intake.ports) else (port.shape or ("?",))[-1]
+        length = None if takes_one_token(context.ports) else (port.shape or ("?",))[-1]
         self._fixed = length if isinstance(length, int) else None
         self._chosen = recipe.max_tokens if recipe else None
         self._tokenizer_path = recipe.tokenizer if recipe else None
-        self._has_mask = any(own.name in MASKS for own in intake.ports)
+        self._has_mask = any(own.name in MASKS for own in context.ports)
         if port.dtype != "str":
-            self._tokenizer = ModelTokenizer(intake.model_config, self._tokenizer_path)
+            self._tokenizer = ModelTokenizer(context.model_config, self._tokenizer_path)
 
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
         expanded, broken = list[Entry](), []
@@ -72,7 +72,7 @@ class TextSource(Source):
                         expanded.append(dataclasses.replace(sample, row=len(expanded) - first))
                 except InputError as error:
                     broken.append(InputError(f"{_place(entry, text)}: {error}"))
-        report_broken(broken, len(broken) + len(expanded), self.intake.skip_broken)
+        report_broken(broken, len(broken) + len(expanded), self.context.skip_broken)
         if not expanded:
             raise InputError(f"{entries[0].path} holds no text.\nGive a file with more in it.")
         return expanded
@@ -84,7 +84,7 @@ class TextSource(Source):
             name = f"{entry.origin}: {' / '.join(entry.content)[:NAMED_CHARACTERS]}"
             if self._port.dtype == "str":
                 text = np.full([1] * len(self._port.shape or "?"), " ".join(entry.content))
-                return self.intake.checked({self._port.name: text}, None, name, entry.label)
+                return self.context.checked({self._port.name: text}, None, name, entry.label)
             is_rendered, limit = isinstance(entry.content[0], Rendered), self._max_tokens
             try:
                 tokens = self._tokenizer.encode(entry.content, limit, is_rendered)
@@ -98,7 +98,7 @@ class TextSource(Source):
         ids, mask, segments = self._tokenizer.pad(tokens, length or 0)
         feed = {self._port.name: ids[None]} | dict.fromkeys(MASKS, mask[None])
         feed |= dict.fromkeys(SEGMENTS, segments[None])
-        return self.intake.checked(feed, None, name, entry.label)
+        return self.context.checked(feed, None, name, entry.label)
 
     def conclude(self, samples: Samples) -> None:
         if self._cut:
@@ -168,7 +168,7 @@ class TextSource(Source):
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.intake.model_config, self._tokenizer_path)
+        return ChatTemplate(self.context.model_config, self._tokenizer_path)
 
 
 def _place(entry: Entry, text: Text) -> str:

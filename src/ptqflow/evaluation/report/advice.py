@@ -9,7 +9,7 @@ from ptqflow.backends.targets import TARGETS
 from ptqflow.evaluation.evaluate import Figures
 from ptqflow.evaluation.fidelity import FAITHFUL_DB, FLOOR_DB
 from ptqflow.evaluation.runtimes import MAX_GAP_DB, describe_runtime, gap_db
-from ptqflow.tasks.metrics import OWN, Score, judged_score
+from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
 from ptqflow.utils.overrides import experiment_command, override_value
 
 # A loss of this share of the float score is small, however sure it is.
@@ -51,7 +51,7 @@ def verdict(figures: Figures) -> Verdict:
     else:
         metric = score.metric
         amount = metric.amount(float(f"{score.loss:.3g}"))
-        if metric.title == OWN.title:
+        if metric.title == CUSTOM.title:
             accuracy = f"is worse by {amount} in your metric"
         elif metric.lower_is_better:
             accuracy = f"raises the {metric.noun} by {amount}"

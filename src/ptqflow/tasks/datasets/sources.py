@@ -12,8 +12,8 @@ from ptqflow.data.feeding import feeds
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config
-from ptqflow.tasks.kinds import DEFAULT, TASKS, task_name
-from ptqflow.tasks.task import Labelling
+from ptqflow.tasks.registry import DEFAULT, TASKS, task_name
+from ptqflow.tasks.task import LabelContext
 from ptqflow.utils.errors import InputError
 
 
@@ -50,7 +50,7 @@ def _from_entries(entries: list[Entry], loader: Loader, role: str) -> tuple[Samp
     """Calibration takes only the labels that cost nothing to read, for tuning."""
     task = TASKS[name := task_name(entries, None, loader, role == "evaluation")]
     optional = () if role == "evaluation" else (role,)
-    labelling = Labelling(
+    labelling = LabelContext(
         loader,
         optional=optional,
         telling=(role,),

@@ -14,8 +14,8 @@ from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.data.texts.pooling import WEIGHTS
 from ptqflow.tasks.datasets.choose import stratified_split
-from ptqflow.tasks.kinds import TASKS, task_name
-from ptqflow.tasks.task import Labelling, Splits, unlabelled
+from ptqflow.tasks.registry import TASKS, task_name
+from ptqflow.tasks.task import LabelContext, Splits, unlabelled
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import Between, Count
 
@@ -155,9 +155,9 @@ def _label_path(options: DataOptions, role: str) -> Path | None:
 
 def _labelling(
     options: DataOptions, sources: dict[str, str], loader: Loader, scored: list[Entry]
-) -> Labelling:
+) -> LabelContext:
     files = (Path(own).expanduser() for own in sources.values() if is_dataset_yaml(own))
-    return Labelling(
+    return LabelContext(
         loader,
         Classes.read(Path(options.classes).expanduser()) if options.classes else None,
         options.label_offset,

@@ -9,7 +9,7 @@ from ptqflow.data.entries import list_entries
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.recipe import AUTO
 from ptqflow.graph.feeding import fed_ports
-from ptqflow.tasks.kinds import DEFAULT, task_name
+from ptqflow.tasks.registry import DEFAULT, task_name
 from ptqflow.workflow.config import build_config, nested
 from ptqflow.workflow.init.guess import fitting_settings
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.folders import MASK_FOLDERS
+from ptqflow.data.images.files import read_image
+from ptqflow.data.images.transform import Geometry
 from ptqflow.data.labels.paired import (
     VOID,
     Content,
@@ -19,16 +21,14 @@ from ptqflow.data.labels.paired import (
 from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.huggingface import class_of, task_of
-from ptqflow.data.pictures.files import read_image
-from ptqflow.data.pictures.transform import Geometry
 from ptqflow.data.texts.source import SEGMENTS
 from ptqflow.tasks import segmentation
 from ptqflow.tasks.classification import Classification
 from ptqflow.tasks.depth import Depth
 from ptqflow.tasks.detection import Detection
 from ptqflow.tasks.embedding import Embedding
+from ptqflow.tasks.image_to_image import ImageToImage
 from ptqflow.tasks.language import Language
-from ptqflow.tasks.picture import Picture
 from ptqflow.tasks.speech import VOCABULARY, Speech
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
@@ -39,14 +39,14 @@ TASKS: dict[str, type[Task[Any]]] = {
     "classification": Classification,
     "detection": Detection,
     "segmentation": segmentation.Segmentation,
-    "picture": Picture,
+    "picture": ImageToImage,
     "depth": Depth,
     "embedding": Embedding,
     "language": Language,
     "speech": Speech,
 }
 DEFAULT = "classification"
-FOLDERS = {"segmentation": MASK_FOLDERS, "picture": Picture.folders, "depth": Depth.folders}
+FOLDERS = {"segmentation": MASK_FOLDERS, "picture": ImageToImage.folders, "depth": Depth.folders}
 CONTENTS: dict[str, Content] = {"segmentation": "mask", "picture": "picture", "depth": "depth"}
 MAX_TRIED = 64
 # A model that tags each token has fewer scores than this, and a vocabulary has more.

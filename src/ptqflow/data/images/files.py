@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
+from ptqflow.data.images.bit_depth import Brightest, floats_as_bytes, on_byte_scale
 from ptqflow.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS, check_bytes
-from ptqflow.data.pictures.depth import Brightest, floats_as_bytes, on_byte_scale
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import PathLike
 
@@ -19,10 +19,10 @@ TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 def read_image(path: PathLike) -> np.ndarray:
     """A picture as upright height x width x 3 RGB bytes, whatever its format and colour mode."""
-    return read_picture(Path(path), None)[0]
+    return decode_image(Path(path), None)[0]
 
 
-def read_picture(
+def decode_image(
     file: Path, bit_depth: int | None, background: str | None = None
 ) -> tuple[np.ndarray, Brightest | None]:
     """As `read_image`, but with a `bit_depth` a deep picture keeps its levels, as fractions."""

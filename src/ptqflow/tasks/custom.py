@@ -12,7 +12,7 @@ import numpy as np
 from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.intervals import bootstrapped, countings
-from ptqflow.tasks.metrics import OWN, Score
+from ptqflow.tasks.metrics import CUSTOM, Score
 from ptqflow.tasks.task import Task, by_sample
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.progress import progress
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 Function = Callable[[list[Any], list[Any]], float]
 # Fewer than for ptqflow's metrics, since each is two calls of a function that may be slow.
-OWN_RESAMPLES = 200
+CUSTOM_RESAMPLES = 200
 
 
 class Predictions(NamedTuple):
@@ -31,11 +31,11 @@ class Predictions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class OwnTask(Task[Predictions]):
+class CustomTask(Task[Predictions]):
     functions: Mapping[str, Function] = field(default_factory=dict)
     postprocess: Callable[[Arrays], Any] | None = None
     lower_is_better: bool = False
-    resamples: int = OWN_RESAMPLES
+    resamples: int = CUSTOM_RESAMPLES
 
     def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Predictions]:
         sides = (by_sample(outputs, len(batch.names)) for outputs in (wanted, got))
@@ -62,9 +62,9 @@ class OwnTask(Task[Predictions]):
             draws = _resampled(key, function, sides, truth, counts)
             quantized = _checked(function(list(sides[1]), list(truth)))
             before, after = np.array([(of_float, quantized), *draws]).T
-            title, judges = OWN.title if key == OWN.key else key, key == OWN.key
+            title, judges = CUSTOM.title if key == CUSTOM.key else key, key == CUSTOM.key
             metric = dataclasses.replace(
-                OWN, key=key, title=title, judges=judges, lower_is_better=self.lower_is_better
+                CUSTOM, key=key, title=title, judges=judges, lower_is_better=self.lower_is_better
             )
             scores.append(bootstrapped(metric, after, before))
         return scores

@@ -6,9 +6,9 @@ from nets import residual_net, run
 from scoring import evaluated, scored
 
 import ptqflow
+from ptqflow.tasks.custom import CustomTask
 from ptqflow.tasks.intervals import bootstrapped, countings, mean, share
-from ptqflow.tasks.metrics import OWN, as_figures, judged_score, scores_in
-from ptqflow.tasks.own import OwnTask
+from ptqflow.tasks.metrics import CUSTOM, as_figures, judged_score, scores_in
 
 NET, MODEL = residual_net()
 FEEDS = NET.feeds(24)
@@ -19,7 +19,7 @@ def test_the_bootstrap_covers_the_true_change_and_pairs_the_samples():
     for _ in range(300):
         before = random.normal(50, 30, 200)
         score = bootstrapped(
-            OWN, mean(counts, before + random.normal(-1, 2, 200)), mean(counts, before)
+            CUSTOM, mean(counts, before + random.normal(-1, 2, 200)), mean(counts, before)
         )
         covered += score.interval[0] < -1 < score.interval[1]
         assert np.ptp(score.interval) < 1
@@ -27,7 +27,7 @@ def test_the_bootstrap_covers_the_true_change_and_pairs_the_samples():
 
 
 def test_full_agreement_on_few_samples_is_not_certain():
-    score = share(OWN, [True] * 10)
+    score = share(CUSTOM, [True] * 10)
     assert score.interval == pytest.approx((72.25, 100), abs=0.01)
     assert scores_in(as_figures([score]))[0].interval == score.interval
 
@@ -38,7 +38,7 @@ def average(predictions, _):
 
 @pytest.mark.parametrize(("lower_is_better", "loss"), [(False, -2), (True, 2)])
 def test_an_own_metric_has_a_direction_and_an_interval(lower_is_better, loss):
-    task = OwnTask(functions={"metric": average}, lower_is_better=lower_is_better)
+    task = CustomTask(functions={"metric": average}, lower_is_better=lower_is_better)
     score = judged_score(scored(task, np.zeros((30, 1)), np.linspace(1, 3, 30)[:, None], [0] * 30))
     low, high = score.loss_interval
     assert score.loss == pytest.approx(loss) and loss - 0.4 < low < loss < high < loss + 0.4
@@ -49,7 +49,7 @@ def test_a_metric_that_cannot_be_resampled_keeps_its_value(warnings_of):
         assert len(set(labels)) == len(labels), "a name came twice"
         return 1
 
-    figures = scored(OwnTask(functions={"metric": strict}), [[0]] * 9, [[0]] * 9, range(9))
+    figures = scored(CustomTask(functions={"metric": strict}), [[0]] * 9, [[0]] * 9, range(9))
     assert figures["metric"] == 1 and "metric_change_low" not in figures
     assert "has no interval" in warnings_of() and "a name came twice" in warnings_of()
 

@@ -18,7 +18,7 @@ from ptqflow.tasks.drawing import as_jpeg, from_jpeg, thumbnail
 from ptqflow.tasks.intervals import bootstrapped, countings, mean
 from ptqflow.tasks.maps import channels_first, on_label, pixel_map
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import Change, Labelling, Task, sample_pairs
+from ptqflow.tasks.task import Change, LabelContext, Task, sample_pairs
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -50,13 +50,13 @@ class Pictures(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Picture(Task[Pictures]):
+class ImageToImage(Task[Pictures]):
     content: ClassVar[Content] = "picture"
     folders: ClassVar[list[str]] = "targets target gt hr clean sharp".split()
 
     @classmethod
     def read_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: Labelling
+        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
         if entries[0].kind != "pictures":
             return entries

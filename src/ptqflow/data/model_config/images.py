@@ -18,7 +18,7 @@ def cannot_follow(key: str, value: Any, where: str = "") -> ValueError:
     return ValueError(f"{key} is {value!r:.60}, which ptqflow cannot follow {where}".strip())
 
 
-def picture_input(model_config: ModelConfig) -> Port | None:
+def image_input(model_config: ModelConfig) -> Port | None:
     """The input that is named so, or else the first, if it can take a picture."""
     ports = sorted(model_config.inputs, key=lambda port: port.name != "pixel_values")[:1]
     return next((port for port in ports if port.shape is None or len(port.shape) in (3, 4)), None)
@@ -26,7 +26,7 @@ def picture_input(model_config: ModelConfig) -> Port | None:
 
 def fixed_size(model_config: ModelConfig) -> list[int] | None:
     """The picture's height and width, if the model states both."""
-    if not (port := picture_input(model_config)) or not port.shape:
+    if not (port := image_input(model_config)) or not port.shape:
         return None
     is_last = port.shape[-1] in (1, 3) and port.shape[-3] not in (1, 3)
     sides = port.shape[-3:-1] if is_last else port.shape[-2:]

@@ -9,9 +9,9 @@ import scipy
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.limits import MAX_SOUND_SECONDS, MAX_SOUND_VALUES
-from ptqflow.data.model_config.sound import EXTRACTOR, read_extractor
+from ptqflow.data.model_config.audio import EXTRACTOR, read_extractor
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.data.source import Intake, Source
+from ptqflow.data.source import ReadContext, Source
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError, listing
 
@@ -23,15 +23,15 @@ MASKS = ("attention_mask", "padding_mask")
 MIN_VARIANCE = 1e-7
 
 
-class SoundSource(Source):
+class AudioSource(Source):
     is_parallel = True
 
-    def __init__(self, intake: Intake) -> None:
-        super().__init__(intake)
-        model_config, recipe = intake.model_config, intake.recipe
+    def __init__(self, context: ReadContext) -> None:
+        super().__init__(context)
+        model_config, recipe = context.model_config, context.recipe
         self._extractor = extractor = read_extractor(model_config)
-        self._port = _waveform_port(intake.ports, extractor.has_channels)
-        self._masks = [port for port in intake.ports if port.name in MASKS]
+        self._port = _waveform_port(context.ports, extractor.has_channels)
+        self._masks = [port for port in context.ports if port.name in MASKS]
         self._rate = (recipe and recipe.sample_rate) or extractor.sample_rate or 0
         if self._rate < 1:
             raise InputError(
@@ -67,7 +67,7 @@ class SoundSource(Source):
             padded[at] = (padded[at] - padded[at].mean()) / np.sqrt(padded[at].var() + MIN_VARIANCE)
         feed = {self._port.name: _with_rank(padded, self._port)}
         feed |= {port.name: _with_rank(mask, port).astype(port.dtype) for port in self._masks}
-        return self.intake.checked(feed, None, entry.name, label)
+        return self.context.checked(feed, None, entry.name, label)
 
     def conclude(self, samples: Samples) -> None:
         if self._cut:

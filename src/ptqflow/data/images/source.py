@@ -5,29 +5,29 @@ import logging
 import numpy as np
 
 from ptqflow.data.entries import Entry
+from ptqflow.data.images.bit_depth import Brightest, check_depth
+from ptqflow.data.images.files import decode_image
 from ptqflow.data.labels.boxes import Boxes
-from ptqflow.data.pictures.depth import Brightest, check_depth
-from ptqflow.data.pictures.files import read_picture
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.data.source import Intake, Source
+from ptqflow.data.source import ReadContext, Source
 from ptqflow.utils.errors import listing
 
 log = logging.getLogger(__name__)
 
 
-class PictureSource(Source):
+class ImageSource(Source):
     is_parallel = True
 
-    def __init__(self, intake: Intake) -> None:
-        super().__init__(intake)
-        self._transform, self.scaling = intake.transform, intake.transform.scaling
+    def __init__(self, context: ReadContext) -> None:
+        super().__init__(context)
+        self._transform, self.scaling = context.transform, context.transform.scaling
         self._deep: list[Brightest] = []
         # Pictures of another size than their boxes state.
         self._scaled: list[str] = []
 
     def load(self, entry: Entry) -> Batch:
         recipe = self._transform.recipe
-        picture, brightest = read_picture(entry.path, recipe.bit_depth, recipe.background)
+        picture, brightest = decode_image(entry.path, recipe.bit_depth, recipe.background)
         if brightest:
             self._deep.append(brightest)
         pixels, geometry = self._transform.apply(picture)

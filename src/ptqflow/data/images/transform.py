@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 import cv2
 import numpy as np
 
-from ptqflow.data.pictures import sizes
-from ptqflow.data.pictures.depth import byte_step
-from ptqflow.data.pictures.resize import resize
+from ptqflow.data.images import sizes
+from ptqflow.data.images.bit_depth import byte_step
+from ptqflow.data.images.resize import resize
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Scaling
 from ptqflow.graph.signature import Port

@@ -1,9 +1,9 @@
 """Which of the recipes that ship fit a model's shapes. No shape tells a mean or a colour order."""
 
+from ptqflow.data.images.sizes import has_free_size
+from ptqflow.data.images.transform import Transform, image_port
 from ptqflow.data.model_config.auto import WHOLE_RECIPE
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.pictures.sizes import has_free_size
-from ptqflow.data.pictures.transform import Transform, image_port
 from ptqflow.data.recipe import Recipe, load_recipe, named_recipes
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError, listing
