@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.data.model_config import huggingface, image_processor, sound, timm, ultralytics
+from ptqflow.data.model_config import audio, huggingface, image_processor, timm, ultralytics
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.images import Undecided, image_input
 from ptqflow.data.recipe import AUTO, Recipe, named_recipes
@@ -19,7 +19,7 @@ PICTURE_READERS = {
 }
 READERS = {
     # First, since a feature extractor's file has the same name as an image processor's.
-    "preprocessor_config.json": sound.recipe_fields,
+    "preprocessor_config.json": audio.recipe_fields,
     **PICTURE_READERS,
     "tokenizer.json": huggingface.text_fields,
 }
