@@ -21,7 +21,7 @@ from benchmarks.results import write_results
 from benchmarks.tools import TOOLS
 from ptqflow import InputError
 from ptqflow.backends.targets import arithmetic_for
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.speed import measure_latency, typical_feeds

@@ -10,10 +10,10 @@ from scoring import saved
 
 import ptqflow
 from ptqflow.cli import main
+from ptqflow.data.files.text import read_yaml
 from ptqflow.data.images.suggestions import fitting_recipes
 from ptqflow.data.model_config.auto import auto_recipe
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.text import read_yaml
 from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import Port, inputs_of
 from ptqflow.tasks.datasets.sources import read_source

@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from ptqflow import InputError
-from ptqflow.data.rows import read_rows
-from ptqflow.data.text import read_text
+from ptqflow.data.files.rows import read_rows
+from ptqflow.data.files.text import read_text
 from ptqflow.data.texts.files import read_texts
 
 # Short texts, which detectors that go by statistics take for other languages.

@@ -11,8 +11,8 @@ from PIL import Image
 
 from ptqflow import CalibrationReader
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.files.text import read_yaml
 from ptqflow.data.recipe import Recipe
-from ptqflow.data.text import read_yaml
 from ptqflow.export.bundle import write_description
 from ptqflow.export.mlmodel import write_mlmodel
 from ptqflow.export.options import ExportOptions

@@ -4,9 +4,9 @@ import pytest
 from nets import Net, run
 
 from ptqflow import InputError
+from ptqflow.data.files.text import read_yaml
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.data.text import read_yaml
 from ptqflow.export.horizon import write_horizon
 
 

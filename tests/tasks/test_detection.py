@@ -11,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 from scoring import evaluated, saved
 
 import ptqflow
-from ptqflow.data.entries import list_entries
+from ptqflow.data.listing import list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
 from ptqflow.data.samples import Samples

@@ -8,7 +8,7 @@ from scoring import evaluated, saved, scored
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import ptqflow
-from ptqflow.data.array_label import ArrayLabel
+from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.tasks.depth import Depth
 from ptqflow.tasks.image_to_image import ImageToImage
 from ptqflow.tasks.segmentation import Segmentation

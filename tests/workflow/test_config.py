@@ -6,7 +6,7 @@ from nets import ROOT
 
 import ptqflow.stages
 from ptqflow import InputError
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 from ptqflow.workflow.config import build_config, default_values, flatten
 from ptqflow.workflow.stages import OUTPUTS
 

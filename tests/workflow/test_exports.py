@@ -7,7 +7,7 @@ import pytest
 from nets import EXAMPLE, FASHION, metadata, run
 
 import ptqflow
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 
 PICTURES = ptqflow.data.list_images(FASHION / "evaluation")[::100]
 FEEDS = list(ptqflow.CalibrationReader(EXAMPLE, PICTURES, "fashion"))

@@ -8,8 +8,8 @@ from nets import EXAMPLE, FASHION, ROOT, Net
 from projects import Project
 
 from ptqflow import InputError
+from ptqflow.data.files.text import read_yaml
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.text import read_yaml
 from ptqflow.graph.files import load_model
 from ptqflow.workflow.init.guess import fitting_settings
 from ptqflow.workflow.init.scaffold import init

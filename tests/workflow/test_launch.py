@@ -9,7 +9,7 @@ import pytest
 from dvc.utils.hydra import apply_overrides
 from nets import ROOT
 
-from ptqflow.data.text import read_yaml, write_yaml
+from ptqflow.data.files.text import read_yaml, write_yaml
 from ptqflow.utils.overrides import experiment_command
 from ptqflow.workflow import stages
 from ptqflow.workflow.compare import promotion

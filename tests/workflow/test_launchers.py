@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from projects import EVALUATE, POINTS
 
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 
 pytestmark = pytest.mark.full
 

@@ -12,7 +12,7 @@ from nets import EXAMPLE, ROOT, metadata
 
 import ptqflow
 from ptqflow.data.facts import DataFacts
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 from ptqflow.export.bundle import write_description
 from ptqflow.export.options import ExportOptions
 from ptqflow.utils.files import hash_file, write_document, write_json

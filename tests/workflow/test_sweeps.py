@@ -156,7 +156,7 @@ def test_a_real_server_takes_a_sweep_and_a_registered_export(swept, tmp_path, mo
 def test_each_ready_sweep_names_valid_settings(name):
     from nets import ROOT
 
-    from ptqflow.data.text import read_yaml
+    from ptqflow.data.files.text import read_yaml
     from ptqflow.workflow.config import build_config
 
     swept = read_yaml(ROOT / f"conf/sweep/{name}.yaml")["hydra"]["sweeper"]["params"]

@@ -7,7 +7,7 @@ from PIL import Image
 from projects import EVALUATE, Project
 from scoring import saved, tone_model, tones
 
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 
 
 def created(root, model, data, *flags):

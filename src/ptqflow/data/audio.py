@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.limits import MAX_SOUND_SECONDS, MAX_SOUND_VALUES
+from ptqflow.data.files.limits import MAX_SOUND_SECONDS, MAX_SOUND_VALUES
 from ptqflow.data.model_config.audio import EXTRACTOR, read_extractor
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.data.source import ReadContext, Source
@@ -52,7 +52,7 @@ class AudioSource(Source):
 
     def load(self, entry: Entry) -> Batch:
         sound, shape = read_sound(entry.path, self._rate), self._port.shape or ("?", "?")
-        extractor, label = self._extractor, entry.placed_label(None)
+        extractor, label = self._extractor, entry.transformed_label(None)
         length = shape[-1] if isinstance(shape[-1], int) else extractor.padded_length(len(sound))
         if len(sound) > length:
             self._cut.append(entry.name)

@@ -24,7 +24,7 @@ from ptqflow.utils.progress import progress
 
 # By an entry's kind.
 SOURCES: dict[str, type[Source]] = {
-    "pictures": ImageSource,
+    "images": ImageSource,
     "arrays": ArraySource,
     "raw dumps": ArraySource,
     "sounds": AudioSource,

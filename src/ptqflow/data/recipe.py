@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from ptqflow.data.files.text import read_yaml
 from ptqflow.data.images.bit_depth import FLOAT_BITS
-from ptqflow.data.text import read_yaml
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import PathLike
 from ptqflow.utils.options import Between, Count, parse

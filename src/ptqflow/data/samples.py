@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.data.array_label import ArrayLabel
+from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.utils.files import hash_json, read_document, write_document
 from ptqflow.utils.spool import Slot, Spool
 

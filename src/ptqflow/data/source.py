@@ -104,4 +104,4 @@ class FunctionSource(Source):
         context = self.context
         assert context.function is not None
         arrays, _ = feeds.unpack(context.function(entry.path), context.accepted, entry.name)
-        return context.checked(arrays, None, entry.name, entry.placed_label(None))
+        return context.checked(arrays, None, entry.name, entry.transformed_label(None))

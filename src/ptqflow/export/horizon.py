@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.data.files.text import write_yaml
 from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Samples
-from ptqflow.data.text import write_yaml
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.signature import Port, inputs_of

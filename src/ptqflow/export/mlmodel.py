@@ -9,7 +9,7 @@ import platform
 from collections.abc import Mapping
 from pathlib import Path
 
-from ptqflow.data.text import write_yaml
+from ptqflow.data.files.text import write_yaml
 from ptqflow.graph.files import load_model
 from ptqflow.graph.maps import MAPS_KEY
 from ptqflow.graph.signature import Port, inputs_of, outputs_of

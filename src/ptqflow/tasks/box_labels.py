@@ -4,12 +4,12 @@ import dataclasses
 import logging
 
 from ptqflow.data.entries import Entry
+from ptqflow.data.files.text import whole_number
+from ptqflow.data.labels.attach import SORTED
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import GIVE_CLASSES
-from ptqflow.data.labels.known import COCO_ID_COUNT, COCO_IDS
-from ptqflow.data.labels.written import SORTED
-from ptqflow.data.text import whole_number
+from ptqflow.data.labels.public_datasets import COCO_ID_COUNT, COCO_IDS
 from ptqflow.tasks.task import LabelContext, Splits
 from ptqflow.utils.errors import InputError, listing
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.labels import written
+from ptqflow.data.files.parquet import class_names
+from ptqflow.data.files.text import folded, whole_number
+from ptqflow.data.labels import attach
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.known import IMAGENET_CLASSES, imagenet_classes
-from ptqflow.data.parquet import class_names
-from ptqflow.data.text import folded, whole_number
+from ptqflow.data.labels.public_datasets import IMAGENET_CLASSES, imagenet_classes
 from ptqflow.graph.signature import Port
 from ptqflow.tasks.task import LabelContext, Splits, unlabelled
 from ptqflow.utils.errors import InputError, listing
@@ -40,14 +40,14 @@ def settle_classes(splits: Splits, labelling: LabelContext) -> tuple[Splits, lis
         return {role: _unusable(role, own, error, labelling) for role, own in splits.items()}, None
     if (
         classes
-        and classes.source == written.SORTED
+        and classes.source == attach.SORTED
         and not _could_be_classes(telling, classes, labelling)
     ):
         return splits, None
     settled = {}
     for role, entries in splits.items():
         try:
-            settled[role] = written.with_class_indices(entries, classes, labelling.offset, telling)
+            settled[role] = attach.with_class_indices(entries, classes, labelling.offset, telling)
         except InputError as error:
             settled[role] = labelling.refuse_or_drop(role, entries, error)
     if classes is None and labelling.reads_model_config and model_config.classes:
@@ -78,7 +78,7 @@ def _unusable(
         return entries
     is_halved = {"calibration", "evaluation"} == set(labelling.telling)
     is_open = (is_halved and not labelling.classes) or labelling.loader.has_custom_scoring
-    if isinstance(cause, written.NoClassFoldersError) and is_open:
+    if isinstance(cause, attach.NoClassFoldersError) and is_open:
         if role == "evaluation":
             log.warning("The folders are not taken as classes. %s", " ".join(str(cause).split()))
         return unlabelled(entries)
@@ -123,7 +123,7 @@ def _with_stated_names(entries: list[Entry], labelling: LabelContext) -> list[En
 
 
 def _are_folders(entries: list[Entry]) -> bool:
-    return any(entry.origin.startswith(written.FOLDER) for entry in entries)
+    return any(entry.origin.startswith(attach.FOLDER) for entry in entries)
 
 
 def _model_classes(entries: list[Entry], labelling: LabelContext) -> Classes | None:
@@ -150,14 +150,14 @@ def _model_classes(entries: list[Entry], labelling: LabelContext) -> Classes | N
         log.warning("%s, so the labels count in sorted order. %s", cause, GIVE_CLASSES)
         return None
     are_others = len(unknown) == len(names) and _are_folders(entries)
-    raise (written.NoClassFoldersError if are_others else InputError)(f"{cause}.\n{GIVE_CLASSES}")
+    raise (attach.NoClassFoldersError if are_others else InputError)(f"{cause}.\n{GIVE_CLASSES}")
 
 
 def _data_classes(entries: list[Entry], labelling: LabelContext) -> Classes | None:
     """A class list in the data folder, or else the labels in sorted order."""
     if labelling.telling != labelling.optional:
-        written.warn_of_numbered_folders(entries)
-    if (sorted_classes := written.infer_classes(entries)) is None:
+        attach.warn_of_numbered_folders(entries)
+    if (sorted_classes := attach.infer_classes(entries)) is None:
         return None
     names = sorted_classes.names
     for listed in labelling.found:
@@ -181,7 +181,7 @@ def _check_fit(entries: list[Entry], classes: Classes | None, labelling: LabelCo
     if labelling.loader.has_custom_scoring or not labels or not counts or None in counts:
         return
     scores = max(count for count in counts if count)
-    error = written.NoClassFoldersError if _are_folders(entries) else InputError
+    error = attach.NoClassFoldersError if _are_folders(entries) else InputError
     if classes:
         if (count := len(labelling.names(classes) or ())) not in counts:
             raise error(

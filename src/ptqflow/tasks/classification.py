@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.labels import written
+from ptqflow.data.labels import attach
 from ptqflow.data.labels.box_files import warn_of_unused_boxes
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.class_labels import score_counts, settle_classes
@@ -55,11 +55,11 @@ class Classification(Task[Rankings]):
         outputs = labelling.loader.model_config.outputs
         if path is None and outputs and not score_counts(outputs):
             cause = "no output is a row of class scores, and for boxes the recipe needs a decoder"
-            warn_of_unused_boxes([e for e in entries if e.kind == "pictures"], cause)
+            warn_of_unused_boxes([e for e in entries if e.kind == "images"], cause)
         elif path is None and (labelled := labelling.from_tables(entries)):
             return labelled
-        labelled = written.with_label_text(entries, path)
-        if labelled[0].label is None and labelled[0].kind in ("pictures", "sounds"):
+        labelled = attach.with_label_text(entries, path)
+        if labelled[0].label is None and labelled[0].kind in ("images", "sounds"):
             labelling.warn_of_files_above(entries)
         return labelled
 
@@ -158,7 +158,7 @@ class Classification(Task[Rankings]):
     def _check_labels(self, classes: int, labels: Sequence[Any], indices: list[int]) -> None:
         expected = len(self.facts.classes) if self.facts.classes else None
         if isinstance(labels[0], str):
-            written.refuse_number_lists(dict.fromkeys(labels, "A label"))
+            attach.refuse_number_lists(dict.fromkeys(labels, "A label"))
             expected = len(set(labels))
         if expected not in (None, classes):
             raise InputError(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.data.array_label import ArrayLabel
+from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.intervals import bootstrapped, countings
 from ptqflow.tasks.metrics import CUSTOM, Score

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ptqflow.data.array_label import ArrayLabel
+from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.labels.paired import Content
 from ptqflow.tasks.image_to_image import Compared, ImageToImage
 from ptqflow.utils.errors import InputError

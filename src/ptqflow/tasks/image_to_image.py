@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 import cv2
 import numpy as np
 
-from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.entries import Entry
+from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.labels.paired import Content, parallel_folder, with_paired_files
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.drawing import as_jpeg, from_jpeg, thumbnail
@@ -58,7 +58,7 @@ class ImageToImage(Task[Pictures]):
     def read_labels(
         cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
-        if entries[0].kind != "pictures":
+        if entries[0].kind != "images":
             return entries
         path = path or parallel_folder(entries, cls.folders)
         return with_paired_files(entries, path, cls.content) if path else entries

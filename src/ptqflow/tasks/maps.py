@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from ptqflow.data.array_label import WHOLE, Window
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.labels.array_label import WHOLE, Window
 from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import describe
 from ptqflow.utils.errors import InputError, listing

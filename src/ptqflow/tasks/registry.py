@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import MASK_FOLDERS
+from ptqflow.data.files.folders import MASK_FOLDERS
 from ptqflow.data.images.files import read_image
 from ptqflow.data.images.transform import Geometry
 from ptqflow.data.labels.paired import (
@@ -69,7 +69,7 @@ def task_name(
         return task_of(model_config) or (
             "speech" if len(shape) == 3 and model_config.find(VOCABULARY) else DEFAULT
         )
-    if kind != "pictures" or (shape and sum(size != 1 for size in shape[1:]) < 2):
+    if kind != "images" or (shape and sum(size != 1 for size in shape[1:]) < 2):
         return DEFAULT
     if labels is not None:
         return (_of_paired_files(entries, labels) if labels.is_dir() else None) or DEFAULT
@@ -115,7 +115,7 @@ def _of_nearby_files(
         for entry in with_paired_files(entries, folder, content)[:: len(entries) // MAX_TRIED + 1]:
             height, width = read_image(entry.path).shape[:2]
             whole = Geometry(height, width, 0, 0, height, width, (height, width))
-            values = np.asarray(entry.placed_label(whole))
+            values = np.asarray(entry.transformed_label(whole))
             if (
                 content == "mask"
                 and len(sizes) == 3

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from ptqflow.data.array_label import WHOLE, ArrayLabel, Window
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import MASK_FOLDERS
+from ptqflow.data.files.folders import MASK_FOLDERS
+from ptqflow.data.labels.array_label import WHOLE, ArrayLabel, Window
 from ptqflow.data.labels.nearby import warn_of_unused
 from ptqflow.data.labels.paired import VOID, parallel_folder, with_paired_files
 from ptqflow.data.model_config.huggingface import reduces_labels
@@ -50,7 +50,7 @@ class Segmentation(Task[Masks]):
     def read_labels(
         cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
-        if entries[0].kind != "pictures":
+        if entries[0].kind != "images":
             return entries
         if not (path := path or parallel_folder(entries, MASK_FOLDERS)):
             warn_of_unused(entries, "segmentation is scored by masks, a picture for each sample")

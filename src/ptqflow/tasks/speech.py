@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.labels.written import with_texts_beside
+from ptqflow.data.labels.attach import with_texts_beside
 from ptqflow.data.model_config import tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch

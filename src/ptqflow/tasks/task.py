@@ -12,7 +12,7 @@ import numpy as np
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
-from ptqflow.data.labels import nearby, written
+from ptqflow.data.labels import attach, nearby
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Arrays, Batch
@@ -57,7 +57,7 @@ class LabelContext:
         if self.loader.has_custom_scoring:
             nearby.warn_of_unused(entries, nearby.OWN_SCORING)
             return None
-        return written.with_labels_inside(entries, self.found)
+        return attach.with_labels_inside(entries, self.found)
 
     def warn_of_files_above(self, entries: list[Entry]) -> None:
         if self.telling != self.optional and not self.loader.has_custom_scoring:
@@ -103,7 +103,7 @@ class Task(ABC, Generic[Seen]):
         cls, entries: list[Entry], path: Path | None, labelling: LabelContext
     ) -> list[Entry]:
         """One split's files with their labels. `path` is where the user says that these are."""
-        return written.with_label_text(entries, path)
+        return attach.with_label_text(entries, path)
 
     @classmethod
     def settle_labels(

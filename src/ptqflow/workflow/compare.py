@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 from ptqflow.tasks.metrics import judged_score
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.overrides import experiment_command

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
-from ptqflow.data.folders import list_files
+from ptqflow.data.files.folders import list_files
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.paired import PairedFile
 from ptqflow.graph.feeding import fed_ports

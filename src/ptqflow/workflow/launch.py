@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError
 
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 from ptqflow.utils.console import console
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.overrides import escaped, unescaped

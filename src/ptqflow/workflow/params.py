@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import unknown_key
 from ptqflow.workflow.config import default_values

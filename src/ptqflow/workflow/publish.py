@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from urllib.parse import urlencode
 
-from ptqflow.data.text import read_yaml
+from ptqflow.data.files.text import read_yaml
 from ptqflow.export.bundle import is_encrypted
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.privacy import public_settings

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ptqflow.data.limits import MAX_ARRAY_BYTES, check_bytes
+from ptqflow.data.files.limits import MAX_ARRAY_BYTES, check_bytes
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError, brief
 from ptqflow.utils.spool import Slot, Spool

@@ -14,7 +14,7 @@ from ptqflow.data.arrays.tables import read_numbers
 from ptqflow.data.checks import report_broken
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds
-from ptqflow.data.folders import ARRAY_SUFFIXES
+from ptqflow.data.files.folders import ARRAY_SUFFIXES
 from ptqflow.data.samples import Arrays, Batch, Frame, Samples
 from ptqflow.data.source import ReadContext, Source
 from ptqflow.utils.errors import InputError, listing
@@ -60,7 +60,7 @@ class ArraySource(Source):
 
     def load(self, entry: Entry) -> Batch:
         name = entry.name if entry.row is None else f"{entry.name}[{entry.row}]"
-        label = entry.placed_label(None)
+        label = entry.transformed_label(None)
         if entry.kind != "arrays":
             return self._sample(self._read_dump(entry.path), None, name, label)
         arrays, labels = self._open(entry.path)

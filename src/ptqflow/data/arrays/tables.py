@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.data.folders import RECORD_SUFFIXES
-from ptqflow.data.limits import MAX_TEXT_BYTES
-from ptqflow.data.rows import Row, read_records, read_rows
+from ptqflow.data.files.folders import RECORD_SUFFIXES
+from ptqflow.data.files.limits import MAX_TEXT_BYTES
+from ptqflow.data.files.rows import Row, read_records, read_rows
+from ptqflow.data.files.text import folded, is_number
 from ptqflow.data.samples import Arrays
-from ptqflow.data.text import folded, is_number
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError, brief, listing
 

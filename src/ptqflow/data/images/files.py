@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
+from ptqflow.data.files.limits import MAX_IMAGE_BYTES, MAX_PIXELS, check_bytes
 from ptqflow.data.images.bit_depth import Brightest, floats_as_bytes, on_byte_scale
-from ptqflow.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS, check_bytes
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import PathLike
 

@@ -31,7 +31,7 @@ class ImageSource(Source):
         if brightest:
             self._deep.append(brightest)
         pixels, geometry = self._transform.apply(picture)
-        label = entry.placed_label(geometry)
+        label = entry.transformed_label(geometry)
         if isinstance(entry.label, Boxes) and entry.label.is_for_another_size(geometry):
             self._scaled.append(entry.name)
         window = [geometry.left, geometry.top, geometry.scaled_width, geometry.scaled_height]

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import TABLE_SUFFIXES
+from ptqflow.data.files.folders import TABLE_SUFFIXES
+from ptqflow.data.files.rows import NoRowsError
 from ptqflow.data.labels.box_tables import read_box_table
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import read_coco
 from ptqflow.data.labels.dataset_yaml import classes_above
+from ptqflow.data.labels.file_tables import FileIndex
 from ptqflow.data.labels.nearby import OWN_SCORING, Nearby, nearby_files, warn_of_unused
-from ptqflow.data.labels.tables import FileIndex
 from ptqflow.data.labels.voc import read_voc, voc_files
 from ptqflow.data.labels.yolo import class_list, label_places, read_yolo, yolo_files
-from ptqflow.data.rows import NoRowsError
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)

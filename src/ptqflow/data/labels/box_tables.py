@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ptqflow.data.folders import RECORD_SUFFIXES, SAMPLE_NAME
+from ptqflow.data.files.folders import RECORD_SUFFIXES, SAMPLE_NAME
+from ptqflow.data.files.rows import read_records, read_rows
+from ptqflow.data.files.text import folded, is_number, read_text, whole_number
 from ptqflow.data.labels.boxes import NamedBoxes, from_corners
-from ptqflow.data.rows import read_records, read_rows
-from ptqflow.data.text import folded, is_number, read_text, whole_number
 from ptqflow.utils.errors import InputError, brief
 
 # For each of the file, the four corners and the class, in order of preference.

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ptqflow.data.entries import LabelOnPicture
+from ptqflow.data.entries import LabelOnImage
 from ptqflow.data.images.transform import Geometry
 from ptqflow.utils.errors import InputError, brief
 
 
 @dataclass(frozen=True)
-class Boxes(LabelOnPicture):
+class Boxes(LabelOnImage):
     """Rows of class, left, top, width, height and crowd flag. Unless `relative`, in pixels."""
 
     rows: list[list[float]]

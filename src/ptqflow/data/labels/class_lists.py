@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.data.text import read_json_text, read_text, read_yaml, whole_number
+from ptqflow.data.files.text import read_json_text, read_text, read_yaml, whole_number
 from ptqflow.utils.errors import InputError, listing
 
 HEADINGS = frozenset(

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from ptqflow.data.files.text import folded, whole_number
 from ptqflow.data.labels.class_lists import read_class_list
-from ptqflow.data.text import folded, whole_number
 from ptqflow.utils.errors import InputError, listing
 
 

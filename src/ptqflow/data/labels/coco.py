@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ptqflow.data.files.text import whole_number
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.known import COCO_IDS
-from ptqflow.data.text import whole_number
+from ptqflow.data.labels.public_datasets import COCO_IDS
 from ptqflow.utils.errors import InputError, brief, listing
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ptqflow.data.rows import Row
-from ptqflow.data.text import folded, whole_number
+from ptqflow.data.files.rows import Row
+from ptqflow.data.files.text import folded, whole_number
 from ptqflow.utils.errors import InputError, listing
 
 # In order of preference.

@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from ptqflow.data.files.text import read_yaml
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.text import read_yaml
 from ptqflow.utils.errors import InputError
 
 # By our role. Any other takes the training pictures.

@@ -4,12 +4,12 @@ import logging
 from typing import NamedTuple
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import SAMPLE_NAME, SPLIT_NAMES
+from ptqflow.data.files.folders import SAMPLE_NAME, SPLIT_NAMES
+from ptqflow.data.files.rows import NoRowsError
+from ptqflow.data.files.text import read_text
 from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.file_tables import FileIndex, Table, UnrelatedTableError, read_table
 from ptqflow.data.labels.nearby import Nearby, nearby_files
-from ptqflow.data.labels.tables import FileIndex, Table, UnrelatedTableError, read_table
-from ptqflow.data.rows import NoRowsError
-from ptqflow.data.text import read_text
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)

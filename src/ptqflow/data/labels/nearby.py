@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import (
+from ptqflow.data.files.folders import (
     LABEL_FILE,
     SAMPLE_SUFFIXES,
     SPLIT_NAMES,

@@ -10,14 +10,14 @@ from typing import Literal
 import numpy as np
 from PIL import Image, ImageOps
 
-from ptqflow.data.array_label import ArrayLabel
 from ptqflow.data.arrays.files import open_arrays
-from ptqflow.data.entries import Entry, LabelOnPicture
-from ptqflow.data.folders import IMAGE_SUFFIXES, list_files
+from ptqflow.data.entries import Entry, LabelOnImage
+from ptqflow.data.files.folders import IMAGE_SUFFIXES, list_files
+from ptqflow.data.files.limits import MAX_PIXELS
 from ptqflow.data.images.files import read_image
 from ptqflow.data.images.transform import Geometry
-from ptqflow.data.labels.tables import FileIndex
-from ptqflow.data.limits import MAX_PIXELS
+from ptqflow.data.labels.array_label import ArrayLabel
+from ptqflow.data.labels.file_tables import FileIndex
 from ptqflow.utils.errors import InputError, brief, listing
 
 Content = Literal["mask", "picture", "depth"]
@@ -28,7 +28,7 @@ NAME_ENDINGS = ("", "_mask", "_segmentation", "_label", "_gt", "_depth")
 
 
 @dataclass(frozen=True)
-class PairedFile(LabelOnPicture):
+class PairedFile(LabelOnImage):
     path: Path
     content: Content
     # Added to a mask's classes.

@@ -4,10 +4,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import list_files
+from ptqflow.data.files.folders import list_files
+from ptqflow.data.files.text import read_bytes, whole_number
 from ptqflow.data.labels.boxes import NamedBoxes, from_corners
-from ptqflow.data.labels.tables import FileIndex
-from ptqflow.data.text import read_bytes, whole_number
+from ptqflow.data.labels.file_tables import FileIndex
 from ptqflow.utils.errors import InputError, brief, listing
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")

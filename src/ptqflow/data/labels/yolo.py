@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import PICTURE_FOLDERS, list_files
+from ptqflow.data.files.folders import IMAGE_FOLDERS, list_files
+from ptqflow.data.files.text import read_text
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.tables import FileIndex
-from ptqflow.data.text import read_text
+from ptqflow.data.labels.file_tables import FileIndex
 from ptqflow.utils.errors import InputError
 
 # Labelling tools overshoot a picture's edge by this much.
@@ -34,7 +34,7 @@ def yolo_files(entries: list[Entry], folder: Path | None) -> list[Path | None]:
 def label_places(picture: Path) -> list[Path]:
     beside = picture.absolute().with_suffix(".txt")
     parts = beside.parts
-    last = max((n for n, part in enumerate(parts) if part.lower() in PICTURE_FOLDERS), default=0)
+    last = max((n for n, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS), default=0)
     return [Path(*parts[:last], "labels", *parts[last + 1 :]), beside] if last else [beside]
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ptqflow.data.files.text import read_json_text
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.text import read_json_text
 from ptqflow.graph.files import HUB_PREFIX, ModelSource, load_model
 from ptqflow.graph.hub import download_beside
 from ptqflow.graph.signature import Port, inputs_of, outputs_of

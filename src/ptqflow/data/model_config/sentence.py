@@ -3,9 +3,9 @@
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from ptqflow.data.files.text import read_json_text
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.keys import refuse_unknown, typed, unsupported
-from ptqflow.data.text import read_json_text
 from ptqflow.utils.errors import InputError
 
 MODULES, MODEL_CONFIG = "modules.json", "config_sentence_transformers.json"

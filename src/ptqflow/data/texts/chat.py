@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ptqflow.data.files.text import read_text
 from ptqflow.data.model_config import tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.text import read_text
 from ptqflow.utils.errors import InputError, brief, listing
 
 TEMPLATE = "chat_template.jinja"

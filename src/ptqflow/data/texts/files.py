@@ -7,11 +7,11 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.data.folders import RECORD_SUFFIXES, TABLE_SUFFIXES
+from ptqflow.data.files.folders import RECORD_SUFFIXES, TABLE_SUFFIXES
+from ptqflow.data.files.limits import MAX_TEXT_BYTES
+from ptqflow.data.files.rows import DELIMITERS, Row, read_records, split_rows
+from ptqflow.data.files.text import folded, is_number, read_text, whole_number
 from ptqflow.data.labels.columns import LABEL_WORDS, ROW_HEADINGS, label_column
-from ptqflow.data.limits import MAX_TEXT_BYTES
-from ptqflow.data.rows import DELIMITERS, Row, read_records, split_rows
-from ptqflow.data.text import folded, is_number, read_text, whole_number
 from ptqflow.data.texts.chat import Conversation, conversation_columns
 from ptqflow.utils.errors import InputError, listing
 

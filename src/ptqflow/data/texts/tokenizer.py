@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ptqflow.data.files.text import read_text
 from ptqflow.data.model_config import genai, sentence, tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.keys import typed, unsupported
 from ptqflow.data.model_config.tokenizer_config import FILE as SETTINGS
-from ptqflow.data.text import read_text
 from ptqflow.utils.errors import InputError, brief
 
 if TYPE_CHECKING:

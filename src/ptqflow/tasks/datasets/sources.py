@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ptqflow.data.entries import Entry, entries_of, list_entries
+from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.feeding import feeds
+from ptqflow.data.listing import entries_of, list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config

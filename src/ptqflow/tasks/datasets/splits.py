@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Annotated
 
 from ptqflow.data.checks import check_calibration, without_seen
-from ptqflow.data.entries import Entry, list_entries
+from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.dataset_yaml import dataset_classes, is_dataset_yaml
+from ptqflow.data.listing import list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.data.texts.pooling import WEIGHTS

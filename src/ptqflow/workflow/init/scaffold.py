@@ -8,7 +8,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import RoundTripRepresenter
 
-from ptqflow.data.folders import list_files
+from ptqflow.data.files.folders import list_files
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.recipe import AUTO
 from ptqflow.graph.files import HUB_PREFIX, load_model

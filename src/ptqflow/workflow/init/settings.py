@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ptqflow.data.entries import list_entries
+from ptqflow.data.listing import list_entries
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.recipe import AUTO
 from ptqflow.graph.feeding import fed_ports

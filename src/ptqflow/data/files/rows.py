@@ -7,10 +7,10 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.data.folders import RECORD_SUFFIXES
-from ptqflow.data.limits import MAX_KEYS, MAX_LABEL_BYTES
-from ptqflow.data.parquet import read_parquet
-from ptqflow.data.text import read_json_text, read_text
+from ptqflow.data.files.folders import RECORD_SUFFIXES
+from ptqflow.data.files.limits import MAX_KEYS, MAX_LABEL_BYTES
+from ptqflow.data.files.parquet import read_parquet
+from ptqflow.data.files.text import read_json_text, read_text
 from ptqflow.utils.errors import InputError, brief
 
 DELIMITERS = "\t;,|"

@@ -9,7 +9,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from ptqflow.data.limits import MAX_LABEL_BYTES, check_bytes
+from ptqflow.data.files.limits import MAX_LABEL_BYTES, check_bytes
 from ptqflow.utils.errors import InputError, brief
 
 NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.I)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Generic, NamedTuple, TypeVar
 
-from ptqflow.data.folders import SAMPLE_SUFFIXES, SOUND_SUFFIXES
+from ptqflow.data.files.folders import SAMPLE_SUFFIXES, SOUND_SUFFIXES
+from ptqflow.data.files.rows import Row, read_rows
 from ptqflow.data.labels.columns import label_column, one_hot_labels, says_label, transcript_column
-from ptqflow.data.rows import Row, read_rows
 from ptqflow.utils.errors import InputError, listing
 
 T = TypeVar("T")

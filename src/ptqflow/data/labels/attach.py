@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.folders import LABEL_FILE, SPLIT_NAMES
+from ptqflow.data.files.folders import LABEL_FILE, SPLIT_NAMES
+from ptqflow.data.files.text import folded, read_text, whole_number
 from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels.file_tables import FileIndex, Table, read_table
 from ptqflow.data.labels.folder_tables import folder_tables
-from ptqflow.data.labels.tables import FileIndex, Table, read_table
-from ptqflow.data.text import folded, read_text, whole_number
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ TABLE_SUFFIXES = frozenset({".csv", ".tsv", *RECORD_SUFFIXES})
 TEXT_SUFFIXES = frozenset({".txt", ".md", *TABLE_SUFFIXES}) - {".json"}
 SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | DUMP_SUFFIXES | SOUND_SUFFIXES
 SAMPLE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(SAMPLE_SUFFIXES)))})\b", re.I)
-PICTURE_FOLDERS = frozenset({"images", "jpegimages"})
+IMAGE_FOLDERS = frozenset({"images", "jpegimages"})
 MASK_FOLDERS = "masks mask labels annotations segmentationclass ann_dir gt".split()
 SPLIT_NAMES = frozenset(
     "train training val valid validation dev test calibration evaluation".split()

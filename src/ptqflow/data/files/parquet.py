@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ptqflow.data.limits import check_bytes
+from ptqflow.data.files.limits import check_bytes
 from ptqflow.utils.errors import InputError, brief
 
 # Few rows at a time, so that a file over the size limit is not unpacked whole.

@@ -1,0 +1,1 @@
+"""Folders, text files and tables."""
