@@ -144,7 +144,7 @@ def test_a_set_constant_gets_a_new_grid():
     )
     module = ptqflow.quantize(model, net.feeds(), target="npu")
     module.set_tensors({small: np.full(8, 0.2, np.float32)})
-    assert module._quantized.plan.tensor_qparams[small].snap(0.2) == pytest.approx(0.2)
+    assert module._quantized.plan.tensor_qparams[small].fake_quantize(0.2) == pytest.approx(0.2)
 
 
 def test_a_plan_is_refused_for_a_model_with_other_attributes(tmp_path):

@@ -129,5 +129,5 @@ def test_an_exact_step_keeps_every_bit(dtype):
     steps = np.append(random.integers(-127, 128, 20), 127)
     for values in map(np.float32, ([0.3], [-7e-5], [0, 0], steps / 128)):
         grid = QuantParams(scheme, np.float32(exact_step(values)), np.asarray(scheme.middle, dtype))
-        assert (grid.snap(values) == values).all()
+        assert (grid.fake_quantize(values) == values).all()
     assert exact_step(np.float32([1, 0.3])) is None

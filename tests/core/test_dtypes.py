@@ -26,7 +26,7 @@ def test_float8_rounds_as_e4m3_does():
     )
     grid = Scheme("float8", symmetric=True).fit(-448, 448)
     wanted = values.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
-    assert np.array_equal(grid.snap(values), wanted)
+    assert np.array_equal(grid.fake_quantize(values), wanted)
 
 
 @pytest.mark.parametrize("name", [*CODES, *typing.get_args(FloatType)])

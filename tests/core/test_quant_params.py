@@ -44,8 +44,8 @@ def test_a_grid_holds_zero_and_its_range_to_half_a_step(scheme):
     for _ in range(200):
         low, high = np.sort(rng.normal(rng.normal(), 1, 2) * 10 ** rng.uniform(-8, 8))
         grid, x = scheme.fit(low, high), np.linspace(low, high, 97)
-        assert grid.snap(0.0) == 0
-        assert np.abs(grid.snap(x) - x).max() <= 0.501 * grid.scale
+        assert grid.fake_quantize(0.0) == 0
+        assert np.abs(grid.fake_quantize(x) - x).max() <= 0.501 * grid.scale
 
 
 def test_dynamic_grid_is_onnx_runtimes():

@@ -91,7 +91,7 @@ def test_entropy_cuts_off_a_far_outlier(tailed):
 def test_mse_rounds_better_than_minmax(tailed):
     def error(method):
         return np.square(
-            BYTE.fit(*choose_range(merged(tailed), method, BYTE)).snap(tailed) - tailed
+            BYTE.fit(*choose_range(merged(tailed), method, BYTE)).fake_quantize(tailed) - tailed
         ).mean()
 
     assert error("mse") < 0.9 * error("minmax")
@@ -101,7 +101,7 @@ def test_mse_keeps_pixels_exact():
     pixels = np.float32(np.minimum(np.random.default_rng(0).exponential(20, 500_000).round(), 255))
     pixels[0] = 255
     grid = BYTE.fit(*choose_range(merged([pixels]), "mse", BYTE))
-    np.testing.assert_array_equal(grid.snap(pixels), pixels)
+    np.testing.assert_array_equal(grid.fake_quantize(pixels), pixels)
 
 
 def test_mse_spends_no_codes_where_the_response_is_flat(tailed):

@@ -23,8 +23,8 @@ def test_aligned_grids_round_a_silu_more_finely(monkeypatch):
         options = {"effort": "fast", "equalize": "none", "operators": ALL_STATIC}
         plan = ptqflow.quantize(model, feeds, **options)._quantized.plan
         before, gate, after = (plan.tensor_qparams[node.output[0]] for node in net.nodes[:3])
-        rounded = before.snap(z)
-        given = after.snap(rounded * gate.snap(1 / (1 + np.exp(-rounded))))
+        rounded = before.fake_quantize(z)
+        given = after.fake_quantize(rounded * gate.fake_quantize(1 / (1 + np.exp(-rounded))))
         return np.square(given - z / (1 + np.exp(-z))).mean()
 
     aligned = error()

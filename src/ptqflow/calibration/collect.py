@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 import onnx_ir as ir
 
 from ptqflow.calibration.derived import Summarizer
-from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.calibration.options import CalibrateOptions, RescaleOptions
 from ptqflow.calibration.rescaling.choose import (
     changed_tensors,
     groups_to_rescale,
@@ -14,7 +14,6 @@ from ptqflow.calibration.rescaling.choose import (
     replay,
     rescale,
 )
-from ptqflow.calibration.rescaling.options import RescaleOptions
 from ptqflow.calibration.rescaling.survey import Survey
 from ptqflow.calibration.result import Calibration, Statistics
 from ptqflow.calibration.sensitivity.measure import measure_sensitivities
@@ -71,10 +70,14 @@ def with_sensitivities(
 
 
 def with_rescales(calibration: Calibration, entries: list[Entry], samples: Samples) -> Calibration:
-    return remeasured(rewritten(calibration, entries), samples) if entries else calibration
+    return (
+        complete_statistics(apply_rescales(calibration, entries), samples)
+        if entries
+        else calibration
+    )
 
 
-def rewritten(calibration: Calibration, entries: list[Entry]) -> Calibration:
+def apply_rescales(calibration: Calibration, entries: list[Entry]) -> Calibration:
     """After further rescales, without the statistics of the tensors that they change or add."""
     model = calibration.model.clone()
     changed = changed_tensors(model.graph, entries)
@@ -83,7 +86,7 @@ def rewritten(calibration: Calibration, entries: list[Entry]) -> Calibration:
     return Calibration(model, kept, calibration.rescales + entries)
 
 
-def remeasured(
+def complete_statistics(
     partial: Calibration, samples: Samples, observer: Observer | None = None
 ) -> Calibration:
     known = partial.statistics

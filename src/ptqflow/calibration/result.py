@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.rescaling.options import RescaleOptions
+from ptqflow.calibration.options import RescaleOptions
 from ptqflow.calibration.rescaling.proposals import Proposal
 from ptqflow.core.histogram import Histogram
 from ptqflow.core.plan import rescale_from_json

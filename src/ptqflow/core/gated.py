@@ -41,7 +41,7 @@ def align_qparams(
     x, far = inputs.dequantize(np.arange(first, last + 1)), np.full(inputs.scale.shape, np.inf)
     borders = np.hstack([-far, x - inputs.scale / 2, x[:, -1:] + inputs.scale / 2, far])
     counts, totals, squares = (np.diff(np.interp(borders, edges, moment)) for moment in moments)
-    products = (x * of_gate.snap(gate(x)))[:, cells]
+    products = (x * of_gate.fake_quantize(gate(x)))[:, cells]
 
     def errors(row: int) -> np.ndarray:
         """For each output grid."""

@@ -117,7 +117,7 @@ class QuantParams:
     # If set, how many values along the last axis each scale and zero point serves.
     blocks: tuple[int, ...] | None = None
 
-    def spread(self, part: slice | np.ndarray = slice(None)) -> "QuantParams":
+    def expand_blocks(self, part: slice | np.ndarray = slice(None)) -> "QuantParams":
         """The same with no blocks, for a part of the last axis."""
         if self.blocks is None:
             return self
@@ -140,17 +140,17 @@ class QuantParams:
         if values.ndim == 3 and values.size > PIECE and values.shape[1] > 1:
             parts = row_strips(values)
             return np.concatenate([self.rows(p).quantize(values[:, p]) for p in parts], axis=1)
-        qparams = self.spread()
+        qparams = self.expand_blocks()
         with np.errstate(over="ignore"):
             steps = values / qparams.scale
         qvalues = self.scheme.nearest(steps) + qparams.zero_point
         return np.asarray(np.clip(qvalues, *self.scheme.limits), self.scheme.storage)
 
     def dequantize(self, qvalues: np.ndarray) -> np.ndarray:
-        qparams = self.spread()
+        qparams = self.expand_blocks()
         return np.asarray((qvalues.astype(np.float32) - qparams.zero_point) * qparams.scale)
 
-    def snap(self, values: ArrayLike) -> np.ndarray:
+    def fake_quantize(self, values: ArrayLike) -> np.ndarray:
         return self.dequantize(self.quantize(values))
 
     def clamps_to(self, low: float, high: float) -> bool:

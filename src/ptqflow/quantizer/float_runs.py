@@ -5,7 +5,12 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from ptqflow.calibration.collect import calibrate, remeasured, rewritten, with_sensitivities
+from ptqflow.calibration.collect import (
+    apply_rescales,
+    calibrate,
+    complete_statistics,
+    with_sensitivities,
+)
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
@@ -50,11 +55,11 @@ class FloatRuns:
         """The pass that measures what the rescales change also reads the `fitting` references."""
 
         def run() -> Calibration:
-            changed = rewritten(start, entries)
+            changed = apply_rescales(start, entries)
             if not fitting:
-                return remeasured(changed, self.samples)
+                return complete_statistics(changed, self.samples)
             observer = References(changed.model, fitting)
-            measured = remeasured(changed, self.samples, observer)
+            measured = complete_statistics(changed, self.samples, observer)
             self._last["references"] = (changed.model, fitting.fingerprint(), False), observer
             return measured
 

@@ -12,9 +12,8 @@ import onnx_ir as ir
 from ptqflow.backends.node_settings import options_inside
 from ptqflow.backends.target import Target
 from ptqflow.calibration.collect import calibrate
-from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.calibration.options import CalibrateOptions, RescaleOptions
 from ptqflow.calibration.rescaling.choose import replay
-from ptqflow.calibration.rescaling.options import RescaleOptions
 from ptqflow.core.options import Mode, QuantizeOptions
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.verify import check_normalized

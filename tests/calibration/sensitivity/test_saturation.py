@@ -6,7 +6,7 @@ from nets import Net, sqnr
 import ptqflow
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.calibration.sensitivity.saturation import share_that_shows
+from ptqflow.calibration.sensitivity.saturation import saturation_factor
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.files import load_model
 from ptqflow.quantizer.selection import outlook
@@ -22,7 +22,7 @@ def two_layers(between):
 def share(model, feeds, noise):
     samples = Samples.write(Batch(feed, [str(n)], [None]) for n, feed in enumerate(feeds))
     seen = calibrate(normalize(load_model(model)), samples, CalibrateOptions(smooth="none"))
-    return share_that_shows(seen.model, seen.sensitivities, samples, seen.sizes, noise)
+    return saturation_factor(seen.model, seen.sensitivities, samples, seen.sizes, noise)
 
 
 def ripples(net, x):
@@ -67,7 +67,7 @@ def test_the_summary_predicts_what_shows(monkeypatch):
         return sqnr(model, module.mod, feeds) - module.summary["predicted"]["sqnr_db"]
 
     with_trial = miss()
-    monkeypatch.setattr(outlook, "share_that_shows", lambda *_: 1.0)
+    monkeypatch.setattr(outlook, "saturation_factor", lambda *_: 1.0)
     assert abs(with_trial) < 6 < miss() - 6
 
 

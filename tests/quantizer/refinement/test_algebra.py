@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ptqflow.quantizer.refinement.cholesky import BLOCK, Cholesky
-from ptqflow.quantizer.refinement.products import WIDE, Products
+from ptqflow.quantizer.refinement.gram import WIDE, Products
 
 RANDOM = np.random.default_rng(0)
 

@@ -5,7 +5,7 @@ from nets import EXAMPLE, FASHION, Net, decibels, sqnr
 import ptqflow
 from ptqflow.core.quant_params import Scheme
 from ptqflow.quantizer.refinement import solve
-from ptqflow.quantizer.refinement.rounding import Hessian
+from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.quantizer.refinement.solve import Clamp, Techniques, solve_layer
 
 COARSE = Scheme("int8", True, 7)

@@ -9,6 +9,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.calibration.options import RescaleOptions
 from ptqflow.calibration.rescaling import gated, tokens
 from ptqflow.calibration.rescaling.factors import (
     Choice,
@@ -16,7 +17,6 @@ from ptqflow.calibration.rescaling.factors import (
     choose_factors,
     equal_weight_ranges,
 )
-from ptqflow.calibration.rescaling.options import RescaleOptions
 from ptqflow.calibration.rescaling.proposals import Proposal
 from ptqflow.calibration.rescaling.survey import Measured, Survey
 from ptqflow.graph import edit

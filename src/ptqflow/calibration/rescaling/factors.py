@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptqflow.calibration.rescaling.options import RescaleOptions
+from ptqflow.calibration.options import RescaleOptions
 from ptqflow.core.statistics import ChannelStatistics
 from ptqflow.graph.layer import Layer
 from ptqflow.transforms.channel_groups import ChannelGroup

@@ -52,7 +52,7 @@ class RoundedConstants:
             part = edit.alone(self._model, node, feed)
             editor = edit.Editor(part)
             for constant in self.constants[node]:
-                rounded = _grid(constant).snap(constant.matrix()).reshape(constant.shape)
+                rounded = _grid(constant).fake_quantize(constant.matrix()).reshape(constant.shape)
                 editor.set_constant(part.graph[0], constant.index, rounded, constant.name)
             self._sessions[node] = Session(part, optimize=False)
         return self._sessions[node].run(feed)[edit.name(value)]

@@ -120,7 +120,9 @@ def _coherence(x: np.ndarray, gradient: np.ndarray, by_row: bool) -> float:
     if not x.size or not np.isfinite(x).all():
         return 1.0
     effects = (
-        ((dynamic_qparams(x).snap(x) - x) * gradient).reshape(-1, x.shape[-1]).astype(np.float64)
+        ((dynamic_qparams(x).fake_quantize(x) - x) * gradient)
+        .reshape(-1, x.shape[-1])
+        .astype(np.float64)
     )
     independent = np.vdot(effects, effects)
     together = np.square(effects.sum(int(by_row))).sum()

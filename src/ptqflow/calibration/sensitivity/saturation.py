@@ -38,7 +38,7 @@ SHAPE = "/ptqflow.shape"
 Shapes = dict[str, tuple[int, ...]]
 
 
-def share_that_shows(
+def saturation_factor(
     model: ir.Model,
     sensitivities: Sensitivities,
     samples: Samples,

@@ -352,7 +352,7 @@ class CostModel:
         for value in roles.data_constants(node):
             array = rounded_constant(value, self._statistics)
             if result and (qparams := self._tensor_qparams.get(edit.name(value))) and array.size:
-                error = qparams.snap(array).astype(np.float64) - array
+                error = qparams.fake_quantize(array).astype(np.float64) - array
                 if node.op_type in ("Mul", "Div"):
                     relative = np.divide(error, array, out=np.zeros_like(error), where=array != 0)
                     noise += result.of_relative_error(float(np.square(relative).mean()))

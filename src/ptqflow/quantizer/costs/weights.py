@@ -65,8 +65,10 @@ class WeightCosts:
             return noise
         # An odd stride, so that it meets every position of a kernel.
         matrix, columns = layer.matrix(), slice(None, None, layer.fan_in // COLUMNS | 1)
-        some, spread = matrix[..., columns], fitter(matrix, None).spread(columns)
-        variances = np.square(spread.snap(some) - some, dtype=np.float64).mean(2).reshape(-1)
+        some, spread = matrix[..., columns], fitter(matrix, None).expand_blocks(columns)
+        variances = (
+            np.square(spread.fake_quantize(some) - some, dtype=np.float64).mean(2).reshape(-1)
+        )
         return noise + REFINED_SHARE * float(sensitivity @ variances)
 
     def stored_bytes(self, node: ir.Node, bits: int) -> float:

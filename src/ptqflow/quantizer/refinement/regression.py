@@ -8,7 +8,7 @@ direction of the solution is kept in the share that is signal, as a Wiener filte
 import numpy as np
 import scipy
 
-from ptqflow.quantizer.refinement.rounding import Hessian
+from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.utils.parallel import each
 
 # Signal and noise are averaged over at least this many numbers.

@@ -34,7 +34,7 @@ def input_rows(
             rows[:, place] = np.nan
             return
         part, seen = gather(x, positions[index]), dynamic_qparams(x) if dynamic else qparams
-        gathered[:, place] = part if is_coded or seen is None else seen.snap(part)
+        gathered[:, place] = part if is_coded or seen is None else seen.fake_quantize(part)
 
     # Threads only get in each other's way on small pieces.
     for_all = each if rows.size > THREADED_FROM * len(positions) else map

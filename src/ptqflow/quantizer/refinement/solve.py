@@ -15,8 +15,8 @@ import numpy as np
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import LayerWeights
 from ptqflow.core.quant_params import QuantParams, reduce_blocks, row_strips
+from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.quantizer.refinement.regression import regress
-from ptqflow.quantizer.refinement.rounding import Hessian
 from ptqflow.utils import parallel
 
 # Wider layers are rounded in blocks of inputs, with no regression. This bounds the Hessian.
@@ -121,9 +121,13 @@ def solve_layer(
             qvalues = np.empty(matrix.shape, qparams.scheme.storage)
         for strip in row_strips(matrix, ROUNDED_AT_ONCE * len(blocks)):
             weights = _columns(matrix[:, strip], block)
-            qvalues[:, strip, block] = hessian.round(weights, qparams.rows(strip).spread(block))
+            qvalues[:, strip, block] = hessian.round(
+                weights, qparams.rows(strip).expand_blocks(block)
+            )
         if regresses and block is not blocks[-1]:
-            moved = qparams.spread(block).dequantize(qvalues[..., block]) - original[..., block]
+            moved = (
+                qparams.expand_blocks(block).dequantize(qvalues[..., block]) - original[..., block]
+            )
             residual -= parallel.matmul(own, moved.swapaxes(1, 2))
         del own, hessian
     return finished(qparams, qvalues)
@@ -228,8 +232,8 @@ def _best_fraction(
 
 def _row_errors(matrix: np.ndarray, qparams: QuantParams, importance: np.ndarray) -> np.ndarray:
     """For each row, or each block of one."""
-    blocks, qparams = qparams.blocks, qparams.spread()
-    distance = np.abs(qparams.snap(matrix) - matrix)
+    blocks, qparams = qparams.blocks, qparams.expand_blocks()
+    distance = np.abs(qparams.fake_quantize(matrix) - matrix)
     clipped = np.maximum(distance - qparams.scale / 2, 0)
     squares = np.square(distance) + CLIPPING_PENALTY * np.square(clipped)
     if blocks:

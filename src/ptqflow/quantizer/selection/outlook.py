@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ptqflow.calibration.sensitivity.saturation import share_that_shows
+from ptqflow.calibration.sensitivity.saturation import saturation_factor
 from ptqflow.data.samples import Samples
 from ptqflow.quantizer.costs.solver import Cost, Solution
 from ptqflow.quantizer.selection.placer import MAX_WEIGHT, MIN_WEIGHT, Placer
@@ -24,7 +24,7 @@ class Forecast:
             self._missed = min(max((left - chosen.cost.noise) / hoped, 0.0), 1.0)
         if placer.knows_ranges and start.sensitivities:
             sizes, noise = start.sizes, self._noise(chosen)
-            self._share = share_that_shows(start.model, start.sensitivities, samples, sizes, noise)
+            self._share = saturation_factor(start.model, start.sensitivities, samples, sizes, noise)
 
     def prediction(self, solution: Solution) -> dict[str, float]:
         speedup = {"speedup": round(self._placer.speedup(solution), 2)}

@@ -15,7 +15,7 @@ import numpy as np
 
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.quantizer.refinement.cholesky import Cholesky, take
-from ptqflow.quantizer.refinement.products import Products
+from ptqflow.quantizer.refinement.gram import Products
 from ptqflow.utils import parallel
 
 BLOCK = 128
