@@ -13,7 +13,7 @@ import ptqflow
 from ptqflow.cli import main
 from ptqflow.evaluation.report import faster
 from ptqflow.evaluation.report.times import ADDED, CONVERSIONS, Row, Times
-from ptqflow.graph.modules import SCOPES_KEY
+from ptqflow.graph.metadata import SCOPES_KEY
 
 NET, MODEL = residual_net()
 FEEDS = NET.feeds(40)

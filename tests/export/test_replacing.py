@@ -14,6 +14,7 @@ from released.frozen import FROZEN
 import ptqflow
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph import files
+from ptqflow.graph.fingerprint import fingerprint
 from ptqflow.utils.files import replacing_folder
 from ptqflow.workflow.user_files import files_in
 
@@ -123,17 +124,17 @@ def test_a_model_never_lies_beside_anothers_data(models, states, tmp_path, monke
     old, new = map(files.load_model, models)
     files.save_model(old, path := tmp_path / "out/net.onnx")
     found = [
-        files.fingerprint(files.load_model(state / path.name))
+        fingerprint(files.load_model(state / path.name))
         for state in states(path.parent, lambda: files.save_model(new, path))
     ]
-    assert set(found) == {files.fingerprint(old), files.fingerprint(new)}
+    assert set(found) == {fingerprint(old), fingerprint(new)}
     assert files_in(path.parent) == ["net.onnx", "net.onnx.data"]
 
     # A renamed model still reads its data by the old name.
     renamed = path.rename(path.with_name("kept.onnx"))
     files.save_model(old, path)
-    assert files.fingerprint(files.load_model(renamed)) == files.fingerprint(new)
-    assert files.fingerprint(files.load_model(path)) == files.fingerprint(old)
+    assert fingerprint(files.load_model(renamed)) == fingerprint(new)
+    assert fingerprint(files.load_model(path)) == fingerprint(old)
 
 
 def test_an_interrupt_between_the_renames_keeps_the_old_folder(tmp_path, monkeypatch):

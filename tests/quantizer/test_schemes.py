@@ -8,7 +8,8 @@ from nets import Net, kernels, operators, precisions, residual_net, sqnr, stored
 import ptqflow
 from ptqflow.backends.writer.write import write_qdq
 from ptqflow.core.plan import Plan
-from ptqflow.graph.files import stamp, to_proto
+from ptqflow.graph.files import to_proto
+from ptqflow.graph.fingerprint import stamp
 from ptqflow.runtime import host
 from ptqflow.utils import parallel
 

@@ -17,7 +17,8 @@ from ptqflow.calibration.rescaling import choose
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.plan import Plan
 from ptqflow.graph import edit
-from ptqflow.graph.files import fingerprint, load_model
+from ptqflow.graph.files import load_model
+from ptqflow.graph.fingerprint import fingerprint
 from ptqflow.graph.layer import Layer
 from ptqflow.quantizer import recovery
 from ptqflow.transforms import normalize as passes

@@ -35,10 +35,11 @@ from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.export.tensorrt import with_ranges
 from ptqflow.graph import files, roles
 from ptqflow.graph.feeding import FeedingOptions, with_feeding
+from ptqflow.graph.fingerprint import UUID_KEY
 from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.quantizer import main as engine
-from ptqflow.quantizer import recovery
 from ptqflow.quantizer.float_runs import FloatRuns
+from ptqflow.quantizer.set_tensors import requantize_changes, with_tensors
 from ptqflow.runtime.observe import float_runner
 from ptqflow.tasks.datasets.reader import ReadOptions, read_samples
 from ptqflow.tasks.task import Task
@@ -187,7 +188,7 @@ class ONNXModule(ModelView):
         if input_shapes is not None:
             shapes = parse(ExportOptions, {"input_shapes": input_shapes}).input_shapes
             model = with_fixed_shapes(model, shapes, self._samples)
-        model.metadata_props[files.UUID_KEY] = str(uuid or uuid4())
+        model.metadata_props[UUID_KEY] = str(uuid or uuid4())
         if encrypt_password is None:
             files.save_model(model, path)
         else:
@@ -245,8 +246,8 @@ class ONNXModule(ModelView):
 
         The activations keep their grids, until `quantize` measures them again.
         """
-        changed = recovery.with_tensors(self._original, tensors)
-        followed = recovery.follow(changed, self._quantized) if self._quantized else None
+        changed = with_tensors(self._original, tensors)
+        followed = requantize_changes(changed, self._quantized) if self._quantized else None
         if followed and self._samples:
             followed = engine.checked_on(followed, self._samples)
         self._original, self._quantized, self._calibration = changed, followed, None

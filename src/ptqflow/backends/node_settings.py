@@ -13,10 +13,9 @@ from ptqflow.graph import edit
 from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.geometry import coordinate_nodes
 from ptqflow.graph.layer import WEIGHTED
-from ptqflow.graph.modules import module_paths, titles
+from ptqflow.graph.metadata import module_paths, titles
 from ptqflow.graph.subgraphs import Subgraph
-from ptqflow.transforms.inner_names import FORMER_OPERATOR
-from ptqflow.transforms.repeated_names import EXPORTED_NAME
+from ptqflow.transforms.names import EXPORTED_NAME, FORMER_OPERATOR
 from ptqflow.utils.errors import InputError, listing
 
 

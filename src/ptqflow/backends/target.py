@@ -24,7 +24,7 @@ from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.match import Match
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.runtime.toolchain import Toolchain
-from ptqflow.transforms.opset import HIGHEST_OPSET
+from ptqflow.transforms.opset import MAX_OPSET
 from ptqflow.utils.errors import InputError
 
 # Why an operator's integer kernel cannot take a node. None if it can.
@@ -114,7 +114,7 @@ class Target(ABC):
     thrift: Thrift = field(default_factory=Thrift)
     # Where the operators that it writes begin, and the last that its toolchain reads.
     min_opset: int = 0
-    max_opset: int = HIGHEST_OPSET
+    max_opset: int = MAX_OPSET
     # The operators that its runtime has no kernel for, in any type.
     lacks: frozenset[str] = frozenset()
     toolchain: Toolchain | None = None

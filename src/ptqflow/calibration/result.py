@@ -15,7 +15,8 @@ from ptqflow.core.histogram import Histogram
 from ptqflow.core.plan import rescale_from_json
 from ptqflow.core.sensitivity import Sensitivities
 from ptqflow.core.statistics import TensorStatistics
-from ptqflow.graph.files import fingerprint, load_model, save_model
+from ptqflow.graph.files import load_model, save_model
+from ptqflow.graph.fingerprint import fingerprint
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import parsing, read_arrays, read_document, write_document
 from ptqflow.utils.options import parse

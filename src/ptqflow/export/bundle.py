@@ -12,7 +12,8 @@ from ptqflow.export.options import ExportOptions
 from ptqflow.export.pixels import taking_pixels
 from ptqflow.export.privacy import clean_model_config, public_evaluation, public_settings
 from ptqflow.export.shapes import with_fixed_shapes
-from ptqflow.graph.files import hash_model, load_model, model_files, save_model, stamp
+from ptqflow.graph.files import hash_model, load_model, model_files, save_model
+from ptqflow.graph.fingerprint import stamp
 from ptqflow.graph.shapes import forget_inner_types
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import hash_file, write_document, write_json

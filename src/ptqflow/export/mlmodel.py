@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ptqflow.data.files.text import write_yaml
 from ptqflow.graph.files import load_model
-from ptqflow.graph.maps import MAPS_KEY
 from ptqflow.graph.signature import Port, inputs_of, outputs_of
+from ptqflow.graph.zipmap import MAPS_KEY
 
 
 def write_mlmodel(model: Path, versions: Mapping[str, str]) -> None:

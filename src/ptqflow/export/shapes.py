@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.data.samples import Samples
-from ptqflow.graph.files import stamp
+from ptqflow.graph.fingerprint import stamp
 from ptqflow.graph.shapes import Shape, with_input_shapes
 from ptqflow.graph.signature import inputs_of
 from ptqflow.runtime.session import Session

@@ -1,6 +1,6 @@
 """Small questions about, and changes to, an onnx-ir graph."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,36 +95,6 @@ def values_of(graph: ir.Graph) -> dict[str, ir.Value]:
     """The graph's inputs and node results by name, in running order."""
     results = (value for node in graph for value in node.outputs)
     return {value.name: value for value in (*graph.inputs, *results) if value.name}
-
-
-def extract(
-    model: ir.Model,
-    nodes: Sequence[ir.Node],
-    inputs: Sequence[ir.Value],
-    outputs: Sequence[ir.Value],
-) -> ir.Model:
-    """A model of these nodes alone, which shares their weights."""
-    needed = dict.fromkeys(value for node in nodes for value in reads(node))
-    view = ir.GraphView(
-        inputs,
-        outputs,
-        nodes=nodes,
-        initializers=[value for value in needed if value.is_initializer()],
-        opset_imports=dict(model.opset_imports),
-        name="part",
-    )
-    return ir.Model(view.clone(), ir_version=model.ir_version)
-
-
-def alone(model: ir.Model, node: ir.Node, feed: Mapping[str, Any]) -> ir.Model:
-    """A model of one node, for arrays of these types and of any shape."""
-    inputs = [value for value in reads(node) if value.name in feed]
-    part = extract(model, [node], inputs, [value for value in node.outputs if value.name])
-    for port in (*part.graph.inputs, *part.graph.outputs):
-        port.shape = None
-        if isinstance(array := feed.get(name(port)), np.ndarray):
-            port.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
-    return part
 
 
 class Editor:
@@ -251,3 +221,13 @@ class Editor:
             return
         if self.graph.initializers.get(name(value)) is value:
             del self.graph.initializers[name(value)]
+
+
+def rename_repeated_tensors(model: ir.Model) -> None:
+    """onnx-ir assigns inferred shapes by name, so a tensor would get its namesake's shape."""
+    editor, seen = Editor(model), set()
+    for graph in model.graphs():
+        for value in dict.fromkeys([*graph.initializers.values(), *values_of(graph).values()]):
+            if value.name in seen:
+                value.name = editor.fresh(name(value))
+            seen.add(value.name)

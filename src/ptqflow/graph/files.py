@@ -1,9 +1,8 @@
 """Reading and writing model files, with their external data."""
 
-import hashlib
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ptqflow.graph.maps import unzip_maps, zip_maps
+from ptqflow.graph.hub import download_model
 from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.shapes import forget_inner_types
 from ptqflow.graph.sparse import densify
-from ptqflow.graph.storage import external_tensor
+from ptqflow.graph.storage import all_graphs, external_files, external_tensor, stored_tensors
+from ptqflow.graph.zipmap import unzip_maps, zip_maps
 from ptqflow.utils.errors import ExistsError, InputError, brief
 from ptqflow.utils.files import PathLike, hash_file, hash_json, scratch_beside, write_bytes
 
@@ -24,9 +24,7 @@ ModelSource = PathLike | onnx.ModelProto
 # Protobuf holds 2 GiB; the rest is room for the graph.
 MAX_EMBEDDED_BYTES = 1_900_000_000
 HUB_PREFIX = "hf://"
-UUID_KEY = "ptqflow.uuid"
 ENCRYPTED_START = b"ptqflow-encrypted"
-HASHED_APART = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 FOREIGN_STARTS = {
     ENCRYPTED_START: "It is encrypted: open it with ptqflow.load_encrypted.",
     b"PK\x03\x04": "It is a zip archive, as PyTorch and Keras write: export the model to ONNX.",
@@ -58,8 +56,6 @@ def load_model(source: ModelSource) -> ir.Model:
 
 def locate_model(source: PathLike) -> Path:
     if isinstance(source, str) and source.startswith(HUB_PREFIX):
-        from ptqflow.graph.hub import download_model
-
         return download_model(source.removeprefix(HUB_PREFIX))
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
         raise InputError(
@@ -120,7 +116,7 @@ def to_array_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def weight_bytes(model: ir.Model) -> int:
-    return sum(tensor.nbytes for tensor in _tensors(model))
+    return sum(tensor.nbytes for tensor in stored_tensors(model))
 
 
 def graph_bytes(model: ir.Model) -> int:
@@ -132,10 +128,6 @@ def graph_bytes(model: ir.Model) -> int:
             if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
                 value.const_value = ir.tensor(np.zeros((0, 1 << 20, 1 << 20), "f"), name=value.name)
     return int(ir.to_proto(outline).ByteSize())
-
-
-def external_files(model: ir.Model) -> list[Path]:
-    return sorted({Path(t.path) for t in _tensors(model) if isinstance(t, ir.ExternalTensor)})
 
 
 def model_files(path: Path) -> list[Path]:
@@ -170,45 +162,6 @@ def check_destination(
             raise ExistsError(
                 f"{file} exists.\nChoose another name, or pass force_overwrite=True (--force)."
             )
-
-
-def stamp(model: ir.Model, input_shapes: str = "") -> ir.Model:
-    """Give a model the UUID that follows from its content, and from any shapes that were fixed."""
-    content = fingerprint(model) + input_shapes
-    model.metadata_props[UUID_KEY] = str(uuid.uuid5(uuid.NAMESPACE_OID, content))
-    return model
-
-
-def fingerprint(model: ir.Model) -> str:
-    """A hash of what a model computes, the same before and after saving. Plans store it."""
-    digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
-    for node in model.graph.all_nodes():
-        tensors = [value.name if value else "" for value in (*node.inputs, *node.outputs)]
-        digest.update(repr((node.name or "", node.domain, node.op_type, tensors)).encode())
-        for _, entry in sorted(node.attributes.items()):
-            if entry.type not in HASHED_APART:
-                digest.update(ir.serde.serialize_attribute(entry).SerializeToString())
-    for tensor in _tensors(model):
-        digest.update(repr((tensor.dtype.name, tensor.shape.numpy())).encode())
-        digest.update(tensor.tobytes())
-    return digest.hexdigest()
-
-
-def _graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    yield from model.graphs()
-    for function in model.functions.values():
-        yield from (function.graph, *function.subgraphs())
-
-
-def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in _graphs(model):
-        for value in graph.initializers.values():
-            if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
-                yield value.const_value
-        for node in graph:
-            for attribute in node.attributes.values():
-                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    yield attribute.as_tensor()
 
 
 def _parse(path: Path) -> ir.Model:
@@ -258,7 +211,7 @@ def _attach_external_data(model: ir.Model, path: Path) -> None:
         # onnx-ir neither loads nor saves the external data of functions.
         common.InlinePass()(model)
         common.RemoveUnusedFunctionsPass()(model)
-    for graph in _graphs(model):
+    for graph in all_graphs(model):
         for value in graph.initializers.values():
             if isinstance(value.const_value, ir.ExternalTensor):
                 value.const_value = attached(value.const_value)

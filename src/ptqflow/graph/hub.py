@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import onnx
 import onnx_ir as ir
 
-from ptqflow.graph.files import external_files
+from ptqflow.graph.storage import external_files
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.redaction import redact, redacted_brief, redacted_logs
 

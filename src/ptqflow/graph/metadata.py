@@ -1,9 +1,12 @@
 """What exporters note beside the graph."""
 
 import re
+from collections import Counter
 
 import onnx_ir as ir
 
+from ptqflow.graph import edit
+from ptqflow.graph.layer import WEIGHTED
 from ptqflow.utils.paths import without_paths
 
 TRACE_KEY = ".stack_trace"
@@ -42,3 +45,24 @@ def _strip(item: ir.Graph | ir.Node | ir.Value) -> None:
     for key, text in list(item.metadata_props.items()):
         if key.endswith(TRACE_KEY) or FRAME.search(text):
             del item.metadata_props[key]
+
+
+SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+
+
+def module_paths(node: ir.Node) -> list[str]:
+    """From the outermost to the node's own. The last scope is the operation, and no module."""
+    scopes = re.findall(r"'([^']*)'", node.metadata_props.get(SCOPES_KEY, ""))
+    return list(filter(None, scopes[:-1]))
+
+
+def titles(graph: ir.Graph) -> dict[str, str]:
+    """By node name: its module's path, with the name if that does not single it out."""
+    nodes = {node: paths[-1] for node in graph.all_nodes() if (paths := module_paths(node))}
+    layers = Counter(path for node, path in nodes.items() if edit.kind(node) in WEIGHTED)
+    return {
+        edit.name(node): path
+        if edit.kind(node) in WEIGHTED and layers[path] == 1
+        else f"{path} ({node.name})"
+        for node, path in nodes.items()
+    }

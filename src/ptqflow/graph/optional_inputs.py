@@ -10,16 +10,6 @@ MIN_IR_VERSION = 4
 ELEMENTWISE = frozenset({"Add", "Concat", "Div", "Mul", "Sub", "Where"})
 
 
-def rename_repeated_tensors(model: ir.Model) -> None:
-    """onnx-ir assigns inferred shapes by name, so a tensor would get its namesake's shape."""
-    editor, seen = edit.Editor(model), set()
-    for graph in model.graphs():
-        for value in dict.fromkeys([*graph.initializers.values(), *edit.values_of(graph).values()]):
-            if value.name in seen:
-                value.name = editor.fresh(edit.name(value))
-            seen.add(value.name)
-
-
 def optional_inputs(model: ir.Model) -> list[ir.Value]:
     """The inputs that have an initializer as their default, and are meant to be overridden.
 

@@ -12,7 +12,7 @@ from ptqflow.core.quant_params import IntegerType, QuantParams, Scheme
 from ptqflow.graph import edit, roles
 
 
-def grid_constants(editor: edit.Editor, name: str, qparams: QuantParams) -> list[ir.Value]:
+def qparams_constants(editor: edit.Editor, name: str, qparams: QuantParams) -> list[ir.Value]:
     scale, zero_point = (
         a.reshape(-1) if a.size > 1 else a.reshape(()) for a in (qparams.scale, qparams.zero_point)
     )
@@ -39,7 +39,7 @@ def dequantized_constant(
 ) -> ir.Value:
     inputs = [
         editor.constant(name, qparams.quantize(array)),
-        *grid_constants(editor, name, qparams),
+        *qparams_constants(editor, name, qparams),
     ]
     return editor.apply(reader, "DequantizeLinear", inputs, f"{name}_dequantized")
 
@@ -54,7 +54,7 @@ def round_trip(
     )
 
 
-def grid_of(node: ir.Node) -> QuantParams:
+def qparams_of(node: ir.Node) -> QuantParams:
     """That of an integer QuantizeLinear or DequantizeLinear."""
     scale, zero_point = (np.asarray(edit.constant(value)) for value in node.inputs[1:])
     return QuantParams(Scheme(cast(IntegerType, zero_point.dtype.name), False), scale, zero_point)
@@ -66,7 +66,7 @@ def is_dequantized(value: ir.Value) -> bool:
     return edit.kind(value.producer()) == "DequantizeLinear"
 
 
-def code_type(node: ir.Node) -> ir.DataType | None:
+def quantized_type(node: ir.Node) -> ir.DataType | None:
     """Of a QuantizeLinear or DequantizeLinear. One that came with the model may not say."""
     zero_point = edit.optional(node, 2)
     return None if zero_point is None else zero_point.dtype

@@ -1,6 +1,7 @@
 """A large model's weights stay on disk, and are mapped only while someone holds the array."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -67,3 +68,24 @@ class Shelf:
 def _is_mappable(tensor: ir.TensorProtocol) -> bool:
     is_whole = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
     return is_whole and tensor.nbytes >= MIN_MAPPED_BYTES
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    yield from model.graphs()
+    for function in model.functions.values():
+        yield from (function.graph, *function.subgraphs())
+
+
+def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in all_graphs(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
+                yield value.const_value
+        for node in graph:
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    yield attribute.as_tensor()
+
+
+def external_files(model: ir.Model) -> list[Path]:
+    return sorted({Path(t.path) for t in stored_tensors(model) if isinstance(t, ir.ExternalTensor)})

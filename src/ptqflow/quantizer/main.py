@@ -17,7 +17,8 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.verify import check_loads, check_normalized, verify
 from ptqflow.graph.feeding import feeding_of
-from ptqflow.graph.files import fingerprint, save_model, stamp
+from ptqflow.graph.files import save_model
+from ptqflow.graph.fingerprint import fingerprint, stamp
 from ptqflow.quantizer.costs.size_budget import check_size
 from ptqflow.quantizer.evidence import (
     mark_rare_branches,

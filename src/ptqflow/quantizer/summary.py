@@ -10,7 +10,7 @@ from ptqflow.core.plan import HALF, Precision
 from ptqflow.graph import edit
 from ptqflow.graph.constants import READING_WEIGHTS, RECURRENT, constants_of
 from ptqflow.graph.layer import WEIGHTED, Layer
-from ptqflow.graph.modules import module_paths
+from ptqflow.graph.metadata import module_paths
 from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.quantizer.coverage import Coverage, count_quantized_already, coverage_of
 from ptqflow.quantizer.graphs import Planned

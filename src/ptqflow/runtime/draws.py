@@ -16,9 +16,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ptqflow.graph import edit
+from ptqflow.graph.edit import rename_repeated_tensors
 from ptqflow.graph.files import load_model, to_array_proto
-from ptqflow.graph.maps import MAPS_KEY
-from ptqflow.graph.optional_inputs import rename_repeated_tensors
+from ptqflow.graph.zipmap import MAPS_KEY
 
 START = "ptqflow.first_draw"
 # A prime, so that no axis of a tensor repeats in step with the table.

@@ -15,7 +15,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ptqflow.graph import edit
-from ptqflow.graph.files import external_files, load_model, to_array_proto, weight_bytes
+from ptqflow.graph.files import load_model, to_array_proto, weight_bytes
+from ptqflow.graph.storage import external_files
 from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.emulation import emulate_bfloat16, skip_grids
 from ptqflow.utils.errors import FaultyResultError, InputError, brief

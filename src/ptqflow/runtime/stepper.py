@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
-from ptqflow.graph.qdq import code_type
+from ptqflow.graph.extract import extract_nodes
+from ptqflow.graph.qdq import quantized_type
 from ptqflow.runtime.draws import START, first_draw
 from ptqflow.runtime.session import MADE_HERE, Arithmetic, Session
 from ptqflow.utils.parallel import each
@@ -88,7 +89,7 @@ class Stepper:
         sources = dict.fromkeys(v for node in nodes for v in edit.reads(node) if v in self._columns)
         results = [v for node in kept for v in node.outputs if self._is_awaited(v)]
         outputs = list(dict.fromkeys([*results, wanted]))
-        part = edit.extract(self._model, nodes, list(sources), outputs)
+        part = extract_nodes(self._model, nodes, list(sources), outputs)
         for source, port in zip(sources, part.graph.inputs, strict=True):
             _declare(port, self._columns[source])
         part.metadata_props[MADE_HERE] = ""
@@ -128,7 +129,7 @@ class Stepper:
 def _reruns(node: ir.Node) -> bool:
     """ONNX Runtime takes no float8 from numpy, so those codes are not stored either."""
     if node.op_type == "QuantizeLinear":
-        return code_type(node) == ir.DataType.FLOAT8E4M3FN
+        return quantized_type(node) == ir.DataType.FLOAT8E4M3FN
     return node.op_type in RERUN
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
-from ptqflow.transforms.inner_names import inherit
+from ptqflow.transforms.names import inherit
 
 
 class _Labels(NamedTuple):

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
+from ptqflow.graph.extract import extract_nodes
 from ptqflow.runtime.session import Session
 
 UNREPEATABLE = ("Random", "Bernoulli", "Multinomial", "Dropout")
@@ -26,7 +27,7 @@ def fold_constants(model: ir.Model) -> None:
     ]
     if not results:
         return
-    arrays = Session(edit.extract(model, list(fixed), [], results), optimize=False).run({})
+    arrays = Session(extract_nodes(model, list(fixed), [], results), optimize=False).run({})
     editor = edit.Editor(model)
     for value in results:
         array = arrays.pop(edit.name(value))

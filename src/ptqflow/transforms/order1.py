@@ -9,7 +9,7 @@ from ptqflow.transforms.fold_affine import fold_affine_maps
 from ptqflow.transforms.fold_constants import fold_constants
 from ptqflow.transforms.hard_sigmoid import expose_hard_sigmoids
 from ptqflow.transforms.layers import standardize_layers
-from ptqflow.transforms.min_opset import raise_opset
+from ptqflow.transforms.opset import raise_opset
 from ptqflow.transforms.space_to_depth import fold_space_to_depth
 
 

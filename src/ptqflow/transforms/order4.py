@@ -5,7 +5,7 @@ import onnx_ir as ir
 from ptqflow.transforms import order3 as v3
 from ptqflow.transforms.branches import inline_constant_branches
 from ptqflow.transforms.einsum import einsums_as_matmuls
-from ptqflow.transforms.inner_names import name_inner_nodes
+from ptqflow.transforms.names import name_inner_nodes
 from ptqflow.transforms.partly_quantized import hold_quantized_weights, release
 from ptqflow.transforms.tied_tables import untie_tables
 from ptqflow.transforms.unfuse import unfuse_layers

@@ -2,14 +2,15 @@
 
 import onnx_ir as ir
 
-from ptqflow.graph.optional_inputs import optional_inputs, rename_repeated_tensors
+from ptqflow.graph.edit import rename_repeated_tensors
+from ptqflow.graph.optional_inputs import optional_inputs
 from ptqflow.transforms import order4 as v4
+from ptqflow.transforms.names import note_repeated_node_names
 from ptqflow.transforms.optional_inputs import (
     attach_defaults,
     detach_defaults,
     read_through_identities,
 )
-from ptqflow.transforms.repeated_names import note_repeated_node_names
 
 
 def normalize(original: ir.Model) -> ir.Model:

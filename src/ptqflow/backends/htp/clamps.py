@@ -3,14 +3,14 @@
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.qdq import dequantized_constant, grid_of, round_trip
+from ptqflow.graph.qdq import dequantized_constant, qparams_of, round_trip
 
 
 def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
     """Of a Relu or Clip whose input and result lie on one grid. No code changes."""
     bounds, source = roles.clamp_bounds(clamp), edit.operand(clamp)
     after, reading = next(iter(clamp.outputs[0].consumers())), edit.producer(source)
-    writing, qparams = edit.producer(edit.operand(reading)), grid_of(after)
+    writing, qparams = edit.producer(edit.operand(reading)), qparams_of(after)
     assert bounds is not None
     if (
         qparams.clamps_to(*bounds)

@@ -9,7 +9,7 @@ from ptqflow.core.quant_params import Scheme
 from ptqflow.graph import edit
 from ptqflow.graph.patterns.layer_norm import terms_of
 from ptqflow.graph.patterns.match import Match
-from ptqflow.graph.qdq import dequantized_constant, grid_constants, grid_of, round_trip
+from ptqflow.graph.qdq import dequantized_constant, qparams_constants, qparams_of, round_trip
 
 # Its kernel takes no wider gain, whatever the activations are.
 GAIN = Scheme("uint8", symmetric=False)
@@ -49,9 +49,9 @@ def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
             _multiply(scale, match.factor**power)
         return
     quantizer = next(iter(result.consumers()))
-    own = grid_of(quantizer)
+    own = qparams_of(quantizer)
     unscaled = replace(own, scale=np.asarray(own.scale / match.factor, np.float32))
-    qparams = grid_constants(editor, f"{result.name}_unscaled", unscaled)
+    qparams = qparams_constants(editor, f"{result.name}_unscaled", unscaled)
     rounded = round_trip(editor, quantizer, result, qparams)
     exact = own.scheme.fit(0, match.factor)
     factor = dequantized_constant(editor, quantizer, f"{result.name}_factor", match.factor, exact)

@@ -8,13 +8,13 @@ one input, which no pass removes, and then a pair for each consumer. No value ch
 import onnx_ir as ir
 
 from ptqflow.graph import edit
-from ptqflow.graph.qdq import code_type
+from ptqflow.graph.qdq import quantized_type
 
 
 def split_int8_forks(model: ir.Model) -> None:
     editor = edit.Editor(model)
     for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
-        if code_type(node) != ir.DataType.INT8 or edit.operand(node).producer() is None:
+        if quantized_type(node) != ir.DataType.INT8 or edit.operand(node).producer() is None:
             continue
         qvalues, *qparams = (edit.operand(node, index) for index in range(3))
         rounded, uses = node.outputs[0], list(node.outputs[0].uses())

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ptqflow.core.plan import STATIC, Plan
 from ptqflow.graph import edit, roles
-from ptqflow.graph.qdq import code_type, is_dequantized
+from ptqflow.graph.qdq import is_dequantized, quantized_type
 
 # Where QuantizeLinear can name its type.
 OUTPUT_DTYPE_OPSET = 21
@@ -43,7 +43,7 @@ def fence_float8_from_clamps(editor: edit.Editor) -> None:
         while roles.moves_values(source.producer()):
             source = edit.operand(edit.producer(source))
         is_clamped = edit.kind(source.producer()) in ("Relu", "Clip")
-        if is_clamped and code_type(node) == ir.DataType.FLOAT8E4M3FN:
+        if is_clamped and quantized_type(node) == ir.DataType.FLOAT8E4M3FN:
             _fence(editor, edit.operand(node), [node])
 
 
@@ -71,7 +71,7 @@ def _named_int8(graph: ir.Graph) -> list[ir.Value]:
         for node in graph
         if node.op_type == "DequantizeLinear"
         and edit.operand(node).const_value is None
-        and code_type(node) == ir.DataType.INT8
+        and quantized_type(node) == ir.DataType.INT8
     ]
 
 

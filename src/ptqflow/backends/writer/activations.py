@@ -11,7 +11,7 @@ from ptqflow.backends.targets import TARGETS
 from ptqflow.core.plan import STATIC, Plan, Precision
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.graph import edit, roles
-from ptqflow.graph.qdq import grid_constants
+from ptqflow.graph.qdq import qparams_constants
 from ptqflow.runtime.emulation import SKIPPED
 
 
@@ -55,7 +55,7 @@ def write_skipped(model: ir.Model, values: list[ir.Value], plan: Plan) -> None:
     editor = edit.Editor(model)
     for value in values:
         name = edit.name(value)
-        qparams = grid_constants(editor, name, plan.tensor_qparams[name])
+        qparams = qparams_constants(editor, name, plan.tensor_qparams[name])
         qvalues = editor.append_to(value, "QuantizeLinear", qparams, f"{name}_quantized")
         rounded = editor.append_to(qvalues, "DequantizeLinear", qparams, f"{name}{SKIPPED}")
         editor.substitute(value, rounded, except_in=[edit.producer(qvalues)])
@@ -82,11 +82,11 @@ def _round(
         readers = [use for use in uses if width_of(*use) == width]
         if width != written and not readers:
             continue
-        reading = writing = grid_constants(editor, name, tensor_qparams[width])
+        reading = writing = qparams_constants(editor, name, tensor_qparams[width])
         if producer in static and static[producer] == width:
             own = target.adapt_result(editor, producer, tensor_qparams[width])
             if own is not tensor_qparams[width]:
-                writing = grid_constants(editor, edit.name(producer), own)
+                writing = qparams_constants(editor, edit.name(producer), own)
         qvalues = editor.append_to(value, "QuantizeLinear", writing, f"{name}_quantized")
         rounded = editor.append_to(qvalues, "DequantizeLinear", reading, f"{name}_dequantized")
         if width == written:

@@ -13,7 +13,7 @@ from ptqflow.core.plan import STATIC, LayerWeights, Plan
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
-from ptqflow.graph.qdq import grid_constants
+from ptqflow.graph.qdq import qparams_constants
 
 
 class LayerWriter:
@@ -85,7 +85,7 @@ class LayerWriter:
         editor, name, qparams = self._editor, edit.name(layer.weight), weights.qparams
         stored = self._codes(layer, qvalues, qparams)
         if not qparams.blocks:
-            return [stored, *grid_constants(editor, name, qparams)]
+            return [stored, *qparams_constants(editor, name, qparams)]
         zero_points = layer.as_weight(qparams.zero_point).astype(
             DTYPES[qparams.scheme.dtype].onnx.numpy()
         )

@@ -9,10 +9,9 @@ from ptqflow.core.dtypes import DTYPES
 from ptqflow.core.plan import HALF, Plan
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.subgraphs import splice, subgraphs_of
-from ptqflow.transforms.min_opset import LOWEST_OPSET
-from ptqflow.transforms.opset import change_opset
+from ptqflow.transforms.names import EXPORTED_NAME
+from ptqflow.transforms.opset import MIN_OPSET, change_opset
 from ptqflow.transforms.optional_inputs import attach_defaults, detach_defaults
-from ptqflow.transforms.repeated_names import EXPORTED_NAME
 
 BLOCKS_OPSET = 21
 LATER_IR_VERSION = 10
@@ -37,7 +36,7 @@ def working_copy(model: ir.Model, plan: Plan) -> ir.Model:
     for node in copy.graph.all_nodes():
         node.metadata_props.pop(EXPORTED_NAME, None)
     opset = max([*needs, TARGETS[plan.target].min_opset])
-    if opset <= LOWEST_OPSET:
+    if opset <= MIN_OPSET:
         return copy
     if copy.opset_imports[""] < opset:
         copy = _at_opset(copy, opset)

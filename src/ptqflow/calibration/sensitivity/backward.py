@@ -18,6 +18,7 @@ import onnx_ir as ir
 from ptqflow.calibration.sensitivity.rules import RULES
 from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import constants_of
+from ptqflow.graph.extract import single_node_model
 from ptqflow.runtime.draws import is_draw
 from ptqflow.runtime.session import Session
 from ptqflow.utils.errors import InputError
@@ -156,7 +157,9 @@ class Backward:
 
     def _session(self, node: ir.Node, feed: Mapping[str, Any]) -> Session:
         if node not in self._sessions:
-            self._sessions[node] = Session(edit.alone(self._model, node, feed), optimize=False)
+            self._sessions[node] = Session(
+                single_node_model(self._model, node, feed), optimize=False
+            )
         return self._sessions[node]
 
 

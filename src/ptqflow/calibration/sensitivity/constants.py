@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit
 from ptqflow.graph.constants import Constant, constants_of
+from ptqflow.graph.extract import single_node_model
 from ptqflow.runtime.draws import is_draw
 from ptqflow.runtime.session import Session
 
@@ -49,7 +50,7 @@ class RoundedConstants:
             return np.zeros(0)
         feed = {edit.name(v): tensors[edit.name(v)] for v in edit.reads(node) if not v.const_value}
         if node not in self._sessions:
-            part = edit.alone(self._model, node, feed)
+            part = single_node_model(self._model, node, feed)
             editor = edit.Editor(part)
             for constant in self.constants[node]:
                 rounded = _grid(constant).fake_quantize(constant.matrix()).reshape(constant.shape)

@@ -19,9 +19,8 @@ from ptqflow.core.sensitivity import Sensitivities, Sensitivity
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
 from ptqflow.graph.constants import constants_of
-from ptqflow.graph.decisions import decided_on
+from ptqflow.graph.decisions import decided_on, predicted_lengths
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.graph.lengths import predicted_lengths
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import MEMORY_BUDGET, accumulate, tapped

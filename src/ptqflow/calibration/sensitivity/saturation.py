@@ -19,9 +19,8 @@ from ptqflow.calibration.sensitivity.outputs import Gains, signals, with_traces
 from ptqflow.core.sensitivity import Sensitivities
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
-from ptqflow.graph.decisions import decided_on
+from ptqflow.graph.decisions import decided_on, predicted_lengths
 from ptqflow.graph.layer import layers_of
-from ptqflow.graph.lengths import predicted_lengths
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.draws import START, first_draw, repeatable
 from ptqflow.runtime.observe import tapped

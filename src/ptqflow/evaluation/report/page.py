@@ -23,7 +23,7 @@ from ptqflow.evaluation.report.times import summed
 from ptqflow.evaluation.table import footnotes, table_rows
 from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
-from ptqflow.graph.modules import titles
+from ptqflow.graph.metadata import titles
 from ptqflow.utils.files import read_json, write_json
 from ptqflow.utils.tables import write_csv
 

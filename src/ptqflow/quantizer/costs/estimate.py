@@ -18,8 +18,8 @@ from ptqflow.core.sensitivity import Sensitivity
 from ptqflow.core.time_table import TimeTable
 from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import RECURRENT
+from ptqflow.graph.decisions import upstream_of_lengths
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.graph.lengths import upstream_of_lengths
 from ptqflow.quantizer.assignment.assign import assign
 from ptqflow.quantizer.assignment.bits import uses_block_kernels
 from ptqflow.quantizer.assignment.constants import legal_precisions

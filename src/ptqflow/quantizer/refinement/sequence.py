@@ -17,9 +17,8 @@ from ptqflow.backends.writer.layers import LayerWriter
 from ptqflow.backends.writer.opset import working_copy
 from ptqflow.core.plan import FLOAT_ARITHMETIC, LayerWeights, Plan
 from ptqflow.graph import edit, patches
-from ptqflow.graph.decisions import downstream_of_decisions
+from ptqflow.graph.decisions import downstream_of_decisions, upstream_of_lengths
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.graph.lengths import upstream_of_lengths
 from ptqflow.quantizer.fitting.fit import WeightFitter
 from ptqflow.quantizer.refinement.references import References
 from ptqflow.quantizer.refinement.rows import float_results, input_rows

@@ -1,0 +1,39 @@
+"""Copy some nodes into a model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.graph import edit
+
+
+def extract_nodes(
+    model: ir.Model,
+    nodes: Sequence[ir.Node],
+    inputs: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
+) -> ir.Model:
+    """A model of these nodes alone, which shares their weights."""
+    needed = dict.fromkeys(value for node in nodes for value in edit.reads(node))
+    view = ir.GraphView(
+        inputs,
+        outputs,
+        nodes=nodes,
+        initializers=[value for value in needed if value.is_initializer()],
+        opset_imports=dict(model.opset_imports),
+        name="part",
+    )
+    return ir.Model(view.clone(), ir_version=model.ir_version)
+
+
+def single_node_model(model: ir.Model, node: ir.Node, feed: Mapping[str, Any]) -> ir.Model:
+    """A model of one node, for arrays of these types and of any shape."""
+    inputs = [value for value in edit.reads(node) if value.name in feed]
+    part = extract_nodes(model, [node], inputs, [value for value in node.outputs if value.name])
+    for port in (*part.graph.inputs, *part.graph.outputs):
+        port.shape = None
+        if isinstance(array := feed.get(edit.name(port)), np.ndarray):
+            port.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+    return part

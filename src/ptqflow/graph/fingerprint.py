@@ -1,0 +1,33 @@
+"""Hashes."""
+
+import hashlib
+import uuid
+
+import onnx_ir as ir
+
+from ptqflow.graph.storage import stored_tensors
+
+UUID_KEY = "ptqflow.uuid"
+HASHED_APART = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+def stamp(model: ir.Model, input_shapes: str = "") -> ir.Model:
+    """Give a model the UUID that follows from its content, and from any shapes that were fixed."""
+    content = fingerprint(model) + input_shapes
+    model.metadata_props[UUID_KEY] = str(uuid.uuid5(uuid.NAMESPACE_OID, content))
+    return model
+
+
+def fingerprint(model: ir.Model) -> str:
+    """A hash of what a model computes, the same before and after saving. Plans store it."""
+    digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
+    for node in model.graph.all_nodes():
+        tensors = [value.name if value else "" for value in (*node.inputs, *node.outputs)]
+        digest.update(repr((node.name or "", node.domain, node.op_type, tensors)).encode())
+        for _, entry in sorted(node.attributes.items()):
+            if entry.type not in HASHED_APART:
+                digest.update(ir.serde.serialize_attribute(entry).SerializeToString())
+    for tensor in stored_tensors(model):
+        digest.update(repr((tensor.dtype.name, tensor.shape.numpy())).encode())
+        digest.update(tensor.tobytes())
+    return digest.hexdigest()
