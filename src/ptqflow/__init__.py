@@ -5,6 +5,7 @@ The public interface is the names below, `ptqflow.arithmetic`, and `list_images`
 """
 
 import importlib.metadata
+import sys
 
 from ptqflow import arithmetic, data
 from ptqflow.api.functions import capabilities, quantize, recover
@@ -13,6 +14,10 @@ from ptqflow.export.encryption import load_encrypted
 from ptqflow.export.tensorrt import tensorrt_providers
 from ptqflow.tasks.datasets.reader import CalibrationReader
 from ptqflow.utils.errors import InputError
+from ptqflow.utils.project import exit_if_old_script
+
+# This file is the only code of ours that runs before an old stage script's imports fail.
+exit_if_old_script(sys.argv[0])
 
 __version__ = importlib.metadata.version("ptqflow")
 

@@ -6,8 +6,8 @@ earlier stages, and for `out`, the folder to fill. Just those make up its cache 
 
 from typing import Any, TypeAlias
 
-from ptqflow.workflow.stages import configure, stage
-from ptqflow.workflow.steps import calibrate, evaluate, export, preprocess, quantize
+from ptqflow.workflow.stages.stage import configure, stage
+from ptqflow.workflow.stages.steps import calibrate, evaluate, export, preprocess, quantize
 
 # A checked section of params.yaml, to hand on to a step.
 Section: TypeAlias = Any

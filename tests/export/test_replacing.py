@@ -16,7 +16,7 @@ from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph import files
 from ptqflow.graph.fingerprint import fingerprint
 from ptqflow.utils.files import replacing_folder
-from ptqflow.workflow.user_files import files_in
+from ptqflow.workflow.results.user_files import files_in
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import re
 import zipfile
 
 import pytest
-from released.frozen import each_release
+from released.frozen import RELEASES
 
 import ptqflow
 import ptqflow.stages
@@ -63,6 +63,7 @@ summary""".split()
 OTHERS = {"InputError", "arithmetic", "data", "stages.Section"}
 FLAGS = {
     "init": "--model --calibration --evaluation --classes --recipe",
+    "upgrade": "",
     "inspect": "--target --nodes",
     "quantize": "-o --output --force --recipe --evaluation --classes --target --effort -S --set "
     "--max-drop --min-sqnr-db --report",
@@ -108,12 +109,11 @@ def test_a_command_keeps_its_flags(command, capsys):
     assert set(FLAGS[command].split()) <= set(re.findall(r"--?[\w-]+", capsys.readouterr().out))
 
 
-@each_release
 @pytest.mark.parametrize(
     "script", ["configure", "preprocess", "calibrate", "quantize", "evaluate", "export"]
 )
-def test_a_released_script_finds_its_names_and_its_calls_fit(script, release):
-    with zipfile.ZipFile(release / "project.zip") as archive:
+def test_a_released_script_finds_its_names_and_its_calls_fit(script):
+    with zipfile.ZipFile(RELEASES["0.2.0"] / "project.zip") as archive:
         tree = ast.parse(archive.read(f"stages/{script}.py"))
     names, checked = {}, 0
     imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
@@ -121,8 +121,6 @@ def test_a_released_script_finds_its_names_and_its_calls_fit(script, release):
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         callee = ast.unparse(call.func)
         if re.fullmatch(r"[\w.]+", callee) and callee.partition(".")[0] in names.keys() - {"Path"}:
-            # The one starred name, `models`, is a pair.
-            count = sum(1 + isinstance(argument, ast.Starred) for argument in call.args)
-            inspect.signature(eval(callee, names)).bind(*range(count))
+            inspect.signature(eval(callee, names)).bind(*range(len(call.args)))
             checked += 1
     assert checked

@@ -1,4 +1,4 @@
-"""A project that a release laid down works under today's library."""
+"""A project that a release laid down works under today's library, 0.1.0's once upgraded."""
 
 import csv
 import json
@@ -18,16 +18,27 @@ from ptqflow.workflow.params import read_params
 SWEEP = ".ptqflow/sweeps/2000-01-01_00-00-00_1"
 
 
-pytestmark = each_release
-
-
 @pytest.fixture
 def old(release, tmp_path):
     return Project(unpack_project(tmp_path / "old", release), ROOT / "src")
 
 
+def test_the_scripts_of_0_1_0_ask_for_an_upgrade(tmp_path):
+    old = Project(unpack_project(tmp_path / "old"), ROOT / "src")
+    old.run("git", "init", "-q")
+    assert "Run `ptqflow upgrade`" in old.run("dvc", "repro", ok=False)
+    output = old.run(*EVALUATE, ok=False)
+    assert "Run `ptqflow upgrade`" in output and output.count("\n") == 2
+    # A new script that loads an old one says so too.
+    shutil.copy(ROOT / "stages/configure.py", old.root / "stages")
+    assert "preprocess.py is from an older" in old.run("python", "stages/configure.py", ok=False)
+
+
+@each_release
 def test_its_scripts_run_under_dvc_and_as_a_sweep(old, release):
     old.run("git", "init", "-q")
+    if release.name == "0.1.0":
+        main(["upgrade", str(old.root)])
     for key in ("tensorrt_tables", "horizon"):
         old.edit("params.yaml", f"{key}: false", f"{key}: true")
     assert old.repro() == ["preprocess", "calibrate", "quantize", "evaluate", "export"]
@@ -52,6 +63,7 @@ def test_its_scripts_run_under_dvc_and_as_a_sweep(old, release):
     assert old.models()[0] == manifest["hashes"]["quantized_model"]
 
 
+@each_release
 def test_compare_reads_its_sweep(old, release, monkeypatch, capsys):
     shutil.copytree(release / "sweep", old.root / SWEEP)
     monkeypatch.chdir(old.root)
@@ -71,6 +83,7 @@ def test_compare_reads_its_sweep(old, release, monkeypatch, capsys):
         assert [row["top1"] for row in csv.DictReader(file)] == ["100.0", "100.0", "100.0", ""]
 
 
+@each_release
 def test_a_key_that_params_yaml_lacks_takes_its_default(old):
     """The file spells out the released defaults, so this holds each of them too."""
     whole = build_config(read_params(old.root), old.root / "conf/recipe")

@@ -8,7 +8,7 @@ import ptqflow.stages
 from ptqflow import InputError
 from ptqflow.data.files.text import read_yaml
 from ptqflow.workflow.config import build_config, default_values, flatten
-from ptqflow.workflow.stages import OUTPUTS
+from ptqflow.workflow.layout import OUTPUTS
 
 PARAMS = read_yaml(ROOT / "params.yaml")
 EXAMPLE_KEYS = {"model.path", "data.calibration", "data.evaluation", "recipe"}

@@ -11,9 +11,9 @@ from ptqflow import InputError
 from ptqflow.data.files.text import read_yaml
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.graph.files import load_model
-from ptqflow.workflow.init.guess import fitting_settings
-from ptqflow.workflow.init.scaffold import init
-from ptqflow.workflow.stages import OUTPUTS
+from ptqflow.workflow.layout import OUTPUTS
+from ptqflow.workflow.project.guess import fitting_settings
+from ptqflow.workflow.project.init import init
 
 
 def test_the_wheel_makes_a_project_whose_results_a_colleague_can_pull(tmp_path):

@@ -11,11 +11,11 @@ from nets import ROOT
 
 from ptqflow.data.files.text import read_yaml, write_yaml
 from ptqflow.utils.overrides import experiment_command
-from ptqflow.workflow import stages
-from ptqflow.workflow.compare import promotion
 from ptqflow.workflow.config import default_values
-from ptqflow.workflow.launch import launch
-from ptqflow.workflow.sweep import Point
+from ptqflow.workflow.stages import stage as stages
+from ptqflow.workflow.stages.launch import launch
+from ptqflow.workflow.sweeps.compare import promotion
+from ptqflow.workflow.sweeps.sweep import Point
 
 TEXTS = "m${v}.onnx", "a\\${b", "${oc.env:HOME}", 'it\'s, "$x" \\'
 

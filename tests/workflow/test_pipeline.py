@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import ptqflow
-from ptqflow.workflow.stages import OUTPUTS
+from ptqflow.workflow.layout import OUTPUTS
 
 FIVE = list(OUTPUTS)
 
@@ -132,7 +132,7 @@ def test_no_edit_is_ignored(project):
     assert changed() == ["evaluate"]
     project.edit("stages/export.py", "Check the", "Apply the")
     assert changed() == ["export"]
-    project.edit("src/ptqflow/numerics/ranges/request.py", "1 / 32", "1 / 31")
+    project.edit("src/ptqflow/core/ranges/request.py", "1 / 32", "1 / 31")
     assert changed() == FIVE
 
 

@@ -16,13 +16,14 @@ from ptqflow.data.files.text import read_yaml
 from ptqflow.export.bundle import write_description
 from ptqflow.export.options import ExportOptions
 from ptqflow.utils.files import hash_file, write_document, write_json
-from ptqflow.workflow import publish, store, user_files
-from ptqflow.workflow.artifacts import Sharing, export_files, result_files
 from ptqflow.workflow.config import build_config
 from ptqflow.workflow.layout import OUTS
-from ptqflow.workflow.mlflow_names import check_names
 from ptqflow.workflow.params import read_params
-from ptqflow.workflow.pushing import update_push_flags
+from ptqflow.workflow.results import store, user_files
+from ptqflow.workflow.stages.push_flags import update_push_flags
+from ptqflow.workflow.tracking import publish
+from ptqflow.workflow.tracking.artifacts import Sharing, export_files, result_files
+from ptqflow.workflow.tracking.names import check_names
 
 EVALUATION = {
     "hashes": {},

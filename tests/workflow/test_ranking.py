@@ -10,9 +10,9 @@ from ptqflow.runtime import host
 from ptqflow.tasks.metrics import Score, as_figures
 from ptqflow.tasks.speech import WER
 from ptqflow.utils.overrides import experiment_command
-from ptqflow.workflow import machine
-from ptqflow.workflow.ranking import Ranking
-from ptqflow.workflow.sweep import Point
+from ptqflow.workflow.results import machine
+from ptqflow.workflow.sweeps.ranking import Ranking
+from ptqflow.workflow.sweeps.sweep import Point
 
 
 def point(number, hits, latency, size=10.0, where=None, error=1.0):

@@ -13,8 +13,8 @@ from mocks import answering
 
 from ptqflow.utils.files import hash_json, write_json
 from ptqflow.workflow.config import build_config
-from ptqflow.workflow.publish import publish
-from ptqflow.workflow.tracking import KEY_TAG, Tracker, track
+from ptqflow.workflow.tracking.publish import publish
+from ptqflow.workflow.tracking.tracker import KEY_TAG, Tracker, track
 
 SECRET = "Hunter2Hunter2"
 EXPERIMENT = {"experiment": {"experiment_id": "1", "lifecycle_stage": "active"}}
@@ -212,7 +212,7 @@ def test_an_upload_gets_time_for_its_size(chosen, monkeypatch, tmp_path, capfd):
 
 def test_the_callers_process_is_left_as_it_was_and_telemetry_is_off(client):
     code = """import logging, os
-from ptqflow.workflow.tracking import track
+from ptqflow.workflow.tracking.tracker import track
 def work(tracker):
     from mlflow.telemetry.utils import is_telemetry_disabled
     assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true" and is_telemetry_disabled()

@@ -52,7 +52,7 @@ def score(
         figures = evaluate(paths, made, samples, task, timing, wanted)
     if scoring.experiment:
         # Importing the library must not load MLflow.
-        from ptqflow.workflow.tracking import log_figures
+        from ptqflow.workflow.tracking.tracker import log_figures
 
         log_figures(scoring.experiment, figures, made.result.summary)
     return figures

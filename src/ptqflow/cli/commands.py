@@ -11,13 +11,15 @@ from ptqflow.backends.targets import TARGETS
 from ptqflow.cli import oneshot, profile
 from ptqflow.graph.files import locate_model
 from ptqflow.utils.console import console
-from ptqflow.workflow import publish, store
-from ptqflow.workflow.compare import describe_sweep, write_table
 from ptqflow.workflow.config import build_config
-from ptqflow.workflow.init.scaffold import init
+from ptqflow.workflow.layout import OUTS
 from ptqflow.workflow.params import find_project, read_params
-from ptqflow.workflow.stages import OUTS
-from ptqflow.workflow.sweep import Sweep
+from ptqflow.workflow.project.init import init
+from ptqflow.workflow.project.upgrade import upgrade
+from ptqflow.workflow.results import store
+from ptqflow.workflow.sweeps.compare import describe_sweep, write_table
+from ptqflow.workflow.sweeps.sweep import Sweep
+from ptqflow.workflow.tracking import publish
 
 MODEL_HELP = "an .onnx file, or hf://owner/repo/file.onnx"
 DATA_HELP = "a folder, table, list or text file, glob, data.yaml, .npy or .npz"
@@ -53,6 +55,13 @@ def _parser() -> argparse.ArgumentParser:
     create.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=Path())
     for flag, (_, text) in INIT_FLAGS.items():
         create.add_argument(f"--{flag}", help=text)
+
+    refresh = command(
+        "upgrade",
+        lambda args: upgrade(find_project(args.folder)),
+        "give a project this release's stage scripts and stage definitions",
+    )
+    refresh.add_argument("folder", metavar="FOLDER", type=Path, nargs="?")
 
     inspect = command("inspect", _inspect, "show a model, and what would be quantized")
     inspect.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -103,7 +112,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 def _compare(args: argparse.Namespace) -> None:
     # Importing matplotlib would slow every other command.
-    from ptqflow.workflow.plot import plot_sweep
+    from ptqflow.workflow.sweeps.plot import plot_sweep
 
     with contextlib.chdir(find_project()):
         sweep = Sweep.find(args.sweep)

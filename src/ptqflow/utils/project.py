@@ -1,10 +1,26 @@
-"""Where the pipeline's own files are: inside an installed wheel, or at the top of a checkout."""
+"""Find the templates of a project, and recognize stage scripts that need `ptqflow upgrade`."""
 
+import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
+# Every stage script of release 0.1.0 has this line. Later ones import only `ptqflow.stages`.
+OLD_IMPORT = b"from ptqflow.workflow.stages import "
 
 
 def pipeline_files() -> Path:
+    """The folder of the templates: inside an installed wheel, or at the top of a checkout."""
     shipped = PACKAGE / "pipeline"
     return shipped if shipped.is_dir() else PACKAGE.parent.parent
+
+
+def exit_if_old_script(name: str) -> None:
+    """Exit with advice if `name` is a stage script whose imports are about to fail."""
+    script = Path(name)
+    if not script.is_file() or script.absolute().parent.name != "stages":
+        return
+    if OLD_IMPORT in script.read_bytes():
+        sys.exit(
+            f"error: {name} is from an older ptqflow, and imports modules that no longer exist.\n"
+            "Run `ptqflow upgrade`. In a script of your own, import only ptqflow.stages."
+        )

@@ -18,6 +18,7 @@ OUTPUTS = {
     "evaluate": Output("report", "models/report"),
     "export": Output("exported", "models/export"),
 }
+STAGES = ("configure", *OUTPUTS)
 OUTS = {name: Path(output.folder) for name, output in OUTPUTS.items()}
 SETTINGS = Path("build/settings.json")
 # In each result: what it was made from, and which files the stage wrote.
@@ -28,4 +29,4 @@ STALE_NOTE = "STALE.txt"
 def dvc_stage() -> str | None:
     """Which of the pipeline's stages DVC started this process as."""
     name = os.environ.get("DVC_STAGE", "").rpartition(":")[2]
-    return name if name in ("configure", *OUTPUTS) else None
+    return name if name in STAGES else None

@@ -9,12 +9,16 @@ from ptqflow.utils.options import unknown_key
 from ptqflow.workflow.config import default_values
 
 
-def find_project() -> Path:
-    here = Path.cwd()
-    for folder in (here, *here.parents):
-        if (folder / "stages/configure.py").is_file():
-            return folder
-    raise InputError(f"{here} is in no ptqflow project.\nGo to one, or run `ptqflow init`.")
+def find_project(folder: Path | None = None) -> Path:
+    """The project that is at `folder`, or by default the one around the working folder."""
+    start = folder.expanduser().absolute() if folder else Path.cwd()
+    for root in [start] if folder else [start, *start.parents]:
+        if (root / "stages/configure.py").is_file():
+            return root
+    raise InputError(
+        f"{start} is not a ptqflow project: it has no stages/configure.py.\n"
+        "Go to a project's folder, or create a project with `ptqflow init`."
+    )
 
 
 def read_params(root: Path) -> dict[str, Any]:

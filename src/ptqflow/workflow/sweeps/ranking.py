@@ -9,8 +9,8 @@ import numpy as np
 
 from ptqflow.tasks.intervals import Z_95, paired_interval
 from ptqflow.tasks.metrics import Metric, judged_score
-from ptqflow.workflow.machine import timed_here
-from ptqflow.workflow.sweep import Point
+from ptqflow.workflow.results.machine import timed_here
+from ptqflow.workflow.sweeps.sweep import Point
 
 MIN_LATENCY_NOISE = 0.03
 MIN_SIZE_STEP = 0.01

@@ -23,23 +23,22 @@ from ptqflow.utils.console import console
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
 from ptqflow.utils.functions import import_file
+from ptqflow.utils.project import exit_if_old_script
 from ptqflow.utils.watch import HASHED, Watch, changed_midway
-from ptqflow.workflow import machine, stale, store, user_files
-from ptqflow.workflow.compare import describe_sweep
 from ptqflow.workflow.config import Config
-from ptqflow.workflow.identity import Identity, changes, stage_identity
-from ptqflow.workflow.inputs import hash_float_model
-from ptqflow.workflow.launch import launch, without_overrides
 from ptqflow.workflow.layout import OUTPUTS, OUTS, RECORD, SETTINGS, dvc_stage
-from ptqflow.workflow.mlflow_names import check_names
-from ptqflow.workflow.producers import run_producers
-from ptqflow.workflow.promotion import stored_result
-from ptqflow.workflow.publish import publish, publish_sweep
-from ptqflow.workflow.pushing import update_push_flags
-from ptqflow.workflow.sweep import Folders, Sweep
-from ptqflow.workflow.tracking import RUN_AGAIN, SYNC_AGAIN
-
-__all__ = ["OUTPUTS", "OUTS", "SETTINGS", "configure", "stage", "write_settings"]
+from ptqflow.workflow.results import machine, stale, store, user_files
+from ptqflow.workflow.results.identity import Identity, changes, stage_identity
+from ptqflow.workflow.results.inputs import hash_float_model
+from ptqflow.workflow.stages.launch import launch, without_overrides
+from ptqflow.workflow.stages.promotion import stored_result
+from ptqflow.workflow.stages.push_flags import update_push_flags
+from ptqflow.workflow.stages.user_stages import run_producers
+from ptqflow.workflow.sweeps.compare import describe_sweep
+from ptqflow.workflow.sweeps.sweep import Folders, Sweep
+from ptqflow.workflow.tracking.names import check_names
+from ptqflow.workflow.tracking.publish import publish, publish_sweep
+from ptqflow.workflow.tracking.tracker import RUN_AGAIN, SYNC_AGAIN
 
 log = logging.getLogger(__name__)
 
@@ -241,6 +240,7 @@ def write_settings(config: Config) -> None:
 
 @functools.cache
 def _load(script: Path, function: str) -> Stage:
+    exit_if_old_script(str(script))
     HASHED.add([script.resolve()])
     found: Stage = getattr(import_file(script), function)
     return found

@@ -11,8 +11,8 @@ from ptqflow.utils.overrides import experiment_command
 from ptqflow.utils.tables import aligned, write_csv
 from ptqflow.workflow.config import flatten
 from ptqflow.workflow.params import over_defaults, read_params
-from ptqflow.workflow.ranking import Ranking
-from ptqflow.workflow.sweep import Point, Sweep, differences, point_name
+from ptqflow.workflow.sweeps.ranking import Ranking
+from ptqflow.workflow.sweeps.sweep import Point, Sweep, differences, point_name
 
 TITLES = {
     "sqnr_db": "SQNR (dB)",

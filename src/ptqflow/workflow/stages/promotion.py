@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ptqflow.workflow import store
 from ptqflow.workflow.layout import OUTS
-from ptqflow.workflow.producers import flags_of_caller
+from ptqflow.workflow.results import store
+from ptqflow.workflow.stages.user_stages import flags_of_caller
 
 RECOMPUTING = {"-f", "--force", "--no-run-cache"}
 

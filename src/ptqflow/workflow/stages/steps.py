@@ -31,11 +31,11 @@ from ptqflow.runtime.observe import float_runner
 from ptqflow.tasks.datasets.splits import DataOptions, choose_entries, open_tuning, store_splits
 from ptqflow.utils.files import read_json, write_json
 from ptqflow.utils.options import parse
-from ptqflow.workflow import machine
 from ptqflow.workflow.config import ModelOptions, PreprocessOptions, nested
 from ptqflow.workflow.layout import RECORD
-from ptqflow.workflow.provenance import provenance
-from ptqflow.workflow.store import baseline
+from ptqflow.workflow.results import machine
+from ptqflow.workflow.results.store import baseline
+from ptqflow.workflow.stages.provenance import provenance
 
 PINNED = "pinned.onnx"
 

@@ -17,9 +17,9 @@ from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import scratch_beside
 from ptqflow.utils.project import pipeline_files
 from ptqflow.workflow.config import nested
-from ptqflow.workflow.init.repository import enclosing, ensure_repository
-from ptqflow.workflow.init.settings import first_settings
-from ptqflow.workflow.stages import OUTS, SETTINGS
+from ptqflow.workflow.layout import OUTS, SETTINGS
+from ptqflow.workflow.project.repository import enclosing, ensure_repository
+from ptqflow.workflow.project.settings import first_settings
 
 log = logging.getLogger(__name__)
 

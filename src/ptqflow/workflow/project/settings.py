@@ -11,7 +11,7 @@ from ptqflow.data.recipe import AUTO
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.tasks.registry import DEFAULT, task_name
 from ptqflow.workflow.config import build_config, nested
-from ptqflow.workflow.init.guess import fitting_settings
+from ptqflow.workflow.project.guess import fitting_settings
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from ptqflow.evaluation.report.page import without_samples
 from ptqflow.export.privacy import public_evaluation, public_figures
 from ptqflow.utils.files import read_json, write_json
 from ptqflow.workflow.layout import RECORD
-from ptqflow.workflow.stale import BANNER, PAGE_NAME
-from ptqflow.workflow.user_files import files_in, users_files
+from ptqflow.workflow.results.stale import BANNER, PAGE_NAME
+from ptqflow.workflow.results.user_files import files_in, users_files
 
 MAX_MODEL_BYTES = 500_000_000
 HORIZON_SAMPLES = "horizon/calibration_"

@@ -27,11 +27,15 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
+def new_kept_folder() -> Path:
+    """A folder under kept/ that is named by the time, so that no earlier copy is overwritten."""
+    return KEPT / f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
+
+
 def move_out(folder: Path, edited_too: bool = False) -> None:
     if not (names := users_files(folder, edited_too)):
         return
-    stamp = f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
-    destination = KEPT / stamp / folder.name
+    destination = new_kept_folder() / folder.name
     for name in names:
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(folder / name, destination / name)

@@ -13,14 +13,14 @@ from ptqflow.export.options import ExportOptions
 from ptqflow.export.privacy import public_settings
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import hash_json, read_json
-from ptqflow.workflow.artifacts import Sharing
 from ptqflow.workflow.config import Config, flatten
 from ptqflow.workflow.layout import RECORD
-from ptqflow.workflow.mlflow_names import MAX_VALUE, check_names, shortened
-from ptqflow.workflow.stale import is_marked
-from ptqflow.workflow.store import key_of
-from ptqflow.workflow.sweep import Folders, Point, Sweep, differences, point_name
-from ptqflow.workflow.tracking import SYNC_AGAIN, Tracker, track
+from ptqflow.workflow.results.stale import is_marked
+from ptqflow.workflow.results.store import key_of
+from ptqflow.workflow.sweeps.sweep import Folders, Point, Sweep, differences, point_name
+from ptqflow.workflow.tracking.artifacts import Sharing
+from ptqflow.workflow.tracking.names import MAX_VALUE, check_names, shortened
+from ptqflow.workflow.tracking.tracker import SYNC_AGAIN, Tracker, track
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ptqflow.workflow.compare import TITLES
-from ptqflow.workflow.ranking import SQNR, Ranking
-from ptqflow.workflow.sweep import Sweep, differences, point_name
+from ptqflow.workflow.sweeps.compare import TITLES
+from ptqflow.workflow.sweeps.ranking import SQNR, Ranking
+from ptqflow.workflow.sweeps.sweep import Sweep, differences, point_name
 
 MAX_NAMED = 24
 

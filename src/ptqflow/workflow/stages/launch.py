@@ -23,8 +23,8 @@ from ptqflow.utils.errors import InputError
 from ptqflow.utils.overrides import escaped, unescaped
 from ptqflow.workflow.config import Config, build_config, check_key, flatten
 from ptqflow.workflow.params import read_params
-from ptqflow.workflow.stale import marking_failure
-from ptqflow.workflow.sweep import Folders, Sweep
+from ptqflow.workflow.results.stale import marking_failure
+from ptqflow.workflow.sweeps.sweep import Folders, Sweep
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import read_document, read_json, write_document
 from ptqflow.utils.overrides import override_value
 from ptqflow.workflow.config import Config, build_config, flatten
-from ptqflow.workflow.store import key_of
+from ptqflow.workflow.results.store import key_of
 
 log = logging.getLogger(__name__)
 

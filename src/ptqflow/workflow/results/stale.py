@@ -19,8 +19,8 @@ from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import clear_leftovers, read_json, scratch_beside
 from ptqflow.utils.paths import without_paths
 from ptqflow.utils.redaction import redact, redacted_brief
-from ptqflow.workflow.identity import changes
 from ptqflow.workflow.layout import OUTS, RECORD, STALE_NOTE, dvc_stage
+from ptqflow.workflow.results.identity import changes
 
 log = logging.getLogger(__name__)
 

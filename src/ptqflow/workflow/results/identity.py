@@ -20,7 +20,7 @@ from ptqflow.utils.imports import reachable_sources
 from ptqflow.utils.project import PACKAGE
 from ptqflow.utils.watch import changed_midway, hash_once
 from ptqflow.workflow.config import Config, flatten
-from ptqflow.workflow.inputs import function_names, hash_inputs, hash_inputs_once
+from ptqflow.workflow.results.inputs import function_names, hash_inputs, hash_inputs_once
 
 LIBRARIES = (
     "ptqflow",

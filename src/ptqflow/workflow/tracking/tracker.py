@@ -17,10 +17,10 @@ from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import hash_json, read_json
 from ptqflow.utils.redaction import redacted_brief, redacted_logs
 from ptqflow.utils.temporary import temporary_folder
-from ptqflow.workflow.artifacts import Sharing, export_files, result_files
 from ptqflow.workflow.layout import RECORD
-from ptqflow.workflow.mlflow_names import as_text, flat_names, shortened
-from ptqflow.workflow.mlflow_settings import mlflow_settings, uploading
+from ptqflow.workflow.tracking.artifacts import Sharing, export_files, result_files
+from ptqflow.workflow.tracking.environment import mlflow_settings, uploading
+from ptqflow.workflow.tracking.names import as_text, flat_names, shortened
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from ptqflow.utils.errors import InputError, brief, listing
 from ptqflow.utils.files import read_json
 from ptqflow.utils.functions import source_files
 from ptqflow.workflow.config import Config
-from ptqflow.workflow.inputs import data_sources, function_names, label_sources, list_inputs
 from ptqflow.workflow.layout import SETTINGS
+from ptqflow.workflow.results.inputs import data_sources, function_names, label_sources, list_inputs
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +46,13 @@ def run_producers(config: Config) -> None:
 
 def _unordered_stages(repo: Any) -> list[Any]:
     """Those that DVC puts neither before nor after stage configure."""
-    import networkx
+    from dvc.repo.graph import get_subgraph_of_nodes
 
     graph, ordered = repo.index.graph, set()
-    for own in (out.stage for out in repo.index.outs if out.fs_path == str(SETTINGS.absolute())):
-        ordered |= {own, *networkx.ancestors(graph, own), *networkx.descendants(graph, own)}
+    for out in repo.index.outs:
+        if out.fs_path == str(SETTINGS.absolute()):
+            ordered.update(get_subgraph_of_nodes(graph, [out.stage]))
+            ordered.update(get_subgraph_of_nodes(graph, [out.stage], downstream=True))
     return [stage for stage in graph if stage.cmd and not stage.frozen and stage not in ordered]
 
 

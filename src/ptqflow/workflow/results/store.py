@@ -13,9 +13,9 @@ from ptqflow.evaluation.baseline import Baseline
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder
 from ptqflow.utils.watch import HASHED
-from ptqflow.workflow import machine, user_files
-from ptqflow.workflow.inputs import hash_float_model
 from ptqflow.workflow.layout import OUTPUTS, RECORD
+from ptqflow.workflow.results import machine, user_files
+from ptqflow.workflow.results.inputs import hash_float_model
 
 STORE = Path(".ptqflow/store")
 

@@ -1,1 +1,0 @@
-"""Laying the pipeline down in the user's own folder."""

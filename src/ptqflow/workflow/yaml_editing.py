@@ -1,0 +1,37 @@
+"""Edit the user's YAML files and keep their comments, which DVC's own writer would reformat."""
+
+import io
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.representer import RoundTripRepresenter
+
+# Wide enough that no line is ever folded.
+LINE_WIDTH = 2**16
+
+
+class _NullRepresenter(RoundTripRepresenter):
+    """Writes None as `null`. Registering that on a subclass leaves other YAML writers alone."""
+
+
+_NullRepresenter.add_representer(
+    type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
+)
+
+
+def load_editable(text: bytes) -> Any:
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    return yaml.load(text)
+
+
+def dump_edited(content: Any, *, indent_lists: bool = False, spell_null: bool = False) -> bytes:
+    """dvc.yaml indents its lists, and params.yaml spells `null` out."""
+    yaml = YAML()
+    yaml.width = LINE_WIDTH
+    if indent_lists:
+        yaml.indent(mapping=2, sequence=4, offset=2)
+    if spell_null:
+        yaml.Representer = _NullRepresenter
+    yaml.dump(content, text := io.BytesIO())
+    return text.getvalue()
