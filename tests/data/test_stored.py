@@ -9,9 +9,10 @@ import pytest
 
 from ptqflow import InputError
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.images.scaling import Scaling
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import Recipe, load_recipe
-from ptqflow.data.samples import Batch, Samples, Scaling
+from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.signature import Port
 from ptqflow.tasks.datasets.sources import read_source
 from ptqflow.utils.files import hash_json

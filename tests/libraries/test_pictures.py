@@ -76,7 +76,7 @@ def test_each_changed_key_is_followed_or_refused_by_name(family, cases, tmp_path
             check(path, case, ANY_FILTER)
             followed += 1
         except ptqflow.InputError as error:
-            named = re.search(r": (\w+) is .* cannot follow", str(error))
+            named = re.search(r" sets (\w+) to .* cannot follow", str(error))
             assert named and named[1] in case["config"], (case["changed"], error)
     assert followed >= 8
 
@@ -104,7 +104,7 @@ def test_timms_transforms(cases, tmp_path):
             try:
                 check(path, case, EXACT)
             except ptqflow.InputError as error:
-                refused.append(re.search(r": (\w+) is", str(error))[1])
+                refused.append(re.search(r" sets (\w+) to", str(error))[1])
     assert refused == ["crop_mode"] * 2 + ["interpolation"] * 2
 
 

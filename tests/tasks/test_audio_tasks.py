@@ -80,7 +80,7 @@ def test_sounds_in_class_folders_give_a_top1(tmp_path):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda path: path.write_bytes(b"RIFF" + bytes(40)), "damaged, or no recording"),
+        (lambda path: path.write_bytes(b"RIFF" + bytes(40)), "damaged, or is not a recording"),
         (lambda path: soundfile.write(path, np.zeros(0), 16000), "holds no sound"),
         (
             lambda path: soundfile.write(path, np.zeros(601_000), 1000),

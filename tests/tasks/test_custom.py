@@ -7,7 +7,7 @@ from scoring import evaluated, scored
 
 import ptqflow
 from ptqflow.tasks.custom import CustomTask
-from ptqflow.tasks.intervals import bootstrapped, countings, mean, share
+from ptqflow.tasks.intervals import bootstrapped, mean, proportion, resample_counts
 from ptqflow.tasks.metrics import CUSTOM, as_figures, judged_score, scores_in
 
 NET, MODEL = residual_net()
@@ -15,7 +15,7 @@ FEEDS = NET.feeds(24)
 
 
 def test_the_bootstrap_covers_the_true_change_and_pairs_the_samples():
-    random, counts, covered = np.random.default_rng(0), countings(200, 400), 0
+    random, counts, covered = np.random.default_rng(0), resample_counts(200, 400), 0
     for _ in range(300):
         before = random.normal(50, 30, 200)
         score = bootstrapped(
@@ -27,7 +27,7 @@ def test_the_bootstrap_covers_the_true_change_and_pairs_the_samples():
 
 
 def test_full_agreement_on_few_samples_is_not_certain():
-    score = share(CUSTOM, [True] * 10)
+    score = proportion(CUSTOM, [True] * 10)
     assert score.interval == pytest.approx((72.25, 100), abs=0.01)
     assert scores_in(as_figures([score]))[0].interval == score.interval
 

@@ -19,7 +19,7 @@ from ptqflow.graph.signature import Port
 from ptqflow.tasks.average_precision import average_precisions
 from ptqflow.tasks.decoders import decode
 from ptqflow.tasks.detection import CHANGED_COLOUR, KEPT_COLOUR, Detection, Detections
-from ptqflow.tasks.intervals import countings
+from ptqflow.tasks.intervals import resample_counts
 
 BOX = [[2, 12, 8, 16, 8, 0.9]]
 
@@ -120,7 +120,7 @@ def test_map_is_that_of_pycocotools_on_the_pictures_and_on_each_resample(seed):
         near[:, 1:] += random.normal(0, 3, (len(near), 4))
         guesses = np.vstack([near, [random.integers(0, 5), 5, 5, 20, 20]])
         found.append(np.column_stack([guesses, random.random(len(guesses))]))
-    counts = countings(12, 3)
+    counts = resample_counts(12, 3)
     for row, *ours in zip(counts, *average_precisions(found, truth, counts), strict=True):
         chosen = np.repeat(np.arange(12), row.astype(int))
         theirs = by_pycocotools([found[n] for n in chosen], [truth[n] for n in chosen])

@@ -1,4 +1,8 @@
-"""From files and Python objects to a model's inputs."""
+"""Turn files and Python objects into a model's inputs.
+
+`listing.py` lists the files as entries, `loader.py` reads each entry through the `Source` for its
+kind, and `samples.py` stores the resulting batches. Read `loader.py` first.
+"""
 
 from ptqflow.data.files.folders import list_images
 from ptqflow.data.images.files import read_image

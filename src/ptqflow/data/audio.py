@@ -1,4 +1,4 @@
-"""Recordings, as waveforms at the model's sample rate."""
+"""Read audio files as waveforms at the model's sample rate."""
 
 import logging
 import math
@@ -17,7 +17,7 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# As the extractors of speech models and of codecs name them.
+# The mask inputs of speech models and of audio codecs.
 MASKS = ("attention_mask", "padding_mask")
 # As in wav2vec2's feature extractor.
 MIN_VARIANCE = 1e-7
@@ -28,40 +28,38 @@ class AudioSource(Source):
 
     def __init__(self, context: ReadContext) -> None:
         super().__init__(context)
-        model_config, recipe = context.model_config, context.recipe
-        self._extractor = extractor = read_extractor(model_config)
+        config, recipe = context.model_config, context.recipe
+        self._extractor = extractor = read_extractor(config)
         self._port = _waveform_port(context.ports, extractor.has_channels)
         self._masks = [port for port in context.ports if port.name in MASKS]
         self._rate = (recipe and recipe.sample_rate) or extractor.sample_rate or 0
         if self._rate < 1:
             raise InputError(
-                f"Nothing says at what sample rate {model_config} takes its sound.\n"
+                f"Nothing says at what sample rate {config} takes its audio.\n"
                 f"Put its {EXTRACTOR} beside it, or set the recipe's sample_rate, such as 16000."
             )
         chosen = recipe.standardize if recipe else None
         self._standardizes = extractor.standardize if chosen is None else chosen
         if self._standardizes is None:
             raise InputError(
-                f"Nothing says whether {model_config} takes its sound normalized (do_normalize).\n"
+                f"Nothing says whether {config} takes its audio normalized (do_normalize).\n"
                 f"Put its {EXTRACTOR} beside it, or set the recipe's standardize."
             )
-        self._gives_frames = (
-            bool(model_config.outputs) and len(model_config.outputs[0].shape or ()) == 3
-        )
-        self._cut: list[str] = []
+        self._outputs_frames = bool(config.outputs) and len(config.outputs[0].shape or ()) == 3
+        self._truncated: list[str] = []
 
     def load(self, entry: Entry) -> Batch:
-        sound, shape = read_sound(entry.path, self._rate), self._port.shape or ("?", "?")
+        waveform, shape = read_audio(entry.path, self._rate), self._port.shape or ("?", "?")
         extractor, label = self._extractor, entry.transformed_label(None)
-        length = shape[-1] if isinstance(shape[-1], int) else extractor.padded_length(len(sound))
-        if len(sound) > length:
-            self._cut.append(entry.name)
-            # Words that the model never heard would count as its errors.
-            label = None if self._gives_frames and isinstance(label, str) else label
-        sound, missing = sound[:length], max(length - len(sound), 0)
+        length = shape[-1] if isinstance(shape[-1], int) else extractor.padded_length(len(waveform))
+        if len(waveform) > length:
+            self._truncated.append(entry.name)
+            # Drop the transcript, or the words that were cut off would count as errors.
+            label = None if self._outputs_frames and isinstance(label, str) else label
+        waveform, missing = waveform[:length], max(length - len(waveform), 0)
         gap = (missing, 0) if extractor.pads_left else (0, missing)
-        padded = np.pad(sound, gap, constant_values=extractor.padding_value)
-        mask = np.pad(np.ones(len(sound), bool), gap)
+        padded = np.pad(waveform, gap, constant_values=extractor.padding_value)
+        mask = np.pad(np.ones(len(waveform), bool), gap)
         if self._standardizes:
             at = mask if extractor.returns_mask or self._masks else slice(None)
             padded[at] = (padded[at] - padded[at].mean()) / np.sqrt(padded[at].var() + MIN_VARIANCE)
@@ -70,39 +68,39 @@ class AudioSource(Source):
         return self.context.checked(feed, None, entry.name, label)
 
     def conclude(self, samples: Samples) -> None:
-        if self._cut:
+        if self._truncated:
             log.warning(
                 "%d recordings are longer than input %s, and are cut: %s.%s",
-                len(self._cut),
+                len(self._truncated),
                 self._port,
-                listing(sorted(self._cut), 3),
-                " Their transcripts are not scored." * self._gives_frames,
+                listing(sorted(self._truncated), 3),
+                " Their transcripts are not scored." * self._outputs_frames,
             )
 
 
-def read_sound(path: Path, rate: int) -> np.ndarray:
-    """The mean of its channels, from -1 to 1."""
+def read_audio(path: Path, rate: int) -> np.ndarray:
+    """Read a file as mono values from -1 to 1, resampled to `rate`."""
     import soundfile
 
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as recording:
-            own_rate, values = recording.samplerate, recording.frames * recording.channels
-            if recording.frames > MAX_SOUND_SECONDS * own_rate or values > MAX_SOUND_VALUES:
+            file_rate, values = recording.samplerate, recording.frames * recording.channels
+            if recording.frames > MAX_SOUND_SECONDS * file_rate or values > MAX_SOUND_VALUES:
                 raise InputError(
                     f"{path} is over the limit of {MAX_SOUND_SECONDS // 60} minutes or "
                     f"{MAX_SOUND_VALUES:,} values.\nCut it into utterances."
                 )
-            sound = recording.read(dtype="float32", always_2d=True).mean(1)
+            waveform = recording.read(dtype="float32", always_2d=True).mean(1)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
     except soundfile.SoundFileError as error:
         raise InputError(
-            f"{path} is damaged, or no recording.\nReplace it with a WAV or FLAC file."
+            f"{path} is damaged, or is not a recording.\nReplace it with a WAV or FLAC file."
         ) from error
-    if not len(sound):
+    if not len(waveform):
         raise InputError(f"{path} holds no sound.\nReplace it, or remove it.")
-    common = math.gcd(rate, own_rate)
-    return np.asarray(scipy.signal.resample_poly(sound, rate // common, own_rate // common))
+    common = math.gcd(rate, file_rate)
+    return np.asarray(scipy.signal.resample_poly(waveform, rate // common, file_rate // common))
 
 
 def _with_rank(values: np.ndarray, port: Port) -> np.ndarray:
@@ -110,7 +108,7 @@ def _with_rank(values: np.ndarray, port: Port) -> np.ndarray:
 
 
 def _waveform_port(ports: list[Port], has_channels: bool) -> Port:
-    """With `has_channels`, a free axis in the middle is known to be for them, not for frames."""
+    """Find the waveform input. A dynamic middle axis is allowed only if it holds channels."""
     port, *others = [port for port in ports if port.name not in MASKS] or ports
     between = [n for n in (port.shape or ())[1:-1] if isinstance(n, int) or not has_channels]
     if others or not port.dtype.startswith("float") or set(between) - {1}:

@@ -1,4 +1,4 @@
-"""Checks of data that would run without an error, and give a wrong model or wrong figures."""
+"""Catch data that would run without an error but give a wrong model or wrong figures."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -10,12 +10,14 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
+# With fewer distinct samples, calibrated ranges are unlikely to cover new data.
 FEW_SAMPLES = 16
+# Enough broken files to mend in one go, without flooding the terminal.
 MAX_LISTED = 200
 
 
 def report_broken(broken: list[InputError], total: int, skip: bool) -> None:
-    """All unusable files in one message."""
+    """Refuse all unusable files in one message, or with `skip` only warn of them."""
     if not broken:
         return
     causes = [str(error).partition("\n")[0] for error in broken]
@@ -48,28 +50,31 @@ def holds_nan(arrays: Arrays) -> bool:
 
 
 def without_nan(
-    samples: Iterable[Batch], role: str, is_taken: Callable[[Batch], bool]
+    samples: Iterable[Batch], role: str, accepts_nan: Callable[[Batch], bool]
 ) -> Iterator[Batch]:
-    """Infinity stays, since masks use it. So does NaN that the model takes for a missing value."""
-    spoiled, is_any_left = [], False
+    """Drop samples that hold NaN, unless the model accepts it as a missing value.
+
+    Infinity is allowed, since attention masks use it.
+    """
+    dropped, is_any_left = [], False
     for sample in samples:
-        if holds_nan(sample.feed) and not is_taken(sample):
-            spoiled += sample.names
+        if holds_nan(sample.feed) and not accepts_nan(sample):
+            dropped += sample.names
         else:
             is_any_left = True
             yield sample
-    if spoiled and not is_any_left:
+    if dropped and not is_any_left:
         raise InputError(
-            f"All {role} samples hold NaN: {listing(spoiled, 3)}.\nCheck how they were made."
+            f"All {role} samples hold NaN: {listing(dropped, 3)}.\nCheck how they were made."
         )
-    if spoiled:
+    if dropped:
         log.warning(
-            "Leaving out %d %s samples that hold NaN: %s.", len(spoiled), role, listing(spoiled, 3)
+            "Leaving out %d %s samples that hold NaN: %s.", len(dropped), role, listing(dropped, 3)
         )
 
 
-def without_seen(evaluation: Samples, fitted: Samples, role: str) -> Samples:
-    """Samples that a model was fitted to flatter it, so they are not evaluated."""
+def without_overlap(evaluation: Samples, fitted: Samples, role: str) -> Samples:
+    """Drop the evaluation samples that the model was fitted to, which would inflate its score."""
     unseen = evaluation.apart_from(fitted)
     if not unseen:
         raise InputError(

@@ -1,4 +1,4 @@
-"""What later stages and the export need to know about the data."""
+"""What later stages and the export need to know about the data, besides the samples."""
 
 import re
 import shutil
@@ -13,32 +13,32 @@ from ptqflow.data.texts.tokenizer import TOKENIZER
 from ptqflow.utils.files import read_json, write_json
 
 COMPANIONS = "companions"
+# ImageNet's class lists often start each name with an id such as n01440764.
 WORDNET_ID = re.compile(r"^n[0-9]{8}\W+(?=\w)")
 
 
 @dataclass(frozen=True)
 class DataFacts:
-    # By the model's output index.
+    # Class names, by the model's output index.
     classes: list[str] | None = None
-    # With the model's size and layout filled in. None unless the data was pixels.
+    # The recipe with the model's size and layout filled in. None unless the data was pixels.
     recipe: Recipe | None = None
-    # Release 0.1.0 stored none: its recipe's decoder tells detection from classification.
+    # None in files of release 0.1.0, where the recipe's decoder tells whether it is detection.
     task: str | None = None
-    # How many classes the model's own metadata names.
+    # The number of classes that the model's ONNX metadata names.
     stated_classes: int | None = None
-    # By name: the tokenizer and the other files that prepared texts or sounds.
+    # The tokenizer and other config files that prepared the texts or audio, by file name.
     companions: Mapping[str, Path] = field(default_factory=dict, compare=False)
     # Never stored, since it may hold weights: `with_pooling` reads it from the model's files.
     pooling: Pooling | None = field(default=None, compare=False)
 
-    def with_pooling(self, model_config: ModelConfig) -> "DataFacts":
+    def with_pooling(self, config: ModelConfig) -> "DataFacts":
+        """Add a text embedding model's pooling, read from its config files."""
         if self.task != "embedding" or self.recipe:
             return self
-        # The user may have chosen another than the one beside the model.
-        tokenizer = self.companions.get(TOKENIZER) or model_config.files.get(TOKENIZER)
-        return replace(
-            self, pooling=read_pooling(model_config, str(tokenizer) if tokenizer else None)
-        )
+        # A companion comes first, since the user may have chosen another tokenizer.
+        tokenizer = self.companions.get(TOKENIZER) or config.files.get(TOKENIZER)
+        return replace(self, pooling=read_pooling(config, str(tokenizer) if tokenizer else None))
 
     def class_name(self, index: int) -> str:
         if self.classes and 0 <= index < len(self.classes):
@@ -62,12 +62,12 @@ class DataFacts:
 
     @classmethod
     def load(cls, folder: Path) -> "DataFacts":
-        content, kept = read_json(folder / "data.json"), folder / COMPANIONS
-        files = sorted(filter(Path.is_file, kept.rglob("*")))
+        content, companions = read_json(folder / "data.json"), folder / COMPANIONS
+        files = sorted(filter(Path.is_file, companions.rglob("*")))
         return cls(
             content["classes"],
             content["recipe"] and load_recipe(content["recipe"]),
             content.get("task"),
             content.get("stated_classes"),
-            {file.relative_to(kept).as_posix(): file for file in files},
+            {file.relative_to(companions).as_posix(): file for file in files},
         )

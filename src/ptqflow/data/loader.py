@@ -1,4 +1,4 @@
-"""Turn files and Python objects into checked batches for one model, in one pass over them."""
+"""Read files and Python objects into checked batches for one model, in a single pass."""
 
 import dataclasses
 import itertools
@@ -22,7 +22,7 @@ from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import ordered_map
 from ptqflow.utils.progress import progress
 
-# By an entry's kind.
+# The reader for each `Entry.kind`.
 SOURCES: dict[str, type[Source]] = {
     "images": ImageSource,
     "arrays": ArraySource,
@@ -34,7 +34,7 @@ SOURCES: dict[str, type[Source]] = {
 
 @dataclasses.dataclass
 class Loader(ReadContext):
-    # Why the model's files give no recipe, if they are there and cannot be followed.
+    # Why the model's config files gave no recipe. It is raised only if a recipe is needed.
     recipe_error: InputError | None = None
 
     @property
@@ -46,7 +46,7 @@ class Loader(ReadContext):
         return FunctionSource(self) if self.function else SOURCES[entries[0].kind](self)
 
     def check_recipe(self, kind: str) -> None:
-        """Only ready arrays and the user's own function can do without the model's files."""
+        """Refuse data that needs a recipe if there is none. Preprocessed arrays need none."""
         if self.function or (SOURCES[kind] is ArraySource and self.normalized):
             return
         if self.recipe_error:
@@ -56,6 +56,7 @@ class Loader(ReadContext):
             raise no_recipe(self.ports, self.model_config, self.recipe is None)
 
     def with_auto(self, auto: AutoRecipe) -> "Loader":
+        """Return a loader with the recipe that the model's config files describe."""
         return dataclasses.replace(
             self,
             ports=self.accepted,
@@ -66,29 +67,32 @@ class Loader(ReadContext):
         )
 
     def uses_recipe(self, entries: list[Entry]) -> bool:
-        """Whether they are pixels."""
+        """Tell whether these entries are pixels, which go through the recipe."""
         return self.source(entries).scaling is not None
 
     def expand(self, entries: list[Entry], as_running_text: bool = False) -> list[Entry]:
-        """One entry for each sample in files that hold several."""
+        """Replace each file that holds several samples by one entry for each sample."""
         if self.streams:
-            entries = sorted(entries, key=lambda entry: _counting_order(entry.name))
+            entries = sorted(entries, key=lambda entry: _natural_order(entry.name))
         return self.source(entries).expand(entries, as_running_text)
 
     def store_entries(
         self, entries: list[Entry], folder: Path | None = None, role: str | None = None
     ) -> Samples:
-        """With a `role`, samples whose NaN reaches the outputs are left out."""
+        """Read and store the entries. With a `role`, drop samples whose NaN reaches the outputs."""
         entries = entries[: self.limit]
-        source, several = self.source(entries), {entry.path for entry in entries if entry.row}
+        source, multi_row_files = (
+            self.source(entries),
+            {entry.path for entry in entries if entry.row},
+        )
 
         def attempt(entry: Entry) -> Batch | InputError:
             try:
                 batch = source.load(entry)
             except InputError as error:
                 return error
-            # The rows of one file are a sequence. Single frames go on from the one before.
-            starts = self.streams and not entry.row and entry.path in several
+            # A file with several rows starts a new sequence. Single frames continue the last one.
+            starts = self.streams and not entry.row and entry.path in multi_row_files
             return dataclasses.replace(batch, frame=Frame(0, 0, {})) if starts else batch
 
         def loaded() -> Iterator[Batch]:
@@ -103,6 +107,7 @@ class Loader(ReadContext):
         return self._store(loaded(), source, folder, role)
 
     def store_items(self, items: Iterable[Any], stacked: bool, role: str | None = None) -> Samples:
+        """Read and store arrays. If `stacked`, an item's first axis runs over samples."""
         self.check_recipe("arrays")
         source = ArraySource(self)
         taken = itertools.islice(source.load_items(items, stacked), self.limit)
@@ -111,24 +116,27 @@ class Loader(ReadContext):
     def _store(
         self, samples: Iterable[Batch], source: Source, folder: Path | None, role: str | None
     ) -> Samples:
-        sound = without_nan(samples, role, self._gives_numbers) if role else samples
-        stored = Samples.write(self._complete(sound), source.scaling, folder)
+        usable = without_nan(samples, role, self._accepts_nan) if role else samples
+        stored = Samples.write(self._complete(usable), source.scaling, folder)
         source.conclude(stored)
         return stored
 
-    def _gives_numbers(self, sample: Batch) -> bool:
-        """Whether the float model's outputs for a sample are free of NaN."""
+    def _accepts_nan(self, sample: Batch) -> bool:
+        """Tell whether the float model's outputs for a sample are free of NaN."""
         run, batches = self.run, self._complete([sample])
         return run is not None and not any(holds_nan(run(b.feed, b.names[0])) for b in batches)
 
     def _complete(self, samples: Iterable[Batch]) -> Iterator[Batch]:
+        """Join samples into batches, and add the inputs that the data leaves out."""
         if any(port.role for port in self.accepted):
-            alike = itertools.groupby(samples, lambda sample: self.given(sample.feed))
-            joined = (batch for ports, own in alike for batch in batching.fill_batches(own, ports))
+            groups = itertools.groupby(samples, lambda sample: self.given(sample.feed))
+            joined = (
+                batch for ports, group in groups for batch in batching.fill_batches(group, ports)
+            )
             return supply.supplied(joined, self.ports, self.run)
         return batching.fill_batches(samples, self.ports)
 
 
-def _counting_order(name: str) -> list[tuple[str, int]]:
-    """So that frame 2 comes before frame 10."""
+def _natural_order(name: str) -> list[tuple[str, int]]:
+    """A sort key that puts frame 2 before frame 10."""
     return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", name)]

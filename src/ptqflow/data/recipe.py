@@ -1,7 +1,7 @@
-"""How a model wants its pictures, texts or sounds prepared."""
+"""The recipe: how a model's images, texts or audio are preprocessed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,19 +14,9 @@ from ptqflow.utils.project import pipeline_files
 
 AUTO = "auto"
 Decoder = Literal["none", "yolox", "yolov5", "yolov8", "end2end", "detr", "rtdetr"]
-TaskName = Literal[
-    "classification",
-    "detection",
-    "segmentation",
-    "picture",
-    "depth",
-    "embedding",
-    "language",
-    "speech",
-]
 Resize = Literal["crop", "stretch", "squash", "letterbox", "fit", "within", "closest", "none"]
 Rounding = Literal["nearest", "half_up", "down", "torchvision", "transformers", "transformers_up"]
-NOT_FOR_PICTURES = ("task", "tokenizer", "max_tokens", "sample_rate", "standardize")
+NON_IMAGE_FIELDS = ("task", "tokenizer", "max_tokens", "sample_rate", "standardize")
 
 
 @dataclass(frozen=True)
@@ -34,11 +24,12 @@ class Recipe:
     resize: Resize = "stretch"
     # Height and width, or one number for both. It must agree with a size that the model states.
     size: tuple[Count, ...] | None = None
-    # Taken when neither the model nor `size` gives one.
+    # Used when neither the model nor `size` gives a size.
     default_size: tuple[Count, ...] | None = None
+    # The part of the resized image's side that the centre crop keeps.
     crop_fraction: Annotated[float, Between(0.05, 1)] = 1.0
     pad_at: Literal["centre", "top_left"] = "centre"
-    # `mean` becomes 0 once it is normalized.
+    # "mean" pads with the colour that normalization turns into 0.
     pad_value: Annotated[int, Between(0, 255)] | Literal["mean", "mirror"] = 114
     multiple_of: Count = 1
     interpolation: Literal["nearest", "bilinear", "bicubic", "area", "lanczos"] = "bilinear"
@@ -46,40 +37,45 @@ class Recipe:
     color: Literal["rgb", "bgr", "grey"] = "rgb"
     layout: Literal["auto", "nchw", "nhwc"] = "auto"
     dump_layout: Literal["auto", "nchw", "nhwc"] = "auto"
+    # The model's input is (pixel / divisor - mean) / std.
     divisor: Annotated[float, Between(1e-9)] = 255.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[Annotated[float, Between(1e-9)], ...] = (1.0,)
+    # How a detector's outputs become boxes.
     decoder: Decoder = "none"
-    # How many bits the pictures use, if more than 8 are to be kept. Their white becomes 255.
+    # The images' bit depth, to keep more than 8 bits. Values are rescaled so that white is 255.
     bit_depth: Annotated[int, Between(8, 32)] | None = None
-    # Of scaled sides, as each library does it: see pictures/sizes.py.
+    # How resized sides are rounded, which differs between libraries: see images/sizes.py.
     size_rounding: Rounding | None = None
-    # None leaves each of the rest to the model's files and outputs, and to the labels.
-    task: TaskName | None = None
+    # A key of `TASKS` in tasks/registry.py, which checks it. None chooses the task automatically.
+    task: str | None = None
+    # For texts and audio. None takes each value from the model's config files.
     tokenizer: str | None = None
     max_tokens: Annotated[int, Between(2, 2**20)] | None = None
     sample_rate: Annotated[int, Between(1000, 384_000)] | None = None
     standardize: bool | None = None
-    # The size that `resize` aims at, if the picture is then cropped or padded to the input's.
+    # The size to resize to, if the image is then cropped or padded to the input's size.
     resize_to: tuple[Count, ...] | None = None
     # The input's sides are padded to a multiple of this.
     pad_multiple: Count | None = None
-    # What transparent pixels are laid over. None drops their alpha.
+    # The colour behind transparent pixels. None drops the alpha channel.
     background: Literal["white"] | None = None
 
     def __post_init__(self) -> None:
-        for key, counts in (
+        if self.task:
+            object.__setattr__(self, "task", self.task.strip().lower())
+        for key, count in (
             ("size", 2),
             ("default_size", 2),
             ("resize_to", 2),
             ("mean", self.channels),
             ("std", self.channels),
         ):
-            given = getattr(self, key)
-            if given is not None and len(given) not in (1, counts):
+            value = getattr(self, key)
+            if value is not None and len(value) not in (1, count):
                 what = "height and width" if "size" in key else f"one for each {self.color} channel"
                 raise InputError(
-                    f"The recipe's {key} has {len(given)} numbers.\n"
+                    f"The recipe's {key} has {len(value)} numbers.\n"
                     f"Valid values: one number, or {what}."
                 )
         if self.task not in (None, "detection") and self.decoder != "none":
@@ -99,42 +95,20 @@ class Recipe:
 
     @property
     def is_for_bytes(self) -> bool:
-        """Whether the divisor, mean and std suit pixels that end at 255."""
+        """Whether the divisor, mean and std suit pixels from 0 to 255."""
         return self.divisor * max(*self.mean, *self.std) <= 2 * 255
 
     @property
     def is_for_images(self) -> bool:
-        """Not if all that it sets is about something else."""
-        others = {key: getattr(self, key) for key in NOT_FOR_PICTURES}
+        """False for a recipe that sets only fields for other kinds of data."""
+        others = {key: getattr(self, key) for key in NON_IMAGE_FIELDS}
         return self == Recipe() or self != Recipe(**others)
 
     def override(self, fields: Mapping[str, Any], section: str = "recipe") -> "Recipe":
         return parse(Recipe, self.to_json() | dict(fields), section)
 
     def to_json(self) -> dict[str, Any]:
-        """The fields as `load_recipe` takes them."""
-        content = {
-            "resize": self.resize,
-            "size": self.size,
-            "default_size": self.default_size,
-            "crop_fraction": self.crop_fraction,
-            "pad_at": self.pad_at,
-            "pad_value": self.pad_value,
-            "multiple_of": self.multiple_of,
-            "interpolation": self.interpolation,
-            "antialias": self.antialias,
-            "color": self.color,
-            "layout": self.layout,
-            "dump_layout": self.dump_layout,
-            "divisor": self.divisor,
-            "mean": self.mean,
-            "std": self.std,
-            "decoder": self.decoder,
-        }
-        # Left out when unset, since older releases refuse a key that they do not know.
-        keys = ("bit_depth", "size_rounding", "resize_to", "pad_multiple", "background")
-        later = {key: getattr(self, key) for key in (*keys, *NOT_FOR_PICTURES)}
-        return content | {key: value for key, value in later.items() if value is not None}
+        return asdict(self)
 
 
 RecipeSource = Recipe | PathLike | Mapping[str, Any]
@@ -146,7 +120,10 @@ def named_recipes(folder: Path | None = None) -> dict[str, Path]:
 
 
 def load_recipe(source: RecipeSource, folder: Path | None = None) -> Recipe:
-    """From a name in `folder` (by default those that ship), a YAML or JSON file, or fields."""
+    """Load a recipe from its fields, from a YAML or JSON file, or by its name in `folder`.
+
+    Without a `folder`, names refer to the built-in recipes.
+    """
     if isinstance(source, Recipe):
         return source
     if isinstance(source, Mapping):

@@ -1,4 +1,4 @@
-"""What every kind of source is given, and what it does."""
+"""The interface for reading one kind of file, and the settings that all such readers share."""
 
 import dataclasses
 import functools
@@ -12,11 +12,12 @@ import numpy as np
 from ptqflow.data.arrays.scale_checks import RecipeOrigin
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds, supply
+from ptqflow.data.images.scaling import Scaling
 from ptqflow.data.images.transform import Transform
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.genai import with_cache_sizes
 from ptqflow.data.recipe import Recipe
-from ptqflow.data.samples import Arrays, Batch, Samples, Scaling
+from ptqflow.data.samples import Arrays, Batch, Samples
 from ptqflow.graph.signature import Port
 
 
@@ -26,30 +27,31 @@ class ReadContext:
 
     ports: list[Port]
     recipe: Recipe | None = None
-    # Whether arrays and dumps are the model's inputs as they are, or pixels for the recipe.
+    # If false, arrays and dumps are raw pixels that go through the recipe.
     normalized: bool = True
     skip_broken: bool = False
-    # The user's own way from a file to a sample.
+    # The user's preprocessing function, from a file to a sample.
     function: Callable[[Path], Any] | None = None
-    # No sample past this many is read.
+    # The most samples to read.
     limit: int | None = None
     recipe_origin: RecipeOrigin = "settings"
-    # The float model, for the states and caches that the data leaves out.
+    # Runs the float model, to compute the states and KV caches that the data leaves out.
     run: supply.Run | None = None
     model_config: ModelConfig = dataclasses.field(default_factory=ModelConfig)
-    # Whether the recipe is the card's. Its class names then count too.
+    # If true, the recipe came from the model's config files, whose class names then apply too.
     is_auto: bool = False
-    # Whether masks or targets beside the pictures may set the task.
+    # If true, masks or target images beside the images may decide the task.
     looks_for_labels: bool = False
-    # A user's own metric may count on getting the samples' names, or labels that are no classes.
+    # A custom metric may expect the samples' names, or labels that are not classes.
     has_custom_scoring: bool = False
 
     def __post_init__(self) -> None:
+        # `accepted` has every input that the data may give, and `ports` those that must be fed.
         self.accepted = self.ports
         fed = [port for port in self.accepted if port.role not in ("pinned", "optional")]
         self.ports = with_cache_sizes(fed, self.model_config)
         self.streams = any(port.role == "state" for port in self.ports)
-        # So that the splits do not repeat each other's remarks.
+        # The messages that were logged already, so that each split does not repeat them.
         self.logged: set[object] = set()
 
     @functools.cached_property
@@ -58,7 +60,10 @@ class ReadContext:
         return Transform(self.recipe, self.ports)
 
     def given(self, arrays: Arrays) -> list[Port]:
-        """The ports of these arrays. A decoder of single tokens is given whole texts."""
+        """Return the ports that these arrays feed.
+
+        A decoder that takes one token at a time is given whole texts, which are cut up later.
+        """
         optional = (port for port in self.accepted if port.role == "optional")
         ports = [port for port in (*self.ports, *optional) if port.name in arrays]
         if supply.takes_one_token(self.ports) and not any(port.source for port in ports):
@@ -66,7 +71,7 @@ class ReadContext:
         return ports
 
     def checked(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
-        """One sample of these arrays, in the model's shapes and types."""
+        """Take one sample from the arrays, and check and convert it for the model's inputs."""
         sample = batching.take_row(arrays, self.given(arrays), row)
         ports = self.given(sample)
         batch = batching.as_batch(sample, ports, name, label, arrays)
@@ -78,27 +83,27 @@ class ReadContext:
 class Source(ABC):
     """Reads one split's files of one kind."""
 
-    # Whether `load` gains from threads, and is safe on them.
+    # True if `load` is thread-safe and gains from threads.
     is_parallel = False
-    # Of samples that are stored as pixels.
+    # Set by a source whose samples are stored as pixels, to be normalized when they are read.
     scaling: Scaling | None = None
 
     def __init__(self, context: ReadContext) -> None:
         self.context = context
 
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
-        """One entry for each sample, in files that hold several."""
+        """Replace each file that holds several samples by one entry for each sample."""
         return entries
 
     @abstractmethod
     def load(self, entry: Entry) -> Batch: ...
 
     def conclude(self, samples: Samples) -> None:  # noqa: B027
-        """Say what the samples show only together."""
+        """Report the problems that show only once all samples are read."""
 
 
 class FunctionSource(Source):
-    """Files of any kind, which the user's function reads."""
+    """Reads files of any kind with the user's preprocessing function."""
 
     def load(self, entry: Entry) -> Batch:
         context = self.context

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.data.images.bit_depth import byte_step
-from ptqflow.data.samples import Scaling
+from ptqflow.data.images.scaling import Scaling
 from ptqflow.graph import edit
 from ptqflow.utils.errors import InputError
 

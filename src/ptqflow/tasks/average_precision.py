@@ -1,4 +1,8 @@
-"""COCO's mean average precision. pycocotools matches the boxes once, for all resamples."""
+"""COCO's mean average precision, for many bootstrap resamples at once.
+
+pycocotools matches detections to objects once. Its accumulation is too slow to repeat for each
+resample, so that step is done here.
+"""
 
 import contextlib
 import io
@@ -10,63 +14,78 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+# These three are COCOeval's defaults.
 RECALLS = np.linspace(0, 1, 101)
 IOU_STEPS = 10
-# Of one class in one picture, as in COCOeval.
+# For each class and image.
 MAX_DETECTIONS = 100
-# Rows of counts that are worked on together.
+# Resamples that are computed together, which bounds memory.
 CHUNK = 64
 
 
 def average_precisions(
-    found: Sequence[np.ndarray], truth: Sequence[Any], counts: np.ndarray
+    predicted: Sequence[np.ndarray], truth: Sequence[Any], counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """In points, for each row of picture counts: over IoUs from 0.5 to 0.95, and at 0.5."""
+    """Return the mAP over IoUs 0.5 to 0.95, and at IoU 0.5, for each resample in `counts`."""
     totals, classes = np.zeros((len(counts), IOU_STEPS)), np.zeros(len(counts))
-    for matches in _matches(found, truth).values():
+    for matches in _matches(predicted, truth).values():
         objects = [np.count_nonzero(match["gtIgnore"] == 0) for match in matches]
-        wanted = counts[:, [match["image_id"] for match in matches]] @ np.array(objects, float)
+        object_counts = counts[:, [match["image_id"] for match in matches]] @ np.array(
+            objects, float
+        )
         order = np.argsort(-np.concatenate([m["dtScores"] for m in matches]), kind="stable")
-        pictures = np.array([m["image_id"] for m in matches for _ in m["dtScores"]], int)[order]
+        images = np.array([m["image_id"] for m in matches for _ in m["dtScores"]], int)[order]
         hit, ignored = (
             np.hstack([match[key] for match in matches])[:, order] > 0
             for key in ("dtMatches", "dtIgnore")
         )
         for rows in (slice(start, start + CHUNK) for start in range(0, len(counts), CHUNK)):
-            totals[rows] += _of_class(counts[rows, pictures], hit & ~ignored, ignored, wanted[rows])
-        classes += wanted > 0
+            totals[rows] += _class_precisions(
+                counts[rows, images], hit & ~ignored, ignored, object_counts[rows]
+            )
+        classes += object_counts > 0
     means = 100 * totals / np.where(classes, classes, np.nan)[:, None]
     return means.mean(1), means[:, 0]
 
 
-def _of_class(
-    counts: np.ndarray, hits: np.ndarray, ignored: np.ndarray, wanted: np.ndarray
+def _class_precisions(
+    counts: np.ndarray, hits: np.ndarray, ignored: np.ndarray, object_counts: np.ndarray
 ) -> np.ndarray:
-    """Detections are in order of their scores. Precision peaks at hits, so only those count."""
-    tried, result = counts.cumsum(1), np.zeros((len(counts), IOU_STEPS))
+    """Compute one class's AP for each resample and IoU threshold.
+
+    The detections are sorted by score. Precision peaks at true positives, so only those are
+    visited.
+    """
+    detected, result = counts.cumsum(1), np.zeros((len(counts), IOU_STEPS))
     for step in range(IOU_STEPS):
-        at, void = np.flatnonzero(hits[step]), np.flatnonzero(ignored[step])
-        spared = np.pad(counts[:, void].cumsum(1), ((0, 0), (1, 0)))[:, void.searchsorted(at)]
-        right = counts[:, at].cumsum(1, np.float64)
-        precision = right / np.maximum(tried[:, at] - spared, 1)
+        at, ignored_at = np.flatnonzero(hits[step]), np.flatnonzero(ignored[step])
+        ignored_before = np.pad(counts[:, ignored_at].cumsum(1), ((0, 0), (1, 0)))[
+            :, ignored_at.searchsorted(at)
+        ]
+        true_positives = counts[:, at].cumsum(1, np.float64)
+        precision = true_positives / np.maximum(detected[:, at] - ignored_before, 1)
         best_from_here = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1]
-        reached = RECALLS.searchsorted(right / np.maximum(wanted, 1)[:, None], "right")
+        reached = RECALLS.searchsorted(
+            true_positives / np.maximum(object_counts, 1)[:, None], "right"
+        )
         result[:, step] = (best_from_here * np.diff(reached, prepend=0)).sum(1) / len(RECALLS)
     return result
 
 
-def _matches(found: Sequence[np.ndarray], truth: Sequence[Any]) -> dict[int, list[dict[str, Any]]]:
-    """By class: COCOeval's record for each picture that has or finds one."""
+def _matches(
+    predicted: Sequence[np.ndarray], truth: Sequence[Any]
+) -> dict[int, list[dict[str, Any]]]:
+    """For each class, return COCOeval's record of each image with such an object or detection."""
     objects = [
         _annotation(image, label, box) | {"iscrowd": crowd}
         for image, rows in enumerate(truth)
         for label, *box, crowd in rows
     ]
-    # Most boxes are of a class that their picture lacks. They need no matching, which is slow.
+    # Most detections are of a class that their image lacks, and can skip the slow matching.
     present = {(o["image_id"], o["category_id"]) for o in objects}
     detections = [
         _annotation(image, label, box) | {"score": score}
-        for image, rows in enumerate(found)
+        for image, rows in enumerate(predicted)
         for label, *box, score in rows.tolist()
         if (image, label) in present
     ]
@@ -86,14 +105,17 @@ def _matches(found: Sequence[np.ndarray], truth: Sequence[Any]) -> dict[int, lis
     by_class = defaultdict(list)
     for match in filter(None, result.evalImgs):
         by_class[match["category_id"]].append(match)
-    for image, rows in enumerate(found):
+    for image, rows in enumerate(predicted):
         for label in by_class.keys() & set(rows[:, 0].astype(int).tolist()):
             if (image, label) not in present:
                 by_class[label].append(_all_false(image, rows[rows[:, 0] == label, 5]))
-    return {label: sorted(own, key=lambda m: m["image_id"]) for label, own in by_class.items()}
+    return {
+        label: sorted(matches, key=lambda m: m["image_id"]) for label, matches in by_class.items()
+    }
 
 
 def _all_false(image: int, scores: np.ndarray) -> dict[str, Any]:
+    """Build COCOeval's record for an image whose detections are all false positives."""
     scores = np.sort(scores)[::-1][:MAX_DETECTIONS]
     none = np.zeros((IOU_STEPS, len(scores)), bool)
     record = {"image_id": image, "dtScores": scores, "gtIgnore": np.zeros(0)}

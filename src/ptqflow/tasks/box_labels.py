@@ -1,4 +1,4 @@
-"""Give a detector's boxes the indices of its own classes, or refuse them before any work."""
+"""Map the classes of labelled boxes to a detector's indices, or refuse them before calibration."""
 
 import dataclasses
 import logging
@@ -10,21 +10,21 @@ from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import GIVE_CLASSES
 from ptqflow.data.labels.public_datasets import COCO_ID_COUNT, COCO_IDS
-from ptqflow.tasks.task import LabelContext, Splits
+from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# By decoder: how many values a prediction may have besides its class scores.
+# For each decoder: how many values a prediction can have besides its class scores.
 OTHER_VALUES = {"yolox": (5,), "yolov5": (5,), "yolov8": (4,), "detr": (1,), "rtdetr": (0, 4)}
 
 
-def has_class_count(labelling: LabelContext, count: int) -> bool:
-    """Whether the model's names or its outputs' shapes show that it scores so many classes."""
-    if own := labelling.classes or _model_classes(labelling):
-        return len(own.names) == count
-    recipe, outputs = labelling.loader.recipe, labelling.loader.model_config.outputs
-    # Where the scores are an output of their own, the other holds the boxes.
+def has_class_count(context: LabelContext, count: int) -> bool:
+    """Tell whether the model's class names or output shapes show `count` classes."""
+    if model_classes := context.classes or _model_classes(context):
+        return len(model_classes.names) == count
+    recipe, outputs = context.loader.recipe, context.loader.model_config.outputs
+    # If scores and boxes are separate outputs, the scores must come first here.
     shapes = sorted(
         (port.shape or () for port in outputs[:2]), key=lambda shape: shape[-1:] == (4,)
     )
@@ -32,21 +32,24 @@ def has_class_count(labelling: LabelContext, count: int) -> bool:
     return bool(shapes) and any(count + other in shapes[0][-2:] for other in others)
 
 
-def settle_boxes(splits: Splits, labelling: LabelContext) -> tuple[Splits, list[str] | None]:
-    listed, own = labelling.classes or _common(labelling.found), _model_classes(labelling)
+def resolve_boxes(splits: Splits, context: LabelContext) -> tuple[Splits, list[str] | None]:
+    listed, model_classes = (
+        context.classes or _common(context.found_classes),
+        _model_classes(context),
+    )
     labels = [entry.label for entries in splits.values() for entry in entries]
     names = {name for label in labels if isinstance(label, NamedBoxes) for name in label.names}
     if not listed and any(whole_number(name) is None for name in names):
-        listed = own or Classes(sorted(names), SORTED)
-    settled = {}
+        listed = model_classes or Classes(sorted(names), SORTED)
+    resolved = {}
     for role, entries in splits.items():
         try:
-            settled[role] = _numbered(entries, listed, labelling)
-            _matches(_used(settled[role]), listed, labelling)
+            resolved[role] = _numbered(entries, listed, context)
+            _matches(_used_classes(resolved[role]), listed, context)  # Raises on unknown names.
         except InputError as error:
-            settled[role] = labelling.refuse_or_drop(role, entries, error)
-    used = set[int]().union(*map(_used, settled.values()))
-    numbers, classes = _renumbering(used, listed if used else labelling.classes, labelling)
+            resolved[role] = context.refuse_or_drop(role, entries, error)
+    used = set[int]().union(*map(_used_classes, resolved.values()))
+    numbers, classes = _renumbering(used, listed if used else context.classes, context)
 
     def renumbered(entry: Entry) -> Entry:
         if not isinstance(entry.label, Boxes):
@@ -54,20 +57,20 @@ def settle_boxes(splits: Splits, labelling: LabelContext) -> tuple[Splits, list[
         moved = [[numbers[int(label)], *rest] for label, *rest in entry.label.rows]
         return dataclasses.replace(entry, label=dataclasses.replace(entry.label, rows=moved))
 
-    return {role: list(map(renumbered, entries)) for role, entries in settled.items()}, classes
+    return {role: list(map(renumbered, entries)) for role, entries in resolved.items()}, classes
 
 
-def _model_classes(labelling: LabelContext) -> Classes | None:
-    model_config = labelling.loader.model_config
-    return model_config.classes if labelling.reads_model_config else model_config.metadata_classes
+def _model_classes(context: LabelContext) -> Classes | None:
+    config = context.loader.model_config
+    return config.classes if context.reads_model_config else config.metadata_classes
 
 
-def _used(entries: list[Entry]) -> set[int]:
+def _used_classes(entries: list[Entry]) -> set[int]:
     return {int(row[0]) for e in entries if isinstance(e.label, Boxes) for row in e.label.rows}
 
 
-def _numbered(entries: list[Entry], listed: Classes | None, labelling: LabelContext) -> list[Entry]:
-    """Classes that are given by name get their places in the list."""
+def _numbered(entries: list[Entry], listed: Classes | None, context: LabelContext) -> list[Entry]:
+    """Replace the boxes' class names by their indices in `listed`."""
     origins: dict[str, str] = {}
     for entry in entries:
         if isinstance(entry.label, InputError):
@@ -75,11 +78,7 @@ def _numbered(entries: list[Entry], listed: Classes | None, labelling: LabelCont
         for name in entry.label.names if isinstance(entry.label, NamedBoxes) else ():
             origins.setdefault(name, entry.label.where)
     is_sorted = listed is not None and listed.source == SORTED and bool(origins)
-    if (
-        listed
-        and is_sorted
-        and not has_class_count(labelling, len(listed.names) + labelling.offset)
-    ):
+    if listed and is_sorted and not has_class_count(context, len(listed.names) + context.offset):
         raise InputError(
             f"The labels name {len(listed.names)} classes ({listing(listed.names, 3)}), and "
             f"nothing shows where those are among the model's.\n{GIVE_CLASSES}"
@@ -98,60 +97,59 @@ def _numbered(entries: list[Entry], listed: Classes | None, labelling: LabelCont
     ]
 
 
-def _common(found: list[Classes]) -> Classes | None:
-    for other in found[1:]:
-        if other.names != found[0].names:
+def _common(lists: list[Classes]) -> Classes | None:
+    """Return the class list that all splits share, and refuse lists that differ."""
+    for other in lists[1:]:
+        if other.names != lists[0].names:
             raise InputError(
-                f"The splits' classes differ: {found[0].source} are not {other.source}.\n"
+                f"The splits' classes differ: {lists[0].source} are not {other.source}.\n"
                 f"{GIVE_CLASSES}"
             )
-    return found[0] if found else None
+    return lists[0] if lists else None
 
 
 def _matches(
-    used: set[int], listed: Classes | None, labelling: LabelContext
+    used: set[int], listed: Classes | None, context: LabelContext
 ) -> dict[int, int] | None:
-    """The model's index of each class, where both it and the labels have names of their own."""
-    own = _model_classes(labelling)
-    if not own or not listed or labelling.classes or own.names == listed.names:
+    """Map label classes to model classes by name, if the two have different class lists."""
+    model_classes = _model_classes(context)
+    if not model_classes or not listed or context.classes or model_classes.names == listed.names:
         return None
-    places = [own.find(name) for name in listed.names]
+    places = [model_classes.find(name) for name in listed.names]
     if all(n < len(places) and len(places[n]) == 1 for n in used):
         return {n: min(places[n]) for n in used}
-    # One list in two spellings, as with motorbike and motorcycle.
-    is_in_order = all(n in found for n, found in enumerate(places) if found)
-    if len(places) == len(own.names) and is_in_order and any(places):
+    # The same list may be spelled in two ways, such as motorbike and motorcycle.
+    is_in_order = all(n in indices for n, indices in enumerate(places) if indices)
+    if len(places) == len(model_classes.names) and is_in_order and any(places):
         return {n: n for n in used}
     unknown = (listed.names[n] for n in sorted(used) if n < len(places) and len(places[n]) != 1)
     raise InputError(
-        f"{listing(map(repr, unknown), 3)} of {listed.source} are no classes in {own.source}.\n"
+        f"{listing(map(repr, unknown), 3)} of {listed.source} are not classes in "
+        f"{model_classes.source}.\n"
         "Name them as the model does, or set data.classes to a file of those names, in its order."
     )
 
 
 def _renumbering(
-    used: set[int], listed: Classes | None, labelling: LabelContext
+    used: set[int], listed: Classes | None, context: LabelContext
 ) -> tuple[dict[int, int], list[str] | None]:
-    """From the labels' classes to the model's, and the names of the model's."""
-    model_config, recipe, own = (
-        labelling.loader.model_config,
-        labelling.loader.recipe,
-        _model_classes(labelling),
-    )
-    if own and listed is own:
-        return {n: n for n in used}, own.names
-    if own and (matches := _matches(used, listed, labelling)) is not None:
-        return matches, own.names
-    # DETR's last score is for "no object".
+    """Return the map from label classes to model classes, and the model's class names."""
+    config, recipe = context.loader.model_config, context.loader.recipe
+    model_classes = _model_classes(context)
+    if model_classes and listed is model_classes:
+        return {n: n for n in used}, model_classes.names
+    if model_classes and (matches := _matches(used, listed, context)) is not None:
+        return matches, model_classes.names
+    # DETR models score COCO's 80 classes by their 91 ids. The last score of DETR is "no object".
     width = COCO_ID_COUNT + bool(recipe and recipe.decoder == "detr")
-    scores_ids = any(port.shape and port.shape[-1] == width for port in model_config.outputs[:2])
+    scores_ids = any(port.shape and port.shape[-1] == width for port in config.outputs[:2])
     scores_ids = scores_ids and recipe is not None and recipe.decoder in ("detr", "rtdetr")
     count = len(listed.names) if listed else max(len(COCO_IDS), max(used, default=0) + 1)
-    if scores_ids and count == len(COCO_IDS) and not labelling.offset:
+    if scores_ids and count == len(COCO_IDS) and not context.offset:
         if used:
             log.info("Taking the labels as COCO's 80 classes, which the model scores by 91 ids.")
         by_id = dict(zip(COCO_IDS, listed.names if listed else (), strict=False))
         spread = [by_id.get(n, "N/A") for n in range(COCO_ID_COUNT)] if by_id else None
-        return dict(enumerate(COCO_IDS)), own.names if own else spread
-    names = labelling.names(listed) or (own.names if own else None)
-    return {n: n + labelling.offset for n in used}, names
+        return dict(enumerate(COCO_IDS)), model_classes.names if model_classes else spread
+    names = context.names(listed) or (model_classes.names if model_classes else None)
+    return {n: n + context.offset for n in used}, names

@@ -1,4 +1,4 @@
-"""One class for each picture, text or sound: top-1 and top-5."""
+"""Classification of images, texts or audio: top-1 and top-5 accuracy."""
 
 import dataclasses
 import logging
@@ -16,23 +16,25 @@ from ptqflow.data.entries import Entry
 from ptqflow.data.labels import attach
 from ptqflow.data.labels.box_files import warn_of_unused_boxes
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.tasks.class_labels import score_counts, settle_classes
-from ptqflow.tasks.intervals import Z_95, paired_interval, share
+from ptqflow.tasks.class_labels import resolve_classes, score_counts
+from ptqflow.tasks.intervals import Z_95, paired_interval, proportion
+from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.tasks.metrics import TOP1, Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Change, LabelContext, Splits, Task, by_sample
+from ptqflow.tasks.task import NEAR_CHANCE, Change, Task, by_sample
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 TOP5 = Metric("top5", "Top-5", "%")
 AGREEMENT = Metric("agreement", "Top-1 agreement", "%")
-SOUND_NAME = re.compile(r".*(audio|wav).*", re.IGNORECASE)
-# A row this long is a waveform if its neighbours are this alike, or an input is as long.
+AUDIO_NAME = re.compile(r".*(audio|wav).*", re.IGNORECASE)
+# A row longer than SIGNAL_LENGTH is a waveform if an input is as long, or if its autocorrelation at
+# lag 1 exceeds SMOOTH.
 SIGNAL_LENGTH, SMOOTH = 1024, 0.8
 
 
 class Rankings(NamedTuple):
-    # The five best classes.
+    # The top five classes before and after quantization.
     before: list[int]
     after: list[int]
     classes: int
@@ -45,34 +47,37 @@ class Classification(Task[Rankings]):
 
     @classmethod
     def read_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
+        cls, entries: list[Entry], path: Path | None, context: LabelContext
     ) -> list[Entry]:
         if path and path.is_dir():
             raise InputError(
                 f"{path} looks like boxes, but the recipe has no decoder.\n"
                 "Set its decoder, such as yolov8 or detr, or give a CSV of class labels."
             )
-        outputs = labelling.loader.model_config.outputs
+        outputs = context.loader.model_config.outputs
         if path is None and outputs and not score_counts(outputs):
             cause = "no output is a row of class scores, and for boxes the recipe needs a decoder"
             warn_of_unused_boxes([e for e in entries if e.kind == "images"], cause)
-        elif path is None and (labelled := labelling.from_tables(entries)):
+        elif path is None and (labelled := context.from_tables(entries)):
             return labelled
         labelled = attach.with_label_text(entries, path)
         if labelled[0].label is None and labelled[0].kind in ("images", "sounds"):
-            labelling.warn_of_files_above(entries)
+            context.warn_of_files_above(entries)
         return labelled
 
     @classmethod
-    def settle_labels(
-        cls, splits: Splits, labelling: LabelContext
+    def resolve_labels(
+        cls, splits: Splits, context: LabelContext
     ) -> tuple[Splits, list[str] | None]:
-        return settle_classes(splits, labelling)
+        return resolve_classes(splits, context)
 
-    def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Rankings]:
-        before, after = (self._rows(outputs, len(batch.names)) for outputs in (wanted, got))
+    def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Rankings]:
+        before, after = (
+            self._rows(outputs, len(batch.names)) for outputs in (reference, quantized)
+        )
         widths = {name: rows.shape[1] for name, rows in before.items() if name in after}
         expected = len(self.facts.classes or ())
+        # Prefer the output that has one score for each known class.
         if (name := min(widths, key=lambda name: widths[name] != expected, default=None)) is None:
             return []
         is_signal = before[name].shape != after[name].shape or _is_signal(name, before[name], batch)
@@ -82,70 +87,75 @@ class Classification(Task[Rankings]):
         return [Rankings(a, b, widths[name], is_signal) for a, b in zip(*orders, strict=True)]
 
     def scores(
-        self, seen: Sequence[Rankings], labels: Sequence[Any], resamples: int
+        self, records: Sequence[Rankings], labels: Sequence[Any], resamples: int
     ) -> list[Score]:
         indices = _indices(labels)
-        if len(seen) != len(labels) or len({own.classes for own in seen}) > 1:
+        if len(records) != len(labels) or len({record.classes for record in records}) > 1:
             if indices:
                 log.warning("No output is a row of class scores, so the labels go unused.")
             return []
-        agreement = share(AGREEMENT, [own.before[0] == own.after[0] for own in seen])
-        is_text = isinstance(labels[0], str) and len(set(map(str, labels))) != seen[0].classes
+        agreement = proportion(
+            AGREEMENT, [record.before[0] == record.after[0] for record in records]
+        )
+        is_text = isinstance(labels[0], str) and len(set(map(str, labels))) != records[0].classes
         if indices and is_text and self.facts.task is None:
             log.warning("The labels are texts, and not the model's classes, so they go unused.")
             indices = None
         if indices is None:
-            if 0 < (known := sum(isinstance(own, int) for own in labels)) < len(labels):
+            if 0 < (known := sum(isinstance(label, int) for label in labels)) < len(labels):
                 log.warning(
                     "Only %d of %d labels are classes, so all go unused.", known, len(labels)
                 )
-            return [] if 2 * sum(own.is_signal for own in seen) > len(seen) else [agreement]
-        self._check_labels(seen[0].classes, labels, indices)
-        scores = []
-        # Up to five classes it is always 100, but programs may read the key.
-        top5 = dataclasses.replace(TOP5, is_shown=seen[0].classes > 5)
-        for metric, best in ((TOP1, 1), (top5, 5))[: 1 + (seen[0].classes > 2)]:
-            pairs = zip(seen, indices, strict=True)
-            before, after = np.array(
-                [(n in r.before[:best], n in r.after[:best]) for r, n in pairs]
-            ).T
-            percents = (100 * float(side.mean()) for side in (after, before))
-            scores.append(
-                Score(metric, next(percents), next(percents), paired_interval(before, after))
+            return (
+                []
+                if 2 * sum(record.is_signal for record in records) > len(records)
+                else [agreement]
             )
+        self._check_labels(records[0].classes, labels, indices)
+        # With up to five classes top-5 is always 100, so it is stored but not shown.
+        top5 = dataclasses.replace(TOP5, is_shown=records[0].classes > 5)
+        scores = [_top_k(TOP1, 1, records, indices)]
+        if records[0].classes > 2:
+            scores.append(_top_k(top5, 5, records, indices))
         return [*scores, agreement]
 
-    def is_near_chance(self, seen: Sequence[Rankings], labels: Sequence[Any], score: float) -> bool:
-        """By luck, or by always naming the commonest class."""
-        even = 100 / seen[0].classes
-        if score < even + NEAR_CHANCE * (100 - even):
+    def is_near_chance(
+        self, records: Sequence[Rankings], labels: Sequence[Any], score: float
+    ) -> bool:
+        """Chance is the better of guessing at random and always naming the commonest class."""
+        uniform = 100 / records[0].classes
+        if score < uniform + NEAR_CHANCE * (100 - uniform):
             log.warning(
                 "The float model's top-1 is %.1f%%, and chance is %.1f%%. Most likely the recipe "
                 "or the class order (data.classes, data.label_offset) is not this model's.",
                 score,
-                even,
+                uniform,
             )
-        chance = max(even, 100 * max(Counter(labels).values()) / len(labels))
-        luck = Z_95 * math.sqrt(chance * (100 - chance) / len(labels))
-        return score <= chance + max(NEAR_CHANCE * (100 - chance), luck)
+        chance = max(uniform, 100 * max(Counter(labels).values()) / len(labels))
+        margin = Z_95 * math.sqrt(chance * (100 - chance) / len(labels))
+        return score <= chance + max(NEAR_CHANCE * (100 - chance), margin)
 
-    def hits(self, seen: Sequence[Rankings], labels: Sequence[Any]) -> list[bool] | None:
-        return [own.after[0] == n for own, n in zip(seen, _indices(labels) or (), strict=True)]
+    def hits(self, records: Sequence[Rankings], labels: Sequence[Any]) -> list[bool] | None:
+        return [
+            record.after[0] == n for record, n in zip(records, _indices(labels) or (), strict=True)
+        ]
 
-    def difference(self, seen: Rankings) -> float:
-        return float(seen.before[0] != seen.after[0])
+    def difference(self, record: Rankings) -> float:
+        return float(record.before[0] != record.after[0])
 
-    def describe(self, seen: Rankings, label: Any) -> Change:
+    def describe(self, record: Rankings, label: Any) -> Change:
         named = self.facts.class_name
         truth = named(label) if isinstance(label, int) else label
         return Change(
-            named(seen.before[0]), named(seen.after[0]), truth if isinstance(truth, str) else None
+            named(record.before[0]),
+            named(record.after[0]),
+            truth if isinstance(truth, str) else None,
         )
 
     def _rows(self, outputs: Arrays, count: int) -> Arrays:
-        """The outputs that could be a row of scores for each sample."""
+        """Select the outputs that could be one row of class scores for each sample."""
         if self.postprocess:
-            rows = [np.ravel(self.postprocess(own)) for own in by_sample(outputs, count)]
+            rows = [np.ravel(self.postprocess(sample)) for sample in by_sample(outputs, count)]
             outputs = {"": np.stack(rows)}
         return {
             name: scores.reshape(count, -1)
@@ -175,8 +185,15 @@ class Classification(Task[Rankings]):
             )
 
 
+def _top_k(metric: Metric, k: int, records: Sequence[Rankings], indices: list[int]) -> Score:
+    pairs = zip(records, indices, strict=True)
+    before, after = np.array([(n in r.before[:k], n in r.after[:k]) for r, n in pairs]).T
+    interval = paired_interval(before, after)
+    return Score(metric, 100 * float(after.mean()), 100 * float(before.mean()), interval)
+
+
 def _indices(labels: Sequence[Any]) -> list[int] | None:
-    """Labels that were stored as text count in sorted order."""
+    """Return the labels as class indices, or None. Text labels are numbered in sorted order."""
     if all(isinstance(label, str) for label in labels):
         ranks = {label: rank for rank, label in enumerate(sorted(set(labels)))}
         return [ranks[label] for label in labels]
@@ -185,7 +202,8 @@ def _indices(labels: Sequence[Any]) -> list[int] | None:
 
 
 def _is_signal(name: str, rows: np.ndarray, batch: Batch) -> bool:
-    if SOUND_NAME.fullmatch(name):
+    """Tell whether an output is a waveform, for which a top class means nothing."""
+    if AUDIO_NAME.fullmatch(name):
         return True
     if rows.shape[1] <= SIGNAL_LENGTH or not np.isfinite(rows).all():
         return False

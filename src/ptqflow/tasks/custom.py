@@ -1,4 +1,4 @@
-"""The user's own metrics, which get the labels as the data has them."""
+"""Metrics that the user supplies as functions of predictions and labels."""
 
 import dataclasses
 import logging
@@ -11,7 +11,7 @@ import numpy as np
 
 from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.tasks.intervals import bootstrapped, countings
+from ptqflow.tasks.intervals import bootstrapped, resample_counts
 from ptqflow.tasks.metrics import CUSTOM, Score
 from ptqflow.tasks.task import Task, by_sample
 from ptqflow.utils.errors import InputError
@@ -20,7 +20,7 @@ from ptqflow.utils.progress import progress
 log = logging.getLogger(__name__)
 
 Function = Callable[[list[Any], list[Any]], float]
-# Fewer than for ptqflow's metrics, since each is two calls of a function that may be slow.
+# Fewer than for the built-in metrics: each costs two calls of a function that may be slow.
 CUSTOM_RESAMPLES = 200
 
 
@@ -37,27 +37,20 @@ class CustomTask(Task[Predictions]):
     lower_is_better: bool = False
     resamples: int = CUSTOM_RESAMPLES
 
-    def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Predictions]:
-        sides = (by_sample(outputs, len(batch.names)) for outputs in (wanted, got))
-        before, after = (list(map(self.postprocess, s)) if self.postprocess else s for s in sides)
+    def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Predictions]:
+        before, after = (by_sample(outputs, len(batch.names)) for outputs in (reference, quantized))
+        if self.postprocess:
+            before, after = list(map(self.postprocess, before)), list(map(self.postprocess, after))
         return list(map(Predictions, before, after, batch.names))
 
     def scores(
-        self, seen: Sequence[Predictions], labels: Sequence[Any], resamples: int
+        self, records: Sequence[Predictions], labels: Sequence[Any], resamples: int
     ) -> list[Score]:
-        """Samples with no label have their names in its place."""
-        truth = [
-            own.name
-            if label is None
-            else np.asarray(label)
-            if isinstance(label, ArrayLabel)
-            else label
-            for own, label in zip(seen, labels, strict=True)
-        ]
-        sides = [own.before for own in seen], [own.after for own in seen]
-        counts, scores = countings(len(seen), self.resamples if resamples else 0)[1:], []
+        truth = [_truth(label, record.name) for record, label in zip(records, labels, strict=True)]
+        sides = [record.before for record in records], [record.after for record in records]
+        counts, scores = resample_counts(len(records), self.resamples if resamples else 0)[1:], []
         for key, function in self.functions.items():
-            # A function may keep what it was last given, so that is the whole set.
+            # The full set is scored last, in case the function keeps or saves its arguments.
             of_float = _checked(function(list(sides[0]), list(truth)))
             draws = _resampled(key, function, sides, truth, counts)
             quantized = _checked(function(list(sides[1]), list(truth)))
@@ -68,6 +61,13 @@ class CustomTask(Task[Predictions]):
             )
             scores.append(bootstrapped(metric, after, before))
         return scores
+
+
+def _truth(label: Any, name: str) -> Any:
+    """An unlabelled sample passes its name, by which the user's function can look a label up."""
+    if label is None:
+        return name
+    return np.asarray(label) if isinstance(label, ArrayLabel) else label
 
 
 def _checked(result: Any) -> float:
@@ -82,13 +82,15 @@ def _checked(result: Any) -> float:
 def _resampled(
     key: str, function: Function, sides: Sequence[list[Any]], truth: list[Any], counts: np.ndarray
 ) -> list[list[float]]:
+    """Score both models on each resample. Return nothing if the function mostly fails."""
     draws, failures = [], []
     for row in progress(counts, "Resampling", len(counts)):
         chosen = np.repeat(np.arange(len(truth)), row.astype(int)).tolist()
         try:
             with warnings.catch_warnings(action="ignore"):
                 results = [
-                    function([own[n] for n in chosen], [truth[n] for n in chosen]) for own in sides
+                    function([side[n] for n in chosen], [truth[n] for n in chosen])
+                    for side in sides
                 ]
             draws.append(list(map(_checked, results)))
         except Exception as error:  # A resample may lack a class that the function needs.

@@ -1,4 +1,4 @@
-"""From a detector's raw outputs to boxes. docs/tasks.md gives each decoder's layout."""
+"""Decode a detector's raw outputs into boxes. docs/tasks.md gives each decoder's layout."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,13 +11,15 @@ from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import describe
 from ptqflow.utils.errors import InputError, listing
 
-# The lowest score that counts, and the overlap that suppresses, as in each family's validation.
+# The score threshold and the suppression IoU that each family uses in its validation.
 MIN_SCORES = {"yolox": 0.01, "yolov5": 0.001, "yolov8": 0.001, "end2end": 0.001}
-OVERLAPS = {"yolox": 0.65, "yolov5": 0.6, "yolov8": 0.7}
-# Ultralytics' families count every class of a box, and clip boxes to the picture.
+NMS_IOUS = {"yolox": 0.65, "yolov5": 0.6, "yolov8": 0.7}
+# These keep every class of a box that passes the threshold, and clip boxes to the image.
 ULTRALYTICS = ("yolov5", "yolov8", "end2end")
+# Ultralytics' limits before and after suppression.
 MAX_CANDIDATES = 30_000
 MAX_BOXES = 300
+# YOLOX's feature maps. Most models use only the first three.
 STRIDES = (8, 16, 32, 64)
 LAYOUTS = (
     "yolox and yolov5 take boxes x (5 + classes), yolov8 (4 + classes) x boxes, end2end boxes x 6, "
@@ -30,40 +32,45 @@ Size = tuple[int, int]
 class Decoded(NamedTuple):
     # Rows of class, left, top, width, height and score, in the input's pixels.
     boxes: np.ndarray
-    # How many the model scores, if its outputs show that.
+    # The number of classes that the model scores, if its outputs show it.
     classes: int | None
 
 
 def decode(decoder: str, outputs: Arrays, size: Size, classes: int | None = None) -> Decoded:
-    """For one picture, with no batch axis. `classes` tells scores from keypoints and the like."""
+    """Decode one image's outputs, which have no batch axis.
+
+    `classes` is the number of classes, if known. Further values in a row, such as keypoints, are
+    then ignored.
+    """
     if decoder == "end2end":
-        found = _final_boxes(outputs)
+        decoded = _final_boxes(outputs)
     elif decoder in ("detr", "rtdetr"):
-        found = _queries(decoder, outputs, size)
+        decoded = _queries(decoder, outputs, size)
     else:
-        found = _grid(decoder, outputs, size, classes)
-    if found is None:
+        decoded = _dense_boxes(decoder, outputs, size, classes)
+    if decoded is None:
         shapes = listing(describe(array.shape, array.dtype) for array in outputs.values())
         raise InputError(f"The {decoder} decoder cannot read an output of {shapes}.\n{LAYOUTS}")
-    return found._replace(boxes=found.boxes[np.isfinite(found.boxes).all(1)])
+    return decoded._replace(boxes=decoded.boxes[np.isfinite(decoded.boxes).all(1)])
 
 
 def clipped(boxes: np.ndarray, window: Sequence[int]) -> np.ndarray:
-    """To a picture's left, top, width and height."""
+    """Clip boxes to a window of left, top, width and height."""
     start, stop = np.array(window[:2]), np.add(window[:2], window[2:])
     low, high = (xy.clip(start, stop) for xy in (boxes[:, 1:3], boxes[:, 1:3] + boxes[:, 3:5]))
     return np.column_stack([boxes[:, 0], low, high - low, boxes[:, 5]])
 
 
-def _grid(decoder: str, outputs: Arrays, size: Size, classes: int | None) -> Decoded | None:
+def _dense_boxes(decoder: str, outputs: Arrays, size: Size, classes: int | None) -> Decoded | None:
+    """Decode a YOLO model, which predicts a box for each cell of its feature maps."""
     raw, *others = outputs.values()
     rows, start = (raw.T, 4) if decoder == "yolov8" else (raw, 5)
     if rows.ndim != 2 or not len(rows) > rows.shape[1] > start:
         return None
     # A segmenter's rows end in a weight for each of the prototype masks, its second output.
     weights = len(others[0]) if len(others) == 1 and others[0].ndim == 3 else 0
-    room = rows.shape[1] - start
-    classes = min(classes or (room - weights if room > weights else room), room)
+    spare = rows.shape[1] - start
+    classes = min(classes or (spare - weights if spare > weights else spare), spare)
     rows = rows[:, : start + classes].astype(np.float32)
     centres, sides = rows[:, :2], rows[:, 2:4]
     scores = rows[:, 4:] if decoder == "yolov8" else rows[:, 5:] * rows[:, 4:5]
@@ -78,24 +85,24 @@ def _grid(decoder: str, outputs: Arrays, size: Size, classes: int | None) -> Dec
         labels = scores[at].argmax(1)
     best = np.argsort(-scores[at, labels], kind="stable")[:MAX_CANDIDATES]
     at, labels = at[best], labels[best]
-    found = np.column_stack([labels, (centres - sides / 2)[at], sides[at], scores[at, labels]])
-    return Decoded(_suppressed(found, OVERLAPS[decoder]), classes)
+    candidates = np.column_stack([labels, (centres - sides / 2)[at], sides[at], scores[at, labels]])
+    return Decoded(_suppressed(candidates, NMS_IOUS[decoder]), classes)
 
 
-def _suppressed(boxes: np.ndarray, overlap: float) -> np.ndarray:
-    """Non-maximum suppression of sorted boxes, by class. OpenCV's cannot stop early."""
+def _suppressed(boxes: np.ndarray, max_iou: float) -> np.ndarray:
+    """Apply non-maximum suppression by class to sorted boxes. OpenCV's cannot stop early."""
     kept: list[int] = []
     is_left = np.isfinite(boxes).all(1)
     while is_left.any() and len(kept) < MAX_BOXES:
         kept.append(best := int(is_left.argmax()))
-        rivals = np.flatnonzero(is_left & (boxes[:, 0] == boxes[best, 0]))
-        is_left[rivals] = iou(boxes[rivals, 1:5], boxes[[best], 1:5], [0])[:, 0] <= overlap
+        same_class = np.flatnonzero(is_left & (boxes[:, 0] == boxes[best, 0]))
+        is_left[same_class] = iou(boxes[same_class, 1:5], boxes[[best], 1:5], [0])[:, 0] <= max_iou
         is_left[best] = False
     return boxes[kept]
 
 
 def _cells(size: Size, count: int) -> np.ndarray:
-    """Column, row and stride of each of YOLOX's predictions."""
+    """Return the column, row and stride of each of YOLOX's predictions."""
     levels = []
     for stride in STRIDES:
         y, x = np.indices([-(-side // stride) for side in size]).reshape(2, -1)
@@ -109,7 +116,7 @@ def _cells(size: Size, count: int) -> np.ndarray:
 
 
 def _final_boxes(outputs: Arrays) -> Decoded | None:
-    """Two corners, a score and a class: as rows, or as three outputs."""
+    """Decode boxes that the model has suppressed already: two corners, a score and a class."""
     arrays = list(outputs.values())
     corners = [a for a in arrays if a.shape[1:] == (4,)]
     columns = sorted((a for a in arrays if a.ndim == 1), key=lambda a: a.dtype.kind != "f")
@@ -119,16 +126,16 @@ def _final_boxes(outputs: Arrays) -> Decoded | None:
         return None
     rows = arrays[0][arrays[0][:, 4] > MIN_SCORES["end2end"]].astype(np.float64)
     # A quantized model may give a class that is a little off a whole number.
-    found = [np.rint(rows[:, 5]), rows[:, :2], rows[:, 2:4] - rows[:, :2], rows[:, 4]]
-    return Decoded(np.column_stack(found), None)
+    fields = [np.rint(rows[:, 5]), rows[:, :2], rows[:, 2:4] - rows[:, :2], rows[:, 4]]
+    return Decoded(np.column_stack(fields), None)
 
 
 def _queries(decoder: str, outputs: Arrays, size: Size) -> Decoded | None:
-    """Boxes are a centre and sides, as shares of the input. Overlaps need no suppression."""
+    """Decode a DETR model. Boxes are a centre and a size as fractions, and need no suppression."""
     tables = {name: a.astype(np.float64) for name, a in outputs.items() if a.ndim == 2}
-    fours = [name for name in tables if tables[name].shape[1] == 4]
-    if len(tables) > 1 and fours:
-        boxes = tables.pop(max(reversed(fours), key=lambda name: "box" in name.lower()))
+    box_names = [name for name in tables if tables[name].shape[1] == 4]
+    if len(tables) > 1 and box_names:
+        boxes = tables.pop(max(reversed(box_names), key=lambda name: "box" in name.lower()))
         logits = next(iter(tables.values()))
         if len(logits) != len(boxes):
             return None
@@ -142,7 +149,7 @@ def _queries(decoder: str, outputs: Arrays, size: Size) -> Decoded | None:
         return None
     classes: int | None = scores.shape[1]
     if classes == 2 and len(outputs) == 1 and not (scores[:, 1] % 1).any():
-        # Ultralytics may have chosen already: a score and a class.
+        # Some Ultralytics exports give only the best score and its class.
         rows, labels, best, classes = np.arange(len(boxes)), scores[:, 1], scores[:, 0], None
     elif decoder == "detr":
         rows, labels, best = np.arange(len(boxes)), scores.argmax(1), scores.max(1)

@@ -1,10 +1,9 @@
-"""Boxes around objects: COCO's mean average precision."""
+"""Object detection: COCO's mean average precision."""
 
 import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,81 +15,86 @@ from ptqflow.data.entries import Entry
 from ptqflow.data.labels.box_files import BoxReader
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.average_precision import average_precisions
-from ptqflow.tasks.box_labels import has_class_count, settle_boxes
+from ptqflow.tasks.box_labels import has_class_count, resolve_boxes
 from ptqflow.tasks.decoders import ULTRALYTICS, clipped, decode
-from ptqflow.tasks.intervals import bootstrapped, countings
+from ptqflow.tasks.intervals import bootstrapped, resample_counts
+from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.tasks.metrics import MAP, Metric, Score
-from ptqflow.tasks.task import Change, LabelContext, Splits, Task, sample_pairs
+from ptqflow.tasks.task import Change, Task, sample_pairs
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
 MAP50 = Metric("map50", "mAP at IoU 0.5")
+# A float model below this mAP is almost surely set up wrongly.
 SUSPECT_MAP = 2.0
-# Boxes count from the first score. One that is still over the second, and in place, has not gone.
+# The report shows a box whose score reaches CONFIDENT. It counts as kept if the other model has one
+# with a score of at least PRESENT and an IoU of at least IN_PLACE.
 CONFIDENT, PRESENT, IN_PLACE = 0.5, 0.3, 0.5
 KEPT_COLOUR, CHANGED_COLOUR = (40, 200, 90), (255, 40, 40)
 
 
 class Detections(NamedTuple):
+    # Each has the rows of `Decoded.boxes`.
     before: np.ndarray
     after: np.ndarray
 
 
-@dataclass(frozen=True)
 class Detection(Task[Detections]):
     @classmethod
     def read_labels(
-        cls, entries: list[Entry], path: Path | None, labelling: LabelContext
+        cls, entries: list[Entry], path: Path | None, context: LabelContext
     ) -> list[Entry]:
-        fits = functools.partial(has_class_count, labelling)
+        fits = functools.partial(has_class_count, context)
         reader = BoxReader(
-            labelling.classes, labelling.found, fits, labelling.loader.has_custom_scoring
+            context.classes, context.found_classes, fits, context.loader.has_custom_scoring
         )
         if (boxes := reader.read(entries, path)) is None:
-            labelling.warn_of_files_above(entries)
+            context.warn_of_files_above(entries)
         labels: Sequence[Any] = boxes or [None] * len(entries)
-        return [Entry(e.path, e.name, label=own) for e, own in zip(entries, labels, strict=True)]
+        return [
+            Entry(e.path, e.name, label=label) for e, label in zip(entries, labels, strict=True)
+        ]
 
     @classmethod
-    def settle_labels(
-        cls, splits: Splits, labelling: LabelContext
+    def resolve_labels(
+        cls, splits: Splits, context: LabelContext
     ) -> tuple[Splits, list[str] | None]:
-        return settle_boxes(splits, labelling)
+        return resolve_boxes(splits, context)
 
-    def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Detections]:
+    def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Detections]:
         if self.facts.recipe is None:
-            return []  # Only a recipe can place boxes.
+            return []  # Without a recipe, the boxes cannot be mapped to the image.
         try:
-            pairs = sample_pairs(wanted, got, batch)
+            pairs = sample_pairs(reference, quantized, batch)
             return [
                 Detections(self._boxes(a, batch, row), self._boxes(b, batch, row))
                 for row, (a, b, _) in enumerate(pairs)
             ]
         except InputError:
             if batch.labels[0] is None:
-                return []  # Nothing is scored, so a wrong decoder costs only the report's pictures.
+                return []  # Without labels, a wrong decoder only costs the report its gallery.
             raise
 
     def reads_all(self, outputs: Arrays) -> bool:
-        """Maps beside the boxes, such as a segmenter's prototype masks, are not scored."""
+        """Outputs of rank 4, such as a segmenter's prototype masks, are not scored."""
         return all(array.ndim < 4 for array in outputs.values())
 
     def scores(
-        self, seen: Sequence[Detections], labels: Sequence[Any], resamples: int
+        self, records: Sequence[Detections], labels: Sequence[Any], resamples: int
     ) -> list[Score]:
-        if not seen or not all(isinstance(rows, list) for rows in labels):
+        if not records or not all(isinstance(rows, list) for rows in labels):
             return []
         if all(row[5] for rows in labels for row in rows):
-            return []  # Crowds alone cannot be missed.
-        counts = countings(len(seen), resamples)
+            return []  # COCO's metric ignores crowd boxes, so nothing is left to score.
+        counts = resample_counts(len(records), resamples)
         before, after = (
-            average_precisions(side, labels, counts) for side in zip(*seen, strict=True)
+            average_precisions(side, labels, counts) for side in zip(*records, strict=True)
         )
         return [bootstrapped(*row) for row in zip((MAP, MAP50), after, before, strict=True)]
 
     def is_near_chance(
-        self, seen: Sequence[Detections], labels: Sequence[Any], score: float
+        self, records: Sequence[Detections], labels: Sequence[Any], score: float
     ) -> bool:
         if score < SUSPECT_MAP:
             log.warning(
@@ -100,29 +104,30 @@ class Detection(Task[Detections]):
             )
         return score < SUSPECT_MAP
 
-    def difference(self, seen: Detections) -> float:
-        return float(len(_unmatched(*seen)) + len(_unmatched(*seen[::-1])))
+    def difference(self, record: Detections) -> float:
+        return float(len(_unmatched(*record)) + len(_unmatched(*record[::-1])))
 
-    def describe(self, seen: Detections, label: Any) -> Change:
+    def describe(self, record: Detections, label: Any) -> Change:
         def words(boxes: np.ndarray) -> str:
-            found = sorted(Counter(boxes[boxes[:, 5] >= CONFIDENT, 0].astype(int).tolist()).items())
-            return listing((f"{self.facts.class_name(n)} ({count})" for n, count in found), 4)
+            counts = sorted(
+                Counter(boxes[boxes[:, 5] >= CONFIDENT, 0].astype(int).tolist()).items()
+            )
+            return listing((f"{self.facts.class_name(n)} ({count})" for n, count in counts), 4)
 
-        return Change(words(seen.before) or "nothing", words(seen.after) or "nothing")
+        return Change(words(record.before) or "nothing", words(record.after) or "nothing")
 
-    def draw(self, seen: Detections, picture: np.ndarray, scale: float) -> list[np.ndarray]:
-        """Red for the boxes that the other model lacks."""
-        drawn = [picture.copy(), picture.copy()]
-        for canvas, own, other in zip(drawn, seen, seen[::-1], strict=True):
-            confident = own[own[:, 5] >= CONFIDENT]
-            for boxes, colour, line in (
+    def draw(self, record: Detections, image: np.ndarray, scale: float) -> list[np.ndarray]:
+        """Draw each model's boxes, in red if the other model lacks them."""
+        drawn = [image.copy(), image.copy()]
+        for canvas, shown, other in zip(drawn, record, record[::-1], strict=True):
+            confident = shown[shown[:, 5] >= CONFIDENT]
+            for boxes, colour, thickness in (
                 (confident, KEPT_COLOUR, 1),
-                (_unmatched(own, other), CHANGED_COLOUR, 2),
+                (_unmatched(shown, other), CHANGED_COLOUR, 2),
             ):
-                for box in (
-                    np.rint(boxes[:, 1:5] * scale).clip(-(2**14), 2**14).astype(int).tolist()
-                ):
-                    cv2.rectangle(canvas, box, colour, line)
+                pixels = np.rint(boxes[:, 1:5] * scale).clip(-(2**14), 2**14).astype(int)
+                for box in pixels.tolist():
+                    cv2.rectangle(canvas, box, colour, thickness)
         return drawn
 
     def _boxes(self, outputs: Arrays, batch: Batch, row: int) -> np.ndarray:
@@ -132,8 +137,10 @@ class Detection(Task[Detections]):
         shape = next(iter(batch.feed.values())).shape
         height, width = shape[-2:] if recipe.layout == "nchw" else shape[-3:-1]
         is_batched = max(array.ndim for array in outputs.values()) > 2
-        own = {name: a[0] if is_batched and a.ndim > 1 else a for name, a in outputs.items()}
-        boxes, classes = decode(recipe.decoder, own, (height, width), self.facts.stated_classes)
+        unbatched = {name: a[0] if is_batched and a.ndim > 1 else a for name, a in outputs.items()}
+        boxes, classes = decode(
+            recipe.decoder, unbatched, (height, width), self.facts.stated_classes
+        )
         if names and classes not in (None, len(names)):
             raise InputError(
                 f"The labels assume {len(names)} classes, but as {recipe.decoder} the "
@@ -145,6 +152,7 @@ class Detection(Task[Detections]):
 
 
 def _unmatched(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the confident `boxes` that no box of the same class in `others` overlaps."""
     boxes, others = boxes[boxes[:, 5] >= CONFIDENT], others[others[:, 5] >= PRESENT]
     if not len(boxes) or not len(others):
         return boxes

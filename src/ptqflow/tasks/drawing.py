@@ -1,24 +1,24 @@
-"""Boxes, masks and small pictures for the report."""
+"""Thumbnails and class colours for the report."""
 
 import colorsys
 
 import cv2
 import numpy as np
 
+# In pixels. The report embeds its images, so larger ones would make the page heavy.
 THUMBNAIL_SIDE = 224
 GOLDEN_RATIO = 0.618034
 
 
-def thumbnail(picture: np.ndarray, interpolation: int = cv2.INTER_AREA) -> np.ndarray:
-    scale = min(THUMBNAIL_SIDE / max(picture.shape[:2]), 1)
-    size = [max(round(side * scale), 1) for side in picture.shape[1::-1]]
-    return cv2.resize(np.ascontiguousarray(picture), size, interpolation=interpolation)
+def thumbnail(image: np.ndarray, interpolation: int = cv2.INTER_AREA) -> np.ndarray:
+    scale = min(THUMBNAIL_SIDE / max(image.shape[:2]), 1)
+    size = [max(round(side * scale), 1) for side in image.shape[1::-1]]
+    return cv2.resize(np.ascontiguousarray(image), size, interpolation=interpolation)
 
 
 def as_jpeg(rgb: np.ndarray) -> bytes:
-    return cv2.imencode(".jpg", np.atleast_3d(rgb)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])[
-        1
-    ].tobytes()
+    _, content = cv2.imencode(".jpg", np.atleast_3d(rgb)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])
+    return content.tobytes()
 
 
 def from_jpeg(content: bytes) -> np.ndarray:
@@ -26,6 +26,6 @@ def from_jpeg(content: bytes) -> np.ndarray:
 
 
 def class_colour(index: int) -> tuple[int, ...]:
-    """Neighbouring classes get hues far apart."""
+    """Step the hue by the golden ratio, so that neighbouring classes look different."""
     rgb = colorsys.hsv_to_rgb((0.55 + index * GOLDEN_RATIO) % 1, 0.85, 1)
     return tuple(round(255 * value) for value in rgb)

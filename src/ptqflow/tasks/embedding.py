@@ -1,53 +1,64 @@
-"""A vector for each sample: whether it keeps its direction, and its nearest neighbours."""
+"""Embeddings: how well each vector keeps its direction and its nearest neighbours."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ptqflow.data.model_config.huggingface import architecture
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.data.texts.pooling import SENTENCE, Pooling
 from ptqflow.data.texts.source import MASKS
-from ptqflow.tasks.intervals import bootstrapped, countings, mean
+from ptqflow.tasks.intervals import bootstrapped, mean, resample_counts
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import Task, sample_pairs
+from ptqflow.tasks.task import Clues, Task, sample_pairs
 
 COSINE = Metric("cosine", "Cosine to float", style=".5f")
 NEIGHBOURS = Metric("neighbour_agreement", "Neighbour agreement", "%")
-# Among few samples fewer count, since any model would find the same ten of eleven.
-MAX_NEIGHBOURS, SAMPLES_FOR_EACH = 10, 10
+# Compare one neighbour for every 10 samples, up to 10. In a small set, any model would find the
+# same ten neighbours out of eleven.
+MAX_NEIGHBOURS, SAMPLES_PER_NEIGHBOUR = 10, 10
+# Rows of the distance matrix that are in memory at once.
 CHUNK = 512
 
 
 class Vectors(NamedTuple):
-    # Of length 1.
+    # Both have unit length.
     before: np.ndarray
     after: np.ndarray
 
 
-@dataclass(frozen=True)
 class Embedding(Task[Vectors]):
-    ignores_labels: ClassVar[bool] = True
+    ignores_labels = True
 
-    def observe(self, wanted: Arrays, got: Arrays, batch: Batch) -> list[Vectors]:
+    @classmethod
+    def recognizes(cls, clues: Clues) -> bool:
+        """Recognize a text model without a head, which outputs a vector for each token."""
+        output = clues.config.outputs[0]
+        if clues.kind != "texts" or len(output.shape or ()) != 3 or "logits" in output.name:
+            return False
+        name = architecture(clues.config)
+        return not name or name.endswith("Model")
+
+    def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Vectors]:
         masks = next((batch.feed[name] for name in MASKS if name in batch.feed), None)
         pooling = self.facts.pooling or Pooling()
-        return [
-            Vectors(
-                *(_vector(own, None if masks is None else masks[row], pooling) for own in outputs)
-            )
-            for row, (*outputs, _) in enumerate(sample_pairs(wanted, got, batch))
-        ]
+        records = []
+        for row, (before, after, _) in enumerate(sample_pairs(reference, quantized, batch)):
+            mask = None if masks is None else masks[row]
+            records.append(Vectors(_vector(before, mask, pooling), _vector(after, mask, pooling)))
+        return records
 
-    def scores(self, seen: Sequence[Vectors], labels: Sequence[Any], resamples: int) -> list[Score]:
-        if len({len(vector) for pair in seen for vector in pair}) != 1:
-            return []  # An output whose length follows the data is no embedding.
-        before, after = map(np.stack, zip(*seen, strict=True))
-        counts = countings(len(seen), resamples)
+    def scores(
+        self, records: Sequence[Vectors], labels: Sequence[Any], resamples: int
+    ) -> list[Score]:
+        if len({len(vector) for pair in records for vector in pair}) != 1:
+            return []  # An output whose length varies with the data is not an embedding.
+        before, after = map(np.stack, zip(*records, strict=True))
+        counts = resample_counts(len(records), resamples)
         scores = [bootstrapped(COSINE, mean(counts, (before * after).sum(1)))]
-        if len(seen) > 2:
-            count = min(max(len(seen) // SAMPLES_FOR_EACH, 1), MAX_NEIGHBOURS)
+        if len(records) > 2:
+            count = min(max(len(records) // SAMPLES_PER_NEIGHBOUR, 1), MAX_NEIGHBOURS)
             pairs = zip(_neighbours(before, count), _neighbours(after, count), strict=True)
             kept = [100 * len(a & b) / count for a, b in pairs]
             scores.append(bootstrapped(NEIGHBOURS, mean(counts, kept)))
@@ -55,9 +66,9 @@ class Embedding(Task[Vectors]):
 
 
 def _vector(outputs: Arrays, mask: np.ndarray | None, pooling: Pooling) -> np.ndarray:
-    """As the model's files pool it. Or else a pooled output, or the mean over tokens or pixels."""
+    """Pool as the model's config says. Without one, take a pooled output or else the mean."""
     rank = 3 if pooling.modes else 2
-    # BERT's pooler is often untrained.
+    # Prefer the sentence embedding, and avoid BERT's pooler, which is often untrained.
     name = min(outputs, key=lambda n: (n != SENTENCE, "pooler" in n, outputs[n].ndim != rank))
     values = np.nan_to_num(outputs[name].astype(np.float32))
     if values.ndim == 3:
@@ -72,9 +83,9 @@ def _vector(outputs: Arrays, mask: np.ndarray | None, pooling: Pooling) -> np.nd
 
 
 def _neighbours(vectors: np.ndarray, count: int) -> list[set[int]]:
-    found: list[set[int]] = []
+    nearest: list[set[int]] = []
     for start in range(0, len(vectors), CHUNK):
         distances = -vectors[start : start + CHUNK] @ vectors.T
         np.fill_diagonal(distances[:, start:], np.inf)
-        found += map(set, np.argpartition(distances, count - 1)[:, :count].tolist())
-    return found
+        nearest += map(set, np.argpartition(distances, count - 1)[:, :count].tolist())
+    return nearest

@@ -1,32 +1,35 @@
-"""95% intervals: by a formula for shares of samples, and else by a paired bootstrap."""
+"""95% confidence intervals: by a formula for proportions, and otherwise by a paired bootstrap."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+import scipy
 
 from ptqflow.tasks.metrics import Metric, Score
 
+# The normal distribution's 97.5% quantile.
 Z_95 = 1.959964
+# The usual number for a percentile bootstrap: 25 resamples lie beyond each end of the interval.
 RESAMPLES = 1000
 
-# From rows of how often each sample is counted, to a value for each row.
-Statistic = Callable[[np.ndarray], np.ndarray]
 
+def resample_counts(samples: int, resamples: int) -> np.ndarray:
+    """Draw bootstrap resamples, each a row of how often every sample is counted.
 
-def countings(samples: int, resamples: int) -> np.ndarray:
-    """The first row counts each sample once. The seed is fixed, so all models get the same rows."""
+    Row 0 counts each sample once. The seed is fixed, so that all models get the same resamples.
+    """
     random, rows = np.random.default_rng(0), np.ones((1 + resamples, samples), np.float32)
     for row in rows[1:]:
         row[:] = np.bincount(random.integers(samples, size=samples), minlength=samples)
-    # One sample shows no spread.
+    # Resamples of a single sample would give an interval of zero width.
     return rows if samples > 1 else rows[:1]
 
 
 def bootstrapped(
     metric: Metric, quantized: np.ndarray, of_float: np.ndarray | None = None
 ) -> Score:
-    """From a value for each row of `countings`."""
+    """Make a score from the metric's value on each row of `resample_counts`."""
     spread = (quantized if of_float is None else quantized - of_float)[1:]
     spread, interval = spread[np.isfinite(spread)], None
     if len(spread):
@@ -37,26 +40,24 @@ def bootstrapped(
 
 
 def ratio(counts: np.ndarray, parts: Sequence[float], wholes: Sequence[float]) -> np.ndarray:
-    """For each row of counts: the sum of the samples' parts over that of their wholes."""
-    above, below = (counts @ np.array([parts, wholes], np.float64).T).T
-    return np.asarray(above / np.where(below > 0, below, np.nan))
+    """Compute sum(parts) / sum(wholes) for each resample."""
+    numerator, denominator = (counts @ np.array([parts, wholes], np.float64).T).T
+    return np.asarray(numerator / np.where(denominator > 0, denominator, np.nan))
 
 
 def mean(counts: np.ndarray, values: Sequence[float]) -> np.ndarray:
     return ratio(counts, values, [1] * len(values))
 
 
-def share(metric: Metric, hits: Sequence[bool]) -> Score:
-    """In percent, with Wilson's interval."""
-    count, rate = len(hits), sum(hits) / len(hits)
-    added = Z_95**2 / count
-    centre = (rate + added / 2) / (1 + added)
-    margin = math.sqrt(added * rate * (1 - rate) + added**2 / 4) / (1 + added)
-    return Score(metric, 100 * rate, None, (100 * (centre - margin), 100 * min(centre + margin, 1)))
+def proportion(metric: Metric, hits: Sequence[bool]) -> Score:
+    """Score the percentage of hits, with Wilson's interval."""
+    test = scipy.stats.binomtest(int(sum(hits)), len(hits))
+    low, high = test.proportion_ci(method="wilson")
+    return Score(metric, 100 * float(test.statistic), None, (100 * float(low), 100 * float(high)))
 
 
 def paired_interval(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
-    """Agresti and Min's interval for a change in accuracy, in points."""
+    """Compute Agresti and Min's interval for a change in accuracy, in percentage points."""
     gained, lost = int((after & ~before).sum()) + 0.5, int((before & ~after).sum()) + 0.5
     count = len(before) + 2
     change = (gained - lost) / count

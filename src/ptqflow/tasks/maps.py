@@ -1,4 +1,4 @@
-"""Outputs with a value for each pixel, and where a label lies on them."""
+"""Per-pixel outputs, and their alignment with a per-pixel label."""
 
 import cv2
 import numpy as np
@@ -11,7 +11,7 @@ from ptqflow.utils.errors import InputError, listing
 
 
 def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:
-    """The first such output of one sample, as channels x height x width."""
+    """Return a sample's first per-pixel output, as channels x height x width."""
     for array in outputs.values():
         if array.ndim in (3, 4) or (array.ndim == 2 and min(array.shape) > 1):
             return channels_first(array[0] if array.ndim == 4 else array, facts)
@@ -23,20 +23,21 @@ def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:
 
 
 def channels_first(array: np.ndarray, facts: DataFacts) -> np.ndarray:
-    """As the input has them, unless the sizes leave no doubt."""
+    """Move the channels first. They are the shorter end axis, or where the input has them."""
     if array.ndim == 2:
         return array[None]
     is_last = array.shape[2] < array.shape[0]
+    # With more than 4 at both ends, the sizes do not show which axis holds the channels.
     if facts.recipe and min(array.shape[0], array.shape[2]) > 4:
         is_last = facts.recipe.layout == "nhwc"
     return np.moveaxis(array, 2, 0) if is_last else array
 
 
 def on_label(plane: np.ndarray, size: tuple[int, ...], window: Window = WHOLE) -> np.ndarray:
-    """One channel of an output at a label's height and width, without a letterbox's bars."""
+    """Resize one output channel to a label's size, cutting off any letterbox padding."""
     start, stop = np.array(window[:2]), np.array(window[2:])
     whole = np.maximum(np.rint(size / (stop - start)), size).astype(int)
     top, left = np.minimum(np.rint(start * whole), whole - size).astype(int)
-    how = cv2.INTER_LINEAR if plane.dtype.kind == "f" else cv2.INTER_NEAREST_EXACT
-    scaled = cv2.resize(plane.astype(np.float32), whole[::-1].tolist(), interpolation=how)
+    interpolation = cv2.INTER_LINEAR if plane.dtype.kind == "f" else cv2.INTER_NEAREST_EXACT
+    scaled = cv2.resize(plane.astype(np.float32), whole[::-1].tolist(), interpolation=interpolation)
     return scaled[top : top + size[0], left : left + size[1]]

@@ -1,25 +1,25 @@
-"""Metrics as records, so that the gate, the report and sweeps know none by name."""
+"""Metrics and their scores as plain records, so that other packages need not know any by name."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-DESCRIPTIONS = "scores"
+DESCRIPTIONS_KEY = "scores"
 
 
 @dataclass(frozen=True)
 class Metric:
     key: str
     title: str
-    # Of its values, and of a change in them.
+    # The units of a value, and of a change in the value.
     unit: str = ""
     change_unit: str = "points"
     lower_is_better: bool = False
     style: str = ".2f"
-    # Whether the gate, budgets and sweeps go by it.
+    # If true, the export gate, accuracy budgets and sweeps decide by this metric.
     judges: bool = False
-    # Whether a ruined model is known to score badly. The user's own may be on any scale.
+    # If true, a broken model is known to score badly. A custom metric makes no such promise.
     shows_ruin: bool = True
     is_shown: bool = True
 
@@ -29,12 +29,12 @@ class Metric:
 
     @property
     def noun(self) -> str:
-        """The title within a sentence."""
+        """The title as it is written within a sentence."""
         return self.title.lower() if self.title[1:].islower() else self.title
 
     @property
     def sign(self) -> int:
-        """Times this, higher is better."""
+        """The factor that makes higher values better."""
         return -1 if self.lower_is_better else 1
 
     def amount(self, change: float) -> str:
@@ -45,11 +45,11 @@ class Metric:
 class Score:
     metric: Metric
     quantized: float
-    # None for a metric that compares the two models with each other.
+    # The float model's value. None for a metric that compares the two models with each other.
     of_float: float | None = None
-    # The 95% interval of the change, or else of the value.
+    # The 95% confidence interval of the change, or of the value if there is no float value.
     interval: tuple[float, float] | None = None
-    # The quantized model's value on each resample, which pairs it with other quantized models.
+    # The quantized model's value on each resample, for paired comparisons of quantized models.
     draws: Sequence[float] = field(default=(), compare=False)
 
     @property
@@ -58,7 +58,7 @@ class Score:
 
     @property
     def loss(self) -> float:
-        """Positive if the quantized model is worse, whichever way the metric runs."""
+        """The change, signed so that it is positive if the quantized model is worse."""
         return round(0.0 - self.metric.sign * self.change, 9)
 
     @property
@@ -69,14 +69,14 @@ class Score:
         return low, high
 
 
-# The figures that release 0.1.0 stored come with no descriptions.
+# Release 0.1.0 stored these three metrics without descriptions, so `scores_in` knows them.
 CUSTOM = Metric("metric", "Metric", change_unit="", style=".4g", judges=True, shows_ruin=False)
 TOP1 = Metric("top1", "Top-1", "%", judges=True)
 MAP = Metric("map", "mAP", judges=True)
 
 
 def as_figures(scores: Iterable[Score]) -> dict[str, Any]:
-    """Flat keys for DVC and MLflow, and a list that describes them."""
+    """Flatten scores into keys for DVC and MLflow, with a list that describes the metrics."""
     figures, described = dict[str, Any](), []
     for score in scores:
         key = stem = score.metric.key
@@ -88,14 +88,14 @@ def as_figures(scores: Iterable[Score]) -> dict[str, Any]:
         if score.interval:
             figures |= {f"{stem}_low": score.interval[0], f"{stem}_high": score.interval[1]}
         described.append(dataclasses.asdict(score.metric))
-    return figures | {DESCRIPTIONS: described} if described else figures
+    return figures | {DESCRIPTIONS_KEY: described} if described else figures
 
 
 def scores_in(figures: Mapping[str, Any]) -> list[Score]:
-    """Undo `as_figures`."""
-    metrics = [Metric(**entry) for entry in figures.get(DESCRIPTIONS, ())]
+    """Read back the scores that `as_figures` wrote."""
+    metrics = [Metric(**entry) for entry in figures.get(DESCRIPTIONS_KEY, ())]
     scores = []
-    for metric in metrics or [own for own in (CUSTOM, TOP1, MAP) if own.key in figures]:
+    for metric in metrics or [known for known in (CUSTOM, TOP1, MAP) if known.key in figures]:
         key, of_float = metric.key, figures.get(f"float_{metric.key}")
         stem = key if of_float is None else f"{key}_change"
         ends = figures.get(f"{stem}_low"), figures.get(f"{stem}_high")
@@ -105,13 +105,13 @@ def scores_in(figures: Mapping[str, Any]) -> list[Score]:
 
 
 def judged_score(figures: Mapping[str, Any]) -> Score | None:
-    """The one that labels, or the user's function, gave to decide by."""
+    """Return the score of the deciding metric. Without labels there is usually none."""
     return next((score for score in scores_in(figures) if score.metric.judges), None)
 
 
 @dataclass(frozen=True)
 class _Stored(Score):
-    """Its change was rounded on its own, and is more exact than that of its rounded values."""
+    """A score read from a file. Its stored change is more exact than that of its rounded values."""
 
     stored_change: float = 0.0
 

@@ -1,1 +1,5 @@
-"""From arrays to one run of a model: names, types, batches, and the inputs that data lacks."""
+"""Turn a sample's arrays into the feed for one run of a model.
+
+`feeds.py` matches arrays to inputs, `batching.py` forms batches, and `supply.py` adds the masks,
+caches and states that the data leaves out.
+"""

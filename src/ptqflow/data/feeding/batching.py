@@ -1,4 +1,4 @@
-"""Cut arrays into samples, and join samples into the batches that a model takes."""
+"""Split arrays into samples, and join samples into the batches that a model takes."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,36 +11,39 @@ from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import Port, describe
 from ptqflow.utils.errors import InputError
 
+# The usual names of a dynamic batch axis.
 BATCH_NAME = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
 
 
 def fixed_batch(ports: list[Port]) -> int | None:
-    """The first dimension, if all inputs fix it to one number."""
+    """Return the batch size, if all inputs fix their first axis to the same length."""
     firsts = {port.shape[0] for port in ports if port.shape and port.role != "optional"}
     first = firsts.pop() if len(firsts) == 1 else None
     return first if isinstance(first, int) else None
 
 
 def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> int | None:
-    """How many samples lie along the first axis, or None if the arrays are one whole run.
+    """Count the samples along the first axis. Return None if the arrays are a single run.
 
-    A `stacked` source, such as a lone .npy file, is cut wherever it can be. A feed that already
-    fits is cut only along an axis that is surely the batch: it may be time, or a graph's nodes.
+    A `stacked` source, such as a single .npy file, is split wherever possible. A feed that fits the
+    model is split only if its first axis is surely the batch, and not time or a graph's nodes.
     """
-    ports = [port for port in ports if not _is_uncut(port, arrays, ports)]
+    ports = [port for port in ports if not _is_shared(port, arrays, ports)]
     shapes = {port.name: _with_batch_axis(port, arrays[port.name]) for port in ports}
     fitting = all(port.fits(shapes[port.name]) for port in ports)
     lengths = {len(a) for p in ports if (a := arrays[p.name]).ndim and a.ndim >= _rank(p, a)}
     if fitting:
-        cuttable = all(_has_batch_axis(port, ports, stacked) for port in ports if port.shape != ())
-        return lengths.pop() if cuttable and len(lengths) == 1 else None
+        is_splittable = all(
+            _has_batch_axis(port, ports, stacked) for port in ports if port.shape != ()
+        )
+        return lengths.pop() if is_splittable and len(lengths) == 1 else None
     if len(lengths) > 1:
         for port in ports:
             if not _could_hold_rows(port, shapes[port.name]):
                 raise wrong_shape(arrays[port.name], port, name)
-        found = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
+        listed = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
         raise InputError(
-            f"{name} has other counts of samples for each input: {found}.\n"
+            f"{name} has other counts of samples for each input: {listed}.\n"
             f"The model takes {', '.join(map(str, ports))}: stack equally many along the "
             "first axis."
         )
@@ -48,12 +51,12 @@ def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> i
 
 
 def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
-    """One sample, with the batch axis that it may have come without."""
+    """Take one sample from the arrays, and give it a batch axis if it has none."""
     sample = {}
     for port in ports:
         array = arrays[port.name]
         surplus = array.ndim - _rank(port, array)
-        if _is_uncut(port, arrays, ports):
+        if _is_shared(port, arrays, ports):
             if row and port.role == "state":
                 continue
         elif surplus == -1:
@@ -64,54 +67,54 @@ def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
     return sample
 
 
-def as_batch(sample: Arrays, ports: list[Port], name: str, label: Any, given: Arrays) -> Batch:
-    """Check a sample's shapes. `given` is what it was cut from, and what a message shows."""
+def as_batch(sample: Arrays, ports: list[Port], name: str, label: Any, original: Arrays) -> Batch:
+    """Check a sample's shapes. Messages show the `original` arrays that it was taken from."""
     size = fixed_batch(ports)
     firsts = {sample[p.name].shape[:1] for p in ports if p.shape and p.role != "optional"}
-    # One input may be empty, as a cache is at first, but not the batch itself.
+    # One input may be empty, like a KV cache at the first step, but the batch may not.
     all_empty = all(not array.size for array in sample.values() if array.ndim)
     for port in ports:
         shape = sample[port.name].shape
         one_of_many = size and firsts == {(1,)} and shape and port.fits((size, *shape[1:]))
-        no_rows = 0 in shape[:1] and (all_empty or _names_batch(port))
+        no_rows = 0 in shape[:1] and (all_empty or _has_batch_name(port))
         if not (port.fits(shape) or one_of_many) or no_rows:
-            raise wrong_shape(given[port.name], port, name)
+            raise wrong_shape(original[port.name], port, name)
     return Batch(sample, [name], [label])
 
 
 def fill_batches(samples: Iterable[Batch], ports: list[Port]) -> Iterator[Batch]:
-    """Join single samples up to a fixed batch size. A short batch repeats its own rows."""
+    """Join samples up to a fixed batch size. A short batch is padded by repeating its rows."""
     size = fixed_batch(ports) or 1
     waiting: dict[tuple[object, ...], list[Batch]] = {}
     for sample in samples:
         if all(port.fits(sample.feed[port.name].shape) for port in ports):
             yield sample
             continue
-        # A run has one value of each input without rows, so its samples must agree in those.
-        kind = tuple(
+        # An input without a batch axis has one value for the run, so joined samples must share it.
+        group = tuple(
             array.shape if _has_rows(key, array, ports) else (array.shape, array.tobytes())
             for key, array in sample.feed.items()
         )
-        waiting.setdefault(kind, []).append(sample)
-        if len(waiting[kind]) == size:
-            yield _joined(waiting.pop(kind), ports, size)
+        waiting.setdefault(group, []).append(sample)
+        if len(waiting[group]) == size:
+            yield _joined(waiting.pop(group), ports, size)
     for rest in waiting.values():
         yield _joined(rest, ports, size)
 
 
-def _is_uncut(port: Port, arrays: Arrays, ports: list[Port]) -> bool:
-    """Whether an array is for all rows: an optional input's value, or a sequence's first state."""
-    array, main = arrays[port.name], next((own for own in ports if not own.role), None)
+def _is_shared(port: Port, arrays: Arrays, ports: list[Port]) -> bool:
+    """Tell whether an array applies to all rows: an optional input's value, or an initial state."""
+    array, main = arrays[port.name], next((p for p in ports if not p.role), None)
     if port.role not in ("optional", "state") or main is None or not port.fits(array.shape):
         return False
     stack = arrays[main.name]
     rows = stack.shape[:1]
     if port.role == "optional":
-        is_batched = _names_batch(port) or (port.shape or ())[:1] == (main.shape or ())[:1]
+        is_batched = _has_batch_name(port) or (port.shape or ())[:1] == (main.shape or ())[:1]
         return not (is_batched and array.ndim and array.shape[:1] == rows)
     sizes = zip(port.shape or (), array.shape, strict=False)
     lengths = {array.shape[:1], *((size,) for wanted, size in sizes if isinstance(wanted, str))}
-    has_frames = _names_batch(main) or not main.fits(stack.shape)
+    has_frames = _has_batch_name(main) or not main.fits(stack.shape)
     return has_frames and stack.ndim >= _rank(main, stack) and rows not in lengths
 
 
@@ -140,12 +143,12 @@ def _with_batch_axis(port: Port, array: np.ndarray) -> tuple[int, ...]:
 
 
 def _could_hold_rows(port: Port, shape: tuple[int, ...]) -> bool:
-    """Whether some length of the first axis would make the shape right."""
+    """Tell whether some length of the first axis would make the shape fit."""
     first = port.shape[0] if port.shape and isinstance(port.shape[0], int) else 1
     return port.fits(shape) or port.fits(shape[1:]) or port.fits((first, *shape[1:]))
 
 
-def _names_batch(port: Port) -> bool:
+def _has_batch_name(port: Port) -> bool:
     return bool(port.shape and BATCH_NAME.fullmatch(str(port.shape[0])))
 
 
@@ -153,9 +156,9 @@ def _has_batch_axis(port: Port, ports: list[Port], stacked: bool) -> bool:
     if not port.shape:
         return stacked
     first = port.shape[0]
-    is_picture = len(ports) == 1 and len(port.shape) >= 4
+    is_image = len(ports) == 1 and len(port.shape) >= 4
     if isinstance(first, int):
-        # Rows are joined again only to a size that all inputs share.
+        # Rows can be joined again only to a batch size that all inputs share.
         joinable = first in (1, fixed_batch(ports))
-        return joinable and (stacked or is_picture or len(port.shape) == 2)
-    return stacked or is_picture or _names_batch(port)
+        return joinable and (stacked or is_image or len(port.shape) == 2)
+    return stacked or is_image or _has_batch_name(port)

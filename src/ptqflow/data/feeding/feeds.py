@@ -15,9 +15,13 @@ LABEL_KEYS = ("label", "labels")
 
 
 def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
-    """An item's arrays by input name, and the labels that came with it."""
+    """Return an item's arrays by input name, and its label if it has one.
+
+    An item is an array, a tuple or dict of arrays, or a pair of one of those and a label.
+    """
     label, needed = None, [port for port in ports if not port.role]
-    # Optional inputs are given by name only.
+    # A tuple has all inputs, or lacks the pinned ones, or also those that can be computed. Optional
+    # inputs can only be given by name.
     ordered = [port for port in ports if port.role != "optional"]
     forms = [ordered, [port for port in ordered if port.role != "pinned"], needed]
     if (
@@ -27,7 +31,7 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
     ):
         item, label = item
     if isinstance(item, Mapping):
-        given = [port for port in ports if port.name in item]
+        fed = [port for port in ports if port.name in item]
         extra = [key for key in item if key not in (port.name for port in ports)]
         if len(extra) == 1 and extra[0] in LABEL_KEYS:
             label = item[extra.pop()]
@@ -37,22 +41,22 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
                 f"{name} has the keys {listing(item)}, but the model takes {listing(taken)}.\n"
                 "Key each array by its input's name, and leave out any others."
             )
-        values = [item[port.name] for port in given]
+        values = [item[port.name] for port in fed]
     else:
         values = list(item) if _is_several(item, needed) else [item]
         is_whole = any(len(values) == len(form) for form in forms)
         has_more = any(len(values) == len(form) + 1 for form in forms)
         if not is_whole and has_more and _is_label(values[-1], values[0]):
             label = values.pop()
-        given = next((form for form in forms if len(form) == len(values)), forms[1])
-    if len(values) != len(given):
+        fed = next((form for form in forms if len(form) == len(values)), forms[1])
+    if len(values) != len(fed):
         raise InputError(
-            f"{name} has {len(values)} arrays, but the model takes {len(given)}: "
-            f"{listing(given)}.\n"
+            f"{name} has {len(values)} arrays, but the model takes {len(fed)}: "
+            f"{listing(fed)}.\n"
             "Give one array for each input, as a tuple in that order or a dict by name."
         )
     arrays = {}
-    for port, value in zip(given, values, strict=True):
+    for port, value in zip(fed, values, strict=True):
         if port.value is None:
             arrays[port.name] = (
                 _text(value, port, name) if port.dtype == "str" else _numbers(value, name)
@@ -104,14 +108,14 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
 
 def _numbers(value: Any, name: str) -> Any:
-    """An array that lies in a file stays there until a row is taken."""
+    """Convert to an array, but leave one that is in a file unread until a row is taken."""
     if isinstance(value, StoredArray) and value.dtype.kind in "biuf":
         return value
     return as_array(value, name)
 
 
 def with_dtype(array: np.ndarray, port: Port, name: str) -> np.ndarray:
-    """Change the width of a type, but never between floats and integers."""
+    """Convert to the input's dtype, but never between floats and integers."""
     wanted = np.dtype(port.dtype)
     if array.dtype == wanted or (array.dtype.kind == wanted.kind and wanted.kind in "fU"):
         return np.asarray(array, wanted)
@@ -133,7 +137,7 @@ def wrong_shape(array: np.ndarray, port: Port, name: str) -> InputError:
     elif len(shape) == 4 and len(last) == 3 and tail.fits((*last[1:], last[0])):
         cure = "It has its channels first: move them with numpy.moveaxis(array, -3, -1)."
     else:
-        cure = "Resize or reshape it to that, or give the pictures themselves and a recipe."
+        cure = "Resize or reshape it to that, or give the images themselves and a recipe."
     return _mismatch(array, port, name, cure)
 
 
@@ -149,18 +153,18 @@ def _holds_inputs(first: Any, count: int) -> bool:
 
 
 def _is_label(last: Any, first: Any) -> bool:
-    """Something shaped just like the input is more likely one input too many."""
+    """An array with the same shape as the input is more likely an extra input than a label."""
     shape = tuple(getattr(last, "shape", ()))
     return len(shape) < 2 or shape != tuple(getattr(first, "shape", ()))
 
 
 def spread_labels(labels: Any, count: int) -> Any:
-    """Each sample's label, by its row: a list, unless the labels are arrays themselves."""
+    """Split a batch's labels into one for each of its `count` samples."""
     if hasattr(labels, "detach"):
         labels = as_array(labels, "A label")
     if not hasattr(labels, "shape"):
         is_several = isinstance(labels, list | tuple) and len(labels) == count
-        # A list of one class is that class. A list of one box is a list.
+        # For a single sample, [3] means class 3, while [box] is a list of boxes.
         is_several = is_several and (count > 1 or isinstance(labels[0], int | str))
         return list(labels) if is_several else [labels if count == 1 else None] * count
     if math.prod(labels.shape) == count and count in (1, *labels.shape):

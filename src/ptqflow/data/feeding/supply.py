@@ -1,4 +1,4 @@
-"""Fill in the inputs that samples lack: a decoder's mask, positions and cache, and states."""
+"""Add the inputs that samples lack: a decoder's mask, positions and KV cache, and states."""
 
 import dataclasses
 import itertools
@@ -16,27 +16,27 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# Gives the float model's outputs for a feed, which has that name in messages.
+# Runs the float model on a feed. The second argument names the sample in messages.
 Run = Callable[[Arrays, str], Arrays]
-# Of each text, for a decoder that has a branch for them.
+# How many of each text's last tokens are run one by one, to calibrate a decoder's cache branch.
 CACHED_STEPS = 4
-GROWING = re.compile(r".*(past|cache|seq|len|time).*", re.IGNORECASE)
+TIME_NAME = re.compile(r".*(past|cache|seq|len|time).*", re.IGNORECASE)
 
 
 def supplied(batches: Iterable[Batch], ports: list[Port], run: Run | None) -> Iterator[Batch]:
-    """Without `run`, a cache is always empty."""
+    """Complete each batch's feed. Without `run`, KV caches stay empty."""
     if any(port.role == "state" for port in ports):
         if run is None:
             raise InputError("A reader cannot carry states.\nGive the data to ptqflow.quantize.")
         batches = _streamed(batches, ports, run)
-    is_said = False
+    is_logged = False
     for number, batch in enumerate(batches):
         if not (missing := [port for port in ports if port.name not in batch.feed]):
             yield batch
             continue
-        if not is_said:
+        if not is_logged:
             log.info("Feeding %s, with every token taken as real.", listing(missing, 3))
-            is_said = True
+            is_logged = True
         yield from _decoded(batch, number, ports, run)
 
 
@@ -46,27 +46,33 @@ def takes_one_token(ports: list[Port]) -> bool:
 
 
 def _streamed(batches: Iterable[Batch], ports: list[Port], run: Run) -> Iterator[Batch]:
-    """A sequence starts where its source says so, or where the data gives a state of zeros."""
+    """Feed each frame the states that the float model computed from the previous frame.
+
+    A new sequence starts where the source marks one, or where the data gives all-zero states.
+    """
     states = [port for port in ports if port.role == "state"]
     sources, frame, carried = {port.name: port.source for port in states}, None, Arrays()
     for batch in batches:
-        given = {name: batch.feed[name] for name in sources if name in batch.feed}
-        is_reset = given and not any(array.any() for array in given.values())
+        from_data = {name: batch.feed[name] for name in sources if name in batch.feed}
+        is_reset = from_data and not any(array.any() for array in from_data.values())
         if frame is None or batch.frame or is_reset:
             frame = Frame(frame.sequence + 1 if frame else 0, 0, sources)
-            carried = {p.name: _blank(p, 1) for p in states if p.name not in given} | given
+            carried = {
+                p.name: _initial(p, 1) for p in states if p.name not in from_data
+            } | from_data
         else:
             frame = frame._replace(number=frame.number + 1)
-        feed = _with_helpers(batch.feed | carried, ports)
+        feed = _with_auxiliary_inputs(batch.feed | carried, ports)
         yield dataclasses.replace(batch, feed=feed, frame=frame)
         outputs = run(feed, batch.names[0])
         carried = {name: outputs[source] for name, source in sources.items()}
 
 
 def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> Iterator[Batch]:
-    """One run of all the tokens computes what token after token would.
+    """Yield the decoder runs for one batch of tokens.
 
-    So the cache is filled only for a model that has a branch for it, or takes a single token.
+    One run over all tokens equals decoding them one by one. So the cache is filled step by step
+    only if the model takes a single token, or has a separate branch for a filled cache.
     """
     tokens, caches = batch.feed[TOKENS], [port for port in ports if port.role == "cache"]
     count, sources = tokens.shape[1], {port.name: port.source for port in caches}
@@ -81,23 +87,25 @@ def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> I
             f"{batch.names[0]} needs a filled cache, which cannot be made here.\n"
             f"Give {listing(sources, 3)} with each sample."
         )
-    blank = [port for port in caches if port.name not in batch.feed]
-    if lacking := [p.name for p in blank if is_encoder_cache(p.name) and not p.source]:
+    absent = [port for port in caches if port.name not in batch.feed]
+    if lacking := [p.name for p in absent if is_encoder_cache(p.name) and not p.source]:
         raise InputError(
             f"{batch.names[0]} lacks the encoder's keys and values, which this decoder does not "
             f"compute.\nGive {listing(lacking, 3)} with each sample, or use the merged decoder."
         )
-    carried = {port.name: _blank(port, len(tokens)) for port in blank}
+    carried = {port.name: _initial(port, len(tokens)) for port in absent}
     if len(cuts) == 2:
-        yield dataclasses.replace(batch, feed=_with_helpers(batch.feed | carried, ports))
+        yield dataclasses.replace(batch, feed=_with_auxiliary_inputs(batch.feed | carried, ports))
         return
     assert run is not None
     for step, (start, stop) in enumerate(itertools.pairwise(cuts)):
-        own = {TOKENS: tokens[:, start:stop]}
+        piece = {TOKENS: tokens[:, start:stop]}
         for port in (port for port in ports if port.name in batch.feed):
             if port.role in ("mask", "positions"):
-                own[port.name] = batch.feed[port.name][..., start * (port.role != "mask") : stop]
-        feed = _with_helpers(batch.feed | own | carried, ports)
+                # The mask also covers the cached tokens.
+                first = 0 if port.role == "mask" else start
+                piece[port.name] = batch.feed[port.name][..., first:stop]
+        feed = _with_auxiliary_inputs(batch.feed | piece | carried, ports)
         names = [f"{name}, from token {start}" if start else name for name in batch.names]
         frame = Frame(number, step, sources, tokens[:, stop : stop + 1].ravel().tolist())
         yield dataclasses.replace(batch, feed=feed, names=names, frame=frame)
@@ -109,18 +117,20 @@ def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> I
             carried |= {name: outputs[source] for name, source in sources.items()}
 
 
-def _with_helpers(feed: Arrays, ports: list[Port]) -> Arrays:
-    """In the order of the ports, and then any optional inputs."""
+def _with_auxiliary_inputs(feed: Arrays, ports: list[Port]) -> Arrays:
+    """Add the attention mask, positions and branch flag, and sort the feed like the ports."""
     if all(port.name in feed for port in ports):
         return {port.name: feed[port.name] for port in ports} | feed
     rows, count = feed[TOKENS].shape
     cache = next((p for p in ports if p.source and not is_encoder_cache(p.name)), None)
     axis = _time_axis(cache) if cache else None
     past = 0 if cache is None or axis is None else feed[cache.name].shape[axis]
-    given = next((feed[p.name] for p in ports if p.role == "mask" and p.name in feed), None)
-    mask = np.ones((rows, past + count), np.int64) if given is None else given.astype(np.int64)
+    data_mask = next((feed[p.name] for p in ports if p.role == "mask" and p.name in feed), None)
+    mask = (
+        np.ones((rows, past + count), np.int64) if data_mask is None else data_mask.astype(np.int64)
+    )
 
-    def helper(port: Port) -> np.ndarray:
+    def auxiliary(port: Port) -> np.ndarray:
         if port.role == "mask":
             return mask
         if port.role == "branch":
@@ -129,25 +139,28 @@ def _with_helpers(feed: Arrays, ports: list[Port]) -> Arrays:
             return np.arange(past, past + count)
         return np.asarray(np.maximum(mask.cumsum(1) - 1, 0)[:, -count:])
 
-    filled = {p.name: feed[p.name] if p.name in feed else helper(p).astype(p.dtype) for p in ports}
+    filled = {
+        p.name: feed[p.name] if p.name in feed else auxiliary(p).astype(p.dtype) for p in ports
+    }
     return filled | feed
 
 
 def _time_axis(port: Port) -> int | None:
+    """Find the dynamic axis along which a cache or state grows, if it has one."""
     free = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str)]
     sizes = [str(size) for size in port.shape or ()]
-    own = [axis for axis in free if not BATCH_NAME.fullmatch(sizes[axis])]
-    named = [axis for axis in own if GROWING.fullmatch(sizes[axis])]
-    return next(iter(named or (own[-1:] if port.role == "cache" else ())), None)
+    candidates = [axis for axis in free if not BATCH_NAME.fullmatch(sizes[axis])]
+    named = [axis for axis in candidates if TIME_NAME.fullmatch(sizes[axis])]
+    return next(iter(named or (candidates[-1:] if port.role == "cache" else ())), None)
 
 
-def _blank(port: Port, rows: int) -> np.ndarray:
-    """Zeros, or nothing yet along an axis that grows."""
+def _initial(port: Port, rows: int) -> np.ndarray:
+    """Make an initial cache or state: zeros, with length 0 along an axis that grows."""
     time = _time_axis(port)
     free = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str)]
     if port.shape is None or len(set(free) - {time}) > 1:
         raise InputError(
-            f"Input {port} has sizes that only its model's maker knows.\n"
+            f"Input {port} has dynamic sizes that the model does not determine.\n"
             "Give it in the data: a cache with each sample, a state with each sequence's first."
         )
     sizes = enumerate(port.shape)

@@ -1,1 +1,1 @@
-"""Pictures: decoding, resizing, and a recipe applied to them."""
+"""Turn image files into a model's input pixels, as the recipe says. Read `transform.py` first."""

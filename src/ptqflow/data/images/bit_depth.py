@@ -1,4 +1,4 @@
-"""Pictures of more than 8 bits. They go on as fractions on the scale of bytes, 0 to 255."""
+"""Images with more than 8 bits per channel, which are kept as floats from 0 to 255."""
 
 import logging
 import statistics
@@ -10,21 +10,21 @@ from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# At this depth, floats have their white at 1.
+# This bit depth stands for floats whose white is 1.
 FLOAT_BITS = 32
-# Resizing and sharpening in floats overshoot black and white, by less than this share.
+# Resizing and sharpening in floats overshoot black and white by less than this fraction.
 OVERSHOOT = 0.25
 
 
 class Brightest(NamedTuple):
-    """A deep picture's highest value in its file."""
+    """The highest value in the file of an image with more than 8 bits."""
 
     stored: float
     is_float: bool
 
 
 def on_byte_scale(values: np.ndarray, bit_depth: int, name: object) -> np.ndarray:
-    """Bytes stay as they are, so that a data set may hold both kinds."""
+    """Rescale values so that white is 255. Bytes stay as they are, so a data set may mix depths."""
     if values.dtype == np.uint8:
         return values
     is_float = values.dtype.kind == "f"
@@ -40,7 +40,7 @@ def on_byte_scale(values: np.ndarray, bit_depth: int, name: object) -> np.ndarra
 
 
 def byte_step(bit_depth: int) -> np.float32:
-    """What one level is worth from 0 to 255."""
+    """Return the size of one level of this depth, on the scale from 0 to 255."""
     return np.float32(255 / (2**bit_depth - 1))
 
 
@@ -54,29 +54,32 @@ def floats_as_bytes(values: np.ndarray, name: object) -> np.ndarray:
     return np.asarray(np.rint(values.clip(0, 1) * 255), np.uint8)
 
 
-def check_depth(pictures: list[Brightest], bit_depth: int | None, takes_bytes: bool) -> None:
-    """With no `bit_depth` the pictures were cut to bytes, which is right only if they fill them."""
-    if not pictures:
+def check_depth(images: list[Brightest], bit_depth: int | None, takes_bytes: bool) -> None:
+    """Check the recipe's bit depth against the images with more than 8 bits.
+
+    Without a `bit_depth` they were reduced to bytes, which is safe only if they use the top bit.
+    """
+    if not images:
         return
-    peak, floats = max(p.stored for p in pictures), all(p.is_float for p in pictures)
+    peak, floats = max(p.stored for p in images), all(p.is_float for p in images)
     if bit_depth is None:
-        # Not the highest of all, which one hot pixel would set.
-        peaks = (p.stored * 255 if p.is_float else p.stored / 256 for p in pictures)
+        # Use the median, since a single hot pixel would set the maximum.
+        peaks = (p.stored * 255 if p.is_float else p.stored / 256 for p in images)
         levels = int(statistics.median_low(peaks)) + 1
         cure = (
             "Set the recipe's bit_depth to the bits that the files use, with a divisor as for "
             f"bytes. The values reach {peak:g}, so {FLOAT_BITS if floats else _bits(peak)} would "
             "hold them."
         )
-        said = f"{len(pictures)} pictures have more than 8 bits"
+        cause = f"{len(images)} images have more than 8 bits"
         if not takes_bytes:
-            raise InputError(f"{said}, and the model or its recipe is not one for bytes.\n{cure}")
+            raise InputError(f"{cause}, and the model or its recipe is not one for bytes.\n{cure}")
         if levels <= 128:
-            raise InputError(f"{said}, and as bytes a typical one has {levels} levels.\n{cure}")
-        log.info("%s, and are cut to bytes. To keep all, set the recipe's bit_depth.", said)
+            raise InputError(f"{cause}, and as bytes a typical one has {levels} levels.\n{cure}")
+        log.info("%s, and are cut to bytes. To keep all, set the recipe's bit_depth.", cause)
     elif floats and bit_depth != FLOAT_BITS and 0 < peak <= 1 + OVERSHOOT:
         raise InputError(
-            f"The pictures' values end at {peak:g}, which is black at {bit_depth} bits.\n"
+            f"The images' values end at {peak:g}, which is black at {bit_depth} bits.\n"
             f"For floats from 0 to 1, set the recipe's bit_depth to {FLOAT_BITS}."
         )
 

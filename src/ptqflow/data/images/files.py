@@ -1,4 +1,4 @@
-"""Decoding pictures."""
+"""Decode image files."""
 
 import contextlib
 import io
@@ -18,26 +18,29 @@ TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def read_image(path: PathLike) -> np.ndarray:
-    """A picture as upright height x width x 3 RGB bytes, whatever its format and colour mode."""
+    """Read an image of any format and colour mode as upright RGB bytes, height x width x 3."""
     return decode_image(Path(path), None)[0]
 
 
 def decode_image(
     file: Path, bit_depth: int | None, background: str | None = None
 ) -> tuple[np.ndarray, Brightest | None]:
-    """As `read_image`, but with a `bit_depth` a deep picture keeps its levels, as fractions."""
+    """Read an image as RGB. With a `bit_depth`, more than 8 bits are kept, as floats.
+
+    The second result is None for an 8-bit file.
+    """
     try:
-        check_bytes(file, file.stat().st_size, MAX_IMAGE_BYTES, "Scale the picture down.")
+        check_bytes(file, file.stat().st_size, MAX_IMAGE_BYTES, "Scale the image down.")
         content = file.read_bytes()
     except OSError as error:
         raise InputError(f"{file} cannot be read: {error.strerror}.\nCheck the path.") from error
     _check_pixels(file, content)
-    # OpenCV reads a grey or transparent TIFF of floats only as it is.
+    # OpenCV reads a grey or transparent float TIFF only with IMREAD_UNCHANGED.
     is_tiff = content.startswith(TIFF_SIGNATURES)
     flags = cv2.IMREAD_UNCHANGED if is_tiff else cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
     stored = _decode(file, content, flags)
     if stored.itemsize == 1:
-        if background and (opaque := _laid_over(content, background)) is not None:
+        if background and (opaque := _composited(content, background)) is not None:
             return opaque, None
         return _decode(file, content, cv2.IMREAD_COLOR) if is_tiff else stored, None
     is_float = stored.dtype.kind == "f"
@@ -61,29 +64,29 @@ def _decode(file: Path, content: bytes, flags: int) -> np.ndarray:
         raise InputError(f"{file} {cause}.\nReplace it with a whole JPEG or PNG, or remove it.")
     if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
         return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
-    # cvtColor takes few other types.
+    # cvtColor supports few other dtypes, so reorder the channels by hand.
     pixels = np.atleast_3d(pixels)
     return pixels.take([2, 1, 0] if pixels.shape[2] >= 3 else [0, 0, 0], axis=2)
 
 
-def _laid_over(content: bytes, background: str) -> np.ndarray | None:
-    """None unless Pillow finds transparency in the picture."""
-    with contextlib.suppress(OSError, ValueError), Image.open(io.BytesIO(content)) as picture:
-        if picture.has_transparency_data:
-            upright = ImageOps.exif_transpose(picture).convert("RGBA")
+def _composited(content: bytes, background: str) -> np.ndarray | None:
+    """Composite a transparent image onto the background. Return None for an opaque image."""
+    with contextlib.suppress(OSError, ValueError), Image.open(io.BytesIO(content)) as image:
+        if image.has_transparency_data:
+            upright = ImageOps.exif_transpose(image).convert("RGBA")
             ground = Image.new("RGBA", upright.size, background)
             return np.asarray(Image.alpha_composite(ground, upright).convert("RGB"))
     return None
 
 
 def _check_pixels(path: Path, content: bytes) -> None:
-    """OpenCV cannot read a header alone; Pillow can."""
+    """Refuse a huge image from its header, which Pillow can read alone and OpenCV cannot."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as header:
             too_large = header.width * header.height > MAX_PIXELS
     except Image.DecompressionBombError:
         too_large = True
     except (OSError, ValueError):
-        return  # The decoder has the last word on what is a picture.
+        return  # OpenCV may read a format that Pillow does not.
     if too_large:
-        raise InputError(f"{path} has over {MAX_PIXELS:,} pixels.\nScale the picture down.")
+        raise InputError(f"{path} has over {MAX_PIXELS:,} pixels.\nScale the image down.")

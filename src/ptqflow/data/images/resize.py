@@ -1,4 +1,4 @@
-"""Antialiased resizing is Pillow's, as in torchvision and transformers. Plain is OpenCV's."""
+"""Resize images: with Pillow for antialiasing, as torchvision does, and otherwise with OpenCV."""
 
 import cv2
 import numpy as np
@@ -27,5 +27,5 @@ def resize(
 
     if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
         return scaled(pixels)
-    # Pillow holds floats only as single planes.
+    # Pillow supports floats only in single-channel images.
     return np.dstack([scaled(plane) for plane in np.moveaxis(np.atleast_3d(pixels), 2, 0)])

@@ -1,11 +1,11 @@
-"""To what size a recipe scales a picture, and where that lies in the model's input."""
+"""Compute an image's resized size, and its position in the model's input."""
 
 import math
 
 from ptqflow.data.recipe import Recipe
 
 Sides = tuple[int, int]
-# With these, the size of the input follows each picture's, unless the recipe has `resize_to`.
+# With these resize modes the input's size follows the image's, unless `resize_to` is set.
 FREE_SIZES = ("fit", "within", "closest", "none")
 CROPS = ("crop", "squash")
 
@@ -14,49 +14,52 @@ def has_free_size(recipe: Recipe) -> bool:
     return recipe.resize in FREE_SIZES and not recipe.resize_to
 
 
-def scaled_size(recipe: Recipe, picture: Sides) -> Sides:
-    goal = recipe.resize_to or recipe.size or picture
-    height, width = goal[0], goal[-1]
+def scaled_size(recipe: Recipe, image: Sides) -> Sides:
+    """Return the height and width that an image is resized to, before any crop or padding."""
+    wanted = recipe.resize_to or recipe.size or image
+    height, width = wanted[0], wanted[-1]
     usual = "down" if recipe.resize in ("letterbox", "fit", "within") else "nearest"
     rounding: str = recipe.size_rounding or usual
     if recipe.resize in CROPS and not recipe.resize_to:
-        height, width = (_whole(side / recipe.crop_fraction, rounding) for side in (height, width))
+        height, width = (
+            _rounded(side / recipe.crop_fraction, rounding) for side in (height, width)
+        )
     if recipe.resize in ("stretch", "squash"):
         return height, width
     if rounding == "torchvision" and (recipe.resize == "none" or height != width):
-        rounding = usual  # torchvision has no such steps. timm's rounds to the nearest.
-    ratios = height / picture[0], width / picture[1]
+        rounding = usual  # torchvision lacks these resize modes, and timm rounds to the nearest.
+    ratios = height / image[0], width / image[1]
     if recipe.resize == "crop":
         ratio = max(ratios)
     elif recipe.resize == "fit":
-        ratio = min(min(height, width) / min(picture), max(height, width) / max(picture))
+        ratio = min(min(height, width) / min(image), max(height, width) / max(image))
     elif recipe.resize in ("letterbox", "within"):
         ratio = min(ratios)
     else:
         ratio = min(ratios, key=lambda ratio: abs(ratio - 1)) if recipe.resize == "closest" else 1
-    sides = [side * ratio for side in picture]
+    sides = [side * ratio for side in image]
     if rounding.startswith("transformers") and recipe.resize == "fit":
-        sides = [*_fitted_as_in_transformers(picture, min(height, width), max(height, width))]
+        sides = [*_fitted_as_in_transformers(image, min(height, width), max(height, width))]
     elif rounding.startswith("transformers") and recipe.resize == "within":
-        sides = [int(side) for side in sides]  # Even from 639.9999999.
+        sides = [int(side) for side in sides]  # transformers truncates even 639.9999999.
     step = recipe.multiple_of if recipe.resize in FREE_SIZES else 1
-    return _whole(sides[0], rounding, step), _whole(sides[1], rounding, step)
+    return _rounded(sides[0], rounding, step), _rounded(sides[1], rounding, step)
 
 
 def canvas_size(recipe: Recipe, scaled: Sides) -> Sides:
-    """The input's height and width."""
+    """Return the height and width of the model's input."""
     sides = (
         (recipe.size[0], recipe.size[-1]) if recipe.size and not has_free_size(recipe) else scaled
     )
     if not (step := recipe.pad_multiple):
         return sides
-    # Swin2SR, which mirrors, pads even a side that is a multiple already.
+    # Swin2SR's processor, which mirrors, pads even a side that is a multiple already.
     height, width = (side + (recipe.pad_value == "mirror") for side in sides)
     return math.ceil(height / step) * step, math.ceil(width / step) * step
 
 
 def corner(recipe: Recipe, scaled: Sides, canvas: Sides) -> Sides:
-    """The scaled picture's top and left in the input. They are negative where it is cropped."""
+    """Return the resized image's top and left in the input. Negative values mean a crop."""
 
     def start(spare: int) -> int:
         if recipe.resize not in CROPS:
@@ -68,7 +71,8 @@ def corner(recipe: Recipe, scaled: Sides, canvas: Sides) -> Sides:
     return start(canvas[0] - scaled[0]), start(canvas[1] - scaled[1])
 
 
-def _whole(side: float, rounding: str, step: int = 1) -> int:
+def _rounded(side: float, rounding: str, step: int = 1) -> int:
+    """Round a side to a multiple of `step`. The 1e-9 keeps 639.9999999 from losing a pixel."""
     if rounding == "nearest":
         steps = round(side / step)
     elif rounding == "transformers_up":
@@ -78,11 +82,11 @@ def _whole(side: float, rounding: str, step: int = 1) -> int:
     return max(steps, 1) * step
 
 
-def _fitted_as_in_transformers(picture: Sides, shortest: int, longest: int) -> Sides:
-    """The short side is rounded, and the long one is cut. The order of the steps decides ties."""
-    short, long = sorted(picture)
+def _fitted_as_in_transformers(image: Sides, shortest: int, longest: int) -> Sides:
+    """Round the short side and truncate the long one, in transformers' order so that ties agree."""
+    short, long = sorted(image)
     exact = longest * short / long if long / short * shortest > longest else shortest
     if round(exact) == short:
-        return picture
+        return image
     sides = round(exact), int(exact * long / short)
-    return sides if picture[0] <= picture[1] else (sides[1], sides[0])
+    return sides if image[0] <= image[1] else (sides[1], sides[0])

@@ -1,4 +1,4 @@
-"""Pictures, through the recipe."""
+"""Read image files through the recipe."""
 
 import logging
 
@@ -21,19 +21,19 @@ class ImageSource(Source):
     def __init__(self, context: ReadContext) -> None:
         super().__init__(context)
         self._transform, self.scaling = context.transform, context.transform.scaling
-        self._deep: list[Brightest] = []
-        # Pictures of another size than their boxes state.
-        self._scaled: list[str] = []
+        self._brightest: list[Brightest] = []
+        # The names of images whose size differs from the one that their labels state.
+        self._resized: list[str] = []
 
     def load(self, entry: Entry) -> Batch:
         recipe = self._transform.recipe
-        picture, brightest = decode_image(entry.path, recipe.bit_depth, recipe.background)
+        image, brightest = decode_image(entry.path, recipe.bit_depth, recipe.background)
         if brightest:
-            self._deep.append(brightest)
-        pixels, geometry = self._transform.apply(picture)
+            self._brightest.append(brightest)
+        pixels, geometry = self._transform.apply(image)
         label = entry.transformed_label(geometry)
         if isinstance(entry.label, Boxes) and entry.label.is_for_another_size(geometry):
-            self._scaled.append(entry.name)
+            self._resized.append(entry.name)
         window = [geometry.left, geometry.top, geometry.scaled_width, geometry.scaled_height]
         windows = [window] if recipe.decoder != "none" else []
         return Batch({self._transform.port.name: pixels}, [entry.name], [label], windows=windows)
@@ -41,11 +41,11 @@ class ImageSource(Source):
     def conclude(self, samples: Samples) -> None:
         recipe, dtype = self._transform.recipe, np.dtype(self._transform.port.dtype)
         takes_bytes = recipe.is_for_bytes and (dtype.kind == "f" or dtype.itemsize == 1)
-        check_depth(self._deep, recipe.bit_depth, takes_bytes)
-        if self._scaled:
+        check_depth(self._brightest, recipe.bit_depth, takes_bytes)
+        if self._resized:
             log.warning(
-                "%d pictures have another size than their labels state, so their boxes are scaled "
+                "%d images have another size than their labels state, so their boxes are scaled "
                 "with them: %s.",
-                len(self._scaled),
-                listing(sorted(self._scaled), 3),
+                len(self._resized),
+                listing(sorted(self._resized), 3),
             )

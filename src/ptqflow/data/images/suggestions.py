@@ -1,4 +1,7 @@
-"""Which of the recipes that ship fit a model's shapes. No shape tells a mean or a colour order."""
+"""Suggest built-in recipes that fit a model's shapes, for the message about a missing recipe.
+
+None is ever chosen automatically, since shapes reveal neither the mean nor the colour order.
+"""
 
 from ptqflow.data.images.sizes import has_free_size
 from ptqflow.data.images.transform import Transform, image_port
@@ -8,40 +11,40 @@ from ptqflow.data.recipe import Recipe, load_recipe, named_recipes
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError, listing
 
-# Of a YOLO's three grids.
+# The strides of a YOLO model's three feature maps.
 STRIDES = (8, 16, 32)
 
 
-def no_recipe(ports: list[Port], model_config: ModelConfig, may_try_auto: bool) -> InputError:
-    names = fitting_recipes(ports, model_config.outputs)
+def no_recipe(ports: list[Port], config: ModelConfig, may_try_auto: bool) -> InputError:
+    names = fitting_recipes(ports, config.outputs)
     auto = "Give recipe='auto' to read the model's own files. " if may_try_auto else ""
-    files = "" if may_try_auto else f", and no file of {model_config} gives one"
+    files = "" if may_try_auto else f", and no file of {config} gives one"
     fitting = (
         f"These fit its shapes: {listing(names, 12)}. Name the one that it was trained with, or"
     )
     return InputError(
-        f"Pictures and raw pixels need a recipe. None is named{files}.\n"
-        f"{auto}{fitting if names else 'No recipe that ships fits its shapes, so'} write a recipe "
+        f"Images and raw pixels need a recipe. None is named{files}.\n"
+        f"{auto}{fitting if names else 'No built-in recipe fits its shapes, so'} write a recipe "
         f"with its {', '.join(WHOLE_RECIPE)}: see docs/own-model.md."
     )
 
 
 def fitting_recipes(ports: list[Port], outputs: list[Port]) -> list[str]:
-    """Detectors' recipes if one of them fits, and else the others."""
+    """List the recipes that fit. If a detector's recipe fits, list only those of detectors."""
     port, fitting = image_port(ports), {}
     for name in named_recipes():
         try:
             recipe = load_recipe(name)
-            # An integer input would get a warning for each recipe.
+            # Use a float port, since an integer one would log a warning for each recipe.
             recipe = Transform(recipe, [Port(port.name, "float32", port.shape)]).recipe
         except InputError:
             continue
-        if _reads_outputs(recipe, outputs):
+        if _fits_outputs(recipe, outputs):
             fitting[name] = recipe
     return [name for name in fitting if fitting[name].decoder != "none"] or list(fitting)
 
 
-def _reads_outputs(recipe: Recipe, outputs: list[Port]) -> bool:
+def _fits_outputs(recipe: Recipe, outputs: list[Port]) -> bool:
     shape = (outputs[0].shape or ()) if outputs else ()
     if recipe.decoder == "none":
         return len(shape) == 4 or not has_free_size(recipe)

@@ -1,4 +1,4 @@
-"""A recipe applied for one model input."""
+"""Apply a recipe to images, for one model input."""
 
 import dataclasses
 import logging
@@ -10,8 +10,8 @@ import numpy as np
 from ptqflow.data.images import sizes
 from ptqflow.data.images.bit_depth import byte_step
 from ptqflow.data.images.resize import resize
+from ptqflow.data.images.scaling import Scaling
 from ptqflow.data.recipe import Recipe
-from ptqflow.data.samples import Scaling
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Geometry(NamedTuple):
-    """Where a picture of `height` x `width` lies in the model's input, in the input's pixels."""
+    """Where an image of `height` x `width` lies in the model's input, in the input's pixels."""
 
     height: int
     width: int
@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
 
 
 class Transform:
-    """`recipe` is the given one with the model's size and layout filled in."""
+    """Resizes, crops and pads images. Its `recipe` has the model's size and layout filled in."""
 
     def __init__(self, recipe: Recipe, ports: list[Port]) -> None:
         self.port = port = image_port(ports)
@@ -54,7 +54,7 @@ class Transform:
         elif not port.dtype.startswith("float"):
             if (recipe.divisor, *recipe.mean, *recipe.std) != (1, 0, 1):
                 log.warning("Input %s takes raw pixels: the recipe's scaling is left out.", port)
-            # An integer input gets the files' own values if it can hold them, and else bytes.
+            # An integer input gets the files' raw values if its type holds them, and else bytes.
             if depth and depth > np.dtype(port.dtype).itemsize * 8 - (port.dtype[0] == "i"):
                 log.warning("Input %s cannot hold %d bits: 256 levels are left.", port, depth)
                 depth = None
@@ -67,26 +67,30 @@ class Transform:
             self.recipe.divisor, self.recipe.mean, self.recipe.std, axis, port.dtype, depth
         )
 
-    def apply(self, picture: np.ndarray) -> tuple[np.ndarray, Geometry]:
-        """From an RGB picture to the input's pixels, which `scaling` has yet to normalize."""
+    def apply(self, image: np.ndarray) -> tuple[np.ndarray, Geometry]:
+        """Turn an RGB image into the input's pixels. `scaling` normalizes them later."""
         if self.recipe.color == "grey":
-            picture = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
         elif self.recipe.color == "bgr":
-            picture = cv2.cvtColor(picture, cv2.COLOR_RGB2BGR)
-        return self.fit(picture)
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+        return self.fit(image)
 
-    def fit(self, picture: np.ndarray) -> tuple[np.ndarray, Geometry]:
-        """As `apply`, for height x width x channels that are in the model's colour order."""
-        recipe, at = self.recipe, self._geometry(*picture.shape[:2])
+    def fit(self, image: np.ndarray) -> tuple[np.ndarray, Geometry]:
+        """Do what `apply` does, for an image that has the model's colour order already."""
+        recipe, geometry = self.recipe, self._geometry(*image.shape[:2])
         scaled = resize(
-            picture, at.scaled_height, at.scaled_width, recipe.interpolation, recipe.antialias
+            image,
+            geometry.scaled_height,
+            geometry.scaled_width,
+            recipe.interpolation,
+            recipe.antialias,
         )
         if recipe.bit_depth and scaled.dtype != np.uint8:
-            # As with bytes, resizing gives nothing darker than black or brighter than white.
-            scaled = scaled.clip(min(picture.min(), 0), max(picture.max(), 255))
-        canvas = self._padded(np.atleast_3d(scaled), at)
+            # Clip the filter's overshoot, as resizing bytes does.
+            scaled = scaled.clip(min(image.min(), 0), max(image.max(), 255))
+        canvas = self._padded(np.atleast_3d(scaled), geometry)
         pixels = canvas.transpose(2, 0, 1) if recipe.layout == "nchw" else canvas
-        return np.ascontiguousarray(pixels[None] if self._has_batch_axis else pixels), at
+        return np.ascontiguousarray(pixels[None] if self._has_batch_axis else pixels), geometry
 
     def _geometry(self, height: int, width: int) -> Geometry:
         recipe = self.recipe
@@ -98,22 +102,22 @@ class Transform:
         if is_cut or any(isinstance(side, int) and side != got for side, got in stated):
             size = "x".join(map(str, scaled if is_cut else canvas))
             raise InputError(
-                f"With the recipe's resize of {recipe.resize}, a picture of {height}x{width} "
+                f"With the recipe's resize of {recipe.resize}, an image of {height}x{width} "
                 f"becomes {size}, which does not fit input {self.port}.\n"
                 "Set resize to crop, stretch or letterbox, as your application does."
             )
         return Geometry(height, width, top, left, *scaled, canvas)
 
-    def _padded(self, scaled: np.ndarray, at: Geometry) -> np.ndarray:
-        recipe, (height, width) = self.recipe, at.canvas
-        visible = scaled[max(-at.top, 0) :, max(-at.left, 0) :][:height, :width]
-        top, left = max(at.top, 0), max(at.left, 0)
+    def _padded(self, scaled: np.ndarray, geometry: Geometry) -> np.ndarray:
+        recipe, (height, width) = self.recipe, geometry.canvas
+        visible = scaled[max(-geometry.top, 0) :, max(-geometry.left, 0) :][:height, :width]
+        top, left = max(geometry.top, 0), max(geometry.left, 0)
         if recipe.pad_value == "mirror":
             bottom, right = height - top - len(visible), width - left - visible.shape[1]
             return np.pad(visible, ((top, bottom), (left, right), (0, 0)), "symmetric")
         mean = np.array(recipe.mean, np.float32) * np.float32(recipe.divisor)
         fill = mean if recipe.pad_value == "mean" else np.array(recipe.pad_value)
-        # A mean may lie between two bytes.
+        # A fractional mean needs a float canvas.
         is_whole = np.array_equal(fill, fill.astype(np.uint8))
         canvas = np.empty((height, width, recipe.channels), scaled.dtype if is_whole else "f4")
         canvas[:] = fill
@@ -124,15 +128,15 @@ class Transform:
 def _check_int8(recipe: Recipe, port: Port) -> None:
     if recipe.divisor != 1 or set(recipe.mean) != {128} or set(recipe.std) != {1}:
         raise InputError(
-            f"Input {port} cannot hold pixels from 0 to 255.\nIf it takes them less 128, set the "
-            "recipe's divisor to 1, its mean to 128 and its std to 1. Else give arrays."
+            f"Input {port} cannot hold pixels from 0 to 255.\nIf it takes them minus 128, set the "
+            "recipe's divisor to 1, its mean to 128 and its std to 1. Otherwise give arrays."
         )
 
 
 def image_port(ports: list[Port]) -> Port:
     if len(ports) != 1 or (ports[0].shape is not None and len(ports[0].shape) not in (3, 4)):
         raise InputError(
-            f"A recipe feeds one picture, and the model takes {', '.join(map(str, ports))}.\n"
+            f"A recipe feeds one image, and the model takes {', '.join(map(str, ports))}.\n"
             "Fix the others with model.pin, such as {pixel_mask: 1}, or give .npz files keyed by "
             "input name, or a preprocessing function."
         )
@@ -144,7 +148,7 @@ def _layout(recipe: Recipe, port: Port, shape: tuple[int | str, ...]) -> Literal
         return recipe.layout
     first, last = shape[0] in (1, 3), shape[2] in (1, 3)
     if not (first or last):
-        # As in Optimum's exports, where the axis is free.
+        # Optimum's exports leave the channel axis dynamic, but name it.
         first, last = ("channel" in str(shape[axis]).lower() for axis in (0, 2))
         if first != last:
             return "nchw" if first else "nhwc"
@@ -165,16 +169,16 @@ def _size(recipe: Recipe, port: Port, stated: list[int | str]) -> tuple[int, ...
         )
     if recipe.resize == "none":
         return None
-    given = recipe.size or recipe.default_size or (0,)
-    size = tuple(f or g for f, g in zip(fixed, (given[0], given[-1]), strict=True))
-    if recipe.size and size != (given[0], given[-1]):
+    chosen = recipe.size or recipe.default_size or (0,)
+    size = tuple(f or g for f, g in zip(fixed, (chosen[0], chosen[-1]), strict=True))
+    if recipe.size and size != (chosen[0], chosen[-1]):
         raise InputError(
-            f"The recipe's size is {given[0]}x{given[-1]}, but the model takes {port}.\n"
+            f"The recipe's size is {chosen[0]}x{chosen[-1]}, but the model takes {port}.\n"
             "Leave size unset, and it comes from the model."
         )
     if not all(size):
         raise InputError(
-            f"Input {port} leaves the picture's size free.\n"
+            f"Input {port} leaves the image's size free.\n"
             "Set the recipe's size, or its resize to none."
         )
     return size

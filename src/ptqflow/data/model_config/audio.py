@@ -1,4 +1,4 @@
-"""How transformers' feature extractors turn a recording into a waveform input."""
+"""Read how a feature extractor of transformers turns a recording into a waveform input."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "EncodecFeatureExtractor": {"sampling_rate": 24000, "chunk_length_s": None, "overlap": None},
     "DacFeatureExtractor": {"sampling_rate": 16000, "hop_length": 512},
 }
-# For a file that does not name its class, by the model's type.
+# The class for each model type, for files that do not name their class.
 CLASSES = dict.fromkeys(
     """wav2vec2 wav2vec2-conformer hubert wavlm data2vec-audio sew sew-d unispeech
     unispeech-sat moonshine""".split(),
@@ -32,7 +32,7 @@ CLASSES = dict.fromkeys(
 }
 COMMON_KEYS = """feature_extractor_type processor_class _processor_class feature_size sampling_rate
 padding_side padding_value return_attention_mask""".split()
-# SpeechT5 reads these only for the spectrograms that it is trained to give.
+# SpeechT5 uses these keys only for its training targets.
 TARGET_KEYS = """num_mel_bins hop_length win_length win_function frame_signal_scale fmin fmax
 mel_floor reduction_factor sample_size sample_stride n_fft n_freqs""".split()
 
@@ -40,13 +40,13 @@ mel_floor reduction_factor sample_size sample_stride n_fft n_freqs""".split()
 @dataclass(frozen=True)
 class Extractor:
     sample_rate: int | None = None
-    # None if the model may need it, and its files do not say.
+    # Whether to normalize to zero mean and unit variance. None if the files leave it open.
     standardize: bool | None = False
     padding_value: float = 0.0
     pads_left: bool = False
     # Without a mask, the padding counts towards the mean and the variance.
     returns_mask: bool = True
-    # Sounds are padded to a whole number of strides, and the overlap.
+    # A waveform is padded to a multiple of the stride, plus the overlap.
     stride: int = 1
     overlap: int = 0
     # A codec's input has an axis for channels.
@@ -56,49 +56,49 @@ class Extractor:
         return math.ceil(length / self.stride) * self.stride + self.overlap
 
 
-def recipe_fields(model_config: ModelConfig) -> dict[str, Any] | None:
-    """Only recordings need the extractor's other keys, so arrays are not refused for them."""
-    file, given = _settings(model_config)
-    is_sound = "sampling_rate" in given or "feature_size" in given or file == PROCESSOR
-    name = _class_name(given, model_config)
-    if not (is_sound or (given and name in DEFAULTS)):
+def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
+    """Return only the task and the sample rate. Other keys are checked when audio is read."""
+    file, settings = _settings(config)
+    is_audio = "sampling_rate" in settings or "feature_size" in settings or file == PROCESSOR
+    name = _class_name(settings, config)
+    if not (is_audio or (settings and name in DEFAULTS)):
         return None
-    # One processor may serve a model's picture encoder too.
-    if any(port.name.startswith("pixel_values") for port in model_config.inputs):
+    # A multimodal model's image encoder shares this file, but takes no audio.
+    if any(port.name.startswith("pixel_values") for port in config.inputs):
         return None
-    rate = given.get("sampling_rate") or DEFAULTS.get(name, {}).get("sampling_rate")
-    return {"task": task_of(model_config), "sample_rate": rate}
+    rate = settings.get("sampling_rate") or DEFAULTS.get(name, {}).get("sampling_rate")
+    return {"task": task_of(config), "sample_rate": rate}
 
 
-def read_extractor(model_config: ModelConfig) -> Extractor:
-    file, given = _settings(model_config)
-    name = _class_name(given, model_config)
-    if not given:
-        # Checkpoints of wav2vec2 and its relatives differ in this.
+def read_extractor(config: ModelConfig) -> Extractor:
+    file, settings = _settings(config)
+    name = _class_name(settings, config)
+    if not settings:
+        # Checkpoints of the wav2vec2 family differ in do_normalize, so no default is safe.
         return Extractor(standardize=None if "do_normalize" in DEFAULTS.get(name, {}) else False)
     if name and name not in DEFAULTS:
         cure = "Give arrays that this class has prepared, or a preprocess.function."
         raise unsupported(file, "feature_extractor_type", name, cure)
     defaults = DEFAULTS.get(name, {"do_normalize": None})
     ignored = TARGET_KEYS if name.startswith("SpeechT5") else []
-    refuse_unknown(file, given, [*COMMON_KEYS, *defaults, *ignored])
+    refuse_unknown(file, settings, [*COMMON_KEYS, *defaults, *ignored])
 
     def value(key: str, kind: Any, default: Any = None) -> Any:
-        return typed(file, given, key, kind, defaults.get(key, default))
+        return typed(file, settings, key, kind, defaults.get(key, default))
 
     if value("feature_size", int, 1) != 1:
-        raise unsupported(file, "feature_size", given["feature_size"])
+        raise unsupported(file, "feature_size", settings["feature_size"])
     standardize = value("do_normalize", bool, False)
     side = value("padding_side", str, "right")
-    # The library would standardize the padding in place of the sound.
-    if side != "right" and (side != "left" or (standardize and _is_fixed(model_config))):
+    # With left padding, transformers would normalize the padding instead of the audio.
+    if side != "right" and (side != "left" or (standardize and _is_fixed(config))):
         raise unsupported(file, "padding_side", side)
     rate = value("sampling_rate", int)
     stride, overlap = value("hop_length", int) if "hop_length" in defaults else 1, 0
-    seconds, share = value("chunk_length_s", int | float), value("overlap", int | float)
-    if seconds is not None and share is not None:
+    seconds, overlap_fraction = value("chunk_length_s", int | float), value("overlap", int | float)
+    if seconds is not None and overlap_fraction is not None:
         chunk = int(seconds * rate)
-        stride = int((1 - share) * chunk)
+        stride = int((1 - overlap_fraction) * chunk)
         overlap = chunk - max(stride, 1)
     return Extractor(
         sample_rate=rate,
@@ -112,18 +112,18 @@ def read_extractor(model_config: ModelConfig) -> Extractor:
     )
 
 
-def _settings(model_config: ModelConfig) -> tuple[str, dict[str, Any]]:
-    """Transformers 5 nests them in the processor's file, and looks there first."""
+def _settings(config: ModelConfig) -> tuple[str, dict[str, Any]]:
+    """Return the file's name and settings. transformers 5 nests them in the processor's file."""
     for key in ("feature_extractor", "audio_processor"):
-        if nested := typed(PROCESSOR, model_config.read(PROCESSOR), key, dict):
+        if nested := typed(PROCESSOR, config.read(PROCESSOR), key, dict):
             return PROCESSOR, nested
-    return EXTRACTOR, model_config.read(EXTRACTOR)
+    return EXTRACTOR, config.read(EXTRACTOR)
 
 
-def _class_name(given: dict[str, Any], model_config: ModelConfig) -> str:
-    named = given.get("feature_extractor_type") or model_config.config.get("feature_extractor_type")
-    return str(named or CLASSES.get(str(model_config.config.get("model_type")), ""))
+def _class_name(settings: dict[str, Any], config: ModelConfig) -> str:
+    named = settings.get("feature_extractor_type") or config.json.get("feature_extractor_type")
+    return str(named or CLASSES.get(str(config.json.get("model_type")), ""))
 
 
-def _is_fixed(model_config: ModelConfig) -> bool:
-    return any(port.shape and isinstance(port.shape[-1], int) for port in model_config.inputs)
+def _is_fixed(config: ModelConfig) -> bool:
+    return any(port.shape and isinstance(port.shape[-1], int) for port in config.inputs)

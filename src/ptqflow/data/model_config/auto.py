@@ -1,4 +1,4 @@
-"""`recipe=auto`: the recipe that a model's own files describe."""
+"""`recipe=auto`: build the recipe that a model's config files describe."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,32 +7,33 @@ from typing import Any, NamedTuple
 from ptqflow.data.model_config import audio, huggingface, image_processor, timm, ultralytics
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.images import Undecided, image_input
+from ptqflow.data.model_config.keys import NAME_A_RECIPE, UnsupportedError
 from ptqflow.data.recipe import AUTO, Recipe, named_recipes
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import parse
 
-# Each gives the fields of a recipe, or None if the model is not its library's.
-PICTURE_READERS = {
+# Each reader returns a recipe's fields, or None if the model is not from its library.
+IMAGE_READERS = {
     "Ultralytics' metadata": ultralytics.recipe_fields,
     "the image processor's config": image_processor.recipe_fields,
     "timm's config.json": timm.recipe_fields,
 }
 READERS = {
-    # First, since a feature extractor's file has the same name as an image processor's.
+    # Audio comes first, since its config file has the same name as an image processor's.
     "preprocessor_config.json": audio.recipe_fields,
-    **PICTURE_READERS,
+    **IMAGE_READERS,
     "tokenizer.json": huggingface.text_fields,
 }
-# Overrides that have all of these are a recipe for pictures by themselves.
+# Overrides that set all of these are a complete image recipe.
 WHOLE_RECIPE = ("resize", "color", "divisor", "mean", "std")
 
 
 class AutoRecipe(NamedTuple):
-    """Arrays and the user's own functions need no recipe, so what is amiss waits for its use."""
+    """A recipe, or the reason why there is none. Some data needs no recipe, so errors wait."""
 
-    # With the overrides.
+    # The user's overrides are applied already.
     recipe: Recipe
-    # The files that gave it, if any did.
+    # The key in READERS that gave the recipe, if any did.
     origin: str | None
     is_for_images: bool
     # Why the model's files could not be followed.
@@ -40,35 +41,36 @@ class AutoRecipe(NamedTuple):
 
 
 def is_auto(source: object, folder: Path | None = None) -> bool:
-    """A project's own recipe of that name comes first."""
+    """Tell whether `source` means "auto". A project's recipe of that name takes precedence."""
     return isinstance(source, str) and source.lower() == AUTO and AUTO not in named_recipes(folder)
 
 
-def auto_recipe(model_config: ModelConfig, overrides: Mapping[str, Any]) -> AutoRecipe:
+def auto_recipe(config: ModelConfig, overrides: Mapping[str, Any]) -> AutoRecipe:
     error = None
     try:
-        recipe, origin = _described(model_config, overrides)
+        recipe, origin = _described(config, overrides)
     except InputError as refusal:
         recipe, origin, error = Recipe(), None, refusal
-    is_for_images = origin in PICTURE_READERS
+    is_for_images = origin in IMAGE_READERS
     if not is_for_images and overrides.keys() >= set(WHOLE_RECIPE):
         is_for_images, error = True, None
     return AutoRecipe(recipe.override(overrides, "preprocess"), origin, is_for_images, error)
 
 
-def _described(
-    model_config: ModelConfig, overrides: Mapping[str, Any]
-) -> tuple[Recipe, str | None]:
+def _described(config: ModelConfig, overrides: Mapping[str, Any]) -> tuple[Recipe, str | None]:
+    """Return the recipe from the first reader that knows the model, and that reader's name."""
     for origin, read in READERS.items():
         try:
-            if (fields := read(model_config)) is not None:
-                return _checked(fields, overrides, model_config, origin in PICTURE_READERS), origin
+            if (fields := read(config)) is not None:
+                return _checked(fields, overrides, config, origin in IMAGE_READERS), origin
+        except UnsupportedError:
+            raise
         except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
             cause = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else str(error)
             cause, _, cure = cause.partition("\n")
             raise InputError(
-                f"No recipe follows from {origin} of {model_config}: {cause.rstrip('.')}.\n"
-                + (cure or "Name a recipe or write one, or give arrays or a preprocess.function.")
+                f"No recipe follows from {origin} of {config}: {cause.rstrip('.')}.\n"
+                + (cure or NAME_A_RECIPE)
             ) from error
     return Recipe(), None
 
@@ -76,7 +78,7 @@ def _described(
 def _checked(
     fields: Mapping[str, Any],
     overrides: Mapping[str, Any],
-    model_config: ModelConfig,
+    config: ModelConfig,
     is_for_images: bool,
 ) -> Recipe:
     for key, value in fields.items():
@@ -85,10 +87,10 @@ def _checked(
                 f"{value.reason}.\nSet preprocess.{key} to what your application does, or name "
                 "a recipe."
             )
-    given = {k: v for k, v in fields.items() if v is not None and not isinstance(v, Undecided)}
+    decided = {k: v for k, v in fields.items() if v is not None and not isinstance(v, Undecided)}
     if overrides.keys() & {"resize", "crop_fraction"}:
-        given.pop("resize_to", None)
-    shape = (port.shape or ())[-3::2] if (port := image_input(model_config)) else ()
+        decided.pop("resize_to", None)
+    shape = (port.shape or ())[-3::2] if (port := image_input(config)) else ()
     if is_for_images and not {1, 3} & set(shape):
-        given["layout"] = "nchw"  # As in PyTorch, which all these libraries export from.
-    return parse(Recipe, given, "recipe")
+        decided["layout"] = "nchw"  # All these libraries export from PyTorch.
+    return parse(Recipe, decided, "recipe")

@@ -1,4 +1,4 @@
-"""Find and read a model's own files, beside it or at its hf:// address."""
+"""Find and read a model's config files, beside the model or at its hf:// address."""
 
 import ast
 import contextlib
@@ -17,17 +17,17 @@ from ptqflow.graph.hub import download_beside
 from ptqflow.graph.signature import Port, inputs_of, outputs_of
 from ptqflow.utils.errors import InputError
 
-# What transformers calls the classes that were never named.
+# The names that transformers gives to unnamed classes.
 PLACEHOLDER = re.compile(r"LABEL_\d+")
 
 
 class ModelConfig:
-    """Nothing is read until it is asked for. With no source, it knows nothing."""
+    """A model's inputs, outputs, metadata and config files. Each is read when first asked for."""
 
     def __init__(self, source: ModelSource | None = None, model: ir.Model | None = None) -> None:
         self._source = None if isinstance(source, onnx.ModelProto) else source
         self._described = _describe(model) if model else None
-        # By name: the files that were asked for, or None for those that are not there.
+        # The path of each file that was looked for, or None if it is missing.
         self._found: dict[str, Path | None] = {}
 
     def __str__(self) -> str:
@@ -35,11 +35,11 @@ class ModelConfig:
 
     @property
     def files(self) -> dict[str, Path]:
-        """Those that were found so far."""
+        """The files that were found so far, by name."""
         return {name: path for name, path in self._found.items() if path}
 
     def find(self, name: str, chosen: str | None = None) -> Path | None:
-        """`chosen` is a path that the user gave for it."""
+        """Find a file by name, or use the path that the user has `chosen` for it."""
         if chosen:
             self._found[name] = path = Path(chosen).expanduser()
             if not path.is_file():
@@ -49,7 +49,7 @@ class ModelConfig:
         return self._found[name]
 
     def read(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """Read a JSON object. A missing file gives an empty one."""
         content = read_json_text(path) if (path := self.find(name)) else {}
         if not isinstance(content, dict):
             raise InputError(f"{path} holds no JSON object.\nCopy it from the model's repository.")
@@ -68,14 +68,15 @@ class ModelConfig:
         return list(self._signature[2])
 
     def metadata(self, key: str) -> Any:
-        """Ultralytics writes each value as Python prints it."""
+        """Read an ONNX metadata value, which Ultralytics writes as a Python literal."""
         text = self._signature[2].get(key)
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return text and ast.literal_eval(text)
         return text
 
     @functools.cached_property
-    def config(self) -> dict[str, Any]:
+    def json(self) -> dict[str, Any]:
+        """The content of config.json."""
         return self.read("config.json")
 
     @property
@@ -84,7 +85,7 @@ class ModelConfig:
 
     @property
     def classes(self) -> Classes | None:
-        listed = self.config.get("id2label") or self.config.get("label_names")
+        listed = self.json.get("id2label") or self.json.get("label_names")
         return self.metadata_classes or _classes(listed, f"the config.json of {self}")
 
     @property
@@ -94,7 +95,7 @@ class ModelConfig:
         return self._described or ([], [], {})
 
     def _search(self, name: str) -> Path | None:
-        """Optimum keeps models in a folder `onnx`, and their files above it."""
+        """Also look above a folder named `onnx`, where Optimum keeps the config files."""
         if self._source is None:
             return None
         if isinstance(self._source, str) and self._source.startswith(HUB_PREFIX):

@@ -1,4 +1,4 @@
-"""What onnxruntime-genai's genai_config.json says of a decoder's inputs."""
+"""Read a decoder's settings from onnxruntime-genai's genai_config.json."""
 
 import dataclasses
 from typing import Any
@@ -8,14 +8,14 @@ from ptqflow.data.model_config.keys import typed, unsupported
 from ptqflow.graph.signature import Port
 
 FILE = "genai_config.json"
-# By axis of a cache, which is batch x heads x tokens x head size.
+# The key that gives each axis of a cache, which is batch x heads x tokens x head size.
 CACHE_SIZES = {1: "num_key_value_heads", 3: "head_size"}
 
 
-def text_config(model_config: ModelConfig) -> dict[str, Any]:
-    """Its settings under the keys of transformers' config.json, which such a folder lacks."""
-    model = _section(model_config, "model")
-    window = _section(model_config, "model", "decoder", "sliding_window")
+def text_config(config: ModelConfig) -> dict[str, Any]:
+    """Return the settings under the keys of transformers' config.json, which genai folders lack."""
+    model = _section(config, "model")
+    window = _section(config, "model", "decoder", "sliding_window")
     if window and window.get("slide_inputs", True):
         raise unsupported(FILE, "sliding_window", window)
     keys = {
@@ -26,8 +26,8 @@ def text_config(model_config: ModelConfig) -> dict[str, Any]:
     return {key: model[name] for key, name in keys.items() if name in model}
 
 
-def with_cache_sizes(ports: list[Port], model_config: ModelConfig) -> list[Port]:
-    """The model builder leaves the head size symbolic, and an empty cache needs it."""
+def with_cache_sizes(ports: list[Port], config: ModelConfig) -> list[Port]:
+    """Fill in the KV cache's head sizes, which the model builder leaves dynamic."""
 
     def sized(port: Port) -> Port:
         if port.role != "cache" or port.shape is None or len(port.shape) != 4:
@@ -36,15 +36,15 @@ def with_cache_sizes(ports: list[Port], model_config: ModelConfig) -> list[Port]
         for axis, key in CACHE_SIZES.items():
             if isinstance(shape[axis], str):
                 shape[axis] = typed(
-                    FILE, _section(model_config, "model", "decoder"), key, int, shape[axis]
+                    FILE, _section(config, "model", "decoder"), key, int, shape[axis]
                 )
         return dataclasses.replace(port, shape=tuple(shape))
 
     return list(map(sized, ports))
 
 
-def _section(model_config: ModelConfig, *keys: str) -> dict[str, Any]:
-    section = model_config.read(FILE)
+def _section(config: ModelConfig, *keys: str) -> dict[str, Any]:
+    section = config.read(FILE)
     for key in keys:
         section = typed(FILE, section, key, dict, {})
     return section

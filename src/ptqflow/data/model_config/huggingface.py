@@ -1,4 +1,4 @@
-"""What the processors and model classes of Hugging Face's transformers do, from their files."""
+"""Read the task and the processor settings from the config files of transformers."""
 
 import re
 from typing import Any
@@ -7,8 +7,8 @@ from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.utils.errors import InputError
 
 PROCESSOR = "preprocessor_config.json"
-# By the end of a model's class name.
-TASKS = {
+# The task that each ending of an architecture's name stands for.
+ARCHITECTURE_TASKS = {
     "ForImageClassification(WithTeacher)?": "classification",
     "For(Sequence|Audio)Classification": "classification",
     "ForObjectDetection": "detection",
@@ -18,41 +18,42 @@ TASKS = {
     "ForCausalLM|LMHeadModel": "language",
     "ForCTC": "speech",
 }
+# The output names of a model without a head.
 FEATURES = re.compile(r".*(hidden_state|embed|pooler).*")
 
 
-def task_of(model_config: ModelConfig) -> str | None:
-    """A model may be exported without the head that its config names."""
-    if model_config.outputs and all(FEATURES.fullmatch(port.name) for port in model_config.outputs):
+def task_of(config: ModelConfig) -> str | None:
+    """Tell the task from the architecture, unless the model was exported without its head."""
+    if config.outputs and all(FEATURES.fullmatch(port.name) for port in config.outputs):
         return "embedding"
-    found = (
-        task for ending, task in TASKS.items() if re.search(f"({ending})$", class_of(model_config))
+    tasks = (
+        task
+        for ending, task in ARCHITECTURE_TASKS.items()
+        if re.search(f"({ending})$", architecture(config))
     )
-    return next(found, None)
+    return next(tasks, None)
 
 
-def class_of(model_config: ModelConfig) -> str:
-    architectures = model_config.config.get("architectures")
+def architecture(config: ModelConfig) -> str:
+    architectures = config.json.get("architectures")
     return str(architectures[0]) if isinstance(architectures, list) and architectures else ""
 
 
-def reduces_labels(model_config: ModelConfig) -> bool:
-    """Whether its masks count from 1, with 0 for no class, as those of ADE20K do."""
-    return any(map(image_settings(model_config).get, ("do_reduce_labels", "reduce_labels")))
+def reduces_labels(config: ModelConfig) -> bool:
+    """Tell whether masks number the classes from 1, with 0 for unlabelled, as in ADE20K."""
+    return any(map(image_settings(config).get, ("do_reduce_labels", "reduce_labels")))
 
 
-def image_settings(model_config: ModelConfig) -> dict[str, Any]:
-    """Transformers 5 nests them in the processor's file, and looks there first."""
-    settings = model_config.read("processor_config.json").get(
-        "image_processor"
-    ) or model_config.read(PROCESSOR)
+def image_settings(config: ModelConfig) -> dict[str, Any]:
+    """Read the image processor's settings. transformers 5 nests them in processor_config.json."""
+    settings = config.read("processor_config.json").get("image_processor") or config.read(PROCESSOR)
     if not isinstance(settings, dict):
         raise InputError(
-            f"image_processor in the processor_config.json of {model_config} is no JSON object.\n"
+            f"image_processor in the processor_config.json of {config} is not a JSON object.\n"
             "Copy the file from the model's repository."
         )
     return settings
 
 
-def text_fields(model_config: ModelConfig) -> dict[str, Any] | None:
-    return {"task": task_of(model_config)} if model_config.find("tokenizer.json") else None
+def text_fields(config: ModelConfig) -> dict[str, Any] | None:
+    return {"task": task_of(config)} if config.find("tokenizer.json") else None

@@ -1,7 +1,6 @@
-"""What the readers of picture recipes share."""
+"""What the readers of image recipes share: the model's image input, and its size."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.graph.signature import Port
@@ -9,24 +8,20 @@ from ptqflow.graph.signature import Port
 
 @dataclass(frozen=True)
 class Undecided:
-    """In place of a recipe's field that the files leave open, and the user must set."""
+    """Stands for a recipe field that the config files leave open, so the user must set it."""
 
     reason: str
 
 
-def cannot_follow(key: str, value: Any, where: str = "") -> ValueError:
-    return ValueError(f"{key} is {value!r:.60}, which ptqflow cannot follow {where}".strip())
-
-
-def image_input(model_config: ModelConfig) -> Port | None:
-    """The input that is named so, or else the first, if it can take a picture."""
-    ports = sorted(model_config.inputs, key=lambda port: port.name != "pixel_values")[:1]
+def image_input(config: ModelConfig) -> Port | None:
+    """Return `pixel_values`, or else the first input, if its rank suits an image."""
+    ports = sorted(config.inputs, key=lambda port: port.name != "pixel_values")[:1]
     return next((port for port in ports if port.shape is None or len(port.shape) in (3, 4)), None)
 
 
-def fixed_size(model_config: ModelConfig) -> list[int] | None:
-    """The picture's height and width, if the model states both."""
-    if not (port := image_input(model_config)) or not port.shape:
+def fixed_size(config: ModelConfig) -> list[int] | None:
+    """Return the input's height and width, if the model fixes both."""
+    if not (port := image_input(config)) or not port.shape:
         return None
     is_last = port.shape[-1] in (1, 3) and port.shape[-3] not in (1, 3)
     sides = port.shape[-3:-1] if is_last else port.shape[-2:]

@@ -1,6 +1,6 @@
-"""The image processors of transformers that ptqflow follows, as of its release 5.27.
+"""The defaults of the image processors that ptqflow reproduces, as of transformers 5.27.
 
-A class reads the keys that it has defaults for here. tests/libraries checks them all.
+A class reads exactly the keys that have a default here. tests/libraries checks every class.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ CLIP = {
 # `resample` is Pillow's number for a filter.
 BICUBIC = {"resample": 3}
 RGB = {"do_convert_rgb": True}
-# One number for `size` is the shorter side.
+# A single number in `size` means the shorter side.
 SHORT = {"default_to_square": False}
 
 RESCALES = {"do_convert_rgb": False, "do_rescale": True, "rescale_factor": 1 / 255}
@@ -35,7 +35,7 @@ DPT = NORMALIZES | BICUBIC | MAY_CROP | {"size": 384, "keep_aspect_ratio": False
 DPT |= {"ensure_multiple_of": 1, "do_pad": False, "size_divisor": 1}
 TIPS = PLAIN | RGB | {"size": 448, "do_normalize": False}
 
-# By the class's name, in lower case and without "ImageProcessor".
+# The keys are class names, in lower case and without "ImageProcessor".
 DEFAULTS: dict[str, dict[str, Any]] = {
     "beit": NORMALIZES | BICUBIC | CROPS | {"size": 224, "do_center_crop": False},
     "bit": CLIP_LIKE,
@@ -94,7 +94,7 @@ LEFTOVERS = {
     "poolformer": ("do_resize_and_center_crop",),
 }
 
-# For a file that does not name its class: the model types that use another's.
+# The model types that use each class, for files that do not name their class.
 MODEL_TYPES = {
     "beit": "data2vec-vision",
     "bit": "dinov2 focalnet hiera pixio",

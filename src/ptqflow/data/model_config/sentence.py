@@ -1,4 +1,4 @@
-"""What the files of sentence-transformers say of a model's texts, and which modules it has."""
+"""Read the modules and the text settings from the config files of sentence-transformers."""
 
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ module_output_name unpad_inputs backend model_args model_kwargs config_args conf
 
 
 class Module(NamedTuple):
-    # The class's name alone if it is the library's, and else its whole path.
+    # The class name of a built-in module, or the full import path of any other.
     kind: str
     folder: PurePosixPath
 
@@ -30,22 +30,23 @@ class Module(NamedTuple):
 class TextSettings(NamedTuple):
     max_tokens: int | None
     lowercase: bool
-    # Put in front of each text.
+    # The prefix of every text.
     prompt: str
-    # These overrule tokenizer_config.json.
+    # These override tokenizer_config.json.
     tokenizer_arguments: dict[str, Any]
 
 
-def read_modules(model_config: ModelConfig) -> list[Module]:
-    if (file := model_config.find(MODULES)) is None:
+def read_modules(config: ModelConfig) -> list[Module]:
+    if (file := config.find(MODULES)) is None:
         return []
     try:
         listed = [
-            (own["type"].split("."), PurePosixPath(own["path"])) for own in read_json_text(file)
+            (entry["type"].split("."), PurePosixPath(entry["path"]))
+            for entry in read_json_text(file)
         ]
     except (LookupError, TypeError, AttributeError) as error:
         raise InputError(
-            f"{file} is no list of modules.\nCopy it from the model's repository."
+            f"{file} is not a list of modules.\nCopy it from the model's repository."
         ) from error
     modules = []
     for names, folder in listed:
@@ -56,33 +57,33 @@ def read_modules(model_config: ModelConfig) -> list[Module]:
     return modules
 
 
-def read_text_settings(model_config: ModelConfig) -> TextSettings:
-    modules, file, config = read_modules(model_config), "", dict[str, Any]()
+def read_text_settings(config: ModelConfig) -> TextSettings:
+    modules, file, settings = read_modules(config), "", dict[str, Any]()
     first = modules[0] if modules else Module("Transformer", PurePosixPath())
     if first.kind not in ("Transformer", "MLMTransformer"):
         raise unsupported(MODULES, "type", first.kind)
     for name in ARCHITECTURES if modules else ARCHITECTURES[:1]:
-        if config := model_config.read(file := first.file(f"sentence_{name}_config.json")):
+        if settings := config.read(file := first.file(f"sentence_{name}_config.json")):
             break
-    refuse_unknown(file, config, [*TRANSFORMER_KEYS, *TOKENIZER_ARGUMENTS])
-    # With it, each text would become a conversation.
-    if "message" in typed(file, config, "modality_config", dict, {}):
+    refuse_unknown(file, settings, [*TRANSFORMER_KEYS, *TOKENIZER_ARGUMENTS])
+    # This modality would turn each text into a conversation.
+    if "message" in typed(file, settings, "modality_config", dict, {}):
         raise unsupported(file, "modality_config", "message")
     arguments: dict[str, Any] = {}
-    if config.get("transformer_task") in ("text-generation", "any-to-any"):
+    if settings.get("transformer_task") in ("text-generation", "any-to-any"):
         arguments["padding_side"] = "left"
     for key in TOKENIZER_ARGUMENTS:
-        arguments |= typed(file, config, key, dict, {})
-    limit = arguments.get("model_max_length") or typed(file, config, "max_seq_length", int)
-    return TextSettings(limit, bool(config.get("do_lower_case")), _prompt(model_config), arguments)
+        arguments |= typed(file, settings, key, dict, {})
+    limit = arguments.get("model_max_length") or typed(file, settings, "max_seq_length", int)
+    return TextSettings(limit, bool(settings.get("do_lower_case")), _prompt(config), arguments)
 
 
-def _prompt(model_config: ModelConfig) -> str:
-    """The other prompts apply only where the caller names them."""
-    config = model_config.read(MODEL_CONFIG)
-    refuse_unknown(MODEL_CONFIG, config, MODEL_KEYS)
-    prompts = typed(MODEL_CONFIG, config, "prompts", dict, {})
-    if (name := typed(MODEL_CONFIG, config, "default_prompt_name", str)) is None:
+def _prompt(config: ModelConfig) -> str:
+    """Return the default prompt. The library applies the others only if its caller names them."""
+    settings = config.read(MODEL_CONFIG)
+    refuse_unknown(MODEL_CONFIG, settings, MODEL_KEYS)
+    prompts = typed(MODEL_CONFIG, settings, "prompts", dict, {})
+    if (name := typed(MODEL_CONFIG, settings, "default_prompt_name", str)) is None:
         return ""
     if name not in prompts:
         raise unsupported(MODEL_CONFIG, "default_prompt_name", name, "Add it to the prompts.")

@@ -1,10 +1,12 @@
-"""The evaluation transform that timm builds from its config.json."""
+"""Build the recipe of timm's evaluation transform, from its config.json."""
 
+import functools
 import math
 from typing import Any
 
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.images import cannot_follow, fixed_size, image_input
+from ptqflow.data.model_config.images import fixed_size, image_input
+from ptqflow.data.model_config.keys import NAME_A_RECIPE, unsupported
 
 MODES = {"center": "crop", "squash": "squash"}
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
@@ -23,39 +25,41 @@ tags custom_load min_input_size fixed_input_size num_classes num_features global
 labels label_names label_descriptions pool_size test_pool_size first_conv classifier license
 description origin_url paper_name paper_ids notes""".split()
 
+_unsupported = functools.partial(unsupported, "config.json", cure=NAME_A_RECIPE)
 
-def recipe_fields(model_config: ModelConfig) -> dict[str, Any] | None:
-    if not image_input(model_config):
+
+def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
+    if not image_input(config):
         return None
-    given = model_config.config.get("pretrained_cfg")
-    # Older files have the keys at their top.
-    if not given and {"input_size", "mean", "std"} <= model_config.config.keys():
-        given = model_config.config
-    if not given:
+    stated = config.json.get("pretrained_cfg")
+    # Older files have these keys at the top level.
+    if not stated and {"input_size", "mean", "std"} <= config.json.keys():
+        stated = config.json
+    if not stated:
         return None
-    config: dict[str, Any] = DEFAULTS | {key: value for key, value in given.items() if value}
-    for key, value in given.items():
+    settings: dict[str, Any] = DEFAULTS | {key: value for key, value in stated.items() if value}
+    for key, value in stated.items():
         if value is not None and key not in (*DEFAULTS, *NOT_ABOUT_PIXELS):
-            raise cannot_follow(key, value)
+            raise _unsupported(key, value)
     for key, valid in ("crop_mode", MODES), ("interpolation", FILTERS):
-        if config[key] not in valid:
-            raise cannot_follow(key, config[key])
-    (channels, *trained), share = config["input_size"], config["crop_pct"]
+        if settings[key] not in valid:
+            raise _unsupported(key, settings[key])
+    (channels, *trained), fraction = settings["input_size"], settings["crop_pct"]
     if channels not in (1, 3):
-        raise cannot_follow("input_size", config["input_size"])
-    size = fixed_size(model_config) or trained
-    if size != trained and [channels, *size] == config["test_input_size"]:
-        share = config["test_crop_pct"] or share
-    scaled = [math.floor(side / share) for side in size]
-    is_share = size[0] == size[1] <= scaled[0]
-    crop = {"crop_fraction": size[0] / scaled[0]} if is_share else {"resize_to": scaled}
+        raise _unsupported("input_size", settings["input_size"])
+    size = fixed_size(config) or trained
+    if size != trained and [channels, *size] == settings["test_input_size"]:
+        fraction = settings["test_crop_pct"] or fraction
+    scaled = [math.floor(side / fraction) for side in size]
+    is_square_crop = size[0] == size[1] <= scaled[0]
+    crop = {"crop_fraction": size[0] / scaled[0]} if is_square_crop else {"resize_to": scaled}
     return crop | {
-        "resize": MODES[config["crop_mode"]],
+        "resize": MODES[settings["crop_mode"]],
         "default_size": size,
         "size_rounding": "torchvision",
-        "pad_value": None if is_share else 0,
-        "interpolation": config["interpolation"],
+        "pad_value": None if is_square_crop else 0,
+        "interpolation": settings["interpolation"],
         "color": "grey" if channels == 1 else "rgb",
-        "mean": config["mean"],
-        "std": config["std"],
+        "mean": settings["mean"],
+        "std": settings["std"],
     }

@@ -1,4 +1,4 @@
-"""What transformers does to a tokenizer.json, by tokenizer_config.json and the class's defaults."""
+"""Change a tokenizer as transformers does on loading, by its class and tokenizer_config.json."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ FOLLOWED_KEYS = """tokenizer_class model_max_length max_len padding_side truncat
 model_input_names added_tokens_decoder additional_special_tokens extra_special_tokens
 model_specific_special_tokens split_special_tokens chat_template add_prefix_space legacy
 do_lower_case strip_accents tokenize_chinese_chars keep_accents""".split()
-# These are for decoding, loading or tokenizers in pure Python, or left from a call before saving.
+# These keys affect only decoding, loading or pure-Python tokenizers, or are leftovers of a call.
 IGNORED_KEYS = """clean_up_tokenization_spaces spaces_between_special_tokens errors trim_offsets
 response_schema response_template chat_control_tokens use_default_system_prompt name_or_path
 _name_or_path _commit_hash _from_auto special_tokens_map_file tokenizer_file full_tokenizer_file
@@ -31,7 +31,7 @@ IGNORED_KEYS += """problem_type num_labels id2label label2id config task device 
 from_pt from_tf low_cpu_mem_usage attn_implementation ignore_mismatched_sizes load_in_4bit
 load_in_8bit resume_download transformers_version _from_pipeline verbose batched return_dict
 return_offsets_mapping return_special_tokens_mask return_length pad_to_max_length""".split()
-# Keys that are fine while they have this value.
+# These keys have no effect while they have this value.
 NEUTRAL = {
     "clean_text": True,
     "split_by_punct": False,
@@ -41,8 +41,8 @@ NEUTRAL = {
 TOKEN_KEY = re.compile(r".*_token(_id)?")
 TOKEN_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
-# By a class's name in lower case, without "Tokenizer". Model types are named much the same.
-GENERIC = ("pretrained", "tokenizersbackend")
+# The lists below hold class names in lower case, without "Tokenizer". Most equal the model type.
+GENERIC = "pretrained"
 BERT = """bert distilbert electra mobilebert squeezebert convbert layoutlm lxmert mpnet funnel
 splinter dprcontextencoder dprquestionencoder dprreader ernie megatronbert nomicbert""".split()
 BYTE_LEVEL = "gpt2 roberta bart longformer led deberta gptneox codegen mvp".split()
@@ -50,9 +50,9 @@ SPLITS_AT_SPACES = "t5 mt5 xlmroberta camembert albert rembert xlnet".split()
 PADS_LEFT = "llama codellama gemma cohere xlnet siglip2 bloom".split()
 # These never read add_bos_token or add_eos_token, though DeBERTa's saves the first as false.
 FIXED_SPECIAL_TOKENS = [*BERT, *"roberta xlmroberta bart deberta debertav2 t5 clip".split()]
-# These put a language's or a task's token in by their own code.
+# These classes insert a language or task token in Python code, which ptqflow does not reproduce.
 UNSUPPORTED = "mbart mbart50 nllb m2m100 seamlessm4t whisper".split()
-# The classes for SentencePiece that read these keys, with their defaults.
+# The SentencePiece classes that read the casing keys, with their defaults.
 CASING = {
     "albert": {"do_lower_case": True, "keep_accents": False},
     "xlnet": {"do_lower_case": False, "keep_accents": False},
@@ -62,22 +62,22 @@ CASING = {
 SAVE_AGAIN = "Load the tokenizer with transformers and save it again, or remove the key."
 
 
-def read_settings(model_config: ModelConfig, chosen: str | None) -> dict[str, Any]:
-    """Empty if there is no such file. `chosen` is the user's path of tokenizer.json."""
-    settings = _read_beside(model_config, FILE, chosen)
+def read_settings(config: ModelConfig, chosen: str | None) -> dict[str, Any]:
+    """Read tokenizer_config.json and its older side files. Missing files give no settings."""
+    settings = _read_beside(config, FILE, chosen)
     if "added_tokens_decoder" not in settings:
-        settings |= _read_beside(model_config, "special_tokens_map.json", chosen)
-        if added := _read_beside(model_config, "added_tokens.json", chosen):
+        settings |= _read_beside(config, "special_tokens_map.json", chosen)
+        if added := _read_beside(config, "added_tokens.json", chosen):
             settings["added_tokens_decoder"] = {n: {"content": t} for t, n in added.items()}
     return settings
 
 
-def class_name(settings: dict[str, Any], config: dict[str, Any]) -> str:
-    """With no settings at all, tokenizer.json stands alone."""
+def class_name(settings: dict[str, Any], config_json: dict[str, Any]) -> str:
+    """Return the tokenizer class's short name. Without settings, the class is generic."""
     if not settings:
-        return GENERIC[0]
-    named = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    name = str(named or config.get("model_type") or "").lower()
+        return GENERIC
+    named = settings.get("tokenizer_class") or config_json.get("tokenizer_class")
+    name = str(named or config_json.get("model_type") or "").lower()
     return re.sub(r"tokenizer(fast)?$|[_-]", "", name)
 
 
@@ -92,7 +92,7 @@ def check_keys(settings: dict[str, Any], name: str) -> None:
 
 
 def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """By their keys, such as bos_token."""
+    """Return the text of each special token by its key, such as bos_token."""
     named = {key: value for key, value in settings.items() if key.endswith("_token")}
     for key in ("extra_special_tokens", "model_specific_special_tokens"):
         named |= settings[key] if isinstance(settings.get(key), dict) else {}
@@ -120,7 +120,7 @@ def _set_casing(tokenizer: "Tokenizer", settings: dict[str, Any], name: str) -> 
         "do_lower_case": "A" not in _normalized(tokenizer, "A"),
         "keep_accents": not _normalized(tokenizer, "é").endswith("e"),
     }
-    # Where the class is not known, any key may count.
+    # If the class is unknown, either key may matter.
     for key, default in (CASING.get(name, {}) if name else actual).items():
         if (wanted := typed(FILE, settings, key, bool, default)) != actual[key]:
             raise unsupported(FILE, f"{key}, unlike tokenizer.json,", wanted, SAVE_AGAIN)
@@ -151,12 +151,12 @@ def _set_spacing(
 
 
 def _add_tokens(tokenizer: "Tokenizer", settings: dict[str, Any]) -> None:
-    """Added tokens are found in a text before it is split into words."""
+    """Register the added tokens, which are matched before a text is split into words."""
     from tokenizers import AddedToken
 
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     listed = typed(FILE, settings, "added_tokens_decoder", dict, {})
-    # In the order of their numbers, which are texts in JSON.
+    # Add them in the order of their ids, which JSON stores as strings.
     for number in sorted(listed, key=lambda number: str(number).zfill(12)):
         token = typed(FILE, listed, number, dict, {})
         content = typed(FILE, token, "content", str, "")
@@ -169,7 +169,7 @@ def _add_tokens(tokenizer: "Tokenizer", settings: dict[str, Any]) -> None:
     named = list(special_tokens(settings).values())
     for key in ("additional_special_tokens", "extra_special_tokens"):
         named += map(_content, settings[key]) if isinstance(settings.get(key), list) else []
-    # One that the vocabulary lacks has no row in the model either.
+    # Skip a token that the vocabulary lacks, since the model has no embedding for it.
     known = (text for text in named if tokenizer.token_to_id(text) is not None)
     tokenizer.add_special_tokens([text for text in known if text not in present])
 
@@ -183,11 +183,11 @@ def _normalized(tokenizer: "Tokenizer", text: str) -> str:
     return str(tokenizer.normalizer.normalize_str(text)) if tokenizer.normalizer else text
 
 
-def find_beside(model_config: ModelConfig, name: str, chosen: str | None) -> Path | None:
-    """Beside the tokenizer.json that the user chose, or else beside the model."""
+def find_beside(config: ModelConfig, name: str, chosen: str | None) -> Path | None:
+    """Look beside the tokenizer.json that the user has `chosen`, and then beside the model."""
     path = Path(chosen).expanduser().with_name(name) if chosen else None
-    return model_config.find(name, str(path) if path and path.is_file() else None)
+    return config.find(name, str(path) if path and path.is_file() else None)
 
 
-def _read_beside(model_config: ModelConfig, name: str, chosen: str | None) -> dict[str, Any]:
-    return model_config.read(name) if find_beside(model_config, name, chosen) else {}
+def _read_beside(config: ModelConfig, name: str, chosen: str | None) -> dict[str, Any]:
+    return config.read(name) if find_beside(config, name, chosen) else {}

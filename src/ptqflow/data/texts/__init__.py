@@ -1,1 +1,1 @@
-"""Texts: their files, and their tokens."""
+"""Turn text files and conversations into token ids. Read `source.py` first."""

@@ -1,4 +1,4 @@
-"""Conversations in a table's rows, and the model's chat template that makes texts of them."""
+"""Find conversations in a table's rows, and render them with the model's chat template."""
 
 import contextlib
 import datetime
@@ -18,17 +18,17 @@ from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.utils.errors import InputError, brief, listing
 
 TEMPLATE = "chat_template.jinja"
-# In order of preference. A prompt's turns go on in its completion.
+# The columns that may hold a conversation, in order of preference.
 CHAT_COLUMNS = (("messages",), ("conversations",), ("conversation",), ("prompt", "completion"))
-# ShareGPT's names.
+# ShareGPT's names for the roles.
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
 ROLES |= {"bard": "assistant", "observation": "tool"}
 PLAIN_ROLES = ("system", "user", "assistant", "tool")
-# The start of a conversation that was saved as a text.
+# Matches a conversation that was saved as JSON in a plain text.
 SERIALIZED = re.compile(
     r"""\s*(\[\s*)?\{\s*["'](messages|conversations?|role|from|content)["']\s*:"""
 )
-# transformers' tag for the assistant's part, which renders what it holds.
+# transformers marks the assistant's turns with this tag, which does not change the text.
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 # Templates that ask for today's date get this one, so that a run can be repeated.
 TODAY = datetime.date(2025, 1, 1)
@@ -41,11 +41,11 @@ class Conversation(NamedTuple):
 
 
 def conversation_columns(path: Path, rows: list[dict[str, Any]]) -> list[str]:
-    """The columns that make up each row's conversation, or none for a table of plain texts."""
+    """Return the columns that make up a conversation, or none for a table of plain texts."""
     names = list(rows[0])
     chats = [name for name in names if any(_is_turns(row[name]) for row in rows)]
-    if found := next((own for own in CHAT_COLUMNS if set(own) <= set(chats)), None):
-        return list(found)
+    if known := next((columns for columns in CHAT_COLUMNS if set(columns) <= set(chats)), None):
+        return list(known)
     if "text" in names and "text" not in chats:
         return []
     if len(chats) > 1:
@@ -59,23 +59,25 @@ def conversation_columns(path: Path, rows: list[dict[str, Any]]) -> list[str]:
 
 
 class ChatTemplate:
-    def __init__(self, model_config: ModelConfig, tokenizer: str | None) -> None:
-        """`tokenizer` is the user's path of tokenizer.json."""
-        settings = tokenizer_config.read_settings(model_config, tokenizer)
+    def __init__(self, config: ModelConfig, tokenizer: str | None) -> None:
+        """`tokenizer` names a tokenizer.json, beside which the template is looked for first."""
+        settings = tokenizer_config.read_settings(config, tokenizer)
         self._tokens = tokenizer_config.special_tokens(settings)
-        file = tokenizer_config.find_beside(model_config, TEMPLATE, tokenizer)
+        file = tokenizer_config.find_beside(config, TEMPLATE, tokenizer)
         stated = read_text(file) if file else settings.get("chat_template")
-        stated = stated or model_config.read("chat_template.json").get("chat_template")
+        stated = stated or config.read("chat_template.json").get("chat_template")
         if isinstance(stated, list):
             stated = {
-                own.get("name"): own.get("template") for own in stated if isinstance(own, dict)
+                entry.get("name"): entry.get("template")
+                for entry in stated
+                if isinstance(entry, dict)
             }
         sources = dict(stated) if isinstance(stated, dict) else {"default": stated}
-        if file and (other := model_config.find("additional_chat_templates/tool_use.jinja")):
+        if file and (other := config.find("additional_chat_templates/tool_use.jinja")):
             sources["tool_use"] = read_text(other)
         if not isinstance(sources.get("default"), str):
             raise InputError(
-                f"The data holds conversations, and {model_config} has no default chat template.\n"
+                f"The data holds conversations, and {config} has no default chat template.\n"
                 f"Put its {TEMPLATE} or {tokenizer_config.FILE} beside it, or give plain texts."
             )
         used = (name for name in ("default", "tool_use") if name in sources)
@@ -86,16 +88,18 @@ class ChatTemplate:
         variables = {key: _parsed(row, key, list) for key in ("tools", "documents")}
         variables |= _parsed(row, "chat_template_kwargs", dict) or {}
         name = "tool_use" if variables["tools"] and "tool_use" in self._templates else "default"
-        given = self._tokens | {"add_generation_prompt": False} | variables | {"messages": messages}
+        arguments = (
+            self._tokens | {"add_generation_prompt": False} | variables | {"messages": messages}
+        )
         try:
-            text = self._templates[name].render(given)
+            text = self._templates[name].render(arguments)
         except Exception as error:  # A template's expressions can raise anything.
             raise InputError(
                 f"the model's chat template refuses it: {brief(error, 160)}\n"
                 "Give that conversation the roles and the order that the model was trained on."
             ) from error
-        # A template passes over the roles and keys that it does not know.
-        asked = (own.get("content", "") for own in messages if own["role"] == "user")
+        # Templates silently skip roles and keys that they do not know, so check the result.
+        asked = (m.get("content", "") for m in messages if m["role"] == "user")
         if not text.strip() or next(asked, "").strip() not in text:
             raise InputError(
                 "the model's chat template leaves out the user's message.\n"
@@ -107,7 +111,7 @@ class ChatTemplate:
 def _messages(row: dict[str, Any], columns: list[str]) -> list[dict[str, Any]]:
     values = [row[name] or "" for name in columns]
     if columns[0] == "instruction" and all(isinstance(value, str) for value in values):
-        # Alpaca's form: a request with its material, and the answer.
+        # The Alpaca format: an instruction, its input, and the answer.
         request = "\n\n".join(filter(None, values[:-1]))
         values = [
             [{"role": "user", "content": request}, {"role": "assistant", "content": values[-1]}]
@@ -159,17 +163,19 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _parsed(row: Mapping[str, Any], key: str, kind: type) -> Any:
-    """Data sets often keep these as JSON in a string."""
+    """Read a value that data sets often store as a JSON string."""
     value = row.get(key) or None
     with contextlib.suppress(ValueError):
         value = json.loads(value) if isinstance(value, str) else value
     if value and not isinstance(value, kind):
-        raise InputError(f"the conversation's {key} is no {kind.__name__}.\nCorrect or remove it.")
+        raise InputError(
+            f"the conversation's {key} is not a {kind.__name__}.\nCorrect or remove it."
+        )
     return value or None
 
 
 def _compile(source: str) -> Template:
-    """With the options and functions that transformers gives its templates."""
+    """Compile a template with the options and functions that transformers provides."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

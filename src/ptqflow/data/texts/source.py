@@ -1,4 +1,4 @@
-"""Texts, through the model's own tokenizer."""
+"""Read texts through the model's tokenizer."""
 
 import dataclasses
 import functools
@@ -20,17 +20,19 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# As PyTorch's and TensorFlow's exports name them.
-MASKS, SEGMENTS = (
-    ("attention_mask", "input_mask"),
-    ("token_type_ids", "segment_ids", "input_type_ids"),
-)
-PASSAGE_TOKENS, USUAL_MOST_TOKENS = 128, 512
+# Input names in exports from PyTorch and from TensorFlow.
+MASKS = ("attention_mask", "input_mask")
+SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
+# The default length of a passage of running text. Longer ones cost more time and memory.
+PASSAGE_TOKENS = 128
+# BERT's limit, used if no file states the model's.
+DEFAULT_MAX_TOKENS = 512
+# How much of a text goes into its sample's name.
 NAMED_CHARACTERS = 120
 
 
 def text_port(ports: list[Port]) -> Port | None:
-    """The input that takes token ids, or text itself."""
+    """Find the input that takes token ids or strings, if the model has exactly one."""
     main = [port for port in ports if not port.role and port.name not in (*MASKS, *SEGMENTS)]
     if len(main) != 1:
         return None
@@ -39,7 +41,7 @@ def text_port(ports: list[Port]) -> Port | None:
 
 
 class Rendered(str):
-    """A conversation as its chat template gives it, special tokens included."""
+    """A conversation after its chat template was applied, so it has its special tokens already."""
 
 
 class TextSource(Source):
@@ -47,12 +49,12 @@ class TextSource(Source):
         super().__init__(context)
         port, recipe = text_port(context.ports), context.recipe
         assert port is not None
-        self._port, self._cut = port, list[str]()
+        self._port, self._truncated = port, list[str]()
         length = None if takes_one_token(context.ports) else (port.shape or ("?",))[-1]
-        self._fixed = length if isinstance(length, int) else None
-        self._chosen = recipe.max_tokens if recipe else None
+        self._fixed_length = length if isinstance(length, int) else None
+        self._recipe_length = recipe.max_tokens if recipe else None
         self._tokenizer_path = recipe.tokenizer if recipe else None
-        self._has_mask = any(own.name in MASKS for own in context.ports)
+        self._has_mask = any(p.name in MASKS for p in context.ports)
         if port.dtype != "str":
             self._tokenizer = ModelTokenizer(context.model_config, self._tokenizer_path)
 
@@ -71,7 +73,7 @@ class TextSource(Source):
                     for sample in self._samples(entry, text, as_running_text):
                         expanded.append(dataclasses.replace(sample, row=len(expanded) - first))
                 except InputError as error:
-                    broken.append(InputError(f"{_place(entry, text)}: {error}"))
+                    broken.append(InputError(f"{_location(entry, text)}: {error}"))
         report_broken(broken, len(broken) + len(expanded), self.context.skip_broken)
         if not expanded:
             raise InputError(f"{entries[0].path} holds no text.\nGive a file with more in it.")
@@ -90,24 +92,24 @@ class TextSource(Source):
                 tokens = self._tokenizer.encode(entry.content, limit, is_rendered)
             except InputError as error:
                 raise InputError(f"{entry.origin}: {error}") from error
-            self._cut += [entry.origin] if tokens.is_cut else []
+            self._truncated += [entry.origin] if tokens.is_truncated else []
         if not len(tokens.ids):
             raise InputError(f"{name} gives no tokens.\nRemove that text.")
-        # Padding that no mask hides is part of what the model sees.
-        length = self._fixed or (None if self._has_mask else self._tokenizer.padded_length)
+        # Without a mask the model sees the padding, so pad as its tokenizer would.
+        length = self._fixed_length or (None if self._has_mask else self._tokenizer.padded_length)
         ids, mask, segments = self._tokenizer.pad(tokens, length or 0)
         feed = {self._port.name: ids[None]} | dict.fromkeys(MASKS, mask[None])
         feed |= dict.fromkeys(SEGMENTS, segments[None])
         return self.context.checked(feed, None, name, entry.label)
 
     def conclude(self, samples: Samples) -> None:
-        if self._cut:
+        if self._truncated:
             log.warning(
                 "%d texts are cut to their %s %d tokens: %s.",
-                len(self._cut),
+                len(self._truncated),
                 "last" if self._tokenizer.side("truncation") == "left" else "first",
                 self._max_tokens,
-                listing(self._cut, 3),
+                listing(self._truncated, 3),
             )
 
     def _texts(self, entry: Entry, as_running_text: bool, is_one_of_many: bool) -> list[Text]:
@@ -119,15 +121,15 @@ class TextSource(Source):
         return read_texts(entry.path, completes=as_running_text)
 
     def _check_model_files(self, texts: list[Text]) -> None:
-        """A fault there is no fault of one sample, so skip_broken must not pass over it."""
+        """Raise errors in the model's files here, where skip_broken cannot hide them."""
         are_chats = {isinstance(text.parts[0], Conversation) for text in texts}
         if True in are_chats:
             _ = self._template
         if False in are_chats and self._port.dtype != "str":
-            self._tokenizer.check_frame()
+            self._tokenizer.check_special_ids()
 
     def _samples(self, entry: Entry, text: Text, as_running_text: bool) -> Iterator[Entry]:
-        parts, place = text.parts, _place(entry, text)
+        parts, location = text.parts, _location(entry, text)
         if isinstance(parts[0], Conversation):
             parts = (Rendered(self._template.render(parts[0])),)
         elif any(map(SERIALIZED.match, parts)):
@@ -137,19 +139,21 @@ class TextSource(Source):
             )
         if as_running_text:
             for start, ids in self._passages(parts):
-                yield Entry(entry.path, entry.name, origin=f"{place}, token {start}", content=ids)
+                yield Entry(
+                    entry.path, entry.name, origin=f"{location}, token {start}", content=ids
+                )
         else:
             label = entry.label if text.label is None else text.label
-            yield dataclasses.replace(entry, label=label, origin=place, content=parts)
+            yield dataclasses.replace(entry, label=label, origin=location, content=parts)
 
     def _passages(self, parts: tuple[str, ...]) -> Iterator[tuple[int, np.ndarray]]:
-        """Runs of a text's tokens that do not overlap. Each starts as a text does, with any BOS."""
-        length = self._fixed or self._chosen or min(PASSAGE_TOKENS, self._max_tokens)
-        head, tail = (np.array(ids, np.int32) for ids in self._tokenizer.frame)
+        """Cut a text's tokens into passages that do not overlap. Each starts with any BOS token."""
+        length = self._fixed_length or self._recipe_length or min(PASSAGE_TOKENS, self._max_tokens)
+        head, tail = (np.array(ids, np.int32) for ids in self._tokenizer.special_ids)
         ids = self._tokenizer.encode_whole(" ".join(parts))
         if not isinstance(parts[0], Rendered):
             ids = np.concatenate([head, ids, tail])
-        if len(ids) < (self._fixed or 0) and not self._has_mask:
+        if len(ids) < (self._fixed_length or 0) and not self._has_mask:
             raise InputError(
                 f"this text has {len(ids)} tokens, and the model takes {length} with no mask.\n"
                 "Join short texts into one .txt file."
@@ -158,18 +162,18 @@ class TextSource(Source):
             yield 0, ids[:length]
         for start in range(length, len(ids), step := max(length - len(head), 1)):
             passage = np.concatenate([head, ids[start : start + step]])
-            if len(passage) >= (self._fixed or 2):
+            if len(passage) >= (self._fixed_length or 2):
                 yield start, passage
 
     @functools.cached_property
     def _max_tokens(self) -> int:
-        limits = self._fixed, self._chosen or self._tokenizer.max_tokens
-        return min(filter(None, limits), default=USUAL_MOST_TOKENS)
+        limits = self._fixed_length, self._recipe_length or self._tokenizer.max_tokens
+        return min(filter(None, limits), default=DEFAULT_MAX_TOKENS)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.context.model_config, self._tokenizer_path)
 
 
-def _place(entry: Entry, text: Text) -> str:
+def _location(entry: Entry, text: Text) -> str:
     return f"{entry.name}, line {text.line}" if text.line else entry.name

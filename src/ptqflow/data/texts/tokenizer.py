@@ -12,105 +12,111 @@ from ptqflow.data.files.text import read_text
 from ptqflow.data.model_config import genai, sentence, tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.keys import typed, unsupported
-from ptqflow.data.model_config.tokenizer_config import FILE as SETTINGS
+from ptqflow.data.model_config.tokenizer_config import FILE as CONFIG_FILE
 from ptqflow.utils.errors import InputError, brief
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 TOKENIZER = "tokenizer.json"
-# These count positions from the padding token's id on, which takes two of them.
+# These model types number positions from after the padding id, and so lose two positions.
 OFFSET_POSITIONS = "roberta xlm-roberta xlm-roberta-xl camembert mpnet longformer".split()
 # The token type that XLNet's tokenizer gives to padding. The others give 0.
 XLNET_PADDING_SEGMENT = 3
-# An id that no token has.
-TEXT = 2**32 - 1
-# A tokenizer takes memory by the length of what it is given, so long texts go in by pieces.
+# An id that no real token has.
+PLACEHOLDER_ID = 2**32 - 1
+# A tokenizer's memory grows with its input, so long texts are split, at a space if possible.
 PIECE = re.compile(r".{1,65536}\Z|.{1,65536}(?<=\S)(?= \S)|.{1,65536}", re.DOTALL)
-MIN_WINDOW, MAX_CHARACTERS_PER_TOKEN = 4096, 128
+# The characters that are tokenized first. The window doubles until it gives enough tokens.
+MIN_WINDOW = 4096
+# This stops the doubling on a text that gives almost no tokens, such as one of blanks.
+MAX_CHARACTERS_PER_TOKEN = 128
 
 
 class Tokens(NamedTuple):
     ids: np.ndarray
     segments: np.ndarray
-    is_cut: bool = False
+    is_truncated: bool = False
 
 
 class ModelTokenizer:
-    def __init__(self, model_config: ModelConfig, chosen: str | None = None) -> None:
-        """`chosen` is the user's path of tokenizer.json."""
-        if (file := model_config.find(TOKENIZER, chosen)) is None:
+    def __init__(self, config: ModelConfig, path: str | None = None) -> None:
+        """`path` names a tokenizer.json to use instead of the one beside the model."""
+        if (file := config.find(TOKENIZER, path)) is None:
             raise InputError(
-                f"Texts need the model's {TOKENIZER}, and there is none beside {model_config}.\n"
+                f"Texts need the model's {TOKENIZER}, and there is none beside {config}.\n"
                 "Put it there, or give its path as the recipe's tokenizer."
             )
-        self._file, self._config = file, genai.text_config(model_config) | model_config.config
-        self._sentence = sentence.read_text_settings(model_config)
-        self.settings = tokenizer_config.read_settings(model_config, chosen)
-        self._class = tokenizer_config.class_name(self.settings, self._config)
+        self._file, self._config_json = file, genai.text_config(config) | config.json
+        self._sentence = sentence.read_text_settings(config)
+        self.settings = tokenizer_config.read_settings(config, path)
+        self._class = tokenizer_config.class_name(self.settings, self._config_json)
         self.settings |= self._sentence.tokenizer_arguments
         tokenizer_config.check_keys(self.settings, self._class)
 
     @property
     def max_tokens(self) -> int | None:
-        """The length at which the model's library cuts texts, if its files give one."""
+        """The length to which the model's library truncates texts, if its files state one."""
         if self._sentence.max_tokens:
             return self._sentence.max_tokens
-        positions = self._config.get("max_position_embeddings", self._config.get("n_positions"))
-        if isinstance(positions, int) and self._config.get("model_type") in OFFSET_POSITIONS:
+        positions = self._config_json.get(
+            "max_position_embeddings", self._config_json.get("n_positions")
+        )
+        if isinstance(positions, int) and self._config_json.get("model_type") in OFFSET_POSITIONS:
             positions -= 2
         key = "model_max_length" if "model_max_length" in self.settings else "max_len"
-        stated = typed(SETTINGS, self.settings, key, int | float), positions
+        stated = typed(CONFIG_FILE, self.settings, key, int | float), positions
         # transformers writes 1e30 where it knows of no limit.
         known = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9]
-        # It never uses the length in tokenizer.json, which is left from some call before saving.
+        # transformers ignores the length in tokenizer.json, a leftover of the last call.
         saved = None if self.settings else self._saved("truncation").get("max_length")
         return min(known, default=saved)
 
     @property
     def padded_length(self) -> int | None:
-        """The length that a tokenizer.json with no other files pads to."""
+        """The fixed length that tokenizer.json pads to, if it has no config files beside it."""
         return None if self.settings else self._saved("padding").get("length")
 
     def side(self, step: str) -> str:
-        """Where "padding" is added, or "truncation" cuts."""
+        """Return the side, left or right, on which "padding" or "truncation" happens."""
         is_left = step == "padding" and self._class in tokenizer_config.PADS_LEFT
         default = self._saved(step).get("direction", "left" if is_left else "right")
         side = self.settings.get(f"{step}_side") or default
         if side not in ("left", "right"):
-            raise unsupported(SETTINGS, f"{step}_side", side, "Valid values: left, right.")
+            raise unsupported(CONFIG_FILE, f"{step}_side", side, "Valid values: left, right.")
         return str(side)
 
     def encode(self, parts: Sequence[str], limit: int, is_rendered: bool = False) -> Tokens:
-        """One text or a pair. A rendered conversation has its special tokens already."""
-        # The tokenizer's own truncation keeps every pair of the pieces that it cuts off.
+        """Tokenize one text or a pair, to at most `limit` tokens."""
+        # Truncate here: the library keeps every pair of overflowing pieces, which takes much
+        # memory.
         side, room = self.side("truncation"), limit
         if not is_rendered:
             parts = [self._sentence.prompt + parts[0], *parts[1:]]
             room -= self._tokenizer.num_special_tokens_to_add(len(parts) > 1)
         if room < len(parts):
             raise InputError(f"{limit} tokens leave no room for text.\nRaise max_tokens.")
-        found, lengths = zip(*(self._enough_ids(part, room, side) for part in parts), strict=True)
+        encoded, lengths = zip(*(self._enough_ids(part, room, side) for part in parts), strict=True)
         kept = [
             ids[max(len(ids) - count, 0) :] if side == "left" else ids[:count]
-            for ids, count in zip(found, _shares(lengths, room), strict=True)
+            for ids, count in zip(encoded, _token_budgets(lengths, room), strict=True)
         ]
         ids, segments = np.array([n for part in kept for n in part], np.int64), None
         if not is_rendered:
             framed, segments = self._layout([len(part) for part in kept])
-            framed[framed == TEXT] = ids
+            framed[framed == PLACEHOLDER_ID] = ids
             ids = framed
-        names = typed(SETTINGS, self.settings, "model_input_names", list, ["token_type_ids"])
+        names = typed(CONFIG_FILE, self.settings, "model_input_names", list, ["token_type_ids"])
         if segments is None or "token_type_ids" not in names:
             segments = np.zeros_like(ids)
         return Tokens(ids, segments, sum(lengths) > room)
 
     def encode_whole(self, text: str) -> np.ndarray:
-        """Of any length, and without special tokens."""
+        """Tokenize a text of any length, without special tokens."""
         return np.concatenate([np.array(ids, np.int32) for ids in self._pieces(text)])
 
     def pad(self, tokens: Tokens, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids, the attention mask and the segments."""
+        """Pad to `length`, and return the ids, the attention mask and the segment ids."""
         missing = max(length - len(tokens.ids), 0)
         gap = (missing, 0) if self.side("padding") == "left" else (0, missing)
         segment = XLNET_PADDING_SEGMENT if self._class == "xlnet" else 0
@@ -121,47 +127,48 @@ class ModelTokenizer:
         )
 
     @functools.cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that are put before a text, and after it."""
+    def special_ids(self) -> tuple[list[int], list[int]]:
+        """The ids of the special tokens that go before a text, and of those that go after it."""
         ids = self._layout([1])[0].tolist()
-        place = ids.index(TEXT)
-        return ids[:place], ids[place + 1 :]
+        start = ids.index(PLACEHOLDER_ID)
+        return ids[:start], ids[start + 1 :]
 
-    def check_frame(self) -> None:
-        """Where the two files differ, transformers 4 follows one, and transformers 5 the other."""
+    def check_special_ids(self) -> None:
+        """Refuse files that disagree on BOS or EOS: transformers 4 and 5 follow different ones."""
         if self._class in tokenizer_config.FIXED_SPECIAL_TOKENS:
             return
         named = tokenizer_config.special_tokens(self.settings)
-        for name, added in zip(("bos_token", "eos_token"), self.frame, strict=True):
-            wanted = typed(SETTINGS, self.settings, f"add_{name}", bool)
+        for name, added in zip(("bos_token", "eos_token"), self.special_ids, strict=True):
+            wanted = typed(CONFIG_FILE, self.settings, f"add_{name}", bool)
             if name in named:
                 is_added = self._tokenizer.token_to_id(named[name]) in added
             else:
                 is_added = bool(wanted and added)
             if wanted not in (None, is_added):
                 key = f"add_{name}, unlike {TOKENIZER},"
-                raise unsupported(SETTINGS, key, wanted, tokenizer_config.SAVE_AGAIN)
+                raise unsupported(CONFIG_FILE, key, wanted, tokenizer_config.SAVE_AGAIN)
 
     def prompt_length(self) -> int:
-        """How many tokens come before a text's own, if the model has a default prompt."""
+        """Count the tokens that precede a text if the model has a default prompt."""
         if not self._sentence.prompt:
             return 0
-        return len(self.frame[0]) + len(self.encode_whole(self._sentence.prompt))
+        return len(self.special_ids[0]) + len(self.encode_whole(self._sentence.prompt))
 
     def _layout(self, lengths: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and segments of texts so long: special tokens, and TEXT in each other place."""
+        """Lay out ids and segment ids for texts of these lengths, with placeholder tokens."""
         from tokenizers import Encoding
 
         blanks = [Encoding() for _ in lengths]
         for segment, (blank, length) in enumerate(zip(blanks, lengths, strict=True)):
-            blank.pad(length, pad_id=TEXT, pad_type_id=segment)
+            blank.pad(length, pad_id=PLACEHOLDER_ID, pad_type_id=segment)
         framed = self._tokenizer.post_process(blanks[0], blanks[1] if blanks[1:] else None)
         return np.array(framed.ids, np.int64), np.array(framed.type_ids, np.int64)
 
     def _enough_ids(self, text: str, count: int, side: str) -> tuple[list[int], int]:
-        """At least `count` of a text's tokens, and about how many it has in all.
+        """Return at least `count` of a text's tokens, and an estimate of its total.
 
-        Only as much of it is read, so that memory does not grow with what the model never gets.
+        Only the needed part is tokenized, so memory does not grow with text that is truncated
+        anyway.
         """
 
         def ids_of(size: int) -> list[int]:
@@ -170,7 +177,7 @@ class ModelTokenizer:
         size = max(MIN_WINDOW, count)
         while 2 * size < len(text):
             if len(ids_of(size)) > count:
-                # Twice as much, since the tokens near a cut may differ.
+                # Read twice as much, since the tokens near the cut may be wrong.
                 ids = ids_of(2 * size)
                 return ids, len(ids) * len(text) // (2 * size)
             if size > count * MAX_CHARACTERS_PER_TOKEN:
@@ -184,7 +191,7 @@ class ModelTokenizer:
 
     def _pieces(self, text: str) -> Iterator[list[int]]:
         for match in PIECE.finditer(text):
-            # After a word, a piece gets no mark for the start of a text.
+            # A dummy word in front keeps the tokenizer from marking the piece as a text's start.
             word = "a" if match.start() and match[0].startswith(" ") else ""
             yield self._ids(word + match[0])[len(self._ids(word)) :]
 
@@ -198,12 +205,12 @@ class ModelTokenizer:
             find(tokenizer_config.special_tokens(self.settings).get("pad_token", "")),
             self._saved("padding").get("pad_id"),
             *map(find, ("<pad>", "[PAD]")),
-            self._config.get("pad_token_id"),
+            self._config_json.get("pad_token_id"),
         )
-        return next((found for found in candidates if isinstance(found, int) and found >= 0), 0)
+        return next((n for n in candidates if isinstance(n, int) and n >= 0), 0)
 
     def _saved(self, step: str) -> dict[str, Any]:
-        """The truncation or the padding in tokenizer.json."""
+        """Return the truncation or padding settings that tokenizer.json was saved with."""
         return self._loaded[1][step]
 
     @property
@@ -221,7 +228,7 @@ class ModelTokenizer:
         # BPE's dropout is for training, and would give other tokens on each run.
         if getattr(tokenizer.model, "dropout", None):
             tokenizer.model.dropout = None
-        model_type = self._config.get("model_type")
+        model_type = self._config_json.get("model_type")
         tokenizer_config.configure(tokenizer, self.settings, self._class, model_type)
         if self._sentence.lowercase:
             others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
@@ -229,8 +236,8 @@ class ModelTokenizer:
         return tokenizer, saved
 
 
-def _shares(lengths: Sequence[int], room: int) -> list[int]:
-    """How many tokens each text may keep. Of a pair, the longer one loses its tokens first."""
+def _token_budgets(lengths: Sequence[int], room: int) -> list[int]:
+    """Divide `room` tokens among the texts. In a pair, the longer one is truncated first."""
     if len(lengths) == 1:
         return [room]
     shorter = min(*lengths, room // 2)
@@ -245,6 +252,6 @@ def _read_tokenizer(file: Path) -> "Tokenizer":
         return Tokenizer.from_str(content)
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(
-            f"{file} is no tokenizer: {brief(error, 120)}\n"
+            f"{file} is not a tokenizer: {brief(error, 120)}\n"
             f"Save one with save_pretrained, which writes {TOKENIZER}."
         ) from error

@@ -1,1 +1,4 @@
-"""From what a user names to labelled samples: sources, splits and the reader."""
+"""Turn the data that a user names into labelled, stored samples.
+
+`splits.py` serves the pipeline and the command. `reader.py` and `sources.py` serve the library.
+"""

@@ -1,4 +1,4 @@
-"""One calibration data reader for every model."""
+"""The library's calibration data reader, and the options for reading data."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from ptqflow.data.feeding.supply import Run
 from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.auto import auto_recipe, is_auto
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.recipe import NOT_FOR_PICTURES, RecipeSource, load_recipe
+from ptqflow.data.recipe import NON_IMAGE_FIELDS, RecipeSource, load_recipe
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import ModelSource, load_model
@@ -29,33 +29,33 @@ class ReadOptions:
     skip_broken: bool = False
 
     def loader(self, model: ir.Model, source: ModelSource | None, run: Run | None = None) -> Loader:
-        """`source` is where the model came from, and its files lie."""
-        model_config, given = ModelConfig(source, model), self.recipe
-        # Fields that say nothing about pictures leave those to the model's files.
-        is_partial = isinstance(given, Mapping) and given.keys() <= set(NOT_FOR_PICTURES)
-        is_named = not (given is None or is_auto(given) or is_partial)
+        """Make the loader for a model. Its config files are looked for beside `source`."""
+        config, recipe = ModelConfig(source, model), self.recipe
+        # If no field concerns images, the model's config files supply those fields.
+        is_partial = isinstance(recipe, Mapping) and recipe.keys() <= set(NON_IMAGE_FIELDS)
+        is_named = not (recipe is None or is_auto(recipe) or is_partial)
         loader = Loader(
             fed_ports(model),
-            load_recipe(given) if is_named else None,
+            load_recipe(recipe) if is_named else None,
             self.normalized,
             self.skip_broken,
             recipe_origin="argument",
             run=run,
-            model_config=model_config,
+            model_config=config,
         )
-        if is_named or given is None:
+        if is_named or recipe is None:
             return loader
-        return loader.with_auto(auto_recipe(model_config, given if is_partial else {}))
+        return loader.with_auto(auto_recipe(config, recipe if is_partial else {}))
 
 
 class CalibrationReader:
     """Reads a data source once, checks it against the model's inputs, and feeds it.
 
-    `source` is a folder, list file or glob of pictures, recordings, texts, arrays or raw dumps; an
+    `source` is a folder, list file or glob of images, recordings, texts, arrays or raw dumps; an
     array or a dict of them; an iterable of texts, arrays, tuples, dicts or (input, label) pairs; or
     another reader.
 
-    Pictures need a `recipe`: "auto" for the one that the model's files describe, a name, a YAML
+    Images need a `recipe`: "auto" for the one that the model's files describe, a name, a YAML
     file or a dict of fields. With `normalized=False`, arrays and dumps are raw pixels and go
     through the recipe too.
 
@@ -78,7 +78,7 @@ class CalibrationReader:
         self.rewind()
 
     def get_next(self) -> Arrays | None:
-        """The next run's inputs by name, or None at the end."""
+        """Return the next run's inputs by name, or None at the end."""
         index = next(self._remaining, None)
         return None if index is None else self._samples[index].feed
 
@@ -99,11 +99,12 @@ class CalibrationReader:
 
 
 def read_samples(source: Any, loader: Loader, role: str) -> tuple[Samples, DataFacts]:
+    """Read any data source. A reader's samples are reused if they suit this loader."""
     if isinstance(source, Samples):
         return source, DataFacts()
     if isinstance(source, CalibrationReader):
         samples, limit = source._samples, loader.limit
-        # Ready arrays with another recipe are read again, to be compared with it.
+        # Preprocessed arrays are read again under another recipe, to be checked against it.
         same = loader.recipe in (None, source._recipe)
         if source._ports == loader.accepted and (same or samples.scaling):
             if not same:

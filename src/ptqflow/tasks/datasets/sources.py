@@ -1,4 +1,4 @@
-"""Tell the kinds of data source apart, and read any of them."""
+"""Read any data source that the library accepts: paths, arrays, texts, iterables and readers."""
 
 import itertools
 import os
@@ -12,9 +12,9 @@ from ptqflow.data.feeding import feeds
 from ptqflow.data.listing import entries_of, list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
-from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config
-from ptqflow.tasks.registry import DEFAULT, TASKS, task_name
-from ptqflow.tasks.task import LabelContext
+from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config, with_labels
+from ptqflow.tasks.label_context import LabelContext
+from ptqflow.tasks.registry import DEFAULT, TASKS, stated_task, task_name
 from ptqflow.utils.errors import InputError
 
 
@@ -43,31 +43,30 @@ def read_source(
             "A generator or reader can be read only once: make a new one, or rewind it."
         )
     recipe = loader.transform.recipe if samples.scaling else None
-    facts = DataFacts(None, recipe, loader.recipe.task if loader.recipe else None)
+    facts = DataFacts(None, recipe, stated_task(loader.recipe))
     return samples, facts.with_pooling(loader.model_config)
 
 
 def _from_entries(entries: list[Entry], loader: Loader, role: str) -> tuple[Samples, DataFacts]:
-    """Calibration takes only the labels that cost nothing to read, for tuning."""
     task = TASKS[name := task_name(entries, None, loader, role == "evaluation")]
     optional = () if role == "evaluation" else (role,)
-    labelling = LabelContext(
-        loader,
-        optional=optional,
-        telling=(role,),
-        reads_model_config=reads_model_config(entries, loader),
+    reads_config = reads_model_config(entries, loader)
+    context = LabelContext(
+        loader, optional_roles=optional, class_roles=(role,), reads_model_config=reads_config
     )
+    # Calibration needs labels only for tuning, so it reads class labels alone: those are cheap.
     if role != "calibration" or name == DEFAULT:
-        entries = task.with_labels(entries, None, labelling)
+        entries = with_labels(task, entries, None, context)
     elif name == "detection":
         entries = [Entry(entry.path, entry.name) for entry in entries]
     splits = {role: loader.expand(entries, task.reads_running_text)}
-    splits, classes = task.settle_labels(splits, labelling)
+    splits, classes = task.resolve_labels(splits, context)
     facts = gather_facts(splits, loader, name, classes)
     return loader.store_entries(splits[role], role=role), facts
 
 
 def _is_text(item: Any) -> bool:
+    """Tell a text, or a (text, label) pair, from a file's path."""
     if not isinstance(item, str):
         return isinstance(item, tuple | list) and bool(item) and isinstance(item[0], str)
     # Path.is_file fails on a text that is too long for a name.
@@ -98,5 +97,5 @@ def _items(source: Any) -> Iterator[Any]:
         what += ", uncalled,"
     raise InputError(
         f"{what} is no data source.\nA data source gives example inputs for the model: a folder of "
-        "pictures, an .npy or .npz file, or a list or generator of arrays."
+        "images, an .npy or .npz file, or a list or generator of arrays."
     )

@@ -1,11 +1,11 @@
-"""From the `data` settings to calibration, tuning and evaluation samples on disk."""
+"""Choose and store the calibration, tuning and evaluation splits that the `data` settings name."""
 
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from ptqflow.data.checks import check_calibration, without_seen
+from ptqflow.data.checks import check_calibration, without_overlap
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.labels.classes import Classes
@@ -14,9 +14,10 @@ from ptqflow.data.listing import list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.data.texts.pooling import WEIGHTS
-from ptqflow.tasks.datasets.choose import stratified_split
+from ptqflow.tasks.datasets.stratify import stratified_split
+from ptqflow.tasks.label_context import LabelContext, Splits, unlabelled
 from ptqflow.tasks.registry import TASKS, task_name
-from ptqflow.tasks.task import LabelContext, Splits, unlabelled
+from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import Between, Count
 
@@ -48,7 +49,7 @@ class DataOptions:
 
 
 def choose_entries(options: DataOptions, loader: Loader) -> tuple[Splits, DataFacts]:
-    """The labelled entries of each split, within the limits. No picture is decoded yet."""
+    """List and label each split's entries, within the limits. No image is decoded yet."""
     is_halved = not (options.evaluation or is_dataset_yaml(options.calibration))
     if is_halved and _label_path(options, "evaluation") and not options.calibration_labels:
         options = replace(
@@ -59,35 +60,36 @@ def choose_entries(options: DataOptions, loader: Loader) -> tuple[Splits, DataFa
         role: list_entries(source, loader.function is not None, loader.takes_text, role)
         for role, source in sources.items()
     }
-    return _chosen(files, sources, options, loader)
+    return _label_and_limit(files, sources, options, loader)
 
 
 def choose_split(options: DataOptions, loader: Loader, role: str) -> tuple[list[Entry], DataFacts]:
-    """The evaluation data alone. `role` is what it serves as, which picks a data.yaml's split."""
+    """List and label only the evaluation data. `role` selects the split of a data.yaml."""
     source = options.evaluation or ""
     files = {"evaluation": list_entries(source, False, loader.takes_text, role)}
-    listed, facts = _chosen(files, {"evaluation": source}, options, loader)
+    listed, facts = _label_and_limit(files, {"evaluation": source}, options, loader)
     return listed["evaluation"], facts
 
 
-def _chosen(
+def _label_and_limit(
     files: Splits, sources: dict[str, str], options: DataOptions, loader: Loader
 ) -> tuple[Splits, DataFacts]:
     scored = "evaluation" if "evaluation" in files else "calibration"
     is_scored = NO_LABELS not in (options.evaluation_labels, getattr(options, f"{scored}_labels"))
     task = TASKS[name := task_name(files[scored], _label_path(options, scored), loader, is_scored)]
-    labelling, listed = _labelling(options, sources, loader, files[scored]), {}
+    context = _label_context(options, sources, loader, files[scored])
+    listed = {}
     for role, entries in files.items():
         is_wanted = getattr(options, f"{role}_labels") != NO_LABELS
         if is_wanted:
-            entries = task.with_labels(entries, _label_path(options, role), labelling)
+            entries = with_labels(task, entries, _label_path(options, role), context)
         entries = loader.expand(entries, task.reads_running_text)
         listed[role] = entries if is_wanted else unlabelled(entries)
     if "evaluation" not in listed:
         listed |= _halves(listed["calibration"], options, loader)
     elif _are_same(listed.get("calibration", []), listed["evaluation"]):
         listed |= _halves(listed["evaluation"], options, loader)
-    listed, classes = task.settle_labels(listed, labelling)
+    listed, classes = task.resolve_labels(listed, context)
     for role, entries in listed.items():
         limit = getattr(options, f"max_{role}")
         if limit is not None and len(entries) > limit:
@@ -96,19 +98,36 @@ def _chosen(
     return listed, gather_facts(listed, loader, name, classes)
 
 
+def with_labels(
+    task: type[Task[Any]], entries: list[Entry], path: Path | None, context: LabelContext
+) -> list[Entry]:
+    """Read a split's labels.
+
+    If the user named no label file, an error takes the labels' place instead of being raised.
+    `Task.resolve_labels` raises it only if the split turns out to need labels.
+    """
+    try:
+        return task.read_labels(entries, path, context)
+    except InputError as error:
+        if path is not None:
+            raise
+        return [replace(entry, label=error) for entry in entries]
+
+
 def gather_facts(listed: Splits, loader: Loader, task: str, classes: list[str] | None) -> DataFacts:
     recipe = loader.transform.recipe if any(map(loader.uses_recipe, listed.values())) else None
     stated = loader.model_config.metadata_classes
-    is_prepared = any(entries[0].kind in ("texts", "sounds") for entries in listed.values())
+    uses_config_files = any(entries[0].kind in ("texts", "sounds") for entries in listed.values())
     facts = DataFacts(classes, recipe, task, len(stated.names) if stated else None)
     facts = facts.with_pooling(loader.model_config)
-    files = loader.model_config.files if is_prepared and not loader.function else {}
-    # They go into the export, where no weights may lie unencrypted.
+    files = loader.model_config.files if uses_config_files and not loader.function else {}
+    # These files are copied into the export, which must hold no unencrypted weights.
     companions = {name: file for name, file in files.items() if not name.endswith(WEIGHTS)}
     return replace(facts, companions=companions)
 
 
 def reads_model_config(entries: list[Entry], loader: Loader) -> bool:
+    """Tell whether the model's config files prepare this data, and so also name its classes."""
     return loader.is_auto or (entries[0].kind in ("texts", "sounds") and not loader.function)
 
 
@@ -118,7 +137,7 @@ def store_splits(listed: Splits, loader: Loader, folder: Path | None = None) -> 
         samples[role] = loader.store_entries(entries, folder and folder / role, role)
     check_calibration(samples["calibration"])
     for role in sorted(samples.keys() - {"evaluation"}):
-        samples["evaluation"] = without_seen(samples["evaluation"], samples[role], role)
+        samples["evaluation"] = without_overlap(samples["evaluation"], samples[role], role)
     if folder:
         for role, stored in samples.items():
             stored.save_index(folder / role)
@@ -126,7 +145,7 @@ def store_splits(listed: Splits, loader: Loader, folder: Path | None = None) -> 
 
 
 def open_tuning(folder: Path, share: float, seed: int) -> Samples:
-    """The stored tuning split, or else the share of the calibration samples that stands for it."""
+    """Open the stored tuning split. Without one, take a `share` of the calibration samples."""
     if (folder / "tuning").exists():
         return Samples.open(folder / "tuning")
     calibration = Samples.open(folder / "calibration")
@@ -136,7 +155,7 @@ def open_tuning(folder: Path, share: float, seed: int) -> Samples:
 def _sources(options: DataOptions, loader: Loader) -> dict[str, str]:
     if not options.calibration:
         raise InputError(
-            "data.calibration is not set.\nGive a folder of pictures, or another source."
+            "data.calibration is not set.\nGive a folder of images, or another source."
         )
     sources = {role: getattr(options, role) for role in ROLES if getattr(options, role)}
     if is_dataset_yaml(options.calibration) and not loader.function:
@@ -154,17 +173,17 @@ def _label_path(options: DataOptions, role: str) -> Path | None:
     return None if labels in (None, NO_LABELS) else Path(labels).expanduser()
 
 
-def _labelling(
+def _label_context(
     options: DataOptions, sources: dict[str, str], loader: Loader, scored: list[Entry]
 ) -> LabelContext:
-    files = (Path(own).expanduser() for own in sources.values() if is_dataset_yaml(own))
+    files = (Path(source).expanduser() for source in sources.values() if is_dataset_yaml(source))
     return LabelContext(
         loader,
         Classes.read(Path(options.classes).expanduser()) if options.classes else None,
         options.label_offset,
-        optional=() if options.calibration_labels else ("calibration",),
-        telling=("evaluation",) if "evaluation" in sources else ("evaluation", "calibration"),
-        found=[] if loader.function else list(filter(None, map(dataset_classes, files))),
+        optional_roles=() if options.calibration_labels else ("calibration",),
+        class_roles=("evaluation",) if "evaluation" in sources else ("evaluation", "calibration"),
+        found_classes=[] if loader.function else list(filter(None, map(dataset_classes, files))),
         reads_model_config=reads_model_config(scored, loader),
     )
 
@@ -177,6 +196,7 @@ def _are_same(first: list[Entry], second: list[Entry]) -> bool:
 
 
 def _halves(entries: list[Entry], options: DataOptions, loader: Loader) -> Splits:
+    """Split one data set into a calibration part and an evaluation part."""
     if len(entries) < 2:
         raise InputError("One sample cannot both calibrate and evaluate.\nGive more samples.")
     count = min(max(round(options.calibration_share * len(entries)), 1), len(entries) - 1)
@@ -191,7 +211,7 @@ def _halves(entries: list[Entry], options: DataOptions, loader: Loader) -> Split
 def _split(
     entries: list[Entry], count: int, options: DataOptions, loader: Loader
 ) -> tuple[list[Entry], list[Entry]]:
-    """A stream's frames stay in a row."""
+    """Take `count` entries. A streaming model's frames must stay consecutive."""
     if loader.streams:
         return entries[:count], entries[count:]
     return stratified_split(entries, count, options.seed)

@@ -1,0 +1,94 @@
+"""Find out whether the images come with masks, target images or depth maps as their labels."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from ptqflow.data.entries import Entry
+from ptqflow.data.files.folders import MASK_FOLDERS
+from ptqflow.data.images.files import read_image
+from ptqflow.data.images.transform import Geometry
+from ptqflow.data.labels.paired import (
+    VOID,
+    Content,
+    find_files,
+    parallel_folder,
+    read_values,
+    with_paired_files,
+)
+from ptqflow.data.loader import Loader
+from ptqflow.graph.signature import Port
+from ptqflow.utils.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# The usual names of the folders that hold each kind of label.
+LABEL_FOLDERS: dict[Content, Collection[str]] = {
+    "mask": MASK_FOLDERS,
+    "picture": "targets target gt hr clean sharp".split(),
+    "depth": "depth depths targets gt".split(),
+}
+# Checking a label file decodes it and its image, so only about this many are checked.
+MAX_CHECKED = 64
+
+
+def find_pixel_labels(
+    entries: list[Entry], labels: Path | None, loader: Loader, is_scored: bool
+) -> Content | None:
+    """Look in the user's `labels` folder, or else in the folders beside the images."""
+    output = loader.model_config.outputs[0]
+    is_vector = output.shape and sum(size != 1 for size in output.shape[1:]) < 2
+    if entries[0].kind != "images" or is_vector:
+        return None
+    if labels is not None:
+        return _content_of(entries, labels) if labels.is_dir() else None
+    if not loader.looks_for_labels:
+        return None
+    folders = (parallel_folder(entries, names) for names in LABEL_FOLDERS.values())
+    if (folder := next(filter(None, folders), None)) is None:
+        return None
+    try:
+        content = _content_of(entries, folder) or "picture"
+        _check_files(entries, folder, content, output)
+    except InputError as error:
+        # The user did not name this folder, so it stops only a run that would be scored by it.
+        if is_scored:
+            cure = "For no labels, set data.evaluation_labels to none."
+            raise InputError(f"{error} {cure}") from error
+        log.warning("%s gives no labels: %s", folder, str(error).partition("\n")[0])
+        return None
+    return content
+
+
+def _content_of(entries: list[Entry], folder: Path) -> Content | None:
+    """Tell what a folder holds from its name and its first label file."""
+    if (file := next(filter(None, find_files(entries[:8], folder)), None)) is None:
+        return None
+    values, parts = read_values(file), {part.lower() for part in folder.parts[-2:]}
+    if values.ndim == 2 and values.dtype.kind == "f":
+        return "depth"
+    named = [content for content, names in LABEL_FOLDERS.items() if parts.intersection(names)]
+    if len(named) == 1:
+        return named[0]
+    return "mask" if values.ndim == 2 else "picture"
+
+
+def _check_files(entries: list[Entry], folder: Path, content: Content, output: Port) -> None:
+    """Check that the labels match their images, and that masks hold only the model's classes."""
+    sizes = (output.shape or ())[1:]
+    has_class_scores = content == "mask" and len(sizes) == 3 and output.dtype.startswith("float")
+    # The class axis is the first or the last one, and is taken to be the shorter of the two.
+    class_counts = [size for size in sizes[::2] if isinstance(size, int)]
+    for entry in with_paired_files(entries, folder, content)[:: len(entries) // MAX_CHECKED + 1]:
+        height, width = read_image(entry.path).shape[:2]
+        unresized = Geometry(height, width, 0, 0, height, width, (height, width))
+        values = np.asarray(entry.transformed_label(unresized))
+        if has_class_scores and class_counts:
+            highest = values[values != VOID].max(initial=0)
+            if highest >= max(min(class_counts), 2):
+                raise InputError(
+                    f"{entry.label.path} holds class {highest}, which the model lacks.\n"
+                    "Check data.label_offset."
+                )
