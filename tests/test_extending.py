@@ -10,6 +10,8 @@ from nets import ROOT
 
 EXAMPLE = r"In `(\S+)`:\s+```python\n(.*?)```\s+In `(\w+)` of `(\S+)`: `(.*?)`"
 USE = """
+import sys
+import numpy as np
 import ptqflow
 from nets import Net, sqnr, stored_weights
 
@@ -21,13 +23,28 @@ ours, usual = (ptqflow.quantize(model, feeds, target="dsp", method=m) for m in (
 assert ours.mod != usual.mod and sqnr(model, ours.mod, feeds, fuse=False) > 15
 assert stored_weights(usual.mod, "stem")[1].shape == (8,)
 assert ptqflow.capabilities("dsp", model)["nodes"]["gated"]["reason"].startswith("Mish: ")
+
+net = Net((16,))
+weight = net.rng.normal(size=(16, 1))
+model = net.model(net.op("MatMul", net.x, net.const(weight)))
+x = net.rng.normal(size=(64, 16)).astype(np.float32)
+np.savez(sys.argv[1], x=x, label=(x @ weight).ravel() + 0.5)
+module = ptqflow.quantize(model, x, effort="fast")
+figures = module.evaluate(sys.argv[1], latency_runs=2)
+assert abs(figures["float_mae"] - 0.5) < 1e-3 and "mae_change_low" in figures
+try:
+    ptqflow.CalibrationReader(model, x, {"task": "regresion"})
+except ptqflow.InputError as error:
+    assert "Valid values: regression, classification" in str(error)
+else:
+    raise AssertionError("An unknown task was accepted.")
 """
 
 
 def test_each_example_is_one_file_and_one_line_in_a_table(tmp_path):
     library = shutil.copytree(ROOT / "src/ptqflow", tmp_path / "ptqflow")
     examples = re.findall(EXAMPLE, (ROOT / "docs/extending.md").read_text(), re.DOTALL)
-    assert len(examples) == 3
+    assert len(examples) == 4
     for file, code, table, index, line in examples:
         (library / file).write_text(code)
         entered = rf"from . import {(library / file).stem}\n\g<0>\n{line}"
@@ -35,4 +52,5 @@ def test_each_example_is_one_file_and_one_line_in_a_table(tmp_path):
         assert count == 1
         (library / index).write_text(text)
     paths = os.pathsep.join(map(str, (tmp_path, ROOT / "tests")))
-    subprocess.run([sys.executable, "-c", USE], env=os.environ | {"PYTHONPATH": paths}, check=True)
+    command = [sys.executable, "-c", USE, tmp_path / "data.npz"]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True)

@@ -54,7 +54,7 @@ def loader_for(output, names=None, recipe="imagenet", inputs=PICTURE):
     return Loader(
         fed_ports(model),
         recipe and load_recipe(recipe),
-        card=ModelConfig(None, model),
+        model_config=ModelConfig(None, model),
         is_auto=True,
         looks_for_labels=True,
     )
@@ -179,7 +179,7 @@ def test_voc_has_sorted_classes_and_ignores_difficult_boxes(source):
         ({"data/_annotations.csv": "a.jpg,1,2,4,6,cat\nb .jpg,1,2,4,6,cat"}, "the data lacks"),
         ({"data/_annotations.csv": "file,xmin,ymin\na.jpg,1,2"}, "holds no boxes"),
         ({"data/annotations.xml": "<annotations/>"}, "in a format that is not read"),
-        ({"data/coco.json": coco("cat", "fox")}, "'fox' of the categories .* are no classes"),
+        ({"data/coco.json": coco("cat", "fox")}, "'fox' of the categories .* are not classes"),
         ({"data/1.json": coco("cat"), "data/2.json": coco("cat")}, "Both .* have boxes for a.jpg"),
     ],
 )

@@ -125,12 +125,12 @@ def greys(feed, mean, std):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_recipe_is_within_a_level_of_grey_of_its_original(name, pictures, tmp_path):
-    said, prepare, mean, std = CASES[name]
-    model, files = model_of(), said or {}
+    stated, prepare, mean, std = CASES[name]
+    model, files = model_of(), stated or {}
     for key in ("task", "imgsz") if "task" in files else ():
         model.metadata_props.add(key=key, value=files[key])
     path = saved(model, tmp_path, **files)
-    feeds = ptqflow.CalibrationReader(path, pictures, "auto" if said else name)
+    feeds = ptqflow.CalibrationReader(path, pictures, "auto" if stated else name)
     for feed, file in zip(feeds, sorted(pictures.iterdir()), strict=True):
         np.testing.assert_allclose(greys(feed, mean, std), prepare(Image.open(file)), atol=0.01)
 
@@ -170,20 +170,20 @@ def test_free_sizes_follow_the_picture(pictures, tmp_path):
     [
         ({}, "no file of model.onnx gives one.*\n.*efficientnet_lite, imagenet, vit"),
         ({"tokenizer": {}}, "no file of model.onnx gives one"),
-        (described("Unknown", size=224), "image_processor_type is 'UnknownImageProcessor'"),
+        (described("Unknown", size=224), "sets image_processor_type to 'UnknownImageProcessor'"),
         ({"preprocessor_config": {"size": 224}}, "it lacks image_processor_type"),
         ({"preprocessor_config": [1]}, "holds no JSON object"),
-        ({"processor_config": {"image_processor": "CLIP"}}, "is no JSON object"),
-        (described("ViT", do_blur=True), "do_blur is True"),
-        (described("ViT", gamma=2.2), "gamma is 2.2"),
-        (described("ViT", do_rescale="false"), "do_rescale is 'false'"),
-        (described("ViT", resample=5), "resample is 5"),
-        (described("Segformer", do_center_crop=True), "do_center_crop is True"),
-        (described("Detr"), "size keeps each picture's proportions"),
+        ({"processor_config": {"image_processor": "CLIP"}}, "is not a JSON object"),
+        (described("ViT", do_blur=True), "sets do_blur to True"),
+        (described("ViT", gamma=2.2), "sets gamma to 2.2"),
+        (described("ViT", do_rescale="false"), "sets do_rescale to 'false'"),
+        (described("ViT", resample=5), "sets resample to 5"),
+        (described("Segformer", do_center_crop=True), "sets do_center_crop to True"),
+        (described("Detr"), "size keeps each image's proportions"),
         (described("DPT", keep_aspect_ratio=True), "keep_aspect_ratio keeps"),
-        (described("Detr", pad_size=1333), "pad_size is 1333"),
+        (described("Detr", pad_size=1333), "sets pad_size to 1333"),
         (described("ViT", do_resize=False), "becomes 333x500, which does not fit"),
-        ({"config": {"pretrained_cfg": TIMM | {"color_space": "bgr"}}}, "color_space is 'bgr'"),
+        ({"config": {"pretrained_cfg": TIMM | {"color_space": "bgr"}}}, "color_space to 'bgr'"),
     ],
 )
 def test_auto_never_guesses_and_arrays_need_no_recipe(files, message, pictures, tmp_path):
@@ -273,12 +273,12 @@ def test_converting_to_rgb_lays_transparent_pixels_over_white(tmp_path):
     np.testing.assert_allclose(greys(feed, 0.5, 0.5), 204, atol=0.01)
 
 
-def ultralytics_card(output, **metadata):
+def ultralytics_config(output, **metadata):
     net = Net((3, 64, 64), batch=1)
     model = net.model(result := net.op("Identity", net.x))
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, output))
-    said = {"task": "detect", "imgsz": [64, 64], "names": {0: "a", 1: "b", 2: "c"}} | metadata
-    onnx.helper.set_model_props(model, {key: str(value) for key, value in said.items()})
+    stated = {"task": "detect", "imgsz": [64, 64], "names": {0: "a", 1: "b", 2: "c"}} | metadata
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in stated.items()})
     return ModelConfig(None, load_model(model))
 
 
@@ -293,19 +293,21 @@ def ultralytics_card(output, **metadata):
     ],
 )
 def test_what_makes_an_rtdetr(output, metadata, decoder):
-    recipe = auto_recipe(ultralytics_card(output, **metadata), {}).recipe
+    recipe = auto_recipe(ultralytics_config(output, **metadata), {}).recipe
     assert (recipe.decoder, recipe.resize == "stretch") == (decoder, decoder == "rtdetr")
 
 
 @pytest.mark.parametrize(("output", "decoder"), [((1, 252, 8), "yolov5"), ((1, 7, 84), "yolov8")])
 def test_yolov9_has_the_metadata_of_yolov5_and_the_output_of_yolov8(output, decoder):
-    card = ultralytics_card(output, task=None, imgsz=None, stride=32)
-    assert auto_recipe(card, {}).recipe.decoder == decoder
+    config = ultralytics_config(output, task=None, imgsz=None, stride=32)
+    assert auto_recipe(config, {}).recipe.decoder == decoder
 
 
 @pytest.mark.parametrize(("key", "value"), [("task", "track"), ("channels", 10), ("mean", 0.5)])
 def test_metadata_that_is_not_followed_is_named(key, value):
-    assert f"{key} is" in str(auto_recipe(ultralytics_card((1, 7, 84), **{key: value}), {}).error)
+    assert f"sets {key} to" in str(
+        auto_recipe(ultralytics_config((1, 7, 84), **{key: value}), {}).error
+    )
 
 
 def test_overrides_go_on_the_models_files_and_never_on_a_guess(pictures, tmp_path):

@@ -90,7 +90,7 @@ def test_every_field_of_a_recipe_is_stored(tmp_path):
     later |= {"resize_to": [8, 9], "pad_multiple": 8, "background": "white"}
     recipe = load_recipe("imagenet").override({"bit_depth": 12, "standardize": False} | later)
     assert recipe.to_json() == dataclasses.asdict(recipe)
-    assert "bit_depth" not in Recipe().to_json()
+    assert load_recipe({"resize": "stretch", "bit_depth": None}) == Recipe()
     for facts in (DataFacts(), DataFacts(["a"], recipe), DataFacts(None, Recipe())):
         facts.save(tmp_path)
         assert DataFacts.load(tmp_path) == facts

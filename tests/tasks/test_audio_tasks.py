@@ -9,6 +9,7 @@ from scoring import evaluated, ports_model, saved, scored, tone_model, tones
 
 import ptqflow
 from ptqflow.tasks.classification import Classification
+from ptqflow.tasks.speech import word_errors
 
 SPOKEN = ["ab cab", "baa", "a b c", "cc ab"]
 
@@ -169,3 +170,11 @@ def test_the_tokenizers_own_blank_word_mark_and_language_are_followed(table, tmp
     model.with_name("vocab.json").write_text(json.dumps({"deu": {}, "eng": tokens}))
     model.with_name("tokenizer_config.json").write_text(json.dumps(settings))
     assert evaluated(model, table)["float_wer"] == 12.5
+
+
+@pytest.mark.parametrize(
+    ("truth", "transcript", "errors"),
+    [("a b c", "a b c", 0), ("a b c", "a c", 1), ("a b", "b a c", 2), ("a b", "", 2), ("", "a", 1)],
+)
+def test_word_errors_are_the_fewest_edits(truth, transcript, errors):
+    assert word_errors(truth, transcript) == errors

@@ -57,7 +57,7 @@ def test_a_fixed_length_is_padded_and_a_cut_is_said(tmp_path, warnings_of):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "Texts need the model's tokenizer.json"), ("{}", "is no tokenizer")],
+    [(None, "Texts need the model's tokenizer.json"), ("{}", "is not a tokenizer")],
 )
 def test_a_missing_or_broken_tokenizer_is_named(content, message, tmp_path):
     model, file = sentiment_model(tmp_path), tmp_path / "tokenizer.json"

@@ -103,7 +103,7 @@ class Speech(Task[Transcripts]):
             [len(truth.split()) for truth in truths],
         )
         before, after = (
-            100 * ratio(counts, list(map(_word_errors, truths, side)), words)
+            100 * ratio(counts, list(map(word_errors, truths, side)), words)
             for side in zip(*(texts[number] for number in labelled), strict=True)
         )
         return [bootstrapped(WER, after, before), agreement]
@@ -120,7 +120,7 @@ class Speech(Task[Transcripts]):
         return is_near
 
     def difference(self, record: Transcripts) -> float:
-        return float(_word_errors(self._text(record.before), self._text(record.after)))
+        return float(word_errors(self._text(record.before), self._text(record.after)))
 
     def describe(self, record: Transcripts, label: Any) -> Change:
         truth = label if isinstance(label, str) else None
@@ -157,7 +157,7 @@ def _plain(text: str) -> str:
     return " ".join("".join(kept).split())
 
 
-def _word_errors(truth: str, transcript: str) -> int:
+def word_errors(truth: str, transcript: str) -> int:
     """Count substituted, deleted and inserted words: the Levenshtein distance."""
     words = transcript.split()
     distances = list(range(len(words) + 1))

@@ -24,6 +24,7 @@ from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import Port
 from ptqflow.runtime.session import provider_name
 from ptqflow.tasks.datasets.splits import DataOptions
+from ptqflow.tasks.registry import stated_task
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.functions import load_function
 from ptqflow.utils.options import parse, unknown_key
@@ -155,6 +156,7 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
         named = load_recipe(config.recipe, recipes).override(fields, "preprocess")
     elif config.recipe is None and config.preprocess.function:
         named = Recipe().override(fields, "preprocess")
+    stated_task(named)
     for provider in config.calibrate.providers:
         provider_name(provider)
     TARGETS[config.target].check(config.quantize)

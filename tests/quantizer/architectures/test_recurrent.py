@@ -142,5 +142,5 @@ def test_a_state_with_two_free_sizes_starts_from_the_one_in_the_data(is_stacked)
     for frame, batch in zip(frames, samples, strict=True):
         np.testing.assert_allclose(batch.feed["state"], wanted, atol=1e-6, strict=True)
         (wanted,) = loaded.run(None, frame | {"state": wanted})
-    with pytest.raises(ptqflow.InputError, match="sizes that only its model's maker knows"):
+    with pytest.raises(ptqflow.InputError, match="sizes that the model does not determine"):
         ptqflow.quantize(model, frames, **settings)

@@ -32,8 +32,6 @@ LIBRARIES = (
     "pillow",
     "tokenizers",
     "soundfile",
-    "scikit-image",
-    "jiwer",
 )
 # What the parts of an identity that are no settings are called in messages.
 TITLES = {
