@@ -1,7 +1,10 @@
 """Reproducible post-training quantization for ONNX models.
 
-The public interface is the names below, `ptqflow.arithmetic`, and `list_images` and `read_image` in
-`ptqflow.data`.
+    module = ptqflow.quantize("model.onnx", "images/", recipe="imagenet")
+    module.export("model-int8.onnx")
+
+The public interface is `__all__`, here and in `ptqflow.arithmetic` and `ptqflow.data`. To learn how
+a model is quantized, read `quantizer/main.py` first.
 """
 
 import importlib.metadata

@@ -1,10 +1,14 @@
-"""The arithmetic of quantization, on numpy arrays. It rounds as ONNX's QuantizeLinear does."""
+"""Affine quantization on numpy arrays, with the rounding of ONNX's QuantizeLinear.
+
+A `dtype` is "uint8", "int8", "uint16", "int16" or "int4". With an `axis`, the scale and the zero
+point have one value for each channel along that axis.
+"""
 
 import typing
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from ptqflow.core.quant_params import ActivationType, IntegerType, QuantParams, Scheme
@@ -22,6 +26,8 @@ __all__ = [
 
 
 class QuantizedTensor(NamedTuple):
+    """Quantized values, `codes`, which stand for (codes - zero_point) * scale."""
+
     codes: np.ndarray
     scale: np.ndarray
     zero_point: np.ndarray
@@ -30,7 +36,10 @@ class QuantizedTensor(NamedTuple):
 def scale_and_zero_point(
     low: ArrayLike, high: ArrayLike, dtype: str = "uint8", symmetric: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The finest grid that spans [low, high] and holds zero exactly, element by element."""
+    """Return the smallest scale, and its zero point, that cover [low, high] and represent 0.
+
+    `low` and `high` may be arrays, with one range for each channel.
+    """
     lows, highs = np.asarray(low), np.asarray(high)
     if not (np.isfinite(lows) & np.isfinite(highs) & (lows <= highs)).all():
         raise InputError("The range is not finite, or runs backwards.\nGive low <= high.")
@@ -45,48 +54,50 @@ def quantize(
     dtype: str | None = None,
     axis: int | None = None,
 ) -> np.ndarray:
-    """With `axis`, scale and zero point have one number for each channel along it.
+    """Return round(values / scale) + zero_point, clipped to the range of `dtype`.
 
-    The type is by default the zero point's, or uint8 if that is a plain number.
+    By default `dtype` is the zero point's type, or uint8 if the zero point is a plain number.
     """
-    own = np.asarray(zero_point).dtype.name
-    dtype = dtype or (own if own in typing.get_args(ActivationType) else "uint8")
-    return _grid(_scheme(dtype), scale, zero_point, np.shape(values), axis).quantize(values)
+    if not dtype:
+        dtype = np.asarray(zero_point).dtype.name
+        dtype = dtype if dtype in typing.get_args(ActivationType) else "uint8"
+    return _qparams(_scheme(dtype), scale, zero_point, np.shape(values), axis).quantize(values)
 
 
 def dequantize(
     codes: ArrayLike, scale: ArrayLike, zero_point: ArrayLike, axis: int | None = None
 ) -> np.ndarray:
-    qparams = _grid(_scheme("int8"), scale, zero_point, np.shape(codes), axis)
+    """Return (codes - zero_point) * scale in float32."""
+    # Dequantizing does not depend on the integer type, so any scheme will do.
+    qparams = _qparams(_scheme("int8"), scale, zero_point, np.shape(codes), axis)
     return qparams.dequantize(np.asarray(codes))
 
 
 def quantize_tensor(
     values: ArrayLike, dtype: str = "int8", symmetric: bool = True, axis: int | None = None
 ) -> QuantizedTensor:
-    """Quantize over the values' own range, or with `axis` over each channel's."""
+    """Quantize with the values' min-max range: per tensor, or per channel along `axis`."""
     array = np.asarray(values, np.float32)
     _check_axis(array.shape, axis)
-    rows = array.reshape(-1) if axis is None else np.moveaxis(array, axis, 0)
-    others = None if axis is None else tuple(range(1, array.ndim))
-    low, high = rows.min(others, initial=0), rows.max(others, initial=0)
+    other_axes = None if axis is None else tuple(np.delete(np.arange(array.ndim), axis))
+    low, high = array.min(other_axes, initial=0), array.max(other_axes, initial=0)
     scale, zero_point = scale_and_zero_point(low, high, dtype, symmetric)
     return QuantizedTensor(quantize(array, scale, zero_point, dtype, axis), scale, zero_point)
 
 
 def to_float16(values: ArrayLike) -> np.ndarray:
-    """To the nearest. A finite number that is too large becomes the largest, not infinity."""
-    return _narrowed(values, np.float16)
+    """Round to the nearest float16. Finite values saturate instead of becoming infinite."""
+    return _saturating_cast(values, ir.DataType.FLOAT16)
 
 
 def to_bfloat16(values: ArrayLike) -> np.ndarray:
-    """As `to_float16`, in ml_dtypes' bfloat16."""
-    return _narrowed(values, ml_dtypes.bfloat16)
+    """Round like `to_float16`, and return an array of `ml_dtypes.bfloat16`."""
+    return _saturating_cast(values, ir.DataType.BFLOAT16)
 
 
-def _narrowed(values: ArrayLike, dtype: type) -> np.ndarray:
-    array, largest = np.asarray(values, np.float32), float(ml_dtypes.finfo(dtype).max)
-    return np.where(np.isfinite(array), array.clip(-largest, largest), array).astype(dtype)
+def _saturating_cast(values: ArrayLike, dtype: ir.DataType) -> np.ndarray:
+    array, limit = np.asarray(values, np.float32), float(dtype.max)
+    return np.where(np.isfinite(array), array.clip(-limit, limit), array).astype(dtype.numpy())
 
 
 def _scheme(dtype: str, symmetric: bool = False) -> Scheme:
@@ -101,7 +112,7 @@ def _check_axis(shape: tuple[int, ...], axis: int | None) -> None:
         raise InputError(f"Values of shape {shape} have no axis {axis}.\nGive one that they have.")
 
 
-def _grid(
+def _qparams(
     scheme: Scheme,
     scale: ArrayLike,
     zero_point: ArrayLike,
@@ -109,12 +120,12 @@ def _grid(
     axis: int | None,
 ) -> QuantParams:
     _check_axis(shape, axis)
-    terms = [np.asarray(term, np.float32) for term in (scale, zero_point)]
-    wanted = 1 if axis is None else shape[axis]
-    if any(term.size not in (1, wanted) for term in terms) or not (terms[0] > 0).all():
+    scales, zero_points = np.asarray(scale, np.float32), np.asarray(zero_point, np.float32)
+    channels = 1 if axis is None else shape[axis]
+    if not {scales.size, zero_points.size} <= {1, channels} or not (scales > 0).all():
         raise InputError(
             f"The scale or the zero point does not fit values of shape {shape}.\n"
             "Give one positive scale, or an axis and one for each channel along it."
         )
-    along = () if axis is None else (-1, *[1] * (len(shape) - 1 - axis % len(shape)))
-    return QuantParams(scheme, terms[0].reshape(along), terms[1].reshape(along))
+    broadcast = () if axis is None else (-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+    return QuantParams(scheme, scales.reshape(broadcast), zero_points.reshape(broadcast))

@@ -8,8 +8,8 @@ from nets import decibels, residual_net, run
 import ptqflow
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Batch, Samples
-from ptqflow.evaluation import evaluate as report
-from ptqflow.evaluation import speed
+from ptqflow.evaluation import evaluate, speed
+from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.fidelity import Fidelity
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
@@ -29,6 +29,11 @@ def samples(labels):
     )
 
 
+def measure_accuracy(original, quantized, data, task, target):
+    reference = Reference(original, data, task)
+    return evaluate.compare_models(reference, original, quantized, target).figures
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
@@ -40,9 +45,7 @@ def models(tmp_path_factory):
 def test_accuracy_is_what_plain_numpy_gives_without_saturation(models):
     wanted, got = (run(path, FEEDS, exact=True)[0].reshape(40, 10) for path in models)
     labels = np.argsort(-wanted)[np.arange(40), [0] * 20 + [3] * 10 + [9] * 10]
-    figures = report.measure_accuracy(
-        *models, samples(labels.tolist()), Classification(), "x86-vnni"
-    )
+    figures = measure_accuracy(*models, samples(labels.tolist()), Classification(), "x86-vnni")
     assert (figures["float_top1"], figures["float_top5"]) == (50, 75)
     assert figures["top1"] == pytest.approx(100 * np.mean(got.argmax(1) == labels))
     assert figures["sqnr_db"] == pytest.approx(decibels(wanted, got), abs=1e-3)
@@ -50,18 +53,16 @@ def test_accuracy_is_what_plain_numpy_gives_without_saturation(models):
 
 
 def test_without_labels_the_label_free_figures_remain(models):
-    figures = report.measure_accuracy(*models, samples([None] * 40), Classification(), "x86-vnni")
+    figures = measure_accuracy(*models, samples([None] * 40), Classification(), "x86-vnni")
     assert "top1" not in figures and figures["agreement"] > 90 and figures["sqnr_db"] > 40
 
 
 def test_labels_that_cannot_be_the_models_are_noticed(models, warnings_of):
     worst = run(models[0], FEEDS)[0].reshape(40, 10).argmin(1).tolist()
-    figures = report.measure_accuracy(*models, samples(worst), Classification(), "x86")
+    figures = measure_accuracy(*models, samples(worst), Classification(), "x86")
     assert figures["near_chance"] and "chance is 10.0%" in warnings_of()
     with pytest.raises(ptqflow.InputError, match="assume 5 classes, but the model scores 10"):
-        report.measure_accuracy(
-            *models, samples(worst), Classification(DataFacts(list("abcde"))), "x86"
-        )
+        measure_accuracy(*models, samples(worst), Classification(DataFacts(list("abcde"))), "x86")
 
 
 @pytest.mark.parametrize(
@@ -79,12 +80,12 @@ def test_labels_that_cannot_be_the_models_are_noticed(models, warnings_of):
 def test_speed_counts_kernels_marks_foreign_targets_and_warns_when_slower(
     target, architecture, saturates, is_foreign, models, monkeypatch, warnings_of
 ):
-    monkeypatch.setattr(report, "measure_latency", lambda *_: {"speedup": 0.8})
+    monkeypatch.setattr(evaluate, "measure_latency", lambda *_: {"speedup": 0.8})
     monkeypatch.setattr(host, "architecture", lambda: architecture)
     monkeypatch.setattr(host, "saturates", lambda: saturates)
     summary = ptqflow.quantize(MODEL, FEEDS, effort="fast").summary | {"target": target}
-    arguments = samples([None] * 40), summary, report.EvaluateOptions()
-    figures = report.measure_speed(*models, *arguments)
+    arguments = samples([None] * 40), summary, evaluate.EvaluateOptions()
+    figures = evaluate.measure_speed(*models, *arguments)
     assert (figures["integer_layers"], figures["weighted_layers"]) == (6, 6)
     assert figures["latency_is_host_only"] is is_foreign
     assert "slower than the float one" in warnings_of()
@@ -189,3 +190,10 @@ def test_a_timing_is_noisy_if_its_runs_scatter_but_not_if_its_shapes_differ():
     ]
     noisy = speed.latency_figures([[2, 1], [30, 10]] * 20, ["1x8"] * 40)
     assert noisy["latency_is_noisy"] and (noisy["speedup_low"], noisy["speedup_high"]) == (2, 3)
+
+
+@pytest.mark.parametrize(("runs", "interval"), [(1, (1, 1)), (5, (1, 5)), (100, (40, 61))])
+def test_the_speedups_interval_is_the_medians_or_else_the_whole_range(runs, interval):
+    """Tables of the sign test give ranks 40 and 61 for 100 values."""
+    figures = speed.latency_figures([[rank, 1] for rank in range(1, runs + 1)])
+    assert (figures["speedup_low"], figures["speedup_high"]) == pytest.approx(interval)

@@ -12,8 +12,8 @@ import ptqflow
 from ptqflow.backends.targets import arithmetic_for
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.evaluation.accuracy import Reference
-from ptqflow.evaluation.speed import INTEGER_KERNELS
 from ptqflow.graph.files import load_model
+from ptqflow.graph.roles import INTEGER_KERNELS
 
 CASES = {}
 

@@ -1,4 +1,4 @@
-"""The library hands out no model that measured under the SQNR floor."""
+"""The library's SQNR floor: it returns no model that measured below `min_sqnr_db`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +7,12 @@ from ptqflow.core.options import QuantizeOptions
 from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.utils.errors import InputError
 
-CURE = (
+DEFAULT_CURE = (
     "Give more typical calibration data, try effort='best' or budget_sqnr_db, or lower min_sqnr_db."
 )
-ROWS_CURE = (
+REORDERED_ROWS_CURE = (
     "That output's rows are picked, as by TopK or NMS, and may only have changed places. Pass "
-    "min_sqnr_db=None, and judge the model with evaluate() on labels."
+    "min_sqnr_db=None, and check the model with evaluate() on labelled data."
 )
 
 
@@ -22,21 +22,22 @@ class Floor:
 
     @staticmethod
     def default_for(options: QuantizeOptions, summary: dict[str, Any]) -> "Floor":
-        """An accuracy budget says itself what is good enough."""
+        """A lower SQNR budget lowers the floor, and a budget that tuning met removes it."""
         if options.budget_sqnr_db is not None:
             return Floor(min(options.budget_sqnr_db, FLOOR_DB))
         return Floor(None if summary.get("tuning", {}).get("meets_budget") else FLOOR_DB)
 
-    def check(self, summary: dict[str, Any], cure: str = CURE) -> None:
-        """A model that was made without samples has no figure to check."""
-        seen = summary.get("check")
-        if seen is None or self.min_sqnr_db is None or seen["sqnr_db"] >= self.min_sqnr_db:
+    def check(self, summary: dict[str, Any], cure: str = DEFAULT_CURE) -> None:
+        """Refuse a model below the floor. One made without samples has no SQNR, and passes."""
+        measured = summary.get("check")
+        if measured is None or self.min_sqnr_db is None or measured["sqnr_db"] >= self.min_sqnr_db:
             return
-        if seen.get("follows_decision"):
-            cure = ROWS_CURE
-        changed = seen["changed_length"]
+        if measured.get("follows_decision"):
+            cure = REORDERED_ROWS_CURE
+        changed = measured["changed_length"]
         lengths = f", of which {changed} changed an output's length" if changed else ""
         raise InputError(
-            f"The quantized model has an SQNR of {seen['sqnr_db']:.2f} dB on {seen['samples']} "
-            f"sample(s){lengths}, and min_sqnr_db is {self.min_sqnr_db:g}.\n{cure}"
+            f"The quantized model has an SQNR of {measured['sqnr_db']:.2f} dB on "
+            f"{measured['samples']} sample(s){lengths}, and min_sqnr_db is "
+            f"{self.min_sqnr_db:g}.\n{cure}"
         )

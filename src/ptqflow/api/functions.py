@@ -1,12 +1,11 @@
-"""The ways to a quantized module, and questions that need none."""
+"""The public functions `quantize`, `recover` and `capabilities`."""
 
 from pathlib import Path
 from typing import Any
 
 from ptqflow.api.floor import Floor
-from ptqflow.api.keywords import sort_options
-from ptqflow.api.labelled import DropOptions, read_labelled
-from ptqflow.api.module import ONNXModule, Tuning
+from ptqflow.api.module import ONNXModule
+from ptqflow.api.options import DropOptions, sort_options
 from ptqflow.backends.targets import TARGETS, TargetChoice
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.core.options import QuantizeOptions
@@ -22,15 +21,18 @@ from ptqflow.utils.options import parse
 
 
 def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options: Any) -> ONNXModule:
-    """Calibrate and quantize a model with the pipeline's defaults.
+    """Calibrate and quantize a model, and return it as an `ONNXModule`.
 
-    `samples` and `tuning` are data sources, as CalibrationReader takes them. The modes dynamic,
-    weights and float also take None. `options` are `recipe`, `normalized`, `skip_broken`, `target`,
-    `pin`, `states`, and the keys under `calibrate` and `quantize` in params.yaml. For
-    `budget_drop` there are also `labels`, `classes`, `label_offset`, and your own `metric`,
-    `postprocess` and `lower_is_better`.
+    Args:
+        model: A path, an hf:// address or a ModelProto.
+        samples: Calibration data, in any form that `CalibrationReader` takes. The modes dynamic,
+            weights and float also take None.
+        tuning: Data to measure accuracy budgets on. By default a share of `samples` is used.
+        options: `target`, `recipe`, `normalized`, `skip_broken`, `pin`, `states`, `min_sqnr_db`,
+            and the keys under `calibrate` and `quantize` in params.yaml. With `budget_drop`, also
+            `labels`, `classes`, `label_offset`, `metric`, `postprocess` and `lower_is_better`.
 
-    It raises InputError if held-out samples show an SQNR under `min_sqnr_db`, by default 15.
+    Raises InputError if the SQNR on held-out samples is below `min_sqnr_db`, by default 15.
     """
     reading, calibrating, choice, quantizing, scoring, feeding, floor = sort_options(
         options,
@@ -45,27 +47,29 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
     TARGETS[choice.target].check(quantizing)
     quantizing.check_profile()
     module = ONNXModule(model, **vars(feeding))
+    reader = module._reader(reading)
     if tuning is None and quantizing.budget_drop is not None and samples is not None:
-        # A share of the calibration samples tunes, so those need their labels.
+        # The drop is measured on a share of the calibration samples, so they need their labels.
         scoring.check(quantizing.budget_drop)
-        samples, facts = read_labelled(
-            module._loader(reading, scoring.metric), samples, scoring, "calibration"
-        )
-        tuned: Tuning = None, scoring.task(facts)
+        samples, facts = reader.read_labelled(samples, "calibration", scoring, bool(scoring.metric))
+        task = scoring.task(facts)
     else:
-        tuned = module._tuning(tuning, reading, scoring, quantizing)
+        tuning, task = reader.read_tuning(tuning, scoring, quantizing.budget_drop)
     if samples is not None or quantizing.needs_ranges:
-        module._calibrate(
-            samples, reading, calibrating, reset=True, upcoming=(quantizing, tuned[0])
-        )
-    module._quantize(choice.target, quantizing, *tuned, floor if "min_sqnr_db" in options else None)
-    # They take disk, and few callers of this function quantize again.
+        module._calibrate(samples, reading, calibrating, reset=True, upcoming=(quantizing, tuning))
+    given_floor = floor if "min_sqnr_db" in options else None
+    module._quantize(choice.target, quantizing, tuning, task, given_floor)
+    # Cached float runs take disk space, and few callers of this function quantize again.
     module._runs = None
     return module
 
 
 def recover(model: ModelSource, plan: PathLike) -> ONNXModule:
-    """The very model that a stored plan stands for, from its float model and the plan's folder."""
+    """Rebuild a quantized model from its float `model` and a stored plan, with no data.
+
+    `plan` is a folder that `ONNXModule.save_plan` or the pipeline wrote. Returns a module that has
+    the same quantized model. Raises InputError if the plan was made for another float model.
+    """
     path = Path(plan).expanduser()
     stored = Plan.load(path.parent if path.is_file() else path)
     module = ONNXModule(model, **vars(parse(FeedingOptions, stored.feeding)))
@@ -74,7 +78,11 @@ def recover(model: ModelSource, plan: PathLike) -> ONNXModule:
 
 
 def capabilities(target: str = "x86", model: ModelSource | None = None) -> dict[str, Any]:
-    """What a target takes. With a model, `nodes` has what each of its nodes could become."""
+    """Return a dict of the precisions, operators, modes and formats that `target` supports.
+
+    With a `model`, the key `nodes` gives each node's default precision, the reason for it, and the
+    precisions that the node could take.
+    """
     chosen = TARGETS[sort_options({"target": target}, TargetChoice)[0].target]
     if model is None:
         return describe_target(chosen)

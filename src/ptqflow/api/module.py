@@ -1,4 +1,4 @@
-"""A model that is calibrated, quantized and exported in place."""
+"""`ONNXModule`: a model that is calibrated, quantized, evaluated and exported step by step."""
 
 import copy
 import logging
@@ -10,11 +10,10 @@ from uuid import uuid4
 import onnx
 import onnx_ir as ir
 
+from ptqflow.api.evaluation import Evaluation, check_report_path
 from ptqflow.api.floor import Floor
-from ptqflow.api.keywords import sort_options
-from ptqflow.api.labelled import DropOptions, read_labelled
-from ptqflow.api.reporting import Made
-from ptqflow.api.scoring import Metrics, ScoringOptions, score
+from ptqflow.api.options import DropOptions, ScoringOptions, sort_options
+from ptqflow.api.sources import SourceReader
 from ptqflow.api.tensors import InspectOptions, inspect
 from ptqflow.api.view import ModelView
 from ptqflow.backends.targets import TARGETS, TargetChoice
@@ -23,14 +22,12 @@ from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.checks import check_calibration
-from ptqflow.data.facts import DataFacts
-from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.choose import task_for
 from ptqflow.evaluation.evaluate import EvaluateOptions
 from ptqflow.export.encryption import key_path, save_encrypted
 from ptqflow.export.options import ExportOptions
-from ptqflow.export.pixels import taking_pixels
+from ptqflow.export.pixels import with_preprocessing
 from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.export.tensorrt import with_ranges
 from ptqflow.graph import files, roles
@@ -40,24 +37,27 @@ from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.quantizer import main as engine
 from ptqflow.quantizer.float_runs import FloatRuns
 from ptqflow.quantizer.set_tensors import requantize_changes, with_tensors
-from ptqflow.runtime.observe import float_runner
-from ptqflow.tasks.datasets.reader import ReadOptions, read_samples
+from ptqflow.tasks.datasets.reader import ReadOptions
 from ptqflow.tasks.task import Task
 from ptqflow.transforms.normalize import normalize, refuse_if_quantized
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import PathLike
 from ptqflow.utils.options import parse
+from ptqflow.utils.temporary import temporary_folder
 
 log = logging.getLogger(__name__)
 
 QUANT_TYPES = ("auto", "any", "static", "dynamic")
-Tuning = tuple[Samples | None, Task[Any]]
+Metric = Callable[[list[Any], list[Any]], float]
 
 
 class ONNXModule(ModelView):
-    """A float model from a path, an hf:// address or a ModelProto. The source is never changed.
+    """A float model that is calibrated once, and can then be quantized many times.
 
-    `pin` makes constants of inputs, by name. `states` maps outputs to the inputs that take them.
+    Args:
+        model: A path, an hf:// address or a ModelProto. It is never modified.
+        pin: Values by input name. These inputs become constants.
+        states: For a stateful model, maps each state output to the input that it feeds next.
     """
 
     def __init__(
@@ -69,10 +69,9 @@ class ONNXModule(ModelView):
     ) -> None:
         feeding = parse(FeedingOptions, {"pin": pin, "states": states})
         self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
-        # Its tokenizer and the like lie beside this.
         is_on_hub = isinstance(model, str) and model.startswith(files.HUB_PREFIX)
-        self._source = model if is_on_hub else self._path and self._path.absolute()
-        # None of these is ever changed, only replaced, so copies can share them.
+        self._location = model if is_on_hub else self._path and self._path.absolute()
+        # These objects are replaced but never modified, so a shallow copy is independent.
         self._original = with_feeding(files.load_model(self._path or model), feeding)
         self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
         self._options, self._floor = QuantizeOptions(), Floor()
@@ -91,25 +90,28 @@ class ONNXModule(ModelView):
 
     @property
     def is_quantized_for_tensorrt(self) -> bool:
-        """Whether `export(is_tensorrt=True)` has ranges to write."""
+        """Whether `export(is_tensorrt=True)` is possible, which needs calibrated ranges."""
         return self._quantized is not None and self.is_calibrated
 
     @property
     def summary(self) -> dict[str, Any]:
-        """Each layer's precision and its reason, and what tuning and sensitivity found."""
+        """Each layer's precision and the reason for it, and the results of tuning and checks."""
         return copy.deepcopy(self._result.summary)
 
     def copy(self) -> "ONNXModule":
-        """An independent module in the same state."""
+        """Return an independent module in the same state."""
         return copy.copy(self)
 
     def calibrate(
         self, calib_data: Any, use_cuda: bool = True, reset: bool = True, **options: Any
     ) -> None:
-        """Measure the float model on any data source, which is read once and kept on disk.
+        """Collect the float model's activation statistics. This discards any quantized model.
 
-        With `reset=False` the data joins that of earlier calls, whose options hold. `options`
-        are the keys under `calibrate` in params.yaml, and `recipe`, `normalized` and `skip_broken`.
+        Args:
+            calib_data: Any source that `CalibrationReader` takes. It is read once.
+            use_cuda: If False, the model runs on the CPU even if there is a GPU.
+            reset: If False, the data is added to that of earlier calls, whose options still apply.
+            options: `recipe`, `normalized`, `skip_broken`, and params.yaml's `calibrate` keys.
         """
         defaults = {} if reset else vars(self._reading) | vars(self._calibrating)
         defaults |= {} if use_cuda else {"providers": "cpu"}
@@ -127,11 +129,18 @@ class ONNXModule(ModelView):
         tuning: Any = None,
         **options: Any,
     ) -> None:
-        """Quantize the float model. A second call starts from the float model again.
+        """Quantize the model. Each call starts from the float model again.
 
-        The arguments are Forge's, and the defaults those of `ptqflow.quantize`. `options` are
-        `target`, `min_sqnr_db`, the other keys under `quantize` in params.yaml, and what
-        `ptqflow.quantize` takes for `budget_drop`.
+        Args:
+            activation_dtype: The activations' type. "auto" takes the target's default.
+            kernel_dtype: The weights' type: by default uint8 with "uint8" activations, else int8.
+            per_channel: Whether each output channel of a weight gets its own scale.
+            calib_method: How activation ranges are chosen, as `quantize.method` in params.yaml.
+            quant_type: "static", "dynamic", "auto" to choose for each layer, or "any" for static.
+                Without calibration, "auto" and "any" mean dynamic.
+            tuning: Data to measure accuracy budgets on.
+            options: `target`, `min_sqnr_db`, the options that `ptqflow.quantize` takes with
+                `budget_drop`, and params.yaml's other `quantize` keys. `percentile` defaults to 99.
         """
         if quant_type not in QUANT_TYPES:
             raise InputError(
@@ -139,7 +148,7 @@ class ONNXModule(ModelView):
             )
         if quant_type in ("auto", "any") and not self.is_calibrated:
             quant_type = "dynamic"
-        named = {
+        arguments = {
             "activation_dtype": activation_dtype,
             "weight_dtype": kernel_dtype or ("uint8" if activation_dtype == "uint8" else "int8"),
             "per_channel": per_channel,
@@ -148,10 +157,12 @@ class ONNXModule(ModelView):
             "mode": "static" if quant_type == "any" else quant_type,
         }
         choice, settings, scoring, floor = sort_options(
-            named | options, TargetChoice, QuantizeOptions, DropOptions, Floor
+            arguments | options, TargetChoice, QuantizeOptions, DropOptions, Floor
         )
-        tuned = self._tuning(tuning, self._reading, scoring, settings)
-        self._quantize(choice.target, settings, *tuned, floor if "min_sqnr_db" in options else None)
+        reader = self._reader(self._reading)
+        tuning, task = reader.read_tuning(tuning, scoring, settings.budget_drop)
+        given_floor = floor if "min_sqnr_db" in options else None
+        self._quantize(choice.target, settings, tuning, task, given_floor)
 
     def export(
         self,
@@ -164,11 +175,16 @@ class ONNXModule(ModelView):
         fold_preprocessing: bool = False,
         input_shapes: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """Write the model as it now is, with a UUID. A name with no extension gets .onnx.
+        """Write the current model to a file.
 
-        `is_tensorrt` writes the float model, with its ranges in the metadata. A password encrypts
-        the model, and puts its key in F.key. With `fold_preprocessing` it takes uint8 pixels.
-        `input_shapes` fixes its free sizes, with a shape for each input.
+        Args:
+            f: The path. A name with no extension gets .onnx.
+            force_overwrite: Replace an existing file, unless it is the float model.
+            is_tensorrt: Write the float model instead, with its ranges in the metadata.
+            uuid: An ID for the model's metadata. By default it is random.
+            encrypt_password: Encrypt the model. Its key file gets the model's name plus .key.
+            fold_preprocessing: Add the recipe's scaling to the graph, so that it takes raw pixels.
+            input_shapes: A shape for each input, which fixes its dynamic dimensions.
         """
         path = Path(f).expanduser()
         path = path if path.suffix or path.is_dir() else path.with_suffix(".onnx")
@@ -184,7 +200,7 @@ class ONNXModule(ModelView):
         if fold_preprocessing and self._quantized:
             TARGETS[self._quantized.plan.target].check_folding()
         if fold_preprocessing:
-            model = taking_pixels(model, self._samples.scaling if self._samples else None)
+            model = with_preprocessing(model, self._samples.scaling if self._samples else None)
         if input_shapes is not None:
             shapes = parse(ExportOptions, {"input_shapes": input_shapes}).input_shapes
             model = with_fixed_shapes(model, shapes, self._samples)
@@ -195,33 +211,52 @@ class ONNXModule(ModelView):
             save_encrypted(model, path, encrypt_password)
 
     def save_plan(self, folder: PathLike) -> None:
-        """Write plan.json and plan.npz, from which `ptqflow.recover` makes this model again."""
+        """Write plan.json and plan.npz, from which `ptqflow.recover` rebuilds this model."""
         self._result.plan.save(Path(folder).expanduser())
 
     def evaluate(
         self,
         data: Any,
         postprocess: Callable[..., Any] | None = None,
-        metrics: Metrics = None,
+        metrics: Metric | Mapping[str, Metric] | None = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """The figures of metrics.json, for the quantized model beside the float one.
+        """Compare the quantized model with the float one, and return the figures of metrics.json.
 
-        `metrics` is a function of predictions and labels, or several by name. `options` are
-        `limit`, `labels`, `classes`, `label_offset`, `lower_is_better`, `resamples`, the keys
-        under `evaluate` in params.yaml, an MLflow `experiment`, a `report` file to write, and the
-        reading options, which default to those of `calibrate`.
+        Args:
+            data: Any source that `CalibrationReader` takes, with or without labels.
+            postprocess: A function that turns the model's outputs into predictions.
+            metrics: A function of predictions and labels, or a dict of such functions by name.
+            options: `limit`, `labels`, `classes`, `label_offset`, `lower_is_better`, `resamples`,
+                params.yaml's `evaluate` keys, an MLflow `experiment` to log to, and an HTML
+                `report` to write. `recipe`, `normalized` and `skip_broken` are as in `calibrate`.
         """
-        reading, scoring, timing = sort_options(
+        reading, scoring, settings = sort_options(
             vars(self._reading) | options, ReadOptions, ScoringOptions, EvaluateOptions
         )
-        result, loader = self._result, self._loader(reading, metrics or postprocess)
-        scoring.check()
-        samples, facts = read_labelled(loader, data, scoring, "evaluation", scoring.limit)
-        named = metrics if metrics is None or isinstance(metrics, Mapping) else {"metric": metrics}
-        task = task_for(facts, postprocess, named, scoring)
-        made = Made(result, self._calibration, self._options, self._calibrating)
-        return score(self._original, self._path, made, samples, task, (scoring, timing))
+        result, report = self._result, scoring.report and Path(scoring.report).expanduser()
+        if report:
+            check_report_path(report)
+        samples, facts = self._reader(reading).read_labelled(
+            data, "evaluation", scoring, bool(metrics or postprocess), scoring.limit
+        )
+        if metrics is not None and not isinstance(metrics, Mapping):
+            metrics = {"metric": metrics}
+        task = task_for(facts, postprocess, metrics, scoring)
+        with temporary_folder() as folder:
+            paths = folder / "float.onnx", folder / "quantized.onnx"
+            files.save_model(self._original, paths[0])
+            files.save_model(result.model, paths[1])
+            evaluation = Evaluation(paths, result, self._calibration, samples, task, settings)
+            if report:
+                name = self._path.name if self._path else "model"
+                evaluation.write_report(report, name, self._calibrating, self._options, "python")
+        if scoring.experiment:
+            # Imported here, so that `import ptqflow` does not load MLflow.
+            from ptqflow.workflow.tracking.tracker import log_figures
+
+            log_figures(scoring.experiment, evaluation.figures, result.summary)
+        return evaluation.figures
 
     def inspect_tensors(
         self,
@@ -231,34 +266,41 @@ class ONNXModule(ModelView):
         kind: str = "activations",
         save_to: PathLike | None = None,
     ) -> dict[str, Any]:
-        """Float beside quantized values: of `activations`, `weights` or `all`.
+        """Return float and dequantized tensors side by side, as {"float": x, "quantized": y}.
 
-        `operators` are types, names or patterns, by default the weighted layers. `samples` are
-        runs of `data`, by default of the calibration data. `save_to` names an .npz file.
+        The pairs are under ["activations"][sample][node] and ["weights"][initializer].
+
+        Args:
+            data: The source of the samples. By default it is the calibration data.
+            operators: Operator types, node names or glob patterns. By default, all weighted layers.
+            samples: The indices of the batches to run.
+            kind: "activations", "weights" or "all".
+            save_to: An .npz file that also gets the tensors.
         """
-        given = {"operators": operators, "samples": samples, "kind": kind, "save_to": save_to}
-        (options,) = sort_options(given, InspectOptions)
-        runs = self._read(data, self._reading, "inspected") or self._samples
-        return inspect(self._result, runs, options)
+        arguments = {"operators": operators, "samples": samples, "kind": kind, "save_to": save_to}
+        options = parse(InspectOptions, arguments)
+        inputs = None if data is None else self._reader(self._reading).read(data, "inspected")
+        return inspect(self._result, inputs or self._samples, options)
 
     def set_tensors(self, tensors: Mapping[str, Any]) -> None:
-        """Give initializers of the float model new values, and quantize again what they reach.
+        """Replace initializers of the float model by name, and requantize the affected layers.
 
-        The activations keep their grids, until `quantize` measures them again.
+        Activations keep their scales and zero points until `quantize` is called again.
         """
         changed = with_tensors(self._original, tensors)
-        followed = requantize_changes(changed, self._quantized) if self._quantized else None
-        if followed and self._samples:
-            followed = engine.checked_on(followed, self._samples)
-        self._original, self._quantized, self._calibration = changed, followed, None
+        result = requantize_changes(changed, self._quantized) if self._quantized else None
+        if result and self._samples:
+            result = engine.checked_on(result, self._samples)
+        self._original, self._quantized, self._calibration = changed, result, None
 
     def __deepcopy__(self, _: object) -> "ONNXModule":
         return self.copy()
 
     def __repr__(self) -> str:
-        sides = (", ".join(map(str, side(self._current))) for side in (inputs_of, outputs_of))
+        inputs = ", ".join(map(str, inputs_of(self._current)))
+        outputs = ", ".join(map(str, outputs_of(self._current)))
         state = f"calibrated={self.is_calibrated}, quantized={self.is_quantized}"
-        return f"<ONNXModule {' -> '.join(sides)}, {state}>"
+        return f"<ONNXModule {inputs} -> {outputs}, {state}>"
 
     @property
     def _current(self) -> ir.Model:
@@ -281,33 +323,14 @@ class ONNXModule(ModelView):
         return with_ranges(self._measured(self._samples), self._options)
 
     def _measured(self, samples: Samples) -> Calibration:
+        """The calibration. It is measured again if `set_tensors` has discarded it."""
         if self._calibration is None:
             model = engine.prepare(self._original, samples)
             self._calibration = calibrate(model, samples, self._calibrating)
         return self._calibration
 
-    def _read(self, source: Any, reading: ReadOptions, role: str) -> Samples | None:
-        return None if source is None else self._samples_of(source, reading, role)
-
-    def _samples_of(self, source: Any, reading: ReadOptions, role: str) -> Samples:
-        return read_samples(source, self._loader(reading), role)[0]
-
-    def _loader(self, reading: ReadOptions, own_metric: object = None) -> Loader:
-        loader = reading.loader(self._original, self._source, float_runner(self._original))
-        loader.looks_for_labels, loader.has_custom_scoring = not own_metric, bool(own_metric)
-        return loader
-
-    def _tuning(
-        self, source: Any, reading: ReadOptions, scoring: DropOptions, options: QuantizeOptions
-    ) -> Tuning:
-        scoring.check(options.budget_drop)
-        if source is not None and options.budget_drop is not None:
-            loader = self._loader(reading, scoring.metric or scoring.postprocess)
-            samples, facts = read_labelled(loader, source, scoring, "tuning")
-            return samples, scoring.task(facts)
-        if scoring.labels or scoring.classes or scoring.label_offset:
-            raise InputError("labels, classes and label_offset describe `tuning`.\nGive that too.")
-        return self._read(source, reading, "tuning"), scoring.task(DataFacts())
+    def _reader(self, options: ReadOptions) -> SourceReader:
+        return SourceReader(self._original, self._location, options)
 
     def _calibrate(
         self,
@@ -317,9 +340,9 @@ class ONNXModule(ModelView):
         reset: bool,
         upcoming: tuple[QuantizeOptions, Samples | None] | None = None,
     ) -> None:
-        """`upcoming` has the settings and tuning samples of the quantization that will follow."""
+        """Passing the `upcoming` quantization's options and tuning data saves a float pass."""
         refuse_if_quantized(self._original)
-        samples = self._samples_of(source, reading, "calibration")
+        samples = self._reader(reading).read(source, "calibration")
         if self._samples and not reset:
             samples = self._samples.followed_by(samples)
         check_calibration(samples)
@@ -340,7 +363,7 @@ class ONNXModule(ModelView):
         task: Task[Any],
         floor: Floor | None,
     ) -> None:
-        """`floor` is the one that the caller gave."""
+        """A `floor` of None means the default floor. A refusal leaves the module unchanged."""
         if self._samples:
             calibration = self._measured(self._samples)
             if self._runs is None or self._runs.calibration is not calibration:

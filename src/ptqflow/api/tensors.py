@@ -1,4 +1,4 @@
-"""Choose the tensors that a caller wants to see, and save them."""
+"""The work of `ONNXModule.inspect_tensors`: select tensors, pair them up, and save them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +26,10 @@ class InspectOptions:
 
 def inspect(result: Quantized, data: Samples | None, options: InspectOptions) -> dict[str, Any]:
     model, layers = result.float_model, layers_of(result.float_model.graph)
-    names = matching(model.graph, options.operators, "operators")
-    names = names if options.operators else {layer.name for layer in layers}
-    found: dict[str, Any] = {}
+    names = {layer.name for layer in layers}
+    if options.operators:
+        names = matching(model.graph, options.operators, "operators")
+    tensors: dict[str, Any] = {}
     if options.kind != "weights":
         if data is None or max(options.samples, default=0) >= len(data):
             raise InputError(
@@ -36,23 +37,28 @@ def inspect(result: Quantized, data: Samples | None, options: InspectOptions) ->
                 "Give data, and count its runs from 0."
             )
         runs = activation_pairs(model, result.plan, names, data.select(options.samples))
-        found["activations"] = dict(zip(options.samples, map(_plain, runs), strict=True))
+        tensors["activations"] = dict(zip(options.samples, map(_as_dicts, runs), strict=True))
     if options.kind != "activations":
-        found["weights"] = _plain(weight_pairs((x for x in layers if x.name in names), result.plan))
+        selected = (layer for layer in layers if layer.name in names)
+        tensors["weights"] = _as_dicts(weight_pairs(selected, result.plan))
     if options.save_to:
         path = Path(options.save_to).expanduser()
         with scratch_beside(path) as scratch:
-            np.savez(scratch / "tensors.npz", allow_pickle=False, **_flat(found))
+            np.savez(scratch / "tensors.npz", allow_pickle=False, **_flatten(tensors))
             (scratch / "tensors.npz").replace(path)
-    return found
+    return tensors
 
 
-def _plain(pairs: dict[str, Pair]) -> dict[str, dict[str, np.ndarray]]:
-    return {name: {"float": a, "quantized": b} for name, (a, b) in pairs.items()}
+def _as_dicts(pairs: dict[str, Pair]) -> dict[str, dict[str, np.ndarray]]:
+    return {name: {"float": p.original, "quantized": p.quantized} for name, p in pairs.items()}
 
 
-def _flat(tree: dict[Any, Any], prefix: str = "") -> dict[str, np.ndarray]:
+def _flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, np.ndarray]:
+    """Flatten nested dicts, and join their keys with "|"."""
     flat: dict[str, np.ndarray] = {}
     for key, item in tree.items():
-        flat |= _flat(item, f"{prefix}{key}|") if isinstance(item, dict) else {prefix + key: item}
+        if isinstance(item, dict):
+            flat |= _flatten(item, f"{prefix}{key}|")
+        else:
+            flat[prefix + key] = item
     return flat

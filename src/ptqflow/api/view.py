@@ -1,4 +1,4 @@
-"""What can be asked of any model, whatever its state."""
+"""The members of `ONNXModule` that only describe or run its current model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,13 +15,15 @@ Shape = tuple[int | str, ...] | None
 
 
 class ModelView(ABC):
+    """The current model is the quantized one, or the loaded one until it has been quantized."""
+
     @property
     @abstractmethod
     def _current(self) -> ir.Model: ...
 
     @property
     def mod(self) -> onnx.ModelProto:
-        """A copy of the model as it now is: quantized, or else as it was given."""
+        """A copy of the current model, quantized or not."""
         return to_proto(self._current)
 
     @property
@@ -38,7 +40,7 @@ class ModelView(ABC):
 
     @property
     def input_shapes(self) -> list[Shape]:
-        """A free size is its name or "?", and an unknown rank is None."""
+        """A dynamic dimension is given as its name or "?". A shape of unknown rank is None."""
         return [port.shape for port in inputs_of(self._current)]
 
     @property
@@ -64,9 +66,10 @@ class ModelView(ABC):
     def get_inference_function(
         self, providers: Providers = None, opt_level: Any = NO_OPTIMIZATION
     ) -> Callable[..., dict[str, Any]]:
-        """A function of the inputs in order, which returns the outputs by name.
+        """Return a function that takes an array for each input, and returns the outputs by name.
 
-        It has `session`, and the names, shapes and dtypes of inputs and outputs. Q/DQ nodes fuse
-        into integer kernels from `opt_level` 2 on.
+        `providers` and `opt_level` are ONNX Runtime's. Q/DQ nodes fuse into integer kernels from
+        `opt_level` 2 on. The function has the attributes `session`, `input_names`, `input_shapes`
+        and `input_dtypes`, and the same three for the outputs.
         """
         return InferenceFunction(self._current, providers, opt_level)

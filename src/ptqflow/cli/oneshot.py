@@ -8,10 +8,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from ptqflow.api.reporting import Made, Wanted, check_report, evaluate
+from ptqflow.api.evaluation import Evaluation, check_report_path
 from ptqflow.backends.targets import TARGETS
+from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.choose import choose_task
-from ptqflow.evaluation.evaluate import Figures
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.evaluation.table import format_table
 from ptqflow.export import gate
@@ -81,9 +81,8 @@ def run(args: argparse.Namespace) -> None:
     config = build_config(nested(given := _settings(args)))
     config.quantize.check_profile()
     source = locate_model(config.model.path)
-    wanted = args.report and Wanted(args.report.expanduser(), source.name, "command")
-    if wanted:
-        check_report(wanted.path)
+    if report := args.report and args.report.expanduser():
+        check_report_path(report)
     check_destination(args.output, source, args.force)
     original = config.model.load()
     refuse_if_quantized(original)
@@ -105,10 +104,16 @@ def run(args: argparse.Namespace) -> None:
     runs = engine.calibrate_for(config.quantize, model, fitting, tuning, config.calibrate)
     result = engine.quantize_measured(runs, tuning, config.target, config.quantize, task)
 
-    def judge(figures: Figures) -> None:
-        print(format_table(figures), flush=True)
+    with scratch_beside(args.output) as scratch:
+        save_model(result.model, draft := scratch / args.output.name)
+        float_file = source
+        if config.model.pin:
+            save_model(original, float_file := scratch / f"pinned-{args.output.name}")
+        files = float_file, draft
+        measured = Evaluation(files, result, runs.calibration, evaluation, task, config.evaluate)
+        print(format_table(measured.figures), flush=True)
         try:
-            _check_gate(figures, config.export, given)
+            _check_gate(measured.figures, config.export, given)
         except gate.DropError as error:
             # The labels may be ones that were found beside the data, and never named.
             origin = listed["evaluation"][0].origin or "the data's own files"
@@ -116,13 +121,8 @@ def run(args: argparse.Namespace) -> None:
                 f"{error} The labels are from {origin.partition(', line ')[0]}: to judge by the "
                 "SQNR alone, set data.evaluation_labels to none."
             ) from error
-
-    with scratch_beside(args.output) as scratch:
-        save_model(result.model, draft := scratch / args.output.name)
-        if config.model.pin:
-            save_model(original, source := scratch / f"pinned-{args.output.name}")
-        made = Made(result, runs.calibration, config.quantize, config.calibrate)
-        evaluate((source, draft), made, evaluation, task, config.evaluate, wanted, judge)
+        if report:
+            measured.write_report(report, source.name, config.calibrate, config.quantize, "command")
     shipped = with_fixed_shapes(result.model, shapes, fitting) if shapes else result.model
     save_model(shipped, args.output)
     log.info("Wrote %s.", args.output)

@@ -1,9 +1,10 @@
-"""Score quantized models against one float model on one set of samples, a batch at a time."""
+"""Compare quantized models with one float model on the same samples, a batch at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.data.samples import Arrays, Samples
@@ -15,34 +16,52 @@ from ptqflow.tasks.metrics import Score, as_figures
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
 
+# The measurements of a model, under the keys of metrics.json.
+Figures = dict[str, Any]
+
+# The report shows this many of the worst batches, which fill one row of images.
+WORST_BATCHES = 6
+
 
 class Comparison(NamedTuple):
-    figures: dict[str, Any]
+    """How one quantized model differs from the float model.
+
+    `figures["sqnr_db"]` is the SQNR of the worst output, or of that output's worst part.
+    """
+
+    figures: Figures
     task: Task[Any] | None
-    # What the task kept of each sample, and what it made of that.
+    # The task's record of both models' predictions for each sample, and its scores over them.
     seen: list[Any]
     scores: list[Score]
-    # For each batch, the squared error of the output, or its part, that `sqnr_db` describes.
+    # The worst output's squared error in each batch.
     errors: list[float]
-    # The batches in which the quantized model alone gives NaN or infinity.
+    # The indices of the batches on which only the quantized model gives NaN or infinity.
     non_finite: list[int]
-    # How many values `sqnr_db` is taken over.
+    # The number of values in the worst output, over all batches.
     values: int
-    # For each batch, the SQNR of that output.
+    # The worst output's SQNR in each batch.
     sqnrs_db: list[float]
 
     @property
     def judged(self) -> Score | None:
+        """The task's main score, which the export gate and accuracy budgets use."""
         return next((score for score in self.scores if score.metric.judges), None)
 
+    @property
+    def worst_batches(self) -> list[int]:
+        """The indices of the batches with the lowest SQNR, the worst first."""
+        return list(np.argsort(self.sqnrs_db, kind="stable")[:WORST_BATCHES].tolist())
+
     def is_near_chance(self, samples: Samples) -> bool:
+        """Whether the float model scores so low that a broken model could match it."""
         if self.task is None or self.judged is None or self.judged.of_float is None:
             return False
         return bool(self.task.is_near_chance(self.seen, samples.labels, self.judged.of_float))
 
 
 class Reference:
-    """A float model's outputs."""
+    """A float model and samples to compare other models with. A `task` adds its metrics."""
 
     def __init__(
         self, model: ir.Model | Path | Baseline, samples: Samples, task: Task[Any] | None = None
@@ -51,18 +70,18 @@ class Reference:
         self._baseline = model if isinstance(model, Baseline) else Baseline(model, samples)
 
     def reusable(self) -> "Reference":
-        """Itself, ready to be compared with several models."""
+        """Cache the float outputs for repeated comparisons, and return this reference."""
         self._baseline.keep()
         return self
 
-    def unscored(self) -> "Reference":
+    def without_task(self) -> "Reference":
         return Reference(self._baseline, self.samples)
 
     def against_itself(self) -> Comparison:
+        """Compare the float model with itself, which gives its own task scores."""
         return self.compare_runs(outputs for outputs, _ in self._baseline)
 
-    def compare(self, model: ir.Model | Path, arithmetic: Arithmetic = "native") -> dict[str, Any]:
-        """The task's figures, and each output's fidelity. `sqnr_db` is the worst float output's."""
+    def compare(self, model: ir.Model | Path, arithmetic: Arithmetic = "native") -> Figures:
         return self.compare_in_detail(model, arithmetic).figures
 
     def compare_in_detail(
@@ -72,70 +91,111 @@ class Reference:
         return self.compare_runs(runs, resamples)
 
     def compare_runs(self, runs: Iterable[Arrays], resamples: int = 0) -> Comparison:
+        """Compare a model's outputs for each batch. `resamples` sizes the scores' bootstrap."""
         batches: list[dict[str, Fidelity]] = []
-        seen, floats, changed = [], dict[str, None](), set()
-        is_covered = True
-        # The float model goes first, so that a sample which it cannot take is not blamed on ours.
-        for (wanted, origins), got, batch in zip(self._baseline, runs, self.samples, strict=True):
-            if {n: a.shape for n, a in wanted.items()} != {n: a.shape for n, a in got.items()}:
-                changed.add(len(batches))
-            batches.append(self._fidelities(wanted, got, origins, len(batch.names)))
-            amounts = (name for name in wanted if name not in self._baseline.index_outputs)
-            floats |= {name: None for name in amounts if wanted[name].dtype.kind == "f"}
-            if self.task and wanted:
-                seen += self.task.observe(wanted, got, batch)
-                is_covered = self.task.reads_all({n: wanted[n] for n in floats if n in wanted})
+        observations, changed_length = [], []
+        # Index outputs decide the SQNR only if the model has no float output. A dict keeps order.
+        float_outputs: dict[str, None] = {}
+        task_reads_all_outputs = True
+        # The float model runs first, so a sample that no model can run is reported as bad input.
+        for index, ((expected, origins), actual, batch) in enumerate(
+            zip(self._baseline, runs, self.samples, strict=True)
+        ):
+            if _shapes(expected) != _shapes(actual):
+                changed_length.append(index)
+            batches.append(self._fidelities(expected, actual, origins, len(batch.names)))
+            floats = self._float_outputs(expected)
+            float_outputs |= dict.fromkeys(floats)
+            if self.task and expected:
+                observations += self.task.observe(expected, actual, batch)
+                task_reads_all_outputs = self.task.reads_all(floats)
         if not (totals := accumulate(batches)):
             raise InputError(
                 "The model gives no numbers to compare.\nExport it with its scores as an output."
             )
-        scores = self.task.scores(seen, self.samples.labels, resamples) if self.task else []
-        figures = as_figures(scores)
-        worst = min(floats or totals, key=lambda name: totals[name].sqnr_db)
-        spoiled = [n for n, b in enumerate(batches) if not all(f.is_finite for f in b.values())]
-        figures |= {
+
+        scores = self.task.scores(observations, self.samples.labels, resamples) if self.task else []
+        worst = _worst_output(totals, float_outputs)
+        non_finite = [
+            index
+            for index, fidelities in enumerate(batches)
+            if not all(fidelity.is_finite for fidelity in fidelities.values())
+        ]
+        figures = as_figures(scores) | {
             "sqnr_db": totals[worst].sqnr_db,
             "outputs": {name: self._describe(name, total) for name, total in totals.items()},
             "samples": len(self.samples.names),
-            "changed_length": len(self.samples.select(changed).names),
-            "non_finite": len(self.samples.select(spoiled).names),
+            "changed_length": len(self.samples.select(changed_length).names),
+            "non_finite": len(self.samples.select(non_finite).names),
         }
-        if not is_covered and any(score.metric.judges for score in scores):
+        if not task_reads_all_outputs and any(score.metric.judges for score in scores):
             figures["has_unscored_outputs"] = True
-        if changed and (alike := accumulate(b for n, b in enumerate(batches) if n not in changed)):
-            judged = [name for name in floats if name in alike] or alike
-            figures["same_length_sqnr_db"] = min(alike[name].sqnr_db for name in judged)
+        same_length = (b for index, b in enumerate(batches) if index not in changed_length)
+        if changed_length and (rest := accumulate(same_length)):
+            figures["same_length_sqnr_db"] = rest[_worst_output(rest, float_outputs)].sqnr_db
+
         part = totals[worst].worst_part
+        # An element of a sequence output may be missing from some batches.
         errors = [float(b[worst].noise[part].sum()) if worst in b else 0.0 for b in batches]
-        each = [b[worst].sqnr_db_of(part) if worst in b else LIMIT_DB for b in batches]
-        count = totals[worst].count(part)
-        return Comparison(figures, self.task, seen, scores, errors, spoiled, count, each)
+        sqnrs_db = [b[worst].sqnr_db_of(part) if worst in b else LIMIT_DB for b in batches]
+        values = totals[worst].value_count(part)
+        return Comparison(
+            figures, self.task, observations, scores, errors, non_finite, values, sqnrs_db
+        )
+
+    def _float_outputs(self, outputs: Arrays) -> Arrays:
+        return {
+            name: array
+            for name, array in outputs.items()
+            if array.dtype.kind == "f" and name not in self._baseline.index_outputs
+        }
 
     def _fidelities(
-        self, outputs: Arrays, got: Arrays, origins: Arrays, rows: int
+        self, expected: Arrays, actual: Arrays, origins: Arrays, rows: int
     ) -> dict[str, Fidelity]:
-        found: dict[str, Fidelity] = {}
-        for name, wanted in outputs.items():
-            # An element of a sequence that is missing counts as zeros.
-            given = got[name] if name in got else wanted.reshape(-1)[:0]
+        fidelities: dict[str, Fidelity] = {}
+        for name, reference in expected.items():
+            # If a sequence output lost an element, that element is compared with an empty array.
+            output = actual[name] if name in actual else reference.reshape(-1)[:0]
             if name in self._baseline.index_outputs:
-                found[name] = Agreement.between(wanted, given)
+                fidelities[name] = Agreement.between(reference, output)
             else:
                 count = self._baseline.origins.count(name)
-                found[name] = Fidelity.of(wanted, given, rows, origins.get(name), count)
-        return found
+                fidelities[name] = Fidelity.of(reference, output, rows, origins.get(name), count)
+        return fidelities
 
-    def _describe(self, name: str, total: Fidelity) -> dict[str, Any]:
-        entry: dict[str, Any] = {"sqnr_db": total.sqnr_db, "cosine": total.cosine}
+    def _describe(self, name: str, total: Fidelity) -> Figures:
+        """One output's figures. Each of its parts is named after its strongest origin."""
+        figures: Figures = {"sqnr_db": total.sqnr_db, "cosine": total.cosine}
         if isinstance(total, Agreement):
-            entry["agreement"] = 100 * total.cosine
+            figures["agreement"] = 100 * total.cosine
         if len(parts := total.parts) > 1:
             origins = self._baseline.origins.names[name]
-            entry["parts"] = {
+            figures["parts"] = {
                 str(number): {
                     "sqnr_db": total.sqnr_db_of(part),
                     "origin": origins[part[total.signal[part].argmax()]],
                 }
                 for number, part in enumerate(parts, 1)
             }
-        return entry
+        return figures
+
+
+def rounded(figures: Figures) -> Figures:
+    """Round every float to six significant digits."""
+
+    def rounded_value(value: Any) -> Any:
+        if isinstance(value, dict):
+            return rounded(value)
+        return float(f"{value:.6g}") if isinstance(value, float) else value
+
+    return {key: rounded_value(value) for key, value in figures.items()}
+
+
+def _shapes(outputs: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in outputs.items()}
+
+
+def _worst_output(totals: dict[str, Fidelity], float_outputs: Collection[str]) -> str:
+    candidates = [name for name in float_outputs if name in totals] or list(totals)
+    return min(candidates, key=lambda name: totals[name].sqnr_db)

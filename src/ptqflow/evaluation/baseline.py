@@ -1,12 +1,10 @@
-"""The float model's outputs, which are computed as they are needed.
-
-Where several models are compared with them, the first ones are also kept on disk, up to a limit.
-"""
+"""The float model's outputs, computed on demand or read from a cache on disk."""
 
 import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -17,27 +15,40 @@ from ptqflow.graph.indices import index_outputs
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.observe import predict
 
+# Trades disk space against time: outputs beyond this limit are recomputed for each comparison.
 MAX_KEPT_BYTES = 128_000_000
-# These show which channels of an output are unlike the others.
-FIRST_RUNS = 8
+# Up to this many batches are held in memory, to group each output's channels by their magnitude.
+LOOKAHEAD_BATCHES = 8
+
+
+class _TracedModel(NamedTuple):
+    # For an output that joins several tensors, this model has an extra output, named with SUFFIX,
+    # which says from which tensor each element came.
+    model: ir.Model | Path
+    joined_tensors: dict[str, list[str]]
+    index_outputs: set[str]
 
 
 class Baseline:
-    """Yields each batch's outputs, and the origins of the elements of those that have several."""
+    """Yields two dicts for each batch: the float outputs, and their elements' origins.
+
+    An output whose elements all have the same origin is missing from the second dict.
+    """
 
     def __init__(self, model: ir.Model | Path, samples: Samples) -> None:
         self._source, self._samples = model, samples
         self.kept: Samples | None = None
-        # Known once the first outputs are yielded.
+        # Filled in when iteration starts.
         self.origins = Origins({}, [])
 
     def keep(self, folder: Path | None = None) -> Samples:
-        """Store what the limit allows, in `folder` or else in a temporary file."""
+        """Cache the first outputs, up to MAX_KEPT_BYTES, in `folder` or in a temporary file."""
 
         def within_limit() -> Iterator[Batch]:
             room = MAX_KEPT_BYTES
             for arrays in self._runs():
-                if (room := room - sum(array.nbytes for array in arrays.values())) < 0:
+                room -= _size(arrays)
+                if room < 0:
                     return
                 yield Batch(arrays, [], [])
 
@@ -45,35 +56,41 @@ class Baseline:
         return self.kept
 
     def __iter__(self) -> Iterator[tuple[Arrays, Arrays]]:
-        runs, first, room = self._runs(), list[Arrays](), MAX_KEPT_BYTES
-        for arrays in runs:
-            first.append(arrays)
-            room -= sum(array.nbytes for array in arrays.values())
-            if room < 0 or len(first) == FIRST_RUNS:
+        runs, lookahead = self._runs(), list[Arrays]()
+        for arrays in itertools.islice(runs, LOOKAHEAD_BATCHES):
+            lookahead.append(arrays)
+            if sum(map(_size, lookahead)) > MAX_KEPT_BYTES:
                 break
-        self.origins = Origins(self._traced[1], list(map(_outputs, first)))
-        for arrays in itertools.chain(first, runs):
-            outputs = _outputs(arrays)
-            found = {n: self.origins.of(n, a, arrays.get(n + SUFFIX)) for n, a in outputs.items()}
-            yield outputs, {name: array for name, array in found.items() if array is not None}
+        self.origins = Origins(self._traced.joined_tensors, list(map(_real_outputs, lookahead)))
+        for arrays in itertools.chain(lookahead, runs):
+            outputs, origins = _real_outputs(arrays), {}
+            for name, output in outputs.items():
+                if (origin := self.origins.of(name, output, arrays.get(name + SUFFIX))) is not None:
+                    origins[name] = origin
+            yield outputs, origins
 
     @property
     def index_outputs(self) -> set[str]:
-        return self._traced[2]
+        """The names of the outputs that hold indices, such as an ArgMax's."""
+        return self._traced.index_outputs
 
     def _runs(self) -> Iterator[Arrays]:
         kept = self.kept or ()
         yield from (batch.feed for batch in kept)
         if rest := self._samples.select(range(len(kept), len(self._samples))):
-            yield from predict(self._traced[0], rest, label="Float model")
+            yield from predict(self._traced.model, rest, label="Float model")
 
     @functools.cached_property
-    def _traced(self) -> tuple[ir.Model | Path, dict[str, list[str]], set[str]]:
+    def _traced(self) -> _TracedModel:
         source = self._source
         original = load_model(source) if isinstance(source, Path) else source
-        model, origins = with_origins(original)
-        return (model if origins else source), origins, index_outputs(original.graph)
+        model, joined = with_origins(original)
+        return _TracedModel(model if joined else source, joined, index_outputs(original.graph))
 
 
-def _outputs(arrays: Arrays) -> Arrays:
+def _size(arrays: Arrays) -> int:
+    return sum(array.nbytes for array in arrays.values())
+
+
+def _real_outputs(arrays: Arrays) -> Arrays:
     return {name: array for name, array in arrays.items() if not name.endswith(SUFFIX)}

@@ -1,4 +1,4 @@
-"""Pick the task from the data's facts and the user's functions."""
+"""Choose the task that scores a model: the user's own metric, or the one that fits the data."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,14 +15,16 @@ from ptqflow.utils.options import Between
 
 
 @dataclass(frozen=True)
-class OwnMetricOptions:
+class CustomMetricOptions:
     lower_is_better: bool = False
-    # For its interval. 0 gives it none.
+    # Bootstrap resamples for the metric's confidence interval. With 0 it gets no interval.
     resamples: Annotated[int, Between(0, 10_000)] = CUSTOM_RESAMPLES
 
 
 @dataclass(frozen=True)
-class TaskOptions(OwnMetricOptions):
+class TaskOptions(CustomMetricOptions):
+    """The `task` section of params.yaml, which names functions as file.py:function."""
+
     postprocess: str | None = None
     metric: str | None = None
 
@@ -37,18 +39,17 @@ def task_for(
     facts: DataFacts,
     postprocess: Callable[..., Any] | None,
     metrics: Mapping[str, Callable[..., Any]] | None,
-    options: OwnMetricOptions,
+    options: CustomMetricOptions,
 ) -> Task[Any]:
     if metrics:
         return CustomTask(facts, metrics, postprocess, options.lower_is_better, options.resamples)
     if options.lower_is_better:
         raise InputError(
-            "lower_is_better is for a metric of your own: ptqflow's know their direction.\n"
+            "lower_is_better is for a metric of your own, not for the built-in metrics.\n"
             "Give that metric, or leave lower_is_better out."
         )
-    name = facts.task or (
-        "detection" if facts.recipe and facts.recipe.decoder != "none" else DEFAULT
-    )
+    decodes_boxes = facts.recipe and facts.recipe.decoder != "none"
+    name = facts.task or ("detection" if decodes_boxes else DEFAULT)
     if name == DEFAULT:
         return Classification(facts, postprocess)
     if postprocess:

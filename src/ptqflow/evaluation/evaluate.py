@@ -1,4 +1,4 @@
-"""Evaluate a quantized model beside its float model."""
+"""Produce the figures of metrics.json: accuracy, size and speed, float beside quantized."""
 
 import logging
 import statistics
@@ -9,44 +9,45 @@ from typing import Any, Literal
 
 from ptqflow.backends.targets import TARGETS, arithmetic_for
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.accuracy import Comparison, Reference
+from ptqflow.evaluation.accuracy import Comparison, Figures, Reference, rounded
 from ptqflow.evaluation.runtimes import RuntimeOptions, run_in_vendors_runtime
-from ptqflow.evaluation.speed import count_integer_layers, measure_latency, typical_feeds
+from ptqflow.evaluation.speed import measure_latency, typical_feeds
 from ptqflow.evaluation.verify import warn_if_unfaithful
 from ptqflow.graph.files import model_files
+from ptqflow.graph.roles import INTEGER_KERNELS
+from ptqflow.runtime import host
 from ptqflow.runtime.observe import predict
 from ptqflow.runtime.session import SIMULATED
 from ptqflow.tasks.intervals import RESAMPLES
 from ptqflow.tasks.metrics import judged_score
-from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.options import Count
 
 log = logging.getLogger(__name__)
 
-Figures = dict[str, Any]
+FLOAT_TYPES = ("float16", "bfloat16", "float32")
 
 
 @dataclass(frozen=True)
 class EvaluateOptions(RuntimeOptions):
+    """The `evaluate` section of params.yaml."""
+
     latency_runs: Count = 100
     threads: Count = 1
     score: Literal["sqnr_db", "metric"] = "sqnr_db"
 
 
-def measure_accuracy(
-    original: Path, quantized: Path, samples: Samples, task: Task[Any], target: str
-) -> Figures:
-    """The figures that are the same in every run."""
-    return compare_models(Reference(original, samples, task), original, quantized, target).figures
-
-
 def compare_models(
     reference: Reference, original: Path, quantized: Path, target: str
 ) -> Comparison:
+    """Measure accuracy and size. Unlike the timings, these figures are the same in every run."""
     arithmetic = arithmetic_for(target)
     if arithmetic == "exact":
-        log.info("This CPU saturates on %s weights: accuracy uses kernels that do not.", target)
+        log.info(
+            "This CPU's usual kernels saturate on weights for %s, so accuracy is measured with "
+            "exact ones.",
+            target,
+        )
     comparison = reference.compare_in_detail(quantized, arithmetic, RESAMPLES)
     figures = comparison.figures
     if comparison.judged and comparison.judged.metric.shows_ruin:
@@ -54,8 +55,9 @@ def compare_models(
     figures["median_sample_sqnr_db"] = statistics.median(comparison.sqnrs_db)
     figures["worst_sample_sqnr_db"] = min(comparison.sqnrs_db)
     if longest := reference.samples.longest_sequence:
-        apart = predict(quantized, reference.samples.frames_apart(), arithmetic, "Frame by frame")
-        figures["one_step_sqnr_db"] = reference.unscored().compare_runs(apart).figures["sqnr_db"]
+        # Give each frame the float model's state, to show how much error builds up in the state.
+        runs = predict(quantized, reference.samples.frames_apart(), arithmetic, "Frame by frame")
+        figures["one_step_sqnr_db"] = reference.without_task().compare_runs(runs).figures["sqnr_db"]
         figures["longest_sequence"] = longest
     if comparison.non_finite:
         log.warning(
@@ -71,7 +73,7 @@ def compare_models(
 def score_on_tuning(
     reference: Reference, quantized: Path, target: str, options: EvaluateOptions
 ) -> Figures:
-    """What a sweeper maximizes. It must not come from the evaluation data."""
+    """The score that a sweep maximizes. It uses the tuning data, to keep the evaluation fair."""
     figures = reference.compare(quantized, arithmetic_for(target))
     if options.score == "sqnr_db":
         return rounded({"tuning_score": figures["sqnr_db"]})
@@ -90,59 +92,68 @@ def measure_speed(
     summary: dict[str, Any],
     options: EvaluateOptions,
 ) -> Figures:
-    """The figures that belong to this host and its runtimes. `summary` is the quantized model's."""
-    target, variant = TARGETS[summary["target"]], summary["variant"]
-    precisions = Counter(entry["precision"] for entry in summary["layers"].values())
+    """Measure what depends on this machine: latency, kernels, and the vendor's runtime.
+
+    `summary` is the quantizer's summary of the `quantized` model.
+    """
+    target = TARGETS[summary["target"]]
     figures = measure_latency(
         original, quantized, typical_feeds(samples), options.latency_runs, options.threads
     )
     timing = {"latency_runs": options.latency_runs, "threads": options.threads}
-    evidence, real = run_in_vendors_runtime(
+    vendor, vendor_latency = run_in_vendors_runtime(
         original, quantized, samples.frames_apart(), target, options, timing
     )
-    figures |= evidence | real
-    foreign = not (target.is_this_host() or real) or "bfloat16" in precisions
-    running, planned = (
-        count_integer_layers(quantized),
-        precisions["integer"] + precisions["dynamic"],
-    )
-    weighted = precisions.total() + summary.get("layers_quantized_before", 0)
-    if by_type := evidence.get("runtime", {}).get("layers"):
-        weighted = sum(by_type.values())
-        running = weighted - sum(by_type.get(own, 0) for own in ("float16", "bfloat16", "float32"))
-    if running < planned and variant == "INT8" and target.arithmetic() not in SIMULATED:
-        log.warning(
-            "Only %d of the %d layers planned as integer run in integer kernels here.",
-            running,
-            planned,
-        )
+    figures |= vendor | vendor_latency
+    figures |= _count_integer_layers(quantized, summary, vendor) | _coverage_figures(summary)
+    ran_on_target = target.is_this_host() or bool(vendor_latency)
+    has_bfloat16 = any(layer["precision"] == "bfloat16" for layer in summary["layers"].values())
+    figures["latency_is_host_only"] = not ran_on_target or has_bfloat16
+    figures["variant"] = summary["variant"]
     if figures.get("latency_is_noisy"):
         log.info("The timing is noisy. Measure it again when the machine is idle.")
     if figures["speedup"] < 1:
         log.warning(
             "The %s model is slower than the float one on this CPU (%.2fx). Measure it on the "
             "target before you ship it for speed.",
-            variant,
+            summary["variant"],
             figures["speedup"],
         )
-    counts = {"integer_layers": running, "weighted_layers": weighted}
-    if coverage := summary.get("coverage"):
-        known = summary["layers"] | summary.get("constants", {})
-        paths = {name: {"module": own["module"]} for name, own in known.items() if "module" in own}
-        counts |= {
-            "quantized_weight_share": coverage["weight_bytes"],
-            "integer_multiply_add_share": coverage["multiply_adds"],
-            "largest_left": [own | paths.get(own["name"], {}) for own in coverage["largest_left"]],
-        }
-    return rounded(figures | counts | {"latency_is_host_only": foreign, "variant": variant})
+    return rounded(figures)
 
 
-def rounded(figures: Figures) -> Figures:
+def _count_integer_layers(quantized: Path, summary: dict[str, Any], vendor: Figures) -> Figures:
+    """Count the layers that really run in integer kernels, and warn if the plan had more."""
+    precisions = Counter(layer["precision"] for layer in summary["layers"].values())
+    if by_dtype := vendor.get("runtime", {}).get("layers"):
+        weighted = sum(by_dtype.values())
+        integer = weighted - sum(by_dtype.get(dtype, 0) for dtype in FLOAT_TYPES)
+    else:
+        weighted = precisions.total() + summary.get("layers_quantized_before", 0)
+        operators = host.optimized_operators(quantized)
+        integer = sum(operators[kernel] for kernel in INTEGER_KERNELS)
+    planned = precisions["integer"] + precisions["dynamic"]
+    is_simulated = arithmetic_for(summary["target"]) in SIMULATED
+    if integer < planned and summary["variant"] == "INT8" and not is_simulated:
+        log.warning(
+            "Only %d of the %d layers planned as integer run in integer kernels here.",
+            integer,
+            planned,
+        )
+    return {"integer_layers": integer, "weighted_layers": weighted}
+
+
+def _coverage_figures(summary: dict[str, Any]) -> Figures:
+    """How much of the model is quantized, and the largest weights that are not."""
+    if not (coverage := summary.get("coverage")):
+        return {}
+    weights = summary["layers"] | summary.get("constants", {})
+    largest_left = []
+    for entry in coverage["largest_left"]:
+        module = weights.get(entry["name"], {}).get("module")
+        largest_left.append(entry if module is None else entry | {"module": module})
     return {
-        key: rounded(value)
-        if isinstance(value, dict)
-        else float(f"{value:.6g}")
-        if isinstance(value, float)
-        else value
-        for key, value in figures.items()
+        "quantized_weight_share": coverage["weight_bytes"],
+        "integer_multiply_add_share": coverage["multiply_adds"],
+        "largest_left": largest_left,
     }

@@ -1,71 +1,79 @@
-"""How near a quantized model's outputs are to the float model's. This needs no labels."""
+"""How close a quantized model's outputs are to the float model's. This needs no labels.
+
+The measure is the signal-to-quantization-noise ratio: SQNR = 10 log10(signal power / error power).
+An output may concatenate values of very different sizes, such as boxes and scores. Each element
+therefore has an *origin*, similar origins form a *part* (see `core.parts`), and the output's SQNR
+is that of its worst part.
+"""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from ptqflow.core.parts import MASK, part_of_each_origin, sums_by_origin
 
-# Stands for "identical" and for "not comparable", since JSON has no infinity.
+# SQNRs are clipped to plus or minus this, since JSON has no infinity.
 LIMIT_DB = 200.0
-# Under this, a model is refused.
+# Below this SQNR a model is seldom usable, so by default it is refused.
 FLOOR_DB = 15.0
-# From here on, a model with no score of its own counts as faithful.
+# From this SQNR on, the error is about 3% of the output, and the model counts as faithful.
 FAITHFUL_DB = 30.0
-# The noise of this many values is known to about 1 dB.
+# It takes this many output values to measure an SQNR to about 1 dB.
 MIN_VALUES = 32
 
 
 @dataclass(frozen=True)
 class Fidelity:
-    """Sums over one output. The arrays have a column for each origin of its elements."""
+    """Running sums for one output. Add those of several batches to get the total."""
 
+    # Three rows, with a column for each origin: signal power, values, and values outside [0, 1].
     sums: np.ndarray
+    # The squared error of each origin.
     noise: np.ndarray
-    cosines: float
+    # The cosine similarities of `rows` samples, summed.
+    cosine_sum: float
     rows: int
 
     @classmethod
     def of(
         cls,
-        wanted: np.ndarray,
-        got: np.ndarray,
+        expected: np.ndarray,
+        actual: np.ndarray,
         rows: int,
         origins: np.ndarray | None = None,
-        count: int = 1,
+        origin_count: int = 1,
     ) -> "Fidelity":
-        """`origins` has a number under `count` for each element that is wanted.
+        """Compare one batch of `rows` samples. `origins` numbers each expected element's origin.
 
-        Outputs whose length follows the data, such as kept boxes, are padded with zeros.
+        If the lengths differ, as with detected boxes, the shorter output is padded with zeros.
         """
-        if wanted.shape != got.shape:
-            wanted, got, origins = _padded(wanted, got, origins)
-        rows = rows if wanted.shape[:1] == (rows,) else 1
-        a, b = (x.astype(np.float64).reshape(rows, x.size // rows) for x in (wanted, got))
-        masked = ~np.isfinite(a)
-        if (low := a <= MASK).any():
-            masked |= low & (b <= MASK) & np.isclose(a, b, rtol=1e-3)
-        a[masked] = b[masked] = 0
-        is_finite = np.isfinite(b)
-        b[~is_finite] = 0
-        power, error = np.square(a), np.where(is_finite, np.square(a - b), np.inf)
-        norms = np.sqrt(power.sum(1) * np.square(b).sum(1))
-        cosines = np.where(norms > 0, (a * b).sum(1) / np.maximum(norms, 1e-300), (a == b).all(1))
-        cosine_sum = float(cosines.sum()) if is_finite.all() else 0.0
-        noise = (
-            np.array([error.sum()])
-            if origins is None
-            else np.bincount(origins.reshape(-1), error.reshape(-1), count)
-        )
-        return cls(sums_by_origin(a, origins, count), noise, cosine_sum, rows)
+        if expected.shape != actual.shape:
+            expected, actual, origins = _padded(expected, actual, origins)
+        rows = rows if expected.shape[:1] == (rows,) else 1
+        x, y = (a.astype(np.float64).reshape(rows, a.size // rows) for a in (expected, actual))
+        # Masked logits, such as -inf or -1e9, would count as a huge signal with no error.
+        masked = ~np.isfinite(x)
+        if (very_negative := x <= MASK).any():
+            masked |= very_negative & (y <= MASK) & np.isclose(x, y, rtol=1e-3)
+        x[masked] = y[masked] = 0
+        is_finite = np.isfinite(y)
+        y[~is_finite] = 0
+        error = np.where(is_finite, np.square(x - y), np.inf)
+        if origins is None:
+            noise = np.array([error.sum()])
+        else:
+            noise = np.bincount(origins.reshape(-1), error.reshape(-1), origin_count)
+        cosine_sum = float(_cosines(x, y).sum()) if is_finite.all() else 0.0
+        return cls(sums_by_origin(x, origins, origin_count), noise, cosine_sum, rows)
 
     def __add__(self, other: "Fidelity") -> "Fidelity":
         return Fidelity(
             self.sums + other.sums,
             self.noise + other.noise,
-            self.cosines + other.cosines,
+            self.cosine_sum + other.cosine_sum,
             self.rows + other.rows,
         )
 
@@ -75,7 +83,7 @@ class Fidelity:
 
     @property
     def parts(self) -> list[np.ndarray]:
-        """The origins that are judged together."""
+        """The indices of the origins in each part."""
         parts = part_of_each_origin(self.sums)
         return [np.flatnonzero(parts == part) for part in np.unique(parts)]
 
@@ -87,7 +95,7 @@ class Fidelity:
     def sqnr_db(self) -> float:
         return self.sqnr_db_of(self.worst_part)
 
-    def count(self, part: np.ndarray) -> int:
+    def value_count(self, part: np.ndarray) -> int:
         return int(self.sums[1][part].sum())
 
     def sqnr_db_of(self, part: np.ndarray) -> float:
@@ -98,59 +106,77 @@ class Fidelity:
 
     @property
     def cosine(self) -> float:
-        return self.cosines / self.rows
+        """The mean cosine similarity of the samples."""
+        return float(self.cosine_sum / self.rows) if self.rows else 1.0
 
     @property
     def is_finite(self) -> bool:
-        """Whether the quantized output is finite wherever the float one is."""
+        """Whether the quantized output is finite wherever the float output is."""
         return bool(np.isfinite(self.noise).all())
 
 
 @dataclass(frozen=True)
 class Agreement(Fidelity):
-    """Of an output of indices. Its noise counts those that differ, however far apart they are."""
+    """The fidelity of an output of indices, such as an ArgMax's classes.
+
+    The distance between two indices means nothing, so they are compared as one-hot vectors:
+    `noise` counts the indices that differ, and `cosine` is the share that agree.
+    """
 
     # How often the float model gives each index.
-    classes: Counter[float]
+    frequencies: Counter[float]
 
     @classmethod
-    def between(cls, wanted: np.ndarray, got: np.ndarray) -> "Agreement":
-        wanted, got = np.atleast_1d(wanted, got)
-        is_present = np.ones(wanted.shape, bool), np.ones(got.shape, bool)
-        classes, counts = np.unique(wanted, return_counts=True)
-        (wanted, got, _), (had, has, _) = _padded(wanted, got, None), _padded(*is_present, None)
-        size, same = (had | has).sum(), (had & has & (wanted == got)).sum()
-        seen = Counter(dict(zip(classes.tolist(), counts.tolist(), strict=True)))
-        return cls(np.array([[size], [size], [0.0]]), np.array([size - same]), same, size, seen)
+    def between(cls, expected: np.ndarray, actual: np.ndarray) -> "Agreement":
+        expected, actual = np.atleast_1d(expected, actual)
+        indices, counts = np.unique(expected, return_counts=True)
+        frequencies = Counter(dict(zip(indices.tolist(), counts.tolist(), strict=True)))
+        # A missing index is a changed one, even where the zero padding happens to equal it.
+        in_expected, in_actual, _ = _padded(
+            np.ones_like(expected, bool), np.ones_like(actual, bool)
+        )
+        expected, actual, _ = _padded(expected, actual)
+        total = (in_expected | in_actual).sum()
+        same = (in_expected & in_actual & (expected == actual)).sum()
+        sums = np.array([[total], [total], [0.0]])
+        return cls(sums, np.array([total - same]), same, total, frequencies)
 
     def __add__(self, other: Fidelity) -> "Agreement":
         assert isinstance(other, Agreement)
-        return Agreement(**vars(super().__add__(other)), classes=self.classes + other.classes)
+        frequencies = self.frequencies + other.frequencies
+        return Agreement(**vars(super().__add__(other)), frequencies=frequencies)
 
     def sqnr_db_of(self, part: np.ndarray) -> float:
-        """0 dB is as many changes as always giving the commonest index would make.
+        """Express the agreement in dB. A model that always gives the commonest index has 0 dB.
 
-        The chance of a change grows with the size of the scores' error, so half as many are 6 dB.
+        An index changes about in proportion to the error of the logits behind it. So half as many
+        changes are worth 6 dB, like half the error.
         """
         if not (changed := float(self.noise.sum())):
             return LIMIT_DB
-        others = self.classes.total() - max(self.classes.values(), default=0)
-        return 20 * math.log10(max(others, 1) / changed)
+        not_commonest = self.frequencies.total() - max(self.frequencies.values(), default=0)
+        return 20 * math.log10(max(not_commonest, 1) / changed)
 
-    @property
-    def cosine(self) -> float:
-        """The share that agrees, which is the cosine of their one-hot forms."""
-        return float(self.cosines / self.rows) if self.rows else 1.0
+
+def _cosines(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The cosine similarity of each pair of rows. Two rows of zeros count as identical."""
+    norms = np.sqrt(np.square(x).sum(1) * np.square(y).sum(1))
+    cosines = (x * y).sum(1) / np.maximum(norms, 1e-300)
+    return np.asarray(np.where(norms > 0, cosines, (x == y).all(1)))
 
 
 def _padded(
-    wanted: np.ndarray, got: np.ndarray, origins: np.ndarray | None
+    expected: np.ndarray, actual: np.ndarray, origins: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    if wanted.ndim != got.ndim:
-        wanted, got = wanted.reshape(-1), got.reshape(-1)
-    shape = np.maximum(wanted.shape, got.shape)
-    short, extra = ([(0, gap) for gap in shape - array.shape] for array in (wanted, got))
+    """Pad both outputs with zeros to one shape. New elements take their neighbour's origin."""
+    if expected.ndim != actual.ndim:
+        expected, actual = expected.reshape(-1), actual.reshape(-1)
+    shape = np.maximum(expected.shape, actual.shape)
+
+    def padded(array: np.ndarray, mode: Literal["constant", "edge"] = "constant") -> np.ndarray:
+        return np.pad(array, [(0, missing) for missing in shape - array.shape], mode)
+
     if origins is not None:
-        origins = origins.reshape(wanted.shape)
-        origins = np.pad(origins, short, "edge") if origins.size else np.zeros(shape, origins.dtype)
-    return np.pad(wanted, short), np.pad(got, extra), origins
+        origins = origins.reshape(expected.shape)
+        origins = padded(origins, "edge" if origins.size else "constant")
+    return padded(expected), padded(actual), origins

@@ -1,83 +1,92 @@
-"""How far other data goes beyond what calibration saw."""
+"""Detect calibration data that is too narrow: evaluation samples overshoot its ranges."""
 
 import logging
 import math
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ptqflow.calibration.result import Calibration
+from ptqflow.core.plan import Plan
 from ptqflow.data.samples import Arrays, Samples
+from ptqflow.evaluation.accuracy import Comparison, Figures, rounded
 from ptqflow.runtime.observe import observe
 
 log = logging.getLogger(__name__)
 
+# Reading every activation is slow, so only this many batches are checked, and the worst ones.
 MAX_SAMPLES = 32
-# A peak counts as outside from this far over the calibrated one, so that last bits decide nothing.
-MARGIN = 1.001
-# A sample is poor with ten times the median one's error. This share of poor ones is no accident,
-# and they are blamed on the ranges if they typically peak this far over one.
-POOR_DB, MANY_POOR, FAR = 10, 0.02, 1.25
+# A peak must exceed the calibrated one by this factor, so that float rounding decides nothing.
+PEAK_TOLERANCE = 1.001
+# A sample is poor if its error has ten times the power of the median sample's.
+POOR_DB = 10
+# Poor samples are blamed on the ranges if they make up this share of the data, so are no single
+# outlier, and their median overshoot reaches this factor.
+MIN_POOR_SHARE, MIN_OVERSHOOT = 0.02, 1.25
 
 
 class Overshoot(NamedTuple):
-    # By batch: the share of the tensors whose peak is over any that calibration saw.
+    # For each checked batch, by index: the share of the tensors that exceed their calibrated peak.
     shares: dict[int, float]
-    figures: dict[str, Any]
+    figures: Figures
 
 
 def measure_overshoot(
-    calibration: Calibration,
-    tensors: Collection[str],
-    samples: Samples,
-    sqnrs_db: Sequence[float],
-    worst: Collection[int],
+    calibration: Calibration | None, plan: Plan, samples: Samples, comparison: Comparison
 ) -> Overshoot:
-    """On evenly spread batches, and on the `worst` ones. `sqnrs_db` has every batch's."""
-    seen = {name: own for name, own in calibration.statistics.items() if name in tensors}
-    if not seen:
+    """Compare the quantized activations' peaks on `samples` with their peaks in calibration."""
+    measured = calibration.statistics if calibration else {}
+    statistics = {name: stats for name, stats in measured.items() if name in plan.tensor_qparams}
+    if calibration is None or not statistics:
         return Overshoot({}, {})
-    peaks = {name: MARGIN * max(-own.minimum, own.maximum) for name, own in seen.items()}
-    spread = samples.indices_of(samples.at_most(MAX_SAMPLES))
-    indices = sorted({*spread, *worst})
+    limits = {
+        name: PEAK_TOLERANCE * max(-stats.minimum, stats.maximum)
+        for name, stats in statistics.items()
+    }
 
     def overshoot(_: int, arrays: Arrays) -> tuple[float, float]:
-        found = {n: np.abs(a).max(initial=0, where=np.isfinite(a)) for n, a in arrays.items()}
-        outside = [name for name, peak in found.items() if float(peak) > peaks[name]]
-        ratios = (float(found[name]) / peaks[name] for name in outside if peaks[name])
-        return len(outside) / len(peaks), max(ratios, default=1.0)
+        """The share of the tensors that exceed their limit, and the largest peak-to-limit ratio."""
+        peaks = {n: np.abs(a).max(initial=0, where=np.isfinite(a)) for n, a in arrays.items()}
+        outside = [name for name, peak in peaks.items() if float(peak) > limits[name]]
+        ratios = (float(peaks[name]) / limits[name] for name in outside if limits[name])
+        return len(outside) / len(limits), max(ratios, default=1.0)
 
-    runs = observe(calibration.model, list(peaks), samples.select(indices), overshoot, "Ranges")
-    results = dict(zip(indices, runs, strict=True))
-    shares = {index: share for index, (share, _) in results.items()}
-    typical = np.array([shares[index] for index in spread])
-    # Among n runs of like data and one more, each is the highest equally often.
-    expected = 1 / (max(own.runs for own in seen.values()) + 1)
-    doubt = 2 * typical.std() / math.sqrt(len(typical))
+    evenly_spread = samples.indices_of(samples.at_most(MAX_SAMPLES))
+    indices = sorted({*evenly_spread, *comparison.worst_batches})
+    runs = observe(calibration.model, list(limits), samples.select(indices), overshoot, "Ranges")
+    shares, ratios = {}, {}
+    for index, (share, ratio) in zip(indices, runs, strict=True):
+        shares[index], ratios[index] = share, ratio
+
+    # First sign: too many tensors overshoot. If n calibration samples and a new one come from the
+    # same distribution, the new one has the highest peak with probability 1 / (n + 1).
+    expected = 1 / (max(stats.runs for stats in statistics.values()) + 1)
+    typical = np.array([shares[index] for index in evenly_spread])
+    standard_error = typical.std() / math.sqrt(len(typical))
     figures = {
         "outside_range_share": float(typical.mean()),
         "expected_outside_range_share": expected,
-        "calibration_is_narrow": bool(typical.mean() - doubt > 2 * expected),
+        "calibration_is_narrow": bool(typical.mean() - 2 * standard_error > 2 * expected),
     }
-    # Few tensors leave their range in such a sample, but they leave it far behind.
-    is_poor = np.array(sqnrs_db) <= np.median(sqnrs_db) - POOR_DB
-    ratios = [results[index][1] for index in worst if is_poor[index]]
-    if len(ratios) > 1 and is_poor.mean() >= MANY_POOR and np.median(ratios) >= FAR:
-        figures |= {"worst_samples_overshoot": float(np.median(ratios))}
-        figures |= {"calibration_is_narrow": True}
+    # Second sign: in the poorest samples a few tensors overshoot by far.
+    is_poor = np.array(comparison.sqnrs_db) <= np.median(comparison.sqnrs_db) - POOR_DB
+    poor = [ratios[index] for index in comparison.worst_batches if is_poor[index]]
+    if len(poor) > 1 and is_poor.mean() >= MIN_POOR_SHARE and np.median(poor) >= MIN_OVERSHOOT:
+        figures["worst_samples_overshoot"] = float(np.median(poor))
+        figures["calibration_is_narrow"] = True
     if figures["calibration_is_narrow"]:
         log.warning("%s", describe_ranges(figures))
-    return Overshoot(shares, figures)
+    return Overshoot(shares, rounded(figures))
 
 
-def describe_ranges(figures: dict[str, Any]) -> str:
+def describe_ranges(figures: Figures) -> str:
     text = (
-        f"On these samples {figures['outside_range_share']:.1%} of the tensors peak outside their "
-        f"calibrated range; data like the calibration's would give up to "
-        f"{figures['expected_outside_range_share']:.1%}."
+        f"On these samples {figures['outside_range_share']:.1%} of the activations exceed their "
+        f"calibrated range. Up to {figures['expected_outside_range_share']:.1%} is expected for "
+        "data like the calibration data."
     )
     if ratio := figures.get("worst_samples_overshoot"):
         text += f" The worst samples peak at {ratio:.1f} times a tensor's calibrated range."
-    narrow = " So the calibration data is narrow: add samples like these to it."
-    return text + narrow * bool(figures["calibration_is_narrow"])
+    if figures["calibration_is_narrow"]:
+        text += " So the calibration data is narrow: add samples like these to it."
+    return text

@@ -1,35 +1,38 @@
-"""Latency, and how much of a model runs in integer kernels."""
+"""Measure the latency of a quantized model beside its float model, on this machine."""
 
 import math
 import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import scipy
 
 from ptqflow.data.samples import Samples
-from ptqflow.graph.roles import INTEGER_KERNELS
+from ptqflow.evaluation.accuracy import Figures
 from ptqflow.runtime import host
 from ptqflow.runtime.session import Feed, Session
-from ptqflow.tasks.intervals import Z_95
 
+# A session's first runs allocate memory and fill caches, so they are not timed.
 WARM_UP_RUNS = 3
-# A slow model stops early, once it has had this many runs and seconds.
+# A slow model is timed for MAX_SECONDS only, but for enough runs to give the median an interval.
 MIN_RUNS, MAX_SECONDS = 7, 20.0
-# Of the samples, in order of their size.
-TYPICAL = (0.5, 0.3, 0.7, 0.1, 0.9)
-# A timing is noisy if the speed-up is this unsure, or the runs waited this share of their time.
-NOISY = 0.1
+# Inputs of varying size are timed at these quantiles of their size, the median first.
+SIZE_QUANTILES = (0.5, 0.3, 0.7, 0.1, 0.9)
+# A timing is noisy if the speed-up's interval is wider than this share of the speed-up, or if the
+# runs spent this share of their time waiting for the CPU.
+MAX_NOISE = 0.1
+# Some systems count a process's CPU time in steps of this size.
+CPU_CLOCK_STEP_MS = 16
 
 
 def typical_feeds(samples: Samples) -> list[Feed]:
-    """One for each of these quantiles, or just one if they are all alike. The median is first."""
-    shapes = [list(own.values()) for own in samples.shapes]
-    order = sorted(range(len(shapes)), key=lambda index: sum(map(math.prod, shapes[index])))
-    chosen = [order[int(share * len(order))] for share in TYPICAL]
+    """The inputs at SIZE_QUANTILES, or only the first of them if all have the same shapes."""
+    shapes = [list(by_input.values()) for by_input in samples.shapes]
+    by_size = sorted(range(len(shapes)), key=lambda index: sum(map(math.prod, shapes[index])))
+    chosen = [by_size[int(quantile * len(by_size))] for quantile in SIZE_QUANTILES]
     is_varied = any(shapes[index] != shapes[chosen[0]] for index in chosen)
     return [samples[index].feed for index in (chosen if is_varied else chosen[:1])]
 
@@ -40,8 +43,8 @@ def measure_latency(
     feeds: Sequence[Feed],
     runs: int,
     threads: int,
-) -> dict[str, Any]:
-    """The two models take turns, so that a change in the machine's load falls on both."""
+) -> Figures:
+    """Time the two models in turns, so that a change in the machine's load affects both."""
     sessions = [Session(model, threads=threads) for model in (original, quantized)]
 
     def milliseconds(session: Session, feed: Feed) -> float:
@@ -53,54 +56,57 @@ def measure_latency(
     for turn in range(max(WARM_UP_RUNS, len(feeds))):
         for session in sessions:
             session.run(feeds[turn % len(feeds)])
-    pairs, shapes, started = list[list[float]](), [], time.process_time()
+    pairs, shapes, cpu_start = list[list[float]](), [], time.process_time()
     for turn in range(runs):
         feed = feeds[turn % len(feeds)]
         pairs.append([milliseconds(session, feed) for session in sessions])
         shapes.append(_shape_text(feed))
         if len(pairs) >= MIN_RUNS and time.perf_counter() > deadline:
             break
-    working, passed = 1000 * (time.process_time() - started), np.sum(pairs)
+    cpu_ms, wall_ms = 1000 * (time.process_time() - cpu_start), float(np.sum(pairs))
+    waited = threads == 1 and cpu_ms + CPU_CLOCK_STEP_MS < (1 - MAX_NOISE) * wall_ms
     figures = latency_figures(pairs, shapes)
-    # Some systems count a process's time in steps of 16 ms.
-    figures["latency_is_noisy"] |= bool(threads == 1 and working + 16 < (1 - NOISY) * passed)
+    figures["latency_is_noisy"] |= waited
     machine = {"cpu": host.cpu_name(), "host": host.name(), "machine": host.kind()}
     return figures | {"threads": threads} | machine
 
 
-def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> dict[str, Any]:
-    """From the milliseconds of the float and the quantized model, and each pair's input."""
-    slow, fast = np.array(pairs).T
-    speedups, kinds = slow / fast, np.array(shapes or [""] * len(pairs))
+def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> Figures:
+    """Summarize [float ms, quantized ms] pairs. `shapes` describes the input of each pair."""
+    float_ms, quantized_ms = np.array(pairs).T
+    speedups, groups = float_ms / quantized_ms, np.array(shapes or [""] * len(pairs))
     by_shape = {
-        str(kind): float(np.median(speedups[kinds == kind])) for kind in dict.fromkeys(kinds)
+        str(shape): float(np.median(speedups[groups == shape])) for shape in dict.fromkeys(groups)
     }
-    # The median's 95% interval, by ranks. What the shapes differ by is no noise.
-    scatter = np.sort(speedups / [by_shape[kind] for kind in kinds])
-    rank = max(math.floor((len(pairs) - Z_95 * math.sqrt(len(pairs))) / 2), 0)
-    speedup, low, high = float(np.median(speedups)), float(scatter[rank]), float(scatter[-1 - rank])
-    figures = {
-        "float_latency_ms": float(np.median(slow)),
-        "latency_ms": float(np.median(fast)),
-        "float_latency_p95_ms": float(np.percentile(slow, 95)),
-        "latency_p95_ms": float(np.percentile(fast, 95)),
+    # Each input shape has its own speed-up. Divide that out, since it is not timing noise.
+    low, high = _median_interval(speedups / [by_shape[shape] for shape in groups])
+    speedup = float(np.median(speedups))
+    figures: Figures = {
+        "float_latency_ms": float(np.median(float_ms)),
+        "latency_ms": float(np.median(quantized_ms)),
+        "float_latency_p95_ms": float(np.percentile(float_ms, 95)),
+        "latency_p95_ms": float(np.percentile(quantized_ms, 95)),
         "speedup": speedup,
         "speedup_low": speedup * low,
         "speedup_high": speedup * high,
-        "latency_is_noisy": high - low > NOISY,
+        "latency_is_noisy": high - low > MAX_NOISE,
         "latency_runs": len(pairs),
     }
-    order = sorted(by_shape, key=lambda kind: list(map(int, re.findall(r"\d+", kind))))
-    timed = [{"shape": kind, "speedup": round(by_shape[kind], 2)} for kind in order]
-    return figures | ({"latency_shapes": timed} if shapes else {})
+    if shapes:
+        ascending = sorted(by_shape, key=lambda shape: list(map(int, re.findall(r"\d+", shape))))
+        figures["latency_shapes"] = [
+            {"shape": shape, "speedup": round(by_shape[shape], 2)} for shape in ascending
+        ]
+    return figures
+
+
+def _median_interval(values: np.ndarray) -> tuple[float, float]:
+    """The median's 95% confidence interval. Five values or fewer have none, so give their range."""
+    low, high = scipy.stats.quantile_test(values).confidence_interval(0.95)
+    return float(np.fmax(low, values.min())), float(np.fmin(high, values.max()))
 
 
 def _shape_text(feed: Feed) -> str:
-    """A cache has many inputs of one shape."""
+    """Such as "1x3x224x224". Repeats are left out, since a KV cache has dozens of equal shapes."""
     texts = dict.fromkeys("x".join(map(str, array.shape)) for array in feed.values() if array.ndim)
     return " + ".join(list(texts)[:3]) or "one value"
-
-
-def count_integer_layers(model: ir.Model | Path) -> int:
-    operators = host.optimized_operators(model)
-    return sum(operators[kernel] for kernel in INTEGER_KERNELS)

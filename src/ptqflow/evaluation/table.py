@@ -1,64 +1,69 @@
-"""An evaluation's figures in words."""
+"""Format an evaluation's figures as a table with footnotes, for the terminal and the report."""
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from ptqflow.evaluation.evaluate import Figures
+from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.ranges import describe_ranges
 from ptqflow.evaluation.runtimes import describe_runtime
 from ptqflow.tasks.metrics import Score, scores_in
 from ptqflow.utils.errors import listing
 
-# key, title, format
+# The key in the figures, the title, and the number format.
 ROWS = (
     ("sqnr_db", "Output SQNR (dB)", ".1f"),
-    ("median_sample_sqnr_db", "  the median sample", ".1f"),
-    ("worst_sample_sqnr_db", "  the worst sample", ".1f"),
+    ("median_sample_sqnr_db", "  median sample", ".1f"),
+    ("worst_sample_sqnr_db", "  worst sample", ".1f"),
     ("size_mb", "Size (MB)", ".2f"),
     ("latency_ms", "Latency, median (ms)", ".2f"),
     ("latency_p95_ms", "Latency, p95 (ms)", ".2f"),
 )
 
 
+class Row(NamedTuple):
+    title: str
+    of_float: str
+    quantized: str
+    remark: str = ""
+
+
 def format_table(figures: Figures) -> str:
-    rows = [("", "float", figures["variant"], ""), *table_rows(figures)]
-    width = max(22, *(len(row[0]) for row in rows))
-    lines = [f"{title:{width}}{a:>10}{b:>10}  {remark}".rstrip() for title, a, b, remark in rows]
-    return "\n".join([*lines, *footnotes(figures)])
+    rows = [Row("", "float", figures["variant"]), *table_rows(figures)]
+    width = max(22, *(len(row.title) for row in rows))
+    lines = [f"{r.title:{width}}{r.of_float:>10}{r.quantized:>10}  {r.remark}" for r in rows]
+    return "\n".join([*map(str.rstrip, lines), *footnotes(figures)])
 
 
-def table_rows(figures: Figures) -> list[tuple[str, str, str, str]]:
-    """Title, the float model's figure, the quantized model's, and a remark."""
+def table_rows(figures: Figures) -> list[Row]:
     rows = [_score_row(score) for score in scores_in(figures) if score.metric.is_shown]
     for key, title, style in ROWS:
         if key in figures:
-            before = format(figures[f"float_{key}"], style) if f"float_{key}" in figures else ""
-            rows.append((title, before, format(figures[key], style), _remark(key, figures)))
+            of_float = format(figures[f"float_{key}"], style) if f"float_{key}" in figures else ""
+            rows.append(Row(title, of_float, format(figures[key], style), _remark(key, figures)))
         if key == "sqnr_db":
             rows += _output_rows(figures["outputs"])
     return rows
 
 
-def _output_rows(outputs: Figures) -> Iterator[tuple[str, str, str, str]]:
-    for name, entry in outputs.items():
-        if "agreement" in entry:
-            yield f"  {name}", "", f"{entry['sqnr_db']:.1f}", f"{entry['agreement']:.1f}% agree"
+def _output_rows(outputs: Figures) -> Iterator[Row]:
+    for name, output in outputs.items():
+        sqnr = f"{output['sqnr_db']:.1f}"
+        if "agreement" in output:
+            yield Row(f"  {name}", "", sqnr, f"{output['agreement']:.1f}% agree")
         elif len(outputs) > 1:
-            yield f"  {name}", "", f"{entry['sqnr_db']:.1f}", ""
-        for number, part in entry.get("parts", {}).items():
-            yield f"    part {number}", "", f"{part['sqnr_db']:.1f}", f"from {part['origin']}"
+            yield Row(f"  {name}", "", sqnr)
+        for number, part in output.get("parts", {}).items():
+            yield Row(f"    part {number}", "", f"{part['sqnr_db']:.1f}", f"from {part['origin']}")
 
 
 def footnotes(figures: Figures) -> list[str]:
-    kernels = (
-        f"{figures['integer_layers']} of {figures['weighted_layers']} weighted layers run as "
-        "integer kernels."
-    )
-    notes = [f"{figures['samples']} samples; {figures['threads']} thread(s) of {figures['cpu']}."]
+    setup = f"{figures['samples']} samples; {figures['threads']} thread(s) of {figures['cpu']}."
     if "runtime" in figures:
-        notes.append(describe_runtime(figures["runtime"]))
+        notes = [setup, describe_runtime(figures["runtime"])]
     else:
-        notes[0] = f"{kernels} {notes[0]}"
+        counts = f"{figures['integer_layers']} of {figures['weighted_layers']}"
+        notes = [f"{counts} weighted layers run as integer kernels. {setup}"]
     notes += _timing_notes(figures)
     if "outside_range_share" in figures:
         notes.append(describe_ranges(figures))
@@ -75,12 +80,12 @@ def footnotes(figures: Figures) -> list[str]:
         others = figures.get("same_length_sqnr_db")
         rest = "" if others is None else f" The others have an SQNR of {others:.1f} dB."
         notes.append(f"An output changed its length on {changed} sample(s).{rest}")
-    if spoiled := figures.get("non_finite"):
-        notes.append(f"The quantized model alone gives NaN or infinity on {spoiled} sample(s).")
+    if non_finite := figures.get("non_finite"):
+        notes.append(f"Only the quantized model gives NaN or infinity, on {non_finite} sample(s).")
     if figures.get("near_chance"):
-        notes.append("A ruined model could score as well on these labels: see the SQNR too.")
+        notes.append("A broken model could score as well on these labels, so check the SQNR too.")
     if figures["latency_is_host_only"]:
-        notes.append("The latency is this host's only: it is not the target's hardware.")
+        notes.append("The latency was measured on this host, which is not the target's hardware.")
     return notes
 
 
@@ -91,11 +96,11 @@ def _coverage_note(figures: Figures) -> str:
         for key in ("quantized_weight_share", "integer_multiply_add_share")
     )
     left = listing(
-        f"{e.get('module', e['name'])} ({e['operator']}, {e['mb']:.3g} MB)"
-        for e in figures["largest_left"]
+        f"{weight.get('module', weight['name'])} ({weight['operator']}, {weight['mb']:.3g} MB)"
+        for weight in figures["largest_left"]
     )
     note = f"Quantized: {stored}% of the weight bytes and {computed}% of the multiply-adds."
-    return f"{note} The largest left: {left}." if left else note
+    return f"{note} Largest weights left in float: {left}." if left else note
 
 
 def _timing_notes(figures: Figures) -> Iterator[str]:
@@ -109,15 +114,17 @@ def _timing_notes(figures: Figures) -> Iterator[str]:
         yield "The timing is noisy: the runs varied, or waited for a busy CPU."
 
 
-def _score_row(score: Score) -> tuple[str, str, str, str]:
-    metric, style = score.metric, score.metric.style
-    if score.of_float is None:
-        before, change = "", ""
-    else:
-        before, change = format(score.of_float, style), format(score.change, style := f"+{style}")
-    ends = score.interval and " to ".join(format(end, style) for end in score.interval)
-    remark = f"{change} (95% interval {ends})".strip() if ends else change
-    return metric.heading, before, format(score.quantized, metric.style), remark
+def _score_row(score: Score) -> Row:
+    """The interval is that of the change, or of the value itself if there is no float score."""
+    metric = score.metric
+    of_float, remark, style = "", "", metric.style
+    if score.of_float is not None:
+        style = f"+{metric.style}"
+        of_float, remark = format(score.of_float, metric.style), format(score.change, style)
+    if score.interval:
+        low, high = score.interval
+        remark += f" (95% interval {low:{style}} to {high:{style}})"
+    return Row(metric.heading, of_float, format(score.quantized, metric.style), remark.strip())
 
 
 def _remark(key: str, figures: Figures) -> str:

@@ -1,4 +1,4 @@
-"""A quantized model's inner tensors beside the float model's."""
+"""Pair a quantized model's activations and weights with the float model's."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -24,7 +24,10 @@ class Pair(NamedTuple):
 
 
 def result_of(node: ir.Node) -> ir.Value:
-    """Behind its bias and its Relu or Clip: a grid that clamps leaves nothing to see before."""
+    """The node's output after its bias and its Relu or Clip.
+
+    A quantized kernel fuses those, so the quantized model has no earlier tensor to compare.
+    """
     layer = Layer.of(node)
     return roles.after_clamp(layer.output if layer else node.outputs[0])
 
@@ -32,7 +35,7 @@ def result_of(node: ir.Node) -> ir.Value:
 def activation_pairs(
     model: ir.Model, plan: Plan, names: set[str], samples: Samples
 ) -> Iterator[dict[str, Pair]]:
-    """For each batch, the named nodes' results."""
+    """Yield for each batch the float and the quantized output of each named node."""
     tapped = model.clone()
     results = {edit.name(n): result_of(n) for n in tapped.graph if edit.name(n) in names}
     tensors = {name: edit.name(value) for name, value in results.items()}
@@ -44,33 +47,32 @@ def activation_pairs(
         Session(repeatable(write_qdq(tapped, plan)), arithmetic=arithmetic_for(plan.target)),
     )
     for batch in samples:
-        wanted, got = (session.run(batch.feed, batch.names[0]) for session in sessions)
+        expected, actual = (session.run(batch.feed, batch.names[0]) for session in sessions)
         yield {
-            name: _without_repeats(Pair(wanted[tensor], got[tensor]), batch)
+            name: _without_repeats(Pair(expected[tensor], actual[tensor]), batch)
             for name, tensor in tensors.items()
-            if is_numeric(wanted[tensor])
+            if is_numeric(expected[tensor])
         }
 
 
 def _without_repeats(pair: Pair, batch: Batch) -> Pair:
+    """Drop the repeated samples that pad a batch to the model's fixed size."""
     kept = batch.without_repeats(pair.original)
     return pair if kept is pair.original else Pair(kept, batch.trim(pair.quantized))
 
 
 def weight_pairs(layers: Iterable[Layer], plan: Plan) -> dict[str, Pair]:
-    """By the initializer's name, with the codes turned back into the numbers they stand for."""
+    """Pair each weight and bias with its dequantized values, under the initializer's name."""
     pairs = {}
     for layer in layers:
-        planned, weight = plan.layers.get(layer.name), layer.as_weight(layer.matrix())
-        restored = (
-            layer.as_weight(planned.qparams.dequantize(planned.qvalues)) if planned else weight
-        )
-        precision = plan.precision(layer.node)
-        stored = DTYPES[precision].onnx.numpy() if precision in HALF else np.float32
-        pairs[edit.name(layer.weight)] = Pair(weight.copy(), restored.astype(stored).astype("f4"))
+        layer_plan, precision = plan.layers.get(layer.name), plan.precision(layer.node)
+        dtype = DTYPES[precision].onnx.numpy() if precision in HALF else np.float32
+        weight = new_weight = layer.as_weight(layer.matrix())
+        if layer_plan:
+            new_weight = layer.as_weight(layer_plan.qparams.dequantize(layer_plan.qvalues))
+        pairs[edit.name(layer.weight)] = Pair(weight.copy(), new_weight.astype(dtype).astype("f4"))
         if layer.bias_port and (bias := layer.bias()) is not None:
-            moved = bias if planned is None or planned.bias is None else planned.bias
-            pairs[edit.name(edit.operand(*layer.bias_port))] = Pair(
-                bias.copy(), moved.astype(stored).astype("f4")
-            )
+            new_bias = bias if layer_plan is None or layer_plan.bias is None else layer_plan.bias
+            name = edit.name(edit.operand(*layer.bias_port))
+            pairs[name] = Pair(bias.copy(), new_bias.astype(dtype).astype("f4"))
     return pairs

@@ -1,4 +1,4 @@
-"""A folder with the evaluated model and all that is needed to use and trace it."""
+"""Write the export folder: the evaluated model, and all that is needed to use and trace it."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.export.encryption import key_path, save_encrypted, unwrap_keys
 from ptqflow.export.mlmodel import write_mlmodel
 from ptqflow.export.options import ExportOptions
-from ptqflow.export.pixels import taking_pixels
+from ptqflow.export.pixels import with_preprocessing
 from ptqflow.export.privacy import clean_model_config, public_evaluation, public_settings
 from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.files import hash_model, load_model, model_files, save_model
@@ -22,7 +22,7 @@ from ptqflow.utils.files import hash_file, write_document, write_json
 def write_model(
     folder: Path, model: Path, samples: Samples, options: ExportOptions, evaluation: dict[str, Any]
 ) -> None:
-    """`evaluation` holds the model's hashes, its parameters, versions and metrics."""
+    """Write the model, folded, fixed or encrypted as asked. `evaluation` is evaluation.json."""
     if hash_model(model) != evaluation["hashes"]["quantized_model"]:
         raise InputError(
             f"{model} is not the model that was evaluated.\nRun the evaluate stage again."
@@ -30,7 +30,7 @@ def write_model(
     out, shipped = folder / model.name, load_model(model)
     forget_inner_types(shipped)
     if options.fold_preprocessing:
-        shipped = stamp(taking_pixels(shipped, samples.scaling))
+        shipped = stamp(with_preprocessing(shipped, samples.scaling))
     if options.input_shapes:
         shipped = with_fixed_shapes(shipped, options.input_shapes, samples)
     if password := options.password():
@@ -39,6 +39,7 @@ def write_model(
     if options.fold_preprocessing or options.input_shapes:
         save_model(shipped, out)
     else:
+        # Copy the files, so that exactly the evaluated bytes ship.
         for file in model_files(model):
             shutil.copyfile(file, folder / file.name)
     write_mlmodel(out, evaluation["versions"])
@@ -49,6 +50,7 @@ def is_encrypted(folder: Path) -> bool:
 
 
 def has_another_password(folder: Path, options: ExportOptions) -> bool:
+    """Whether the folder has an encrypted model that the current password does not open."""
     key = key_path(folder / "model.onnx")
     if key.is_file() and (password := options.password()):
         try:
@@ -61,11 +63,12 @@ def has_another_password(folder: Path, options: ExportOptions) -> bool:
 def write_description(
     folder: Path, facts: DataFacts, options: ExportOptions, evaluation: dict[str, Any]
 ) -> None:
-    """The recipe, the classes, the tokenizer, and last the manifest of all the files."""
+    """Write the recipe, the class names and the tokenizer, then the manifest of all files."""
     facts.copy_companions(folder)
     for name in facts.companions:
         clean_model_config(folder / name)
     if facts.recipe:
+        # A folded model scales its input itself, so its recipe must not.
         folded = {"divisor": 1, "mean": [0], "std": [1]} if options.fold_preprocessing else {}
         write_json(folder / "recipe.json", public_settings(facts.recipe.override(folded).to_json()))
     if facts.classes:
@@ -83,7 +86,7 @@ def write_description(
 def _manifest(
     files: dict[str, str], options: ExportOptions, evaluation: dict[str, Any]
 ) -> dict[str, Any]:
-    """Version 1. Each key is named here, so that renaming a field cannot change the format."""
+    """Manifest format 1. Keys are written out, so that renaming a field cannot change them."""
     settings = {
         "export.max_drop": options.max_drop,
         "export.min_sqnr_db": options.min_sqnr_db,

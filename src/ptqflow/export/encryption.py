@@ -1,9 +1,8 @@
-"""An encrypted model and its key file.
+"""Write and read an encrypted model and its key file.
 
-Model: MODEL_MAGIC, version, nonce, then the model under AES-256-GCM with a random key.
-Key: KEY_MAGIC, version, salt, nonce, then that key under one that scrypt derives from the password.
-Each header is authenticated with what follows it.
-While a model is being replaced, its key file holds the new key and then the former one.
+The model file: MODEL_MAGIC, version, nonce, then the model under AES-256-GCM with a random key.
+The key file: KEY_MAGIC, version, salt, nonce, then that key, encrypted with another that scrypt
+derives from the password. In both files the header is authenticated too.
 """
 
 import os
@@ -23,7 +22,7 @@ MODEL_MAGIC, KEY_MAGIC = ENCRYPTED_START, b"ptqflow-key"
 VERSION = 1
 SALT_BYTES, NONCE_BYTES, KEY_BYTES, TAG_BYTES = 16, 12, 32, 16
 WRAPPED_KEY_BYTES = len(KEY_MAGIC) + 1 + SALT_BYTES + NONCE_BYTES + KEY_BYTES + TAG_BYTES
-# 128 MiB of memory for each guess.
+# Each guess at the password costs 128 MiB of memory.
 SCRYPT = {"n": 2**17, "r": 8, "p": 1}
 
 
@@ -32,7 +31,7 @@ def key_path(model: Path) -> Path:
 
 
 def save_encrypted(model: ir.Model, path: Path, password: str) -> None:
-    """The plain model never touches the disk."""
+    """Write the model and its key file. The unencrypted model never touches the disk."""
     _check_password(password)
     if weight_bytes(model) > MAX_EMBEDDED_BYTES:
         raise InputError(
@@ -40,24 +39,29 @@ def save_encrypted(model: ir.Model, path: Path, password: str) -> None:
             "Export it unencrypted, onto an encrypted disk."
         )
     key, salt = AESGCM.generate_key(256), os.urandom(SALT_BYTES)
-    wrapped = _seal(_derive(password, salt), _start(KEY_MAGIC) + salt, key)
-    sealed = _seal(key, _start(MODEL_MAGIC), to_proto(model).SerializeToString())
+    wrapped = _encrypt(_derive(password, salt), _header(KEY_MAGIC) + salt, key)
+    encrypted = _encrypt(key, _header(MODEL_MAGIC), to_proto(model).SerializeToString())
     key_file = key_path(path)
-    former = key_file.read_bytes() if key_file.is_file() else b""
-    former = former if former.startswith(KEY_MAGIC) else b""
-    # Two files cannot be renamed at once. With both keys at hand, either model opens.
-    write_bytes(key_file, wrapped + former)
-    write_bytes(path, sealed)
-    if former:
+    old_keys = key_file.read_bytes() if key_file.is_file() else b""
+    old_keys = old_keys if old_keys.startswith(KEY_MAGIC) else b""
+    # Two files cannot be replaced atomically. Keep the old key until the new model is in place, so
+    # that an interrupted export leaves a model that opens.
+    write_bytes(key_file, wrapped + old_keys)
+    write_bytes(path, encrypted)
+    if old_keys:
         write_bytes(key_file, wrapped)
 
 
 def load_encrypted(path: PathLike, password: str, key: PathLike | None = None) -> onnx.ModelProto:
-    """Decrypt a model in memory. Its `key` file is PATH.key, unless it is given."""
+    """Decrypt an exported model in memory, and return it as a ModelProto.
+
+    `key` is the key file, by default `path` plus ".key". Raises InputError if the password is wrong
+    or if either file was changed.
+    """
     file = Path(path).expanduser()
-    sealed = _read(file, MODEL_MAGIC, "encrypted model")
+    encrypted = _read(file, MODEL_MAGIC, "encrypted model")
     for secret in unwrap_keys(key_path(file) if key is None else Path(key).expanduser(), password):
-        if (plain := _open(secret, sealed, len(_start(MODEL_MAGIC)))) is not None:
+        if (plain := _decrypt(secret, encrypted, len(_header(MODEL_MAGIC)))) is not None:
             return onnx.load_model_from_string(plain)
     raise InputError(
         f"{file} was changed, or the key file is another export's.\n"
@@ -66,14 +70,15 @@ def load_encrypted(path: PathLike, password: str, key: PathLike | None = None) -
 
 
 def unwrap_keys(path: Path, password: str) -> list[bytes]:
-    """Those that the password opens. There is more than one only after an export was killed."""
+    """Decrypt the keys in a key file. It has several only after an interrupted export."""
     _check_password(password)
-    content, start, keys = _read(path, KEY_MAGIC, "key file"), len(_start(KEY_MAGIC)), []
+    content = _read(path, KEY_MAGIC, "key file")
+    salt_start, keys = len(_header(KEY_MAGIC)), []
     is_whole = len(content) % WRAPPED_KEY_BYTES == 0
     for offset in range(0, len(content) if is_whole else 0, WRAPPED_KEY_BYTES):
-        sealed = content[offset : offset + WRAPPED_KEY_BYTES]
-        salt = sealed[start : start + SALT_BYTES]
-        if key := _open(_derive(password, salt), sealed, start + SALT_BYTES):
+        encrypted = content[offset : offset + WRAPPED_KEY_BYTES]
+        salt = encrypted[salt_start : salt_start + SALT_BYTES]
+        if key := _decrypt(_derive(password, salt), encrypted, salt_start + SALT_BYTES):
             keys.append(key)
     if not keys:
         raise InputError(
@@ -84,26 +89,28 @@ def unwrap_keys(path: Path, password: str) -> list[bytes]:
 
 def _check_password(password: object) -> None:
     if not isinstance(password, str) or not password:
-        raise InputError("The password is empty, or is no text.\nGive a long, secret one.")
+        raise InputError("The password is empty, or is not a string.\nGive a long, secret one.")
 
 
-def _start(magic: bytes) -> bytes:
+def _header(magic: bytes) -> bytes:
     return magic + bytes([VERSION])
 
 
 def _derive(password: str, salt: bytes) -> bytes:
-    return Scrypt(salt, 32, **SCRYPT).derive(password.encode(errors="surrogateescape"))
+    return Scrypt(salt, KEY_BYTES, **SCRYPT).derive(password.encode(errors="surrogateescape"))
 
 
-def _seal(key: bytes, header: bytes, content: bytes) -> bytes:
+def _encrypt(key: bytes, header: bytes, content: bytes) -> bytes:
     nonce = os.urandom(NONCE_BYTES)
     return header + nonce + AESGCM(key).encrypt(nonce, content, header)
 
 
-def _open(key: bytes, sealed: bytes, header: int) -> bytes | None:
-    view, subgraph = memoryview(sealed), header + NONCE_BYTES
+def _decrypt(key: bytes, encrypted: bytes, header_size: int) -> bytes | None:
+    """Returns None if the key is wrong or the bytes were changed."""
+    view, nonce_end = memoryview(encrypted), header_size + NONCE_BYTES
+    header, nonce, ciphertext = view[:header_size], view[header_size:nonce_end], view[nonce_end:]
     try:
-        return AESGCM(key).decrypt(view[header:subgraph], view[subgraph:], view[:header])
+        return AESGCM(key).decrypt(nonce, ciphertext, header)
     except (InvalidTag, ValueError):
         return None
 
@@ -116,7 +123,7 @@ def _read(path: Path, magic: bytes, what: str) -> bytes:
             f"The {what} {path} cannot be read: {error.strerror}.\nCheck the path."
         ) from error
     if not content.startswith(magic) or len(content) == len(magic):
-        raise InputError(f"{path} is no ptqflow {what}, or is damaged.\nCopy it again.")
+        raise InputError(f"{path} is not a ptqflow {what}, or is damaged.\nCopy it again.")
     if (version := content[len(magic)]) > VERSION:
         raise InputError(
             f"{path} is in {what} format {version}, and this release reads up to {VERSION}.\n"

@@ -1,10 +1,10 @@
-"""Refuse to ship a model that lost too much."""
+"""The export gate: refuse to ship a model that lost too much accuracy."""
 
 import math
-from typing import Any
 
+from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.runtimes import describe_runtime, gap_db, timed_out
-from ptqflow.evaluation.verify import not_finite, worst_output
+from ptqflow.evaluation.verify import name_worst_output, non_finite_error
 from ptqflow.export.options import ExportOptions
 from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
 from ptqflow.utils.errors import InputError
@@ -15,31 +15,30 @@ class DropError(InputError):
 
 
 def check_gate(
-    figures: dict[str, Any],
+    figures: Figures,
     options: ExportOptions,
     names: tuple[str, str] = ("export.max_drop", "export.min_sqnr_db"),
 ) -> None:
-    """`names` are what the user calls the two limits."""
-    check_finite(figures)
+    """Raise InputError unless the model may ship. Messages call the two limits by `names`."""
+    if count := figures.get("non_finite"):
+        raise non_finite_error(
+            f"{count} of {figures['samples']} evaluation samples",
+            "Add such samples to the calibration data, and quantize again.",
+        )
     check_runtime(figures, options.max_runtime_gap_db)
-    check_drop(figures, options.max_drop, names[0])
-    if not labels_decide(figures):
+    _check_drop(figures, options.max_drop, names[0])
+    if not _metric_suffices(figures):
         check_floor(figures, options.min_sqnr_db, names[1])
 
 
-def labels_decide(figures: dict[str, Any]) -> bool:
-    """Whether a ruined model would show a drop."""
+def _metric_suffices(figures: Figures) -> bool:
+    """Whether the task's metric would reveal a broken model, so that no SQNR floor is needed."""
     score = judged_score(figures)
     is_blind = figures.get("near_chance") or figures.get("has_unscored_outputs")
     return score is not None and score.metric.shows_ruin and not is_blind
 
 
-def check_finite(figures: dict[str, Any]) -> None:
-    if count := figures.get("non_finite"):
-        raise not_finite(f"{count} of {figures['samples']} evaluation samples")
-
-
-def check_runtime(figures: dict[str, Any], limit: float | None) -> None:
+def check_runtime(figures: Figures, limit: float | None) -> None:
     runtime = figures.get("runtime")
     if limit is None or runtime is None:
         return
@@ -56,7 +55,7 @@ def check_runtime(figures: dict[str, Any], limit: float | None) -> None:
         )
 
 
-def check_drop(figures: dict[str, Any], limit: float | None, setting: str) -> None:
+def _check_drop(figures: Figures, limit: float | None, setting: str) -> None:
     score = judged_score(figures)
     if score is None or limit is None or score.loss <= limit:
         return
@@ -71,29 +70,31 @@ def check_drop(figures: dict[str, Any], limit: float | None, setting: str) -> No
 
 
 def _certainty(score: Score, limit: float, samples: int) -> str:
+    """Say whether the drop is significant, or else how many samples it would take to know."""
     if score.loss_interval is None:
         return ""
     low, high = score.loss_interval
     interval = f"95% interval {low:.3g} to {high:.3g}"
     if low > limit:
         return f" The loss is clearly over the limit ({interval})."
-    # An interval narrows with the root of the number of samples.
-    line, what = (limit, "from the limit") if low > 0 or score.loss <= 0 else (0, "from none")
-    needed = samples * ((score.loss - low) / (score.loss - line)) ** 2
+    opening = "The loss is real, but" if low > 0 else "It may be chance:"
+    threshold, name = (limit, "the limit") if low > 0 or score.loss <= 0 else (0, "none")
+    # The interval must shrink until it excludes the threshold, and it shrinks as 1 / sqrt(samples).
+    needed = samples * ((score.loss - low) / (score.loss - threshold)) ** 2
+    # Round up to two significant digits.
     step = 10 ** max(math.floor(math.log10(max(needed, 1))) - 1, 0)
-    start = "The loss is real, but" if low > 0 else "It may be chance:"
     return (
-        f" {start} {samples} samples are too few to tell it {what} ({interval}). "
+        f" {opening} {samples} samples are too few to tell it from {name} ({interval}). "
         f"That would take about {math.floor(needed / step + 1) * step:,}."
     )
 
 
-def check_floor(figures: dict[str, Any], floor: float | None, setting: str) -> None:
+def check_floor(figures: Figures, floor: float | None, setting: str) -> None:
     if floor is None or figures["sqnr_db"] >= floor:
         return
-    cause = f"For {worst_output(figures)} the SQNR is {figures['sqnr_db']:.1f} dB"
+    cause = f"For {name_worst_output(figures)} the SQNR is {figures['sqnr_db']:.1f} dB"
     if changed := figures.get("changed_length"):
-        cause += f", with another length on {changed} of {figures['samples']} samples"
+        cause += f", with a changed length on {changed} of {figures['samples']} samples"
     if figures.get("near_chance"):
         cause = (
             "On these labels the float model is near chance, or near the share of the "
@@ -101,7 +102,7 @@ def check_floor(figures: dict[str, Any], floor: float | None, setting: str) -> N
         )
     message = _refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db")
     if judged_score(figures) is None:
-        # A detector's score may only have moved to the next anchor, which changes no box.
+        # A low SQNR can be harmless: a detector's score may just move to the next anchor.
         message += " With labels, the task's metric decides instead."
     raise InputError(message)
 

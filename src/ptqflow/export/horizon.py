@@ -1,4 +1,7 @@
-"""What Horizon's hb_mapper needs to quantize and compile the user's own float model."""
+"""Export for Horizon's hb_mapper, which quantizes and compiles the float model itself.
+
+It gets the user's float model, raw calibration images, a config.yaml and a build script.
+"""
 
 import logging
 import shutil
@@ -17,8 +20,8 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# What Horizon's manual allows. Newer toolchains take more, so these cost only a warning.
-OPSETS, NEWEST_IR, MAX_OUTPUTS = (10, 11), 7, 32
+# The limits in Horizon's manual. Newer toolchains accept more, so exceeding one only warns.
+OPSETS, MAX_IR_VERSION, MAX_OUTPUTS = (10, 11), 7, 32
 SCRIPT = """#!/bin/sh
 set -e
 cd "$(dirname "$0")"
@@ -32,18 +35,17 @@ def write_horizon(
     if recipe is None:
         raise InputError(
             "Horizon needs raw pixels, and the data came ready for the model.\n"
-            "Calibrate on pictures, with a recipe."
+            "Calibrate on images, with a recipe."
         )
     original = load_model(model)
-    port = _picture_input(original)
+    port = _image_input(original)
     if recipe.size is None:
         raise InputError(
-            f"Horizon needs pictures of one size, and input {port} has none.\n"
-            "Give the recipe a size."
+            f"Horizon needs images of one size, and input {port} has none.\nGive the recipe a size."
         )
     _warn_of_limits(original)
     colour = {"grey": "gray"}.get(recipe.color, recipe.color)
-    # hb_mapper reads float32 from a folder whose name ends so.
+    # hb_mapper reads the files as float32 if their folder's name ends in _f32.
     dumps = folder / f"calibration_{colour}_f32"
     dumps.mkdir(parents=True)
     rows = (row for batch in samples.unscaled() for row in batch.trim(batch.feed[port.name]))
@@ -85,7 +87,7 @@ def write_horizon(
 
 
 def _copy_model(path: Path, folder: Path) -> None:
-    """The user's very bytes, unless they hold stack traces."""
+    """Copy the model byte for byte, unless it has stack traces, which reveal local paths."""
     for file in model_files(path)[1:]:
         copy = folder / file.relative_to(path.absolute().parent)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -98,42 +100,33 @@ def _copy_model(path: Path, folder: Path) -> None:
         (folder / path.name).write_bytes(stripped.SerializeToString())
 
 
-def _picture_input(model: ir.Model) -> Port:
-    """config.yaml and the dumps describe one picture a run."""
+def _image_input(model: ir.Model) -> Port:
+    """Return the only input. The config and the calibration files assume one image per run."""
     port, *others = ports = inputs_of(model)
     if others or len(port.shape or "nchw") != 4:
         raise InputError(
-            f"Horizon needs one input, a batch of pictures, and the model has {listing(ports)}.\n"
+            f"Horizon needs one input, a batch of images, and the model has {listing(ports)}.\n"
             "Export the model with that input alone, and with a batch axis."
         )
     if port.shape and isinstance(port.shape[0], int) and port.shape[0] != 1:
         raise InputError(
             f"Horizon needs a batch of 1, and input {port} is fixed at {port.shape[0]}.\n"
-            "Export the model with a batch of 1, or a free one."
+            "Export the model with a batch of 1, or a dynamic one."
         )
     return port
 
 
 def _warn_of_limits(model: ir.Model) -> None:
-    opset = model.opset_imports.get("")
+    opset, outputs = model.opset_imports.get(""), len(model.graph.outputs)
+
+    def warn(has: str, allowed: str, cure: str) -> None:
+        message = "The model has %s, and hb_mapper's manual allows %s. If yours refuses it, %s."
+        log.warning(message, has, allowed, cure)
+
     if opset not in OPSETS:
-        log.warning(
-            "The model has opset %s, and hb_mapper's manual allows 10 and 11. "
-            "If yours refuses it, export the model with opset 11.",
-            opset,
-        )
-    if model.ir_version > NEWEST_IR:
-        log.warning(
-            "The model has IR version %d, and hb_mapper's manual allows up to %d. "
-            "If yours refuses it, save a model of opset 11 with `model.ir_version = %d`.",
-            model.ir_version,
-            NEWEST_IR,
-            NEWEST_IR,
-        )
-    if len(model.graph.outputs) > MAX_OUTPUTS:
-        log.warning(
-            "The model has %d outputs, and hb_mapper's manual allows %d. "
-            "If yours refuses it, join some with a Concat.",
-            len(model.graph.outputs),
-            MAX_OUTPUTS,
-        )
+        warn(f"opset {opset}", "10 and 11", "export the model with opset 11")
+    if model.ir_version > MAX_IR_VERSION:
+        cure = f"save a model of opset 11 with `model.ir_version = {MAX_IR_VERSION}`"
+        warn(f"IR version {model.ir_version}", f"up to {MAX_IR_VERSION}", cure)
+    if outputs > MAX_OUTPUTS:
+        warn(f"{outputs} outputs", str(MAX_OUTPUTS), "join some with a Concat")

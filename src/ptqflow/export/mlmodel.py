@@ -1,7 +1,7 @@
-"""The files that make a folder an MLflow model.
+"""Write the files that make a folder an MLflow model.
 
-MLflow's own writer would save the model anew and add the time, so the bytes would be neither those
-that were evaluated nor the same in each run.
+MLflow's writer would serialize the model again and add a timestamp. The export would then neither
+have the evaluated bytes nor be reproducible.
 """
 
 import json
@@ -17,8 +17,8 @@ from ptqflow.graph.zipmap import MAPS_KEY
 
 def write_mlmodel(model: Path, versions: Mapping[str, str]) -> None:
     loaded, python = load_model(model), platform.python_version()
-    ports = {"inputs": inputs_of(loaded), "outputs": outputs_of(loaded)}
-    content = {
+    inputs, outputs = inputs_of(loaded), outputs_of(loaded)
+    content: dict[str, object] = {
         "flavors": {
             "onnx": {
                 "data": model.name,
@@ -33,14 +33,11 @@ def write_mlmodel(model: Path, versions: Mapping[str, str]) -> None:
             },
         },
     }
-    signature = {}
-    if MAPS_KEY not in loaded.metadata_props and all(
-        port.shape and port.dtype not in ("object", "str")
-        for side in ports.values()
-        for port in side
-    ):
-        signature = {"signature": {key: _schema(side) for key, side in ports.items()}}
-    write_yaml(model.with_name("MLmodel"), {**content, **signature})
+    # Only a model whose inputs and outputs are all numeric tensors of known rank gets a signature.
+    is_numeric = all(p.shape and p.dtype not in ("object", "str") for p in (*inputs, *outputs))
+    if is_numeric and MAPS_KEY not in loaded.metadata_props:
+        content["signature"] = {"inputs": _schema(inputs), "outputs": _schema(outputs)}
+    write_yaml(model.with_name("MLmodel"), content)
     _write_environments(model.parent, python, versions)
 
 

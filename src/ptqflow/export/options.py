@@ -1,4 +1,4 @@
-"""The settings of the export stage."""
+"""The `export` section of params.yaml."""
 
 import os
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ptqflow.utils.options import Between, Count
 
 PASSWORD_VARIABLE = "PTQFLOW_PASSWORD"
 
-# One for each input.
+# One shape for each of the model's inputs.
 Shapes = tuple[tuple[Count, ...], ...]
 
 
@@ -22,6 +22,7 @@ class ExportOptions:
     fold_preprocessing: bool = False
     encrypt: bool = False
     tensorrt_tables: bool = False
+    # TensorRT 10.0.1, as the header of a calibration cache writes it.
     tensorrt_version: Count = 100001
     horizon: bool = False
     horizon_march: str = "bayes"
@@ -39,7 +40,7 @@ class ExportOptions:
                 )
 
     def password(self) -> str | None:
-        """It is no setting, so that it reaches neither dvc.lock nor MLflow."""
+        """Read the password from the environment. A setting would end up in dvc.lock and MLflow."""
         if self.encrypt and not os.environ.get(PASSWORD_VARIABLE):
             raise InputError(
                 f"export.encrypt is set, and there is no password.\n"

@@ -1,7 +1,8 @@
-"""Put the recipe's scaling into a model, so that it takes pixels: uint8, or uint16 for deep ones.
+"""Fold the recipe's scaling into a model, so that it takes raw uint8 or uint16 pixels.
 
-The nodes do the very arithmetic that made the evaluated inputs. Folding it into the first Conv's
-weights would be wrong: that Conv pads with zeros, which stand for the mean and not for black.
+The new nodes repeat exactly the arithmetic that made the evaluated inputs. Folding it into the
+first Conv's weights would be wrong at the edges: the Conv's zero padding would then stand for
+black, and no longer for the mean.
 """
 
 import numpy as np
@@ -13,41 +14,42 @@ from ptqflow.graph import edit
 from ptqflow.utils.errors import InputError
 
 
-def taking_pixels(original: ir.Model, scaling: Scaling | None) -> ir.Model:
+def with_preprocessing(original: ir.Model, scaling: Scaling | None) -> ir.Model:
     if scaling is None:
         raise InputError(
             "There is no preprocessing to fold: the data came ready for the model.\n"
-            "Calibrate on pictures or raw pixels, with a recipe."
+            "Calibrate on images or raw pixels, with a recipe."
         )
     if (depth := scaling.bit_depth or 8) > 16:
         raise InputError(
             f"A folded model takes uint8 or uint16 pixels, which cannot hold {depth} bits.\n"
-            "Do not fold preprocessing, or save the pictures with 16 bits."
+            "Do not fold preprocessing, or save the images with 16 bits."
         )
-    taken = ir.DataType.UINT8 if depth == 8 else ir.DataType.UINT16
+    pixel_type = ir.DataType.UINT8 if depth == 8 else ir.DataType.UINT16
     model = original.clone()
     editor = edit.Editor(model)
     (pixels,) = (value for value in model.graph.inputs if not value.is_initializer())
     dtype, consumers = pixels.dtype, list(pixels.uses())
-    if dtype is None or dtype == taken:
+    if dtype is None or dtype == pixel_type:
         return model
     rank = 4 if pixels.shape is None else len(pixels.shape)
     shape = [-1, *[1] * (rank - 1 - scaling.channel_axis)]
     x = editor.append_to(pixels, "Cast", [], f"{pixels.name}_float", to=ir.DataType.FLOAT)
+    # Each step has an operator, its constant, and the constant that would make it a no-op.
     steps = (
         ("Mul", [float(byte_step(depth))], 1),
         ("Div", [scaling.divisor], 1),
         ("Sub", scaling.mean, 0),
         ("Div", scaling.std, 1),
     )
-    # An integer input takes the pixels' own values.
-    for op_type, terms, neutral in steps if dtype.is_floating_point() else ():
-        if set(terms) != {neutral}:
-            constant = editor.constant("pixel_scaling", np.array(terms, np.float32).reshape(shape))
+    # A model with an integer input takes unscaled pixels.
+    for op_type, term, neutral in steps if dtype.is_floating_point() else ():
+        if set(term) != {neutral}:
+            constant = editor.constant("pixel_scaling", np.array(term, np.float32).reshape(shape))
             x = editor.append_to(x, op_type, [constant], f"{pixels.name}_scaled")
     if dtype != ir.DataType.FLOAT:
         x = editor.append_to(x, "Cast", [], f"{pixels.name}_ready", to=dtype)
     for node, index in consumers:
         node.replace_input_with(index, x)
-    pixels.type = ir.TensorType(taken)
+    pixels.type = ir.TensorType(pixel_type)
     return model

@@ -1,4 +1,4 @@
-"""Settings, figures and files as they may be shared: with no absolute path and no host name."""
+"""Remove absolute paths and the host name from settings, figures and files that get shared."""
 
 import json
 import re
@@ -10,14 +10,14 @@ from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import read_json
 from ptqflow.utils.paths import short_path, without_paths
 
-# Their values are names of tensors or nodes, which often start with a slash.
+# These settings hold names of tensors or nodes. Those often start with a slash, but are no paths.
 NAME_SETTINGS = re.compile(r"(?:^|\.)(?:pin|states|include|exclude|operators)(?:\.|$)")
-# Such as `_name_or_path` and `tokenizer_file`, where transformers notes what it loaded.
+# Hugging Face configs record local paths under keys such as `_name_or_path` and `tokenizer_file`.
 PATH_KEY = re.compile(r"(?:path|file|dir)$")
 
 
 def public_settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat or nested."""
+    """Shorten the paths in settings, whose keys may be dotted or nested."""
 
     def public(key: str, value: Any) -> Any:
         if NAME_SETTINGS.search(key):
@@ -37,13 +37,13 @@ def public_figures(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def public_evaluation(evaluation: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of evaluation.json, or of a manifest."""
+    """Clean the content of evaluation.json, or of a manifest."""
     cleaners = {"parameters": public_settings, "metrics": public_figures}
     return {k: cleaners[k](part) if k in cleaners else part for k, part in evaluation.items()}
 
 
 def clean_model_config(path: Path) -> None:
-    """In place. A file with no path in it keeps its bytes."""
+    """Shorten the paths in a JSON file, in place. A file with no path in it keeps its bytes."""
 
     def public(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):

@@ -13,15 +13,19 @@ from ptqflow.runtime.session import Session
 from ptqflow.utils.errors import InputError
 
 
-def with_fixed_shapes(free: ir.Model, shapes: Sequence[Shape], samples: Samples | None) -> ir.Model:
-    """Only a run shows whether they fit, since a Reshape or a layer may need another size.
+def with_fixed_shapes(
+    model: ir.Model, shapes: Sequence[Shape], samples: Samples | None
+) -> ir.Model:
+    """Return the model with a fixed shape for each input.
 
-    The first sample's values are repeated to fill each shape. With no samples, inputs are ones.
+    Only a run shows whether the shapes fit, since a Reshape or a layer may need another size. The
+    run's inputs repeat the first sample's values, or are ones if there are no samples.
     """
-    model, given = with_input_shapes(free, shapes), samples[0].feed if samples else {}
+    model = with_input_shapes(model, shapes)
+    sample = samples[0].feed if samples else {}
     fixed = {port: [int(length) for length in port.shape or ()] for port in inputs_of(model)}
     feed = {
-        port.name: np.resize(given.get(port.name, 1), shape).astype(port.dtype)
+        port.name: np.resize(sample.get(port.name, 1), shape).astype(port.dtype)
         for port, shape in fixed.items()
     }
     try:

@@ -1,4 +1,4 @@
-"""For TensorRT's implicit quantization: the float model, and the range of each activation."""
+"""Export for TensorRT's implicit quantization: the float model, and each activation's range."""
 
 import json
 import logging
@@ -28,57 +28,63 @@ HALF_FLAGS = {ir.DataType.FLOAT16: "trt_fp16_enable", ir.DataType.BFLOAT16: "trt
 
 
 def with_ranges(calibration: Calibration, options: QuantizeOptions) -> ir.Model:
-    """The float model as it was measured, with each tensor's largest magnitude in its metadata."""
+    """Return the calibrated float model, with each tensor's symmetric range in its metadata."""
     model, ranges = calibration.model.clone(), {}
     editor = edit.Editor(model)
     for name, value in edit.values_of(model.graph).items():
-        seen = calibration.statistics.get(name)
-        if seen is None or seen.non_finite:
+        statistics = calibration.statistics.get(name)
+        if statistics is None or statistics.non_finite:
             continue
-        # ONNX Runtime cuts a line of the cache at its first colon.
+        # ONNX Runtime splits each line of calibration.cache at its first colon.
         if ":" in name and not (value.is_graph_input() or value.is_graph_output()):
             value.name = editor.fresh(name.replace(":", "_"))
-        low, high = choose_range(seen, options.method, SYMMETRIC, options.percentile)
+        low, high = choose_range(statistics, options.method, SYMMETRIC, options.percentile)
         ranges[edit.name(value)] = max(-low, high)
     model.metadata_props[RANGES_KEY] = json.dumps(ranges)
     return model
 
 
 def write_tables(folder: Path, model: ir.Model, version: int) -> None:
-    """`model` comes from `with_ranges`."""
+    """Write a model from `with_ranges`, and its table in TensorRT's and ONNX Runtime's formats."""
     ranges = json.loads(model.metadata_props[RANGES_KEY])
-    if awkward := [name for name in ranges if ":" in name]:
+    if with_colon := [name for name in ranges if ":" in name]:
         log.warning(
             "ONNX Runtime misreads %s in calibration.cache: give it calibration.flatbuffers.",
-            listing(awkward),
+            listing(with_colon),
         )
     save_model(model, folder / "model.onnx")
+    # TensorRT's cache has each int8 scale as the hex digits of a big-endian float32.
     scales = (f"{name}: {struct.pack('>f', peak / 127).hex()}" for name, peak in ranges.items())
     text = "\n".join([f"TRT-{version}-EntropyCalibration2", *scales, ""])
     (folder / "calibration.cache").write_text(text, encoding="utf-8", newline="\n")
-    (folder / "calibration.flatbuffers").write_bytes(_flat_table(ranges))
+    (folder / "calibration.flatbuffers").write_bytes(_flatbuffers_table(ranges))
 
 
 def tensorrt_providers(
     model: ModelSource, table: PathLike | None = None
 ) -> list[tuple[str, dict[str, Any]]]:
-    """ONNX Runtime's providers for a Q/DQ model, or for a float one with its calibration table."""
+    """Return the `providers` argument that makes an ONNX Runtime session run `model` in TensorRT.
+
+    `model` is a Q/DQ model, or a float model whose calibration `table` the export wrote.
+    """
     loaded = load_model(model)
-    explicit = is_quantized(loaded)
-    if explicit and table is not None:
+    has_qdq = is_quantized(loaded)
+    if has_qdq and table is not None:
         raise InputError("A Q/DQ model carries its own scales.\nLeave the table out.")
-    options: dict[str, Any] = {"trt_int8_enable": explicit or table is not None}
-    # TensorRT 10 builds no layer of a type that is not enabled. Once one is, it may also give it
-    # to float32 layers, so only those that the model has are.
+    options: dict[str, Any] = {"trt_int8_enable": has_qdq or table is not None}
+    # TensorRT 10 builds half-precision layers only if their type is enabled. It may then use that
+    # type for float32 layers too, so enable only the types that the model has.
     options |= {flag: True for dtype, flag in HALF_FLAGS.items() if _has_type(loaded, dtype)}
     if table is not None:
         path = Path(table).expanduser().absolute()
         if not path.is_file():
             raise InputError(f"{path} does not exist.\nexport.tensorrt_tables writes the tables.")
         ports = map(edit.name, (*loaded.graph.inputs, *loaded.graph.outputs))
-        if path.suffix != ".flatbuffers" and (awkward := [name for name in ports if ":" in name]):
+        if path.suffix != ".flatbuffers" and (
+            with_colon := [name for name in ports if ":" in name]
+        ):
             raise InputError(
-                f"ONNX Runtime would misread {listing(awkward)} in {path.name}.\n"
+                f"ONNX Runtime would misread {listing(with_colon)} in {path.name}.\n"
                 "Give it calibration.flatbuffers."
             )
         options |= {
@@ -92,12 +98,17 @@ def tensorrt_providers(
 
 def _has_type(model: ir.Model, dtype: ir.DataType) -> bool:
     casts = (node for node in model.graph.all_nodes() if edit.kind(node) == "Cast")
-    given = (*model.graph.inputs, *model.graph.initializers.values())
-    return dtype in (*(edit.attribute(node, "to") for node in casts), *(v.dtype for v in given))
+    values = (*model.graph.inputs, *model.graph.initializers.values())
+    is_cast_to = any(edit.attribute(node, "to") == dtype for node in casts)
+    return is_cast_to or any(value.dtype == dtype for value in values)
 
 
-def _flat_table(ranges: Mapping[str, float]) -> bytes:
-    """table TrtTable { dict: [KeyValue]; } and table KeyValue { key: string; value: string; }"""
+def _flatbuffers_table(ranges: Mapping[str, float]) -> bytes:
+    """Serialize the ranges in ONNX Runtime's FlatBuffers schema, which is:
+
+    table TrtTable { dict: [KeyValue]; }
+    table KeyValue { key: string; value: string; }
+    """
     builder, entries = flatbuffers.Builder(), []
 
     def table(*fields: int) -> int:

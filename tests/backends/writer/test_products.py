@@ -4,7 +4,7 @@ import pytest
 from nets import Net, kernels, sqnr
 
 import ptqflow
-from ptqflow.evaluation.speed import INTEGER_KERNELS
+from ptqflow.graph.roles import INTEGER_KERNELS
 
 LAYERS = {
     "matmul": lambda net, x: net.linear(x, 32, 32, bias=False),

@@ -130,7 +130,7 @@ def test_the_table_of_figures_counts_what_is_left():
     assert figures["quantized_weight_share"] == pytest.approx(64 / (64 + WORDS), 1e-4)
     assert (
         "Quantized: 9% of the weight bytes and 100% of the multiply-adds. "
-        "The largest left: words (Gather, 0.23 MB)."
+        "Largest weights left in float: words (Gather, 0.23 MB)."
     ) in footnotes(figures)
 
 

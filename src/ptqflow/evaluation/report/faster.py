@@ -1,4 +1,4 @@
-"""Why a model is no faster, and the settings that would make it so."""
+"""Explain what limits a quantized model's speed, and suggest settings that would raise it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,72 +8,84 @@ from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.evaluation.report.advice import Suggestion
 from ptqflow.evaluation.report.times import ADDED, CONVERSIONS, LAYER_GROUPS, Times
 
-# A smaller gain is within the error of the time table, and of a timing.
+# A smaller speed-up is within the error of the time table and of a measurement.
 MIN_GAIN = 1.03
+# One layer's time is less certain than the total, so the layer must be this much slower.
+MIN_LAYER_SLOWDOWN = 1.2
+# Keeps a suggested exclude list short enough to type.
 MAX_EXCLUDED = 8
 
 
 def bottleneck(times: Times) -> str:
+    """Say in a few sentences where the time goes."""
     total, layers = times.total, times.of(*LAYER_GROUPS.values())
-    if not (layers.before and layers.after):
+    if not (layers.float_ms and layers.quantized_ms):
         return ""
+    conversions_ms, added_ms = times.of(CONVERSIONS).quantized_ms, times.of(ADDED).quantized_ms
     text = (
-        f"The layers that multiply take {layers.before / total.before:.0%} of the float model's "
-        f"time, and now run {layers.before / layers.after:.2f} times as fast. Conversions take "
-        f"{times.of(CONVERSIONS).after / total.after:.0%} of the quantized model's time, and the "
-        f"nodes that ptqflow added {times.of(ADDED).after / total.after:.0%}."
+        f"Convolutions, matrix products and recurrent layers take "
+        f"{layers.float_ms / total.float_ms:.0%} of the float model's time, and run "
+        f"{layers.float_ms / layers.quantized_ms:.2f} times as fast when quantized. Conversions "
+        f"between float and integers take {conversions_ms / total.quantized_ms:.0%} of the "
+        "quantized model's time, and other nodes that ptqflow added "
+        f"{added_ms / total.quantized_ms:.0%}."
     )
-    rest = total.after - layers.after - times.of(CONVERSIONS, ADDED).after
-    if 3 * rest > total.after:
+    rest_ms = total.quantized_ms - layers.quantized_ms - conversions_ms - added_ms
+    if rest_ms > total.quantized_ms / 3:
         text += (
-            f" The other operators take {rest / total.after:.0%}, so even layers that took no time "
-            f"would give only {total.before / rest:.2f}x."
+            f" The other operators take {rest_ms / total.quantized_ms:.0%}, so even layers that "
+            f"took no time would give only {total.float_ms / rest_ms:.2f}x."
         )
     return text
 
 
 def suggestions(
-    times: Times | None, parameters: dict[str, Any], summary: dict[str, Any]
+    times: Times, parameters: dict[str, Any], summary: dict[str, Any]
 ) -> Iterator[Suggestion]:
-    yield from _predicted(parameters, summary)
-    if times is None or not (total := times.total.after):
+    yield from _speedup_budget(parameters, summary)
+    if not (total_ms := times.total.quantized_ms):
         return
-    saved = times.of(ADDED).after
-    if summary["rescales"] and saved * MIN_GAIN > (MIN_GAIN - 1) * total:
+    min_saving = 1 - 1 / MIN_GAIN
+    saving = times.of(ADDED).quantized_ms / total_ms
+    if summary["rescales"] and saving > min_saving:
         yield Suggestion(
             {"calibrate.smooth": "none", "calibrate.equalize": "none"},
-            f"Up to {saved / total:.0%} less time, by the added nodes' share. They rescale "
-            "channels, so expect more error.",
+            f"Up to {saving:.0%} less time, which the nodes for smoothing and equalization take. "
+            "Expect more error.",
         )
-    quantized = {name for name, own in summary["layers"].items() if own["precision"] != "float"}
+    quantized = {name for name, layer in summary["layers"].items() if layer["precision"] != "float"}
     slower = [
-        row for row in times.layers if row.name in quantized and 0 < 1.2 * row.before < row.after
+        row
+        for row in times.layers
+        if row.name in quantized and 0 < MIN_LAYER_SLOWDOWN * row.float_ms < row.quantized_ms
     ]
-    slower = sorted(slower, key=lambda row: row.before - row.after)[:MAX_EXCLUDED]
-    saved = sum(row.after - row.before for row in slower)
-    if saved * MIN_GAIN > (MIN_GAIN - 1) * total and len(slower) < len(quantized):
+    slower = sorted(slower, key=lambda row: row.float_ms - row.quantized_ms)[:MAX_EXCLUDED]
+    saving = sum(row.quantized_ms - row.float_ms for row in slower) / total_ms
+    if saving > min_saving and len(slower) < len(quantized):
         entries = [entry_for(row.name) for row in slower]
         yield Suggestion(
             {"quantize.exclude": [*parameters["quantize.exclude"], *entries]},
-            f"Up to {saved / total:.0%} less time, and less error: these layers were faster in "
+            f"Up to {saving:.0%} less time, and less error: these layers were faster in "
             "float here. Their weights stay float, and new conversions take some of the gain.",
         )
 
 
-def _predicted(parameters: dict[str, Any], summary: dict[str, Any]) -> Iterator[Suggestion]:
-    """The fastest placement that is still usable. An accuracy budget would overrule it."""
+def _speedup_budget(parameters: dict[str, Any], summary: dict[str, Any]) -> Iterator[Suggestion]:
+    """Suggest the fastest point of the predicted Pareto front that stays above the SQNR floor."""
     front = summary.get("outlook", {}).get("front", ())
-    # The predicted differences are surer than the predicted level.
-    shift = summary["check"]["sqnr_db"] - summary["predicted"]["sqnr_db"] if front else 0
-    usable = [point for point in front if point["sqnr_db"] + shift >= FLOOR_DB]
+    # Another budget would override the suggested one.
     budgets = (parameters.get(f"quantize.budget_{key}") for key in ("drop", "sqnr_db", "mb"))
-    if not usable or any(budget is not None for budget in budgets):
+    if not front or any(budget is not None for budget in budgets):
         return
-    now, fastest = summary["predicted"], max(usable, key=lambda point: point["speedup"])
-    if fastest["speedup"] >= MIN_GAIN * max(now["speedup"], 1):
+    current = summary["predicted"]
+    # Differences in SQNR are predicted better than its level, so anchor it at the measured one.
+    offset_db = summary["check"]["sqnr_db"] - current["sqnr_db"]
+    usable = (point for point in front if point["sqnr_db"] + offset_db >= FLOOR_DB)
+    fastest = max(usable, key=lambda point: point["speedup"], default=None)
+    if fastest and fastest["speedup"] >= MIN_GAIN * max(current["speedup"], 1):
         yield Suggestion(
             # Rounded down, so that the solver can reach it.
             {"quantize.budget_speedup": round(fastest["speedup"] - 0.01, 2)},
-            f"Predicted: {1 - now['speedup'] / fastest['speedup']:.0%} less time, and "
-            f"{fastest['sqnr_db'] - now['sqnr_db']:+.1f} dB.",
+            f"Predicted: {1 - current['speedup'] / fastest['speedup']:.0%} less time, and "
+            f"{fastest['sqnr_db'] - current['sqnr_db']:+.1f} dB.",
         )

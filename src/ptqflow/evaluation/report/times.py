@@ -1,8 +1,7 @@
-"""Where the time goes: by operator and by layer, float beside quantized."""
+"""Profile both models in ONNX Runtime, and sum the kernel times by operator and by layer."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +14,9 @@ from ptqflow.graph import edit
 from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.files import load_model
 from ptqflow.graph.layer import WEIGHTED
-from ptqflow.runtime.kernels import Kernel, kernel_times
+from ptqflow.runtime.kernels import kernel_times
 
+# The report's groups of operators. Any other operator is a group of its own.
 CONVERSIONS, ADDED, LAYOUT = "Conversions", "Added by ptqflow", "Layout changes by the runtime"
 LAYER_GROUPS = {
     "Conv": "Convolutions",
@@ -24,22 +24,22 @@ LAYER_GROUPS = {
     "LSTM|GRU|RNN": "Recurrent layers",
 }
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-# What rescales and the runtimes' dialects are made of.
+# The operators that ptqflow adds for rescales and for target-specific rewrites.
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum", "Expand", "Max", "ReduceMax", "ReduceMin")
-# The runtime names a fused kernel after its last tensor, which lies this near its layer.
-MAX_STEPS_BACK = 4
+# The runtime names a fused kernel after its last tensor. The fused layer is at most this many
+# nodes upstream of that tensor.
+MAX_FUSED_NODES = 4
 
 
 class Row(NamedTuple):
     name: str
-    # In milliseconds.
-    before: float
-    after: float
+    float_ms: float
+    quantized_ms: float
 
 
 @dataclass(frozen=True)
 class Times:
-    """Both lists start with what takes the quantized model longest."""
+    """Both lists are sorted by the quantized model's time, the longest first."""
 
     operators: list[Row]
     layers: list[Row]
@@ -49,63 +49,70 @@ class Times:
         return summed("All", self.operators)
 
     def of(self, *groups: str) -> Row:
-        return summed("", (row for row in self.operators if row.name in groups))
+        return summed("", [row for row in self.operators if row.name in groups])
 
 
-def summed(name: str, rows: Iterable[Row]) -> Row:
-    own = list(rows)
-    return Row(name, sum(row.before for row in own), sum(row.after for row in own))
+def summed(name: str, rows: list[Row]) -> Row:
+    return Row(name, sum(row.float_ms for row in rows), sum(row.quantized_ms for row in rows))
 
 
 def measure_times(original: Path, quantized: Path, samples: Samples) -> Times:
-    """On the input of the median size."""
-    graphs = [load_model(path).graph for path in (original, quantized)]
-    own, emitted = ({edit.name(node) for node in graph.all_nodes()} for graph in graphs)
-    owners = _owners(graphs[1]) | _owners(graphs[0])
+    """Profile both models on the input of median size."""
+    float_graph, quantized_graph = load_model(original).graph, load_model(quantized).graph
+    float_nodes = {edit.name(node) for node in float_graph.all_nodes()}
+    added_nodes = {edit.name(node) for node in quantized_graph.all_nodes()} - float_nodes
+    layers = _nearest_layers(quantized_graph) | _nearest_layers(float_graph)
+    # Each entry is [float ms, quantized ms].
     by_operator: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     by_layer: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for side, kernels in enumerate(kernel_times([original, quantized], typical_feeds(samples)[0])):
+    profiles = kernel_times([original, quantized], typical_feeds(samples)[0])
+    for column, kernels in enumerate(profiles):
         for kernel in kernels:
+            # ONNX Runtime appends this suffix to make a name unique.
             name = re.sub(r"_token_\d+$", "", kernel.name)
-            group = _group(
-                kernel, name in emitted and name not in own, name in own or name in emitted
-            )
-            by_operator[group][side] += kernel.milliseconds
-            if group in LAYER_GROUPS.values() and (layer := _owner(name, owners)):
-                by_layer[layer][side] += kernel.milliseconds
-    tables = ([Row(name, *own) for name, own in table.items()] for table in (by_operator, by_layer))
-    return Times(*(sorted(rows, key=lambda row: (-row.after, -row.before)) for rows in tables))
+            group = _group(kernel.operator, name in float_nodes, name in added_nodes)
+            by_operator[group][column] += kernel.milliseconds
+            if group in LAYER_GROUPS.values() and (layer := _layer_of_kernel(name, layers)):
+                by_layer[layer][column] += kernel.milliseconds
+    return Times(_longest_first(by_operator), _longest_first(by_layer))
 
 
-def _group(kernel: Kernel, is_added: bool, is_in_file: bool) -> str:
-    operator = kernel.operator
+def _longest_first(times: dict[str, list[float]]) -> list[Row]:
+    rows = (Row(name, *milliseconds) for name, milliseconds in times.items())
+    return sorted(rows, key=lambda row: (-row.quantized_ms, -row.float_ms))
+
+
+def _group(operator: str, is_original: bool, is_added: bool) -> str:
+    """A kernel is an original node, a node that ptqflow added, or else made by the runtime."""
     for pattern, group in LAYER_GROUPS.items():
         if re.search(pattern, operator):
             return group
     if operator in QUANTIZERS or (operator == "Cast" and is_added):
         return CONVERSIONS
-    if operator.startswith("Reorder") or (operator == "Transpose" and not is_in_file):
+    is_from_runtime = not (is_original or is_added)
+    if operator.startswith("Reorder") or (operator == "Transpose" and is_from_runtime):
         return LAYOUT
+    # Count the runtime's variants of an operator with it: QLinearAdd is an Add.
     plain = re.sub("^(QLinear|Nhwc|Bias|Fast|Skip)", "", operator)
     return ADDED if is_added and plain in ARITHMETIC else plain
 
 
-def _owners(graph: ir.Graph) -> dict[str, str]:
-    """By the name of a node or a tensor: the layer that it is, or lies just behind."""
-    owners = {}
+def _nearest_layers(graph: ir.Graph) -> dict[str, str]:
+    """Map the names of nodes and tensors to the nearest layer at or just upstream of them."""
+    nearest = {}
     for node in graph.all_nodes():
-        ahead = [node]
-        for _ in range(MAX_STEPS_BACK):
-            layers = [n for n in ahead if edit.kind(n) in (*WEIGHTED, *RECURRENT)]
-            if layers:
+        upstream = [node]
+        for _ in range(MAX_FUSED_NODES):
+            if layers := [n for n in upstream if edit.kind(n) in (*WEIGHTED, *RECURRENT)]:
                 for name in (edit.name(node), *map(edit.name, node.outputs)):
-                    owners[name] = edit.name(layers[0])
+                    nearest[name] = edit.name(layers[0])
                 break
-            ahead = [earlier for later in ahead for earlier in later.predecessors()]
-    return owners
+            upstream = [producer for n in upstream for producer in n.predecessors()]
+    return nearest
 
 
-def _owner(kernel: str, owners: dict[str, str]) -> str | None:
-    """The runtime and ptqflow add endings to names, so the longest known start counts."""
-    ends = [len(kernel), *reversed([mark.start() for mark in re.finditer("[_/.]", kernel)])]
-    return next((owners[kernel[:end]] for end in ends if kernel[:end] in owners), None)
+def _layer_of_kernel(kernel: str, layers: dict[str, str]) -> str | None:
+    """The runtime and ptqflow append suffixes to names, so look up the longest known prefix."""
+    separators = [match.start() for match in re.finditer("[_/.]", kernel)]
+    prefixes = [kernel, *(kernel[:end] for end in reversed(separators))]
+    return next((layers[prefix] for prefix in prefixes if prefix in layers), None)

@@ -20,6 +20,7 @@ from ptqflow.evaluation.evaluate import (
     score_on_tuning,
 )
 from ptqflow.evaluation.report import page
+from ptqflow.evaluation.report.findings import examine_stored
 from ptqflow.evaluation.report.times import measure_times
 from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
@@ -103,17 +104,17 @@ def evaluate(
         result = compare_models(Reference(outputs, samples, scoring), *models, target)
         tuned = Reference(tuning_outputs, tuning, scoring if evaluate.score == "metric" else None)
         figures = result.figures | score_on_tuning(tuned, models[1], target, evaluate)
-        findings = page.gather(result, samples, facts, calibrated, quantized)
-        figures |= findings["ranges"]
+        findings = examine_stored(result, samples, facts, calibrated, quantized)
+        figures |= findings.overshoot.figures
     with machine.alone():
         figures |= measure_speed(*models, samples, summary, evaluate)
-        findings["times"] = measure_times(*models, samples)
+        times = measure_times(*models, samples)
     # The export reads this file, so it holds no timing.
     evidence = {"runtime": figures["runtime"]} if "runtime" in figures else {}
     write_json(out / "evaluation.json", made | {"metrics": result.figures | evidence})
     write_json(out / "metrics.json", figures)
     page.write_samples(out, result, samples)
-    page.write_page(out, findings, figures, made["parameters"])
+    page.write_page(out, findings, times, figures, made["parameters"])
 
 
 def export(

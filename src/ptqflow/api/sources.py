@@ -1,0 +1,78 @@
+"""Read the data sources that a caller passes into samples for one model."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ptqflow.api.options import DropOptions, LabelOptions
+from ptqflow.data.facts import DataFacts
+from ptqflow.data.loader import Loader
+from ptqflow.data.samples import Samples
+from ptqflow.graph.files import ModelSource
+from ptqflow.runtime.observe import float_runner
+from ptqflow.tasks.datasets.reader import ReadOptions, read_samples
+from ptqflow.tasks.datasets.splits import DataOptions, choose_split
+from ptqflow.tasks.task import Task
+from ptqflow.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    """Reads data for `model`. In its methods, `role` names the data in messages."""
+
+    model: ir.Model
+    # The model's path or hf:// address, where its tokenizer and config files are looked for.
+    location: ModelSource | None
+    options: ReadOptions
+
+    def read(self, source: Any, role: str) -> Samples:
+        return read_samples(source, self._loader(), role)[0]
+
+    def read_labelled(
+        self,
+        source: Any,
+        role: str,
+        labels: LabelOptions,
+        has_custom_scoring: bool,
+        limit: int | None = None,
+    ) -> tuple[Samples, DataFacts]:
+        loader = self._loader(has_custom_scoring)
+        if not isinstance(source, str | os.PathLike):
+            if labels.describes_labels:
+                raise InputError(
+                    "labels, classes and label_offset are for data in files.\n"
+                    "Give (input, class index) pairs instead."
+                )
+            loader.limit = limit
+            return read_samples(source, loader, role)
+        # Labels are found as for the pipeline's evaluation split, whatever the role.
+        data = DataOptions(
+            evaluation=os.fspath(source),
+            classes=labels.classes,
+            label_offset=labels.label_offset,
+            evaluation_labels=labels.labels,
+            max_evaluation=limit,
+        )
+        entries, facts = choose_split(data, loader, role)
+        return loader.store_entries(entries, role=None if role == "evaluation" else role), facts
+
+    def read_tuning(
+        self, source: Any, scoring: DropOptions, budget_drop: float | None
+    ) -> tuple[Samples | None, Task[Any]]:
+        """Read optional tuning data, and choose its task. Only `budget_drop` needs labels."""
+        scoring.check(budget_drop)
+        if source is not None and budget_drop is not None:
+            is_custom = bool(scoring.metric or scoring.postprocess)
+            samples, facts = self.read_labelled(source, "tuning", scoring, is_custom)
+            return samples, scoring.task(facts)
+        if scoring.describes_labels:
+            raise InputError("labels, classes and label_offset describe `tuning`.\nGive that too.")
+        return None if source is None else self.read(source, "tuning"), scoring.task(DataFacts())
+
+    def _loader(self, has_custom_scoring: bool = False) -> Loader:
+        loader = self.options.loader(self.model, self.location, float_runner(self.model))
+        loader.looks_for_labels = not has_custom_scoring
+        loader.has_custom_scoring = has_custom_scoring
+        return loader

@@ -1,0 +1,90 @@
+"""The samples that the report shows: those with the most error, and changed predictions."""
+
+import base64
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptqflow.data.facts import DataFacts
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.accuracy import Comparison
+from ptqflow.tasks.drawing import as_jpeg, thumbnail
+from ptqflow.tasks.task import Change
+
+# Images are embedded in the page, so this limits its size.
+MAX_IMAGES = 24
+
+
+@dataclass(frozen=True)
+class ChangedSample:
+    name: str
+    change: Change
+    # Data URLs: none, the input alone, or the float and the quantized prediction drawn on it.
+    images: list[str]
+
+
+@dataclass(frozen=True)
+class WorstSample:
+    name: str
+    sqnr_db: float
+    # The share of the activations that exceed their calibrated range.
+    outside_range: float | None
+    image: str | None
+
+
+def changed_samples(
+    comparison: Comparison, samples: Samples, facts: DataFacts
+) -> tuple[int, list[ChangedSample]] | None:
+    """Count the changed predictions, and describe those that changed most.
+
+    Returns None if the task cannot describe a prediction.
+    """
+    task, records, names, labels = comparison.task, comparison.seen, samples.names, samples.labels
+    if task is None or len(records) != len(names) or task.describe(records[0], labels[0]) is None:
+        return None
+    # Without scores or an image recipe, nothing says that the outputs are predictions at all.
+    if not comparison.scores and facts.recipe is None:
+        return None
+    differences = list(map(task.difference, records))
+    changed = sorted(np.flatnonzero(differences).tolist(), key=lambda n: -differences[n])
+    shown = []
+    for number in changed[:MAX_IMAGES]:
+        change, images = task.describe(records[number], labels[number]), []
+        if (image := _input_image(samples, number, facts)) is not None:
+            small = thumbnail(image)
+            images = task.draw(records[number], small, len(small) / len(image))
+        assert change is not None
+        shown.append(ChangedSample(names[number], change, list(map(_data_url, images))))
+        if len(shown) * len(images) >= MAX_IMAGES:
+            break
+    return len(changed), shown
+
+
+def worst_samples(
+    comparison: Comparison, samples: Samples, facts: DataFacts, outside_range: dict[int, float]
+) -> list[WorstSample]:
+    worst = []
+    for index in comparison.worst_batches:
+        batch = samples.select([index])
+        first, *others = batch.names
+        name = f"{first} and {len(others)} more" if others else first
+        image = _input_image(batch, 0, facts)
+        url = None if image is None else _data_url(thumbnail(image))
+        worst.append(WorstSample(name, comparison.sqnrs_db[index], outside_range.get(index), url))
+    return worst
+
+
+def _input_image(samples: Samples, number: int, facts: DataFacts) -> np.ndarray | None:
+    """A sample as an RGB uint8 image, or None if the model does not take images."""
+    if facts.recipe is None or samples.scaling is None:
+        return None
+    index, row = samples.locate(number)
+    (pixels,) = samples.unscaled()[index].feed.values()
+    pixels = pixels[row] if pixels.ndim == 4 else pixels
+    pixels = np.moveaxis(pixels, 0, -1) if facts.recipe.layout == "nchw" else pixels
+    channels = {"rgb": [0, 1, 2], "bgr": [2, 1, 0], "grey": [0, 0, 0]}[facts.recipe.color]
+    return np.ascontiguousarray(pixels[..., channels].clip(0, 255), np.uint8)
+
+
+def _data_url(image: np.ndarray) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(as_jpeg(image)).decode()
