@@ -104,7 +104,7 @@ class Trial:
         return str(path)
 
     def run(self, model: Path, script: str | None = None, **job: Any) -> Outcome:
-        toolchain = TARGETS[self.target].toolchain
+        toolchain = TARGETS[self.target].backend.toolchain
         toolchain = dataclasses.replace(toolchain, script=script or toolchain.script)
         job |= {"model": self.fixed(model), "inputs": list(self.feeds[0])}
         python = self.runtimes / ("rknn" if self.target == "rknn" else "vendors") / "python"
@@ -125,7 +125,9 @@ def wide_share(module: ptqflow.ONNXModule) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.vendors", description=__doc__)
-    parser.add_argument("target", choices=[name for name, t in TARGETS.items() if t.toolchain])
+    parser.add_argument(
+        "target", choices=[name for name, t in TARGETS.items() if t.backend.toolchain]
+    )
     parser.add_argument("models", nargs="+", metavar="MODEL", help="a name from the suite")
     parser.add_argument("--cache", type=Path, default="build/benchmark/suite")
     parser.add_argument("--runtimes", type=Path, default="build/runtimes")

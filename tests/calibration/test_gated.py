@@ -5,7 +5,7 @@ import pytest
 from nets import ALL_STATIC, Net, kernels, operators, precisions, sqnr
 
 import ptqflow
-from ptqflow.backends.targets.times import CPU_TIMES
+from ptqflow.backends.times import CPU_TIMES
 from ptqflow.calibration import collect
 from ptqflow.calibration.collect import calibrate, with_rescales
 from ptqflow.calibration.options import CalibrateOptions

@@ -51,9 +51,8 @@ def install(tmp_path, monkeypatch):
             start + STAND_IN.format(loading=loading, running=running)
         )
         toolchain = Toolchain("Acme", package, "pip install acme", str(script), "emulator")
-        monkeypatch.setitem(
-            TARGETS, "qnn", dataclasses.replace(TARGETS["qnn"], toolchain=toolchain)
-        )
+        backend = dataclasses.replace(TARGETS["qnn"].backend, toolchain=toolchain)
+        monkeypatch.setitem(TARGETS, "qnn", dataclasses.replace(TARGETS["qnn"], backend=backend))
 
     return install
 

@@ -7,7 +7,7 @@ import pytest
 from nets import EXAMPLE, ROOT
 
 import ptqflow
-from ptqflow.backends.targets.times import CPU_TIMES, NPU_TIMES
+from ptqflow.backends.times import CPU_TIMES, NPU_TIMES
 from ptqflow.cli import main
 from ptqflow.core.options import QuantizeOptions, time_table
 from ptqflow.core.time_table import RATES, TimeTable

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ptqflow.backends.targets import TARGETS
-from ptqflow.backends.targets.times import CPU_TIMES, GPU_TIMES, NPU_TIMES
+from ptqflow.backends.times import CPU_TIMES, GPU_TIMES, NPU_TIMES
 from ptqflow.core.time_table import RATES, TimeTable
 from ptqflow.graph.layer import layers_of
 from ptqflow.quantizer.costs.timing import Timing

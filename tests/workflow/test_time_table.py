@@ -1,4 +1,4 @@
-from ptqflow.backends.targets.times import CPU_TIMES
+from ptqflow.backends.times import CPU_TIMES
 
 
 def test_an_edit_of_the_time_table_reruns_quantize_and_nothing_before_it(quick):

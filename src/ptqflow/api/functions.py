@@ -6,6 +6,7 @@ from typing import Any
 from ptqflow.api.floor import Floor
 from ptqflow.api.module import ONNXModule
 from ptqflow.api.options import DropOptions, sort_options
+from ptqflow.backends.settings import check_settings
 from ptqflow.backends.targets import TARGETS, TargetChoice
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.core.options import QuantizeOptions
@@ -44,7 +45,7 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
         FeedingOptions,
         Floor,
     )
-    TARGETS[choice.target].check(quantizing)
+    check_settings(TARGETS[choice.target], quantizing)
     quantizing.check_profile()
     module = ONNXModule(model, **vars(feeding))
     reader = module._reader(reading)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from ptqflow.backends.operators import fused_patterns
 from ptqflow.backends.target import Target
 from ptqflow.backends.targets import TARGETS
 from ptqflow.core.options import QuantizeOptions
@@ -64,10 +65,16 @@ def _decisions(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, Decis
 
 
 def _lacking(model: ir.Model, target: Target, every_node: bool) -> list[str]:
-    if target.toolchain is None:
+    if target.backend.toolchain is None:
         return []
-    respelled = {node for match in target.fused_patterns(model.graph) for node in match.nodes}
-    nodes = [n for n in model.graph.all_nodes() if n not in respelled and n.op_type in target.lacks]
+    respelled = {
+        node for match in fused_patterns(model.graph, target.operators) for node in match.nodes
+    }
+    nodes = [
+        n
+        for n in model.graph.all_nodes()
+        if n not in respelled and n.op_type in target.operators.unsupported
+    ]
     lines = [
         "",
         f"Operators that {target.name} lacks: {_tally(list(map(edit.kind, nodes))) or 'none'}.",

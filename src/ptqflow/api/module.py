@@ -16,6 +16,7 @@ from ptqflow.api.options import DropOptions, ScoringOptions, sort_options
 from ptqflow.api.sources import SourceReader
 from ptqflow.api.tensors import InspectOptions, inspect
 from ptqflow.api.view import ModelView
+from ptqflow.backends.settings import check_folded_preprocessing
 from ptqflow.backends.targets import TARGETS, TargetChoice
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
@@ -198,7 +199,7 @@ class ONNXModule(ModelView):
             self._floor.check(self._quantized.summary, "After set_tensors, call quantize() again.")
         model = self._for_tensorrt() if is_tensorrt else self._current.clone()
         if fold_preprocessing and self._quantized:
-            TARGETS[self._quantized.plan.target].check_folding()
+            check_folded_preprocessing(TARGETS[self._quantized.plan.target])
         if fold_preprocessing:
             model = with_preprocessing(model, self._samples.scaling if self._samples else None)
         if input_shapes is not None:

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _target(name: str | None) -> Target:
     for target in [TARGETS[name]] if name else TARGETS.values():
-        if target.is_this_host():
+        if target.backend.runtime().is_this_host:
             return target
     wanted = f"target {name}" if name else "any target"
     raise InputError(

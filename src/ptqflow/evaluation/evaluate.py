@@ -106,7 +106,7 @@ def measure_speed(
     )
     figures |= vendor | vendor_latency
     figures |= _count_integer_layers(quantized, summary, vendor) | _coverage_figures(summary)
-    ran_on_target = target.is_this_host() or bool(vendor_latency)
+    ran_on_target = target.backend.runtime().is_this_host or bool(vendor_latency)
     has_bfloat16 = any(layer["precision"] == "bfloat16" for layer in summary["layers"].values())
     figures["latency_is_host_only"] = not ran_on_target or has_bfloat16
     figures["variant"] = summary["variant"]

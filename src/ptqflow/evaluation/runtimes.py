@@ -65,8 +65,8 @@ class RuntimeOptions:
 
 def installed_version(target: Target, options: RuntimeOptions) -> str | None:
     """Of the vendor's runtime that the evaluation will use, if it will use one."""
-    toolchain = target.toolchain
-    if options.runtime == "simulation" or target.arithmetic() not in SIMULATED:
+    toolchain = target.backend.toolchain
+    if options.runtime == "simulation" or target.backend.runtime().arithmetic not in SIMULATED:
         return None
     version = toolchain.version(options.runtime_python) if toolchain else None
     if version is None and (options.runtime == "vendor" or (options.runtime_python and toolchain)):
@@ -89,9 +89,9 @@ def run_in_vendors_runtime(
     timing: dict[str, int],
 ) -> tuple[Figures, Figures]:
     """What it did, and its latency where that is real. Neither for a target that runs here."""
-    if target.arithmetic() not in SIMULATED:
+    if target.backend.runtime().arithmetic not in SIMULATED:
         return {}, {}
-    version, toolchain = installed_version(target, options), target.toolchain
+    version, toolchain = installed_version(target, options), target.backend.toolchain
     if toolchain is None or version is None:
         wanted = toolchain and options.runtime == "auto"
         return {"runtime": {"kind": "simulation"} | _missing(toolchain if wanted else None)}, {}
@@ -199,7 +199,9 @@ def _fidelity(
     return {
         "samples": len(done.names),
         "sqnr_db": reference.compare_runs(runs).figures["sqnr_db"],
-        "simulated_sqnr_db": reference.compare(quantized, target.arithmetic())["sqnr_db"],
+        "simulated_sqnr_db": reference.compare(quantized, target.backend.runtime().arithmetic)[
+            "sqnr_db"
+        ],
     }
 
 

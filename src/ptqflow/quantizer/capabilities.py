@@ -1,13 +1,14 @@
-"""What a target can do, and what it would do with one model."""
+"""Describe what a target can do, and what it would do with one model, for `capabilities()`."""
 
 from typing import Any
 
 import onnx_ir as ir
 
+from ptqflow.backends.schemes import weight_scheme
 from ptqflow.backends.target import Target
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.ranges import METHODS
-from ptqflow.graph import edit
+from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.quantizer.assignment.assign import assign
@@ -15,52 +16,61 @@ from ptqflow.runtime.session import GRAPH_OPTIMIZATION, runtime_version
 
 
 def describe_target(target: Target) -> dict[str, Any]:
-    operators = {"integer": sorted(target.integer_operators())}
-    if target.wide_dtype:
-        operators["integer16"] = operators["integer"]
-    if "dynamic" in target.modes:
-        operators["dynamic"] = ["Conv", "Gemm", "LSTM", "MatMul"]
-    operators["weights"] = sorted(WEIGHTED)
-    if target.stores_constants:
-        operators["weights"] = sorted([*WEIGHTED, *RECURRENT, "Gather"])
-    operators |= {dtype: ["*"] for dtype in (*target.float_dtypes[1:], "float")}
-    symmetric = [True] if target.always_symmetric else [True, False]
+    capabilities, operators = target.capabilities, _operators_by_precision(target)
     return {
         "target": target.name,
         "runtime_version": runtime_version(),
         "graph_optimization": GRAPH_OPTIMIZATION,
         "precisions": list(operators),
         "operators": operators,
-        "modes": list(target.modes),
-        "formats": list(target.formats),
+        "modes": list(capabilities.modes),
+        "formats": list(capabilities.formats),
         "activations": {
-            "dtype": list(target.activation_dtypes),
-            "symmetric": symmetric,
+            "dtype": list(capabilities.activation_dtypes),
+            "symmetric": [True] if capabilities.symmetric_activations else [True, False],
             "per_channel": [False],
             "method": list(METHODS),
         },
         "weights": {
-            "dtype": list(target.weight_dtypes),
-            "symmetric": list(target.weight_symmetries),
-            "per_channel": [True, False] if target.per_channel else [False],
-            "largest_code": target.weight_scheme(QuantizeOptions(), can_saturate=True).reach,
+            "dtype": list(capabilities.weight_dtypes),
+            "symmetric": [True] if capabilities.symmetric_weights else [True, False],
+            "per_channel": [True, False] if capabilities.per_channel else [False],
+            "largest_code": weight_scheme(target, QuantizeOptions(), can_saturate=True).reach,
         },
     }
 
 
 def describe_nodes(model: ir.Model, target: Target) -> dict[str, Any]:
-    """Each node's precision by default, and all that some setting would give it."""
-    variants = [QuantizeOptions(mode=mode) for mode in target.modes if mode != "float"]
-    variants += [QuantizeOptions(mode="float", float_dtype=d) for d in target.float_dtypes[1:]]
-    if "qoperator" in target.formats:
+    """Give each node's default precision, and every precision that some setting would give it."""
+    capabilities = target.capabilities
+    variants = [QuantizeOptions(mode=mode) for mode in capabilities.modes if mode != "float"]
+    for dtype in capabilities.float_dtypes[1:]:
+        variants.append(QuantizeOptions(mode="float", float_dtype=dtype))
+    if "qoperator" in capabilities.formats:
         variants.append(QuantizeOptions(mode="dynamic", format="qoperator"))
     assignments = [assign(model, target, options) for options in variants]
-    return {
-        name: {
+    nodes = {}
+    for node in model.graph:
+        decisions = [assignment[edit.name(node)] for assignment in assignments]
+        precisions = [*(decision.precision for decision in decisions), "float"]
+        nodes[edit.name(node)] = {
             "operator": edit.kind(node),
-            **assignments[0][name]._asdict(),
-            "precisions": list(dict.fromkeys([*(p[name].precision for p in assignments), "float"])),
+            **decisions[0]._asdict(),
+            "precisions": list(dict.fromkeys(precisions)),
         }
-        for node in model.graph
-        for name in [edit.name(node)]
-    }
+    return nodes
+
+
+def _operators_by_precision(target: Target) -> dict[str, list[str]]:
+    capabilities = target.capabilities
+    integer = target.operators.layers | target.operators.kernels
+    if target.backend.plans_data_movement:
+        integer |= {*roles.MOVING, "Relu", "Clip"}
+    operators = {"integer": sorted(integer)}
+    if capabilities.int16_dtype:
+        operators["integer16"] = operators["integer"]
+    if "dynamic" in capabilities.modes:
+        operators["dynamic"] = ["Conv", "Gemm", "LSTM", "MatMul"]
+    constants = [*RECURRENT, "Gather"] if capabilities.stores_constants else []
+    operators["weights"] = sorted([*WEIGHTED, *constants])
+    return operators | {dtype: ["*"] for dtype in (*capabilities.float_dtypes[1:], "float")}

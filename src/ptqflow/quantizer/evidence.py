@@ -36,7 +36,7 @@ def min_samples(samples: Samples) -> int:
 
 def options_for(options: QuantizeOptions, samples: Samples, target: Target) -> QuantizeOptions:
     """One sample's ranges clip the next one, and none is left over to show that."""
-    is_free = options.mode == "auto" and "dynamic" in target.modes
+    is_free = options.mode == "auto" and "dynamic" in target.capabilities.modes
     if not is_free or len(set(samples.digests)) > 1:
         return options
     log.warning("One sample gives no static ranges, so the model may be slower. Give more.")

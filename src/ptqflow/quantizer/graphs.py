@@ -18,6 +18,7 @@ from ptqflow.quantizer.assignment.assign import assign
 from ptqflow.quantizer.costs.solver import Solution
 from ptqflow.quantizer.fitting.fit import fit
 from ptqflow.quantizer.float_runs import FloatRuns
+from ptqflow.quantizer.masks.ranges import with_masks
 from ptqflow.quantizer.refinement.sequence import refine
 from ptqflow.quantizer.refinement.solve import Techniques
 from ptqflow.quantizer.selection.best import Variant
@@ -71,7 +72,7 @@ def plan_measured(
     """Cost, rescale, place, fit and refine. Only a search repeats a step."""
     start = runs.calibration
     if not layers_of(start.model.graph) and not constants_of(start.model.graph):
-        statistics = target.as_rounded(start.model.graph, start.statistics)
+        statistics = with_masks(start.model.graph, start.statistics, target)
         assignment = assign(start.model, target, options, statistics, {})
         plan = fit(start.model, assignment, statistics, target, options)
         return Planned(start.model, plan, {}, statistics)
@@ -82,7 +83,7 @@ def plan_measured(
         first = first_fitting(splits, options)
         rescaled = runs.rescaled(placer.calibration, placer.rescales, first)
         model = rescaled.model
-        statistics = target.as_rounded(model.graph, rescaled.statistics)
+        statistics = with_masks(model.graph, rescaled.statistics, target)
 
         def unrefined(solution: Solution, method: Method = options.method) -> Plan:
             own = dataclasses.replace(options, method=method)

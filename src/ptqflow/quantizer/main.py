@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ptqflow.backends.settings import check_settings
 from ptqflow.backends.targets import TARGETS
 from ptqflow.backends.writer.write import write_qdq
 from ptqflow.calibration.options import CalibrateOptions
@@ -95,7 +96,7 @@ def quantize_measured(
     runs: FloatRuns, tuning: Samples | None, target: str, options: QuantizeOptions, task: Task[Any]
 ) -> Quantized:
     """Plan the main graph and then its bodies, emit and verify."""
-    (chip := TARGETS[target]).check(options)
+    check_settings(chip := TARGETS[target], options)
     options = options_for(options, runs.samples, chip)
     start, splits = runs.calibration, split(runs.samples, tuning, options)
     mark_unseen_inputs(start.model, runs.samples)
@@ -128,7 +129,7 @@ def _checked(result: Quantized, held_out: Reference, further: Samples) -> Quanti
 
 def quantize_without_data(model: ir.Model, target: str, options: QuantizeOptions) -> Quantized:
     """For the modes that need no ranges. Weights are rounded to the nearest code."""
-    TARGETS[target].check(options)
+    check_settings(TARGETS[target], options)
     if options.needs_ranges:
         raise InputError("Static quantization needs ranges.\nCall calibrate() first.")
     if options.uses_tuning_data or options.sensitivity or options.budget_mb:

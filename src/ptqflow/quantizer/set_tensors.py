@@ -17,8 +17,8 @@ from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.signature import describe
 from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.graph.ties import tied_layers
-from ptqflow.quantizer.assignment.constants import rounded_like
-from ptqflow.quantizer.fitting.fit import WeightFitter
+from ptqflow.quantizer.fitting.constants import quantize_symmetric
+from ptqflow.quantizer.fitting.weights import WeightFitter
 from ptqflow.quantizer.graphs import Planned
 from ptqflow.quantizer.main import Quantized, finish
 from ptqflow.quantizer.recovery import _rewritten
@@ -85,7 +85,9 @@ def _refitted_constants(graph: ir.Graph, plan: Plan) -> dict[str, LayerWeights]:
         )
     planned = (c for own in constants_of(graph).values() for c in own if c.name in plan.layers)
     return {
-        c.name: rounded_like(c.matrix(), qparams.scheme, qparams.scale.shape[1] > 1, qparams.blocks)
+        c.name: quantize_symmetric(
+            c.matrix(), qparams.scheme, qparams.scale.shape[1] > 1, qparams.blocks
+        )
         for c in planned
         for qparams in [plan.layers[c.name].qparams]
     }

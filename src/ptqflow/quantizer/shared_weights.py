@@ -91,14 +91,20 @@ class Pool:
 
 def with_precisions(options: QuantizeOptions, given: Given, target: Target) -> QuantizeOptions:
     """A later graph has fewer values to take ranges from, so its products measure their own."""
-    measures = options.mode == "auto" and "dynamic" in target.modes and options.allows_dynamic
+    measures = (
+        options.mode == "auto" and "dynamic" in target.capabilities.modes and options.allows_dynamic
+    )
     modes: dict[str, Mode | None] = {
         entry_for(own.node): (
             "dynamic" if measures and own.is_static_product else MODES.get(own.precision)
         )
         for own in given.values()
     }
-    fixed = (OperatorOptions(name, mode) for name, mode in modes.items() if mode in target.modes)
+    fixed = (
+        OperatorOptions(name, mode)
+        for name, mode in modes.items()
+        if mode in target.capabilities.modes
+    )
     return dataclasses.replace(options, operators=(*options.operators, *fixed))
 
 

@@ -169,11 +169,11 @@ class SubgraphPlanner:
 
     def _unmeasured(self, model: ir.Model, options: QuantizeOptions, cause: str) -> Planned:
         given, note = self.pool.given_to(model), ""
-        unpacks = self.target.unpacks_weights and options.mode != "weights"
+        unpacks = self.target.capabilities.unpacks_weights and options.mode != "weights"
         if options.needs_ranges:
-            mode: Mode = "weights" if "weights" in self.target.modes else "float"
+            mode: Mode = "weights" if "weights" in self.target.capabilities.modes else "float"
             note = f"{cause}, so it {'gets weights only' if mode == 'weights' else 'stays float'}"
-            if mode in self.target.modes:
+            if mode in self.target.capabilities.modes:
                 options = options.without_ranges(mode)
             else:
                 options = dataclasses.replace(options, exclude=("*",))
@@ -182,7 +182,7 @@ class SubgraphPlanner:
         floats = {name: shared for name, shared in given.items() if shared.weights is None}
         options = with_precisions(options, floats, self.target)
         plan = with_shared_weights(plan_without_data(model, self.target, options).plan, given)
-        affected = plan.layers if "weights" in self.target.modes else plan.assignment
+        affected = plan.layers if "weights" in self.target.capabilities.modes else plan.assignment
         assignment = {
             name: own._replace(reason=note) if note and name in affected else own
             for name, own in plan.assignment.items()

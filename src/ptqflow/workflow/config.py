@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ptqflow.backends.settings import check_settings
 from ptqflow.backends.targets import TARGETS, TargetName
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.core.options import QuantizeOptions
@@ -159,7 +160,7 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
     stated_task(named)
     for provider in config.calibrate.providers:
         provider_name(provider)
-    TARGETS[config.target].check(config.quantize)
+    check_settings(TARGETS[config.target], config.quantize)
     if not config.model.path:
         raise InputError("model.path is not set.\nGive the path of a float .onnx file.")
     is_own = bool(config.task.metric or config.task.postprocess)

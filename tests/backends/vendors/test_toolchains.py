@@ -175,8 +175,8 @@ def test_rockchip_takes_an_output_that_is_also_read():
 def test_the_exports_script_converts_the_model(tmp_path):
     model, feeds = relu6()
     ptqflow.quantize(model, feeds, target="rknn").export(tmp_path / "model.onnx")
-    ((name, script),) = TARGETS["rknn"].export_scripts.items()
-    (tmp_path / name).write_bytes(script.read_bytes())
-    subprocess.run([python_of("rknn"), name, "--platform", "rk3566"], cwd=tmp_path, check=True)
+    TARGETS["rknn"].backend.export(tmp_path / "model.onnx", tmp_path)
+    command = [python_of("rknn"), "convert_rknn.py", "--platform", "rk3566"]
+    subprocess.run(command, cwd=tmp_path, check=True)
     content = (tmp_path / "model.rknn").read_bytes()
     assert content.startswith(b"RKNN") and json.dumps(["rk3566"]).encode() in content

@@ -13,7 +13,7 @@ from PIL import Image
 import ptqflow
 from ptqflow.backends.target import Thrift
 from ptqflow.backends.targets import TARGETS
-from ptqflow.backends.targets.times import CPU_TIMES
+from ptqflow.backends.times import CPU_TIMES
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.quantizer import float_runs as runs
 from ptqflow.quantizer import graphs
@@ -141,7 +141,7 @@ def test_a_tiny_model_leaves_integers_sooner_on_a_cpu_than_on_a_chip(target, fas
         return Solution({}, Cost(time, 10 ** (-decibels / 10), penalty), weight, True), []
 
     enough_db = 15 if target in ("qnn", "rknn", "npu", "tensorrt") else 30
-    chosen = _least_objective(attempt, TARGETS[target].thrift)[0]
+    chosen = _least_objective(attempt, TARGETS[target].default_goal)[0]
     assert chosen.cost.sqnr_db == pytest.approx(39 if fastest_db < enough_db else fastest_db)
 
 

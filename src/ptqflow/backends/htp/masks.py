@@ -18,7 +18,7 @@ def drop_nan_guard(editor: edit.Editor, test: ir.Node) -> None:
                 editor.remove(node)
 
 
-def gather_from_flat(editor: edit.Editor, node: ir.Node) -> None:
+def flatten_gather_nd(editor: edit.Editor, node: ir.Node) -> None:
     """A GatherND of single flags. Fixed sizes fold all but a Gather of int32 away."""
     flags, places = edit.operand(node), edit.operand(node, 1)
     picks_elements = (

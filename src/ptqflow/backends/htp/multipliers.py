@@ -19,7 +19,7 @@ STEPS = 2048
 MAX_SHORTFALL = 0.45
 
 
-def suited_scales(
+def unbiased_scales(
     scale: np.ndarray, input_qparams: QuantParams, output_qparams: QuantParams
 ) -> np.ndarray:
     """At most 0.2% larger."""

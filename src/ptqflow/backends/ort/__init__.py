@@ -1,1 +1,4 @@
-"""ONNX Runtime's dialect of Q/DQ: the forms that its optimizer fuses as planned, and can load."""
+"""Graph edits that make ONNX Runtime load a Q/DQ model, and fuse it as planned.
+
+Most of them insert a fusion barrier (`barrier.py`). None changes a value.
+"""

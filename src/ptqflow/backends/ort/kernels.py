@@ -1,9 +1,4 @@
-"""Spell the nodes between layers as ONNX Runtime's integer kernels take them.
-
-1. A Relu or Clip that its grid makes redundant is dropped.
-2. The constant of an Add or Mul is stored as codes that hold it exactly.
-3. A HardSigmoid is an Add whose grid does the clipping, read back at another scale.
-"""
+"""Rewrite the nodes between layers into the forms that ONNX Runtime has integer kernels for."""
 
 import numpy as np
 import onnx_ir as ir
@@ -13,28 +8,38 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.qdq import quantize_constants
 
 
-def adapt_node(
-    editor: edit.Editor, node: ir.Node, tensor_qparams: dict[ir.Value, QuantParams]
+def prepare_node(
+    editor: edit.Editor, node: ir.Node, activations: dict[ir.Value, QuantParams]
 ) -> None:
+    """Drop a Relu or Clip whose quantizer clamps anyway. Quantize an Add's or a Mul's constant."""
     bounds, result = roles.clamp_bounds(node), node.outputs[0]
-    if bounds and tensor_qparams[result].clamps_to(*bounds):
-        del tensor_qparams[result]
+    if bounds and activations[result].clamps_to(*bounds):
+        del activations[result]
         editor.bypass(node, edit.operand(node))
     elif node.op_type in ("Add", "Mul"):
-        _quantize_exactly(editor, node, tensor_qparams[result].scheme)
+        _quantize_constants_exactly(editor, node, activations[result].scheme)
 
 
-def hard_sigmoid_as_add(editor: edit.Editor, node: ir.Node, scheme: Scheme) -> QuantParams:
-    """clip(alpha x + beta, 0, 1) is alpha clip(x + beta / alpha, 0, 1 / alpha)."""
+def hard_sigmoid_qparams(scheme: Scheme) -> QuantParams:
+    """The range must be exactly [0, 1], because the quantizer does the clipping."""
+    return Scheme(scheme.dtype, symmetric=False).fit(0, 1)
+
+
+def hard_sigmoid_as_add(editor: edit.Editor, node: ir.Node, qparams: QuantParams) -> QuantParams:
+    """Use clip(alpha x + beta, 0, 1) = alpha clip(x + beta / alpha, 0, 1 / alpha).
+
+    The Add's output is quantized to [0, 1 / alpha], which clips it. Dequantizing those integers
+    to [0, 1] multiplies by alpha.
+    """
     alpha, beta = roles.hard_sigmoid_terms(node)
     node.op_type = "Add"
     node.attributes.clear()
     editor.set_constant(node, 1, np.float32(beta / alpha), f"{node.name}_offset")
-    _quantize_exactly(editor, node, scheme)
-    return scheme.fit(0, 1 / alpha)
+    _quantize_constants_exactly(editor, node, qparams.scheme)
+    return qparams.scheme.fit(0, 1 / alpha)
 
 
-def _quantize_exactly(editor: edit.Editor, node: ir.Node, scheme: Scheme) -> None:
+def _quantize_constants_exactly(editor: edit.Editor, node: ir.Node, scheme: Scheme) -> None:
     middle = np.asarray(scheme.middle, scheme.storage)
     tensor_qparams = {
         edit.name(value): QuantParams(scheme, np.asarray(exact_step(array), np.float32), middle)

@@ -1,69 +1,68 @@
-"""Keep ONNX Runtime from rewriting a model, as it loads it, into one that it rejects.
+"""Keep ONNX Runtime's optimizer from turning a valid model into a broken one while loading it.
 
-1. It fuses an AveragePool between two grids into a kernel that has no `dilations`.
-2. It copies a grid past a Reshape, a Transpose or the like. It also makes such nodes of other float
-   nodes, and of a MatMul and an Add that it turns into a Gemm. From opset 21 the copy names its
-   type, and an int8 one then contradicts the shift to uint8 on x86.
-3. It takes a float8 grid behind a Relu or Clip for an unsigned one, which would do the clamping.
-
-A Sum of one input, which no pass removes, stands in the way. No value changes.
+Most of this file is about int8. The optimizer copies Q/DQ pairs past Reshape, Transpose and the
+like, including those that it makes of other nodes. From opset 21 the copy names its type, int8.
+On x86 a later pass shifts int8 pairs to uint8, misses that name, and the model fails to load.
 """
 
 import onnx_ir as ir
 
+from ptqflow.backends.ort.barrier import add_barrier
 from ptqflow.core.plan import STATIC, Plan
 from ptqflow.graph import edit, roles
 from ptqflow.graph.qdq import is_dequantized, quantized_type
 
-# Where QuantizeLinear can name its type.
+# The opset in which QuantizeLinear got its `output_dtype` attribute.
 OUTPUT_DTYPE_OPSET = 21
-# No grid is copied past these.
-BARRIERS = frozenset({"Sum", "QuantizeLinear", *roles.SHAPE_OPERATORS})
+# The optimizer copies no Q/DQ pair past these.
+SAFE_CONSUMERS = frozenset({"Sum", "QuantizeLinear", *roles.SHAPE_OPERATORS})
 
 
-def fence_dilated_pools(editor: edit.Editor) -> None:
+def guard_dilated_pools(editor: edit.Editor) -> None:
+    """An AveragePool between Q/DQ pairs is fused into a kernel that rejects `dilations`."""
     for node in editor.graph:
         if edit.kind(node) != "AveragePool":
             continue
         if set(edit.attribute(node, "dilations", ())) <= {1}:
             node.attributes.pop("dilations", None)
         elif is_dequantized(edit.operand(node)):
-            _fence(editor, edit.operand(node), [node])
+            add_barrier(editor, edit.operand(node), [node])
 
 
-def fence_int8_from_floats(editor: edit.Editor, plan: Plan) -> None:
-    for value in _named_int8(editor.graph):
-        if consumers := _float_consumers(value, plan):
-            _fence(editor, value, consumers)
-
-
-def fence_float8_from_clamps(editor: edit.Editor) -> None:
+def guard_float8_clamps(editor: edit.Editor) -> None:
+    """The optimizer takes float8 for an unsigned type, and would drop a Relu or Clip before it."""
     for node in [node for node in editor.graph if node.op_type == "QuantizeLinear"]:
         source = edit.operand(node)
         while roles.moves_values(source.producer()):
             source = edit.operand(edit.producer(source))
         is_clamped = edit.kind(source.producer()) in ("Relu", "Clip")
         if is_clamped and quantized_type(node) == ir.DataType.FLOAT8E4M3FN:
-            _fence(editor, edit.operand(node), [node])
+            add_barrier(editor, edit.operand(node), [node])
 
 
-def fence_int8_products(model: ir.Model) -> None:
+def guard_int8_before_floats(editor: edit.Editor, plan: Plan) -> None:
+    for value in _int8_at_risk(editor.graph):
+        if consumers := _float_consumers(value, plan):
+            add_barrier(editor, value, consumers)
+
+
+def guard_int8_matmuls(model: ir.Model) -> None:
     editor = edit.Editor(model)
-    for value in _named_int8(model.graph):
-        for result in _reshaped_products(value, model.graph):
-            _fence(editor, result, list(result.consumers()))
+    for value in _int8_at_risk(model.graph):
+        for result in _reshaped_matmuls(value, model.graph):
+            add_barrier(editor, result, result.consumers())
 
 
 def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
-    """In place of fences, where they are 0: ONNX Runtime shifts no grid without a zero point."""
-    for value in _named_int8(model.graph):
+    """Avoid barriers where the zero point is 0: a DQ without one is never shifted to uint8."""
+    for value in _int8_at_risk(model.graph):
         is_zero = edit.scalar(edit.producer(value).inputs[2]) == 0
-        if is_zero and (_float_consumers(value, plan) or _reshaped_products(value, model.graph)):
+        if is_zero and (_float_consumers(value, plan) or _reshaped_matmuls(value, model.graph)):
             edit.producer(value).resize_inputs(2)
 
 
-def _named_int8(graph: ir.Graph) -> list[ir.Value]:
-    """The dequantized int8 activations, at an opset where copies of their grids name the type."""
+def _int8_at_risk(graph: ir.Graph) -> list[ir.Value]:
+    """List the dequantized int8 activations, if the opset has the problem."""
     if graph.opset_imports[""] < OUTPUT_DTYPE_OPSET:
         return []
     return [
@@ -76,25 +75,25 @@ def _named_int8(graph: ir.Graph) -> list[ir.Value]:
 
 
 def _float_consumers(value: ir.Value, plan: Plan) -> list[ir.Node]:
-    consumers = (node for node in value.consumers() if node.op_type not in BARRIERS)
+    consumers = (node for node in value.consumers() if node.op_type not in SAFE_CONSUMERS)
     return [node for node in consumers if plan.precision(node) not in STATIC]
 
 
-def _reshaped_products(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:
-    """The results of MatMuls that would become a Reshape and a Gemm, which takes fixed sizes."""
-    free = {n.value for port in graph.inputs for n in port.shape or () if not isinstance(n, int)}
+def _reshaped_matmuls(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:
+    """List the outputs of the MatMuls of `value` that would become a Reshape and a Gemm.
+
+    That happens to a MatMul and an Add with more than two axes, if all sizes are fixed.
+    """
+    free_axes = {name for port in graph.inputs for name in _axis_names(port)}
 
     def would_be_reshaped(result: ir.Value) -> bool:
-        named = {n.value for n in result.shape or () if not isinstance(n, int) and n.value}
         is_matrix = result.shape is not None and len(result.shape) == 2
-        return edit.kind(edit.only_consumer(result)) == "Add" and not (is_matrix or named & free)
+        is_fixed = free_axes.isdisjoint(_axis_names(result))
+        return edit.kind(edit.only_consumer(result)) == "Add" and is_fixed and not is_matrix
 
     results = (node.outputs[0] for node in value.consumers() if node.op_type == "MatMul")
     return list(filter(would_be_reshaped, results))
 
 
-def _fence(editor: edit.Editor, value: ir.Value, consumers: list[ir.Node]) -> None:
-    fence = editor.append_to(value, "Sum", [], f"{value.name}_apart")
-    for node, index in list(value.uses()):
-        if node in consumers:
-            node.replace_input_with(index, fence)
+def _axis_names(value: ir.Value) -> list[str]:
+    return [axis.value for axis in value.shape or () if not isinstance(axis, int) and axis.value]

@@ -1,4 +1,4 @@
-"""The runtimes that a model is quantized for. Each is one file here and one line in the table."""
+"""The table of targets. A new target is one file here and one line in `TARGETS`."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -28,4 +28,4 @@ class TargetChoice:
 
 
 def arithmetic_for(target: str) -> Arithmetic:
-    return TARGETS[target].arithmetic()
+    return TARGETS[target].backend.runtime().arithmetic

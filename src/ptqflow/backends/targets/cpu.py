@@ -1,36 +1,31 @@
 """ONNX Runtime's CPU provider, on x86 and Arm.
 
-A node between layers is integer only if it has a kernel, its input is already on a grid, and its
-result is on its way to an integer layer. So nothing is rounded for its own sake.
+A node between layers is integer only if it has a kernel, its input is already quantized, and its
+output leads to an integer layer. So no tensor is quantized just for such a node.
 """
 
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ptqflow.backends.ort import floats, forks, kernels, loading, products
-from ptqflow.backends.target import (
-    Alternative,
-    OperatorRule,
-    PatternRule,
-    Size,
-    Target,
-    Thrift,
-    always,
-)
-from ptqflow.backends.targets.times import CPU_TIMES
-from ptqflow.core.plan import Assignment, Decision, Plan
-from ptqflow.core.quant_params import QuantParams, Scheme, exact_step
+from ptqflow.backends.backend import ActivationParams, Backend, Quantizers, Runtime, Size
+from ptqflow.backends.operators import Operators, PatternRule, names
+from ptqflow.backends.ort import forks, fusions, kernels, loading
+from ptqflow.backends.target import Capabilities, Target, Thrift
+from ptqflow.backends.times import CPU_TIMES
+from ptqflow.core.plan import STATIC, Assignment, Decision, Plan
+from ptqflow.core.quant_params import exact_step
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.runtime import host
-from ptqflow.runtime.session import Arithmetic
 
-INEXACT = "one grid would not hold its constant exactly"
+# The integer kernels of these layers write floats.
+FLOAT_OUTPUT = ("Gemm", "MatMul")
+INEXACT = "its constant cannot be quantized exactly"
 
 
 def _add(node: ir.Node) -> str | None:
-    """An added vector may be a mask, whose size would erase the other term."""
+    """An added vector may be a mask, whose huge range would round the other term to zero."""
     return INEXACT if any(array.size != 1 for array in edit.constants(node)) else None
 
 
@@ -43,141 +38,143 @@ def _concat(node: ir.Node) -> str | None:
 
 
 def _average_pool(node: ir.Node) -> str | None:
-    dilated = any(step != 1 for step in edit.attribute(node, "dilations", ()))
-    differs = dilated or edit.attribute(node, "ceil_mode")
-    return "the integer kernel pools other windows" if differs else None
+    is_dilated = any(step != 1 for step in edit.attribute(node, "dilations", ()))
+    if is_dilated or edit.attribute(node, "ceil_mode"):
+        return "the integer kernel gets dilations and ceil_mode wrong"
+    return None
 
 
 def _hard_sigmoid(node: ir.Node) -> str | None:
-    return "its slope is not positive" if roles.hard_sigmoid_terms(node)[0] <= 0 else None
+    slope, _ = roles.hard_sigmoid_terms(node)
+    return "its slope is not positive" if slope <= 0 else None
 
 
-OPERATORS: dict[str, OperatorRule] = {
-    "Add": _add,
-    "AveragePool": _average_pool,
-    "Concat": _concat,
-    "GlobalAveragePool": always,
-    "HardSigmoid": _hard_sigmoid,
-    "LeakyRelu": always,
-    "Mul": _mul,
-    "Sigmoid": always,
-}
-PATTERNS = {
-    "SiLU": PatternRule.ALIGNED,
-    "hard-swish": PatternRule.ALIGNED,
-    # Between integer Convs its Muls have kernels, and so has all of QuickGelu.
-    "GELU": PatternRule.BY_OPERATOR,
-    "LayerNorm": PatternRule.FLOAT,
-    "attention": PatternRule.FLOAT,
-}
+OPERATORS = Operators(
+    layers=names("Conv Gemm MatMul"),
+    kernels=names("Add AveragePool Concat GlobalAveragePool HardSigmoid LeakyRelu Mul Sigmoid"),
+    conditions={
+        "Add": _add,
+        "AveragePool": _average_pool,
+        "Concat": _concat,
+        "HardSigmoid": _hard_sigmoid,
+        "Mul": _mul,
+    },
+    patterns={
+        "SiLU": PatternRule.ALIGNED,
+        "hard-swish": PatternRule.ALIGNED,
+        # GELU's Muls have integer kernels, and so has every node of QuickGelu.
+        "GELU": PatternRule.BY_OPERATOR,
+        "LayerNorm": PatternRule.FLOAT,
+        "attention": PatternRule.FLOAT,
+    },
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cpu(Target):
+class OnnxRuntimeCpu(Backend):
     architecture: str
-
-    def gives_codes(self, node: ir.Node) -> bool:
-        return node.op_type not in ("Gemm", "MatMul")
-
-    def fixed_qparams(self, node: ir.Node, scheme: Scheme) -> QuantParams | None:
-        is_add = edit.kind(node) == "HardSigmoid"
-        return Scheme(scheme.dtype, symmetric=False).fit(0, 1) if is_add else None
+    # The target's weights use all 8 bits, so a host whose kernels saturate must avoid them.
+    full_range: bool = True
 
     def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
-        wanted: set[ir.Value] = set()
-        for node in reversed(graph):
-            decision = decided.get(edit.name(node))
-            if decision.precision == "integer" if decision else wanted.intersection(node.outputs):
-                wanted.update(roles.data_inputs(node))
-
+        needed = _leading_to_integer_nodes(graph, decided)
         assignment: Assignment = {}
-        on_grid: set[ir.Value] = set()
+        quantized: set[ir.Value] = set()
         for node in graph:
-            decision = decided.get(edit.name(node)) or _follow(node, on_grid, wanted, size)
+            decision = decided.get(edit.name(node)) or _follow(node, quantized, needed, size)
             assignment[edit.name(node)] = decision
-            if decision.precision == "integer" and self.gives_codes(node):
-                on_grid.update(node.outputs)
+            if decision.precision == "integer" and node.op_type not in FLOAT_OUTPUT:
+                quantized.update(node.outputs)
         return assignment
 
-    def adapt_node(
-        self,
-        editor: edit.Editor,
-        node: ir.Node,
-        tensor_qparams: dict[ir.Value, QuantParams],
-        plan: Plan,
-    ) -> None:
-        kernels.adapt_node(editor, node, tensor_qparams)
+    def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
+        by_node = super().quantizers(graph)
+        for node, quantizers in by_node.items():
+            if node.op_type in FLOAT_OUTPUT:
+                quantizers.outputs = []
+            elif edit.kind(node) == "HardSigmoid":
+                quantizers.fixed_qparams = kernels.hard_sigmoid_qparams
+                quantizers.rewrite = kernels.hard_sigmoid_as_add
+        return by_node
 
-    def adapt_result(self, editor: edit.Editor, node: ir.Node, qparams: QuantParams) -> QuantParams:
-        if node.op_type == "HardSigmoid":
-            return kernels.hard_sigmoid_as_add(editor, node, qparams.scheme)
-        return qparams
+    def prepare(self, editor: edit.Editor, plan: Plan, activations: ActivationParams) -> None:
+        for node in list(editor.graph):
+            if (precision := plan.precision(node)) in STATIC:
+                kernels.prepare_node(editor, node, activations[precision])
 
-    def finish_activations(self, editor: edit.Editor, plan: Plan) -> None:
-        loading.fence_dilated_pools(editor)
-        loading.fence_int8_from_floats(editor, plan)
-        floats.fence_float_layers(editor, plan)
+    def legalize(self, editor: edit.Editor, plan: Plan) -> None:
+        loading.guard_dilated_pools(editor)
+        loading.guard_int8_before_floats(editor, plan)
+        fusions.guard_float_layers(editor, plan)
 
-    def finish_weight(
+    def legalize_weight(
         self, editor: edit.Editor, layer: Layer, weight: ir.Value, plan: Plan
     ) -> ir.Value:
-        return floats.fence_weight(editor, layer, weight, plan)
+        return fusions.guard_float_matmul(editor, layer, weight, plan)
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
-        products.fence_products(model, layers, plan)
-        loading.fence_int8_products(model)
+        fusions.guard_integer_matmuls(model, layers, plan)
+        loading.guard_int8_matmuls(model)
         if self.architecture == "x86":
             forks.split_int8_forks(model)
 
-    def adapt_to_opset(self, model: ir.Model, plan: Plan) -> None:
-        loading.fence_int8_from_floats(edit.Editor(model), plan)
-        loading.fence_int8_products(model)
-
-    def arithmetic(self) -> Arithmetic:
-        return "exact" if not self.reduced_range and host.saturates() else "native"
-
-    def is_this_host(self) -> bool:
-        return self.arithmetic() == "native" and self.architecture == host.architecture()
+    def runtime(self) -> Runtime:
+        if self.full_range and host.saturates():
+            return Runtime("exact")
+        return Runtime("native", is_this_host=self.architecture == host.architecture())
 
 
-def _follow(node: ir.Node, on_grid: set[ir.Value], wanted: set[ir.Value], size: Size) -> Decision:
+def _leading_to_integer_nodes(graph: ir.Graph, decided: Assignment) -> set[ir.Value]:
+    """Find the tensors that reach an integer node through undecided nodes alone."""
+    tensors: set[ir.Value] = set()
+    for node in reversed(graph):
+        if decision := decided.get(edit.name(node)):
+            wants_integers = decision.precision == "integer"
+        else:
+            wants_integers = not tensors.isdisjoint(node.outputs)
+        if wants_integers:
+            tensors.update(roles.data_inputs(node))
+    return tensors
+
+
+def _follow(node: ir.Node, quantized: set[ir.Value], needed: set[ir.Value], size: Size) -> Decision:
+    """Decide a node between layers from its neighbours."""
     sources = roles.data_inputs(node)
     if roles.clamp_bounds(node):
         producer = sources[0].producer()
-        fusing = Layer.of(producer) or edit.kind(producer) in ("Add", "Mul")
-        if fusing and sources[0] in on_grid and edit.only_consumer(sources[0]):
-            return Decision("integer", "the grid of the node before it does the clamping")
+        can_clamp = Layer.of(producer) or edit.kind(producer) in ("Add", "Mul")
+        if can_clamp and sources[0] in quantized and edit.only_consumer(sources[0]):
+            return Decision("integer", "the quantizer of the node before it does the clamping")
         return Decision("float", "no integer node before it can do the clamping")
-    if not wanted.intersection(node.outputs):
+    if needed.isdisjoint(node.outputs):
         return Decision("float", "no integer layer reads its result")
-    ready = [value for value in sources if value in on_grid]
+    # At least half of the input elements must be quantized already.
+    ready = [value for value in sources if value in quantized]
     if not ready or 2 * sum(map(size, ready)) < sum(map(size, sources)):
         return Decision("float", "its input is float")
     return Decision("integer", "lies between integer layers")
 
 
-ARM64 = Cpu(
+ARM64 = Target(
     name="arm64",
-    thrift=Thrift(mixes_freely=True),
-    times=CPU_TIMES,
-    architecture="arm64",
-    layers=frozenset({"Conv", "Gemm", "MatMul"}),
     operators=OPERATORS,
-    patterns=PATTERNS,
-    activation_dtypes=("uint8", "int8", "uint16", "int16"),
-    weight_dtypes=("int8", "uint8", "int4"),
-    modes=("auto", "static", "dynamic", "weights", "float"),
-    formats=("qdq", "qoperator"),
-    unpacks_weights=True,
-    stores_constants=True,
-    has_block_kernel=True,
-)
-X86_VNNI = replace(ARM64, name="x86-vnni", architecture="x86")
-X86 = replace(
-    X86_VNNI,
-    name="x86",
-    reduced_range=True,
-    alternative=Alternative(
-        "x86-vnni", "Uses all 8 bits of the weights. Only if every CPU that you ship to has VNNI."
+    capabilities=Capabilities(
+        modes=("auto", "static", "dynamic", "weights", "float"),
+        formats=("qdq", "qoperator"),
+        activation_dtypes=("uint8", "int8", "uint16", "int16"),
+        weight_dtypes=("int8", "uint8", "int4"),
+        unpacks_weights=True,
+        stores_constants=True,
+        has_block_kernel=True,
     ),
+    times=CPU_TIMES,
+    default_goal=Thrift(mixes_freely=True),
+    backend=OnnxRuntimeCpu(architecture="arm64"),
+)
+X86_VNNI = replace(ARM64, name="x86-vnni", backend=OnnxRuntimeCpu(architecture="x86"))
+X86 = replace(
+    ARM64,
+    name="x86",
+    capabilities=replace(ARM64.capabilities, reduced_range=True, full_range_target="x86-vnni"),
+    backend=OnnxRuntimeCpu(architecture="x86", full_range=False),
 )

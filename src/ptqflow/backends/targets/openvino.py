@@ -4,65 +4,77 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ptqflow.backends.target import Alternative, Thrift
-from ptqflow.backends.targets.inputs import OPERATORS, PATTERNS, RoundsInputs
-from ptqflow.backends.targets.times import OPENVINO_TIMES
+from ptqflow.backends.backend import Quantizers
+from ptqflow.backends.inputs_only import OPERATORS, InputsOnly
+from ptqflow.backends.operators import names
+from ptqflow.backends.target import Capabilities, Target, Thrift
+from ptqflow.backends.times import OPENVINO_TIMES
 from ptqflow.core.plan import Plan
 from ptqflow.core.quant_params import Scheme
 from ptqflow.graph import edit, roles
-from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.layer import Layer
 from ptqflow.graph.qdq import round_trip
 from ptqflow.runtime.toolchain import Toolchain
 
-# It refuses ONNX's own test models of these.
-LACKING = (
+# OpenVINO refuses ONNX's test models of these operators.
+UNSUPPORTED = names(
     "Bernoulli Det MelWeightMatrix OptionalGetElement OptionalHasElement TfIdfVectorizer"
-).split()
+)
+TOOLCHAIN = Toolchain(
+    title="OpenVINO",
+    package="openvino",
+    install="pip install openvino",
+    script="intel.py",
+    kind="runtime",
+)
 
 
-class OpenVino(RoundsInputs):
-    def required_scheme(self, node: ir.Node, value: ir.Value) -> Scheme | None:
-        """Its fused attention kernel takes no zero points."""
-        if edit.kind(node) != "MatMul" or Layer.of(node):
-            return None
-        return Scheme("uint8" if edit.kind(value.producer()) == "Softmax" else "int8", True)
+class OpenVino(InputsOnly):
+    def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
+        by_node = super().quantizers(graph)
+        for node, quantizers in by_node.items():
+            if edit.kind(node) == "MatMul" and not Layer.of(node):
+                quantizers.input_schemes = {x: _attention_scheme(x) for x in quantizers.inputs}
+        return by_node
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
         editor = edit.Editor(model)
-        for node in [node for node in model.graph if edit.kind(node) == "MaxPool"]:
-            _round_ahead(editor, node)
-        super().finish(model, layers, plan)
+        for pool in [node for node in model.graph if edit.kind(node) == "MaxPool"]:
+            _copy_quantizer_upstream(editor, pool)
 
 
-def _round_ahead(editor: edit.Editor, pool: ir.Node) -> None:
-    """There the grid joins the kernel upstream, and the pool works on codes. None changes."""
+def _attention_scheme(value: ir.Value) -> Scheme:
+    """The fused attention kernel takes no zero points."""
+    is_probability = edit.kind(value.producer()) == "Softmax"
+    return Scheme("uint8" if is_probability else "int8", symmetric=True)
+
+
+def _copy_quantizer_upstream(editor: edit.Editor, pool: ir.Node) -> None:
+    """The copy fuses with the kernel upstream, so the pool runs on integers. No value changes."""
     quantizer, source = edit.only_consumer(pool.outputs[0]), edit.operand(pool)
     if quantizer is None or quantizer.op_type != "QuantizeLinear" or not roles.moves_values(pool):
         return
     pool.replace_input_with(0, round_trip(editor, pool, source, quantizer.inputs[1:]))
 
 
-OPENVINO_VNNI = OpenVino(
+OPENVINO_VNNI = Target(
     name="openvino-vnni",
-    thrift=Thrift(mixes_freely=True),
+    operators=replace(OPERATORS, unsupported=UNSUPPORTED),
+    capabilities=Capabilities(
+        modes=("auto", "static"),
+        activation_dtypes=("uint8", "int8"),
+        float_dtypes=("float32",),
+        integer_bias=False,
+        stores_constants=True,
+    ),
     times=OPENVINO_TIMES,
-    layers=frozenset(WEIGHTED),
-    operators=OPERATORS,
-    patterns=PATTERNS,
-    activation_dtypes=("uint8", "int8"),
-    float_dtypes=("float32",),
-    modes=("auto", "static"),
-    integer_bias=False,
-    stores_constants=True,
-    lacks=frozenset(LACKING),
-    toolchain=Toolchain("OpenVINO", "openvino", "pip install openvino", "intel.py", "runtime"),
+    default_goal=Thrift(mixes_freely=True),
+    backend=OpenVino(toolchain=TOOLCHAIN),
 )
 OPENVINO = replace(
     OPENVINO_VNNI,
     name="openvino",
-    reduced_range=True,
-    alternative=Alternative(
-        "openvino-vnni",
-        "Uses all 8 bits of the weights. Only if every CPU that you ship to has VNNI.",
+    capabilities=replace(
+        OPENVINO_VNNI.capabilities, reduced_range=True, full_range_target="openvino-vnni"
     ),
 )

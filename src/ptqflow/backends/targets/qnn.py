@@ -1,190 +1,200 @@
 """Qualcomm's Hexagon Tensor Processor (HTP), through ONNX Runtime's QNN provider.
 
-A kernel reads and writes one width, 8 bits or 16, and a pair of grids converts between them.
+A kernel reads and writes either 8 or 16 bits. Two Q/DQ pairs in a row convert between the widths.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.backends.backend import ActivationParams, Quantizers, Runtime
+from ptqflow.backends.full_integer import AIM_DB, FullInteger, has_separate_bias
 from ptqflow.backends.htp.clamps import write_clamp
-from ptqflow.backends.htp.masks import drop_nan_guard, gather_from_flat
-from ptqflow.backends.htp.multipliers import suited_scales
+from ptqflow.backends.htp.masks import drop_nan_guard, flatten_gather_nd
+from ptqflow.backends.htp.multipliers import unbiased_scales
 from ptqflow.backends.htp.patterns import write_gelu, write_layer_norm
-from ptqflow.backends.target import OperatorRule, PatternRule, Thrift, always
-from ptqflow.backends.targets.chip import AIM_DB, Chip
-from ptqflow.backends.targets.times import HTP_TIMES
-from ptqflow.calibration.result import Statistics
+from ptqflow.backends.operators import Operators, PatternRule, fused_patterns, names
+from ptqflow.backends.target import Capabilities, Target, Thrift
+from ptqflow.backends.times import HTP_TIMES
 from ptqflow.core.plan import STATIC, Plan
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit, roles
-from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.layer import Layer
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.activations import is_exact_gelu
 from ptqflow.graph.patterns.layer_norm import terms_of
 from ptqflow.graph.patterns.match import Match
-from ptqflow.graph.qdq import dequantized_constant
-from ptqflow.runtime.session import Arithmetic
+from ptqflow.graph.qdq import dequantized_constant, quantize_constants
 from ptqflow.runtime.toolchain import Toolchain
 
-# It refuses ONNX's own test models of these.
-LACKING = (
-    "Acos Acosh AffineGrid Asinh Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu "
-    "Col2Im Compress Cosh DFT DeformConv Det Erf GlobalLpPool Hardmax If Loop MaxUnpool RNN "
-    "ReduceL1 ReduceLogSum ReduceProd ReverseSequence STFT Scan Shrink Sinh Softsign "
-    "SplitToSequence Trilu Unique"
-).split()
+# The provider forces this scale and zero point on these operators' 16-bit outputs.
+FIXED_16_BIT = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
 
 
 def _div(node: ir.Node) -> str | None:
-    return None if edit.operand(node, 1).const_value else "a rounded divisor may be zero"
+    return None if edit.operand(node, 1).const_value else "a quantized divisor may be zero"
 
 
 def _pad(node: ir.Node) -> str | None:
-    return "a grid may not hold its filler" if edit.scalar(edit.optional(node, 2)) else None
+    return "its fill value may be out of range" if edit.scalar(edit.optional(node, 2)) else None
 
 
-def _table_of(node: ir.Node) -> np.ndarray | None:
-    """That of an embedding. HTP v68 has no float Gather."""
+def _gelu(match: Match) -> PatternRule:
+    return PatternRule.FUSED if is_exact_gelu(match) else PatternRule.ALL_OR_NONE
+
+
+def _layer_norm(match: Match) -> PatternRule:
+    return PatternRule.FLOAT if terms_of(match) is None else PatternRule.FUSED
+
+
+def _is_embedding(node: ir.Node) -> bool:
+    """HTP v68 has no float Gather, so embedding tables are quantized like activations."""
     table = edit.constant(edit.operand(node)) if edit.kind(node) == "Gather" else None
-    is_float = table is not None and table.dtype == np.float32 and table.size
-    return table if table is not None and is_float and np.isfinite(table).all() else None
+    if table is None or table.dtype != np.float32 or not table.size:
+        return False
+    return bool(np.isfinite(table).all())
 
 
-OPERATORS: dict[str, OperatorRule] = {"Div": _div, "Pad": _pad} | dict.fromkeys(
-    "Abs Add AveragePool Concat Elu GlobalAveragePool GlobalMaxPool HardSigmoid LeakyRelu "
-    "LogSoftmax MatMul Max Min Mul Neg ReduceMean ReduceSum Resize Sigmoid Softmax Sub Tanh "
-    "Where".split(),
-    always,
+OPERATORS = Operators(
+    kernels=names(
+        "Abs Add AveragePool Concat Div Elu GlobalAveragePool GlobalMaxPool HardSigmoid LeakyRelu "
+        "LogSoftmax MatMul Max Min Mul Neg Pad ReduceMean ReduceSum Resize Sigmoid Softmax Sub "
+        "Tanh Where"
+    ),
+    conditions={"Div": _div, "Pad": _pad},
+    patterns={
+        "SiLU": PatternRule.BY_OPERATOR,
+        "hard-swish": PatternRule.ALIGNED,
+        "GELU": _gelu,
+        "LayerNorm": _layer_norm,
+        "attention": PatternRule.BY_OPERATOR,
+    },
+    is_integer_lookup=_is_embedding,
+    # The HTP refuses ONNX's test models of these operators.
+    unsupported=names(
+        "Acos Acosh AffineGrid Asinh Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor "
+        "Celu Col2Im Compress Cosh DFT DeformConv Det Erf GlobalLpPool Hardmax If Loop MaxUnpool "
+        "RNN ReduceL1 ReduceLogSum ReduceProd ReverseSequence STFT Scan Shrink Sinh Softsign "
+        "SplitToSequence Trilu Unique"
+    ),
 )
-WIDE_SQUASHING = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
-PATTERNS = {
-    "SiLU": PatternRule.BY_OPERATOR,
-    "hard-swish": PatternRule.ALIGNED,
-    "GELU": PatternRule.FUSED,
-    "LayerNorm": PatternRule.FUSED,
-    "attention": PatternRule.BY_OPERATOR,
-}
 
 
-class Qnn(Chip):
-    def pattern_rule(self, match: Match) -> PatternRule:
-        if match.name == "GELU" and not is_exact_gelu(match):
-            return PatternRule.ALL_OR_NONE
-        if match.name == "LayerNorm" and terms_of(match) is None:
-            return PatternRule.FLOAT
-        return super().pattern_rule(match)
-
-    def obstacle(self, node: ir.Node, statistics: Statistics | None) -> str | None:
-        return super().obstacle(node, statistics) if _table_of(node) is None else None
-
-    def coded_inputs(self, node: ir.Node) -> list[ir.Value]:
-        return [value for value in super().coded_inputs(node) if value.const_value is None]
-
-    def keeps_qparams(self, node: ir.Node) -> bool:
-        return super().keeps_qparams(node) and edit.operand(node).const_value is None
-
-    def adapt_node(
-        self,
-        editor: edit.Editor,
-        node: ir.Node,
-        tensor_qparams: dict[ir.Value, QuantParams],
-        plan: Plan,
-    ) -> None:
-        super().adapt_node(editor, node, tensor_qparams, plan)
-        if (table := _table_of(node)) is not None:
-            name, qparams = f"{node.name}.table", tensor_qparams[node.outputs[0]]
-            editor.set_input(node, 0, dequantized_constant(editor, node, name, table, qparams))
-
-    def narrow_inputs(self, node: ir.Node) -> tuple[int, ...]:
-        """The provider would round a product's second operand to 8 bits itself, and unseen."""
-        return (1,) if edit.kind(node) == "MatMul" and len(edit.activations(node)) == 2 else ()
-
-    def fuses(self, value: ir.Value) -> bool:
-        """A layer and its bias. It refuses a layer whose clamp comes before any grid."""
-        layer = Layer.of(value.producer())
-        return layer is not None and layer.output is not value
-
-    def skipped_values(self, graph: ir.Graph) -> set[ir.Value]:
-        """It computes x * sigmoid(x) from one table."""
-        return {m.gate.outputs[0] for m in find_patterns(graph) if m.name == "SiLU" and m.gate}
-
-    def fixed_qparams(self, node: ir.Node, scheme: Scheme) -> QuantParams | None:
-        """A table's rows keep its grid. The provider replaces any other of a squashing node."""
-        if (table := _table_of(node)) is not None:
-            return scheme.fit(table.min(), table.max())
-        if scheme.bits == 8 or node.op_type not in WIDE_SQUASHING:
-            return None
-        scale, zero_point = WIDE_SQUASHING[node.op_type]
-        return QuantParams(
-            scheme, np.asarray(scale, np.float32), np.asarray(zero_point, scheme.storage)
-        )
-
-    def arithmetic(self) -> Arithmetic:
-        return "fused"
+class Qnn(FullInteger):
+    def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
+        by_node = super().quantizers(graph)
+        for node, quantizers in by_node.items():
+            quantizers.inputs = [x for x in quantizers.inputs if x.const_value is None]
+            quantizers.fixed_qparams = partial(_fixed_qparams, node)
+            # The provider refuses a layer that has no quantizer before its clamp.
+            quantizers.output_is_fused = has_separate_bias(node)
+            if not quantizers.inputs:
+                quantizers.keeps_qparams = False
+            # The provider would convert this operand to 8 bits itself, where no simulation sees it.
+            if edit.kind(node) == "MatMul" and len(edit.activations(node)) == 2:
+                quantizers.inputs_8bit = (1,)
+        # The HTP computes x * sigmoid(x) from one lookup table.
+        for match in find_patterns(graph):
+            if match.name == "SiLU" and match.gate:
+                by_node[match.gate].output_is_skipped = True
+        return by_node
 
     def adjust_weight_qparams(
         self, qparams: QuantParams, input_qparams: QuantParams, output_qparams: QuantParams
     ) -> QuantParams:
-        return replace(qparams, scale=suited_scales(qparams.scale, input_qparams, output_qparams))
+        return replace(qparams, scale=unbiased_scales(qparams.scale, input_qparams, output_qparams))
 
-    def adapt_patterns(self, editor: edit.Editor, plan: Plan) -> None:
-        for match in self.fused_patterns(editor.graph):
+    def prepare(self, editor: edit.Editor, plan: Plan, activations: ActivationParams) -> None:
+        for match in fused_patterns(editor.graph, OPERATORS):
             if match.name == "LayerNorm" and plan.precision(match.nodes[-1]) in STATIC:
                 write_layer_norm(editor, match)
+        for node in list(editor.graph):
+            if (precision := plan.precision(node)) in STATIC:
+                quantize_constants(editor, node, plan.tensor_qparams_of(precision))
+                if _is_embedding(node):
+                    _quantize_table(editor, node, activations[precision][node.outputs[0]])
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
-        """Erf has no kernel in any type, so a GELU that stays float is respelled too."""
         editor = edit.Editor(model)
-        for match in self.fused_patterns(model.graph):
+        # Erf has no kernel in any type, so a float GELU becomes the Gelu operator too.
+        for match in fused_patterns(model.graph, OPERATORS):
             if match.name == "GELU":
                 write_gelu(editor, match, plan.precision(match.nodes[-1]) in STATIC)
         for node in model.graph:
             if plan.precision(node) in STATIC and roles.clamp_bounds(node):
                 write_clamp(editor, node)
             elif edit.kind(node) == "Pad" and plan.precision(node) not in STATIC:
-                _keep_float(editor, node)
+                _keep_pad_float(editor, node)
             elif edit.kind(node) == "IsNaN":
                 drop_nan_guard(editor, node)
             elif edit.kind(node) == "GatherND":
-                gather_from_flat(editor, node)
-        super().finish(model, layers, plan)
+                flatten_gather_nd(editor, node)
+
+    def runtime(self) -> Runtime:
+        return Runtime("fused")
 
 
-def _keep_float(editor: edit.Editor, node: ir.Node) -> None:
-    """Between two grids the provider would run it on codes, and get a Pad's filler wrong."""
-    if edit.kind((source := edit.operand(node)).producer()) == "DequantizeLinear":
-        least = editor.constant(f"{node.name}_least", np.float32(np.finfo(np.float16).min))
-        node.replace_input_with(0, editor.apply(node, "Max", [source, least], f"{node.name}_float"))
+def _fixed_qparams(node: ir.Node, scheme: Scheme) -> QuantParams | None:
+    if _is_embedding(node):
+        # The gathered rows keep the scale and zero point of the whole table.
+        table = _table(node)
+        return scheme.fit(table.min(), table.max())
+    if scheme.bits == 8 or node.op_type not in FIXED_16_BIT:
+        return None
+    scale, zero_point = FIXED_16_BIT[node.op_type]
+    return QuantParams(
+        scheme, np.asarray(scale, np.float32), np.asarray(zero_point, scheme.storage)
+    )
 
 
-QNN = Qnn(
+def _table(gather: ir.Node) -> np.ndarray:
+    return np.asarray(edit.constant(edit.operand(gather)))
+
+
+def _quantize_table(editor: edit.Editor, gather: ir.Node, qparams: QuantParams) -> None:
+    table = dequantized_constant(editor, gather, f"{gather.name}.table", _table(gather), qparams)
+    editor.set_input(gather, 0, table)
+
+
+def _keep_pad_float(editor: edit.Editor, pad: ir.Node) -> None:
+    """Between Q/DQ pairs the provider would run the Pad on integers, with a wrong fill value.
+
+    A Max with the lowest float16 changes no value, and separates the Pad from the DQ.
+    """
+    source = edit.operand(pad)
+    if edit.kind(source.producer()) == "DequantizeLinear":
+        lowest = editor.constant(f"{pad.name}_least", np.float32(np.finfo(np.float16).min))
+        pad.replace_input_with(0, editor.apply(pad, "Max", [source, lowest], f"{pad.name}_float"))
+
+
+TOOLCHAIN = Toolchain(
+    title="Qualcomm's HTP emulator",
+    package="onnxruntime-qnn",
+    install="pip install onnxruntime-qnn",
+    script="htp.py",
+    kind="emulator",
+)
+
+QNN = Target(
     name="qnn",
-    times=HTP_TIMES,
-    layers=frozenset(WEIGHTED),
     operators=OPERATORS,
-    patterns=PATTERNS,
-    activation_dtypes=("uint8", "uint16"),
-    wide_dtype="uint16",
-    float_dtypes=("float32",),
-    modes=("auto", "static"),
-    runs_float_nodes=False,
-    rounds_constants=True,
-    rounds_masks=True,
-    symmetric_weights=True,
-    # With attention and the residual stream rounded too, a transformer needs more than a CPU's
-    # 3%. By the prices of ViT-B and Swin, 30% buy 14 and 8 dB.
-    thrift=Thrift(for_a_db=0.06, at_most=0.35, aim_db=AIM_DB),
-    # That of uint16 grids. Gelu needs 20.
-    min_opset=21,
-    lacks=frozenset(LACKING),
-    toolchain=Toolchain(
-        "Qualcomm's HTP emulator",
-        "onnxruntime-qnn",
-        "pip install onnxruntime-qnn",
-        "htp.py",
-        "emulator",
+    capabilities=Capabilities(
+        modes=("auto", "static"),
+        # Q/DQ takes uint16 from opset 21, and Gelu needs opset 20.
+        min_opset=21,
+        activation_dtypes=("uint8", "uint16"),
+        float_dtypes=("float32",),
+        int16_dtype="uint16",
+        symmetric_weights=True,
+        runs_float_nodes=False,
+        quantizes_masks=True,
+        compiles_context=True,
     ),
-    compiles_context=True,
+    times=HTP_TIMES,
+    # Attention and the residual stream are quantized too, so a transformer needs more than a CPU's
+    # 3% of extra time. By the estimated costs, 30% gains 14 dB on ViT-B and 8 dB on Swin.
+    default_goal=Thrift(for_a_db=0.06, at_most=0.35, aim_db=AIM_DB),
+    backend=Qnn(toolchain=TOOLCHAIN),
 )

@@ -1,34 +1,38 @@
-"""NVIDIA's TensorRT, with explicit quantization. It moves grids past other nodes itself."""
+"""NVIDIA's TensorRT, with explicit quantization. It moves Q/DQ pairs past other nodes itself."""
 
-from ptqflow.backends.targets.inputs import OPERATORS, PATTERNS, RoundsInputs
-from ptqflow.backends.targets.times import GPU_TIMES
-from ptqflow.graph.layer import WEIGHTED
+from dataclasses import replace
+
+from ptqflow.backends.inputs_only import OPERATORS, InputsOnly
+from ptqflow.backends.operators import names
+from ptqflow.backends.target import Capabilities, Target
+from ptqflow.backends.times import GPU_TIMES
 from ptqflow.runtime.toolchain import Toolchain
 
-# It refuses ONNX's own test models of these.
-LACKING = (
+# TensorRT refuses ONNX's test models of these operators.
+UNSUPPORTED = names(
     "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad "
     "Col2Im Compress DFT DeformConv Det MaxUnpool MelWeightMatrix NonZero OptionalGetElement "
     "OptionalHasElement RoiAlign SplitToSequence TfIdfVectorizer Unique"
-).split()
+)
+TOOLCHAIN = Toolchain(
+    title="TensorRT-RTX",
+    package="tensorrt-rtx-cu13-bindings",
+    install="pip install tensorrt-rtx-cu13-bindings tensorrt-rtx-cu13-libs",
+    script="nvidia.py",
+    kind="build",
+)
 
-TENSORRT = RoundsInputs(
+TENSORRT = Target(
     name="tensorrt",
-    times=GPU_TIMES,
-    layers=frozenset(WEIGHTED),
-    operators=OPERATORS,
-    patterns=PATTERNS,
-    activation_dtypes=("int8", "float8"),
-    weight_dtypes=("int8", "float8"),
-    sensitive_dtype="float16",
-    always_symmetric=True,
-    integer_bias=False,
-    lacks=frozenset(LACKING),
-    toolchain=Toolchain(
-        "TensorRT-RTX",
-        "tensorrt-rtx-cu13-bindings",
-        "pip install tensorrt-rtx-cu13-bindings tensorrt-rtx-cu13-libs",
-        "nvidia.py",
-        "build",
+    operators=replace(OPERATORS, unsupported=UNSUPPORTED),
+    capabilities=Capabilities(
+        activation_dtypes=("int8", "float8"),
+        weight_dtypes=("int8", "float8"),
+        sensitive_dtype="float16",
+        symmetric_activations=True,
+        symmetric_weights=True,
+        integer_bias=False,
     ),
+    times=GPU_TIMES,
+    backend=InputsOnly(toolchain=TOOLCHAIN),
 )

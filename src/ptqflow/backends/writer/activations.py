@@ -1,12 +1,12 @@
-"""Put each planned tensor on its grid.
+"""Write a Q/DQ pair after each quantized activation.
 
-An integer node's result is read through its grid by everyone. A float node's result is read
-through it by integer nodes only. Nodes of another width read it through a second grid.
+If an integer node writes the tensor, every consumer reads it through the pair. If a float node
+writes it, only integer consumers do. Consumers of another bit width get a second pair.
 """
 
 import onnx_ir as ir
 
-from ptqflow.backends.target import Target
+from ptqflow.backends.backend import Quantizers
 from ptqflow.backends.targets import TARGETS
 from ptqflow.core.plan import STATIC, Plan, Precision
 from ptqflow.core.quant_params import QuantParams
@@ -15,83 +15,77 @@ from ptqflow.graph.qdq import qparams_constants
 from ptqflow.runtime.emulation import SKIPPED
 
 
-def quantize_activations(model: ir.Model, plan: Plan) -> None:
-    graph, editor, target = model.graph, edit.Editor(model), TARGETS[plan.target]
-    target.adapt_patterns(editor, plan)
-    static = {node: plan.precision(node) for node in graph if plan.precision(node) in STATIC}
-    values = edit.values_of(graph)
-    tensor_qparams = {
-        width: {v: own[name] for name, v in values.items() if name in own}
-        for width in STATIC
-        for own in [plan.tensor_qparams_of(width)]
-    }
-    for node, width in static.items():
-        target.adapt_node(editor, node, tensor_qparams[width], plan)
-    for value in skipped_in(graph, plan):
-        del tensor_qparams["integer"][value]
-    for value in values.values():
-        if own := {
-            width: tensor_qparams[width][value]
-            for width in STATIC
-            if value in tensor_qparams[width]
-        }:
-            _round(editor, value, own, static, target)
-    target.finish_activations(editor, plan)
-
-
-def skipped_in(graph: ir.Graph, plan: Plan) -> list[ir.Value]:
-    """The tensors that have a grid, and that the target's compiler will not round on it."""
-    skipped = TARGETS[plan.target].skipped_values(graph)
-    return [
-        value
-        for value in edit.values_of(graph).values()
-        if value in skipped
-        and all(plan.precision(n) == "integer" for n in (edit.producer(value), *value.consumers()))
-    ]
+def quantize_activations(model: ir.Model, plan: Plan) -> list[ir.Value]:
+    """Returns the tensors whose quantizers the compiler skips. `write_skipped` adds those later."""
+    editor, backend = edit.Editor(model), TARGETS[plan.target].backend
+    values = list(edit.values_of(model.graph).values())
+    activations = {precision: _by_value(values, plan, precision) for precision in STATIC}
+    backend.prepare(editor, plan, activations)
+    quantizers = backend.quantizers(model.graph)
+    skipped = [node.outputs[0] for node in model.graph if _is_skipped(node, quantizers[node], plan)]
+    for value in skipped:
+        del activations["integer"][value]
+    for value in values:
+        if widths := {p: activations[p][value] for p in STATIC if value in activations[p]}:
+            _write_pairs(editor, value, widths, quantizers, plan)
+    backend.legalize(editor, plan)
+    return skipped
 
 
 def write_skipped(model: ir.Model, values: list[ir.Value], plan: Plan) -> None:
-    """Last, and under names by which a simulation leaves them out again."""
+    """Add the pairs that the compiler skips, under names that make the simulation skip them too."""
     editor = edit.Editor(model)
     for value in values:
         name = edit.name(value)
         qparams = qparams_constants(editor, name, plan.tensor_qparams[name])
         qvalues = editor.append_to(value, "QuantizeLinear", qparams, f"{name}_quantized")
-        rounded = editor.append_to(qvalues, "DequantizeLinear", qparams, f"{name}{SKIPPED}")
-        editor.substitute(value, rounded, except_in=[edit.producer(qvalues)])
+        dequantized = editor.append_to(qvalues, "DequantizeLinear", qparams, f"{name}{SKIPPED}")
+        editor.substitute(value, dequantized, except_in=[edit.producer(qvalues)])
 
 
-def _round(
+def _by_value(
+    values: list[ir.Value], plan: Plan, precision: Precision
+) -> dict[ir.Value, QuantParams]:
+    by_name = plan.tensor_qparams_of(precision)
+    return {value: by_name[value.name] for value in values if value.name in by_name}
+
+
+def _is_skipped(node: ir.Node, quantizers: Quantizers, plan: Plan) -> bool:
+    if not quantizers.output_is_skipped:
+        return False
+    return all(plan.precision(n) == "integer" for n in (node, *node.outputs[0].consumers()))
+
+
+def _write_pairs(
     editor: edit.Editor,
     value: ir.Value,
-    tensor_qparams: dict[Precision, QuantParams],
-    static: dict[ir.Node, Precision],
-    target: Target,
+    widths: dict[Precision, QuantParams],
+    quantizers: dict[ir.Node, Quantizers],
+    plan: Plan,
 ) -> None:
+    """Write one pair for each bit width in which `value` is written or read."""
     name, producer, uses = edit.name(value), value.producer(), list(value.uses())
-    written = static[producer] if producer in static and target.gives_codes(producer) else None
+    written = plan.precision(producer) if producer and quantizers[producer].outputs else None
 
-    def width_of(node: ir.Node, index: int) -> Precision | None:
-        return (
-            "integer"
-            if node in static and index in target.narrow_inputs(node)
-            else static.get(node)
-        )
+    def width_read(node: ir.Node, index: int) -> Precision | None:
+        if node not in quantizers or plan.precision(node) not in STATIC:
+            return None
+        return "integer" if index in quantizers[node].inputs_8bit else plan.precision(node)
 
-    for width in sorted(tensor_qparams, key=lambda width: width != written):
-        readers = [use for use in uses if width_of(*use) == width]
+    # The producer's pair comes first, because the other width converts from it.
+    for width in sorted(widths, key=lambda width: width != written):
+        readers = [use for use in uses if width_read(*use) == width]
         if width != written and not readers:
             continue
-        reading = writing = qparams_constants(editor, name, tensor_qparams[width])
-        if producer in static and static[producer] == width:
-            own = target.adapt_result(editor, producer, tensor_qparams[width])
-            if own is not tensor_qparams[width]:
-                writing = qparams_constants(editor, edit.name(producer), own)
-        qvalues = editor.append_to(value, "QuantizeLinear", writing, f"{name}_quantized")
-        rounded = editor.append_to(qvalues, "DequantizeLinear", reading, f"{name}_dequantized")
+        q_params = dq_params = qparams_constants(editor, name, widths[width])
+        if width == written and producer and (rewrite := quantizers[producer].rewrite):
+            rewritten = rewrite(editor, producer, widths[width])
+            q_params = qparams_constants(editor, edit.name(producer), rewritten)
+        qvalues = editor.append_to(value, "QuantizeLinear", q_params, f"{name}_quantized")
+        result = editor.append_to(qvalues, "DequantizeLinear", dq_params, f"{name}_dequantized")
         if width == written:
-            editor.substitute(value, rounded, except_in=[edit.producer(qvalues)])
-            value, readers = rounded, uses
+            editor.substitute(value, result, except_in=[edit.producer(qvalues)])
+            value, readers = result, uses
         for node, index in readers:
             reads_shape = edit.kind(node) in roles.SHAPE_OPERATORS
-            node.replace_input_with(index, qvalues if reads_shape else rounded)
+            node.replace_input_with(index, qvalues if reads_shape else result)

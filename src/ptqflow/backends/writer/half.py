@@ -9,7 +9,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.schemas import retypable
 
 
-def narrow_floats(model: ir.Model, plan: Plan) -> None:
+def write_half_floats(model: ir.Model, plan: Plan) -> None:
     """The model's inputs and outputs keep their types."""
     nodes = [node for node in model.graph if plan.precision(node) in HALF]
     if not nodes:

@@ -44,12 +44,12 @@ class LayerWriter:
             axis = {"axis": 1 - layer.axis, "block_size": weights.qparams.blocks[0]}
         stored = self._store(layer, layer.as_weight(weights.qvalues), weights)
         restored = editor.apply(node, "DequantizeLinear", stored, f"{layer.name}.weight", **axis)
-        integer_bias = precision in STATIC and self._target.integer_bias
+        integer_bias = precision in STATIC and self._target.capabilities.integer_bias
         if integer_bias and weights.bias is not None:
             self._write_integer_bias(layer, weights.bias, weights.qparams.scale)
         else:
             layer.store(editor, bias=weights.bias)
-        restored = self._target.finish_weight(editor, layer, restored, self._plan)
+        restored = self._target.backend.legalize_weight(editor, layer, restored, self._plan)
         editor.set_input(node, layer.weight_index, restored)
 
     def _write_unpacked(self, layer: Layer, weights: LayerWeights) -> None:

@@ -42,7 +42,7 @@ LOWERINGS = {
 }
 
 
-def lower(model: ir.Model, plan: Plan) -> None:
+def lower_to_qoperator(model: ir.Model, plan: Plan) -> None:
     editor = edit.Editor(model)
     for node in [node for node in model.graph if plan.precision(node) == "integer"]:
         if node.op_type == "MatMul":

@@ -91,7 +91,7 @@ def suggestions(
     if effort == "fast":
         why = "Refines the weights on the calibration data, with GPTQ and bias correction."
         yield Suggestion({"quantize.effort": "standard"}, why)
-    if not parameters["quantize.per_channel"] and target.per_channel:
+    if not parameters["quantize.per_channel"] and target.capabilities.per_channel:
         yield Suggestion({"quantize.per_channel": True}, "Gives each channel a scale of its own.")
     if parameters["quantize.method"] != "mse":
         why = "Gives each activation the range with the least squared error."
@@ -110,8 +110,9 @@ def suggestions(
         budget = round(max(figures["sqnr_db"] + BUDGET_STEP_DB, FLOOR_DB))
         why = "Finds the fastest model that reaches this SQNR."
         yield Suggestion({"quantize.budget_sqnr_db": budget}, why)
-    if target.alternative and figures["variant"] == "INT8":
-        yield Suggestion({"target": target.alternative.target}, target.alternative.why)
+    if (other := target.capabilities.full_range_target) and figures["variant"] == "INT8":
+        why = "Uses all 8 bits of the weights. Only if every CPU that you ship to has VNNI."
+        yield Suggestion({"target": other}, why)
     if _is_no_faster(figures):
         if parameters["quantize.activation_dtype"] not in ("auto", "uint8"):
             why = "Uses the activation type with this target's fastest kernels."

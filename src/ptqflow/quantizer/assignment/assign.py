@@ -1,12 +1,15 @@
 """Give every node a precision, and the reason for it.
 
-The solver decides the layers, and which nodes between them are better left float. The others follow
-by the target's rules.
+The solver decides the layers, and which nodes between them are better left float. The back end
+propagates those decisions to the other nodes.
 """
 
 import onnx_ir as ir
 
+from ptqflow.backends.backend import Quantizers
 from ptqflow.backends.node_settings import NodeSettings
+from ptqflow.backends.operators import fused_patterns
+from ptqflow.backends.schemes import static_precisions
 from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Statistics, sizes_of
 from ptqflow.core.options import QuantizeOptions
@@ -17,7 +20,8 @@ from ptqflow.graph.patterns import find_patterns
 from ptqflow.quantizer.assignment.constants import assign_constants
 from ptqflow.quantizer.assignment.half import assign_half
 from ptqflow.quantizer.assignment.int16 import assign_int16
-from ptqflow.quantizer.assignment.layers import preferred
+from ptqflow.quantizer.assignment.layers import preferred_precision
+from ptqflow.quantizer.assignment.obstacles import node_obstacle, pattern_stays_float
 
 
 def assign(
@@ -27,90 +31,99 @@ def assign(
     statistics: Statistics | None = None,
     solved: Assignment | None = None,
 ) -> Assignment:
-    """With nothing `solved`, as much is integer as the target and the settings allow."""
-    node_settings, solved = NodeSettings(model.graph, options), solved or {}
-    of_one_width = {
-        name: Decision("integer", own.reason) if own.precision in STATIC else own
-        for name, own in solved.items()
+    """Without `solved`, the solver's choices, as much is integer as the settings allow."""
+    settings, solved = NodeSettings(model.graph, options), solved or {}
+    # First decide between integers and floats. The bit width comes last.
+    solved_8bit = {
+        name: Decision("integer", decision.reason) if decision.precision in STATIC else decision
+        for name, decision in solved.items()
     }
-    assignment = _assign(model, target, node_settings, statistics, of_one_width)
-    assignment |= assign_constants(model.graph, assignment, solved, target, node_settings)
-    return assignment | assign_int16(model.graph, assignment, solved, target, node_settings)
+    assignment = _assign_integers(model, target, settings, statistics, solved_8bit)
+    assignment |= assign_constants(model.graph, assignment, solved, target, settings)
+    return assignment | assign_int16(model.graph, assignment, solved, target, settings)
 
 
-def _assign(
+def _assign_integers(
     model: ir.Model,
     target: Target,
-    node_settings: NodeSettings,
+    settings: NodeSettings,
     statistics: Statistics | None,
     solved: Assignment,
 ) -> Assignment:
-    graph = model.graph
-    layers = {x.name: x for x in layers_of(graph)}
+    graph, quantizers = model.graph, target.backend.quantizers(model.graph)
+    layers = {layer.name: layer for layer in layers_of(graph)}
     decided = {
-        n: preferred(x, target, node_settings.options(x.node), statistics)
-        for n, x in layers.items()
+        name: preferred_precision(layer, target, settings.options(layer.node), statistics)
+        for name, layer in layers.items()
     }
-    # A target with 16-bit integers computes coordinates in those: see `place_wide`.
-    wide = {
-        n.name for n in graph if "integer16" in target.static_precisions(node_settings.options(n))
+    decided |= _ruled_out(graph, target, settings)
+    decided |= {name: decision for name, decision in solved.items() if name in layers}
+    decided |= _fed_with_integers(graph, decided, solved, quantizers)
+    assignment = _complete(model, decided, target, settings, statistics, quantizers)
+    # The solver's float choices are applied only where they change the result. Elsewhere the
+    # back end's reason tells the user more than a cost does.
+    overruled = {
+        name: decision
+        for name, decision in solved.items()
+        if decision.precision == "float" and assignment[name].precision == "integer"
     }
-    left_out = {name: why for name, why in node_settings.coordinates.items() if name not in wide}
-    decided |= {
-        n: Decision("float", why) for n, why in (left_out | node_settings.excluded()).items()
-    }
-    decided |= {name: own for name, own in solved.items() if name in layers}
-    decided |= _kept_on_codes(graph, decided, solved, target)
-    followed = complete(model, decided, target, node_settings, statistics)
-    # The target's own reason for a float node says more than a price.
-    kept_float = {
-        name: own
-        for name, own in solved.items()
-        if own.precision == "float" and followed[name].precision == "integer"
-    }
-    if not kept_float:
-        return followed
-    return complete(model, decided | kept_float, target, node_settings, statistics)
+    if not overruled:
+        return assignment
+    return _complete(model, decided | overruled, target, settings, statistics, quantizers)
 
 
-def _kept_on_codes(
-    graph: ir.Graph, layers: Assignment, solved: Assignment, target: Target
+def _ruled_out(graph: ir.Graph, target: Target, settings: NodeSettings) -> Assignment:
+    """Keep excluded nodes float, and coordinates too unless `assign_int16` can widen them."""
+    can_widen = {
+        node.name
+        for node in graph
+        if "integer16" in static_precisions(target, settings.options(node))
+    }
+    reasons = {name: why for name, why in settings.coordinates.items() if name not in can_widen}
+    return {name: Decision("float", why) for name, why in (reasons | settings.excluded()).items()}
+
+
+def _fed_with_integers(
+    graph: ir.Graph, decided: Assignment, solved: Assignment, quantizers: dict[ir.Node, Quantizers]
 ) -> Assignment:
-    """The nodes that the solver has integer because codes reach them, wherever their results go."""
+    """Keep the solver's integer choice for each node whose inputs are all quantized already.
+
+    Propagation alone could make such a node float, if no integer layer reads its result.
+    """
     kept: Assignment = {}
-    coded: set[ir.Value] = set()
+    quantized: set[ir.Value] = set()
     for node in graph:
         name = edit.name(node)
-        decision = layers.get(name) or solved.get(name)
+        decision = decided.get(name) or solved.get(name)
         if decision is None or decision.precision != "integer":
             continue
-        if name not in layers and coded.issuperset(roles.data_inputs(node)):
+        if name not in decided and quantized.issuperset(roles.data_inputs(node)):
             kept[name] = decision
-        if (name in layers or name in kept) and target.gives_codes(node):
-            coded.update(node.outputs)
+        if name in decided or name in kept:
+            quantized.update(quantizers[node].outputs)
     return kept
 
 
-def complete(
+def _complete(
     model: ir.Model,
     decided: Assignment,
     target: Target,
-    node_settings: NodeSettings,
+    settings: NodeSettings,
     statistics: Statistics | None,
+    quantizers: dict[ir.Node, Quantizers],
 ) -> Assignment:
-    """The whole placement, from every layer's decision and any nodes that must stay float."""
+    """Extend decisions that cover every layer to all nodes."""
     graph = model.graph
-    decided = decided | settled_nodes(graph, decided, target, node_settings, statistics)
-    assignment = target.propagate(graph, decided, sizes_of(statistics))
+    decided = decided | _must_be_float(graph, decided, target, settings, statistics)
+    assignment = target.backend.propagate(graph, decided, sizes_of(statistics))
     for layer in layers_of(graph):
         if layer.bias_add is not None:
-            rounds = assignment[layer.name].precision == "integer" and target.gives_codes(
-                layer.node
-            )
+            is_integer = assignment[layer.name].precision == "integer"
             assignment[edit.name(layer.bias_add)] = Decision(
-                "integer" if rounds else "float", f"the bias of {layer.name}"
+                "integer" if is_integer and quantizers[layer.node].outputs else "float",
+                f"the bias of {layer.name}",
             )
-    assignment |= assign_half(model, assignment, target, node_settings, statistics or {})
+    assignment |= assign_half(model, assignment, target, settings, statistics or {})
     for match in find_patterns(graph):
         for name in map(edit.name, match.nodes):
             precision, reason = assignment[name]
@@ -118,34 +131,39 @@ def complete(
     return assignment
 
 
-def settled_nodes(
+def _must_be_float(
     graph: ir.Graph,
     decided: Assignment,
     target: Target,
-    node_settings: NodeSettings,
+    settings: NodeSettings,
     statistics: Statistics | None,
 ) -> Assignment:
-    """Of the nodes not yet decided, those that no neighbour sways. The rest may be integer."""
-    settled: Assignment = {}
-    in_float = (m for m in find_patterns(graph) if target.keeps_float(m, statistics))
-    whole = {node for match in in_float for node in match.nodes}
-    fused = set[ir.Node]()
-    for match in target.fused_patterns(graph):
-        is_barred = any(
-            decided.get(edit.name(n), ("integer",))[0] != "integer"
-            or node_settings.options(n).mode == "float"
-            for n in match.nodes
-        )
+    """Find the undecided nodes that are float whatever their neighbours do."""
+
+    def is_kept_float(node: ir.Node) -> bool:
+        decision = decided.get(edit.name(node))
+        is_decided_float = decision is not None and decision.precision != "integer"
+        return is_decided_float or settings.options(node).mode == "float"
+
+    in_float_pattern: set[ir.Node] = set()
+    for match in find_patterns(graph):
+        if pattern_stays_float(match, target.operators, statistics):
+            in_float_pattern.update(match.nodes)
+    fused: set[ir.Node] = set()
+    for match in fused_patterns(graph, target.operators):
         fused.update(match.nodes)
-        whole.update(match.nodes if is_barred else ())
+        if any(map(is_kept_float, match.nodes)):
+            in_float_pattern.update(match.nodes)
+
+    floats: Assignment = {}
     for node in graph:
         if (name := edit.name(node)) in decided:
             continue
-        own = node_settings.options(node)
-        if own.mode == "float":
-            settled[name] = Decision("float", "its mode is float")
-        elif node in whole and (node in fused or not node_settings.has_own_mode(node)):
-            settled[name] = Decision("float", "in floating point as a whole")
-        elif node not in fused and (reason := target.obstacle(node, statistics)):
-            settled[name] = Decision("float", reason)
-    return settled
+        if settings.options(node).mode == "float":
+            floats[name] = Decision("float", "its mode is float")
+        # The user can take a node out of a float pattern, unless one kernel runs the pattern.
+        elif node in in_float_pattern and (node in fused or not settings.has_own_mode(node)):
+            floats[name] = Decision("float", "in floating point as a whole")
+        elif node not in fused and (reason := node_obstacle(node, target.operators, statistics)):
+            floats[name] = Decision("float", reason)
+    return floats

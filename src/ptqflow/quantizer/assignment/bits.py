@@ -1,4 +1,4 @@
-"""How many bits the weights of each node get, and which kernel reads them."""
+"""How many bits each node's weights get, and whether MatMulNBits reads them."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,17 +12,17 @@ from ptqflow.graph import edit
 from ptqflow.graph.constants import constants_of
 from ptqflow.graph.layer import Layer
 
-# By node name: 4 or 8, in place of what the general settings say.
+# 4 or 8 by node name. An entry overrides quantize.weight_dtype.
 Bits = Mapping[str, int]
 
 
-def default_bits(
-    graph: ir.Graph, ties: Mapping[ir.Node, Layer], node_settings: NodeSettings
-) -> Bits:
-    """Tables keep 8 bits: no refinement takes back their error, and they take no time."""
+def default_bits(graph: ir.Graph, ties: Mapping[ir.Node, Layer], settings: NodeSettings) -> Bits:
+    """Keep tables and other large constants at 8 bits, unless the user sets their type.
+
+    Refinement cannot compensate their error, and 4 bits would not make them faster.
+    """
     nodes = [*constants_of(graph), *(layer.node for layer in ties.values())]
-    asked = {node for node in nodes if node_settings.has_own_weights(node)}
-    return {edit.name(node): 8 for node in nodes if node not in asked}
+    return {edit.name(node): 8 for node in nodes if not settings.has_own_weights(node)}
 
 
 def with_bits(options: QuantizeOptions, bits: int | None) -> QuantizeOptions:
@@ -34,13 +34,14 @@ def with_bits(options: QuantizeOptions, bits: int | None) -> QuantizeOptions:
 
 
 def uses_block_kernels(graph: ir.Graph, target: Target, options: QuantizeOptions) -> bool:
-    """That kernel rounds its input, block by block, which is worth it for a model of tokens.
+    """Use MatMulNBits for blocked weights, and for a language model in mode weights.
 
-    Any other keeps float arithmetic, unless its weights are in blocks anyway.
+    That kernel also quantizes its input, block by block, so other models keep float arithmetic.
     """
-    reads_tokens = any(own[0].is_table for own in constants_of(graph).values())
-    entries = (options.changed_by([entry]) for entry in options.operators)
-    has_blocks = options.budget_mb or any(own.block for own in (options, *entries))
-    return target.has_block_kernel and bool(
-        has_blocks or (reads_tokens and options.mode == "weights")
-    )
+    if not target.capabilities.has_block_kernel:
+        return False
+    variants = (options, *(options.changed_by([entry]) for entry in options.operators))
+    if options.budget_mb or any(variant.block for variant in variants):
+        return True
+    has_embeddings = any(constants[0].is_table for constants in constants_of(graph).values())
+    return has_embeddings and options.mode == "weights"

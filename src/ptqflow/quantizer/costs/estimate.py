@@ -9,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.node_settings import NodeSettings
+from ptqflow.backends.operators import fused_patterns
+from ptqflow.backends.schemes import activation_scheme, float_dtype, static_precisions
 from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Calibration, sizes_of
 from ptqflow.core.options import QuantizeOptions
@@ -23,12 +25,13 @@ from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.quantizer.assignment.assign import assign
 from ptqflow.quantizer.assignment.bits import uses_block_kernels
 from ptqflow.quantizer.assignment.constants import legal_precisions
-from ptqflow.quantizer.assignment.layers import alternatives
+from ptqflow.quantizer.assignment.layers import fallback_precisions
 from ptqflow.quantizer.costs.size_budget import fitting_bits
 from ptqflow.quantizer.costs.solver import Choice, Conversion, Cost, Problem, total
 from ptqflow.quantizer.costs.timing import Timing
 from ptqflow.quantizer.costs.weights import REFINED_SHARE, WeightCosts
-from ptqflow.quantizer.fitting.activations import fit_activations, rounded_constant
+from ptqflow.quantizer.fitting.activations import clipped_constant, fit_activations
+from ptqflow.quantizer.masks.ranges import with_masks
 
 # A model's whole float size is worth this share of its time.
 SIZE_WEIGHT = 0.5
@@ -59,12 +62,14 @@ class CostModel:
     ) -> None:
         assert calibration.sensitivities is not None
         self._graph = calibration.model.graph
-        self._statistics = target.as_rounded(self._graph, calibration.statistics)
+        self._statistics = with_masks(self._graph, calibration.statistics, target)
         self._sensitivities, self._target = calibration.sensitivities, target
         self._node_settings = NodeSettings(self._graph, options)
         # Who asks for weights only wants to save memory, and not just disk.
-        self._unpacks = target.unpacks_weights and options.mode in ("auto", "static")
-        self._halves = target.float_dtype(options) == target.sensitive_dtype != "float32"
+        self._unpacks = target.capabilities.unpacks_weights and options.mode in ("auto", "static")
+        self._halves = (
+            float_dtype(target, options) == target.capabilities.sensitive_dtype != "float32"
+        )
         self.size = sizes_of(self._statistics)
         self.timing = Timing(table, self.size)
         self.preferred = assign(calibration.model, target, options, self._statistics)
@@ -78,8 +83,8 @@ class CostModel:
         )
         self._layers = {layer.node: layer for layer in layers_of(self._graph)}
         self.layer_names = list(map(edit.name, self._layers))
-        self._fused = {n: m for m in target.fused_patterns(self._graph) for n in m.nodes}
-        self._skipped = target.skipped_values(self._graph)
+        self._fused = {n: m for m in fused_patterns(self._graph, target.operators) for n in m.nodes}
+        self.quantizers = target.backend.quantizers(self._graph)
         # A layer's bias and the clamp that its grid does go with it, and a fused pattern is one.
         self.leaders = self._find_leaders()
         self.weights = WeightCosts(calibration, target, self._node_settings)
@@ -170,7 +175,7 @@ class CostModel:
                 producer = source.producer()
                 fuses = roles.clamp_bounds(node) and edit.only_consumer(source) is node
                 own = self._fused[node].nodes[0] if node in self._fused else node
-                own = layer.node if (layer := self._target.fusing_layer(node)) else own
+                own = self.quantizers[node].fused_into or own
                 leaders[node] = leaders[producer] if fuses and producer in leaders else own
         return {node: leaders[node] for node in self._graph if node in leaders}
 
@@ -178,12 +183,17 @@ class CostModel:
         preferred = self.preferred[edit.name(node)].precision
         if layer := self._layers.get(node):
             preferred = "float" if preferred in HALF else preferred
-            legal = [preferred, *alternatives(layer, preferred, self._target, self._node_settings)]
+            legal = [
+                preferred,
+                *fallback_precisions(layer, preferred, self._target, self._node_settings),
+            ]
             is_fine = node in self._fine and legal[-2:] == ["weights", "float"]
             return [*legal[:-1], "weights16", "float"] if is_fine else legal
-        static = self._target.static_precisions(self._node_settings.options(node))
+        static = static_precisions(self._target, self._node_settings.options(node))
         # Such a chip's floats have 16 bits too, so a user's 8-bit type rules out both.
-        if self._node_settings.is_fixed(node) or (self._target.wide_dtype and len(static) == 1):
+        if self._node_settings.is_fixed(node) or (
+            self._target.capabilities.int16_dtype and len(static) == 1
+        ):
             return ["integer"]
         return [*static, "float"]
 
@@ -192,7 +202,7 @@ class CostModel:
         if precision == "integer16":
             narrow = self._node_cost(node, "integer", rescale)
             return Cost(WIDE_TIME * narrow.time, self._wide_noise(node), narrow.penalty)
-        if precision == "float" and self._target.wide_dtype and layer is None:
+        if precision == "float" and self._target.capabilities.int16_dtype and layer is None:
             # The solver sees no conversion between 16 bits and floats, so the node pays for it.
             values = (*roles.data_inputs(node), *node.outputs)
             conversions = Cost(sum(map(self.timing.quantizing, values)))
@@ -202,7 +212,7 @@ class CostModel:
         if layer is None:
             is_integer, is_bias = precision == "integer", leader and leader.bias_add is node
             is_inside = node in self._fused and node is not self._fused[node].nodes[0]
-            is_inside |= is_integer and self._target.fusing_layer(node) is not None
+            is_inside |= is_integer and self.quantizers[node].fused_into is not None
             time = 0 if is_bias or is_inside else self.timing.node(node, is_integer)
             return Cost(time, self._constant_noise(node) if is_integer else 0)
         if precision not in QUANTIZED:
@@ -242,12 +252,12 @@ class CostModel:
             name = edit.name(self.leaders[node]) if node in self.leaders else ""
             return name if "integer" in problem.options.get(name, ()) else None
 
-        source = leader(producer) if producer and self._target.gives_codes(producer) else None
+        source = leader(producer) if producer and self.quantizers[producer].outputs else None
         consumers = [n for n in value.consumers() if edit.kind(n) not in roles.SHAPE_OPERATORS]
         integer_consumers = {
             name: node
             for node in consumers
-            if (name := leader(node)) and value in self._target.coded_inputs(node)
+            if (name := leader(node)) and value in self.quantizers[node].inputs
         }
         if source in integer_consumers:
             return
@@ -257,7 +267,7 @@ class CostModel:
         )
         whole = self.rounding_noise(value) / rescaled.get(edit.name(value), AS_IT_IS)[0]
         if source:
-            if value in self._skipped:
+            if producer and self.quantizers[producer].output_is_skipped:
                 problem.conversions.append(
                     Conversion(Cost(noise=whole), (source,), (*integer_consumers,))
                 )
@@ -281,7 +291,7 @@ class CostModel:
             if layer := self._layers.get(node):
                 noise = self._grid_noise(self._of_input(layer), value)
                 noise /= rescaled.get(name, AS_IT_IS)[0]
-            if value not in (node.inputs[index] for index in self._target.narrow_inputs(node)):
+            if value not in (node.inputs[index] for index in self.quantizers[node].inputs_8bit):
                 problem.conversions.append(Conversion(Cost(noise=noise), (name,), coded))
                 continue
             # It is read in 8 bits in any case, so a wider source gains nothing.
@@ -300,11 +310,11 @@ class CostModel:
                 for part in node.inputs
                 if part
             )
-        return not (roles.moves_values(node) and self._target.keeps_qparams(node))
+        return not (roles.moves_values(node) and self.quantizers[node].keeps_qparams)
 
     def _wide_noise(self, node: ir.Node) -> float:
         """Of its weights, of its result, and of the inputs that no integer node has rounded."""
-        scheme = self._target.scheme_of("integer16", self._node_settings.general)
+        scheme = activation_scheme(self._target, self._node_settings.general, "integer16")
         fresh = [v for v in roles.data_inputs(node) if v.producer() not in self.leaders]
         noise = self._weight_noise(node, "integer16") if node in self._layers else 0.0
         for value in (*fresh, *(() if roles.moves_values(node) else node.outputs)):
@@ -350,7 +360,7 @@ class CostModel:
         """Of the constants that the target rounds, through the node's result."""
         result, noise = self._sensitivities.activations.get(edit.name(node.outputs[0])), 0.0
         for value in roles.data_constants(node):
-            array = rounded_constant(value, self._statistics)
+            array = clipped_constant(value, self._statistics)
             if result and (qparams := self._tensor_qparams.get(edit.name(value))) and array.size:
                 error = qparams.fake_quantize(array).astype(np.float64) - array
                 if node.op_type in ("Mul", "Div"):

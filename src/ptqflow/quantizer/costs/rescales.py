@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ptqflow.backends.operators import fused_patterns
 from ptqflow.backends.target import Target
 from ptqflow.calibration.rescaling.proposals import Proposal
 from ptqflow.calibration.result import Calibration
@@ -32,12 +33,16 @@ def candidates(
     """`penalty` is for adding nodes at all."""
     groups = {tuple(map(edit.name, g.consumers)): g for g in find_groups(calibration.model.graph)}
     # A Mul in front of its gate would break such a kernel up.
-    fused = {node for m in target.fused_patterns(calibration.model.graph) for node in m.nodes}
+    fused = {
+        node for m in fused_patterns(calibration.model.graph, target.operators) for node in m.nodes
+    }
     found = []
     for proposal in calibration.proposals:
         consumers = tuple(proposal.entries[0]["layers"])
         adds_floats = proposal.entries[0]["technique"] == PER_TOKEN
-        if proposal.for_per_tensor_weights or (adds_floats and not target.runs_float_nodes):
+        if proposal.for_per_tensor_weights or (
+            adds_floats and not target.capabilities.runs_float_nodes
+        ):
             continue
         group = groups[consumers]
         if group.gate in fused:
@@ -50,7 +55,7 @@ def candidates(
             # The gate's own input and result keep their noise: it reads x as it was.
             x, product = edit.operand(group.gate), group.tensors[0]
             effects |= dict.fromkeys(map(edit.name, (x, product)), (proposal.gain, Cost()))
-            noise += costs.rounding_noise(x) if target.gives_codes(group.producers[0]) else 0
+            noise += costs.rounding_noise(x) if costs.quantizers[group.producers[0]].outputs else 0
         cost = Cost(time, noise * (1 / proposal.gain - 1), penalty)
         found.append(Candidate(proposal, consumers, effects, cost))
     return found

@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.node_settings import NodeSettings
-from ptqflow.backends.target import FULL_RANGE, Target
+from ptqflow.backends.schemes import FULL_RANGE, weight_scheme
+from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.plan import Precision
 from ptqflow.core.quant_params import QuantParams
@@ -15,8 +16,8 @@ from ptqflow.graph.constants import Constant, constants_of
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.ties import tied_layers
 from ptqflow.quantizer.assignment.bits import default_bits, with_bits
-from ptqflow.quantizer.assignment.constants import table_blocks
-from ptqflow.quantizer.fitting.fit import weight_fitter
+from ptqflow.quantizer.fitting.constants import table_blocks
+from ptqflow.quantizer.fitting.weights import weight_fitter
 
 # What refinement leaves of the noise of weights rounded to the nearest code.
 REFINED_SHARE = 0.5
@@ -35,7 +36,7 @@ class WeightCosts:
         assert calibration.sensitivities is not None
         graph, self._sensitivities = calibration.model.graph, calibration.sensitivities
         self._target, self.node_settings = target, node_settings
-        stored = constants_of(graph) if target.stores_constants else {}
+        stored = constants_of(graph) if target.capabilities.stores_constants else {}
         self.ties = tied_layers(graph) if stored else {}
         self.constants = {node: own for node, own in stored.items() if node not in self.ties}
         self.usual_bits = dict(default_bits(graph, self.ties, node_settings))
@@ -52,11 +53,13 @@ class WeightCosts:
         options = with_bits(self.node_settings.options(node), bits)
         if (layer := Layer.of(node)) is None:
             is_blocked = table_blocks(self.constants[node][0], options.block)
-            scheme = self._target.weight_scheme(
-                options if is_blocked else with_bits(options, 8), precision == "dynamic"
+            scheme = weight_scheme(
+                self._target,
+                options if is_blocked else with_bits(options, 8),
+                precision == "dynamic",
             )
             return self._of_constants(node, scheme.limits, bool(is_blocked))
-        fitter = weight_fitter(layer, precision, input_qparams, self._target, options)
+        fitter = weight_fitter(layer, precision, self._target, options, input_qparams)
         tables = (table for table, own in self.ties.items() if own.node is node)
         noise = sum(
             self._of_constants(t, fitter.scheme.limits, bool(fitter.blocks)) for t in tables

@@ -1,34 +1,25 @@
-"""Give a grid to each tensor that an integer node reads or writes.
-
-1. A Relu or Clip shares its grid with its input, so the rounding does the clamping.
-2. Tensors that only move or join values share one grid, so nothing is rounded twice.
-3. A tensor read through a pattern such as SiLU, or a sigmoid, takes the range that serves it.
-   So does one that is added to another and then clamped. One that MaxPool reads keeps its peaks.
-4. The grids around an integer x * gate(x) are aligned with each other, if the target asks for it.
-"""
+"""Choose a scale and zero point for each tensor that an integer node reads or writes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.node_settings import NodeSettings
-from ptqflow.backends.target import PatternRule, Target
+from ptqflow.backends.operators import PatternRule, fused_patterns, pattern_rule
+from ptqflow.backends.schemes import activation_scheme
+from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Statistics
 from ptqflow.calibration.tensor_use import use_of
 from ptqflow.core.gated import align_qparams
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import Assignment, Precision
-from ptqflow.core.quant_params import QuantParams, Scheme
+from ptqflow.core.quant_params import QuantParams
 from ptqflow.core.ranges import Method, choose_range
-from ptqflow.graph import edit, roles
-from ptqflow.graph.layer import layer_upstream
+from ptqflow.graph import edit
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.elementwise import unary_function
-from ptqflow.graph.patterns.match import Match
-
-IsInteger = Callable[[ir.Node], bool]
+from ptqflow.quantizer.fitting.sharing import find_anchor
 
 
 def fit_activations(
@@ -36,143 +27,147 @@ def fit_activations(
     assignment: Assignment,
     statistics: Statistics,
     target: Target,
-    node_settings: NodeSettings,
+    settings: NodeSettings,
     precision: Precision = "integer",
     for_costs: bool = False,
 ) -> dict[str, QuantParams]:
-    """For the nodes of one static precision, to which those of the other are like float ones.
+    """Fit the tensors of one static precision. Nodes of the other width count as float.
 
-    CostModel take the ranges of least error, so that a sweep of methods compares only ranges. They
-    also leave out step 4, which takes time and which no model of the noise can see.
+    With `for_costs`, all ranges minimize the error, so that a sweep over range methods does not
+    change precisions too. Aligning gates is skipped then: it is slow, and costs cannot see it.
     """
-
-    def is_integer(node: ir.Node) -> bool:
-        return node.graph is graph and assignment[edit.name(node)].precision == precision
-
-    def coded_values(node: ir.Node) -> list[ir.Value]:
-        is_wide = assignment[edit.name(node)].precision == "integer16"
-        narrow = [edit.operand(node, i) for i in target.narrow_inputs(node)] if is_wide else []
-        return target.coded_values(node) if is_integer(node) else narrow
-
-    def fixed_qparams(value: ir.Value, own: QuantizeOptions) -> QuantParams | None:
-        if (producer := value.producer()) is None or not is_integer(producer):
-            return None
-        return target.fixed_qparams(producer, target.scheme_of(precision, own))
-
-    if precision == "integer16" and target.wide_dtype is None:
+    if precision == "integer16" and target.capabilities.int16_dtype is None:
         return {}
-    fused = [match for match in target.fused_patterns(graph) if is_integer(match.nodes[0])]
-    inner = {node.outputs[0] for match in fused for node in match.nodes[:-1]}
-    owners: dict[ir.Value, ir.Value] = {}
-    touching = defaultdict(list)
-    for node in graph:
-        for value in coded_values(node):
-            if value in inner:
-                continue
-            if value.producer() is node and target.keeps_qparams(node):
-                owners[value] = owners[edit.operand(node)]
-            elif value not in owners:
-                is_fixed = fixed_qparams(value, node_settings.options(node)) is not None
-                owners[value] = value if is_fixed else _owner(value, is_integer, statistics)
-            touching[owners[value]].append(node)
-    options = {owner: node_settings.options(*nodes) for owner, nodes in touching.items()}
-
-    def fit(value: ir.Value, own: QuantizeOptions) -> QuantParams:
-        if fixed := fixed_qparams(value, own):
-            return fixed
-        scheme = target.scheme_of(precision, own)
-        required = (target.required_scheme(node, value) for node in touching[value])
-        scheme = next(filter(None, required), scheme)
-        seen, use = statistics[edit.name(value)], use_of(value, statistics)
-        method: Method = "mse" if for_costs else own.method
-        return scheme.fit(*choose_range(seen, method, scheme, own.percentile, use))
-
-    tensor_qparams = {owner: fit(owner, own) for owner, own in options.items()}
-    by_error = {
-        v for v, o in options.items() if o.method == "mse" and tensor_qparams[v].scheme.bits == 8
-    }
-    gated = [m for m in find_patterns(graph) if target.pattern_rule(m) is PatternRule.ALIGNED]
+    fitter = _ActivationFitter(graph, assignment, statistics, target, settings, precision)
+    by_anchor = {anchor: fitter.fit(anchor, for_costs) for anchor in fitter.group_options}
     if not for_costs:
-        _align_gated(
-            gated, {v: o for v, o in owners.items() if o in by_error}, tensor_qparams, statistics
-        )
-    found = {
-        value: tensor_qparams[owner]
-        for value, owner in owners.items()
-        if not (
-            target.fuses(value) and all(map(is_integer, (edit.producer(value), *value.consumers())))
-        )
+        fitter.align_gates(by_anchor)
+    qparams = {
+        value: by_anchor[anchor]
+        for value, anchor in fitter.anchors.items()
+        if not fitter.is_inside_kernel(value)
     }
-    if target.rounds_constants:
-        in_patterns = {node for match in fused for node in match.nodes}
-        for node in filter(is_integer, graph):
-            scheme = target.scheme_of(precision, node_settings.options(node))
-            found |= {} if node in in_patterns else _constant_grids(node, scheme, statistics)
-    return {edit.name(value): qparams for value, qparams in found.items()}
+    return {edit.name(value): p for value, p in (qparams | fitter.fit_constants()).items()}
 
 
-def _constant_grids(
-    node: ir.Node, scheme: Scheme, statistics: Statistics
-) -> dict[ir.Value, QuantParams]:
-    """A MatMul's bias is not among them: it is int32, like any other."""
-    constants = [] if layer_upstream(node.outputs[0]) else roles.data_constants(node)
-    arrays = {value: rounded_constant(value, statistics) for value in constants}
-    return {v: scheme.fit(a.min(initial=0), a.max(initial=0)) for v, a in arrays.items()}
+def clipped_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
+    """Return a constant's values. A mask is clipped to the finite range that it was given."""
+    array, limits = np.asarray(edit.constant(value)), statistics.get(edit.name(value))
+    return np.asarray(np.clip(array, limits.minimum, limits.maximum)) if limits else array
 
 
-def rounded_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
-    """The numbers that its grid must hold: a mask is only as deep as its stand-in."""
-    array, stand_in = np.asarray(edit.constant(value)), statistics.get(edit.name(value))
-    return np.asarray(np.clip(array, stand_in.minimum, stand_in.maximum)) if stand_in else array
+class _ActivationFitter:
+    def __init__(
+        self,
+        graph: ir.Graph,
+        assignment: Assignment,
+        statistics: Statistics,
+        target: Target,
+        settings: NodeSettings,
+        precision: Precision,
+    ) -> None:
+        self._graph, self._assignment, self._statistics = graph, assignment, statistics
+        self._target, self._settings, self._precision = target, settings, precision
+        self._quantizers = target.backend.quantizers(graph)
+        patterns = fused_patterns(graph, target.operators)
+        self._fused = [match for match in patterns if self._is_integer(match.nodes[0])]
+        # For each quantized tensor, the anchor of its group (see sharing.py).
+        self.anchors: dict[ir.Value, ir.Value] = {}
+        # For each anchor, the nodes that read or write a tensor of its group.
+        self._group_nodes: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+        self._find_groups()
+        self.group_options = {a: settings.options(*nodes) for a, nodes in self._group_nodes.items()}
 
+    def fit(self, anchor: ir.Value, for_costs: bool) -> QuantParams:
+        options = self.group_options[anchor]
+        if fixed := self._fixed_qparams(anchor, options):
+            return fixed
+        scheme = activation_scheme(self._target, options, self._precision)
+        required = (
+            self._quantizers[n].input_schemes.get(anchor) for n in self._group_nodes[anchor]
+        )
+        scheme = next(filter(None, required), scheme)
+        method: Method = "mse" if for_costs else options.method
+        # The consumers say which errors matter: a sigmoid ignores the tails, a MaxPool needs peaks.
+        observed, use = self._statistics[edit.name(anchor)], use_of(anchor, self._statistics)
+        return scheme.fit(*choose_range(observed, method, scheme, options.percentile, use))
 
-def _align_gated(
-    matches: list[Match],
-    owners: dict[ir.Value, ir.Value],
-    tensor_qparams: dict[ir.Value, QuantParams],
-    statistics: Statistics,
-) -> None:
-    sharers = Counter(owners.values())
-    for match in matches:
-        x, gate = match.input, match.gate
-        if gate is None or not match.is_only_consumer or sharers[x] != 1:
-            continue
-        gating, result, squash = gate.outputs[0], match.output, unary_function(gate)
-        if squash and owners.get(gating) is gating and result in owners:
-            three = tensor_qparams[x], tensor_qparams[gating], tensor_qparams[owners[result]]
-            tensor_qparams[x], tensor_qparams[owners[result]] = align_qparams(
-                statistics[edit.name(x)],
-                squash,
-                three,
-                use_of(x, statistics).clipping_weight,
-                output_is_free=sharers[result] == 1,
-            )
+    def align_gates(self, qparams: dict[ir.Value, QuantParams]) -> None:
+        """Refit the input and the output of each x * gate(x) together, in place."""
+        # Other methods are the user's choice of range, and 16 bits have little to gain.
+        anchors = {
+            value: anchor
+            for value, anchor in self.anchors.items()
+            if self.group_options[anchor].method == "mse" and qparams[anchor].scheme.bits == 8
+        }
+        group_sizes = Counter(anchors.values())
+        for match in find_patterns(self._graph):
+            if pattern_rule(match, self._target.operators) is not PatternRule.ALIGNED:
+                continue
+            x, gate, y = match.input, match.gate, match.output
+            if gate is None or not match.is_only_consumer or group_sizes[x] != 1:
+                continue
+            gated, function = gate.outputs[0], unary_function(gate)
+            if function and anchors.get(gated) is gated and y in anchors:
+                qparams[x], qparams[anchors[y]] = align_qparams(
+                    self._statistics[edit.name(x)],
+                    function,
+                    (qparams[x], qparams[gated], qparams[anchors[y]]),
+                    use_of(x, self._statistics).clipping_weight,
+                    output_is_free=group_sizes[y] == 1,
+                )
 
-
-def _owner(
-    value: ir.Value, is_integer: IsInteger, statistics: Statistics, clamped: bool = False
-) -> ir.Value:
-    """The last tensor that `value` reaches, and alone, with no arithmetic on the way."""
-    if edit.kind(value.producer()) == "HardSigmoid":
-        return value
-
-    def passes(consumer: ir.Node) -> bool:
-        if not is_integer(consumer) or len(consumer.outputs) != 1:
+    def is_inside_kernel(self, value: ir.Value) -> bool:
+        producer = value.producer()
+        if producer is None or not self._quantizers[producer].output_is_fused:
             return False
-        if consumer.op_type == "Concat":
-            # A wider grid would no longer clamp.
-            return not clamped or statistics[edit.name(consumer.outputs[0])].minimum >= 0
-        return roles.moves_values(consumer)
+        return all(map(self._is_integer, (producer, *value.consumers())))
 
-    while (consumer := edit.only_consumer(value)) and is_integer(consumer):
-        if roles.clamp_bounds(consumer):
-            clamped = True
-        elif not passes(consumer):
+    def fit_constants(self) -> dict[ir.Value, QuantParams]:
+        in_patterns = {node for match in self._fused for node in match.nodes}
+        qparams = {}
+        for node in self._graph:
+            if not self._is_integer(node) or node in in_patterns:
+                continue
+            for value in self._quantizers[node].constants:
+                options = self._settings.options(node)
+                scheme = activation_scheme(self._target, options, self._precision)
+                array = clipped_constant(value, self._statistics)
+                qparams[value] = scheme.fit(array.min(initial=0), array.max(initial=0))
+        return qparams
+
+    def _find_groups(self) -> None:
+        inside_patterns = {node.outputs[0] for match in self._fused for node in match.nodes[:-1]}
+        for node in self._graph:
+            for value in self._quantized_values(node):
+                if value in inside_patterns:
+                    continue
+                if value.producer() is node and self._quantizers[node].keeps_qparams:
+                    self.anchors[value] = self.anchors[edit.operand(node)]
+                elif value not in self.anchors:
+                    self.anchors[value] = self._anchor_of(value, node)
+                self._group_nodes[self.anchors[value]].append(node)
+
+    def _anchor_of(self, value: ir.Value, node: ir.Node) -> ir.Value:
+        if self._fixed_qparams(value, self._settings.options(node)):
             return value
-        value = consumer.outputs[0]
-    consumers = value.consumers()
-    if value.is_graph_output() or not all(map(passes, consumers)):
-        return value
-    # Branches that meet again, as in a pyramid of pools.
-    ends = {_owner(consumer.outputs[0], is_integer, statistics, clamped) for consumer in consumers}
-    return ends.pop() if len(ends) == 1 else value
+        return find_anchor(value, self._is_integer, self._statistics)
+
+    def _quantized_values(self, node: ir.Node) -> list[ir.Value]:
+        quantizers = self._quantizers[node]
+        if self._is_integer(node):
+            return [*quantizers.inputs, *quantizers.outputs]
+        if self._assignment[edit.name(node)].precision == "integer16":
+            return [edit.operand(node, index) for index in quantizers.inputs_8bit]
+        return []
+
+    def _fixed_qparams(self, value: ir.Value, options: QuantizeOptions) -> QuantParams | None:
+        producer = value.producer()
+        if producer is None or not self._is_integer(producer):
+            return None
+        scheme = activation_scheme(self._target, options, self._precision)
+        return self._quantizers[producer].fixed_qparams(scheme)
+
+    def _is_integer(self, node: ir.Node) -> bool:
+        is_in_graph = node.graph is self._graph
+        return is_in_graph and self._assignment[edit.name(node)].precision == self._precision

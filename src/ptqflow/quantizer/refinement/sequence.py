@@ -19,7 +19,7 @@ from ptqflow.core.plan import FLOAT_ARITHMETIC, LayerWeights, Plan
 from ptqflow.graph import edit, patches
 from ptqflow.graph.decisions import downstream_of_decisions, upstream_of_lengths
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.quantizer.fitting.fit import WeightFitter
+from ptqflow.quantizer.fitting.weights import WeightFitter
 from ptqflow.quantizer.refinement.references import References
 from ptqflow.quantizer.refinement.rows import float_results, input_rows
 from ptqflow.quantizer.refinement.solve import Techniques, solve_layer

@@ -124,7 +124,7 @@ def check_budget(
 ) -> None:
     """For a model with bodies, where each graph was tuned on its own and their errors add up."""
     reference = Reference(model, tuning, None if options.budget_drop is None else task)
-    figures = reference.compare(quantized, target.arithmetic())
+    figures = reference.compare(quantized, target.backend.runtime().arithmetic)
     missed = []
     if options.budget_sqnr_db is not None and figures["sqnr_db"] < options.budget_sqnr_db:
         missed.append(f"has {figures['sqnr_db']:.1f} dB")

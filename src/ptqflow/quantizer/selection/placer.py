@@ -114,14 +114,14 @@ class Placer:
             solution = self._with(chosen).solve(weight)
             return solution, [candidate for candidate in chosen if candidate.serves(solution)]
 
-        best, chosen = _least_objective(attempt, target.thrift)
+        best, chosen = _least_objective(attempt, target.default_goal)
         self.rescales: list[Entry] = [entry for c in chosen for entry in c.proposal.entries]
         self._problem, self._effects = self._with(chosen), _effects(chosen)
         self.solve = functools.cache(self._problem.solve)
         self.default = self.solve(best.error_weight)
         if not self.default.quantizes:
             self.default = self.most_faithful(lambda _: True)
-        if (aim := target.thrift.aim_db) and self.default.cost.sqnr_db < aim:
+        if (aim := target.default_goal.aim_db) and self.default.cost.sqnr_db < aim:
             wider = self.most_faithful(
                 lambda found: (
                     found.cost.sqnr_db <= aim
@@ -228,10 +228,12 @@ def best_placer(
     """With one scale for each weight tensor, equal weight ranges may beat calibration's choice."""
     table, calibrations = time_table(options, target.times), [calibration]
     for proposal in calibration.proposals:
-        if proposal.for_per_tensor_weights and not (options.per_channel and target.per_channel):
+        if proposal.for_per_tensor_weights and not (
+            options.per_channel and target.capabilities.per_channel
+        ):
             equalized = with_sensitivities(
                 with_rescales(calibration, proposal.entries, samples), samples
             )
             calibrations.append(dataclasses.replace(equalized, proposals=calibration.proposals))
     placers = (Placer(each, target, options, table) for each in calibrations)
-    return min(placers, key=lambda placer: objective(placer.default.cost, target.thrift))
+    return min(placers, key=lambda placer: objective(placer.default.cost, target.default_goal))

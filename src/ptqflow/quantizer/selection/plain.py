@@ -33,7 +33,7 @@ def better_plain_plan(
     """That of mode dynamic and effort fast, if it is as fast as the solution, and more faithful."""
     is_free = options.mode == "auto" and options.allows_dynamic
     is_free = is_free and not (options.operators or options.has_budget)
-    if not is_free or "dynamic" not in target.modes:
+    if not is_free or "dynamic" not in target.capabilities.modes:
         return None
     plain, calibration = dataclasses.replace(options, mode="dynamic"), placer.calibration
     model, statistics = calibration.model, calibration.statistics

@@ -10,6 +10,7 @@ from typing import Any
 
 import cv2
 
+from ptqflow.backends.settings import check_folded_preprocessing
 from ptqflow.backends.targets import TARGETS
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.export.context import check_context
@@ -94,7 +95,7 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
         if config.export.context_binary:
             check_context(TARGETS[config.target], config.evaluate)
         if config.export.fold_preprocessing:
-            TARGETS[config.target].check_folding()
+            check_folded_preprocessing(TARGETS[config.target])
     code = [*_library_files(), *_script_files(script)]
     content |= {"code": hash_json(_hashes(code)), "versions": versions()}
     return Identity(config, content, [*files, *code])

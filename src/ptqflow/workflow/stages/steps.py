@@ -1,6 +1,5 @@
 """The work of each stage. Users' scripts call these, so a new parameter needs a default."""
 
-import shutil
 from pathlib import Path
 
 from ptqflow.backends.targets import TARGETS
@@ -133,8 +132,8 @@ def export(
     facts, samples = DataFacts.load(prepared), Samples.open(prepared / "calibration")
     bundle.write_model(out, quantized / "model.onnx", samples, export, evaluation)
     target = TARGETS[read_json(quantized / "summary.json")["target"]]
-    for name, script in () if export.encrypt else target.export_scripts.items():
-        shutil.copyfile(script, out / name)
+    if not export.encrypt:
+        target.backend.export(out / "model.onnx", out)
     if export.context_binary:
         # For the chip that it was evaluated as.
         evaluated = parse(EvaluateOptions, nested(evaluation["parameters"])["evaluate"])

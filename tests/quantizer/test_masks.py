@@ -28,6 +28,7 @@ from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.files import load_model, to_array_proto
 from ptqflow.quantizer.assignment.assign import assign
 from ptqflow.quantizer.fitting.fit import fit
+from ptqflow.quantizer.masks.ranges import with_masks
 from ptqflow.transforms.normalize import normalize
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -41,7 +42,7 @@ def most_integer(model, feeds, targets=("x86", "qnn", "rknn", "npu", "tensorrt",
     options = QuantizeOptions(mode="static", method="minmax")
     for name in targets:
         target = TARGETS[name]
-        statistics = target.as_rounded(model.graph, seen)
+        statistics = with_masks(model.graph, seen, target)
         assignment = assign(model, target, options, statistics)
         quantized = to_array_proto(
             write_qdq(model, fit(model, assignment, statistics, target, options))

@@ -14,10 +14,11 @@ from dataclasses import dataclass, fields
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.backends.mask_analysis import MARGIN, Masks, operands_of, position_angles
+from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Statistics
 from ptqflow.core.statistics import TensorStatistics
 from ptqflow.graph import edit, roles
+from ptqflow.quantizer.masks.analysis import MARGIN, Masks, operands_of, position_angles
 
 # Their integer kernels pass a saturated mask on.
 SATURATING = roles.MOVING | {"Add", "Concat", "Div", "Max", "Mul", "Neg", "Sub", "Where"}
@@ -41,11 +42,12 @@ def lacks_range(seen: TensorStatistics | None) -> bool:
     return isinstance(seen, MaskStatistics) and not seen.has_range
 
 
-def with_masks(graph: ir.Graph, statistics: Statistics, integer_masks: bool) -> Statistics:
+def with_masks(graph: ir.Graph, statistics: Statistics, target: Target) -> Statistics:
     """With other statistics for the tensors and constants that hold a mask."""
+    integer_masks = target.capabilities.quantizes_masks
     masks, result = Masks(graph, statistics), dict(statistics)
     measured = {v: statistics[n] for n, v in edit.values_of(graph).items() if n in statistics}
-    unbounded = masks.filled | position_angles(graph)
+    unbounded = masks.masked | position_angles(graph)
     for value, seen in measured.items():
         is_flag, is_filled = value in masks.flags, value in unbounded
         if is_flag and not is_filled:
@@ -76,7 +78,7 @@ def _saturated_ranges(
     """The values that each masked tensor must hold. Layers share a mask, so it is all or none."""
     ranges: dict[ir.Value, list[float]] = defaultdict(list)
     for node in graph:
-        if edit.kind(node) == "Softmax" and edit.operand(node) in masks.filled:
+        if edit.kind(node) == "Softmax" and edit.operand(node) in masks.masked:
             if (depths := _depths(edit.operand(node), masks, saturable)) is None:
                 return {}
             for value, depth in depths.items():
@@ -115,7 +117,7 @@ def _depths(
 
 
 def _is_masked(value: ir.Value, masks: Masks) -> bool:
-    return value in masks.filled or masks.is_filler(value)
+    return value in masks.masked or masks.is_filler(value)
 
 
 def _terms(node: ir.Node, masks: Masks) -> list[tuple[ir.Value, float]]:

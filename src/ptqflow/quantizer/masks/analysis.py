@@ -45,7 +45,7 @@ class Masks:
         # Computed only from inputs that never varied in calibration, such as a mask of all ones.
         self.unvaried: set[ir.Value] = set()
         # They hold what a mask fills in, which is huge or which calibration did not see.
-        self.filled: set[ir.Value] = set()
+        self.masked: set[ir.Value] = set()
         for value in edit.values_of(graph).values():
             node = value.producer()
             operands = operands_of(node) if node else []
@@ -56,7 +56,7 @@ class Masks:
             if self._is_unvaried(value):
                 self.unvaried.add(value)
             if self.is_filler(value) or self._is_filled(value, operands):
-                self.filled.add(value)
+                self.masked.add(value)
 
     def bounds(self, value: ir.Value) -> Bounds | None:
         """Whatever the inputs are. None for a tensor that depends on data."""
@@ -136,7 +136,7 @@ class Masks:
         if bounds:
             return 0 in bounds and self.is_filler(operand)
         is_unseen = operand in self.flags and self._is_unseen(self.flags[operand], operand)
-        return is_unseen or operand in self.filled
+        return is_unseen or operand in self.masked
 
     def _is_unseen(self, bounds: Bounds, value: ir.Value) -> bool:
         low, high = self._seen_range(value)

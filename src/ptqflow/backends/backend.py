@@ -1,0 +1,122 @@
+"""The part of a target that needs code: where quantizers go, graph rewrites, and running."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import onnx_ir as ir
+
+from ptqflow.backends.ort import loading
+from ptqflow.core.plan import Assignment, Plan, Precision
+from ptqflow.core.quant_params import QuantParams, Scheme
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import Layer
+from ptqflow.runtime.session import Arithmetic
+from ptqflow.runtime.toolchain import Toolchain
+
+# Returns the number of elements in a tensor.
+Size = Callable[[ir.Value], float]
+# The scale and zero point of each activation, as the nodes of each static precision see it.
+ActivationParams = Mapping[Precision, dict[ir.Value, QuantParams]]
+
+
+@dataclass
+class Quantizers:
+    """The quantizers (Q/DQ pairs) that one node needs if it runs on integers."""
+
+    inputs: list[ir.Value]
+    # Empty if the kernel writes floats.
+    outputs: list[ir.Value]
+    # The constant operands that are quantized like activations.
+    constants: list[ir.Value] = field(default_factory=list)
+
+    # The positions of inputs that have 8 bits even when the node runs in 16.
+    inputs_8bit: tuple[int, ...] = ()
+    # For inputs that the kernel takes in only one type and symmetry.
+    input_schemes: dict[ir.Value, Scheme] = field(default_factory=dict)
+    # The outputs have the scale and zero point of the first input.
+    keeps_qparams: bool = False
+    # Returns the output's scale and zero point, where the kernel dictates them.
+    fixed_qparams: Callable[[Scheme], QuantParams | None] = lambda scheme: None
+    # Rewrites the node just before its output's Q/DQ pair is written. It takes the parameters of
+    # the DequantizeLinear, and returns those of the QuantizeLinear.
+    rewrite: Callable[[edit.Editor, ir.Node, QuantParams], QuantParams] | None = None
+
+    # The output gets no quantizer if its consumers are integer too: they share one kernel.
+    output_is_fused: bool = False
+    # The same fusion, done by a compiler that demands the quantizer and then ignores it.
+    output_is_skipped: bool = False
+    # The layer upstream whose kernel also computes this node, for a residual Add.
+    fused_into: ir.Node | None = None
+
+
+class Runtime(NamedTuple):
+    # How ONNX Runtime on this host must run a model to get the target's results.
+    arithmetic: Arithmetic
+    # True if a latency measured that way is the target's latency.
+    is_this_host: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend(ABC):
+    """The methods are in the order of their use. The defaults write plain Q/DQ, and simulate it."""
+
+    # The vendor's compiler or runtime. If it is installed, evaluation runs the model there too.
+    toolchain: Toolchain | None = None
+    # False if the plan leaves clamps and data movement to the runtime's own optimizer.
+    plans_data_movement: ClassVar[bool] = True
+
+    @abstractmethod
+    def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
+        """Give every node a precision. `decided` has the layers, and nodes that must be float."""
+
+    def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
+        """Describe every node as if it were integer, so that costs can precede the choice."""
+        return {
+            node: Quantizers(
+                inputs=roles.data_inputs(node),
+                outputs=list(node.outputs),
+                keeps_qparams=roles.moves_values(node) or roles.clamp_bounds(node) is not None,
+            )
+            for node in graph
+        }
+
+    def adjust_weight_qparams(
+        self, qparams: QuantParams, input_qparams: QuantParams, output_qparams: QuantParams
+    ) -> QuantParams:
+        """Return weight parameters that suit the kernel. Scales may grow, but never shrink."""
+        return qparams
+
+    def prepare(self, editor: edit.Editor, plan: Plan, activations: ActivationParams) -> None:
+        """Rewrite integer nodes into the forms that have kernels, before Q/DQ pairs are written.
+
+        A tensor that needs no quantizer afterwards must be deleted from `activations`.
+        """
+        return
+
+    def legalize(self, editor: edit.Editor, plan: Plan) -> None:
+        """Keep the runtime from misreading the activations' Q/DQ pairs, once they are written.
+
+        Refinement runs the model before `finish`, so whatever changes results belongs here.
+        """
+        loading.guard_dilated_pools(editor)
+        loading.guard_float8_clamps(editor)
+
+    def legalize_weight(
+        self, editor: edit.Editor, layer: Layer, weight: ir.Value, plan: Plan
+    ) -> ir.Value:
+        """Do the same for one layer's dequantized weight. Return what the layer should read."""
+        return weight
+
+    def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
+        """Make the last changes to a complete Q/DQ model."""
+        return
+
+    def runtime(self) -> Runtime:
+        return Runtime("simulated")
+
+    def export(self, model: Path, folder: Path) -> None:
+        """Add to an export the files that the target needs beside the ONNX model."""
+        return

@@ -1,0 +1,48 @@
+"""The back end for NPUs and DSPs, which run the whole graph on integers.
+
+Every tensor that a supported operator reads or writes is quantized, and so are its constants.
+Only the tensors inside a fused or float pattern are not.
+"""
+
+import onnx_ir as ir
+
+from ptqflow.backends.backend import ActivationParams, Backend, Quantizers, Size
+from ptqflow.core.plan import STATIC, Assignment, Decision, Plan
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import Layer, layer_upstream
+from ptqflow.graph.qdq import quantize_constants
+
+# The SQNR to aim at on a chip that has 16-bit kernels. Its kernels lose up to 3 dB against the
+# simulation, so a model needs a margin. Measured on YOLOX-nano in the QNN and RKNN emulators.
+AIM_DB = 20.0
+
+
+class FullInteger(Backend):
+    def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
+        integer = Decision("integer", "the target computes on integers throughout")
+        return {name: decided.get(name, integer) for name in map(edit.name, graph)}
+
+    def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
+        by_node = super().quantizers(graph)
+        for node, quantizers in by_node.items():
+            # Compilers expect a layer, its bias and its clamp with no quantizer between them.
+            quantizers.output_is_fused = has_separate_bias(node) or _is_clamped(node)
+            # The constant of a MatMul's bias Add is int32, like any other bias.
+            if not layer_upstream(node.outputs[0]):
+                quantizers.constants = roles.data_constants(node)
+        return by_node
+
+    def prepare(self, editor: edit.Editor, plan: Plan, activations: ActivationParams) -> None:
+        for node in list(editor.graph):
+            if (precision := plan.precision(node)) in STATIC:
+                quantize_constants(editor, node, plan.tensor_qparams_of(precision))
+
+
+def has_separate_bias(node: ir.Node) -> bool:
+    layer = Layer.of(node)
+    return layer is not None and layer.bias_add is not None
+
+
+def _is_clamped(node: ir.Node) -> bool:
+    can_clamp = Layer.of(node) is not None or edit.kind(node) == "Add"
+    return can_clamp and roles.clamp_bounds(edit.only_consumer(node.outputs[0])) is not None

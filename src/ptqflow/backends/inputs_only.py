@@ -1,0 +1,69 @@
+"""The back end for compilers that fuse a layer with all that follows, up to the next quantizer.
+
+Only the inputs of layers and MatMuls are quantized, and the skip input of a residual Add.
+A Conv fuses with the Add after it only if that input is quantized too.
+"""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ptqflow.backends.backend import Backend, Quantizers, Size
+from ptqflow.backends.operators import Operators, PatternRule, names
+from ptqflow.core.plan import Assignment, Decision
+from ptqflow.graph import edit
+from ptqflow.graph.layer import Layer, layer_upstream
+
+OPERATORS = Operators(
+    kernels=names("Add MatMul"),
+    patterns={
+        "SiLU": PatternRule.FLOAT,
+        "hard-swish": PatternRule.FLOAT,
+        "GELU": PatternRule.FLOAT,
+        "LayerNorm": PatternRule.FLOAT,
+        "attention": PatternRule.BY_OPERATOR,
+    },
+)
+
+
+class InputsOnly(Backend):
+    plans_data_movement = False
+
+    def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
+        assignment = {}
+        for node in graph:
+            residual = _residual(node)
+            if residual and decided[residual.conv.name].precision == "integer":
+                decision = Decision("integer", f"the residual of {residual.conv.name}")
+            elif edit.kind(node) == "MatMul":
+                decision = Decision("integer", "has an integer kernel")
+            else:
+                decision = Decision("float", "the runtime decides whether to quantize it")
+            assignment[edit.name(node)] = decided.get(edit.name(node), decision)
+        return assignment
+
+    def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
+        by_node = super().quantizers(graph)
+        for node, quantizers in by_node.items():
+            quantizers.outputs = []
+            if residual := _residual(node):
+                quantizers.inputs = [residual.skip]
+                quantizers.fused_into = residual.conv.node
+        return by_node
+
+
+class _Residual(NamedTuple):
+    conv: Layer
+    skip: ir.Value
+
+
+def _residual(node: ir.Node) -> _Residual | None:
+    """Recognize Add(Conv(x), skip)."""
+    sources = edit.activations(node) if edit.kind(node) == "Add" else []
+    layers = [layer_upstream(value) for value in sources if edit.only_consumer(value) is node]
+    convs = [layer for layer in layers if layer and layer.is_conv]
+    if len(sources) != 2 or not convs:
+        return None
+    # If both inputs come from Convs, the one on the skip path shares its input with the main path.
+    main = min(convs, key=lambda layer: len(layer.input.uses()))
+    return _Residual(main, edit.other_operand(node, main.output))

@@ -1,0 +1,65 @@
+"""A target's operator table: what it runs on integers, what it fuses, and what it lacks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import onnx_ir as ir
+
+from ptqflow.graph.layer import WEIGHTED
+from ptqflow.graph.patterns import find_patterns
+from ptqflow.graph.patterns.match import Match
+
+# Returns why an integer kernel cannot run this node, or None if it can.
+Condition = Callable[[ir.Node], str | None]
+
+
+class PatternRule(Enum):
+    """How a target runs a pattern of several nodes, such as GELU or LayerNorm."""
+
+    # Each node is treated as if it stood alone.
+    BY_OPERATOR = auto()
+    # As BY_OPERATOR, but the scales around x * gate(x) are chosen together.
+    ALIGNED = auto()
+    # As BY_OPERATOR if every node has an integer kernel. Otherwise all nodes stay float.
+    ALL_OR_NONE = auto()
+    # One kernel runs the pattern, so its nodes share a precision and have no Q/DQ between them.
+    FUSED = auto()
+    FLOAT = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operators:
+    # The operators with weights that have integer kernels.
+    layers: frozenset[str] = frozenset(WEIGHTED)
+    # The other operators that have integer kernels. Relu, Clip and those that only move values,
+    # such as Reshape and MaxPool, need no entry.
+    kernels: frozenset[str]
+    # For the kernels that run only some nodes of their operator.
+    conditions: Mapping[str, Condition] = field(default_factory=dict)
+    # The keys are those of graph.patterns.PATTERNS. A missing one is BY_OPERATOR.
+    patterns: Mapping[str, PatternRule | Callable[[Match], PatternRule]] = field(
+        default_factory=dict
+    )
+    # Recognizes nodes that run on integers though their data input is a constant.
+    is_integer_lookup: Callable[[ir.Node], bool] = lambda node: False
+    # The operators that the runtime lacks in every type. `ptqflow inspect` lists them.
+    unsupported: frozenset[str] = frozenset()
+
+
+def names(text: str) -> frozenset[str]:
+    """Split operator types that are separated by spaces."""
+    return frozenset(text.split())
+
+
+def pattern_rule(match: Match, operators: Operators) -> PatternRule:
+    rule = operators.patterns.get(match.name, PatternRule.BY_OPERATOR)
+    return rule if isinstance(rule, PatternRule) else rule(match)
+
+
+def fused_patterns(graph: ir.Graph, operators: Operators) -> list[Match]:
+    # Matching is slow on a large graph, and most targets fuse no pattern.
+    if not any(rule is PatternRule.FUSED or callable(rule) for rule in operators.patterns.values()):
+        return []
+    matches = find_patterns(graph)
+    return [match for match in matches if pattern_rule(match, operators) is PatternRule.FUSED]

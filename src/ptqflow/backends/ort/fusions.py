@@ -1,0 +1,76 @@
+"""Fusion barriers that keep ONNX Runtime from changing a layer's planned precision."""
+
+import onnx_ir as ir
+
+from ptqflow.backends.ort.barrier import add_barrier
+from ptqflow.core.plan import Plan
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.graph.qdq import is_dequantized
+
+
+def guard_float_layers(editor: edit.Editor, plan: Plan) -> None:
+    """The optimizer would quantize, per tensor, the weights of a float layer that follows a DQ."""
+    for layer in layers_of(editor.graph):
+        is_static = plan.precision(layer.node) == "integer"
+        if not is_static and is_dequantized(layer.input) and _would_be_quantized(layer, plan):
+            barrier = editor.apply(layer.node, "Sum", [layer.input], f"{layer.name}_float_input")
+            layer.node.replace_input_with(1 - layer.weight_index, barrier)
+
+
+def guard_float_matmul(editor: edit.Editor, layer: Layer, weight: ir.Value, plan: Plan) -> ir.Value:
+    """The optimizer would turn a float MatMul with integer weights into MatMulNBits.
+
+    That kernel quantizes its input to 8 bits, block by block. If the weights have no blocks,
+    one outlier channel rounds all the others to zero.
+    """
+    if not _would_lose_input_bits(layer, plan):
+        return weight
+    return editor.apply(layer.node, "Sum", [weight], f"{layer.name}.float_weight")
+
+
+def guard_integer_matmuls(model: ir.Model, layers: list[Layer], plan: Plan) -> None:
+    """The optimizer would merge a Gemm or MatMul with the float node after it.
+
+    The merged node has no integer kernel, so the product would run in float.
+    """
+    editor = edit.Editor(model)
+    for layer in layers:
+        if layer.is_conv or plan.precision(layer.node) != "integer":
+            continue
+        consumer = edit.only_consumer(layer.output)
+        if consumer is not None and _would_merge(layer, consumer):
+            add_barrier(editor, layer.output, [consumer])
+
+
+def _would_be_quantized(layer: Layer, plan: Plan) -> bool:
+    if layer.node.op_type in ("Gemm", "MatMul"):
+        return plan.assignment[layer.name].precision != "dynamic"
+    # A Conv is quantized only if a Q follows it too, maybe after clamps and data movement.
+    downstream = [layer.output]
+    for value in downstream:
+        for consumer in value.consumers():
+            if consumer.op_type == "QuantizeLinear":
+                return True
+            if roles.moves_values(consumer) or roles.clamp_bounds(consumer):
+                downstream += consumer.outputs
+    return False
+
+
+def _would_lose_input_bits(layer: Layer, plan: Plan) -> bool:
+    if layer.is_conv or not layer.is_plain:
+        return False
+    if plan.precision(layer.node) == "weights":
+        return not plan.layers[layer.name].qparams.blocks
+    # There is no kernel for 16-bit activations, so such a layer is a float MatMul too.
+    input_zero_point = edit.operand(edit.producer(layer.input), 2)
+    return input_zero_point.dtype in (ir.DataType.INT16, ir.DataType.UINT16)
+
+
+def _would_merge(layer: Layer, consumer: ir.Node) -> bool:
+    if roles.clamp_bounds(consumer):
+        return True
+    # A 2-D MatMul and an Add would become a Gemm with a float bias.
+    shape = layer.output.shape
+    could_be_gemm = layer.bias_port is None and (shape is None or len(shape) == 2)
+    return could_be_gemm and edit.kind(consumer) == "Add"
