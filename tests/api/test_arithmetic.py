@@ -16,14 +16,16 @@ def by_onnx(kind, *arrays, **attributes):
 @pytest.mark.parametrize("axis", [None, 0, -2])
 def test_it_agrees_with_onnx(dtype, symmetric, axis):
     values = np.float32(np.random.default_rng(0).normal(0.5, 2, (4, 5, 6)))
-    codes, *grid = arithmetic.quantize_tensor(values, dtype, symmetric, axis)
+    qvalues, *qparams = arithmetic.quantize_tensor(values, dtype, symmetric, axis)
     along = {} if axis is None else {"axis": axis % 3}
-    assert codes.dtype == dtype and grid[0].shape == (() if axis is None else (values.shape[axis],))
-    np.testing.assert_array_equal(codes, by_onnx("QuantizeLinear", values, *grid, **along))
-    np.testing.assert_array_equal(arithmetic.quantize(values, *grid, axis=axis), codes)
-    restored = arithmetic.dequantize(codes, *grid, axis)
-    np.testing.assert_array_equal(restored, by_onnx("DequantizeLinear", codes, *grid, **along))
-    assert np.abs(restored - values).max() <= 0.51 * grid[0].max()
+    assert qvalues.dtype == dtype and qparams[0].shape == (
+        () if axis is None else (values.shape[axis],)
+    )
+    np.testing.assert_array_equal(qvalues, by_onnx("QuantizeLinear", values, *qparams, **along))
+    np.testing.assert_array_equal(arithmetic.quantize(values, *qparams, axis=axis), qvalues)
+    restored = arithmetic.dequantize(qvalues, *qparams, axis)
+    np.testing.assert_array_equal(restored, by_onnx("DequantizeLinear", qvalues, *qparams, **along))
+    assert np.abs(restored - values).max() <= 0.51 * qparams[0].max()
 
 
 def test_known_values():

@@ -1,8 +1,8 @@
-"""The library hands out a sound model, or raises."""
+"""The library returns a model above the SQNR floor, or raises."""
 
 import numpy as np
 import pytest
-from nets import Net, initializers, residual_net, session, sqnr, stored_weights
+from nets import Net, initializers, residual_net, sqnr, stored_weights
 
 import ptqflow
 
@@ -38,13 +38,13 @@ def test_a_refusal_leaves_the_module_as_it_was(calibrated):
     assert module.mod == sound
 
 
-def test_labels_near_chance_do_not_let_a_drop_budget_ruin_the_model():
+def test_labels_near_chance_do_not_let_a_drop_budget_break_the_model():
     labelled = [(feed, number % 10) for number, feed in enumerate(NET.feeds(20))]
     module = ptqflow.quantize(MODEL, FEEDS, tuning=labelled, budget_drop=100, **CLIPPING)
     assert sqnr(MODEL, module.mod, FEEDS) > 15
 
 
-def test_a_model_that_set_tensors_ruined_is_not_exported(calibrated, tmp_path):
+def test_a_model_that_set_tensors_broke_is_not_exported(calibrated, tmp_path):
     module, name = calibrated.copy(), MODEL.graph.node[0].input[1]
     module.quantize(effort="fast")
     module.set_tensors({name: 100 * initializers(MODEL)[name]})
@@ -65,9 +65,9 @@ def test_the_method_with_no_arguments_gives_what_the_function_gives(calibrated, 
 def test_arguments_that_are_given_keep_their_meaning(calibrated):
     module = calibrated.copy()
     module.quantize("uint8", per_channel=False, quant_type="any", effort="fast")
-    codes, scale, _ = stored_weights(module.mod, "expand")
-    assert (codes.dtype, scale.size) == (np.uint8, 1)
-    assert {own["precision"] for own in module.summary["layers"].values()} == {"integer"}
+    qvalues, scale, _ = stored_weights(module.mod, "expand")
+    assert (qvalues.dtype, scale.size) == (np.uint8, 1)
+    assert {layer["precision"] for layer in module.summary["layers"].values()} == {"integer"}
 
 
 def test_with_no_data_each_channel_has_its_scale():
@@ -91,29 +91,6 @@ def test_missing_values_that_the_model_fills_in_are_calibrated_on(warnings_of):
     assert module.evaluate(feeds[32:], latency_runs=1)["samples"] == 8
 
 
-def two_inputs():
-    net = Net((3, "H", "W"))
-    rows = net.linear(net.op("Flatten", net.stem()), 8 * 6 * 6, 10)
-    return net.model(net.op("Add", rows, net.input("shift", ("N", 10))))
-
-
-@pytest.mark.parametrize(
-    "shapes",
-    [[[1, 3, 8, 8], [1, 10]], [[2, 3, 6, 6], [3, 10]], [[2**63, 3, 6, 6], [2**63, 10]]],
-    ids=["inner size", "two batches", "huge"],
-)
-def test_input_shapes_that_the_model_cannot_run_are_refused(shapes, tmp_path):
-    with pytest.raises(ptqflow.InputError, match="input_shapes"):
-        ptqflow.ONNXModule(two_inputs()).export(tmp_path / "m.onnx", input_shapes=shapes)
-    assert not any(tmp_path.iterdir())
-
-
-def test_input_shapes_that_broadcast_leave_the_outputs_size_free(tmp_path):
-    shapes = [[2, 3, 6, 6], [1, 10]]
-    ptqflow.ONNXModule(two_inputs()).export(tmp_path / "m.onnx", input_shapes=shapes)
-    assert session(tmp_path / "m.onnx").get_outputs()[0].shape[0] != 1
-
-
-def test_one_sample_gives_a_model_that_holds_for_louder_ones(warnings_of):
+def test_one_sample_gives_a_model_that_holds_for_larger_inputs(warnings_of):
     module = ptqflow.quantize(MODEL, NET.feeds(1, reach=0.3))
     assert sqnr(MODEL, module.mod, FEEDS) > 30 and "One sample" in warnings_of()

@@ -2,7 +2,6 @@ import copy
 import inspect
 import itertools
 import json
-import uuid
 
 import numpy as np
 import onnx
@@ -118,8 +117,8 @@ def test_every_combination_runs_on_integers(calibrated, arguments):
 
 
 def test_export_names_and_metadata(quantized, tmp_path):
-    for name, given in (("a", None), ("b", None), ("c", "release-7")):
-        quantized.export(tmp_path / name, uuid=given)
+    for name, uuid in (("a", None), ("b", None), ("c", "release-7")):
+        quantized.export(tmp_path / name, uuid=uuid)
     a, b, c = (metadata(onnx.load(tmp_path / f"{name}.onnx")) for name in "abc")
     assert uuid.UUID(a["ptqflow.uuid"]).version == 4 and a != b
     assert c == {"ptqflow.uuid": "release-7", "ptqflow.target": "x86"}
@@ -173,7 +172,7 @@ def test_encryption_refuses_a_wrong_password_and_any_changed_byte(quantized, tmp
 def test_with_its_preprocessing_folded_a_model_gives_the_same_for_raw_pixels(tmp_path):
     module = ptqflow.quantize(EXAMPLE, FASHION / "calibration", recipe="fashion", effort="fast")
     module.export(tmp_path / "raw.onnx", fold_preprocessing=True)
-    pictures = ptqflow.data.list_images(FASHION / "evaluation")[::50]
-    pixels = [{"image": ptqflow.data.read_image(path)[None, None, ..., 0]} for path in pictures]
-    wanted = run(module.mod, list(ptqflow.CalibrationReader(EXAMPLE, pictures, "fashion")))
+    images = ptqflow.data.list_images(FASHION / "evaluation")[::50]
+    pixels = [{"image": ptqflow.data.read_image(path)[None, None, ..., 0]} for path in images]
+    wanted = run(module.mod, list(ptqflow.CalibrationReader(EXAMPLE, images, "fashion")))
     np.testing.assert_array_equal(run(tmp_path / "raw.onnx", pixels), wanted)

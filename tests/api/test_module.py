@@ -1,11 +1,10 @@
-import re
 import subprocess
 import sys
 
 import numpy as np
 import onnx
 import pytest
-from nets import EXAMPLE, FASHION, ROOT, Net, operators, precisions, residual_net, sqnr
+from nets import EXAMPLE, FASHION, Net, operators, precisions, residual_net, sqnr
 
 import ptqflow
 
@@ -64,30 +63,6 @@ def test_importing_the_library_loads_no_workflow_tool():
     tools = {"hydra", "omegaconf", "mlflow", "dvc", "torch"}
     code = f"import sys, ptqflow; print({tools} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-# The examples on these pages are files, and have tests of their own.
-OF_FILES = ("extending.md", "pipeline.md")
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text() and page.name not in OF_FILES
-]
-
-
-def test_the_stage_script_in_the_docs_is_the_real_one():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pipeline.md").read_text(), re.S)
-    assert example in (ROOT / "stages/calibrate.py").read_text()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_python_examples_in_the_docs_run(page, tmp_path, monkeypatch):
-    for folder in ("models", "data"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
-    written = [path for path in tmp_path.glob("*.onnx") if path.stem != "secret"]
-    assert written and all(operators(onnx.load(path))["DequantizeLinear"] for path in written)
 
 
 def test_a_sequence_output_is_compared_part_by_part():

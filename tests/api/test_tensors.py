@@ -53,19 +53,24 @@ def test_a_plan_and_the_float_model_give_the_same_bytes(options, tmp_path):
 
 def test_inspected_tensors_are_those_that_the_models_compute(tmp_path):
     module = ptqflow.quantize(MODEL, FEEDS, **UNSCALED)
-    found = module.inspect_tensors(FEEDS, ["stem", "Gemm"], [1, 4], "all", tmp_path / "seen.npz")
-    assert list(found["activations"]) == [1, 4] and list(found["activations"][4]) == ["stem", "fc"]
-    stem, fc = found["activations"][4].values()
+    tensors = module.inspect_tensors(
+        FEEDS, ["stem", "Gemm"], [1, 4], "all", tmp_path / "tensors.npz"
+    )
+    assert list(tensors["activations"]) == [1, 4] and list(tensors["activations"][4]) == [
+        "stem",
+        "fc",
+    ]
+    stem, fc = tensors["activations"][4].values()
     np.testing.assert_allclose(
         stem["float"].ravel(), run(NET.model("Relu1_0"), FEEDS[4:5])[0], atol=1e-5
     )
     assert len(np.unique(stem["quantized"])) <= 256 and 35 < decibels(*stem.values()) < 60
     np.testing.assert_allclose(fc["quantized"][0], run(module.mod, FEEDS[4:5])[0], atol=1e-5)
-    codes, scale, _ = stored_weights(module.mod, "stem")
-    np.testing.assert_array_equal(found["weights"]["c1"]["float"], initializers(MODEL)["c1"])
-    np.testing.assert_array_equal(found["weights"]["c1"]["quantized"], (codes.T * scale).T)
+    qvalues, scale, _ = stored_weights(module.mod, "stem")
+    np.testing.assert_array_equal(tensors["weights"]["c1"]["float"], initializers(MODEL)["c1"])
+    np.testing.assert_array_equal(tensors["weights"]["c1"]["quantized"], (qvalues.T * scale).T)
     np.testing.assert_array_equal(
-        np.load(tmp_path / "seen.npz")["activations|4|fc|float"], fc["float"]
+        np.load(tmp_path / "tensors.npz")["activations|4|fc|float"], fc["float"]
     )
     assert len(module.inspect_tensors()["activations"][0]) == 6
     with pytest.raises(ptqflow.InputError, match="has 32 runs"):
@@ -78,8 +83,8 @@ def test_set_weights_are_quantized_again_and_the_bias_scale_follows():
     weight = initializers(MODEL)[fc.input[1]] * -3
     module.set_tensors({fc.input[1]: weight})
     arrays = initializers(module.mod)
-    codes, scale, _ = stored_weights(module.mod, "fc")
-    assert (np.abs(codes * scale[:, None] - weight) <= 0.5001 * scale[:, None]).all()
+    qvalues, scale, _ = stored_weights(module.mod, "fc")
+    assert (np.abs(qvalues * scale[:, None] - weight) <= 0.5001 * scale[:, None]).all()
     input_scale = module._quantized.plan.tensor_qparams[fc.input[0]].scale
     np.testing.assert_array_equal(arrays["fc.bias_scale"], input_scale * scale)
     np.testing.assert_array_equal(
@@ -107,24 +112,24 @@ def test_set_tensors_pass_through_folding_and_equalization():
     assert sqnr(changed, module.mod, feeds) > 22 > 6 > sqnr(model, module.mod, feeds)
 
 
-def test_evaluate_with_labels_a_limit_own_metrics_and_mlflow(tmp_path, monkeypatch):
+def test_evaluate_with_labels_a_limit_custom_metrics_and_mlflow(tmp_path, monkeypatch):
     from mlflow import MlflowClient
 
     monkeypatch.chdir(tmp_path)
     module = ptqflow.quantize(EXAMPLE, FASHION / "calibration", recipe="fashion", effort="fast")
     plain = module.evaluate(FASHION / "evaluation", limit=100, latency_runs=3)
     assert (plain["samples"], plain["latency_runs"]) == (100, 3) and plain["float_top1"] > 88
-    own = module.evaluate(
+    custom = module.evaluate(
         FASHION / "evaluation",
         lambda outputs: next(iter(outputs.values())).argmax(),
         {"hits": lambda got, labels: np.equal(got, labels).sum()},
         limit=100,
         experiment="mine",
     )
-    assert (own["float_hits"], own["hits"]) == (plain["float_top1"], plain["top1"])
+    assert (custom["float_hits"], custom["hits"]) == (plain["float_top1"], plain["top1"])
     client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
     (logged,) = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
-    assert logged.data.metrics["hits"] == own["hits"]
+    assert logged.data.metrics["hits"] == custom["hits"]
     endless = itertools.repeat((np.zeros((4, 1, 28, 28), np.float32), np.arange(4)))
     assert module.evaluate(endless, limit=10, latency_runs=1)["samples"] == 10
 
@@ -137,7 +142,7 @@ def test_after_setting_tensors_quantize_measures_again():
     assert 3 < module._quantized.plan.tensor_qparams["Relu1_0"].scale / former < 5
 
 
-def test_a_set_constant_gets_a_new_grid():
+def test_a_set_constant_gets_a_new_scale():
     net = Net((8,))
     model = net.model(
         net.op("Mul", net.op("Tanh", net.linear(net.x, 8, 8)), small := net.normal(8, spread=0.01))

@@ -1,4 +1,4 @@
-"""Outputs of class indices are judged by agreement, and other integers as amounts."""
+"""Outputs of class indices are compared by agreement, and other integer outputs by their error."""
 
 import numpy as np
 import onnx
@@ -36,18 +36,18 @@ def segmenter(end):
 def test_indices_count_as_changed_however_far_apart_they_are(end):
     net, model = segmenter(ENDS[end])
     module, feeds = ptqflow.quantize(model, net.feeds(16), effort="fast"), net.feeds(8)
-    (wanted,), (got,) = run(model, feeds), run(module.mod, feeds)
+    (expected,), (actual,) = run(model, feeds), run(module.mod, feeds)
     figures = module.evaluate(feeds, latency_runs=1)
-    (entry,), others = (
-        figures["outputs"].values(),
-        1 - np.bincount(np.int64(wanted)).max() / got.size,
+    (entry,) = figures["outputs"].values()
+    others = 1 - np.bincount(np.int64(expected)).max() / actual.size
+    assert entry["agreement"] == pytest.approx(100 * np.mean(expected == actual), abs=1e-3)
+    assert figures["sqnr_db"] == pytest.approx(
+        20 * np.log10(others / np.mean(expected != actual)), 1e-4
     )
-    assert entry["agreement"] == pytest.approx(100 * np.mean(wanted == got), abs=1e-3)
-    assert figures["sqnr_db"] == pytest.approx(20 * np.log10(others / np.mean(wanted != got)), 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [TensorProto.UINT8, TensorProto.INT32])
-def test_levels_that_are_cast_to_integers_are_amounts(dtype):
+def test_levels_that_are_cast_to_integers_are_not_indices(dtype):
     _, model = segmenter(lambda net, _, scores: net.op("Cast", net.op("Abs", scores), to=dtype))
     assert not index_outputs(load_model(model).graph)
 
@@ -69,14 +69,14 @@ def class_beside_scores(net, classes, scores):
 
 
 @pytest.mark.parametrize("end", [clipped_levels, count, class_beside_scores])
-def test_outputs_with_amounts_in_them_need_not_be_equal(end):
+def test_outputs_that_hold_quantities_are_not_indices(end):
     assert not index_outputs(load_model(segmenter(end)[1]).graph)
 
 
 def test_giving_the_commonest_class_everywhere_is_0_db_however_common_it_is():
-    wanted = np.int64([0] * 990 + [7] * 10)
-    assert Agreement.between(wanted, np.zeros_like(wanted)).sqnr_db == 0
-    assert Agreement.between(wanted, wanted).sqnr_db == LIMIT_DB
+    expected = np.int64([0] * 990 + [7] * 10)
+    assert Agreement.between(expected, np.zeros_like(expected)).sqnr_db == 0
+    assert Agreement.between(expected, expected).sqnr_db == LIMIT_DB
 
 
 def test_an_index_may_be_a_scalar():

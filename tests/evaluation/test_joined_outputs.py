@@ -1,4 +1,4 @@
-"""Outputs that hold pixels beside scores, as detectors' do. The scores are the last 8 channels."""
+"""Detector outputs that concatenate box coordinates with scores, which are the last 8 channels."""
 
 import numpy as np
 import onnx
@@ -114,10 +114,12 @@ def test_the_scores_are_kept_and_the_figure_is_the_worse_parts(head, target):
 
 
 @pytest.mark.parametrize("head", [*HEADS, averaged, masked, offset])
-def test_scores_that_one_grid_erased_show_in_the_figure(head):
+def test_scores_that_one_scale_erased_show_in_the_figure(head):
     net, model = detector(head)
-    name, grid = model.graph.output[0].name, (net.const(10), net.const(0, np.int8))
-    rounded = net.model(net.op("DequantizeLinear", net.op("QuantizeLinear", name, *grid), *grid))
+    name, qparams = model.graph.output[0].name, (net.const(10), net.const(0, np.int8))
+    rounded = net.model(
+        net.op("DequantizeLinear", net.op("QuantizeLinear", name, *qparams), *qparams)
+    )
     for node in rounded.graph.node:
         for names in (node.input, node.output):
             names[:] = [{name: "raw", rounded.graph.output[0].name: name}.get(n, n) for n in names]

@@ -1,4 +1,4 @@
-"""Evidence from a vendor's runtime, with a stand-in for it that can misbehave."""
+"""Evaluation in a vendor's runtime, with a stand-in runtime that can be told to misbehave."""
 
 import dataclasses
 

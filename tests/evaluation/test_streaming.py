@@ -1,4 +1,4 @@
-"""Neither temporary disk nor memory follows the samples times the size of an output."""
+"""An evaluation's use of memory and temporary disk does not grow with the model's outputs."""
 
 import tracemalloc
 
@@ -28,9 +28,9 @@ def module():
 def spooled(monkeypatch):
     sizes = []
 
-    def append(self, array, honest=Spool.append):
+    def append(self, array, original=Spool.append):
         sizes.append(array.nbytes)
-        return honest(self, array)
+        return original(self, array)
 
     monkeypatch.setattr(Spool, "append", append)
     return sizes

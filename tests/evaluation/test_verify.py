@@ -1,4 +1,4 @@
-"""No model is handed out that does not load, fails or is not finite, and a poor one is told."""
+"""A model that does not load, fails or gives NaN is refused, and a poor one gets a warning."""
 
 import dataclasses
 import json
@@ -155,7 +155,7 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(model, feeds, *flags, labels=None):
-        """The exit status, what was said, and the files that appeared."""
+        """Run the command. Return its exit status, its stderr, and the files that it wrote."""
         onnx.save(model, "m.onnx")
         labelled = {} if labels is None else {"label": labels}
         np.savez("data.npz", x=np.concatenate([feed["x"] for feed in feeds]), **labelled)

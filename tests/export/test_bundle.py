@@ -18,6 +18,10 @@ from ptqflow.export.mlmodel import write_mlmodel
 from ptqflow.export.options import ExportOptions
 
 VERSIONS = {"onnx": "1.20.0", "onnxruntime": "1.32.0 (a build)"}
+# The manifest stores the settings under their field names, so these may not be renamed.
+RELEASED_SETTINGS = """max_drop min_sqnr_db fold_preprocessing encrypt tensorrt_tables
+tensorrt_version horizon horizon_march register max_runtime_gap_db input_shapes
+context_binary""".split()
 
 
 def test_the_manifest_has_version_1s_keys_and_every_setting(tmp_path):
@@ -33,6 +37,7 @@ def test_the_manifest_has_version_1s_keys_and_every_setting(tmp_path):
     write_description(tmp_path, facts, options, evaluation | {"scratch": 1})
     settings = {f"export.{key}": value for key, value in dataclasses.asdict(options).items()}
     settings["export.input_shapes"] = []
+    assert {f"export.{key}" for key in RELEASED_SETTINGS} <= settings.keys()
     assert list(json.loads((tmp_path / "manifest.json").read_text()).items()) == [
         ("format", "ptqflow-manifest"),
         ("format_version", 1),
@@ -69,12 +74,12 @@ def test_mlflows_container_finds_its_environment(manager, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("bits", [None, 12])
-def test_the_recipe_names_a_bit_depth_only_if_it_has_one(bits, tmp_path):
+def test_the_recipe_has_its_bit_depth_or_null(bits, tmp_path):
     evaluation = {key: {} for key in ("hashes", "parameters", "versions", "metrics")}
     facts = DataFacts(recipe=Recipe(bit_depth=bits))
     write_description(tmp_path, facts, ExportOptions(), evaluation)
     written = json.loads((tmp_path / "recipe.json").read_text())
-    assert written.get("bit_depth", "absent") == (bits or "absent") and written["divisor"] == 255
+    assert written["bit_depth"] == bits and written["divisor"] == 255
 
 
 @pytest.mark.parametrize(("bits", "dtype"), [(None, np.uint8), (12, np.uint16), (16, np.uint16)])

@@ -80,31 +80,13 @@ def write_description(
         for file in sorted(folder.rglob("*"))
         if file.is_file() and file.name != "stage.json"
     }
-    write_document(folder, "manifest", _manifest(files, options, public_evaluation(evaluation)))
-
-
-def _manifest(
-    files: dict[str, str], options: ExportOptions, evaluation: dict[str, Any]
-) -> dict[str, Any]:
-    """Manifest format 1. Keys are written out, so that renaming a field cannot change them."""
-    settings = {
-        "export.max_drop": options.max_drop,
-        "export.min_sqnr_db": options.min_sqnr_db,
-        "export.fold_preprocessing": options.fold_preprocessing,
-        "export.encrypt": options.encrypt,
-        "export.tensorrt_tables": options.tensorrt_tables,
-        "export.tensorrt_version": options.tensorrt_version,
-        "export.horizon": options.horizon,
-        "export.horizon_march": options.horizon_march,
-        "export.register": options.register,
-        "export.max_runtime_gap_db": options.max_runtime_gap_db,
-        "export.input_shapes": options.input_shapes,
-        "export.context_binary": options.context_binary,
-    }
-    return {
+    public = public_evaluation(evaluation)
+    settings = {f"export.{key}": value for key, value in vars(options).items()}
+    manifest = {
         "files": files,
-        "hashes": evaluation["hashes"],
-        "parameters": evaluation["parameters"] | settings,
-        "versions": evaluation["versions"],
-        "metrics": evaluation["metrics"],
+        "hashes": public["hashes"],
+        "parameters": public["parameters"] | settings,
+        "versions": public["versions"],
+        "metrics": public["metrics"],
     }
+    write_document(folder, "manifest", manifest)

@@ -23,12 +23,11 @@ def bottleneck(times: Times) -> str:
         return ""
     conversions_ms, added_ms = times.of(CONVERSIONS).quantized_ms, times.of(ADDED).quantized_ms
     text = (
-        f"Convolutions, matrix products and recurrent layers take "
-        f"{layers.float_ms / total.float_ms:.0%} of the float model's time, and run "
-        f"{layers.float_ms / layers.quantized_ms:.2f} times as fast when quantized. Conversions "
-        f"between float and integers take {conversions_ms / total.quantized_ms:.0%} of the "
-        "quantized model's time, and other nodes that ptqflow added "
-        f"{added_ms / total.quantized_ms:.0%}."
+        f"Convolutions and matrix products take {layers.float_ms / total.float_ms:.0%} of the "
+        f"float model's time, and run {layers.float_ms / layers.quantized_ms:.2f} times as fast "
+        f"when quantized. Of the quantized model's time, {conversions_ms / total.quantized_ms:.0%} "
+        f"goes to conversions between float and integers, and {added_ms / total.quantized_ms:.0%} "
+        "to other nodes that ptqflow added."
     )
     rest_ms = total.quantized_ms - layers.quantized_ms - conversions_ms - added_ms
     if rest_ms > total.quantized_ms / 3:

@@ -1,4 +1,4 @@
-"""The report of the command and of the library."""
+"""The HTML report, as the command and the library write it."""
 
 import re
 
