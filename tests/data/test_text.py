@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from ptqflow import InputError
-from ptqflow.data.files.rows import read_rows
+from ptqflow.data.files.tables import read_rows
 from ptqflow.data.files.text import read_text
 from ptqflow.data.texts.files import read_texts
 

@@ -9,7 +9,7 @@ from ptqflow.data.files import folders
 from ptqflow.data.images.transform import Geometry
 from ptqflow.utils.errors import InputError
 
-KINDS = {
+SUFFIXES_BY_KIND = {
     "images": folders.IMAGE_SUFFIXES,
     "arrays": folders.ARRAY_SUFFIXES,
     "raw dumps": folders.DUMP_SUFFIXES,
@@ -19,43 +19,49 @@ KINDS = {
 
 
 class LabelOnImage(ABC):
-    """It must follow its picture through the recipe's resizing."""
+    """A label such as boxes or a mask, which is resized, cropped and padded with its image."""
 
     @abstractmethod
-    def placed(self, at: Geometry, name: str) -> Any: ...
+    def transformed(self, geometry: Geometry, name: str) -> Any:
+        """Return the label in the coordinates of the model's input. `name` is the image's."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One sample, or one file of them until `row` picks one out."""
+    """One sample. If a file holds several, `row` selects one, and None means the whole file."""
 
     path: Path
-    # The path from the source's own folder, which is what gets stored.
+    # The path relative to the data folder. Only this is stored, so no local path leaks.
     name: str
     row: int | None = None
     label: Any = None
     # The line or folder that the label came from, for messages.
     origin: str = ""
-    # Of a text that has been read: its parts, or its tokens.
+    # The strings or token ids of a text that has already been read.
     content: Any = field(default=None, compare=False)
-    # Where the extension does not tell: a table may hold texts or arrays.
+    # "texts" or "arrays" if the file is a table, whose suffix does not show its kind.
     table_of: str = ""
 
-    def transformed_label(self, at: Geometry | None) -> Any:
+    def transformed_label(self, geometry: Geometry | None) -> Any:
         if not isinstance(self.label, LabelOnImage):
             return self.label
-        if at is None:
+        if geometry is None:
             raise InputError(
-                f"{self.name} has boxes or a mask, which only a recipe can place.\n"
-                "Give pictures and a recipe."
+                f"{self.name} has boxes or a mask, which only a recipe can resize with the image.\n"
+                "Give images and a recipe."
             )
-        return self.label.placed(at, self.name)
+        return self.label.transformed(geometry, self.name)
 
     @property
     def kind(self) -> str:
         if self.content is not None:
             return "texts"
-        if self.table_of:
-            return self.table_of
         suffix = self.path.suffix.lower()
-        return next((kind for kind, suffixes in KINDS.items() if suffix in suffixes), "other files")
+        kinds = (kind for kind, suffixes in SUFFIXES_BY_KIND.items() if suffix in suffixes)
+        return self.table_of or next(kinds, "other files")
+
+
+def has_same_aspect(size: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Say whether one height and width is the other scaled, and rounded to whole pixels."""
+    down, across = size[0] / other[0], size[1] / other[1]
+    return abs(down - across) <= max(down, 1) * (1 / other[0] + 1 / other[1])

@@ -1,56 +1,49 @@
-"""List what a path holds, without reading it: a folder, a glob, a list file or one file."""
+"""List the samples of a folder, a glob, a list file or a single file, without reading them."""
 
 import dataclasses
-import functools
 import glob
 import logging
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
 from pathlib import Path
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.files import folders
-from ptqflow.data.files.limits import MAX_TEXT_BYTES
-from ptqflow.data.files.rows import read_rows
-from ptqflow.data.files.text import is_number
+from ptqflow.data.files.tables import read_rows
 from ptqflow.data.labels.dataset_yaml import is_dataset_yaml, split_sources
-from ptqflow.data.labels.file_tables import read_table
+from ptqflow.data.list_files import LIST_SUFFIXES, kind_of_rows, listed_entries
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import PathLike
 
 log = logging.getLogger(__name__)
 
-LIST_SUFFIXES = frozenset({".txt", ".lst", ".list", *folders.TABLE_SUFFIXES})
 PICKLE_SUFFIXES = frozenset({".pkl", ".pickle", ".pt", ".pth"})
-# Recordings may lie beside the arrays that were made of them, and notes beside anything.
-PRECEDENCE = (("images", "arrays", "raw dumps"), ("sounds",), ("texts",))
-# For a model that takes text: a file that starts by naming arrays is a list of them.
-NAMES_ARRAYS = re.compile(r"\.(npy|npz|bin|raw)\b", re.IGNORECASE)
-NOTES = re.compile(r"(readme|license|licence)\b", re.IGNORECASE)
-# Where the files of a list may lie beside it. Common Voice's are in clips.
-SAMPLE_FOLDERS = ("clips", "wavs", "audio", "images")
-PEEKED_BYTES, PEEKED_LINES, MAX_PATH = 1 << 20, 16, 260
+NOTE_NAME = re.compile(r"(readme|license|licence)\b", re.IGNORECASE)
 
 
 def list_entries(
     source: PathLike, any_files: bool = False, texts: bool = False, role: str = "calibration"
 ) -> list[Entry]:
-    """With `any_files`, files of any kind count. `texts` count for a model that takes them."""
+    """`any_files` is for a user's own reading function, and `texts` for a model that takes text.
+
+    `role` selects the split of an Ultralytics data.yaml.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
-        entries = _named(folders.list_files(path), path)
+        entries = _relative_entries(folders.list_files(path), path)
         entries = entries if any_files else _without_masks(entries)
     elif path.is_file() and is_dataset_yaml(path) and not any_files:
         parts = [list_entries(part) for part in split_sources(path, role)]
-        return parts[0] if len(parts) == 1 else entries_of([e.path for own in parts for e in own])
+        paths = [entry.path for part in parts for entry in part]
+        return parts[0] if len(parts) == 1 else entries_of(paths)
     elif path.is_file() and path.suffix.lower() in LIST_SUFFIXES:
-        if not any_files and (kind := _table_of(path, texts)):
-            return [Entry(path, _printable(path.name), table_of=kind)]
-        return _one_kind(_from_list(path), source, any_files, texts, strict=True)
+        if not any_files and (kind := kind_of_rows(path, texts)):
+            return [dataclasses.replace(_relative_entries([path], path.parent)[0], table_of=kind)]
+        entries = listed_entries(path)
+        return entries if any_files else _all_samples(entries, source, texts)
     elif path.is_file():
-        entries = _named([path], path.parent)
+        entries = _relative_entries([path], path.parent)
     elif glob.has_magic(str(path)):
         entries = _from_glob(path)
     else:
@@ -58,164 +51,113 @@ def list_entries(
             f"{path} does not exist.\n"
             "Give a folder, a table or list, a glob, or an .npy or .npz file."
         )
-    return _one_kind(entries, source, any_files, texts, strict=False)
+    if any_files and entries:
+        return _of_commonest_type(entries)
+    if not (samples := _binary_samples(entries) or _text_samples(entries, texts)):
+        raise _no_samples(source, entries)
+    return _of_one_kind(samples, source)
 
 
 def entries_of(paths: list[Path], texts: bool = False) -> list[Entry]:
     root = Path(os.path.commonpath([path.absolute().parent for path in paths]))
-    entries = _named([path.absolute() for path in paths], root)
-    return _one_kind(entries, "The list of paths", False, texts, strict=True)
+    entries = _relative_entries([path.absolute() for path in paths], root)
+    return _all_samples(entries, "The list of paths", texts)
 
 
-def _table_of(path: Path, texts: bool) -> str:
-    """What its first lines show a table to hold: texts, arrays, or else the names of files."""
-    if path.suffix.lower() == ".parquet":
-        start = [" ".join(row.cells) for row in read_rows(path, MAX_TEXT_BYTES)[:PEEKED_LINES]]
-    else:
-        with path.open("rb") as file:
-            # Only digits and extensions are looked for, which any encoding keeps.
-            lines = file.read(PEEKED_BYTES).replace(b"\0", b"").decode("latin-1").splitlines()
-        start = [line for line in lines if re.search(r"\w", line)][:PEEKED_LINES]
-    cells = re.findall(r'[^\s,;|"\[\]{}:]+', start[-1]) if start else []
-    numbers = sum(map(is_number, cells))
-    if not texts:
-        is_list = any(map(folders.SAMPLE_NAME.search, start)) or "ImageSets" in path.parts
-        return "arrays" if numbers and not (is_list or _locator(path)(cells[0])) else ""
-    has_text = path.suffix.lower() == ".txt" or re.search("text|sentence", "".join(start), re.I)
-    if numbers == len(cells) > 1 and not has_text:
-        return "arrays"
-    naming = sum(bool(NAMES_ARRAYS.search(line[:MAX_PATH])) for line in start)
-    return (
-        "texts" if path.suffix.lower() not in (".lst", ".list") and 3 * naming <= len(start) else ""
-    )
-
-
-def _without_masks(entries: list[Entry]) -> list[Entry]:
-    """A data set's own folder holds its masks too: in a folder beside images, or as 7_mask.png."""
-    pictures = {e.name.lower().rpartition(".")[0]: e for e in entries if e.kind == "images"}
-    kinds = "|".join([*folders.MASK_FOLDERS, "segmentationobject"])
-    folder, masks = re.compile(f"(?<![^/])({kinds})(?=/)"), set[Path]()
-    for stem, entry in pictures.items():
-        twins = {folder.sub(name, stem.removesuffix("_mask")) for name in folders.IMAGE_FOLDERS}
-        if any(twin != stem and twin in pictures for twin in twins):
-            masks.add(entry.path)
-    if masks:
-        log.info("%d pictures are masks of the others, such as %s.", len(masks), min(masks))
-    return [entry for entry in entries if entry.path not in masks]
-
-
-def _named(paths: list[Path], root: Path) -> list[Entry]:
-    return [Entry(path, _printable(path.relative_to(root).as_posix())) for path in paths]
-
-
-def _printable(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
+def _relative_entries(paths: list[Path], root: Path) -> list[Entry]:
+    # A file name need not be valid Unicode, but an entry's name is printed and stored as JSON.
+    names = (path.relative_to(root).as_posix().encode(errors="backslashreplace") for path in paths)
+    return [Entry(path, name.decode()) for path, name in zip(paths, names, strict=True)]
 
 
 def _from_glob(pattern: Path) -> list[Entry]:
-    fixed = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
-    root = Path(*pattern.parts[:fixed])
+    first_wildcard = next(n for n, part in enumerate(pattern.parts) if glob.has_magic(part))
     # Path.glob would not follow linked folders.
     matches = glob.glob(str(pattern), recursive=True)  # noqa: PTH207
-    found = sorted(path for path in map(Path, matches) if path.is_file())
-    return [e for e in _named(found, root) if not any(map(folders.is_clutter, e.name.split("/")))]
+    files = sorted(path for path in map(Path, matches) if path.is_file())
+    entries = _relative_entries(files, Path(*pattern.parts[:first_wildcard]))
+    return [entry for entry in entries if not any(map(folders.is_clutter, entry.name.split("/")))]
 
 
-def _locator(path: Path) -> Callable[[str], Path | None]:
-    """A list's names are relative to it, to the working folder, or to a folder beside it."""
-    own = [path.with_suffix(""), path.with_name(f"{path.stem}_images")]
-    own += [path.parent / name for name in SAMPLE_FOLDERS]
-    if (above := path.absolute().parent.parent).name == "ImageSets":
-        own.append(above.parent / "JPEGImages")
-    roots = list(filter(Path.is_dir, (path.parent, own[0], Path(), *own[1:])))
-    # Kaggle's and Pascal VOC's lists leave out the extension.
-    by_stem = defaultdict(list)
-    for file in (file for folder in filter(Path.is_dir, own) for file in folder.iterdir()):
-        if file.suffix.lower() in folders.SAMPLE_SUFFIXES:
-            by_stem[file.stem].append(file)
-
-    @functools.cache
-    def locate(name: str) -> Path | None:
-        places = (os.path.join(root, name.replace("\\", "/")) for root in roots)  # noqa: PTH118
-        only = by_stem[name][0] if len(by_stem.get(name, ())) == 1 else None
-        return next(map(Path, filter(os.path.isfile, places)), only)
-
-    return locate
+def _without_masks(entries: list[Entry]) -> list[Entry]:
+    """Leave out masks/7.png and images/7_mask.png if there is an images/7.jpg."""
+    images = {e.name.lower().rpartition(".")[0]: e for e in entries if e.kind == "images"}
+    names = "|".join([*folders.MASK_FOLDERS, "segmentationobject"])
+    mask_folder, masks = re.compile(f"(?<![^/])({names})(?=/)"), set[Path]()
+    for stem, entry in images.items():
+        twins = {
+            mask_folder.sub(name, stem.removesuffix("_mask")) for name in folders.IMAGE_FOLDERS
+        }
+        if any(twin != stem and twin in images for twin in twins):
+            masks.add(entry.path)
+    if masks:
+        log.info("%d images are masks of the others, such as %s.", len(masks), min(masks))
+    return [entry for entry in entries if entry.path not in masks]
 
 
-def _from_list(path: Path) -> list[Entry]:
-    locate = _locator(path)
-    table = read_table(path, lambda name: bool(locate(name)))
-    lines = [(line, locate(line.file)) for line in table.lines]
-    if missing := [f"{line.file!r} ({line.where})" for line, found in lines if not found]:
-        raise InputError(
-            f"{len(missing)} listed files do not exist: {listing(missing, 3)}.\n"
-            "Correct or remove those lines."
-        )
+def _of_commonest_type(entries: list[Entry]) -> list[Entry]:
+    """A user's function may read any type of file, so the commonest type is the samples'."""
+    types = [
+        e.path.suffix.lower() if e.kind in ("other files", "texts") else e.kind for e in entries
+    ]
+    commonest = Counter(types).most_common(1)[0][0]
+    return [entry for entry, type_ in zip(entries, types, strict=True) if type_ == commonest]
+
+
+def _binary_samples(entries: list[Entry]) -> list[Entry]:
+    """Recordings count only on their own, since they may lie beside arrays made from them."""
+    tensors = [entry for entry in entries if entry.kind in ("images", "arrays", "raw dumps")]
+    return tensors or [entry for entry in entries if entry.kind == "sounds"]
+
+
+def _text_samples(entries: list[Entry], takes_text: bool) -> list[Entry]:
+    """Return text files, or tables of numbers. READMEs and label tables are no samples."""
+    files = [entry for entry in entries if entry.kind == "texts"]
+    files = [entry for entry in files if not NOTE_NAME.match(entry.path.name)] or files
+    names = {entry.path.name for entry in files}
+    files = [entry for entry in files if not _is_label_table(entry.path, names)]
+    if takes_text:
+        return files
     return [
-        Entry(found, line.file.replace("\\", "/"), label=line.label, origin=line.where)
-        for line, found in lines
-        if found
+        dataclasses.replace(entry, table_of="arrays")
+        for entry in files
+        if entry.path.suffix.lower() in folders.TABLE_SUFFIXES and kind_of_rows(entry.path, False)
     ]
 
 
-def _one_kind(
-    entries: list[Entry], source: object, any_files: bool, texts: bool, strict: bool
-) -> list[Entry]:
-    """Files of unknown kinds are passed over, unless they were named one by one (`strict`)."""
-    ranked = ([e for e in entries if e.kind in kinds] for kinds in PRECEDENCE[: 2 + texts])
-    known = next(filter(None, ranked), [])
-    if any_files and entries:
-        # A function may read any kind of file, so the commonest is taken to be the samples.
-        counts = Counter(map(_family, entries))
-        commonest = max(counts, key=counts.__getitem__)
-        return entries if strict else [entry for entry in entries if _family(entry) == commonest]
-    if not strict and not (known and known[0].kind != "texts"):
-        known = _without_notes([entry for entry in entries if entry.kind == "texts"])
-        if not texts:
-            tables = (e for e in known if e.path.suffix.lower() in folders.TABLE_SUFFIXES)
-            known = [
-                dataclasses.replace(entry, table_of="arrays")
-                for entry in tables
-                if _table_of(entry.path, False)
-            ]
-    if not known or (strict and len(known) < len(entries)):
-        others = {entry.path for entry in entries} - {entry.path for entry in known}
-        suffixes = sorted({path.suffix.lower() or path.name for path in others})
-        cause = (
-            f"holds files that are no samples ({listing(suffixes, 4)})"
-            if suffixes
-            else "holds no files"
-        )
-        pickles = " Pickles are never loaded." if PICKLE_SUFFIXES.intersection(suffixes) else ""
-        raise InputError(
-            f"{source} {cause}.{pickles}\n"
-            "Samples are pictures, recordings, .npy or .npz arrays, .bin, .rgb or .raw dumps, "
-            "tables of numbers, or texts for a model that takes token ids."
-        )
-    if len(kinds := sorted({entry.kind for entry in known})) > 1:
-        example = (Path(str(source)) / f"*{known[0].path.suffix}").as_posix()
+def _is_label_table(path: Path, file_names: set[str]) -> bool:
+    if path.suffix.lower() not in folders.TABLE_SUFFIXES or not folders.LABEL_FILE.search(
+        path.stem
+    ):
+        return False
+    cells = (cell for row in read_rows(path) for cell in row.cells)
+    return any(re.split(r"[/\\]", cell)[-1] in file_names for cell in cells)
+
+
+def _all_samples(entries: list[Entry], source: object, takes_text: bool) -> list[Entry]:
+    """Files that were named one by one must all be samples, so that none is dropped silently."""
+    samples = _binary_samples(entries) or [e for e in entries if takes_text and e.kind == "texts"]
+    if not samples or len(samples) < len(entries):
+        paths = {entry.path for entry in samples}
+        raise _no_samples(source, [entry for entry in entries if entry.path not in paths])
+    return _of_one_kind(samples, source)
+
+
+def _of_one_kind(samples: list[Entry], source: object) -> list[Entry]:
+    if len(kinds := sorted({entry.kind for entry in samples})) > 1:
+        example = (Path(str(source)) / f"*{samples[0].path.suffix}").as_posix()
         raise InputError(
             f"{source} mixes {' and '.join(kinds)}.\nChoose one with a glob, such as {example}."
         )
-    return known
+    return samples
 
 
-def _without_notes(entries: list[Entry]) -> list[Entry]:
-    """Among text files, a README is no sample, nor is the table that labels the others."""
-    kept = [entry for entry in entries if not NOTES.match(entry.path.name)] or entries
-    names = {entry.path.name for entry in kept}
-
-    def labels_others(path: Path) -> bool:
-        if path.suffix.lower() not in folders.TABLE_SUFFIXES or not folders.LABEL_FILE.search(
-            path.stem
-        ):
-            return False
-        cells = (cell for row in read_rows(path) for cell in row.cells)
-        return any(re.split(r"[/\\]", cell)[-1] in names for cell in cells)
-
-    return [entry for entry in kept if not labels_others(entry.path)]
-
-
-def _family(entry: Entry) -> str:
-    return entry.path.suffix.lower() if entry.kind in ("other files", "texts") else entry.kind
+def _no_samples(source: object, others: list[Entry]) -> InputError:
+    suffixes = sorted({entry.path.suffix.lower() or entry.path.name for entry in others})
+    content = f"files that are no samples ({listing(suffixes, 4)})" if suffixes else "no files"
+    pickles = " Pickles are never loaded." if PICKLE_SUFFIXES.intersection(suffixes) else ""
+    return InputError(
+        f"{source} holds {content}.{pickles}\n"
+        "Samples are images, recordings, .npy or .npz arrays, .bin, .rgb or .raw dumps, "
+        "tables of numbers, or texts for a model that takes token ids."
+    )

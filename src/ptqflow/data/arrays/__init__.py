@@ -1,1 +1,4 @@
-"""Arrays and raw dumps, in files or from Python."""
+"""Arrays go in, from NumPy files, raw dumps, tables of numbers or Python, and samples come out.
+
+Read `source` first.
+"""

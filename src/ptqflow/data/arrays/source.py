@@ -1,4 +1,4 @@
-"""Arrays and dumps: ready for the model, or raw pixels for the recipe."""
+"""Turn arrays and dumps into samples. They are ready inputs, or raw pixels for the recipe."""
 
 import dataclasses
 import functools
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from ptqflow.data.arrays import raw
 from ptqflow.data.arrays.files import open_arrays, read_dump
-from ptqflow.data.arrays.scale_checks import Extent, check_raw, check_ready
-from ptqflow.data.arrays.tables import read_numbers
+from ptqflow.data.arrays.number_tables import read_numbers
+from ptqflow.data.arrays.scale_checks import ValueRange, check_raw, check_ready
 from ptqflow.data.checks import report_broken
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class LabelInFile(NamedTuple):
-    """Stands for an array among its file's labels, until the sample is read."""
+    """Stands in for a label that is an array, so that it is read only with its sample."""
 
     rows: int
 
@@ -32,12 +32,14 @@ class ArraySource(Source):
     def __init__(self, context: ReadContext) -> None:
         super().__init__(context)
         self.scaling = None if context.normalized else context.transform.scaling
-        self._open, self._extent = functools.lru_cache(2)(self._open_file), Extent()
+        # Consecutive entries are mostly rows of one file, which is then opened once.
+        self._open = functools.lru_cache(2)(self._open_file)
+        self._value_range = ValueRange()
 
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
         if entries[0].kind != "arrays":
             if not self.context.normalized:
-                self._dump_layout()  # One refusal, and not one for each file.
+                self._dump_layout()  # Refuse an unknown layout once, and not for every file.
             return entries
         expanded, broken = [], []
         for entry in entries:
@@ -51,8 +53,8 @@ class ArraySource(Source):
             spread = feeds.spread_labels(labels, len(rows))
             for number, row in enumerate(rows):
                 label = spread[number] if isinstance(spread, list) else LabelInFile(len(rows))
-                own = label if entry.label is None else entry.label
-                expanded.append(dataclasses.replace(entry, row=row, label=own))
+                label = label if entry.label is None else entry.label
+                expanded.append(dataclasses.replace(entry, row=row, label=label))
         report_broken(broken, len(entries), self.context.skip_broken)
         if not expanded:
             raise InputError(f"{entries[0].path} holds no samples.\nSave at least one in it.")
@@ -69,28 +71,28 @@ class ArraySource(Source):
         return self._sample(arrays, entry.row, name, label)
 
     def load_items(self, items: Iterable[Any], stacked: bool) -> Iterator[Batch]:
-        """From Python. Several rows of one item are a sequence."""
+        """Load Python objects. For a streaming model, the rows of one item are a sequence."""
         for number, item in enumerate(items):
             name = "The data" if stacked else f"Sample {number}"
             arrays, labels = feeds.unpack(item, self.context.accepted, name)
             rows = self._rows(arrays, name, stacked)
             spread = feeds.spread_labels(labels, len(rows))
-            for place, row in enumerate(rows):
-                own = name if len(rows) == 1 else f"{name}[{row}]"
-                batch = self._sample(arrays, row, own, spread[place])
+            for position, row in enumerate(rows):
+                row_name = name if len(rows) == 1 else f"{name}[{row}]"
+                batch = self._sample(arrays, row, row_name, spread[position])
                 starts = self.context.streams and not row and len(rows) > 1
                 yield dataclasses.replace(batch, frame=Frame(0, 0, {})) if starts else batch
 
     def conclude(self, samples: Samples) -> None:
-        """Compare the values with what they are said to be."""
+        """Check that the values fit the setting `normalized`."""
         context = self.context
         if context.recipe is None or not len(samples):
             return
         if not context.normalized:
-            remark = check_raw(self._extent, context.transform.recipe)
+            remark = check_raw(self._value_range, context.transform.recipe)
         elif context.recipe.is_for_images:
             feed = list(samples[0].feed.values())
-            remark = check_ready(self._extent, feed, context.recipe, context.recipe_origin)
+            remark = check_ready(self._value_range, feed, context.recipe, context.recipe_origin)
         else:
             return
         if remark and remark not in context.logged:
@@ -102,6 +104,7 @@ class ArraySource(Source):
         if path.suffix.lower() not in ARRAY_SUFFIXES:
             return read_numbers(path, context.ports)
         content = open_arrays(path)
+        # numpy.savez calls unnamed arrays arr_0, arr_1, so those go to the inputs in order.
         if isinstance(content, Mapping) and all(key.startswith("arr_") for key in content):
             return feeds.unpack(tuple(content.values()), context.accepted, str(path))
         needed = sum(not port.role for port in context.ports)
@@ -141,9 +144,7 @@ class ArraySource(Source):
             ports = context.given(arrays)
             count = batching.count_rows(arrays, ports, name, stacked or context.streams)
         else:
-            count = raw.count_pictures(
-                arrays[context.transform.port.name], context.transform.recipe
-            )
+            count = raw.count_images(arrays[context.transform.port.name], context.transform.recipe)
         return [None] if count is None else list(range(count))
 
     def _sample(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
@@ -151,10 +152,10 @@ class ArraySource(Source):
         if context.normalized:
             batch = context.checked(arrays, row, name, label)
             if context.recipe and len(context.ports) == 1:
-                self._extent.add(batch.feed[context.ports[0].name])
+                self._value_range.add(batch.feed[context.ports[0].name])
             return batch
         key, recipe = context.transform.port.name, context.transform.recipe
-        picture = raw.take_picture(arrays[key], row, recipe, name)
-        pixels, _ = context.transform.fit(raw.as_pixels(picture, recipe, name))
-        self._extent.add(picture)
+        image = raw.take_image(arrays[key], row, recipe, name)
+        pixels, _ = context.transform.fit(raw.as_pixels(image, recipe, name))
+        self._value_range.add(image)
         return Batch({key: pixels}, [name], [label])

@@ -1,4 +1,4 @@
-"""The files under a folder, and their kinds."""
+"""List the files under a folder, and recognize kinds of files and folders by name."""
 
 import os
 import re
@@ -16,19 +16,20 @@ ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
 DUMP_SUFFIXES = frozenset({".bin", ".rgb", ".bgr", ".raw"})
 SOUND_SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".mp3"})
 JSON_LINES_SUFFIXES = frozenset({".jsonl", ".ndjson"})
-# Tables whose columns always have names, and all tables.
+# In these formats every column has a name, so no header has to be found.
 RECORD_SUFFIXES = frozenset({".json", ".parquet", *JSON_LINES_SUFFIXES})
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", *RECORD_SUFFIXES})
-# A .json file in a folder is seldom data, so it counts only where it is named.
+# A .json file in a folder is seldom data, so it is read only if the user gives its path.
 TEXT_SUFFIXES = frozenset({".txt", ".md", *TABLE_SUFFIXES}) - {".json"}
 SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | DUMP_SUFFIXES | SOUND_SUFFIXES
+# Finds a sample's file name, such as cat.jpg, in a line of text.
 SAMPLE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(SAMPLE_SUFFIXES)))})\b", re.I)
 IMAGE_FOLDERS = frozenset({"images", "jpegimages"})
 MASK_FOLDERS = "masks mask labels annotations segmentationclass ann_dir gt".split()
 SPLIT_NAMES = frozenset(
     "train training val valid validation dev test calibration evaluation".split()
 )
-# In the name of a file that holds labels. LibriSpeech's end in .trans.txt.
+# Matches the stem of a label file. LibriSpeech's transcripts end in .trans.txt.
 LABEL_FILE = re.compile(
     r"label|classes|annotation|truth|transcript|manifest|\.trans$|^(metadata|gt)$", re.I
 )
@@ -38,14 +39,14 @@ CLUTTER = frozenset(
 
 
 def list_images(folder: PathLike) -> list[Path]:
-    """The pictures under a folder, by extension and in a fixed order, without hidden files."""
+    """Return the images under a folder, by extension and in a fixed order, without hidden files."""
     return [path for path in list_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
 
 
 def list_files(folder: PathLike) -> list[Path]:
     root = Path(folder)
     if not root.is_dir():
-        raise InputError(f"{root} is not a folder.\nGive the folder that holds the pictures.")
+        raise InputError(f"{root} is not a folder.\nGive the folder that holds the images.")
     return list(_walk(root, frozenset()))
 
 
@@ -54,11 +55,11 @@ def is_clutter(name: str) -> bool:
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Linked folders are followed, but not in circles."""
+    """Follow linked folders, except those that lead back to a folder `above`."""
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as entries:
-        found = sorted((entry.name, entry.is_dir()) for entry in entries)
-    for name, is_folder in found:
+        children = sorted((entry.name, entry.is_dir()) for entry in entries)
+    for name, is_folder in children:
         if not is_clutter(name):
             yield from _walk(folder / name, above | {real}) if is_folder else [folder / name]

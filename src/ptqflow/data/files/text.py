@@ -1,4 +1,4 @@
-"""Text files as editors and spreadsheets save them."""
+"""Read text, JSON and YAML files, and the names and numbers that people type in them."""
 
 import json
 import re
@@ -16,17 +16,17 @@ NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|
 LINE_END = re.compile("\r+\n?|\n")
 
 
-def read_bytes(path: Path, most_bytes: int = MAX_LABEL_BYTES) -> bytes:
+def read_bytes(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> bytes:
     try:
-        check_bytes(path, path.stat().st_size, most_bytes, "Keep only the samples in use.")
+        check_bytes(path, path.stat().st_size, max_bytes, "Keep only the samples in use.")
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
 
 
-def read_text(path: Path, most_bytes: int = MAX_LABEL_BYTES) -> str:
-    """UTF-8, or a spreadsheet's "Unicode text". Every line ends in a line feed."""
-    content = read_bytes(path, most_bytes)
+def read_text(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> str:
+    """Decode UTF-8, or a spreadsheet's UTF-16, and turn all line endings into line feeds."""
+    content = read_bytes(path, max_bytes)
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -38,7 +38,13 @@ def read_text(path: Path, most_bytes: int = MAX_LABEL_BYTES) -> str:
         ) from error
     if "\0" in text:
         raise InputError(f"{path} is not a text file.\nSave it as CSV or plain text, in UTF-8.")
-    return re.sub("\r+\n?", "\n", text).rstrip("\x1a")
+    # Some Windows tools end a file with Ctrl-Z.
+    return LINE_END.sub("\n", text).rstrip("\x1a")
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Return the lines that are not blank, each with its number from 1."""
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
 def read_json_text(path: Path) -> Any:
@@ -49,7 +55,7 @@ def read_json_text(path: Path) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
-    """By YAML 1.2 and with DVC's parser, so that a file means the same to both."""
+    """Use DVC's YAML 1.2 parser, so that a file means the same to DVC and to ptqflow."""
     try:
         return YAML(typ="safe", pure=True).load(read_text(path))
     except YAMLError as error:
@@ -60,12 +66,12 @@ def read_yaml(path: Path) -> Any:
 
 
 def folded(name: str) -> str:
-    """A name without the differences of letter case, spacing and accents' encoding."""
+    """Normalize letter case, spacing, underscores and accents, so that names can be compared."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def whole_number(text: str) -> int | None:
-    """Spreadsheets may write 7 as 7.0, and numpy as 7.0e+00."""
+    """Parse an integer from 0 up. Spreadsheets may write 7 as 7.0, and NumPy as 7.0e+00."""
     if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+0[0-9]", text.strip()):
         text = str(float(text))
     match = re.fullmatch(r"\+?([0-9]{1,40})([.,]0+)?", text.strip())
@@ -73,12 +79,12 @@ def whole_number(text: str) -> int | None:
 
 
 def is_number(text: str) -> bool:
-    """With a decimal point or a decimal comma."""
+    """A decimal comma counts as well as a decimal point."""
     return bool(NUMBER.fullmatch(text))
 
 
 def write_yaml(path: Path, content: object) -> None:
     writer = YAML()
-    writer.width = 2**16
+    writer.width = 2**16  # Long values stay on one line.
     with path.open("w", encoding="utf-8", newline="\n") as file:
         writer.dump(content, file)

@@ -1,1 +1,5 @@
-"""Labels as people keep them: class folders, tables, boxes, masks and target pictures."""
+"""Entries go in, and come out with the labels that the user's files give them.
+
+Read `attach` first for classes and transcripts, `box_files` for detection boxes, and `paired` for
+masks, target images and depth maps. The other modules each find or parse one kind of file.
+"""

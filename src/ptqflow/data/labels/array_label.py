@@ -1,4 +1,4 @@
-"""A label that is too large for a list in memory, such as a mask."""
+"""A label that is an array, such as a mask. It is compressed, since a data set has many."""
 
 import dataclasses
 import hashlib
@@ -10,34 +10,34 @@ import numpy as np
 
 from ptqflow.utils.spool import Slot, Spool
 
-# Top, left, bottom and right, as shares of the model's input.
+# Top, left, bottom and right, as fractions of the model's input.
 Window = tuple[float, ...]
 WHOLE = (0.0, 0.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True)
 class ArrayLabel:
-    """Compressed, and on disk once its samples are stored. `numpy.asarray` reads it."""
+    """`numpy.asarray` returns the values. They move to disk when the samples are stored."""
 
     shape: tuple[int, ...]
     dtype: str
     digest: str
-    # Where in the model's input it lies: a letterbox has bars around it.
+    # The part of the model's input that the label covers. Letterbox padding lies outside it.
     window: Window
     _content: bytes | tuple[Spool, Slot]
 
     @classmethod
     def of(cls, array: np.ndarray, window: Window = WHOLE) -> "ArrayLabel":
-        plain = array.tobytes()
-        digest = hashlib.sha256(plain).hexdigest()[:16]
-        return cls(array.shape, array.dtype.str, digest, window, zlib.compress(plain, 1))
+        data = array.tobytes()
+        digest = hashlib.sha256(data).hexdigest()[:16]
+        return cls(array.shape, array.dtype.str, digest, window, zlib.compress(data, 1))
 
     def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
-        plain = bytearray(zlib.decompress(self._packed().data))
-        return np.frombuffer(plain, self.dtype).reshape(self.shape)
+        data = bytearray(zlib.decompress(self._compressed().data))
+        return np.frombuffer(data, self.dtype).reshape(self.shape)
 
     def moved_to(self, spool: Spool) -> "ArrayLabel":
-        return dataclasses.replace(self, _content=(spool, spool.append(self._packed())))
+        return dataclasses.replace(self, _content=(spool, spool.append(self._compressed())))
 
     def to_json(self) -> dict[str, Any]:
         assert isinstance(self._content, tuple)
@@ -54,10 +54,10 @@ class ArrayLabel:
     def from_json(cls, content: dict[str, Any], spool: Spool) -> "ArrayLabel":
         offset, length = content["bytes"]
         shape, window = tuple(content["shape"]), tuple(content["window"])
-        place = spool, Slot(offset, (length,), "|u1")
-        return cls(shape, content["dtype"], content["digest"], window, place)
+        stored = spool, Slot(offset, (length,), "|u1")
+        return cls(shape, content["dtype"], content["digest"], window, stored)
 
-    def _packed(self) -> np.ndarray:
+    def _compressed(self) -> np.ndarray:
         if isinstance(self._content, bytes):
             return np.frombuffer(self._content, np.uint8)
         spool, slot = self._content

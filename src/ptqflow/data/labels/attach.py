@@ -1,4 +1,7 @@
-"""Give entries their labels: from a label file, their list file, or their class folders."""
+"""Give entries their classes or transcripts: from a table, their list file, or their folders.
+
+Labels are first attached as text. `with_class_indices` then turns class names into indices.
+"""
 
 import dataclasses
 import logging
@@ -11,41 +14,49 @@ from ptqflow.data.entries import Entry
 from ptqflow.data.files.folders import LABEL_FILE, SPLIT_NAMES
 from ptqflow.data.files.text import folded, read_text, whole_number
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.file_tables import FileIndex, Table, read_table
+from ptqflow.data.labels.file_index import FileIndex
+from ptqflow.data.labels.file_tables import FileTable, read_file_table
 from ptqflow.data.labels.folder_tables import folder_tables
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-FOLDER, SORTED = "The folder of", "the sorted labels"
-# One-hot rows, several classes, and a class with its score.
+# An entry's `origin` starts with this if its label is the name of its folder.
+FOLDER = "The folder of"
+# The `source` of classes whose order is not stated anywhere, and is assumed to be alphabetical.
+SORTED = "the sorted labels"
+# Matches a one-hot row, several classes, or a class with its score.
 NUMBER_LIST = re.compile(r"[\[(][-0-9.,;\s]+[\])]|[0-9.]+([,;\s]+[0-9.]+)+")
 
 
 class NoClassFoldersError(InputError):
-    """Folders may be cameras, dates or speakers."""
+    """The folders cannot be the model's classes. They may stand for cameras, dates or speakers."""
 
 
 def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
-    """Each entry's label as it is written, or None for all if the data has none."""
+    """Take labels from the table `labels`, else from the list file, else from class folders."""
     if labels is not None:
         index = FileIndex([(entry.name, position) for position, entry in enumerate(entries)])
-        return _from_tables(entries, [(read_table(labels, index.__contains__), index)])
+        return _from_tables(entries, [(read_file_table(labels, index.__contains__), index)])
     if not any(entry.origin for entry in entries):
         return _from_folders(entries)
-    is_labelled = any(entry.label for entry in entries)
-    return _complete(entries, entries[0].origin.rpartition(",")[0]) if is_labelled else entries
+    if not any(entry.label for entry in entries):
+        return entries
+    return _require_all_labels(entries, entries[0].origin.rpartition(", line")[0])
 
 
 def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list[Entry] | None:
-    """From the tables in the data folder, if any has labels. Its class lists are added."""
+    """Take labels from the tables in the data folder, or return None if they have none.
+
+    Class lists in the folder are appended to `class_lists`.
+    """
     if any(entry.origin for entry in entries):
-        return None  # The data is a list, which has the last word on its labels.
+        return None  # The entries come from a list file, which alone decides their labels.
     tables, lists, unrelated = folder_tables(entries)
     class_lists += lists
     if all(_class_folders(entries)):
         # Imagenette has a table of noisy labels beside its class folders.
-        tables = [(table, index) for table, index in tables if not _gives_way(table)]
+        tables = [(table, index) for table, index in tables if not _yields_to_folders(table)]
     if not tables:
         if unrelated and not any(_class_folders(entries)):
             raise unrelated[0]
@@ -63,16 +74,17 @@ def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list
     return labelled
 
 
-def _gives_way(table: Table) -> bool:
-    """To class folders: if neither its name nor its columns show that it holds the labels."""
-    cause = table.lines[0].label
-    if gives_way := isinstance(cause, InputError) and not LABEL_FILE.search(table.path.stem):
-        log.warning("The class folders give the labels. %s", str(cause).partition("\n")[0])
-    return gives_way
+def _yields_to_folders(table: FileTable) -> bool:
+    """Class folders win over a table with ambiguous columns, unless its name says `labels`."""
+    error = table.files[0].label
+    if not isinstance(error, InputError) or LABEL_FILE.search(table.path.stem):
+        return False
+    log.warning("The class folders give the labels. %s", str(error).partition("\n")[0])
+    return True
 
 
 def with_texts_beside(entries: list[Entry]) -> list[Entry] | None:
-    """Transcripts that are a file for each recording: 7.txt beside 7.wav."""
+    """Take each transcript from a file beside its recording: 7.txt for 7.wav."""
     files = [entry.path.with_suffix(".txt") for entry in entries]
     if not any(map(Path.is_file, files)):
         return None
@@ -80,11 +92,11 @@ def with_texts_beside(entries: list[Entry]) -> list[Entry] | None:
         dataclasses.replace(entry, label=read_text(file).strip() if file.is_file() else None)
         for entry, file in zip(entries, files, strict=True)
     ]
-    return _complete(labelled, str(files[0].parent))
+    return _require_all_labels(labelled, str(files[0].parent))
 
 
 def _class_folders(entries: list[Entry]) -> list[str]:
-    """Empty for a file that lies in none."""
+    """Return the name of each entry's class folder, or "" for a file outside them."""
     folders = [entry.name.split("/")[:-1] for entry in entries]
     # Folders that all files share, or that name a split, are not classes.
     while all(folders) and (
@@ -101,7 +113,7 @@ def _from_folders(entries: list[Entry]) -> list[Entry]:
             dataclasses.replace(entry, label=folder, origin=f"{FOLDER} {entry.path}")
             for entry, folder in zip(entries, folders, strict=True)
         ]
-    # Where most files lie in no folder, or all others in one, the folders are no classes.
+    # A few loose files beside several folders are a mistake. Many mean that there are no classes.
     if len(set(folders)) > 2 and 2 * folders.count("") < len(folders):
         raise NoClassFoldersError(
             f"{entries[folders.index('')].path} lies outside the class folders.\n"
@@ -111,7 +123,7 @@ def _from_folders(entries: list[Entry]) -> list[Entry]:
 
 
 def infer_classes(entries: list[Entry]) -> Classes | None:
-    """Named classes in sorted order, as torchvision's ImageFolder numbers them."""
+    """Sort the labels' names, as torchvision's ImageFolder does. Numbers need no classes."""
     texts = {entry.label for entry in entries if isinstance(entry.label, str)}
     if all(whole_number(text) is not None for text in texts):
         return None
@@ -121,7 +133,7 @@ def infer_classes(entries: list[Entry]) -> Classes | None:
 def with_class_indices(
     entries: list[Entry], classes: Classes | None, offset: int, context: Iterable[Entry] = ()
 ) -> list[Entry]:
-    """`context` is more of the same data, which may show what a number in a label means."""
+    """Replace label texts by indices. `context` holds the other splits, see `Classes.indices`."""
     origins: dict[str, str] = {}
     for entry in entries:
         if isinstance(entry.label, InputError):
@@ -140,16 +152,16 @@ def with_class_indices(
     indexed = [dataclasses.replace(entry, label=index(entry)) for entry in entries]
     by_file: dict[tuple[Path, int | None], Entry] = {}
     for entry in indexed:
-        if (former := by_file.setdefault((entry.path, entry.row), entry)).label != entry.label:
+        if (earlier := by_file.setdefault((entry.path, entry.row), entry)).label != entry.label:
             raise InputError(
-                f"{entry.origin} gives {entry.name} another label than {former.origin}.\n"
+                f"{entry.origin} gives {entry.name} another label than {earlier.origin}.\n"
                 "Keep one of the two."
             )
     return indexed
 
 
 def refuse_number_lists(origins: Mapping[str, str]) -> None:
-    """By label: where it stands."""
+    """`origins` maps each label to where it was written."""
     for label, origin in origins.items():
         is_list = NUMBER_LIST.fullmatch(label) and whole_number(label) is None
         if is_list and not origin.startswith(FOLDER):
@@ -159,7 +171,7 @@ def refuse_number_lists(origins: Mapping[str, str]) -> None:
 
 
 def warn_of_numbered_folders(entries: list[Entry]) -> None:
-    """With no class list, nothing says whether such folders are indices or were sorted as text."""
+    """With no class list, folder 10 may be class 10, or come before folder 2 as it does in text."""
     names = sorted({e.label for e in entries if e.origin.startswith(FOLDER) and e.label})
     numbers = [number for name in names if (number := whole_number(name)) is not None]
     if len(numbers) == len(names) and numbers != sorted(numbers):
@@ -171,24 +183,27 @@ def warn_of_numbered_folders(entries: list[Entry]) -> None:
         )
 
 
-def _from_tables(entries: list[Entry], tables: list[tuple[Table, FileIndex[int]]]) -> list[Entry]:
+def _from_tables(
+    entries: list[Entry], tables: list[tuple[FileTable, FileIndex[int]]]
+) -> list[Entry]:
     labelled = [dataclasses.replace(entry, label=None) for entry in entries]
-    for line, index in ((line, index) for table, index in tables for line in table.lines):
+    lines = [(line, index) for table, index in tables for line in table.files]
+    for line, index in lines:
         if isinstance(line.label, InputError):
             raise line.label
-        if line.label is None or (position := index.find(line.file, line.where)) is None:
+        if line.label is None or (position := index.find(line.name, line.where)) is None:
             continue  # A label file may cover more than this folder.
-        former = labelled[position]
-        if former.label not in (None, line.label):
+        earlier = labelled[position]
+        if earlier.label not in (None, line.label):
             raise InputError(
-                f"{line.where} labels {line.file} {line.label!r}, but {former.origin} has "
-                f"{former.label!r}.\nKeep one of the two."
+                f"{line.where} labels {line.name} {line.label!r}, but {earlier.origin} has "
+                f"{earlier.label!r}.\nKeep one of the two."
             )
-        labelled[position] = dataclasses.replace(former, label=line.label, origin=line.where)
-    return _complete(labelled, listing((table.path for table, _ in tables), 3))
+        labelled[position] = dataclasses.replace(earlier, label=line.label, origin=line.where)
+    return _require_all_labels(labelled, listing((table.path for table, _ in tables), 3))
 
 
-def _complete(entries: list[Entry], source: str) -> list[Entry]:
+def _require_all_labels(entries: list[Entry], source: str) -> list[Entry]:
     if missing := [entry.name for entry in entries if entry.label is None]:
         raise InputError(
             f"{source} has no label for {len(missing)} of {len(entries)} files: "

@@ -1,4 +1,4 @@
-"""Find a split's boxes, in whichever format they are kept."""
+"""Find the detection boxes of a list of images, and hand each format to its reader."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -7,16 +7,16 @@ from pathlib import Path
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.files.folders import TABLE_SUFFIXES
-from ptqflow.data.files.rows import NoRowsError
+from ptqflow.data.files.tables import NotATableError
+from ptqflow.data.labels import nearby, yolo
 from ptqflow.data.labels.box_tables import read_box_table
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import read_coco
 from ptqflow.data.labels.dataset_yaml import classes_above
-from ptqflow.data.labels.file_tables import FileIndex
-from ptqflow.data.labels.nearby import OWN_SCORING, Nearby, nearby_files, warn_of_unused
+from ptqflow.data.labels.file_index import FileIndex
+from ptqflow.data.labels.nearby import PROBED_SAMPLES, LabelFile
 from ptqflow.data.labels.voc import read_voc, voc_files
-from ptqflow.data.labels.yolo import class_list, label_places, read_yolo, yolo_files
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -27,125 +27,128 @@ AnyBoxes = Boxes | NamedBoxes
 
 @dataclass
 class BoxReader:
-    # The user's list, in the order of the model's outputs.
+    # The user's class list, in the order of the model's outputs.
     classes: Classes | None
-    # The class lists that came with the labels. Reading adds to them.
-    found: list[Classes]
-    # Whether the model scores so many classes.
+    # The class lists that came with the labels. Reading appends to it.
+    class_lists: list[Classes]
+    # Says whether the model scores that many classes.
     has_class_count: Callable[[int], bool]
-    # Then only YOLO's files are taken unasked, since the metric may expect the pictures' names.
+    # A user's metric may expect image names as labels, so only YOLO files are then read unasked.
     has_custom_scoring: bool
 
     def read(self, entries: list[Entry], path: Path | None) -> Sequence[AnyBoxes] | None:
-        """`path` is where the user says that the labels are."""
+        """Return each image's boxes. `path` is the label file or folder that the user named."""
         if path and not path.is_dir():
-            samples = [(entry.name, position) for position, entry in enumerate(entries)]
-            return self._from_files(entries, [Nearby(path, samples)], is_given=True)
-        if any(files := yolo_files(entries, path)):
-            if not (self.classes or self.found or self.has_custom_scoring):
-                beside = classes_above(entries[0].path) or class_list(next(filter(None, files)))
-                self.found += [beside] if beside else []
-            return read_yolo(files, self.classes or next(iter(self.found), None))
+            samples = tuple((entry.name, position) for position, entry in enumerate(entries))
+            return self._from_files(entries, [LabelFile(path, samples)], is_explicit=True)
+        if any(files := yolo.label_files(entries, path)):
+            if not (self.classes or self.class_lists or self.has_custom_scoring):
+                first_file = next(filter(None, files))
+                if classes := classes_above(entries[0].path) or yolo.class_list(first_file):
+                    self.class_lists.append(classes)
+            return yolo.read_yolo(files, self.classes or next(iter(self.class_lists), None))
         if self.has_custom_scoring and not path:
-            warn_of_unused_boxes(entries, OWN_SCORING)
+            warn_of_unused_boxes(entries, nearby.OWN_SCORING)
             return None
-        if boxes := read_voc(entries, path):
-            return boxes
+        if voc_boxes := read_voc(entries, path):
+            return voc_boxes
         if path:
             raise InputError(
-                f"{path} has no .txt or .xml file for any picture, such as {entries[0].name}.\n"
-                "Give the folder whose files are named after the pictures."
+                f"{path} has no .txt or .xml file for any image, such as {entries[0].name}.\n"
+                "Give the folder whose files are named after the images."
             )
-        if (listed := self._from_files(entries, nearby_files(entries))) is None:
-            _refuse_others(entries)
-        return listed
+        if (boxes := self._from_files(entries, nearby.nearby_files(entries))) is None:
+            _refuse_unread_labels(entries)
+        return boxes
 
     def _from_files(
-        self, entries: list[Entry], files: list[Nearby], is_given: bool = False
+        self, entries: list[Entry], files: list[LabelFile], is_explicit: bool = False
     ) -> list[AnyBoxes] | None:
-        boxes, sources = dict[int, AnyBoxes](), dict[int, Path]()
-        # A table with a row for each box leaves out the pictures that have none.
-        empty, unrelated = dict[int, AnyBoxes](), list[Path]()
-        for nearby in files:
-            file = nearby.file
-            pictures, classes = self._read_file(nearby, is_given)
-            index = FileIndex(pictures or [])
-            listed = {n: own for name, n in nearby.samples if (own := index.find(name, str(file)))}
-            if not listed:
-                unrelated += [] if pictures is None else [file]
+        """Read files that each cover many images. Return None if none of them holds boxes."""
+        boxes, sources, box_files = dict[int, AnyBoxes](), dict[int, Path](), list[Path]()
+        for file in files:
+            images, classes = self._read_file(file, is_explicit)
+            if images is None:
                 continue
-            if twice := listed.keys() & boxes.keys():
+            box_files.append(file.path)
+            index = FileIndex(images)
+            matched = {n: m for name, n in file.samples if (m := index.find(name, str(file.path)))}
+            if not matched:
+                continue
+            if twice := matched.keys() & sources.keys():
                 raise InputError(
-                    f"Both {sources[min(twice)]} and {file} have boxes for "
+                    f"Both {sources[min(twice)]} and {file.path} have boxes for "
                     f"{entries[min(twice)].name}.\nName one of them in data.evaluation_labels."
                 )
-            boxes, sources = boxes | listed, sources | dict.fromkeys(listed, file)
+            boxes |= matched
+            sources |= dict.fromkeys(matched, file.path)
             if classes:
-                self.found.append(classes)
-            else:
-                _refuse_misnamed(nearby, [name for name, _ in pictures or ()], len(listed))
-                empty |= {n: NamedBoxes([], [], str(file)) for _, n in nearby.samples}
-        if not boxes and not unrelated:
+                self.class_lists.append(classes)
+            elif len(matched) < len(file.samples):
+                # Unlike COCO, a table with a row for each box leaves out images that have none.
+                _refuse_misspelled(file, [name for name, _ in images], len(matched))
+                boxes = {n: NamedBoxes([], [], str(file.path)) for _, n in file.samples} | boxes
+        if not box_files:
             return None
-        boxes = empty | boxes
         if missing := [entry.name for n, entry in enumerate(entries) if n not in boxes]:
             raise InputError(
-                f"{listing(dict.fromkeys(sources.values()) or unrelated, 3)} does not list "
-                f"{listing(missing, 3)}.\nGive the file for these pictures."
+                f"{listing(dict.fromkeys(sources.values()) or box_files, 3)} does not list "
+                f"{listing(missing, 3)}.\nGive the file for these images."
             )
         return [boxes[n] for n in range(len(entries))]
 
     def _read_file(
-        self, nearby: Nearby, is_given: bool
+        self, file: LabelFile, is_explicit: bool
     ) -> tuple[Sequence[tuple[str, AnyBoxes]] | None, Classes | None]:
-        """No pictures if it holds no boxes. Only COCO's files list their classes."""
-        file, pictures = nearby.file, None
-        nearby.check_format()
+        """Return each image's name and boxes, or None. Only a COCO file also gives classes."""
+        path, is_expected = file.path, is_explicit or file.has_label_name
+        file.check_format()
         try:
-            if file.suffix.lower() in (*TABLE_SUFFIXES, ".txt"):
-                pictures = read_box_table(file)
-        except NoRowsError as error:
-            if is_given or nearby.is_named or "annotations" in error.content:
-                return read_coco(error.content, file, self.classes, self.has_class_count)
+            is_table = path.suffix.lower() in (*TABLE_SUFFIXES, ".txt")
+            if is_table and (images := read_box_table(path)) is not None:
+                return list(images.items()), None
+        except NotATableError as error:
+            if is_expected or "annotations" in error.content:
+                return read_coco(error.content, path, self.classes, self.has_class_count)
         except InputError:
-            if is_given or nearby.is_named or file.suffix.lower() == ".csv":
+            if is_expected or path.suffix.lower() == ".csv":
                 raise
-        if pictures is None and (is_given or file.name.startswith("_annotations")):
-            raise InputError(f"{file} holds no boxes.\nGive {FORMATS}.")
-        if pictures is None and nearby.is_named and "classes" not in file.stem:
-            log.warning("%s holds no boxes, so it goes unused. Boxes are %s.", file, FORMATS)
-        return None if pictures is None else list(pictures.items()), None
+        if is_explicit or path.name.startswith("_annotations"):
+            raise InputError(f"{path} holds no boxes.\nGive {FORMATS}.")
+        if file.has_label_name and "classes" not in path.stem:
+            log.warning("%s holds no boxes, so it goes unused. Boxes are %s.", path, FORMATS)
+        return None, None
 
 
 def warn_of_unused_boxes(entries: list[Entry], reason: str) -> None:
-    some = entries[:8]
-    if file := next(filter(None, [*yolo_files(some, None), *voc_files(some, None)]), None):
-        log.warning("%s and the files like it go unused: %s.", file, reason)
-    warn_of_unused(entries, reason)
+    probed = entries[:PROBED_SAMPLES]
+    if path := next(
+        filter(None, [*yolo.label_files(probed, None), *voc_files(probed, None)]), None
+    ):
+        log.warning("%s and the files like it go unused: %s.", path, reason)
+    nearby.warn_of_unused(entries, reason)
 
 
-def _refuse_misnamed(nearby: Nearby, names: list[str], matched: int) -> None:
-    """A picture that a table leaves out has no boxes, unless the table misspells its name."""
-    if matched == len(nearby.samples):
-        return
-    index = FileIndex(nearby.samples)
-    if lost := [n for n in names if n not in index and not (nearby.file.parent / n).exists()]:
+def _refuse_misspelled(file: LabelFile, names: list[str], matched: int) -> None:
+    """An image whose name the table misspells would silently count as having no boxes."""
+    index = FileIndex(file.samples)
+    if unknown := [n for n in names if n not in index and not (file.path.parent / n).exists()]:
         raise InputError(
-            f"{nearby.file} has boxes for {listing(map(repr, lost), 3)}, which the data lacks, and "
-            f"none for {len(nearby.samples) - matched} of its pictures.\n"
+            f"{file.path} has boxes for {listing(map(repr, unknown), 3)}, which the data lacks, "
+            f"and none for {len(file.samples) - matched} of its images.\n"
             "Correct those names, or remove their rows."
         )
 
 
-def _refuse_others(entries: list[Entry]) -> None:
-    """Labels in the usual places that no reader took."""
-    for entry in entries[:8]:
-        *parallel, beside = label_places(entry.path)
+def _refuse_unread_labels(entries: list[Entry]) -> None:
+    """Refuse files that lie where YOLO labels would, but have another format or other names."""
+    for entry in entries[:PROBED_SAMPLES]:
+        *parallel, beside = yolo.label_paths(entry.path)
         if (file := beside.with_suffix(".json")).is_file():
             raise InputError(f"{file} is in a format that is not read.\nConvert it to {FORMATS}.")
-        for folder in (place.parent for place in parallel):
+        for folder in (path.parent for path in parallel):
             if any(folder.glob("*.txt")) or any(folder.glob("*.json")):
                 raise InputError(
-                    f"{folder} has no .txt file for any picture, such as {entry.name}.\n"
-                    "Name each file after its picture."
+                    f"{folder} has no .txt file for any image, such as {entry.name}.\n"
+                    "Name each file after its image."
                 )

@@ -1,17 +1,18 @@
-"""Boxes from one file for all pictures, in the formats of Roboflow and Hugging Face but COCO's."""
+"""Read all images' boxes from one table: CSV, Keras' lines, CreateML or Hugging Face's records."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ptqflow.data.files.folders import RECORD_SUFFIXES, SAMPLE_NAME
-from ptqflow.data.files.rows import read_records, read_rows
-from ptqflow.data.files.text import folded, is_number, read_text, whole_number
-from ptqflow.data.labels.boxes import NamedBoxes, from_corners
+from ptqflow.data.files.tables import Row, Table, read_records, read_rows
+from ptqflow.data.files.text import folded, is_number, numbered_lines, read_text, whole_number
+from ptqflow.data.labels.boxes import NamedBoxes, from_corners, refuse_normalized
 from ptqflow.utils.errors import InputError, brief
 
-# For each of the file, the four corners and the class, in order of preference.
-HEADINGS = (
+# The names of the columns of the file, the four corners and the class, in order of preference.
+COLUMN_NAMES = (
     ("filename", "file", "filepath", "imagepath", "path", "imagename", "image", "imageid"),
     ("xmin", "x1"),
     ("ymin", "y1"),
@@ -21,96 +22,97 @@ HEADINGS = (
 )
 KERAS_BOX = re.compile(r"\s+((?:[-0-9.]+,){4}[0-9]+)(?!\S)")
 
-Pictures = dict[str, NamedBoxes]
+BoxesByImage = dict[str, NamedBoxes]
 
 
-def read_box_table(path: Path) -> Pictures | None:
-    """By each picture's name. None if the file holds no boxes."""
-    if path.suffix.lower() not in RECORD_SUFFIXES:
-        return (path.suffix.lower() == ".txt" and _from_keras_lines(path)) or _from_csv(path)
-    keys, rows = read_records(path)
-    if not {"objects", "annotations"}.intersection(keys):
-        return _from_csv(path)
-    pictures = Pictures()
-    for line, cells in rows:
-        record, where = dict(zip(keys, cells, strict=True)), f"{path}, entry {line}"
+def read_box_table(path: Path) -> BoxesByImage | None:
+    """Return None if the file holds no boxes."""
+    if path.suffix.lower() == ".txt" and KERAS_BOX.search(text := read_text(path)):
+        return _from_keras_lines(path, text)
+    if path.suffix.lower() in RECORD_SUFFIXES:
+        table = read_records(path)
+        if "objects" in table.header or "annotations" in table.header:
+            return _from_records(table)
+    return _from_box_rows(path, read_rows(path))
+
+
+def _boxes_of(images: BoxesByImage, name: str, where: str) -> NamedBoxes:
+    return images.setdefault(name.strip(), NamedBoxes([], [], where))
+
+
+def _from_records(table: Table) -> BoxesByImage:
+    images = BoxesByImage()
+    for line, cells in table.rows:
+        record, where = dict(zip(table.header, cells, strict=True)), f"{table.path}, entry {line}"
         try:
-            boxes = _boxes_of(pictures, record.get("file_name") or record["image"], where)
-            for name, (x, y, w, h) in _objects(record):
-                boxes.add(str(name), from_corners([x, y, x + w, y + h], where))
-        except InputError:
-            raise
+            boxes = _boxes_of(images, record.get("file_name") or record["image"], where)
+            objects = [(str(name), [x, y, x + w, y + h]) for name, (x, y, w, h) in _objects(record)]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise InputError(
                 f"{where} has no boxes as Hugging Face or CreateML write them: it fails at "
                 f"{brief(error, 60)}.\nExport the labels as COCO, VOC or YOLO."
             ) from error
-    return pictures
+        for name, corners in objects:
+            boxes.add(name, from_corners(corners, where))
+    return images
 
 
-def _boxes_of(pictures: Pictures, name: str, where: str) -> NamedBoxes:
-    return pictures.setdefault(name.strip(), NamedBoxes([], [], where))
-
-
-def _objects(record: dict[str, Any]) -> list[tuple[Any, list[float]]]:
-    """Each class with its left, top, width and height."""
+def _objects(record: dict[str, Any]) -> Iterator[tuple[Any, list[float]]]:
+    """Yield each class with its left, top, width and height. CreateML gives a box's centre."""
     if objects := record.get("objects"):
         names = objects["category"] if "category" in objects else objects["categories"]
-        return list(zip(names, objects["bbox"], strict=True))
-    found = []
+        yield from zip(names, objects["bbox"], strict=True)
+        return
     for item in record.get("annotations") or ():
         x, y, w, h = (item["coordinates"][key] for key in ("x", "y", "width", "height"))
-        found.append((item["label"], [x - w / 2, y - h / 2, w, h]))
-    return found
+        yield item["label"], [x - w / 2, y - h / 2, w, h]
 
 
-def _from_csv(path: Path) -> Pictures | None:
-    """A row for each box. RetinaNet's files have no heading."""
-    rows, columns = read_rows(path), list(range(len(HEADINGS)))
-    for number, row in enumerate(rows):
-        names = [folded(cell).replace(" ", "") for cell in row.cells]
-        found = [[names.index(name) for name in own if name in names] for own in HEADINGS]
-        if all(found):
-            columns = [positions[0] for positions in found]
-            rows = [below for below in rows[number + 1 :] if below.cells != row.cells]
-            break
-        if SAMPLE_NAME.search(row.cells[0]) and len(row.cells) == len(HEADINGS) and not number:
-            if any(all(map(is_number, own.cells[1:5])) for own in rows if len(own.cells) > 5):
-                break
-            return None
-    else:
+def _from_box_rows(path: Path, rows: list[Row]) -> BoxesByImage | None:
+    """Read a table with a row for each box."""
+    if (layout := _layout(rows)) is None:
         return None
-    pictures = Pictures()
-    for line, cells in rows:
-        where = f"{path}, line {line}"
-        file, *corners, name = (cells[n] if n < len(cells) else "" for n in columns)
+    start, positions = layout
+    table, images = Table.from_rows(path, rows, start), BoxesByImage()
+    for row, file, *corners, name in zip(table.rows, *map(table.column, positions), strict=True):
+        where = f"{path}, line {row.line}"
         if not file or bool(name) != any(corners):
             raise InputError(f"{where} is no whole box.\nGive its file, its corners and its class.")
-        boxes = _boxes_of(pictures, file, where)
+        boxes = _boxes_of(images, file, where)
         if name:
             boxes.add(name, from_corners(corners, where))
-    if 0 < max((max(row[:4]) for own in pictures.values() for row in own.rows), default=0) <= 1:
-        raise InputError(
-            f"The boxes of {path} are shares of the picture, from 0 to 1.\nWrite them in pixels."
-        )
-    return pictures
+    refuse_normalized([row[:4] for boxes in images.values() for row in boxes.rows], path)
+    return images
 
 
-def _from_keras_lines(path: Path) -> Pictures | None:
-    """A picture and its boxes on each line: `a.jpg 10,20,30,40,0 ...`."""
-    if not KERAS_BOX.search(text := read_text(path)):
-        return None
-    listed, pictures = path.with_name("_classes.txt"), Pictures()
-    names = read_text(listed).strip().split("\n") if listed.is_file() else []
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            where = f"{path}, line {number}"
-            file, *parts = KERAS_BOX.split(line)
-            if "".join(parts[1::2]).strip() or "," in file.rpartition(".")[2]:
-                raise InputError(f"{where} has a broken box.\nWrite each as x1,y1,x2,y2,class.")
-            boxes = _boxes_of(pictures, file, where)
-            for *corners, label in (part.split(",") for part in parts[::2]):
-                index = whole_number(label) or 0
-                name = names[index].strip() if index < len(names) else label
-                boxes.add(name, from_corners(corners, where))
-    return pictures
+def _layout(rows: list[Row]) -> tuple[int, list[int]] | None:
+    """Return the index of the first data row, and the position of each of COLUMN_NAMES."""
+    width = len(COLUMN_NAMES)
+    if rows and len(rows[0].cells) == width and SAMPLE_NAME.search(rows[0].cells[0]):
+        # RetinaNet's files have just these columns, and no header.
+        corners = (row.cells[1:5] for row in rows if len(row.cells) >= width)
+        return (0, list(range(width))) if any(all(map(is_number, c)) for c in corners) else None
+    for index, row in enumerate(rows):
+        header = [folded(cell).replace(" ", "") for cell in row.cells]
+        matches = [[header.index(n) for n in names if n in header] for names in COLUMN_NAMES]
+        if all(matches):
+            return index + 1, [positions[0] for positions in matches]
+    return None
+
+
+def _from_keras_lines(path: Path, text: str) -> BoxesByImage:
+    """Each line has an image and its boxes: `a.jpg 10,20,30,40,0 ...`."""
+    class_file, images = path.with_name("_classes.txt"), BoxesByImage()
+    names = read_text(class_file).strip().split("\n") if class_file.is_file() else []
+    for number, line in numbered_lines(text):
+        where = f"{path}, line {number}"
+        # The parts alternate between a box and whatever follows it, which should be nothing.
+        file, *parts = KERAS_BOX.split(line)
+        if "".join(parts[1::2]).strip() or "," in file.rpartition(".")[2]:
+            raise InputError(f"{where} has a broken box.\nWrite each as x1,y1,x2,y2,class.")
+        boxes = _boxes_of(images, file, where)
+        for *corners, label in (part.split(",") for part in parts[::2]):
+            index = whole_number(label) or 0
+            name = names[index].strip() if index < len(names) else label
+            boxes.add(name, from_corners(corners, where))
+    return images

@@ -1,47 +1,53 @@
-"""A picture's detection labels."""
+"""An image's detection labels."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ptqflow.data.entries import LabelOnImage
+from ptqflow.data.entries import LabelOnImage, has_same_aspect
 from ptqflow.data.images.transform import Geometry
 from ptqflow.utils.errors import InputError, brief
 
 
 @dataclass(frozen=True)
 class Boxes(LabelOnImage):
-    """Rows of class, left, top, width, height and crowd flag. Unless `relative`, in pixels."""
-
+    # Each row is a class, left, top, width, height and COCO's crowd flag.
     rows: list[list[float]]
+    # True if the coordinates are fractions of the image, and False if they are pixels.
     relative: bool
-    # The height and width that the labels state. The picture may have been scaled since.
+    # The height and width that the labels state. The image may have been scaled since.
     size: tuple[int, int] | None = None
 
-    def is_for_another_size(self, at: Geometry) -> bool:
-        return bool(self.rows) and self.size not in (None, (at.height, at.width))
+    def is_for_another_size(self, geometry: Geometry) -> bool:
+        return bool(self.rows) and self.size not in (None, (geometry.height, geometry.width))
 
-    def placed(self, at: Geometry, name: str) -> list[list[float]]:
-        """The rows in the pixels of the model's input."""
-        height, width = (1, 1) if self.relative else self.size or (at.height, at.width)
-        # Each side of a scaled picture is rounded to a whole pixel.
-        rounding = max(at.height / height, 1) * (1 / height + 1 / width)
-        if self.is_for_another_size(at) and abs(at.height / height - at.width / width) > rounding:
+    def transformed(self, geometry: Geometry, name: str) -> list[list[float]]:
+        size = geometry.height, geometry.width
+        height, width = (1, 1) if self.relative else self.size or size
+        if self.is_for_another_size(geometry) and not has_same_aspect(size, (height, width)):
             raise InputError(
-                f"{name} is {at.width}x{at.height} when upright, but its boxes are for "
-                f"{width}x{height}.\nGive the pictures as they were labelled."
+                f"{name} is {geometry.width}x{geometry.height} when upright, but its boxes are for "
+                f"{width}x{height}.\nGive the images as they were labelled."
             )
-        across, down = at.scaled_width / width, at.scaled_height / height
+        across, down = geometry.scaled_width / width, geometry.scaled_height / height
         return [
-            [label, x * across + at.left, y * down + at.top, w * across, h * down, crowd]
+            [
+                label,
+                x * across + geometry.left,
+                y * down + geometry.top,
+                w * across,
+                h * down,
+                crowd,
+            ]
             for label, x, y, w, h, crowd in self.rows
         ]
 
 
 @dataclass(frozen=True)
 class NamedBoxes:
-    """From a format that names each box's class, and does not say in what order the classes are."""
+    """Boxes whose classes are still names, because their format gives the classes no order."""
 
     names: list[str]
     # Left, top, width and height in pixels, and the crowd flag.
@@ -59,7 +65,7 @@ class NamedBoxes:
 
 
 def from_corners(corners: Sequence[Any], where: str) -> list[float]:
-    """Left, top, width and height."""
+    """Convert xmin, ymin, xmax and ymax to left, top, width and height."""
     try:
         left, top, right, bottom = (float(str(value).replace(",", ".")) for value in corners)
         if not (math.isfinite(left + top + right + bottom) and left <= right and top <= bottom):
@@ -70,3 +76,11 @@ def from_corners(corners: Sequence[Any], where: str) -> list[float]:
             "Give xmin, ymin, xmax and ymax, in pixels."
         ) from None
     return [left, top, right - left, bottom - top]
+
+
+def refuse_normalized(boxes: list[list[float]], path: Path) -> None:
+    """Converters often leave YOLO's coordinates in a format that expects pixels."""
+    if 0 < max(map(max, boxes), default=0) <= 1:
+        raise InputError(
+            f"The boxes of {path} are fractions of the image, from 0 to 1.\nWrite them in pixels."
+        )

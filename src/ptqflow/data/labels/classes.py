@@ -11,18 +11,19 @@ from ptqflow.utils.errors import InputError, listing
 
 
 class Classes:
-    """A class answers to its whole line, and where that is clear to its id or its description."""
+    """A label matches a class by its whole name, or else by a part such as its id."""
 
     def __init__(self, names: Iterable[str], source: str) -> None:
+        """`source` says where the names came from, for messages."""
         self.names, self.source = list(names), source
-        self._whole: dict[str, set[int]] = defaultdict(set)
-        self._parts: dict[str, set[int]] = defaultdict(set)
+        self._by_name: dict[str, set[int]] = defaultdict(set)
+        self._by_part: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(self.names):
-            self._whole[folded(name)].add(index)
+            self._by_name[folded(name)].add(index)
             # "n01440764 tench" has an id and a description; "hot dog" is one name.
             with_id = re.fullmatch(r"(\S*[0-9][^\s,;]*)[,;\s]+(.+)", name)
             for part in (*(with_id.groups() if with_id else ()), *re.split(r"[,;\t]", name)):
-                self._parts[_key(part.strip("\"' "))].add(index)
+                self._by_part[_key(part.strip("\"' "))].add(index)
 
     @classmethod
     def read(cls, path: Path) -> "Classes":
@@ -34,49 +35,54 @@ class Classes:
         return cls(names, str(path))
 
     def find(self, label: str) -> set[int]:
-        return self._whole.get(folded(label)) or self._parts.get(_key(label)) or set()
+        """Return the indices of all classes that the label matches."""
+        return self._by_name.get(folded(label)) or self._by_part.get(_key(label)) or set()
 
     def indices(self, labels: Mapping[str, str], context: Iterable[str] = ()) -> dict[str, int]:
-        """For labels and where each stands. `context` is more labels of the same data.
+        """Return each label's index. `labels` maps it to where it was written, for messages.
 
-        A number may be an index or a class's own id, and means the same in all labels.
+        `context` holds further labels of the same data set, which help to interpret numbers.
         """
         texts = {*labels, *context}
         numbers = {text: number for text in texts if (number := whole_number(text)) is not None}
-        as_ids = [text for text, number in numbers.items() if self.find(text) - {number}]
-        if as_ids and len(numbers) == len(texts):
-            could_count = max(numbers.values()) < len(self.names)
-            unknown = sorted(
-                (text for text in numbers if not self.find(text)), key=numbers.__getitem__
-            )
-            if unknown and could_count:
-                return {label: numbers[label] for label in labels}
-            if unknown:
-                raise InputError(
-                    f"The labels are neither indices into {self.source}, since they reach "
-                    f"{max(numbers.values())}, nor its classes' numbers, which lack {unknown[0]}.\n"
-                    "Set data.classes to this model's list."
-                )
-            if could_count and not all(folded(text) in self._whole for text in numbers):
-                example = min(as_ids, key=numbers.__getitem__)
-                raise InputError(
-                    f"Label {example} could be an index, or stand for "
-                    f"{self.names[min(self.find(example))]!r} of {self.source}.\nIf the labels "
-                    "are indices, leave data.classes unset. Else list just the numbers in it."
-                )
+        if len(numbers) == len(texts) and self._are_indices(numbers):
+            return {label: numbers[label] for label in labels}
         return {label: self.index(label, where) for label, where in labels.items()}
 
+    def _are_indices(self, numbers: dict[str, int]) -> bool:
+        """Label 1 may be an index, or the class "1 star". One meaning must fit all labels."""
+        conflicts = [text for text, number in numbers.items() if self.find(text) - {number}]
+        if not conflicts:
+            return True
+        fit_as_indices = max(numbers.values()) < len(self.names)
+        if unknown := [text for text in numbers if not self.find(text)]:
+            if fit_as_indices:
+                return True
+            raise InputError(
+                f"The labels are neither indices into {self.source}, since they reach "
+                f"{max(numbers.values())}, nor its classes' numbers, which lack "
+                f"{min(unknown, key=numbers.__getitem__)}.\nSet data.classes to this model's list."
+            )
+        if fit_as_indices and not all(folded(text) in self._by_name for text in numbers):
+            example = min(conflicts, key=numbers.__getitem__)
+            raise InputError(
+                f"Label {example} could be an index, or stand for "
+                f"{self.names[min(self.find(example))]!r} of {self.source}.\nIf the labels "
+                "are indices, leave data.classes unset. Otherwise list just the numbers in it."
+            )
+        return False
+
     def index(self, label: str, where: str) -> int:
-        found, number = self.find(label), whole_number(label)
-        if len(found) == 1:
-            return next(iter(found))
+        matches, number = self.find(label), whole_number(label)
+        if len(matches) == 1:
+            return next(iter(matches))
         if number is None and self.names.count(label) == 1:
             return self.names.index(label)
         if number is not None:
             return number
-        if found:
+        if matches:
             raise InputError(
-                f"{where}: {label!r} fits classes {listing(sorted(found))} of {self.source}.\n"
+                f"{where}: {label!r} fits classes {listing(sorted(matches))} of {self.source}.\n"
                 "Use the class's index or its whole line."
             )
         raise InputError(

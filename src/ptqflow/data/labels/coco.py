@@ -1,4 +1,4 @@
-"""Boxes from a COCO JSON file."""
+"""Read boxes from a COCO JSON file."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow.data.files.text import whole_number
-from ptqflow.data.labels.boxes import Boxes
+from ptqflow.data.labels.boxes import Boxes, refuse_normalized
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.public_datasets import COCO_IDS
 from ptqflow.utils.errors import InputError, brief, listing
@@ -21,11 +21,11 @@ GIVE_CLASSES = "Set data.classes to a file of all the model's classes, one a lin
 def read_coco(
     content: Any, path: Path, classes: Classes | None, has_class_count: Callable[[int], bool]
 ) -> tuple[list[tuple[str, Boxes]], Classes]:
-    """Each picture's name and boxes, and the classes that their indices refer to."""
+    """Return each image's name and boxes, and the classes that their indices refer to."""
     try:
         if _has_parent_category(content) and not has_class_count(len(content["categories"])):
             content = content | {"categories": content["categories"][1:]}
-        pictures, classes = _parse(content, path, classes)
+        labels, classes = _parse(content, path, classes)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -33,12 +33,12 @@ def read_coco(
             f"{path} is no COCO detection file: it fails at {brief(error)}.\n"
             "It needs images, categories, and annotations with a bbox each."
         ) from error
-    _check_box_form([boxes for _, boxes in pictures], path)
-    return pictures, classes
+    _check_box_form([boxes for _, boxes in labels], path)
+    return labels, classes
 
 
 def _has_parent_category(content: Any) -> bool:
-    """Roboflow lists the project first, as a category with no boxes. Few models score it."""
+    """Roboflow lists the project as a first category, which has no boxes. Few models score it."""
     if len(content["categories"]) < 2:
         return False
     first, *others = content["categories"]
@@ -70,7 +70,7 @@ def _parse(
 
 
 def _id(value: object) -> int | str:
-    """Some tools write numbers as text."""
+    """Some tools write ids as text, so "7" and 7 must be the same id."""
     number = whole_number(str(value))
     return value if isinstance(value, int) else str(value) if number is None else number
 
@@ -110,14 +110,14 @@ def _stated_size(image: dict[str, Any]) -> tuple[int, int] | None:
     return (height, width) if height and width else None
 
 
-def _check_box_form(pictures: list[Boxes], path: Path) -> None:
-    """Converters often leave the boxes in another format's form."""
-    cure = "Write each bbox as left, top, width and height, in pixels."
-    rows = [row[1:5] for boxes in pictures for row in boxes.rows]
-    if 0 < max(map(max, rows), default=0) <= 1:
-        raise InputError(f"The boxes of {path} are shares of the picture, from 0 to 1.\n{cure}")
-    sized = [(*row[1:5], *boxes.size) for boxes in pictures if boxes.size for row in boxes.rows]
+def _check_box_form(labels: list[Boxes], path: Path) -> None:
+    """Converters often leave YOLO's fractions or VOC's corners in a COCO file."""
+    refuse_normalized([row[1:5] for boxes in labels for row in boxes.rows], path)
+    sized = [(*row[1:5], *boxes.size) for boxes in labels if boxes.size for row in boxes.rows]
     fit_as_corners = all(x < w <= width and y < h <= height for x, y, w, h, height, width in sized)
     overflow = any(x + w > width + 1 or y + h > height + 1 for x, y, w, h, height, width in sized)
     if fit_as_corners and overflow:
-        raise InputError(f"The boxes of {path} fit their pictures only as two corners.\n{cure}")
+        raise InputError(
+            f"The boxes of {path} fit their images only as two corners.\n"
+            "Write each bbox as left, top, width and height, in pixels."
+        )

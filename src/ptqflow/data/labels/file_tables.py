@@ -1,165 +1,150 @@
-"""Tables that name files, and may label them: CSV, TSV, or `name label` on each line."""
+"""Read a table that names sample files, and may give each a class or a transcript."""
 
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ptqflow.data.files.folders import SAMPLE_SUFFIXES, SOUND_SUFFIXES
-from ptqflow.data.files.rows import Row, read_rows
-from ptqflow.data.labels.columns import label_column, one_hot_labels, says_label, transcript_column
+from ptqflow.data.files.tables import HEADER_SEARCH_ROWS, Row, Table, read_rows
+from ptqflow.data.files.text import folded, whole_number
+from ptqflow.data.labels.columns import label_column, names_a_label
 from ptqflow.utils.errors import InputError, listing
 
-T = TypeVar("T")
+FILE_COLUMN_NAME = re.compile("file|image|path|audio", re.IGNORECASE)
+# In order of preference.
+TRANSCRIPT_NAMES = "transcript transcription label text sentence".split()
 
-FILE_HEADINGS = re.compile(r".*(file|image|path|audio).*", re.IGNORECASE)
-
-# A title and notes may stand above the heading.
-TOP_LINES = 8
+# Says whether a cell names one of the data's files.
+IsFile = Callable[[str], bool]
 
 
-class Line(NamedTuple):
+class ListedFile(NamedTuple):
+    # The table and line, for messages.
     where: str
-    file: str
-    # The error, if the table does not show its labels: a list to calibrate on needs none.
+    name: str
+    # An InputError if the labels are ambiguous. It is raised only where labels are needed.
     label: str | InputError | None
 
 
-class Table(NamedTuple):
+class FileTable(NamedTuple):
     path: Path
-    lines: list[Line]
-    # Whether its heading calls a column the labels. None if it has no heading.
-    has_label_heading: bool | None
+    files: list[ListedFile]
+    has_header: bool
+    # Whether the header names a column of classes or transcripts.
+    has_label_header: bool
 
 
 class UnrelatedTableError(InputError):
-    """It names none of the data's files."""
+    """The table names none of the data's files."""
 
 
-def read_table(path: Path, is_file: Callable[[str], bool]) -> Table:
-    """The file column is the one that names most files. Rows above its first are headings."""
-    rows = [_split(row, is_file) for row in read_rows(path)]
-    width = max((len(row.cells) for row in rows), default=0)
-    table = [row.cells + [""] * (width - len(row.cells)) for row in rows]
-    # Line 0 holds the keys of JSON or Parquet, which name no files even if they are numbers.
-    hits = [
-        [row.line > 0 and bool(c) and is_file(c) for row, c in zip(rows, column, strict=True)]
-        for column in zip(*table, strict=True)
+def read_file_table(path: Path, is_file: IsFile) -> FileTable:
+    rows = [_split_at_space(row, is_file) for row in read_rows(path)]
+    position, start = _locate_names(path, rows, is_file)
+    table = Table.from_rows(path, rows, start)
+    _refuse_audio_offsets(table)
+    names, header = table.column(position), list(map(folded, table.header))
+    transcripts = [header.index(name) for name in TRANSCRIPT_NAMES if name in header]
+    has_transcripts = bool(transcripts) and _suffix(names[0]) in SOUND_SUFFIXES
+    labels: Sequence[str | InputError | None]
+    try:
+        if table.header and path.stem == "_classes":
+            labels = _one_hot_labels(table, position)
+        else:
+            labels = _labels(table, position, transcripts[0] if has_transcripts else None)
+    except InputError as error:
+        labels = [error] * len(names)
+    files = [
+        ListedFile(f"{path}, line {row.line}", name, label)
+        for row, name, label in zip(table.rows, names, labels, strict=True)
     ]
-    if not any(map(any, hits)):
+    return FileTable(path, files, bool(header), has_transcripts or names_a_label(table.header))
+
+
+def _split_at_space(row: Row, is_file: IsFile) -> Row:
+    """Split a line `name label` that has no delimiter. Both halves may hold spaces."""
+    text = row.cells[0]
+    if len(row.cells) > 1 or is_file(text):
+        return row
+    gaps = reversed(list(re.finditer(r"\s+", text)))
+    cuts = [[text[: gap.start()].strip('"'), text[gap.end() :]] for gap in gaps] or [[text]]
+    return Row(row.line, next((cut for cut in cuts if is_file(cut[0])), cuts[0]))
+
+
+def _locate_names(path: Path, rows: list[Row], is_file: IsFile) -> tuple[int, int]:
+    """Return the position of the column of file names, and the index of its first data row."""
+    columns = Table(path, [], rows).columns()
+    # Line 0 holds the keys of JSON or Parquet, which are never file names.
+    hits = [
+        [n for n, cell in enumerate(cells) if cell and rows[n].line and is_file(cell)]
+        for cells in columns
+    ]
+    if not any(hits):
         sample = listing((repr(row.cells[0]) for row in rows), 3) or "nothing"
         raise UnrelatedTableError(
             f"{path} names none of the data's files; it lists {sample}.\n"
             "Write a file's name on each line, relative to the list or to the data folder."
         )
-    # Row numbers and labels can match files named 0.png, 1.png: cells with an extension win.
-    dotted = [
-        sum(
-            hit and PurePosixPath(cell).suffix[1:2].isalpha()
-            for hit, cell in zip(*pair, strict=True)
-        )
-        for pair in zip(hits, zip(*table, strict=True), strict=True)
-    ]
-    headed = [bool(FILE_HEADINGS.fullmatch(cell)) for cell in table[0]]
-    files = max(range(width), key=lambda n: (dotted[n], headed[n] and any(hits[n]), sum(hits[n])))
-    first = hits[files].index(True)
-    suffix = PurePosixPath(table[first][files]).suffix.lower()
-    # Rows above may name files that are missing, or that belong to another folder.
-    named = (PurePosixPath(cells[files]).suffix.lower() for cells in table[:first])
-    kinds = {suffix, *SAMPLE_SUFFIXES} - {""}
-    first = next((n for n, own in enumerate(named) if own in kinds), first)
-    if not suffix:
-        tops = enumerate(table[: min(first, TOP_LINES)])
-        first = max(
-            (n + 1 for n, cells in tops if cells[files] and says_label(cells)), default=first
-        )
-    heading = table[first - 1] if first else None
-    pairs = zip(rows[first:], table[first:], strict=True)
-    body = [(row.line, cells) for row, cells in pairs if cells != heading]
-    _refuse_offsets(path, heading, body)
-    labels: Sequence[str | InputError | None]
-    has_label_heading = None if heading is None else says_label(heading)
-    try:
-        column = (
-            transcript_column(path, rows[first:], heading) if suffix in SOUND_SUFFIXES else None
-        )
-        has_label_heading = column is not None or has_label_heading
-        if heading and path.stem == "_classes":
-            labels = one_hot_labels(path, body, heading, files)
-        else:
-            if column is None:
-                column = label_column(path, [cells for _, cells in body], heading, files)
-            labels = [None if column is None else cells[column] or None for _, cells in body]
-    except InputError as unclear:
-        labels = [unclear] * len(body)
-    lines = [
-        Line(f"{path}, line {line}", cells[files], label)
-        for (line, cells), label in zip(body, labels, strict=True)
-    ]
-    return Table(path, lines, has_label_heading)
+
+    def rank(position: int) -> tuple[int, bool, int]:
+        # Row numbers and labels also match files called 0.png and 1.png, so extensions come first.
+        cells, matched = columns[position], hits[position]
+        with_extension = sum(_suffix(cells[n])[1:2].isalpha() for n in matched)
+        return with_extension, bool(matched and FILE_COLUMN_NAME.search(cells[0])), len(matched)
+
+    position = max(range(len(columns)), key=rank)
+    names, start = columns[position], hits[position][0]
+    # Rows above the first match are data too, if their files are missing or in another folder.
+    suffixes = {_suffix(names[start]), *SAMPLE_SUFFIXES} - {""}
+    has_extensions = bool(_suffix(names[start]))
+    start = next((n for n in range(start) if _suffix(names[n]) in suffixes), start)
+    if not has_extensions:
+        # Such rows cannot be told from a title, so the header must mark where the data starts.
+        above = range(min(start, HEADER_SEARCH_ROWS))
+        headers = [n for n in above if names[n] and names_a_label(rows[n].cells)]
+        start = headers[-1] + 1 if headers else start
+    return position, start
 
 
-def _refuse_offsets(
-    path: Path, heading: list[str] | None, body: list[tuple[int, list[str]]]
-) -> None:
-    """In NeMo's manifests, a row may stand for a part of its recording."""
-    if heading and "offset" in heading and "duration" in heading:
-        column = heading.index("offset")
-        if line := next((line for line, cells in body if cells[column].strip("0.")), None):
+def _suffix(name: str) -> str:
+    return PurePosixPath(name).suffix.lower()
+
+
+def _labels(table: Table, file_position: int, transcript_position: int | None) -> list[str | None]:
+    if (position := transcript_position) is not None:
+        table.refuse_extra_cells()
+    else:
+        others = {n: cells for n, cells in enumerate(table.columns()) if n != file_position}
+        position = label_column(table, others, file_position)
+    if position is None:
+        return [None] * len(table.rows)
+    return [cell or None for cell in table.column(position)]
+
+
+def _one_hot_labels(table: Table, file_position: int) -> list[str]:
+    """Roboflow's _classes.csv has a column of 0 and 1 for each class."""
+    labels = []
+    for line, cells in table.rows:
+        marks = enumerate(zip(table.header, cells, strict=False))
+        names = [
+            name for n, (name, c) in marks if n != file_position and c and whole_number(c) != 0
+        ]
+        if len(names) != 1:
             raise InputError(
-                f"{path}, line {line} has an `offset` into its recording, which is not supported."
-                "\nSave each utterance as a file of its own."
+                f"{table.path}, line {line} marks {len(names)} classes, and top-1 needs just one.\n"
+                "Keep the images that have one, or score with a metric of your own."
             )
+        labels += names
+    return labels
 
 
-def _split(row: Row, is_file: Callable[[str], bool]) -> Row:
-    """A line with no delimiter is a name, or a name and then a label. Either may hold spaces."""
-    text = row.cells[0]
-    if len(row.cells) > 1 or is_file(text):
-        return row
-    cuts = [(text[: gap.start()], text[gap.end() :]) for gap in re.finditer(r"\s+", text)]
-    cut = next((cut for cut in reversed(cuts) if is_file(cut[0])), cuts[-1] if cuts else (text,))
-    return Row(row.line, list(cut))
-
-
-class FileIndex(Generic[T]):
-    """Finds files by the end of their path, in any letter case, with or without the extension."""
-
-    def __init__(self, files: Sequence[tuple[str, T]]) -> None:
-        # By a name and then its folders upwards: files with just that path, and with a longer one.
-        self._whole: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
-        self._longer: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
-        for path, item in files:
-            name, folders = _name_and_folders(path)
-            for key in {name.casefold(), PurePosixPath(name).stem.casefold()}:
-                self._whole[key, *folders].append((name, item))
-                for depth in range(len(folders)):
-                    self._longer[key, *folders[:depth]].append((name, item))
-
-    def __contains__(self, path: str) -> bool:
-        key = (_name_and_folders(path)[0].casefold(),)
-        return key in self._whole or key in self._longer
-
-    def find(self, path: str, where: str) -> T | None:
-        """The file that shares most folders with `path`, where one of the two ends in the other."""
-        name, folders = _name_and_folders(path)
-        key = (name.casefold(), *folders)
-        found = self._whole.get(key) or self._longer.get(key)
-        while not found and (key := key[:-1]):
-            found = self._whole.get(key)
-        if not found:
-            return None
-        matches = [item for own, item in found if own == name] or [item for _, item in found]
-        if len(matches) > 1:
-            raise InputError(
-                f"{where}: {path!r} fits {len(matches)} files.\nWrite its folder as well."
-            )
-        return matches[0]
-
-
-def _name_and_folders(path: str) -> tuple[str, list[str]]:
-    clean = unicodedata.normalize("NFC", path).replace("\\", "/")
-    *folders, name = [part for part in clean.split("/") if part not in ("", ".")] or [""]
-    return name, [folder.casefold() for folder in reversed(folders)]
+def _refuse_audio_offsets(table: Table) -> None:
+    """In NeMo's manifests, a row with an offset stands for only a part of its recording."""
+    if "offset" in table.header and "duration" in table.header:
+        for row, offset in zip(table.rows, table.column(table.header.index("offset")), strict=True):
+            if offset.strip("0."):
+                raise InputError(
+                    f"{table.path}, line {row.line} has an `offset` into its recording, which is "
+                    "not supported.\nSave each utterance as a file of its own."
+                )

@@ -1,5 +1,6 @@
-"""Find the label files that lie in a data folder."""
+"""Find the files in and around a data folder that may hold its labels."""
 
+import functools
 import logging
 import os
 import re
@@ -9,121 +10,115 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.files.folders import (
-    LABEL_FILE,
-    SAMPLE_SUFFIXES,
-    SPLIT_NAMES,
-    TABLE_SUFFIXES,
-    is_clutter,
-)
+from ptqflow.data.files import folders
+from ptqflow.data.files.folders import LABEL_FILE, SPLIT_NAMES
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-OTHER_FORMATS = frozenset({".xlsx", ".xls", ".ods", ".xml", ".mat"})
+UNREAD_SUFFIXES = frozenset({".xlsx", ".xls", ".ods", ".xml", ".mat"})
 LABEL_FOLDERS = frozenset({"annotations", "labels", "meta", "metadata"})
-# What a model said, and COCO's files for other tasks than boxes.
-NO_LABELS = re.compile(r"submission|predict|captions|keypoints|panoptic|stuff_|image_info", re.I)
+# Names of a model's predictions, and of COCO's files for other tasks than detection.
+IGNORED_NAME = re.compile(r"submission|predict|captions|keypoints|panoptic|stuff_|image_info", re.I)
 OWN_SCORING = "with a metric or postprocess of your own, name it in data.evaluation_labels"
+# To learn whether samples have a label file each, only this many are tried, which bounds the time.
+PROBED_SAMPLES = 8
 
 
-class Nearby(NamedTuple):
-    file: Path
-    # The samples that it may label: their paths from its folder, and their places in the list.
-    samples: list[tuple[str, int]]
+class LabelFile(NamedTuple):
+    path: Path
+    # Each sample that it may label: its path from the file's folder, and its position.
+    samples: tuple[tuple[str, int], ...]
 
     @property
-    def is_named(self) -> bool:
-        """Whether its name says that it holds labels."""
-        return bool(LABEL_FILE.search(self.file.stem))
+    def has_label_name(self) -> bool:
+        return bool(LABEL_FILE.search(self.path.stem))
 
     def check_format(self) -> None:
-        if self.file.suffix.lower() in OTHER_FORMATS:
+        if self.path.suffix.lower() in UNREAD_SUFFIXES:
             raise InputError(
-                f"{self.file} is in a format that is not read.\n"
-                "Save classes as CSV, and boxes as COCO, YOLO or a VOC file for each picture."
+                f"{self.path} is in a format that is not read.\n"
+                "Save classes as CSV, and boxes as COCO, YOLO or a VOC file for each image."
             )
 
 
-def nearby_files(entries: list[Entry]) -> list[Nearby]:
-    """The tables in each folder from the source's own down to the samples."""
+def nearby_files(entries: list[Entry]) -> list[LabelFile]:
+    """Return the candidates in every folder from the data folder down to the samples."""
     if len(entries) < 2:
-        return []  # One file was named, and not its folder.
-    groups: dict[object, list[int]] = defaultdict(list)
+        return []  # The user named one file, and not its folder.
+    positions: dict[Path, list[int]] = defaultdict(list)
     for position, entry in enumerate(entries):
-        groups[os.path.dirname(entry.path), _depth(entry)].append(position)  # noqa: PTH120
-    places: dict[Path, list[int]] = defaultdict(list)
-    for positions in groups.values():
-        first = entries[positions[0]]
-        for folder in first.path.parents[: _depth(first) + 1]:
-            places[folder] += positions
-    paths = {str(entry.path) for entry in entries}
-    stems = {entry.path.stem for entry in entries}
-    found, samples = [], dict[Path, list[tuple[str, int]]]()
-    for folder in places:
-        for file in _tables(folder, stems):
-            # train.csv is about the folder train, if there is one.
-            scope = folder / file.stem if folder / file.stem in places else folder
-            if str(file) in paths:
-                continue
-            if scope not in samples:
-                names = (entries[n].path.relative_to(scope).as_posix() for n in places[scope])
-                samples[scope] = list(zip(names, places[scope], strict=True))
-            found.append(Nearby(file, samples[scope]))
-    return found
+        for folder in entry.path.parents[: _depth(entry) + 1]:
+            positions[folder].append(position)
+
+    @functools.cache
+    def samples_in(folder: Path) -> tuple[tuple[str, int], ...]:
+        return tuple((entries[n].path.relative_to(folder).as_posix(), n) for n in positions[folder])
+
+    paths, stems = {entry.path for entry in entries}, {entry.path.stem for entry in entries}
+    # train.csv labels only the folder `train`, if there is one.
+    return [
+        LabelFile(
+            path, samples_in(folder / path.stem if folder / path.stem in positions else folder)
+        )
+        for folder in positions
+        for path in _candidates(folder, stems)
+        if path not in paths
+    ]
 
 
 def warn_of_unused(entries: list[Entry], reason: str) -> None:
-    if file := next((own.file for own in nearby_files(entries) if own.is_named), None):
-        log.warning("%s goes unused: %s.", file, reason)
+    if path := next((file.path for file in nearby_files(entries) if file.has_label_name), None):
+        log.warning("%s goes unused: %s.", path, reason)
 
 
-def warn_of_files_above(entries: list[Entry], said: set[object]) -> None:
-    """A file outside the folder may be for other samples of the same names, so it is not read."""
+def warn_of_files_above(entries: list[Entry], logged: set[object]) -> None:
+    """A file above the data folder is not read: it may label other samples of the same names."""
+    if len(entries) < 2 or entries[0].origin:
+        return
     root = entries[0].path.absolute().parents[_depth(entries[0])]
-    files = _tables(root.parent, set()) if len(entries) > 1 and not entries[0].origin else ()
-    named = (
-        file
-        for file in files
-        if file.suffix != ".txt"
-        and (LABEL_FILE.search(file.stem) or root.name in file.stem or file.stem in SPLIT_NAMES)
+    likely = (
+        path
+        for path in _candidates(root.parent, set())
+        if path.suffix != ".txt"
+        and (LABEL_FILE.search(path.stem) or root.name in path.stem or path.stem in SPLIT_NAMES)
     )
-    file = max(named, key=lambda file: root.name in file.stem, default=None)
-    if file and file not in said:
-        said.add(file)
+    path = max(likely, key=lambda path: root.name in path.stem, default=None)
+    if path and path not in logged:
+        logged.add(path)
         log.warning(
             "%s lies outside the data folder, and is not read. If it labels this data, name it in "
             "data.evaluation_labels.",
-            file,
+            path,
         )
 
 
 def _depth(entry: Entry) -> int:
-    """How many folders lie between the source and the file. A list's files may be anywhere."""
+    """Count the folders between the data folder and the file. Listed files have no data folder."""
     return 0 if entry.origin else entry.name.count("/")
 
 
-def _tables(folder: Path, stems: set[str], is_top: bool = True) -> Iterator[Path]:
-    """Without the .txt and .json files that belong to one sample."""
-    names = sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else []  # noqa: PTH208
-    parts = [(name, *os.path.splitext(name)) for name in names if not is_clutter(name)]  # noqa: PTH122
-    own = {stem for _, stem, suffix in parts if suffix.lower() in SAMPLE_SUFFIXES}
-    for name, stem, suffix in parts:
-        suffix = suffix.lower()
-        if is_top and name.lower() in LABEL_FOLDERS and (folder / name).is_dir():
-            yield from _tables(folder / name, stems, False)
-        elif NO_LABELS.search(stem) or (
-            suffix in (".txt", ".json", ".xml") and (stem in stems or stem in own)
-        ):
+def _candidates(folder: Path, sample_stems: set[str], descend: bool = True) -> Iterator[Path]:
+    paths = sorted(folder.iterdir()) if os.access(folder, os.R_OK) else []
+    stems_here = {path.stem for path in paths if path.suffix.lower() in folders.SAMPLE_SUFFIXES}
+    for path in paths:
+        suffix = path.suffix.lower()
+        # 7.txt belongs to 7.jpg alone, and is no table for all samples.
+        is_for_one = suffix in (".txt", ".json", ".xml") and (
+            path.stem in sample_stems or path.stem in stems_here
+        )
+        if is_for_one or folders.is_clutter(path.name) or IGNORED_NAME.search(path.stem):
             continue
-        elif _may_hold_labels(stem.lower(), suffix):
-            yield folder / name
+        if descend and path.name.lower() in LABEL_FOLDERS and path.is_dir():
+            yield from _candidates(path, sample_stems, descend=False)
+        elif _may_hold_labels(path.stem.lower(), suffix):
+            yield path
 
 
 def _may_hold_labels(stem: str, suffix: str) -> bool:
-    """Other files than tables count only by their names."""
+    """Any table may. Other files count only if their names say so."""
     if suffix == ".txt":
         return bool(LABEL_FILE.search(stem)) or stem in SPLIT_NAMES
-    if suffix in OTHER_FORMATS:
+    if suffix in UNREAD_SUFFIXES:
         return bool(LABEL_FILE.search(stem)) and stem != "metadata"
-    return suffix in TABLE_SUFFIXES
+    return suffix in folders.TABLE_SUFFIXES

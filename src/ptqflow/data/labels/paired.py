@@ -1,4 +1,4 @@
-"""Labels that are a file for each picture: masks, target pictures and depth maps."""
+"""Read labels that are one file for each image: masks, target images and depth maps."""
 
 import dataclasses
 import os
@@ -11,18 +11,19 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ptqflow.data.arrays.files import open_arrays
-from ptqflow.data.entries import Entry, LabelOnImage
+from ptqflow.data.entries import Entry, LabelOnImage, has_same_aspect
 from ptqflow.data.files.folders import IMAGE_SUFFIXES, list_files
 from ptqflow.data.files.limits import MAX_PIXELS
 from ptqflow.data.images.files import read_image
 from ptqflow.data.images.transform import Geometry
 from ptqflow.data.labels.array_label import ArrayLabel
-from ptqflow.data.labels.file_tables import FileIndex
+from ptqflow.data.labels.file_index import FileIndex
+from ptqflow.data.labels.nearby import PROBED_SAMPLES
 from ptqflow.utils.errors import InputError, brief, listing
 
 Content = Literal["mask", "picture", "depth"]
 
-# The pixels of a mask that no class is known for.
+# Masks mark pixels of no known class with this value, as Pascal VOC does.
 VOID = 255
 NAME_ENDINGS = ("", "_mask", "_segmentation", "_label", "_gt", "_depth")
 
@@ -34,24 +35,23 @@ class PairedFile(LabelOnImage):
     # Added to a mask's classes.
     offset: int = 0
 
-    def placed(self, at: Geometry, name: str) -> ArrayLabel:
-        """At its own resolution, without what a crop cuts off."""
+    def transformed(self, geometry: Geometry, name: str) -> ArrayLabel:
+        """Cut off what the recipe crops from the image. The label keeps its own resolution."""
         pixels = self.read()
-        sides, scaled = np.array(pixels.shape[:2]), np.array([at.scaled_height, at.scaled_width])
-        # Each side of a scaled picture is rounded to a whole pixel.
-        rounding = max(sides[0] / at.height, 1) * (1 / at.height + 1 / at.width)
-        if abs(sides[0] / at.height - sides[1] / at.width) > rounding:
+        height, width = pixels.shape[:2]
+        if not has_same_aspect((height, width), (geometry.height, geometry.width)):
             raise InputError(
-                f"{name} is {at.width}x{at.height} when upright, but {self.path} is "
-                f"{sides[1]}x{sides[0]}.\nGive both in the same proportions."
+                f"{name} is {geometry.width}x{geometry.height} when upright, but {self.path} is "
+                f"{width}x{height}.\nGive both in the same proportions."
             )
-        corner, canvas = np.array([at.top, at.left]), np.array(at.canvas)
+        # `start` and `stop` bound the visible part of the image, in pixels of the model's input.
+        scaled = np.array([geometry.scaled_height, geometry.scaled_width])
+        corner, canvas = np.array([geometry.top, geometry.left]), np.array(geometry.canvas)
         start, stop = np.maximum(corner, 0), np.minimum(corner + scaled, canvas)
-        first, last = (
-            np.rint((edge - corner) * sides / scaled).astype(int) for edge in (start, stop)
-        )
+        edges = (np.array([start, stop]) - corner) * (height, width) / scaled
+        (top, left), (bottom, right) = np.rint(edges).astype(int)
         window = (*(start / canvas).tolist(), *(stop / canvas).tolist())
-        return ArrayLabel.of(pixels[first[0] : last[0], first[1] : last[1]], window)
+        return ArrayLabel.of(pixels[top:bottom, left:right], window)
 
     def read(self) -> np.ndarray:
         if self.content == "picture" and self.path.suffix.lower() != ".npy":
@@ -70,7 +70,7 @@ class PairedFile(LabelOnImage):
 
 
 def read_values(path: Path) -> np.ndarray:
-    """A palette's indices, and not its colours. Three equal channels are one."""
+    """Read a palette's indices, and not its colours. Three equal channels become one."""
     if path.suffix.lower() == ".npy":
         return np.squeeze(np.asarray(open_arrays(path)))
     try:
@@ -82,40 +82,38 @@ def read_values(path: Path) -> np.ndarray:
         raise InputError(
             f"{path} cannot be read: {brief(error, 120)}.\nReplace it with a whole PNG."
         ) from error
-    if (
-        values.ndim == 3
-        and values.shape[2] in (2, 4)
-        and np.ptp(values[..., -1])
-        and not np.ptp(values[..., :-1], (0, 1)).any()
-    ):
-        values = values[..., -1]  # One colour, cut out by its transparency.
+    has_alpha = values.ndim == 3 and values.shape[2] in (2, 4)
+    if has_alpha and np.ptp(values[..., -1]) and not np.ptp(values[..., :-1], (0, 1)).any():
+        values = values[..., -1]  # The colour is constant, so the transparency is the mask.
     if values.ndim == 3 and (values.shape[2] == 2 or (values[..., :3] == values[..., :1]).all()):
         values = values[..., 0]
     return values.astype(np.uint8) if values.dtype == bool else values
 
 
 def parallel_folder(entries: list[Entry], names: Collection[str]) -> Path | None:
-    """For images/val: masks/val, or masks beside it. `names` are in lower case."""
+    """For images/val, find masks/val or images/masks, if the lower-case `names` has "masks"."""
     root = Path(os.path.commonpath([entry.path.absolute().parent for entry in entries]))
     # Roboflow keeps 7_mask.png beside 7.jpg.
-    beside = (entry.path.with_name(f"{entry.path.stem}_mask.png") for entry in entries[:8])
+    beside = (
+        entry.path.with_name(f"{entry.path.stem}_mask.png") for entry in entries[:PROBED_SAMPLES]
+    )
     if "masks" in names and any(map(Path.is_file, beside)):
         return root
-    for own in (root, *root.parents[:2]):
-        for other in sorted(own.parent.iterdir()) if os.access(own.parent, os.R_OK) else ():
-            place = other / root.relative_to(own)
-            is_named = other.name.lower() in names and other != own
-            if is_named and place.is_dir() and any(find_files(entries[:8], place)):
-                return place
+    for level in (root, *root.parents[:2]):
+        for sibling in sorted(level.parent.iterdir()) if os.access(level.parent, os.R_OK) else ():
+            folder = sibling / root.relative_to(level)
+            is_named = sibling.name.lower() in names and sibling != level
+            if is_named and folder.is_dir() and any(find_files(entries[:PROBED_SAMPLES], folder)):
+                return folder
     return None
 
 
 def find_files(entries: list[Entry], folder: Path) -> list[Path | None]:
-    """By each picture's name, with any extension."""
+    """Return the file in `folder` that is named after each image, with any extension."""
     files = [p for p in list_files(folder) if p.suffix.lower() in (*IMAGE_SUFFIXES, ".npy")]
-    if masks := [path for path in files if path.stem.endswith("_mask")]:
-        # The pictures themselves may lie among them.
-        files = masks if entries[0].path.resolve().is_relative_to(folder.resolve()) else files
+    if entries[0].path.resolve().is_relative_to(folder.resolve()):
+        # The images are in this folder too, and must not become their own labels.
+        files = [path for path in files if path.stem.endswith("_mask")] or files
     index = FileIndex([(path.relative_to(folder).as_posix(), path) for path in files])
 
     def find(entry: Entry) -> Path | None:
@@ -133,8 +131,8 @@ def with_paired_files(
     files = find_files(entries, folder)
     if missing := [entry.name for entry, file in zip(entries, files, strict=True) if not file]:
         raise InputError(
-            f"{folder} has no file for {len(missing)} of {len(entries)} pictures: "
-            f"{listing(missing, 3)}.\nName each after its picture, or give a list of the pictures "
+            f"{folder} has no file for {len(missing)} of {len(entries)} images: "
+            f"{listing(missing, 3)}.\nName each after its image, or give a list of the images "
             "that have one."
         )
     return [

@@ -1,28 +1,28 @@
-"""Boxes from Pascal VOC's XML files, one for each picture."""
+"""Read boxes from Pascal VOC's XML files, one for each image."""
 
 from pathlib import Path
 from xml.etree import ElementTree
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.files.folders import list_files
 from ptqflow.data.files.text import read_bytes, whole_number
 from ptqflow.data.labels.boxes import NamedBoxes, from_corners
-from ptqflow.data.labels.file_tables import FileIndex
+from ptqflow.data.labels.file_index import index_folder
 from ptqflow.utils.errors import InputError, brief, listing
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 FOLDERS = ("Annotations", "annotations", "labels", "xmls")
-# Far more than one picture's boxes take. The file is parsed whole.
+# The file is parsed whole, so it needs a limit. One image's boxes take far less.
 MAX_XML_BYTES = 16 << 20
 
 
 def voc_files(entries: list[Entry], folder: Path | None) -> list[Path | None]:
-    """Without a `folder`, they are sought beside the pictures, then in a parallel folder."""
+    """Return each image's XML file: from `folder`, or else beside the image or in FOLDERS."""
     if folder is None:
-        places = {parent: _places(parent) for parent in {e.path.absolute().parent for e in entries}}
+        places = {
+            parent: _xml_folders(parent) for parent in {e.path.absolute().parent for e in entries}
+        }
         return [_file_of(e.path, places[e.path.absolute().parent]) for e in entries]
-    found = (path for path in list_files(folder) if path.suffix.lower() == ".xml")
-    index = FileIndex([(path.relative_to(folder).as_posix(), path) for path in found])
+    index = index_folder(folder, [".xml"])
     return [index.find(e.name.removesuffix(e.path.suffix), str(folder)) for e in entries]
 
 
@@ -32,22 +32,22 @@ def read_voc(entries: list[Entry], folder: Path | None) -> list[NamedBoxes] | No
         return None
     if missing := [entry.name for entry, file in zip(entries, files, strict=True) if not file]:
         raise InputError(
-            f"{len(missing)} of {len(entries)} pictures have no VOC XML file: "
+            f"{len(missing)} of {len(entries)} images have no VOC XML file: "
             f"{listing(missing, 3)}.\nAdd one for each, even with no object in it, or take the "
-            "pictures out."
+            "images out."
         )
     return [_read(file) for file in files if file]
 
 
-def _places(pictures: Path) -> list[Path]:
-    """For images/val: itself, annotations/val and images/annotations, if they exist."""
-    near = [pictures / name for name in FOLDERS] + [pictures.parent / name for name in FOLDERS]
-    mirrored = [pictures.parent.parent / name / pictures.name for name in FOLDERS]
-    return [place for place in (pictures, *mirrored, *near) if place.is_dir()]
+def _xml_folders(images: Path) -> list[Path]:
+    """For images/val, try that folder, then annotations/val, then folders in it and beside it."""
+    near = [images / name for name in FOLDERS] + [images.parent / name for name in FOLDERS]
+    mirrored = [images.parent.parent / name / images.name for name in FOLDERS]
+    return [place for place in (images, *mirrored, *near) if place.is_dir()]
 
 
-def _file_of(picture: Path, places: list[Path]) -> Path | None:
-    files = (place / f"{picture.stem}{suffix}" for place in places for suffix in (".xml", ".XML"))
+def _file_of(image: Path, places: list[Path]) -> Path | None:
+    files = (place / f"{image.stem}{suffix}" for place in places for suffix in (".xml", ".XML"))
     return next(filter(Path.is_file, files), None)
 
 
@@ -59,6 +59,7 @@ def _read(path: Path) -> NamedBoxes:
         raise InputError(
             f"{path} is not valid XML: {brief(error, 80)}.\nMend it, or save it as UTF-8."
         ) from error
+    # Tools differ in their namespaces and letter case.
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != "annotation":
@@ -68,7 +69,7 @@ def _read(path: Path) -> NamedBoxes:
         )
     height, width = (whole_number(root.findtext(f"size/{key}", "")) for key in ("height", "width"))
     boxes = NamedBoxes([], [], str(path), (height, width) if height and width else None)
-    # Not its parts, such as a person's head, which have boxes of their own.
+    # An object's parts, such as a person's head, have boxes too, but are not scored.
     for number, item in enumerate(root.findall("object"), 1):
         where = f"{path}, object {number}"
         if not (name := item.findtext("name", "").strip()):

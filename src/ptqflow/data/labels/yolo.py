@@ -1,17 +1,17 @@
-"""Boxes from YOLO text files, whose rows may also be outlines or have keypoints."""
+"""Read boxes from YOLO text files. A row may also be a polygon, or a box with keypoints."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.files.folders import IMAGE_FOLDERS, list_files
-from ptqflow.data.files.text import read_text
+from ptqflow.data.files.folders import IMAGE_FOLDERS
+from ptqflow.data.files.text import numbered_lines, read_text
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.file_tables import FileIndex
+from ptqflow.data.labels.file_index import index_folder
 from ptqflow.utils.errors import InputError
 
-# Labelling tools overshoot a picture's edge by this much.
+# Labelling tools overshoot the image's edge, so allow this fraction of its size.
 MARGIN = 0.01
 CLASS_LISTS = ("classes.txt", "_darknet.labels", "obj.names")
 
@@ -23,83 +23,85 @@ class _Row(NamedTuple):
     values: list[float]
 
 
-def yolo_files(entries: list[Entry], folder: Path | None) -> list[Path | None]:
-    """Without a `folder`, they are sought in a parallel one, then beside the pictures."""
+def label_files(entries: list[Entry], folder: Path | None) -> list[Path | None]:
+    """Return each image's text file: from `folder`, or else from `label_paths`."""
     if folder is None:
-        return [next(filter(Path.is_file, label_places(e.path)), None) for e in entries]
-    index = FileIndex([(p.relative_to(folder).as_posix(), p) for p in list_files(folder)])
+        return [next(filter(Path.is_file, label_paths(e.path)), None) for e in entries]
+    index = index_folder(folder, [".txt"])
     return [index.find(Path(e.name).with_suffix(".txt").as_posix(), str(folder)) for e in entries]
 
 
-def label_places(picture: Path) -> list[Path]:
-    beside = picture.absolute().with_suffix(".txt")
+def label_paths(image: Path) -> list[Path]:
+    """For images/val/7.jpg, return labels/val/7.txt and then images/val/7.txt."""
+    beside = image.absolute().with_suffix(".txt")
     parts = beside.parts
     last = max((n for n, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS), default=0)
     return [Path(*parts[:last], "labels", *parts[last + 1 :]), beside] if last else [beside]
 
 
 def class_list(file: Path) -> Classes | None:
-    """As labelling tools save it, with the label files or above them."""
+    """Labelling tools save their class list beside the label files, or one folder up."""
     places = (folder / name for folder in file.parents[:2] for name in CLASS_LISTS)
     return next(map(Classes.read, filter(Path.is_file, places)), None)
 
 
 def read_yolo(files: list[Path | None], classes: Classes | None) -> list[Boxes]:
-    # By YOLO's convention, a picture with no file has no objects.
+    # By YOLO's convention, an image with no file has no objects.
     rows = [_read_rows(file) if file else [] for file in files]
-    poses = _are_poses([row for own in rows for row in own if len(row.values) > 5])
-    return [Boxes([_box(row, poses, classes) for row in own], True) for own in rows]
+    are_poses = _are_poses([row for file_rows in rows for row in file_rows if len(row.values) > 5])
+    return [Boxes([_box(row, are_poses, classes) for row in file_rows], True) for file_rows in rows]
 
 
 def _read_rows(path: Path) -> list[_Row]:
     rows = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip() and not line.startswith("#"):
+    for number, line in numbered_lines(read_text(path)):
+        if not line.startswith("#"):
             try:
                 label, *values = map(float, line.split())
             except ValueError:
-                label, values = -1, []
+                label, values = -1, []  # `_box` refuses this row.
             rows.append(_Row(f"{path}, line {number}", line.strip()[:60], label, values))
     return rows
 
 
 def _are_poses(rows: list[_Row]) -> bool:
-    """Whether long rows are a box and keypoints, or outlines. Only the whole set can show it."""
+    """Say whether long rows are boxes with keypoints, and not polygons. One row cannot show it."""
     if not rows:
         return False
-    tails = [row.values[4:] for row in rows]
-    # Each keypoint is x, y and a visibility of 0, 1 or 2. An outline's points may be 0 or 1 too.
-    if all(len(tail) % 3 == 0 and set(tail[2::3]) <= {0, 1, 2} for tail in tails) and (
-        any(len(tail) % 2 or 2 in tail[2::3] for tail in tails)
+    extras = [row.values[4:] for row in rows]
+    # Each keypoint is x, y and a visibility of 0, 1 or 2. A polygon's coordinates may be 0 or 1
+    # too, so an odd count, a 2, or keypoints that lie inside their boxes must confirm it.
+    if all(len(extra) % 3 == 0 and set(extra[2::3]) <= {0, 1, 2} for extra in extras) and (
+        any(len(extra) % 2 or 2 in extra[2::3] for extra in extras)
         or all(_fits_pose(row.values, 3) for row in rows)
     ):
         return True
-    # Or it is x and y alone. Then all rows are equally long, as those of outlines seldom are.
-    if len(set(map(len, tails))) > 1 or len(tails[0]) % 2:
+    # Keypoints may also lack the visibility. Their rows are all equally long, unlike most polygons.
+    if len(set(map(len, extras))) > 1 or len(extras[0]) % 2:
         return False
     share = sum(_fits_pose(r.values, 2) and not _is_closed(r.values) for r in rows) / len(rows)
     if share >= 0.5:
         raise InputError(
-            f"{rows[0].where} and the rows like it could be outlines, or boxes with keypoints.\n"
-            "If they have keypoints, keep each row's first five numbers. If they are outlines, "
+            f"{rows[0].where} and the rows like it could be polygons, or boxes with keypoints.\n"
+            "If they have keypoints, keep each row's first five numbers. If they are polygons, "
             "repeat each one's first point at its end."
         )
     return False
 
 
 def _fits_pose(values: list[float], step: int) -> bool:
-    """Whether the first four are a box in the picture, which holds most of the keypoints."""
+    """Say whether the values are a box in the image, then keypoints that mostly lie in it."""
     x, y, w, h = values[:4]
     if min(x - w / 2, y - h / 2) < -MARGIN or max(x + w / 2, y + h / 2) > 1 + MARGIN:
         return False
-    # A keypoint that is not labelled lies at 0, 0 or under it.
+    # An unlabelled keypoint has zero or negative coordinates.
     points = [p for p in zip(values[4::step], values[5::step], strict=True) if max(p) > 0]
     inside = sum(max(abs(a - x) - w / 2, abs(b - y) - h / 2) <= MARGIN for a, b in points)
     return 2 * inside >= len(points)
 
 
 def _is_closed(values: list[float]) -> bool:
-    """An outline that ends where it began, or the four corners of a turned box."""
+    """Recognize a polygon that ends where it began, or the four corners of a rotated box."""
     if len(values) == 8:
         ax, ay, bx, by, cx, cy, dx, dy = values
         if max(abs(ax + cx - bx - dx), abs(ay + cy - by - dy)) < MARGIN / 2:
@@ -107,9 +109,9 @@ def _is_closed(values: list[float]) -> bool:
     return values[:2] == values[-2:]
 
 
-def _box(row: _Row, poses: bool, classes: Classes | None) -> list[float]:
+def _box(row: _Row, are_poses: bool, classes: Classes | None) -> list[float]:
     values = row.values
-    if len(values) > 5 and poses:
+    if len(values) > 5 and are_poses:
         values = values[:4]
     elif len(values) > 5 and len(values) % 2 == 0:
         xs, ys = values[::2], values[1::2]

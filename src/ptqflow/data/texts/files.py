@@ -1,4 +1,4 @@
-"""Texts, and their labels, from CSV, TSV, JSON, Parquet or plain text."""
+"""Read texts and their labels from a table or a plain text file."""
 
 import json
 import logging
@@ -7,39 +7,27 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ptqflow.data.files import tables
 from ptqflow.data.files.folders import RECORD_SUFFIXES, TABLE_SUFFIXES
 from ptqflow.data.files.limits import MAX_TEXT_BYTES
-from ptqflow.data.files.rows import DELIMITERS, Row, read_records, split_rows
-from ptqflow.data.files.text import folded, is_number, read_text, whole_number
-from ptqflow.data.labels.columns import LABEL_WORDS, ROW_HEADINGS, label_column
+from ptqflow.data.files.tables import Row, Table
+from ptqflow.data.files.text import folded, numbered_lines, read_text, whole_number
+from ptqflow.data.labels.columns import LABEL_WORDS, is_id_name, label_column
 from ptqflow.data.texts.chat import Conversation, conversation_columns
+from ptqflow.data.texts.header import (
+    KNOWN_NAMES,
+    PAIR_NAMES,
+    TEXT_NAMES,
+    find_named_header,
+    first_row_of_numbers,
+)
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# In order of preference.
-TEXT_HEADINGS = """text sentence review content comment tweet message document passage phrase
-utterance body query question input prompt""".split()
-PAIR_HEADINGS = (
-    ("sentence1", "sentence2"),
-    ("sentence 1", "sentence 2"),
-    ("question1", "question2"),
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
-    ("question", "context"),
-    ("question", "passage"),
-    ("query", "passage"),
-    ("query", "document"),
-    ("text", "text pair"),
-    ("text a", "text b"),
-    ("text1", "text2"),
-)
-KNOWN_HEADINGS = {*TEXT_HEADINGS, *sum(PAIR_HEADINGS, ()), *LABEL_WORDS}
-# Headings that are hardly ever data.
-PLAINEST = {"text", "sentence"}
-# A title and notes may stand above the heading.
-TOP_LINES, SEARCHED_LINES, SEARCHED_CHARACTERS = 8, 500, 4096
-# A column with this many words in a cell, on average, holds texts.
+# The header is judged from this many lines: enough to see a class repeat, and quick to split.
+SAMPLED_LINES = 500
+# Cells with this many words are texts. Class names and ids are shorter.
 PROSE_WORDS = 4
 
 
@@ -47,7 +35,7 @@ class Text(NamedTuple):
     line: int
     # One text, a pair that the model reads together, or one Conversation.
     parts: tuple[Any, ...]
-    # An InputError if the table does not show its labels.
+    # An InputError if the label column is ambiguous. It is raised only where labels are needed.
     label: Any = None
 
 
@@ -60,182 +48,85 @@ def read_whole(path: Path) -> str:
 
 
 def read_texts(path: Path, completes: bool = False) -> list[Text]:
-    """A table's rows, or else a text on each line.
+    """Return a text for each row of a table, or for each line of any other file.
 
-    With `completes`, as for a language model, a prompt goes on in its completion.
+    With `completes`, as for a language model, each prompt is joined with its completion.
     """
+    table: Table | None
     if path.suffix.lower() in RECORD_SUFFIXES:
-        keys, records = read_records(path, MAX_TEXT_BYTES)
-        return _from_table(path, keys, records, completes)
-    text = read_whole(path)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    starts = [(number, line[:SEARCHED_CHARACTERS]) for number, line in lines[:SEARCHED_LINES]]
-    heading = _heading(starts, is_table(path))
-    # A .txt file is a table if a heading of several columns says so, as spreadsheets save it.
-    if not is_table(path) and not (heading and heading[1]):
-        return [Text(number, (line.strip(),)) for number, line in lines]
-    if heading is None:
-        return _without_known_heading(path, text, [line for _, line in lines])
-    start, mark = heading
-    if start > lines[0][0]:
-        log.info("Taking line %d of %s as its heading, and what is above as a title.", start, path)
-    below = "\n" * (start - 1) + text.split("\n", start - 1)[-1]
-    # Who types a space after the heading's delimiters types one before quoted texts too.
-    is_spaced = bool(mark) and f"{mark} " in dict(starts)[start]
-    rows = split_rows(path, below, mark or _usual_delimiter(path), is_spaced)
-    titles = rows[0].cells
-    if not mark:
-        rows = [Row(row.line, [_usual_delimiter(path).join(row.cells)]) for row in rows]
-    return _from_table(path, titles, [row for row in rows if row.cells != titles], completes)
+        table = tables.read_records(path, MAX_TEXT_BYTES)
+    else:
+        content = read_whole(path)
+        if (table := _parse_table(path, content)) is None:
+            return [Text(number, (line.strip(),)) for number, line in numbered_lines(content)]
+    if not any(row.cells for row in table.rows):
+        return []
+    table.refuse_extra_cells()
+    return _conversations(table) or (completes and _completed_prompts(table)) or _texts(table)
 
 
-def _usual_delimiter(path: Path) -> str:
-    return "\t" if path.suffix.lower() == ".tsv" else ","
+def _parse_table(path: Path, content: str) -> Table | None:
+    """Return None for plain text: a .txt file is a table only if a header names its columns."""
+    delimiter = tables.find_delimiter(content)
+    mark = delimiter or tables.default_delimiter(path)
+    # Quotes are not parsed yet, since those of a title or of plain text need not be valid CSV.
+    top_rows = [
+        Row(number, [cell.strip('" ') for cell in line.split(mark)])
+        for number, line in numbered_lines(content)[:SAMPLED_LINES]
+    ]
+    header = find_named_header(top_rows, bool(delimiter))
+    if not is_table(path) and not (header and delimiter and _names_text_columns(header)):
+        return None
+    if header is None:
+        return _without_named_header(path, tables.split_rows(path, content, mark))
+    if header is not top_rows[0]:
+        log.info("Taking line %d of %s as its header, below a title.", header.line, path)
+    title_lines = header.line - 1
+    untitled = "\n" * title_lines + content.split("\n", title_lines)[-1]
+    rows = tables.split_rows(path, untitled, mark if len(header.cells) > 1 else "")
+    return Table.from_rows(path, rows, 1)
 
 
-def _heading(lines: list[tuple[int, str]], is_expected: bool) -> tuple[int, str] | None:
-    """Its line, and its delimiter if it has one."""
-    tables = {
-        mark: [[folded(cell.strip('" ')) for cell in line.split(mark or "\0")] for _, line in lines]
-        for mark in (*DELIMITERS, "")
-    }
-    found: tuple[int, str] | None = None
-    is_plain = False
-    for index, (_, line) in enumerate(lines[:TOP_LINES]):
-        marks = (m for m in tables if m in line and _is_heading(tables[m], index, is_expected))
-        if (mark := next(marks, None)) is None:
-            continue
-        # A title such as "Sentiment" looks like a heading too, so the search goes on below it.
-        filled = set(filter(None, tables[mark][index]))
-        if len(filled & KNOWN_HEADINGS) > 1 or (len(filled) > 1 and filled & PLAINEST):
-            return lines[index][0], mark
-        # Below `text`, a line such as "comment" is a text, unless a table's rows follow it.
-        split = [len(row) > 1 for row in tables[mark][index + 1 :]]
-        if is_plain and 2 * sum(split) <= len(split):
-            continue
-        is_plain = filled <= PLAINEST
-        if found is None or len(filled) > 1 or found[0] == index - 1 or is_plain:
-            found = index, mark
-    return found and (lines[found[0]][0], found[1])
+def _names_text_columns(header: Row) -> bool:
+    """`Good morning, class` is a line of prose, although it ends in a name for labels."""
+    names = set(map(folded, header.cells)) - set(LABEL_WORDS)
+    return len(header.cells) > 1 and bool(names & KNOWN_NAMES)
 
 
-def _is_heading(rows: list[list[str]], index: int, is_expected: bool) -> bool:
-    """A class may be called "question" too, and a sentence may end in ", class"."""
-    cells, below = rows[index], [row for row in rows[index + 1 :] if row != rows[index]]
-    known, filled = KNOWN_HEADINGS.intersection(cells), sum(map(bool, cells))
-    if not known or max(len(cell.split()) for cell in cells) > 3 or cells in rows[:index]:
-        return False
-    # Lines above that could be rows of this table. One of them may be a title.
-    above = sum(sum(map(bool, row)) >= filled for row in rows[:index])
-    if len(known) > 1 or (filled == 1 and (above < 2 or known <= PLAINEST)):
-        return True
-    if above > 1 or any(cell and cell in row for row in below for cell in cells):
-        return False
-    if above:
-        # Only a heading stands over a column of texts, with no number beside it.
-        position = cells.index(min(known))
-        column = [row[position] for row in below if position < len(row)]
-        has_number = any(whole_number(cell) is not None for cell in cells)
-        if has_number or not known.isdisjoint(LABEL_WORDS) or 2 * len(set(column)) <= len(column):
-            return False
-    is_regular = 2 * sum(len(row) >= len(cells) for row in below) > len(below)
-    return is_expected or (is_regular and known.isdisjoint(LABEL_WORDS))
-
-
-def _without_known_heading(path: Path, text: str, lines: list[str]) -> list[Text]:
-    counts = {mark: sum(mark in line for line in lines) for mark in DELIMITERS}
-    usual = _usual_delimiter(path)
-    mark = max(counts, key=lambda mark: (counts[mark], mark in "\t" + usual))
-    rows = split_rows(path, text, mark if 2 * counts[mark] > len(lines) else usual)
-    start = _first_numbered_row(rows)
+def _without_named_header(path: Path, rows: list[Row]) -> Table:
+    start = first_row_of_numbers(rows)
     if len({len(row.cells) for row in rows[max(start - 1, 0) :]}) > 1:
         raise InputError(
-            f"{path} has no heading, and its rows differ in their number of columns.\n"
-            "Head the columns `text` and `label`, below any title, or save one text a line as .txt."
+            f"{path} has no header, and its rows differ in their number of columns.\n"
+            "Name the columns `text` and `label`, below any title, or save one text a line as .txt."
         )
-    return _from_table(path, rows[start - 1].cells if start else None, rows[start:])
+    return Table.from_rows(path, rows, start)
 
 
-def _first_numbered_row(rows: list[Row]) -> int:
-    """A heading in other words shows above a column of numbers. 0 if there is none."""
-    for position in range(len(rows[-1].cells) if rows else 0):
-        cells = [row.cells[position].strip() if position < len(row.cells) else "" for row in rows]
-        start = sum(not is_number(cell) for cell in cells)
-        if not 0 < start < min(TOP_LINES, len(rows)) or not all(map(is_number, cells[start:])):
-            continue
-        # An empty cell is a missing label, unless it heads pandas' row numbers.
-        if cells[start - 1] or position == 0:
-            return start
-    return 0
-
-
-def _from_table(
-    path: Path, titles: list[str] | None, rows: list[Row], completes: bool = False
-) -> list[Text]:
-    if not any(row.cells for row in rows):
+def _conversations(table: Table) -> list[Text]:
+    """Return nothing for a table of plain texts."""
+    names = [name.strip().lower() for name in table.header]
+    if not names:
         return []
-    width = len(titles or rows[0].cells)
-    if wide := next((row for row in rows if any(row.cells[width:])), None):
-        raise InputError(
-            f"{path}, line {wide.line} has more cells than its heading.\n"
-            "Put quotes around texts that hold the delimiter."
-        )
-    values: list[list[Any]] = [[*row.cells, *[""] * width][:width] for row in rows]
-    if titles and (conversations := _conversations(path, titles, rows, values)):
-        return conversations
-    if titles and completes and (completed := _completed_prompts(titles, rows, values)):
-        return completed
-    table = [list(map(_as_text, cells)) for cells in values]
-    heading = titles and [title.strip() for title in titles]
-    first, *second = chosen = _text_columns(path, heading, table)
-    for row, cells in zip(rows, values, strict=True):
-        if any(isinstance(cells[n], list | dict) for n in chosen):
-            raise InputError(
-                f"{path}, line {row.line} has a list or an object in place of its text.\n"
-                "Give a string as `text`, or a conversation's turns as `messages`."
-            )
-    left_out = {*second, *(n for n, own in enumerate(heading or ()) if _is_id(own))}
-    others = [["" if n in left_out else cell for n, cell in enumerate(row)] for row in table]
-    pairs = zip(rows, table, others, strict=True)
-    _report_textless(path, [Row(r.line, o) for r, c, o in pairs if not any(c[n] for n in chosen)])
-    labels: list[Any]
-    try:
-        column = label_column(path, others, heading, first)
-        if heading and column is not None:
-            _refuse_half_pairs(path, heading, table, {*chosen, column})
-        labels = [None if column is None else _as_label(cells[column]) for cells in values]
-    except InputError as unclear:
-        labels = [unclear] * len(rows)
-    texts = (
-        Text(row.line, tuple(cells[n] for n in chosen), label)
-        for row, cells, label in zip(rows, table, labels, strict=True)
-    )
-    return [text for text in texts if any(text.parts)]
-
-
-def _conversations(
-    path: Path, titles: list[str], rows: list[Row], values: list[list[Any]]
-) -> list[Text]:
-    """Empty for a table of plain texts."""
-    names = [title.strip().lower() for title in titles]
-    records = [dict(zip(names, cells, strict=True)) for cells in values]
-    if not (columns := conversation_columns(path, records)):
+    records = [dict(zip(names, cells, strict=True)) for cells in zip(*table.columns(), strict=True)]
+    if not (turn_columns := conversation_columns(table.path, records)):
         return []
     label = next((name for name in names if name in LABEL_WORDS), "")
     return [
-        Text(row.line, (Conversation(record, columns),), _as_label(record.get(label)))
-        for row, record in zip(rows, records, strict=True)
+        Text(row.line, (Conversation(record, turn_columns),), _as_label(record.get(label)))
+        for row, record in zip(table.rows, records, strict=True)
     ]
 
 
-def _completed_prompts(titles: list[str], rows: list[Row], values: list[list[Any]]) -> list[Text]:
-    """Empty unless the texts are strings under `prompt` and `completion`."""
-    names = list(map(folded, titles))
+def _completed_prompts(table: Table) -> list[Text]:
+    """Return nothing unless the texts are strings in the columns `prompt` and `completion`."""
+    names = list(map(folded, table.header))
     if "text" in names or not {"prompt", "completion"} <= set(names):
         return []
-    texts, columns = [], (names.index("prompt"), names.index("completion"))
-    for row, cells in zip(rows, values, strict=True):
-        prompt, completion = (cells[n] or "" for n in columns)
+    prompts, completions = (table.column(names.index(name)) for name in ("prompt", "completion"))
+    texts = []
+    for row, *pair in zip(table.rows, prompts, completions, strict=True):
+        prompt, completion = (cell or "" for cell in pair)
         if not (isinstance(prompt, str) and isinstance(completion, str)):
             return []
         has_space = prompt[-1:].isspace() or completion[:1].isspace()
@@ -244,62 +135,91 @@ def _completed_prompts(titles: list[str], rows: list[Row], values: list[list[Any
     return texts
 
 
-def _refuse_half_pairs(
-    path: Path, heading: list[str], table: list[list[str]], used: set[int]
-) -> None:
-    """A question's label may be about another text too, and then says nothing of it alone."""
-    if len(used) == 2 and any(folded(heading[n]) in ("question", "query") for n in used):
-        for n in set(range(len(heading))) - used:
-            if statistics.mean(len(cells[n].split()) for cells in table) >= PROSE_WORDS:
+def _texts(table: Table) -> list[Text]:
+    columns = {n: list(map(_as_text, cells)) for n, cells in enumerate(table.columns())}
+    positions = _text_positions(table, columns)
+    for position in positions:
+        for row, cell in zip(table.rows, table.column(position), strict=True):
+            if isinstance(cell, list | dict):
                 raise InputError(
-                    f"{path} may hold pairs, with {heading[n]!r} as the second text.\n"
-                    "Head the model's input `text`, and for pairs its second half `text_pair`."
+                    f"{table.path}, line {row.line} has a list or an object in place of its text.\n"
+                    "Give a string as `text`, or a conversation's turns as `messages`."
                 )
+    ids = [n for n, name in enumerate(table.header) if is_id_name(name)]
+    others = {n: cells for n, cells in columns.items() if n not in (*positions, *ids)}
+    parts = zip(*(columns[n] for n in positions), strict=True)
+    lines = [row.line for row in table.rows]
+    texts = list(map(Text, lines, parts, _labels(table, others, positions)))
+    _report_empty_texts(table.path, texts, list(others.values()))
+    return [text for text in texts if any(text.parts)]
 
 
-def _report_textless(path: Path, rows: list[Row]) -> None:
-    """For rows whose text column is empty, with their other cells."""
-    for row in rows:
-        if any(len(cell.split()) >= PROSE_WORDS for cell in row.cells):
-            raise InputError(
-                f"{path}, line {row.line} has its text in another column than the other rows.\n"
-                "Keep all texts in one column."
-            )
-    if lines := [row.line for row in rows if any(row.cells)]:
-        log.warning("%s has no text on line %s, so those give no sample.", path, listing(lines, 5))
-
-
-def _text_columns(path: Path, heading: list[str] | None, table: list[list[str]]) -> list[int]:
-    names, columns = list(map(folded, heading or ())), list(zip(*table, strict=True))
-    words = [statistics.mean(len(cell.split()) for cell in cells) for cells in columns]
-    for wanted in (*PAIR_HEADINGS, *zip(TEXT_HEADINGS)):
+def _text_positions(table: Table, columns: dict[int, list[str]]) -> list[int]:
+    """Return the position of the column of texts, or the two positions of a pair."""
+    names = list(map(folded, table.header))
+    for wanted in (*PAIR_NAMES, *zip(TEXT_NAMES)):
         if set(wanted) <= set(names):
-            others = (n for n, own in enumerate(names) if own not in (*wanted, *LABEL_WORDS))
-            if unused := [repr(names[n]) for n in others if words[n] >= PROSE_WORDS]:
+            others = (n for n, name in enumerate(names) if name not in (*wanted, *LABEL_WORDS))
+            if unused := [repr(names[n]) for n in others if _mean_words(columns[n]) >= PROSE_WORDS]:
                 log.warning(
-                    "Of %s the model gets %s, and not %s. For pairs, head the columns `text` and "
+                    "From %s the model gets %s, and not %s. For pairs, name the columns `text` and "
                     "`text_pair`.",
-                    path,
+                    table.path,
                     " and ".join(map(repr, wanted)),
                     listing(unused, 3),
                 )
             return list(map(names.index, wanted))
-    varied = [n for n, cells in enumerate(columns) if 2 * len(set(cells)) > len(cells)]
-    prose = [n for n in varied if words[n] > 1.5] or [
-        n for n in varied if any(whole_number(cell) is None for cell in columns[n])
-    ]
-    if len(columns) > 1 and len(prose) != 1:
-        found = listing(map(repr, heading or table[0]), 4)
+    # With no known name, the texts are the column that seldom repeats a cell. If several do not,
+    # prefer one whose cells mostly have more than one word, and then one that is not all numbers.
+    varied = [n for n, cells in columns.items() if 2 * len(set(cells)) > len(cells)]
+    wordy = [n for n in varied if _mean_words(columns[n]) > 1.5]
+    positions = wordy or [n for n in varied if None in map(whole_number, columns[n])]
+    if len(columns) > 1 and len(positions) != 1:
+        first_row = listing(map(repr, table.header or table.rows[0].cells), 4)
         raise InputError(
-            f"{path} does not show which column holds the texts: it starts with {found}.\n"
-            "Head that column `text`, or a pair of them `text` and `text_pair`."
+            f"{table.path} does not show which column holds the texts: it starts with {first_row}."
+            "\nName that column `text`, or a pair of them `text` and `text_pair`."
         )
-    return prose or [0]
+    return positions or [0]
 
 
-def _is_id(title: str) -> bool:
-    name = folded(title)
-    return bool(ROW_HEADINGS.fullmatch(name)) and set(name.split()).isdisjoint(LABEL_WORDS)
+def _labels(table: Table, others: dict[int, list[str]], text_positions: list[int]) -> list[Any]:
+    """Return each row's label from one of the `others`, or the error that says why not."""
+    try:
+        position = label_column(table, others, text_positions[0])
+        if position is None:
+            return [None] * len(table.rows)
+        # The label of a question may be about a second text, which the model would not get.
+        names = [folded(table.header[n]) for n in text_positions if table.header]
+        if names in (["question"], ["query"]):
+            for n, cells in others.items():
+                if n != position and _mean_words(cells) >= PROSE_WORDS:
+                    raise InputError(
+                        f"{table.path} may hold pairs, with {table.header[n]!r} as the second text."
+                        "\nName the model's input `text`, and a pair's second half `text_pair`."
+                    )
+    except InputError as error:
+        return [error] * len(table.rows)
+    return list(map(_as_label, table.column(position)))
+
+
+def _report_empty_texts(path: Path, texts: list[Text], other_columns: list[list[str]]) -> None:
+    lines = []
+    for text, *cells in zip(texts, *other_columns, strict=True):
+        if any(text.parts) or not any(cells):
+            continue
+        if any(len(cell.split()) >= PROSE_WORDS for cell in cells):
+            raise InputError(
+                f"{path}, line {text.line} has its text in another column than the other rows.\n"
+                "Keep all texts in one column."
+            )
+        lines.append(text.line)
+    if lines:
+        log.warning("%s has no text on line %s, so those give no sample.", path, listing(lines, 5))
+
+
+def _mean_words(cells: list[str]) -> float:
+    return statistics.fmean(len(cell.split()) for cell in cells)
 
 
 def _as_text(value: Any) -> str:
@@ -309,7 +229,7 @@ def _as_text(value: Any) -> str:
 
 
 def _as_label(value: Any) -> Any:
-    """JSON's numbers and lists stay what they are."""
+    """Empty cells and pandas' NaN become None. JSON's numbers and lists keep their types."""
     if isinstance(value, float) and math.isnan(value):
-        return None  # As pandas writes a missing value.
+        return None
     return (value.strip() or None) if isinstance(value, str) else value

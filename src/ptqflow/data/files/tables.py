@@ -1,0 +1,204 @@
+"""Read a table from CSV, TSV, JSON, JSON Lines or Parquet.
+
+A CSV may have a title above its header, or no header. Only the caller knows what its data looks
+like, so it finds the first data row among `read_rows`, and passes that to `Table.from_rows`.
+"""
+
+import csv
+import itertools
+import json
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ptqflow.data.files.folders import RECORD_SUFFIXES
+from ptqflow.data.files.limits import MAX_JSON_KEYS, MAX_LABEL_BYTES
+from ptqflow.data.files.parquet import read_parquet
+from ptqflow.data.files.text import numbered_lines, read_json_text, read_text
+from ptqflow.utils.errors import InputError, brief
+
+# In order of preference. Where cells are split by semicolons, commas may be decimal marks.
+DELIMITERS = "\t;,|"
+# Comments, Excel's `sep=;` line, and the fences around a table that was pasted from Markdown.
+IGNORED_LINE = re.compile(r'^(# |"?sep=|```).*', re.MULTILINE)
+# Leaves room for a title and some notes. Further down, a row that looks like a header is data.
+HEADER_SEARCH_ROWS = 8
+
+
+class Row(NamedTuple):
+    # The line number, or the row number in a format without lines.
+    line: int
+    cells: list[Any]
+
+
+@dataclass
+class Table:
+    path: Path
+    # Empty if the table has no header.
+    header: list[str]
+    rows: list[Row]
+
+    @classmethod
+    def from_rows(cls, path: Path, rows: list[Row], start: int) -> "Table":
+        """`rows[start]` is the first data row. Above it is the header, and above that a title."""
+        if not start:
+            return cls(path, [], rows)
+        header, width = rows[start - 1].cells, max(len(row.cells) for row in rows[start - 1 :])
+        # Files that were concatenated repeat their header.
+        data = [row for row in rows[start:] if row.cells != header]
+        return cls(path, header + [""] * (width - len(header)), data)
+
+    def column(self, position: int) -> list[Any]:
+        """A row that is too short gives an empty cell."""
+        return [row.cells[position] if position < len(row.cells) else "" for row in self.rows]
+
+    def columns(self) -> list[list[Any]]:
+        width = len(self.header) or max((len(row.cells) for row in self.rows), default=0)
+        return [self.column(position) for position in range(width)]
+
+    def refuse_extra_cells(self) -> None:
+        """An unquoted delimiter in a text would cut the text short and shift the later cells."""
+        width = max((number for number, name in enumerate(self.header, 1) if name), default=0)
+        for row in self.rows if width else ():
+            if any(row.cells[width:]):
+                raise InputError(
+                    f"{self.path}, line {row.line} has more cells than its header.\n"
+                    "Put quotes around cells that hold the delimiter."
+                )
+
+
+class NotATableError(InputError):
+    """The file holds another structure, such as COCO's JSON. `content` is the parsed file."""
+
+    def __init__(self, message: str = "", content: Any = None) -> None:
+        super().__init__(message)
+        self.content = content
+
+
+def read_rows(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> list[Row]:
+    """Return all non-empty rows as text, header included. Keys of records become line 0."""
+    if path.suffix.lower() in RECORD_SUFFIXES:
+        table = read_records(path, max_bytes)
+        rows = [Row(n, ["" if c is None else str(c) for c in cells]) for n, cells in table.rows]
+        return [Row(0, table.header), *rows] if table.header else []
+    text = IGNORED_LINE.sub("", read_text(path, max_bytes))
+    return split_rows(path, text, find_delimiter(text))
+
+
+def find_delimiter(text: str) -> str:
+    """Return the delimiter that most lines have outside quotes, or "" for a single column."""
+    lines = [line for _, line in numbered_lines(re.sub(r'"[^"]*"', "_", text))]
+
+    def longest_run(delimiter: str) -> int:
+        runs = itertools.groupby(delimiter in line for line in lines)
+        return max(sum(run) for _, run in runs)
+
+    frequent = [mark for mark in DELIMITERS if 2 * sum(mark in line for line in lines) > len(lines)]
+    # Commas may fill the title and every text too, but the header interrupts their run.
+    return max(frequent, key=longest_run, default="")
+
+
+def default_delimiter(path: Path) -> str:
+    return "," if path.suffix.lower() == ".csv" else "\t"
+
+
+def split_rows(path: Path, text: str, delimiter: str) -> list[Row]:
+    """Return the non-empty rows, with stripped cells. With no `delimiter`, each has one cell."""
+    quoted_cell = re.compile(rf'(?<![^\n{delimiter}]) *("[^"]*(?:""[^"]*)*") *(?![^\n{delimiter}])')
+    # People type spaces around quoted cells, which the csv module does not allow.
+    trimmed = quoted_cell.sub(r"\1", text)
+    mark = delimiter or default_delimiter(path)
+    if mark in ",;":
+        rows = _parse(path, trimmed, mark)
+    else:
+        # Texts seldom hold tabs or bars, so data sets such as GLUE quote nothing, and `"` is a
+        # plain character there. Writers that do quote leave no `"` outside a quoted cell.
+        rows = _parse(path, text, mark, quotes=False)
+        if '"' in text and '"' not in quoted_cell.sub("", text):
+            rows = _choose_reading(path, _parse(path, trimmed, mark), rows)
+    return [
+        Row(line, [cell.strip() for cell in cells] if delimiter else [mark.join(cells).strip()])
+        for line, cells in rows
+        if any(map(str.strip, cells))
+    ]
+
+
+def _parse(path: Path, text: str, delimiter: str, quotes: bool = True) -> list[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = (f"{line}\n" for line in text.split("\n"))
+    reader = csv.reader(lines, delimiter=delimiter, quotechar='"' if quotes else None, strict=True)
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            rows.append(Row(line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line} has a quote that does not end with its cell: {error}.\n"
+            "Put quotes around the whole cell, and double those within it."
+        ) from error
+    return [row for row in rows if row.cells]
+
+
+def _choose_reading(path: Path, quoted: list[Row], plain: list[Row]) -> list[Row]:
+    """Choose between two parses of a TSV: with `"` as a quote, and as a plain character.
+
+    Two plain `"` can pair up by chance. Read as quotes, they swallow the rows between them.
+    """
+    width = statistics.mode(len(row.cells) for row in quoted)
+    whole_quoted = sum(len(row.cells) == width for row in quoted)
+    whole_plain = sum(len(row.cells) == width for row in plain)
+    has_escaped_quote = any('"' in cell for row in quoted for cell in row.cells)
+    if has_escaped_quote or whole_quoted >= whole_plain:
+        return quoted
+    if width > 1 and len(plain) - whole_plain <= len(quoted) - whole_quoted:
+        return plain
+    line, cells = next(row for row in quoted if "\n" in "".join(row.cells))
+    last_line = line + "".join(cells).count("\n")
+    raise InputError(
+        f"{path}, lines {line} to {last_line} are one quoted text, or several with lone quotes.\n"
+        "For one text a line, save it as .txt. Otherwise save it as CSV."
+    )
+
+
+def read_records(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> Table:
+    """Read JSON or Parquet, whose cells keep their types. Bare JSON values go in column `text`."""
+    if path.suffix.lower() == ".parquet":
+        keys, values = read_parquet(path, max_bytes)
+        return Table(path, keys, [Row(number, cells) for number, cells in enumerate(values, 1)])
+    records = {
+        line: value if isinstance(value, dict) else {"text": value}
+        for line, value in _json_values(path, max_bytes)
+    }
+    keys = list(dict.fromkeys(key for record in records.values() for key in record))
+    if len(keys) > MAX_JSON_KEYS:
+        raise InputError(f"{path} has over {MAX_JSON_KEYS} keys.\nKeep the same few on each line.")
+    rows = [Row(line, [record.get(key) for key in keys]) for line, record in records.items()]
+    return Table(path, keys, rows)
+
+
+def _json_values(path: Path, max_bytes: int) -> list[tuple[int, Any]]:
+    """Return each row's number and value, from JSON Lines, a list, or a map from file to label."""
+    text = read_text(path, max_bytes)
+    # NeMo's manifests are JSON Lines with the suffix .json.
+    if path.suffix.lower() != ".json" or re.match(r"\s*\{.*\}\s*\n\s*\{", text):
+        return [(number, _json_line(path, number, line)) for number, line in numbered_lines(text)]
+    content = read_json_text(path)
+    if isinstance(content, dict) and all(re.search(r"\.\w+$", key) for key in content):
+        content = [{"file": file, "label": label} for file, label in content.items()]
+    elif isinstance(content, dict) and any(isinstance(v, dict | list) for v in content.values()):
+        cure = "Write a list of objects, or one on each line. For boxes, set the recipe's decoder."
+        raise NotATableError(f"{path} holds no rows.\n{cure}", content)
+    return list(enumerate(content if isinstance(content, list) else [content], 1))
+
+
+def _json_line(path: Path, number: int, line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path}, line {number}, is not valid JSON: {brief(error, 80)}.\n"
+            "Write one whole object on each line."
+        ) from error
