@@ -13,7 +13,7 @@ from ptqflow.tasks.datasets.splits import DataOptions, choose_split
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    """The rows and facts of one picture of 100 x 100 pixels."""
+    """The rows and facts of one image of 100 x 100 pixels."""
     monkeypatch.chdir(tmp_path)
     Image.new("RGB", (100, 100)).save("a.png")
 
@@ -56,12 +56,12 @@ def coco(ids, box=(10, 20, 30, 40), size=(100, 100)):
         "0.5 0.4 0.3 0.5 0.5 0.6 0.7 0.55 0.5 0.4",
     ],
 )
-def test_yolo_boxes_poses_and_outlines(read, row, warnings_of):
+def test_yolo_boxes_poses_and_polygons(read, row, warnings_of):
     np.testing.assert_allclose(read(f"1 {row}")[0], [[1, 30, 40, 40, 20, 0]])
     assert not warnings_of()
 
 
-def test_rows_of_unequal_length_are_outlines(read):
+def test_rows_of_unequal_length_are_polygons(read):
     rows, _ = read("0 0.4 0.4 0.6 0.4 0.5 0.6\n0 0.4 0.4 0.6 0.4 0.6 0.5 0.5 0.6")
     np.testing.assert_allclose(rows, [[0, 40, 40, 20, 20, 0]] * 2)
 
@@ -69,17 +69,17 @@ def test_rows_of_unequal_length_are_outlines(read):
 @pytest.mark.parametrize(
     ("labels", "classes", "message"),
     [
-        ("0 0.5 0.5 0.4 0.2 0.4 0.5 0.65 0.55", None, "outlines, or boxes with keypoints"),
+        ("0 0.5 0.5 0.4 0.2 0.4 0.5 0.65 0.55", None, "polygons, or boxes with keypoints"),
         ("0 0.5 0.5 0.4 0.2 0.93", None, "is no YOLO box"),
         ("2 0.5 0.5 0.4 0.2", "cat\ndog", "lists only 2"),
         (coco(["cat", "dog"]), None, "have no order"),
         (coco([1, 1]), None, "one id to several categories"),
         (coco([1], size=(100, 160)), None, "its boxes are for 100x160"),
-        (coco([1], box=(0.1, 0.2, 0.3, 0.4)), None, "shares of the picture"),
+        (coco([1], box=(0.1, 0.2, 0.3, 0.4)), None, "fractions of the image"),
         (coco([1], box=(60, 20, 90, 40)), None, "two corners"),
     ],
 )
-def test_doubtful_boxes_are_refused(read, labels, classes, message):
+def test_ambiguous_boxes_are_refused(read, labels, classes, message):
     with pytest.raises(InputError, match=message):
         read(labels, classes)
 
@@ -89,7 +89,7 @@ def test_coco_ids_in_text_count_as_numbers(read):
     assert read(coco(ids))[0][:, 0].tolist() == list(range(10, -1, -1))
 
 
-def test_coco_boxes_follow_a_picture_that_was_scaled(read, warnings_of):
+def test_coco_boxes_follow_a_image_that_was_scaled(read, warnings_of):
     rows, _ = read(coco([1], (100, 200, 300, 400), (1000, 1000)))
     np.testing.assert_allclose(rows, [[0, 10, 20, 30, 40, 0]])
     assert "their boxes are scaled" in warnings_of()

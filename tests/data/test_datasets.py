@@ -19,7 +19,7 @@ from ptqflow.graph.feeding import fed_ports
 from ptqflow.tasks.datasets.splits import DataOptions, choose_entries, choose_split
 from ptqflow.workflow.config import build_config
 
-PICTURE = "float[1,3,100,100] x"
+IMAGE = "float[1,3,100,100] x"
 PETS = ["dog", "cat", "bird"]
 
 
@@ -30,7 +30,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def write(files):
-    """None stands for a picture of 100 x 100 pixels, or for any other sample."""
+    """None stands for an image of 100 x 100 pixels, or for any other sample."""
     for name, content in files.items():
         (path := Path(name)).parent.mkdir(parents=True, exist_ok=True)
         if content is None and path.suffix in (".jpg", ".png"):
@@ -39,7 +39,7 @@ def write(files):
             path.write_text(content if isinstance(content, str) else json.dumps(content))
 
 
-def model_of(output, names=None, inputs=PICTURE):
+def model_of(output, names=None, inputs=IMAGE):
     header = '<ir_version: 9, opset_import: ["": 17]>'
     model = onnx.parser.parse_model(
         f"{header} g ({inputs}) => (float{output} y) {{y = Identity(x)}}"
@@ -49,7 +49,7 @@ def model_of(output, names=None, inputs=PICTURE):
     return ir.from_proto(model)
 
 
-def loader_for(output, names=None, recipe="imagenet", inputs=PICTURE):
+def loader_for(output, names=None, recipe="imagenet", inputs=IMAGE):
     model = model_of(output, names, inputs)
     return Loader(
         fed_ports(model),
@@ -146,7 +146,7 @@ def test_roboflows_yolo_export_is_read_with_its_names(source):
 
 def test_each_split_of_an_export_has_its_own_file():
     for split, name in ("train", "dog"), ("valid", "cat"):
-        write({f"data/{split}/{picture}.jpg": None for picture in "ab"})
+        write({f"data/{split}/{image}.jpg": None for image in "ab"})
         write({f"data/{split}/_annotations.csv": f"a.jpg,10,20,40,60,{name}"})
     assert [[row[0] for row in rows] for rows in boxes(detector())] == [[0], [], [1], []]
 
@@ -170,7 +170,7 @@ def test_voc_has_sorted_classes_and_ignores_difficult_boxes(source):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"data/a.xml": xml()}, "1 of 2 pictures have no VOC XML file: b.jpg"),
+        ({"data/a.xml": xml()}, "1 of 2 images have no VOC XML file: b.jpg"),
         ({"data/a.xml": xml(), "data/b.xml": "<annotation>"}, "b.xml is not valid XML"),
         ({"data/a.xml": xml(), "data/b.xml": xml(("fox", 0))}, "'fox' is not a class"),
         ({"data/a.json": {"shapes": []}}, "a.json is in a format that is not read"),
@@ -282,7 +282,7 @@ def test_kaggles_table_as_the_data_and_as_the_labels_of_halved_data(folder, ids)
     assert labels(classifier(), folder, evaluation=None, evaluation_labels="train.csv") == [2]
 
 
-def test_an_own_metric_keeps_getting_names(warnings_of):
+def test_a_custom_metric_keeps_getting_names(warnings_of):
     write(TWO | {"data/labels.csv": "a.jpg,1\nb.jpg,2"})
     (loader := classifier()).has_custom_scoring = True
     assert labels(loader) == [None] * 2 and "labels.csv goes unused" in warnings_of()
@@ -320,7 +320,7 @@ def test_folders_that_are_no_classes_stop_only_named_evaluation_data(names, warn
         ({"data/classes.txt": "dog\ncat"}, "another order than the sorted one"),
     ],
 )
-def test_class_folders_that_are_in_doubt_are_refused(files, message):
+def test_class_folders_that_are_ambiguous_are_refused(files, message):
     write({"data/cat/a.jpg": None, "data/dog/b.jpg": None} | files)
     with pytest.raises(InputError, match=message):
         labels(classifier(None, 2))
@@ -347,11 +347,13 @@ def listener():
     return loader_for("[1,T,5]", recipe=recipe, inputs="float[1,N] x")
 
 
-SAID = ['"Well, no', 'said he"']
-COMMON_VOICE = f"client_id\tpath\tsentence\tage\n7\ta.mp3\t{SAID[0]}\t\n8\tb.mp3\t{SAID[1]}\t\n"
+TRANSCRIPTS = ['"Well, no', 'said he"']
+COMMON_VOICE = (
+    f"client_id\tpath\tsentence\tage\n7\ta.mp3\t{TRANSCRIPTS[0]}\t\n8\tb.mp3\t{TRANSCRIPTS[1]}\t\n"
+)
 NEMO = "\n".join(
     json.dumps({"audio_filepath": f"clips/{name}.mp3", "offset": 0, "duration": 1, "text": text})
-    for name, text in zip("ab", SAID, strict=True)
+    for name, text in zip("ab", TRANSCRIPTS, strict=True)
 )
 
 
@@ -362,13 +364,13 @@ NEMO = "\n".join(
         ("data", {"data/test.tsv": COMMON_VOICE, "data/validated.tsv": COMMON_VOICE}),
         ("data/manifest.json", {"data/manifest.json": NEMO}),
         ("data", {"data/manifest.json": NEMO}),
-        ("data", {"data/clips/a.txt": SAID[0], "data/clips/b.txt": SAID[1]}),
-        ("data", {"data/clips/1.trans.txt": f"a {SAID[0]}\nb {SAID[1]}\n"}),
+        ("data", {"data/clips/a.txt": TRANSCRIPTS[0], "data/clips/b.txt": TRANSCRIPTS[1]}),
+        ("data", {"data/clips/1.trans.txt": f"a {TRANSCRIPTS[0]}\nb {TRANSCRIPTS[1]}\n"}),
     ],
 )
 def test_transcripts(source, files):
     write({"data/clips/a.mp3": None, "data/clips/b.mp3": None} | files)
-    assert labels(listener(), source) == SAID
+    assert labels(listener(), source) == TRANSCRIPTS
 
 
 def test_a_manifest_of_parts_of_recordings_is_refused():
@@ -399,7 +401,7 @@ def test_parquet_shards_give_texts_and_the_models_classes():
 
 
 @pytest.mark.parametrize("source", ["data", "data/0.parquet"])
-def test_parquet_with_pictures_in_it_is_refused(source):
+def test_parquet_with_images_in_it_is_refused(source):
     Path("data").mkdir()
     table = pyarrow.table({"image": [{"bytes": b"x", "path": "a.jpg"}], "label": [0]})
     pyarrow.parquet.write_table(table, "data/0.parquet")
@@ -467,6 +469,6 @@ def test_columns_go_to_the_inputs_of_their_names():
         ("1,2,3\n4,5\n6,7,8", "line 2 has 2 cells"),
     ],
 )
-def test_doubtful_numbers_are_refused(content, message):
+def test_ambiguous_numbers_are_refused(content, message):
     with pytest.raises(InputError, match=message):
         rows_of(content)

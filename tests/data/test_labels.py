@@ -28,8 +28,8 @@ def labels_of(tmp_path, monkeypatch):
     (tmp_path / "other").mkdir()
     Image.new("RGB", (40, 20), "blue").save(tmp_path / "other/z.png")
 
-    def read(pictures=("a 1.png", "b.png"), files=(), recipe="imagenet", **options):
-        for index, name in enumerate(pictures):
+    def read(images=("a 1.png", "b.png"), files=(), recipe="imagenet", **options):
+        for index, name in enumerate(images):
             (tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
             Image.new("RGB", (40, 20), (index, 0, 0)).save(tmp_path / "images" / name)
         for name, content in dict(files).items():
@@ -99,7 +99,7 @@ def test_a_list_file_carries_labels_and_finds_the_folder_of_its_name(labels_of):
         ("x.png,1\n", "names none of the data's files"),
     ],
 )
-def test_doubtful_label_files_are_refused(labels_of, table, message):
+def test_ambiguous_label_files_are_refused(labels_of, table, message):
     with pytest.raises(InputError, match=message):
         labels_of(
             files={"c.txt": CLASSES, "l.csv": table}, classes="c.txt", evaluation_labels="l.csv"
@@ -144,14 +144,14 @@ def test_row_numbers_are_not_taken_for_numbered_files(labels_of):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "expected"),
+    ("images", "expected"),
     [(["all/a.png", "all/b.png"], [None, None]), (["train/dog/a.png", "val/cat/b.png"], [1, 0])],
 )
-def test_wrapping_and_split_folders_are_no_classes(labels_of, pictures, expected):
-    assert labels_of(pictures) == expected
+def test_wrapping_and_split_folders_are_no_classes(labels_of, images, expected):
+    assert labels_of(images) == expected
 
 
-def test_class_names_that_resemble_headings_or_each_other(tmp_path):
+def test_class_names_that_resemble_headers_or_each_other(tmp_path):
     (tmp_path / "c.txt").write_text("thumb\nindex\nhot dog\nCardigan\ncardigan\n")
     classes = Classes.read(tmp_path / "c.txt")
     assert [classes.index(name, "") for name in ("Index", "hot_dog", "cardigan")] == [1, 2, 4]
@@ -173,7 +173,7 @@ PETS = ("a.png", "b.png", "c.png")
     [
         ("c.csv", "name,index\nbird,2\ncat,0\ndog,1\n"),
         ("c.csv", "bird;2.0\r\ncat;0.0\r\ndog;1.0\r\n"),
-        ("c.csv", "name,index,pictures\nbird,2,70\ncat,0,90\ndog,1,80\n"),
+        ("c.csv", "name,index,images\nbird,2,70\ncat,0,90\ndog,1,80\n"),
         ("c.csv", ",name,id\n0,bird,2\n1,cat,0\n2,dog,1\n"),
         ("c.csv", "wnid,index,name\nn3,2,bird\nn1,0,cat\nn2,1,dog\n"),
         ("c.csv", "cat,90\ndog,80\nbird,70\n"),
@@ -202,7 +202,7 @@ def test_class_lists_that_state_their_order(labels_of, name, content):
         "0,bird,2\n1,cat,0\n2,dog,1\n",
     ],
 )
-def test_class_lists_of_doubtful_order_are_refused(tmp_path, content):
+def test_class_lists_of_ambiguous_order_are_refused(tmp_path, content):
     (tmp_path / "c.csv").write_text(content)
     with pytest.raises(InputError, match="numbers its classes"):
         Classes.read(tmp_path / "c.csv")
@@ -229,10 +229,9 @@ def test_numbers_mean_the_same_in_all_labels(
     labels_of, warnings_of, folders, classes, expected, said
 ):
     files = {"c.txt": classes.replace("|", "\n")} if classes else {}
-    pictures = [f"{folder}/a.png" for folder in folders.split()]
+    images = [f"{folder}/a.png" for folder in folders.split()]
     assert (
-        labels_of(pictures, files, classes=classes and "c.txt", calibration_labels="none")
-        == expected
+        labels_of(images, files, classes=classes and "c.txt", calibration_labels="none") == expected
     )
     assert said in warnings_of() and ("Taking" in warnings_of()) == bool(said)
 
@@ -247,9 +246,9 @@ def test_numbers_that_fit_neither_way_are_refused():
         Classes(["1 star", "2 stars"], "c.txt").indices({"0": "", "1": "", "2": ""})
 
 
-def table(heading, *columns):
+def table(header, *columns):
     rows = zip(*(column.split() for column in columns), strict=True)
-    return "\n".join([heading, *map(",".join, rows)])
+    return "\n".join([header, *map(",".join, rows)])
 
 
 FILES, TRUE, WRONG = " ".join(PETS), "1 0 1", "0 0 2"
@@ -295,9 +294,9 @@ def test_unclear_labels_stop_evaluation_but_not_calibration(labels_of, content, 
     assert labels_of(PETS, files, calibration="images.csv", evaluation="other") == [None]
 
 
-@pytest.mark.parametrize("heading", [",file", "Unnamed: 0,file", "id,file"])
-def test_row_numbers_are_no_labels(labels_of, heading):
-    files = {"images.csv": table(heading, "0 1 2", FILES)}
+@pytest.mark.parametrize("header", [",file", "Unnamed: 0,file", "id,file"])
+def test_row_numbers_are_no_labels(labels_of, header):
+    files = {"images.csv": table(header, "0 1 2", FILES)}
     assert labels_of(PETS, files, evaluation="images.csv") == [None] * 3
     with pytest.raises(InputError, match="no label for 3 of 3"):
         labels_of(PETS, files, evaluation_labels="images.csv")

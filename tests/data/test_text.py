@@ -60,13 +60,13 @@ def test_tsv_gives_its_rows_whether_it_is_quoted_or_not(tmp_path, seed):
 
         return [(f"{text()} a", f"b {text()}", str(n % 2)) for n in range(random.randint(3, 12))]
 
-    heading, words = ("sentence1", "sentence2", "label"), [*["film"] * 9, '"', '"so', 'so"', "a,"]
+    header, words = ("sentence1", "sentence2", "label"), [*["film"] * 9, '"', '"so', 'so"', "a,"]
     plain = rows(words)
-    content = "".join("\t".join(row) + "\n" for row in (heading, *plain))
+    content = "".join("\t".join(row) + "\n" for row in (header, *plain))
     assert texts_of(tmp_path / "a.tsv", content) == plain
     awkward, saved = rows([*words, "x\ny", "x\ty"]), io.StringIO()
     quoting = random.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-    csv.writer(saved, delimiter="\t", quoting=quoting).writerows([heading, *awkward])
+    csv.writer(saved, delimiter="\t", quoting=quoting).writerows([header, *awkward])
     assert texts_of(tmp_path / "a.tsv", saved.getvalue()) == awkward
 
 
@@ -95,7 +95,7 @@ def test_an_open_quote_in_a_csv_is_refused_with_its_line(tmp_path):
     "title", ["Film reviews, March 2024", "Sentiment,", "Review", "Review, March\nBy Ann,\n,"]
 )
 @pytest.mark.parametrize(
-    ("heading", "row"),
+    ("header", "row"),
     [
         ("text", "{text}"),
         ("id,sentence", "{n},{text}"),
@@ -103,14 +103,14 @@ def test_an_open_quote_in_a_csv_is_refused_with_its_line(tmp_path):
         ("speaker;sentence", "s{label};{text}"),
     ],
 )
-def test_a_title_above_the_heading_changes_nothing(tmp_path, title, heading, row):
+def test_a_title_above_the_header_changes_nothing(tmp_path, title, header, row):
     rows = [row.format(n=n, text=f"the film is number {n}", label=n % 2) for n in range(6)]
-    clean = texts_of(tmp_path / "a.csv", "\n".join([heading, *rows]))
+    clean = texts_of(tmp_path / "a.csv", "\n".join([header, *rows]))
     assert [text for text, _ in clean] == [f"the film is number {n}" for n in range(6)]
-    assert texts_of(tmp_path / "a.csv", "\n".join([title, heading, *rows])) == clean
+    assert texts_of(tmp_path / "a.csv", "\n".join([title, header, *rows])) == clean
 
 
-def test_a_title_above_a_heading_in_another_language(tmp_path):
+def test_a_title_above_a_header_in_another_language(tmp_path):
     content = "Kritiken,\nSatz,Klasse\nein guter Film,1\nein langer Film,0\n"
     assert texts_of(tmp_path / "a.csv", content) == [
         ("ein guter Film", "1"),
@@ -118,19 +118,19 @@ def test_a_title_above_a_heading_in_another_language(tmp_path):
     ]
 
 
-def test_a_title_may_be_a_plain_heading(tmp_path):
+def test_a_title_may_be_a_plain_header(tmp_path):
     content = "Text\nSatz,label\nein guter Film,1\n"
     assert texts_of(tmp_path / "a.csv", content) == [("ein guter Film", "1")]
 
 
-def test_a_text_that_is_a_headings_word_costs_no_row(tmp_path):
+def test_a_text_that_is_a_headers_word_costs_no_row(tmp_path):
     texts = ["so good", "so bad", "so dull", "comment", "so long"]
     assert [row[0] for row in texts_of(tmp_path / "a.csv", "\n".join(texts))] == texts
 
 
 @pytest.mark.parametrize("word", ["comment", "sentence", '"yes, comment"'])
 @pytest.mark.parametrize("place", [0, 1])
-def test_nothing_below_a_plain_heading_is_taken_for_another(tmp_path, word, place):
+def test_nothing_below_a_plain_header_is_taken_for_another(tmp_path, word, place):
     texts = ["so good", "so bad", "so long"]
     texts.insert(place, word)
     read = texts_of(tmp_path / "a.csv", "\n".join(["text", *texts]))
@@ -138,7 +138,7 @@ def test_nothing_below_a_plain_heading_is_taken_for_another(tmp_path, word, plac
 
 
 @pytest.mark.parametrize("first", ["-1", "2.5", ""])
-def test_first_rows_with_other_numbers_are_no_heading(tmp_path, first):
+def test_first_rows_with_other_numbers_are_no_header(tmp_path, first):
     rows = [("so good", first), ("so bad", first), ("so dull", "0"), ("so long", "1")]
     read = texts_of(tmp_path / "a.csv", "\n".join(map(",".join, rows)))
     assert read == [(text, label or None) for text, label in rows]

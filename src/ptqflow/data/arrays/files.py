@@ -92,7 +92,7 @@ class StoredArray:
 
     @functools.cached_property
     def _tiles(self) -> tuple[Spool, list[Slot]]:
-        """In Fortran order each row is spread over the whole file, so transpose it once, on disk."""
+        """Fortran order spreads each row over the whole file, so transpose it once, on disk."""
         spool, size = Spool(), math.prod(self.shape)
         step = max(1, PIECE_BYTES // self.dtype.itemsize // len(self)) * len(self)
         pieces = (self._read(start, min(step, size - start)) for start in range(0, size, step))
