@@ -1,4 +1,5 @@
-import codecs
+"""Delimiters, quotes, titles and headers in tables of texts."""
+
 import csv
 import io
 from random import Random
@@ -7,42 +8,7 @@ import pytest
 
 from ptqflow import InputError
 from ptqflow.data.files.tables import read_rows
-from ptqflow.data.files.text import read_text
 from ptqflow.data.texts.files import read_texts
-
-# Short texts, which detectors that go by statistics take for other languages.
-WESTERN = ["", "1", "é", "¼", "ÿ\n", "café\nthé\n", "Größe;Maß", "“q” €5…", "°C µm ½ ²", "+AGE-"]
-ENCODINGS = {
-    "utf-8": b"",
-    "utf-8-sig": b"",
-    "utf-16-le": codecs.BOM_UTF16_LE,
-    "utf-16-be": codecs.BOM_UTF16_BE,
-}
-
-
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_text_reads_the_same_in_each_encoding(tmp_path, encoding, warnings_of):
-    late_accent = "x.png,cat\n" * 2000 + "y.png,crème\n"
-    others = ["猫\n犬\n", "кот", "🐱"]
-    for text in (*WESTERN, late_accent, *others):
-        content = ENCODINGS[encoding] + text.replace("\n", "\r\n").encode(encoding)
-        (tmp_path / "a.txt").write_bytes(content)
-        assert read_text(tmp_path / "a.txt") == text
-    assert not warnings_of()
-
-
-def test_what_is_no_text_is_refused(tmp_path):
-    (tmp_path / "a.csv").write_bytes(b"PK\x03\x04\x14\0\0\0")
-    with pytest.raises(InputError, match="not a text file"):
-        read_text(tmp_path / "a.csv")
-
-
-@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_a_byte_that_does_not_decode_is_refused_with_its_line(tmp_path, mark, end):
-    (tmp_path / "a.txt").write_bytes(mark + f"café{end}thé{end}".encode() + b"cr\xe8me")
-    with pytest.raises(InputError, match=r"line 3, is not UTF-8: it has the byte 0xe8"):
-        read_text(tmp_path / "a.txt")
 
 
 def texts_of(path, content):
@@ -158,3 +124,19 @@ def test_rows_with_no_text_are_not_dropped_in_silence(tmp_path, warnings_of):
     assert "no text on line 3" in warnings_of()
     with pytest.raises(InputError, match="line 2 has its text in another column"):
         texts_of(tmp_path / "a.jsonl", '{"text": "good"}\n{"body": "it is all too long"}')
+
+
+def test_commas_in_the_title_and_in_every_text_do_not_hide_the_semicolons(tmp_path):
+    content = "Reviews, March\nBy Ann, Rome\ntext;label\ngood, short;1\nbad, long;0\n"
+    assert texts_of(tmp_path / "a.csv", content) == [("good, short", "1"), ("bad, long", "0")]
+
+
+def test_prose_that_ends_in_a_name_for_labels_is_no_header(tmp_path):
+    lines = ["Good morning, class", "Sit down, please", '"Why", she asked, "now']
+    assert [row[0] for row in texts_of(tmp_path / "a.txt", "\n".join(lines))] == lines
+
+
+def test_a_tsv_whose_quotes_fit_both_ways_is_refused(tmp_path):
+    content = 'text\tlabel\n"def f():\n\tone\n\ttwo\n\tthree"\t0\nplain\t1\n'
+    with pytest.raises(InputError, match="lines 2 to 5 are one quoted text, or several"):
+        texts_of(tmp_path / "a.tsv", content)
