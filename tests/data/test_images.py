@@ -55,7 +55,7 @@ def test_cut_files_are_refused_by_name(tmp_path, kind, share):
 
 
 @pytest.mark.parametrize("side", [12_000, 60_000])
-def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     content = bytearray(encoded(PICTURE, "PNG"))
     content[16:24] = struct.pack(">II", side, side)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
@@ -109,7 +109,7 @@ def test_letterbox_in_bgr(pad_at, top):
     assert at == Geometry(20, 40, top, 0, 8, 16, (16, 16))
 
 
-def test_free_sizes_can_follow_the_picture():
+def test_free_sizes_can_follow_the_image():
     applied = transform("imagenet", ("N", 3, "H", "W"), resize="none", multiple_of=32)
     assert applied.apply(np.asarray(PICTURE))[0].shape == (1, 3, 608, 896)
 

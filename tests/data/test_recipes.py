@@ -150,7 +150,7 @@ def test_vit_crops_as_it_always_has(pictures):
     np.testing.assert_allclose(greys(feed, 0.5, 0.5), wanted, atol=0.01)
 
 
-def test_free_sizes_follow_the_picture(pictures, tmp_path):
+def test_free_sizes_follow_the_image(pictures, tmp_path):
     model, picture = model_of(("H", "W")), Image.open(pictures / "0.png")
     path = saved(
         model, tmp_path, **described("Detr", size={"shortest_edge": 200, "longest_edge": 400})
@@ -173,7 +173,7 @@ def test_free_sizes_follow_the_picture(pictures, tmp_path):
         (described("Unknown", size=224), "sets image_processor_type to 'UnknownImageProcessor'"),
         ({"preprocessor_config": {"size": 224}}, "it lacks image_processor_type"),
         ({"preprocessor_config": [1]}, "holds no JSON object"),
-        ({"processor_config": {"image_processor": "CLIP"}}, "is not a JSON object"),
+        ({"processor_config": {"image_processor": "CLIP"}}, "sets image_processor to 'CLIP'"),
         (described("ViT", do_blur=True), "sets do_blur to True"),
         (described("ViT", gamma=2.2), "sets gamma to 2.2"),
         (described("ViT", do_rescale="false"), "sets do_rescale to 'false'"),
@@ -194,7 +194,7 @@ def test_auto_never_guesses_and_arrays_need_no_recipe(files, message, pictures, 
 
 
 @pytest.mark.parametrize("recipe", [None, {}, {"task": "classification"}])
-def test_fields_that_say_nothing_of_pictures_are_no_recipe_for_them(recipe, pictures):
+def test_fields_that_say_nothing_of_images_are_no_recipe_for_them(recipe, pictures):
     with pytest.raises(ptqflow.InputError, match="efficientnet_lite, imagenet, vit"):
         ptqflow.CalibrationReader(model_of(), pictures, recipe)
 

@@ -50,7 +50,7 @@ def test_a_budget_on_the_error_rate_is_met(table, tmp_path):
 
 
 @pytest.mark.parametrize("as_arrays", [False, True])
-def test_transcripts_reach_an_own_metric_as_they_are_written(as_arrays, table, tmp_path):
+def test_transcripts_reach_a_custom_metric_as_they_are_written(as_arrays, table, tmp_path):
     model, given = tone_model(tmp_path / "model"), []
     if as_arrays:
         np.save(tmp_path / "0.npy", tones("ab")[None].astype(np.float32))
@@ -148,7 +148,7 @@ def test_an_extractor_nested_in_the_processors_file_comes_first(tmp_path):
         ({"config": {"model_type": "wav2vec2"}}, "do_normalize"),
     ],
 )
-def test_what_is_not_known_of_the_sound_is_refused_by_name(files, name, tmp_path):
+def test_what_is_not_known_of_the_audio_is_refused_by_name(files, name, tmp_path):
     with pytest.raises(ptqflow.InputError, match=name):
         fed(tmp_path, recipe={"sample_rate": 16000}, **files)
 

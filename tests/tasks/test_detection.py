@@ -109,7 +109,7 @@ def by_pycocotools(found, truth):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_map_is_that_of_pycocotools_on_the_pictures_and_on_each_resample(seed):
+def test_map_is_that_of_pycocotools_on_the_images_and_on_each_resample(seed):
     random, truth, found = np.random.default_rng(seed), [], []
     for _ in range(12):
         boxes = random.uniform(10, 60, (random.integers(0, 5), 4))
@@ -144,7 +144,7 @@ def constant_detector(outputs):
 
 @pytest.fixture
 def dataset(tmp_path):
-    """Each picture has a stop sign: class 11 of COCO's 80, and id 13."""
+    """Each image has a stop sign: class 11 of COCO's 80, and id 13."""
     for split in "train", "val":
         for kind in "images", "labels":
             (tmp_path / kind / split).mkdir(parents=True)
@@ -172,7 +172,7 @@ def test_detr_is_scored_on_labels_of_80_classes(recipe, source, dataset):
     assert figures["map_change_low"] == figures["map_change_high"] == 0
 
 
-def test_boxes_are_clipped_to_the_picture_and_not_to_the_letterbox(dataset):
+def test_boxes_are_clipped_to_the_image_and_not_to_the_letterbox(dataset):
     for file in (dataset / "labels/val").iterdir():
         file.write_text("11 0.5 0.5 1 1\n")
     model = constant_detector([[[-3, 0, 40, 32, 0.9, 11], [0] * 6]])
@@ -180,7 +180,7 @@ def test_boxes_are_clipped_to_the_picture_and_not_to_the_letterbox(dataset):
     assert evaluated(model, dataset / "images/val", recipe=recipe)["float_map"] == 100
 
 
-def test_windows_are_stored_for_each_picture_of_a_batch(dataset):
+def test_windows_are_stored_for_each_image_of_a_batch(dataset):
     loader = Loader([Port("x", "float32", (3, 3, 32, 32))], load_recipe("yolov8"))
     folder = dataset / "stored"
     loader.store_entries(list_entries(dataset / "images/val"), folder).save_index(folder)

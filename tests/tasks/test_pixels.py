@@ -1,4 +1,4 @@
-"""Segmentation, pictures and depth."""
+"""Segmentation, images and depth."""
 
 import numpy as np
 import pytest
@@ -89,7 +89,7 @@ def with_palette(n):
 @pytest.mark.parametrize(
     "make", [with_palette, lambda n: Image.fromarray(BLOCKS[n]).convert("RGB")]
 )
-def test_masks_beside_the_pictures_follow_the_recipe(resize, make, pictures):
+def test_masks_beside_the_images_follow_the_recipe(resize, make, pictures):
     beside(pictures, "masks", make)
     figures = evaluated(identity((48, 48)), pictures, recipe={"resize": resize})
     assert figures["float_miou"] > 98 and not figures["near_chance"] and "agreement" not in figures
@@ -125,7 +125,7 @@ def test_auto_takes_masks_that_count_from_one(pictures, tmp_path):
     assert evaluated(model, pictures, recipe="auto")["float_miou"] == 100
 
 
-def test_an_own_metric_gets_masks_only_if_they_are_asked_for(pictures):
+def test_a_custom_metric_gets_masks_only_if_they_are_asked_for(pictures):
     masks, given = beside(pictures, "masks", with_palette), []
     module = ptqflow.quantize(identity(), pictures, recipe={"resize": "none"}, effort="fast")
     for options in {}, {"labels": masks}:
@@ -147,7 +147,7 @@ def test_psnr_and_ssim_are_those_of_the_library_on_any_usual_scale(gain, shift):
     assert figures["psnr_change"] == pytest.approx(-6, abs=1)
 
 
-def test_pictures_are_scored_against_their_targets_or_the_float_model(pictures):
+def test_images_are_scored_against_their_targets_or_the_float_model(pictures):
     recipe = {"resize": "none", "task": "picture"}
     alone = evaluated(identity(), pictures, recipe=recipe)
     assert alone["psnr"] > 35 and "float_psnr" not in alone

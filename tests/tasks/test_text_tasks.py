@@ -46,7 +46,7 @@ def test_texts_may_be_files_in_class_folders_or_python_strings(model, tmp_path):
     assert evaluated(model, [text for text, _ in ROWS], ROWS)["float_top1"] == 100
 
 
-def test_a_fixed_length_is_padded_and_a_cut_is_said(tmp_path, warnings_of):
+def test_a_fixed_length_is_padded_and_truncation_is_logged(tmp_path, warnings_of):
     feeds = list(
         ptqflow.CalibrationReader(sentiment_model(tmp_path, 4), ["Good", "the film is bad"])
     )
@@ -139,7 +139,7 @@ def test_a_text_file_gives_the_same_perplexity_through_any_cache(form, tmp_path)
         ),
     ],
 )
-def test_data_is_told_from_headings_and_ids_from_labels(name, content, wanted, tmp_path):
+def test_data_is_distinguished_from_headings_and_ids_from_labels(name, content, wanted, tmp_path):
     (tmp_path / name).write_text(content)
     assert [text[1:] for text in read_texts(tmp_path / name)][: len(wanted)] == wanted
 

@@ -9,7 +9,8 @@ import scipy
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.files.limits import MAX_SOUND_SECONDS, MAX_SOUND_VALUES
-from ptqflow.data.model_config.audio import EXTRACTOR, read_extractor
+from ptqflow.data.model_config.audio import read_extractor
+from ptqflow.data.model_config.huggingface import PREPROCESSOR
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.data.source import ReadContext, Source
 from ptqflow.graph.signature import Port
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # The mask inputs of speech models and of audio codecs.
 MASKS = ("attention_mask", "padding_mask")
-# As in wav2vec2's feature extractor.
+# Added to the variance, as wav2vec2's feature extractor does.
 MIN_VARIANCE = 1e-7
 
 
@@ -36,14 +37,14 @@ class AudioSource(Source):
         if self._rate < 1:
             raise InputError(
                 f"Nothing says at what sample rate {config} takes its audio.\n"
-                f"Put its {EXTRACTOR} beside it, or set the recipe's sample_rate, such as 16000."
+                f"Put its {PREPROCESSOR} beside it, or set the recipe's sample_rate, such as 16000."
             )
         chosen = recipe.standardize if recipe else None
         self._standardizes = extractor.standardize if chosen is None else chosen
         if self._standardizes is None:
             raise InputError(
                 f"Nothing says whether {config} takes its audio normalized (do_normalize).\n"
-                f"Put its {EXTRACTOR} beside it, or set the recipe's standardize."
+                f"Put its {PREPROCESSOR} beside it, or set the recipe's standardize."
             )
         self._outputs_frames = bool(config.outputs) and len(config.outputs[0].shape or ()) == 3
         self._truncated: list[str] = []
@@ -61,8 +62,10 @@ class AudioSource(Source):
         padded = np.pad(waveform, gap, constant_values=extractor.padding_value)
         mask = np.pad(np.ones(len(waveform), bool), gap)
         if self._standardizes:
-            at = mask if extractor.returns_mask or self._masks else slice(None)
-            padded[at] = (padded[at] - padded[at].mean()) / np.sqrt(padded[at].var() + MIN_VARIANCE)
+            counted = mask if extractor.returns_mask or self._masks else slice(None)
+            padded[counted] = (padded[counted] - padded[counted].mean()) / np.sqrt(
+                padded[counted].var() + MIN_VARIANCE
+            )
         feed = {self._port.name: _with_rank(padded, self._port)}
         feed |= {port.name: _with_rank(mask, port).astype(port.dtype) for port in self._masks}
         return self.context.checked(feed, None, entry.name, label)

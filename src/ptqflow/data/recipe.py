@@ -64,14 +64,8 @@ class Recipe:
     def __post_init__(self) -> None:
         if self.task:
             object.__setattr__(self, "task", self.task.strip().lower())
-        for key, count in (
-            ("size", 2),
-            ("default_size", 2),
-            ("resize_to", 2),
-            ("mean", self.channels),
-            ("std", self.channels),
-        ):
-            value = getattr(self, key)
+        for key in ("size", "default_size", "resize_to", "mean", "std"):
+            value, count = getattr(self, key), 2 if "size" in key else self.channels
             if value is not None and len(value) not in (1, count):
                 what = "height and width" if "size" in key else f"one for each {self.color} channel"
                 raise InputError(

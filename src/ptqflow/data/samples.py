@@ -60,6 +60,7 @@ class Batch:
         kept = self.trim(tensor)
         if kept.size == tensor.size:
             return tensor
+        # Kernels may round differently from row to row, so repeats need not be exact.
         repeats = np.allclose(tensor, np.resize(kept, tensor.shape), 1e-3, 1e-5, equal_nan=True)
         return kept if repeats else tensor
 
@@ -83,11 +84,9 @@ class _Record:
             "padding": batch.padding,
             "digests": self.digests,
         }
-        optional = {
-            "frame": batch.frame,
-            "array_labels": any(arrays) and arrays,
-            "windows": batch.windows,
-        }
+        optional = {"frame": batch.frame, "windows": batch.windows}
+        if any(arrays):
+            content["array_labels"] = arrays
         return content | {key: value for key, value in optional.items() if value}
 
     @classmethod

@@ -24,23 +24,20 @@ def has_class_count(context: LabelContext, count: int) -> bool:
     if model_classes := context.classes or _model_classes(context):
         return len(model_classes.names) == count
     recipe, outputs = context.loader.recipe, context.loader.model_config.outputs
-    # If scores and boxes are separate outputs, the scores must come first here.
-    shapes = sorted(
-        (port.shape or () for port in outputs[:2]), key=lambda shape: shape[-1:] == (4,)
-    )
+    # Of separate outputs for scores and boxes, put the scores first.
+    shapes = [port.shape or () for port in outputs[:2]]
+    shapes.sort(key=lambda shape: shape[-1:] == (4,))
     others = OTHER_VALUES.get(recipe.decoder, ()) if recipe else ()
     return bool(shapes) and any(count + other in shapes[0][-2:] for other in others)
 
 
 def resolve_boxes(splits: Splits, context: LabelContext) -> tuple[Splits, list[str] | None]:
-    listed, model_classes = (
-        context.classes or _common(context.found_classes),
-        _model_classes(context),
-    )
+    """Give every box the model's index of its class, and return the model's class names."""
+    listed = context.classes or _common(context.found_classes)
     labels = [entry.label for entries in splits.values() for entry in entries]
     names = {name for label in labels if isinstance(label, NamedBoxes) for name in label.names}
     if not listed and any(whole_number(name) is None for name in names):
-        listed = model_classes or Classes(sorted(names), SORTED)
+        listed = _model_classes(context) or Classes(sorted(names), SORTED)
     resolved = {}
     for role, entries in splits.items():
         try:
@@ -115,14 +112,16 @@ def _matches(
     model_classes = _model_classes(context)
     if not model_classes or not listed or context.classes or model_classes.names == listed.names:
         return None
-    places = [model_classes.find(name) for name in listed.names]
-    if all(n < len(places) and len(places[n]) == 1 for n in used):
-        return {n: min(places[n]) for n in used}
+    candidates = [model_classes.find(name) for name in listed.names]
+    if all(n < len(candidates) and len(candidates[n]) == 1 for n in used):
+        return {n: min(candidates[n]) for n in used}
     # The same list may be spelled in two ways, such as motorbike and motorcycle.
-    is_in_order = all(n in indices for n, indices in enumerate(places) if indices)
-    if len(places) == len(model_classes.names) and is_in_order and any(places):
+    is_in_order = all(n in indices for n, indices in enumerate(candidates) if indices)
+    if len(candidates) == len(model_classes.names) and is_in_order and any(candidates):
         return {n: n for n in used}
-    unknown = (listed.names[n] for n in sorted(used) if n < len(places) and len(places[n]) != 1)
+    unknown = (
+        listed.names[n] for n in sorted(used) if n < len(candidates) and len(candidates[n]) != 1
+    )
     raise InputError(
         f"{listing(map(repr, unknown), 3)} of {listed.source} are not classes in "
         f"{model_classes.source}.\n"
@@ -149,7 +148,7 @@ def _renumbering(
         if used:
             log.info("Taking the labels as COCO's 80 classes, which the model scores by 91 ids.")
         by_id = dict(zip(COCO_IDS, listed.names if listed else (), strict=False))
-        spread = [by_id.get(n, "N/A") for n in range(COCO_ID_COUNT)] if by_id else None
-        return dict(enumerate(COCO_IDS)), model_classes.names if model_classes else spread
+        names_by_id = [by_id.get(n, "N/A") for n in range(COCO_ID_COUNT)] if by_id else None
+        return dict(enumerate(COCO_IDS)), model_classes.names if model_classes else names_by_id
     names = context.names(listed) or (model_classes.names if model_classes else None)
     return {n: n + context.offset for n in used}, names

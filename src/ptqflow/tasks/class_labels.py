@@ -37,14 +37,8 @@ def resolve_classes(splits: Splits, context: LabelContext) -> tuple[Splits, list
         classes = classes or _data_classes(defining, context)
         _check_fit(defining, classes, context)
     except InputError as error:
-        return {
-            role: _unusable(role, split, error, context) for role, split in splits.items()
-        }, None
-    if (
-        classes
-        and classes.source == attach.SORTED
-        and not _could_be_classes(defining, classes, context)
-    ):
+        return {role: _unusable(role, splits[role], error, context) for role in splits}, None
+    if classes and _are_free_text(defining, classes, context):
         return splits, None
     resolved = {}
     for role, entries in splits.items():
@@ -81,8 +75,10 @@ def _unusable(
     """
     if all(entry.label is None for entry in entries):
         return entries
-    is_halved = {"calibration", "evaluation"} == set(context.class_roles)
-    may_be_unlabelled = (is_halved and not context.classes) or context.loader.has_custom_scoring
+    lacks_evaluation_data = {"calibration", "evaluation"} == set(context.class_roles)
+    may_be_unlabelled = (
+        lacks_evaluation_data and not context.classes
+    ) or context.loader.has_custom_scoring
     if isinstance(cause, attach.NoClassFoldersError) and may_be_unlabelled:
         if role == "evaluation":
             log.warning("The folders are not taken as classes. %s", " ".join(str(cause).split()))
@@ -140,9 +136,8 @@ def _model_classes(entries: list[Entry], context: LabelContext) -> Classes | Non
     classes = config.classes if texts and context.reads_model_config else None
     if not names:
         # A model that was trained on numbered folders has those numbers as its classes' names.
-        return (
-            classes if classes and _are_folders(entries) and texts <= set(classes.names) else None
-        )
+        is_named_by_number = classes and _are_folders(entries) and texts <= set(classes.names)
+        return classes if is_named_by_number else None
     counts = score_counts(config.outputs)
     for count in counts & {IMAGENET_CLASSES, IMAGENET_CLASSES + 1}:
         classes = imagenet_classes(names, classes, count or 0) or classes
@@ -151,9 +146,8 @@ def _model_classes(entries: list[Entry], context: LabelContext) -> Classes | Non
     # Abbreviations in the same order, like IMDB's neg and pos for NEGATIVE and POSITIVE, can be
     # numbered in sorted order.
     pairs = zip(map(folded, names), map(folded, classes.names), strict=False)
-    if len(names) == len(classes.names) and all(
-        a.startswith(b) or b.startswith(a) for a, b in pairs
-    ):
+    are_abbreviated = all(a.startswith(b) or b.startswith(a) for a, b in pairs)
+    if are_abbreviated and len(names) == len(classes.names):
         return None
     source = classes.source[0].upper() + classes.source[1:]
     cause = f"{source} has no class {listing(map(repr, unknown), 3)}"
@@ -162,9 +156,8 @@ def _model_classes(entries: list[Entry], context: LabelContext) -> Classes | Non
         log.warning("%s, so the labels count in sorted order. %s", cause, GIVE_CLASSES)
         return None
     are_unrelated_folders = len(unknown) == len(names) and _are_folders(entries)
-    raise (attach.NoClassFoldersError if are_unrelated_folders else InputError)(
-        f"{cause}.\n{GIVE_CLASSES}"
-    )
+    error = attach.NoClassFoldersError if are_unrelated_folders else InputError
+    raise error(f"{cause}.\n{GIVE_CLASSES}")
 
 
 def _data_classes(entries: list[Entry], context: LabelContext) -> Classes | None:
@@ -176,13 +169,13 @@ def _data_classes(entries: list[Entry], context: LabelContext) -> Classes | None
     names = sorted_classes.names
     counts = score_counts(context.loader.model_config.outputs)
     for listed in context.found_classes:
-        places = [min(listed.find(name), default=-1) for name in names]
-        if len(listed.names) == len(names) and -1 not in places and places != sorted(places):
+        indices = [min(listed.find(name), default=-1) for name in names]
+        if len(listed.names) == len(names) and -1 not in indices and indices != sorted(indices):
             raise InputError(
                 f"{listed.source} has the classes in another order than the sorted one, in which "
                 "most models are trained.\nSet data.classes to a list in the model's order."
             )
-        if -1 not in places and len(listed.names) in counts:
+        if -1 not in indices and len(listed.names) in counts:
             return listed
     return sorted_classes
 
@@ -204,16 +197,20 @@ def _check_fit(entries: list[Entry], classes: Classes | None, context: LabelCont
             )
         return
     numbers = [label if isinstance(label, int) else whole_number(label) or 0 for label in labels]
-    low, high = min(numbers) + context.offset, max(numbers) + context.offset
-    if not 0 <= low <= high < scores:
+    check_range([number + context.offset for number in numbers], scores, error)
+
+
+def check_range(indices: list[int], classes: int, error: type[InputError] = InputError) -> None:
+    if not 0 <= min(indices) <= max(indices) < classes:
         raise error(
-            f"The labels run from {low} to {high}, but the model's classes from 0 to "
-            f"{scores - 1}.\nCheck data.classes and data.label_offset."
+            f"The labels run from {min(indices)} to {max(indices)}, but the model's classes from "
+            f"0 to {classes - 1}.\nCheck data.classes and data.label_offset."
         )
 
 
-def _could_be_classes(entries: list[Entry], classes: Classes, context: LabelContext) -> bool:
+def _are_free_text(entries: list[Entry], classes: Classes, context: LabelContext) -> bool:
+    """Tell whether a table's labels cannot be classes: no output has a score for each of them."""
     outputs = context.loader.model_config.outputs
-    if context.offset or _are_folders(entries) or not outputs:
-        return True
-    return bool(score_counts(outputs) & {len(classes.names), None})
+    if classes.source != attach.SORTED or context.offset or _are_folders(entries) or not outputs:
+        return False
+    return not score_counts(outputs) & {len(classes.names), None}

@@ -16,7 +16,7 @@ from ptqflow.data.entries import Entry
 from ptqflow.data.labels import attach
 from ptqflow.data.labels.box_files import warn_of_unused_boxes
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.tasks.class_labels import resolve_classes, score_counts
+from ptqflow.tasks.class_labels import GIVE_CLASSES, check_range, resolve_classes, score_counts
 from ptqflow.tasks.intervals import Z_95, paired_interval, proportion
 from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.tasks.metrics import TOP1, Metric, Score
@@ -173,16 +173,10 @@ class Classification(Task[Rankings]):
         if expected not in (None, classes):
             raise InputError(
                 f"The labels assume {expected} classes, but the model scores {classes}.\n"
-                "Set data.classes to a file of all the model's classes, one a line, in "
-                "its order and with no title. "
-                "If its first class is a background, set data.label_offset to 1. "
-                "If the folders are no classes, set data.evaluation_labels to none."
+                f"{GIVE_CLASSES} If its first class is a background, set data.label_offset to 1. "
+                "If the folders are not classes, set data.evaluation_labels to none."
             )
-        if not 0 <= min(indices) <= max(indices) < classes:
-            raise InputError(
-                f"The labels run from {min(indices)} to {max(indices)}, but the model's classes "
-                f"from 0 to {classes - 1}.\nCheck data.classes and data.label_offset."
-            )
+        check_range(indices, classes)
 
 
 def _top_k(metric: Metric, k: int, records: Sequence[Rankings], indices: list[int]) -> Score:

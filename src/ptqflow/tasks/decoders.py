@@ -67,7 +67,7 @@ def _dense_boxes(decoder: str, outputs: Arrays, size: Size, classes: int | None)
     rows, start = (raw.T, 4) if decoder == "yolov8" else (raw, 5)
     if rows.ndim != 2 or not len(rows) > rows.shape[1] > start:
         return None
-    # A segmenter's rows end in a weight for each of the prototype masks, its second output.
+    # A segmentation model's rows end in one weight for each prototype mask of its second output.
     weights = len(others[0]) if len(others) == 1 and others[0].ndim == 3 else 0
     spare = rows.shape[1] - start
     classes = min(classes or (spare - weights if spare > weights else spare), spare)

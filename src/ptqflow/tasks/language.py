@@ -11,11 +11,9 @@ from ptqflow.data.model_config.huggingface import architecture
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.data.texts.source import MASKS, SEGMENTS
 from ptqflow.graph.feeding import TOKENS
-from ptqflow.graph.signature import describe
 from ptqflow.tasks.intervals import bootstrapped, ratio, resample_counts
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Clues, Task
-from ptqflow.utils.errors import InputError, listing
+from ptqflow.tasks.task import NEAR_CHANCE, Clues, Task, wrong_outputs
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +56,7 @@ class Language(Task[Passage]):
         tokens = batch.feed.get(TOKENS, next(iter(batch.feed.values())))
         name = next((name for name, array in reference.items() if array.ndim == 3), None)
         if name is None or tokens.ndim != 2 or tokens.max() >= reference[name].shape[2]:
-            shapes = listing((describe(a.shape, a.dtype) for a in reference.values()), 3)
-            raise InputError(
-                f"The task is language, and no output has a score for each token: {shapes}.\n"
-                "Set the recipe's task to this model's, such as embedding."
-            )
+            raise wrong_outputs("language", "a score for each token", reference)
         mask = next((batch.feed[key] for key in MASKS if key in batch.feed), np.ones_like(tokens))
         real, frame, records = mask[:, -tokens.shape[1] :] != 0, batch.frame, []
         for row, logits in enumerate(zip(reference[name], quantized[name], strict=True)):

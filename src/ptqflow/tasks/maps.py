@@ -6,8 +6,7 @@ import numpy as np
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.labels.array_label import WHOLE, Window
 from ptqflow.data.samples import Arrays
-from ptqflow.graph.signature import describe
-from ptqflow.utils.errors import InputError, listing
+from ptqflow.tasks.task import wrong_outputs
 
 
 def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:
@@ -15,11 +14,7 @@ def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:
     for array in outputs.values():
         if array.ndim in (3, 4) or (array.ndim == 2 and min(array.shape) > 1):
             return channels_first(array[0] if array.ndim == 4 else array, facts)
-    shapes = listing(describe(array.shape, array.dtype) for array in outputs.values())
-    raise InputError(
-        f"The task is {facts.task}, and no output has a value for each pixel: {shapes}.\n"
-        "Set the recipe's task to this model's."
-    )
+    raise wrong_outputs(facts.task, "a value for each pixel", outputs)
 
 
 def channels_first(array: np.ndarray, facts: DataFacts) -> np.ndarray:

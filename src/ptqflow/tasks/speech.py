@@ -13,12 +13,11 @@ from ptqflow.data.labels.attach import with_texts_beside
 from ptqflow.data.model_config import tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.graph.signature import describe
 from ptqflow.tasks.intervals import bootstrapped, proportion, ratio, resample_counts
 from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs
-from ptqflow.utils.errors import InputError, listing
+from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs, wrong_outputs
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -60,18 +59,14 @@ class Speech(Task[Transcripts]):
     def resolve_labels(
         cls, splits: Splits, context: LabelContext
     ) -> tuple[Splits, list[str] | None]:
-        """The classes are the model's tokens."""
+        """Return the model's tokens as its class names."""
         listed = context.classes
         tokens = listed.names if listed else _vocabulary(context.loader.model_config)
         return super().resolve_labels(splits, context)[0], tokens
 
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Transcripts]:
         if (name := next((name for name, a in reference.items() if a.ndim == 3), None)) is None:
-            shapes = listing(describe(array.shape, array.dtype) for array in reference.values())
-            raise InputError(
-                f"The task is speech, and no output has scores for each frame: {shapes}.\n"
-                "Set the recipe's task to this model's, such as classification."
-            )
+            raise wrong_outputs("speech", "scores for each frame", reference)
         records = []
         for *outputs, _ in sample_pairs(reference, quantized, batch):
             paths = (side[name].argmax(2).ravel().tolist() for side in outputs)

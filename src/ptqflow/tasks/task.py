@@ -15,8 +15,10 @@ from ptqflow.data.labels import attach
 from ptqflow.data.labels.paired import Content
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
+from ptqflow.graph.signature import describe
 from ptqflow.tasks.label_context import LabelContext, Splits, label_error
 from ptqflow.tasks.metrics import Score
+from ptqflow.utils.errors import InputError, listing
 
 # What a task keeps of one sample's outputs. Keep it small: all records are in memory at once.
 Record = TypeVar("Record")
@@ -125,6 +127,14 @@ class Task(ABC, Generic[Record]):
     def draw(self, record: Record, image: np.ndarray, scale: float) -> list[np.ndarray]:
         """Draw the predictions on `image`: the model's input as RGB bytes, resized by `scale`."""
         return [image]
+
+
+def wrong_outputs(task: str | None, needed: str, outputs: Arrays) -> InputError:
+    shapes = listing(describe(array.shape, array.dtype) for array in outputs.values())
+    return InputError(
+        f"The task is {task}, and no output has {needed}: {shapes}.\n"
+        "Set the recipe's task to this model's."
+    )
 
 
 def by_sample(outputs: Arrays, count: int) -> list[Arrays]:

@@ -41,6 +41,7 @@ def supplied(batches: Iterable[Batch], ports: list[Port], run: Run | None) -> It
 
 
 def takes_one_token(ports: list[Port]) -> bool:
+    """Tell whether the model is a cached decoder whose sequence length is fixed at 1."""
     is_single = any(port.name == TOKENS and port.shape and port.shape[1] == 1 for port in ports)
     return is_single and any(port.role == "cache" for port in ports)
 

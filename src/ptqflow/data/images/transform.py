@@ -78,13 +78,8 @@ class Transform:
     def fit(self, image: np.ndarray) -> tuple[np.ndarray, Geometry]:
         """Do what `apply` does, for an image that has the model's colour order already."""
         recipe, geometry = self.recipe, self._geometry(*image.shape[:2])
-        scaled = resize(
-            image,
-            geometry.scaled_height,
-            geometry.scaled_width,
-            recipe.interpolation,
-            recipe.antialias,
-        )
+        height, width = geometry.scaled_height, geometry.scaled_width
+        scaled = resize(image, height, width, recipe.interpolation, recipe.antialias)
         if recipe.bit_depth and scaled.dtype != np.uint8:
             # Clip the filter's overshoot, as resizing bytes does.
             scaled = scaled.clip(min(image.min(), 0), max(image.max(), 255))
@@ -146,31 +141,33 @@ def image_port(ports: list[Port]) -> Port:
 def _layout(recipe: Recipe, port: Port, shape: tuple[int | str, ...]) -> Literal["nchw", "nhwc"]:
     if recipe.layout != "auto":
         return recipe.layout
-    first, last = shape[0] in (1, 3), shape[2] in (1, 3)
-    if not (first or last):
+    is_first, is_last = shape[0] in (1, 3), shape[2] in (1, 3)
+    if is_first and is_last and shape[0] != shape[2]:
+        return "nchw" if shape[0] == recipe.channels else "nhwc"
+    if not (is_first or is_last):
         # Optimum's exports leave the channel axis dynamic, but name it.
-        first, last = ("channel" in str(shape[axis]).lower() for axis in (0, 2))
-        if first != last:
-            return "nchw" if first else "nhwc"
-    if first == last and not (first and shape[0] != shape[2]):
+        is_first, is_last = ("channel" in str(shape[axis]).lower() for axis in (0, 2))
+    if is_first == is_last:
         raise InputError(
             f"Input {port} does not show where its colour channels are.\n"
             "Set the recipe's layout to nchw or nhwc."
         )
-    return "nchw" if first and (not last or shape[0] == recipe.channels) else "nhwc"
+    return "nchw" if is_first else "nhwc"
 
 
 def _size(recipe: Recipe, port: Port, stated: list[int | str]) -> tuple[int, ...] | None:
     fixed = [length if isinstance(length, int) else None for length in stated]
-    if recipe.size if recipe.resize == "none" else sizes.has_free_size(recipe) and any(fixed):
+    is_resized = recipe.resize != "none"
+    conflicts = sizes.has_free_size(recipe) and any(fixed) if is_resized else recipe.size
+    if conflicts:
         raise InputError(
             f"The recipe's resize is {recipe.resize}, but input {port} or the recipe fixes a "
             "size.\nSet resize to crop, stretch or letterbox."
         )
-    if recipe.resize == "none":
+    if not is_resized:
         return None
     chosen = recipe.size or recipe.default_size or (0,)
-    size = tuple(f or g for f, g in zip(fixed, (chosen[0], chosen[-1]), strict=True))
+    size = tuple(side or other for side, other in zip(fixed, (chosen[0], chosen[-1]), strict=True))
     if recipe.size and size != (chosen[0], chosen[-1]):
         raise InputError(
             f"The recipe's size is {chosen[0]}x{chosen[-1]}, but the model takes {port}.\n"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.huggingface import task_of
+from ptqflow.data.model_config.huggingface import PROCESSOR, processor_settings, task_of
 from ptqflow.data.model_config.keys import refuse_unknown, typed, unsupported
 
-EXTRACTOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
+SECTIONS = ("feature_extractor", "audio_processor")
 WAV2VEC2 = "Wav2Vec2FeatureExtractor"
 NORMALIZING = {"sampling_rate": 16000, "do_normalize": True, "return_attention_mask": False}
 # The keys that each class reads, with its defaults. Other classes give spectrograms.
@@ -58,7 +58,7 @@ class Extractor:
 
 def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
     """Return only the task and the sample rate. Other keys are checked when audio is read."""
-    file, settings = _settings(config)
+    file, settings = processor_settings(config, *SECTIONS)
     is_audio = "sampling_rate" in settings or "feature_size" in settings or file == PROCESSOR
     name = _class_name(settings, config)
     if not (is_audio or (settings and name in DEFAULTS)):
@@ -71,7 +71,7 @@ def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
 
 
 def read_extractor(config: ModelConfig) -> Extractor:
-    file, settings = _settings(config)
+    file, settings = processor_settings(config, *SECTIONS)
     name = _class_name(settings, config)
     if not settings:
         # Checkpoints of the wav2vec2 family differ in do_normalize, so no default is safe.
@@ -110,14 +110,6 @@ def read_extractor(config: ModelConfig) -> Extractor:
         overlap=overlap,
         has_channels="do_normalize" not in defaults,
     )
-
-
-def _settings(config: ModelConfig) -> tuple[str, dict[str, Any]]:
-    """Return the file's name and settings. transformers 5 nests them in the processor's file."""
-    for key in ("feature_extractor", "audio_processor"):
-        if nested := typed(PROCESSOR, config.read(PROCESSOR), key, dict):
-            return PROCESSOR, nested
-    return EXTRACTOR, config.read(EXTRACTOR)
 
 
 def _class_name(settings: dict[str, Any], config: ModelConfig) -> str:

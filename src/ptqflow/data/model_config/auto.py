@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ptqflow.data.model_config import audio, huggingface, image_processor, timm, ultralytics
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.images import Undecided, image_input
+from ptqflow.data.model_config.images import Undecided, fixed_channels
 from ptqflow.data.model_config.keys import NAME_A_RECIPE, UnsupportedError
 from ptqflow.data.recipe import AUTO, Recipe, named_recipes
 from ptqflow.utils.errors import InputError
@@ -89,8 +89,7 @@ def _checked(
             )
     decided = {k: v for k, v in fields.items() if v is not None and not isinstance(v, Undecided)}
     if overrides.keys() & {"resize", "crop_fraction"}:
-        decided.pop("resize_to", None)
-    shape = (port.shape or ())[-3::2] if (port := image_input(config)) else ()
-    if is_for_images and not {1, 3} & set(shape):
+        decided.pop("resize_to", None)  # It belongs to the resizing that the user has replaced.
+    if is_for_images and not fixed_channels(config):
         decided["layout"] = "nchw"  # All these libraries export from PyTorch.
     return parse(Recipe, decided, "recipe")

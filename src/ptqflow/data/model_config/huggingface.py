@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.utils.errors import InputError
+from ptqflow.data.model_config.keys import typed
 
-PROCESSOR = "preprocessor_config.json"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 # The task that each ending of an architecture's name stands for.
 ARCHITECTURE_TASKS = {
     "ForImageClassification(WithTeacher)?": "classification",
@@ -26,12 +26,10 @@ def task_of(config: ModelConfig) -> str | None:
     """Tell the task from the architecture, unless the model was exported without its head."""
     if config.outputs and all(FEATURES.fullmatch(port.name) for port in config.outputs):
         return "embedding"
-    tasks = (
-        task
-        for ending, task in ARCHITECTURE_TASKS.items()
-        if re.search(f"({ending})$", architecture(config))
-    )
-    return next(tasks, None)
+    for ending, task in ARCHITECTURE_TASKS.items():
+        if re.search(f"({ending})$", architecture(config)):
+            return task
+    return None
 
 
 def architecture(config: ModelConfig) -> str:
@@ -44,15 +42,16 @@ def reduces_labels(config: ModelConfig) -> bool:
     return any(map(image_settings(config).get, ("do_reduce_labels", "reduce_labels")))
 
 
+def processor_settings(config: ModelConfig, *sections: str) -> tuple[str, dict[str, Any]]:
+    """Return a file's name and its settings. transformers 5 nests them in PROCESSOR's sections."""
+    for section in sections:
+        if nested := typed(PROCESSOR, config.read(PROCESSOR), section, dict):
+            return PROCESSOR, nested
+    return PREPROCESSOR, config.read(PREPROCESSOR)
+
+
 def image_settings(config: ModelConfig) -> dict[str, Any]:
-    """Read the image processor's settings. transformers 5 nests them in processor_config.json."""
-    settings = config.read("processor_config.json").get("image_processor") or config.read(PROCESSOR)
-    if not isinstance(settings, dict):
-        raise InputError(
-            f"image_processor in the processor_config.json of {config} is not a JSON object.\n"
-            "Copy the file from the model's repository."
-        )
-    return settings
+    return processor_settings(config, "image_processor")[1]
 
 
 def text_fields(config: ModelConfig) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.model_config.huggingface import image_settings, task_of
-from ptqflow.data.model_config.images import Undecided, fixed_size, image_input
+from ptqflow.data.model_config.images import Undecided, fixed_channels, fixed_size, image_input
 from ptqflow.data.model_config.keys import NAME_A_RECIPE, unsupported
 from ptqflow.data.model_config.processor_classes import DEFAULTS, LEFTOVERS, MODEL_TYPES, PLAIN
 
@@ -253,10 +253,8 @@ def _scaling(settings: Fields, config: ModelConfig) -> Fields:
     # EfficientNet's processor may shift by one, and divide by the std a second time.
     mean = mean + bool(settings.get("rescale_offset") and settings["do_rescale"])
     std = std * settings["image_std"] if settings.get("include_top") else std
-    port = image_input(config)
-    stated = [n for n in (port.shape or ())[-3::2] if n in (1, 3)] if port else []
     one_mean = isinstance(settings.get("image_mean"), list) and len(settings["image_mean"]) == 1
-    channels = stated[0] if stated else config.json.get("num_channels", 1 if one_mean else 3)
+    channels = fixed_channels(config) or config.json.get("num_channels", 1 if one_mean else 3)
     if channels not in (1, 3):
         raise _unsupported("num_channels", channels)
     is_bgr = settings.get("do_flip_channel_order")

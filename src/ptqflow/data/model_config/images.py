@@ -19,6 +19,12 @@ def image_input(config: ModelConfig) -> Port | None:
     return next((port for port in ports if port.shape is None or len(port.shape) in (3, 4)), None)
 
 
+def fixed_channels(config: ModelConfig) -> int | None:
+    """Return the input's number of channels, if it is fixed at 1 or 3 in either layout."""
+    shape = (port.shape or ()) if (port := image_input(config)) else ()
+    return next((int(size) for size in shape[-3::2] if size in (1, 3)), None)
+
+
 def fixed_size(config: ModelConfig) -> list[int] | None:
     """Return the input's height and width, if the model fixes both."""
     if not (port := image_input(config)) or not port.shape:

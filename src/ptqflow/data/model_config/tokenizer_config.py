@@ -48,7 +48,7 @@ splinter dprcontextencoder dprquestionencoder dprreader ernie megatronbert nomic
 BYTE_LEVEL = "gpt2 roberta bart longformer led deberta gptneox codegen mvp".split()
 SPLITS_AT_SPACES = "t5 mt5 xlmroberta camembert albert rembert xlnet".split()
 PADS_LEFT = "llama codellama gemma cohere xlnet siglip2 bloom".split()
-# These never read add_bos_token or add_eos_token, though DeBERTa's saves the first as false.
+# These classes ignore add_bos_token and add_eos_token, though DeBERTa saves the first.
 FIXED_SPECIAL_TOKENS = [*BERT, *"roberta xlmroberta bart deberta debertav2 t5 clip".split()]
 # These classes insert a language or task token in Python code, which ptqflow does not reproduce.
 UNSUPPORTED = "mbart mbart50 nllb m2m100 seamlessm4t whisper".split()

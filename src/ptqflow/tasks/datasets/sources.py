@@ -76,7 +76,7 @@ def _is_text(item: Any) -> bool:
 def _text(number: int, item: Any) -> Entry:
     pair: Any = (item, None) if isinstance(item, str) else item
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-        raise InputError(f"Sample {number} is no text.\nGive texts, or (text, label) pairs.")
+        raise InputError(f"Sample {number} is not a text.\nGive texts, or (text, label) pairs.")
     name, label = f"Text {number}", feeds.spread_labels(pair[1], 1)[0]
     return Entry(Path(name), name, label=label, content=(pair[0],))
 
@@ -86,9 +86,8 @@ def _items(source: Any) -> Iterator[Any]:
         return itertools.takewhile(
             lambda feed: feed is not None, (source.get_next() for _ in itertools.count())
         )
-    if isinstance(source, Iterable) or (
-        hasattr(source, "__getitem__") and hasattr(source, "__len__")
-    ):
+    is_indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if isinstance(source, Iterable) or is_indexable:
         return (item for item in source)
     what = "None" if source is None else f"A {type(source).__name__}"
     if hasattr(source, "collect_data"):

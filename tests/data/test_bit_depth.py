@@ -1,4 +1,4 @@
-"""Pictures of more than 8 bits."""
+"""Images of more than 8 bits."""
 
 import cv2
 import numpy as np
@@ -73,7 +73,7 @@ def test_raw_arrays_and_dumps_have_a_depth_too(tmp_path, source):
 
 
 @pytest.mark.parametrize(("name", "values"), [("a.png", counts(16)), ("a.tif", SHARES)])
-def test_pictures_that_use_their_whole_range_need_no_depth(tmp_path, name, values):
+def test_images_that_use_their_whole_range_need_no_depth(tmp_path, name, values):
     save(tmp_path / name, values)
     np.testing.assert_allclose(read(tmp_path)[0].feed["x"][0], SHARES, atol=1 / 255)
 
