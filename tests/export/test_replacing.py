@@ -78,25 +78,26 @@ def test_a_plan_is_the_old_or_the_new_one(models, modules, states, tmp_path):
     assert files_in(folder) == ["notes.txt", "plan.json", "plan.npz"]
 
 
-@pytest.mark.parametrize("without_id", [None, "plan.json", "plan.npz"])
-def test_halves_of_two_plans_are_refused(without_id, models, modules, tmp_path):
+@pytest.mark.parametrize("released_file", [None, "plan.json", "plan.npz"])
+def test_halves_of_two_plans_are_refused(released_file, models, modules, tmp_path):
     for module, name in zip(modules, "ab", strict=True):
         module.save_plan(tmp_path / name)
     shutil.copy(tmp_path / "b/plan.npz", folder := tmp_path / "a")
-    if without_id:
-        shutil.copy(FROZEN / "plans/static" / without_id, folder)
+    if released_file:
+        shutil.copy(FROZEN / "plans/static" / released_file, folder)
     with pytest.raises(ptqflow.InputError, match="two different plans"):
         ptqflow.recover(models[0], folder)
 
 
-def test_halves_without_ids_are_refused_by_their_weights(models, modules, tmp_path):
+def test_halves_without_a_hash_are_refused_by_their_weights(models, modules, tmp_path):
     modules[0].save_plan(tmp_path)
     modules[1].save_plan(tmp_path / "other")
     content = json.loads((tmp_path / "plan.json").read_text())
-    del content["pair_id"]
-    (tmp_path / "plan.json").write_text(json.dumps(content))
+    format_2 = {"format": content["format"], "format_version": 2} | content["graphs"]["main"]
+    (tmp_path / "plan.json").write_text(json.dumps(format_2))
     with np.load(tmp_path / "other/plan.npz") as stored:
-        np.savez(tmp_path / "plan.npz", **{k: v for k, v in stored.items() if k != "pair_id"})
+        arrays = {key: array for key, array in stored.items() if key != "format_version"}
+    np.savez(tmp_path / "plan.npz", **arrays)
     with pytest.raises(ptqflow.InputError, match="not this model's"):
         ptqflow.recover(models[0], tmp_path)
 

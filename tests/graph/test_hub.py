@@ -52,7 +52,7 @@ ADDRESSES = {
     "me/net@refs/convert/onnx/m.onnx": "/me/net/resolve/refs/convert/onnx/m.onnx",
     "me/net@v1%2Fnew/m.onnx": "/me/net/resolve/v1/new/m.onnx",
     "me/net/m@2x é.onnx": "/me/net/resolve/main/m@2x é.onnx",
-    # Not in the grammar, but release 0.1 took them.
+    # The Hub's parser refuses these two, but ptqflow's releases accept them.
     "me/old@/m.onnx": "/me/old/resolve/main/m.onnx",
     "model/net/m.onnx": "/model/net/resolve/main/m.onnx",
 }
@@ -62,7 +62,7 @@ def test_each_address_gives_its_own_file(hub, tmp_path):
     hub.update({path: path.encode() for path in ADDRESSES.values()})
     fetched = [locate_model(f"hf://{address}") for address in ADDRESSES]
     assert [file.read_bytes().decode() for file in fetched] == list(ADDRESSES.values())
-    # Where release 0.1 put it.
+    # Earlier releases used this path too, so their downloads are reused.
     assert tmp_path / "cache/ptqflow/hub/me/net@v1/m.onnx" in fetched
 
 

@@ -7,17 +7,17 @@ import pytest
 from nets import Net, sqnr
 
 import ptqflow
+from ptqflow.calibration import tensor_use
 from ptqflow.cli import main
 from ptqflow.graph.patterns import elementwise, find_patterns
-from ptqflow.quantizer.fitting import activations as grids
 from ptqflow.transforms.normalize import normalize
 
 ROOT_2, ROOT_2_OVER_PI = math.sqrt(2), math.sqrt(2 / math.pi)
 CONTRIB = "com.microsoft"
 
 
-def spell(net, x, text):
-    """Nodes from a formula such as Mul(x, Sigmoid(x)), whose numbers become constants."""
+def add_formula(net, x, text):
+    """Add the nodes of a formula such as Mul(x, Sigmoid(x)), whose numbers become constants."""
 
     def operator(kind):
         def apply(*inputs, **attributes):
@@ -36,7 +36,7 @@ def spell(net, x, text):
 
 
 CUBIC = "Tanh(Mul(Add(x, Mul({}, 0.044715)), ROOT_2_OVER_PI))"
-SPELLINGS = {
+FORMS = {
     "SiLU": [
         "Mul(x, Sigmoid(x))",
         "Mul(Sigmoid(x), x)",
@@ -95,32 +95,34 @@ LOOKALIKES = [
 ]
 
 
-def found_in(text):
+def patterns_in(text):
     net = Net((8, 8), opset=20)
-    graph = normalize(ir.from_proto(net.model(spell(net, net.x, text)))).graph
+    graph = normalize(ir.from_proto(net.model(add_formula(net, net.x, text)))).graph
     return graph, find_patterns(graph)
 
 
 def between_layers(text, conv=False):
     net = Net((8, 8), opset=20)
     layer = (lambda x: net.conv(x, 8, 8, rank=1)) if conv else (lambda x: net.linear(x, 8, 8))
-    return net.model(layer(spell(net, layer(net.x), text))), net.feeds(reach=3)
+    return net.model(layer(add_formula(net, layer(net.x), text))), net.feeds(reach=3)
 
 
-@pytest.mark.parametrize(("name", "text"), [(n, t) for n in SPELLINGS for t in SPELLINGS[n]])
-def test_each_spelling_is_one_pattern_of_all_its_nodes(name, text):
-    graph, (match,) = found_in(text)
+@pytest.mark.parametrize(("name", "text"), [(n, t) for n in FORMS for t in FORMS[n]])
+def test_each_form_is_one_pattern_of_all_its_nodes(name, text):
+    graph, (match,) = patterns_in(text)
     assert (match.name, match.input, match.output) == (name, graph.inputs[0], graph.outputs[0])
     assert set(match.nodes) == {node for node in graph if node.op_type != "Transpose"}
 
 
 @pytest.mark.parametrize("text", LOOKALIKES)
-def test_a_lookalike_is_none(text):
-    assert found_in(text)[1] == []
+def test_a_lookalike_is_not_matched(text):
+    assert patterns_in(text)[1] == []
 
 
-def test_a_gelu_is_known_without_the_half_that_a_layer_took():
-    assert [match.name for match in found_in("Mul(x, Add(Erf(Div(x, ROOT_2)), 1))")[1]] == ["GELU"]
+def test_a_gelu_matches_after_its_factor_was_folded_into_a_layer():
+    assert [match.name for match in patterns_in("Mul(x, Add(Erf(Div(x, ROOT_2)), 1))")[1]] == [
+        "GELU"
+    ]
 
 
 def test_a_long_chain_takes_linear_work(monkeypatch):
@@ -141,7 +143,7 @@ def test_a_long_chain_takes_linear_work(monkeypatch):
 @pytest.mark.parametrize("target", ["x86", "tensorrt", "npu"])
 @pytest.mark.parametrize("name", ["LayerNorm", "attention"])
 def test_norms_and_masked_attention_stay_float_but_for_a_gpus_products(name, target):
-    model, feeds = between_layers(SPELLINGS[name][2])
+    model, feeds = between_layers(FORMS[name][2])
     module = ptqflow.quantize(model, feeds, target=target, effort="fast", mode="static")
     inside = [d for d in module._quantized.plan.assignment.values() if d.reason.startswith(name)]
     assert len(inside) >= 5 and {decision.precision for decision in inside} == (
@@ -151,22 +153,22 @@ def test_norms_and_masked_attention_stay_float_but_for_a_gpus_products(name, tar
 
 
 @pytest.mark.parametrize(
-    ("spelling", "precision"), [(5, "integer"), (6, "float")], ids=["QuickGelu", "Erf"]
+    ("form", "precision"), [(5, "integer"), (6, "float")], ids=["QuickGelu", "Erf"]
 )
-def test_a_chip_takes_all_of_a_gelu_or_none(spelling, precision):
-    nodes = ptqflow.capabilities("npu", between_layers(SPELLINGS["GELU"][spelling])[0])["nodes"]
+def test_an_npu_quantizes_all_nodes_of_a_gelu_or_none(form, precision):
+    nodes = ptqflow.capabilities("npu", between_layers(FORMS["GELU"][form])[0])["nodes"]
     assert {n["precision"] for n in nodes.values() if n["reason"].startswith("GELU")} == {precision}
 
 
-def test_the_range_before_a_gelu_serves_its_result(monkeypatch):
+def test_the_range_before_a_gelu_is_fitted_for_the_gelus_output(monkeypatch):
     model, feeds = between_layers("Gelu(Add(Mul(x, 4), -8))", True)
 
     def fidelity():
         return sqnr(model, ptqflow.quantize(model, feeds, effort="fast", mode="static").mod, feeds)
 
-    served = fidelity()
-    monkeypatch.setattr(grids, "pattern_reading", lambda _: None)
-    assert served > fidelity() + 0.5
+    with_pattern = fidelity()
+    monkeypatch.setattr(tensor_use, "pattern_reading", lambda _: None)
+    assert with_pattern > fidelity() + 0.5
 
 
 def test_inspect_counts_and_names_the_patterns(tmp_path, capsys):

@@ -31,7 +31,7 @@ def unpack_project(folder, release=FROZEN):
 
 
 def assert_same_model(got, wanted):
-    """Node for node and bit for bit, so no CPU's arithmetic has a say."""
+    """Compare the nodes and the weights exactly. Nothing is run, so the CPU does not matter."""
     assert list(got.graph.node) == list(wanted.graph.node)
     assert [port.name for port in got.graph.input] == [port.name for port in wanted.graph.input]
     assert list(got.opset_import) == list(wanted.opset_import)

@@ -3,7 +3,7 @@
 import chip_nets
 import numpy as np
 from nets import Net, initializers
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 END = np.iinfo(np.int64).max
 CONTRIB = {"domain": "com.microsoft"}
@@ -33,7 +33,7 @@ def cnn():
 
 
 def transformer():
-    """Token 0 is loud, and so are some channels behind each norm."""
+    """Token 0 is an outlier, and so are some channels after each LayerNorm."""
     net = Net(opset=20)
     net.inputs.clear()
     table, gains = net.rng.normal(size=(20, 32)), np.geomspace(1, 100, 32)
@@ -67,7 +67,7 @@ def recurrent():
 
 
 def masked():
-    """Attention behind a padding mask, which each chip's target treats in its own way."""
+    """Attention behind a padding mask, which each accelerator's target treats differently."""
     return chip_nets.transformer()[0]
 
 
@@ -115,7 +115,7 @@ def streaming():
 
 
 def fused():
-    """Operators that hide a layer's weights, and spellings of later opsets."""
+    """Operators that hide a layer's weights, and forms of later opsets."""
     net = Net((8, 6, 6), opset=21)
     weights = net.normal(8, 8, 3, 3, spread=0.1), net.normal(8, spread=0.1)
     y = net.op("FusedConv", net.x, *weights, pads=[1] * 4, activation="Relu", **CONTRIB)
@@ -128,6 +128,40 @@ def fused():
     y = net.op("Reshape", y, net.ints(0, 4, 16))
     y = net.op("Attention", y, *weights, num_heads=2, **CONTRIB)
     return net.model(net.op("Einsum", y, net.normal(16, 2, 4), equation="abc,cde->abde"))
+
+
+def late_opset():
+    """A model that needs each pass of the orders v2 and v3."""
+    net = Net((8, 6, 6), opset=28)
+    y = net.op("Resize", net.stem(), "", net.const([2, 2]), axes=[2, 3])
+    y = net.conv(net.op("Pad", y, net.ints(1, 1), "", net.ints(-1)), 8, 8)
+    y = net.op("Resize", y, "", "", net.ints(8, 8), axes=[2, 3])
+    y = net.op("SpaceToDepth", y, blocksize=2, mode="CRD")
+    y = net.op("CenterCropPad", y, net.ints(3), axes=[2])
+    return net, net.model(net.op("ReduceMean", net.conv(y, 32, 8), net.ints(2, 3), keepdims=0))
+
+
+def irregular():
+    """A quantized weight, a constant If whose branches repeat names, and an optional input."""
+    net = Net((16,))
+    weight = net.op("DequantizeLinear", net.const(np.ones((16, 16)), np.int8), net.const(0.5))
+    y = net.op("MatMul", net.x, weight)
+    branch = net.body(lambda: [net.linear(y, 16, 16, name="inner")])
+    y = net.op("If", net.const(True, bool), then_branch=branch, else_branch=branch)
+    gain = net.normal(16)
+    net.input(gain, (16,))
+    return net.model(net.op("Mul", net.linear(y, 16, 16), gain))
+
+
+def with_ones(model):
+    """Set the random weights to 1, so that the model does not depend on numpy's generator."""
+    branches = [entry.g for node in model.graph.node for entry in node.attribute]
+    for graph in (model.graph, *branches):
+        for tensor in graph.initializer:
+            if tensor.data_type == TensorProto.FLOAT and np.prod(tensor.dims) >= 8:
+                ones = np.ones(tensor.dims, np.float32)
+                tensor.CopyFrom(numpy_helper.from_array(ones, tensor.name))
+    return model
 
 
 def feeds(name, count):

@@ -26,7 +26,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.graph.files import to_proto
 from ptqflow.quantizer import main as engine
 from ptqflow.tasks.classification import Classification
-from ptqflow.utils.files import hash_file, read_document
+from ptqflow.utils.files import hash_file, read_arrays, read_document
 
 
 @pytest.mark.parametrize("folder", ALL_PLANS)
@@ -39,15 +39,15 @@ def test_a_plan_gives_the_model_that_the_release_gave(folder):
 
 
 def as_released(model):
-    """Without the Identity ahead of a MatMulNBits with expanded scales.
+    """Remove the Identity before each MatMulNBits with expanded scales.
 
-    Release 0.2.0 lacks it, and so its model gives noise where ONNX Runtime's optimizer is off.
+    Release 0.2.0 did not write it, so its model gives noise if ONNX Runtime's optimizer is off.
     """
     model = copy.deepcopy(model)
-    makers = {node.output[0]: node for node in model.graph.node}
+    producers = {node.output[0]: node for node in model.graph.node}
     for node in [node for node in model.graph.node if node.op_type == "MatMulNBits"]:
-        if node.input[2] in makers:
-            identity = makers[node.input[1]]
+        if node.input[2] in producers:
+            identity = producers[node.input[1]]
             node.input[1] = identity.input[0]
             model.graph.node.remove(identity)
     return model
@@ -110,8 +110,8 @@ def test_statistics_describe_their_model_and_still_quantize_it(release, tmp_path
     result.plan.save(tmp_path)
     recovered = ptqflow.recover(original, tmp_path).mod
     assert sqnr(to_proto(result.model), recovered, feeds) > 100
-    # With 0.2.0's, a hard-swish is integer. Its 1/6 is a float32 in the stored model and a double
-    # in the recovered one, which moves the last bit of one scale.
+    # With the statistics of 0.2.0, a hard-swish is quantized. Its 1/6 is a float32 in the stored
+    # model and a double in the recovered one, which changes the last bit of one scale.
     if release.name == "0.1.0":
         assert_same_model(recovered, to_proto(result.model))
 
@@ -136,14 +136,29 @@ def test_a_time_table_keeps_its_rates():
     assert vars(TimeTable.load(path)) == json.loads(path.read_text())["nanoseconds"]
 
 
-@pytest.mark.parametrize("stored", [*ALL_PLANS, *(own / "statistics" for own in RELEASES.values())])
-def test_saving_again_gives_the_released_layout(stored, tmp_path):
-    kind, name = (Calibration, "statistics") if stored.name == "statistics" else (Plan, "plan")
-    kind.load(stored).save(tmp_path)
-    ours, theirs = (json.loads((f / f"{name}.json").read_text()) for f in (tmp_path, stored))
-    # Older releases pass over the id that ties a plan's two files together.
-    added = {"pair_id": ours["pair_id"]} if kind is Plan else {}
-    assert ours == theirs | added
-    for arrays in stored.glob("*.npz"):
-        with np.load(tmp_path / arrays.name) as ours, np.load(arrays) as theirs:
-            np.testing.assert_equal(dict(ours), dict(theirs) | added)
+@each_release
+def test_saving_statistics_again_gives_the_released_layout(release, tmp_path):
+    Calibration.load(stored := release / "statistics").save(tmp_path)
+    assert read_document(tmp_path, "statistics") == read_document(stored, "statistics")
+    for file in stored.glob("*.npz"):
+        np.testing.assert_equal(read_arrays(tmp_path / file.name), read_arrays(file))
+
+
+@pytest.mark.parametrize("stored", ALL_PLANS)
+def test_saving_a_plan_again_gives_format_3_with_the_same_content(stored, tmp_path):
+    Plan.load(stored).save(tmp_path)
+    ours, theirs = read_document(tmp_path, "plan"), read_document(stored, "plan")
+    assert (ours["format_version"], ours["arrays_sha256"]) == (3, hash_file(tmp_path / "plan.npz"))
+    del theirs["format"], theirs["format_version"]
+    assert nested(ours["graphs"], "main") == theirs
+    np.testing.assert_equal(
+        read_arrays(tmp_path / "plan.npz"), read_arrays(stored / "plan.npz") | {"format_version": 3}
+    )
+
+
+def nested(graphs, key):
+    """Lay out a graph of format 3 as formats 1 and 2 did."""
+    graph = {name: value for name, value in graphs[key].items() if name != "array_prefix"}
+    if "bodies" in graph:
+        graph["bodies"] = {name: nested(graphs, child) for name, child in graph["bodies"].items()}
+    return graph

@@ -1,6 +1,5 @@
 """Plans outlive changes to the normalizer and to the rescaling."""
 
-import ast
 import json
 import shutil
 import sys
@@ -8,31 +7,32 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from nets import ROOT, Net, operators, sqnr
+from nets import Net, operators, sqnr
 from released.frozen import FROZEN, PLANS, assert_same_model, float_model
-from released.models import feeds, other_tensors
+from released.models import feeds, late_opset, other_tensors
 
 import ptqflow
 from ptqflow.calibration.rescaling import choose
 from ptqflow.calibration.result import Calibration
-from ptqflow.core.plan import Plan
+from ptqflow.core.plan import CURRENT_PASSES, Plan
 from ptqflow.graph import edit
 from ptqflow.graph.files import load_model
 from ptqflow.graph.fingerprint import fingerprint
-from ptqflow.graph.layer import Layer
 from ptqflow.quantizer import recovery
 from ptqflow.transforms import normalize as passes
+from ptqflow.transforms import released
+from ptqflow.utils.files import read_arrays
 
 
 def change_everywhere(monkeypatch, former, new):
-    """As an edit of that function would, also for the modules that imported it."""
+    """Replace a function in every module that imported it, as editing its source would."""
     for name, module in list(sys.modules.items()):
         if name.startswith("ptqflow") and vars(module).get(former.__name__) is former:
             monkeypatch.setattr(module, former.__name__, new)
 
 
 def add_a_pass(monkeypatch):
-    """It makes a Reshape of each Flatten, and gives every node another name."""
+    """Add a pass that turns each Flatten into a Reshape, and renames all nodes."""
     former = passes.normalize
 
     def normalize(original):
@@ -47,18 +47,6 @@ def add_a_pass(monkeypatch):
         return model
 
     change_everywhere(monkeypatch, former, normalize)
-    return normalize
-
-
-def later_spellings():
-    """A model that needs each pass of versions 2 and 3."""
-    net = Net((8, 6, 6), opset=28)
-    y = net.op("Resize", net.stem(), "", net.const([2, 2]), axes=[2, 3])
-    y = net.conv(net.op("Pad", y, net.ints(1, 1), "", net.ints(-1)), 8, 8)
-    y = net.op("Resize", y, "", "", net.ints(8, 8), axes=[2, 3])
-    y = net.op("SpaceToDepth", y, blocksize=2, mode="CRD")
-    y = net.op("CenterCropPad", y, net.ints(3), axes=[2])
-    return net, net.model(net.op("ReduceMean", net.conv(y, 32, 8), net.ints(2, 3), keepdims=0))
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -72,21 +60,13 @@ def test_a_released_plan_needs_neither_todays_normalizer_nor_its_rescaling(plan,
     assert_same_model(module.mod, onnx.load(folder / "after_set_tensors.onnx"))
 
 
-@pytest.mark.parametrize("plan", PLANS)
-def test_version_1_needs_no_word_from_todays_layers(plan, monkeypatch):
-    stored, model = Plan.load(FROZEN / "plans" / plan), load_model(float_model(plan))
-    monkeypatch.setattr(Layer, "of", None)
-    model = recovery.VERSIONS[1].normalize(model)
-    recovery.VERSIONS[1].replay(model, stored.rescales)
-    assert fingerprint(model) == stored.model
-
-
 def test_todays_plan_outlives_a_new_pass(monkeypatch, tmp_path):
-    net, model = later_spellings()
+    net, model = late_opset()
     module = ptqflow.quantize(model, net.feeds(), effort="fast")
     module.save_plan(tmp_path / "plan")
     changed = module.copy()
     changed.set_tensors(other_tensors(model))
+    monkeypatch.setitem(released.RELEASED_ORDERS, CURRENT_PASSES, passes.normalize)
     add_a_pass(monkeypatch)
     recovered = ptqflow.recover(model, tmp_path / "plan")
     assert recovered.mod == module.mod
@@ -108,7 +88,7 @@ def test_a_plan_of_version_1_for_a_model_that_version_2_rewrites(monkeypatch, tm
     net = Net((8, 6, 6), opset=18)
     model = net.model(net.conv(net.op("Pad", net.stem(), net.ints(1, 1), "", net.ints(3)), 8, 8))
     with monkeypatch.context() as earlier:
-        change_everywhere(earlier, passes.normalize, recovery.VERSIONS[1].normalize)
+        change_everywhere(earlier, passes.normalize, released.RELEASED_ORDERS["v1"])
         ptqflow.quantize(model, None, mode="weights").save_plan(tmp_path)
     recovered, today = (
         ptqflow.recover(model, tmp_path),
@@ -119,55 +99,82 @@ def test_a_plan_of_version_1_for_a_model_that_version_2_rewrites(monkeypatch, tm
 
 
 def test_a_plan_of_version_2_keeps_its_reduce_mean(monkeypatch, tmp_path):
-    net, model = later_spellings()
+    net, model = late_opset()
     with monkeypatch.context() as earlier:
-        change_everywhere(earlier, passes.normalize, recovery.VERSIONS[2].normalize)
+        change_everywhere(earlier, passes.normalize, released.RELEASED_ORDERS["v2"])
         made = ptqflow.quantize(model, net.feeds(), effort="fast")
         made.save_plan(tmp_path)
     assert ptqflow.recover(model, tmp_path).mod == made.mod
     assert "ReduceMean" in operators(made.mod)
 
 
-@pytest.mark.parametrize("name", ["cnn", "transformer", "recurrent", "later"])
-def test_todays_rewrites_are_the_newest_version(name):
-    """If this fails, plans would be written that the next change breaks: add a version."""
-    newest = recovery.VERSIONS[max(recovery.VERSIONS)]
-    model = later_spellings()[1] if name == "later" else onnx.load(FROZEN / f"{name}.onnx")
-    module = ptqflow.quantize(model, None if name == "later" else feeds(name, 32), mode="weights")
-    plan, rewritten = module._result.plan, newest.normalize(load_model(model))
-    newest.replay(rewritten, plan.rescales)
-    assert fingerprint(rewritten) == plan.model
+@pytest.mark.parametrize("name", ["cnn", "transformer", "recurrent", "late_opset"])
+def test_a_new_plan_names_the_passes_that_rebuild_its_model(name):
+    is_frozen = name != "late_opset"
+    model = onnx.load(FROZEN / f"{name}.onnx") if is_frozen else late_opset()[1]
+    module = ptqflow.quantize(model, feeds(name, 32) if is_frozen else None, mode="weights")
+    plan = module._result.plan
+    assert plan.passes == CURRENT_PASSES
+    assert (
+        fingerprint(released.rebuild(load_model(model), plan.passes, plan.rescales)) == plan.model
+    )
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """The static plan of release 0.1.0, recovered and saved in the current format."""
+    ptqflow.recover(float_model("static"), FROZEN / "plans/static").save_plan(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+def test_a_plan_that_names_its_passes_tries_no_others(saved, monkeypatch):
+    tried = []
+    monkeypatch.setattr(recovery, "rebuild", lambda *a: tried.append(a[1]) or released.rebuild(*a))
+    recovered = ptqflow.recover(float_model("static"), saved)
+    assert tried == [Plan.load(saved).passes] == ["v2"]
+    assert_same_model(recovered.mod, onnx.load(FROZEN / "plans/static/model.onnx"))
+
+
+@pytest.mark.parametrize("later", ["format", "passes"])
+def test_a_later_releases_plan_asks_for_an_upgrade(later, saved):
+    def change(content):
+        content.update({"format_version": 4} if later == "format" else {"passes": "v99"})
+        content["graphs"]["main"]["model"] = "a fingerprint that no known order gives"
+
+    with pytest.raises(ptqflow.InputError, match=r"\nUpgrade ptqflow"):
+        ptqflow.recover(float_model("static"), damaged(saved, "plan.json", change))
 
 
 @pytest.mark.parametrize(
-    ("version", "start"),
-    [(2, "f11324443c01a90a444996aae901691c"), (3, "b96cab062ed44596ebc73ef3130e51bf")],
+    "damage",
+    [
+        lambda plan: plan.pop("arrays_sha256"),
+        lambda plan: plan.update(arrays_sha256=None),
+        lambda plan: plan.update(graphs=[]),
+        lambda plan: plan["graphs"].pop("main"),
+        lambda plan: plan["graphs"]["main"].update(bodies={"loop/body": "main"}),
+    ],
+    ids=["no hash", "a null hash", "a list of graphs", "no main graph", "a cycle"],
 )
-def test_a_version_gives_what_it_gave(version, start):
-    _, model = later_spellings()
-    for tensor in model.graph.initializer:
-        if len(tensor.dims) == 4 or list(tensor.dims) == [8]:  # No generator's stream has a say.
-            ones = np.ones(tensor.dims, np.float32)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(ones, tensor.name))
-    normalized = recovery.VERSIONS[version].normalize(load_model(model))
-    assert fingerprint(normalized).startswith(start)
+def test_a_damaged_plan_of_format_3_gives_a_short_error(damage, saved):
+    with pytest.raises(ptqflow.InputError, match=r"plan.json cannot be read.*\n.+$"):
+        ptqflow.recover(float_model("static"), damaged(saved, "plan.json", damage))
 
 
-def test_versions_import_nothing_that_decides_todays_rewrites():
-    package, imported = ROOT / "src/ptqflow", set()
-    for file in {*package.glob("transforms/*.py")} - {package / "transforms/normalize.py"}:
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("ptqflow"):
-                imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-    unversioned = {n for n in imported if "transforms" not in n and "optional_inputs" not in n}
-    assert unversioned == {
-        "ptqflow.utils.errors.InputError",
-        "ptqflow.utils.errors.brief",
-        "ptqflow.graph.edit",
-        "ptqflow.graph.layer.Layer",
-        "ptqflow.graph.roles",
-        "ptqflow.runtime.session.Session",
-    }
+def test_one_changed_scale_in_the_arrays_is_refused(saved):
+    arrays = read_arrays(saved / "plan.npz")
+    np.savez(saved / "plan.npz", **arrays | {"scale_0": arrays["scale_0"] * 1.01})
+    with pytest.raises(ptqflow.InputError, match=r"plan\.npz was changed"):
+        ptqflow.recover(float_model("static"), saved)
+
+
+def test_nested_subgraphs_with_the_same_name_keep_their_plans(tmp_path):
+    def nested(label, **subgraphs):
+        return Plan("x86", {}, {}, {}, model=label, subgraphs=subgraphs)
+
+    plan = nested("top", a=nested("a", a=nested("aa")), b=nested("b", a=nested("ba")))
+    plan.save(tmp_path)
+    assert Plan.load(tmp_path) == plan
 
 
 @pytest.mark.parametrize("other", ["transformer", "one weight", "quantized"])
@@ -192,7 +199,7 @@ DAMAGES = {
     "an unknown precision": lambda plan: plan["nodes"]["stem"].update(precision="rough"),
     "a node less": lambda plan: plan["nodes"].pop("stem"),
     "a layer less": lambda plan: plan["weights"].pop("stem"),
-    "a grid less": lambda plan: plan["activations"].pop("x"),
+    "an activation less": lambda plan: plan["activations"].pop("x"),
     "an unknown type": lambda plan: plan["activations"]["x"].update(dtype="float32"),
     "no scale": lambda plan: plan["activations"]["x"].update(scale=None),
     "a huge zero point": lambda plan: plan["activations"]["x"].update(zero_point=999),
@@ -226,12 +233,12 @@ def test_arrays_that_are_cut_short(kept, plan):
 
 
 def test_fields_of_a_later_release_are_passed_over(plan, tmp_path):
-    damaged(plan, "plan.json", lambda content: content["nodes"]["stem"].update(price=1))
+    damaged(plan, "plan.json", lambda content: content["nodes"]["stem"].update(cost=1))
     assert_same_model(
         ptqflow.recover(float_model("static"), plan).mod, onnx.load(plan / "model.onnx")
     )
     folder = shutil.copytree(FROZEN / "statistics", tmp_path / "statistics")
-    damaged(folder, "statistics.json", lambda content: content["tensors"]["x"].update(price=1))
+    damaged(folder, "statistics.json", lambda content: content["tensors"]["x"].update(cost=1))
     assert Calibration.load(folder).statistics["x"].runs == 24
 
 

@@ -74,7 +74,7 @@ def test_a_shared_bias_is_given_to_each_layer():
 
 
 @pytest.mark.parametrize("spelling", ["operator", "divide last", "divide first"])
-def test_hard_swish_has_one_spelling(spelling):
+def test_every_form_of_hard_swish_becomes_the_same(spelling):
     net = Net()
     if spelling == "operator":
         y = net.op("HardSwish", net.x)

@@ -9,41 +9,41 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.core.options import Format
-from ptqflow.core.plan_files import read_plan, write_plan
+from ptqflow.core.plan_files import MAIN_GRAPH, Arrays, read_plan, unused_graph_key, write_plan
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.utils.files import parsing
 
-# integer: on calibrated grids. integer16: the same in 16 bits, on a target that converts between
-# widths. dynamic: on a grid measured in each run. weights: integer weights, float arithmetic.
-# weights16: the same with 16-bit weights. float: float32, as it came.
+# How a node computes:
+#   integer    on integers, with calibrated scales and zero points
+#   integer16  likewise in 16 bits, on a target that can convert between 8 and 16 bits
+#   dynamic    on integers, with the input's scale and zero point measured in each run
+#   weights    in float32, with its weights stored as integers (weights16: of 16 bits)
+#   float      in float32, unchanged
 Precision = Literal[
     "integer", "integer16", "dynamic", "weights", "weights16", "float16", "bfloat16", "float"
 ]
 STATIC: tuple[Precision, ...] = ("integer", "integer16")
-# A layer's weights are codes in these.
+# In these precisions a layer's weights are quantized.
 QUANTIZED: tuple[Precision, ...] = (*STATIC, "dynamic", "weights", "weights16")
 FLOAT_ARITHMETIC: tuple[Precision, ...] = ("weights", "weights16", "float")
 HALF: tuple[Precision, ...] = ("float16", "bfloat16")
+
+# The name under which plans store the pass order of `transforms/normalize.py`.
+CURRENT_PASSES = "v5"
 
 
 class Decision(NamedTuple):
     precision: Precision
     reason: str
 
-    def to_json(self) -> dict[str, str]:
-        return {"precision": self.precision, "reason": self.reason}
 
-    @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "Decision":
-        return cls(_one_of(entry["precision"], get_args(Precision)), entry["reason"])
-
-
+# The precision of each node, by node name.
 Assignment = dict[str, Decision]
 
 
 @dataclass(frozen=True)
 class LayerWeights:
-    """`codes` has the shape of `Layer.matrix`, and the grid broadcasts against it."""
+    """`qvalues` has the shape of `Layer.matrix`, and `qparams` broadcasts against it."""
 
     qparams: QuantParams
     qvalues: np.ndarray
@@ -52,171 +52,160 @@ class LayerWeights:
 
 @dataclass(frozen=True)
 class Plan:
+    """The plan of one graph, with those of its subgraphs."""
+
     target: str
     assignment: Assignment
-    # By tensor name.
+    # The scale and zero point of each quantized activation or constant operand, by tensor name.
     tensor_qparams: dict[str, QuantParams]
-    # By node name. Those of other constants than a layer's go by `Constant.name`.
+    # The quantized weights, by node name for a layer and by `Constant.name` for other constants.
     layers: dict[str, LayerWeights]
     format: Format = "qdq"
-    # The rewrites that lead from the normalized model to the one that the plan is for.
+    # The rescales that were applied to the normalized model before planning.
     rescales: list[dict[str, Any]] = field(default_factory=list)
-    # Whether layers with integer weights only get their floats once, as the model is loaded.
+    # Dequantize the weights of weight-only layers once at load time, instead of in each run.
     unpacks_weights: bool = False
-    # That model's fingerprint, once the plan is final.
+    # The fingerprint of the normalized and rescaled float model. It is set when the plan is final.
     model: str = ""
-    # The version of the rewrites that `recover` found it to fit. None is today's. It is not stored.
-    version: int | None = None
-    # Those of the integer16 nodes. A tensor that has both kinds is converted.
+    # The name of the pass order that normalized the model. Formats 1 and 2 did not store it.
+    passes: str | None = CURRENT_PASSES
+    # Like `tensor_qparams`, for the integer16 nodes. A tensor that is in both gets a conversion.
     tensor_qparams16: dict[str, QuantParams] = field(default_factory=dict)
-    # By the name of a Gather: the layer whose weights are its table.
+    # For each Gather with a tied table, the name of the layer whose weights it reads.
     ties: dict[str, str] = field(default_factory=dict)
-    # Whether MatMuls and Gemms with integer weights only are written as MatMulNBits.
+    # Write weight-only MatMuls and Gemms as MatMulNBits.
     block_kernels: bool = False
-    # By `Subgraph.name`: the plan of each body, as a model of its own.
+    # The plan of each subgraph, by `Subgraph.name`.
     subgraphs: dict[str, "Plan"] = field(default_factory=dict)
     # The settings model.pin and model.states.
     feeding: dict[str, Any] = field(default_factory=dict)
-    # These two are not stored. A body's model, once it is written, and the entries of `layers`
-    # that another graph chose.
+    # A subgraph's quantized model, once it is written. It is not stored.
     emitted: ir.Model | None = None
+    # The keys of `layers` whose weights another graph's plan chose. They are not stored.
     shared: frozenset[str] = frozenset()
 
     @property
     def variant(self) -> str:
-        """What to call the model: INT8, INT16, FP8, W8 or W4 for weights alone, or a float type."""
-        parts = self.with_subgraphs()
-        precisions = {decision.precision for part in parts for decision in part.assignment.values()}
-        tensor_qparams = [
-            qparams.scheme for part in parts for qparams in part.tensor_qparams.values()
-        ]
-        weights = [layer.qparams.scheme for part in parts for layer in part.layers.values()]
-        if tensor_qparams and not any(scheme.is_uniform for scheme in tensor_qparams):
+        """The model's label: INT8, INT16, FP8, W8 or W4 for weights only, or a float type."""
+        plans = self.with_subgraphs()
+        precisions = {decision.precision for plan in plans for decision in plan.assignment.values()}
+        tensors = [qparams.scheme for plan in plans for qparams in plan.tensor_qparams.values()]
+        weights = [layer.qparams.scheme for plan in plans for layer in plan.layers.values()]
+        if tensors and not any(scheme.is_uniform for scheme in tensors):
             return "FP8"
         if "integer16" in precisions and "integer" not in precisions:
             return "INT16"
-        if tensor_qparams or "dynamic" in precisions:
-            return f"INT{min((scheme.bits for scheme in tensor_qparams), default=8)}"
+        if tensors or "dynamic" in precisions:
+            return f"INT{min((scheme.bits for scheme in tensors), default=8)}"
         if weights:
             return f"W{min(scheme.bits for scheme in weights)}"
         return next((half for half in HALF if half in precisions), "float32")
 
     def with_subgraphs(self) -> list["Plan"]:
-        return [
-            self,
-            *(part for subgraph in self.subgraphs.values() for part in subgraph.with_subgraphs()),
-        ]
+        """Return this plan and those of its subgraphs, at any depth."""
+        inner = (plan for child in self.subgraphs.values() for plan in child.with_subgraphs())
+        return [self, *inner]
 
     def precision(self, node: ir.Node) -> Precision:
-        """Nodes that were added after planning are float."""
+        """Return the node's precision. Nodes that were added after planning are float."""
         decision = self.assignment.get(node.name or "")
         return decision.precision if decision else "float"
 
     def qparams_at(self, node: ir.Node, tensor: ir.Value) -> QuantParams | None:
         """The scale and zero point with which a static integer node reads or writes a tensor."""
-        precision = self.precision(node)
-        return (
-            self.tensor_qparams_of(precision).get(tensor.name or "")
-            if precision in STATIC
-            else None
-        )
+        if (precision := self.precision(node)) not in STATIC:
+            return None
+        return self.tensor_qparams_of(precision).get(tensor.name or "")
 
     def tensor_qparams_of(self, precision: Precision) -> dict[str, QuantParams]:
         return self.tensor_qparams16 if precision == "integer16" else self.tensor_qparams
 
     def save(self, folder: Path) -> None:
-        arrays: dict[str, np.ndarray] = {}
-        content = self._to_json(arrays, "")
-        holders = (name.rpartition("/")[0] for name in self.layers if name not in self.assignment)
-        has_constants = any(self.assignment[name].precision != "dynamic" for name in holders)
-        is_plain = not (
-            has_constants or self.ties or self.block_kernels or self.subgraphs or self.feeding
-        )
-        # A plan that needs nothing of version 2 stays readable by earlier releases.
-        write_plan(folder, content | ({"format_version": 1} if is_plain else {}), arrays)
+        graphs: dict[str, Any] = {}
+        arrays: Arrays = {}
+        _add_graph(self, MAIN_GRAPH, "", graphs, arrays)
+        write_plan(folder, {"passes": self.passes, "graphs": graphs}, arrays)
 
     @classmethod
     def load(cls, folder: Path) -> "Plan":
         content, arrays = read_plan(folder)
         with parsing(folder / "plan.json"):
-            return cls._from_json(content, arrays, "")
+            passes = None if content["passes"] is None else str(content["passes"])
+            return _take_graph(MAIN_GRAPH, passes, content["graphs"], arrays)
 
-    def _to_json(self, arrays: dict[str, np.ndarray], prefix: str) -> dict[str, Any]:
-        weights: dict[str, object] = {}
-        for number, (name, layer) in enumerate(self.layers.items()):
-            qparams = layer.qparams
-            parts = {
-                "codes": layer.qvalues,
-                "scale": qparams.scale,
-                "zero_point": qparams.zero_point,
-            }
-            parts |= {} if layer.bias is None else {"bias": layer.bias}
-            arrays |= {
-                f"{key}_{prefix}{number}": np.asarray(a, order="C") for key, a in parts.items()
-            }
-            weights[name] = qparams.scheme.to_json() | {"blocks": qparams.blocks or []}
-        optional = {
-            "unpacks_weights": self.unpacks_weights,
-            "wide_activations": {
-                name: qparams.to_json() for name, qparams in self.tensor_qparams16.items()
-            },
-            "feeding": self.feeding,
-            "ties": self.ties,
-            "block_kernels": self.block_kernels,
-            "bodies": {
-                name: subgraph._to_json(arrays, f"{prefix}{number}_")
-                for number, (name, subgraph) in enumerate(self.subgraphs.items())
-            },
-        }
-        return {
-            "model": self.model,
-            "target": self.target,
-            "model_format": self.format,
-            "nodes": {name: decision.to_json() for name, decision in self.assignment.items()},
-            "activations": {
-                name: qparams.to_json() for name, qparams in self.tensor_qparams.items()
-            },
-            "weights": weights,
-            "rescales": self.rescales,
-        } | {key: value for key, value in optional.items() if value}
 
-    @classmethod
-    def _from_json(
-        cls, content: dict[str, Any], arrays: dict[str, np.ndarray], prefix: str
-    ) -> "Plan":
-        weights, subgraphs = (
-            enumerate(own.items()) for own in (content["weights"], content.get("bodies", {}))
-        )
-        wide = content.get("wide_activations", {})
-        return cls(
-            str(content["target"]),
-            {name: Decision.from_json(entry) for name, entry in content["nodes"].items()},
-            {
-                name: QuantParams.from_json(qparams)
-                for name, qparams in content["activations"].items()
-            },
-            {
-                name: _weights_from_json(entry, arrays, f"{prefix}{n}")
-                for n, (name, entry) in weights
-            },
-            _one_of(content["model_format"], get_args(Format)),
-            list(map(rescale_from_json, content["rescales"])),
-            bool(content.get("unpacks_weights")),
-            content["model"],
-            tensor_qparams16={
-                name: QuantParams.from_json(qparams) for name, qparams in wide.items()
-            },
-            ties={str(name): str(layer) for name, layer in content.get("ties", {}).items()},
-            feeding=dict(content.get("feeding", {})),
-            block_kernels=bool(content.get("block_kernels")),
-            subgraphs={
-                name: cls._from_json(own, arrays, f"{prefix}{n}_") for n, (name, own) in subgraphs
-            },
-        )
+def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], arrays: Arrays) -> str:
+    """Add a plan and its subgraphs to the contents of the two files. Return its key in `graphs`."""
+    weights: dict[str, Any] = {}
+    for number, (layer_name, layer) in enumerate(plan.layers.items()):
+        qparams = layer.qparams
+        weights[layer_name] = qparams.scheme.to_json() | {"blocks": qparams.blocks or []}
+        parts = layer.qvalues, qparams.scale, qparams.zero_point, layer.bias
+        for kind, array in zip(("codes", "scale", "zero_point", "bias"), parts, strict=True):
+            if array is not None:
+                arrays[f"{kind}_{prefix}{number}"] = np.asarray(array, order="C")
+    key = unused_graph_key(name, graphs)
+    graphs[key] = {
+        "model": plan.model,
+        "target": plan.target,
+        "model_format": plan.format,
+        "nodes": {node: decision._asdict() for node, decision in plan.assignment.items()},
+        "activations": {tensor: q.to_json() for tensor, q in plan.tensor_qparams.items()},
+        "weights": weights,
+        "array_prefix": prefix,
+        "rescales": plan.rescales,
+    }
+    optional = {
+        "unpacks_weights": plan.unpacks_weights,
+        "wide_activations": {tensor: q.to_json() for tensor, q in plan.tensor_qparams16.items()},
+        "feeding": plan.feeding,
+        "ties": plan.ties,
+        "block_kernels": plan.block_kernels,
+        "bodies": {
+            child_name: _add_graph(child, child_name, f"{prefix}{number}_", graphs, arrays)
+            for number, (child_name, child) in enumerate(plan.subgraphs.items())
+        },
+    }
+    graphs[key] |= {part: value for part, value in optional.items() if value}
+    return key
+
+
+def _take_graph(key: str, passes: str | None, graphs: dict[str, Any], arrays: Arrays) -> Plan:
+    """Undo `_add_graph`. The entry is removed, so a file with a cycle fails instead of looping."""
+    entry = graphs.pop(key)
+
+    def qparams_in(part: dict[str, Any]) -> dict[str, QuantParams]:
+        return {tensor: QuantParams.from_json(qparams) for tensor, qparams in part.items()}
+
+    return Plan(
+        target=str(entry["target"]),
+        assignment={
+            node: Decision(_one_of(decision["precision"], get_args(Precision)), decision["reason"])
+            for node, decision in entry["nodes"].items()
+        },
+        tensor_qparams=qparams_in(entry["activations"]),
+        layers={
+            name: _weights_from_json(weights, arrays, f"{entry['array_prefix']}{number}")
+            for number, (name, weights) in enumerate(entry["weights"].items())
+        },
+        format=_one_of(entry["model_format"], get_args(Format)),
+        rescales=list(map(rescale_from_json, entry["rescales"])),
+        unpacks_weights=bool(entry.get("unpacks_weights")),
+        model=entry["model"],
+        passes=passes,
+        tensor_qparams16=qparams_in(entry.get("wide_activations", {})),
+        ties={str(name): str(layer) for name, layer in entry.get("ties", {}).items()},
+        block_kernels=bool(entry.get("block_kernels")),
+        subgraphs={
+            name: _take_graph(child_key, passes, graphs, arrays)
+            for name, child_key in entry.get("bodies", {}).items()
+        },
+        feeding=dict(entry.get("feeding", {})),
+    )
 
 
 def rescale_from_json(entry: dict[str, Any]) -> dict[str, Any]:
-    """Check the fields that a replay reads. The others only describe the rewrite."""
+    """Validate the fields that applying a rescale reads. The other fields only describe it."""
     factors = [float(factor) for factor in entry["factors"]]
     if not factors or not all(0 < factor < np.inf for factor in factors):
         raise ValueError("a rescale needs positive factors")
@@ -224,13 +213,10 @@ def rescale_from_json(entry: dict[str, Any]) -> dict[str, Any]:
     return entry | {"technique": str(entry["technique"]), "layers": layers, "factors": factors}
 
 
-def _weights_from_json(
-    entry: dict[str, Any], arrays: dict[str, np.ndarray], number: str
-) -> LayerWeights:
-    qparams = QuantParams.from_json(
-        entry | {k: arrays[f"{k}_{number}"] for k in ("scale", "zero_point")}
-    )
-    return LayerWeights(qparams, arrays[f"codes_{number}"], arrays.get(f"bias_{number}"))
+def _weights_from_json(entry: dict[str, Any], arrays: Arrays, suffix: str) -> LayerWeights:
+    numbers = {kind: arrays[f"{kind}_{suffix}"] for kind in ("scale", "zero_point")}
+    qparams = QuantParams.from_json(entry | numbers)
+    return LayerWeights(qparams, arrays[f"codes_{suffix}"], arrays.get(f"bias_{suffix}"))
 
 
 def _one_of(value: Any, known: Collection[str]) -> Any:

@@ -1,4 +1,4 @@
-"""Large float constants that are no layer's weights: tables, recurrent matrices and the like."""
+"""Large float constants that are not a layer's weights, such as embeddings and LSTM matrices."""
 
 import math
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
 
 RECURRENT = ("LSTM", "GRU", "RNN")
-# By the input that holds them. Plans store these names.
+# The weight matrices of those operators, by input position. Plans store these names.
 RECURRENT_MATRICES = {1: "W", 2: "R"}
-# Under this, codes would save little more than their scales and nodes take.
+# Quantizing a smaller constant would save little more than its scales and extra nodes take.
 MIN_ELEMENTS = 4096
-SHORTEST_ROW = 16
-# The operators through which an exported model reads its weights, before it is normalized.
+# Each row has a scale, which would take much of the saving on shorter rows.
+MIN_ROW_LENGTH = 16
+# The operators that may read weights in a model that is not yet normalized.
 READING_WEIGHTS = frozenset(
     {*WEIGHTED, *RECURRENT, "Attention", "Einsum", "Transpose"}
     | {"FusedConv", "FusedGemm", "FusedMatMul", "EmbedLayerNormalization"}
@@ -49,23 +50,23 @@ class Constant:
 
     @property
     def is_table(self) -> bool:
-        """Whether whole rows are looked up, as in an embedding."""
+        """A Gather looks up whole rows of it, as in an embedding."""
         along_rows = edit.attribute(self.node, "axis", 0) in (0, -len(self.shape))
         return edit.kind(self.node) == "Gather" and along_rows
 
     @property
     def leading(self) -> tuple[int, ...]:
-        """The axes that count its rows. With none, it is one row."""
+        """The leading dimensions, which index its rows. They are empty if it is a single row."""
         cuts = range(len(self.shape) - 1, 0, -1)
-        long = (cut for cut in cuts if math.prod(self.shape[cut:]) >= SHORTEST_ROW)
-        return self.shape[: len(self.shape) - 1 if self.is_recurrent else next(long, 0)]
+        long_enough = (cut for cut in cuts if math.prod(self.shape[cut:]) >= MIN_ROW_LENGTH)
+        return self.shape[: len(self.shape) - 1 if self.is_recurrent else next(long_enough, 0)]
 
     def matrix(self) -> np.ndarray:
         array = np.asarray(edit.constant(self.value))
         return array if self.is_recurrent else array.reshape(1, math.prod(self.leading), -1)
 
     def by_row(self, terms: np.ndarray) -> np.ndarray:
-        """Scales or zero points, in a shape that broadcasts against the constant."""
+        """Reshape scales or zero points so that they broadcast against the constant."""
         if terms.size == 1:
             return terms.reshape(())
         rows = np.broadcast_to(terms, (*self.matrix().shape[:2], 1))
@@ -73,13 +74,13 @@ class Constant:
 
 
 def constants_of(graph: ir.Graph) -> dict[ir.Node, list[Constant]]:
-    return {node: found for node in graph if (found := constants_in(node))}
+    return {node: constants for node in graph if (constants := constants_in(node))}
 
 
 def constants_in(node: ir.Node) -> list[Constant]:
     if Layer.of(node) or node.op_type in (*roles.QUANTIZED, *roles.SHAPE_OPERATORS):
         return []
-    found = [
+    constants = [
         Constant(node, index, tuple(tensor.shape.numpy()))
         for index, value in enumerate(node.inputs)
         if value is not None
@@ -87,33 +88,34 @@ def constants_in(node: ir.Node) -> list[Constant]:
         and tensor.dtype == ir.DataType.FLOAT
     ]
     if edit.kind(node) in RECURRENT:
-        matrices = [constant for constant in found if constant.index in RECURRENT_MATRICES]
+        matrices = [constant for constant in constants if constant.index in RECURRENT_MATRICES]
         return matrices if len(matrices) == len(RECURRENT_MATRICES) else []
-    return [constant for constant in found if _is_worth_storing(constant)]
+    return [constant for constant in constants if _is_worth_quantizing(constant)]
 
 
-def _is_worth_storing(constant: Constant) -> bool:
-    """Not a vector, an input's default, what has to stay for another reader, or codes' scales."""
-    readers = constant.value.consumers()
+def _is_worth_quantizing(constant: Constant) -> bool:
+    consumers = constant.value.consumers()
     return (
         constant.size >= MIN_ELEMENTS
         and sum(length > 1 for length in constant.shape) > 1
         and not constant.value.is_graph_output()
+        # The default of an optional input.
         and not (constant.value.is_graph_input() and edit.kind(constant.node) == "Identity")
-        and not any(Layer.of(node) or node.op_type in roles.QUANTIZED for node in readers)
-        and not (constant.is_table and _looks_up_codes(edit.operand(constant.node, 1)))
+        # Another consumer needs the floats, or they are the scales of a quantized table.
+        and not any(Layer.of(node) or node.op_type in roles.QUANTIZED for node in consumers)
+        and not (constant.is_table and _indexes_quantized_table(edit.operand(constant.node, 1)))
     )
 
 
-def _looks_up_codes(indices: ir.Value) -> bool:
+def _indexes_quantized_table(indices: ir.Value) -> bool:
     tables = (edit.operand(n).const_value for n in indices.consumers() if n.op_type == "Gather")
-    return any(table is not None and table.dtype in roles.CODES for table in tables)
+    return any(table is not None and table.dtype in roles.INT8_TYPES for table in tables)
 
 
 def has_float_weights(model: ir.Model) -> bool:
-    """Of a model as it was exported."""
-    subgraphs = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(map(reads_float_weights, (*model.graph.all_nodes(), *subgraphs)))
+    """Return whether a model, normalized or not, has any weights left to quantize."""
+    in_functions = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(map(reads_float_weights, (*model.graph.all_nodes(), *in_functions)))
 
 
 def reads_float_weights(node: ir.Node) -> bool:

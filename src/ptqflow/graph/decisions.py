@@ -1,7 +1,8 @@
-"""Find the tensors whose rows need not match between a float and a quantized run.
+"""Find where a model turns floats into discrete choices, which quantization noise can flip.
 
-A decision turns values into indices, counts or flags: TopK, NonZero, NMS, a predicted length. The
-least rounding error can change it, and row n of all that is downstream is then another thing.
+Such a decision gives indices, counts or flags: TopK, NonZero, NMS, or a predicted length such as a
+speech model's durations. Once it flips, row n of a later tensor means something else in the
+quantized run than in the float run, so the two cannot be compared row by row.
 """
 
 from collections.abc import Callable
@@ -12,57 +13,13 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED
 
-# Any other operator decides if it gives whole numbers or flags.
+# Any other operator counts as a decision if its output has an integer or boolean type.
 DECIDING = frozenset(
     "ArgMax ArgMin Bernoulli Ceil Floor Hardmax Multinomial NonMaxSuppression NonZero Range Round "
     "TopK Unique".split()
 )
-UNMOVED_BY_ROUNDING = frozenset({*roles.SHAPE_OPERATORS, "IsInf", "IsNaN"})
-
-
-def downstream_of_decisions(graph: ir.Graph, rounds: Callable[[ir.Node], bool]) -> set[ir.Value]:
-    """`rounds` says which nodes put an error into their results."""
-    disturbed: set[ir.Value] = set()
-    unpaired: set[ir.Value] = set()
-    for node in graph:
-        sources = edit.reads(node)
-        reads_error = rounds(node) or not disturbed.isdisjoint(sources)
-        if not unpaired.isdisjoint(sources) or (reads_error and _decides(node)):
-            unpaired.update(node.outputs)
-        elif reads_error and edit.kind(node) not in UNMOVED_BY_ROUNDING:
-            disturbed.update(node.outputs)
-    return unpaired
-
-
-def decided_on(graph: ir.Graph) -> list[ir.Value]:
-    """What the first decision on each path reads, if a layer's error can reach it."""
-    unpaired = downstream_of_decisions(graph, lambda node: edit.kind(node) in WEIGHTED)
-    deciding = (
-        n for n in graph if not unpaired.isdisjoint(n.outputs) and not any(edit.subgraphs(n))
-    )
-    return [v for n in deciding if unpaired.isdisjoint(n.inputs) for v in edit.activations(n)]
-
-
-def _decides(node: ir.Node) -> bool:
-    kind = edit.kind(node)
-    if kind in DECIDING or any(edit.subgraphs(node)):
-        return True
-    if kind in UNMOVED_BY_ROUNDING:
-        return False
-    return any(_is_discrete(value) and not _only_selects(value) for value in node.outputs)
-
-
-def _is_discrete(value: ir.Value) -> bool:
-    return value.dtype is not None and not value.dtype.is_floating_point()
-
-
-def _only_selects(flags: ir.Value) -> bool:
-    """Where keeps every element in its place, as in an activation function that is spelled out."""
-    in_place = all(edit.kind(node) == "Where" and index == 0 for node, index in flags.uses())
-    return in_place and not flags.is_graph_output()
-
-
-# By operator: the inputs whose values set the shape of its result.
+IGNORE_ROUNDING = frozenset({*roles.SHAPE_OPERATORS, "IsInf", "IsNaN"})
+# For each operator, the positions of the inputs whose values set its output's shape.
 SIZE_INPUTS = {
     "ConstantOfShape": (0,),
     "Expand": (1,),
@@ -79,30 +36,76 @@ SIZE_INPUTS = {
 }
 
 
-def predicted_lengths(graph: ir.Graph) -> list[ir.Value]:
-    """The floats that layers compute, and that set a size once they are rounded."""
-    sizing: set[ir.Value | None] = set()
-    for node in reversed(graph):
-        sizing.update(edit.optional(node, index) for index in SIZE_INPUTS.get(node.op_type, ()))
-        if _passes_values(node) and not sizing.isdisjoint(node.outputs):
-            sizing.update(edit.reads(node))
-    inexact: set[ir.Value] = set()
-    found = []
+def downstream_of_decisions(
+    graph: ir.Graph, adds_error: Callable[[ir.Node], bool]
+) -> set[ir.Value]:
+    """Return the tensors after a noisy decision. `adds_error` tells which nodes add noise."""
+    noisy: set[ir.Value] = set()
+    unpaired: set[ir.Value] = set()
     for node in graph:
-        is_reached = not inexact.isdisjoint(node.inputs)
-        if is_reached and _rounds(node):
-            found += [edit.operand(node)] if node.outputs[0] in sizing else []
-        elif node.op_type in (*WEIGHTED, *RECURRENT) or (is_reached and _passes_values(node)):
-            inexact.update(value for value in node.outputs if _may_be_float(value))
-    return list(dict.fromkeys(found))
+        sources = edit.reads(node)
+        reads_error = adds_error(node) or not noisy.isdisjoint(sources)
+        if not unpaired.isdisjoint(sources) or (reads_error and _decides(node)):
+            unpaired.update(node.outputs)
+        elif reads_error and edit.kind(node) not in IGNORE_ROUNDING:
+            noisy.update(node.outputs)
+    return unpaired
+
+
+def decided_on(graph: ir.Graph) -> list[ir.Value]:
+    """Return the inputs of the first decision on each path from a layer."""
+    unpaired = downstream_of_decisions(graph, lambda node: edit.kind(node) in WEIGHTED)
+    deciding = (
+        n for n in graph if not unpaired.isdisjoint(n.outputs) and not any(edit.subgraphs(n))
+    )
+    return [v for n in deciding if unpaired.isdisjoint(n.inputs) for v in edit.activations(n)]
+
+
+def _decides(node: ir.Node) -> bool:
+    kind = edit.kind(node)
+    if kind in DECIDING or any(edit.subgraphs(node)):
+        return True
+    if kind in IGNORE_ROUNDING:
+        return False
+    return any(_is_discrete(value) and not _only_selects(value) for value in node.outputs)
+
+
+def _is_discrete(value: ir.Value) -> bool:
+    return value.dtype is not None and not value.dtype.is_floating_point()
+
+
+def _only_selects(flags: ir.Value) -> bool:
+    """Flags that only feed a Where move no element, as in a hand-written activation function."""
+    in_place = all(edit.kind(node) == "Where" and index == 0 for node, index in flags.uses())
+    return in_place and not flags.is_graph_output()
+
+
+def predicted_lengths(graph: ir.Graph) -> list[ir.Value]:
+    """Return the floats that layers compute, and that set a tensor's size once they are rounded."""
+    size_values: set[ir.Value | None] = set()
+    for node in reversed(graph):
+        size_values.update(
+            edit.optional(node, index) for index in SIZE_INPUTS.get(node.op_type, ())
+        )
+        if _passes_values(node) and not size_values.isdisjoint(node.outputs):
+            size_values.update(edit.reads(node))
+    noisy: set[ir.Value] = set()
+    lengths = []
+    for node in graph:
+        reads_noise = not noisy.isdisjoint(node.inputs)
+        if reads_noise and _rounds(node):
+            lengths += [edit.operand(node)] if node.outputs[0] in size_values else []
+        elif node.op_type in (*WEIGHTED, *RECURRENT) or (reads_noise and _passes_values(node)):
+            noisy.update(value for value in node.outputs if _may_be_float(value))
+    return list(dict.fromkeys(lengths))
 
 
 def upstream_of_lengths(graph: ir.Graph) -> set[ir.Node]:
-    wanted, nodes = set(predicted_lengths(graph)), set()
+    needed, nodes = set(predicted_lengths(graph)), set()
     for node in reversed(graph):
-        if _passes_values(node) and not wanted.isdisjoint(node.outputs):
+        if _passes_values(node) and not needed.isdisjoint(node.outputs):
             nodes.add(node)
-            wanted.update(edit.reads(node))
+            needed.update(edit.reads(node))
     return nodes
 
 

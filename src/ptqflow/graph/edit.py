@@ -1,4 +1,4 @@
-"""Small questions about, and changes to, an onnx-ir graph."""
+"""Helpers that query nodes and values, and the `Editor` that changes a graph."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from ptqflow.graph.storage import Shelf
+from ptqflow.graph.storage import TensorStore
 
 
 def kind(node: ir.Node | None) -> str:
-    """The operator type, prefixed with its domain unless that is the standard one."""
+    """Return the operator type, prefixed with its domain unless that is the standard one."""
     if node is None:
         return ""
     return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
@@ -22,20 +22,21 @@ def name(item: ir.Node | ir.Value) -> str:
 
 
 def operand(node: ir.Node, index: int = 0) -> ir.Value:
-    """An input that the operator requires."""
+    """Return an input that the operator requires."""
     value = node.inputs[index]
     assert value is not None
     return value
 
 
 def producer(value: ir.Value) -> ir.Node:
-    """The producer of a value that is known to have one."""
+    """Return the producer of a value that is known to have one."""
     node = value.producer()
     assert node is not None
     return node
 
 
 def optional(node: ir.Node, index: int) -> ir.Value | None:
+    """Return an input that the node may leave out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
@@ -47,14 +48,20 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def is_constant(value: ir.Value) -> bool:
+    """Also recognize a Constant node's output, which only a model before normalization has."""
+    return ir.convenience.get_const_tensor(value) is not None
+
+
 def scalar(value: ir.Value | None) -> float | None:
-    """The number in a constant of one element."""
+    """Return the number in a constant of one element, and None for any other value."""
     if value is None or value.const_value is None or value.const_value.size != 1:
         return None
     return float(value.const_value.numpy().item())
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
+    """Return the inputs that are not constants."""
     return [value for value in node.inputs if value is not None and value.const_value is None]
 
 
@@ -67,7 +74,7 @@ def other_operand(node: ir.Node, value: ir.Value) -> ir.Value:
 
 
 def only_consumer(value: ir.Value) -> ir.Node | None:
-    """The one node, in the same graph, through which a value is seen."""
+    """Return the value's single consumer, unless a subgraph or a graph output uses the value."""
     uses = list(value.uses())
     if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
         return None
@@ -83,42 +90,47 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, and the outer values that its bodies use."""
-    found = [value for value in node.inputs if value is not None]
-    for body in subgraphs(node):
-        inner = (value for member in body for value in reads(member))
-        found += [value for value in (*inner, *body.outputs) if value.graph is not body]
-    return list(dict.fromkeys(found))
+    """Return a node's inputs, and the outer values that its subgraphs use."""
+    values = [value for value in node.inputs if value is not None]
+    for subgraph in subgraphs(node):
+        inner = (value for member in subgraph for value in reads(member))
+        values += [value for value in (*inner, *subgraph.outputs) if value.graph is not subgraph]
+    return list(dict.fromkeys(values))
 
 
 def values_of(graph: ir.Graph) -> dict[str, ir.Value]:
-    """The graph's inputs and node results by name, in running order."""
+    """Return the graph's inputs and node outputs by name, in execution order."""
     results = (value for node in graph for value in node.outputs)
     return {value.name: value for value in (*graph.inputs, *results) if value.name}
 
 
 class Editor:
-    """Adds nodes and constants to a model's main graph or a body, under names not yet taken."""
+    """Changes a model's main graph or one subgraph, and gives all that it adds a unique name.
 
-    def __init__(self, model: ir.Model, body: ir.Graph | None = None) -> None:
-        self.graph = model.graph if body is None else body
-        self._shelf = Shelf(self.graph)
+    Stored plans refer to these names, so the way in which they are made must not change.
+    """
+
+    def __init__(self, model: ir.Model, subgraph: ir.Graph | None = None) -> None:
+        self.graph = model.graph if subgraph is None else subgraph
+        self._store = TensorStore(self.graph)
+        # Each name in use, with the last number that was appended to it.
         self._taken: dict[str, int] = {}
         for graph in model.graphs():
             self._taken |= dict.fromkeys([*values_of(graph), *graph.initializers], 1)
             self._taken |= dict.fromkeys(map(name, graph), 1)
 
-    def fresh(self, wish: str) -> str:
-        chosen = wish
+    def fresh(self, name_hint: str) -> str:
+        """Reserve and return an unused name: the hint itself, or the hint with a number."""
+        chosen = name_hint
         while chosen in self._taken:
-            self._taken[wish] += 1
-            chosen = f"{wish}_{self._taken[wish]}"
+            self._taken[name_hint] += 1
+            chosen = f"{name_hint}_{self._taken[name_hint]}"
         self._taken[chosen] = 1
         return chosen
 
-    def constant(self, wish: str, array: ArrayLike) -> ir.Value:
-        label = self.fresh(wish)
-        tensor = self._shelf.tensor(np.asarray(array, order="C"), label)
+    def constant(self, name_hint: str, array: ArrayLike) -> ir.Value:
+        label = self.fresh(name_hint)
+        tensor = self._store.tensor(np.asarray(array, order="C"), label)
         value = ir.val(label, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
         return value
@@ -128,12 +140,12 @@ class Editor:
         before: ir.Node | None,
         op_type: str,
         inputs: Sequence[ir.Value | None],
-        wish: str,
+        name_hint: str,
         num_outputs: int = 1,
         **attributes: Any,
     ) -> ir.Node:
-        """Add a node, ahead of `before` or at the end, whose result is named after `wish`."""
-        outputs = [ir.val(self.fresh(wish)) for _ in range(num_outputs)]
+        """Add a node before `before`, or at the end of the graph if that is None."""
+        outputs = [ir.val(self.fresh(name_hint)) for _ in range(num_outputs)]
         label = self.fresh(f"{name(outputs[0])}/{op_type}")
         node = ir.node(op_type, inputs, attributes, outputs=outputs, name=label)
         if before is None:
@@ -147,21 +159,22 @@ class Editor:
         before: ir.Node | None,
         op_type: str,
         inputs: Sequence[ir.Value | None],
-        wish: str,
+        name_hint: str,
         **attributes: Any,
     ) -> ir.Value:
-        return self.insert(before, op_type, inputs, wish, **attributes).outputs[0]
+        """Like `insert`, but return the new node's output."""
+        return self.insert(before, op_type, inputs, name_hint, **attributes).outputs[0]
 
     def append_to(
         self,
         value: ir.Value,
         op_type: str,
         inputs: Sequence[ir.Value],
-        wish: str,
+        name_hint: str,
         **attributes: Any,
     ) -> ir.Value:
-        """Add a node of `value` and further `inputs`, right after `value` is made."""
-        label = self.fresh(wish)
+        """Add a node that reads `value` and `inputs`, right after the producer of `value`."""
+        label = self.fresh(name_hint)
         node = ir.node(
             op_type,
             [value, *inputs],
@@ -183,20 +196,20 @@ class Editor:
         node.replace_input_with(index, value)
         self.drop_if_unused(former)
 
-    def set_constant(self, node: ir.Node, index: int, array: ArrayLike, wish: str) -> None:
-        """Give one node a new constant input, leaving others that shared the old one alone."""
+    def set_constant(self, node: ir.Node, index: int, array: ArrayLike, name_hint: str) -> None:
+        """Give a node a new constant input. Other nodes that share the old constant keep it."""
         former = optional(node, index)
         if former is not None and former.is_initializer() and only_consumer(former) is node:
-            former.const_value = self._shelf.tensor(np.asarray(array, order="C"), former.name)
+            former.const_value = self._store.tensor(np.asarray(array, order="C"), former.name)
             former.shape = ir.Shape(np.shape(array))
         else:
-            self.set_input(node, index, self.constant(wish, array))
+            self.set_input(node, index, self.constant(name_hint, array))
 
     def substitute(self, old: ir.Value, new: ir.Value, except_in: Iterable[ir.Node] = ()) -> None:
-        """Let `new` stand wherever `old` is read, but in some nodes. An output keeps its name."""
-        kept = set(except_in)
+        """Replace all uses of `old` by `new`. A graph output keeps its name."""
+        skipped = set(except_in)
         for use in list(old.uses()):
-            if use.node not in kept:
+            if use.node not in skipped:
                 use.node.replace_input_with(use.idx, new)
         if old.is_graph_output():
             new.name, old.name = old.name, self.fresh(f"{old.name}_inner")
@@ -206,7 +219,7 @@ class Editor:
                     self.graph.outputs[index] = new
 
     def bypass(self, node: ir.Node, value: ir.Value) -> None:
-        """Remove a node whose result `value` now holds."""
+        """Remove a node, and let its consumers read `value` instead."""
         self.substitute(node.outputs[0], value)
         self.remove(node)
 
@@ -224,10 +237,10 @@ class Editor:
 
 
 def rename_repeated_tensors(model: ir.Model) -> None:
-    """onnx-ir assigns inferred shapes by name, so a tensor would get its namesake's shape."""
-    editor, seen = Editor(model), set()
+    """Rename tensors that share a name, since onnx-ir assigns inferred shapes by name."""
+    editor, taken = Editor(model), set()
     for graph in model.graphs():
         for value in dict.fromkeys([*graph.initializers.values(), *values_of(graph).values()]):
-            if value.name in seen:
+            if value.name in taken:
                 value.name = editor.fresh(name(value))
-            seen.add(value.name)
+            taken.add(value.name)

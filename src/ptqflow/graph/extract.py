@@ -1,4 +1,4 @@
-"""Copy some nodes into a model."""
+"""Copy some nodes of a model into a small model that can run alone."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def extract_nodes(
     inputs: Sequence[ir.Value],
     outputs: Sequence[ir.Value],
 ) -> ir.Model:
-    """A model of these nodes alone, which shares their weights."""
+    """Return a model of these nodes. It shares their weights with the original."""
     needed = dict.fromkeys(value for node in nodes for value in edit.reads(node))
     view = ir.GraphView(
         inputs,
@@ -29,7 +29,7 @@ def extract_nodes(
 
 
 def single_node_model(model: ir.Model, node: ir.Node, feed: Mapping[str, Any]) -> ir.Model:
-    """A model of one node, for arrays of these types and of any shape."""
+    """Return a model of one node, whose inputs have the types of `feed` and any shape."""
     inputs = [value for value in edit.reads(node) if value.name in feed]
     part = extract_nodes(model, [node], inputs, [value for value in node.outputs if value.name])
     for port in (*part.graph.inputs, *part.graph.outputs):

@@ -1,6 +1,5 @@
-"""Reading and writing model files, with their external data."""
+"""Load and save model files."""
 
-import os
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,23 +7,24 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common
 
+from ptqflow.graph.external_data import attach_external_data
 from ptqflow.graph.hub import download_model
 from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.shapes import forget_inner_types
 from ptqflow.graph.sparse import densify
-from ptqflow.graph.storage import all_graphs, external_files, external_tensor, stored_tensors
+from ptqflow.graph.storage import external_files, stored_tensors
 from ptqflow.graph.zipmap import unzip_maps, zip_maps
 from ptqflow.utils.errors import ExistsError, InputError, brief
 from ptqflow.utils.files import PathLike, hash_file, hash_json, scratch_beside, write_bytes
 
 ModelSource = PathLike | onnx.ModelProto
 
-# Protobuf holds 2 GiB; the rest is room for the graph.
+# Protobuf's limit is 2 GiB. The difference leaves room for the graph.
 MAX_EMBEDDED_BYTES = 1_900_000_000
 HUB_PREFIX = "hf://"
 ENCRYPTED_START = b"ptqflow-encrypted"
+# The first bytes of files that are mistaken for ONNX models, each with what to do about it.
 FOREIGN_STARTS = {
     ENCRYPTED_START: "It is encrypted: open it with ptqflow.load_encrypted.",
     b"PK\x03\x04": "It is a zip archive, as PyTorch and Keras write: export the model to ONNX.",
@@ -42,19 +42,21 @@ def load_model(source: ModelSource) -> ir.Model:
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
-        model, label = _convert(proto, "The ModelProto"), "The ModelProto"
+        label = "The ModelProto"
+        model = _to_ir(proto, label)
         if external_files(model):
             raise InputError(f"{label} lacks its external data.\nPass the model's path instead.")
     else:
         path = locate_model(source)
         model, label = _parse(path), str(path)
-        _attach_external_data(model, path)
+        attach_external_data(model, path)
     if not model.graph.outputs or not model.opset_imports:
         raise InputError(f"{label} holds no ONNX graph.\nExport or download the model again.")
     return strip_stack_traces(model)
 
 
 def locate_model(source: PathLike) -> Path:
+    """Return the model's absolute path. An hf:// address is downloaded first."""
     if isinstance(source, str) and source.startswith(HUB_PREFIX):
         return download_model(source.removeprefix(HUB_PREFIX))
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
@@ -78,9 +80,9 @@ def save_model(model: ir.Model, path: Path) -> None:
     if not data.exists():
         _save_with_data(model, path, data)
         return
-    # Two files cannot be renamed at once, so the model first moves to a data file of its own.
-    # It stays there if PATH.data is some other model's.
-    is_replaced = _reads(path, data)
+    # Two files cannot be replaced at once. To stay loadable after a kill, the model is first saved
+    # with a data file of another name. It keeps that file if PATH.data belongs to another model.
+    is_replaced = _uses_data_file(path, data)
     spare = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
     _save_with_data(model, path, spare)
     if is_replaced:
@@ -95,7 +97,7 @@ def _save_with_data(model: ir.Model, path: Path, data: Path) -> None:
         (scratch / path.name).replace(path)
 
 
-def _reads(path: Path, data: Path) -> bool:
+def _uses_data_file(path: Path, data: Path) -> bool:
     try:
         return any(map(data.samefile, model_files(path)))
     except (InputError, OSError):
@@ -103,13 +105,13 @@ def _reads(path: Path, data: Path) -> bool:
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """As users get it."""
+    """Return the model as users get it, with any ZipMap output restored."""
     zip_maps(proto := to_array_proto(model))
     return proto
 
 
 def to_array_proto(model: ir.Model) -> onnx.ModelProto:
-    """A proto that holds all its data, and gives scores as arrays."""
+    """Return a proto with all its weights embedded, and with arrays in place of ZipMap outputs."""
     if external_files(model):
         model = ir.external_data.load_to_model(model.clone())
     return ir.to_proto(model)
@@ -120,23 +122,24 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def graph_bytes(model: ir.Model) -> int:
-    """What a saved model takes besides its weights, and with no types for its inner tensors."""
+    """Estimate the size of the saved model without its weights and its inner tensors' types."""
     outline = model.clone()
     forget_inner_types(outline)
     for graph in outline.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
+                # An empty tensor whose shape takes about as many bytes as a real one.
                 value.const_value = ir.tensor(np.zeros((0, 1 << 20, 1 << 20), "f"), name=value.name)
     return int(ir.to_proto(outline).ByteSize())
 
 
 def model_files(path: Path) -> list[Path]:
-    """The model file and the data files that it needs."""
+    """Return the model file and the data files that it needs."""
     return [path, *external_files(load_model(path))]
 
 
 def hash_model(path: Path) -> str:
-    """The file's SHA-256, or with external data a hash over all its files."""
+    """Return the file's SHA-256, or with external data a hash over all the model's files."""
     hashes = [hash_file(file) for file in model_files(path)]
     return hashes[0] if len(hashes) == 1 else hash_json(hashes)
 
@@ -144,16 +147,12 @@ def hash_model(path: Path) -> str:
 def check_destination(
     path: Path, source: Path | None, overwrite: bool, companions: Sequence[Path] = ()
 ) -> None:
-    """Before any work is spent on a model that could not be written there."""
+    """Refuse a path that cannot take the result, before any work is spent on it."""
     if path.suffix != ".onnx" or path.is_dir():
         raise InputError(f"{path} is no name for a model file.\nGive one that ends in .onnx.")
-    taken = [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
-    if (
-        taken
-        and source
-        and source.is_file()
-        and any(a.samefile(b) for a in taken for b in model_files(source))
-    ):
+    existing = [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
+    source_files = model_files(source) if existing and source and source.is_file() else []
+    if any(file.samefile(other) for file in existing for other in source_files):
         raise InputError(
             f"{path} is the float model, which is never written to.\nChoose another name."
         )
@@ -179,10 +178,10 @@ def _parse(path: Path) -> ir.Model:
             f"{path} is not an ONNX model, or is damaged: {brief(error)}\n"
             "Export or download the model again."
         ) from error
-    return _convert(proto, str(path))
+    return _to_ir(proto, str(path))
 
 
-def _convert(proto: onnx.ModelProto, label: str) -> ir.Model:
+def _to_ir(proto: onnx.ModelProto, label: str) -> ir.Model:
     unzip_maps(proto, label)
     try:
         densify(proto)
@@ -192,59 +191,8 @@ def _convert(proto: onnx.ModelProto, label: str) -> ir.Model:
             f"{label} is not a graph that can be read: {brief(error.__cause__ or error)}\n"
             "Export the model again, and check it with onnx.checker."
         ) from error
-    # The standard domain has two names, and onnx-ir settles on the empty one for nodes only.
+    # The standard domain has two names, and onnx-ir unifies them in nodes but not in opsets.
     for opsets in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
         if "ai.onnx" in opsets:
             opsets.setdefault("", opsets.pop("ai.onnx"))
     return model
-
-
-def _attach_external_data(model: ir.Model, path: Path) -> None:
-    """Check where each external tensor lies, and point it at that file."""
-    folders = _data_folders(path)
-
-    def attached(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
-        return external_tensor(tensor, _checked_data_file(tensor, path, folders))
-
-    inner = (node for function in model.functions.values() for node in function.all_nodes())
-    if any(isinstance(a.value, ir.ExternalTensor) for n in inner for a in n.attributes.values()):
-        # onnx-ir neither loads nor saves the external data of functions.
-        common.InlinePass()(model)
-        common.RemoveUnusedFunctionsPass()(model)
-    for graph in all_graphs(model):
-        for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.ExternalTensor):
-                value.const_value = attached(value.const_value)
-        for node in graph:
-            for key, entry in list(node.attributes.items()):
-                if isinstance(entry.value, ir.ExternalTensor):
-                    node.attributes[key] = ir.AttrTensor(key, attached(entry.value))
-
-
-def _data_folders(path: Path) -> list[Path]:
-    """Where a link to a data file may lead: beside the model, or to Hugging Face's blobs."""
-    folder = path.parent.resolve()
-    repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
-    # Each repository in that cache has a store of blobs, and they all share another.
-    stores = [place / "blobs" for own in repositories for place in (own, own.parent)]
-    return [folder, path.resolve().parent, *stores]
-
-
-def _checked_data_file(tensor: ir.ExternalTensor, path: Path, folders: list[Path]) -> Path:
-    location = Path(os.path.normpath(tensor.location))
-    real = (data := path.parent / location).resolve()
-    if location.anchor or ".." in location.parts or not any(map(real.is_relative_to, folders)):
-        raise InputError(
-            f"{path} reads weights from {tensor.location}, outside its own folder.\n"
-            "Save the model with its data file beside it, as a file and not a link."
-        )
-    if not real.is_file() or real.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-        raise InputError(
-            f"{path} keeps weights in {tensor.location}, which is missing or cut short.\n"
-            "Copy that file, whole, beside the model."
-        )
-    if real.stat().st_nlink > 1:
-        raise InputError(
-            f"{real} is a hard link, which ONNX refuses as external data.\nReplace it with a copy."
-        )
-    return data

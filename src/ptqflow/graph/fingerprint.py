@@ -1,4 +1,4 @@
-"""Hashes."""
+"""Identify a model by its content."""
 
 import hashlib
 import uuid
@@ -8,18 +8,22 @@ import onnx_ir as ir
 from ptqflow.graph.storage import stored_tensors
 
 UUID_KEY = "ptqflow.uuid"
+# The contents of these attributes are hashed with the model's other tensors and nodes.
 HASHED_APART = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def stamp(model: ir.Model, input_shapes: str = "") -> ir.Model:
-    """Give a model the UUID that follows from its content, and from any shapes that were fixed."""
+    """Give a model a UUID that follows from its content and from any fixed input shapes."""
     content = fingerprint(model) + input_shapes
     model.metadata_props[UUID_KEY] = str(uuid.uuid5(uuid.NAMESPACE_OID, content))
     return model
 
 
 def fingerprint(model: ir.Model) -> str:
-    """A hash of what a model computes, the same before and after saving. Plans store it."""
+    """Hash the model's nodes, names and weights. Saving and loading keep the hash.
+
+    Plans store the fingerprint, so the way in which it is computed must not change.
+    """
     digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
     for node in model.graph.all_nodes():
         tensors = [value.name if value else "" for value in (*node.inputs, *node.outputs)]

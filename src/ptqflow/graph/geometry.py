@@ -1,62 +1,63 @@
 """Find the nodes that compute coordinates from constants such as anchors or a sampling grid.
 
-Coordinates need more than 8 bits: over 640 pixels, one step is 2.5 of them. SQNR does not show
-that loss, because a coordinate is large beside its error. So these nodes are found by structure.
+Coordinates need more than 8 bits: on a 640-pixel image, one 8-bit step is 2.5 pixels. SQNR hides
+that loss, because a coordinate is large compared with its error. So these nodes are found from the
+graph's structure.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.constants import MIN_ELEMENTS, SHORTEST_ROW
+from ptqflow.graph.constants import MIN_ELEMENTS, MIN_ROW_LENGTH
 from ptqflow.graph.layer import Layer
 from ptqflow.graph.subgraphs import CONTROL_FLOW
 
-# A point has two or three, and a box four.
+# A point has two or three coordinates, and a box has four.
 MAX_COORDINATES = 4
-# Boxes are decoded with these. A coordinate that goes in is still one when it comes out.
+# The operators with which boxes are decoded. Their output is a coordinate if their input is.
 DECODING = frozenset(
     {*roles.COMBINING, *roles.MOVING}
     | {"Abs", "Cast", "Clip", "Exp", "Log", "Neg", "Pow", "Relu", "Sigmoid", "Sqrt", "Where"}
     | {"Compress", "GatherElements", "GatherND", "Pad", "ReduceSum", "ScatterND"}
     | {"Ceil", "Floor", "Identity", "Mod", "ReduceMax", "ReduceMin", "Round", "Tanh"}
 )
-# The input through which an operator takes coordinates.
+# The position of the input through which an operator takes coordinates.
 COORDINATE_INPUTS = {"GridSample": 1, "RoiAlign": 1, "NonMaxSuppression": 0}
 
 
 def coordinate_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """From each constant that holds geometry, on to the outputs and operators that use it."""
+    """Return the nodes between a constant of positions and the outputs or operators that use it."""
     candidates = _possible_coordinates(graph)
     nodes: set[ir.Node] = set()
     for node in graph:
-        sources = [value for value in _passed_on(node) if value in candidates]
-        reads_grid = any(_is_grid(value, node) for value in sources)
+        sources = [value for value in _coordinate_inputs(node) if value in candidates]
+        reads_positions = any(_holds_positions(value, node) for value in sources)
         decodes = any(value.producer() in nodes for value in sources)
-        if reads_grid or decodes or _is_expected_position(node, candidates):
+        if reads_positions or decodes or _is_expected_position(node, candidates):
             nodes.add(node)
     return nodes
 
 
 def _possible_coordinates(graph: ir.Graph) -> set[ir.Value]:
-    """The values that arithmetic alone leads to an output, or to an input for coordinates.
+    """Return the values that reach an output or a coordinate input through arithmetic alone.
 
-    One that also reaches a normalization is a feature, as a position embedding is.
+    A value that also reaches a normalization is a feature, such as a position embedding.
     """
     used, normalized = set(graph.outputs), set[ir.Value]()
     for node in reversed(graph):
         kind = edit.kind(node)
         if kind in COORDINATE_INPUTS or not used.isdisjoint(node.outputs):
-            used.update(_passed_on(node))
+            used.update(_coordinate_inputs(node))
         if kind == "ReduceMean" or kind.endswith("Normalization"):
             normalized.update(edit.activations(node))
         elif kind in DECODING and not normalized.isdisjoint(node.outputs):
-            normalized.update(_passed_on(node))
+            normalized.update(_coordinate_inputs(node))
     return used - normalized
 
 
-def _passed_on(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose values would still be coordinates in the node's result."""
+def _coordinate_inputs(node: ir.Node) -> list[ir.Value]:
+    """Return the inputs whose values would still be coordinates in the node's output."""
     kind = edit.kind(node)
     if kind in COORDINATE_INPUTS:
         return [edit.operand(node, COORDINATE_INPUTS[kind])]
@@ -67,45 +68,45 @@ def _passed_on(node: ir.Node) -> list[ir.Value]:
     if kind in CONTROL_FLOW:
         return [value for value in edit.reads(node) if value.const_value is None]
     if layer := Layer.of(node):
-        # Such as the 4x4 matrix that turns a box's centre and size into its corners.
+        # A tiny layer may be the 4x4 matrix that turns a box's centre and size into its corners.
         return [layer.input] if max(layer.channels, layer.fan_in) <= MAX_COORDINATES else []
     return roles.data_operands(node) if kind in DECODING else []
 
 
-def _is_grid(value: ir.Value, reader: ir.Node) -> bool:
-    """Whether it has values for each position, and is no bias, gain or learned table."""
+def _holds_positions(value: ir.Value, consumer: ir.Node) -> bool:
+    """Tell anchors and sampling grids from biases, gains and learned tables."""
     if edit.kind(value.producer()) == "Range":
         return True
     array = edit.constant(value)
     if array is None or array.dtype != np.float32 or array.size <= 1:
         return False
     array = array.squeeze()
-    if edit.kind(reader) == "Gather":
+    if edit.kind(consumer) == "Gather":
         return array.ndim > 1 and min(array.shape) <= MAX_COORDINATES
     if array.ndim > 1:
-        # A learned table varies along every axis. A grid has a short one, or repeats along one.
-        return any(len(np.unique(line)) < SHORTEST_ROW for line in _middle_lines(array))
-    layer = Layer.of(next(iter(reader.predecessors()), None))
-    is_bias = layer is not None and layer.bias_add is reader
+        # A learned table varies along every axis. A grid is short or repeats along some axis.
+        return any(len(np.unique(line)) < MIN_ROW_LENGTH for line in _middle_lines(array))
+    layer = Layer.of(next(iter(consumer.predecessors()), None))
+    is_bias = layer is not None and layer.bias_add is consumer
     return not is_bias and (array.size >= MIN_ELEMENTS or _is_evenly_spaced(array))
 
 
 def _middle_lines(array: np.ndarray) -> list[np.ndarray]:
-    """For each axis, the values along it through the array's centre."""
+    """Return, for each axis, the values along that axis through the array's centre."""
     centre = [length // 2 for length in array.shape]
     return [array[*centre[:axis], :, *centre[axis + 1 :]] for axis in range(array.ndim)]
 
 
 def _is_evenly_spaced(vector: np.ndarray) -> bool:
-    """Whether most steps between neighbours are equal, as in 0 1 2 3, or in 8 8 8 24 24 24."""
-    if vector.size < SHORTEST_ROW or not np.isfinite(vector).all() or not np.ptp(vector):
+    """Return whether most steps between neighbours are equal, as in 0 1 2 3 or 8 8 8 24 24 24."""
+    if vector.size < MIN_ROW_LENGTH or not np.isfinite(vector).all() or not np.ptp(vector):
         return False
     steps = np.round(np.diff(vector) / np.ptp(vector), 5)
     return bool(2 * np.unique(steps, return_counts=True)[1].max() >= steps.size)
 
 
 def _is_expected_position(node: ir.Node, candidates: set[ir.Value]) -> bool:
-    """Whether a layer's weights are the positions that a Softmax chooses among, as in YOLOv8."""
+    """Recognize a layer whose weights are positions that a Softmax averages, as YOLOv8's DFL."""
     layer = Layer.of(node)
     if layer is None or layer.channels > MAX_COORDINATES or layer.output not in candidates:
         return False

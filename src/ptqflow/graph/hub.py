@@ -16,7 +16,7 @@ from ptqflow.utils.redaction import redact, redacted_brief, redacted_logs
 if TYPE_CHECKING:
     from huggingface_hub import HfUri
 
-FORM = (
+ADDRESS_HELP = (
     "Write hf://owner/repo/file.onnx, or hf://[datasets/|spaces/]owner/repo[@revision]/file.onnx."
 )
 
@@ -32,18 +32,20 @@ def download_model(address: str) -> Path:
 
 
 def download_beside(address: str, name: str) -> Path | None:
-    """A file from the model's folder, or else from the top of its repository."""
+    """Download a file from the model's folder, or else from the top of its repository."""
     folder = PurePosixPath(_parse(address)[0].path_in_repo).parent
     members = dict.fromkeys([folder / name, PurePosixPath(name)])
-    return next(filter(None, (_fetch(address, own, is_needed=False) for own in members)), None)
+    return next(
+        filter(None, (_fetch(address, member, is_required=False) for member in members)), None
+    )
 
 
-def _fetch(address: str, member: PurePosixPath, is_needed: bool = True) -> Path | None:
+def _fetch(address: str, member: PurePosixPath, is_required: bool = True) -> Path | None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    uri, doubt = _parse(address)
+    uri, objection = _parse(address)
     options: dict[str, Any] = {"revision": uri.revision, "local_dir": _cache_folder(uri)}
     if uri.type != "model":
         options["repo_type"] = uri.type
@@ -51,43 +53,43 @@ def _fetch(address: str, member: PurePosixPath, is_needed: bool = True) -> Path 
         with redacted_logs():
             return Path(hf_hub_download(uri.id, str(member), **options))
     except Exception as error:
-        if isinstance(error, EntryNotFoundError) and not is_needed:
+        if isinstance(error, EntryNotFoundError) and not is_required:
             return None
         what = "" if member == PurePosixPath(uri.path_in_repo) else f"{member} of "
-        # Not chained: a traceback would show the cause with its secrets.
+        # The cause is dropped, since its text in a traceback could show the user's token.
         raise InputError(
             f"{what}{redact(f'hf://{address}')} cannot be downloaded: {redacted_brief(error)}\n"
-            f"{doubt}Check the address and the network, or download the file and give its path."
+            f"{objection}Check the address and the network, or download the file and give its path."
         ) from None
 
 
 def _parse(address: str) -> tuple["HfUri", str]:
-    """The address, and the parser's objection to it where it is taken all the same."""
+    """Return the parsed address, and the Hub parser's objection if it needed a lenient reading."""
     from huggingface_hub import parse_hf_uri
     from huggingface_hub.errors import HfUriError
 
-    uri, doubt, shown = None, "", redact(f"hf://{address}")
+    uri, objection, shown = None, "", redact(f"hf://{address}")
     try:
         uri = parse_hf_uri(f"hf://{address}")
     except HfUriError as error:
-        doubt = f"{redact(error.msg).strip()} "
-        # Release 0.1 took an empty revision, and an owner with a name such as "model".
+        objection = f"{redact(error.msg).strip()} "
+        # Also accept an empty revision, and an owner with a name such as "model".
         with contextlib.suppress(HfUriError):
             uri = parse_hf_uri("hf://models/" + re.sub(r"^([^/]+/[^/]+)@/", r"\1/", address))
     if uri is None:
-        raise InputError(f"{shown} is no address on the Hub: {doubt.strip()}\n{FORM}")
+        raise InputError(f"{shown} is no address on the Hub: {objection.strip()}\n{ADDRESS_HELP}")
     if not uri.path_in_repo or ".." in uri.path_in_repo.split("/"):
-        raise InputError(f"{shown} names no file.\n{doubt}{FORM}")
+        raise InputError(f"{shown} names no file.\n{objection}{ADDRESS_HELP}")
     if uri.type == "bucket":
         raise InputError(
             f"{shown} is in a bucket, and only repositories are read.\n"
             "Copy it with `hf buckets cp`, and give its path."
         )
-    return uri, doubt
+    return uri, objection
 
 
 def _cache_folder(uri: "HfUri") -> Path:
-    """For plain files: the Hub's own cache links external data out of the model's folder."""
+    """The Hub's cache is not used, since it links external data out of the model's folder."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ptqflow" / "hub"
     revision = f"@{uri.revision.replace('/', '%2F')}" if uri.revision else ""
     return cache / ("" if uri.type == "model" else f"{uri.type}s") / f"{uri.id}{revision}"
@@ -98,5 +100,5 @@ def _data_locations(path: Path) -> list[str]:
         model = ir.from_proto(onnx.load(path, format="protobuf", load_external_data=False))
         files = external_files(model)
     except Exception:
-        return []  # load_model says what is wrong with the file.
+        return []  # load_model will report what is wrong with the file.
     return [file.as_posix() for file in files if not file.anchor and ".." not in file.parts]

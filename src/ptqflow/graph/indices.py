@@ -1,4 +1,4 @@
-"""Find the outputs that hold indices, such as classes or tokens, and not amounts."""
+"""Find the outputs that hold indices, such as classes or tokens, and not quantities."""
 
 import onnx_ir as ir
 
@@ -6,7 +6,7 @@ from ptqflow.graph import edit, roles
 
 INDEX_TYPES = frozenset({ir.DataType.INT32, ir.DataType.INT64})
 LOOKUPS = ("Gather", "GatherElements", "ArrayFeatureExtractor")
-PASSING_ON = ("Add", "Cast", "Clip", "Concat", "Identity", "Max", "Min", "Sub", "Where")
+PRESERVING_INDICES = ("Add", "Cast", "Clip", "Concat", "Identity", "Max", "Min", "Sub", "Where")
 COUNTING = ("CumSum", "ReduceSum")
 
 
@@ -15,7 +15,7 @@ def index_outputs(graph: ir.Graph) -> set[str]:
 
 
 def _holds_indices(output: ir.Value) -> bool:
-    """Indices stay what they are when they are moved, cast, offset, or looked up among labels."""
+    """Walk back from an output, through moves, casts, offsets and label lookups, to its source."""
     values = [output]
     for value in values:
         node = value.producer()
@@ -23,16 +23,12 @@ def _holds_indices(output: ir.Value) -> bool:
         is_choice = kind in ("ArgMax", "ArgMin") or (kind, value.index()) == ("TopK", 1)
         if is_choice or value.dtype == ir.DataType.BOOL:
             continue
-        if node is not None and kind in LOOKUPS and _is_constant(edit.operand(node)):
+        if node is not None and kind in LOOKUPS and edit.is_constant(edit.operand(node)):
             values.append(edit.operand(node, 1))
-        elif node is not None and (kind in PASSING_ON or roles.moves_values(node)):
+        elif node is not None and (kind in PRESERVING_INDICES or roles.moves_values(node)):
             sources = roles.data_operands(node)
-            values += [v for v in sources if not _is_constant(v) and v not in values]
-        # The integers of other operators, such as a Loop or a tree ensemble, are indices or counts.
+            values += [v for v in sources if not edit.is_constant(v) and v not in values]
+        # Integers from other operators, such as a Loop or a tree ensemble, are taken as indices.
         elif kind in COUNTING or not {value.dtype, output.dtype} <= INDEX_TYPES:
             return False
     return True
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return ir.convenience.get_const_tensor(value) is not None

@@ -1,4 +1,4 @@
-"""Conv, ConvTranspose, Gemm and MatMul as one thing: a matrix and a bias."""
+"""One view of Conv, ConvTranspose, Gemm and MatMul: a weight matrix and a bias."""
 
 import math
 from dataclasses import dataclass
@@ -16,26 +16,27 @@ WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 class Layer:
     """A node with constant float32 weights, seen as a (groups, outputs, inputs) matrix.
 
-    A Conv's inputs run over kernel positions first and channels last. A MatMul's bias is the
-    constant of the Add downstream. Plans store codes in this layout.
+    Along a Conv's input axis, the kernel position varies slowest and the channel fastest. Plans
+    store quantized weights in this layout. A MatMul's bias is the constant of the Add that follows
+    it.
     """
 
     node: ir.Node
     weight_index: int
-    # The axis of the stored weight along which its output channels lie.
+    # The axis of the output channels in the stored weight.
     axis: int
     shape: tuple[int, ...]
     bias_add: ir.Node | None
 
     @classmethod
     def of(cls, node: ir.Node | None) -> "Layer | None":
+        """Return the node as a layer, or None if it is not one.
+
+        The normalizer uses this too, so accepting more nodes can break stored plans: see
+        `transforms/released.py`.
+        """
         if node is None or edit.kind(node) not in WEIGHTED:
             return None
-        return cls.of_product(node)
-
-    @classmethod
-    def of_product(cls, node: ir.Node) -> "Layer | None":
-        """Of a Conv, ConvTranspose, Gemm or MatMul. Stored plans rely on it: extend `of`."""
         on_left = node.op_type == "MatMul" and edit.operand(node, 1).const_value is None
         index = 0 if on_left else 1
         weight, bias = edit.operand(node, index).const_value, edit.optional(node, 2)
@@ -81,7 +82,7 @@ class Layer:
 
     @property
     def is_plain(self) -> bool:
-        """Whether each output is the matrix times one row of inputs, as integer kernels need."""
+        """Each output row is the matrix times one row of inputs, as integer kernels require."""
         if self.node.op_type == "MatMul":
             return self.weight_index == 1 and len(self.shape) == 2
         return self.node.op_type != "ConvTranspose" and not edit.attribute(self.node, "transA")
@@ -108,17 +109,17 @@ class Layer:
 
     @property
     def taps(self) -> int:
-        """The positions in a Conv's kernel."""
+        """The number of positions in a Conv's kernel."""
         return math.prod(self.shape[2:]) if self.is_conv else 1
 
     @property
     def channel_axis(self) -> int:
-        """Where the channels lie in this layer's input and output."""
+        """The axis of the channels in the layer's input and output."""
         return 1 if self.node.op_type.startswith("Conv") else -1
 
     @property
     def bias_port(self) -> tuple[ir.Node, int] | None:
-        """The node and input that hold, or could hold, the bias."""
+        """The node and the input position that hold the bias, or could hold one."""
         if self.bias_add is not None:
             return self.bias_add, int(self.bias_add.inputs[0] is self.node.outputs[0])
         return None if self.node.op_type == "MatMul" else (self.node, 2)
@@ -133,18 +134,18 @@ class Layer:
         return weight.reshape(self.groups, -1, self.fan_in)
 
     def as_weight(self, matrix: np.ndarray) -> np.ndarray:
-        """Undo `matrix`. A number for each block of input channels is laid out in the same way."""
+        """Undo `matrix`. This also lays out per-block scales, which have a shorter input axis."""
         stored, moved = (1, -1) if self.is_conv else (self.axis, 0)
         shape = (*np.moveaxis(np.broadcast_to(0, self.shape), stored, moved).shape[:-1], -1)
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), moved, stored))
 
     def by_input_channel(self, matrix: np.ndarray) -> np.ndarray:
-        """A plain layer's matrix as (groups, outputs, kernel positions, input channels)."""
+        """Reshape a plain layer's matrix to (groups, outputs, kernel positions, input channels)."""
         channels = self.shape[1] if self.is_conv else self.fan_in
         return matrix.reshape(*matrix.shape[:2], -1, channels)
 
     def blocks(self, size: int | None) -> tuple[int, ...] | None:
-        """The lengths of the matrix's blocks of input channels, if it has a whole one."""
+        """Return the block lengths along the input axis, or None if there is no full block."""
         channels = self.shape[1] if self.is_conv else self.fan_in
         at_one_position = block_lengths(channels, size) if size and self.is_plain else None
         return at_one_position and at_one_position * (self.fan_in // channels)
@@ -174,7 +175,7 @@ def layers_of(graph: ir.Graph) -> list[Layer]:
 
 
 def layer_upstream(value: ir.Value) -> Layer | None:
-    """The layer whose output, bias included, this is."""
+    """Return the layer whose output, bias included, is `value`."""
     producer = value.producer()
     candidates = [producer]
     if producer is not None and edit.kind(producer) == "Add":

@@ -1,4 +1,4 @@
-"""What exporters note beside the graph."""
+"""What exporters store beside the graph: stack traces, and the PyTorch module of each node."""
 
 import re
 from collections import Counter
@@ -7,23 +7,22 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
+from ptqflow.graph.storage import all_graphs
 from ptqflow.utils.paths import without_paths
 
+SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 TRACE_KEY = ".stack_trace"
-# A frame as Python prints it, and as TorchScript does: `net.py(12): forward`, `<stdin>:12:0`.
+# A stack frame as Python prints it, or as TorchScript does: `net.py(12): forward`, `<stdin>:12:0`.
 FRAME = re.compile(r'File "[^"\n]+", line \d+|(\.py|>)(\(\d+\): |:\d+:\d+)')
 
 
 def strip_stack_traces(model: ir.Model) -> ir.Model:
-    """In place. They hold the paths and source lines of whoever exported the model.
+    """Remove stack traces in place, since they reveal the exporter's paths and source code.
 
-    The model's own doc_string and metadata are the user's. They lose only the folders of absolute
-    paths, such as the training data's in Ultralytics' description.
+    The model's doc_string and metadata belong to the user, and lose only the folders of absolute
+    paths, such as that of the training data in Ultralytics' description.
     """
-    graphs = list(model.graphs())
-    for function in model.functions.values():
-        graphs += [function.graph, *function.subgraphs()]
-    for graph in graphs:
+    for graph in all_graphs(model):
         graph.name = graph.name and without_paths(graph.name)
         _strip(graph)
         for node in graph:
@@ -47,22 +46,18 @@ def _strip(item: ir.Graph | ir.Node | ir.Value) -> None:
             del item.metadata_props[key]
 
 
-SCOPES_KEY = "pkg.torch.onnx.name_scopes"
-
-
 def module_paths(node: ir.Node) -> list[str]:
-    """From the outermost to the node's own. The last scope is the operation, and no module."""
+    """Return the modules around a node, outermost first. The last scope is the operation itself."""
     scopes = re.findall(r"'([^']*)'", node.metadata_props.get(SCOPES_KEY, ""))
     return list(filter(None, scopes[:-1]))
 
 
 def titles(graph: ir.Graph) -> dict[str, str]:
-    """By node name: its module's path, with the name if that does not single it out."""
-    nodes = {node: paths[-1] for node in graph.all_nodes() if (paths := module_paths(node))}
-    layers = Counter(path for node, path in nodes.items() if edit.kind(node) in WEIGHTED)
-    return {
-        edit.name(node): path
-        if edit.kind(node) in WEIGHTED and layers[path] == 1
-        else f"{path} ({node.name})"
-        for node, path in nodes.items()
-    }
+    """Return a title by node name: the module's path, plus the name where the path is ambiguous."""
+    modules = {node: paths[-1] for node in graph.all_nodes() if (paths := module_paths(node))}
+    layer_counts = Counter(path for node, path in modules.items() if edit.kind(node) in WEIGHTED)
+    result = {}
+    for node, path in modules.items():
+        is_only_layer = edit.kind(node) in WEIGHTED and layer_counts[path] == 1
+        result[edit.name(node)] = path if is_only_layer else f"{path} ({node.name})"
+    return result

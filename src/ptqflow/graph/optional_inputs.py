@@ -1,20 +1,20 @@
-"""What version 5 of the normalizer shares with the lower packages. Its results never change."""
+"""Tell a model's optional inputs from weights that its exporter listed as inputs."""
 
 import onnx_ir as ir
 
 from ptqflow.graph import edit
 
-# Before it, every initializer had to be listed as an input, and none could be overridden.
+# Before this version, every initializer had to be listed as an input, and none could be overridden.
 MIN_IR_VERSION = 4
-# A matrix that only these read is a mask or an offset, and no layer's weights.
+# A matrix that only these operators read is a mask or an offset, not a layer's weights.
 ELEMENTWISE = frozenset({"Add", "Concat", "Div", "Mul", "Sub", "Where"})
 
 
 def optional_inputs(model: ir.Model) -> list[ir.Value]:
-    """The inputs that have an initializer as their default, and are meant to be overridden.
+    """Return the inputs that have an initializer as their default, and may be overridden.
 
-    Some exporters list all weights as inputs. In a model that lists most of its weight bytes,
-    only an input with a free size is optional.
+    Some exporters list all weights as inputs. So if more than half of the weight bytes are listed,
+    only an input with a free size counts as optional.
     """
     listed = [value for value in model.graph.inputs if value.is_initializer()]
     if not listed or model.ir_version < MIN_IR_VERSION:

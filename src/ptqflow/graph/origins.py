@@ -1,7 +1,7 @@
-"""Trace each element of a joined output to the tensor that it came from.
+"""Trace each element of a joined output, such as boxes with scores, to its source tensor.
 
-A copy of the nodes that join and carry the values runs on numbers that stand for their origins. So
-any reshaping, and any length that the data decides, is followed exactly.
+The nodes that join and move the values are copied, and the copies run on origin numbers in place of
+the values. So any reshaping, and any length that depends on the data, is followed exactly.
 """
 
 from typing import NamedTuple
@@ -10,12 +10,17 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from ptqflow.graph import edit, joins
+from ptqflow.graph import edit, roles
 
 SUFFIX = "/ptqflow.origins"
+# The first opset with Expand, which the trace needs.
 EXPAND_OPSET = 8
-# A tensor that is joined from more counts as one origin.
+# This bounds the number of parts to score. A tensor that is joined from more counts as one origin.
 MAX_ORIGINS = 1024
+PICKING = frozenset({"Compress", "GatherElements", "GatherND"})
+ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
+# These operators leave each element at its position.
+ELEMENTWISE = ARITHMETIC | {"Cast", "Clip", "Identity", "Relu"}
 
 
 class _Trace(NamedTuple):
@@ -25,13 +30,16 @@ class _Trace(NamedTuple):
 
 
 def with_origins(original: ir.Model) -> tuple[ir.Model, dict[str, list[str]]]:
-    """A copy with a further output NAME + SUFFIX for each joined one, and their origins' names."""
+    """Return a copy with an extra output NAME + SUFFIX for each joined output.
+
+    Also return, by output, the names of the origins that the extra output's numbers stand for.
+    """
     model = original.clone()
     common.InlinePass()(model)
     if model.opset_imports.get("", 0) < EXPAND_OPSET:
         return model, {}
     tracer, names = _Tracer(model), {}
-    for node in joins.output_tails(model.graph):
+    for node in _output_tails(model.graph):
         tracer.follow(node)
     for output in dict.fromkeys(model.graph.outputs):
         trace = tracer.traces.get(output)
@@ -49,11 +57,11 @@ def with_origins(original: ir.Model) -> tuple[ir.Model, dict[str, list[str]]]:
 class _Tracer:
     def __init__(self, model: ir.Model) -> None:
         self.editor = edit.Editor(model)
-        # Only of values that have several origins.
+        # Only the values that have several origins get a trace.
         self.traces: dict[ir.Value, _Trace] = {}
 
     def follow(self, node: ir.Node) -> None:
-        carried = joins.carried_inputs(node)
+        carried = _carried_inputs(node)
         if len(carried) > 1 or any(node.inputs[index] in self.traces for index in carried):
             self._carry(node, carried)
 
@@ -64,20 +72,20 @@ class _Tracer:
             if trace := self.traces.get(source):
                 inputs[index] = self._op("Add", trace.tensor, first)
             else:
-                inputs[index] = self._spread(first, source)
+                inputs[index] = self._expand_like(first, source)
             names += trace.names if trace else [edit.name(source)]
         if len(names) > MAX_ORIGINS:
             return
-        if edit.kind(node) in joins.IN_PLACE:
-            results = [self._spread(inputs[carried[0]], node.outputs[0])]
+        if edit.kind(node) in ELEMENTWISE:
+            results = [self._expand_like(inputs[carried[0]], node.outputs[0])]
         else:
-            twin = self.editor.insert(None, node.op_type, inputs, "origins", len(node.outputs))
-            twin.attributes.update(node.attributes)
-            results = list(twin.outputs)
+            copy = self.editor.insert(None, node.op_type, inputs, "origins", len(node.outputs))
+            copy.attributes.update(node.attributes)
+            results = list(copy.outputs)
         for value, tensor in zip(node.outputs, results, strict=True):
             self.traces[value] = _Trace(names, tensor)
 
-    def _spread(self, numbers: ir.Value | None, like: ir.Value) -> ir.Value:
+    def _expand_like(self, numbers: ir.Value | None, like: ir.Value) -> ir.Value:
         return self._op("Expand", numbers, self._op("Shape", like))
 
     def _number(self, number: int) -> ir.Value:
@@ -86,3 +94,27 @@ class _Tracer:
 
     def _op(self, kind: str, *inputs: ir.Value | None) -> ir.Value:
         return self.editor.apply(None, kind, inputs, "origins")
+
+
+def _carried_inputs(node: ir.Node) -> list[int]:
+    """Return the positions of the inputs whose elements reach the node's output unmixed."""
+    kind = edit.kind(node)
+    if kind == "Concat":
+        return list(range(len(node.inputs)))
+    if kind in ("ScatterND", "ScatterElements"):
+        return [0, 2] if edit.attribute(node, "reduction", "none") == "none" else []
+    if kind in ARITHMETIC:
+        varying = [n for n in (0, 1) if not edit.is_constant(edit.operand(node, n))]
+        return varying if len(varying) == 1 else []
+    moves = roles.moves_values(node) and kind != "MaxPool"
+    return [0] if moves or kind in PICKING or kind in ELEMENTWISE else []
+
+
+def _output_tails(graph: ir.Graph) -> list[ir.Node]:
+    """Return, in execution order, the nodes whose results are carried to an output."""
+    reaching, nodes = set(graph.outputs), []
+    for node in reversed(graph):
+        if not reaching.isdisjoint(node.outputs):
+            nodes.append(node)
+            reaching.update(edit.operand(node, index) for index in _carried_inputs(node))
+    return nodes[::-1]

@@ -1,6 +1,7 @@
-"""The rows that a plain layer's matrix multiplies, and the rows that it gives.
+"""Read a layer's input and output as the rows of a matrix product (im2col, for a Conv).
 
-Positions count the layer's outputs over the batch and all other axes but the channels.
+A position is the index of one such row: one pixel of one image for a Conv, or one token for a
+MatMul.
 """
 
 import functools
@@ -18,23 +19,23 @@ def count_positions(layer: Layer, output: np.ndarray) -> int:
 
 
 def count_input_positions(layer: Layer, shape: tuple[int, ...]) -> int:
-    """The same count, from the shape of the layer's input."""
+    """Like `count_positions`, but from the shape of the layer's input."""
     if not layer.is_conv:
         return math.prod(shape) // layer.fan_in
     return shape[0] * int(_windows(layer, shape).counts.clip(0).prod())
 
 
 def output_rows(layer: Layer, output: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """(positions, channels)"""
+    """Return the output at these positions, as (positions, channels)."""
     if not layer.is_conv:
         return output.reshape(-1, layer.channels).take(positions, 0)
     planes = output.reshape(len(output), layer.channels, math.prod(output.shape[2:]))
-    sample, place = np.divmod(positions, max(planes.shape[2], 1))
-    return planes[sample, :, place]
+    sample, pixel = np.divmod(positions, max(planes.shape[2], 1))
+    return planes[sample, :, pixel]
 
 
 class RowReader:
-    """Gives (groups, positions, inputs), with `padding` for what lies outside the image."""
+    """Reads input rows as (groups, positions, inputs), with `padding` outside the image."""
 
     def __init__(self, layer: Layer, padding: float) -> None:
         self._layer, self._padding = layer, padding
@@ -45,27 +46,30 @@ class RowReader:
         if not layer.is_conv:
             return x.reshape(-1, layer.fan_in).take(positions, 0)[None]
         by_axis = self._taps(x.shape[2:])
-        sample, *place = np.unravel_index(positions, (len(x), *map(len, by_axis)))
-        flat = sum(offsets[at] for offsets, at in zip(by_axis, place, strict=True))
+        sample, *pixel = np.unravel_index(positions, (len(x), *map(len, by_axis)))
+        flat = sum(offsets[at] for offsets, at in zip(by_axis, pixel, strict=True))
         rows = x.reshape(*x.shape[:2], -1)[sample[:, None], :, np.maximum(flat, 0)]
         rows[flat < 0] = self._padding
         rows = rows.reshape(*rows.shape[:2], -1, layer.shape[1]).transpose(2, 0, 1, 3)
         return rows.reshape(len(rows), len(positions), layer.fan_in)
 
     def _find_taps(self, sizes: tuple[int, ...]) -> list[np.ndarray]:
-        """For each axis, (windows, taps): offsets whose sum over the axes is negative outside."""
+        """Return, for each spatial axis, the flat input offsets as (windows, kernel positions).
+
+        An offset outside the image is so negative that the sum over all axes is negative too.
+        """
         strides, dilations, before, counts = _windows(self._layer, (1, 1, *sizes))
-        taps, found = np.indices(self._layer.shape[2:]).reshape(len(sizes), -1), []
+        taps, by_axis = np.indices(self._layer.shape[2:]).reshape(len(sizes), -1), []
         for axis, size in enumerate(sizes):
             starts = np.arange(counts[axis])[:, None] * strides[axis] - before[axis]
             at = starts + taps[axis] * dilations[axis]
             offsets = at * math.prod(sizes[axis + 1 :])
-            found.append(np.where((at >= 0) & (at < size), offsets, -math.prod(sizes)))
-        return found
+            by_axis.append(np.where((at >= 0) & (at < size), offsets, -math.prod(sizes)))
+        return by_axis
 
 
 class _Windows(NamedTuple):
-    """Where a Conv's kernel lies, along each spatial axis."""
+    """The geometry of a Conv's sliding window, with one number for each spatial axis."""
 
     strides: np.ndarray
     dilations: np.ndarray

@@ -1,4 +1,4 @@
-"""The pieces of which Q/DQ graphs are made."""
+"""Build and read QuantizeLinear and DequantizeLinear (Q/DQ) nodes."""
 
 from collections.abc import Mapping, Sequence
 from typing import cast
@@ -13,6 +13,7 @@ from ptqflow.graph import edit, roles
 
 
 def qparams_constants(editor: edit.Editor, name: str, qparams: QuantParams) -> list[ir.Value]:
+    """Add the scale and the zero point as constants, and return the two."""
     scale, zero_point = (
         a.reshape(-1) if a.size > 1 else a.reshape(()) for a in (qparams.scale, qparams.zero_point)
     )
@@ -26,7 +27,7 @@ def qparams_constants(editor: edit.Editor, name: str, qparams: QuantParams) -> l
 def quantize_constants(
     editor: edit.Editor, node: ir.Node, tensor_qparams: Mapping[str, QuantParams]
 ) -> None:
-    """Store as codes each constant operand that has a grid."""
+    """Quantize each constant operand of the node that has an entry in `tensor_qparams`."""
     constants = [value for value in roles.data_constants(node) if value.name in tensor_qparams]
     for index, value in enumerate(node.inputs):
         if value in constants and (array := edit.constant(value)) is not None:
@@ -35,27 +36,25 @@ def quantize_constants(
 
 
 def dequantized_constant(
-    editor: edit.Editor, reader: ir.Node, name: str, array: ArrayLike, qparams: QuantParams
+    editor: edit.Editor, consumer: ir.Node, name: str, array: ArrayLike, qparams: QuantParams
 ) -> ir.Value:
-    inputs = [
-        editor.constant(name, qparams.quantize(array)),
-        *qparams_constants(editor, name, qparams),
-    ]
-    return editor.apply(reader, "DequantizeLinear", inputs, f"{name}_dequantized")
+    qvalues = editor.constant(name, qparams.quantize(array))
+    inputs = [qvalues, *qparams_constants(editor, name, qparams)]
+    return editor.apply(consumer, "DequantizeLinear", inputs, f"{name}_dequantized")
 
 
 def round_trip(
-    editor: edit.Editor, reader: ir.Node, value: ir.Value, qparams: Sequence[ir.Value | None]
+    editor: edit.Editor, consumer: ir.Node, value: ir.Value, qparams: Sequence[ir.Value | None]
 ) -> ir.Value:
-    """A Q/DQ pair ahead of `reader`. `grid` has the scale and the zero point."""
-    qvalues = editor.apply(reader, "QuantizeLinear", [value, *qparams], f"{value.name}_quantized")
+    """Add a Q/DQ pair before `consumer`. `qparams` holds the scale and the zero point."""
+    qvalues = editor.apply(consumer, "QuantizeLinear", [value, *qparams], f"{value.name}_quantized")
     return editor.apply(
-        reader, "DequantizeLinear", [qvalues, *qparams], f"{value.name}_dequantized"
+        consumer, "DequantizeLinear", [qvalues, *qparams], f"{value.name}_dequantized"
     )
 
 
 def qparams_of(node: ir.Node) -> QuantParams:
-    """That of an integer QuantizeLinear or DequantizeLinear."""
+    """Read the scale and zero point of an integer QuantizeLinear or DequantizeLinear."""
     scale, zero_point = (np.asarray(edit.constant(value)) for value in node.inputs[1:])
     return QuantParams(Scheme(cast(IntegerType, zero_point.dtype.name), False), scale, zero_point)
 
@@ -67,6 +66,6 @@ def is_dequantized(value: ir.Value) -> bool:
 
 
 def quantized_type(node: ir.Node) -> ir.DataType | None:
-    """Of a QuantizeLinear or DequantizeLinear. One that came with the model may not say."""
+    """Return a Q or DQ node's quantized type, or None if it has no zero point."""
     zero_point = edit.optional(node, 2)
     return None if zero_point is None else zero_point.dtype

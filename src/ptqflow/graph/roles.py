@@ -1,4 +1,4 @@
-"""What the operators between layers mean to a quantizer."""
+"""Classify operators and their inputs by what they mean to a quantizer."""
 
 import math
 
@@ -6,14 +6,15 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 
-# Their results are values of their first input, so integer codes pass through unchanged.
+# These operators only move or select values of their first input, so their output can share its
+# scale and zero point.
 MOVING = frozenset(
     "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice Split Squeeze Tile "
     "Transpose Unsqueeze".split()
 )
-# Each of their inputs is data.
+# Every input of these operators is data.
 COMBINING = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Min", "Concat"})
-# They read a tensor's shape, and none of its values.
+# These operators read a tensor's shape, and none of its values.
 SHAPE_OPERATORS = frozenset({"Shape", "Size"})
 INTEGER_KERNELS = frozenset(
     "QLinearConv QLinearMatMul QGemm ConvInteger MatMulInteger MatMulIntegerToFloat MatMulNBits "
@@ -22,7 +23,7 @@ INTEGER_KERNELS = frozenset(
 QUANTIZED = INTEGER_KERNELS | frozenset(
     "QuantizeLinear DequantizeLinear DynamicQuantizeLinear GatherBlockQuantized".split()
 )
-CODES = (ir.DataType.INT8, ir.DataType.UINT8)
+INT8_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
 def moves_values(node: ir.Node | None) -> bool:
@@ -35,7 +36,7 @@ def moves_values(node: ir.Node | None) -> bool:
 
 
 def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
-    """The limits of a Relu, or of a Clip whose limits are constant."""
+    """Return the limits of a Relu, or of a Clip whose limits are constant."""
     if edit.kind(node) == "Relu":
         return 0.0, math.inf
     if node is None or edit.kind(node) != "Clip":
@@ -46,41 +47,45 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
 
 
 def hard_sigmoid_terms(node: ir.Node) -> tuple[float, float]:
+    """Return alpha and beta, with ONNX's defaults."""
     return edit.attribute(node, "alpha", 0.2), edit.attribute(node, "beta", 0.5)
 
 
 def is_quantized(model: ir.Model) -> bool:
-    subgraphs = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(map(_reads_codes, (*model.graph.all_nodes(), *subgraphs)))
+    in_functions = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(map(_reads_quantized_values, (*model.graph.all_nodes(), *in_functions)))
 
 
-def _reads_codes(node: ir.Node) -> bool:
+def _reads_quantized_values(node: ir.Node) -> bool:
     if node.op_type not in ("Cast", "Gather"):
         return node.op_type in QUANTIZED
     stored = edit.operand(node).const_value
-    return stored is not None and stored.dtype in CODES and len(stored.shape) > 1
+    return stored is not None and stored.dtype in INT8_TYPES and len(stored.shape) > 1
 
 
 def after_clamp(value: ir.Value) -> ir.Value:
-    """The result of the Relu or Clip that alone reads `value`, or else `value`."""
+    """Return the output of the Relu or Clip that alone reads `value`, or else `value`."""
     consumer = edit.only_consumer(value)
     return consumer.outputs[0] if consumer is not None and clamp_bounds(consumer) else value
 
 
 def data_operands(node: ir.Node) -> list[ir.Value]:
-    """The inputs that hold values, and not sizes, limits, a condition or a layer's weights."""
+    """Return the inputs that hold data, as opposed to sizes, limits, conditions and weights."""
     kind = edit.kind(node)
     if kind == "MatMul":
         return edit.activations(node)
     operands = [value for value in node.inputs if value is not None]
-    return operands if kind in COMBINING else operands[1:] if kind == "Where" else operands[:1]
+    if kind in COMBINING:
+        return operands
+    return operands[1:] if kind == "Where" else operands[:1]
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
-    """Those that an integer kernel takes as codes, which for some operators may be constants."""
+    """Return the data operands, without the constants of an operator that combines several."""
     has_several = edit.kind(node) in (*COMBINING, "Where")
     return [v for v in data_operands(node) if v.const_value is None or not has_several]
 
 
 def data_constants(node: ir.Node) -> list[ir.Value]:
+    """Return the constants that an operator such as Add or Concat combines with activations."""
     return [value for value in data_operands(node) if value not in data_inputs(node)]

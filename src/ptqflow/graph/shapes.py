@@ -1,4 +1,4 @@
-"""Fix a model's free sizes, and drop what is only inferred about its inner tensors."""
+"""Fix a model's free input sizes, and drop the inferred shapes of its inner tensors."""
 
 import math
 from collections import defaultdict
@@ -11,15 +11,15 @@ from ptqflow.graph.signature import inputs_of
 from ptqflow.utils.errors import InputError, listing
 
 Shape = Sequence[int]
-# An input of this size is a slip of the hand, and trying it would take all the memory.
+# A larger input is surely a typing error, and running it could exhaust the memory.
 MAX_INPUT_BYTES = 1 << 30
 
 
 def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
-    """A copy with one shape for each input, in order. Outputs' sizes of the same names follow."""
+    """Return a copy with these input shapes. Output dimensions of the same names are fixed too."""
     model, ports = original.clone(), inputs_of(original)
     if len(ports) == 1 and len(shapes) > 1 and all(len(shape) == 1 for shape in shapes):
-        # The one shape was written without its brackets.
+        # A single input's shape was written as [1, 3, 224, 224], not as [[1, 3, 224, 224]].
         shapes = [[length for (length,) in shapes]]
     pairs = list(zip(ports, shapes, strict=False))
     if len(ports) != len(shapes) or not all(port.fits(tuple(shape)) for port, shape in pairs):
@@ -38,7 +38,9 @@ def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
         for name, length in zip(port.shape or (), shape, strict=False):
             lengths[name].add(length)
         value.shape = ir.Shape(list(shape))
-    named = {name: own.pop() for name, own in lengths.items() if name != "?" and len(own) == 1}
+    named = {
+        name: sizes.pop() for name, sizes in lengths.items() if name != "?" and len(sizes) == 1
+    }
     for value in model.graph.outputs:
         if value.shape is not None:
             value.shape = ir.Shape(
@@ -48,11 +50,10 @@ def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
 
 
 def forget_inner_types(model: ir.Model) -> None:
-    """Runtimes infer them anew, and some cannot fix a size that a stored shape still names."""
+    """Runtimes infer these again, and some cannot fix a size that a stored shape still names."""
     results = (value for node in model.graph for value in node.outputs)
     for value in (*results, *model.graph.initializers.values()):
+        is_port = value.is_graph_output() or value.is_graph_input()
         # The emulation of bfloat16 finds its nodes by that type.
-        if not (
-            value.is_graph_output() or value.is_graph_input() or value.dtype == ir.DataType.BFLOAT16
-        ):
+        if not is_port and value.dtype != ir.DataType.BFLOAT16:
             value.type = value.shape = None

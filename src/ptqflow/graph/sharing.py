@@ -1,4 +1,4 @@
-"""Store equal constants once, also where one is the other transposed, or lies in another graph."""
+"""Store equal constants once, even if one is transposed or lies in another graph."""
 
 from collections import defaultdict
 
@@ -7,11 +7,12 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 
+# Merging smaller constants would save next to nothing.
 MIN_BYTES = 1024
 
 
 def store_once(model: ir.Model) -> None:
-    """A runtime folds the Transposes as it loads them."""
+    """Merge duplicates in place. Runtimes fold the added Transposes at load time."""
     editor, kept = edit.Editor(model), defaultdict[object, list[ir.Value]](list)
     for graph in list(model.graphs()):
         for value in list(graph.initializers.values()):
@@ -20,32 +21,36 @@ def store_once(model: ir.Model) -> None:
                 continue
             if tensor.nbytes < MIN_BYTES or value.is_graph_input():
                 continue
-            alike = kept[_outline(tensor.numpy())]
-            if not any(_merge(editor, graph, value, other) for other in alike):
-                alike.append(value)
+            candidates = kept[_bucket_key(tensor.numpy())]
+            if not any(_merge(editor, graph, value, other) for other in candidates):
+                candidates.append(value)
 
 
-def _outline(array: np.ndarray) -> object:
-    """The same for equal arrays, and for matrices and their transposes."""
-    some = (array.diagonal(0, -2, -1) if array.ndim > 1 else array).reshape(-1)
-    return array.dtype, tuple(sorted(array.shape)), some[:64].tobytes()
+def _bucket_key(array: np.ndarray) -> object:
+    """Return a cheap key that is the same for equal arrays, and for a matrix and its transpose."""
+    diagonal = (array.diagonal(0, -2, -1) if array.ndim > 1 else array).reshape(-1)
+    return array.dtype, tuple(sorted(array.shape)), diagonal[:64].tobytes()
 
 
 def _merge(editor: edit.Editor, graph: ir.Graph, value: ir.Value, kept: ir.Value) -> bool:
-    own, other = np.asarray(edit.constant(value)), np.asarray(edit.constant(kept))
-    is_turned = not np.array_equal(own, other)
-    if is_turned and not (own.ndim > 1 and np.array_equal(own, other.mT)):
+    """Replace `value` by `kept` if they are equal or transposes. Return whether they were."""
+    array, other = np.asarray(edit.constant(value)), np.asarray(edit.constant(kept))
+    is_transposed = not np.array_equal(array, other)
+    if is_transposed and not (array.ndim > 1 and np.array_equal(array, other.mT)):
         return False
+    # Only a constant of the main graph is visible from every subgraph.
     if kept.graph is not graph and kept.graph is not editor.graph:
         assert isinstance(kept.graph, ir.Graph)
         del kept.graph.initializers[edit.name(kept)]
         editor.graph.register_initializer(kept)
     del graph.initializers[edit.name(value)]
-    if is_turned:
+    if is_transposed:
         label = editor.fresh(f"{value.name}/Transpose")
-        order = {"perm": [*range(own.ndim - 2), own.ndim - 1, own.ndim - 2]}
-        turn = ir.node("Transpose", [kept], order, outputs=[ir.val(edit.name(value))], name=label)
-        graph.insert_before(graph[0], turn)
-        kept = turn.outputs[0]
+        order = {"perm": [*range(array.ndim - 2), array.ndim - 1, array.ndim - 2]}
+        transpose = ir.node(
+            "Transpose", [kept], order, outputs=[ir.val(edit.name(value))], name=label
+        )
+        graph.insert_before(graph[0], transpose)
+        kept = transpose.outputs[0]
     value.replace_all_uses_with(kept)
     return True

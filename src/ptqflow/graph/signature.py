@@ -1,4 +1,4 @@
-"""What a model takes and gives."""
+"""The names, types and shapes of a model's inputs and outputs."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,27 +13,29 @@ Role = Literal["", "pinned", "optional", "state", "mask", "positions", "cache", 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. A free dimension is its name or "?"; an unknown rank is None."""
+    """An input or output. A free dimension is its name or "?". An unknown rank has shape None."""
 
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None
-    # If set, data may leave it out.
+    # The user's data may leave out an input that has a role. See `feeding.py`.
     role: Role = ""
-    # Of a state or a cache: the output that gives its next value.
+    # For a state or a cache, the name of the output that gives its next value.
     source: str = ""
-    # Of a pinned input.
+    # The fixed value of a pinned input.
     value: np.ndarray | None = field(default=None, compare=False)
 
     @property
     def is_fixed(self) -> bool:
+        """Every dimension but the batch has a fixed size."""
         return self.shape is not None and all(isinstance(size, int) for size in self.shape[1:])
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        return self.shape is None or (
-            len(shape) == len(self.shape)
-            and all(isinstance(w, str) or w == g for w, g in zip(self.shape, shape, strict=True))
-        )
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        sizes_fit = all(isinstance(declared, str) or declared == size for declared, size in pairs)
+        return len(shape) == len(self.shape) and sizes_fit
 
     def __str__(self) -> str:
         return f'"{self.name}" ({describe(self.shape, self.dtype)})'

@@ -6,19 +6,19 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-# What one protobuf message holds.
+# The size limit of a protobuf message.
 MAX_BYTES = 2**31
 
 
 def densify(model: onnx.ModelProto) -> None:
-    """In place. Raises ValueError for a tensor that cannot be made dense."""
-    subgraphs: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    for body in subgraphs:
-        if isinstance(body, onnx.GraphProto):
-            _densify_initializers(body)
-        for node in body.node:
+    """Change the model in place. Raise ValueError for a tensor that cannot be made dense."""
+    graphs: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for graph in graphs:
+        if isinstance(graph, onnx.GraphProto):
+            _densify_initializers(graph)
+        for node in graph.node:
             for entry in node.attribute:
-                subgraphs += [entry.g] if entry.HasField("g") else entry.graphs
+                graphs += [entry.g] if entry.HasField("g") else entry.graphs
                 if node.op_type == "Constant" and entry.name == "sparse_value":
                     entry.CopyFrom(onnx.helper.make_attribute("value", _dense(entry.sparse_tensor)))
 
@@ -41,8 +41,8 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
         raise ValueError(f"the sparse tensor {name} would take over 2 GiB")
     array = np.zeros(shape, values.dtype)
     if values.size:
-        # Either each value's place in the flat tensor, or a row of its coordinates.
-        places = numpy_helper.to_array(sparse.indices)
-        layout = (array.size,) if places.ndim == 1 else shape
-        array.put(np.ravel_multi_index(tuple(np.atleast_2d(places.T)), layout), values)
+        # ONNX allows either a flat index or a row of coordinates for each value.
+        indices = numpy_helper.to_array(sparse.indices)
+        layout = (array.size,) if indices.ndim == 1 else shape
+        array.put(np.ravel_multi_index(tuple(np.atleast_2d(indices.T)), layout), values)
     return numpy_helper.from_array(array, name)

@@ -1,4 +1,4 @@
-"""A large model's weights stay on disk, and are mapped only while someone holds the array."""
+"""Where a model's tensors are stored: in memory, or on disk for a large model."""
 
 import os
 from collections.abc import Iterator
@@ -10,13 +10,16 @@ import onnx_ir as ir
 
 from ptqflow.utils.spool import Spool
 
-# A model of up to this many bytes is simply kept in memory.
+# Both limits trade memory for time: a tensor on disk is mapped again each time that it is read.
 MAX_IN_MEMORY_BYTES = 200_000_000
 MIN_MAPPED_BYTES = 250_000
 
 
 class MappedTensor(ir.ExternalTensor):
-    """onnx-ir's own keeps its map, and every page that was ever read counts as memory."""
+    """An external tensor that is memory-mapped only while its array is in use.
+
+    onnx-ir's class keeps its map open, so every page that was ever read counts as used memory.
+    """
 
     def numpy(self) -> np.ndarray:
         dtype, shape = self.dtype.numpy().newbyteorder("<"), self.shape.numpy()
@@ -30,32 +33,34 @@ class MappedTensor(ir.ExternalTensor):
 
 
 def external_tensor(tensor: ir.ExternalTensor, file: Path) -> ir.ExternalTensor:
-    """The same tensor in a file that the caller has checked.
+    """Return the same tensor, read from a file that the caller has checked.
 
-    It has no base folder, since with one onnx-ir follows no link out of that folder.
+    It gets no base folder, because onnx-ir would refuse a link that leads out of that folder.
     """
-    kind = MappedTensor if _is_mappable(tensor) else ir.ExternalTensor
-    place = os.fspath(file), tensor.offset, tensor.length, tensor.dtype
-    return kind(*place, shape=tensor.shape, name=tensor.name)
+    tensor_class = MappedTensor if _is_mappable(tensor) else ir.ExternalTensor
+    location = os.fspath(file), tensor.offset, tensor.length, tensor.dtype
+    return tensor_class(*location, shape=tensor.shape, name=tensor.name)
 
 
-class Shelf:
-    """Makes the tensors for one model's new constants."""
+class TensorStore:
+    """Makes the tensors of a model's new constants, and keeps them on disk if it is large."""
 
     def __init__(self, graph: ir.Graph) -> None:
         tensors = (value.const_value for value in graph.initializers.values())
         size = sum(t.nbytes for t in tensors if t is not None and t.dtype != ir.DataType.STRING)
-        self._is_large, self._spool = size > MAX_IN_MEMORY_BYTES, list[Spool]()
+        self._is_large = size > MAX_IN_MEMORY_BYTES
+        self._spool: Spool | None = None
 
     def tensor(self, array: np.ndarray, name: str | None) -> ir.TensorProtocol:
         if array.dtype.kind not in "fiu":
             return ir.tensor(array, name=name)
-        # ir.tensor() takes ten times as long to find out what it was given.
+        # ir.tensor() would take ten times as long, since it inspects its argument.
         tensor = ir.Tensor(array, name=name)
         if not (self._is_large and _is_mappable(tensor)):
             return tensor
-        self._spool = self._spool or [Spool()]
-        spool, slot = self._spool[0], self._spool[0].append(array)
+        if self._spool is None:
+            self._spool = Spool()
+        spool, slot = self._spool, self._spool.append(array)
         return ir.LazyTensor(
             lambda: ir.tensor(spool.map(slot)),
             tensor.dtype,
@@ -66,17 +71,19 @@ class Shelf:
 
 
 def _is_mappable(tensor: ir.TensorProtocol) -> bool:
-    is_whole = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
-    return is_whole and tensor.nbytes >= MIN_MAPPED_BYTES
+    has_whole_bytes = tensor.dtype != ir.DataType.STRING and tensor.dtype.bitwidth >= 8
+    return has_whole_bytes and tensor.nbytes >= MIN_MAPPED_BYTES
 
 
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """Yield the main graph, the subgraphs, and the graphs of the model's functions."""
     yield from model.graphs()
     for function in model.functions.values():
         yield from (function.graph, *function.subgraphs())
 
 
 def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """Yield the numeric initializers, and the tensors in nodes' attributes."""
     for graph in all_graphs(model):
         for value in graph.initializers.values():
             if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:

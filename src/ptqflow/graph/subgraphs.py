@@ -1,4 +1,4 @@
-"""The body of an If, Loop or Scan as a model of its own, and the way back."""
+"""Lift a subgraph of If, Loop or Scan out as a model, and splice the quantized model back in."""
 
 from typing import NamedTuple
 
@@ -25,17 +25,18 @@ class Subgraph(NamedTuple):
 
     @property
     def outer_values(self) -> list[ir.Value]:
-        """What it reads from the graphs around it, constants included."""
+        """The values that the subgraph reads from the enclosing graphs, constants included."""
         graph = self.graph
-        read = (value for node in graph for value in edit.reads(node))
-        return [v for v in dict.fromkeys((*read, *graph.outputs)) if v.graph is not graph]
+        values = (value for node in graph for value in edit.reads(node))
+        return [v for v in dict.fromkeys((*values, *graph.outputs)) if v.graph is not graph]
 
     @property
     def captured(self) -> list[ir.Value]:
+        """The activations that the subgraph reads from the enclosing graphs."""
         return [value for value in self.outer_values if value.const_value is None]
 
     def lifted(self, model: ir.Model) -> ir.Model:
-        """Its own inputs come first, and then what it captures."""
+        """Return the subgraph as a model, with the captured values as additional inputs."""
         graph = self.graph
         outer = (value for value in self.outer_values if value.const_value is not None)
         view = ir.GraphView(
@@ -49,14 +50,14 @@ class Subgraph(NamedTuple):
         return ir.Model(view.clone(), ir_version=model.ir_version)
 
     def clear(self) -> None:
-        """Take it out of its node, and off the outer values that it reads."""
+        """Remove the subgraph from its node, and disconnect it from the outer values."""
         for node in list(self.graph.all_nodes()):
             node.resize_inputs(0)
         del self.node.attributes[self.attribute]
 
 
 def subgraphs_of(graph: ir.Graph) -> list[Subgraph]:
-    """Those that have float weights."""
+    """Return the graph's direct subgraphs that have float weights."""
     subgraphs = (
         Subgraph(node, key)
         for node in graph
@@ -72,7 +73,7 @@ def subgraphs_of(graph: ir.Graph) -> list[Subgraph]:
 
 
 def refuse_hidden_weights(graph: ir.Graph) -> None:
-    """Operators such as BeamSearch make their subgraphs' inputs themselves, out of our sight."""
+    """Operators such as BeamSearch feed their subgraphs internally, so no input can be recorded."""
     for node in graph.all_nodes():
         inner = (member for subgraph in edit.subgraphs(node) for member in subgraph.all_nodes())
         if edit.kind(node) not in CONTROL_FLOW and any(map(reads_float_weights, inner)):
@@ -85,14 +86,14 @@ def refuse_hidden_weights(graph: ir.Graph) -> None:
 
 
 def splice(model: ir.Model, subgraph: Subgraph, lifted: ir.Model) -> None:
-    """Put what was made of a lifted body in its place. This uses `lifted` up."""
+    """Replace a subgraph by a model that was lifted from it. `lifted` must not be used again."""
     former, graph = subgraph.graph, lifted.graph
     outer, constants = edit.values_of(model.graph), subgraph.outer_values
-    own = list(graph.inputs)[: len(former.inputs)]
-    for value in list(graph.inputs)[len(own) :]:
+    formal_inputs = list(graph.inputs)[: len(former.inputs)]
+    for value in list(graph.inputs)[len(formal_inputs) :]:
         value.replace_all_uses_with(outer[edit.name(value)])
         graph.inputs.remove(value)
-    ports = zip((*own, *graph.outputs), (*former.inputs, *former.outputs), strict=True)
+    ports = zip((*formal_inputs, *graph.outputs), (*former.inputs, *former.outputs), strict=True)
     for new, old in ports:
         new.type, new.shape = old.type, old.shape
     subgraph.clear()

@@ -1,6 +1,6 @@
-"""Tensors whose ranges calibration cannot know, and that so get no static scale and zero point.
+"""Mark the tensors whose ranges calibration cannot know, so that they get no static scale.
 
-They depend on something that the samples hardly exercise: an optional input, or a branch.
+They depend on something that the samples hardly exercise: an optional input, or a rare branch.
 """
 
 from collections.abc import Mapping
@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 
-# In a value's `meta`, which copies of the model keep and files do not.
+# The key in a value's `meta`, which survives cloning the model but is not saved.
 KEY = "ptqflow.uncalibrated"
 
 
 def mark_uncalibrated(graph: ir.Graph, causes: Mapping[ir.Value, str]) -> None:
-    """These tensors, and all that is computed from them."""
+    """Mark the tensors in `causes`, and every tensor that is computed from them."""
     for value, cause in causes.items():
         value.meta[KEY] = f"depends on {cause}"
     for node in graph:
@@ -24,4 +24,5 @@ def mark_uncalibrated(graph: ir.Graph, causes: Mapping[ir.Value, str]) -> None:
 
 
 def why_uncalibrated(*values: ir.Value) -> str | None:
+    """Return the reason of the first marked value, or None if none is marked."""
     return next((value.meta[KEY] for value in values if KEY in value.meta), None)

@@ -1,7 +1,7 @@
-"""Sklearn's ZipMap turns scores into maps, a type that onnx-ir cannot hold.
+"""Handle scikit-learn's ZipMap, which turns scores into maps, a type that onnx-ir cannot hold.
 
-So a loaded model gives the scores themselves, and a note in its metadata restores the ZipMap
-when it is saved.
+Loading removes the node, so the model gives plain scores, and keeps its labels in the metadata.
+Saving restores the node.
 """
 
 import json
@@ -19,8 +19,8 @@ def unzip_maps(proto: onnx.ModelProto, label: str) -> None:
     graph, labels = proto.graph, {}
     for node in [node for node in graph.node if node.op_type == "ZipMap"]:
         chain = [node]
-        while copy := next((n for n in graph.node if chain[-1].output[0] in n.input), None):
-            chain.append(copy)
+        while consumer := next((n for n in graph.node if chain[-1].output[0] in n.input), None):
+            chain.append(consumer)
         name, scores = chain[-1].output[0], node.input[0]
         port = next((port for port in graph.output if port.name == name), None)
         if port is None or any(n.op_type != "Identity" for n in chain[1:]):
@@ -28,13 +28,15 @@ def unzip_maps(proto: onnx.ModelProto, label: str) -> None:
                 f"{label} has a ZipMap that is not at an output.\n"
                 "Export it without ZipMap: in skl2onnx, with the option zipmap=False."
             )
-        own = (helper.get_attribute_value(entry) for entry in node.attribute)
-        labels[name] = [k.decode() if isinstance(k, bytes) else k for keys in own for k in keys]
+        attributes = (helper.get_attribute_value(entry) for entry in node.attribute)
+        labels[name] = [
+            k.decode() if isinstance(k, bytes) else k for keys in attributes for k in keys
+        ]
         port.type.CopyFrom(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
         for member in chain:
             graph.node.remove(member)
-        gone = {scores, *(member.output[0] for member in chain)}
-        for entry in [entry for entry in graph.value_info if entry.name in gone]:
+        removed = {scores, *(member.output[0] for member in chain)}
+        for entry in [entry for entry in graph.value_info if entry.name in removed]:
             graph.value_info.remove(entry)
         if scores in (value.name for value in (*graph.input, *graph.output)):
             graph.node.append(helper.make_node("Identity", [scores], [name]))
@@ -49,10 +51,10 @@ def unzip_maps(proto: onnx.ModelProto, label: str) -> None:
 
 def zip_maps(proto: onnx.ModelProto) -> None:
     """Undo `unzip_maps`."""
-    note = next((entry for entry in proto.metadata_props if entry.key == MAPS_KEY), None)
-    if note is None:
+    stored = next((entry for entry in proto.metadata_props if entry.key == MAPS_KEY), None)
+    if stored is None:
         return
-    labels = json.loads(note.value)
+    labels = json.loads(stored.value)
     for port in (port for port in proto.graph.output if port.name in labels):
         keys, scores = labels[port.name], f"{port.name}/scores"
         is_text = isinstance(keys[0], str)
@@ -64,7 +66,7 @@ def zip_maps(proto: onnx.ModelProto) -> None:
         number = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
         key = onnx.TensorProto.STRING if is_text else onnx.TensorProto.INT64
         port.type.CopyFrom(helper.make_sequence_type_proto(helper.make_map_type_proto(key, number)))
-    proto.metadata_props.remove(note)
+    proto.metadata_props.remove(stored)
     if all(entry.domain != DOMAIN for entry in proto.opset_import):
         proto.opset_import.add(domain=DOMAIN, version=1)
 

@@ -1,51 +1,25 @@
-"""Quantized models from a plan and a float model, with no data.
-
-A plan is for the float model as it was once normalized and rescaled, and holds that graph's
-fingerprint. Every version of those rewrites is kept, and the fingerprint tells which one it was.
-"""
+"""Rebuild a quantized model from its stored plan and its float model, with no data."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.targets import TARGETS
-from ptqflow.calibration.rescaling.choose import replay
-from ptqflow.core.plan import QUANTIZED, STATIC, Plan
+from ptqflow.core.plan import CURRENT_PASSES, QUANTIZED, STATIC, Plan
 from ptqflow.graph import edit
 from ptqflow.graph.constants import constants_of
 from ptqflow.graph.fingerprint import fingerprint
-from ptqflow.graph.layer import Layer
+from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.graph.ties import tied_layers
 from ptqflow.quantizer.graphs import Planned
 from ptqflow.quantizer.main import Quantized, finish
-from ptqflow.transforms import order1 as v1
-from ptqflow.transforms import order2 as v2
-from ptqflow.transforms import order3 as v3
-from ptqflow.transforms import order4 as v4
-from ptqflow.transforms import order5 as v5
-from ptqflow.transforms import rescale as rescales_v1
-from ptqflow.transforms.layers_v1 import layer_of
-from ptqflow.transforms.normalize import normalize
+from ptqflow.transforms.released import RELEASED_ORDERS, rebuild
 from ptqflow.utils.errors import InputError, listing
 
-
-class Version(NamedTuple):
-    normalize: Callable[[ir.Model], ir.Model]
-    replay: Callable[[ir.Model, list[dict[str, Any]]], None]
-
-
-# No entry is ever changed or removed.
-VERSIONS = {
-    1: Version(v1.normalize, rescales_v1.replay),
-    2: Version(v2.normalize, rescales_v1.replay),
-    3: Version(v3.normalize, rescales_v1.replay),
-    4: Version(v4.normalize, rescales_v1.replay),
-    5: Version(v5.normalize, rescales_v1.replay),
-}
+COPY_AGAIN = "Copy plan.json and plan.npz again, from the same folder."
 
 
 def recover(original: ir.Model, plan: Plan) -> Quantized:
@@ -54,88 +28,91 @@ def recover(original: ir.Model, plan: Plan) -> Quantized:
             f"The plan is damaged, or of a later release: there is no target {plan.target!r}.\n"
             "Copy plan.json again, or upgrade ptqflow."
         )
-    refusals = []
-    for version in (*reversed(VERSIONS), None):
-        attempt = dataclasses.replace(plan, version=version)
+    model, passes = _rebuild_float_model(original, plan)
+    return finish(_checked(model, dataclasses.replace(plan, passes=passes)))
+
+
+def _rebuild_float_model(original: ir.Model, plan: Plan) -> tuple[ir.Model, str]:
+    """Return the model with the plan's fingerprint, and the name of the passes that gave it.
+
+    The passes that the plan names are tried first. The other orders serve plans that name none,
+    and plans made from statistics that an earlier release had normalized.
+    """
+    orders = [*RELEASED_ORDERS, CURRENT_PASSES]
+    cause = ""
+    for passes in sorted(orders, key=lambda name: name != plan.passes):
         try:
-            model = _rewritten(original, attempt)
-        except InputError as refusal:  # One version may take a model that another refuses.
-            refusals.append(refusal)
+            model = rebuild(original, passes, plan.rescales)
+        except InputError as refusal:  # Another order may accept the model.
+            cause = f" {str(refusal).splitlines()[0]}"
             continue
         if fingerprint(model) == plan.model:
-            return finish(_planned(model, attempt))
-    cause = f" {str(refusals[-1]).splitlines()[0]}" if refusals else ""
+            return model, passes
+    if plan.passes not in (None, *orders):
+        raise InputError(
+            f"The plan needs the passes {plan.passes!r}, which this release lacks.\n"
+            "Upgrade ptqflow."
+        )
     raise InputError(
         f"The plan was made for another model.{cause}\nGive the float model that was quantized."
     )
 
 
-def _planned(model: ir.Model, plan: Plan) -> Planned:
-    _check_fit(model, plan)
+def _checked(model: ir.Model, plan: Plan) -> Planned:
+    """Check a graph's plan against its model, then rebuild and check each of its subgraphs."""
+    _check_structure(model, plan)
     _check_weights(model, plan)
-    inner, subgraphs = {subgraph.name: subgraph for subgraph in subgraphs_of(model.graph)}, {}
-    for name, own in plan.subgraphs.items():
-        own = dataclasses.replace(own, version=plan.version)
-        lifted = _rewritten(inner[name].lifted(model), own) if name in inner else None
-        if lifted is None or fingerprint(lifted) != own.model:
-            raise InputError(
-                f"The plan is damaged: it does not fit {name}.\n"
-                "Copy plan.json and plan.npz again, from the same folder."
-            )
-        subgraphs[name] = _planned(lifted, own)
-    return Planned(model, plan, subgraphs=subgraphs)
+    subgraphs = {subgraph.name: subgraph for subgraph in subgraphs_of(model.graph)}
+    planned = {}
+    for name, inner_plan in plan.subgraphs.items():
+        inner = None
+        if name in subgraphs:
+            inner = rebuild(subgraphs[name].lifted(model), plan.passes, inner_plan.rescales)
+        if inner is None or fingerprint(inner) != inner_plan.model:
+            raise InputError(f"The plan is damaged: it does not fit {name}.\n{COPY_AGAIN}")
+        planned[name] = _checked(inner, dataclasses.replace(inner_plan, passes=plan.passes))
+    return Planned(model, plan, subgraphs=planned)
 
 
-def _rewritten(original: ir.Model, plan: Plan) -> ir.Model:
-    version = Version(normalize, replay) if plan.version is None else VERSIONS[plan.version]
-    model = version.normalize(original)
-    version.replay(model, plan.rescales)
-    return model
-
-
-def _check_fit(model: ir.Model, plan: Plan) -> None:
-    """The fingerprint vouches for the model, and not for the rest of the plan."""
-
-    def fits(layer: Layer) -> bool:
-        precision, weights = plan.precision(layer.node), plan.layers.get(layer.name)
-        if weights is None:
-            return precision not in QUANTIZED
-        has_grid = precision not in STATIC or edit.name(layer.input) in plan.tensor_qparams_of(
-            precision
-        )
-        return has_grid and weights.qvalues.shape == layer.matrix().shape
-
-    odd = [edit.name(node) for node in model.graph if edit.name(node) not in plan.assignment]
-    odd += [layer.name for layer in map(layer_of, model.graph) if layer and not fits(layer)]
-    odd += [
-        constant.name
-        for own in constants_of(model.graph).values()
-        for constant in own
-        if (weights := plan.layers.get(constant.name))
-        and weights.qvalues.shape != constant.matrix().shape
-    ]
-    tied = {edit.name(n): x.name for n, x in tied_layers(model.graph).items()} if plan.ties else {}
-    odd += [name for name, layer in plan.ties.items() if tied.get(name) != layer]
-    if odd:
+def _check_structure(model: ir.Model, plan: Plan) -> None:
+    """The fingerprint only identifies the model. The plan's entries may still be damaged."""
+    graph = model.graph
+    misfits = [edit.name(node) for node in graph if edit.name(node) not in plan.assignment]
+    misfits += [layer.name for layer in layers_of(graph) if not _has_entries(layer, plan)]
+    for constant in itertools.chain(*constants_of(graph).values()):
+        weights = plan.layers.get(constant.name)
+        if weights and weights.qvalues.shape != constant.matrix().shape:
+            misfits.append(constant.name)
+    if plan.ties:
+        ties = {edit.name(gather): layer.name for gather, layer in tied_layers(graph).items()}
+        misfits += [gather for gather, layer in plan.ties.items() if ties.get(gather) != layer]
+    if misfits:
         raise InputError(
-            f"The plan is damaged: it does not fit {listing(odd, 4)}.\n"
-            "Copy plan.json and plan.npz again, from the same folder."
+            f"The plan is damaged: it does not fit {listing(misfits, 4)}.\n{COPY_AGAIN}"
         )
+
+
+def _has_entries(layer: Layer, plan: Plan) -> bool:
+    """Return whether the plan has the weights and the input scale that the layer needs."""
+    precision, weights = plan.precision(layer.node), plan.layers.get(layer.name)
+    if weights is None:
+        return precision not in QUANTIZED
+    if precision in STATIC and plan.qparams_at(layer.node, layer.input) is None:
+        return False
+    return weights.qvalues.shape == layer.matrix().shape
 
 
 def _check_weights(model: ir.Model, plan: Plan) -> None:
-    """Up to release 0.2.0, nothing ties plan.npz to plan.json but the weights themselves.
+    """Catch another model's plan.npz, for which formats 1 and 2 have no hash.
 
-    Another model's weights are further from these than zeros would be. Rounded ones never are.
+    The error of rounded weights is smaller than the weights themselves. That of unrelated weights
+    is larger.
     """
     power = error = 0.0
-    for layer in map(layer_of, model.graph):
-        if layer and (stored := plan.layers.get(layer.name)):
+    for layer in layers_of(model.graph):
+        if stored := plan.layers.get(layer.name):
             matrix = layer.matrix()
             power += float(np.square(matrix).sum())
             error += float(np.square(stored.qparams.dequantize(stored.qvalues) - matrix).sum())
     if error > power:
-        raise InputError(
-            "The weights in plan.npz are not this model's.\n"
-            "Copy plan.json and plan.npz again, from the same folder."
-        )
+        raise InputError(f"The weights in plan.npz are not this model's.\n{COPY_AGAIN}")

@@ -1,6 +1,7 @@
-"""Set tensors."""
+"""Follow `ONNXModule.set_tensors`: change a float model's weights, and update its plan."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,102 +22,106 @@ from ptqflow.quantizer.fitting.constants import quantize_symmetric
 from ptqflow.quantizer.fitting.weights import WeightFitter
 from ptqflow.quantizer.graphs import Planned
 from ptqflow.quantizer.main import Quantized, finish
-from ptqflow.quantizer.recovery import _rewritten
+from ptqflow.transforms.released import rebuild
 from ptqflow.utils.errors import InputError, listing
+
+QUANTIZE_AGAIN = "Set them in the float model, then calibrate and quantize it."
 
 
 def with_tensors(original: ir.Model, tensors: Mapping[str, Any]) -> ir.Model:
-    """A copy of a float model in which the named initializers have new values."""
+    """Return a copy of a float model in which the named initializers have new values."""
     model = original.clone()
-    known = model.graph.initializers
-    for name, given in tensors.items():
-        former = edit.constant(known.get(name))
+    initializers = model.graph.initializers
+    for name, new_value in tensors.items():
+        former = edit.constant(initializers.get(name))
         if former is None or former.dtype.kind != "f":
             raise InputError(
-                f"{name!r} is no float initializer of the float model.\nIt has {listing(known, 6)}."
+                f"{name!r} is no float initializer of the float model.\n"
+                f"It has {listing(initializers, 6)}."
             )
-        array = as_array(given, name)
+        array = as_array(new_value, name)
         if array.shape != former.shape or array.dtype.kind != "f" or not np.isfinite(array).all():
             raise InputError(
                 f"{name} is {describe(former.shape, former.dtype)}, and the new value is "
                 f"{describe(array.shape, array.dtype)}.\nGive finite floats of that shape."
             )
-        known[name].const_value = ir.tensor(array.astype(former.dtype), name=name)
+        initializers[name].const_value = ir.tensor(array.astype(former.dtype), name=name)
     return model
 
 
 def requantize_changes(changed: ir.Model, former: Quantized) -> Quantized:
-    """Quantize anew just what differs in a float model whose tensors were set."""
-    return finish(_following(changed, former.planned))
+    """Quantize the changed float model, keeping all of the former plan that is still valid."""
+    return finish(_updated_graph(changed, former.planned))
 
 
-def _following(changed: ir.Model, former: Planned) -> Planned:
-    plan, model = former.plan, _rewritten(changed, former.plan)
+def _updated_graph(changed: ir.Model, former: Planned) -> Planned:
+    plan = former.plan
+    model = rebuild(changed, plan.passes, plan.rescales)
     if set(map(edit.name, model.graph)) != set(plan.assignment):
-        raise InputError(
-            "With these values the graph folds in another way.\n"
-            "Set them in the float model, then calibrate and quantize it."
-        )
-    before = {layer.name: layer for layer in layers_of(former.model.graph)}
-    layers = plan.layers | _refitted_constants(model.graph, plan)
+        raise InputError(f"With these values the graph folds in another way.\n{QUANTIZE_AGAIN}")
+    _check_ties(model.graph, plan)
+    former_layers = {layer.name: layer for layer in layers_of(former.model.graph)}
+    layers = plan.layers | _requantized_constants(model.graph, plan)
     for layer in layers_of(model.graph):
         if layer.name in plan.layers:
-            layers[layer.name] = _followed(layer, before[layer.name], plan)
-    tensor_qparams, wide = (
-        _refitted(own, model, former.model) for own in (plan.tensor_qparams, plan.tensor_qparams16)
-    )
+            layers[layer.name] = _updated_weights(layer, former_layers[layer.name], plan)
     subgraphs = {
-        subgraph.name: _following(subgraph.lifted(model), former.subgraphs[subgraph.name])
+        subgraph.name: _updated_graph(subgraph.lifted(model), former.subgraphs[subgraph.name])
         for subgraph in subgraphs_of(model.graph)
         if subgraph.name in former.subgraphs
     }
     plan = dataclasses.replace(
-        plan, tensor_qparams=tensor_qparams, tensor_qparams16=wide, layers=layers
+        plan,
+        tensor_qparams=_updated_qparams(plan.tensor_qparams, model, former.model),
+        tensor_qparams16=_updated_qparams(plan.tensor_qparams16, model, former.model),
+        layers=layers,
     )
     return dataclasses.replace(former, model=model, plan=plan, findings={}, subgraphs=subgraphs)
 
 
-def _refitted_constants(graph: ir.Graph, plan: Plan) -> dict[str, LayerWeights]:
-    tied = {edit.name(node) for node in tied_layers(graph)} if plan.ties else set()
-    if untied := plan.ties.keys() - tied:
+def _check_ties(graph: ir.Graph, plan: Plan) -> None:
+    if plan.ties and (untied := plan.ties.keys() - map(edit.name, tied_layers(graph))):
         raise InputError(
             f"With these values the table of {listing(untied)} is no longer its layer's weights.\n"
-            "Set them in the float model, then calibrate and quantize it."
+            + QUANTIZE_AGAIN
         )
-    planned = (c for own in constants_of(graph).values() for c in own if c.name in plan.layers)
-    return {
-        c.name: quantize_symmetric(
-            c.matrix(), qparams.scheme, qparams.scale.shape[1] > 1, qparams.blocks
-        )
-        for c in planned
-        for qparams in [plan.layers[c.name].qparams]
-    }
 
 
-def _refitted(
+def _requantized_constants(graph: ir.Graph, plan: Plan) -> dict[str, LayerWeights]:
+    """Round tables and other large constants again, with their planned type and granularity."""
+    weights = {}
+    for constant in itertools.chain(*constants_of(graph).values()):
+        if constant.name in plan.layers:
+            qparams = plan.layers[constant.name].qparams
+            by_row = qparams.scale.shape[1] > 1
+            weights[constant.name] = quantize_symmetric(
+                constant.matrix(), qparams.scheme, by_row, qparams.blocks
+            )
+    return weights
+
+
+def _updated_qparams(
     tensor_qparams: dict[str, QuantParams], model: ir.Model, former: ir.Model
 ) -> dict[str, QuantParams]:
-    """With new grids for the constants that changed."""
-    tensor_qparams = dict(tensor_qparams)
-    for name in tensor_qparams.keys() & model.graph.initializers.keys():
-        now, was = (
-            np.asarray(edit.constant(m.graph.initializers.get(name))) for m in (model, former)
-        )
-        if not np.array_equal(now, was):
-            tensor_qparams[name] = tensor_qparams[name].scheme.fit(
-                now.min(initial=0), now.max(initial=0)
-            )
-    return tensor_qparams
+    """Fit a new scale and zero point to each constant operand that changed."""
+    updated = dict(tensor_qparams)
+    for name in updated.keys() & model.graph.initializers.keys():
+        new = np.asarray(edit.constant(model.graph.initializers[name]))
+        old = np.asarray(edit.constant(former.graph.initializers.get(name)))
+        if not np.array_equal(new, old):
+            updated[name] = updated[name].scheme.fit(new.min(initial=0), new.max(initial=0))
+    return updated
 
 
-def _followed(layer: Layer, before: Layer, plan: Plan) -> LayerWeights:
+def _updated_weights(layer: Layer, former: Layer, plan: Plan) -> LayerWeights:
+    """Round changed weights to nearest. Unchanged weights keep their refined values."""
     planned, fitter = plan.layers[layer.name], WeightFitter.like(plan, layer, TARGETS[plan.target])
-    bias, former = layer.bias(), before.bias()
-    if not np.array_equal(layer.matrix(), before.matrix()):
+    if not np.array_equal(layer.matrix(), former.matrix()):
         return fitter.nearest()
-    if bias is None or former is None or planned.bias is None or np.array_equal(bias, former):
+    new, old = layer.bias(), former.bias()
+    if new is None or old is None or planned.bias is None or np.array_equal(new, old):
         return planned
-    # The correction for the weights' rounding still holds.
-    moved = np.asarray(planned.bias - former + bias, np.float32)
-    fits = (fitter.min_scale(moved) <= planned.qparams.scale).all()
-    return dataclasses.replace(planned, bias=moved) if fits else fitter.nearest()
+    # Only the bias changed, so the planned bias correction still holds.
+    bias = np.asarray(planned.bias - old + new, np.float32)
+    bias_fits_int32 = (fitter.min_scale(bias) <= planned.qparams.scale).all()
+    return dataclasses.replace(planned, bias=bias) if bias_fits_int32 else fitter.nearest()

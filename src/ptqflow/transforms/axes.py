@@ -1,7 +1,7 @@
 """Give Resize and Pad a number for every axis, in place of a list of `axes`.
 
-Around integer Convs, ONNX Runtime moves the channels to the last axis, and reorders those numbers
-as if there were no such list.
+Around integer Convs, ONNX Runtime moves the channels to the last axis. It then reorders the scales
+or pads as if they covered every axis, which is wrong when the node has `axes`.
 """
 
 import numpy as np
@@ -9,33 +9,34 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 
+# Input positions of Resize, and of Pad.
 ROI, SCALES, SIZES = 1, 2, 3
 PADS, PAD_AXES = 1, 3
 
 
-def spell_out_axes(model: ir.Model) -> bool:
-    """Whether any node had such a list. The new nodes are left for constant folding."""
+def expand_axes(model: ir.Model) -> bool:
+    """Return whether the model changed. The nodes that this adds are left for constant folding."""
     editor, changed = edit.Editor(model), False
     for node in list(model.graph):
         if edit.kind(node) == "Resize" and "axes" in node.attributes:
-            spelled = _spell_resize(editor, node)
+            expanded = _expand_resize(editor, node)
         elif edit.kind(node) == "Pad" and edit.optional(node, PAD_AXES) is not None:
-            spelled = _spell_pad(editor, node)
+            expanded = _expand_pad(editor, node)
         elif edit.kind(node) == "CenterCropPad" and "axes" in node.attributes:
-            spelled = False  # ONNX Runtime makes such a Pad of it.
+            expanded = False  # ONNX Runtime turns it into a Pad with `axes`.
         else:
             continue
-        if not spelled:
-            _keep_layout(editor, node)
+        if not expanded:
+            _block_layout_change(editor, node)
         changed = True
     return changed
 
 
-def _spell_resize(editor: edit.Editor, node: ir.Node) -> bool:
-    x, by_size = edit.operand(node), _is_given(node, SIZES)
-    # The one ratio that such a policy picks would reach the other axes too.
+def _expand_resize(editor: edit.Editor, node: ir.Node) -> bool:
+    x, by_size = edit.operand(node), _has_input(node, SIZES)
+    # A policy that keeps the aspect ratio would then resize the added axes too.
     keeps_ratio = edit.attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
-    if x.shape is None or _is_given(node, ROI) or (by_size and keeps_ratio):
+    if x.shape is None or _has_input(node, ROI) or (by_size and keeps_ratio):
         return False
     if by_size:
         unchanged = editor.apply(node, "Shape", [x], f"{node.name}_shape")
@@ -46,7 +47,7 @@ def _spell_resize(editor: edit.Editor, node: ir.Node) -> bool:
     return True
 
 
-def _spell_pad(editor: edit.Editor, node: ir.Node) -> bool:
+def _expand_pad(editor: edit.Editor, node: ir.Node) -> bool:
     shape, axes = edit.operand(node).shape, edit.constant(node.inputs[PAD_AXES])
     if shape is None or axes is None:
         return False
@@ -58,21 +59,22 @@ def _spell_pad(editor: edit.Editor, node: ir.Node) -> bool:
     return True
 
 
-def _is_given(node: ir.Node, index: int) -> bool:
-    """Exporters write an empty constant for an input that is left out."""
+def _has_input(node: ir.Node, index: int) -> bool:
+    """An empty constant does not count, since exporters write one for an omitted input."""
     value = edit.optional(node, index)
     return value is not None and (value.const_value is None or value.const_value.size > 0)
 
 
 def _scatter(
-    editor: edit.Editor, node: ir.Node, index: int, defaults: ir.Value, places: np.ndarray
+    editor: edit.Editor, node: ir.Node, index: int, defaults: ir.Value, positions: np.ndarray
 ) -> None:
-    inputs = [defaults, editor.constant(f"{node.name}_places", places), node.inputs[index]]
+    """Replace input `index` by `defaults`, with the former input's numbers at `positions`."""
+    inputs = [defaults, editor.constant(f"{node.name}_places", positions), node.inputs[index]]
     editor.set_input(node, index, editor.apply(node, "ScatterElements", inputs, f"{node.name}_all"))
 
 
-def _keep_layout(editor: edit.Editor, node: ir.Node) -> None:
-    """ONNX Runtime carries no other order of axes through a Flatten."""
+def _block_layout_change(editor: edit.Editor, node: ir.Node) -> None:
+    """Flatten and restore the node's input, which keeps ONNX Runtime from moving its axes."""
     x = edit.operand(node)
     shape = editor.apply(node, "Shape", [x], f"{node.name}_shape")
     flat = editor.apply(node, "Flatten", [x], f"{node.name}_flat")

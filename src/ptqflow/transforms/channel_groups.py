@@ -1,11 +1,13 @@
-"""Find the tensors whose channels can be divided by any positive factors, with no other effect.
+"""Find the groups of tensors whose channels can be rescaled without changing the model's results.
 
-The division goes into whatever makes the tensors, and the opposite into the layers that read them.
+Equalization and smoothing divide each channel by a positive factor, and multiply the weights that
+read the channel by the same factor.
 
-1. It passes through operators f for which f(x / s) = f(x) / s, channel by channel.
-2. It is absorbed by a layer's weights and bias, a LayerNormalization, or a Mul by a constant.
-3. Anything else that makes or reads one of the tensors rules the whole group out. So does ReLU6.
-4. Between two Convs it also passes through x * gate(x), if a Mul gives the gate its x back.
+1. The division passes through operators f for which f(x / s) = f(x) / s, such as Relu.
+2. It folds into a layer's weights and bias, a LayerNormalization, or a Mul by a constant.
+3. Any other producer or consumer, such as ReLU6, rules the whole group out.
+4. Between two Convs it also passes through x * gate(x), as in SiLU, at the cost of a Mul that
+   restores the gate's undivided input.
 """
 
 import math
@@ -15,14 +17,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
-from ptqflow.graph.layer import Layer
-from ptqflow.transforms.layers_v1 import (
-    SHAPE_OPERATORS,
-    gate_upstream,
-    layer_of,
-    layer_upstream,
-    required_layer,
-)
+from ptqflow.graph.layer import Layer, layer_upstream
+from ptqflow.graph.patterns.match import value_consumers
 
 ELEMENTWISE = frozenset({"Relu", "LeakyRelu", "PRelu"})
 SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"})
@@ -30,40 +26,44 @@ SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPo
 
 @dataclass
 class ChannelGroup:
-    # Layers are kept as nodes, since rescaling one group changes the weights that the next sees.
+    # The layers that read the tensors. They are kept as nodes, since rescaling one group changes
+    # the weights of the next.
     consumers: list[ir.Node]
     axis: int
     channels: int
     tensors: list[ir.Value] = field(default_factory=list)
+    # The layers whose weights and biases absorb the division.
     producers: list[ir.Node] = field(default_factory=list)
-    # Inputs of nodes that hold one constant for each channel, to be divided as they are.
+    # The (node, input position) of each per-channel constant that absorbs the division.
     constants: list[tuple[ir.Node, int]] = field(default_factory=list)
+    # The Sigmoid or HardSigmoid, if the division passes through x * gate(x).
     gate: ir.Node | None = None
 
     @property
     def folds(self) -> bool:
-        """Whether the division costs no node of its own."""
+        """The division folds into existing weights, and so adds no node."""
         return self.gate is None and bool(self.producers or self.constants)
 
     def divide(self, editor: edit.Editor, factors: np.ndarray) -> None:
+        """Divide the group's channels by `factors`, and multiply the consumers' weights."""
         for producer in self.producers:
-            required_layer(producer).scale_outputs(editor, 1 / factors)
+            Layer.required(producer).scale_outputs(editor, 1 / factors)
         for node, index in self.constants:
             array = edit.constant(node.inputs[index])
             assert array is not None
             divided = (array / factors.reshape(array.shape)).astype(np.float32)
             editor.set_constant(node, index, divided, f"{node.name}.rescaled")
         if self.gate is not None:
-            restoring = _for_a_row(factors, required_layer(self.producers[0]))
+            restoring = _repeat_along_width(factors, Layer.required(self.producers[0]))
             _multiply_input(editor, [self.gate], restoring, "restored")
         elif not self.folds:
             _multiply_input(editor, self.consumers, 1 / factors, "smoothed")
         for consumer in self.consumers:
-            required_layer(consumer).scale_inputs(editor, factors)
+            Layer.required(consumer).scale_inputs(editor, factors)
 
 
-def _for_a_row(factors: np.ndarray, conv: Layer) -> np.ndarray:
-    """The integer Mul takes half the time with a whole row's factors as with one position's."""
+def _repeat_along_width(factors: np.ndarray, conv: Layer) -> np.ndarray:
+    """Repeat the factors along the width, which halves the time of the integer Mul."""
     shape = conv.output.shape
     width = shape[-1] if shape is not None and isinstance(shape[-1], int) else 1
     return factors.reshape(1, -1, *[1] * (len(conv.shape) - 2)).repeat(width, -1)
@@ -81,13 +81,17 @@ def _multiply_input(
 
 
 def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
-    """Every layer input that can be rescaled. Where nothing absorbs it, a MatMul's takes a Mul."""
-    groups, seen = [], set()
-    # A residual stream that was ruled out is not walked again for each of its consumers.
+    """Return a group for each layer input that can be rescaled.
+
+    Where the division cannot fold, a Conv is left out, and a MatMul or Gemm gets a group that needs
+    a Mul.
+    """
+    groups, grouped = [], set()
+    # Without this, a long residual stream would be walked again for each of its consumers.
     ruled_out: set[tuple[ir.Value, int]] = set()
     for node in graph:
-        layer = layer_of(node)
-        if layer is None or not _can_rescale(layer) or node in seen:
+        layer = Layer.of(node)
+        if layer is None or not _can_rescale(layer) or node in grouped:
             continue
         channels = layer.shape[1] * layer.groups if layer.is_conv else layer.fan_in
         group = ChannelGroup([], layer.channel_axis, channels, [layer.input])
@@ -95,10 +99,12 @@ def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
             ruled_out.update((value, group.axis) for value in group.tensors)
             if layer.is_conv:
                 continue
-            sharing = [n for n in layer.input.consumers() if _reads(n, layer.input, -1, graph)]
+            sharing = [
+                n for n in layer.input.consumers() if _is_consumer_layer(n, layer.input, -1, graph)
+            ]
             group = ChannelGroup(sharing, -1, channels, [layer.input])
         groups.append(group)
-        seen.update(group.consumers)
+        grouped.update(group.consumers)
     return groups
 
 
@@ -106,38 +112,41 @@ def _can_rescale(layer: Layer) -> bool:
     return layer.is_plain and not layer.shares_weight and layer.input.const_value is None
 
 
-def _reads(node: ir.Node, value: ir.Value, axis: int, graph: ir.Graph) -> bool:
-    layer = layer_of(node)
+def _is_consumer_layer(node: ir.Node, value: ir.Value, axis: int, graph: ir.Graph) -> bool:
+    layer = Layer.of(node)
     if layer is None or node.graph is not graph:
         return False
     return _can_rescale(layer) and layer.input is value and layer.channel_axis == axis
 
 
 def _grow(group: ChannelGroup, graph: ir.Graph) -> bool:
-    """Add everything that the first tensor is tied to, and say whether all of it is exact."""
-    known = set(group.tensors)
+    """Add every tensor that must be divided with the first. Return False if one cannot be."""
+    members = set(group.tensors)
     for value in group.tensors:
-        linked = _link_maker(group, value)
+        linked = _link_producer(group, value)
         if linked is None or value.is_graph_output():
             return False
         for consumer in value.consumers():
-            if _reads(consumer, value, group.axis, graph):
+            if _is_consumer_layer(consumer, value, group.axis, graph):
                 group.consumers.append(consumer)
             elif consumer.graph is graph and value in _passed_inputs(group, consumer):
                 linked.append(consumer.outputs[0])
-            elif edit.kind(consumer) not in SHAPE_OPERATORS:
+            elif edit.kind(consumer) not in roles.SHAPE_OPERATORS:
                 return False
-        group.tensors += [other for other in dict.fromkeys(linked) if other not in known]
-        known.update(linked)
+        group.tensors += [other for other in dict.fromkeys(linked) if other not in members]
+        members.update(linked)
     return True
 
 
-def _link_maker(group: ChannelGroup, value: ir.Value) -> list[ir.Value] | None:
-    """Note what absorbs the division of `value`, and return the tensors that it passes on to."""
+def _link_producer(group: ChannelGroup, value: ir.Value) -> list[ir.Value] | None:
+    """Record what absorbs the division of `value`, and return the inputs to divide instead.
+
+    Return None if the producer can neither absorb the division nor pass it on.
+    """
     node = value.producer()
     if node is None:
         return None
-    gate = gate_upstream(value) if group.axis == 1 and value is group.tensors[0] else None
+    gate = _gate_upstream(value) if group.axis == 1 and value is group.tensors[0] else None
     if layer := layer_upstream(edit.operand(gate) if gate else value):
         fits = layer.channel_axis == group.axis and layer.channels == group.channels
         if not (fits and _can_rescale(layer)):
@@ -157,6 +166,23 @@ def _link_maker(group: ChannelGroup, value: ir.Value) -> list[ir.Value] | None:
     return _passed_inputs(group, node) or None
 
 
+def _gate_upstream(value: ir.Value) -> ir.Node | None:
+    """Return the gate if `value` is x * gate(x), and nothing else reads the values of x."""
+    product = value.producer()
+    if product is None or edit.kind(product) != "Mul":
+        return None
+    for x in edit.activations(product):
+        others = [node for node in value_consumers(x) if node is not product]
+        is_gated = len(others) == 1 and edit.kind(others[0]) in ("Sigmoid", "HardSigmoid")
+        if (
+            is_gated
+            and not x.is_graph_output()
+            and edit.only_consumer(others[0].outputs[0]) is product
+        ):
+            return others[0]
+    return None
+
+
 def _is_channel_vector(group: ChannelGroup, value: ir.Value | None) -> bool:
     tensor = None if value is None else value.const_value
     if tensor is None or group.axis != -1:
@@ -165,7 +191,7 @@ def _is_channel_vector(group: ChannelGroup, value: ir.Value | None) -> bool:
 
 
 def _passed_inputs(group: ChannelGroup, node: ir.Node) -> list[ir.Value]:
-    """The inputs whose division comes out of this node unchanged."""
+    """Return the inputs whose division passes through this node to its output."""
     kind = edit.kind(node)
     if len(node.outputs) != 1:
         return []

@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
-from ptqflow.transforms.names import inherit
+from ptqflow.transforms.names import inherit_name
 
 
 class _Labels(NamedTuple):
-    """The axes of the activation, the constant and the result."""
+    """The equation's letters for the axes of the activation, the constant and the result."""
 
     x: str
     weight: str
@@ -32,14 +32,18 @@ class _Labels(NamedTuple):
 
     @property
     def is_product(self) -> bool:
-        """Of one matrix with each row: no diagonal, no sum of one side, no matrix for each head."""
-        once = all(len(set(term)) == len(term) for term in self)
-        kept = sorted(self.positions + self.channels) == sorted(self.result)
-        whole = sorted(self.summed + self.channels) == sorted(self.weight)
-        return once and kept and whole and bool(self.summed and self.channels)
+        """The Einsum multiplies every row of x by one and the same matrix.
+
+        That excludes diagonals, sums over an axis of one operand, and a matrix for each head.
+        """
+        no_repeats = all(len(set(term)) == len(term) for term in self)
+        fills_result = sorted(self.positions + self.channels) == sorted(self.result)
+        fills_weight = sorted(self.summed + self.channels) == sorted(self.weight)
+        return no_repeats and fills_result and fills_weight and bool(self.summed and self.channels)
 
 
 def einsums_as_matmuls(model: ir.Model) -> int:
+    """Return the number of Einsums that were replaced."""
     editor, count = edit.Editor(model), 0
     for node in model.graph:
         if edit.kind(node) != "Einsum" or len(node.inputs) != 2:
@@ -49,43 +53,52 @@ def einsums_as_matmuls(model: ir.Model) -> int:
         (weight,) = edit.constants(node)
         labels = _labels(node, sources[0])
         if weight.dtype == np.float32 and weight.size and labels and labels.is_product:
-            _respell(editor, node, sources[0], weight, labels)
+            _replace(editor, node, sources[0], weight, labels)
             count += 1
     return count
 
 
 def _labels(node: ir.Node, x: ir.Value) -> _Labels | None:
-    given, arrow, result = edit.attribute(node, "equation").replace(" ", "").partition("->")
-    own, weight = given.split(",")[:: 1 if node.inputs[0] is x else -1]
+    """Parse the equation, with letters in place of any ellipsis."""
+    operands, arrow, result = edit.attribute(node, "equation").replace(" ", "").partition("->")
+    x_labels, weight_labels = operands.split(",")
+    if node.inputs[0] is not x:
+        x_labels, weight_labels = weight_labels, x_labels
     if not arrow:
-        single = (c for c in given if c.isalpha() and given.count(c) == 1)
-        result = "..." * ("..." in given) + "".join(sorted(single))
-    if "..." in weight:
+        # The implicit result has the letters that appear once, in alphabetical order.
+        single = (c for c in operands if c.isalpha() and operands.count(c) == 1)
+        result = "..." * ("..." in operands) + "".join(sorted(single))
+    if "..." in weight_labels:
         return None
-    if "..." not in own:
-        return _Labels(own, weight, result)
+    if "..." not in x_labels:
+        return _Labels(x_labels, weight_labels, result)
     if x.shape is None:
-        # Of unknown rank, so only a form that needs no axis counted will do.
-        is_plain = own[:-1] == result[:-1] and own[-1] in weight and len(weight) == 2
-        return _Labels(own[-1], weight, result[-1]) if is_plain else None
-    unused = "".join(c for c in string.ascii_letters if c not in given)
-    spelled = unused[: len(x.shape) - len(own) + len("...")]
-    return _Labels(own.replace("...", spelled), weight, result.replace("...", spelled))
-
-
-def _respell(
-    editor: edit.Editor, node: ir.Node, x: ir.Value, weight: np.ndarray, labels: _Labels
-) -> None:
-    name, positions, lengths = edit.name(node), labels.positions, dict[str, int]()
-    lengths.update(zip(labels.weight, weight.shape, strict=True))
-    inputs, channels = (
-        [lengths[label] for label in part] for part in (labels.summed, labels.channels)
+        # With an unknown rank, only the form "...i,io->...o" can be a plain MatMul.
+        is_plain = (
+            x_labels[:-1] == result[:-1]
+            and x_labels[-1] in weight_labels
+            and len(weight_labels) == 2
+        )
+        return _Labels(x_labels[-1], weight_labels, result[-1]) if is_plain else None
+    unused = "".join(c for c in string.ascii_letters if c not in operands)
+    ellipsis = unused[: len(x.shape) - len(x_labels) + len("...")]
+    return _Labels(
+        x_labels.replace("...", ellipsis), weight_labels, result.replace("...", ellipsis)
     )
 
-    def transposed(value: ir.Value, have: list[str], wanted: list[str]) -> ir.Value:
-        if have == wanted:
+
+def _replace(
+    editor: edit.Editor, node: ir.Node, x: ir.Value, weight: np.ndarray, labels: _Labels
+) -> None:
+    name, positions = edit.name(node), labels.positions
+    lengths = dict(zip(labels.weight, weight.shape, strict=True))
+    inputs = [lengths[label] for label in labels.summed]
+    channels = [lengths[label] for label in labels.channels]
+
+    def transposed(value: ir.Value, current: list[str], wanted: list[str]) -> ir.Value:
+        if current == wanted:
             return value
-        order = list(map(have.index, wanted))
+        order = list(map(current.index, wanted))
         return editor.apply(node, "Transpose", [value], f"{name}_turned", perm=order)
 
     def reshaped(value: ir.Value, tail: list[int]) -> ir.Value:
@@ -104,11 +117,11 @@ def _respell(
             y = editor.apply(node, "Add", [y, editor.constant(f"{name}.bias", bias)], f"{name}_sum")
         y = reshaped(y, channels)
     editor.bypass(node, transposed(y, positions + labels.channels, list(labels.result)))
-    inherit(product, node)
+    inherit_name(product, node)
 
 
 def _take_bias(editor: edit.Editor, node: ir.Node, channels: list[int]) -> np.ndarray | None:
-    """Remove the Add of a bias, which must come before the Reshape to be the layer's own."""
+    """Remove and return the bias after the Einsum, so that it can directly follow the MatMul."""
     result = node.outputs[0]
     if (add := edit.only_consumer(result)) is None or edit.kind(add) != "Add":
         return None

@@ -1,8 +1,9 @@
-"""Fold maps of the form `gain * x + offset`, one pair of numbers for each channel, into layers.
+"""Fold per-channel maps of the form `gain * x + offset` into layers.
 
-1. BatchNormalization, or Mul, Div, Add or Sub by a constant, goes into the layer before it.
+1. A BatchNormalization, or a Mul, Div, Add or Sub by a constant, folds into the layer before it.
 2. A BatchNormalization with no layer before it becomes a depthwise Conv, which has an integer
-   kernel. On a model input it stays: it is what makes that input fit one grid.
+   kernel. On a model input it stays, since it evens out the channels' ranges before they share
+   one scale.
 """
 
 import numpy as np
@@ -10,8 +11,8 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
-from ptqflow.transforms.layers_v1 import layer_of
 
+# The gain and the offset of each channel.
 Affine = tuple[np.ndarray, np.ndarray]
 
 
@@ -20,11 +21,12 @@ def fold_affine_maps(model: ir.Model) -> None:
     for node in model.graph:
         if edit.kind(node) == "BatchNormalization":
             _batch_norm_as_conv(editor, node)
-        while (layer := layer_of(node)) and _fold_next(editor, layer):
+        while (layer := Layer.of(node)) and _fold_next(editor, layer):
             pass
 
 
 def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
+    """Take one step towards folding the node after the layer. Return False if there is none."""
     consumer = edit.only_consumer(layer.output)
     ungrouped_transpose = layer.channel_axis == 1 and edit.attribute(layer.node, "group", 1) == 1
     if consumer is None or not (layer.is_plain or ungrouped_transpose):
@@ -33,7 +35,7 @@ def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
         return False
     gain, offset = affine
     if offset.any() and layer.bias_port is None:
-        # A MatMul gets its first bias by way of an Add, which Layer then counts as its own.
+        # A MatMul has no bias input. Give it an Add of zeros, which the next step folds into.
         product = layer.output
         zeros = editor.constant(f"{layer.name}.bias", np.zeros(layer.channels, np.float32))
         total = editor.append_to(product, "Add", [zeros], f"{product.name}_biased")
@@ -50,6 +52,7 @@ def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
 
 
 def _affine_map(node: ir.Node, layer: Layer) -> Affine | None:
+    """Return the node's gain and offset for each of the layer's channels, if it is such a map."""
     kind, x = edit.kind(node), layer.output
     if layer.node.op_type == "MatMul":
         rank = None if x.shape is None else len(x.shape)
@@ -62,8 +65,8 @@ def _affine_map(node: ir.Node, layer: Layer) -> Affine | None:
     array = edit.constant(edit.other_operand(node, x))
     if array is None or array.ndim > (rank or 1):
         return None
-    from_end = rank - 1 if rank and layer.channel_axis == 1 else 1
-    along_channels = array.ndim >= from_end and array.shape[-from_end] == layer.channels
+    axis_from_end = rank - 1 if rank and layer.channel_axis == 1 else 1
+    along_channels = array.ndim >= axis_from_end and array.shape[-axis_from_end] == layer.channels
     if array.size != 1 and not (along_channels and array.size == layer.channels):
         return None
     terms = np.broadcast_to(array.reshape(-1).astype(np.float64), layer.channels)
@@ -95,5 +98,5 @@ def _batch_norm_as_conv(editor: edit.Editor, node: ir.Node) -> None:
     conv = editor.insert(node, "Conv", [x, weight, bias], f"{node.name}_out", group=len(gain))
     editor.bypass(node, conv.outputs[0])
     conv.name = node.name
-    while (layer := layer_of(conv)) and _fold_next(editor, layer):
+    while (layer := Layer.of(conv)) and _fold_next(editor, layer):
         pass

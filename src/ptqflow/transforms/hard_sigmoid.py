@@ -1,4 +1,4 @@
-"""Spell hard-sigmoid and hard-swish one way.
+"""Write every form of hard-sigmoid and hard-swish with the HardSigmoid operator.
 
 1. HardSwish(x) becomes x * HardSigmoid(x).
 2. Clip(x + 3, 0, 6) / 6 becomes HardSigmoid(x).

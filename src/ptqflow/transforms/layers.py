@@ -1,16 +1,16 @@
-"""Give every weighted node the form that integer kernels take.
+"""Give every Conv, ConvTranspose and Gemm the form that integer kernels take.
 
-1. Gemm's alpha and beta go into its constants.
-2. A bias that is not one constant for each channel becomes an Add behind the node.
-3. Every node has a bias of its own: its int32 form depends on the node's input.
-4. Zero padding in front of a Conv goes into the Conv's pads.
+1. Gemm's alpha and beta are folded into its weights and bias.
+2. A bias that is not a per-channel constant becomes an Add after the node.
+3. A zero Pad before a Conv is folded into the Conv's pads.
+4. Layers that share a bias get a copy each, since its int32 values depend on the input's scale.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
-from ptqflow.transforms.layers_v1 import layer_of
+from ptqflow.graph.layer import Layer
 
 
 def standardize_layers(model: ir.Model) -> None:
@@ -29,7 +29,7 @@ def standardize_layers(model: ir.Model) -> None:
         if node.op_type == "Conv":
             _absorb_padding(editor, node)
     for node in model.graph:
-        if (layer := layer_of(node)) is not None:
+        if (layer := Layer.of(node)) is not None:
             layer.store(editor, bias=layer.bias())
 
 
@@ -65,11 +65,11 @@ def _absorb_padding(editor: edit.Editor, conv: ir.Node) -> None:
     if pad is None or edit.kind(pad) != "Pad" or edit.optional(pad, 3) is not None:
         return
     amounts, fill = edit.constant(pad.inputs[1]), edit.optional(pad, 2)
-    zeros = edit.attribute(pad, "mode", "constant") == "constant" and (
+    pads_with_zeros = edit.attribute(pad, "mode", "constant") == "constant" and (
         fill is None or edit.scalar(fill) == 0
     )
-    explicit = edit.attribute(conv, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
-    if amounts is None or not zeros or not explicit:
+    has_explicit_pads = edit.attribute(conv, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    if amounts is None or not pads_with_zeros or not has_explicit_pads:
         return
     amounts = amounts.reshape(2, -1)
     if amounts.min() < 0 or amounts[:, :2].any():

@@ -10,7 +10,7 @@ Defaults = dict[str, ir.TensorProtocol]
 
 
 def detach_defaults(model: ir.Model, inputs: Iterable[ir.Value]) -> Defaults:
-    """Make these plain inputs, while passes run that take every initializer for a constant."""
+    """Remove and return these inputs' defaults, since the passes fold every initializer."""
     defaults: Defaults = {}
     for value in inputs:
         if value.const_value is not None:
@@ -28,11 +28,11 @@ def attach_defaults(model: ir.Model, defaults: Defaults) -> None:
 
 
 def read_through_identities(model: ir.Model) -> None:
-    """Every other node then sees an activation where it reads an optional input."""
+    """Put an Identity after each optional input, so that its consumers see an activation."""
     editor = edit.Editor(model)
     for value in model.graph.inputs:
         if value.is_initializer() and (uses := list(value.uses())):
-            current = editor.append_to(value, "Identity", [], f"{value.name}_value")
-            current.type, current.shape = value.type, value.shape
+            identity = editor.append_to(value, "Identity", [], f"{value.name}_value")
+            identity.type, identity.shape = value.type, value.shape
             for node, index in uses:
-                node.replace_input_with(index, current)
+                node.replace_input_with(index, identity)

@@ -1,6 +1,6 @@
 """Write a ReduceMean over all spatial axes as GlobalAveragePool, which has an integer kernel.
 
-The mean and the variance of a normalization stay as they are, so that runtimes still fuse it.
+The means inside a normalization are left alone, so that runtimes still fuse its nodes.
 """
 
 import onnx_ir as ir
@@ -16,7 +16,7 @@ KEEPING_RANK = frozenset(
 
 
 def expose_global_pools(model: ir.Model) -> bool:
-    """Whether there was any."""
+    """Return whether the model changed."""
     editor, ranks = edit.Editor(model), _ranks(model.graph)
     means = [node for node in model.graph if edit.kind(node) == "ReduceMean"]
     pools = [n for n in means if _is_spatial(n, ranks.get(edit.operand(n))) and not _normalizes(n)]
@@ -38,7 +38,7 @@ def _is_spatial(node: ir.Node, rank: int | None) -> bool:
 
 
 def _normalizes(node: ir.Node) -> bool:
-    """Whether it takes a mean that is subtracted from its input, or the mean of squares."""
+    """Recognize a normalization's mean, which is subtracted from x, and its mean of squares."""
     x, mean = edit.operand(node), node.outputs[0]
     if any(edit.kind(n) == "Sub" and tuple(n.inputs) == (x, mean) for n in mean.consumers()):
         return True
@@ -50,7 +50,7 @@ def _normalizes(node: ir.Node) -> bool:
 
 
 def _ranks(graph: ir.Graph) -> dict[ir.Value, int]:
-    """Shape inference loses the rank at a computed Reshape. The next Conv's weights tell it."""
+    """Return the known ranks. Where a computed Reshape hides one, a Conv's weights reveal it."""
     values = (*graph.initializers.values(), *edit.values_of(graph).values())
     ranks = {value: len(value.shape) for value in values if value.shape is not None}
     for node in graph:

@@ -1,4 +1,4 @@
-"""Write rescales into a graph, from the entries that describe them."""
+"""Apply equalization, smoothing and per-token scaling to a graph, from their stored entries."""
 
 from typing import Any
 
@@ -8,25 +8,26 @@ import onnx_ir as ir
 from ptqflow.graph import edit
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 
-# Stored plans hold this name, and those of the nodes that it adds.
+# Stored plans hold this string and the names in `_scale_tokens`, so none of them may change.
 PER_TOKEN = "level tokens"
 # From this opset on, reductions take their axes as an input.
 AXES_AS_INPUT = 18
 
-# One rewrite, as the statistics and the plan store it.
+# One rescale as statistics and plans store it: "technique", the consumers in "layers", "factors".
 Entry = dict[str, Any]
 
 
 def replay(model: ir.Model, rescales: list[Entry]) -> None:
+    """Apply stored rescales again, in place."""
     apply_all(model, find_groups(model.graph), rescales)
 
 
 def apply_all(model: ir.Model, groups: list[ChannelGroup], rescales: list[Entry]) -> None:
-    """Entries that fit none of the groups are left out."""
-    by_readers = {tuple(map(edit.name, group.consumers)): group for group in groups}
+    """Apply each entry to its group. An entry that fits no group is skipped."""
+    by_consumers = {tuple(map(edit.name, group.consumers)): group for group in groups}
     editor = edit.Editor(model)
     for entry in rescales:
-        group = by_readers.get(tuple(entry["layers"]))
+        group = by_consumers.get(tuple(entry["layers"]))
         if group and (entry["technique"] == PER_TOKEN or len(entry["factors"]) == group.channels):
             apply(editor, group, entry, model.opset_imports[""])
 
@@ -38,8 +39,8 @@ def apply(editor: edit.Editor, group: ChannelGroup, entry: Entry, opset: int) ->
         group.divide(editor, np.array(entry["factors"]))
 
 
-def _scale_tokens(editor: edit.Editor, group: ChannelGroup, usual: float, opset: int) -> None:
-    """Put the layers between a division and a multiplication by each token's scale."""
+def _scale_tokens(editor: edit.Editor, group: ChannelGroup, usual_peak: float, opset: int) -> None:
+    """Divide each token by max(its peak / usual_peak, 1), and multiply the results back."""
     x, name = group.tensors[0], edit.name(group.tensors[0])
     first = next(node for node in editor.graph if node in group.consumers)
 
@@ -53,15 +54,15 @@ def _scale_tokens(editor: edit.Editor, group: ChannelGroup, usual: float, opset:
         return editor.constant(f"{name}_levelling", np.float32(value))
 
     peaks = [
-        editor.apply(first, "Mul", [reduce(op_type), number(sign / usual)], f"{name}_peak")
+        editor.apply(first, "Mul", [reduce(op_type), number(sign / usual_peak)], f"{name}_peak")
         for op_type, sign in (("ReduceMax", 1), ("ReduceMin", -1))
     ]
     factor = editor.apply(first, "Max", [*peaks, number(1)], f"{name}_loudness")
-    quiet = editor.apply(first, "Div", [x, factor], f"{name}_levelled")
-    quiet.type, quiet.shape = x.type, x.shape
+    scaled = editor.apply(first, "Div", [x, factor], f"{name}_levelled")
+    scaled.type, scaled.shape = x.type, x.shape
     for consumer in group.consumers:
-        consumer.replace_input_with(0, quiet)
+        consumer.replace_input_with(0, scaled)
         product = consumer.outputs[0]
         restored = editor.append_to(product, "Mul", [factor], f"{product.name}_restored")
         editor.substitute(product, restored, except_in=[edit.producer(restored)])
-    group.tensors[0] = quiet
+    group.tensors[0] = scaled

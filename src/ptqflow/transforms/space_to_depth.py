@@ -1,7 +1,8 @@
-"""Fold a 2x2 space-to-depth step into the Conv behind it.
+"""Fold a 2x2 space-to-depth step, such as YOLO's Focus layer, into the Conv after it.
 
-Four slices of every other pixel, joined on the channel axis and convolved, are one Conv with twice
-the kernel, stride and padding. That saves two copies of the largest tensor in the model.
+Slicing every other pixel four times, joining the slices on the channel axis and convolving them
+equals one Conv with twice the kernel, stride and padding. That saves two copies of the largest
+tensor in the model.
 """
 
 import numpy as np
@@ -9,35 +10,31 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
-from ptqflow.transforms.layers_v1 import layer_of
 
+# A phase is the (row, column) of a pixel within its 2x2 block.
 PHASES = [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
 def fold_space_to_depth(model: ir.Model) -> None:
     editor = edit.Editor(model)
     for node in model.graph:
-        layer = layer_of(node)
+        layer = Layer.of(node)
         if layer is None or not _is_simple_conv(layer) or edit.only_consumer(layer.input) is None:
             continue
-        found = _phases(layer.input.producer())
+        match = _phases(layer.input.producer())
         weight = edit.constant(layer.weight)
-        if found is None or weight is None:
+        if match is None or weight is None:
             continue
-        source, phases = found
+        source, phases = match
         outputs, channels, height, width = layer.shape
-        spread = np.empty((outputs, channels // 4, 2 * height, 2 * width), np.float32)
+        interleaved = np.empty((outputs, channels // 4, 2 * height, 2 * width), np.float32)
         for (row, column), part in zip(phases, np.split(weight, 4, axis=1), strict=True):
-            spread[:, :, row::2, column::2] = part
-        for key, default in (
-            ("kernel_shape", [height, width]),
-            ("strides", [1, 1]),
-            ("pads", [0] * 4),
-        ):
-            node.attributes.add(
-                ir.AttrInt64s(key, [2 * n for n in edit.attribute(node, key, default)])
-            )
-        editor.set_constant(node, 1, spread, f"{layer.name}.weight")
+            interleaved[:, :, row::2, column::2] = part
+        defaults = {"kernel_shape": [height, width], "strides": [1, 1], "pads": [0] * 4}
+        for key, default in defaults.items():
+            doubled = [2 * n for n in edit.attribute(node, key, default)]
+            node.attributes.add(ir.AttrInt64s(key, doubled))
+        editor.set_constant(node, 1, interleaved, f"{layer.name}.weight")
         editor.set_input(node, 0, source)
 
 
@@ -48,7 +45,7 @@ def _is_simple_conv(layer: Layer) -> bool:
 
 
 def _phases(node: ir.Node | None) -> tuple[ir.Value, list[tuple[int, int]]] | None:
-    """The tensor that was cut up, and the first pixel of each quarter of the channels."""
+    """Return the input of a space-to-depth step, and the phase of each quarter of its output."""
     if node is not None and edit.kind(node) == "SpaceToDepth":
         plain = (
             edit.attribute(node, "blocksize") == 2 and edit.attribute(node, "mode", "DCR") == "DCR"
@@ -63,8 +60,8 @@ def _phases(node: ir.Node | None) -> tuple[ir.Value, list[tuple[int, int]]] | No
 
 
 def _every_other_pixel(value: ir.Value) -> tuple[ir.Value, dict[int, int]]:
-    """Walk back over slices that take every other element to the end of a spatial axis."""
-    found: dict[int, int] = {}
+    """Walk back through Slices of step 2. Return their input, and their start on each axis."""
+    start_by_axis: dict[int, int] = {}
     while edit.kind(node := value.producer()) == "Slice" and node and len(node.inputs) == 5:
         terms = [
             array.tolist() for array in map(edit.constant, node.inputs[1:]) if array is not None
@@ -73,9 +70,9 @@ def _every_other_pixel(value: ir.Value) -> tuple[ir.Value, dict[int, int]]:
             break
         starts, ends, axes, steps = terms
         axes = [axis % 4 for axis in axes]
-        whole = min(ends) >= np.iinfo(np.int32).max and set(steps) == {2}
-        if not whole or not set(axes) <= {2, 3} - found.keys():
+        is_every_other = min(ends) >= np.iinfo(np.int32).max and set(steps) == {2}
+        if not is_every_other or not set(axes) <= {2, 3} - start_by_axis.keys():
             break
-        found |= dict(zip(axes, starts, strict=True))
+        start_by_axis |= dict(zip(axes, starts, strict=True))
         value = edit.operand(node)
-    return value, found
+    return value, start_by_axis

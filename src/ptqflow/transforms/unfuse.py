@@ -1,7 +1,8 @@
-"""Take the weights out of ONNX Runtime's fused operators, into plain layers and tables.
+"""Split ONNX Runtime's fused operators into plain layers and tables, which can be quantized.
 
-The runtime fuses whatever stays float again. Attention keeps its fused kernel, as
-MultiHeadAttention. A form that is not known here stays as it is.
+The runtime fuses whatever stays float again. Attention keeps a fused kernel for all but its
+projection, as MultiHeadAttention. Each rewrite returns the replacements for the node's outputs, or
+None to leave a form that it does not support alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,10 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
-from ptqflow.transforms.names import inherit
+from ptqflow.transforms.names import inherit_name
 
 CONTRIB = "com.microsoft"
-# With the names of their parameters.
+# The activations that FusedConv and FusedGemm may hold, each with the names of its parameters.
 ACTIVATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign"), ()),
     **dict.fromkeys(("LeakyRelu", "Elu", "ThresholdedRelu"), ("alpha",)),
@@ -25,7 +26,7 @@ ACTIVATIONS: dict[str, tuple[str, ...]] = {
 
 
 class _Rewrite:
-    """The nodes that take the place of one."""
+    """Builds the nodes that replace one fused node."""
 
     def __init__(self, editor: edit.Editor, node: ir.Node) -> None:
         self.editor, self.node, self.name = editor, node, edit.name(node)
@@ -39,21 +40,21 @@ class _Rewrite:
             self.editor.constant(f"{self.name}_constant", x) if isinstance(x, np.ndarray) else x
             for x in inputs
         ]
-        wish = f"{self.name}_{kind.lower()}"
-        return self.editor.insert(self.node, kind, values, wish, outputs, **attributes)
+        name = f"{self.name}_{kind.lower()}"
+        return self.editor.insert(self.node, kind, values, name, outputs, **attributes)
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
         return self.add(kind, *inputs, **attributes).outputs[0]
 
     def layer(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        """The node that settings and summaries know by the fused one's name."""
+        """Add the node that inherits the fused node's name."""
         self._layer = self.add(kind, *inputs, **attributes)
         return self._layer.outputs[0]
 
     def attributes(self, *keys: str) -> dict[str, Any]:
         return {key: self.node.attributes[key] for key in keys if key in self.node.attributes}
 
-    def is_read(self, index: int) -> bool:
+    def is_used(self, index: int) -> bool:
         outputs = self.node.outputs[index : index + 1]
         return any(value.uses() or value.is_graph_output() for value in outputs)
 
@@ -64,22 +65,23 @@ class _Rewrite:
                 self.editor.substitute(old, new)
         self.editor.remove(self.node)
         if self._layer is not None:
-            inherit(self._layer, self.node)
+            inherit_name(self._layer, self.node)
 
 
 Results = list[ir.Value | None] | None
 
 
 def unfuse_layers(model: ir.Model) -> int:
+    """Return the number of nodes that were split."""
     editor, count = edit.Editor(model), 0
     for node in model.graph:
         if node.domain != CONTRIB or node.op_type not in REWRITES:
             continue
-        index, respell = REWRITES[node.op_type]
+        index, build = REWRITES[node.op_type]
         weight = edit.operand(node, index).const_value
         if weight is None or weight.dtype != ir.DataType.FLOAT or len(weight.shape) < 2:
             continue
-        if results := respell(rewrite := _Rewrite(editor, node)):
+        if results := build(rewrite := _Rewrite(editor, node)):
             rewrite.finish(results)
             count += 1
     return count
@@ -88,8 +90,8 @@ def unfuse_layers(model: ir.Model) -> int:
 def _conv(r: _Rewrite) -> Results:
     if (activation := edit.attribute(r.node, "activation")) not in (None, *ACTIVATIONS):
         return None
-    own = r.attributes("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
-    y = r.layer("Conv", *filter(None, r.node.inputs[:3]), **own)
+    attributes = r.attributes("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+    y = r.layer("Conv", *filter(None, r.node.inputs[:3]), **attributes)
     y = y if r.input(3) is None else r.op("Add", y, r.input(3))
     terms = edit.attribute(r.node, "activation_params", ())
     if activation == "Clip":
@@ -102,8 +104,8 @@ def _conv(r: _Rewrite) -> Results:
 def _gemm(r: _Rewrite) -> Results:
     if (activation := edit.attribute(r.node, "activation")) not in ACTIVATIONS:
         return None
-    own = r.attributes("alpha", "beta", "transA", "transB")
-    y = r.layer("Gemm", *filter(None, r.node.inputs), **own)
+    attributes = r.attributes("alpha", "beta", "transA", "transB")
+    y = r.layer("Gemm", *filter(None, r.node.inputs), **attributes)
     terms = {key: edit.attribute(r.node, f"activation_{key}") for key in ACTIVATIONS[activation]}
     return [r.op(activation, y, **{key: t for key, t in terms.items() if t is not None})]
 
@@ -116,43 +118,47 @@ def _matmul(r: _Rewrite) -> Results:
         if x.shape is None or (rank := len(x.shape)) < 2:
             return None
         x = r.op("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
-    alpha, is_turned = edit.attribute(r.node, "alpha", 1.0), edit.attribute(r.node, "transB")
-    if alpha == 1 and not is_turned:
+    alpha, is_transposed = edit.attribute(r.node, "alpha", 1.0), edit.attribute(r.node, "transB")
+    if alpha == 1 and not is_transposed:
         return [r.layer("MatMul", x, weight)]
     matrix = np.asarray(edit.constant(weight)) * np.float32(alpha)
-    return [r.layer("MatMul", x, matrix.swapaxes(-1, -2) if is_turned else matrix)]
+    return [r.layer("MatMul", x, matrix.swapaxes(-1, -2) if is_transposed else matrix)]
 
 
 def _attention(r: _Rewrite) -> Results:
     x, weight, mask, past = edit.operand(r.node), edit.operand(r.node, 1), r.input(3), r.input(4)
     if any(edit.attribute(r.node, key) for key in ("do_rotary", "past_present_share_buffer")):
         return None
-    if mask is not None and not _is_common_mask(mask, x):
+    if mask is not None and not _is_supported_mask(mask, x):
         return None
     thirds = [np.asarray(edit.constant(weight)).shape[1] // 3] * 3
     widths = np.array(edit.attribute(r.node, "qkv_hidden_sizes") or thirds, np.int64)
-    joined = r.layer("MatMul", x, weight)
-    joined = joined if r.input(2) is None else r.op("Add", joined, r.input(2))
-    parts = r.add("Split", joined, widths, outputs=3, axis=-1).outputs
-    earlier = [r.op("Gather", past, np.array(n, np.int64)) for n in (0, 1)] if past else []
-    inputs = [*parts, None, mask, r.input(5), *earlier]
+    qkv = r.layer("MatMul", x, weight)
+    qkv = qkv if r.input(2) is None else r.op("Add", qkv, r.input(2))
+    parts = r.add("Split", qkv, widths, outputs=3, axis=-1).outputs
+    past_key_and_value = (
+        [r.op("Gather", past, np.array(n, np.int64)) for n in (0, 1)] if past else []
+    )
+    inputs = [*parts, None, mask, r.input(5), *past_key_and_value]
     while inputs[-1] is None:
         inputs.pop()
-    own = r.attributes("num_heads", "scale", "mask_filter_value")
-    own |= r.attributes("unidirectional") if edit.attribute(r.node, "unidirectional") else {}
-    heads = r.add("MultiHeadAttention", *inputs, outputs=3 if r.is_read(1) or past else 1, **own)
+    attributes = r.attributes("num_heads", "scale", "mask_filter_value")
+    attributes |= r.attributes("unidirectional") if edit.attribute(r.node, "unidirectional") else {}
+    heads = r.add(
+        "MultiHeadAttention", *inputs, outputs=3 if r.is_used(1) or past else 1, **attributes
+    )
     heads.domain = CONTRIB
     y, *present = heads.outputs
-    if not r.is_read(1):
+    if not r.is_used(1):
         return [y]
     stacked = (r.op("Unsqueeze", part, np.array([0], np.int64)) for part in present)
     return [y, r.op("Concat", *stacked, axis=0)]
 
 
-def _is_common_mask(mask: ir.Value, x: ir.Value) -> bool:
-    """Both operators take a length or flags for each sequence.
+def _is_supported_mask(mask: ir.Value, x: ir.Value) -> bool:
+    """Return whether MultiHeadAttention accepts this mask: lengths, or a flag for each token.
 
-    Only Attention takes two ends, or one flag for all tokens.
+    Only Attention accepts start and end positions, or one flag for all tokens.
     """
     if edit.kind(mask.producer()) in ("ReduceSum", f"{CONTRIB}.EmbedLayerNormalization"):
         return True
@@ -164,25 +170,27 @@ def _is_common_mask(mask: ir.Value, x: ir.Value) -> bool:
 
 
 def _embedding(r: _Rewrite) -> Results:
-    ids, segments, words, places, kinds, gain, bias, mask, positions = map(r.input, range(9))
+    ids, segments, word_table, position_table, segment_table, gain, bias, mask, positions = map(
+        r.input, range(9)
+    )
     one, two = np.array([1], np.int64), np.array([2], np.int64)
-    x = r.layer("Gather", words, ids)
-    if segments is not None and kinds is not None:
-        x = r.op("Add", x, r.op("Gather", kinds, segments))
+    x = r.layer("Gather", word_table, ids)
+    if segments is not None and segment_table is not None:
+        x = r.op("Add", x, r.op("Gather", segment_table, segments))
     if positions is None:
         length = r.op("Squeeze", r.op("Slice", r.op("Shape", ids), one, two))
         positions = r.op("Range", np.array(0, np.int64), length, np.array(1, np.int64))
-    terms = x, r.op("Gather", places, positions), gain, bias
-    outputs = 4 if r.is_read(2) else 1
+    terms = x, r.op("Gather", position_table, positions), gain, bias
+    outputs = 4 if r.is_used(2) else 1
     norm = r.add("SkipLayerNormalization", *terms, outputs=outputs, **r.attributes("epsilon"))
     norm.domain, lengths = CONTRIB, None
-    if r.is_read(1):
+    if r.is_used(1):
         flags = r.op("Sub", ids, ids) if mask is None else mask
         lengths = r.op("ReduceSum", flags, one, keepdims=0)
-    return [norm.outputs[0], lengths, norm.outputs[-1] if r.is_read(2) else None]
+    return [norm.outputs[0], lengths, norm.outputs[-1] if r.is_used(2) else None]
 
 
-# With the input that holds the weights.
+# By fused operator: the position of its weights among the inputs, and its rewrite.
 REWRITES: dict[str, tuple[int, Callable[[_Rewrite], Results]]] = {
     "FusedConv": (1, _conv),
     "FusedGemm": (1, _gemm),

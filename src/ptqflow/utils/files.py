@@ -22,7 +22,7 @@ from ptqflow.utils.spool import close_spools
 FORMAT_VERSIONS = {
     "samples": 1,
     "statistics": 1,
-    "plan": 2,
+    "plan": 3,
     "manifest": 1,
     "point": 1,
     "times": 1,

@@ -1,6 +1,7 @@
-"""Groups of nodes that compute one known thing, in any spelling that the normalizer leaves.
+"""Recognize groups of nodes that compute one known function, such as GELU or attention.
 
-A matcher is given a node, and returns the pattern that begins there. Nothing is rewritten.
+Each matcher in `PATTERNS` takes a node, and returns the `Match` that begins there, if any. Nothing
+is rewritten.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from ptqflow.graph.patterns import activations, attention, layer_norm
 from ptqflow.graph.patterns.match import Match
 
-# The first that matches wins: QuickGelu is also a sigmoid gate.
+# The first match wins. GELU comes before SiLU, since QuickGelu is also a sigmoid gate.
 PATTERNS: dict[str, Callable[[ir.Node], Match | None]] = {
     "GELU": activations.gelu,
     "SiLU": activations.silu,
@@ -22,18 +23,18 @@ PATTERNS: dict[str, Callable[[ir.Node], Match | None]] = {
 
 
 def find_patterns(graph: ir.Graph) -> list[Match]:
-    """In running order. No node is in two of them."""
-    found: list[Match] = []
+    """Return the matches in execution order. No node is in two of them."""
+    matches: list[Match] = []
     taken: set[ir.Node] = set()
     for node in graph:
         if node not in taken and (match := _match(node)) and taken.isdisjoint(match.nodes):
-            found.append(match)
+            matches.append(match)
             taken.update(match.nodes)
-    return found
+    return matches
 
 
 def pattern_reading(value: ir.Value) -> Match | None:
-    """The pattern through which alone a tensor's values are read."""
+    """Return the pattern that is the only consumer of the tensor's values, if there is one."""
     matches = filter(None, map(_match, value.consumers()))
     return next((m for m in matches if m.input is value and m.is_only_consumer), None)
 

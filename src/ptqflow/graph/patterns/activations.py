@@ -1,4 +1,4 @@
-"""GELU, SiLU and hard-swish."""
+"""Match GELU, SiLU and hard-swish."""
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,7 @@ GELU_OPERATORS = ("Gelu", "com.microsoft.Gelu", "com.microsoft.FastGelu", "com.m
 
 
 def gelu(node: ir.Node) -> Match | None:
-    """The form with Tanh is within the tolerance of the one with Erf. QuickGelu is not."""
+    """Match GELU. Its Tanh form is within the tolerance of the exact one, but QuickGelu is not."""
     if edit.kind(node) in GELU_OPERATORS:
         adds_a_bias = edit.optional(node, 1) is not None
         return Match(edit.operand(node), (node,), None if adds_a_bias else _gelu)
@@ -36,7 +36,7 @@ def _gelu(x: np.ndarray) -> np.ndarray:
 
 
 def _gated(first: ir.Node, kind: str) -> Match | None:
-    """x * gate(x), or x * gate(x * factors), as equalization writes it."""
+    """Match x * gate(x), or the x * gate(x * factors) that equalization writes."""
     is_scaled = edit.kind(first) == "Mul"
     gate = next_node(first, kind) if is_scaled else first
     if gate is None or edit.kind(gate) != kind or len(sources := edit.activations(first)) != 1:
@@ -46,6 +46,6 @@ def _gated(first: ir.Node, kind: str) -> Match | None:
         return None
     if is_scaled:
         return Match(x, (first, gate, product))
-    squash = unary_function(gate)
-    assert squash is not None
-    return Match(x, (gate, product), lambda x: x * squash(x), gate)
+    gate_function = unary_function(gate)
+    assert gate_function is not None
+    return Match(x, (gate, product), lambda x: x * gate_function(x), gate)

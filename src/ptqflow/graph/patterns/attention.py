@@ -1,7 +1,7 @@
-"""Attention: softmax(query x key, with any scale and mask) x value.
+"""Match attention: softmax(query x key, with any scale and mask) x value.
 
-The projections before and after it are layers of their own, and the nodes that make a mask often
-serve many heads, so neither is part of it.
+The projections are layers in their own right, and the nodes that build a mask often serve many
+attention blocks, so neither is part of the match.
 """
 
 import onnx_ir as ir
@@ -16,9 +16,10 @@ OPERATORS = (
     "com.microsoft.GroupQueryAttention",
     "com.microsoft.MultiHeadAttention",
 )
-# They scale, mask, cap or regroup the scores.
+# The operators that may scale, mask, cap or reshape the scores before and after the Softmax.
 ON_SCORES = ("Add", "Cast", "Clip", "Div", "Max", "Mul", "Reshape", "Sub", "Tanh", "Where")
 ON_WEIGHTS = ("Cast", "Mul", "Reshape", "Where")
+# A longer chain on either side of the Softmax is not taken for attention.
 MAX_STEPS = 8
 
 
@@ -27,31 +28,32 @@ def attention(node: ir.Node) -> Match | None:
         return Match(edit.operand(node), (node,))
     if not _is_product(node):
         return None
-    scores = _run(node, ON_SCORES)
+    scores = _chain(node, ON_SCORES)
     if not (softmax := next_node(scores[-1], "Softmax")):
         return None
-    weights = _run(softmax, ON_WEIGHTS)
+    weights = _chain(softmax, ON_WEIGHTS)
     if guard := _nan_guard(weights[-1].outputs[0]):
-        weights += [guard[0], *_run(guard[1], ON_WEIGHTS)]
+        weights += [guard[0], *_chain(guard[1], ON_WEIGHTS)]
     # The weights may also be an output of the model.
     consumers = weights[-1].outputs[0].consumers()
     product = next((n for n in consumers if n.graph is node.graph and _is_product(n)), None)
     if product is None:
         return None
-    scales = [_scaling(edit.operand(node, index)) for index in (0, 1)]
+    scales = [_scaling_node(edit.operand(node, index)) for index in (0, 1)]
     query = edit.activations(scales[0])[0] if scales[0] else edit.operand(node)
     return Match(query, (*filter(None, scales), *scores, *weights, product))
 
 
 def _is_product(node: ir.Node) -> bool:
-    """Learned queries are constants, but no matrix of weights."""
+    """A constant operand is allowed, as for learned queries, unless it makes a plain layer."""
     if edit.kind(node) not in ("MatMul", "Einsum") or len(node.inputs) != 2:
         return False
     layer = Layer.of(node)
     return layer is None or not layer.is_plain
 
 
-def _run(first: ir.Node, kinds: tuple[str, ...]) -> list[ir.Node]:
+def _chain(first: ir.Node, kinds: tuple[str, ...]) -> list[ir.Node]:
+    """Return `first` and the unbranched chain of nodes of these kinds that follows it."""
     nodes = [first]
     while len(nodes) <= MAX_STEPS and (node := next_node(nodes[-1], *kinds)):
         nodes.append(node)
@@ -59,7 +61,7 @@ def _run(first: ir.Node, kinds: tuple[str, ...]) -> list[ir.Node]:
 
 
 def _nan_guard(weights: ir.Value) -> tuple[ir.Node, ir.Node] | None:
-    """torch zeroes the rows that a mask hides wholly: Where(IsNaN(weights), 0, weights)."""
+    """Match Where(IsNaN(weights), 0, weights), with which PyTorch zeroes fully masked rows."""
     for node in value_consumers(weights):
         where = next_node(node, "Where") if edit.kind(node) == "IsNaN" else None
         if where is not None and where.inputs[2] is weights:
@@ -67,8 +69,8 @@ def _nan_guard(weights: ir.Value) -> tuple[ir.Node, ir.Node] | None:
     return None
 
 
-def _scaling(value: ir.Value) -> ir.Node | None:
-    """The scale may also be applied to the query, or its root to both query and key."""
+def _scaling_node(value: ir.Value) -> ir.Node | None:
+    """Return the node that scales a query or key, which some exports do before the product."""
     node = value.producer()
     if node is None or edit.kind(node) not in ("Mul", "Div") or not edit.only_consumer(value):
         return None

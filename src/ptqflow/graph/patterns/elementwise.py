@@ -1,4 +1,4 @@
-"""Recognize an activation function by its values, so that no order of its factors is missed."""
+"""Recognize an activation function by evaluating its nodes, however it is written."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,10 +7,11 @@ from scipy import special
 from ptqflow.graph import edit, roles
 from ptqflow.graph.patterns.match import Function, Match
 
+# These cover the curved part of every activation function that is matched.
 POINTS = np.linspace(-6, 6, 25)
 # Constants may have been stored in float16.
 TOLERANCE = 2e-3
-# Twice the longest spelling. It keeps the search linear in a long chain of such nodes.
+# Twice the nodes of the longest known form. The limit keeps the search linear in a long chain.
 MAX_NODES = 20
 UFUNCS = {
     "Add": np.add,
@@ -28,7 +29,7 @@ UFUNCS = {
 
 
 def unary_function(node: ir.Node) -> Function | None:
-    """What a gate, a clamp or an activation's own operator computes."""
+    """Return the function that a gate, clamp or activation operator computes, in numpy."""
     if edit.kind(node) == "Sigmoid":
         return sigmoid
     if edit.kind(node) == "HardSigmoid":
@@ -49,31 +50,32 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def computing(first: ir.Node, *functions: Function) -> Match | None:
-    """The nodes, from `first` on, that compute one of these functions of one tensor.
+    """Match the nodes, from `first` on, that compute one of these functions of one tensor.
 
-    The normalizer may have folded a last constant factor into the next layer, so any will do.
+    A constant multiple of the function matches too, since the normalizer may have folded a final
+    factor into the next layer.
     """
     sources = set(edit.activations(first))
     if len(sources) != 1 or not (edit.kind(first) in UFUNCS or unary_function(first)):
         return None
     (x,) = sources
-    values, found = _evaluate(x), None
-    for value, given in list(values.items())[1:]:
+    values, scaled_match = _evaluate(x), None
+    for value, actual in list(values.items())[1:]:
         for function in functions:
-            wanted = function(POINTS)
-            factor = given @ wanted / (wanted @ wanted)
-            if not np.abs(given - factor * wanted).max() < TOLERANCE * factor:
+            expected = function(POINTS)
+            factor = actual @ expected / (expected @ expected)
+            if not np.abs(actual - factor * expected).max() < TOLERANCE * factor:
                 continue
             nodes = _upstream(value, values)
             if first in nodes and abs(factor - 1) < TOLERANCE:
                 return Match(x, nodes, function)
-            if first in nodes and found is None:
-                found = Match(x, nodes, function, factor=float(factor))
-    return found
+            if first in nodes and scaled_match is None:
+                scaled_match = Match(x, nodes, function, factor=float(factor))
+    return scaled_match
 
 
 def _evaluate(x: ir.Value) -> dict[ir.Value, np.ndarray]:
-    """The tensors that follow from x and scalars alone, where x holds POINTS."""
+    """Set x to POINTS, and compute the tensors that depend only on x and on scalars."""
     values, queue = {x: POINTS}, [x]
     for value in queue:
         for node in value.consumers():

@@ -1,4 +1,4 @@
-"""LayerNorm: its operator, or (x - mean) / sqrt(variance + epsilon) with any gain and bias."""
+"""Match LayerNorm: the operator, or (x - mean) / sqrt(variance + epsilon) * gain + bias."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -40,7 +40,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(match: Match) -> Terms | None:
-    """Those of a LayerNorm over the last axis alone, with constant gain and bias."""
+    """Return a LayerNorm's terms if they are constant, and it normalizes only the last axis."""
     first, shape = match.nodes[0], match.input.shape
     means = [node for node in match.nodes if node.op_type in ("ReduceMean", "LayerNormalization")]
     last = (-1,) if shape is None else (-1, len(shape) - 1)
@@ -59,19 +59,19 @@ def terms_of(match: Match) -> Terms | None:
         epsilon = _constant_in(upstream, "Add")
     lengths = [shape[-1] if shape else None, *(a.size for a in (gain, bias) if a is not None)]
     channels = max((length for length in lengths if isinstance(length, int)), default=1)
-    given = [1 if gain is None else gain, 0 if bias is None else bias]
-    is_plain = all(np.size(a) == 1 or np.shape(a)[-1] == np.size(a) == channels for a in given)
+    terms = [1 if gain is None else gain, 0 if bias is None else bias]
+    is_plain = all(np.size(a) == 1 or np.shape(a)[-1] == np.size(a) == channels for a in terms)
     if channels == 1 or not is_plain or np.size(epsilon) > 1:
         return None
-    gain, bias = (np.broadcast_to(np.float32(a).reshape(-1), channels) for a in given)
+    gain, bias = (np.broadcast_to(np.float32(a).reshape(-1), channels) for a in terms)
     return Terms(gain, bias, 0.0 if epsilon is None else float(np.asarray(epsilon).item()))
 
 
 def _axes(node: ir.Node) -> list[int]:
     if node.op_type == "LayerNormalization":
         return [edit.attribute(node, "axis", -1)]
-    given = edit.constant(edit.optional(node, 1))
-    return list(edit.attribute(node, "axes", ()) if given is None else given)
+    as_input = edit.constant(edit.optional(node, 1))
+    return list(edit.attribute(node, "axes", ()) if as_input is None else as_input)
 
 
 def _constant_in(nodes: Sequence[ir.Node], kind: str) -> np.ndarray | None:
@@ -85,12 +85,13 @@ def _squares(node: ir.Node, value: ir.Value) -> bool:
 
 
 def _take_with_constant(nodes: list[ir.Node], kind: str) -> None:
+    """Append the next node if it is of this kind and its other operand is constant."""
     if (node := next_node(nodes[-1], kind)) and len(edit.activations(node)) == 1:
         nodes.append(node)
 
 
 def _take_division(nodes: list[ir.Node], centred: list[ir.Value]) -> bool:
-    """A Div by the root, or a Mul by its reciprocal."""
+    """Append the root, and the Div by it or Mul by its reciprocal. Return whether they exist."""
     if not (root := next_node(nodes[-1], *ROOTS)):
         return False
     exponent = 0.5 if root.op_type == "Sqrt" else edit.scalar(root.inputs[1])

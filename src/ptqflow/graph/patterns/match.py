@@ -14,15 +14,14 @@ Function = Callable[[np.ndarray], np.ndarray]
 @dataclass(frozen=True)
 class Match:
     input: ir.Value
-    # The last one gives the result.
+    # The last node gives the pattern's output.
     nodes: tuple[ir.Node, ...]
-    # If the result is one function of each element, that function, up to a constant factor.
+    # An elementwise pattern computes factor * function(input).
     function: Function | None = None
-    # If it is just x * gate(x), the gate.
+    # The gate's node, if the pattern is exactly x * gate(x).
     gate: ir.Node | None = None
-    # What the function's result is multiplied by.
     factor: float = 1.0
-    # Its key in the table.
+    # The pattern's key in `PATTERNS`.
     name: str = ""
 
     @property
@@ -36,12 +35,12 @@ class Match:
 
 
 def value_consumers(value: ir.Value) -> list[ir.Node]:
-    """Those that read more than its shape."""
+    """Return the consumers that read the tensor's values, and not only its shape."""
     return [node for node in value.consumers() if edit.kind(node) not in roles.SHAPE_OPERATORS]
 
 
 def next_node(node: ir.Node, *kinds: str) -> ir.Node | None:
-    """The one consumer of a node's result, if it is of one of these kinds."""
+    """Return the only consumer of a node's output, if it is of one of these kinds."""
     result, consumers = node.outputs[0], value_consumers(node.outputs[0])
     if len(consumers) != 1 or result.is_graph_output() or consumers[0].graph is not node.graph:
         return None
