@@ -22,8 +22,8 @@ def test_tensors_that_are_not_read_get_the_statistics_of_their_values():
     arrays = Session(tapped(model, names), optimize=False).run(net.feeds(1)[0])
 
     summarizer = Summarizer(model.graph, names)
-    assert summarizer.read == [net.x, x, second, twice, turned]
-    found = summarizer({name: arrays[name] for name in summarizer.read})
+    assert summarizer.fetched == [net.x, x, second, twice, turned]
+    found = summarizer({name: arrays[name] for name in summarizer.fetched})
     assert found.keys() == arrays.keys()
     for name, array in arrays.items():
         direct = TensorStatistics.of(array)

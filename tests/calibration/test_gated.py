@@ -53,7 +53,7 @@ def test_where_no_weight_can_change_one_pass_gives_what_two_would(monkeypatch):
     samples = Samples.write(Batch(feed, ["sample"], [None]) for feed in net.feeds(40))
     apart = calibrate(model, samples, CalibrateOptions())
     monkeypatch.setattr(collect, "MANY_PROPOSALS", 1)
-    monkeypatch.delattr(collect.Survey, "read")
+    monkeypatch.delattr(collect, "run_observer")
     shared = calibrate(model, samples, CalibrateOptions())
     (proposal,), (expected,) = shared.proposals, apart.proposals
     assert proposal.gain == pytest.approx(expected.gain, rel=1e-4)

@@ -25,7 +25,7 @@ def test_the_command_writes_the_table_that_the_key_then_gives(tmp_path, monkeypa
         return [sum(n * rate for n, rate in zip(run.work, rates, strict=True)) for run in runs]
 
     monkeypatch.setattr(measure, "prepare", prepare)
-    monkeypatch.setattr(measure, "least_times", times)
+    monkeypatch.setattr(measure, "min_times", times)
     (path := tmp_path / "times.json").touch()
     main(["profile", "-o", str(path), "--force"])
     assert time_table(QuantizeOptions(profile=str(path)), NPU_TIMES) == CPU_TIMES

@@ -11,7 +11,7 @@ from ptqflow.core.time_table import RATES, TimeTable
 from ptqflow.graph.layer import layers_of
 from ptqflow.quantizer.costs.timing import Timing
 from ptqflow.quantizer.profiling.measure import fit_table, prepare, work_of
-from ptqflow.quantizer.profiling.probes import EVERY, Probe, Trial, trials
+from ptqflow.quantizer.profiling.probes import ALL_PRECISIONS, Probe, Trial, trials
 from ptqflow.runtime import host
 from ptqflow.utils.errors import InputError
 
@@ -79,7 +79,7 @@ def test_the_probes_tell_every_rate_apart():
 
 
 def test_probes_run_in_the_kernels_that_their_precisions_name():
-    trial = Trial(Probe(1, 16, 4, 4).conv(16, 3).activation("Relu").conv(16), EVERY)
+    trial = Trial(Probe(1, 16, 4, 4).conv(16, 3).activation("Relu").conv(16), ALL_PRECISIONS)
     runs = prepare(trial, TARGETS["x86"])
     kernels = [host.optimized_operators(run.session._model) for run in runs]
     expected = ("Conv", "QLinearConv", "DequantizeLinear", "ConvInteger")

@@ -1,4 +1,4 @@
-"""Calibrate: make the rescales that cost nothing, then measure every activation and sensitivity."""
+"""Calibrate a model: rescale its channels, then measure its statistics and sensitivities."""
 
 import dataclasses
 from collections.abc import Callable, Container, Sequence
@@ -7,25 +7,20 @@ import onnx_ir as ir
 
 from ptqflow.calibration.derived import Summarizer
 from ptqflow.calibration.options import CalibrateOptions, RescaleOptions
-from ptqflow.calibration.rescaling.choose import (
-    changed_tensors,
-    groups_to_rescale,
-    is_proposed,
-    replay,
-    rescale,
-)
-from ptqflow.calibration.rescaling.survey import Survey
+from ptqflow.calibration.rescaling import choose
+from ptqflow.calibration.rescaling.observer import ChannelObserver
 from ptqflow.calibration.result import Calibration, Statistics
 from ptqflow.calibration.sensitivity.measure import measure_sensitivities
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
-from ptqflow.runtime.observe import Observer, accumulate, observe
+from ptqflow.runtime.observe import Observer, accumulate, observe, run_observer
 from ptqflow.runtime.session import CPU, choose_providers
 from ptqflow.transforms.rescale import Entry
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import single_threaded_blas
 
-# Of so many, one is nearly always taken. That changes the model, whose next pass has the guest.
+# With this many proposed rescales, the quantizer nearly always applies one and measures the model
+# again. An observer of the final model should join that later pass.
 MANY_PROPOSALS = 16
 
 
@@ -35,63 +30,66 @@ def calibrate(
     options: CalibrateOptions,
     make_observer: Callable[[ir.Model], Observer] | None = None,
 ) -> Calibration:
-    """`invite` makes a guest for the rescaled model's pass. A GPU's last bits would differ."""
+    """Calibrate a copy of `model`.
+
+    `make_observer(rescaled model)` lets the caller record tensors during the statistics pass, and
+    so save a pass of its own. It is not called if further rescales are likely, or on a GPU, whose
+    results differ from the CPU's in the last bits.
+    """
     providers = choose_providers(options.providers)
     model = model.clone()
-    groups = groups_to_rescale(model.graph, options)
-    survey, statistics = Survey(groups, samples), None
-    if len(groups) >= MANY_PROPOSALS and all(is_proposed(group, options) for group in groups):
-        # No weight will change, so one pass serves both.
-        statistics = measure(model, samples, providers, observer=survey)
+    groups = choose.groups_to_rescale(model.graph, options)
+    channels, statistics = ChannelObserver(groups, samples), None
+    if len(groups) >= MANY_PROPOSALS and all(choose.is_proposed(g, options) for g in groups):
+        # No weight will change, so one pass can measure both the channels and the tensors.
+        statistics = measure(model, samples, providers, observer=channels)
     else:
-        survey.read(model, providers)
+        run_observer(model, channels, "Rescaling", providers)
     with single_threaded_blas():
-        rescales, proposals = rescale(model, survey, options)
-    del survey
+        rescales, proposals = choose.rescale(model, channels, options)
+    del channels
     if statistics is None:
-        is_final = len(proposals) < MANY_PROPOSALS
-        observer = (
-            make_observer(model) if make_observer and is_final and providers == [CPU] else None
-        )
+        observer = None
+        if make_observer and len(proposals) < MANY_PROPOSALS and providers == [CPU]:
+            observer = make_observer(model)
         statistics = measure(model, samples, providers, observer=observer)
     rescaling = RescaleOptions(options.equalize, options.smooth, options.smooth_alpha)
-    measured = Calibration(model, statistics, rescales, None, proposals, rescaling)
-    return with_sensitivities(measured, samples, providers)
+    calibration = Calibration(model, statistics, rescales, None, proposals, rescaling)
+    return with_sensitivities(calibration, samples, providers)
 
 
 def with_sensitivities(
     calibration: Calibration, samples: Samples, providers: Sequence[str] = (CPU,)
 ) -> Calibration:
-    """Measured only if they are missing."""
+    """Measure the sensitivities, unless the calibration already has them."""
     if calibration.sensitivities:
         return calibration
-    found = measure_sensitivities(calibration.model, samples, calibration.sizes, providers)
-    return dataclasses.replace(calibration, sensitivities=found)
+    sensitivities = measure_sensitivities(calibration.model, samples, calibration.sizes, providers)
+    return dataclasses.replace(calibration, sensitivities=sensitivities)
 
 
 def with_rescales(calibration: Calibration, entries: list[Entry], samples: Samples) -> Calibration:
-    return (
-        complete_statistics(apply_rescales(calibration, entries), samples)
-        if entries
-        else calibration
-    )
+    """Apply further rescales, and measure the tensors that they change or add."""
+    if not entries:
+        return calibration
+    return complete_statistics(apply_rescales(calibration, entries), samples)
 
 
 def apply_rescales(calibration: Calibration, entries: list[Entry]) -> Calibration:
-    """After further rescales, without the statistics of the tensors that they change or add."""
+    """Rescale a copy of the model, and drop the sensitivities and the outdated statistics."""
     model = calibration.model.clone()
-    changed = changed_tensors(model.graph, entries)
-    replay(model, entries)
-    kept = {name: seen for name, seen in calibration.statistics.items() if name not in changed}
-    return Calibration(model, kept, calibration.rescales + entries)
+    changed = choose.changed_tensors(model.graph, entries)
+    choose.replay(model, entries)
+    valid = {name: entry for name, entry in calibration.statistics.items() if name not in changed}
+    return Calibration(model, valid, calibration.rescales + entries)
 
 
 def complete_statistics(
     partial: Calibration, samples: Samples, observer: Observer | None = None
 ) -> Calibration:
-    known = partial.statistics
-    found = measure(partial.model, samples, (CPU,), known, observer)
-    return dataclasses.replace(partial, statistics=known | found)
+    """Measure the tensors that have no statistics."""
+    missing = measure(partial.model, samples, (CPU,), partial.statistics, observer)
+    return dataclasses.replace(partial, statistics=partial.statistics | missing)
 
 
 def measure(
@@ -101,7 +99,8 @@ def measure(
     known: Container[str] = (),
     observer: Observer | None = None,
 ) -> Statistics:
-    # A tensor whose type could not be inferred shows it when it arrives.
+    """The statistics pass, over each float32 activation not in `known`. It feeds `observer` too."""
+    # A tensor of unknown type is fetched, and dropped later if it is not float32.
     tensors = [
         name
         for name, value in edit.values_of(model.graph).items()
@@ -111,14 +110,13 @@ def measure(
         raise InputError(
             "The model computes nothing in float32.\nExport it with float32 or float16 weights."
         )
-
-    shared = samples.indices_of(observer.samples) if observer else []
     summarizer = Summarizer(model.graph, tensors)
+    observed_batches = samples.indices_of(observer.samples) if observer else []
 
     def summarize(index: int, arrays: Arrays) -> Statistics:
-        if observer and index in shared:
-            observer.keep(shared.index(index), arrays)
+        if observer and index in observed_batches:
+            observer.record(observed_batches.index(index), arrays)
         return summarizer(arrays)
 
-    read = [*summarizer.read, *(observer.tensors if observer else [])]
-    return accumulate(observe(model, read, samples, summarize, "Calibrating", providers))
+    fetched = [*summarizer.fetched, *(observer.tensors if observer else [])]
+    return accumulate(observe(model, fetched, samples, summarize, "Calibrating", providers))

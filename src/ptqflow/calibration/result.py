@@ -1,10 +1,10 @@
-"""What calibration leaves behind, in memory and on disk."""
+"""The result of calibration, and its stored files."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 import onnx_ir as ir
@@ -22,14 +22,16 @@ from ptqflow.utils.files import parsing, read_arrays, read_document, write_docum
 from ptqflow.utils.options import parse
 
 Statistics = dict[str, TensorStatistics]
+# The fields of TensorStatistics that statistics.json holds, with their types.
+_NUMBERS = {n: kind for n, kind in get_type_hints(TensorStatistics).items() if kind in (int, float)}
 
 
 def sizes_of(statistics: Statistics | None) -> Callable[[ir.Value], float]:
-    """A tensor's elements in a run: as calibration saw them, or else by its fixed lengths."""
+    """A function that gives a tensor's elements in a run: measured, or else from its shape."""
 
     def size(value: ir.Value) -> float:
-        if statistics and (seen := statistics.get(value.name or "")):
-            return seen.size
+        if statistics and (entry := statistics.get(value.name or "")):
+            return entry.size
         return math.prod(n for n in value.shape or () if isinstance(n, int) and n > 0)
 
     return size
@@ -41,33 +43,31 @@ class Calibration:
 
     model: ir.Model
     statistics: Statistics
-    # One entry for each equalized or smoothed set of channels.
+    # The rescales that were applied to `model`, in order.
     rescales: list[dict[str, Any]]
-    # Statistics of release 0.1.0 have neither of these.
+    # None until `with_sensitivities` measures them: after rescales, and in files of release 0.1.0.
     sensitivities: Sensitivities | None = None
     proposals: list[Proposal] = field(default_factory=list)
-    # Bodies are calibrated as they are quantized, with the same settings.
+    # Subgraphs are calibrated later, during quantization, with the same settings.
     rescaling: RescaleOptions = field(default_factory=RescaleOptions)
 
     @property
     def sizes(self) -> dict[str, float]:
-        return {name: seen.size for name, seen in self.statistics.items()}
+        return {name: entry.size for name, entry in self.statistics.items()}
 
     def save(self, folder: Path) -> None:
+        assert self.sensitivities is not None
         save_model(self.model, folder / "model.onnx")
+        self.sensitivities.save(folder / "sensitivities.npz")
         counts = np.stack([entry.histogram.counts for entry in self.statistics.values()])
         np.savez_compressed(folder / "histograms.npz", counts=counts)
-        tensors = {name: _tensor_to_json(entry) for name, entry in self.statistics.items()}
-        content: dict[str, Any] = {
+        content = {
             "model": fingerprint(self.model),
             "rescales": self.rescales,
-            "tensors": tensors,
+            "tensors": {name: _tensor_to_json(entry) for name, entry in self.statistics.items()},
+            "rescaling": vars(self.rescaling),
+            "proposals": [proposal.to_json() for proposal in self.proposals],
         }
-        if self.rescaling != RescaleOptions():
-            content["rescaling"] = vars(self.rescaling)
-        if self.sensitivities:
-            self.sensitivities.save(folder / "sensitivities.npz")
-            content["proposals"] = [proposal.to_json() for proposal in self.proposals]
         write_document(folder, "statistics", content)
 
     @classmethod
@@ -85,7 +85,7 @@ class Calibration:
                 for (name, entry), row in zip(content["tensors"].items(), counts, strict=True)
             }
             rescales = list(map(rescale_from_json, content["rescales"]))
-            if "proposals" not in content:
+            if "proposals" not in content:  # Release 0.1.0 stored no more than this.
                 return cls(model, statistics, rescales)
             rescaling = parse(RescaleOptions, content.get("rescaling", {}))
             proposals = list(map(Proposal.from_json, content["proposals"]))
@@ -94,28 +94,10 @@ class Calibration:
 
 
 def _tensor_to_json(entry: TensorStatistics) -> dict[str, float]:
-    return {
-        "runs": entry.runs,
-        "minimum": entry.minimum,
-        "maximum": entry.maximum,
-        "sum_of_minima": entry.sum_of_minima,
-        "sum_of_maxima": entry.sum_of_maxima,
-        "sum_of_squared_spans": entry.sum_of_squared_spans,
-        "zeros": entry.zeros,
-        "non_finite": entry.non_finite,
-        "histogram": entry.histogram.exponent,
-    }
+    numbers = {name: getattr(entry, name) for name in _NUMBERS}
+    return numbers | {"histogram": entry.histogram.exponent}
 
 
 def _tensor_from_json(entry: dict[str, Any], counts: np.ndarray) -> TensorStatistics:
-    return TensorStatistics(
-        runs=int(entry["runs"]),
-        minimum=float(entry["minimum"]),
-        maximum=float(entry["maximum"]),
-        sum_of_minima=float(entry["sum_of_minima"]),
-        sum_of_maxima=float(entry["sum_of_maxima"]),
-        sum_of_squared_spans=float(entry["sum_of_squared_spans"]),
-        zeros=int(entry["zeros"]),
-        non_finite=int(entry["non_finite"]),
-        histogram=Histogram(int(entry["histogram"]), counts),
-    )
+    numbers = {name: kind(entry[name]) for name, kind in _NUMBERS.items()}
+    return TensorStatistics(**numbers, histogram=Histogram(int(entry["histogram"]), counts))

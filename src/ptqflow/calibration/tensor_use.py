@@ -1,4 +1,4 @@
-"""What reads a tensor downstream, which decides the errors in it that matter."""
+"""Find how a tensor is used downstream, which tells the MSE range method what errors matter."""
 
 import math
 
@@ -22,22 +22,20 @@ def use_of(value: ir.Value, statistics: Statistics) -> Use:
     if (match := pattern_reading(value)) and match.function:
         response, result = match.function, match.output
     else:
-        own = _gate_response(value) or _sum_response(value, statistics)
-        response, result = own or PLAIN_USE.response, value
+        response = _gate_response(value) or _sum_response(value, statistics) or PLAIN_USE.response
+        result = value
     copies = _pooled_copies(result)
     return Use(response, min(copies * PLAIN_USE.clipping_weight, MATRIX_USE.clipping_weight))
 
 
 def _pooled_copies(value: ir.Value) -> float:
-    """How many times the share of a peak among the values grows in the MaxPools downstream."""
+    """By what factor MaxPools downstream raise the share of peaks, and so the cost of clipping."""
     pools = (node for node in value.consumers() if edit.kind(node) == "MaxPool")
-    return max(
-        (
-            math.prod(edit.attribute(pool, "kernel_shape")) * _pooled_copies(pool.outputs[0])
-            for pool in pools
-        ),
-        default=1.0,
+    copies = (
+        math.prod(edit.attribute(pool, "kernel_shape")) * _pooled_copies(pool.outputs[0])
+        for pool in pools
     )
+    return max(copies, default=1.0)
 
 
 def _gate_response(value: ir.Value) -> Response | None:
@@ -48,7 +46,7 @@ def _gate_response(value: ir.Value) -> Response | None:
 
 
 def _sum_response(value: ir.Value, statistics: Statistics) -> Response | None:
-    """Under a Relu, a term so negative that the other cannot make up for it is as good as any."""
+    """In relu(x + other), all x under -max(other) give 0, so clipping them costs nothing."""
     add = edit.only_consumer(value)
     if add is None or edit.kind(add) != "Add":
         return None

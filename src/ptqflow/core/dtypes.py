@@ -1,4 +1,4 @@
-"""The types that hold codes and floats. Settings and stored files give them by name."""
+"""The quantized and float data types, by the names that settings and stored files use."""
 
 from dataclasses import dataclass
 
@@ -12,8 +12,7 @@ class DataType:
     # The numpy type that holds its values in a plan.
     storage: str
     onnx: ir.DataType
-    # Where DequantizeLinear first takes it for each channel. For a float, where Conv and the
-    # pools take it.
+    # The first opset in which per-channel DequantizeLinear takes it (for a float type, Conv).
     min_opset: int
 
 
@@ -23,7 +22,7 @@ DTYPES = {
     "uint8": DataType(8, False, "uint8", ir.DataType.UINT8, 13),
     "int16": DataType(16, True, "int16", ir.DataType.INT16, 21),
     "uint16": DataType(16, False, "uint16", ir.DataType.UINT16, 21),
-    # E4M3. Every one of its values is a float16 too.
+    # E4M3, which numpy lacks. float16 holds all of its values exactly.
     "float8": DataType(8, True, "float16", ir.DataType.FLOAT8E4M3FN, 19),
     "float16": DataType(16, True, "float16", ir.DataType.FLOAT16, 1),
     "bfloat16": DataType(16, True, "bfloat16", ir.DataType.BFLOAT16, 22),

@@ -1,8 +1,8 @@
-"""Choose the two grids around x * gate(x) together.
+"""Choose the input and output scales of x * gate(x), such as SiLU or hard-swish, together.
 
-On integers, SiLU and hard-swish map each of 256 input codes to one output code. How near those
-results fall to the output's steps is a matter of how the two scales happen to align, which no
-model of the noise can tell. So the whole table is scored exactly, for many pairs of scales.
+In 8 bits such a function is a table from 256 input values to 256 output values. Its error depends
+on how the two scales happen to align, which the usual step^2 / 12 cannot predict. So the table's
+exact squared error on the histogram of x is computed for many pairs of scales.
 """
 
 from collections.abc import Callable
@@ -12,47 +12,49 @@ import numpy as np
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.core.statistics import TensorStatistics
 
+# The factors to try on the widths that the range method chose. More of them would take more time.
 INPUT_STRETCHES = np.geomspace(0.85, 1.18, 33)
 OUTPUT_STRETCHES = np.geomspace(0.8, 1.25, 65)
 
 
 def align_qparams(
-    seen: TensorStatistics,
+    statistics: TensorStatistics,
     gate: Callable[[np.ndarray], np.ndarray],
-    tensor_qparams: tuple[QuantParams, QuantParams, QuantParams],
+    qparams: tuple[QuantParams, QuantParams, QuantParams],
     clipping_weight: float,
     output_is_free: bool,
 ) -> tuple[QuantParams, QuantParams]:
-    """From the grids of x, the gate and the product, to new ones for x and the product."""
-    of_x, of_gate, of_product = tensor_qparams
-    edges, in_bins = seen.histogram.edges, seen.histogram.counts
-    centres = (edges[:-1] + edges[1:]) / 2
-    wanted = centres * gate(centres)
-    moments = [np.concatenate([[0], np.cumsum(in_bins * wanted**power)]) for power in range(3)]
-    outputs = _stretched(of_product, OUTPUT_STRETCHES if output_is_free else np.ones(1))
-    lowest, highest = (
-        code - outputs.zero_point.astype(np.float32) for code in outputs.scheme.limits
-    )
-    first, last = of_x.scheme.limits
-    cells = np.pad(np.arange(last - first + 1), 1, "edge")
+    """Take the parameters of x, gate(x) and the product. Return new ones for x and the product."""
+    x_qparams, gate_qparams, product_qparams = qparams
+    inputs = _stretched(x_qparams, INPUT_STRETCHES)
+    outputs = _stretched(product_qparams, OUTPUT_STRETCHES if output_is_free else np.ones(1))
+    lowest, highest = (q - outputs.zero_point.astype(np.float32) for q in outputs.scheme.limits)
 
-    inputs = _stretched(of_x, INPUT_STRETCHES)
-    # A row for each input grid. Values past its ends have a cell of their own.
-    x, far = inputs.dequantize(np.arange(first, last + 1)), np.full(inputs.scale.shape, np.inf)
-    borders = np.hstack([-far, x - inputs.scale / 2, x[:, -1:] + inputs.scale / 2, far])
-    counts, totals, squares = (np.diff(np.interp(borders, edges, moment)) for moment in moments)
-    products = (x * of_gate.fake_quantize(gate(x)))[:, cells]
+    # Cumulative sums of 1, y and y^2 over the histogram, where y is the float result.
+    edges, bin_counts = statistics.histogram.edges, statistics.histogram.counts
+    centres = (edges[:-1] + edges[1:]) / 2
+    y = centres * gate(centres)
+    moments = [np.concatenate([[0], np.cumsum(bin_counts * y**power)]) for power in range(3)]
+
+    # These have a row for each input scale and a column for each quantized value of x. One more
+    # column at each end stands for the values that are clipped.
+    qmin, qmax = x_qparams.scheme.limits
+    x, infinity = inputs.dequantize(np.arange(qmin, qmax + 1)), np.full(inputs.scale.shape, np.inf)
+    bounds = np.hstack([-infinity, x - inputs.scale / 2, x[:, -1:] + inputs.scale / 2, infinity])
+    count, sum_y, sum_y2 = (np.diff(np.interp(bounds, edges, moment)) for moment in moments)
+    columns = np.pad(np.arange(qmax - qmin + 1), 1, "edge")
+    products = (x * gate_qparams.fake_quantize(gate(x)))[:, columns]
 
     def errors(row: int) -> np.ndarray:
-        """For each output grid."""
+        """The weighted sum of (result - y)^2 for one input scale and every output scale."""
         steps = outputs.scheme.nearest(products[row] / outputs.scale)
-        inside = np.minimum(np.maximum(steps, lowest), highest)
-        weights = np.where(inside == steps, 1.0, clipping_weight)
+        clipped = np.minimum(np.maximum(steps, lowest), highest)
+        weights = np.where(clipped == steps, 1.0, clipping_weight)
         weights[:, [0, -1]] = clipping_weight
-        given = (inside * outputs.scale).astype(np.float64)
-        weighted = weights * given
+        results = (clipped * outputs.scale).astype(np.float64)
+        weighted = weights * results
         return np.asarray(
-            (weighted * given) @ counts[row] - 2 * (weighted @ totals[row]) + weights @ squares[row]
+            (weighted * results) @ count[row] - 2 * (weighted @ sum_y[row]) + weights @ sum_y2[row]
         )
 
     table = np.array([errors(row) for row in range(len(INPUT_STRETCHES))])
@@ -61,19 +63,14 @@ def align_qparams(
 
 
 def _stretched(qparams: QuantParams, factors: np.ndarray) -> QuantParams:
-    """A column of grids that start where `grid` does, and end sooner or later."""
-    low, high = qparams.dequantize(np.array(qparams.scheme.limits))
+    """A row of parameters for each factor on the range. An asymmetric range keeps its low end."""
     if factors.size == 1 or qparams.scheme.symmetric:
-        scale = np.float32(qparams.scale * factors[:, None])
-        return QuantParams(
-            qparams.scheme, np.asarray(scale), np.broadcast_to(qparams.zero_point, scale.shape)
-        )
+        scale = np.asarray(qparams.scale * factors[:, None], np.float32)
+        return QuantParams(qparams.scheme, scale, np.broadcast_to(qparams.zero_point, scale.shape))
+    low, high = qparams.dequantize(np.array(qparams.scheme.limits))
     return qparams.scheme.fit(low, low + (high - low) * factors[:, None])
 
 
-def _row(tensor_qparams: QuantParams, index: int) -> QuantParams:
-    return QuantParams(
-        tensor_qparams.scheme,
-        np.array(tensor_qparams.scale[index, 0]),
-        np.array(tensor_qparams.zero_point[index, 0]),
-    )
+def _row(candidates: QuantParams, index: int) -> QuantParams:
+    scale, zero_point = candidates.scale[index, 0], candidates.zero_point[index, 0]
+    return QuantParams(candidates.scheme, np.array(scale), np.array(zero_point))

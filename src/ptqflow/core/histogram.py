@@ -1,4 +1,8 @@
-"""Histograms over (-2^k, 2^k), which merge exactly and in any order."""
+"""Histograms of an activation's non-zero values, over the range (-2^exponent, 2^exponent).
+
+Doubling such a range joins its bins in pairs. So histograms merge exactly and in any order, and
+calibration needs no first pass to find the ranges.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +10,10 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+# An 8-bit step then spans several bins. More bins would cost memory and time for each tensor.
 BINS = 4096
-MIN_EXPONENT = -60
-MAX_EXPONENT = 126
+# Within these, a histogram's limit and the factor that maps values to its bins both fit float32.
+MIN_EXPONENT, MAX_EXPONENT = -60, 126
 # Small enough to stay in the cache, and for cv2.calcHist's float32 counts to be exact.
 CHUNK = 2**18
 
@@ -30,27 +35,26 @@ class Histogram:
     def of_each_sign(
         cls, values: np.ndarray, low: float, high: float, zeros: int
     ) -> tuple["Histogram", "Histogram"]:
-        """Of the negative values and of the positive ones, which add up to that of all."""
-        wide, narrow = _exponent(max(-low, high)), _exponent(high)
-        negative = _counts(values, zeros, wide, narrow)
+        """Count the negative and the positive values into a histogram each, in one pass."""
+        negative_exponent, positive_exponent = _exponent(max(-low, high)), _exponent(high)
+        negative = _counts(values, zeros, negative_exponent, positive_exponent)
         positive = negative.copy()
         negative[BINS // 2 :] = positive[: BINS // 2] = 0
-        return cls(wide, negative), cls(narrow, positive)
+        return cls(negative_exponent, negative), cls(positive_exponent, positive)
 
     @property
     def edges(self) -> np.ndarray:
         return np.linspace(-1, 1, BINS + 1) * 2.0**self.exponent
 
     def __add__(self, other: "Histogram") -> "Histogram":
-        narrow, wide = (self, other) if self.exponent <= other.exponent else (other, self)
-        if narrow.exponent == wide.exponent:
-            return Histogram(wide.exponent, wide.counts + narrow.counts)
-        added, counts = narrow.counts, wide.counts.copy()
-        for _ in range(wide.exponent - narrow.exponent):
+        fine, coarse = (self, other) if self.exponent <= other.exponent else (other, self)
+        added, counts = fine.counts, coarse.counts.copy()
+        for _ in range(coarse.exponent - fine.exponent):
             if added.size > 2:
                 added = added[::2] + added[1::2]
-        counts[(BINS - added.size) // 2 :][: added.size] += added
-        return Histogram(wide.exponent, counts)
+        start = (BINS - added.size) // 2
+        counts[start : start + added.size] += added
+        return Histogram(coarse.exponent, counts)
 
 
 def _exponent(peak: float) -> int:
@@ -58,17 +62,17 @@ def _exponent(peak: float) -> int:
     return min(max(exponent, MIN_EXPONENT), MAX_EXPONENT)
 
 
-def _counts(values: np.ndarray, zeros: int, of_negative: int, of_positive: int) -> np.ndarray:
-    """Each sign has an exponent for its half of the bins. The positive one is not the larger."""
+def _counts(values: np.ndarray, zeros: int, exponent: int, positive_exponent: int) -> np.ndarray:
+    """Count values into bins. The positive half may be finer: `positive_exponent <= exponent`."""
     counts = np.zeros(BINS, np.int64)
     for start in range(0, values.size, CHUNK):
         chunk = values[None, start : start + CHUNK]
-        bins = chunk * np.float32(BINS / 2 / 2.0**of_negative)
-        if of_positive != of_negative:
-            np.maximum(bins, chunk * np.float32(BINS / 2 / 2.0**of_positive), out=bins)
+        bins = chunk * np.float32(BINS / 2 / 2.0**exponent)
+        if positive_exponent != exponent:
+            np.maximum(bins, chunk * np.float32(BINS / 2 / 2.0**positive_exponent), out=bins)
         np.floor(bins, out=bins)
         bins += BINS // 2
-        # It counts 16-bit integers twice as fast as floats.
+        # calcHist counts 16-bit integers twice as fast as floats.
         part = cv2.calcHist([bins.astype(np.uint16)], [0], None, [BINS], [0, BINS])
         counts += part.reshape(-1).astype(np.int64)
     counts[BINS // 2] -= zeros

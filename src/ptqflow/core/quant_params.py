@@ -1,6 +1,11 @@
-"""The codes that a tensor may take (a scheme), and what they stand for (a grid)."""
+"""Affine quantization, as ONNX's QuantizeLinear and DequantizeLinear compute it.
 
-from dataclasses import dataclass
+    q = clip(round(x / scale) + zero_point, qmin, qmax)        x ~ (q - zero_point) * scale
+
+A `Scheme` fixes the type and (qmin, qmax). Fitting it to a range gives the `QuantParams`.
+"""
+
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -14,19 +19,19 @@ IntegerType = ActivationType | WeightType
 
 # Products of two scales must stay normal float32 numbers.
 MIN_SCALE = 2.0**-60
-# Every 8-bit type has this many codes on each side of its middle.
+# Both int8 and uint8 have at least this many values on each side of their middle.
 EXACT_STEPS = 127
-# E4M3 has three bits after its leading one, and steps of 2^-9 near zero.
-MAX_FLOAT8, FLOAT8_BITS, FINEST_FLOAT8 = 448, 3, 2.0**-9
-# Elements of a large matrix that are worked on at once.
-PIECE = 1 << 20
+# E4M3's largest value, its mantissa bits, and its step near zero.
+MAX_FLOAT8, FLOAT8_BITS, MIN_FLOAT8_STEP = 448, 3, 2.0**-9
+# A large matrix is processed in strips of this many elements, to keep temporary arrays small.
+STRIP_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
 class Scheme:
     dtype: IntegerType
     symmetric: bool
-    # Codes stay within this distance of the type's middle. None takes the whole type.
+    # A reduced range: quantized values stay within this distance of the type's middle.
     reach: int | None = None
     power_of_two: bool = False
 
@@ -36,7 +41,7 @@ class Scheme:
 
     @property
     def storage(self) -> str:
-        """The numpy type that holds codes."""
+        """The numpy type that holds the quantized values."""
         return DTYPES[self.dtype].storage
 
     @property
@@ -49,6 +54,7 @@ class Scheme:
 
     @property
     def limits(self) -> tuple[int, int]:
+        """(qmin, qmax)"""
         if not self.is_uniform:
             return -MAX_FLOAT8, MAX_FLOAT8
         if self.reach is None:
@@ -57,89 +63,83 @@ class Scheme:
         return self.middle - self.reach, self.middle + self.reach
 
     def nearest(self, steps: np.ndarray) -> np.ndarray:
-        """The nearest codes, were there no limits."""
+        """Round x / scale to the values of the type, without clipping."""
         if self.is_uniform:
             return np.asarray(np.rint(steps))
         spacing = self.spacing(steps)
         return np.asarray(np.rint(steps / spacing) * spacing)
 
     def spacing(self, steps: np.ndarray) -> np.ndarray | float:
-        """The distance between the codes around these."""
+        """The distance between the type's values near each x / scale."""
         if self.is_uniform:
             return 1.0
         exponent = np.frexp(steps)[1] - 1 - FLOAT8_BITS
-        return np.asarray(np.maximum(np.ldexp(np.float32(1), exponent), FINEST_FLOAT8))
+        return np.asarray(np.maximum(np.ldexp(np.float32(1), exponent), MIN_FLOAT8_STEP))
 
     def fit(self, low: ArrayLike, high: ArrayLike, min_scale: ArrayLike = 0.0) -> "QuantParams":
-        """The finest grid that holds zero exactly and spans [low, high], element by element."""
+        """The smallest scales that cover [low, high] and represent 0 exactly, elementwise."""
         below = -np.minimum(np.asarray(low, np.float64), 0)
         above = np.maximum(np.asarray(high, np.float64), 0)
-        first, last = self.limits
+        qmin, qmax = self.limits
         if self.symmetric:
-            # An unsigned activation that is never negative needs no codes under zero.
-            unsigned = (first == 0 and self.reach is None) & (below == 0)
-            zero_point = np.where(unsigned, first, self.middle)
-            scale = np.maximum(below, above) / (last - zero_point)
+            # An unsigned activation that is never negative can use the whole type.
+            unsigned = (qmin == 0 and self.reach is None) & (below == 0)
+            zero_point = np.where(unsigned, qmin, self.middle)
+            scale = np.maximum(below, above) / (qmax - zero_point)
         else:
-            scale = (below + above) / (last - first)
+            scale = (below + above) / (qmax - qmin)
         scale = np.maximum(np.maximum(scale, min_scale), MIN_SCALE)
         if self.power_of_two:
             scale = np.exp2(np.ceil(np.log2(scale)))
         if not self.symmetric:
-            zero_point = first + np.rint(below / scale)
+            zero_point = qmin + np.rint(below / scale)
         zero_point = np.broadcast_to(zero_point, scale.shape)
         return QuantParams(
             self, np.asarray(scale, np.float32), np.asarray(zero_point, self.storage)
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "dtype": self.dtype,
-            "symmetric": self.symmetric,
-            "reach": self.reach,
-            "power_of_two": self.power_of_two,
-        }
+        return asdict(self)
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Scheme":
         if entry["dtype"] not in (*get_args(ActivationType), *get_args(WeightType)):
-            raise ValueError(f"{entry['dtype']} is no type of codes")
+            raise ValueError(f"{entry['dtype']} is not a quantized type")
         return cls(entry["dtype"], entry["symmetric"], entry["reach"], entry["power_of_two"])
 
 
 @dataclass(frozen=True, eq=False)
 class QuantParams:
-    """Code q stands for (q - zero_point) * scale. Both broadcast against the values."""
+    """A scale and zero point per tensor, channel or block. Both broadcast against the values."""
 
     scheme: Scheme
     scale: np.ndarray
     zero_point: np.ndarray
-    # If set, how many values along the last axis each scale and zero point serves.
+    # For per-block quantization, the length of each block along the last axis.
     blocks: tuple[int, ...] | None = None
 
-    def expand_blocks(self, part: slice | np.ndarray = slice(None)) -> "QuantParams":
-        """The same with no blocks, for a part of the last axis."""
+    def expand_blocks(self, columns: slice | np.ndarray = slice(None)) -> "QuantParams":
+        """Repeat each block's parameters, so that each of these columns has its own."""
         if self.blocks is None:
             return self
-        counts = np.bincount(
-            np.repeat(np.arange(len(self.blocks)), self.blocks)[part], minlength=len(self.blocks)
-        )
+        block_of_column = np.repeat(np.arange(len(self.blocks)), self.blocks)
+        counts = np.bincount(block_of_column[columns], minlength=len(self.blocks))
         return QuantParams(
             self.scheme, self.scale.repeat(counts, -1), self.zero_point.repeat(counts, -1)
         )
 
-    def rows(self, part: slice) -> "QuantParams":
-        """That of some rows of a (groups, rows, columns) matrix."""
+    def rows(self, strip: slice) -> "QuantParams":
+        """The parameters for some rows of a (groups, rows, columns) matrix."""
         if self.scale.ndim < 2 or self.scale.shape[-2] == 1:
             return self
-        terms = self.scale[..., part, :], self.zero_point[..., part, :]
-        return QuantParams(self.scheme, *terms, self.blocks)
+        scale, zero_point = self.scale[..., strip, :], self.zero_point[..., strip, :]
+        return QuantParams(self.scheme, scale, zero_point, self.blocks)
 
     def quantize(self, values: ArrayLike) -> np.ndarray:
         values = np.asarray(values, np.float32)
-        if values.ndim == 3 and values.size > PIECE and values.shape[1] > 1:
-            parts = row_strips(values)
-            return np.concatenate([self.rows(p).quantize(values[:, p]) for p in parts], axis=1)
+        if values.ndim == 3 and values.size > STRIP_ELEMENTS and values.shape[1] > 1:
+            strips = row_strips(values)
+            return np.concatenate([self.rows(s).quantize(values[:, s]) for s in strips], axis=1)
         qparams = self.expand_blocks()
         with np.errstate(over="ignore"):
             steps = values / qparams.scale
@@ -154,7 +154,7 @@ class QuantParams:
         return self.dequantize(self.quantize(values))
 
     def clamps_to(self, low: float, high: float) -> bool:
-        """Whether clipping to [low, high] first would change no code."""
+        """Whether quantizing saturates within [low, high], which makes such a Clip redundant."""
         return tuple(self.quantize([low, high])) == self.scheme.limits
 
     def to_json(self) -> dict[str, Any]:
@@ -166,18 +166,18 @@ class QuantParams:
         scheme, scale = Scheme.from_json(entry), np.asarray(entry["scale"], np.float32)
         zero_point = np.asarray(entry["zero_point"], scheme.storage)
         if scale.shape != zero_point.shape or not (np.isfinite(scale) & (scale > 0)).all():
-            raise ValueError("a grid needs one positive scale for each zero point")
+            raise ValueError("each zero point needs one positive scale")
         return cls(scheme, scale, zero_point, tuple(entry.get("blocks", ())) or None)
 
 
-def row_strips(matrix: np.ndarray, elements: int = PIECE) -> list[slice]:
-    """Pieces of a (groups, rows, columns) matrix, so that no step needs a copy of the whole."""
+def row_strips(matrix: np.ndarray, elements: int = STRIP_ELEMENTS) -> list[slice]:
+    """Slice the rows of a (groups, rows, columns) matrix into strips of about `elements`."""
     count = max(1, elements // max(matrix[:, :1].size, 1))
     return [slice(start, start + count) for start in range(0, matrix.shape[1], count)]
 
 
 def block_lengths(length: int, size: int) -> tuple[int, ...] | None:
-    """None if not even one block is whole."""
+    """Cut `length` into blocks of `size` and a remainder. Returns None if it is under one block."""
     lengths = tuple(min(size, length - start) for start in range(0, length, size))
     return lengths if length >= size else None
 
@@ -187,7 +187,7 @@ def reduce_blocks(ufunc: np.ufunc, values: np.ndarray, blocks: tuple[int, ...]) 
 
 
 def exact_step(values: np.ndarray) -> float | None:
-    """A scale at which codes around a type's middle give these numbers to the last bit."""
+    """A scale at which symmetric 8-bit quantization of `values` is lossless, if there is one."""
     peak = np.abs(values).max(initial=0)
     if values.size == 1 or not peak:
         return float(peak or 1)
@@ -197,5 +197,5 @@ def exact_step(values: np.ndarray) -> float | None:
 
 
 def dynamic_qparams(values: np.ndarray) -> QuantParams:
-    """The grid that DynamicQuantizeLinear gives these values."""
+    """The parameters that DynamicQuantizeLinear computes for these values."""
     return Scheme("uint8", symmetric=False).fit(values.min(initial=0), values.max(initial=0))

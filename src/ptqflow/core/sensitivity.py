@@ -1,13 +1,14 @@
 """How much of a tensor's rounding error reaches the outputs.
 
-With g the gradient of the outputs along a random direction, errors e that are independent of each
-other give the outputs an expected noise power of sum(g^2 e^2). Summing g^2 by the size of the value
-that it belongs to prices any grid afterwards: clipping, and small values that round to zero, too.
+Let g be the gradient of the outputs, along a random direction, at each element of the tensor.
+Independent errors e in those elements give the outputs an expected noise power of sum(g^2 e^2).
+`power` sums g^2 in bins of the elements' values. Since e depends only on the value, that gives the
+noise of any scale and zero point afterwards, clipping included.
 
-Noise is always a share of the output's own power, so 0.001 is an SQNR of 30 dB.
+Noise is relative to the outputs' power, so 0.001 is an SQNR of 30 dB.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,10 @@ import numpy as np
 from ptqflow.core.quant_params import QuantParams, dynamic_qparams
 from ptqflow.utils.files import parsing, read_arrays
 
-# A bin is a float32's sign, exponent and three leading bits: eight bins for each doubling.
+# A bin is a float32's sign, exponent and first three mantissa bits: eight bins for each doubling.
 DROPPED_BITS = 20
 BINS = 1 << (32 - DROPPED_BITS)
-# np.bincount copies its inputs to 64 bits, and this many stay in the cache.
+# np.bincount copies its inputs to 64 bits, and copies of this length stay in the cache.
 CHUNK = 2**16
 _CENTRES = np.nan_to_num(
     ((np.arange(BINS, dtype=np.uint32) * 2 + 1) << (DROPPED_BITS - 1)).view(np.float32)
@@ -29,7 +30,7 @@ _CENTRES = np.nan_to_num(
 class Sensitivity:
     # The sum of g^2 over the values in each bin.
     power: np.ndarray
-    # The noise of an 8-bit grid that is measured anew in each run.
+    # The noise under dynamic 8-bit quantization, whose range differs from run to run.
     dynamic_noise: float
 
     @classmethod
@@ -39,10 +40,10 @@ class Sensitivity:
         for start in range(0, bits.size, CHUNK):
             chunk = slice(start, start + CHUNK)
             power += np.bincount(bits[chunk] >> DROPPED_BITS, weights[chunk], BINS)
-        # Every grid holds zero exactly.
+        # +0 and -0 are always quantized exactly.
         power[[0, BINS // 2]] = 0
-        ends = np.nan_to_num([values.min(initial=0), values.max(initial=0)])
-        return cls(power, _rounding_noise(power, _CENTRES, float(dynamic_qparams(ends).scale)))
+        extremes = np.nan_to_num([values.min(initial=0), values.max(initial=0)])
+        return cls(power, _rounding_noise(power, _CENTRES, float(dynamic_qparams(extremes).scale)))
 
     def __add__(self, other: "Sensitivity") -> "Sensitivity":
         return Sensitivity(self.power + other.power, self.dynamic_noise + other.dynamic_noise)
@@ -51,13 +52,14 @@ class Sensitivity:
         return Sensitivity(factor * self.power, factor * self.dynamic_noise)
 
     def of_relative_error(self, variance: float) -> float:
+        """The noise from errors in proportion to each value, as in a float type."""
         return variance * float(self.power @ np.square(_CENTRES))
 
     def noise(self, qparams: QuantParams, minimum: float, maximum: float) -> float:
-        """Of a fixed grid, for a tensor with these extremes."""
+        """The noise under static quantization, for a tensor with these extremes."""
         bins = np.flatnonzero(self.power)
         power, x = self.power[bins], np.clip(_CENTRES[bins], minimum, maximum)
-        # The grid of an attention mask may end past the largest float.
+        # An attention mask's quantized range may end beyond the largest float32.
         with np.errstate(over="ignore"):
             clipped = x - np.clip(x, *qparams.dequantize(np.array(qparams.scheme.limits)))
         step = float(qparams.scale) * qparams.scheme.spacing(x / float(qparams.scale))
@@ -66,16 +68,16 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class Sensitivities:
-    """Of a whole model. What reaches no output is missing."""
+    """A whole model's sensitivities. A tensor that reaches no output has no entry."""
 
     # By tensor name.
     activations: dict[str, Sensitivity]
-    # By layer name, where other nodes read the layer's input too: through this layer alone.
+    # By layer name, for an input that several nodes read: its sensitivity through this layer alone.
     inputs: dict[str, Sensitivity]
     # By layer name: each output channel's noise from errors of variance 1 in its weights.
     weights: dict[str, np.ndarray]
-    # By the name of a node that is no layer: the noise of its large constants in 8 bits.
-    constants: dict[str, float] = field(default_factory=dict)
+    # By node name, for nodes other than layers: the noise from 8-bit copies of large constants.
+    constants: dict[str, float]
 
     def save(self, path: Path) -> None:
         arrays = {}
@@ -101,13 +103,11 @@ class Sensitivities:
             weights = {
                 str(name): arrays[f"weight_{n}"] for n, name in enumerate(arrays["weight_names"])
             }
-            noises = zip(
-                *(arrays.get(f"constant_{k}", ()) for k in ("names", "noise")), strict=True
-            )
-            constants = {str(name): float(noise) for name, noise in noises}
+            names, noises = arrays.get("constant_names", ()), arrays.get("constant_noise", ())
+            constants = {str(name): float(noise) for name, noise in zip(names, noises, strict=True)}
             return cls(entries("activation"), entries("input"), weights, constants)
 
 
 def _rounding_noise(power: np.ndarray, x: np.ndarray, step: np.ndarray | float) -> float:
-    """A value much nearer to zero than a step loses only itself."""
+    """The squared rounding error is step^2 / 12, or x^2 for a tiny x that rounds to 0."""
     return float(power @ np.minimum(np.square(x), step**2 / 12))

@@ -1,4 +1,4 @@
-"""What calibration keeps of a tensor. Every range method reads these, and nothing else."""
+"""The statistics that calibration keeps of a tensor. `+` merges those of different runs."""
 
 import functools
 import math
@@ -9,21 +9,22 @@ import numpy as np
 
 from ptqflow.core.histogram import Histogram
 
-# Values up to here overflow in no histogram's bins, however narrow.
-ORDINARY = 2.0**50
-LEVELS = 256
+# Values up to this magnitude stay finite in float32 when they are scaled to the finest bins.
+MAX_SAFE_VALUE = 2.0**50
+# The distinct values that 8 bits hold.
+MAX_DISCRETE_LEVELS = 256
 
 
 @dataclass(frozen=True, eq=False)
 class TensorStatistics:
-    """Sums over runs of the model. All but `non_finite` describe the finite values."""
+    """Totals over runs of the model. All fields but `non_finite` describe the finite values."""
 
     runs: int
     minimum: float
     maximum: float
     sum_of_minima: float
     sum_of_maxima: float
-    # Each run's squared span (zero included), once for each of its non-zero values.
+    # Each run's (max - min)^2 times its count of non-zeros. Only the stored format needs this.
     sum_of_squared_spans: float
     zeros: int
     non_finite: int
@@ -44,17 +45,18 @@ class TensorStatistics:
     def around_relu(
         cls, tensor: np.ndarray, ceiling: float = math.inf
     ) -> tuple["TensorStatistics", "TensorStatistics"]:
-        """Of a Relu's or a Relu6's input and of its result, for the time of one."""
+        """The statistics of `tensor` and of clip(tensor, 0, ceiling), from one histogram pass."""
         values = np.ascontiguousarray(tensor, np.float32).reshape(-1)
         low, high = _extremes(values)
-        if not -ORDINARY < low < 0 < high < ORDINARY:
+        if not -MAX_SAFE_VALUE < low < 0 < high < MAX_SAFE_VALUE:
             return cls.of(values), cls.of(np.clip(values, 0, ceiling))
         zeros, top = int(np.count_nonzero(values == 0)), min(high, ceiling)
         capped = np.minimum(values, top) if top < high else values
         negative, positive = Histogram.of_each_sign(capped, low, top, zeros)
         whole = negative + positive
         if top < high:
-            over, at_top = values[values > top], _only(top)
+            # The input's values above the ceiling were counted at it. Move them to their bins.
+            over, at_top = values[values > top], _single_value_histogram(top)
             whole += Histogram(at_top.exponent, -over.size * at_top.counts)
             whole += Histogram.of(over, high, 0)
         return (
@@ -64,22 +66,22 @@ class TensorStatistics:
 
     @classmethod
     def joined(cls, parts: Sequence["TensorStatistics"]) -> "TensorStatistics":
-        """Of one run's tensor that holds just the values of these."""
+        """The statistics of a concatenation, from those of its parts in the same run."""
         if len(parts) == 1:
             return parts[0]
         total = sum(parts[1:], parts[0])
-        held = [part for part in parts if part.zeros or part.histogram.counts.any()]
-        low = min((part.minimum for part in held), default=0.0)
-        high = max((part.maximum for part in held), default=0.0)
+        nonempty = [part for part in parts if part.zeros or part.histogram.counts.any()]
+        low = min((part.minimum for part in nonempty), default=0.0)
+        high = max((part.maximum for part in nonempty), default=0.0)
         size = int(total.histogram.counts.sum()) + total.zeros
         return cls._of_run(low, high, size, total.zeros, total.histogram, total.non_finite)
 
     @classmethod
     def _of_run(
-        cls, low: float, high: float, size: int, zeros: int, counted: Histogram, non_finite: int = 0
+        cls, low: float, high: float, size: int, zeros: int, histogram: Histogram, non_finite: int = 0
     ) -> "TensorStatistics":
         squared_spans = (max(high, 0) - min(low, 0)) ** 2 * (size - zeros)
-        return cls(1, low, high, low, high, squared_spans, zeros, non_finite, counted)
+        return cls(1, low, high, low, high, squared_spans, zeros, non_finite, histogram)
 
     def __add__(self, other: "TensorStatistics") -> "TensorStatistics":
         return TensorStatistics(
@@ -101,12 +103,12 @@ class TensorStatistics:
 
     @functools.cached_property
     def is_discrete(self) -> bool:
-        """Pixels and the like take few, evenly spaced values, which their whole range holds."""
+        """Whether the tensor takes a few separate values, as pixels do, which min-max preserves."""
         bins = np.flatnonzero(self.histogram.counts)
-        return bool(bins.size < 2 or (bins.size <= LEVELS and np.diff(bins).min() > 1))
+        return bool(bins.size < 2 or (bins.size <= MAX_DISCRETE_LEVELS and np.diff(bins).min() > 1))
 
     def occupied(self) -> tuple[np.ndarray, np.ndarray]:
-        """The centre and the count of each bin that holds values."""
+        """The centre and the count of each bin that is not empty."""
         edges, counts = self.histogram.edges, self.histogram.counts
         bins = np.flatnonzero(counts)
         centres = np.clip((edges[bins] + edges[bins + 1]) / 2, self.minimum, self.maximum)
@@ -115,8 +117,9 @@ class TensorStatistics:
 
 @dataclass(frozen=True, eq=False)
 class ChannelStatistics:
-    """Each channel of a tensor, for choosing how to rescale them."""
+    """Per-channel totals, from which rescale factors are chosen. The extremes include 0."""
 
+    # The number of values in each channel.
     count: int
     minimum: np.ndarray
     maximum: np.ndarray
@@ -147,7 +150,7 @@ class ChannelStatistics:
 
 
 @functools.lru_cache(16)
-def _only(value: float) -> Histogram:
+def _single_value_histogram(value: float) -> Histogram:
     return Histogram.of(np.array([value], np.float32), value, 0)
 
 

@@ -1,4 +1,4 @@
-"""How long a device takes for each kind of work."""
+"""The time table: how long a device takes for each kind of work, and its stored file."""
 
 import dataclasses
 import json
@@ -10,8 +10,8 @@ from ptqflow.utils.errors import InputError, brief, listing
 from ptqflow.utils.files import FORMAT_VERSIONS, write_json
 
 FORMAT = "ptqflow-times"
-# A second for one element: any more is a slip of the hand, and would overflow a model's sum.
-SLOWEST = 1e9
+# One second for each element. A larger rate can only be a typing error.
+MAX_RATE = 1e9
 CURE = "Correct the time table, or write a new one with `ptqflow profile -o FILE`."
 
 
@@ -19,20 +19,20 @@ CURE = "Correct the time table, or write a new one with `ptqflow profile -o FILE
 class TimeTable:
     """Rates in nanoseconds. Their names are the keys of the stored file."""
 
-    # For each multiply-add. `weights` is the float kernel for weights that are not packed ahead.
+    # For each multiply-add. `_weights` is the float kernel for weights dequantized at run time.
     conv_float: float
     conv_integer: float
     conv_weights: float
     conv_dynamic: float
     depthwise_float: float
     depthwise_integer: float
-    # Where the number of channels is no multiple of 16.
+    # For a number of channels that is not a multiple of 16.
     depthwise_integer_uneven: float
     depthwise_weights: float
     depthwise_dynamic: float
     matmul_float: float
     matmul_integer: float
-    # For each weight: to read it, and to dequantize it first in every run.
+    # For each weight: to read it, and to dequantize it at run time.
     weight_float: float
     weight_integer: float
     weight_dequantized_conv: float
@@ -42,9 +42,9 @@ class TimeTable:
     output_integer: float
     output_dynamic: float
     output_matmul: float
-    # For each element of the windows that a Conv with no direct kernel copies out (im2col).
+    # For each element that im2col copies, in a float Conv that has no direct kernel.
     window_float: float
-    # For each such window of codes, whatever its size.
+    # For each window that im2col copies in an integer Conv, whatever its size.
     window_integer: float
     # For each element of a node between layers: Add or Mul, a function such as Sigmoid, a copy.
     arithmetic_float: float
@@ -54,19 +54,20 @@ class TimeTable:
     copy_float: float
     copy_integer: float
     resize_integer: float
-    # For each element that enters or leaves a float Conv's blocks of channels.
+    # For each element that is reordered to or from a float Conv's blocked layout (NCHWc).
     layout: float
-    # For each element at a border. `measure` finds a dynamic layer's range and quantizes to it.
+    # For each element that is converted between a float node and an integer one.
     quantize: float
     dequantize: float
     border_layout: float
+    # For each element of a dynamic layer's input: to find its range, and to quantize it.
     measure: float
-    # For each kernel that is started.
+    # For each kernel launch.
     kernel: float
 
     def save(self, path: Path, device: str) -> None:
         header = {"format": FORMAT, "format_version": FORMAT_VERSIONS["times"], "device": device}
-        write_json(path, header | {"nanoseconds": {name: getattr(self, name) for name in RATES}})
+        write_json(path, header | {"nanoseconds": dataclasses.asdict(self)})
 
     @classmethod
     def load(cls, path: Path) -> "TimeTable":
@@ -83,7 +84,8 @@ class TimeTable:
                 "Upgrade ptqflow."
             )
         rates = content.get("nanoseconds")
-        if fault := _fault(rates) if version == known else f"its format_version is {version!r}":
+        fault = _fault(rates) if version == known else f"its format_version is {version!r}"
+        if fault:
             raise InputError(f"{path} cannot be used: {fault}.\n{CURE}")
         return cls(**{name: float(content["nanoseconds"][name]) for name in RATES})
 
@@ -99,7 +101,7 @@ def _fault(rates: Any) -> str | None:
     if missing := [name for name in RATES if name not in rates]:
         return f"it lacks {listing(missing)}"
     for name, rate in rates.items():
-        if type(rate) not in (int, float) or not 0 <= rate <= SLOWEST:
-            return f"{name} is {rate!r:.40}, and must be a number from 0 to {SLOWEST:g}"
+        if type(rate) not in (int, float) or not 0 <= rate <= MAX_RATE:
+            return f"{name} is {rate!r:.40}, and must be a number from 0 to {MAX_RATE:g}"
     free = [name for name in ("conv_float", "matmul_float") if not rates[name]]
     return f"{listing(free)} must be more than 0" if free else None

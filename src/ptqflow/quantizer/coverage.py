@@ -1,4 +1,4 @@
-"""How much of a model is quantized, in bytes and in multiply-adds, and what is left."""
+"""How much of a model is quantized, in bytes and in multiply-adds, and what stays float."""
 
 import math
 from collections.abc import Container
@@ -18,9 +18,9 @@ from ptqflow.graph.files import weight_bytes
 from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
 from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.graph.ties import tied_layers
-from ptqflow.quantizer.costs.timing import Timing
+from ptqflow.quantizer.costs.timing import multiply_adds
 
-# The summary names this many of the things that are left, if each has this share of the bytes.
+# To stay short, the summary lists only this many float weights, each with this share of the bytes.
 MAX_NAMED, MIN_NAMED_SHARE = 5, 0.002
 
 
@@ -33,7 +33,7 @@ class Weights(NamedTuple):
 
 @dataclass
 class Coverage:
-    # By something of their content, so that those which nodes or graphs share count once.
+    # Keyed by content, so that weights which several nodes or graphs share count once.
     weights: dict[object, Weights] = field(default_factory=dict)
     multiply_adds: float = 0.0
     integer_multiply_adds: float = 0.0
@@ -61,38 +61,40 @@ class Coverage:
 def coverage_of(
     model: ir.Model, plan: Plan, statistics: Statistics, table: TimeTable, planned: Container[str]
 ) -> Coverage:
-    """Of one graph. Its `planned` bodies are added by whoever knows how often it runs."""
-    graph, found, timing = model.graph, Coverage(), Timing(table, sizes_of(statistics))
+    """One graph's coverage. The caller adds the `planned` subgraphs, with how often each runs."""
+    graph, coverage, size_of = model.graph, Coverage(), sizes_of(statistics)
 
     def count(key: object, node: ir.Node, size: int, is_quantized: bool) -> None:
-        found.weights[key] = Weights(node, size, is_quantized, plan.assignment[edit.name(node)][1])
+        reason = plan.assignment[edit.name(node)].reason
+        coverage.weights[key] = Weights(node, size, is_quantized, reason)
 
     for layer in layers_of(graph):
         is_quantized = plan.precision(layer.node) in QUANTIZED
         count(_key(layer.matrix()), layer.node, 4 * math.prod(layer.shape), is_quantized)
     constants, ties = constants_of(graph), tied_layers(graph)
-    for node, own in constants.items():
-        # A chip's integer node rounds its constants like activations.
+    for node, node_constants in constants.items():
         is_quantized = plan.precision(node) in QUANTIZED
-        is_counted = node in ties and (is_quantized or node.name in plan.ties)
-        for constant in () if is_counted else own:
+        if node in ties and (is_quantized or node.name in plan.ties):
+            continue  # This table is stored as the weight of its tied layer, counted above.
+        for constant in node_constants:
             count(_key(constant.matrix()), node, 4 * constant.size, is_quantized)
     for subgraph in subgraphs_of(graph):
         if subgraph.name not in planned:
             count(subgraph.name, subgraph.node, weight_bytes(subgraph.lifted(model)), False)
     for node in graph:
+        # Some operators, such as tree ensembles, keep their weights in attributes.
         lists = (e.value for e in node.attributes.values() if e.type == ir.AttributeType.FLOATS)
         if (length := sum(map(len, lists))) >= MIN_ELEMENTS:
             count(node, node, 4 * length, False)
         if edit.kind(node) in WEIGHTED or (node in constants and node.op_type in READING_WEIGHTS):
-            work = timing.multiplies(node) if len(node.inputs) > 1 else 0
-            found.multiply_adds += work * (not _is_quantized_already(node))
-            found.integer_multiply_adds += work * _multiplies_integers(node, plan)
-    return found
+            work = multiply_adds(node, size_of) if len(node.inputs) > 1 else 0
+            coverage.multiply_adds += work * (not _is_quantized_already(node))
+            coverage.integer_multiply_adds += work * _multiplies_integers(node, plan)
+    return coverage
 
 
 def count_quantized_already(graph: ir.Graph) -> int:
-    """The layers that came with codes."""
+    """Count the layers that the input model has in quantized form."""
     return sum(
         _is_quantized_already(n) or n.op_type in roles.INTEGER_KERNELS for n in graph.all_nodes()
     )
@@ -110,4 +112,5 @@ def _multiplies_integers(node: ir.Node, plan: Plan) -> bool:
 
 
 def _key(matrix: np.ndarray) -> object:
+    """A cheap fingerprint: the shape, the first row and the last column."""
     return matrix.shape, matrix[0, 0].tobytes(), matrix[-1, :, -1].tobytes()

@@ -1,4 +1,7 @@
-"""Everything that runs a graph. ONNX Runtime sessions are made here alone."""
+"""Running graphs: a model and samples go in, and its outputs or inner tensors come out.
+
+Only this package imports ONNX Runtime. Read `session.py` first, then `observe.py`.
+"""
 
 import os
 

@@ -1,8 +1,8 @@
-"""Make a model's random draws follow its inputs, so that two models can be compared on a sample.
+"""Make a model's random numbers a function of its inputs, so that two models can be compared.
 
-A seed would not do: ONNX Runtime's generators go on from run to run, so a sample's numbers would
-depend on the threads, and on the lengths of all samples before it. Each draw becomes a look-up in
-a seeded table instead, from a start that is a hash of the sample.
+A draw is a node that generates random numbers. Seeding it is not enough: ONNX Runtime's generators
+keep their state between runs, so a sample's numbers would depend on the samples before it. So each
+draw is replaced by a look-up in a fixed random table, starting at a hash of the sample.
 """
 
 import zlib
@@ -20,9 +20,11 @@ from ptqflow.graph.edit import rename_repeated_tensors
 from ptqflow.graph.files import load_model, to_array_proto
 from ptqflow.graph.zipmap import MAPS_KEY
 
+# The added input that holds the hash.
 START = "ptqflow.first_draw"
 # A prime, so that no axis of a tensor repeats in step with the table.
 TABLE_SIZE = 65_537
+# An older model is converted to this opset, which has all the operators of the look-up.
 LOOK_UP_OPSET = 13
 DRAWING = frozenset(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial".split()
@@ -37,8 +39,8 @@ def is_draw(node: ir.Node) -> bool:
 
 
 def draws(model: ir.Model) -> bool:
-    subgraphs = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(map(is_draw, (*model.graph.all_nodes(), *subgraphs)))
+    in_functions = (node for function in model.functions.values() for node in function.all_nodes())
+    return any(map(is_draw, (*model.graph.all_nodes(), *in_functions)))
 
 
 def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -50,9 +52,10 @@ def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def repeatable(source: ir.Model | Path) -> ir.Model | Path:
-    """The source itself if it draws nothing and gives arrays, or else a copy that does so."""
+    """A version of the model whose outputs are arrays, and are the same for the same inputs."""
     model = load_model(source) if isinstance(source, Path) else source
     if not draws(model):
+        # A file that outputs maps (ZipMap) outputs arrays only in its loaded form.
         return model if MAPS_KEY in model.metadata_props else source
     model = model.clone()
     common.InlinePass()(model)
@@ -67,7 +70,7 @@ def repeatable(source: ir.Model | Path) -> ir.Model | Path:
 
 
 def pin_draws(model: ir.Model) -> None:
-    """In place. A model that draws gets the further input START."""
+    """Replace each draw by a look-up, in place. If there is any, add the input START."""
     if nodes := list(filter(is_draw, model.graph.all_nodes())):
         start = ir.val(START, ir.DataType.INT64, ())
         model.graph.inputs.append(start)
@@ -77,7 +80,7 @@ def pin_draws(model: ir.Model) -> None:
 
 
 class _Replacement:
-    """The nodes that stand for one draw, in whichever graph it lies."""
+    """Builds the nodes that replace one draw, which may be in a subgraph."""
 
     def __init__(self, node: ir.Node, start: ir.Value, seed: int) -> None:
         self._node, self._start, self._added = node, start, list[ir.Node]()
@@ -111,12 +114,12 @@ class _Replacement:
             gain = self._op("Cast", self._op("Div", self._float(kept), share), to=dtype)
             return [self._op("Mul", x, gain), kept]
         if node.op_type == "Bernoulli":
-            # As ONNX Runtime computes it, from ONNX's function body, which gives 1 - p.
+            # ONNX Runtime follows ONNX's function body, which gives 1 with probability 1 - p.
             drawn = self._op("Greater", drawn, self._float(edit.operand(node)))
         return [self._op("Cast", drawn, to=dtype)]
 
     def _classes(self, logits: ir.Value, shape: ir.Value) -> ir.Value:
-        """The largest of the logits plus Gumbel noise is a draw from their softmax."""
+        """The argmax of the logits plus Gumbel noise is a draw from their softmax."""
         count = self._ints([edit.attribute(self._node, "sample_size", 1)])
         shape = self._op("Concat", count, shape, axis=0)
         noise = self._look_up(self._random.gumbel(size=TABLE_SIZE), shape)
@@ -125,12 +128,12 @@ class _Replacement:
         return self._op("Cast", self._op("Transpose", best), to=dtype)
 
     def _look_up(self, table: np.ndarray, shape: ir.Value) -> ir.Value:
-        # To Reshape, a length of 0 means another thing, so an empty axis comes in last.
+        # Reshape reads a length of 0 as "unchanged", so the final Expand makes any empty axis.
         lengths = self._op("Max", shape, self._ints(1))
         stop = self._op("Add", self._start, self._op("ReduceProd", lengths, keepdims=0))
-        places = self._op("Range", self._start, stop, self._ints(1))
-        places = self._op("Mod", places, self._ints(TABLE_SIZE))
-        flat = self._op("Gather", self._constant(table.astype(np.float32)), places)
+        indices = self._op("Range", self._start, stop, self._ints(1))
+        indices = self._op("Mod", indices, self._ints(TABLE_SIZE))
+        flat = self._op("Gather", self._constant(table.astype(np.float32)), indices)
         return self._op("Expand", self._op("Reshape", flat, lengths), shape)
 
     def _float(self, value: ir.Value) -> ir.Value:

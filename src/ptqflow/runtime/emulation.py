@@ -1,17 +1,17 @@
-"""Run bfloat16 models where there are no kernels for them."""
+"""Rewrite a model so that ONNX Runtime's CPU kernels compute what another device would."""
 
 import onnx_ir as ir
 
 from ptqflow.graph import edit
 
-NARROW, WIDE = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+BFLOAT16, FLOAT32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
-# In the name of a DequantizeLinear whose grid the target's compiler does not round on.
+# Marks the name of a DequantizeLinear whose Q/DQ pair the target's compiler fuses away.
 SKIPPED = "_skipped_grid"
 
 
-def skip_grids(model: ir.Model) -> ir.Model:
-    """This uses the given model up."""
+def remove_skipped_qdq(model: ir.Model) -> ir.Model:
+    """Remove the Q/DQ pairs that are marked SKIPPED, in place."""
     editor = edit.Editor(model)
     for node in list(model.graph):
         if node.op_type == "DequantizeLinear" and SKIPPED in edit.name(node):
@@ -22,7 +22,7 @@ def skip_grids(model: ir.Model) -> ir.Model:
 
 
 def emulate_bfloat16(original: ir.Model) -> ir.Model | None:
-    """A copy whose nodes compute in float32 and round their results. None if none has to."""
+    """A copy that computes in float32 and rounds to bfloat16, or None if no node uses that type."""
     model = original.clone()
     graphs = list(model.graphs())
     changed = sum(_emulate_in(edit.Editor(model, graph)) for graph in graphs)
@@ -33,15 +33,15 @@ def _emulate_in(editor: edit.Editor) -> int:
     nodes = [
         node
         for node in editor.graph
-        if node.op_type != "Cast" and any(value.dtype == NARROW for value in node.outputs)
+        if node.op_type != "Cast" and any(value.dtype == BFLOAT16 for value in node.outputs)
     ]
     for node in nodes:
         for index, value in enumerate(node.inputs):
-            if value is not None and value.dtype == NARROW:
-                wide = editor.apply(node, "Cast", [value], f"{value.name}_wide", to=WIDE)
-                node.replace_input_with(index, wide)
-        for value in (value for value in node.outputs if value.dtype == NARROW):
-            rounded = editor.append_to(value, "Cast", [], f"{value.name}_rounded", to=NARROW)
+            if value is not None and value.dtype == BFLOAT16:
+                upcast = editor.apply(node, "Cast", [value], f"{value.name}_wide", to=FLOAT32)
+                node.replace_input_with(index, upcast)
+        for value in (value for value in node.outputs if value.dtype == BFLOAT16):
+            rounded = editor.append_to(value, "Cast", [], f"{value.name}_rounded", to=BFLOAT16)
             editor.substitute(value, rounded, except_in=[edit.producer(rounded)])
-            value.type, rounded.type = ir.TensorType(WIDE), ir.TensorType(NARROW)
+            value.type, rounded.type = ir.TensorType(FLOAT32), ir.TensorType(BFLOAT16)
     return len(nodes)

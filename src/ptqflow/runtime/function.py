@@ -25,7 +25,7 @@ class InferenceFunction:
         options = ort.SessionOptions()
         options.log_severity_level = 3
         options.graph_optimization_level = _level(level)
-        # The model may be a decrypted one, whose weights should reach no file.
+        # The model may be a decrypted one, whose weights must not be written to a file.
         self.session = start_session(model, options, _providers(providers), MAX_IN_MEMORY_BYTES)
         self._inputs, outputs = inputs_of(model), outputs_of(model)
         self.input_names = tuple(port.name for port in self._inputs)
@@ -42,10 +42,10 @@ class InferenceFunction:
                 "Pass one array for each input, in that order."
             )
         feed = {}
-        for number, (port, given) in enumerate(zip(self._inputs, inputs, strict=True), 1):
+        for number, (port, argument) in enumerate(zip(self._inputs, inputs, strict=True), 1):
             name = f"Argument {number}"
             feed[port.name] = with_dtype(
-                np.asarray(given, str) if port.dtype == "str" else as_array(given, name), port, name
+                np.asarray(argument, str) if port.dtype == "str" else as_array(argument, name), port, name
             )
             if not port.fits(feed[port.name].shape):
                 raise wrong_shape(feed[port.name], port, name)
@@ -63,7 +63,7 @@ def _level(level: Any) -> Any:
 
 
 def _providers(wanted: Providers) -> list[Provider]:
-    """Those that this installation lacks are passed over with a warning, if any is left."""
+    """Require one installed provider. ONNX Runtime skips the missing ones with a warning."""
     entries = [wanted] if isinstance(wanted, str) else wanted or [CPU]
     chosen = [entry if isinstance(entry, tuple) else (entry, {}) for entry in entries]
     names, available = [name for name, _ in chosen], ort.get_available_providers()

@@ -39,7 +39,7 @@ def name() -> str:
 
 
 def kind() -> str:
-    """Equal on machines whose speed-ups can be compared. A container's name does not last."""
+    """Identifies machines whose speed-ups are comparable, even in containers with changing names."""
     return f"{cpu_name()}, {architecture()}{', saturating' * saturates()}"
 
 
@@ -58,7 +58,8 @@ def optimized_operators(model: ir.Model | Path) -> Counter[str]:
         try:
             Session(model, save_optimized=path)
         except InputError as error:
-            # ONNX Runtime reports a failed write as a model that does not load.
+            # ONNX Runtime reports a failed write as a load error. If the model loads without
+            # writing, then the write failed.
             Session(model)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
         graph = onnx.load(path, load_external_data=False).graph

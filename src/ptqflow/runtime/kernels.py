@@ -12,8 +12,9 @@ from ptqflow.runtime.session import Feed, Session
 from ptqflow.utils.files import read_json
 from ptqflow.utils.temporary import temporary_folder
 
+# More runs give a steadier median. The time limit keeps a slow model from delaying the report.
 MIN_RUNS, MAX_RUNS, MAX_SECONDS = 3, 9, 3.0
-# Their time is that of the kernels in their bodies.
+# The kernels in their subgraphs are listed too, so these would count twice.
 CONTAINERS = ("If", "Loop", "Scan")
 
 
@@ -24,7 +25,7 @@ class Kernel(NamedTuple):
 
 
 def kernel_times(models: Sequence[Path], feed: Feed) -> list[list[Kernel]]:
-    """Medians on one thread. The models take turns, and their first runs do not count."""
+    """Median times on one thread. The models take turns, and the first run is a warm-up."""
     with temporary_folder() as folder:
         sessions = [Session(m, profile_to=folder / str(n)) for n, m in enumerate(models)]
         deadline = time.perf_counter() + MAX_SECONDS
@@ -45,4 +46,4 @@ def _kernels(profile: Path) -> list[Kernel]:
         if starts and name.endswith("_kernel_time") and operator not in CONTAINERS:
             run = bisect.bisect(starts, event["ts"]) - 1
             times[name.removesuffix("_kernel_time"), operator][run] += event["dur"] / 1000
-    return [Kernel(*key, statistics.median(own[1:] or own)) for key, own in times.items()]
+    return [Kernel(*key, statistics.median(runs[1:] or runs)) for key, runs in times.items()]

@@ -1,4 +1,8 @@
-"""Look at a model's inner tensors, sample by sample."""
+"""Run a model over samples, for its outputs (`predict`) or its inner tensors (`observe`).
+
+A pass over the samples is slow, so code that needs inner tensors is written as an `Observer`. That
+can join calibration's statistics pass (`calibration.collect.measure`), or run by `run_observer`.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +23,7 @@ K = TypeVar("K")
 R = TypeVar("R")
 S = TypeVar("S", bound="Summable")
 
-# How much the tensors of the samples in flight may take together.
+# The bytes that all threads' tensors may take together. A large model gets fewer threads.
 MEMORY_BUDGET = 1_000_000_000
 
 
@@ -28,12 +32,20 @@ class Summable(Protocol):
 
 
 class Observer(Protocol):
-    """Looks at tensors of its own, on some of the samples of another's pass."""
+    """Names the tensors and the samples that it needs, and gets those tensors batch by batch."""
 
     tensors: list[str]
     samples: Samples
 
-    def keep(self, index: int, arrays: Arrays) -> None: ...
+    def record(self, index: int, arrays: Arrays) -> None:
+        """Take the tensors of batch `samples[index]`. Threads call this in any order."""
+
+
+def run_observer(
+    model: ir.Model, observer: Observer, label: str, providers: Sequence[str] = (CPU,)
+) -> None:
+    if observer.tensors:
+        list(observe(model, observer.tensors, observer.samples, observer.record, label, providers))
 
 
 def observe(
@@ -46,14 +58,18 @@ def observe(
 ) -> Iterator[R]:
     """Yield `summarize(batch number, tensors)` for each batch in order, working on threads."""
     session = Session(repeatable(tapped(model, tensors)), providers, is_tapped=True)
+    # The first batch shows how much memory a thread needs. Popping it from a list frees it early.
     first = [_inner_tensors(session, samples[0])]
-    size = sum(array.nbytes for array in first[0].values())
-    workers = max(1, min(cores(), MEMORY_BUDGET // (size + 1)))
+    workers = worker_count(sum(array.nbytes for array in first[0].values()))
 
     def work(index: int) -> R:
         return summarize(index, _inner_tensors(session, samples[index]) if index else first.pop())
 
     yield from progress(ordered_map(work, range(len(samples)), workers), label, len(samples))
+
+
+def worker_count(bytes_per_run: float) -> int:
+    return int(np.clip(MEMORY_BUDGET / (bytes_per_run + 1), 1, cores()))
 
 
 def accumulate(summaries: Iterable[dict[K, S]]) -> dict[K, S]:
@@ -71,37 +87,37 @@ def predict(
     arithmetic: Arithmetic = "native",
     label: str = "Running",
 ) -> Iterator[Arrays]:
-    """The model's outputs for each batch. In a sequence it gets its own states back."""
+    """Yield each batch's outputs. A streaming model is fed the states of its previous frame."""
     yield from outputs_of(Session(repeatable(model), arithmetic=arithmetic), samples, label)
 
 
 def outputs_of(session: Session, samples: Samples, label: str) -> Iterator[Arrays]:
-    """The same of a model that is loaded."""
-    results = ordered_map(lambda index: _outputs(session, samples[index]), range(len(samples)))
-    yield from progress(
-        _streamed(session, samples) if samples.longest_sequence else results, label, len(samples)
-    )
+    """`predict` for a model that is already loaded."""
+
+    def run(index: int) -> Arrays:
+        batch = samples[index]
+        return _arrays(session.run(batch.feed, batch.names[0]), batch.trim)
+
+    is_streaming = samples.longest_sequence > 0
+    results = _streamed(session, samples) if is_streaming else ordered_map(run, range(len(samples)))
+    yield from progress(results, label, len(samples))
 
 
 def _streamed(session: Session, samples: Samples) -> Iterator[Arrays]:
-    frame, outputs, carried = None, Arrays(), Arrays()
+    frame, outputs, states = None, Arrays(), Arrays()
     for batch in samples:
         if batch.frame and batch.frame.follows(frame):
-            carried |= {name: outputs[source] for name, source in batch.frame.sources.items()}
+            states |= {name: outputs[source] for name, source in batch.frame.sources.items()}
         else:
-            carried = {}
-        frame, outputs = batch.frame, session.run(batch.feed | carried, batch.names[0])
+            states = {}
+        frame, outputs = batch.frame, session.run(batch.feed | states, batch.names[0])
         yield _arrays(dict(outputs), batch.trim)
 
 
 def float_runner(model: ir.Model) -> Callable[[Arrays, str], Arrays]:
-    """It loads the model only once it is called."""
+    """A function of a feed and a sample's name that runs the model, loading it on first use."""
     session = functools.cache(lambda: Session(repeatable(model)))
     return lambda feed, name: session().run(feed, name)
-
-
-def _outputs(session: Session, batch: Batch) -> Arrays:
-    return _arrays(session.run(batch.feed, batch.names[0]), batch.trim)
 
 
 def _inner_tensors(session: Session, batch: Batch) -> Arrays:
@@ -120,6 +136,7 @@ def is_numeric(result: object) -> bool:
 
 
 def tapped(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
+    """A copy of the model whose outputs are these tensors."""
     copy = model.clone()
     values = edit.values_of(copy.graph)
     copy.graph.outputs.clear()

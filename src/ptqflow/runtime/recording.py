@@ -1,4 +1,7 @@
-"""The inputs that really reach the body of an If, Loop or Scan."""
+"""Record the inputs that reach a subgraph of an If, Loop or Scan, as samples to calibrate it.
+
+ONNX Runtime cannot output a subgraph's tensors, so the control flow is replayed here in Python.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -15,17 +18,18 @@ from ptqflow.runtime.observe import tapped
 from ptqflow.runtime.session import Session
 from ptqflow.utils.progress import progress
 
-# Of a loop's iterations over all samples, about this many are kept, and of each run at least these.
-MAX_ITERATIONS, MIN_OF_A_RUN = 512, 4
+# To bound calibration's time, about this many iterations are kept over all the samples. Each run of
+# a loop may keep the second number in any case, so that its late iterations are represented too.
+MAX_ITERATIONS, MIN_PER_RUN = 512, 4
 
-# From the values of a body's own inputs to those of its outputs.
+# Runs a subgraph once: from its declared inputs, without the captured ones, to its outputs.
 Step = Callable[[list[Any]], list[Any]]
 
 
 class Reached(NamedTuple):
-    # None if a sequence is among its inputs, which samples cannot hold.
+    # None if the subgraph reads a sequence, which samples cannot hold.
     samples: Samples | None
-    # How many times it ran, for each run of the graph around it.
+    # The subgraph's mean number of runs in one run of its parent graph.
     runs: float
 
 
@@ -43,83 +47,85 @@ def inputs_reaching(model: ir.Model, subgraph: Subgraph, samples: Samples) -> Re
         nonlocal count, has_sequences
         tensors = outer.run(batch.feed, batch.names[0]) if outer else {}
         has_sequences |= not all(isinstance(t, np.ndarray) for t in tensors.values())
-        given = [tensors.get(edit.name(v), edit.constant(v)) if v else None for v in node.inputs]
+        operands = [tensors.get(edit.name(v), edit.constant(v)) if v else None for v in node.inputs]
         captured = [tensors[edit.name(value)] for value in subgraph.captured]
 
-        def feed(own: list[Any]) -> dict[str, np.ndarray]:
-            return dict(zip(names, (*own, *captured), strict=True))
+        def feed(inputs: list[Any]) -> dict[str, np.ndarray]:
+            return dict(zip(names, (*inputs, *captured), strict=True))
 
-        def step(own: list[Any]) -> list[Any]:
+        def step(inputs: list[Any]) -> list[Any]:
             if not inner:
-                inner.append(Session(repeatable(typed(lifted, feed(own), keep_shapes=False))))
-            results = inner[0].run(feed(own), batch.names[0])
+                inner.append(Session(repeatable(typed(lifted, feed(inputs), keep_shapes=False))))
+            results = inner[0].run(feed(inputs), batch.names[0])
             return [results[edit.name(value)] for value in lifted.graph.outputs]
 
-        runs = () if has_sequences else ITERATIONS[node.op_type](subgraph, given, step)
-        kept, total = _evenly(iter(runs), max(MAX_ITERATIONS // len(samples), MIN_OF_A_RUN))
+        runs = () if has_sequences else ITERATIONS[node.op_type](subgraph, operands, step)
+        kept, total = _evenly(iter(runs), max(MAX_ITERATIONS // len(samples), MIN_PER_RUN))
         count += total
-        return (Batch(feed(own), batch.names[:1], [None]) for own in kept)
+        return (Batch(feed(inputs), batch.names[:1], [None]) for inputs in kept)
 
-    found = Samples.write(b for batch in progress(samples, "Tracing") for b in batches(batch))
-    return Reached(None, 1.0) if has_sequences else Reached(found, count / len(samples))
+    recorded = Samples.write(b for batch in progress(samples, "Tracing") for b in batches(batch))
+    return Reached(None, 1.0) if has_sequences else Reached(recorded, count / len(samples))
 
 
 def typed(model: ir.Model, feed: dict[str, np.ndarray], keep_shapes: bool) -> ir.Model:
-    """A copy whose inputs have the types of these arrays, which a body need not declare."""
+    """A copy whose inputs have the types of these arrays, which a subgraph need not declare."""
     copy = model.clone()
     for value in copy.graph.inputs:
         if (array := feed.get(edit.name(value))) is not None:
             value.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
             value.shape = value.shape if keep_shapes else ir.Shape([None] * array.ndim)
-    for value in () if keep_shapes else (v for node in copy.graph for v in node.outputs):
-        value.shape = None
+    if not keep_shapes:
+        for value in (output for node in copy.graph for output in node.outputs):
+            value.shape = None
     return copy
 
 
-def _branch(subgraph: Subgraph, given: list[Any], _: Step) -> Iterator[list[Any]]:
-    if bool(given[0].item()) == (subgraph.attribute == "then_branch"):
+def _branch(subgraph: Subgraph, operands: list[Any], _: Step) -> Iterator[list[Any]]:
+    if bool(operands[0].item()) == (subgraph.attribute == "then_branch"):
         yield []
 
 
-def _loop(subgraph: Subgraph, given: list[Any], step: Step) -> Iterator[list[Any]]:
-    trips, condition, *carried = given
+def _loop(subgraph: Subgraph, operands: list[Any], step: Step) -> Iterator[list[Any]]:
+    trips, condition, *carried = operands
     shapes = [(1,) * len(value.shape or ()) for value in list(subgraph.graph.inputs)[:2]]
-    goes_on = True if condition is None else bool(condition.item())
+    continues = True if condition is None else bool(condition.item())
     for number in itertools.count() if trips is None else range(trips.item()):
-        if not goes_on:
+        if not continues:
             return
-        own = [np.full(shapes[0], number, np.int64), np.full(shapes[1], True), *carried]
-        yield own
-        again, *carried = step(own)[: 1 + len(carried)]
-        goes_on = bool(again.item())
+        inputs = [np.full(shapes[0], number, np.int64), np.full(shapes[1], True), *carried]
+        yield inputs
+        again, *carried = step(inputs)[: 1 + len(carried)]
+        continues = bool(again.item())
 
 
-def _scan(subgraph: Subgraph, given: list[Any], step: Step) -> Iterator[list[Any]]:
+def _scan(subgraph: Subgraph, operands: list[Any], step: Step) -> Iterator[list[Any]]:
     count = edit.attribute(subgraph.node, "num_scan_inputs")
     axes, backwards = (
         edit.attribute(subgraph.node, f"scan_input_{key}", [0] * count)
         for key in ("axes", "directions")
     )
-    states = given[:-count]
+    states = operands[:-count]
     scanned = [
         np.moveaxis(array, axis, 0)[:: -1 if is_reversed else 1]
-        for array, axis, is_reversed in zip(given[-count:], axes, backwards, strict=True)
+        for array, axis, is_reversed in zip(operands[-count:], axes, backwards, strict=True)
     ]
     for elements in zip(*scanned, strict=True):
-        own = [*states, *(np.array(element, order="C") for element in elements)]
-        yield own
-        states = step(own)[: len(states)]
+        inputs = [*states, *(np.array(element, order="C") for element in elements)]
+        yield inputs
+        states = step(inputs)[: len(states)]
 
 
+# Each yields the inputs of every run of a subgraph, operands the operands of its node.
 ITERATIONS = {"If": _branch, "Loop": _loop, "Scan": _scan}
 
 
-def _evenly(runs: Iterator[list[Any]], most: int) -> tuple[list[list[Any]], int]:
-    """At most that many, spread over a number that is known only at the end, and that number."""
+def _evenly(runs: Iterator[list[Any]], limit: int) -> tuple[list[list[Any]], int]:
+    """Keep up to `limit` evenly spaced runs from a stream of unknown length, and count them all."""
     kept, stride, total = list[list[Any]](), 1, 0
     for total, run in enumerate(runs, 1):
         if (total - 1) % stride == 0:
             kept.append(run)
-        if len(kept) > most:
+        if len(kept) > limit:
             kept, stride = kept[::2], 2 * stride
     return kept, total

@@ -18,7 +18,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, to_array_proto, weight_bytes
 from ptqflow.graph.storage import external_files
 from ptqflow.runtime.draws import START, first_draw
-from ptqflow.runtime.emulation import emulate_bfloat16, skip_grids
+from ptqflow.runtime.emulation import emulate_bfloat16, remove_skipped_qdq
 from ptqflow.utils.errors import FaultyResultError, InputError, brief
 from ptqflow.utils.temporary import temporary_folder
 
@@ -26,29 +26,31 @@ log = logging.getLogger(__name__)
 
 Feed = Mapping[str, np.ndarray]
 Provider = tuple[str, dict[str, Any]]
-# native: this CPU's usual kernels. exact: integer kernels that cannot saturate on any CPU.
-# simulated: the graph as it is written, rounding values and computing in float.
-# fused: the same, without the grids that the target's compiler skips.
+# How a session computes a quantized model:
+#   native     this CPU's usual kernels
+#   exact      integer kernels that cannot saturate on any CPU
+#   simulated  fake quantization: each Q/DQ pair rounds, and the other nodes compute in float
+#   fused      simulated, without the Q/DQ pairs that the target's compiler fuses away
 Arithmetic = Literal["native", "exact", "simulated", "fused"]
 SIMULATED: tuple[Arithmetic, ...] = ("simulated", "fused")
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 GRAPH_OPTIMIZATION = ort.SessionOptions().graph_optimization_level.name
-# Past this, a model loads sooner from a file, and that saves two copies of its weights in memory.
+# A larger model loads faster from a file, which also saves two copies of its weights in memory.
 MAX_SERIALIZED_BYTES = 20_000_000
-# Past this, float weights are read from their file. Packing them for speed makes a copy.
+# A larger float model's weights are not prepacked, since that would copy them into memory.
 MAX_PACKED_BYTES = 1_000_000_000
 # TF32 keeps 10 bits of each product, too few for a float reference. By default cuDNN's algorithms
 # are chosen by timing them, which differs from run to run.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 # The metadata of every model that ptqflow has quantized has this key.
-MADE_HERE = "ptqflow.target"
+QUANTIZED_KEY = "ptqflow.target"
 # How ONNX Runtime names an operator that it does not know.
 CUSTOM_OPERATOR = re.compile(r"([\w.]+:\w+)\(-?\d+\) is not a registered function/op")
-OWN_FAULT = (
-    "This is a fault of the quantized form, not of your model or data. Keep the node that it "
-    "names float with quantize.exclude, or try another quantize.mode."
+QUANTIZED_MODEL_CURE = (
+    "This is a fault of the quantized form, not of your model or data. Use quantize.exclude to "
+    "keep the named node float, or try another quantize.mode."
 )
 
 
@@ -80,7 +82,7 @@ def choose_providers(wanted: Sequence[str]) -> list[str]:
 
 
 class Session:
-    """A loaded model. Threads may share it."""
+    """A loaded model, which several threads may run at once."""
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class Session:
         is_tapped: bool = False,
     ) -> None:
         options = ort.SessionOptions()
-        # Where inner tensors are outputs, ONNX Runtime's plan would hold room for them twice.
+        # If inner tensors are outputs (`is_tapped`), the memory pattern would reserve them twice.
         options.enable_mem_pattern = not is_tapped
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
@@ -102,10 +104,10 @@ class Session:
         if arithmetic in SIMULATED:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if arithmetic == "fused":
-            model = skip_grids(load_model(model) if isinstance(model, Path) else model.clone())
+            model = remove_skipped_qdq(_loaded(model).clone())
         if arithmetic == "exact":
             options.add_session_config_entry("session.x64quantprecision", "1")
-            model = _untied(load_model(model) if isinstance(model, Path) else model.clone())
+            model = _untied(_loaded(model).clone())
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_optimized:
@@ -132,9 +134,9 @@ class Session:
         except MemoryError:
             raise
         except Exception as error:
-            if _is_made_here(self._model):
+            if _is_quantized(self._model):
                 raise FaultyResultError(
-                    f"The quantized model fails on {sample}: {brief(error)}\n{OWN_FAULT}"
+                    f"The quantized model fails on {sample}: {brief(error)}\n{QUANTIZED_MODEL_CURE}"
                 ) from error
             raise InputError(
                 f"The model fails on {sample}: {brief(error)}\n"
@@ -146,58 +148,59 @@ def start_session(
     model: ir.Model | Path,
     options: ort.SessionOptions,
     providers: Sequence[Provider],
-    largest_serialized: int | None = None,
+    max_serialized_bytes: int | None = None,
 ) -> ort.InferenceSession:
+    """Load a model, emulating bfloat16 if need be, or raise an error that names the cause."""
     try:
-        session = _load(model, options, providers, largest_serialized or MAX_SERIALIZED_BYTES)
+        session = _load(model, options, providers, max_serialized_bytes or MAX_SERIALIZED_BYTES)
     except (MemoryError, OSError):
         raise
     except Exception as error:
-        emulated = emulate_bfloat16(load_model(model) if isinstance(model, Path) else model)
+        emulated = emulate_bfloat16(_loaded(model))
         if custom := CUSTOM_OPERATOR.search(str(error)):
             raise InputError(
                 f"The model uses the operator {custom[1]}, which this ONNX Runtime lacks, so it "
                 "cannot be calibrated or checked.\nExport it with standard operators in that "
                 "place, or quantize the parts around it as models of their own."
             ) from error
-        if emulated is None and _is_made_here(model):
+        if emulated is None and _is_quantized(model):
             raise FaultyResultError(
-                f"ONNX Runtime cannot load the quantized model: {brief(error)}\n{OWN_FAULT}"
+                f"ONNX Runtime cannot load the quantized model: {brief(error)}\n{QUANTIZED_MODEL_CURE}"
             ) from error
         if emulated is None:
             raise InputError(
                 f"ONNX Runtime cannot load the model: {brief(error)}\n"
                 "Check that the float model runs in this release of ONNX Runtime."
             ) from error
-        _say_once(
+        _warn_once(
             "There are no bfloat16 kernels here: computing in float32, and rounding each result."
         )
-        return start_session(emulated, options, providers, largest_serialized)
+        return start_session(emulated, options, providers, max_serialized_bytes)
     session.disable_fallback()
     for name in {name for name, _ in providers} - set(session.get_providers()):
         log.warning("%s did not start: falling back to the CPU.", name)
     return session
 
 
-_say_once = functools.cache(log.warning)
+_warn_once = functools.cache(log.warning)
 
 
 def _load(
     model: ir.Model | Path,
     options: ort.SessionOptions,
     providers: Sequence[Provider],
-    largest_serialized: int,
+    max_serialized_bytes: int,
 ) -> ort.InferenceSession:
     if isinstance(model, Path):
         if not (model.is_symlink() and external_files(linked := load_model(model))):
             return ort.InferenceSession(str(model), options, providers)
         # ONNX Runtime refuses some of the links in Hugging Face's cache.
         model = linked
-    if weight_bytes(model) <= largest_serialized:
+    if weight_bytes(model) <= max_serialized_bytes:
         return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(temporary_folder()) / "model.onnx"
-        if weight_bytes(model) > MAX_PACKED_BYTES and MADE_HERE not in model.metadata_props:
+        if weight_bytes(model) > MAX_PACKED_BYTES and QUANTIZED_KEY not in model.metadata_props:
             options.add_session_config_entry("session.disable_prepacking", "1")
         ir.save(model, path, external_data="weights", size_threshold_bytes=4096)
         try:
@@ -211,12 +214,16 @@ def _load(
     return session
 
 
-def _is_made_here(model: ir.Model | Path) -> bool:
-    return MADE_HERE in (load_model(model) if isinstance(model, Path) else model).metadata_props
+def _loaded(model: ir.Model | Path) -> ir.Model:
+    return load_model(model) if isinstance(model, Path) else model
+
+
+def _is_quantized(model: ir.Model | Path) -> bool:
+    return QUANTIZED_KEY in _loaded(model).metadata_props
 
 
 def _untied(model: ir.Model) -> ir.Model:
-    """Under session.x64quantprecision, int8 weights that two layers share fail to load."""
+    """Copy shared int8 weights for each layer: under x64quantprecision they would fail to load."""
     editor = edit.Editor(model)
     for name, value in list(model.graph.initializers.items()):
         qvalues = edit.constant(value) if len(value.uses()) > 1 else None

@@ -1,4 +1,7 @@
-"""Run a graph a part at a time over many samples, while the parts ahead are still changing."""
+"""Run a graph over all samples one part at a time, as sequential refinement needs.
+
+Between two steps, the caller may rewrite the nodes that have not run yet.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +11,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.extract import extract_nodes
 from ptqflow.graph.qdq import quantized_type
 from ptqflow.runtime.draws import START, first_draw
-from ptqflow.runtime.session import MADE_HERE, Arithmetic, Session
+from ptqflow.runtime.session import QUANTIZED_KEY, Arithmetic, Session
 from ptqflow.utils.parallel import each
 from ptqflow.utils.spool import Slot, Spool
 
@@ -20,17 +23,16 @@ RERUN = frozenset(
 )
 
 
-class Column:
-    """One tensor's value for every sample, on disk."""
+class StoredTensor:
+    """One tensor's value in every batch, on disk."""
 
     def __init__(self) -> None:
         self._spool = Spool()
         self.slots: dict[int, Slot] = {}
 
     def __setitem__(self, index: int, array: np.ndarray) -> None:
-        self.slots[index] = self._spool.append(
-            array.astype(str) if array.dtype == object else array
-        )
+        array = array.astype(str) if array.dtype == object else array
+        self.slots[index] = self._spool.append(array)
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self._spool.read(self.slots[index])
@@ -46,35 +48,35 @@ class Stepper:
     def __init__(self, model: ir.Model, samples: Samples, arithmetic: Arithmetic) -> None:
         self._model, self._count, self._arithmetic = model, len(samples), arithmetic
         self._done: set[ir.Node] = set()
-        self._columns = {value: Column() for value in model.graph.inputs}
+        self._stored = {value: StoredTensor() for value in model.graph.inputs}
         for index, batch in enumerate(samples):
-            for value, column in self._columns.items():
+            for value, tensor in self._stored.items():
                 if value.name == START:
-                    column[index] = first_draw(batch.feed)
-                else:  # An optional input has its default.
-                    given = batch.feed.get(edit.name(value), edit.constant(value))
-                    column[index] = np.asarray(given)
+                    tensor[index] = first_draw(batch.feed)
+                else:  # An optional input that is not fed takes its default.
+                    array = batch.feed.get(edit.name(value), edit.constant(value))
+                    tensor[index] = np.asarray(array)
 
-    def column(self, value: ir.Value) -> Column:
-        """Advance to a value that some node which has not run yet reads."""
-        if value in self._columns:
-            return self._columns[value]
+    def advance_to(self, value: ir.Value) -> StoredTensor:
+        """Run the nodes that `value` needs. Some consumer of `value` must not have run yet."""
+        if value in self._stored:
+            return self._stored[value]
         return self._run(self._nodes_upstream(value), value)
 
     def _nodes_upstream(self, value: ir.Value) -> list[ir.Node]:
-        """The nodes to run for `value`, each after those that it reads."""
+        """The nodes to run for `value`, in topological order."""
         ordered: dict[ir.Node, None] = {}
         stack = [value.producer()]
         while stack:
             node = stack[-1]
             assert node is not None
-            sources = (v.producer() for v in edit.reads(node) if v not in self._columns)
+            sources = (v.producer() for v in edit.reads(node) if v not in self._stored)
             if waiting := [n for n in sources if n is not None and n not in ordered]:
                 stack += waiting
             else:
                 ordered[node] = None
                 stack.pop()
-        # Take a result's quantizer along, so that the kernel fuses and codes are what is stored.
+        # Include each output's QuantizeLinear, so that integer kernels fuse and 8 bits are stored.
         for node in list(ordered):
             for consumer in node.successors():
                 if consumer.op_type == "QuantizeLinear" and not (
@@ -83,40 +85,40 @@ class Stepper:
                     ordered[consumer] = None
         return list(ordered)
 
-    def _run(self, nodes: list[ir.Node], wanted: ir.Value) -> Column:
+    def _run(self, nodes: list[ir.Node], wanted: ir.Value) -> StoredTensor:
         kept = [node for node in nodes if not _reruns(node)]
         self._done.update(kept)
-        sources = dict.fromkeys(v for node in nodes for v in edit.reads(node) if v in self._columns)
-        results = [v for node in kept for v in node.outputs if self._is_awaited(v)]
+        sources = dict.fromkeys(v for node in nodes for v in edit.reads(node) if v in self._stored)
+        results = [v for node in kept for v in node.outputs if self._is_still_needed(v)]
         outputs = list(dict.fromkeys([*results, wanted]))
         part = extract_nodes(self._model, nodes, list(sources), outputs)
         for source, port in zip(sources, part.graph.inputs, strict=True):
-            _declare(port, self._columns[source])
-        part.metadata_props[MADE_HERE] = ""
+            _declare(port, self._stored[source])
+        part.metadata_props[QUANTIZED_KEY] = ""
         session = Session(part, arithmetic=self._arithmetic)
-        columns = {edit.name(value): Column() for value in outputs}
+        computed = {edit.name(value): StoredTensor() for value in outputs}
 
-        def advance(index: int) -> None:
-            feed = {edit.name(value): self._columns[value][index] for value in sources}
+        def run_batch(index: int) -> None:
+            feed = {edit.name(value): self._stored[value][index] for value in sources}
             for name, array in session.run(feed).items():
-                columns[name][index] = array
+                computed[name][index] = array
 
-        each(advance, range(self._count))
-        self._columns |= {value: columns[edit.name(value)] for value in results}
-        self._columns = {v: c for v, c in self._columns.items() if self._is_awaited(v)}
-        return columns[edit.name(wanted)]
+        each(run_batch, range(self._count))
+        self._stored |= {value: computed[edit.name(value)] for value in results}
+        self._stored = {v: stored for v, stored in self._stored.items() if self._is_still_needed(v)}
+        return computed[edit.name(wanted)]
 
-    def _is_awaited(self, value: ir.Value) -> bool:
+    def _is_still_needed(self, value: ir.Value) -> bool:
         for consumer in map(self._outermost, value.consumers()):
             if _reruns(consumer):
-                if any(map(self._is_awaited, consumer.outputs)):
+                if any(map(self._is_still_needed, consumer.outputs)):
                     return True
             elif consumer not in self._done:
                 return True
         return False
 
     def _outermost(self, node: ir.Node) -> ir.Node:
-        """The node of the main graph that is, or holds, this one."""
+        """The node itself or, if it is in a subgraph, the main graph's node that contains it."""
         if node.graph is self._model.graph:
             return node
         return next(
@@ -127,13 +129,13 @@ class Stepper:
 
 
 def _reruns(node: ir.Node) -> bool:
-    """ONNX Runtime takes no float8 from numpy, so those codes are not stored either."""
+    """ONNX Runtime takes no float8 arrays from numpy, so float8 tensors are recomputed too."""
     if node.op_type == "QuantizeLinear":
         return quantized_type(node) == ir.DataType.FLOAT8E4M3FN
     return node.op_type in RERUN
 
 
-def _declare(port: ir.Value, column: Column) -> None:
-    port.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(column.slots[0].dtype)))
-    ranks = {len(shape) for shape in column.shapes}
+def _declare(port: ir.Value, tensor: StoredTensor) -> None:
+    port.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(tensor.slots[0].dtype)))
+    ranks = {len(shape) for shape in tensor.shapes}
     port.shape = ir.Shape([None] * ranks.pop()) if len(ranks) == 1 else None

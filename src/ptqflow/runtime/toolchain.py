@@ -1,4 +1,4 @@
-"""Give a model to a vendor's toolchain, in a process that may crash or hang without harm."""
+"""Run a model in a vendor's toolchain, in a separate process that may crash or hang safely."""
 
 import itertools
 import os
@@ -22,34 +22,36 @@ FIND_VERSION = """
 import importlib.metadata, sys
 print(*[found.version for found in importlib.metadata.distributions(name=sys.argv[1])][:1])
 """
+# A toolchain's error is cut to this many characters, to fit in a message.
 MAX_CAUSE = 300
 
 
 @dataclass(frozen=True)
 class Outcome:
-    # Why it did not take the model.
+    # The toolchain's reason, if it refused the model.
     refusal: str | None = None
-    # Its layers by type, and the nodes that left the chip. None if it did not get that far.
+    # The count of layers in each data type, and the nodes that fell back to the CPU. None if the
+    # model was not compiled.
     facts: dict[str, Any] | None = None
-    # For each feed that it had time for.
+    # The outputs for each feed that ran within the time limit.
     outputs: list[list[np.ndarray]] = field(default_factory=list)
-    # Milliseconds of the float and the quantized model.
+    # For each timed run, the milliseconds of the float model and of the quantized one.
     pairs: list[list[float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Toolchain:
     title: str
-    # As pip knows it, and what to type to get it.
+    # The distribution's name, and the command that installs it.
     package: str
     install: str
     # The file in `vendors`.
     script: str
-    # What stands behind its figures. A build gives no outputs, and only a runtime a latency.
+    # A runtime gives outputs and a latency, an emulator only outputs, and a build neither.
     kind: Literal["runtime", "emulator", "build"]
 
     def version(self, python: str | None = None) -> str | None:
-        """None if it is not installed."""
+        """The version installed for `python`, or None if the package is missing."""
         command = [_interpreter(python), "-P", "-c", FIND_VERSION, self.package]
         try:
             return subprocess.check_output(command, text=True, timeout=60).strip() or None
@@ -67,7 +69,7 @@ class Toolchain:
         seconds: float,
         python: str | None = None,
     ) -> Outcome:
-        """`job` has the model's path, and its inputs' names. `folder` is used up."""
+        """`job` has the model's path and its inputs' names. `folder` is an empty scratch folder."""
         runs = 0
         for runs, feed in enumerate(feeds, 1):
             np.savez(folder / f"feed-{runs - 1}.npz", *(feed[name] for name in job["inputs"]))
@@ -83,7 +85,7 @@ class Toolchain:
                     env=os.environ | NO_TELEMETRY,
                     timeout=seconds,
                 ).returncode
-            except subprocess.TimeoutExpired:
+            except subprocess.TimeoutExpired:  # Not a failure: the results so far are used.
                 status = 0
         if status and not (folder / "started.json").exists():
             raise InputError(
@@ -119,6 +121,6 @@ def _last_line(log: Path) -> str:
 
 
 def _shortened(text: str) -> str:
-    """Of a traceback, only the cause."""
+    """Shorten an error's text. A traceback is reduced to its last line."""
     cause = text.strip().rpartition("\n")[2] if text.startswith("Traceback") else text
     return textwrap.shorten(cause, MAX_CAUSE, placeholder=" ...")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ptqflow.quantizer.refinement.cholesky import BLOCK, Cholesky
-from ptqflow.quantizer.refinement.gram import WIDE, Products
+from ptqflow.quantizer.refinement.gram import MIN_INTEGER_INPUTS, Gram
 
 RANDOM = np.random.default_rng(0)
 
@@ -21,12 +21,12 @@ def test_two_triangular_solves_invert_the_sorted_matrix(groups, size):
 
 
 def test_integer_products_hold_for_columns_of_any_size():
-    sizes = np.float32(np.geomspace(1e-6, 1e6, WIDE))
-    rows = np.float32(RANDOM.normal(size=(1, 2000, WIDE)))
-    errors, products = rows[..., :3].copy(), Products(rows * sizes)
+    sizes = np.float32(np.geomspace(1e-6, 1e6, MIN_INTEGER_INPUTS))
+    rows = np.float32(RANDOM.normal(size=(1, 2000, MIN_INTEGER_INPUTS)))
+    errors, products = rows[..., :3].copy(), Gram(rows * sizes)
     exact = rows[0].T @ rows[0]
     np.testing.assert_allclose(
-        products.with_each_other()[0] / np.outer(sizes, sizes), exact, atol=8
+        products.matrix()[0] / np.outer(sizes, sizes), exact, atol=8
     )
-    (found,) = products.with_errors(errors, [slice(None)])
+    (found,) = products.cross(errors, [slice(None)])
     np.testing.assert_allclose(found[0] / sizes[:, None], exact[:, :3], atol=8)

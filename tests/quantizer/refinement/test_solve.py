@@ -95,7 +95,7 @@ def test_fewer_samples_than_inputs_do_no_harm(count):
 
 
 def test_wide_layers_are_rounded_in_blocks(monkeypatch):
-    monkeypatch.setattr(solve, "WIDEST_BLOCK", 50)
+    monkeypatch.setattr(solve, "MAX_CHUNK_INPUTS", 50)
     score = problem(1, 2000, 128)
     assert score(Techniques()) > score(Techniques(False, True, False, True)) + 2
 
@@ -104,13 +104,13 @@ def test_wide_layers_are_rounded_in_blocks(monkeypatch):
 def test_a_conv_that_is_fitted_in_halves_keeps_most_of_each_gain(monkeypatch, groups):
     score = problem(groups, 4000, 16 * 9, noise=0.5)
     whole, unregressed = score(Techniques(), taps=9), score(Techniques(regression=False), taps=9)
-    monkeypatch.setattr(solve, "HALVED_FROM", 100)
+    monkeypatch.setattr(solve, "MAX_UNSPLIT_CONV_INPUTS", 100)
     halved = score(Techniques(), taps=9)
     assert halved != whole
     assert halved - unregressed > 0.7 * (whole - unregressed) > 1
 
 
-@pytest.mark.parametrize("limit", ["HALVED_FROM", "WIDEST_BLOCK"])
+@pytest.mark.parametrize("limit", ["MAX_UNSPLIT_CONV_INPUTS", "MAX_CHUNK_INPUTS"])
 @pytest.mark.parametrize("faint", [1e-2, 1e-4])
 def test_a_part_of_faint_inputs_keeps_its_weights(monkeypatch, limit, faint):
     monkeypatch.setattr(solve, limit, 100)
@@ -128,17 +128,17 @@ def test_a_part_of_faint_inputs_keeps_its_weights(monkeypatch, limit, faint):
 
 
 def test_halves_hold_whole_channels_the_strongest_first(monkeypatch):
-    monkeypatch.setattr(solve, "HALVED_FROM", 4)
+    monkeypatch.setattr(solve, "MAX_UNSPLIT_CONV_INPUTS", 4)
     energy = np.float32([[1, 9, 2, 8, 1, 9, 2, 8]])
-    assert [list(block) for block in solve._blocks(energy, taps=2)] == [[1, 3, 5, 7], [0, 2, 4, 6]]
-    assert solve._blocks(energy, taps=1) == [slice(None)]
+    assert [list(block) for block in solve._chunks(energy, taps=2)] == [[1, 3, 5, 7], [0, 2, 4, 6]]
+    assert solve._chunks(energy, taps=1) == [slice(None)]
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4096])
 def test_no_block_is_too_wide_however_long_the_kernel(channels):
     inputs = 3 * 4096
-    blocks = solve._blocks(np.ones((1, inputs), np.float32), taps=inputs // channels)
-    assert max(map(len, blocks)) <= solve.WIDEST_BLOCK
+    blocks = solve._chunks(np.ones((1, inputs), np.float32), taps=inputs // channels)
+    assert max(map(len, blocks)) <= solve.MAX_CHUNK_INPUTS
     assert sorted(np.concatenate(blocks)) == list(range(inputs))
 
 
@@ -153,7 +153,7 @@ def test_halving_a_models_convs_costs_little(monkeypatch, options):
         return sqnr(model, ptqflow.quantize(model, feeds, **options, **more).mod, unseen)
 
     whole, fast = fidelity(), fidelity(effort="fast")
-    monkeypatch.setattr(solve, "HALVED_FROM", 100)
+    monkeypatch.setattr(solve, "MAX_UNSPLIT_CONV_INPUTS", 100)
     assert whole != fidelity() > whole - (whole - fast) / 3 > fast
 
 

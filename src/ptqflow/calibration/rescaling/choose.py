@@ -1,7 +1,7 @@
-"""Exact rewrites that move range out of activations, before they are measured.
+"""Decide on a rescale for each group of channels: apply it, propose it, or leave it.
 
-Cross-layer equalization and SmoothQuant both divide a tensor's channels by factors and multiply
-the weights that read them. They differ only in where the division goes.
+A rescale that folds into existing weights is free, so calibration applies it. One that adds nodes
+costs time, which depends on the target, so calibration only proposes it to the quantizer.
 """
 
 import math
@@ -10,15 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration.options import RescaleOptions
-from ptqflow.calibration.rescaling import gated, tokens
-from ptqflow.calibration.rescaling.factors import (
-    Choice,
-    Consumer,
-    choose_factors,
-    equal_weight_ranges,
-)
+from ptqflow.calibration.rescaling import per_token
+from ptqflow.calibration.rescaling.equalization import choose_gated_factors, equal_weight_ranges
+from ptqflow.calibration.rescaling.noise import Choice, Consumer
+from ptqflow.calibration.rescaling.observer import ChannelObserver, Halves
 from ptqflow.calibration.rescaling.proposals import Proposal
-from ptqflow.calibration.rescaling.survey import Measured, Survey
+from ptqflow.calibration.rescaling.smoothquant import choose_factors
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
@@ -33,70 +30,74 @@ def groups_to_rescale(graph: ir.Graph, options: RescaleOptions) -> list[ChannelG
 
 
 def is_proposed(group: ChannelGroup, options: RescaleOptions) -> bool:
-    """Whether its rescale adds nodes that nobody asked for, and so is left to the solver."""
+    """Whether the group's rescale adds nodes, and the user has not asked for it."""
     return _mode(group, options) == "auto" and not group.folds
 
 
 def rescale(
-    model: ir.Model, survey: Survey, options: RescaleOptions
+    model: ir.Model, channels: ChannelObserver, options: RescaleOptions
 ) -> tuple[list[Entry], list[Proposal]]:
-    """Make in place the rescales that add no node or that the user asks for, and propose others."""
-    if not survey.groups:
+    """Change `model` in place. Returns the applied rescales and the proposed ones."""
+    if not channels.groups:
         return [], []
-    seen = survey.halves()
-    editor, made, proposals = edit.Editor(model), [], []
-    for group in survey.groups:
-        variants = _variants(group, seen, options)
-        is_asked = _mode(group, options) != "auto"
+    halves = channels.halves()
+    editor, applied, proposals = edit.Editor(model), [], []
+    for group in channels.groups:
+        variants = _variants(group, halves, options)
+        is_forced = _mode(group, options) != "auto"
         if is_proposed(group, options):
             proposals += [variant for variant in variants if variant.gain >= MIN_GAIN]
-        elif variants and (is_asked or variants[0].gain >= MIN_GAIN):
-            apply(editor, group, entry := variants[0].entries[0], model.opset_imports[""])
-            made.append(entry)
+        elif variants and (is_forced or variants[0].gain >= MIN_GAIN):
+            applied.append(variants[0].entries[0])
+            apply(editor, group, applied[-1], model.opset_imports[""])
     if options.equalize == "auto":
         proposals += _for_per_tensor_weights(model.clone())
-    return made, proposals
+    return applied, proposals
 
 
 def changed_tensors(graph: ir.Graph, entries: list[Entry]) -> set[str]:
-    """Those that keep their names through these rescales, but not their values."""
-    named, changed = {tuple(entry["layers"]) for entry in entries}, list[ir.Value]()
+    """The tensors that keep their names under these rescales, but change their values."""
+    rescaled, changed = {tuple(entry["layers"]) for entry in entries}, list[ir.Value]()
     for group in find_groups(graph):
-        if tuple(map(edit.name, group.consumers)) in named:
-            producers = list(map(Layer.required, group.producers))
-            changed += [*group.tensors, *(producer.output for producer in producers)]
+        if tuple(map(edit.name, group.consumers)) in rescaled:
+            changed += [*group.tensors, *(Layer.required(node).output for node in group.producers)]
             changed += [node.outputs[0] for node in (*group.producers, *group.consumers)]
     return set(map(edit.name, changed))
 
 
 def replay(model: ir.Model, rescales: list[Entry]) -> None:
-    """Make the described rewrites again, in place. Those that do not fit the model are left out."""
+    """Apply recorded rescales in place, skipping any that match no group of the model."""
     apply_all(model, find_groups(model.graph), rescales)
 
 
 def _mode(group: ChannelGroup, options: RescaleOptions) -> str:
+    """The setting `equalize` governs a tensor that layers produce, and `smooth` any other."""
     if group.gate is not None and options.equalize == "weights":
         return "none"
     return options.equalize if group.producers else options.smooth
 
 
-def _variants(group: ChannelGroup, seen: Measured, options: RescaleOptions) -> list[Proposal]:
-    """The plain rescale of a group first, and then those with a scale for each token."""
-    plain = per_token = _consumers(group, seen)
-    if tokens.can_scale(group):
-        per_token = _consumers(group, seen, per_token=True)
-    if not _carry_signal([*plain, *per_token]):
+def _variants(group: ChannelGroup, halves: Halves, options: RescaleOptions) -> list[Proposal]:
+    """The group's per-channel rescale and, where possible, per-token scaling alone and with it."""
+    layers = [(Layer.required(node), halves[node]) for node in group.consumers]
+    plain = scaled = [Consumer(layer, [h.plain for h in inputs]) for layer, inputs in layers]
+    if per_token.can_scale(group):
+        scaled = [Consumer(layer, [h.per_token for h in inputs]) for layer, inputs in layers]
+    if not all(0 < consumer.signal < math.inf for consumer in (*plain, *scaled)):
         return []
-    signals, technique = [r.signal for r in per_token], "equalize" if group.producers else "smooth"
+    # Outlier tokens would inflate the signal, and so hide the noise in all the other tokens.
+    signals = [consumer.signal for consumer in scaled]
+    technique = "equalize" if group.producers else "smooth"
     if group.gate is None:
         choice = choose_factors(group, plain, signals, options)
     else:
-        choice = gated.choose_gated_factors(plain, [half.plain for half in seen[group.gate]])
+        choice = choose_gated_factors(plain, [half.plain for half in halves[group.gate]])
     variants = [Proposal([_entry(group, technique, choice)], choice.gain)]
-    peaks = [peak for half in seen[group.consumers[0]] for peak in half.usual_peaks]
-    if per_token is not plain and all(peaks):
-        on_top, usual = choose_factors(group, per_token, signals, options), sum(peaks) / len(peaks)
-        scaling = Choice("median peak", np.array([usual]), choice.noise_before, on_top.noise_before)
+    peaks = [peak for half in halves[group.consumers[0]] for peak in half.median_peaks]
+    if scaled is not plain and all(peaks):
+        on_top = choose_factors(group, scaled, signals, options)
+        usual_peak = np.array([sum(peaks) / len(peaks)])
+        scaling = Choice("median peak", usual_peak, choice.noise_before, on_top.noise_before)
         entries = [_entry(group, PER_TOKEN, scaling), _entry(group, technique, on_top)]
         variants.append(Proposal(entries[:1], scaling.gain))
         variants.append(Proposal(entries, scaling.gain * on_top.gain))
@@ -104,28 +105,15 @@ def _variants(group: ChannelGroup, seen: Measured, options: RescaleOptions) -> l
 
 
 def _for_per_tensor_weights(model: ir.Model) -> list[Proposal]:
-    """Equal weight ranges on top of what was done, which assumed a scale for each channel."""
+    """Propose equal weight ranges as well: the applied rescales assume per-channel scales."""
     editor, entries = edit.Editor(model), []
     for group in find_groups(model.graph):
-        if (
-            group.producers
-            and group.folds
-            and np.isfinite(factors := equal_weight_ranges(group)).all()
-        ):
-            entries.append(_entry(group, "equalize", Choice("weight ranges", factors, 0, 0)))
-            apply(editor, group, entries[-1], model.opset_imports[""])
+        if group.producers and group.folds:
+            factors = equal_weight_ranges(group)
+            if np.isfinite(factors).all():
+                entries.append(_entry(group, "equalize", Choice("weight ranges", factors, 0, 0)))
+                apply(editor, group, entries[-1], model.opset_imports[""])
     return [Proposal(entries, 1.0, for_per_tensor_weights=True)] if entries else []
-
-
-def _consumers(group: ChannelGroup, seen: Measured, per_token: bool = False) -> list[Consumer]:
-    return [
-        Consumer(Layer.required(node), [h.per_token if per_token else h.plain for h in seen[node]])
-        for node in group.consumers
-    ]
-
-
-def _carry_signal(consumers: list[Consumer]) -> bool:
-    return all(0 < consumer.signal < math.inf for consumer in consumers)
 
 
 def _entry(group: ChannelGroup, technique: str, choice: Choice) -> Entry:

@@ -1,4 +1,4 @@
-"""Rescales that add nodes, or suit only some weights. The target's prices decide on them."""
+"""A rescale that calibration only proposes, since its benefit depends on the target."""
 
 from typing import Any, NamedTuple
 
@@ -7,9 +7,9 @@ from ptqflow.transforms.rescale import Entry
 
 
 class Proposal(NamedTuple):
-    # All for one group of layers, but for those that suit per-tensor weights.
+    # The entries share one group of layers, unless `for_per_tensor_weights` is set.
     entries: list[Entry]
-    # How many times smaller the noise of those layers' inputs and weights is expected to become.
+    # The predicted noise of those layers' inputs and weights before the rescale, over that after.
     gain: float
     for_per_tensor_weights: bool = False
 

@@ -1,1 +1,4 @@
-"""Measuring how much of each rounding error reaches the outputs, by one backward pass."""
+"""Measure how much of each tensor's rounding error reaches the model's outputs.
+
+Read `measure.py` first. `backward.py` and `rules.py` compute the gradients that it needs.
+"""

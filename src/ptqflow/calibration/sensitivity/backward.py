@@ -1,11 +1,11 @@
 """A backward pass through any ONNX graph, given every tensor of one forward run.
 
-An operator with no rule of its own is run alone, by ONNX Runtime:
+Common operators have gradient rules in `rules.py`. Any other is probed: ONNX Runtime runs it alone.
 
-1. one that only moves values, on their indices, which shows where each went;
-2. an elementwise one on nudged values, which gives its slopes;
-3. any other on randomly nudged values, which shows how much error it passes on. Its input then
-   gets a random gradient of that power.
+1. An operator that only moves values runs on their indices, which shows where each value goes.
+2. An elementwise operator gets its derivative by central differences.
+3. Any other runs on a randomly perturbed input, which shows how much error power it passes on. Its
+   input gets a random gradient of that power: not the true gradient, but enough to predict noise.
 """
 
 import zlib
@@ -34,29 +34,31 @@ ELEMENTWISE = frozenset(
 )
 # Only their first input holds values. The others are sizes or limits.
 FIRST_INPUT_ONLY = frozenset({"Dropout", "Pad", "Resize"})
-# As a share of a tensor's root mean square: about the step of an 8-bit grid.
-NUDGE = 1 / 64
-# float32 holds whole numbers up to here.
+# A probe's perturbation, relative to the tensor's root mean square: about one 8-bit step.
+RELATIVE_STEP = 1 / 64
+# float32 holds whole numbers exactly up to here.
 MAX_INDICES = 2**24
+
+# One run's arrays, by name. A sequence is a list of arrays.
+Tensors = Mapping[str, Any]
 
 
 class Gradient(NamedTuple):
     value: ir.Value
     array: np.ndarray
-    # The one consumer that this share comes through, or None for the sum over all.
+    # The one consumer that this gradient comes through, or None for the sum over all consumers.
     consumer: ir.Node | None
 
 
 class Backward:
-    """Threads may share it."""
+    """Computes a model's gradients. Several threads may use one instance."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model, self._sessions = model, dict[ir.Node, Session]()
-        # External weights are mapped on first use, which threads must not race for.
+        # External weights are memory-mapped on first use. Do that before any threads start.
         for value in model.graph.initializers.values():
             edit.constant(value)
-        # The tensors that follow from the inputs' values or from large constants, and not just
-        # from shapes.
+        # Only tensors that depend on the inputs' values or on large constants need a gradient.
         self._wanted = {
             *model.graph.inputs,
             *(v for n in constants_of(model.graph) for v in n.outputs),
@@ -67,27 +69,29 @@ class Backward:
                 self._wanted.update(node.outputs)
 
     def gradients(
-        self, tensors: Mapping[str, Any], seeds: Mapping[str, np.ndarray], sample: int
+        self, tensors: Tensors, seeds: Mapping[str, np.ndarray], sample: int
     ) -> Iterator[Gradient]:
-        """From the outputs back. A sequence's gradient is one flat array."""
+        """Yield each tensor's gradient, given those of the outputs in `seeds`.
+
+        `sample` seeds the random probes. A sequence's gradient is one flat array.
+        """
         pending = dict(seeds)
         for node in reversed(self._model.graph):
-            arrived = [pending.pop(edit.name(value), None) for value in node.outputs]
-            pairs = zip(node.outputs, arrived, strict=True)
-            yield from (Gradient(value, g, None) for value, g in pairs if g is not None)
-            if all(g is None for g in arrived) or self._wanted.isdisjoint(node.outputs):
+            at_outputs = {v: pending.pop(edit.name(v)) for v in node.outputs if v.name in pending}
+            yield from (Gradient(value, g, None) for value, g in at_outputs.items())
+            if not at_outputs or self._wanted.isdisjoint(node.outputs):
                 continue
             with np.errstate(all="ignore"):
-                shares = list(self._through(node, tensors, arrived, sample))
-                for source, gradient in shares:
+                at_inputs = list(self._through(node, tensors, at_outputs, sample))
+                for source, gradient in at_inputs:
                     name = edit.name(source)
                     pending[name] = pending[name] + gradient if name in pending else gradient
-            yield from (Gradient(source, gradient, node) for source, gradient in shares)
+            yield from (Gradient(source, gradient, node) for source, gradient in at_inputs)
         inputs = self._model.graph.inputs
         yield from (Gradient(v, pending[v.name], None) for v in inputs if v.name in pending)
 
     def _through(
-        self, node: ir.Node, tensors: Mapping[str, Any], arrived: list[Any], sample: int
+        self, node: ir.Node, tensors: Tensors, at_outputs: dict[ir.Value, np.ndarray], sample: int
     ) -> Iterator[tuple[ir.Value, np.ndarray]]:
         kind, probed = edit.kind(node), set()
         sources = [*node.inputs, *(v for v in edit.reads(node) if v not in node.inputs)]
@@ -99,72 +103,64 @@ class Backward:
                 continue
             if source.is_initializer():  # An optional input.
                 continue
-            gradient = None
-            if kind in RULES and arrived[0] is not None and arrived[0].size:
+            gradient, g = None, at_outputs.get(node.outputs[0])
+            if kind in RULES and g is not None and g.size:
                 y = tensors[edit.name(node.outputs[0])]
-                gradient = _by_rule(node, x, y, arrived[0], index)
+                gradient = _by_rule(node, x, y, g, index)
+            # One probe covers all the inputs at which the node reads this tensor.
             if gradient is None and source not in probed:
                 probed.add(source)
-                gradient = self._probe(node, source, tensors, arrived, sample)
+                gradient = self._probe(node, source, tensors, at_outputs, sample)
             if gradient is not None:
                 gradient = gradient.astype(np.float32, copy=False)
-                is_finite = np.isfinite(gradient.sum())
-                yield source, gradient if is_finite else np.nan_to_num(gradient, True, 0, 0, 0)
+                yield source, gradient if np.isfinite(gradient.sum()) else finite_or_zero(gradient)
 
     def _probe(
         self,
         node: ir.Node,
         source: ir.Value,
-        tensors: Mapping[str, Any],
-        arrived: list[Any],
+        tensors: Tensors,
+        at_outputs: dict[ir.Value, np.ndarray],
         sample: int,
     ) -> np.ndarray:
         feed = {edit.name(v): tensors[edit.name(v)] for v in edit.reads(node) if not v.const_value}
         original, kind = feed[edit.name(source)], edit.kind(node)
         x = flat(original)
-        reached = {
-            edit.name(v): g for v, g in zip(node.outputs, arrived, strict=True) if g is not None
-        }
-        g = np.concatenate([gradient.reshape(-1) for gradient in reached.values()])
+        g = np.concatenate([gradient.reshape(-1) for gradient in at_outputs.values()])
 
-        def run(values: np.ndarray, others: Mapping[str, Any] = feed) -> np.ndarray:
-            given = {**others, edit.name(source): _shaped_like(values, original)}
-            outputs = self._session(node, feed).run(given)
-            return np.concatenate([flat(outputs[name]) for name in reached])
+        def run(values: np.ndarray) -> np.ndarray:
+            if node not in self._sessions:
+                alone = single_node_model(self._model, node, feed)
+                self._sessions[node] = Session(alone, optimize=False)
+            replaced = {edit.name(source): _shaped_like(values, original)}
+            outputs = self._sessions[node].run(feed | replaced)
+            return np.concatenate([flat(outputs[edit.name(value)]) for value in at_outputs])
 
         shape = x.shape if isinstance(original, list) else original.shape
-        is_pad = kind == "Pad" and not edit.scalar(edit.optional(node, 2))
-        if (is_pad or kind in SELECTING or roles.moves_values(node)) and x.size < MAX_INDICES:
-            places = run(np.arange(1, x.size + 1, dtype=np.float32)).astype(np.int64)
-            if (
-                places.shape == g.shape
-                and 0 <= places.min(initial=0) <= places.max(initial=0) <= x.size
-            ):
-                return np.bincount(places, g, x.size + 1)[1:].reshape(shape)
+        pads_zeros = kind == "Pad" and not edit.scalar(edit.optional(node, 2))
+        if (pads_zeros or kind in SELECTING or roles.moves_values(node)) and x.size < MAX_INDICES:
+            # Indices start at 1, so that 0 stands for padding.
+            indices = run(np.arange(1, x.size + 1, dtype=np.float32)).astype(np.int64)
+            if indices.shape == g.shape and ((indices >= 0) & (indices <= x.size)).all():
+                return np.bincount(indices, g, x.size + 1)[1:].reshape(shape)
         finite = x[np.isfinite(x)]
-        step = NUDGE * (float(np.sqrt(np.square(finite).mean())) if finite.size else 0) or NUDGE
+        rms = float(np.sqrt(np.square(finite).mean())) if finite.size else 0
+        step = RELATIVE_STEP * (rms or 1)
         if kind in ELEMENTWISE and x.size == g.size:
             return np.reshape(g * (run(x + step / 2) - run(x - step / 2)) / step, shape)
         random = np.random.default_rng([sample, zlib.crc32(edit.name(source).encode())])
         signs = random_signs(random, x.shape)
         try:
-            change = np.nan_to_num(run(x + step * signs) - run(x), True, 0, 0, 0) * g
+            change = finite_or_zero(run(x + step * signs) - run(x)) * g
             power = np.square(change, dtype=np.float64).sum() / step**2
         except (InputError, ValueError):
-            # The nudge changed a length or a branch, so the error is taken to pass as it is.
+            # The perturbation changed a length or a branch. Assume that errors pass unchanged.
             power = np.square(g, dtype=np.float64).sum()
         return np.reshape(signs * np.sqrt(power / max(x.size, 1)), shape)
 
-    def _session(self, node: ir.Node, feed: Mapping[str, Any]) -> Session:
-        if node not in self._sessions:
-            self._sessions[node] = Session(
-                single_node_model(self._model, node, feed), optimize=False
-            )
-        return self._sessions[node]
-
 
 def _by_rule(node: ir.Node, x: list[Any], y: Any, g: np.ndarray, index: int) -> np.ndarray | None:
-    """None for a form of the operator whose shapes its rule does not know."""
+    """Returns None if the rule does not cover this input or these shapes."""
     try:
         gradient = RULES[edit.kind(node)](node, x, y, g, index)
         return None if gradient is None else _summed_to(gradient, x[index].shape)
@@ -176,13 +172,17 @@ def random_signs(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndar
     return np.asarray(2 * random.integers(2, size=shape, dtype=np.int8) - 1, np.float32)
 
 
+def finite_or_zero(array: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(array, nan=0, posinf=0, neginf=0)
+
+
 def _is_float(tensor: Any) -> bool:
     parts = tensor if isinstance(tensor, list) else [tensor]
     return any(isinstance(p, np.ndarray) and p.dtype.kind == "f" and p.size for p in parts)
 
 
 def flat(tensor: Any) -> np.ndarray:
-    """Of a tensor or a sequence."""
+    """The values of a tensor, or of a sequence of tensors, as one vector."""
     parts = tensor if isinstance(tensor, list) else [tensor]
     return np.concatenate([np.zeros(0, np.float32), *(part.reshape(-1) for part in parts)])
 

@@ -1,11 +1,12 @@
-"""What 8-bit codes for its large constants do to a node's results."""
+"""Measure the noise from quantizing large constants, such as embedding tables or LSTM weights.
 
-from collections.abc import Mapping
-from typing import Any
+These nodes are not layers, so no formula gives it. Each runs alone with its constants in 8 bits.
+"""
 
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.calibration.sensitivity.backward import Tensors, finite_or_zero
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit
 from ptqflow.graph.constants import Constant, constants_of
@@ -13,53 +14,55 @@ from ptqflow.graph.extract import single_node_model
 from ptqflow.runtime.draws import is_draw
 from ptqflow.runtime.session import Session
 
-BYTES = Scheme("int8", symmetric=True, reach=127)
-# For a rounding that gives infinity, or another shape.
-RUINOUS = 1e30
+INT8 = Scheme("int8", symmetric=True, reach=127)
+# Rules out a quantization that overflows or changes a shape. It is finite, so that sums stay so.
+MAX_NOISE = 1e30
 
 
 class RoundedConstants:
-    """Threads may share it."""
+    """Several threads may use one instance."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model, self.constants = model, constants_of(model.graph)
         self._sessions: dict[ir.Node, Session] = {}
-        self._steps = {
-            node: own[0].by_row(_grid(own[0]).scale)
-            for node, own in self.constants.items()
-            if own[0].is_table
+        self._table_scales = {
+            node: constants[0].by_row(_per_row_qparams(constants[0]).scale)
+            for node, constants in self.constants.items()
+            if constants[0].is_table
         }
 
-    def noise(self, value: ir.Value, tensors: Mapping[str, Any], power: np.ndarray) -> float:
-        """Through one result of such a node, whose squared gradient is `power`."""
-        node, wanted = edit.producer(value), tensors[edit.name(value)]
+    def noise(self, value: ir.Value, tensors: Tensors, power: np.ndarray) -> float:
+        """The noise through `value`, an output of such a node. `power` is its squared gradient."""
+        node, exact = edit.producer(value), tensors[edit.name(value)]
         with np.errstate(all="ignore"):
-            got = self._result(node, value, tensors)
-            if got.shape != wanted.shape or (np.isfinite(wanted) > np.isfinite(got)).any():
-                return RUINOUS
-            errors = np.nan_to_num(got.astype(np.float64) - wanted, True, 0, 0, 0)
-            return min(float(np.vdot(power, np.square(errors))), RUINOUS)
+            rounded = self._rounded_output(node, value, tensors)
+            if rounded.shape != exact.shape or (np.isfinite(exact) & ~np.isfinite(rounded)).any():
+                return MAX_NOISE
+            errors = finite_or_zero(rounded.astype(np.float64) - exact)
+            return min(float(np.vdot(power, np.square(errors))), MAX_NOISE)
 
-    def _result(self, node: ir.Node, value: ir.Value, tensors: Mapping[str, Any]) -> np.ndarray:
-        if (steps := self._steps.get(node)) is not None:
+    def _rounded_output(self, node: ir.Node, value: ir.Value, tensors: Tensors) -> np.ndarray:
+        if (scales := self._table_scales.get(node)) is not None:
+            # Rounding the rows that were looked up avoids a copy of the whole table.
             indices = edit.operand(node, 1)
-            places = tensors.get(edit.name(indices), edit.constant(indices))
-            step = steps[places] if steps.ndim else steps
-            return np.asarray(np.rint(tensors[edit.name(value)] / step) * step)
+            rows = tensors.get(edit.name(indices), edit.constant(indices))
+            scale = scales[rows] if scales.ndim else scales
+            return np.asarray(np.rint(tensors[edit.name(value)] / scale) * scale)
         if any(is_draw(n) for subgraph in edit.subgraphs(node) for n in subgraph.all_nodes()):
-            return np.zeros(0)
+            return np.zeros(0)  # Random results cannot be compared. This shape gives MAX_NOISE.
         feed = {edit.name(v): tensors[edit.name(v)] for v in edit.reads(node) if not v.const_value}
         if node not in self._sessions:
             part = single_node_model(self._model, node, feed)
             editor = edit.Editor(part)
             for constant in self.constants[node]:
-                rounded = _grid(constant).fake_quantize(constant.matrix()).reshape(constant.shape)
+                matrix = _per_row_qparams(constant).fake_quantize(constant.matrix())
+                rounded = matrix.reshape(constant.shape)
                 editor.set_constant(part.graph[0], constant.index, rounded, constant.name)
             self._sessions[node] = Session(part, optimize=False)
         return self._sessions[node].run(feed)[edit.name(value)]
 
 
-def _grid(constant: Constant) -> QuantParams:
+def _per_row_qparams(constant: Constant) -> QuantParams:
     matrix = constant.matrix()
     with np.errstate(all="ignore"):
-        return BYTES.fit(matrix.min(2, keepdims=True), matrix.max(2, keepdims=True))
+        return INT8.fit(matrix.min(2, keepdims=True), matrix.max(2, keepdims=True))

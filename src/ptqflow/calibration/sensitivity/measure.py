@@ -1,7 +1,11 @@
-"""Measure each activation's and each weight's sensitivity, on a few samples.
+"""Measure sensitivities by Hutchinson's estimator, as in HAWQ-V2 (Dong et al., arXiv:1911.03852).
 
-The outputs are multiplied by random signs and summed (Hutchinson's estimator), each output or part
-of one over its own size. So a single backward pass for each sample serves all tensors and outputs.
+An error e in a tensor changes the outputs by J e, where J is the Jacobian. For random signs v and
+the gradient g = J^T v, the mean of g^2 is the diagonal of J^T J. So independent errors add a noise
+of sum(g^2 e^2), and one backward pass for each sample serves all tensors and outputs. HAWQ-V2 does
+this for a loss. Using the outputs needs no labels.
+
+Below, `seeds` is v times the outputs' weights, and `power` is g^2.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,9 +14,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.sensitivity.backward import Backward, random_signs
+from ptqflow.calibration.sensitivity.backward import Backward, Tensors, random_signs
 from ptqflow.calibration.sensitivity.constants import RoundedConstants
-from ptqflow.calibration.sensitivity.outputs import Gains, with_traces
+from ptqflow.calibration.sensitivity.outputs import OutputWeights, outputs_and_origins
 from ptqflow.calibration.sensitivity.windows import Windows
 from ptqflow.core.quant_params import dynamic_qparams
 from ptqflow.core.sensitivity import Sensitivities, Sensitivity
@@ -23,127 +27,139 @@ from ptqflow.graph.decisions import decided_on, predicted_lengths
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.draws import repeatable
-from ptqflow.runtime.observe import MEMORY_BUDGET, accumulate, tapped
+from ptqflow.runtime.observe import accumulate, tapped, worker_count
 from ptqflow.runtime.session import Session
-from ptqflow.utils.parallel import cores, ordered_map, single_threaded_blas
+from ptqflow.utils.parallel import ordered_map, single_threaded_blas
 from ptqflow.utils.progress import progress
 
-# Large tensors average well within one sample, so the number of samples follows the model's size.
-ELEMENTS = 50_000_000
-# An output of one or two scores takes more: it is sensitive on the few samples that are in doubt.
+# The samples should give this many activation elements in all. Large tensors average well within
+# one sample, so a large model needs fewer.
+ACTIVATION_ELEMENTS = 50_000_000
+# And this many output elements: a lone score is sensitive only on the few borderline samples.
 OUTPUT_ELEMENTS = 32
+# Fewer samples give a noisy estimate, and each takes a backward pass.
 MIN_SAMPLES, MAX_SAMPLES = 6, 32
-# Its square must fit float32.
+# A gradient's square must fit float32.
 MAX_GRADIENT = 1e18
-# A changed length ruins a sample. Its chance grows with the errors and not with their squares, so
-# it is priced as it stands where this share of the samples changes.
-CHANGED_LENGTHS = 1e-3
+# If a value is rounded into a tensor's length, the chance that the length changes counts as noise.
+# That chance grows with |e| and not e^2, so it is matched where this share of the samples changes.
+CHANGED_LENGTH_SHARE = 1e-3
+
+# By a field of `Sensitivities`, and a name within that field.
+Entries = dict[tuple[str, str], Any]
 
 
 def measure_sensitivities(
     model: ir.Model, samples: Samples, sizes: Mapping[str, float], providers: Sequence[str]
 ) -> Sensitivities:
     """`sizes` has each float tensor's elements in one run."""
-    if not layers_of(model.graph) and not constants_of(model.graph):
-        return Sensitivities({}, {}, {})
-    chosen = probed_samples(model.graph, samples, sizes)
+    graph = model.graph
+    if not layers_of(graph) and not constants_of(graph):
+        return Sensitivities({}, {}, {}, {})
+    samples = sensitivity_samples(graph, samples, sizes)
     traced, joined = with_origins(model)
-    names = [*edit.values_of(model.graph), *(name + SUFFIX for name in joined)]
-    session = Session(repeatable(tapped(traced, names)), providers, is_tapped=True)
-    # What a decision is taken on counts as an output, since no gradient leads back from an index.
-    ends = list(dict.fromkeys(map(edit.name, (*model.graph.outputs, *decided_on(model.graph)))))
-    backward, layers = Backward(model), {layer.output: layer for layer in layers_of(model.graph)}
-    lengths, rounded = list(map(edit.name, predicted_lengths(model.graph))), RoundedConstants(model)
-    sharing = {layer.node for layer in layers.values() if edit.only_consumer(layer.input) is None}
-    matmuls = {node for node in model.graph if edit.kind(node) == "MatMul"}
+    fetched = [*edit.values_of(graph), *(name + SUFFIX for name in joined)]
+    session = Session(repeatable(tapped(traced, fetched)), providers, is_tapped=True)
+    # No gradient passes through an index, so the input of a decision such as TopK is an output too.
+    outputs = list(dict.fromkeys(map(edit.name, (*graph.outputs, *decided_on(graph)))))
+    lengths, estimator = list(map(edit.name, predicted_lengths(graph))), _Estimator(model)
 
-    def forward(index: int) -> dict[str, Any]:
-        return session.run(chosen[index].feed, chosen[index].names[0])
+    def forward(index: int) -> Tensors:
+        return session.run(samples[index].feed, samples[index].names[0])
 
-    def outputs(index: int) -> dict[str, Any]:
-        return with_traces(forward(index), ends)
-
-    def measure(index: int) -> dict[tuple[str, str], Any]:
+    def measure(index: int) -> Entries:
         tensors, random = forward(index), np.random.default_rng(index)
-        seeds = {
-            n: random_signs(random, gain.shape) * gain for n, gain in gains.of(tensors).items()
-        }
+        seeds = {name: random_signs(random, w.shape) * w for name, w in weights.of(tensors).items()}
         for name in lengths:
             values = tensors[name]
-            gain = np.float32(np.sqrt(2 / np.pi * values.size / CHANGED_LENGTHS / len(chosen)))
-            seeds[name] = seeds.get(name, 0) + random_signs(random, values.shape) * gain
-        found: dict[tuple[str, str], Any] = {}
-        for value, gradient, consumer in backward.gradients(tensors, seeds, index):
-            values, name = tensors[edit.name(value)], edit.name(value)
-            if not isinstance(values, np.ndarray) or (consumer and consumer not in sharing):
-                continue
-            power = np.asarray(np.clip(gradient, -MAX_GRADIENT, MAX_GRADIENT))
-            power *= power
-            key = ("inputs", edit.name(consumer)) if consumer else ("activations", name)
-            coherence = 1.0
-            if (consumer or edit.only_consumer(value)) in matmuls:
-                coherence = _coherence(values, gradient, edit.kind(value.producer()) == "Softmax")
-            found[key] = Sensitivity.of(values, power).times(coherence)
-            if not consumer and value.producer() in rounded.constants:
-                key = "constants", edit.name(edit.producer(value))
-                found[key] = found.get(key, 0.0) + rounded.noise(value, tensors, power)
-            if not consumer and (layer := layers.get(value)):
-                x = tensors.get(edit.name(layer.input), edit.constant(layer.input))
-                found["weights", layer.name] = _of_weights(layer, np.asarray(x), power)
-        return found
+            # For a normal error, the mean of |e| is sqrt(2 / pi) times its root mean square.
+            w = np.float32(np.sqrt(2 / np.pi * values.size / CHANGED_LENGTH_SHARE / len(samples)))
+            seeds[name] = seeds.get(name, 0) + random_signs(random, values.shape) * w
+        return estimator.entries(tensors, seeds, index)
 
-    workers, runs = workers_for(sizes), range(len(chosen))
+    workers, runs = worker_count(4 * sum(sizes.values())), range(len(samples))
     with single_threaded_blas():
-        gains = Gains(ends, joined, list(ordered_map(outputs, runs, workers)))
+        results = ordered_map(lambda n: outputs_and_origins(forward(n), outputs), runs, workers)
+        weights = OutputWeights(outputs, joined, list(results))
         totals = accumulate(progress(ordered_map(measure, runs, workers), "Sensitivity", len(runs)))
-    kinds = ("activations", "inputs", "weights", "constants")
-    return Sensitivities(*({n: s for (k, n), s in totals.items() if k == kind} for kind in kinds))
+    sensitivities = Sensitivities({}, {}, {}, {})
+    for (field, name), total in totals.items():
+        getattr(sensitivities, field)[name] = total
+    return sensitivities
 
 
-def probed_samples(graph: ir.Graph, samples: Samples, sizes: Mapping[str, float]) -> Samples:
-    given = sum(sizes.get(edit.name(value), 0) for value in graph.outputs)
-    wanted = max(ELEMENTS / max(sum(sizes.values()), 1), OUTPUT_ELEMENTS / given if given else 0)
-    return samples.at_most(int(np.clip(wanted, MIN_SAMPLES, MAX_SAMPLES)))
+def sensitivity_samples(graph: ir.Graph, samples: Samples, sizes: Mapping[str, float]) -> Samples:
+    output_size = sum(sizes.get(edit.name(value), 0) for value in graph.outputs)
+    for_activations = ACTIVATION_ELEMENTS / max(sum(sizes.values()), 1)
+    for_outputs = OUTPUT_ELEMENTS / output_size if output_size else 0
+    count = np.clip(max(for_activations, for_outputs), MIN_SAMPLES, MAX_SAMPLES)
+    return samples.at_most(int(count))
 
 
-def workers_for(sizes: Mapping[str, float]) -> int:
-    return int(np.clip(MEMORY_BUDGET / (4 * sum(sizes.values()) + 1), 1, cores()))
+class _Estimator:
+    """Runs one sample's backward pass, and turns its gradients into sensitivities."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._backward, self._rounded = Backward(model), RoundedConstants(model)
+        layers = layers_of(model.graph)
+        self._layer_by_output = {layer.output: layer for layer in layers}
+        self._sharing_input = {x.node for x in layers if edit.only_consumer(x.input) is None}
+
+    def entries(self, tensors: Tensors, seeds: dict[str, np.ndarray], sample: int) -> Entries:
+        entries: Entries = {}
+        for value, g, consumer in self._backward.gradients(tensors, seeds, sample):
+            x = tensors[edit.name(value)]
+            if not isinstance(x, np.ndarray) or (consumer and consumer not in self._sharing_input):
+                continue
+            power = np.asarray(np.clip(g, -MAX_GRADIENT, MAX_GRADIENT))
+            power *= power
+            sensitivity = Sensitivity.of(x, power)
+            if edit.kind(consumer or edit.only_consumer(value)) == "MatMul":
+                is_attention = edit.kind(value.producer()) == "Softmax"
+                sensitivity = sensitivity.times(_error_correlation(x, g, is_attention))
+            if consumer:
+                entries["inputs", edit.name(consumer)] = sensitivity
+                continue
+            entries["activations", edit.name(value)] = sensitivity
+            if value.producer() in self._rounded.constants:
+                key = "constants", edit.name(edit.producer(value))
+                entries[key] = entries.get(key, 0.0) + self._rounded.noise(value, tensors, power)
+            if layer := self._layer_by_output.get(value):
+                inputs = np.asarray(tensors.get(edit.name(layer.input), edit.constant(layer.input)))
+                entries["weights", layer.name] = _weight_sensitivity(layer, inputs, power)
+        return entries
 
 
-def _coherence(x: np.ndarray, gradient: np.ndarray, by_row: bool) -> float:
-    """How many times a channel's errors, summed over the tokens, outweigh independent ones.
+def _error_correlation(x: np.ndarray, g: np.ndarray, is_attention: bool) -> float:
+    """The noise of the real rounding errors of x, over the noise if they were independent.
 
-    Under a grid that outliers set, a small channel rounds the same way in every token. And the many
-    small weights in a row of attention all round down, so those are summed `by_row`.
+    Where outliers set the scale, a small channel rounds the same way in every token, so its errors
+    add up. So do those within a row of attention, whose many small probabilities all round down.
     """
     if not x.size or not np.isfinite(x).all():
         return 1.0
-    effects = (
-        ((dynamic_qparams(x).fake_quantize(x) - x) * gradient)
-        .reshape(-1, x.shape[-1])
-        .astype(np.float64)
-    )
+    errors = dynamic_qparams(x).fake_quantize(x) - x
+    effects = (errors * g).reshape(-1, x.shape[-1]).astype(np.float64)
     independent = np.vdot(effects, effects)
-    together = np.square(effects.sum(int(by_row))).sum()
-    return float(together / independent) if 0 < independent < np.inf else 1.0
+    correlated = np.square(effects.sum(1 if is_attention else 0)).sum()
+    return float(correlated / independent) if 0 < independent < np.inf else 1.0
 
 
-def _of_weights(layer: Layer, x: np.ndarray, power: np.ndarray) -> np.ndarray:
-    """Each position adds its squared gradient times the squared norm of what it reads."""
+def _weight_sensitivity(layer: Layer, x: np.ndarray, power: np.ndarray) -> np.ndarray:
+    """For each output channel, the sum over positions of g^2 * |the inputs read there|^2."""
     if not power.size or not x.size:
         return np.zeros(layer.channels)
     with np.errstate(over="ignore", invalid="ignore"):
         squares = np.square(x)
-        if not layer.is_plain:
+        if not layer.is_plain:  # Such as a ConvTranspose. Every channel gets the mean.
             inputs = layer.fan_in / np.prod(edit.attribute(layer.node, "strides", 1))
-            found = np.full(layer.channels, power.sum() * squares.mean() * inputs / layer.channels)
+            sums = np.full(layer.channels, power.sum() * squares.mean() * inputs / layer.channels)
         elif not layer.is_conv:
-            found = squares.sum(-1).reshape(-1) @ power.reshape(-1, layer.channels)
+            sums = squares.sum(-1).reshape(-1) @ power.reshape(-1, layer.channels)
         else:
             windows = Windows(layer.node, layer.shape[2:], x.shape, power.shape[2:])
             by_group = squares.reshape(len(x), layer.groups, -1, *x.shape[2:]).sum(2)
-            norms = np.reshape(
-                sum(windows.taps(windows.padded(by_group))), (len(x), layer.groups, -1, 1)
-            )
-            found = (power.reshape(*norms.shape[:2], -1, norms.shape[2]) @ norms).sum(0)
-    return np.nan_to_num(found.reshape(-1).astype(np.float64), False, 0, 1e30)
+            by_window = sum(windows.taps(windows.padded(by_group)))
+            norms = np.reshape(by_window, (len(x), layer.groups, -1, 1))
+            sums = (power.reshape(*norms.shape[:2], -1, norms.shape[2]) @ norms).sum(0)
+    return np.nan_to_num(sums.reshape(-1).astype(np.float64), nan=0, posinf=1e30)

@@ -1,20 +1,21 @@
-"""How much each element of a model's outputs weighs in their noise."""
+"""Weigh the elements of a model's outputs, so that their weighted squared error is 1 / SQNR.
 
-from collections.abc import Mapping, Sequence
+An element's weight is 1 / sqrt(power of its part). `core/parts.py` splits outputs into parts.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ptqflow.calibration.sensitivity.backward import flat
+from ptqflow.calibration.sensitivity.backward import Tensors, flat
 from ptqflow.core.parts import MASK, Origins, part_of_each_origin, sums_by_origin
 from ptqflow.graph.origins import SUFFIX
 
-Tensors = Mapping[str, Any]
-
 
 def signals(tensors: Tensors, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """The float tensors among these, with 0 for a mask or what is not finite."""
-    arrays = {name: _joined(tensors[name]) for name in names if name in tensors}
+    """The float tensors among `names`, with 0 in place of masks and non-finite values."""
+    arrays = {name: _as_array(tensors[name]) for name in names if name in tensors}
     return {
         name: np.where(np.isfinite(array) & (array > MASK), array, 0)
         for name, array in arrays.items()
@@ -22,50 +23,50 @@ def signals(tensors: Tensors, names: Sequence[str]) -> dict[str, np.ndarray]:
     }
 
 
-def with_traces(tensors: Tensors, names: Sequence[str]) -> dict[str, Any]:
-    """Those of a run's tensors that `Gains` needs."""
+def outputs_and_origins(tensors: Tensors, names: Sequence[str]) -> dict[str, Any]:
+    """Keep only those tensors of a run that `OutputWeights` needs."""
     wanted = (*names, *(name + SUFFIX for name in names))
     return {name: tensors[name] for name in wanted if name in tensors}
 
 
-class Gains:
-    """Each output, or part of one, counts over its own size in all the runs together."""
+class OutputWeights:
+    """`joined` comes from `with_origins`. Each part's power is summed over all the `runs`."""
 
     def __init__(
         self, names: Sequence[str], joined: dict[str, list[str]], runs: Sequence[Tensors]
     ) -> None:
         outputs = [signals(run, names) for run in runs]
-        self._origins, gains = Origins(joined, outputs), {}
+        self._origins, weights = Origins(joined, outputs), {}
         for name in outputs[0]:
             count = self._origins.count(name)
-            sums = (
-                sums_by_origin(own[name], self._places(name, own[name], run), count)
-                for own, run in zip(outputs, runs, strict=True)
-            )
-            gains[name] = _over_sizes(np.sum(list(sums), 0))
-        # The worst part's noise is between the mean and the sum of all: take their geometric mean.
-        parts = sum(len(set(gain[gain > 0])) for gain in gains.values())
-        self._gains = {name: gain / max(parts, 1) ** 0.25 for name, gain in gains.items()}
+            sums = [
+                sums_by_origin(output[name], self._origins_of(name, output[name], run), count)
+                for output, run in zip(outputs, runs, strict=True)
+            ]
+            weights[name] = _weight_of_each_origin(np.sum(sums, 0))
+        # The worst part's noise lies between the mean and the sum over the parts. Dividing the sum
+        # by sqrt(parts) gives their geometric mean, and the weights get squared.
+        parts = sum(len(set(weight[weight > 0])) for weight in weights.values())
+        self._weights = {name: weight / max(parts, 1) ** 0.25 for name, weight in weights.items()}
 
     def of(self, tensors: Tensors) -> dict[str, np.ndarray]:
-        """For each element of one run's outputs. A mask has none."""
-        found = {}
-        for name, values in signals(tensors, list(self._gains)).items():
-            places = self._places(name, values, tensors)
-            counts = values == _joined(tensors[name])
-            found[name] = self._gains[name][0 if places is None else places] * counts
-        return found
+        """The weight of each element of one run's outputs. Masked elements get 0."""
+        weights = {}
+        for name, values in signals(tensors, list(self._weights)).items():
+            origins = self._origins_of(name, values, tensors)
+            is_signal = values == _as_array(tensors[name])
+            weights[name] = self._weights[name][0 if origins is None else origins] * is_signal
+        return weights
 
-    def _places(self, name: str, values: np.ndarray, tensors: Tensors) -> np.ndarray | None:
+    def _origins_of(self, name: str, values: np.ndarray, tensors: Tensors) -> np.ndarray | None:
         return self._origins.of(name, values, tensors.get(name + SUFFIX))
 
 
-def _joined(tensor: Any) -> np.ndarray:
+def _as_array(tensor: Any) -> np.ndarray:
     return flat(tensor) if isinstance(tensor, list) else np.asarray(tensor)
 
 
-def _over_sizes(sums: np.ndarray) -> np.ndarray:
-    """For each origin, one over the root of its part's power."""
+def _weight_of_each_origin(sums: np.ndarray) -> np.ndarray:
     parts = part_of_each_origin(sums)
     power = np.bincount(parts, sums[0])[parts]
     return np.where(power > 0, 1 / np.sqrt(np.maximum(power, 1e-60)), 0).astype(np.float32)

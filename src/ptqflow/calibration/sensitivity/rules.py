@@ -1,7 +1,7 @@
-"""The gradients of the operators that mix their inputs' elements, in numpy.
+"""Gradient rules for common operators, in numpy.
 
-A rule takes the node, its inputs, its first output and that output's gradient, and the index of an
-input. It returns that input's gradient, still to be summed over any axes that were broadcast.
+A rule takes the node, its inputs x, its first output y, the gradient g at y, and an input's index.
+It returns the gradient at x[index]. The caller sums that over any axes that were broadcast.
 """
 
 import math
@@ -15,7 +15,7 @@ from ptqflow.calibration.sensitivity.windows import Windows
 from ptqflow.graph import edit
 
 Inputs = list[Any]
-# None leaves the input to the general methods in backward.py.
+# If a rule returns None, backward.py probes the node instead.
 Rule = Callable[[ir.Node, Inputs, np.ndarray, np.ndarray, int], np.ndarray | None]
 
 
@@ -25,7 +25,7 @@ def _conv(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) ->
     weight, groups = x[1], edit.attribute(node, "group", 1)
     windows = Windows(node, weight.shape[2:], x[0].shape, g.shape[2:])
     padded = windows.blank(x[0].shape[:2])
-    if weight.shape[:2] == (groups, 1):
+    if weight.shape[:2] == (groups, 1):  # Depthwise.
         taps = weight.reshape(groups, -1).T.reshape(-1, groups, *[1] * (g.ndim - 2))
         for view, tap in zip(windows.taps(padded), taps, strict=True):
             view += g * tap
@@ -73,20 +73,21 @@ def _pool(node: ir.Node, x: Inputs, y: np.ndarray, g: np.ndarray, _: int) -> np.
         for view in windows.taps(padded):
             view += g / math.prod(kernel)
     else:
-        left, values = g.copy(), windows.taps(windows.padded(x[0], -np.inf))
+        # A window's gradient goes to the first of its elements that equals the maximum.
+        remaining, values = g.copy(), windows.taps(windows.padded(x[0], -np.inf))
         for view, tap in zip(windows.taps(padded), values, strict=True):
-            taken = left * (tap == y)
+            taken = remaining * (tap == y)
             view += taken
-            left -= taken
+            remaining -= taken
     return np.asarray(padded[windows.inside])
 
 
 def _reduce(node: ir.Node, x: Inputs, y: np.ndarray, g: np.ndarray, _: int) -> np.ndarray:
     if y.ndim < x[0].ndim:
-        given = x[1] if len(x) > 1 and x[1] is not None else edit.attribute(node, "axes", ())
-        axes = tuple(map(int, given)) or tuple(range(x[0].ndim))
+        listed = x[1] if len(x) > 1 and x[1] is not None else edit.attribute(node, "axes", ())
+        axes = tuple(map(int, listed)) or tuple(range(x[0].ndim))
         y, g = np.expand_dims(y, axes), np.expand_dims(g, axes)
-    slopes: dict[str, Callable[[], Any]] = {
+    derivatives: dict[str, Callable[[], Any]] = {
         "Sum": lambda: 1,
         "Mean": lambda: y.size / x[0].size,
         "AveragePool": lambda: y.size / x[0].size,
@@ -94,7 +95,9 @@ def _reduce(node: ir.Node, x: Inputs, y: np.ndarray, g: np.ndarray, _: int) -> n
         "L2": lambda: x[0] / y,
     }
     kind = node.op_type.removeprefix("Reduce").removeprefix("Global")
-    return np.broadcast_to(g * slopes.get(kind, lambda: x[0] == y)(), x[0].shape)
+    # The other kinds select a maximum or a minimum.
+    derivative = derivatives[kind]() if kind in derivatives else x[0] == y
+    return np.broadcast_to(g * derivative, x[0].shape)
 
 
 def _softmax(node: ir.Node, _: Inputs, y: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
@@ -120,8 +123,8 @@ def _normalization(
 
     centred, scaled = x[0] - mean(x[0]), g * scale
     variance = mean(np.square(centred)) + edit.attribute(node, "epsilon", 1e-5)
-    along = centred * (mean(scaled * centred) / variance)
-    return np.asarray((scaled - mean(scaled) - along) / np.sqrt(variance))
+    through_variance = centred * (mean(scaled * centred) / variance)
+    return np.asarray((scaled - mean(scaled) - through_variance) / np.sqrt(variance))
 
 
 def _transpose(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
@@ -133,8 +136,8 @@ def _concat(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) 
     return np.split(g, np.cumsum([part.shape[axis] for part in x]), axis)[index]
 
 
-def _by_slope(slope: Callable[[Inputs, np.ndarray, int], Any]) -> Rule:
-    return lambda _, x, y, g, index: g * slope(x, y, index)
+def _elementwise(derivative: Callable[[Inputs, np.ndarray, int], Any]) -> Rule:
+    return lambda _, x, y, g, index: g * derivative(x, y, index)
 
 
 def _for(kinds: str, rule: Rule) -> dict[str, Rule]:
@@ -156,18 +159,18 @@ RULES: dict[str, Rule] = {
     **_for("Reshape Flatten Squeeze Unsqueeze", lambda _, x, y, g, i: g.reshape(x[0].shape)),
     **_for("Add Sum Cast Dropout Expand Identity", lambda _, x, y, g, i: g),
     "Sub": lambda _, x, y, g, index: -g if index else g,
-    "Mul": _by_slope(lambda x, y, index: x[1 - index]),
-    "Div": _by_slope(lambda x, y, index: -y / x[1] if index else 1 / x[1]),
-    "Where": _by_slope(lambda x, y, index: x[0] if index == 1 else ~x[0]),
-    "Relu": _by_slope(lambda x, y, _: y > 0),
-    **_for("Clip Min Max", _by_slope(lambda x, y, index: y == x[index])),
-    "Sigmoid": _by_slope(lambda x, y, _: y * (1 - y)),
-    "Tanh": _by_slope(lambda x, y, _: 1 - np.square(y)),
-    "Erf": _by_slope(lambda x, y, _: np.exp(-np.square(x[0])) * (2 / math.sqrt(math.pi))),
-    "Exp": _by_slope(lambda x, y, _: y),
+    "Mul": _elementwise(lambda x, y, index: x[1 - index]),
+    "Div": _elementwise(lambda x, y, index: -y / x[1] if index else 1 / x[1]),
+    "Where": _elementwise(lambda x, y, index: x[0] if index == 1 else ~x[0]),
+    "Relu": _elementwise(lambda x, y, _: y > 0),
+    **_for("Clip Min Max", _elementwise(lambda x, y, index: y == x[index])),
+    "Sigmoid": _elementwise(lambda x, y, _: y * (1 - y)),
+    "Tanh": _elementwise(lambda x, y, _: 1 - np.square(y)),
+    "Erf": _elementwise(lambda x, y, _: np.exp(-np.square(x[0])) * (2 / math.sqrt(math.pi))),
+    "Exp": _elementwise(lambda x, y, _: y),
     # These are steep near zero, where a finite difference would step too far.
-    "Log": _by_slope(lambda x, y, _: 1 / x[0]),
-    "Sqrt": _by_slope(lambda x, y, _: 0.5 / y),
-    "Reciprocal": _by_slope(lambda x, y, _: -np.square(y)),
-    "Pow": _by_slope(lambda x, y, index: y * np.log(x[0]) if index else x[1] * y / x[0]),
+    "Log": _elementwise(lambda x, y, _: 1 / x[0]),
+    "Sqrt": _elementwise(lambda x, y, _: 0.5 / y),
+    "Reciprocal": _elementwise(lambda x, y, _: -np.square(y)),
+    "Pow": _elementwise(lambda x, y, index: y * np.log(x[0]) if index else x[1] * y / x[0]),
 }

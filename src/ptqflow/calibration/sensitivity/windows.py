@@ -10,7 +10,10 @@ from ptqflow.graph import edit
 
 
 class Windows:
-    """`counts` windows slide over a tensor of `shape`: a Conv's input, a ConvTranspose's output."""
+    """The windows over a Conv's or a pool's input, or over a ConvTranspose's output.
+
+    `shape` is that tensor's, and `counts` has the number of windows along each spatial axis.
+    """
 
     def __init__(
         self, node: ir.Node, kernel: Sequence[int], shape: Sequence[int], counts: Sequence[int]
@@ -26,10 +29,11 @@ class Windows:
             total = np.maximum(covered - sizes, 0)
             before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         self._padded_sizes = np.maximum(covered, before + sizes)
+        # The index that takes the original tensor out of a padded one.
         self.inside: Any = (..., *(slice(b, b + n) for b, n in zip(before, sizes, strict=True)))
 
     def blank(self, leading: Sequence[int], fill: float = 0) -> np.ndarray:
-        """A padded tensor, whose `inside` is the tensor itself."""
+        """An array of the padded size, with `leading` as its batch and channel axes."""
         return np.full((*leading, *self._padded_sizes), fill, np.float32)
 
     def padded(self, tensor: np.ndarray, fill: float = 0) -> np.ndarray:
@@ -38,7 +42,7 @@ class Windows:
         return whole
 
     def taps(self, padded: np.ndarray) -> Iterator[np.ndarray]:
-        """For each kernel position, a view of what it meets in all the windows."""
+        """Yield for each kernel position a view of the element that it covers in each window."""
         for tap in np.ndindex(self._kernel):
             starts = np.array(tap) * self._dilations
             stops = starts + (self._counts - 1) * self._strides + 1

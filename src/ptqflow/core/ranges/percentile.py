@@ -1,4 +1,4 @@
-"""Cut at most (100 - percentile)% of the non-zero values from each end."""
+"""Percentile calibration: clip at most (100 - percentile)% of the non-zero values at each end."""
 
 import numpy as np
 

@@ -1,6 +1,7 @@
-"""The time that each node and conversion takes, by a time table. All results are in nanoseconds.
+"""Predict the time of each node and conversion from a time table, in nanoseconds.
 
-Every result is linear in the table's rates, which is how the profiler fits them.
+The formulas follow ONNX Runtime's CPU kernels. Each is linear in the table's rates, so that the
+profiler can fit those by least squares.
 """
 
 import functools
@@ -15,27 +16,20 @@ from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED, Layer, layers_of
 from ptqflow.graph.patterns import pattern_reading
 
-# They give the same memory another shape, or read no values.
-FREE = roles.SHAPE_OPERATORS | {
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Identity",
-    "Constant",
-}
+# These take no time: they only reshape memory, or read no values.
+FREE = roles.SHAPE_OPERATORS | set("Reshape Flatten Squeeze Unsqueeze Identity Constant".split())
 COPYING = roles.MOVING | {"Concat", "Pad", "Cast", "ConstantOfShape"}
 POOLING = frozenset({"MaxPool", "AveragePool"})
 REDUCING = frozenset(
     "GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax ReduceMin ReduceSum".split()
 )
-# Evaluations of a function such as Sigmoid that one element is worth.
+# The cost of one element, in evaluations of a function such as Sigmoid.
 FUNCTIONS = dict.fromkeys("Sigmoid Tanh Exp Log Sqrt Pow Sin Cos Elu Softplus".split(), 1)
 FUNCTIONS |= dict.fromkeys("Erf Gelu Softmax LogSoftmax LayerNormalization".split(), 2)
 FUNCTIONS |= dict.fromkeys("InstanceNormalization GroupNormalization".split(), 2)
-# ONNX Runtime's direct kernels take channels in fours, and work on blocks of sixteen.
+# ONNX Runtime's direct kernels need a multiple of 4 channels, and work on blocks of 16.
 CHANNEL_STEP, CHANNEL_BLOCK = 4, 16
-# How far up the graph to look for a Conv, for a tensor whose shape is not known.
+# Bounds the search upstream for the layer that made a tensor. Beyond it, the rank decides.
 MAX_STEPS = 8
 # An estimate: the time to read a weight again from the cache, as a share of the first time.
 CACHED = 1 / 3
@@ -50,15 +44,14 @@ class Timing:
         self._layout = functools.cache(self._time_of_layout)
 
     def layer(self, layer: Layer, precision: str) -> float:
-        """With its bias, but without converting a static layer's input and output.
+        """A layer's time with its bias, but without a static layer's Q/DQ conversions.
 
-        The precision "blocks" is MatMulNBits: it reads codes, and multiplies at about float speed.
+        The precision "blocks" is MatMulNBits: it reads quantized weights, at about float speed.
         """
         table, weights = self._table, math.prod(layer.shape)
-        in_integers = precision in ("integer", "dynamic", "blocks")
-        time = table.kernel + weights * (
-            table.weight_integer if in_integers else table.weight_float
-        )
+        reads_integers = precision in ("integer", "dynamic", "blocks")
+        reading = table.weight_integer if reads_integers else table.weight_float
+        time = table.kernel + weights * reading
         if precision == "weights":
             by_rows = layer.axis == 0
             rate = table.weight_dequantized_conv if by_rows else table.weight_dequantized_matmul
@@ -71,7 +64,7 @@ class Timing:
         return time + self._matmul(layer, precision)
 
     def node(self, node: ir.Node, is_integer: bool) -> float:
-        """Of a node that is no layer, nor a layer's bias."""
+        """The time of a node that is neither a layer nor a layer's bias."""
         table, kind = self._table, edit.kind(node)
         if kind in FREE or not node.outputs or self._is_fused(node, is_integer):
             return 0.0
@@ -80,7 +73,8 @@ class Timing:
             return self._recurrent(node, is_integer)
         if kind in WEIGHTED:
             rate = table.matmul_integer if is_integer else table.matmul_float
-            return table.kernel + self.multiplies(node) * rate + outputs * table.output_float
+            work = multiply_adds(node, self._size)
+            return table.kernel + work * rate + outputs * table.output_float
         arithmetic = table.arithmetic_integer if is_integer else table.arithmetic_float
         copy = table.copy_integer if is_integer else table.copy_float
         if kind in POOLING:
@@ -103,7 +97,7 @@ class Timing:
         return self._table.kernel + self._size(value) * self._table.quantize + self._layout(value)
 
     def dequantizing(self, value: ir.Value) -> float:
-        """For all its float consumers together. `dequantizing_for` has each one's own part."""
+        """The part that all float consumers share. `dequantizing_for` adds each consumer's part."""
         return self._layout(value)
 
     def dequantizing_for(self, value: ir.Value, consumer: ir.Node) -> float:
@@ -113,22 +107,21 @@ class Timing:
         return table.kernel + size * table.dequantize + unfused
 
     def total(self, graph: ir.Graph, precision: Callable[[ir.Node], str]) -> float:
-        """Of one run, with the conversions that ONNX Runtime's kernels need."""
+        """A whole run's time on ONNX Runtime's CPU kernels, for a given precision of each node."""
         layers = {layer.node: layer for layer in layers_of(graph)}
         biases = {layer.bias_add for layer in layers.values()}
         integer = {node for node in graph if precision(node) == "integer"} - biases
         time = sum(self.layer(layer, precision(node)) for node, layer in layers.items())
         others = (node for node in graph if not (node in layers or node in biases))
         time += sum(self.node(n, n in integer or precision(n) == "dynamic") for n in others)
-        # An integer Gemm or MatMul gives floats.
-        coding = [node for node in graph if node in integer]
-        coded = {v for n in coding if n.op_type not in ("Gemm", "MatMul") for v in n.outputs}
-        read = {value for node in coding for value in roles.data_inputs(node)}
+        # An integer Gemm or MatMul outputs floats.
+        written = {v for n in integer if n.op_type not in ("Gemm", "MatMul") for v in n.outputs}
+        read = {value for node in integer for value in roles.data_inputs(node)}
         for value in edit.values_of(graph).values():
             consumers = {n for n in value.consumers() if edit.kind(n) not in roles.SHAPE_OPERATORS}
-            if value in read and value not in coded:
+            if value in read and value not in written:
                 time += self.quantizing(value)
-            elif value in coded and (consumers - integer or value.is_graph_output()):
+            elif value in written and (consumers - integer or value.is_graph_output()):
                 time += self.dequantizing(value)
                 time += sum(self.dequantizing_for(value, node) for node in consumers - integer)
                 time += value.is_graph_output() * self._size(value) * self._table.dequantize
@@ -154,13 +147,14 @@ class Timing:
             return multiplies * rate + outputs * table.output_integer + copying
         if precision not in ("weights", "dynamic") and _is_packed(layer):
             rate = table.conv_float if dense else table.depthwise_float
-            # The model's own inputs and outputs are not in blocks. Few channels are read as is.
-            plain = inputs * (layer.input.is_graph_input() and layer.shape[1] >= CHANNEL_BLOCK)
-            plain += outputs * roles.after_clamp(layer.output).is_graph_output()
+            # The model's inputs and outputs must be reordered to and from the blocked layout,
+            # except for an input with less than one block of channels.
+            reordered = inputs * (layer.input.is_graph_input() and layer.shape[1] >= CHANNEL_BLOCK)
+            reordered += outputs * roles.after_clamp(layer.output).is_graph_output()
             multiplies *= _padding(layer.channels)
             if layer.shape[1] >= CHANNEL_BLOCK:
                 multiplies *= _padding(layer.shape[1])
-            return multiplies * rate + outputs * table.output_float + plain * table.layout
+            return multiplies * rate + outputs * table.output_float + reordered * table.layout
         if precision == "dynamic":
             rate = table.conv_dynamic if dense else table.depthwise_dynamic
             time = 3 * table.kernel + outputs * table.output_dynamic
@@ -168,7 +162,7 @@ class Timing:
         else:
             rate = table.conv_weights if dense else table.depthwise_weights
             time = outputs * table.output_float + windows * dense * table.window_float
-        # Its packed neighbours keep their tensors in another layout.
+        # This Conv no longer shares the blocked layout of its float neighbours, so both sides reorder.
         return time + multiplies * rate + _is_packed(layer) * (inputs + outputs) * table.layout
 
     def _matmul(self, layer: Layer, precision: str) -> float:
@@ -181,7 +175,7 @@ class Timing:
         return time + (bias if precision == "integer" and layer.bias_add else 0)
 
     def _recurrent(self, node: ir.Node, is_integer: bool) -> float:
-        """The first matrix takes all steps at once. The second is read again for each step."""
+        """The input weights multiply all steps at once. The recurrent ones are read in each step."""
         table, x, w = self._table, edit.operand(node), edit.operand(node, 1)
         product = table.matmul_integer if is_integer else table.matmul_float
         reading = table.weight_integer if is_integer else table.weight_float
@@ -190,28 +184,28 @@ class Timing:
         each_step += is_integer * (table.kernel / 4 + gates * table.output_matmul)
         return table.kernel + _count(w) * (reading + steps * product) + steps * each_step
 
-    def multiplies(self, node: ir.Node) -> float:
-        """Of a layer, a product of two activations, or a recurrent node."""
-        if layer := Layer.of(node):
-            if node.op_type == "ConvTranspose":
-                return self._size(layer.input) * math.prod(layer.shape[1:])
-            stacked = 1 if layer.is_conv else math.prod(layer.shape[:-2])
-            return self._size(layer.output) * layer.fan_in / stacked
-        left, right = edit.operand(node), edit.operand(node, 1)
-        outputs = self._size(node.outputs[0])
-        if node.op_type in RECURRENT:
-            steps = self._size(left) / (_length(right, -1) or 1)
-            return steps * sum(_count(edit.operand(node, index)) for index in (1, 2))
-        if node.op_type.startswith("Conv"):
-            return outputs * self._size(right) / (_length(right, 0) or 1)
-        depth = (_length(left, -1) or _length(right, -2)) if node.op_type == "MatMul" else None
-        # With no batch, the three sizes are MK, KN and MN.
-        return outputs * (depth or math.sqrt(self._size(left) * self._size(right) / (outputs or 1)))
-
     def _time_of_layout(self, value: ir.Value) -> float:
-        """Integer Convs take their channels last and float ones in blocks, two moves apart."""
+        """Integer Convs use NHWC and float ones NCHWc. Going between them takes two reorders."""
         table = self._table
-        return _is_image(value) * (2 * table.kernel + self._size(value) * table.border_layout)
+        return _is_feature_map(value) * (2 * table.kernel + self._size(value) * table.border_layout)
+
+
+def multiply_adds(node: ir.Node, size: Callable[[ir.Value], float]) -> float:
+    """Count the multiply-adds of a layer, a product of two activations, or a recurrent node."""
+    if layer := Layer.of(node):
+        if node.op_type == "ConvTranspose":
+            return size(layer.input) * math.prod(layer.shape[1:])
+        stacked = 1 if layer.is_conv else math.prod(layer.shape[:-2])
+        return size(layer.output) * layer.fan_in / stacked
+    left, right, outputs = edit.operand(node), edit.operand(node, 1), size(node.outputs[0])
+    if node.op_type in RECURRENT:
+        steps = size(left) / (_length(right, -1) or 1)
+        return steps * sum(_count(edit.operand(node, index)) for index in (1, 2))
+    if node.op_type.startswith("Conv"):
+        return outputs * size(right) / (_length(right, 0) or 1)
+    depth = (_length(left, -1) or _length(right, -2)) if node.op_type == "MatMul" else None
+    # If the shapes do not give the depth K, assume that the three sizes are MK, KN and MN.
+    return outputs * (depth or math.sqrt(size(left) * size(right) / (outputs or 1)))
 
 
 def _is_packed(layer: Layer | None) -> bool:
@@ -226,12 +220,12 @@ def _is_packed(layer: Layer | None) -> bool:
 
 
 def _padding(channels: int) -> float:
-    """By how much a packed Conv's work grows, as it fills up its last block of channels."""
+    """The factor by which a packed Conv's work grows from padding its last block of channels."""
     return math.ceil(channels / CHANNEL_BLOCK) * CHANNEL_BLOCK / channels
 
 
 def _is_fused(node: ir.Node, is_integer: bool) -> bool:
-    """Whether another node's kernel does its work."""
+    """Whether ONNX Runtime fuses this node into another node's kernel."""
     kind, sources = edit.kind(node), edit.activations(node)
     if is_integer:
         return roles.clamp_bounds(node) is not None
@@ -248,15 +242,15 @@ def _is_fused(node: ir.Node, is_integer: bool) -> bool:
 
 
 def _is_residual(node: ir.Node) -> bool:
-    """A packed Conv adds its result to the other term as it writes it."""
+    """Whether the node is a residual Add that fuses into the packed Conv before it."""
     terms = edit.activations(node)
     if edit.kind(node) != "Add" or len(terms) != 2:
         return False
     return any(edit.only_consumer(term) and _is_packed(Layer.of(term.producer())) for term in terms)
 
 
-def _is_image(value: ir.Value) -> bool:
-    """Whether it has its channels first for Convs, whose integer kernels take them last."""
+def _is_feature_map(value: ir.Value) -> bool:
+    """Whether the tensor is a channels-first feature map, whose layout a conversion changes."""
     if any(edit.kind(node) == "Conv" for node in value.consumers()):
         return True
     for _ in range(MAX_STEPS):

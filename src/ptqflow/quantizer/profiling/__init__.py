@@ -1,1 +1,1 @@
-"""Measure a time table on this machine."""
+"""Measure a time table on this machine, for `ptqflow profile`. Read `measure.py` first."""

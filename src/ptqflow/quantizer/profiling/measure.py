@@ -24,9 +24,9 @@ from ptqflow.runtime.session import Feed, Session
 from ptqflow.utils.progress import progress
 
 # Probes are loaded a group at a time, to bound memory. Each round times the whole group, so that
-# a burst of load spoils no probe in all of its runs.
+# a burst of background load cannot spoil all the runs of one probe.
 GROUPS, ROUNDS, RUNS_IN_A_ROUND = 5, 8, 2
-# Windows counts a thread's time in steps of 16 ms, so there the clock on the wall must do.
+# Windows counts a thread's time in steps of 16 ms, so it needs the wall clock.
 CLOCK = time.thread_time_ns if hasattr(time, "CLOCK_THREAD_CPUTIME_ID") else time.perf_counter_ns
 
 
@@ -36,17 +36,17 @@ class Run:
 
     session: Session
     feed: Feed
-    # How often each of the table's rates is paid.
+    # The units of work for each of the table's rates. The predicted time is work @ rates.
     work: list[float]
 
 
 def measure_table(target: Target) -> tuple[TimeTable, float]:
-    """The table, and the median share by which it misses a probe's time."""
-    every, work, times = list(trials()), [], []
+    """Return the fitted table, and its median relative error on the probes."""
+    all_trials, work, times = list(trials()), [], []
     for group in progress(range(GROUPS), "Timing"):
-        runs = [run for trial in every[group::GROUPS] for run in prepare(trial, target)]
+        runs = [run for trial in all_trials[group::GROUPS] for run in prepare(trial, target)]
         work += [run.work for run in runs]
-        times += least_times(runs)
+        times += min_times(runs)
         del runs
     return fit_table(work, times)
 
@@ -59,16 +59,16 @@ def prepare(trial: Trial, target: Target) -> Iterator[Run]:
         yield Run(Session(quantized), feed, work_of(trial.probe, precision))
 
 
-def least_times(runs: Sequence[Run]) -> list[float]:
-    """Other programs only ever add time, so the least of several runs is the device's own."""
-    least = [math.inf] * len(runs)
+def min_times(runs: Sequence[Run]) -> list[float]:
+    """Each probe's shortest time, since other programs can only add to the true one."""
+    times = [math.inf] * len(runs)
     for _ in range(ROUNDS):
         for index, run in enumerate(runs):
             for _ in range(RUNS_IN_A_ROUND):
                 start = CLOCK()
                 run.session.run(run.feed)
-                least[index] = min(least[index], CLOCK() - start)
-    return least
+                times[index] = min(times[index], CLOCK() - start)
+    return times
 
 
 def fit_table(work: Sequence[Sequence[float]], times: Sequence[float]) -> tuple[TimeTable, float]:
@@ -95,15 +95,15 @@ def _assignment(probe: Probe, precision: Precision) -> Assignment:
 def _quantized(model: ir.Model, assignment: Assignment, target: Target) -> ir.Model:
     if all(decision.precision == "float" for decision in assignment.values()):
         return model
-    # No kernel's time depends on its grid, so one range serves every tensor.
-    anything = TensorStatistics.of(np.linspace(0, 1, 16))
-    statistics = dict.fromkeys(edit.values_of(model.graph), anything)
-    return write_qdq(
-        model, fit(model, assignment, statistics, target, QuantizeOptions(method="minmax"))
-    )
+    # No kernel's time depends on its scale, so one range serves every tensor.
+    unit_range = TensorStatistics.of(np.linspace(0, 1, 16))
+    statistics = dict.fromkeys(edit.values_of(model.graph), unit_range)
+    plan = fit(model, assignment, statistics, target, QuantizeOptions(method="minmax"))
+    return write_qdq(model, plan)
 
 
 def work_of(probe: Probe, precision: Precision) -> list[float]:
+    """Time is linear in the rates, so a table with one rate of 1 counts that rate's work."""
     graph, assignment = probe.model().graph, _assignment(probe, precision)
 
     def size(value: ir.Value) -> float:

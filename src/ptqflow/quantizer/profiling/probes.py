@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ptqflow.core.plan import Precision
 
 OPSET = 17
-# Blocks in a row, so that most of them read and write the layout that their kernels prefer.
+# Each pattern is repeated, so that most layers get their input in the layout that they prefer.
 REPEATS = 3
 
 
@@ -23,7 +23,7 @@ class Probe:
         self.last = self._tensor("x", shape)
         graph = ir.Graph([self.last], [], nodes=[], opset_imports={"": OPSET}, name="probe")
         self._model = ir.Model(graph, ir_version=8)
-        # Nodes that stay float in a static model, and so make borders.
+        # Nodes that stay float in a static model, and so force conversions around them.
         self.floats: set[str] = set()
 
     def model(self) -> ir.Model:
@@ -43,7 +43,7 @@ class Probe:
         return self.then("MatMul", weight).then("Add", self._weights(channels))
 
     def activation(self, kind: str) -> "Probe":
-        """A Relu, or the gate of a SiLU or hard-swish."""
+        """Append a Relu, or x * gate(x) for the gate `kind`, as in SiLU and hard-swish."""
         source = self.last
         self.then(kind)
         return self if kind == "Relu" else self.then("Mul", source)
@@ -88,11 +88,13 @@ class Probe:
 
 @dataclass(frozen=True)
 class Trial:
+    """A probe, and the precisions in which to time it."""
+
     probe: Probe
     precisions: tuple[Precision, ...] = ("float", "integer")
 
 
-EVERY: tuple[Precision, ...] = ("float", "integer", "weights", "dynamic")
+ALL_PRECISIONS: tuple[Precision, ...] = ("float", "integer", "weights", "dynamic")
 
 
 def trials() -> Iterator[Trial]:
@@ -106,33 +108,33 @@ def _convs() -> Iterator[Trial]:
         probe = Probe(1, channels, side, side)
         for _ in range(REPEATS):
             probe.conv(channels, 3).activation("Relu")
-        yield Trial(probe, EVERY)
+        yield Trial(probe, ALL_PRECISIONS)
     for narrow, wide, side in ((16, 64, 96), (32, 192, 40), (96, 576, 16), (256, 1024, 8)):
         for kind in ("Relu", "Sigmoid", "HardSigmoid"):
             probe = Probe(1, narrow, side, side)
             for _ in range(REPEATS):
                 probe.conv(wide).activation(kind).conv(narrow)
-            yield Trial(probe, EVERY) if kind == "Relu" else Trial(probe)
+            yield Trial(probe, ALL_PRECISIONS) if kind == "Relu" else Trial(probe)
     depthwise = ((32, 96, 3), (72, 48, 3), (144, 48, 3), (120, 24, 5), (240, 24, 5), (640, 12, 5))
     for channels, side, window in depthwise:
         probe = Probe(1, channels, side, side)
         for _ in range(2 * REPEATS):
             probe.conv(channels, window, groups=channels).activation("Relu")
-        yield Trial(probe, EVERY)
+        yield Trial(probe, ALL_PRECISIONS)
     for channels, window in ((16, 3), (32, 3), (16, 5), (32, 7), (64, 7)):
-        yield Trial(Probe(1, 3, 192, 192).conv(channels, window, 2).conv(16, 1, 2), EVERY)
+        yield Trial(Probe(1, 3, 192, 192).conv(channels, window, 2).conv(16, 1, 2), ALL_PRECISIONS)
     for channels, length, window in ((32, 4000, 7), (192, 400, 5), (384, 200, 3)):
         probe = Probe(1, channels, length)
         for _ in range(REPEATS):
             probe.conv(channels, window).activation("Relu")
-        yield Trial(probe, EVERY)
+        yield Trial(probe, ALL_PRECISIONS)
 
 
 def _between_convs() -> Iterator[Trial]:
     for channels, side in ((32, 96), (64, 40), (192, 20)):
-        borders, gated, sums, joins, resized = (Probe(1, channels, side, side) for _ in range(5))
+        mixed, gated, sums, joins, resized = (Probe(1, channels, side, side) for _ in range(5))
         for _ in range(REPEATS):
-            borders.conv(channels).conv(channels).in_float()
+            mixed.conv(channels).conv(channels).in_float()
             skip = sums.conv(channels).last
             sums.conv(channels).then("Add", skip)
             skip = joins.conv(channels).last
@@ -142,8 +144,8 @@ def _between_convs() -> Iterator[Trial]:
             gated.then("Tanh").in_float().conv(channels).in_float()
         narrowing = Probe(1, 4 * channels, side, side).conv(16)
         widening = Probe(1, 16, side, side).conv(4 * channels)
-        yield from map(Trial, (borders, gated, sums, joins, resized.conv(16), narrowing, widening))
-        # Tensors that no Conv reads change type and keep their layout.
+        yield from map(Trial, (mixed, gated, sums, joins, resized.conv(16), narrowing, widening))
+        # Without a Conv, a conversion changes only the type and not the layout.
         plain, rounded = Probe(side * side, channels), Probe(side * side, channels)
         for _ in range(REPEATS):
             plain.then("Sigmoid").then("Add", plain.last).then("Tanh").in_float()
@@ -157,4 +159,4 @@ def _matmuls() -> Iterator[Trial]:
         probe = Probe(1, rows, narrow)
         for _ in range(REPEATS):
             probe.matmul(wide).matmul(narrow)
-        yield Trial(probe, EVERY)
+        yield Trial(probe, ALL_PRECISIONS)

@@ -1,6 +1,7 @@
-"""A Cholesky factor and its triangular solves, in blocks that threads share.
+"""A blocked Cholesky factorization and its triangular solves, on several threads.
 
-LAPACK's would run on one thread here, since BLAS is held to one for the sake of equal results.
+Multithreaded LAPACK's results depend on the number of threads. Here the blocks are the same on
+every machine, and each runs on one thread, so they do not.
 """
 
 import numpy as np
@@ -8,29 +9,30 @@ import scipy
 
 from ptqflow.utils.parallel import in_strips, matmul
 
+# Larger blocks make faster matrix products, and fewer pieces for the threads to share.
 BLOCK = 256
 
 
 class Cholesky:
-    """L L^T is H with its rows and columns in `order`. Arrays are stacks, one for each group."""
+    """L L^T is H with its rows and columns in `order`. The first axis is for groups."""
 
     def __init__(self, H: np.ndarray, order: np.ndarray) -> None:
         size = H.shape[1]
         self._blocks = [slice(start, min(start + BLOCK, size)) for start in range(0, size, BLOCK)]
-        # Of the blocks on the diagonal.
+        # The inverses of L's diagonal blocks.
         self._inverses: list[np.ndarray] = []
         self.L = L = np.zeros(H.shape, H.dtype)
 
-        def sort(rows: slice) -> None:
+        def copy_sorted(rows: slice) -> None:
             columns = order[:, : rows.stop]
             L[:, rows, : rows.stop] = take(take(H, order[:, rows], 1), columns, 2)
 
-        in_strips(sort, size, BLOCK)
+        in_strips(copy_sorted, size, BLOCK)
         for block in self._blocks:
             self._eliminate(block)
 
     def solve(self, B: np.ndarray, transposed: bool) -> np.ndarray:
-        """L^-1 B or L^-T B, in place."""
+        """Overwrite B with L^-1 B, or with L^-T B if `transposed`."""
         steps = list(zip(self._blocks, self._inverses, strict=True))
 
         def substitute(columns: slice) -> None:
@@ -46,7 +48,7 @@ class Cholesky:
         return B
 
     def _eliminate(self, block: slice) -> None:
-        """Finish one block of columns, from those to its left."""
+        """Compute one block of L's columns from the finished columns to its left."""
         left, column = _T(self.L[:, block, : block.start]), self.L[:, block.start :]
 
         def update(rows: slice) -> None:
@@ -60,7 +62,7 @@ class Cholesky:
 
 
 def take(stack: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
-    """Each matrix's rows (axis 1) or columns (axis 2), by its own row of `indices`."""
+    """Select rows (axis 1) or columns (axis 2) of each matrix `stack[g]` by `indices[g]`."""
     if len(stack) == 1:
         return np.asarray(stack.take(indices[0], axis))
     return np.take_along_axis(stack, np.expand_dims(indices, 3 - axis), axis)

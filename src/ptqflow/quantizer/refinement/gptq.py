@@ -1,11 +1,12 @@
-"""Error-compensated rounding (GPTQ), in the form that needs no inverse (LDLQ).
+"""GPTQ (Frantar et al., arXiv:2210.17323), in the LDLQ form of QuIP (Chee et al., arXiv:2307.13304).
 
-Inputs are rounded one after another, and each takes up what it can of the error left by those
-before it. With H = (U + I) D (U + I)^T and U strictly upper triangular,
+For a layer's inputs X and the Hessian H = X^T X, the output error is (W - Q)^T H (W - Q). The
+weights of one input after another are rounded, and each makes up for the errors E = W - Q of those
+rounded before it. With the Cholesky factor H = L L^T, and k running from the last input down,
 
-    Q[k] = round(W[k] + sum over j < k of U[j, k] (W[j] - Q[j]))
+    Q[k] = round(W[k] + sum over j > k of L[j, k] / L[k, k] * E[j])
 
-minimizes the output error (W - Q)^T H (W - Q) greedily. Arrays are stacks, one for each group.
+This gives the same Q as GPTQ, without inverting H. Arrays have a first axis for a Conv's groups.
 """
 
 import functools
@@ -15,27 +16,31 @@ import numpy as np
 
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.quantizer.refinement.cholesky import Cholesky, take
-from ptqflow.quantizer.refinement.gram import Products
+from ptqflow.quantizer.refinement.gram import Gram
 from ptqflow.utils import parallel
 
+# As in GPTQ's lazy batches, the errors of this many inputs are carried on by one matrix product.
 BLOCK = 128
+# An input is damped by its own energy plus this share of the mean energy. The mean makes inputs
+# that were nearly silent in the samples keep their weights.
 MEAN_SHARE = 0.3
 
 
 class Hessian:
-    """The damped products of a layer's inputs with each other, factored once for two uses."""
+    """The damped H = X^T X, factored once for both the regression and the rounding."""
 
-    def __init__(self, rows: np.ndarray, damping: float, mean: np.ndarray) -> None:
-        """`mean` is each group's mean energy in the whole layer: `rows` may be a faint part."""
-        self.products = Products(rows)
-        H = self.products.with_each_other()
+    def __init__(self, X: np.ndarray, damping: float, mean_energy: np.ndarray) -> None:
+        """`mean_energy` is of all the layer's inputs, since X may be a chunk of weak ones."""
+        self.gram = Gram(X)
+        H = self.gram.matrix()
         diagonal = np.einsum("gii->gi", H)
         energy = diagonal.copy()
-        # Each input is damped by its own energy and a little by the mean, so that inputs which
-        # the samples hardly reached keep their weights.
-        self.ridge = damping * (energy + MEAN_SHARE * mean) + 1e-12 * mean.max() + 1e-30
+        # The two tiny terms keep H positive definite where a group's inputs are all zero.
+        self.ridge = (
+            damping * (energy + MEAN_SHARE * mean_energy) + 1e-12 * mean_energy.max() + 1e-30
+        )
         diagonal += self.ridge
-        # Rounding starts at the end of this order, with the strongest inputs.
+        # Rounding runs from the last to the first, so the strongest inputs lead (GPTQ's act-order).
         self.order = np.argsort(energy, axis=1, kind="stable")
         self._factor = Cholesky(H, self.order)
 
@@ -48,14 +53,15 @@ class Hessian:
         return self._unsorted(self._factor.solve(Z, transposed=True))
 
     def round(self, matrix: np.ndarray, qparams: QuantParams) -> np.ndarray:
-        """The codes for a (groups, outputs, inputs) matrix, on a grid with no blocks."""
+        """Quantize a (groups, outputs, inputs) matrix. `qparams` must have its blocks expanded."""
+        # W, Q and E are (groups, inputs, outputs), in units of the scale.
         W = self._sorted(matrix / qparams.scale + qparams.zero_point)
-        # Where the scale changes along a row, errors are carried over as values and not as steps.
+        # With per-block scales S, inputs differ in their units, so E holds real values instead.
         S = self._sorted(qparams.scale) if qparams.scale.shape[2:] > (1,) else None
         E, Q = np.zeros_like(W), np.empty_like(W)
         L = self._factor.L
         pivots = np.einsum("gii->gi", L)[:, :, None].copy()
-        (low, high), nearest = qparams.scheme.limits, qparams.scheme.nearest
+        (qmin, qmax), nearest = qparams.scheme.limits, qparams.scheme.nearest
         blocks = [slice(max(stop - BLOCK, 0), stop) for stop in range(W.shape[1], 0, -BLOCK)]
 
         def carried_from(done: slice, block: slice) -> np.ndarray:
@@ -72,12 +78,12 @@ class Hessian:
                 if s is not None:
                     value /= s[:, i]
                 value += w[:, i]
-                code = np.minimum(np.maximum(nearest(value), low), high, out=q[:, i])
-                error = np.subtract(w[:, i], code, out=e[:, i])
+                np.minimum(np.maximum(nearest(value), qmin), qmax, out=q[:, i])
+                error = np.subtract(w[:, i], q[:, i], out=e[:, i])
                 if s is not None:
                     error *= s[:, i]
 
-        # While one thread steps through a block, the others carry the older errors to the next.
+        # While one thread rounds a block, the others carry earlier blocks' errors to the next.
         carried = np.zeros_like(W[:, blocks[0]])
         for block, following in itertools.pairwise(blocks):
             _, older = parallel.together(

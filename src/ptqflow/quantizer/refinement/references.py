@@ -1,4 +1,7 @@
-"""What the float model's layers give, at a seeded choice of positions, kept on disk."""
+"""Record Y, the outputs of the float model's layers, which refinement fits the layers to.
+
+Only a seeded random choice of positions (tokens, or pixels of a Conv's output) is kept, on disk.
+"""
 
 import zlib
 
@@ -10,31 +13,33 @@ from ptqflow.graph import edit, patches, roles
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.quantizer.refinement.solve import Clamp
-from ptqflow.runtime.observe import observe
+from ptqflow.runtime.observe import run_observer
 from ptqflow.utils.spool import Slot, Spool
 
-ROWS_FOR_EACH_INPUT = 4
-MIN_ROWS = 4096
-# Its channels each have only a few weights to fit.
-MIN_DEPTHWISE_ROWS = 1024
-# 256 MB of float32.
+# A least-squares fit needs several positions for each unknown. More cost time and memory.
+POSITIONS_PER_INPUT, MIN_POSITIONS = 4, 4096
+# Each channel of a depthwise Conv has only a few weights to fit.
+MIN_DEPTHWISE_POSITIONS = 1024
+# A thorough fit trades this many times the work for a little less overfitting.
+THOROUGH_FACTOR = 4
+# Neither X nor Y may exceed 256 MB of float32.
 MAX_ELEMENTS = 64_000_000
 
 
 class References:
-    """Measured once, by `read` or as the guest of another pass, and good for every plan."""
+    """An `Observer` of each layer's output. One recording serves every plan of the model."""
 
     def __init__(self, model: ir.Model, samples: Samples, thorough: bool = False) -> None:
-        """A `thorough` one takes more positions, and pictures' mirror images too."""
+        """`thorough` records more positions, and adds a mirrored copy of each image."""
         self.samples = samples = samples.with_mirror_images() if thorough else samples
-        self._model, self._thoroughness, self._spool = model, 4 if thorough else 1, Spool()
+        self._model, self._thorough, self._spool = model, thorough, Spool()
         self._layers = layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
         self._counts = {layer.name: [0] * len(samples) for layer in layers}
         self._slots: list[dict[str, list[Slot]]] = [{} for _ in range(len(samples))]
         self._positions: dict[tuple[str, int, int], np.ndarray] = {}
         clamps = {layer.name: _clamp_downstream(layer) for layer in layers}
         self._bounds = {name: roles.clamp_bounds(node) for name, node in clamps.items()}
-        # A layer's output, and then its clamp's input if that is another tensor.
+        # By layer: its output and, if an Add lies before its clamp, that Add's output.
         self._sources = {layer.name: [edit.name(layer.output)] for layer in layers}
         for name, node in clamps.items():
             if node is not None and edit.name(edit.operand(node)) not in self._sources[name]:
@@ -42,33 +47,34 @@ class References:
         self.tensors = [name for names in self._sources.values() for name in names]
 
     def read(self) -> "References":
-        if self.tensors:
-            list(observe(self._model, self.tensors, self.samples, self.keep, "Reading"))
+        """Record in a pass of its own, if there was no other pass to join."""
+        run_observer(self._model, self, "Reading")
         return self
 
-    def keep(self, index: int, arrays: Arrays) -> None:
+    def record(self, index: int, arrays: Arrays) -> None:
         kept = {}
         for layer in self._layers:
             output, *sums = (arrays[name] for name in self._sources[layer.name])
-            if sums and sums[0].shape != output.shape:
+            if sums and sums[0].shape != output.shape:  # The Add broadcasts. Ignore the clamp.
                 self._bounds[layer.name], sums = None, []
             count = self._counts[layer.name][index] = patches.count_positions(layer, output)
             positions = self.choose_positions(layer, index, count)
             kept[layer.name] = [patches.output_rows(layer, a, positions) for a in (output, *sums)]
-        slots = iter(self._spool.extend([rows for own in kept.values() for rows in own]))
-        self._slots[index] = {name: [next(slots) for _ in own] for name, own in kept.items()}
+        slots = iter(self._spool.extend([rows for parts in kept.values() for rows in parts]))
+        self._slots[index] = {name: [next(slots) for _ in parts] for name, parts in kept.items()}
 
     def counts(self, layer: Layer) -> list[int]:
         """How many positions the float layer has in each batch."""
         return self._counts[layer.name]
 
     def without_padding(self, layer: Layer, counts: list[int]) -> list[int]:
-        """Another model's counts of positions, less the last ones where those were repeats."""
+        """Reduce the quantized layer's counts in batches that were padded to a fixed size."""
         triples = zip(counts, self.samples.real_shares, self.counts(layer), strict=True)
-        return [own if count * share == own else count for count, share, own in triples]
+        return [real if count * share == real else count for count, share, real in triples]
 
     def choose_positions(self, layer: Layer, batch: int, count: int) -> np.ndarray:
-        quota = -(-_row_count(layer, self._thoroughness) // len(self.samples))
+        """Choose among a batch's `count` positions, in the same way for X as for Y."""
+        quota = -(-_positions_needed(layer, self._thorough) // len(self.samples))
         if count <= quota:
             return np.arange(count)
         if (key := (layer.name, batch, count)) not in self._positions:
@@ -77,7 +83,7 @@ class References:
         return self._positions[key]
 
     def outputs(self, layer: Layer) -> tuple[np.ndarray, Clamp | None]:
-        """(groups, positions, outputs) for all batches together, and the clamp downstream."""
+        """Y as (groups, positions, outputs) over all batches, and the clamp after the layer."""
         outputs, bounds = self._rows(layer, 0), self._bounds[layer.name]
         if bounds is None:
             return outputs, None
@@ -99,7 +105,7 @@ def _clamp_downstream(layer: Layer) -> ir.Node | None:
     return consumer if roles.clamp_bounds(consumer) else None
 
 
-def _row_count(layer: Layer, thoroughness: int) -> int:
-    fewest = MIN_DEPTHWISE_ROWS if layer.is_depthwise else MIN_ROWS
-    wanted = max(ROWS_FOR_EACH_INPUT * layer.fan_in, fewest) * thoroughness
+def _positions_needed(layer: Layer, thorough: bool) -> int:
+    minimum = MIN_DEPTHWISE_POSITIONS if layer.is_depthwise else MIN_POSITIONS
+    wanted = max(POSITIONS_PER_INPUT * layer.fan_in, minimum) * (THOROUGH_FACTOR if thorough else 1)
     return min(wanted, MAX_ELEMENTS // max(layer.groups * layer.fan_in, layer.channels))

@@ -1,8 +1,11 @@
-"""The change to a layer's weights that best predicts the error left in its outputs.
+"""Move a layer's float weights to cancel the errors that arrive with its inputs.
 
-Plain least squares would also fit the accidents of the calibration samples. So it is solved for
-two halves of them: where the halves agree is signal, and where they differ is noise. Each
-direction of the solution is kept in the share that is signal, as a Wiener filter does.
+For the residual R = Y - X W^T, least squares gives the step H^-1 X^T R = L^-T Z, where H = L L^T
+and Z = L^-1 X^T R. That would overfit the samples. So Z is split into Z1 + Z2, from two halves of
+them: their sum is signal plus noise, and their difference is noise alone. As in a Wiener filter,
+each row of Z is then multiplied by the share of it that is signal:
+
+    1 - |Z1 - Z2|^2 / |Z1 + Z2|^2
 """
 
 import numpy as np
@@ -11,25 +14,27 @@ import scipy
 from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.utils.parallel import each
 
-# Signal and noise are averaged over at least this many numbers.
-POOL = 128
+# Each power is averaged over at least this many entries of Z, so that their ratio is steady.
+MIN_POOLED = 128
 
 
 def regress(hessian: Hessian, residual: np.ndarray) -> np.ndarray:
-    """(groups, inputs, outputs). The two halves of the positions come from other samples."""
+    """Return the step, as (groups, inputs, outputs)."""
+    # Positions are in the order of the samples, so the two halves come from different samples.
     middle = residual.shape[1] // 2
     halves = [slice(middle), slice(middle, None)]
-    first, second = each(hessian.whiten, hessian.products.with_errors(residual, halves))
-    both = first + second
-    width = -(-POOL // both.shape[2])
-    total, noise = (_pooled_power(part, width) for part in (both, first - second))
+    Z1, Z2 = each(hessian.whiten, hessian.gram.cross(residual, halves))
+    Z = Z1 + Z2
+    width = -(-MIN_POOLED // Z.shape[2])
+    total, noise = _pooled_power(Z, width), _pooled_power(Z1 - Z2, width)
     share = np.clip(1 - noise / np.maximum(total, 1e-300), 0, 1)
-    both *= share[..., None].astype(np.float32)
-    return hessian.unwhiten(both)
+    Z *= share[..., None].astype(np.float32)
+    return hessian.unwhiten(Z)
 
 
-def _pooled_power(part: np.ndarray, width: int) -> np.ndarray:
-    power = np.einsum("gio,gio->gi", part, part).astype(np.float64)
+def _pooled_power(Z: np.ndarray, width: int) -> np.ndarray:
+    """Each row's power, averaged over `width` neighbouring rows."""
+    power = np.einsum("gio,gio->gi", Z, Z).astype(np.float64)
     if width >= 2 * power.shape[1]:
         return np.asarray(power.mean(1, keepdims=True))
     return np.asarray(scipy.ndimage.uniform_filter1d(power, width, axis=1))

@@ -1,9 +1,13 @@
-"""Fit one layer so that, on the inputs it really gets, it gives the float model's outputs.
+"""Fit one layer's quantized weights and bias, to minimize |Y - X Q^T - b|^2.
 
-1. Regression moves the float weights to take back errors that arrive with the inputs.
-2. Each row's range is the share of its extremes that rounds with least error.
-3. Compensated rounding picks the codes.
-4. The bias takes up the mean error that is left.
+X (groups, positions, inputs) has the layer's inputs in the quantized model, one row for each token
+or Conv window. Y (groups, positions, outputs) has the float model's outputs at the same positions.
+W (groups, outputs, inputs) has the float weights, and Q the quantized ones.
+
+1. `regression.py` moves W to cancel the errors that arrive with X.
+2. `clipping.py` chooses the weights' ranges.
+3. `gptq.py` rounds W to Q.
+4. `bias_correction.py` moves b to cancel the mean error that is left.
 """
 
 from collections.abc import Callable
@@ -14,228 +18,183 @@ import numpy as np
 
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import LayerWeights
-from ptqflow.core.quant_params import QuantParams, reduce_blocks, row_strips
+from ptqflow.core.quant_params import QuantParams, row_strips
+from ptqflow.quantizer.refinement.bias_correction import BiasCorrection
+from ptqflow.quantizer.refinement.clipping import FitQParams, best_fraction
 from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.quantizer.refinement.regression import regress
 from ptqflow.utils import parallel
 
-# Wider layers are rounded in blocks of inputs, with no regression. This bounds the Hessian.
-WIDEST_BLOCK = 4608
-# A wider Conv is fitted in two halves of its channels, the second on what the first leaves. On
+# This bounds the Hessian's memory, and holds a 3x3 Conv of 512 channels. A layer with more inputs
+# is rounded in chunks of inputs, without regression.
+MAX_CHUNK_INPUTS = 4608
+# A Conv with more inputs is fitted in two chunks, the second on the error that the first leaves. On
 # ResNet-18 and ResNet-50 that saves a third of those layers' time, and costs under 0.1 dB.
-HALVED_FROM = 2048
-# Of the weights of a layer with many outputs. Rounding makes five arrays of that size.
-ROUNDED_AT_ONCE = 12_000_000
-# And of those whose ranges are searched, so that they stay in the cache.
-SEARCHED_AT_ONCE = 131_072
-WEIGHED_AT_ONCE = 1_000_000
+MAX_UNSPLIT_CONV_INPUTS = 2048
+# These bound the memory of temporary arrays, in elements. GPTQ makes five arrays of its size.
+GPTQ_STRIP_ELEMENTS, WEIGHTING_STRIP_ELEMENTS = 12_000_000, 1_000_000
+# Keeps the Hessian positive definite, however many positions there are.
 MIN_DAMPING = 1e-3
-FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
-# A large weight often serves an input that the samples seldom showed, so clipping it costs extra.
-CLIPPING_PENALTY = 3.0
-# No position counts for more than this many times the median power.
-MAX_ROW_POWER = 8
+# In the fit, no position's output power counts as more than this many times the median.
+MAX_POSITION_POWER = 8
 
-# Of a layer's inputs, in rising order.
-Block = slice | np.ndarray
-# (matrix, bias, fraction of the range) -> grid
-WeightFitter = Callable[[np.ndarray, np.ndarray | None, np.ndarray | float], QuantParams]
+# The indices of the inputs that are fitted together, in ascending order.
+Chunk = slice | np.ndarray
 
 
 @dataclass(frozen=True)
 class Techniques:
     regression: bool = True
     range_search: bool = True
-    compensation: bool = True
+    gptq: bool = True
     bias_correction: bool = True
 
     @classmethod
     def of(cls, options: QuantizeOptions) -> "Techniques":
-        compensated = options.rounding == "compensated"
-        return cls(compensated, True, compensated, options.bias_correction)
+        gptq = options.rounding == "compensated"
+        return cls(regression=gptq, gptq=gptq, bias_correction=options.bias_correction)
 
 
 class Clamp(NamedTuple):
-    """The Relu or Clip that a layer's output reaches, directly or through an Add."""
+    """The Relu or Clip that follows a layer, directly or after an Add."""
 
-    # Its input in the float model, at the same positions as the layer's outputs.
+    # The clamp's input in the float model, at the same positions as Y.
     inputs: np.ndarray
     low: float
     high: float
 
 
 def solve_layer(
-    matrix: np.ndarray,
+    W: np.ndarray,
     bias: np.ndarray | None,
-    rows: np.ndarray,
-    wanted: np.ndarray,
-    fit_qparams: WeightFitter,
+    X: np.ndarray,
+    Y: np.ndarray,
+    fit_qparams: FitQParams,
     techniques: Techniques,
     clamp: Clamp | None = None,
     taps: int = 1,
 ) -> LayerWeights:
-    """`rows` is (groups, positions, inputs), and is overwritten. `wanted` has the outputs.
+    """X is overwritten. Its inputs are those of `taps` kernel positions, one after another."""
+    groups, positions, inputs = X.shape
+    float_W = W
+    Y = Y if bias is None else Y - bias.reshape(groups, 1, -1)
+    position_weights = _position_weights(Y)
+    residual = _residual(Y, X, W, clamp)
+    del Y
+    # If the bias takes up the mean error, the weights need to fit only what varies around it.
+    mean_input, energy = _centre_and_weigh(X, position_weights, techniques.bias_correction)
+    mean_residual, _ = _centre_and_weigh(residual, position_weights, techniques.bias_correction)
+    correction = BiasCorrection(float_W, bias, mean_input, mean_residual)
 
-    The inputs are those of `taps` kernel positions, one after another.
-    """
-    groups, count, inputs = rows.shape
-    original = matrix
-    products = wanted if bias is None else wanted - bias.reshape(groups, 1, -1)
-    sample_weights = _sample_weights(products)
-    residual = _residual(products, rows, matrix, clamp)
-    centre, energy = _weighted(rows, sample_weights, techniques.bias_correction)
-    offset, _ = _weighted(residual, sample_weights, techniques.bias_correction)
-    del products
+    def bias_for(Q: Callable[[slice], np.ndarray]) -> np.ndarray | None:
+        return correction.bias_for(Q) if techniques.bias_correction else bias
 
-    def corrected(weights: Callable[[slice], np.ndarray]) -> np.ndarray | None:
-        if not techniques.bias_correction:
-            return bias
-        moved = [
-            centre @ (original[:, s] - weights(s)).swapaxes(1, 2) for s in row_strips(original)
-        ]
-        missing = (offset + np.concatenate(moved, axis=2)).reshape(-1)
-        return np.asarray(missing if bias is None else bias + missing, np.float32)
+    def choose_qparams(W: np.ndarray) -> QuantParams:
+        fraction = best_fraction(W, energy, fit_qparams) if techniques.range_search else 1.0
+        return fit_qparams(W, bias_for(lambda rows: W[:, rows]), fraction)
 
-    def fitted_qparams() -> QuantParams:
-        fraction = _best_fraction(matrix, energy, fit_qparams) if techniques.range_search else 1.0
-        return fit_qparams(matrix, corrected(lambda strip: matrix[:, strip]), fraction)
+    def result(qparams: QuantParams, qvalues: np.ndarray) -> LayerWeights:
+        corrected = bias_for(lambda rows: qparams.rows(rows).dequantize(qvalues[:, rows]))
+        return LayerWeights(qparams, qvalues, corrected)
 
-    def finished(qparams: QuantParams, qvalues: np.ndarray) -> LayerWeights:
-        return LayerWeights(
-            qparams, qvalues, corrected(lambda s: qparams.rows(s).dequantize(qvalues[:, s]))
-        )
-
-    if not techniques.compensation:
-        return finished(nearest := fitted_qparams(), nearest.quantize(matrix))
-    blocks, regresses = _blocks(energy, taps), techniques.regression and inputs <= WIDEST_BLOCK
-    for block in blocks:
-        own = _columns(rows, block)
-        # The fewer rows there are for each input, the less their products can be trusted.
-        hessian = Hessian(own, MIN_DAMPING + own.shape[2] / count, energy.mean(1, keepdims=True))
+    if not techniques.gptq:
+        qparams = choose_qparams(W)
+        return result(qparams, qparams.quantize(W))
+    chunks = _chunks(energy, taps)
+    regresses = techniques.regression and inputs <= MAX_CHUNK_INPUTS
+    for chunk in chunks:
+        X_chunk = _columns(X, chunk)
+        # The fewer positions there are for each input, the less the Hessian can be trusted.
+        damping = MIN_DAMPING + X_chunk.shape[2] / positions
+        hessian = Hessian(X_chunk, damping, energy.mean(1, keepdims=True))
         if regresses:
-            matrix = _moved(matrix, block, regress(hessian, residual).swapaxes(1, 2))
-        if block is blocks[-1]:
-            del residual
-        if block is blocks[0]:
-            qparams = fitted_qparams()
-            qvalues = np.empty(matrix.shape, qparams.scheme.storage)
-        for strip in row_strips(matrix, ROUNDED_AT_ONCE * len(blocks)):
-            weights = _columns(matrix[:, strip], block)
-            qvalues[:, strip, block] = hessian.round(
-                weights, qparams.rows(strip).expand_blocks(block)
-            )
-        if regresses and block is not blocks[-1]:
-            moved = (
-                qparams.expand_blocks(block).dequantize(qvalues[..., block]) - original[..., block]
-            )
-            residual -= parallel.matmul(own, moved.swapaxes(1, 2))
-        del own, hessian
-    return finished(qparams, qvalues)
+            W = _moved(W, chunk, regress(hessian, residual).swapaxes(1, 2))
+        if chunk is chunks[-1]:
+            del residual  # Frees memory for the rounding.
+        if chunk is chunks[0]:
+            qparams = choose_qparams(W)
+            qvalues = np.empty(W.shape, qparams.scheme.storage)
+        for rows in row_strips(W, GPTQ_STRIP_ELEMENTS * len(chunks)):
+            strip_qparams = qparams.rows(rows).expand_blocks(chunk)
+            qvalues[:, rows, chunk] = hessian.round(_columns(W[:, rows], chunk), strip_qparams)
+        if regresses and chunk is not chunks[-1]:
+            Q = qparams.expand_blocks(chunk).dequantize(qvalues[..., chunk])
+            residual -= parallel.matmul(X_chunk, (Q - float_W[..., chunk]).swapaxes(1, 2))
+        del X_chunk, hessian
+    return result(qparams, qvalues)
 
 
-def _blocks(energy: np.ndarray, taps: int) -> list[Block]:
-    """The inputs that are fitted together, channel by channel, the strongest first."""
+def _chunks(energy: np.ndarray, taps: int) -> list[Chunk]:
+    """Split the inputs by channel, with the channels of most energy in the first chunk."""
     inputs = energy.shape[1]
-    count = max(-(-inputs // WIDEST_BLOCK), 2 if taps > 1 and inputs > HALVED_FROM else 1)
+    is_large_conv = taps > 1 and inputs > MAX_UNSPLIT_CONV_INPUTS
+    count = max(-(-inputs // MAX_CHUNK_INPUTS), 2 if is_large_conv else 1)
     if count == 1:
         return [slice(None)]
     order = np.argsort(-energy.reshape(-1, inputs // taps).sum(0), kind="stable")
     by_channel = np.arange(inputs).reshape(taps, -1).T[order].reshape(-1)
-    return [np.sort(share) for share in np.array_split(by_channel, count)]
+    return [np.sort(chunk) for chunk in np.array_split(by_channel, count)]
 
 
-def _columns(stack: np.ndarray, block: Block) -> np.ndarray:
-    if isinstance(block, slice):
-        return stack[..., block]
-    taken = np.empty((*stack.shape[:2], len(block)), stack.dtype)
-    parallel.in_strips(lambda s: stack[:, s].take(block, 2, taken[:, s], "clip"), stack.shape[1])
+def _columns(stack: np.ndarray, chunk: Chunk) -> np.ndarray:
+    """`stack[..., chunk]`, copied on several threads."""
+    if isinstance(chunk, slice):
+        return stack[..., chunk]
+    taken = np.empty((*stack.shape[:2], len(chunk)), stack.dtype)
+    parallel.in_strips(lambda s: stack[:, s].take(chunk, 2, taken[:, s], "clip"), stack.shape[1])
     return taken
 
 
-def _moved(matrix: np.ndarray, block: Block, step: np.ndarray) -> np.ndarray:
-    moved = matrix.copy()
-    moved[..., block] += step
+def _moved(W: np.ndarray, chunk: Chunk, step: np.ndarray) -> np.ndarray:
+    moved = W.copy()
+    moved[..., chunk] += step
     return moved
 
 
-def _residual(
-    products: np.ndarray, rows: np.ndarray, matrix: np.ndarray, clamp: Clamp | None
-) -> np.ndarray:
-    """Only the error that gets past the clamp is worth taking back.
+def _residual(Y: np.ndarray, X: np.ndarray, W: np.ndarray, clamp: Clamp | None) -> np.ndarray:
+    """Y - X W^T, or the part of it that passes the clamp.
 
-    Most of a late layer's outputs are cut off, and a fit to those would spoil the few that count.
+    A Relu cuts off most of a late layer's outputs. Fitting those would harm the few that count.
     """
-    residual = np.empty(products.shape, np.float32)
+    residual = np.empty(Y.shape, np.float32)
 
     def fill(strip: slice) -> None:
-        error = products[:, strip] - rows[:, strip] @ matrix.swapaxes(1, 2)
+        error = Y[:, strip] - X[:, strip] @ W.swapaxes(1, 2)
         if clamp:
             z, bounds = clamp.inputs[:, strip], (clamp.low, clamp.high)
             error = np.clip(z, *bounds) - np.clip(z - error, *bounds)
         residual[:, strip] = error
 
-    parallel.in_strips(fill, rows.shape[1], parallel.strip_width(rows.shape[1]))
+    parallel.in_strips(fill, X.shape[1], parallel.strip_width(X.shape[1]))
     return residual
 
 
-def _weighted(
-    array: np.ndarray, weights: np.ndarray, centred: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Weigh the positions in place. Gives each column's mean before, and its energy afterwards."""
-    strips, shares = row_strips(array, WEIGHED_AT_ONCE), weights / weights.sum()
-    mean = np.sum(parallel.each(lambda s: shares[None, s] @ array[:, s], strips), 0)
-
-    def energy_of(strip: slice) -> np.ndarray:
-        part, outliers = array[:, strip], np.flatnonzero(weights[strip] < 1)
-        if centred:
-            part -= mean
-        part[:, outliers] *= np.sqrt(weights[strip][outliers, None])
-        return np.asarray(np.einsum("gni,gni->gi", part, part))
-
-    return mean, np.sum(parallel.each(energy_of, strips), 0)
-
-
-def _sample_weights(wanted: np.ndarray) -> np.ndarray:
-    """Each position's weight in the fit.
+def _position_weights(Y: np.ndarray) -> np.ndarray:
+    """Each position's weight in the fit: 1, or less for an outlier.
 
     Transformers give a few tokens huge values, which the next normalization scales down again.
     Unweighted, those tokens' errors would decide the fit for all the others.
     """
-    power = np.einsum("gno,gno->n", wanted, wanted)
-    limit = MAX_ROW_POWER * np.median(power)
+    power = np.einsum("gno,gno->n", Y, Y)
+    limit = MAX_POSITION_POWER * np.median(power)
     return np.asarray(limit / np.maximum(power, limit) if limit else np.ones_like(power))
 
 
-def _best_fraction(
-    matrix: np.ndarray, energy: np.ndarray, fit_qparams: WeightFitter
-) -> np.ndarray | float:
-    importance = (energy + energy.mean(1, keepdims=True))[..., None]
-    has_blocks = fit_qparams(matrix[:, :1], None, 1.0).blocks is not None
-    extremes = np.stack([matrix.min(2), matrix.max(2)], axis=2)
-    tensor_qparams = (
-        [] if has_blocks else [fit_qparams(extremes, None, fraction) for fraction in FRACTIONS]
-    )
+def _centre_and_weigh(
+    array: np.ndarray, weights: np.ndarray, centre: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """In place, subtract the weighted mean if `centre`, and multiply each row by sqrt(weight).
 
-    def errors_of(strip: slice) -> np.ndarray:
-        part = np.ascontiguousarray(matrix[:, strip])
-        own = [g.rows(strip) for g in tensor_qparams] or [
-            fit_qparams(part, None, f) for f in FRACTIONS
-        ]
-        return np.array([_row_errors(part, qparams, importance) for qparams in own])
+    Returns that mean, and each column's sum of squares afterwards.
+    """
+    strips, shares = row_strips(array, WEIGHTING_STRIP_ELEMENTS), weights / weights.sum()
+    mean = np.sum(parallel.each(lambda s: shares[None, s] @ array[:, s], strips), 0)
 
-    strips = row_strips(matrix, SEARCHED_AT_ONCE)
-    pieces = parallel.ordered_map(errors_of, strips, min(parallel.cores(), len(strips)))
-    if tensor_qparams and tensor_qparams[0].scale.size == 1:
-        return FRACTIONS[int(np.sum([errors.sum((1, 2, 3)) for errors in pieces], 0).argmin())]
-    return np.concatenate([np.array(FRACTIONS)[errors.argmin(0)] for errors in pieces], axis=1)
+    def process(strip: slice) -> np.ndarray:
+        part, outliers = array[:, strip], np.flatnonzero(weights[strip] < 1)
+        if centre:
+            part -= mean
+        part[:, outliers] *= np.sqrt(weights[strip][outliers, None])
+        return np.asarray(np.einsum("gni,gni->gi", part, part))
 
-
-def _row_errors(matrix: np.ndarray, qparams: QuantParams, importance: np.ndarray) -> np.ndarray:
-    """For each row, or each block of one."""
-    blocks, qparams = qparams.blocks, qparams.expand_blocks()
-    distance = np.abs(qparams.fake_quantize(matrix) - matrix)
-    clipped = np.maximum(distance - qparams.scale / 2, 0)
-    squares = np.square(distance) + CLIPPING_PENALTY * np.square(clipped)
-    if blocks:
-        return reduce_blocks(np.add, squares * importance.swapaxes(1, 2), blocks)
-    return np.asarray(squares @ importance)
+    return mean, np.sum(parallel.each(process, strips), 0)

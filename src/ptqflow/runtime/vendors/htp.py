@@ -1,4 +1,4 @@
-"""Qualcomm's HTP, through ONNX Runtime's QNN provider. Off a Snapdragon it is an emulator."""
+"""Qualcomm's HTP, through ONNX Runtime's QNN provider. Other CPUs run its emulator."""
 
 import json
 from collections import Counter
@@ -8,6 +8,7 @@ from typing import Any
 import onnxruntime as ort
 import onnxruntime_qnn as qnn
 
+# QNN's numbers for its fixed-point data types.
 TYPES = {0x308: "int8", 0x316: "int16", 0x408: "uint8", 0x416: "uint16"}
 LAYERS = ("Conv", "MatMul", "FullyConnected")
 
@@ -40,7 +41,7 @@ def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def layers() -> Counter[str]:
-    """It takes float layers too, and only its dump of the graphs tells."""
+    """Count layers by data type. QNN also runs float layers, which only its graph dump reveals."""
     dumps = (json.loads(file.read_bytes()) for file in Path("graphs").glob("*.json"))
     return Counter(
         TYPES.get(graph["tensors"][node["output_names"][0]]["data_type"], "float16")

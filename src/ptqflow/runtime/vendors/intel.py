@@ -8,17 +8,18 @@ import openvino as ov
 
 LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 TYPES = {"u8": "uint8", "i8": "int8", "f32": "float32", "bf16": "bfloat16"}
-# It names no AMX among a CPU's capabilities, and uses AMX only where it has both of these.
+# OpenVINO does not list AMX as a capability, but uses it only on CPUs that list both of these.
 WITH_AMX = {"BF16", "FP16"}
+# The first runs are slow, as they allocate memory and fill caches.
 WARM_UP_RUNS = 3
 # A slow model stops early, once it has had this many runs and seconds.
 MIN_RUNS, MAX_SECONDS = 7, 20.0
 
 
 def compiled(path: str, threads: int) -> Any:
-    """Some CPUs would compute in bfloat16 by default, and the float model is the reference."""
+    """Ask for float32, since the float model is the reference and some CPUs default to bfloat16."""
     core, settings = ov.Core(), dict[str, Any](INFERENCE_NUM_THREADS=threads)
-    # With AMX, that hint makes the fused integer attention of release 2026.5 compute wrongly.
+    # With AMX, this hint makes the fused integer attention of release 2026.5 compute wrongly.
     if not WITH_AMX.issubset(core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")):
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     return core.compile_model(path, "CPU", settings)
@@ -33,21 +34,21 @@ def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if kernel["layerType"].astype(str) in LAYERS
     )
     facts = {"layers": Counter(TYPES.get(name, name) for name in types), "fallbacks": {}}
-    return (lambda feed: model(used(model, feed)).to_tuple()), facts
+    return (lambda feed: model(used_inputs(model, feed)).to_tuple()), facts
 
 
-def used(model: Any, feed: dict[str, Any]) -> dict[str, Any]:
-    """It drops an input that nothing reads."""
+def used_inputs(model: Any, feed: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the inputs that nothing reads, which OpenVINO drops from the model."""
     return {name: feed[name] for port in model.inputs for name in port.names & feed.keys()}
 
 
 def timer(job: dict[str, Any], feed: dict[str, Any]) -> list[list[float]]:
-    """Milliseconds of the float and the quantized model, which take turns."""
+    """Time the float and the quantized model in turns, in milliseconds."""
     models = [compiled(job[key], job["threads"]) for key in ("float_model", "model")]
 
     def milliseconds(model: Any) -> float:
-        given, start = used(model, feed), time.perf_counter()
-        model(given)
+        inputs, start = used_inputs(model, feed), time.perf_counter()
+        model(inputs)
         return 1000 * (time.perf_counter() - start)
 
     pairs, deadline = list[list[float]](), time.perf_counter() + MAX_SECONDS

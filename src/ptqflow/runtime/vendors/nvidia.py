@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-# The first loads the libraries that the second needs.
+# The first import loads the shared libraries that the second needs.
 importlib.import_module("tensorrt_rtx_libs")
 trt: Any = importlib.import_module("tensorrt_rtx_bindings")
 
@@ -26,7 +26,7 @@ def load(job: dict[str, Any]) -> tuple[None, dict[str, Any]]:
     if not parser.parse_from_file(job["model"]):
         raise RuntimeError(parser.get_error(0))
     config = builder.create_builder_config()
-    # Ada is the first to have FP8.
+    # Build for Ada (SM 8.9), the oldest compute capability with FP8.
     config.num_compute_capabilities = 1
     config.set_compute_capability(trt.ComputeCapability.SM89, 0)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED

@@ -19,7 +19,7 @@ PORTS = ("InputOperator", "OutputOperator")
 
 
 def build(model: str, platform: str, verbose: bool = False) -> Any:
-    """A free batch size becomes 1."""
+    """Compile the model. A dynamic batch size becomes 1."""
     graph = onnx.load(model, load_external_data=False).graph
     shapes = {
         port.name: [
@@ -39,11 +39,11 @@ def build(model: str, platform: str, verbose: bool = False) -> Any:
 
 
 def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """For ptqflow's evaluation, in the toolkit's simulator."""
+    """Load the model into the toolkit's simulator. ptqflow's evaluation calls this."""
     toolkit = build(job["model"], job["platform"], verbose=True)
     if toolkit.init_runtime():
         raise ValueError("The simulator did not start.")
-    # It prints its table, and ptqflow keeps what is printed in this file.
+    # The compiler prints its table of layers, and ptqflow redirects that output to this file.
     rows = dict.fromkeys(ROW.findall(Path("log").read_text(errors="replace")))
     layers = Counter(
         dtype.lower() for kind, dtype, _, _ in rows if re.search("Conv(?!ert)|MatMul", kind)

@@ -1,8 +1,8 @@
-"""Usage: python -P worker.py SCRIPT FOLDER. It does what FOLDER/job.json asks.
+"""Usage: python -P worker.py SCRIPT FOLDER. Runs the job in FOLDER/job.json.
 
-A vendor's script has `load(job)`, which returns a function of one feed, or None if the runtime
-cannot run here, and what the runtime made of the model. Each result is written as soon as it is
-known, so a time limit loses only the rest.
+A vendor's script defines `load(job)`, which returns two things: a function that runs one feed (None
+if the toolchain can only compile), and facts about the compiled model. It may define `timer` too.
+Each result is written as soon as it is known, so a time limit loses only the later ones.
 """
 
 import json
@@ -22,7 +22,7 @@ def write(name: str, content: dict[str, Any]) -> None:
 
 def main(script: str, folder: str) -> None:
     os.chdir(folder)
-    # OpenVINO then takes a stub for its usage statistics.
+    # With this import blocked, OpenVINO uses a stub and sends no usage statistics.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     job, vendor = json.loads(Path("job.json").read_bytes()), runpy.run_path(script)
     write("started.json", {})

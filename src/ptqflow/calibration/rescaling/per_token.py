@@ -1,11 +1,11 @@
 """Per-token scaling: give outlier tokens a scale of their own.
 
-Transformers put values hundreds of times the usual size into a few tokens, and one grid for all
-tokens then rounds the rest to nothing. A MatMul is linear in each token, so
+Transformers put values hundreds of times the usual size into a few tokens, and one scale for all
+tokens then rounds the rest to zero. A MatMul is linear in each token, so
 
     x @ W = ((x / f) @ W) * f,  with f = max(peak of the token / usual peak, 1)
 
-holds exactly, and x / f fits one grid.
+holds exactly, and one scale suits all the tokens of x / f.
 """
 
 import numpy as np
@@ -17,8 +17,8 @@ def can_scale(group: ChannelGroup) -> bool:
     return not group.folds and all(node.op_type == "MatMul" for node in group.consumers)
 
 
-def scaled(x: np.ndarray) -> tuple[np.ndarray, float]:
-    """x / f, with this batch's median as the usual peak, and that median."""
+def scale_tokens(x: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return x / f and the usual peak, for which it takes the median of this batch's peaks."""
     peaks = np.maximum(x.max(-1, keepdims=True), -x.min(-1, keepdims=True))
     usual = float(np.median(peaks)) if peaks.size else 0.0
     if not 0 < usual < np.inf:

@@ -1,0 +1,61 @@
+"""Cross-layer equalization (Nagel et al., 2019, arXiv:1906.04721), and its extension to gates.
+
+Between two layers, relu(x / s) = relu(x) / s. So the first layer's rows can be divided by s and the
+second's columns multiplied. With r1 and r2 their ranges, s = sqrt(r1 / r2) makes the two equal.
+
+SiLU and hard-swish lack that property. But (x / s) * gate(x / s * s) is x * gate(x) / s, so they
+can be equalized too, at the cost of one more Mul in every run.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ptqflow.calibration.rescaling.noise import ACTIVATION_STEPS, Choice, Consumer, relative
+from ptqflow.core.quant_params import EXACT_STEPS
+from ptqflow.core.statistics import ChannelStatistics
+from ptqflow.graph.layer import Layer
+from ptqflow.transforms.channel_groups import ChannelGroup
+
+# A floor on r1 relative to its median, so that a row of zeros does not get the factor 0.
+MIN_ROW_RANGE = 1e-3
+# Through a gate, s is the activation range to one of these powers. 1 makes all ranges equal.
+GATE_POWERS = (0.5, 0.75, 1.0)
+# Under this the gate is nearly 0, so without a rescale the range of x can start here.
+GATE_CLOSED = -4.0
+# An estimate of the mean squared slope of x * gate(x), which scales the rounding noise of x.
+MEAN_SQUARED_SLOPE = 0.3
+
+
+def equal_weight_ranges(group: ChannelGroup) -> np.ndarray:
+    """The paper's factors, from the weights alone."""
+    layers = map(Layer.required, group.consumers)
+    r2 = [np.abs(x.by_input_channel(x.matrix())).max((1, 2)).reshape(-1) for x in layers]
+    return equalizing_factors(group, relative(np.max(r2, 0)))
+
+
+def equalizing_factors(group: ChannelGroup, r2: np.ndarray) -> np.ndarray:
+    r1 = [np.abs(Layer.required(node).matrix()).max(2).reshape(-1) for node in group.producers]
+    return np.asarray(np.sqrt(relative(np.max(r1, 0), MIN_ROW_RANGE) / r2))
+
+
+def choose_gated_factors(consumers: list[Consumer], halves: Sequence[ChannelStatistics]) -> Choice:
+    """`halves` has the statistics of x, the gate's input, on two halves of the samples."""
+    x = halves[0] + halves[1]
+
+    def noise(s: np.ndarray, floor: float = -np.inf) -> float:
+        span = (x.maximum / s).max() - max((x.minimum / s).min(), floor)
+        variance = MEAN_SQUARED_SLOPE * (span * s / ACTIVATION_STEPS) ** 2 / 12
+        return sum((c.noise(s) + float(variance @ c.weight_energy)) / c.signal for c in consumers)
+
+    scores = {p: sum(noise(_gated_factors(half, p)) for half in halves) / 2 for p in GATE_POWERS}
+    power = min(scores, key=scores.__getitem__)
+    before = noise(np.ones(len(x.maximum)), GATE_CLOSED)
+    rule = f"activation ranges ^ {power}, through the gate"
+    return Choice(rule, _gated_factors(x, power), before, scores[power])
+
+
+def _gated_factors(x: ChannelStatistics, power: float) -> np.ndarray:
+    """The factors are multiples of 1/128, so that the added Mul holds them exactly in 8 bits."""
+    s = relative(np.maximum(x.maximum, -x.minimum)) ** power
+    return np.asarray(np.ceil(s / s.max() * EXACT_STEPS) / (EXACT_STEPS + 1))

@@ -1,0 +1,68 @@
+"""Predict the noise that 8-bit quantization adds to a layer's output, for given rescale factors.
+
+Factors are chosen before the sensitivities exist, so this looks at one layer alone. With
+independent errors of variance step^2 / 12, one scale for X / s and one for each row of s W:
+
+    noise = sum over input channels j of (s_j step_X)^2 / 12 * |W[:, j]|^2
+          + sum over rows i of step_W[i]^2 / 12 * E|X / s|^2
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ptqflow.core.statistics import ChannelStatistics
+from ptqflow.graph.layer import Layer
+
+# The steps in an 8-bit range.
+ACTIVATION_STEPS = 255
+# 7-bit weights have 64 steps on each side of zero, and GPTQ removes about half of their error.
+WEIGHT_STEPS = 128
+# A channel that was quiet in calibration may not stay so. Its range counts as at least this
+# fraction of the median channel's.
+MIN_RELATIVE_RANGE = 1 / 4
+
+
+class Choice(NamedTuple):
+    # The formula that gave the factors, in words for the summary.
+    rule: str
+    factors: np.ndarray
+    noise_before: float
+    noise: float
+
+    @property
+    def gain(self) -> float:
+        return self.noise_before / self.noise if self.noise_before and self.noise else 1.0
+
+
+class Consumer:
+    """A layer that reads the rescaled tensor, with its input's statistics on two sample halves."""
+
+    def __init__(self, layer: Layer, halves: Sequence[ChannelStatistics]) -> None:
+        W = layer.by_input_channel(layer.matrix())
+        self.halves, self.whole = halves, halves[0] + halves[1]
+        self._taps = W.shape[2]
+        # (groups, outputs, input channels): the largest weight over the kernel's positions.
+        self.weight_peaks = np.abs(W).max(2)
+        # For each input channel j: |W[:, j]|^2 and E[X_j^2].
+        self.weight_energy = np.square(W).sum((1, 2), dtype=np.float64).reshape(-1)
+        self._input_power = self.whole.sum_of_squares / max(self.whole.count, 1)
+        self.signal = float(self._input_power @ self.weight_energy)
+
+    def noise(self, s: np.ndarray) -> float:
+        X, groups = self.whole, len(self.weight_peaks)
+        span = (X.maximum / s).max() - (X.minimum / s).min()
+        # Zeros are exact, and a channel can lose no more than its whole power.
+        variance = (span * s / ACTIVATION_STEPS) ** 2 / 12 * (X.non_zeros / max(X.count, 1))
+        from_inputs = np.minimum(variance, self._input_power) @ self.weight_energy
+        peaks = (self.weight_peaks * s.astype(np.float32).reshape(groups, 1, -1)).max(2)
+        weight_steps = peaks.astype(np.float64) / WEIGHT_STEPS
+        input_power = (self._input_power / s**2).reshape(groups, -1).sum(1) * self._taps
+        return float(from_inputs + (weight_steps**2 / 12).sum(1) @ input_power)
+
+
+def relative(ranges: np.ndarray, floor: float = MIN_RELATIVE_RANGE) -> np.ndarray:
+    """Divide channels' ranges by the median of the non-zero ones, and raise them to `floor`."""
+    nonzero = ranges[ranges > 0].astype(np.float64)
+    return np.maximum(ranges / np.median(nonzero), floor) if nonzero.size else np.ones(len(ranges))

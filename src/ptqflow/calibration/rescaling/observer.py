@@ -1,0 +1,77 @@
+"""Measure per-channel statistics of the tensors that could be rescaled."""
+
+import threading
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ptqflow.calibration.rescaling import per_token
+from ptqflow.core.statistics import ChannelStatistics
+from ptqflow.data.samples import Arrays, Samples
+from ptqflow.graph import edit
+from ptqflow.runtime.observe import accumulate
+from ptqflow.transforms.channel_groups import ChannelGroup
+
+# More samples would give steadier factors, and take longer: this is usually an extra pass.
+MAX_SAMPLES = 32
+
+# A tensor's name, its channel axis, and whether per-token scaling can apply to it.
+Source = tuple[str, int, bool]
+
+
+@dataclass(frozen=True)
+class InputStatistics:
+    """A tensor's channels as they are, and as they would be after per-token scaling."""
+
+    plain: ChannelStatistics
+    per_token: ChannelStatistics
+    # For each batch, the median of its tokens' peaks, or 0 if there is none.
+    median_peaks: tuple[float, ...]
+
+    def __add__(self, other: "InputStatistics") -> "InputStatistics":
+        peaks = self.median_peaks + other.median_peaks
+        return InputStatistics(self.plain + other.plain, self.per_token + other.per_token, peaks)
+
+
+# By node: its input on the even batches, and on the odd ones.
+Halves = dict[ir.Node, list[InputStatistics]]
+
+
+class ChannelObserver:
+    """An `Observer` of the input of each group's consumers and gate."""
+
+    def __init__(self, groups: list[ChannelGroup], samples: Samples) -> None:
+        self.groups, self.samples = groups, samples.at_most(MAX_SAMPLES)
+        self._sources = {
+            node: (edit.name(edit.operand(node)), group.axis, per_token.can_scale(group))
+            for group in groups
+            for node in (*group.consumers, group.gate)
+            if node is not None
+        }
+        self.tensors = [name for name, _, _ in self._sources.values()]
+        self._totals: list[dict[Source, InputStatistics]] = [{}, {}]
+        # Threads finish in any order. Batches wait here, so that float sums are reproducible.
+        self._waiting: dict[int, dict[Source, InputStatistics]] = {}
+        self._next_index, self._lock = 0, threading.Lock()
+
+    def record(self, index: int, arrays: Arrays) -> None:
+        batch = {}
+        for source in set(self._sources.values()):
+            name, axis, has_tokens = source
+            plain = scaled = ChannelStatistics.of(arrays[name], axis)
+            median_peak = 0.0
+            if has_tokens:
+                values, median_peak = per_token.scale_tokens(arrays[name])
+                scaled = ChannelStatistics.of(values, axis)
+            batch[source] = InputStatistics(plain, scaled, (median_peak,))
+        with self._lock:
+            self._waiting[index] = batch
+            while self._next_index in self._waiting:
+                half, batch = self._next_index % 2, self._waiting.pop(self._next_index)
+                self._totals[half] = accumulate([self._totals[half], batch])
+                self._next_index += 1
+
+    def halves(self) -> Halves:
+        # A single batch serves as both halves.
+        totals = [half or self._totals[0] for half in self._totals]
+        return {node: [half[source] for half in totals] for node, source in self._sources.items()}

@@ -1,0 +1,63 @@
+"""SmoothQuant (Xiao et al., 2022, arXiv:2211.10438), with a search for its exponent.
+
+    Y = (X / s) (s W),    s_j = max|X_j|^alpha / max|W_j|^(1 - alpha)
+
+Here j is an input channel, `activation` is max|X_j| and `weight` is max|W_j|, each relative to its
+median. The search also tries s = activation^p and cross-layer equalization's factors, and keeps the
+formula with the least predicted noise.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ptqflow.calibration.options import RescaleOptions
+from ptqflow.calibration.rescaling.equalization import equalizing_factors
+from ptqflow.calibration.rescaling.noise import Choice, Consumer, relative
+from ptqflow.core.statistics import ChannelStatistics
+from ptqflow.transforms.channel_groups import ChannelGroup
+
+# Around the paper's default of 0.5. A larger alpha moves more of the range into the weights.
+ALPHAS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+# Values of p, between no rescale (0) and equal activation ranges (1).
+POWERS = (0.25, 0.5, 0.75)
+
+
+def choose_factors(
+    group: ChannelGroup, consumers: list[Consumer], signals: list[float], options: RescaleOptions
+) -> Choice:
+    """Minimize the sum over the consumers of noise / signal."""
+
+    def noise(s: np.ndarray) -> float:
+        return sum(c.noise(s) / signal for c, signal in zip(consumers, signals, strict=True))
+
+    def candidates(inputs: list[ChannelStatistics]) -> dict[str, np.ndarray]:
+        return _factors_by_rule(group, consumers, inputs, options)
+
+    # Factors from each half of the samples are scored on all samples, so overfitting gains nothing.
+    first, second = (candidates([consumer.halves[n] for consumer in consumers]) for n in (0, 1))
+    scores = {rule: (noise(first[rule]) + noise(second[rule])) / 2 for rule in first}
+    rule = min(scores, key=scores.__getitem__)
+    factors = candidates([consumer.whole for consumer in consumers])[rule]
+    return Choice(rule, factors, noise(np.ones(group.channels)), scores[rule])
+
+
+def _factors_by_rule(
+    group: ChannelGroup,
+    consumers: list[Consumer],
+    inputs: list[ChannelStatistics],
+    options: RescaleOptions,
+) -> dict[str, np.ndarray]:
+    activation = relative(np.max([np.maximum(X.maximum, -X.minimum) for X in inputs], 0))
+    weight = relative(np.max([c.weight_peaks.max(1).reshape(-1) for c in consumers], 0))
+
+    def smoothing(alphas: Sequence[float]) -> dict[str, np.ndarray]:
+        return {f"alpha {alpha}": activation**alpha / weight ** (1 - alpha) for alpha in alphas}
+
+    if not group.producers and options.smooth_alpha is not None:
+        return smoothing([options.smooth_alpha])
+    from_data = smoothing(ALPHAS) | {f"activation ranges ^ {p}": activation**p for p in POWERS}
+    if not group.producers:
+        return from_data
+    data_free = {"weight ranges": equalizing_factors(group, weight)}
+    return data_free if options.equalize == "weights" else data_free | from_data
