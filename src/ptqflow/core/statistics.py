@@ -78,10 +78,10 @@ class TensorStatistics:
 
     @classmethod
     def _of_run(
-        cls, low: float, high: float, size: int, zeros: int, histogram: Histogram, non_finite: int = 0
+        cls, low: float, high: float, size: int, zeros: int, binned: Histogram, non_finite: int = 0
     ) -> "TensorStatistics":
         squared_spans = (max(high, 0) - min(low, 0)) ** 2 * (size - zeros)
-        return cls(1, low, high, low, high, squared_spans, zeros, non_finite, histogram)
+        return cls(1, low, high, low, high, squared_spans, zeros, non_finite, binned)
 
     def __add__(self, other: "TensorStatistics") -> "TensorStatistics":
         return TensorStatistics(

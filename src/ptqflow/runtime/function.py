@@ -44,9 +44,8 @@ class InferenceFunction:
         feed = {}
         for number, (port, argument) in enumerate(zip(self._inputs, inputs, strict=True), 1):
             name = f"Argument {number}"
-            feed[port.name] = with_dtype(
-                np.asarray(argument, str) if port.dtype == "str" else as_array(argument, name), port, name
-            )
+            array = np.asarray(argument, str) if port.dtype == "str" else as_array(argument, name)
+            feed[port.name] = with_dtype(array, port, name)
             if not port.fits(feed[port.name].shape):
                 raise wrong_shape(feed[port.name], port, name)
         return dict(zip(self.output_names, self.session.run(None, feed), strict=True))

@@ -39,7 +39,7 @@ def name() -> str:
 
 
 def kind() -> str:
-    """Identifies machines whose speed-ups are comparable, even in containers with changing names."""
+    """A key for machines whose speed-ups are comparable. A container's host name is not stable."""
     return f"{cpu_name()}, {architecture()}{', saturating' * saturates()}"
 
 

@@ -48,7 +48,7 @@ CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 QUANTIZED_KEY = "ptqflow.target"
 # How ONNX Runtime names an operator that it does not know.
 CUSTOM_OPERATOR = re.compile(r"([\w.]+:\w+)\(-?\d+\) is not a registered function/op")
-QUANTIZED_MODEL_CURE = (
+QUANTIZED_CURE = (
     "This is a fault of the quantized form, not of your model or data. Use quantize.exclude to "
     "keep the named node float, or try another quantize.mode."
 )
@@ -136,7 +136,7 @@ class Session:
         except Exception as error:
             if _is_quantized(self._model):
                 raise FaultyResultError(
-                    f"The quantized model fails on {sample}: {brief(error)}\n{QUANTIZED_MODEL_CURE}"
+                    f"The quantized model fails on {sample}: {brief(error)}\n{QUANTIZED_CURE}"
                 ) from error
             raise InputError(
                 f"The model fails on {sample}: {brief(error)}\n"
@@ -165,7 +165,7 @@ def start_session(
             ) from error
         if emulated is None and _is_quantized(model):
             raise FaultyResultError(
-                f"ONNX Runtime cannot load the quantized model: {brief(error)}\n{QUANTIZED_MODEL_CURE}"
+                f"ONNX Runtime cannot load the quantized model: {brief(error)}\n{QUANTIZED_CURE}"
             ) from error
         if emulated is None:
             raise InputError(

@@ -173,7 +173,7 @@ def random_signs(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndar
 
 
 def finite_or_zero(array: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(array, nan=0, posinf=0, neginf=0)
+    return np.asarray(np.nan_to_num(array, nan=0, posinf=0, neginf=0))
 
 
 def _is_float(tensor: Any) -> bool:

@@ -162,7 +162,7 @@ class Timing:
         else:
             rate = table.conv_weights if dense else table.depthwise_weights
             time = outputs * table.output_float + windows * dense * table.window_float
-        # This Conv no longer shares the blocked layout of its float neighbours, so both sides reorder.
+        # Unlike its float neighbours, this Conv is not in the blocked layout, so both ends reorder.
         return time + multiplies * rate + _is_packed(layer) * (inputs + outputs) * table.layout
 
     def _matmul(self, layer: Layer, precision: str) -> float:
@@ -175,7 +175,7 @@ class Timing:
         return time + (bias if precision == "integer" and layer.bias_add else 0)
 
     def _recurrent(self, node: ir.Node, is_integer: bool) -> float:
-        """The input weights multiply all steps at once. The recurrent ones are read in each step."""
+        """The input weights multiply all steps at once. Each step reads the recurrent ones."""
         table, x, w = self._table, edit.operand(node), edit.operand(node, 1)
         product = table.matmul_integer if is_integer else table.matmul_float
         reading = table.weight_integer if is_integer else table.weight_float

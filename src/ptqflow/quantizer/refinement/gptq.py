@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al., arXiv:2210.17323), in the LDLQ form of QuIP (Chee et al., arXiv:2307.13304).
+"""GPTQ (Frantar et al., arXiv:2210.17323), in QuIP's LDLQ form (Chee et al., arXiv:2307.13304).
 
 For a layer's inputs X and the Hessian H = X^T X, the output error is (W - Q)^T H (W - Q). The
 weights of one input after another are rounded, and each makes up for the errors E = W - Q of those
