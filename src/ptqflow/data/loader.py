@@ -129,7 +129,7 @@ class Loader(ReadContext):
     def _complete(self, samples: Iterable[Batch]) -> Iterator[Batch]:
         """Join samples into batches, and add the inputs that the data leaves out."""
         if any(port.role for port in self.accepted):
-            groups = itertools.groupby(samples, lambda sample: self.given(sample.feed))
+            groups = itertools.groupby(samples, lambda sample: self.ports_of(sample.feed))
             joined = (
                 batch for ports, group in groups for batch in batching.fill_batches(group, ports)
             )

@@ -59,7 +59,7 @@ class ReadContext:
         assert self.recipe is not None  # `Loader.check_recipe` comes first.
         return Transform(self.recipe, self.ports)
 
-    def given(self, arrays: Arrays) -> list[Port]:
+    def ports_of(self, arrays: Arrays) -> list[Port]:
         """Return the ports that these arrays feed.
 
         A decoder that takes one token at a time is given whole texts, which are cut up later.
@@ -72,8 +72,8 @@ class ReadContext:
 
     def checked(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
         """Take one sample from the arrays, and check and convert it for the model's inputs."""
-        sample = batching.take_row(arrays, self.given(arrays), row)
-        ports = self.given(sample)
+        sample = batching.take_row(arrays, self.ports_of(arrays), row)
+        ports = self.ports_of(sample)
         batch = batching.as_batch(sample, ports, name, label, arrays)
         # A copy, because a generator may fill the same buffer again while this waits for a batch.
         feed = {p.name: np.array(feeds.with_dtype(sample[p.name], p, name)) for p in ports}

@@ -141,7 +141,7 @@ class ArraySource(Source):
     def _rows(self, arrays: Arrays, name: str, stacked: bool) -> list[int | None]:
         context = self.context
         if context.normalized:
-            ports = context.given(arrays)
+            ports = context.ports_of(arrays)
             count = batching.count_rows(arrays, ports, name, stacked or context.streams)
         else:
             count = raw.count_images(arrays[context.transform.port.name], context.transform.recipe)
