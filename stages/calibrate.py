@@ -1,4 +1,4 @@
-"""Rescale the float model's channels, and measure every activation."""
+"""Rescale the float model's channels, and collect statistics of every activation."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Score and time the quantized model beside the user's own float model."""
+"""Score and time the quantized model against your float model."""
 
 from pathlib import Path
 

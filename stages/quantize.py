@@ -1,4 +1,4 @@
-"""Plan each node's precision, fit grids and weights, and write the quantized model."""
+"""Choose each node's precision, fit scales and weights, and write the quantized model."""
 
 from pathlib import Path
 

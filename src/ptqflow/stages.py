@@ -1,15 +1,16 @@
-"""All that a project's stage scripts import. `ptqflow init` copies those, so these names stay.
+"""The stable interface for a project's stage scripts.
 
-A script's `main` asks by its parameters' names for sections of params.yaml, for the folders of
-earlier stages, and for `out`, the folder to fill. Just those make up its cache key.
+The parameters of a script's `main` name what it needs: sections of params.yaml, the folders of
+earlier stages, and `out`, the folder to fill. Only those make up its cache key.
 """
 
 from typing import Any, TypeAlias
 
-from ptqflow.workflow.stages.stage import configure, stage
+from ptqflow.workflow.stages.configure import configure
+from ptqflow.workflow.stages.stage import stage
 from ptqflow.workflow.stages.steps import calibrate, evaluate, export, preprocess, quantize
 
-# A checked section of params.yaml, to hand on to a step.
+# A checked section of params.yaml, which a script passes on to the functions here.
 Section: TypeAlias = Any
 
 __all__ = [

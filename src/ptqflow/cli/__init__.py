@@ -1,4 +1,4 @@
-"""The `ptqflow` command."""
+"""The `ptqflow` command. `commands.py` defines every subcommand and flag."""
 
 from ptqflow.cli.commands import main
 

@@ -1,14 +1,14 @@
-"""The commands and their arguments."""
+"""The subcommands and their arguments. docs/generate.py writes their reference from this file."""
 
 import argparse
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from ptqflow.api.inspection import describe_model
 from ptqflow.backends.targets import TARGETS
-from ptqflow.cli import oneshot, profile
+from ptqflow.cli import profile, quantize
 from ptqflow.graph.files import locate_model
 from ptqflow.utils.console import console
 from ptqflow.workflow.config import build_config
@@ -19,95 +19,94 @@ from ptqflow.workflow.project.upgrade import upgrade
 from ptqflow.workflow.results import store
 from ptqflow.workflow.sweeps.compare import describe_sweep, write_table
 from ptqflow.workflow.sweeps.sweep import Sweep
-from ptqflow.workflow.tracking import publish
+from ptqflow.workflow.tracking.publish import sync
 
-MODEL_HELP = "an .onnx file, or hf://owner/repo/file.onnx"
-DATA_HELP = "a folder, table, list or text file, glob, data.yaml, .npy or .npz"
+MODEL_HELP = "a float .onnx file, or hf://owner/repo/file.onnx"
+DATA_HELP = "calibration data: a folder, table, list or text file, glob, data.yaml, .npy or .npz"
+# Each flag's key in params.yaml, and its help.
 INIT_FLAGS = {
     "model": ("model.path", MODEL_HELP),
     "calibration": ("data.calibration", DATA_HELP),
-    "evaluation": ("data.evaluation", "data to score on (default: half of the calibration data)"),
-    "classes": oneshot.SHORTCUTS["classes"],
-    "recipe": ("recipe", "a recipe's name or YAML file (default: auto)"),
-    "function": ("preprocess.function", "your own file.py:function, in place of a recipe"),
+    "evaluation": ("data.evaluation", "data to evaluate on (default: half the calibration data)"),
+    "classes": quantize.SHORTCUTS["classes"],
+    "recipe": quantize.SHORTCUTS["recipe"],
+    "function": ("preprocess.function", "your file.py:function that preprocesses a sample"),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(arguments)
+    args = build_parser().parse_args(arguments)
     with console():
         args.run(args)
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("ptqflow", description="Post-training quantization for ONNX.")
     parser.add_argument("--version", action="version", version=f"ptqflow {version('ptqflow')}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    subparsers = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, run: object, text: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=text, description=text)
-        added.set_defaults(run=run)
-        return added
+    def command(name: str, run: object, text: str) -> Callable[..., object]:
+        """Add a subcommand, and return its `add_argument`."""
+        subparser = subparsers.add_parser(name, help=text, description=text)
+        subparser.set_defaults(run=run)
+        return subparser.add_argument
 
-    create = command(
-        "init", _init, "lay the pipeline down in a folder, with the example or your model"
-    )
-    create.add_argument("folder", metavar="DIR", type=Path, nargs="?", default=Path())
+    add = command("quantize", quantize.run, "quantize and evaluate a model, without a project")
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("data", metavar="DATA", help=DATA_HELP)
+    add("-o", "--output", metavar="OUT", type=Path, required=True, help="the .onnx file to write")
+    add("--force", action="store_true", help="overwrite OUT")
+    add("--report", metavar="FILE", type=Path, help="also write an HTML report")
+    for flag, (_, text) in quantize.SHORTCUTS.items():
+        add(f"--{flag}", help=text)
+    for flag, (_, text) in quantize.LIMITS.items():
+        add(f"--{flag}", metavar="N", type=float, help=text)
+    set_help = "set a key of params.yaml, such as quantize.method=entropy; may be repeated"
+    add("-S", "--set", metavar="KEY=VALUE", action="append", default=[], help=set_help)
+
+    add = command("inspect", _inspect, "describe a model, and what would be quantized")
+    add("model", metavar="MODEL", help=MODEL_HELP)
+    add("--target", choices=list(TARGETS), default="x86", help="the hardware (default: x86)")
+    add("--nodes", action="store_true", help="list every node by name")
+
+    add = command("profile", profile.run, "measure this machine's time table, for quantize.profile")
+    add("-o", "--output", metavar="FILE", type=Path, required=True, help="the JSON file to write")
+    add("--force", action="store_true", help="overwrite FILE")
+    add("--target", choices=list(TARGETS), help="the hardware (default: this machine's)")
+
+    add = command("init", _init, "create a project for your model, or with no flags the example")
+    add("folder", metavar="FOLDER", type=Path, nargs="?", default=Path(), help="where (default: .)")
     for flag, (_, text) in INIT_FLAGS.items():
-        create.add_argument(f"--{flag}", help=text)
+        add(f"--{flag}", help=text)
 
-    refresh = command(
+    add = command(
         "upgrade",
-        lambda args: upgrade(find_project(args.folder)),
-        "give a project this release's stage scripts and stage definitions",
+        _upgrade,
+        "write this release's stage scripts and stage definitions into a project, "
+        "and leave copies of the old ones in kept/",
     )
-    refresh.add_argument("folder", metavar="FOLDER", type=Path, nargs="?")
+    add("folder", metavar="FOLDER", type=Path, nargs="?", help="the project (default: this one)")
 
-    inspect = command("inspect", _inspect, "show a model, and what would be quantized")
-    inspect.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    inspect.add_argument("--target", choices=list(TARGETS), default="x86")
-    inspect.add_argument("--nodes", action="store_true", help="list every node by name")
+    add = command("compare", _compare, "compare a sweep's points, and show how to promote one")
+    add("sweep", metavar="SWEEP", nargs="?", help="the sweep's name (default: the latest)")
+    add("--point", type=int, help="the point to promote (default: the most accurate on the front)")
 
-    quantize = command("quantize", oneshot.run, "quantize and score a model, with no project")
-    quantize.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    quantize.add_argument("data", metavar="DATA", help=DATA_HELP)
-    quantize.add_argument("-o", "--output", metavar="OUT", type=Path, required=True)
-    quantize.add_argument("--force", action="store_true", help="overwrite OUT")
-    quantize.add_argument("--report", metavar="FILE", type=Path, help="write the report, as HTML")
-    for flag, (_, text) in oneshot.SHORTCUTS.items():
-        quantize.add_argument(f"--{flag}", help=text)
-    for flag, (_, text) in oneshot.LIMITS.items():
-        quantize.add_argument(f"--{flag}", metavar="N", type=float, help=text)
-    quantize.add_argument(
-        "-S",
-        "--set",
-        metavar="KEY=VALUE",
-        action="append",
-        default=[],
-        help="any key of params.yaml",
-    )
-
-    timing = command("profile", profile.run, "measure this machine's times, for quantize.profile")
-    timing.add_argument("-o", "--output", metavar="FILE", type=Path, required=True)
-    timing.add_argument("--force", action="store_true", help="overwrite FILE")
-    timing.add_argument("--target", choices=list(TARGETS), help="default: this machine's")
-
-    compare = command("compare", _compare, "show a sweep, and how to promote one of its points")
-    compare.add_argument("sweep", metavar="SWEEP", nargs="?", help="default: the latest")
-    compare.add_argument("--point", type=int, help="default: the most accurate of the front")
-
-    command("sync", _sync, "log to MLflow what DVC restored or pulled, and what a server missed")
-    command("gc", _gc, "free the store that sweeps and stages run by hand keep their results in")
+    command("sync", _sync, "log the results that MLflow lacks, as after `dvc pull` or an outage")
+    command("gc", _gc, "delete the cached results of sweeps and of stages that were run by hand")
     return parser
-
-
-def _init(args: argparse.Namespace) -> None:
-    given = {key: getattr(args, flag) for flag, (key, _) in INIT_FLAGS.items()}
-    init(args.folder, {key: value for key, value in given.items() if value})
 
 
 def _inspect(args: argparse.Namespace) -> None:
     print(describe_model(locate_model(args.model), args.target, args.nodes))
+
+
+def _init(args: argparse.Namespace) -> None:
+    settings = {key: getattr(args, flag) for flag, (key, _) in INIT_FLAGS.items()}
+    init(args.folder, {key: value for key, value in settings.items() if value})
+
+
+def _upgrade(args: argparse.Namespace) -> None:
+    upgrade(find_project(args.folder))
 
 
 def _compare(args: argparse.Namespace) -> None:
@@ -125,7 +124,7 @@ def _compare(args: argparse.Namespace) -> None:
 def _sync(_: argparse.Namespace) -> None:
     with contextlib.chdir(root := find_project()):
         config = build_config(read_params(root), root / "conf/recipe")
-        print(f"Logged {publish.sync(config, OUTS)} new run(s).")
+        print(f"Logged {sync(config, OUTS)} new run(s).")
 
 
 def _gc(_: argparse.Namespace) -> None:

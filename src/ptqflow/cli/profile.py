@@ -19,9 +19,11 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{path} is a folder.\nName a file, such as {path / 'times.json'}.")
     if path.exists() and not args.force:
         raise ExistsError(f"{path} exists.\nChoose another name, or overwrite it with --force.")
-    table, miss = measure_table(target)
+    table, median_error = measure_table(target)
     table.save(path, f"{host.cpu_name()}, one thread, ONNX Runtime {runtime_version()}")
-    log.info("Wrote %s. It predicts half of the timed models within %.0f%%.", path, 100 * miss)
+    log.info(
+        "Wrote %s. It predicts half of the timed models within %.0f%%.", path, 100 * median_error
+    )
     log.info("Name it in quantize.profile to plan for this machine.")
 
 

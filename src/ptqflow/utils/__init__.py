@@ -1,1 +1,4 @@
-"""Errors, options, files and threads: what every other package stands on."""
+"""General helpers that know nothing of quantization: errors, settings, files and threads.
+
+Every package may import these. Read `errors.py` first, for how a user is told of a problem.
+"""

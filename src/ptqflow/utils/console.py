@@ -1,4 +1,4 @@
-"""How the commands talk: log lines on standard error, and short errors."""
+"""Console output of the commands and stage scripts: log lines, and errors without tracebacks."""
 
 import contextlib
 import errno
@@ -19,31 +19,31 @@ class _Formatter(logging.Formatter):
 
 
 @contextlib.contextmanager
-def console(level: int = logging.INFO) -> Iterator[None]:
-    """Show ptqflow's log, and end with a message and status 1 on an error that a user can mend."""
+def console() -> Iterator[None]:
+    """Print ptqflow's log, and turn an error that the user can fix into a message and status 1."""
     logger, handler = logging.getLogger("ptqflow"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    former = logger.handlers, logger.level, logger.propagate
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
     logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(level)
+    logger.setLevel(logging.INFO)
     try:
         with _unwinding_on_sigterm():
             yield
     except (InputError, OSError, MemoryError) as error:
         if os.environ.get("PTQFLOW_TRACEBACK"):
             raise
-        print(f"error: {wording(error)}", file=sys.stderr)
+        print(f"error: {error_message(error)}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)  # The shell's convention for a signal.
     finally:
-        logger.handlers, logger.propagate = former[0], former[2]
-        logger.setLevel(former[1])
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
 
 
 @contextlib.contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default the process would end at once, and leave its unfinished files behind."""
+    """Make SIGTERM raise SystemExit, so that `finally` blocks remove unfinished files."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
@@ -55,7 +55,8 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def wording(error: Exception) -> str:
+def error_message(error: Exception) -> str:
+    """The cause of an error and, where one is known, its cure on a second line."""
     if isinstance(error, MemoryError):
         return "Out of memory.\nUse smaller samples, or a machine with more memory."
     if isinstance(error, OSError) and not isinstance(error, InputError):

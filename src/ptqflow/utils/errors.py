@@ -1,4 +1,4 @@
-"""The one error that users are meant to read, and helpers to word it."""
+"""The errors that users are meant to read, and helpers for their messages."""
 
 from collections.abc import Iterable
 
@@ -12,17 +12,18 @@ class ExistsError(InputError, FileExistsError):
 
 
 class FaultyResultError(InputError):
-    """A model that ptqflow made does not load, fails or is not finite. It is not handed out."""
+    """A model that ptqflow made fails to load or run, or gives NaN or infinity."""
 
 
-def listing(items: Iterable[object], most: int = 8) -> str:
-    """Join items with commas, and count those past `most`."""
+def listing(items: Iterable[object], max_items: int = 8) -> str:
+    """Join the first items with commas, and say how many more there are."""
     texts = [str(item) for item in items]
-    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest
+    rest = f" and {len(texts) - max_items} more" if len(texts) > max_items else ""
+    return ", ".join(texts[:max_items]) + rest
 
 
-def brief(error: BaseException | str, most: int = 300) -> str:
-    """Another library's message, or a user's value, on one line."""
+def brief(error: BaseException | str, max_length: int = 300) -> str:
+    """Fit another library's message, or a user's value, on one line."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+    half = max_length // 2
+    return text if len(text) <= max_length else f"{text[:half]} ... {text[-half:]}"

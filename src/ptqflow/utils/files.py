@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and JSON that carries its format version."""
+"""Atomic writes of files and folders, and JSON documents that carry a format version."""
 
 import contextlib
 import gc
@@ -33,7 +33,7 @@ PathLike = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """An empty folder on the same disk as `path`, so that renaming out of it is atomic."""
+    """Yield an empty folder on the same disk as `path`, so that renaming out of it is atomic."""
     scratch = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     scratch.mkdir(parents=True)
     try:
@@ -44,12 +44,12 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` only if the block succeeds."""
+    """Yield a folder to fill, which replaces `path` only if the block succeeds."""
     with scratch_beside(path) as scratch:
         fresh, former = scratch / "new", scratch / "old"
         fresh.mkdir()
         yield fresh
-        # Windows renames no folder in which a file is open, or mapped by an object in a cycle.
+        # Windows cannot rename a folder with open files. Uncollected arrays may still map some.
         close_spools(fresh)
         gc.collect()
         try:
@@ -57,13 +57,13 @@ def replacing_folder(path: Path) -> Iterator[Path]:
                 path.rename(former)
             fresh.rename(path)
         finally:
-            # Also after Ctrl+C between the two renames.
+            # Roll back if the second rename failed or was interrupted.
             if former.exists() and not path.exists():
                 former.rename(path)
 
 
 def clear_leftovers(path: Path) -> None:
-    """Remove what killed writers of `path` left, putting back a folder that was only set aside."""
+    """Clean up after killed writers of `path`. One killed between its renames is rolled back."""
     for scratch in path.parent.glob(f".{path.name}.*.partial"):
         if (scratch / "old").exists() and not path.exists():
             (scratch / "old").rename(path)
@@ -89,6 +89,7 @@ def read_json(path: Path) -> Any:
 
 
 def write_document(folder: Path, kind: str, content: Mapping[str, Any]) -> None:
+    """Write `content` to `kind`.json, under a header that names the format and its version."""
     header = {"format": f"ptqflow-{kind}", "format_version": FORMAT_VERSIONS[kind]}
     write_json(folder / f"{kind}.json", header | dict(content))
 
@@ -110,7 +111,7 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Around code that takes a file's content apart: a missing or odd field is the file's fault."""
+    """Report a missing or malformed field, met inside the block, as damage to the file `path`."""
     try:
         yield
     except InputError:

@@ -1,4 +1,8 @@
-"""Check settings against the type annotations of the dataclass that holds them."""
+"""Build a dataclass of settings from plain values, checked against its type annotations.
+
+Values are taken as people type them: a choice in any letter case, one item for a list, a NumPy
+scalar or a Path. Nothing else is coerced, so "no" is not a bool and True is not a number.
+"""
 
 import dataclasses
 import difflib
@@ -27,7 +31,7 @@ class Between:
 
 @dataclass(frozen=True, eq=False)
 class OneOf:
-    """Annotates a text with the table whose keys it may be."""
+    """Annotates a string with its valid values, usually the keys of a registry."""
 
     choices: Collection[str]
 
@@ -72,6 +76,7 @@ def unknown_key(path: str, valid: Sequence[str]) -> InputError:
 
 
 def _convert(hint: Any, value: Any) -> Any:
+    """`value` as the type `hint`. Raises _MismatchError if it does not fit."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return value
@@ -118,12 +123,13 @@ def _choices(hint: Any) -> Collection[str]:
 
 
 def _describe(hint: Any) -> str:
+    """The valid values of the type `hint`, in words."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if choices := _choices(hint):
         return ", ".join(choices)
     if origin is Annotated:
         limits = arguments[1]
-        upper = f"to {limits.high:g}" if math.isfinite(limits.high) else "up"
+        upper = f"to {limits.high:.10g}" if math.isfinite(limits.high) else "up"
         return f"{_describe(arguments[0])} from {limits.low:g} {upper}"
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_describe, arguments))

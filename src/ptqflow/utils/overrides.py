@@ -1,4 +1,4 @@
-"""Settings as one types them on a command line."""
+"""Write settings as command-line overrides, for Hydra and for `dvc exp run -S`."""
 
 import json
 import re
@@ -6,20 +6,23 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import Any
 
-WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][a-z0-9_./-]*", re.IGNORECASE | re.ASCII)
+# Text that Hydra reads as a string without quotes.
+UNQUOTED = re.compile(
+    r"(?!(true|false|null|inf|nan)$)[a-z_/][a-z0-9_./-]*", re.IGNORECASE | re.ASCII
+)
 
 
 def override_value(value: Any) -> str:
-    """In the grammar of Hydra's overrides, which DVC's -S shares."""
+    """`value` in the grammar of Hydra's overrides, which DVC's -S shares."""
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{k}:{override_value(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(override_value, value)) + "]"
     if not isinstance(value, str):
         return json.dumps(value)
-    # Backslashes count only in front of a quote.
+    # Hydra treats backslashes as escapes only in front of a quote, including the closing one.
     quoted = re.sub(r'(\\*)("|\Z)', lambda m: 2 * m[1] + "\\" * len(m[2]) + m[2], value)
-    return value if WORD.fullmatch(value) else f'"{quoted}"'
+    return value if UNQUOTED.fullmatch(value) else f'"{quoted}"'
 
 
 def experiment_command(changes: Mapping[str, Any]) -> str:
@@ -28,7 +31,7 @@ def experiment_command(changes: Mapping[str, Any]) -> str:
 
 
 def escaped(value: Any) -> Any:
-    """So that OmegaConf, under Hydra and DVC, takes no ${...} in it for a reference."""
+    """Escape each ${ in `value`, which OmegaConf would otherwise resolve as an interpolation."""
     return _with_backslashes(value, lambda run: 2 * run + "\\")
 
 
@@ -38,7 +41,7 @@ def unescaped(value: Any) -> Any:
 
 
 def _with_backslashes(value: Any, change: Callable[[str], str]) -> Any:
-    """Change the run of backslashes in front of each ${, in text at any depth."""
+    """Apply `change` to the backslashes in front of each ${, in every nested string."""
     if isinstance(value, Mapping):
         return {key: _with_backslashes(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,7 +1,8 @@
-"""Threads whose number never changes a result.
+"""Multithreading that gives the same bytes with any number of threads.
 
 Work is cut into the same pieces on every machine, each piece runs on one thread, and the results
-are taken in order. Libraries that would split sums their own way are held to one thread.
+are combined in order. BLAS is limited to one thread, since the order of its sums follows its
+threads.
 """
 
 import functools
@@ -20,11 +21,14 @@ from threadpoolctl import threadpool_limits
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Each worker holds its own work in memory, so this trades speed for memory on large machines.
 MAX_WORKERS = 16
+# A strip is the rows or columns that one thread takes. Wide strips have less overhead, and narrow
+# ones keep more threads busy. Changing these can change the rounding, and so a model's bytes.
 STRIP, NARROW_STRIP, MAX_STRIPS = 384, 256, 16
 
 _blas_lock = threading.Lock()
-# The one limit, once for each call that is under it.
+# The active limit, listed once for each caller that is inside `single_threaded_blas`.
 _blas_limits: list[threadpool_limits] = []
 
 
@@ -35,7 +39,7 @@ def cores() -> int:
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """The limit is the process's, so of calls that overlap, the last one to end lifts it."""
+    """Limit BLAS to one thread. The limit is process-wide, so the last caller to leave lifts it."""
     # SciPy loads its own BLAS when it is first used, and only a loaded one can be limited.
     importlib.import_module("scipy.linalg")
     with _blas_lock:
@@ -52,7 +56,7 @@ def single_threaded_blas() -> Iterator[None]:
 def ordered_map(
     work: Callable[[T], R], items: Iterable[T], workers: int | None = None
 ) -> Iterator[R]:
-    """Like `map`, on threads, and never far ahead of the caller."""
+    """Like `map`, on threads. Only a few results are computed ahead, which bounds the memory."""
     workers = workers or cores()
     if workers == 1:
         yield from map(work, items)
@@ -68,7 +72,11 @@ def ordered_map(
 
 
 def together(*jobs: Callable[[], Any]) -> list[Any]:
-    """Their results. The caller works too and waits for no helper to start, so jobs may nest."""
+    """Run the jobs in parallel, and return their results in order.
+
+    The calling thread runs jobs too and never waits for a pool thread to start, so nested calls
+    cannot deadlock.
+    """
     waiting, results = deque(enumerate(jobs)), [None] * len(jobs)
     errors: dict[int, Exception] = {}
 
@@ -83,27 +91,27 @@ def together(*jobs: Callable[[], Any]) -> list[Any]:
             except Exception as error:
                 errors[index] = error
 
-    helpers = [_helpers(os.getpid()).submit(work) for _ in range(min(cores(), len(jobs)) - 1)]
+    futures = [_pool(os.getpid()).submit(work) for _ in range(min(cores(), len(jobs)) - 1)]
     try:
         work()
     finally:
         waiting.clear()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        for future in futures:
+            if not future.cancel():
+                future.result()
     if errors:
         raise errors[min(errors)]
     return results
 
 
 def each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Quicker than `ordered_map`, where all the results fit in memory."""
+    """An eager `ordered_map`. It is faster, but holds all the results in memory."""
     return together(*(functools.partial(work, item) for item in items))
 
 
 @functools.cache
-def _helpers(_process: int) -> ThreadPoolExecutor:
-    """Kept, since starting threads takes as long as a small job. A forked process has none."""
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """One lasting pool for each process: threads are slow to start, and do not survive a fork."""
     return ThreadPoolExecutor(max(cores() - 1, 1))
 
 
@@ -117,7 +125,7 @@ def strip_width(rows: int) -> int:
 
 
 def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """`left @ right` for stacks of matrices, shared out by rows of `left`."""
+    """`left @ right` for stacks of matrices, split among threads by the rows of `left`."""
     product = np.empty((*left.shape[:-1], right.shape[-1]), np.result_type(left, right))
     rows = left.shape[-2]
     width = strip_width(rows)
@@ -126,7 +134,7 @@ def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def matmul_by_columns(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """The same for a `left` of few rows."""
+    """`left @ right` for a `left` with few rows, split among threads by the columns of `right`."""
     product = np.empty((*left.shape[:-1], right.shape[-1]), np.result_type(left, right))
     columns = right.shape[-1]
     in_strips(lambda s: np.matmul(left, right[..., s], out=product[..., s]), columns, NARROW_STRIP)

@@ -1,4 +1,4 @@
-"""The progress of long loops: a bar on a terminal, and now and then a plain line in a log."""
+"""Show the progress of long loops: a bar on a terminal, or an occasional line in a log."""
 
 import logging
 import math
@@ -12,8 +12,9 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+# Often enough to show that the run is alive, and rare enough to keep a log readable.
 SECONDS_BETWEEN_LINES = 10
-# Shared by all loops, so that two that run in step do not both speak.
+# When the last line was logged. It is global so that two zipped loops do not both log.
 _last_line = -math.inf
 
 

@@ -16,10 +16,10 @@ SECRET_VARIABLES = """MLFLOW_TRACKING_PASSWORD MLFLOW_TRACKING_TOKEN DATABRICKS_
 DATABRICKS_TOKEN DATABRICKS_CLIENT_SECRET HF_TOKEN HUGGING_FACE_HUB_TOKEN""".split()
 ADDRESS_VARIABLES = "MLFLOW_TRACKING_URI MLFLOW_REGISTRY_URI DATABRICKS_HOST HF_ENDPOINT".split()
 SECRET_KEY = re.compile("pass|pwd|token|secret|key|sig|auth|cred", re.IGNORECASE)
-# Shorter text occurs in a message by chance, so it is hidden only as a whole word.
+# A shorter secret could occur inside a word by chance, so it is hidden only as a whole word.
 DISTINCT_LENGTH = 8
-# What gives a secret away by its place, wherever it came from: a file, a proxy or a server.
-BY_PLACE = (
+# Secrets that are known by their context: user:password@, an Authorization header, or a query key.
+BY_CONTEXT = (
     r"(?<=://)[^\s/:]*:[^\s/]*(?=@)",
     r"(?:(?<=Basic )|(?<=Bearer ))(?![a-z]+\b(?![-+/=]))[\w+/=.~-]+",
     r"(?i:(?<=token=)|(?<=signature=)|(?<=sig=)|(?<=password=))[^\s&'\"]+",
@@ -27,9 +27,9 @@ BY_PLACE = (
 
 
 def redact(text: str) -> str:
-    patterns = [*map(_spellings, _secrets()), *BY_PLACE]
-    # All are sought in the whole text, since hiding one could break up another that overlaps it.
-    spans = sorted(found.span() for pattern in patterns for found in re.finditer(pattern, text))
+    patterns = [*map(_secret_pattern, _secrets()), *BY_CONTEXT]
+    # Find all matches before masking any, since masking one could break up an overlapping one.
+    spans = sorted(match.span() for pattern in patterns for match in re.finditer(pattern, text))
     shown, position = list[str](), 0
     for start, end in spans:
         if start > position or not shown:
@@ -39,13 +39,13 @@ def redact(text: str) -> str:
 
 
 def redacted_brief(error: BaseException) -> str:
-    """Redacted first, since a secret that was cut in two would not be found."""
+    """An error on one line. Redacting comes first, since shortening could cut a secret in two."""
     return brief(Exception(redact(str(error)).strip() or type(error).__name__))
 
 
 @contextlib.contextmanager
 def redacted_logs() -> Iterator[None]:
-    """For every logger: urllib3, for one, names the address that it retries."""
+    """Redact the records of every logger. urllib3, for example, logs the URL that it retries."""
     make_record = logging.getLogRecordFactory()
 
     def make_redacted(*arguments: Any, **options: Any) -> logging.LogRecord:
@@ -67,33 +67,33 @@ def redacted_logs() -> Iterator[None]:
 
 def _secrets() -> set[str]:
     # A pasted token may end in a line break, which a message shows escaped.
-    found = {os.environ.get(name, "").strip() for name in SECRET_VARIABLES}
-    found |= {line.strip() for secret in found for line in secret.splitlines()}
+    secrets = {os.environ.get(name, "").strip() for name in SECRET_VARIABLES}
+    secrets |= {line.strip() for secret in secrets for line in secret.splitlines()}
     for name in ADDRESS_VARIABLES:
         for secret in _secrets_in(os.environ.get(name, "").strip()):
-            # A parser cuts an unquoted password at these, and reports a piece as the host or path.
-            found |= {secret, unquote(secret), *re.split("[/?#@:]", secret)}
-    return found - {""}
+            # URL parsers split a password at these characters, and errors may quote a piece.
+            secrets |= {secret, unquote(secret), *re.split("[/?#@:]", secret)}
+    return secrets - {""}
 
 
 def _secrets_in(address: str) -> Iterator[str]:
-    """Not through urlsplit: it is the address that cannot be parsed that gets printed."""
+    """The secrets in a URL. urlsplit would not do, since errors mostly quote malformed URLs."""
     rest = address.split("://", 1)[-1]
     user, _, password = rest.rpartition("@")[0].partition(":")
-    # A lone name is a token, unless the @ is one in a path.
+    # A user name without a password is a token, unless the @ belongs to the URL's path.
     yield password or ("" if "/" in user else user)
-    # Where the @ is missing or was quoted too, the password stands in the port's place.
+    # If the @ is missing or percent-encoded, the password stands where the port would.
     if (port := re.match(r"[^/:@\[]+:([^/@]+)(/|$)", rest)) and not port[1].isdigit():
         yield from (port[1], port[1].partition("%40")[0])
     for text in (address, unquote(address)):
-        # The second form finds PWD=... inside an ODBC string.
+        # The decoded address reveals PWD=... inside an ODBC connection string.
         for key, value in re.findall(r"[?&;]([^?&;=]+)=([^&;]*)", text):
             if SECRET_KEY.search(key) or len(value) >= DISTINCT_LENGTH:
                 yield value
 
 
-def _spellings(secret: str) -> str:
-    """A pattern for any case, with each character plain, percent-encoded or escaped."""
+def _secret_pattern(secret: str) -> str:
+    """A regex for `secret` in any letter case, and with any character encoded or escaped."""
 
     def character(plain: str) -> str:
         encoded = "".join(f"%(?:25)?{byte:02x}" for byte in plain.encode(errors="surrogateescape"))

@@ -18,7 +18,7 @@ _OPENED: weakref.WeakKeyDictionary[IO[bytes], Path] = weakref.WeakKeyDictionary(
 
 
 class Slot(NamedTuple):
-    """Where one array lies in a spool."""
+    """The position, shape and type of one array in a spool."""
 
     offset: int
     shape: tuple[int, ...]
@@ -26,10 +26,7 @@ class Slot(NamedTuple):
 
 
 class Spool:
-    """An append-only file of raw arrays that threads can share.
-
-    It reads rather than maps, because mapped pages count as the process's memory.
-    """
+    """An append-only file of raw arrays that threads can share. Without a path it is temporary."""
 
     def __init__(self, path: Path | None = None, mode: str = "rb") -> None:
         self._file: IO[bytes] = path.open(mode) if path else tempfile.TemporaryFile()  # noqa: SIM115
@@ -51,6 +48,7 @@ class Spool:
         return [Slot(at, a.shape, a.dtype.str) for a, at in zip(arrays, offsets, strict=False)]
 
     def read(self, slot: Slot) -> np.ndarray:
+        """Copy an array into memory. Mapped pages would add up in the process's memory use."""
         array = np.empty(slot.shape, slot.dtype)
         with self._lock:
             self._file.seek(slot.offset)
@@ -62,19 +60,19 @@ class Spool:
         return array
 
     def map(self, slot: Slot) -> np.ndarray:
-        """For a large array of which little may be read. It is unmapped with its last view."""
+        """Memory-map a large array, of which the caller may read only a part."""
         with self._lock:
             return np.asarray(np.memmap(self._file, slot.dtype, "r", slot.offset, slot.shape))
 
 
 def close_spools(folder: Path) -> None:
-    """Close those that have their files in `folder`, whoever still holds them."""
+    """Close every spool whose file is in `folder`, even if it is still referenced."""
     for file, path in list(_OPENED.items()):
         if path.is_relative_to(folder.absolute()):
             _close(file)
 
 
 def _close(file: IO[bytes]) -> None:
-    """Closing repeats a write that failed, which `append` has already reported."""
+    """Ignore errors: closing retries any failed write, which `extend` has already raised."""
     with contextlib.suppress(OSError):
         file.close()

@@ -1,4 +1,4 @@
-"""Temporary folders that outlive no process, however it ends."""
+"""Temporary folders that the next run cleans up if their process was killed."""
 
 import contextlib
 import shutil
@@ -14,17 +14,17 @@ PREFIX = "ptqflow-scratch-"
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """A private folder. A lock beside it tells other runs that its owner still lives."""
-    remove_abandoned()
+    """Yield a private folder. A lock file beside it shows other runs that it is in use."""
+    _remove_abandoned()
     folder = Path(tempfile.gettempdir(), PREFIX + uuid.uuid4().hex)
     with _removing(folder):
         folder.mkdir(0o700)
         yield folder
 
 
-def remove_abandoned() -> None:
+def _remove_abandoned() -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/"):
-        # Its owner holds the lock, or it is another user's.
+        # An OSError means that the folder is still locked, or belongs to another user.
         with contextlib.suppress(OSError), _removing(folder):
             pass
 

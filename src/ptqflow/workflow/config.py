@@ -1,4 +1,4 @@
-"""The pipeline's typed settings."""
+"""The settings of params.yaml as typed, checked dataclasses."""
 
 import dataclasses
 import functools
@@ -30,14 +30,14 @@ from ptqflow.utils.errors import InputError
 from ptqflow.utils.functions import load_function
 from ptqflow.utils.options import parse, unknown_key
 
-# The settings whose keys are the model's own names.
-BY_NAME = ("model.pin", "model.states")
+# These settings are mappings whose keys are tensor names, so any key is valid under them.
+KEYED_BY_TENSOR = ("model.pin", "model.states")
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     path: str = ""
-    # Dicts have no hash, and these options are the key of a cache.
+    # These options are used as a cache key, and dicts are not hashable.
     pin: dict[str, Any] | None = field(default=None, hash=False)
     states: dict[str, str] | None = field(default=None, hash=False)
 
@@ -47,19 +47,19 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class PreprocessOptions:
-    """The `preprocess` section, and what `recipe` and `model.path` add to it."""
+    """The `preprocess` section, resolved against the settings `recipe` and `model.path`."""
 
     function: str | None = None
-    # With the overrides merged in. None stands for auto.
+    # The recipe that the user named, with the overrides applied. None means recipe `auto`.
     named: Recipe | None = field(default_factory=Recipe)
     overrides: dict[str, Any] = field(default_factory=dict, hash=False)
     model: str | None = None
-    # From the `task` section, since it decides which labels are read.
+    # Whether the `task` section names a function of the user's, which changes how labels are read.
     has_custom_scoring: bool = False
 
     @functools.cached_property
     def auto(self) -> AutoRecipe:
-        """Not read before it is needed, since a stage of the user's may have to make the model."""
+        """The recipe in the model's files. It is read late, as a user's stage may make them."""
         return auto_recipe(ModelConfig(self.model), self.overrides)
 
     @property
@@ -67,7 +67,7 @@ class PreprocessOptions:
         return self.named or self.auto.recipe
 
     def content(self) -> dict[str, Any]:
-        """What results depend on."""
+        """The part of these options that goes into the cache key."""
         return {"recipe": dataclasses.asdict(self.recipe), "function": self.function}
 
     def loader(
@@ -77,7 +77,7 @@ class PreprocessOptions:
         run: Run | None = None,
         model: ir.Model | None = None,
     ) -> Loader:
-        """A `model` that is at hand saves loading it again."""
+        """The loader that turns data files into inputs. Passing `model` saves loading it again."""
         function = load_function(self.function) if self.function else None
         loader = Loader(
             ports,
@@ -103,7 +103,7 @@ class TrackingOptions:
 class Config:
     model: ModelOptions = field(default_factory=ModelOptions)
     data: DataOptions = field(default_factory=DataOptions)
-    # None is auto, but for a user's own function, which takes the place of the model's files.
+    # None means `auto`, unless preprocess.function is set.
     recipe: str | None = None
     preprocess: PreprocessOptions = field(default_factory=PreprocessOptions)
     calibrate: CalibrateOptions = field(default_factory=CalibrateOptions)
@@ -123,9 +123,10 @@ def default_values() -> dict[str, Any]:
 
 
 def check_key(path: str) -> None:
+    """Raise unless the dotted `path`, such as quantize.method, names a setting."""
     level: Any = default_values()
     for depth, key in enumerate(parts := path.split(".")):
-        if ".".join(parts[:depth]) in BY_NAME:
+        if ".".join(parts[:depth]) in KEYED_BY_TENSOR:
             return
         if not isinstance(level, dict):
             cure = (
@@ -163,21 +164,21 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
     check_settings(TARGETS[config.target], config.quantize)
     if not config.model.path:
         raise InputError("model.path is not set.\nGive the path of a float .onnx file.")
-    is_own = bool(config.task.metric or config.task.postprocess)
+    has_custom_scoring = bool(config.task.metric or config.task.postprocess)
     preprocess = PreprocessOptions(
-        config.preprocess.function, named, fields, config.model.path, is_own
+        config.preprocess.function, named, fields, config.model.path, has_custom_scoring
     )
     return dataclasses.replace(config, preprocess=preprocess)
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested sections into one mapping with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= (
-            flatten(value, f"{prefix}{key}.")
-            if isinstance(value, dict)
-            else {f"{prefix}{key}": value}
-        )
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -185,9 +186,10 @@ def nested(flat: dict[str, Any]) -> dict[str, Any]:
     """Undo `flatten`."""
     values: dict[str, Any] = {}
     for key, value in flat.items():
-        # A tensor's name may hold dots.
+        # Split twice at most, since the tensor name in model.pin.NAME may hold dots.
         *sections, name = key.split(".", 2)
-        functools.reduce(lambda level, own: level.setdefault(own, {}), sections, values)[name] = (
-            value
-        )
+        level = values
+        for section in sections:
+            level = level.setdefault(section, {})
+        level[name] = value
     return values

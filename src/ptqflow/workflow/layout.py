@@ -1,12 +1,11 @@
-"""Where the stages' results lie under DVC. dvc.yaml lists the same places."""
+"""The folders that hold the stages' results under DVC. dvc.yaml lists the same ones."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 
 class Output(NamedTuple):
-    # The name by which later stages ask for it.
+    # The parameter of a later stage's `main` that receives the folder.
     parameter: str
     folder: str
 
@@ -21,12 +20,6 @@ OUTPUTS = {
 STAGES = ("configure", *OUTPUTS)
 OUTS = {name: Path(output.folder) for name, output in OUTPUTS.items()}
 SETTINGS = Path("build/settings.json")
-# In each result: what it was made from, and which files the stage wrote.
+# The file in each result that records what it was made from, and which files the stage wrote.
 RECORD = "stage.json"
 STALE_NOTE = "STALE.txt"
-
-
-def dvc_stage() -> str | None:
-    """Which of the pipeline's stages DVC started this process as."""
-    name = os.environ.get("DVC_STAGE", "").rpartition(":")[2]
-    return name if name in STAGES else None

@@ -1,4 +1,4 @@
-"""A project's params.yaml."""
+"""Find a project, and read its params.yaml."""
 
 from pathlib import Path
 from typing import Any
@@ -22,16 +22,16 @@ def find_project(folder: Path | None = None) -> Path:
 
 
 def read_params(root: Path) -> dict[str, Any]:
-    """The file over the defaults, so that one from an older release lacks no key."""
+    """The project's settings, with defaults for the keys that its params.yaml lacks."""
     path = root / "params.yaml"
-    if not isinstance(given := read_yaml(path) or {}, dict):
+    if not isinstance(written := read_yaml(path) or {}, dict):
         raise InputError(f"{path} holds no keys.\nValid keys: {', '.join(default_values())}.")
-    return over_defaults(given)
+    return with_defaults(written)
 
 
-def over_defaults(given: dict[str, Any]) -> dict[str, Any]:
+def with_defaults(written: dict[str, Any]) -> dict[str, Any]:
     values = default_values()
-    for key, value in given.items():
+    for key, value in written.items():
         if key not in values:
             raise unknown_key(str(key), list(values))
         is_section = isinstance(values[key], dict) and isinstance(value, dict | None)

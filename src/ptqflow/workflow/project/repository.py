@@ -10,17 +10,17 @@ from ptqflow.utils.errors import InputError, brief
 
 log = logging.getLogger(__name__)
 
-# DVC adds its own outs.
+# Lines for .gitignore. DVC adds the stages' outputs itself.
 IGNORED = ("/.ptqflow", "/mlflow.db*", "/mlruns", ".*.partial", "__pycache__")
 
 
 def ensure_repository(folder: Path) -> None:
-    if (git := enclosing(folder, ".git")) is None:
+    if (git_root := enclosing(folder, ".git")) is None:
         _run(folder, "git", "init", "--quiet")
-        git = folder
+        git_root = folder
     dvc = sys.executable, "-m", "dvc"
-    if (top := enclosing(folder, ".dvc")) is None or not top.is_relative_to(git):
-        _run(folder, *dvc, "init", "--quiet", *([] if git == folder else ["--subdir"]))
+    if (dvc_root := enclosing(folder, ".dvc")) is None or not dvc_root.is_relative_to(git_root):
+        _run(folder, *dvc, "init", "--quiet", *([] if git_root == folder else ["--subdir"]))
         with (folder / ".dvc/config").open("a") as config:
             config.write("[core]\n    analytics = false\n    check_update = false\n")
     elif _run(folder, *dvc, "config", "hydra.enabled", check=False).strip().lower() == "true":
@@ -34,7 +34,8 @@ def ensure_repository(folder: Path) -> None:
 
 
 def enclosing(folder: Path, marker: str) -> Path | None:
-    return next((place for place in (folder, *folder.parents) if (place / marker).exists()), None)
+    """The nearest folder, from `folder` upwards, that holds `marker`."""
+    return next((above for above in (folder, *folder.parents) if (above / marker).exists()), None)
 
 
 def _run(folder: Path, *command: str, check: bool = True) -> str:
@@ -48,6 +49,6 @@ def _run(folder: Path, *command: str, check: bool = True) -> str:
     if check and done.returncode:
         raise InputError(
             f"`{' '.join(command)}` failed: {brief(RuntimeError(done.stderr))}\n"
-            "Mend that, and run init again."
+            "Fix that, and run init again."
         )
     return done.stdout

@@ -1,4 +1,7 @@
-"""Everything that a stage's result depends on, apart from the stages before it."""
+"""A stage's identity: the settings, input files, code and versions that its result depends on.
+
+A stage's cache key is the hash of its identity and those of the stages before it.
+"""
 
 import dataclasses
 import functools
@@ -16,13 +19,13 @@ from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.export.context import check_context
 from ptqflow.runtime.session import runtime_version
 from ptqflow.utils.files import hash_json
-from ptqflow.utils.functions import loaded_sources
-from ptqflow.utils.imports import reachable_sources
 from ptqflow.utils.project import PACKAGE
-from ptqflow.utils.watch import changed_midway, hash_once
 from ptqflow.workflow.config import Config, flatten
 from ptqflow.workflow.results.inputs import function_names, hash_inputs, hash_inputs_once
+from ptqflow.workflow.results.sources import loaded_sources, reachable_sources
+from ptqflow.workflow.results.watch import changed_midway, hash_once
 
+# The packages whose versions can change a result.
 LIBRARIES = (
     "ptqflow",
     "numpy",
@@ -34,7 +37,7 @@ LIBRARIES = (
     "tokenizers",
     "soundfile",
 )
-# What the parts of an identity that are no settings are called in messages.
+# How messages name the parts of an identity that are not settings.
 TITLES = {
     "code": "a stage script or the library",
     "functions": "your functions",
@@ -52,26 +55,27 @@ TITLES = {
 @dataclass(frozen=True)
 class Identity:
     config: Config
-    # Settings and hashes, as they are stored.
+    # The settings and hashes, as stored in stage.json.
     content: dict[str, Any]
     hashed_files: list[Path]
 
-    def check_listing(self) -> None:
-        """Watching the hashed files does not find those that have appeared."""
+    def check_for_new_files(self) -> None:
+        """Raise if data files have appeared, which watching the hashed files would not notice."""
         if "inputs" in self.content:
-            now = hash_inputs(self.config.model, self.config.data, self.config.preprocess).hashes
-            if changed := changes(self.content, self.content | {"inputs": now}):
+            hashes = hash_inputs(self.config.model, self.config.data, self.config.preprocess).hashes
+            if changed := changes(self.content, self.content | {"inputs": hashes}):
                 raise changed_midway(changed)
 
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """OpenCV and ONNX Runtime each come under several package names, so they are asked directly."""
-    found = {name: importlib.metadata.version(name) for name in LIBRARIES}
-    return found | {"onnxruntime": runtime_version(), "opencv": cv2.__version__}
+    """OpenCV and ONNX Runtime ship under several package names, so their modules are asked."""
+    installed = {name: importlib.metadata.version(name) for name in LIBRARIES}
+    return installed | {"onnxruntime": runtime_version(), "opencv": cv2.__version__}
 
 
 def stage_identity(config: Config, sections: list[str], script: Path) -> Identity:
+    """The identity of the stage that `script` runs, which reads these `sections` of the config."""
     values = dataclasses.asdict(config)
     content = {section: values[section] for section in sections}
     if "preprocess" in sections:
@@ -80,36 +84,37 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
     content["functions"] = hash_json(list(map(_hashes, functions)))
     files = [file for sources in functions for file in sources]
     if "data" in sections:
-        content["inputs"], read = hash_inputs_once(config.model, config.data, config.preprocess)
-        files += read
+        content["inputs"], input_files = hash_inputs_once(
+            config.model, config.data, config.preprocess
+        )
+        files += input_files
     if "quantize" in sections and (table := config.quantize.profile_path):
         config.quantize.check_profile()
         content["times"] = hash_once(table)
         files.append(table)
-    if "evaluate" in sections and (
-        found := installed_version(TARGETS[config.target], config.evaluate)
-    ):
-        content["runtime"] = found
+    target = TARGETS[config.target]
+    if "evaluate" in sections and (runtime := installed_version(target, config.evaluate)):
+        content["runtime"] = runtime
     if "export" in sections:
-        # Early, since the export comes last.
+        # Check these now, so that the last stage does not fail after all the work is done.
         if config.export.context_binary:
-            check_context(TARGETS[config.target], config.evaluate)
+            check_context(target, config.evaluate)
         if config.export.fold_preprocessing:
-            check_folded_preprocessing(TARGETS[config.target])
+            check_folded_preprocessing(target)
     code = [*_library_files(), *_script_files(script)]
     content |= {"code": hash_json(_hashes(code)), "versions": versions()}
     return Identity(config, content, [*files, *code])
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    """What tells two identities' contents apart, in words."""
+    """Name what differs between the contents of two identities."""
     old, new = flatten(before), flatten(after)
     keys = (key for key in old | new if hash_json(old.get(key)) != hash_json(new.get(key)))
     return [TITLES.get(key, key.replace("preprocess.recipe.", "preprocess.")) for key in keys]
 
 
 def _hashes(files: Iterable[Path]) -> list[tuple[str, str]]:
-    """In an order that does not follow where the project lies."""
+    """The files' names and hashes. Folders are left out, so moving a project changes no key."""
     return sorted((file.name, hash_once(file)) for file in files)
 
 
@@ -120,6 +125,6 @@ def _script_files(script: Path) -> list[Path]:
 
 @functools.cache
 def _library_files() -> list[Path]:
-    """The same for a wheel, which also holds the pipeline's files, as for a checkout."""
+    """The library's source files. Templates are left out, so a wheel and a checkout hash alike."""
     files = (path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".html"))
     return [path for path in files if not path.is_relative_to(PACKAGE / "pipeline")]

@@ -1,4 +1,4 @@
-"""The user's files that the settings lead to: the model, data, labels and functions."""
+"""List and hash the input files that the settings name: the model, data, labels and functions."""
 
 import functools
 import logging
@@ -16,13 +16,13 @@ from ptqflow.graph.files import hash_model, locate_model, model_files
 from ptqflow.tasks.datasets.splits import NO_LABELS, DataOptions, choose_entries
 from ptqflow.utils.files import hash_json
 from ptqflow.utils.parallel import ordered_map
-from ptqflow.utils.watch import HASHED, hash_once
 from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
+from ptqflow.workflow.results.watch import HASHED, hash_once
 
 
 class Hashed(NamedTuple):
     hashes: dict[str, str]
-    # All of them are watched.
+    # The files that were read. Each is watched for changes during the run.
     files: list[Path]
 
 
@@ -46,7 +46,10 @@ def label_sources(data: DataOptions) -> list[Path]:
 def list_inputs(
     model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions
 ) -> tuple[dict[str, list[Entry]], DataFacts, dict[str, Path]]:
-    """Also the model's own files that were read. Quietly, since stage preprocess says it all."""
+    """Return each split's entries, the facts about the data, and the model's config files.
+
+    Warnings are silenced here, because the preprocess stage gives them.
+    """
     original = model.load()
     loader = preprocess.loader(fed_ports(original), data, model=original)
     logger = logging.getLogger("ptqflow")
@@ -66,35 +69,35 @@ def hash_float_model(path: Path) -> Hashed:
 
 
 def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions) -> Hashed:
-    """Only the files that the limits choose are read, so a huge data set costs a listing."""
+    """Only the samples within the data.max_* limits are read, so a huge data set stays cheap."""
     float_model = hash_float_model(locate_model(model.path))
     files = [*float_model.files, *filter(Path.is_file, data_sources(data))]
     for source in label_sources(data):
         files += list_files(source) if source.is_dir() else [source]
     HASHED.add(files)
-    listed, facts, described = list_inputs(model, data, preprocess)
+    listed, facts, config_files = list_inputs(model, data, preprocess)
     hashes = float_model.hashes | {"classes": hash_json(facts.classes)}
-    if described:
+    if config_files:
         hashes["model_files"] = hash_json(
-            {name: hash_once(file) for name, file in described.items()}
+            {name: hash_once(file) for name, file in config_files.items()}
         )
-        files += described.values()
+        files += config_files.values()
     for role, entries in listed.items():
         paired = (entry.label.path for entry in entries if isinstance(entry.label, PairedFile))
-        chosen = list(dict.fromkeys([*(entry.path for entry in entries), *paired]))
-        contents = list(ordered_map(_hash_if_readable, chosen))
+        data_files = list(dict.fromkeys([*(entry.path for entry in entries), *paired]))
+        contents = list(ordered_map(_hash_if_readable, data_files))
         hashes[role] = hash_json(
-            [contents, [(entry.name, entry.row, _plain(entry.label)) for entry in entries]]
+            [contents, [(entry.name, entry.row, _label_as_json(entry.label)) for entry in entries]]
         )
-        files += chosen
+        files += data_files
     return Hashed(hashes, files)
 
 
-# For the points of a sweep.
+# The points of a sweep run in one process, and share this cache.
 hash_inputs_once = functools.cache(hash_inputs)
 
 
-def _plain(label: Any) -> Any:
+def _label_as_json(label: Any) -> Any:
     if isinstance(label, PairedFile):
         return label.path.name, label.content, label.offset
     return (label.rows, label.relative, label.size) if isinstance(label, Boxes) else label
@@ -105,7 +108,7 @@ def _paths(names: Iterable[str | None]) -> list[Path]:
 
 
 def _hash_if_readable(path: Path) -> str | None:
-    """The preprocess stage reports unreadable files, all together."""
+    """None for an unreadable file. The preprocess stage reports all such files together."""
     try:
         return hash_once(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""Let a project's processes on one machine work side by side, but time models alone."""
+"""Let a project's processes share a machine for work, but give timing the machine to itself."""
 
 import contextlib
 import tempfile
@@ -13,26 +13,27 @@ from ptqflow.utils.files import hash_json
 
 
 @contextlib.contextmanager
-def working() -> Iterator[None]:
+def shared() -> Iterator[None]:
+    """Hold this during heavy work. Any number of processes can hold it at once."""
     with contextlib.closing(_lock()) as lock, lock.read_lock():
         yield
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """Waits for the others' present steps, and holds back their next ones."""
+def exclusive() -> Iterator[None]:
+    """Hold this while timing. It waits for the others' current work, and blocks their next."""
     with contextlib.closing(_lock()) as lock, lock.write_lock():
         yield
 
 
 def timed_here(figures: dict[str, Any]) -> bool:
-    """Or on a machine of the same kind. Release 0.1.0 noted only the host's name."""
+    """Whether `figures` were timed on this kind of machine. Release 0.1.0 stored only the host."""
     if "machine" in figures:
         return bool(figures["machine"] == host.kind())
     return bool(figures["host"] == host.name())
 
 
 def _lock() -> ReadWriteLock:
-    """In the temporary folder, which other machines that share the project do not see."""
+    """The lock lies in the temporary folder, so machines that share the project do not share it."""
     name = hash_json([str(Path.cwd()), str(Path.home())])[:16]
     return ReadWriteLock(Path(tempfile.gettempdir(), f"ptqflow-{name}.lock"), is_singleton=False)

@@ -1,9 +1,10 @@
-"""Results by key, for stages that run by hand or in a sweep."""
+"""The store: a cache of results by key, for stages that run by hand or in a sweep."""
 
 import contextlib
+import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, ReadWriteLock, Timeout
@@ -12,78 +13,101 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.baseline import Baseline
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder
-from ptqflow.utils.watch import HASHED
-from ptqflow.workflow.layout import OUTPUTS, RECORD
+from ptqflow.workflow.dvc_context import dvc_flags, original_project
+from ptqflow.workflow.layout import OUTPUTS, OUTS, RECORD
 from ptqflow.workflow.results import machine, user_files
 from ptqflow.workflow.results.inputs import hash_float_model
+from ptqflow.workflow.results.watch import HASHED
 
 STORE = Path(".ptqflow/store")
+# With these flags, the user asks DVC to compute a result again.
+RECOMPUTING_FLAGS = {"-f", "--force", "--no-run-cache"}
 
 
 def key_of(folder: Path) -> str | None:
-    """Of a stage's result, in the store or among DVC's outs."""
+    """The cache key of the stage result in `folder`, or None if there is no result."""
     return read_json(folder / RECORD)["key"] if (folder / RECORD).is_file() else None
 
 
-def place_of(kind: str, key: str) -> Path:
-    return STORE / kind / key[:20]
-
-
-def provide(
+def find_or_build(
     kind: str,
     key: str,
     build: Callable[[Path], None],
-    is_whole: Callable[[Path], bool] = Path.exists,
+    is_valid: Callable[[Path], bool] = Path.exists,
 ) -> Path:
-    """Whoever asks first builds the folder, and the others wait for it."""
-    folder = place_of(kind, key)
+    """The folder for `key`. The first process that asks builds it, and the others wait."""
+    folder = _folder_for(kind, key)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not is_whole(folder):
+        if not is_valid(folder):
             build(folder)
     return folder
 
 
+def find_for_dvc(stage: str, key: str, upstream: Iterable[str]) -> Path | None:
+    """A stored result that a stage under DVC may copy instead of computing it."""
+    if dvc_flags(OUTS[stage]) & RECOMPUTING_FLAGS:
+        return None
+    project = original_project()
+    # An earlier result that was pulled from another kind of CPU has the same key but other bytes.
+    for earlier in upstream:
+        stored = project / _folder_for(earlier, key_of(OUTS[earlier]) or "")
+        if stored.is_dir() and not _same_files(stored, OUTS[earlier]):
+            return None
+    folder = project / _folder_for(stage, key)
+    return folder if key_of(folder) == key else None
+
+
 def baseline(model: Path, prepared: Path, samples: Samples) -> Baseline:
-    """The float model's outputs. All points of a sweep share those that are kept."""
+    """The float model's outputs on `samples`. Outside DVC they are stored, for a sweep to share."""
     outputs = Baseline(model, samples)
     if "DVC_STAGE" in os.environ:
         return outputs
 
     def build(folder: Path) -> None:
         clear_leftovers(folder)
-        with machine.working(), replacing_folder(folder) as out:
+        with machine.shared(), replacing_folder(folder) as out:
             outputs.keep(out / "outputs").save_index(out / "outputs")
             HASHED.check(hash_float_model(model).files)
 
     key = hash_json([key_of(prepared), samples.fingerprint()])
-    outputs.kept = Samples.open(provide("baseline", key, build) / "outputs")
+    outputs.kept = Samples.open(find_or_build("baseline", key, build) / "outputs")
     return outputs
 
 
 @contextlib.contextmanager
 def in_use() -> Iterator[None]:
+    """Keep `ptqflow gc` from emptying the store during the block."""
     with contextlib.closing(_lock()) as lock, lock.read_lock():
         yield
 
 
 def free() -> int:
-    """Empty the store, and return how many bytes that gave."""
+    """Empty the store, and return the number of bytes freed."""
     try:
         with contextlib.closing(_lock()) as lock, lock.write_lock(blocking=False):
             for kind in OUTPUTS:
-                # Hidden folders are what killed stages left.
+                # Skip hidden folders, which are the unfinished results of killed stages.
                 for result in filter(Path.is_dir, STORE.glob(f"{kind}/[!.]*")):
                     user_files.move_out(result, edited_too=True)
             size = sum(file.stat().st_size for file in STORE.rglob("*") if file.is_file())
-            # After the rename, no half-deleted result can be taken for a whole one.
+            # Rename first, so that an interrupted deletion leaves no result that looks complete.
             for folder in [*STORE.parent.glob("deleted-*"), *STORE.parent.glob(STORE.name)]:
-                shutil.rmtree(
-                    folder.rename(STORE.with_name(f"deleted-{os.getpid()}-{folder.name}"))
-                )
+                trash = STORE.with_name(f"deleted-{os.getpid()}-{folder.name}")
+                shutil.rmtree(folder.rename(trash))
     except Timeout:
         raise InputError("A stage or a sweep is using the store.\nLet it end first.") from None
     return size
+
+
+def _folder_for(kind: str, key: str) -> Path:
+    return STORE / kind / key[:20]
+
+
+def _same_files(folder: Path, other: Path) -> bool:
+    names = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    matching, _, _ = filecmp.cmpfiles(folder, other, names, shallow=False)
+    return len(matching) == len(names)
 
 
 def _lock() -> ReadWriteLock:

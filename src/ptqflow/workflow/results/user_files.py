@@ -1,4 +1,4 @@
-"""A stage's folder is replaced whole, so files that a user put there are first moved out."""
+"""Move a user's files out of a stage's folder, to kept/, before the folder is replaced."""
 
 import contextlib
 import datetime
@@ -14,8 +14,8 @@ from ptqflow.workflow.layout import RECORD, STALE_NOTE
 log = logging.getLogger(__name__)
 
 KEPT = Path("kept")
-# The records of releases up to 0.2.0 list no files. These are what their stages wrote.
-UNLISTED = re.compile(
+# The files that the stages of 0.1.0 and 0.2.0 wrote, since their stage.json has no list of files.
+OLD_RESULT_FILES = re.compile(
     r"(model|pinned)\.onnx(\.data)?|companions/.+|(calibration|tuning|evaluation)/samples\.(bin|json)"
     r"|(data|statistics|plan|summary|evaluation|metrics|samples)\.json"
     r"|(histograms|sensitivities|plan)\.npz|layers\.csv|report\.html"
@@ -48,7 +48,7 @@ def move_out(folder: Path, edited_too: bool = False) -> None:
 
 
 def users_files(folder: Path, edited_too: bool = False) -> list[str]:
-    """`edited_too` adds the files of an export that no longer match its manifest."""
+    """The files that no stage wrote. `edited_too` adds exported files that were edited since."""
     written, exported = {RECORD, STALE_NOTE}, dict[str, str]()
     with contextlib.suppress(InputError):
         exported = read_document(folder, "manifest")["files"]
@@ -57,7 +57,7 @@ def users_files(folder: Path, edited_too: bool = False) -> list[str]:
         if "files" in (record := read_json(folder / RECORD)):
             written.update(record["files"])
         elif not exported:
-            written.update(filter(UNLISTED.fullmatch, files_in(folder)))
+            written.update(filter(OLD_RESULT_FILES.fullmatch, files_in(folder)))
 
     def is_edited(name: str) -> bool:
         path = folder / name

@@ -28,19 +28,19 @@ from ptqflow.workflow.sweeps.sweep import Folders, Sweep
 
 log = logging.getLogger(__name__)
 
-# The parts of an override that are Hydra's to judge.
+# Arguments that start like this are Hydra's own, and Hydra checks them.
 NOT_SETTINGS = ("-", "hydra", "sweep")
 
 
 def launch(
     run: Callable[[Config], None], root: Path, run_point: Callable[[Config], Folders] | None = None
 ) -> Sweep:
-    """`root` is the project's folder, which paths in the settings start from."""
+    """Call `run` once, or `run_point` for each point of a sweep, in the project folder `root`."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     sweep = Sweep.new(root)
 
     def job(composed: DictConfig) -> float | None:
-        """A launcher may run this in another process, or on another machine."""
+        """One run. A Hydra launcher may call this in another process, or on another machine."""
         context = HydraConfig.get()
         values = _values(composed, context.runtime.choices)
         with console(), contextlib.chdir(root):
@@ -57,19 +57,19 @@ def launch(
     with console(), contextlib.chdir(root), marking_failure() as progress:
         for argument in sys.argv[1:]:
             _check_override(argument)
-        own = {"hydra": {"sweep": {"dir": str(sweep.folder)}}}
-        ConfigStore.instance().store(name="params", node=escaped(read_params(root) | own))
+        sweep_folder = {"hydra": {"sweep": {"dir": str(sweep.folder)}}}
+        ConfigStore.instance().store(name="params", node=escaped(read_params(root) | sweep_folder))
         overlay = flatten(read_yaml(root / "conf/config.yaml") or {})
         if shadowing := [key for key in overlay if not key.startswith(("hydra.", "defaults"))]:
             log.warning("conf/config.yaml overrides params.yaml for %s.", ", ".join(shadowing))
-        # Hydra 1.3 gives argparse a help that is no string, which Python 3.14 checks and refuses.
+        # Hydra 1.3 passes argparse a help object that is not a string, which Python 3.14 rejects.
         with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
             hydra.main(str(root / "conf"), "config", version_base="1.3")(job)()
     return sweep
 
 
 def without_overrides() -> Config:
-    """From within a job: the settings of the project's files alone."""
+    """The settings without the command line's overrides. Call this from within a Hydra job."""
     composed = hydra.compose("config", return_hydra_config=True)
     values = _values(composed, composed.hydra.runtime.choices)
     del values["hydra"]
@@ -77,7 +77,7 @@ def without_overrides() -> Config:
 
 
 def _values(composed: DictConfig, choices: Mapping[str, str | None]) -> dict[str, Any]:
-    """Nothing is resolved, so ${...} is text, as it is to DVC's `params`."""
+    """The settings as plain values. ${...} is left as text, as DVC leaves it in `params`."""
     values: dict[str, Any] = unescaped(OmegaConf.to_container(composed))
     # To Hydra, `recipe=NAME` chooses from the group conf/recipe.
     if chosen := choices.get("recipe"):

@@ -1,17 +1,15 @@
-"""Keep plain weights out of `dvc push` while export.encrypt is on.
+"""Keep unencrypted weights out of `dvc push` while export.encrypt is on.
 
 `dvc push` runs none of our code, and dvc.yaml cannot derive `push: false` from a setting. So the
 flag is written into DVC's files, where it also covers results that were cached earlier.
 """
 
 import contextlib
-import io
 import logging
 import os
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 
 from ptqflow.export.bundle import is_encrypted
@@ -20,64 +18,64 @@ from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import write_bytes
 from ptqflow.workflow.config import Config
 from ptqflow.workflow.layout import OUTS
+from ptqflow.workflow.yaml_editing import dump_edited, load_editable
 
 log = logging.getLogger(__name__)
 
-# Tells our flags from the user's, which are never changed.
+# This `desc` marks the flags that we wrote. The user's flags are never changed.
 REASON = "Plain weights, held back while export.encrypt is on"
 
 
 def update_push_flags(config: Config) -> None:
-    """From within a stage, during which DVC leaves the repository unlocked."""
-    pipeline = Path("dvc.yaml")
-    if not (
-        config.export.encrypt or (pipeline.is_file() and REASON in pipeline.read_text("utf-8"))
-    ):
+    """Add or remove the flags. A stage can do so: DVC unlocks the repository while one runs."""
+    if not config.export.encrypt and not _has_flags(Path("dvc.yaml")):
         return
     # Importing DVC would slow every other stage.
     from dvc.repo import Repo
 
-    plain = _plain_weights(config) if config.export.encrypt else []
+    unencrypted = _unencrypted_weights(config) if config.export.encrypt else []
     held, released = list[str](), list[str]()
     with Repo() as repo:
         for out in repo.index.outs:
             path = Path(out.fs_path)
-            is_plain = any(file.is_relative_to(path) for file in plain)
-            if is_plain and out.use_cache and out.can_push and not out.stage.is_repo_import:
-                held += [os.path.relpath(path)] * _set_flag(out, hold=True)
-            # Another project in the repository may need the flags that are not in our folder.
-            elif not is_plain and out.annot.desc == REASON and path.is_relative_to(Path.cwd()):
-                released += [os.path.relpath(path)] * _set_flag(out, hold=False)
+            has_weights = any(file.is_relative_to(path) for file in unencrypted)
+            if has_weights and out.use_cache and out.can_push and not out.stage.is_repo_import:
+                if _set_flag(out, hold=True):
+                    held.append(os.path.relpath(path))
+            # Flags outside our folder stay, since another project in the repository may need them.
+            elif not has_weights and out.annot.desc == REASON and path.is_relative_to(Path.cwd()):
+                _set_flag(out, hold=False)
+                released.append(os.path.relpath(path))
     if held:
         log.info("export.encrypt is on, so `dvc push` leaves out %s.", listing(held))
     if released:
         log.info("`dvc push` takes %s again.", listing(released))
 
 
-def _plain_weights(config: Config) -> list[Path]:
+def _has_flags(file: Path) -> bool:
+    return file.is_file() and REASON in file.read_text("utf-8")
+
+
+def _unencrypted_weights(config: Config) -> list[Path]:
     paths = [OUTS[name] for name in ("preprocess", "calibrate", "quantize")]
     if not is_encrypted(OUTS["export"]):
-        # The earlier export stays until a new one passes the gate.
+        # An earlier, unencrypted export stays on disk until a new one passes the gate.
         paths.append(OUTS["export"])
     paths.append(model := Path(config.model.path).expanduser())
     # A stage of the user's may have yet to make the model.
     with contextlib.suppress(InputError):
         paths += model_files(model)
-    # The file itself may be a link into DVC's cache.
+    # Resolve only the folder, since the file itself may be a link into DVC's cache.
     return [path.parent.resolve() / path.name for path in paths]
 
 
 def _set_flag(out: Any, hold: bool) -> bool:
-    """False where the user's own `push: true` stands. DVC's writer would reformat the file."""
-    file, yaml = Path(out.stage.path), YAML()
+    """Add or remove `push: false`. Return False if the user has set `push` explicitly."""
+    file = Path(out.stage.path)
     is_pipeline = file.suffix != ".dvc"
-    yaml.preserve_quotes, yaml.width = True, 2**16
-    if is_pipeline:
-        yaml.indent(mapping=2, sequence=4, offset=2)
-    content = yaml.load(file.read_bytes())
-    entries = (content["stages"].get(out.stage.name, {}) if is_pipeline else content).get(
-        "outs", []
-    )
+    content = load_editable(file.read_bytes())
+    stage = content["stages"].get(out.stage.name, {}) if is_pipeline else content
+    entries = stage.get("outs", [])
     names = [_path_of(entry, is_pipeline) for entry in entries]
     if out.def_path not in names:
         raise InputError(
@@ -86,7 +84,7 @@ def _set_flag(out: Any, hold: bool) -> bool:
         )
     index = names.index(out.def_path)
     if isinstance(entries[index], str):
-        _give_flags(entries, index)
+        _expand_entry(entries, index)
     flags = entries[index][out.def_path] if is_pipeline else entries[index]
     if hold and "push" in flags:
         return False
@@ -95,12 +93,11 @@ def _set_flag(out: Any, hold: bool) -> bool:
         if "desc" not in flags:
             flags.insert(0, "desc", REASON)
     elif flags.keys() <= {"desc", "push"}:
-        _drop_flags(entries, index)
+        _collapse_entry(entries, index)
     else:
         del flags["desc"]
         flags.pop("push", None)
-    yaml.dump(content, text := io.BytesIO())
-    write_bytes(file, text.getvalue())
+    write_bytes(file, dump_edited(content, indent_lists=is_pipeline))
     return True
 
 
@@ -110,15 +107,16 @@ def _path_of(entry: Any, is_pipeline: bool) -> str:
     return entry if isinstance(entry, str) else str(next(iter(entry)))
 
 
-def _give_flags(entries: Any, index: int) -> None:
-    """A blank line or a comment after the entry belongs to its last key, or it would move."""
+def _expand_entry(entries: Any, index: int) -> None:
+    """Turn `- path` into `- path: {}`, and keep the comment that follows it in place."""
     flags = CommentedMap()
     if comment := entries.ca.items.pop(index, None):
         flags.ca.items["push"] = [None, None, comment[0], None]
     entries[index] = {entries[index]: flags}
 
 
-def _drop_flags(entries: Any, index: int) -> None:
+def _collapse_entry(entries: Any, index: int) -> None:
+    """Undo `_expand_entry`."""
     ((path, flags),) = entries[index].items()
     entries[index] = path
     if comment := flags.ca.items.get("push"):

@@ -1,7 +1,8 @@
-"""Run stage scripts: in DVC's outs under DVC, and in a store of their own by hand.
+"""Run a stage script, which writes to DVC's output folder under DVC, and else to the store.
 
-A script's `main` names what it needs in its parameters: sections of the config, the folders of
-earlier stages, and `out`. Just those make up its key, so no setting that it reads can be ignored.
+The parameters of a script's `main` name what it needs: sections of the config, the folders of
+earlier stages, and `out`. It gets only those, and they make up its cache key, so the key covers
+every setting that it can read.
 """
 
 import contextlib
@@ -24,16 +25,15 @@ from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
 from ptqflow.utils.functions import import_file
 from ptqflow.utils.project import exit_if_old_script
-from ptqflow.utils.watch import HASHED, Watch, changed_midway
 from ptqflow.workflow.config import Config
-from ptqflow.workflow.layout import OUTPUTS, OUTS, RECORD, SETTINGS, dvc_stage
+from ptqflow.workflow.dvc_context import dvc_stage
+from ptqflow.workflow.layout import OUTPUTS, OUTS, RECORD, SETTINGS
 from ptqflow.workflow.results import machine, stale, store, user_files
 from ptqflow.workflow.results.identity import Identity, changes, stage_identity
 from ptqflow.workflow.results.inputs import hash_float_model
+from ptqflow.workflow.results.watch import HASHED, Watch, changed_midway
 from ptqflow.workflow.stages.launch import launch, without_overrides
-from ptqflow.workflow.stages.promotion import stored_result
 from ptqflow.workflow.stages.push_flags import update_push_flags
-from ptqflow.workflow.stages.user_stages import run_producers
 from ptqflow.workflow.sweeps.compare import describe_sweep
 from ptqflow.workflow.sweeps.sweep import Folders, Sweep
 from ptqflow.workflow.tracking.names import check_names
@@ -45,21 +45,24 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Stage:
+    """A script's `main` function, wrapped with settings, caching and tracking."""
+
     name: str
     work: Callable[..., None]
     script: Path
 
     def __call__(self) -> None:
         root = self.script.parent.parent
-        # Each process loads the script itself: a launcher's workers then need no pickled code,
-        # and the text that runs is the text that is hashed.
+        # Pass the script's path, and let each process load it. Then a Hydra launcher pickles no
+        # code, and the code that runs is the code that was hashed.
         run = functools.partial(_run, self.script, self.work.__name__)
         run_point = functools.partial(_run_point, self.script, self.work.__name__)
         with console(), contextlib.chdir(root), store.in_use():
-            _conclude(launch(run, root, run_point))
+            _report_sweep(launch(run, root, run_point))
 
     @property
     def upstream(self) -> list[str]:
+        """The earlier stages whose folders this stage reads."""
         return [name for name, output in OUTPUTS.items() if output.parameter in self._parameters]
 
     def identity(self, config: Config) -> Identity:
@@ -67,7 +70,7 @@ class Stage:
         return stage_identity(config, sections, self.script)
 
     def dvc_key(self, config: Config) -> dict[str, Any]:
-        """What DVC compares. Tracking changes no result, but a new experiment must get its run."""
+        """What DVC compares. It includes tracking, so that a new MLflow experiment gets its run."""
         tracking = {"tracking": vars(config.tracking)} if self.name == "evaluate" else {}
         return self.identity(config).content | tracking
 
@@ -76,6 +79,7 @@ class Stage:
         return list(inspect.signature(self.work).parameters)
 
     def run(self, config: Config) -> None:
+        """Run the stage once, under DVC or by hand, and then print and log its result."""
         check_names(config)
         under_dvc = dvc_stage() == self.name
         if under_dvc:
@@ -87,18 +91,18 @@ class Stage:
                 update_push_flags(config)
             folders = {name: OUTS[name] for name in (*self.upstream, self.name)}
         else:
-            folders = self.provide(config, {})
-        is_report = self.name == "evaluate" or (self.name == "export" and not under_dvc)
-        if is_report:
+            folders = self.find_or_build(config, {})
+        shows_report = self.name == "evaluate" or (self.name == "export" and not under_dvc)
+        if shows_report:
             print(format_table(read_json(folders["evaluate"] / "metrics.json")), flush=True)
         registers = self.name == "export" and config.export.register
-        if registers or (is_report and config.tracking.enabled):
+        if registers or (shows_report and config.tracking.enabled):
             publish(config, folders, SYNC_AGAIN if under_dvc else RUN_AGAIN)
         if self.name == "export" or not under_dvc:
             log.info("The result of %s is in %s.", self.name, folders[self.name])
 
     def _copy_from_store(self, config: Config, record: dict[str, Any]) -> bool:
-        stored = stored_result(self.name, record["key"], self.upstream)
+        stored = store.find_for_dvc(self.name, record["key"], self.upstream)
         if (
             not stored
             or has_another_password(stored, config.export)
@@ -111,7 +115,7 @@ class Stage:
         return True
 
     def _check_dvc_key(self, config: Config) -> None:
-        """DVC files the result under what stage configure wrote down, maybe long ago."""
+        """Raise if anything changed since stage configure, or DVC would cache under a stale key."""
         if not SETTINGS.is_file():
             return
         written = read_json(SETTINGS)[self.name]
@@ -125,32 +129,33 @@ class Stage:
                 "Run `dvc repro` again, from the start. The stages that had finished are kept."
             )
 
-    def provide(self, config: Config, folders: Folders) -> Folders:
+    def find_or_build(self, config: Config, folders: Folders) -> Folders:
         """Find or build this stage's result, and those before it, without touching DVC's outs."""
         if self.name == "export":
             config.export.password()
         for name in self.upstream:
             if name not in folders:
-                load_stage(name).provide(config, folders)
+                load_stage(name).find_or_build(config, folders)
         record = self._record(config, folders)
 
         def is_current(folder: Path) -> bool:
-            fits = store.key_of(folder) == record["key"]
-            return fits and not has_another_password(folder, config.export)
+            has_key = store.key_of(folder) == record["key"]
+            return has_key and not has_another_password(folder, config.export)
 
         build = functools.partial(self._build, config, folders, record)
         folders[self.name] = out = OUTS[self.name]
         if not is_current(out) or _was_timed_elsewhere(out) or stale.is_marked(out):
-            folders[self.name] = store.provide(self.name, record["key"], build, is_current)
+            folders[self.name] = store.find_or_build(self.name, record["key"], build, is_current)
         return folders
 
     def _record(self, config: Config, folders: Folders) -> dict[str, Any]:
-        """The identity of this stage and all before it, and a key for the whole."""
+        """The content of stage.json: the identities of this and all earlier stages, and the key."""
         chain: dict[str, Any] = {}
         for name in self.upstream:
             earlier = read_json(folders[name] / RECORD)["stages"]
-            # A `dvc repro` beside a sweep can replace one of the outs that the sweep took over.
-            if not dvc_stage() and any(chain.get(k, was) != was for k, was in earlier.items()):
+            # A `dvc repro` that runs during a sweep can replace a result that the sweep is using.
+            differs = any(chain[stage] != earlier[stage] for stage in chain.keys() & earlier.keys())
+            if differs and not dvc_stage():
                 raise InputError(
                     f"{folders[name]} was not made from the results before it.\n"
                     "Run it all again, from the start."
@@ -165,9 +170,13 @@ class Stage:
         available: dict[str, Any] = {
             OUTPUTS[name].parameter: folder for name, folder in folders.items()
         }
-        # The evaluate script says itself when it works, and when it must be alone.
-        turn = contextlib.nullcontext() if self.name == "evaluate" else machine.working()
-        with turn, _replacing_result(destination) as out, self._unchanged(config, folders, record):
+        # The evaluate step takes the lock itself, since its timing needs it exclusively.
+        lock = contextlib.nullcontext() if self.name == "evaluate" else machine.shared()
+        with (
+            lock,
+            _replacing_result(destination) as out,
+            self._inputs_unchanged(config, folders, record),
+        ):
             write_json(out / RECORD, record)
             available |= vars(config) | {"out": out}
             self.work(**{name: available[name] for name in self._parameters})
@@ -176,13 +185,13 @@ class Stage:
             write_json(out / RECORD, record | {"stages": stages, "files": user_files.files_in(out)})
 
     @contextlib.contextmanager
-    def _unchanged(
+    def _inputs_unchanged(
         self, config: Config, folders: Folders, record: dict[str, Any]
     ) -> Iterator[None]:
-        """Fail unless all that the block reads is what the record says, from start to end."""
+        """Raise if any input differs from `record`, at the start of the block or during it."""
         paths = (path for name in self.upstream for path in folders[name].rglob("*"))
         earlier = Watch(filter(Path.is_file, paths))
-        # Waiting for a turn can take long.
+        # The inputs may have changed while this process waited for the machine's lock.
         if self._record(config, folders)["key"] != record["key"]:
             raise changed_midway(folders[name] for name in self.upstream)
         identity, model_files = self.identity(config), list[Path]()
@@ -194,10 +203,10 @@ class Stage:
         try:
             yield
         finally:
-            # After a failure too, of which a half-written file may be the true cause.
+            # Check after a failure too, since a file that was being edited may be its real cause.
             earlier.check()
             HASHED.check([*identity.hashed_files, *model_files])
-        identity.check_listing()
+        identity.check_for_new_files()
         if dvc_stage() == self.name:
             self._check_dvc_key(config)
 
@@ -211,39 +220,12 @@ def load_stage(name: str) -> Stage:
     return _load(Path("stages", f"{name}.py").absolute(), "main")
 
 
-def configure(root: Path) -> None:
-    """Check the settings of the project in `root`, and write down what each stage depends on."""
-    launch(write_settings, root)
-
-
-def write_settings(config: Config) -> None:
-    """What DVC compares to decide which stages to run."""
-    if dvc_stage() == "configure":
-        # First, so that it holds even if the rest fails.
-        update_push_flags(config)
-        # DVC deletes a stage's folder before it runs the stage.
-        for folder in OUTS.values():
-            user_files.move_out(folder)
-    config.export.password()
-    check_names(config)
-    if dvc_stage() == "configure":
-        run_producers(config)
-    stages = {name: load_stage(name) for name in OUTPUTS}
-    settings = {name: stage.dvc_key(config) for name, stage in stages.items()}
-    if has_another_password(OUTS["export"], config.export):
-        # Nothing that follows from the password may be written down, so DVC is told this way.
-        (OUTS["export"] / RECORD).unlink(missing_ok=True)
-    if dvc_stage() == "configure":
-        stale.mark_outdated({name: s.identity(config).content for name, s in stages.items()})
-    write_json(SETTINGS, settings)
-
-
 @functools.cache
 def _load(script: Path, function: str) -> Stage:
     exit_if_old_script(str(script))
     HASHED.add([script.resolve()])
-    found: Stage = getattr(import_file(script), function)
-    return found
+    loaded: Stage = getattr(import_file(script), function)
+    return loaded
 
 
 def _run(script: Path, function: str, config: Config) -> None:
@@ -251,7 +233,7 @@ def _run(script: Path, function: str, config: Config) -> None:
 
 
 def _run_point(script: Path, function: str, config: Config) -> Folders:
-    return _load(script, function).provide(config, {})
+    return _load(script, function).find_or_build(config, {})
 
 
 @contextlib.contextmanager
@@ -263,12 +245,12 @@ def _replacing_result(folder: Path) -> Iterator[Path]:
 
 
 def _was_timed_elsewhere(folder: Path) -> bool:
-    """A pulled report's time could not be ranked with those of the sweep's other points."""
+    """Whether a report was timed on another kind of machine, so a sweep cannot rank its time."""
     metrics = folder / "metrics.json"
     return metrics.is_file() and not machine.timed_here(read_json(metrics))
 
 
-def _conclude(sweep: Sweep) -> None:
+def _report_sweep(sweep: Sweep) -> None:
     points = sweep.points()
     if any(point.figures for point in points):
         publish_sweep(sweep)
@@ -276,5 +258,5 @@ def _conclude(sweep: Sweep) -> None:
     if failed := [point.number for point in points if point.error]:
         raise InputError(
             f"{len(failed)} of {len(points)} points failed: {listing(failed)}.\n"
-            "Mend them and run the sweep again. The others will not be computed twice."
+            "Fix them and run the sweep again. The others will not be computed twice."
         )

@@ -55,12 +55,12 @@ def preprocess(
 
 
 def _float_model(model: ModelOptions, prepared: Path) -> Path:
-    """The one that takes the prepared samples."""
+    """The float model whose inputs match the prepared samples, so with any pins applied."""
     return prepared / PINNED if model.pin else locate_model(model.path)
 
 
 def calibrate(calibrate: CalibrateOptions, prepared: Path, out: Path) -> None:
-    """Rescale the float model's channels, and measure every activation."""
+    """Rescale the float model's channels, and collect statistics of every activation."""
     model, samples = load_model(prepared / "model.onnx"), Samples.open(prepared / "calibration")
     collect.calibrate(model, samples, calibrate).save(out)
 
@@ -73,7 +73,7 @@ def quantize(
     calibrated: Path,
     out: Path,
 ) -> None:
-    """Plan each node's precision, fit grids and weights, and write the quantized model."""
+    """Choose each node's precision, fit scales and weights, and write the quantized model."""
     calibration, samples = Calibration.load(calibrated), Samples.open(prepared / "calibration")
     tuning = Samples.open(prepared / "tuning") if (prepared / "tuning").exists() else None
     scoring = choose_task(task, DataFacts.load(prepared))
@@ -90,30 +90,30 @@ def evaluate(
     quantized: Path,
     out: Path,
 ) -> None:
-    """Score and time the quantized model beside the user's own float model."""
+    """Score and time the quantized model against the user's float model."""
     models = _float_model(model, prepared), quantized / "model.onnx"
-    made = provenance(out / RECORD, locate_model(model.path), models[1])
+    origin = provenance(out / RECORD, locate_model(model.path), models[1])
     summary = read_json(quantized / "summary.json")
     facts = DataFacts.load(prepared).with_pooling(ModelConfig(model.path))
     samples = Samples.open(prepared / "evaluation")
     tuning = open_tuning(prepared, quantize.tuning_share, quantize.tuning_seed)
     outputs, tuning_outputs = (baseline(models[0], prepared, split) for split in (samples, tuning))
-    with machine.working():
+    with machine.shared():
         scoring, target = choose_task(task, facts), summary["target"]
         result = compare_models(Reference(outputs, samples, scoring), *models, target)
         tuned = Reference(tuning_outputs, tuning, scoring if evaluate.score == "metric" else None)
         figures = result.figures | score_on_tuning(tuned, models[1], target, evaluate)
         findings = examine_stored(result, samples, facts, calibrated, quantized)
         figures |= findings.overshoot.figures
-    with machine.alone():
+    with machine.exclusive():
         figures |= measure_speed(*models, samples, summary, evaluate)
         times = measure_times(*models, samples)
-    # The export reads this file, so it holds no timing.
+    # The export stage depends on evaluation.json, so timings, which vary, are kept out of it.
     evidence = {"runtime": figures["runtime"]} if "runtime" in figures else {}
-    write_json(out / "evaluation.json", made | {"metrics": result.figures | evidence})
+    write_json(out / "evaluation.json", origin | {"metrics": result.figures | evidence})
     write_json(out / "metrics.json", figures)
     page.write_samples(out, result, samples)
-    page.write_page(out, findings, times, figures, made["parameters"])
+    page.write_page(out, findings, times, figures, origin["parameters"])
 
 
 def export(
@@ -135,7 +135,7 @@ def export(
     if not export.encrypt:
         target.backend.export(out / "model.onnx", out)
     if export.context_binary:
-        # For the chip that it was evaluated as.
+        # Compile for the same chip that the evaluation emulated.
         evaluated = parse(EvaluateOptions, nested(evaluation["parameters"])["evaluate"])
         context.write_context(out / "context", out / "model.onnx", target, evaluated)
     if export.tensorrt_tables:

@@ -1,9 +1,10 @@
-"""Which of a sweep's points are worth choosing, and which differences are noise."""
+"""Find the Pareto front of a sweep's points, and tell which differences are noise."""
 
 import functools
 import math
 import statistics
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,53 +13,60 @@ from ptqflow.tasks.metrics import Metric, judged_score
 from ptqflow.workflow.results.machine import timed_here
 from ptqflow.workflow.sweeps.sweep import Point
 
+# Latencies within this fraction are called equal, however narrow their intervals are.
 MIN_LATENCY_NOISE = 0.03
+# Sizes within this fraction are equal, so that a few bytes do not put a point on the front.
 MIN_SIZE_STEP = 0.01
 SQNR = Metric("sqnr_db", "SQNR", "dB", "dB")
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """Of evaluated points."""
+    """Compares the points of a sweep that were evaluated."""
 
     points: list[Point]
 
     @functools.cached_property
     def metric(self) -> Metric:
+        """The task's metric if all points share one, and otherwise the SQNR."""
         metrics = {(score := judged_score(point.figures)) and score.metric for point in self.points}
         return (metrics.pop() if len(metrics) == 1 else None) or SQNR
 
     @functools.cached_property
     def local(self) -> list[Point]:
-        """Times from other kinds of machine say nothing about these."""
+        """The points timed on this kind of machine, whose times can be compared."""
         return [point for point in self.points if timed_here(point.figures)]
 
     @property
     def latency_noise(self) -> float:
-        """As a share: how unsure the least sure speed-up is."""
-        timed = (point.figures for point in self.local if "speedup_low" in point.figures)
-        widths = ((own["speedup_high"] - own["speedup_low"]) / own["speedup"] for own in timed)
+        """The widest confidence interval of any speed-up, as a fraction of that speed-up."""
+        widths = (
+            (figures["speedup_high"] - figures["speedup_low"]) / figures["speedup"]
+            for figures in (point.figures for point in self.local)
+            if "speedup_low" in figures
+        )
         return float(max([MIN_LATENCY_NOISE, *widths]))
 
     def latency(self, point: Point) -> float:
-        """From the paired speed-up, since a point's own milliseconds follow the machine's load."""
+        """The float latency over the point's speed-up. Raw times vary with the machine's load."""
         if point not in self.local:
             return float(point.figures["latency_ms"])
-        return self._float_latencies[_timed_as(point)] / float(point.figures["speedup"])
+        return self._float_latencies[_timing_setup(point)] / float(point.figures["speedup"])
 
     def float_latency(self, point: Point) -> float:
-        own = point.figures["float_latency_ms"]
-        return self._float_latencies[_timed_as(point)] if point in self.local else float(own)
+        if point not in self.local:
+            return float(point.figures["float_latency_ms"])
+        return self._float_latencies[_timing_setup(point)]
 
     @functools.cached_property
     def _float_latencies(self) -> dict[object, float]:
         times: dict[object, list[float]] = {}
         for point in self.local:
-            times.setdefault(_timed_as(point), []).append(point.figures["float_latency_ms"])
-        return {key: statistics.median_low(own) for key, own in times.items()}
+            times.setdefault(_timing_setup(point), []).append(point.figures["float_latency_ms"])
+        return {key: statistics.median_low(group) for key, group in times.items()}
 
     def accuracy(self, point: Point) -> tuple[float, float]:
-        """Higher is better. The SQNR breaks ties."""
+        """A sort key, where higher is better: the task's metric, and then the SQNR."""
         return self.metric.sign * point.figures[self.metric.key], point.figures["sqnr_db"]
 
     def front(self) -> list[Point]:
@@ -70,40 +78,58 @@ class Ranking:
         ranked = native or self.local
 
         def beats(a: Point, b: Point) -> bool:
-            sizes = b.figures["size_mb"] / a.figures["size_mb"] - 1
+            size_gain = b.figures["size_mb"] / a.figures["size_mb"] - 1
             gains = (
                 (self.accuracy(a) > self.accuracy(b)) - (self.accuracy(a) < self.accuracy(b)),
                 self.latency(b) - self.latency(a) if native else 0,
-                sizes if abs(sizes) > MIN_SIZE_STEP else 0,
+                size_gain if abs(size_gain) > MIN_SIZE_STEP else 0,
             )
             return bool(min(gains) >= 0 and max(gains) > 0)
 
         return [b for b in ranked if not any(beats(a, b) for a in ranked)]
 
     def within_noise(self, point: Point, best: Point) -> list[str]:
-        """The figures in which a point cannot be told from `best`, by paired 95% intervals."""
-        found = []
+        """The keys of the figures in which `point` does not differ significantly from `best`."""
+        keys = []
         if point.hashes["evaluation"] == best.hashes["evaluation"]:
-            hits, errors = ([p.samples[key] for p in (point, best)] for key in ("hits", "errors"))
-            if all(hits) and len(hits[0]) == len(hits[1]):
-                low, high = paired_interval(*(np.array(list(text)) == "1" for text in hits))
-                found += [self.metric.key] if low <= 0 <= high else []
-            draws = [p.samples.get("draws") or () for p in (point, best)]
-            if all(draws) and len(draws[0]) == len(draws[1]):
-                low, high = np.nanpercentile(np.subtract(*np.array(draws, float)), [2.5, 97.5])
-                found += [self.metric.key] if low <= 0 <= high else []
-            if point.subject == best.subject and len(errors[0]) == len(errors[1]) > 1:
-                gaps = np.subtract(*errors) / (np.max(errors) or 1)
-                margin = Z_95 * gaps.std(ddof=1) / math.sqrt(len(gaps))
-                found += ["sqnr_db"] if abs(gaps.mean()) <= margin else []
+            if _metric_is_tied(point.samples, best.samples):
+                keys.append(self.metric.key)
+            if point.baseline_id == best.baseline_id and _sqnr_is_tied(point.samples, best.samples):
+                keys.append("sqnr_db")
         if point in self.local and best in self.local:
             fast, slow = sorted(map(self.latency, (point, best)))
-            found += ["latency_ms"] if slow / fast - 1 <= self.latency_noise else []
-        return found
+            if slow / fast - 1 <= self.latency_noise:
+                keys.append("latency_ms")
+        return keys
 
 
-def _timed_as(point: Point) -> object:
-    """Equal for points whose float models were timed alike."""
+def _metric_is_tied(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    """Whether the paired 95% interval of the metric's difference contains zero."""
+    # "hits" has a 1 for each sample that was classified correctly, and a 0 for each other.
+    hits = a["hits"], b["hits"]
+    if all(hits) and len(hits[0]) == len(hits[1]):
+        low, high = paired_interval(*(np.array(list(text)) == "1" for text in hits))
+        if low <= 0 <= high:
+            return True
+    # "draws" has the metric of each bootstrap resample, and all points use the same resamples.
+    draws = a.get("draws") or (), b.get("draws") or ()
+    if all(draws) and len(draws[0]) == len(draws[1]):
+        low, high = np.nanpercentile(np.subtract(*np.array(draws, float)), [2.5, 97.5])
+        return bool(low <= 0 <= high)
+    return False
+
+
+def _sqnr_is_tied(a: dict[str, Any], b: dict[str, Any]) -> bool:
+    """Whether the paired 95% interval of the difference in the samples' errors contains zero."""
+    errors = a["errors"], b["errors"]
+    if not len(errors[0]) == len(errors[1]) > 1:
+        return False
+    gaps = np.subtract(*errors) / (np.max(errors) or 1)
+    return bool(abs(gaps.mean()) <= Z_95 * gaps.std(ddof=1) / math.sqrt(len(gaps)))
+
+
+def _timing_setup(point: Point) -> object:
+    """A key that is equal for points whose float models were timed in the same way."""
     runtime = point.figures.get("runtime", {})
     timer = runtime.get("name") if runtime.get("kind") == "runtime" else None
-    return point.subject, point.figures["threads"], timer
+    return point.baseline_id, point.figures["threads"], timer

@@ -1,16 +1,16 @@
-"""The record of a sweep: a file for each point, which outlives the store."""
+"""The record of a sweep: one point.json for each point, which `ptqflow gc` leaves in place."""
 
 import datetime
 import logging
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from ptqflow.tasks.metrics import judged_score
-from ptqflow.utils.console import wording
+from ptqflow.utils.console import error_message
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import read_document, read_json, write_document
 from ptqflow.utils.overrides import override_value
@@ -21,55 +21,36 @@ log = logging.getLogger(__name__)
 
 SWEEPS = Path(".ptqflow/sweeps")
 
-# By stage.
+# Each stage's result folder, by the stage's name.
 Folders = dict[str, Path]
 
 
 @dataclass(frozen=True)
 class Point:
     number: int
-    # All the settings, and those that the command line gave.
+    # All the settings.
     values: dict[str, Any]
+    # The settings that the command line gave.
     overrides: list[str]
     error: str | None = None
     folders: dict[str, str] = field(default_factory=dict)
-    # The rest is known once it is evaluated.
+    # The remaining fields are filled in only if the point was evaluated.
     key: str = ""
     hashes: dict[str, str] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)
     samples: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        """Version 1 of the stored record."""
-        return {
-            "number": self.number,
-            "values": self.values,
-            "overrides": self.overrides,
-            "error": self.error,
-            "folders": self.folders,
-            "key": self.key,
-            "hashes": self.hashes,
-            "figures": self.figures,
-            "samples": self.samples,
-        }
+        """The fields' names are the keys of the stored format, so they must not change."""
+        return dict(vars(self))
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Point":
-        return cls(
-            number=content["number"],
-            values=content["values"],
-            overrides=content["overrides"],
-            error=content["error"],
-            folders=content["folders"],
-            key=content["key"],
-            hashes=content["hashes"],
-            figures=content["figures"],
-            samples=content["samples"],
-        )
+        return cls(**{key.name: content[key.name] for key in fields(cls)})
 
     @property
-    def subject(self) -> tuple[str, ...]:
-        """Equal for points that share a float model and its score."""
+    def baseline_id(self) -> tuple[str, ...]:
+        """A key that is equal for points with the same float model, data and float score."""
         score = judged_score(self.figures)
         return self.hashes["float_model"], self.hashes["evaluation"], str(score and score.of_float)
 
@@ -84,16 +65,16 @@ class Sweep:
 
     @classmethod
     def all(cls) -> list["Sweep"]:
-        """Those with an evaluated point, the oldest first."""
-        found = map(cls, sorted(SWEEPS.glob("*")))
-        return [sweep for sweep in found if any(point.figures for point in sweep.points())]
+        """The sweeps that have an evaluated point, the oldest first."""
+        sweeps = map(cls, sorted(SWEEPS.glob("*")))
+        return [sweep for sweep in sweeps if any(point.figures for point in sweep.points())]
 
     @classmethod
     def find(cls, name: str | None) -> "Sweep":
-        """By its folder or the start of its name, or else the latest."""
+        """The latest sweep whose name starts with `name`, which may also be its folder's path."""
         known = cls.all()
-        fitting = [sweep for sweep in known if sweep.folder.name.startswith(Path(name or "").name)]
-        if not fitting:
+        matching = [sweep for sweep in known if sweep.folder.name.startswith(Path(name or "").name)]
+        if not matching:
             names = listing(sweep.folder.name for sweep in reversed(known))
             cure = (
                 f"There are: {names}."
@@ -101,7 +82,7 @@ class Sweep:
                 else "Try `python stages/evaluate.py sweep=methods`."
             )
             raise InputError(f"There is no sweep {name or 'yet'}.\n{cure}")
-        return fitting[-1]
+        return matching[-1]
 
     def points(self) -> list[Point]:
         contents = (read_document(p.parent, "point") for p in self.folder.glob("*/point.json"))
@@ -115,36 +96,35 @@ class Sweep:
         overrides: list[str],
         run: Callable[[Config], Folders],
     ) -> float:
-        """The point's score on the tuning data. A failure is noted, and scores lowest."""
+        """Run and record a point, and return its tuning score. A failed point scores -inf."""
         log.info("Point %d: %s", number, " ".join(overrides))
         try:
-            point = Point(
-                number,
-                values,
-                overrides,
-                **_results(run(build_config(values, Path("conf/recipe")))),
-            )
+            folders = run(build_config(values, Path("conf/recipe")))
+            point = Point(number, values, overrides, **_results(folders))
         except Exception as error:
             if os.environ.get("PTQFLOW_TRACEBACK"):
                 log.exception("Point %d failed.", number)
-            point = Point(number, values, overrides, " ".join(wording(error).split("\n")))
+            point = Point(number, values, overrides, " ".join(error_message(error).split("\n")))
             log.warning("Point %d failed: %s", number, point.error)
         write_document(self.folder / str(number), "point", {"point": point.to_json()})
         return float(point.figures.get("tuning_score", -math.inf))
 
 
 def differences(points: list[Point]) -> list[str]:
-    """The keys that tell the points apart. For a lone point, those that were overridden."""
+    """The settings that differ between the points. For a single point, the overridden ones."""
     flat = [flatten(point.values) for point in points]
     keys = [key for key in flat[0] if any(other.get(key) != flat[0][key] for other in flat)]
-    given = (override.lstrip("+").partition("=")[0] for override in points[0].overrides)
-    return keys or [key for key in given if key in flat[0]]
+    overridden = (override.lstrip("+").partition("=")[0] for override in points[0].overrides)
+    return keys or [key for key in overridden if key in flat[0]]
 
 
 def point_name(point: Point, keys: list[str]) -> str:
-    flat, ends = flatten(point.values), [key.rpartition(".")[2] for key in keys]
-    short = keys if len(set(ends)) < len(ends) else ends
-    parts = (f"{s}={override_value(flat.get(k))}" for s, k in zip(short, keys, strict=True))
+    """The point's values of `keys`, each without its section unless that would be ambiguous."""
+    flat, short = flatten(point.values), [key.rpartition(".")[2] for key in keys]
+    names = short if len(set(short)) == len(short) else keys
+    parts = (
+        f"{name}={override_value(flat.get(key))}" for name, key in zip(names, keys, strict=True)
+    )
     return " ".join(parts) or "params.yaml"
 
 

@@ -10,19 +10,20 @@ from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.results.stale import BANNER, PAGE_NAME
 from ptqflow.workflow.results.user_files import files_in, users_files
 
+# A larger model is not logged with its run, since each point of a sweep would upload a copy.
 MAX_MODEL_BYTES = 500_000_000
 HORIZON_SAMPLES = "horizon/calibration_"
 
 
 class Sharing(NamedTuple):
-    """What the settings let leave the machine."""
+    """Whether the settings allow the model, and samples of the data, to go to MLflow."""
 
     model: bool
     samples: bool
 
 
 def result_files(report: Path, quantized: Path, sharing: Sharing, scratch: Path) -> list[Path]:
-    """An evaluation's files. Those that need cleaning are copied into `scratch`."""
+    """The files of an evaluation to upload. Cleaned copies are written to `scratch`."""
     figures, evaluation = (read_json(report / n) for n in ("metrics.json", "evaluation.json"))
     write_json(scratch / "metrics.json", public_figures(figures))
     write_json(scratch / "evaluation.json", public_evaluation(evaluation))
@@ -38,7 +39,7 @@ def result_files(report: Path, quantized: Path, sharing: Sharing, scratch: Path)
 
 
 def export_files(export: Path, with_samples: bool, scratch: Path) -> dict[str, Path]:
-    """By their names in the export. Files that the user put there stay behind."""
+    """The files of an export to upload, by relative name. The user's own files are left out."""
     left_out = {RECORD, *users_files(export)}
     names = [
         name

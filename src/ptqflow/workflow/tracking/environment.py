@@ -1,4 +1,4 @@
-"""MLflow takes its settings from the environment. These hold only while ptqflow calls it."""
+"""Set MLflow's environment variables for the duration of our calls, and restore them after."""
 
 import contextlib
 import logging
@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+# Short, so that a server that is down does not hold up the pipeline for long.
 REQUEST_SECONDS = 20
 # A server answers an upload only once it has passed the file on to its own storage.
-UPLOAD_SECONDS, SLOWEST_BYTES_A_SECOND = 120, 500_000
-# The printed address would hold the server's password.
+UPLOAD_SECONDS, MIN_BYTES_PER_SECOND = 120, 500_000
+# MLflow would otherwise print the server's URL, which may hold a password.
 FORCED = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
 DEFAULTS = {
     TIMEOUT: str(REQUEST_SECONDS),
@@ -19,19 +20,19 @@ DEFAULTS = {
     "MLFLOW_DISABLE_AGENT_HINT": "true",
 }
 
-# The variables that now hold a default, and no choice of the user's.
+# The variables that currently hold our default, because the user did not set them.
 _defaulted: set[str] = set()
 
 
 @contextlib.contextmanager
 def mlflow_settings() -> Iterator[None]:
-    """Import MLflow, which takes seconds, and make it quiet and quick to give up."""
+    """Import MLflow with its telemetry off, its logging quiet and its timeouts short."""
     defaults = {name: value for name, value in DEFAULTS.items() if name not in os.environ}
     with contextlib.ExitStack() as stack:
         stack.enter_context(_environment(defaults | FORCED))
         _defaulted.update(defaults)
         stack.callback(_defaulted.clear)
-        # It starts its telemetry and sets its loggers' levels as it loads.
+        # Importing MLflow starts its telemetry and sets its log levels, so the order matters.
         import mlflow  # noqa: F401
 
         if "MLFLOW_LOGGING_LEVEL" not in os.environ:
@@ -42,9 +43,9 @@ def mlflow_settings() -> Iterator[None]:
 
 
 def uploading(files: Iterable[Path]) -> contextlib.AbstractContextManager[None]:
-    """A timeout that grows with the files, unless the user has set one."""
+    """Raise the timeout to fit the size of `files`, unless the user has set one."""
     size = sum(file.stat().st_size for file in files)
-    seconds = UPLOAD_SECONDS + size // SLOWEST_BYTES_A_SECOND
+    seconds = UPLOAD_SECONDS + size // MIN_BYTES_PER_SECOND
     return _environment({TIMEOUT: str(seconds)} if TIMEOUT in _defaulted else {})
 
 

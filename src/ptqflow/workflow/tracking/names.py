@@ -15,7 +15,7 @@ MAX_NAME, MAX_VALUE = 250, 6000
 
 
 def check_names(config: Config) -> None:
-    """Before any work: no retry could mend a name that MLflow refuses."""
+    """Refuse experiment and registry names that MLflow would reject, before any work is done."""
     name = config.export.register
     if (name or config.tracking.enabled) and not config.tracking.experiment.strip():
         raise InputError("tracking.experiment is empty.\nGive the name of an MLflow experiment.")
@@ -37,11 +37,11 @@ def check_names(config: Config) -> None:
 
 
 def flat_names(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Each nested value under a dotted name of its own."""
+    """Flatten nested values under dotted names that are unique and valid in MLflow."""
     flat: dict[str, Any] = {}
     for path, value in _leaves(values):
         name = ".".join(path)
-        # MLflow reads a name as a relative path.
+        # MLflow also rejects names that would be unsafe as relative paths.
         if name in flat or name in ("", ".") or name.startswith(".."):
             name = f"{_digest(path)}-{name}"
         flat[shortened(name)] = value
@@ -49,7 +49,7 @@ def flat_names(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shortened(name: str) -> str:
-    """The end stays, since it says which figure this is."""
+    """Replace the middle of a long name by a hash. The end stays, since it names the figure."""
     if len(name) <= MAX_NAME:
         return name
     middle = f"-{_digest(name)}-"
@@ -58,11 +58,12 @@ def shortened(name: str) -> str:
 
 
 def as_text(value: Any) -> str:
-    """As one would type it in an override."""
+    """A value as one would type it in an override, cut to MLflow's limit."""
     return (value if isinstance(value, str) else json.dumps(value))[:MAX_VALUE]
 
 
 def _leaves(values: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield each nested value with its cleaned keys. Keys that would collide get a hash."""
     cleaned = {key: re.sub(r"[^\w.-]", "_", str(key)) for key in values}
     uses = Counter(cleaned.values())
     for key, value in values.items():

@@ -1,4 +1,4 @@
-"""Which results go to MLflow, and how a sweep's runs hang together."""
+"""Decide which results go to MLflow, and group a sweep's runs under a parent run."""
 
 import dataclasses
 import json
@@ -30,7 +30,7 @@ UI = "http://127.0.0.1:5000"
 
 
 def publish(config: Config, folders: Folders, cure: str = SYNC_AGAIN) -> list[Tracker | None]:
-    """An evaluation, and then an export that is to be registered. None stands for a failure."""
+    """Log an evaluation, and register its export if asked. Each step that failed gives None."""
     sharing, runs = Sharing(not config.export.encrypt, config.tracking.samples), list[str]()
     experiment, name = config.tracking.experiment, config.export.register
 
@@ -50,12 +50,12 @@ def publish(config: Config, folders: Folders, cure: str = SYNC_AGAIN) -> list[Tr
 
 
 def publish_sweep(sweep: Sweep, allowed: Sharing | None = None) -> list[Tracker | None]:
-    """A model or a sample goes only if every point's settings let it, and `allowed` does too."""
-    everything, by_experiment = sweep.points(), dict[str, list[Point]]()
-    for point in everything:
+    """Log a sweep. Models and samples are sent only if `allowed` and every point permit it."""
+    all_points, by_experiment = sweep.points(), dict[str, list[Point]]()
+    for point in all_points:
         if point.figures and point.values["tracking"]["enabled"]:
             by_experiment.setdefault(point.values["tracking"]["experiment"], []).append(point)
-    allowed, settings = allowed or Sharing(True, True), [flatten(p.values) for p in everything]
+    allowed, settings = allowed or Sharing(True, True), [flatten(p.values) for p in all_points]
     sharing = Sharing(
         allowed.model and not any(values.get("export.encrypt") for values in settings),
         allowed.samples and all(values.get("tracking.samples") for values in settings),
@@ -64,7 +64,7 @@ def publish_sweep(sweep: Sweep, allowed: Sharing | None = None) -> list[Tracker 
     def in_experiment(name: str, points: list[Point]) -> Tracker | None:
         return track(
             name,
-            lambda tracker: _add_family(tracker, points, differences(everything), sharing),
+            lambda tracker: _add_sweep_runs(tracker, points, differences(all_points), sharing),
             f"MLflow did not take all of sweep {sweep.folder.name}",
         )
 
@@ -82,7 +82,7 @@ def sync(config: Config, outs: Folders) -> int:
     present = {name: folder for name, folder in outs.items() if key_of(folder)}
     trackers = [tracker for sweep in Sweep.all() for tracker in publish_sweep(sweep, allowed)]
     if {"evaluate", "quantize"} <= present.keys():
-        # As in the export's record.
+        # The export's record has its paths shortened, so compare all records in that form.
         stages = {
             name: public_settings(read_json(folder / RECORD)["stages"])
             for name, folder in present.items()
@@ -99,42 +99,46 @@ def sync(config: Config, outs: Folders) -> int:
         raise InputError("There is no tracked result to log.\nRun `dvc repro` or `dvc pull` first.")
     if None in trackers:
         raise InputError(
-            "Not all results were logged.\nMend what the warnings name, and sync again."
+            "Not all results were logged.\nFix what the warnings name, and sync again."
         )
     return sum(tracker.created for tracker in trackers if tracker)
 
 
-def _add_family(tracker: Tracker, points: list[Point], keys: list[str], sharing: Sharing) -> None:
-    """A result that was logged before is not logged again, but moves to this parent."""
-    # The runs are named by their settings.
+def _add_sweep_runs(
+    tracker: Tracker, points: list[Point], keys: list[str], sharing: Sharing
+) -> None:
+    """Log a parent run, and under it the points and float models. No result is logged twice."""
+    # Runs are named after their settings, so remove private paths from those first.
     points = [dataclasses.replace(p, values=public_settings(p.values)) for p in points]
     runs = {p.key: (p, run) for p in points if (run := _run_of(tracker, p, sharing))}
     if not runs:
         return
-    family = hash_json(sorted({point.key for point in points}))
+    sweep_key = hash_json(sorted({point.key for point in points}))
     title = f"sweep of {', '.join(key.rpartition('.')[2] for key in keys) or 'params.yaml'}"
-    parent, children = tracker.add(family, title, {}, {}, []), [run for _, run in runs.values()]
+    parent, children = tracker.add(sweep_key, title, {}, {}, []), [run for _, run in runs.values()]
     for point, run in runs.values():
         tracker.client.set_tag(run, PARENT_TAG, parent)
         tracker.client.update_run(run, name=shortened(point_name(point, keys)))
-    for subject, point in {point.subject: point for point in points}.items():
+    for baseline_id, point in {point.baseline_id: point for point in points}.items():
         figures = {
             key.removeprefix("float_"): value
             for key, value in point.figures.items()
             if key.startswith("float_") or key == "cpu"
         }
-        # The point's own parameters, so that MLflow's views still find the swept ones to differ.
+        # Give the float run a point's parameters, so that only the swept ones differ in the UI.
         shared = tracker.client.get_run(children[0]).data.params
         parameters = shared | {key: "float" for key in keys if key != "model.path"}
         parameters["model.path"] = flatten(point.values)["model.path"]
         name = f"float {Path(parameters['model.path']).stem}"
         figures |= {"speedup": 1.0, PARENT_TAG: parent}
-        children.append(tracker.add(hash_json([family, subject]), name, figures, parameters, []))
+        children.append(
+            tracker.add(hash_json([sweep_key, baseline_id]), name, figures, parameters, [])
+        )
     lists = {"runs": children, "experiments": [tracker.experiment]}
     link = "/#/compare-runs?" + urlencode(
         {k: json.dumps(v, separators=(",", ":")) for k, v in lists.items()}
     )
-    # Cut short, the link would lead nowhere.
+    # A link that is too long for a tag is left out, since a truncated one would not work.
     if len(note := f"[Compare the points]({link})") <= MAX_VALUE:
         tracker.client.set_tag(parent, "mlflow.note.content", note)
     # A server's address may hold a password, so it is never shown.
@@ -142,7 +146,7 @@ def _add_family(tracker: Tracker, points: list[Point], keys: list[str], sharing:
 
 
 def _run_of(tracker: Tracker, point: Point, sharing: Sharing) -> str | None:
-    """None if it was never logged, and its files are gone."""
+    """The point's run, logged now if need be. None if it has no run and its files are gone."""
     report, quantized = (Path(point.folders[name]) for name in ("evaluate", "quantize"))
     if key_of(report) == point.key:
         return tracker.add_result(report, quantized, point.values["recipe"], sharing)

@@ -1,4 +1,4 @@
-"""Log results to MLflow. The JSON report is the record; this is a copy, made once."""
+"""Write runs and registered models to MLflow. Each result is logged once, by its key."""
 
 import contextlib
 import logging
@@ -17,6 +17,7 @@ from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import hash_json, read_json
 from ptqflow.utils.redaction import redacted_brief, redacted_logs
 from ptqflow.utils.temporary import temporary_folder
+from ptqflow.workflow.dvc_context import original_project
 from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.tracking.artifacts import Sharing, export_files, result_files
 from ptqflow.workflow.tracking.environment import mlflow_settings, uploading
@@ -27,14 +28,14 @@ log = logging.getLogger(__name__)
 KEY_TAG = "ptqflow.key"
 # Otherwise the UI opens an experiment on its pages for traces.
 RUNS_FIRST = {"mlflow.experimentKind": "custom_model_development"}
-# `ptqflow sync` finds DVC's outs and the sweeps, but no other result.
+# The cures for a failed upload. `ptqflow sync` finds only DVC's results and those of sweeps.
 SYNC_AGAIN, RUN_AGAIN = "`ptqflow sync` tries again", "Run the same again to retry"
-# A run is opened when its result is ready, so it stays open only for the upload.
+# A run stays open only while its files are uploaded, so one that is a day old was abandoned.
 ABANDONED_AFTER_SECONDS = 24 * 3600
 
 
 class Tracker:
-    """One experiment, in which each key has one run. For use under the project's lock."""
+    """Writes to one MLflow experiment. Get one through `track`, which holds the project's lock."""
 
     def __init__(self, root: Path, experiment: str) -> None:
         # Importing MLflow takes seconds.
@@ -42,7 +43,7 @@ class Tracker:
 
         remote = os.environ.get("MLFLOW_TRACKING_URI")
         uri = remote or f"sqlite:///{quote((root / 'mlflow.db').as_posix(), safe='/:')}"
-        # MLflow chooses the registry, which for Databricks is not the tracking server.
+        # The registry's URI is left to MLflow: on Databricks it is not the tracking server's.
         self.client = MlflowClient(uri)
         self.experiment = self._open(experiment, None if remote else (root / "mlruns").as_uri())
         self.created = 0
@@ -50,16 +51,16 @@ class Tracker:
         self._unfinished = root / ".ptqflow/mlflow-unfinished"
 
     def find(self, key: str) -> str | None:
-        """The key's first finished run. One that no writer will finish is deleted."""
-        found = None
+        """The id of the key's finished run, if any. Abandoned runs of that key are deleted."""
+        finished = None
         for run in self.client.search_runs([self.experiment], f"tags.`{KEY_TAG}` = '{key}'"):
             if run.info.status == "FINISHED":
-                found = run.info.run_id
+                finished = run.info.run_id
             elif self._is_abandoned(run.info):
                 with _ignoring("PERMISSION_DENIED"):
                     self.client.delete_run(run.info.run_id)
                 (self._unfinished / run.info.run_id).unlink(missing_ok=True)
-        return found
+        return finished
 
     def add(
         self,
@@ -69,11 +70,11 @@ class Tracker:
         parameters: Mapping[str, Any],
         files: list[Path],
     ) -> str:
-        """Numbers among the figures become metrics, and the rest tags."""
+        """Log a run unless `key` has one. Numeric figures become metrics, and the others tags."""
         from mlflow.entities import Metric, Param, RunTag
 
-        if found := self.find(key):
-            return found
+        if existing := self.find(key):
+            return existing
         flat, now = flat_names(public_figures(figures)), int(time.time() * 1000)
         settings = flat_names(public_settings(parameters))
         numbers = {k: v for k, v in flat.items() if type(v) in (int, float)}
@@ -100,40 +101,41 @@ class Tracker:
     def add_result(
         self, report: Path, quantized: Path, recipe: str | None, sharing: Sharing
     ) -> str:
-        figures, made = (read_json(report / n) for n in ("metrics.json", "evaluation.json"))
-        parameters = made["parameters"] | {"recipe": recipe}
+        figures, evaluation = (read_json(report / n) for n in ("metrics.json", "evaluation.json"))
+        parameters = evaluation["parameters"] | {"recipe": recipe}
         settings = (parameters[key] for key in ("target", "quantize.effort", "quantize.method"))
         with temporary_folder() as scratch:
             return self.add(
                 read_json(report / RECORD)["key"],
                 " ".join([Path(parameters["model.path"]).stem, *settings]),
-                figures | {"hash": made["hashes"], "version": made["versions"]},
+                figures | {"hash": evaluation["hashes"], "version": evaluation["versions"]},
                 parameters,
                 result_files(report, quantized, sharing, scratch),
             )
 
     def register(self, name: str, run: str, folder: Path, with_samples: bool = False) -> None:
-        """Make an export folder a version of a registered model, unless it is one."""
+        """Register an export folder as a version of the model `name`, unless it already is one."""
         from mlflow.exceptions import MlflowException
 
         key = hash_json(read_json(folder / "manifest.json")["files"])
-        place = f"export-{key[:12]}"
+        artifact_path = f"export-{key[:12]}"
         try:
             self.client.get_registered_model(name)
         except MlflowException:
             with _ignoring("RESOURCE_ALREADY_EXISTS"):
                 self.client.create_registered_model(name)
         known = (v for v in self._versions(name, key) if v.name == name and v.status == "READY")
-        version = next((version for version in known if version.source.endswith(place)), None)
+        version = next(
+            (version for version in known if version.source.endswith(artifact_path)), None
+        )
         if version is None:
-            source = f"{self.client.get_run(run).info.artifact_uri}/{place}"
+            source = f"{self.client.get_run(run).info.artifact_uri}/{artifact_path}"
             with temporary_folder() as scratch:
                 files = export_files(folder, with_samples, scratch)
                 with uploading(files.values()):
                     for inner, file in files.items():
-                        self.client.log_artifact(
-                            run, str(file), str(PurePosixPath(place, inner).parent)
-                        )
+                        parent = PurePosixPath(artifact_path, inner).parent
+                        self.client.log_artifact(run, str(file), str(parent))
                     version = self.client.create_model_version(name, source, run, {KEY_TAG: key})
         log.info("Registered as models:/%s/%s.", name, version.version)
 
@@ -143,7 +145,7 @@ class Tracker:
         if experiment and experiment.lifecycle_stage == "active":
             return str(experiment.experiment_id)
         if experiment:
-            # It keeps its name in the bin, and only an active experiment can be renamed.
+            # A deleted experiment still holds its name, and only an active one can be renamed.
             former = shortened(f"{name} (deleted {experiment.experiment_id})")
             self.client.restore_experiment(experiment.experiment_id)
             self.client.rename_experiment(experiment.experiment_id, former)
@@ -154,7 +156,7 @@ class Tracker:
                 name,
                 former,
             )
-        # A writer on another machine may be first.
+        # A writer on another machine may have just created it.
         with _ignoring("RESOURCE_ALREADY_EXISTS"):
             return str(self.client.create_experiment(name, artifacts, RUNS_FIRST))
         experiment = self.client.get_experiment_by_name(name)
@@ -163,7 +165,7 @@ class Tracker:
         return str(experiment.experiment_id)
 
     def _is_abandoned(self, run: Any) -> bool:
-        """The lock shows that this project's writers are gone. It says nothing of others'."""
+        """Under the lock, this project's open runs have no writer. Others are judged by age."""
         return (
             run.status in ("FAILED", "KILLED")
             or (self._unfinished / run.run_id).exists()
@@ -171,7 +173,10 @@ class Tracker:
         )
 
     def _versions(self, name: str, key: str) -> Iterator[Any]:
-        """Unity Catalog searches by name alone. Others allow names that no filter can hold."""
+        """Yield candidate versions, by name if a filter can hold it, and otherwise by the key.
+
+        The name is preferred, since Unity Catalog cannot search by tag.
+        """
         is_plain = re.fullmatch(r"[\w.-]+", name)
         where, token = f"name = '{name}'" if is_plain else f"tags.`{KEY_TAG}` = '{key}'", None
         while True:
@@ -187,21 +192,23 @@ def track(
     failure: str = "MLflow did not take this run",
     cure: str = SYNC_AGAIN,
 ) -> Tracker | None:
-    """Writers take turns. A store that fails costs a warning, and gives None."""
-    root = _project_folder()
+    """Call `work` under the project's MLflow lock. If it fails, warn and return None."""
+    root = original_project()
     try:
         (root / ".ptqflow").mkdir(exist_ok=True)
         with FileLock(root / ".ptqflow/mlflow.lock"), redacted_logs(), mlflow_settings():
             tracker = Tracker(root, experiment)
             work(tracker)
     except Exception as error:
-        log.warning("%s (%s). The result is whole. %s.", failure, redacted_brief(error), cure)
+        log.warning(
+            "%s (%s). The result on disk is complete. %s.", failure, redacted_brief(error), cure
+        )
         return None
     return tracker
 
 
 def log_figures(experiment: str, figures: dict[str, Any], summary: dict[str, Any]) -> None:
-    """An evaluation from Python, which has no report folder."""
+    """Log an evaluation made through the Python API, which has no report folder."""
     parameters = {key: summary[key] for key in ("target", "variant")}
     name = " ".join(parameters.values())
     track(
@@ -209,13 +216,6 @@ def log_figures(experiment: str, figures: dict[str, Any], summary: dict[str, Any
         lambda tracker: tracker.add(hash_json(figures), name, figures, parameters, []),
         cure=RUN_AGAIN,
     )
-
-
-def _project_folder() -> Path:
-    """Under `dvc exp run --temp`, the working folder is a copy that is about to go."""
-    here = Path.cwd()
-    top = next((folder for folder in (here, *here.parents) if (folder / ".dvc").is_dir()), here)
-    return Path(os.environ.get("DVC_ROOT", top)).absolute() / here.relative_to(top)
 
 
 @contextlib.contextmanager

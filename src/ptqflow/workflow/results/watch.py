@@ -9,7 +9,7 @@ from ptqflow.utils.files import hash_file
 
 
 class Watch:
-    """Files as they were when first added. An edit that was undone again counts as a change."""
+    """Remembers files' states when first added. An edit that was undone counts as a change."""
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
@@ -20,12 +20,13 @@ class Watch:
             self._stamps.setdefault(path, _stamp(path))
 
     def check(self, among: Iterable[Path] | None = None) -> None:
+        """Raise if any watched file, or any of `among`, has changed since it was added."""
         paths = dict.fromkeys(self._stamps if among is None else among)
         if changed := [path for path in paths if _stamp(path) != self._stamps[path]]:
             raise changed_midway(changed)
 
 
-# A process loads each module once, and so it hashes each file once.
+# Every file that this process has hashed. Each is hashed once, just as a module is loaded once.
 HASHED = Watch()
 
 
@@ -43,7 +44,7 @@ def changed_midway(what: Iterable[object]) -> InputError:
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
-    """A copy can keep the time of modification, but not that of the last change of status."""
+    """A file's size and times. ctime is included, since a copy can preserve mtime."""
     try:
         status = path.stat()
     except OSError:
