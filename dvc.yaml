@@ -1,6 +1,6 @@
-# The model, the data, conf/ and the library reach the five stages through build/settings.json:
-# `configure` checks the settings and writes each stage's parameters and input hashes there.
-# It first runs any stage of yours that makes the model or the data.
+# Stage `configure` checks the settings, and writes each later stage's parameters and input hashes
+# to build/settings.json. Through that file, DVC sees changes to the model, data, conf/ and library.
+# If a stage of yours makes the model or the data, `configure` runs it first.
 stages:
   configure:
     cmd: python stages/configure.py
@@ -58,7 +58,7 @@ stages:
     params:
       - build/settings.json: [export]
     outs:
-      # DVC would otherwise delete the last export before it knows that a new one will pass.
+      # `persist` keeps the last export if the accuracy gate refuses the new model.
       - models/export:
           persist: true
 

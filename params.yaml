@@ -1,137 +1,149 @@
-# Every setting of the pipeline. docs/configuration.md explains each one.
+# Every setting of the pipeline. A key that you delete takes its default.
+# docs/reference/settings.md lists the defaults and the valid values.
 
 model:
-  path: models/fashion.onnx  # a float model, or hf://owner/repo/file.onnx
-  pin: null                  # inputs that become constants, such as {sr: 16000}
-  states: null               # outputs that are the next run's inputs, such as {stateN: state}
+  path: models/fashion.onnx  # A float .onnx file, or hf://owner/repo@revision/file.onnx
+  pin: null                  # Inputs to replace by constants, such as {sr: 16000}
+  states: null               # Outputs fed back as the next run's inputs, such as {stateN: state}
 
+# Data is a folder, table, list or text file, glob, data.yaml, .npy or .npz file.
+# Labels are a table, a COCO file, or a folder of YOLO files, masks or targets.
 data:
-  # Each is a folder, a table, list or text file, a glob, a data.yaml, or an .npy or .npz file.
-  calibration: data/fashion/calibration
-  evaluation: data/fashion/evaluation  # null splits the calibration data
-  tuning: null                         # null takes a share of the calibration data
-  classes: null                        # the model's class names; null sorts the class folders
-  # A CSV, a COCO file, or a folder of YOLO files, masks or targets. null looks for them, and
-  # none takes no labels.
-  calibration_labels: null
-  evaluation_labels: null
-  tuning_labels: null
-  label_offset: 0                      # 1 for a model whose first class is a background
-  normalized: true                     # false if arrays and dumps are pixels for the recipe
-  skip_broken: false
-  max_calibration: 512
-  max_evaluation: 5000
-  max_tuning: 512
-  calibration_share: 0.5               # of the data, when evaluation is null
-  seed: 0
+  calibration: data/fashion/calibration  # Data to calibrate and fit weights on
+  evaluation: data/fashion/evaluation    # Data to evaluate on; null splits the calibration data
+  tuning: null              # Data for budgets and effort best; null holds out calibration samples
+  classes: null             # A file of the model's class names; null sorts the class folders
+  calibration_labels: null  # Null searches the usual places; none uses no labels
+  evaluation_labels: null   # The same, for the evaluation data
+  tuning_labels: null       # The same, for the tuning data
+  label_offset: 0           # Added to class indices; 1 if the first class is background
+  normalized: true          # False if arrays and dumps are raw pixels, to be preprocessed
+  skip_broken: false        # Skip unusable files
+  max_calibration: 512      # Sample limit, drawn evenly by class; null takes all
+  max_evaluation: 5000      # The same, for evaluation
+  max_tuning: 512           # The same, for tuning
+  calibration_share: 0.5    # The fraction that calibrates, if evaluation is null
+  seed: 0                   # Seeds the split and the sample limits
 
-recipe: fashion  # auto reads the model's own files; or one in conf/recipe/: imagenet, yolox, ...
+# Preprocessing: a name in conf/recipe/, or auto to read the model's config files.
+recipe: fashion  # Null means auto, unless preprocess.function is set
 
-# Overrides of the recipe's fields. null keeps the recipe's value.
+# These override the recipe's fields. Null keeps the recipe's value.
 preprocess:
-  resize: null         # crop, squash, stretch, letterbox, fit, within, closest, none
-  size: null           # [height, width]; the model's own size needs no setting
-  default_size: null
-  crop_fraction: null
-  resize_to: null      # if the picture is then cropped or padded to size
-  pad_at: null         # centre, top_left
-  pad_value: null      # from 0 to 255, mean, mirror
-  pad_multiple: null
-  multiple_of: null
-  size_rounding: null  # nearest, half_up, down, torchvision, transformers, transformers_up
-  interpolation: null  # nearest, bilinear, bicubic, area, lanczos
-  antialias: null
-  color: null          # rgb, bgr, grey
-  background: null     # white, under transparent pixels
-  layout: null         # auto, nchw, nhwc
-  dump_layout: null    # of raw pixel dumps; auto is the model's
-  bit_depth: null      # such as 12, to keep the levels of 16-bit files; 32 for floats from 0 to 1
-  divisor: null        # the input is (pixel / divisor - mean) / std
-  mean: null
-  std: null
-  decoder: null        # none, yolox, yolov5, yolov8, end2end, detr, rtdetr
-  # classification, detection, segmentation, picture, depth, embedding, language, speech
+  # squash stretches, then crops. For free input sizes, fit bounds the short and long side by size,
+  # within bounds height and width, and closest scales least to match one side
+  resize: null         # (crop | stretch | squash | letterbox | fit | within | closest | none)
+  size: null           # [height, width] or one number; must match a fixed input size
+  default_size: null   # Used if neither the model nor size gives one
+  crop_fraction: null  # The fraction of the short side that crop keeps
+  resize_to: null      # The size before cropping or padding
+  pad_at: null         # Where a padded image lies (centre | top_left)
+  pad_value: null      # The padding's pixel value, or mirror; mean normalizes to 0
+  pad_multiple: null   # Pad free sizes to a multiple of this
+  multiple_of: null    # Scale free sizes to a multiple of this
+  # How scaled sides round; by default down for letterbox, fit and within, else nearest
+  size_rounding: null  # (nearest | half_up | down | torchvision | transformers | transformers_up)
+  interpolation: null  # The resampling filter (nearest | bilinear | bicubic | area | lanczos)
+  antialias: null      # True resizes like Pillow, false like OpenCV
+  color: null          # The colour channels (rgb | bgr | grey)
+  background: null     # White fills transparent pixels; by default alpha is dropped
+  layout: null         # The input's axis order (auto | nchw | nhwc)
+  dump_layout: null    # The axis order of raw colour dumps (auto | nchw | nhwc)
+  bit_depth: null      # Bits used by images deeper than 8; 32 means floats from 0 to 1
+  divisor: null        # The input is (pixel / divisor - mean) / std
+  mean: null           # One number, or one per channel
+  std: null            # One number, or one per channel
+  # How a detector's outputs become boxes
+  decoder: null        # (none | yolox | yolov5 | yolov8 | end2end | detr | rtdetr)
+  # Selects the metric; by default inferred from the model and labels
+  # (classification | detection | segmentation | picture | depth | embedding | language | speech)
   task: null
-  tokenizer: null      # the path of a tokenizer.json that is not beside the model
-  max_tokens: null
-  sample_rate: null
-  standardize: null    # each recording to a mean of 0 and a variance of 1
-  function: null       # file.py:function, in place of the recipe
+  tokenizer: null      # A tokenizer.json, if not beside the model
+  max_tokens: null     # Tokens per text; by default the model's limit, or 128 for language models
+  sample_rate: null    # The audio sample rate; by default the model's
+  standardize: null    # Give each recording mean 0 and variance 1
+  function: null       # Your file.py:function, in place of the recipe
 
 calibrate:
-  providers: [auto]    # CUDA if there is one, else the CPU
-  equalize: auto       # auto, weights, none
-  smooth: auto         # auto, always, none
-  smooth_alpha: null   # null searches it for each layer
+  providers: [auto]   # cpu, cuda or ONNX Runtime's provider names; auto prefers CUDA
+  # Cross-layer equalization; auto where predicted to help, weights from the weights alone
+  equalize: auto      # (auto | weights | none)
+  smooth: auto        # SmoothQuant; auto where it is worth its time (auto | always | none)
+  smooth_alpha: null  # SmoothQuant's alpha; null searches it for each input
 
-target: x86  # x86, x86-vnni, arm64, tensorrt, npu, qnn, rknn, openvino, openvino-vnni
+# The hardware to quantize for
+target: x86  # (x86 | x86-vnni | arm64 | tensorrt | npu | qnn | rknn | openvino | openvino-vnni)
 
 quantize:
-  effort: standard         # fast, standard, best
-  method: mse              # minmax, average, percentile, entropy, mse
-  percentile: 99.999
-  mode: auto               # auto, static, dynamic, weights, float
-  format: qdq              # qdq, qoperator
-  per_channel: true
-  activation_dtype: auto   # auto, uint8, int8, uint16, int16, float8
-  activation_symmetric: false
-  weight_dtype: int8       # int8, uint8, float8; in mode weights also int4
-  weight_symmetric: true
-  block_size: null         # in mode weights; null is 32 for int4, and no blocks for 8 bits
-  power_of_two: false      # scales, for target npu
-  float_dtype: float32     # float16 or bfloat16 for what is not integer
-  include: []              # operator types, node names, module paths or patterns; empty means all
-  exclude: []
-  operators: []            # such as [{match: Gemm, mode: dynamic, per_channel: false}]
-  rounding: compensated    # compensated, nearest
-  bias_correction: true
-  refine_samples: 256
-  sensitivity: false
-  # Set a budget, and get the fastest model that meets it on the tuning data.
-  budget_drop: null
-  budget_sqnr_db: null
-  budget_speedup: null     # the most faithful model at least this much faster than float
-  budget_mb: null          # the most faithful mix of 4- and 8-bit weights that fits this size
-  profile: null            # a time table from `ptqflow profile`; null is the target's own
-  tuning_share: 0.25
-  tuning_seed: 0
-  max_trials: 24
-  max_seconds: null
+  effort: standard             # Trades quantization time for accuracy (fast | standard | best)
+  # How activation ranges are chosen
+  method: mse                  # (minmax | average | percentile | entropy | mse)
+  percentile: 99.999           # Where method percentile clips, at each end
+  # auto chooses per layer; weights is weight-only; float is for half precision
+  mode: auto                   # (auto | static | dynamic | weights | float)
+  format: qdq                  # The ONNX representation (qdq | qoperator)
+  per_channel: true            # One weight scale per output channel
+  # The activations' type; auto is the target's
+  activation_dtype: auto       # (auto | uint8 | int8 | uint16 | int16 | float8)
+  activation_symmetric: false  # Centre activation ranges on zero
+  # The weights' type; int4 needs mode weights
+  weight_dtype: int8           # (int8 | uint8 | int4 | float8)
+  weight_symmetric: true       # Centre weight ranges on zero
+  block_size: null             # Input channels per scale, in mode weights; null is 32 for int4
+  power_of_two: false          # Power-of-two scales, for target npu
+  float_dtype: float32         # The type of unquantized layers (float32 | float16 | bfloat16)
+  include: []                  # Quantize only these operator types, nodes, modules or patterns
+  exclude: []                  # Keep these nodes in float
+  operators: []                # Settings for some nodes, such as [{match: Gemm, mode: dynamic}]
+  rounding: compensated        # Weight rounding; compensated is GPTQ (compensated | nearest)
+  bias_correction: true        # Correct biases for the mean quantization error
+  refine_samples: 256          # Limit on the calibration runs that fit weights
+  sensitivity: false           # Rank layers by the error that each causes alone
+  budget_drop: null            # Find the fastest model whose metric drops at most this
+  budget_sqnr_db: null         # Find the fastest model with at least this output SQNR
+  budget_speedup: null         # Find the most accurate model with this predicted speed-up
+  budget_mb: null              # Find the most accurate 4- and 8-bit weight mix within this size
+  profile: null                # A time table from `ptqflow profile`; null uses the target's
+  tuning_share: 0.25           # The fraction of calibration samples held out for tuning
+  tuning_seed: 0               # Seeds that split
+  max_trials: 24               # Limit on tuning trials
+  max_seconds: null            # Limit on tuning time; makes results depend on the machine
 
-# Your own scoring, each as file.py:function.
 task:
-  postprocess: null
-  metric: null
-  lower_is_better: false
-  resamples: 200  # for your metric's interval; 0 gives it none
+  postprocess: null       # Your file.py:function, from outputs to predictions
+  metric: null            # Your file.py:function that scores predictions against labels
+  lower_is_better: false  # True if your metric is an error
+  resamples: 200          # Bootstrap resamples for your metric's interval; 0 gives none
 
 evaluate:
-  latency_runs: 100
-  threads: 1
-  score: sqnr_db  # or metric: what a sweeper maximizes, on the tuning data
-  runtime: auto         # the target's own if it is installed; or vendor, simulation
-  runtime_python: null  # the python of another environment that has it
-  runtime_samples: 16
-  runtime_seconds: 300
-  htp_arch: 73          # for target qnn: 68, 69, 73, 75, 79, 81
-  soc_model: 0
-  rknn_platform: rk3588  # for target rknn
+  latency_runs: 100      # Timed runs of each model; slow models stop early
+  threads: 1             # Threads for the timed runs
+  score: sqnr_db         # What Optuna maximizes on the tuning data (sqnr_db | metric)
+  # auto uses the target's runtime if installed; vendor requires it
+  runtime: auto          # (auto | vendor | simulation)
+  runtime_python: null   # The Python of another environment with that runtime
+  runtime_samples: 16    # Limit on that runtime's runs
+  runtime_seconds: 300   # That runtime's time limit
+  htp_arch: 73           # For qnn, the HTP version: 68, 69, 73, 75, 79 or 81
+  soc_model: 0           # For qnn, Qualcomm's chip number; 0 follows htp_arch
+  rknn_platform: rk3588  # For rknn, the chip
 
+# The first three settings are the accuracy gate. Null switches a limit off.
 export:
-  max_drop: 2.0      # in the units of the task's metric; null lets any model through
-  min_sqnr_db: 15.0  # applies unless labels can show a drop
-  max_runtime_gap_db: 3.0    # between the target's own runtime and the simulation
-  input_shapes: []           # fixes free sizes, such as [[1, 3, 224, 224]]
-  fold_preprocessing: false  # the model takes uint8 pixels
-  encrypt: false     # the password comes from PTQFLOW_PASSWORD
-  tensorrt_tables: false
-  tensorrt_version: 100001
-  horizon: false
-  horizon_march: bayes
-  context_binary: false      # for target qnn, compiled for evaluate.htp_arch
-  register: null     # a name in MLflow's model registry
+  max_drop: 2.0              # Refuse a larger drop in the task's metric, in its units
+  min_sqnr_db: 15.0          # Refuse a lower output SQNR, unless labels can show a drop
+  max_runtime_gap_db: 3.0    # Refuse a larger gap between the target's runtime and the simulation
+  input_shapes: []           # Fix free sizes, such as [[1, 3, 224, 224]]
+  fold_preprocessing: false  # Make the model take raw uint8 pixels
+  encrypt: false             # Encrypt with the password in PTQFLOW_PASSWORD
+  tensorrt_tables: false     # Add TensorRT calibration tables
+  tensorrt_version: 100001   # Their TensorRT version; 100001 is 10.0.1
+  horizon: false             # Add the files for Horizon's toolchain
+  horizon_march: bayes       # Horizon's chip architecture
+  context_binary: false      # For qnn, add a context binary for evaluate.htp_arch
+  register: null             # A name in MLflow's model registry
 
 tracking:
-  enabled: true
-  experiment: ptqflow
-  samples: false  # true sends the report's pictures and texts to MLflow too
+  enabled: true        # Log each evaluation to MLflow
+  experiment: ptqflow  # The MLflow experiment's name
+  samples: false       # Also send the data samples in reports and exports

@@ -1,4 +1,4 @@
-# DETR, exported for one fixed size. With its preprocessor_config.json at hand, use auto.
+# DETR, exported for one fixed size. If you have its preprocessor_config.json, use recipe auto.
 resize: stretch
 default_size: [800, 800]
 mean: [0.485, 0.456, 0.406]

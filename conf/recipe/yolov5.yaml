@@ -2,5 +2,5 @@
 resize: letterbox
 default_size: [640, 640]
 size_rounding: nearest
-antialias: false  # they are trained on pictures that OpenCV resized
+antialias: false  # they are trained on images that OpenCV resized
 decoder: yolov5

@@ -1,5 +1,5 @@
 # @package _global_
-# What more time buys.
+# Compare the effort levels, which trade quantization time for accuracy.
 hydra:
   mode: MULTIRUN
   sweeper:

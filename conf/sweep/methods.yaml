@@ -1,5 +1,5 @@
 # @package _global_
-# How ranges are chosen, with one weight scale for each channel or for each tensor.
+# Compare the calibration methods, with per-channel and per-tensor weight scales.
 hydra:
   mode: MULTIRUN
   sweeper:

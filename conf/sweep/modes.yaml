@@ -1,5 +1,5 @@
 # @package _global_
-# Integer arithmetic on fixed or measured grids, against integer weights alone.
+# Compare static, dynamic and weight-only quantization, and the automatic mix.
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -1,5 +1,5 @@
 # @package _global_
-# What each kind of hardware costs in accuracy.
+# Compare the accuracy on several hardware targets.
 hydra:
   mode: MULTIRUN
   sweeper:

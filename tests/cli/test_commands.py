@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from importlib.metadata import version
 
 import numpy as np
@@ -84,6 +86,20 @@ def test_errors_are_two_lines_and_status_one(arguments, cause, tmp_path, monkeyp
         main(arguments)
     error = capsys.readouterr().err.partition("error: ")[2]
     assert ended.value.code == 1 and cause in error and error.count("\n") == 2
+
+
+def test_quantize_imports_none_of_the_pipelines_libraries(tmp_path):
+    """They take seconds to import."""
+    net = Net((4,))
+    onnx.save(net.model(net.linear(net.x, 4, 3)), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", net.rng.normal(size=(32, 4)).astype(np.float32))
+    code = """import sys, ptqflow.cli
+ptqflow.cli.main(["quantize", "m.onnx", "x.npy", "-o", "out.onnx", "--report", "report.html"])
+print(*sys.modules)"""
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    imported = set(output.splitlines()[-1].split())
+    slow = "dvc hydra omegaconf mlflow sqlalchemy alembic matplotlib networkx pandas joblib"
+    assert "onnxruntime" in imported and not imported & set(slow.split())
 
 
 def test_version(capsys):

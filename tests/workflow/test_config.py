@@ -5,6 +5,7 @@ import pytest
 from nets import ROOT
 
 import ptqflow.stages
+from docs import generate
 from ptqflow import InputError
 from ptqflow.data.files.text import read_yaml
 from ptqflow.workflow.config import build_config, default_values, flatten
@@ -20,9 +21,24 @@ def test_params_yaml_lists_every_key_with_the_librarys_default():
     assert {key for key in given if given[key] != defaults[key]} == EXAMPLE_KEYS
 
 
-def test_the_manual_explains_every_key():
-    text = (ROOT / "docs/configuration.md").read_text()
-    assert [key for key in flatten(PARAMS) if f"`{key.rpartition('.')[2]}`" not in text] == []
+@pytest.mark.parametrize("name", generate.PAGES)
+def test_the_generated_reference_is_current(name):
+    text = (ROOT / "docs/reference" / name).read_text(encoding="utf-8")
+    assert text == generate.PAGES[name](), "Run `python docs/generate.py`."
+
+
+def test_every_key_has_a_description():
+    comments = generate.read_comments()
+    assert [key for key in flatten(PARAMS) if not generate.description(comments[key])] == []
+
+
+def test_the_choices_in_the_comments_are_valid():
+    comments, checked = generate.read_comments(), 0
+    for key, (hint, _) in generate.settings().items():
+        if listed := generate.CHOICES.search(comments[key]):
+            assert set(listed[1].split(" | ")) <= set(generate.valid_values(hint)), key
+            checked += 1
+    assert checked
 
 
 def test_dvc_yaml_tracks_the_folders_that_the_stages_write():

@@ -12,8 +12,8 @@ from ptqflow.data.files.text import read_yaml
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.graph.files import load_model
 from ptqflow.workflow.layout import OUTPUTS
-from ptqflow.workflow.project.guess import fitting_settings
 from ptqflow.workflow.project.init import init
+from ptqflow.workflow.project.settings import settings_from_shapes
 
 
 def test_the_wheel_makes_a_project_whose_results_a_colleague_can_pull(tmp_path):
@@ -81,4 +81,4 @@ def test_a_background_class_follows_from_the_models_shapes():
     net = Net((3, 8, 8))
     model = net.model(result := net.op("Identity", net.x))
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(result, 1, (1, 1001)))
-    assert fitting_settings(ModelConfig(None, load_model(model))) == {"data.label_offset": 1}
+    assert settings_from_shapes(ModelConfig(None, load_model(model))) == {"data.label_offset": 1}

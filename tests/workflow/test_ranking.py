@@ -58,12 +58,15 @@ def test_the_lowest_error_rate_wins_and_is_told_from_noise_by_its_resamples():
         [point(n, 0, 10) for n in range(3)],
         np.random.default_rng(0).normal(size=(4, 200)),
     )
-    for own, rate, jitter in zip(points, (5.0, 5.1, 7.0), luck, strict=False):
-        own.figures.update(as_figures([Score(WER, rate, 5.0)]))
-        own.samples.update(hits=None, draws=(rate + 3 * luck[3] + jitter / 5).tolist())
+    for scored, rate, jitter in zip(points, (5.0, 5.1, 7.0), luck, strict=False):
+        scored.figures.update(as_figures([Score(WER, rate, 5.0)]))
+        scored.samples.update(hits=None, draws=(rate + 3 * luck[3] + jitter / 5).tolist())
     ranking = Ranking(points)
     assert ranking.front() == points[:1]
-    assert ["wer" in ranking.within_noise(own, points[0]) for own in points[1:]] == [True, False]
+    assert ["wer" in ranking.within_noise(scored, points[0]) for scored in points[1:]] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -91,10 +94,10 @@ def test_timing_waits_until_other_work_is_done(tmp_path, monkeypatch):
     events = []
 
     def timing():
-        with machine.alone():
+        with machine.exclusive():
             events.append("timed")
 
-    with machine.working(), machine.working():
+    with machine.shared(), machine.shared():
         (thread := threading.Thread(target=timing)).start()
         time.sleep(0.3)
         events.append("worked")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ptqflow.utils.functions import loaded_sources, source_files
+from ptqflow.workflow.results.sources import loaded_sources, source_files
 
 MODULES = {
     "late.py": "def f():\n    from deep import inner",
