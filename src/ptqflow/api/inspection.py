@@ -1,7 +1,7 @@
-"""Describe a model, and what quantizing it would do."""
+"""The text of `ptqflow inspect`: a model's signature, and what a target would do with it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,7 +10,7 @@ from ptqflow.backends.operators import fused_patterns
 from ptqflow.backends.target import Target
 from ptqflow.backends.targets import TARGETS
 from ptqflow.core.options import QuantizeOptions
-from ptqflow.core.plan import Decision
+from ptqflow.core.plan import Decision, Precision
 from ptqflow.graph import edit
 from ptqflow.graph.constants import has_float_weights
 from ptqflow.graph.feeding import optional_ports
@@ -35,26 +35,32 @@ def describe_model(path: Path, target: str, every_node: bool) -> str:
     lines += [f"Input     {port}" for port in inputs_of(model)]
     lines += [f"Optional  {port}" for port in optional_ports(model)]
     lines += [f"Output    {port}" for port in outputs_of(model)]
-    lines.append(f"Operators {_tally([edit.kind(node) for node in model.graph.all_nodes()])}")
+    lines.append(f"Operators {_tally(map(edit.kind, model.graph.all_nodes()))}")
     if is_quantized(model) and not has_float_weights(model):
         return "\n".join([*lines, "", "The model is already quantized."])
-
     normalized = normalize(model)
-    groups = defaultdict(list)
-    for node, (precision, reason) in _decisions(normalized, TARGETS[target]):
-        groups[
-            precision, "the bias of a MatMul" if reason.startswith("the bias of") else reason
-        ].append(node)
-    lines += ["", f"For {target}, once constants and BatchNorm are folded:"]
-    if patterns := [match.name for match in find_patterns(normalized.graph)]:
-        lines.append(f"  patterns: {_tally(patterns)}")
-    for (precision, reason), nodes in sorted(
-        groups.items(), key=lambda g: list(WORDING).index(g[0][0])
-    ):
-        lines.append(f"  {WORDING[precision]}: {_tally(list(map(edit.kind, nodes)))} ({reason})")
-        lines += [f"      {node.name}" for node in nodes if every_node]
-    lines.append("Calibration data can still give a fragile or slow layer another precision.")
-    return "\n".join([*lines, *_lacking(normalized, TARGETS[target], every_node)])
+    lines += ["", *_describe_precisions(normalized, TARGETS[target], every_node)]
+    if TARGETS[target].backend.toolchain:
+        lines += ["", *_describe_unsupported(normalized, TARGETS[target], every_node)]
+    return "\n".join(lines)
+
+
+def _describe_precisions(model: ir.Model, target: Target, every_node: bool) -> Iterator[str]:
+    yield f"For {target.name}, once constants and BatchNorm are folded:"
+    if patterns := [match.name for match in find_patterns(model.graph)]:
+        yield f"  patterns: {_tally(patterns)}"
+    groups: dict[Precision, dict[str, list[ir.Node]]] = {
+        name: defaultdict(list) for name in WORDING
+    }
+    for node, (precision, reason) in _decisions(model, target):
+        # This reason names its MatMul, which would give every bias a line of its own.
+        reason = "the bias of a MatMul" if reason.startswith("the bias of") else reason
+        groups[precision][reason].append(node)
+    for name, by_reason in groups.items():
+        for reason, nodes in by_reason.items():
+            yield f"  {WORDING[name]}: {_tally(map(edit.kind, nodes))} ({reason})"
+            yield from (f"      {node.name}" for node in nodes if every_node)
+    yield "Calibration data can still give a sensitive or slow layer another precision."
 
 
 def _decisions(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, Decision]]:
@@ -64,30 +70,19 @@ def _decisions(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, Decis
         yield from _decisions(normalize(subgraph.lifted(model)), target)
 
 
-def _lacking(model: ir.Model, target: Target, every_node: bool) -> list[str]:
-    if target.backend.toolchain is None:
-        return []
-    respelled = {
-        node for match in fused_patterns(model.graph, target.operators) for node in match.nodes
-    }
-    nodes = [
-        n
-        for n in model.graph.all_nodes()
-        if n not in respelled and n.op_type in target.operators.unsupported
-    ]
-    lines = [
-        "",
-        f"Operators that {target.name} lacks: {_tally(list(map(edit.kind, nodes))) or 'none'}.",
-    ]
-    lines += [f"      {node.name}" for node in nodes if every_node]
-    if foreign := [
-        edit.kind(n) for n in model.graph.all_nodes() if n.domain and n not in respelled
-    ]:
-        lines.append(f"Not standard ONNX, so only the runtime can tell: {_tally(foreign)}.")
+def _describe_unsupported(model: ir.Model, target: Target, every_node: bool) -> Iterator[str]:
+    # The back end rewrites a fused pattern, so its nodes need no support of their own.
+    fused = {n for match in fused_patterns(model.graph, target.operators) for n in match.nodes}
+    nodes = [node for node in model.graph.all_nodes() if node not in fused]
+    unsupported = [node for node in nodes if node.op_type in target.operators.unsupported]
+    yield f"Operators that {target.name} lacks: {_tally(map(edit.kind, unsupported)) or 'none'}."
+    yield from (f"      {node.name}" for node in unsupported if every_node)
+    if custom := [edit.kind(node) for node in nodes if node.domain]:
+        yield f"Not standard ONNX, so the runtime may or may not support them: {_tally(custom)}."
     if any(not isinstance(n, int) for port in inputs_of(model) for n in port.shape or ["?"]):
-        lines.append("An input has a free size. For a chip, fix it with export.input_shapes.")
-    return lines
+        yield "An input has a dynamic dimension. For a chip, fix it with export.input_shapes."
 
 
-def _tally(kinds: list[str]) -> str:
+def _tally(kinds: Iterable[str]) -> str:
+    """Such as "12 Conv, 3 Add"."""
     return listing((f"{count} {kind}" for kind, count in Counter(kinds).most_common()), 100)

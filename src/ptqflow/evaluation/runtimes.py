@@ -1,4 +1,7 @@
-"""What the target's own runtime makes of a model, beside what ptqflow simulates."""
+"""Run a model in the target vendor's runtime, and compare the result with ptqflow's simulation.
+
+The findings go into the figures under "runtime".
+"""
 
 import logging
 from collections import Counter
@@ -10,12 +13,12 @@ import numpy as np
 
 from ptqflow.backends.target import Target
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.accuracy import Figures, Reference
 from ptqflow.evaluation.speed import latency_figures
 from ptqflow.graph.files import load_model, save_model
 from ptqflow.graph.shapes import with_input_shapes
 from ptqflow.graph.signature import inputs_of, outputs_of
-from ptqflow.runtime.session import SIMULATED
+from ptqflow.runtime.session import SIMULATED, Arithmetic
 from ptqflow.runtime.toolchain import Outcome, Toolchain
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.options import Between, Count
@@ -24,15 +27,15 @@ from ptqflow.utils.temporary import temporary_folder
 
 log = logging.getLogger(__name__)
 
-Figures = dict[str, Any]
-
-# Sound models differ by less, since a kernel's last bit sends the later roundings another way.
+# A correct runtime's SQNR is within this of the simulated one. They are never equal, since a
+# last-bit difference in one kernel changes how later layers round.
 MAX_GAP_DB = 3.0
-# Past this those last bits are most of the error: DistilBERT had 44 dB on the HTP, 50 simulated.
-FAINT_DB = 40.0
-# Each with Qualcomm's number for a chip that has it.
-HTP_VERSIONS = {68: 35, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87}
-# Those of rknn-toolkit2 2.5.0.
+# SQNRs above this count as equal, since those last bits are then most of the error. DistilBERT had
+# 44 dB on Qualcomm's HTP, and 50 dB simulated.
+MAX_COMPARED_DB = 40.0
+# For each version of Qualcomm's Hexagon Tensor Processor (HTP), the ID of a chip that has it.
+SOC_MODEL_OF_HTP = {68: 35, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87}
+# The chips that rknn-toolkit2 2.5.0 supports.
 RknnPlatform = Literal[
     "rk2118", "rk3562", "rk3566", "rk3568", "rk3576", "rk3588",
     "rv1103", "rv1103b", "rv1106", "rv1106b", "rv1126b",
@@ -41,6 +44,8 @@ RknnPlatform = Literal[
 
 @dataclass(frozen=True)
 class RuntimeOptions:
+    """The keys under `evaluate` in params.yaml that concern vendors' runtimes."""
+
     runtime: Literal["auto", "vendor", "simulation"] = "auto"
     runtime_python: str | None = None
     runtime_samples: Count = 16
@@ -50,32 +55,38 @@ class RuntimeOptions:
     rknn_platform: RknnPlatform = "rk3588"
 
     def __post_init__(self) -> None:
-        if self.htp_arch not in HTP_VERSIONS:
+        if self.htp_arch not in SOC_MODEL_OF_HTP:
             raise InputError(
                 f"evaluate.htp_arch cannot be {self.htp_arch}.\n"
-                f"Valid values: {', '.join(map(str, HTP_VERSIONS))}."
+                f"Valid values: {', '.join(map(str, SOC_MODEL_OF_HTP))}."
             )
 
     @property
     def chip(self) -> dict[str, str]:
-        """As Qualcomm's provider takes it."""
-        model = self.soc_model or HTP_VERSIONS[self.htp_arch]
+        """The options that tell the QNN execution provider which chip to compile for."""
+        model = self.soc_model or SOC_MODEL_OF_HTP[self.htp_arch]
         return {"htp_arch": str(self.htp_arch), "soc_model": str(model)}
 
 
 def installed_version(target: Target, options: RuntimeOptions) -> str | None:
-    """Of the vendor's runtime that the evaluation will use, if it will use one."""
+    """The version of the vendor's runtime that an evaluation will use, or None if it uses none.
+
+    Raises InputError if the user asked for a runtime that is not installed.
+    """
     toolchain = target.backend.toolchain
     if options.runtime == "simulation" or target.backend.runtime().arithmetic not in SIMULATED:
         return None
-    version = toolchain.version(options.runtime_python) if toolchain else None
-    if version is None and (options.runtime == "vendor" or (options.runtime_python and toolchain)):
-        lack = f"{toolchain.package} is not installed" if toolchain else "there is none"
-        cure = f"Run `{toolchain.install}`, or set" if toolchain else "Set"
-        place = f" for {options.runtime_python}" if options.runtime_python else ""
+    request = f"The evaluation is to use the runtime of target {target.name}"
+    if toolchain is None:
+        if options.runtime == "vendor":
+            raise InputError(f"{request}, and there is none.\nSet evaluate.runtime to simulation.")
+        return None
+    version = toolchain.version(options.runtime_python)
+    if version is None and (options.runtime == "vendor" or options.runtime_python):
+        where = f" for {options.runtime_python}" if options.runtime_python else ""
         raise InputError(
-            f"The evaluation is to use the runtime of target {target.name}, and {lack}{place}.\n"
-            f"{cure} evaluate.runtime to simulation."
+            f"{request}, and {toolchain.package} is not installed{where}.\n"
+            f"Run `{toolchain.install}`, or set evaluate.runtime to simulation."
         )
     return version
 
@@ -88,70 +99,80 @@ def run_in_vendors_runtime(
     options: RuntimeOptions,
     timing: dict[str, int],
 ) -> tuple[Figures, Figures]:
-    """What it did, and its latency where that is real. Neither for a target that runs here."""
-    if target.backend.runtime().arithmetic not in SIMULATED:
+    """Return the "runtime" figures, and the latency figures if the runtime is no emulator.
+
+    Both are empty for a target that ONNX Runtime runs without simulation.
+    """
+    arithmetic, toolchain = target.backend.runtime().arithmetic, target.backend.toolchain
+    if arithmetic not in SIMULATED:
         return {}, {}
-    version, toolchain = installed_version(target, options), target.backend.toolchain
+    version = installed_version(target, options)
     if toolchain is None or version is None:
-        wanted = toolchain and options.runtime == "auto"
-        return {"runtime": {"kind": "simulation"} | _missing(toolchain if wanted else None)}, {}
-    chosen = _of_commonest_shape(samples).at_most(options.runtime_samples)
-    chosen = _without_optional_inputs(chosen, quantized)
+        hint = {"install": toolchain.install} if toolchain and options.runtime == "auto" else {}
+        return {"runtime": {"kind": "simulation"} | hint}, {}
+    samples = _of_commonest_shape(samples).at_most(options.runtime_samples)
+    samples = _without_optional_inputs(samples, quantized)
     log.info("Giving the model to %s, for at most %g s.", toolchain.title, options.runtime_seconds)
-    outcome = _run(original, quantized, chosen, toolchain, options, timing)
-    found: Figures = {"kind": toolchain.kind, "name": toolchain.title, "version": version}
+    outcome = _run(original, quantized, samples, toolchain, options, timing)
+    runtime: Figures = {"kind": toolchain.kind, "name": toolchain.title, "version": version}
     if outcome.refusal:
-        found |= {"accepted": False, "refusal": without_paths(outcome.refusal)}
+        runtime |= {"accepted": False, "refusal": without_paths(outcome.refusal)}
     elif outcome.facts:
-        found |= {"accepted": True} | outcome.facts
+        runtime |= {"accepted": True} | outcome.facts
     if outcome.outputs:
-        found |= _fidelity(original, quantized, chosen, target, outcome)
-    _warn(found, options)
-    return {"runtime": found}, latency_figures(outcome.pairs) if outcome.pairs else {}
+        runtime |= _fidelity(original, quantized, samples, arithmetic, outcome)
+    if timed_out(runtime):
+        message = "%s ran no sample in %g s. Raise evaluate.runtime_seconds."
+        log.warning(message, toolchain.title, options.runtime_seconds)
+    elif disagrees(runtime):
+        log.warning("%s", describe_runtime(runtime))
+    return {"runtime": runtime}, latency_figures(outcome.pairs) if outcome.pairs else {}
 
 
 def gap_db(runtime: Figures) -> float:
-    real, simulated = (
-        min(runtime.get(key, 0), FAINT_DB) for key in ("sqnr_db", "simulated_sqnr_db")
-    )
+    """How far the SQNR in the vendor's runtime is from the simulated one. 0 if nothing ran."""
+    real = min(runtime.get("sqnr_db", 0), MAX_COMPARED_DB)
+    simulated = min(runtime.get("simulated_sqnr_db", 0), MAX_COMPARED_DB)
     return float(abs(real - simulated))
 
 
+def disagrees(runtime: Figures, max_gap_db: float = MAX_GAP_DB) -> bool:
+    """Whether the vendor's runtime refused the model, or contradicts the simulation."""
+    return "refusal" in runtime or gap_db(runtime) > max_gap_db
+
+
 def timed_out(runtime: Figures) -> bool:
-    """Whether a vendor's runtime got the model, and neither refused it nor did its job."""
+    """Whether the vendor's runtime gave neither a refusal nor a result."""
+    # A toolchain of kind "build" only compiles, so accepting the model is its whole result.
     result = "accepted" if runtime["kind"] == "build" else "sqnr_db"
-    return runtime["kind"] != "simulation" and runtime.keys().isdisjoint((result, "refusal"))
+    return runtime["kind"] != "simulation" and result not in runtime and "refusal" not in runtime
 
 
 def describe_runtime(runtime: Figures) -> str:
     if runtime["kind"] == "simulation":
         cure = f" For the real runtime, run `{runtime['install']}`." if "install" in runtime else ""
         return f"The accuracy is from a simulation of the target, in ONNX Runtime.{cure}"
-    who = f"{runtime['name']} {runtime['version']}"
+    name = f"{runtime['name']} {runtime['version']}"
     if "accepted" not in runtime:
-        return f"{who} did not finish loading the model in time, so the figures are simulated only."
+        return f"{name} did not finish loading the model in time, so the figures are simulated."
     if not runtime["accepted"]:
-        return f"{who} refuses the model: {runtime['refusal'].rstrip('.')}."
+        return f"{name} refuses the model: {runtime['refusal'].rstrip('.')}."
     layers = listing(f"{count} {dtype}" for dtype, count in sorted(runtime["layers"].items()))
-    kinds = Counter(runtime["fallbacks"].values())
-    fallen = listing(f"{count} {kind}" for kind, count in kinds.most_common())
-    text = f"{who} takes the model. Its layers: {layers or 'none'}. "
-    text += f"Fell back to the CPU: {fallen}. " if kinds else "No node fell back. "
+    operators = Counter(runtime["fallbacks"].values())
+    fallbacks = listing(f"{count} {operator}" for operator, count in operators.most_common())
+    text = f"{name} accepts the model. Its layers: {layers or 'none'}. "
+    text += f"Fell back to the CPU: {fallbacks}. " if operators else "No node fell back. "
     if "sqnr_db" not in runtime:
-        cause = "An engine was built, and" if runtime["kind"] == "build" else "In time, it"
-        return f"{text}{cause} ran no sample, so the accuracy is simulated only."
+        cause = "only built an engine" if runtime["kind"] == "build" else "ran no sample in time"
+        return f"{text}It {cause}, so the accuracy is simulated."
     return (
-        f"{text}On {runtime['samples']} sample(s) it has {runtime['sqnr_db']:.1f} dB, "
-        f"where the simulation has {runtime['simulated_sqnr_db']:.1f}."
+        f"{text}On {runtime['samples']} sample(s) its SQNR is {runtime['sqnr_db']:.1f} dB, "
+        f"where the simulation has {runtime['simulated_sqnr_db']:.1f} dB."
     )
 
 
-def _missing(toolchain: Toolchain | None) -> Figures:
-    return {"install": toolchain.install} if toolchain else {}
-
-
 def _without_optional_inputs(samples: Samples, model: Path) -> Samples:
-    """A vendor's compiler takes their defaults for constants, so the reference must too."""
+    """A vendor's compiler makes optional inputs constant, so the reference must not feed them."""
     needed = [port.name for port in inputs_of(load_model(model))]
     if all(len(shapes) == len(needed) for shapes in samples.shapes):
         return samples
@@ -159,8 +180,8 @@ def _without_optional_inputs(samples: Samples, model: Path) -> Samples:
 
 
 def _of_commonest_shape(samples: Samples) -> Samples:
-    """A chip's compiler takes fixed sizes."""
-    shapes = [tuple(own.values()) for own in samples.shapes]
+    """A vendor's compiler needs fixed input shapes, so keep only the samples of one shape."""
+    shapes = [tuple(by_input.values()) for by_input in samples.shapes]
     ((commonest, _),) = Counter(shapes).most_common(1)
     return samples.select(index for index, shape in enumerate(shapes) if shape == commonest)
 
@@ -173,9 +194,10 @@ def _run(
     options: RuntimeOptions,
     timing: dict[str, int],
 ) -> Outcome:
-    models = {"model": quantized} | (
-        {"float_model": original} if toolchain.kind == "runtime" else {}
-    )
+    models = {"model": quantized}
+    if toolchain.kind == "runtime":
+        # Only a real runtime is timed, which needs the float model for comparison.
+        models["float_model"] = original
     with temporary_folder() as folder:
         job: dict[str, Any] = {"chip": options.chip, "platform": options.rknn_platform, **timing}
         for key, path in models.items():
@@ -188,29 +210,17 @@ def _run(
 
 
 def _fidelity(
-    original: Path, quantized: Path, samples: Samples, target: Target, outcome: Outcome
+    original: Path, quantized: Path, samples: Samples, arithmetic: Arithmetic, outcome: Outcome
 ) -> Figures:
-    done = samples.select(range(len(outcome.outputs)))
-    reference, ports = Reference(original, done).reusable(), outputs_of(load_model(quantized))
+    """Measure the real and the simulated SQNR on the samples that the runtime finished."""
+    finished = samples.select(range(len(outcome.outputs)))
+    reference, ports = Reference(original, finished).reusable(), outputs_of(load_model(quantized))
     runs = (
         {port.name: batch.trim(np.asarray(a)) for port, a in zip(ports, arrays, strict=False)}
-        for batch, arrays in zip(done, outcome.outputs, strict=True)
+        for batch, arrays in zip(finished, outcome.outputs, strict=True)
     )
     return {
-        "samples": len(done.names),
+        "samples": len(finished.names),
         "sqnr_db": reference.compare_runs(runs).figures["sqnr_db"],
-        "simulated_sqnr_db": reference.compare(quantized, target.backend.runtime().arithmetic)[
-            "sqnr_db"
-        ],
+        "simulated_sqnr_db": reference.compare(quantized, arithmetic)["sqnr_db"],
     }
-
-
-def _warn(runtime: Figures, options: RuntimeOptions) -> None:
-    if timed_out(runtime):
-        log.warning(
-            "%s ran no sample in %g s. Raise evaluate.runtime_seconds.",
-            runtime["name"],
-            options.runtime_seconds,
-        )
-    elif "refusal" in runtime or gap_db(runtime) > MAX_GAP_DB:
-        log.warning("%s", describe_runtime(runtime))

@@ -1,4 +1,4 @@
-"""A model that is compiled ahead for one chip, so that a device loads it at once."""
+"""Export a QNN context binary: the model precompiled for one chip, so that it loads quickly."""
 
 import shutil
 from pathlib import Path
@@ -7,53 +7,54 @@ from ptqflow.backends.target import Target
 from ptqflow.evaluation.runtimes import RuntimeOptions
 from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import inputs_of
+from ptqflow.runtime.toolchain import Toolchain
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.temporary import temporary_folder
 
+# Compiling a large model is slow, so this limit only stops a compiler that hangs.
 MAX_SECONDS = 3600
 
 
-def check_context(target: Target, options: RuntimeOptions) -> None:
-    if not target.capabilities.compiles_context or target.backend.toolchain is None:
+def check_context(target: Target, options: RuntimeOptions) -> Toolchain:
+    """Return the toolchain that compiles the binary. Raises InputError if there is none."""
+    toolchain = target.backend.toolchain
+    if not target.capabilities.compiles_context or toolchain is None:
         raise InputError(
             f"export.context_binary is set, and target {target.name} has no such file.\n"
             "Unset it, or set target to qnn."
         )
-    if target.backend.toolchain.version(options.runtime_python) is None:
+    if toolchain.version(options.runtime_python) is None:
         raise InputError(
-            f"export.context_binary needs {target.backend.toolchain.package}.\n"
-            f"Run `{target.backend.toolchain.install}`."
+            f"export.context_binary needs {toolchain.package}.\nRun `{toolchain.install}`."
         )
+    return toolchain
 
 
 def write_context(folder: Path, model: Path, target: Target, options: RuntimeOptions) -> None:
-    """`folder` gets model.onnx, which wraps the binary beside it."""
-    check_context(target, options)
-    assert target.backend.toolchain is not None
+    """Write the binary into `folder`, beside a model.onnx that refers to it."""
+    toolchain = check_context(target, options)
     for port in inputs_of(load_model(model)):
         if port.shape is None or any(isinstance(length, str) for length in port.shape):
             raise InputError(
-                f"A context binary is for fixed sizes, and the model takes {port}.\n"
+                f"A context binary needs fixed input shapes, and the model takes {port}.\n"
                 "Set export.input_shapes."
             )
     with temporary_folder() as scratch:
-        (scratch / "context").mkdir()
-        context = str(scratch / "context" / model.name)
+        output = scratch / "context"
+        output.mkdir()
         job = {
             "model": str(model.resolve()),
             "inputs": [],
             "chip": options.chip,
-            "context": context,
+            "context": str(output / model.name),
         }
-        outcome = target.backend.toolchain.run(
-            job, [], scratch, MAX_SECONDS, options.runtime_python
-        )
-        binaries = list((scratch / "context").glob("*.bin"))
+        outcome = toolchain.run(job, [], scratch, MAX_SECONDS, options.runtime_python)
+        binaries = list(output.glob("*.bin"))
         if outcome.facts is None or not binaries:
-            fallen = listing((outcome.facts or {}).get("fallbacks", ()), 3)
-            cause = outcome.refusal or (f"{fallen} fell back" if fallen else "it took too long")
+            on_cpu = listing((outcome.facts or {}).get("fallbacks", ()), 3)
+            cause = outcome.refusal or (f"{on_cpu} fell back" if on_cpu else "it took too long")
             raise InputError(
-                f"{target.backend.toolchain.title} compiled no context binary: {cause}.\n"
-                "Check that evaluate.htp_arch and evaluate.soc_model are those of one chip."
+                f"{toolchain.title} compiled no context binary: {cause}.\n"
+                "Check that evaluate.htp_arch and evaluate.soc_model describe the same chip."
             )
-        shutil.copytree(scratch / "context", folder)
+        shutil.copytree(output, folder)

@@ -3,7 +3,7 @@
 import math
 
 from ptqflow.evaluation.accuracy import Figures
-from ptqflow.evaluation.runtimes import describe_runtime, gap_db, timed_out
+from ptqflow.evaluation.runtimes import describe_runtime, disagrees, timed_out
 from ptqflow.evaluation.verify import name_worst_output, non_finite_error
 from ptqflow.export.options import ExportOptions
 from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
@@ -47,7 +47,7 @@ def check_runtime(figures: Figures, limit: float | None) -> None:
             f"{runtime['name']} gave no result in time, so this model was not exported.\n"
             "Raise evaluate.runtime_seconds, or set evaluate.runtime to simulation."
         )
-    if "refusal" in runtime or gap_db(runtime) > limit:
+    if disagrees(runtime, limit):
         raise InputError(
             f"{describe_runtime(runtime)} So this model was not exported.\n"
             "`ptqflow inspect --target` names the operators that it lacks. Keep a node float with "

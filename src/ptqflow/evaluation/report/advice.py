@@ -8,7 +8,7 @@ from ptqflow.backends.node_settings import entry_for
 from ptqflow.backends.targets import TARGETS
 from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.fidelity import FAITHFUL_DB, FLOOR_DB
-from ptqflow.evaluation.runtimes import MAX_GAP_DB, describe_runtime, gap_db
+from ptqflow.evaluation.runtimes import describe_runtime, disagrees
 from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
 from ptqflow.utils.overrides import experiment_command, override_value
 
@@ -46,7 +46,7 @@ def format_changes(interface: Interface, changes: dict[str, Any]) -> str:
 
 def verdict(figures: Figures) -> Verdict:
     runtime = figures.get("runtime", {})
-    if "refusal" in runtime or gap_db(runtime) > MAX_GAP_DB:
+    if disagrees(runtime):
         return Verdict("bad", describe_runtime(runtime))
     ratio = figures["float_size_mb"] / figures["size_mb"]
     size = f"is {ratio:.1f} times smaller" if round(ratio, 1) > 1 else "is no smaller"
