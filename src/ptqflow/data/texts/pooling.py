@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 import scipy
 
 from ptqflow.data.model_config.config import ModelConfig
@@ -19,7 +19,12 @@ from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError
 
 SENTENCE, WEIGHTS = "sentence_embedding", "model.safetensors"
-WEIGHT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+WEIGHT_TYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ir.DataType.BFLOAT16.numpy(),
+}
 # Each mode takes the tokens' vectors and their positions, which count from 1.
 MODES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "cls": lambda tokens, _: tokens[0],
