@@ -20,6 +20,8 @@ LIST_SUFFIXES = frozenset({".txt", ".lst", ".list", *folders.TABLE_SUFFIXES})
 SAMPLE_FOLDERS = ("clips", "wavs", "audio", "images")
 # A line that starts with an array's path, which Windows limits to 260 characters.
 ARRAY_LINE = re.compile(r".{0,260}\.(npy|npz|bin|raw)\b", re.IGNORECASE)
+# A whole corpus may be one line. Splitting only its start into cells bounds the memory.
+MAX_LINE = 1 << 20
 
 
 def kind_of_rows(path: Path, takes_text: bool) -> str:
@@ -30,7 +32,7 @@ def kind_of_rows(path: Path, takes_text: bool) -> str:
     else:
         lines = read_text(path, max_bytes).split("\n")
     # Enough lines to get past a title and a header, so that the last one is data.
-    lines = [line for line in lines if re.search(r"\w", line)][: 2 * HEADER_SEARCH_ROWS]
+    lines = [line[:MAX_LINE] for line in lines if re.search(r"\w", line)][: 2 * HEADER_SEARCH_ROWS]
     cells = re.findall(r'[^\s,;|"\[\]]+', lines[-1]) if lines else []
     if takes_text:
         return _kind_for_text_model(path, lines, cells)

@@ -105,13 +105,13 @@ def _of_commonest_type(entries: list[Entry]) -> list[Entry]:
 
 
 def _binary_samples(entries: list[Entry]) -> list[Entry]:
-    """Recordings count only on their own, since they may lie beside arrays made from them."""
+    """Recordings are samples only if nothing else is, as they may be the arrays' originals."""
     tensors = [entry for entry in entries if entry.kind in ("images", "arrays", "raw dumps")]
     return tensors or [entry for entry in entries if entry.kind == "sounds"]
 
 
 def _text_samples(entries: list[Entry], takes_text: bool) -> list[Entry]:
-    """Return text files, or tables of numbers. READMEs and label tables are no samples."""
+    """Return text files, or tables of numbers. READMEs and label tables are not samples."""
     files = [entry for entry in entries if entry.kind == "texts"]
     files = [entry for entry in files if not NOTE_NAME.match(entry.path.name)] or files
     names = {entry.path.name for entry in files}
@@ -154,7 +154,7 @@ def _of_one_kind(samples: list[Entry], source: object) -> list[Entry]:
 
 def _no_samples(source: object, others: list[Entry]) -> InputError:
     suffixes = sorted({entry.path.suffix.lower() or entry.path.name for entry in others})
-    content = f"files that are no samples ({listing(suffixes, 4)})" if suffixes else "no files"
+    content = f"files that are not samples ({listing(suffixes, 4)})" if suffixes else "no files"
     pickles = " Pickles are never loaded." if PICKLE_SUFFIXES.intersection(suffixes) else ""
     return InputError(
         f"{source} holds {content}.{pickles}\n"

@@ -64,6 +64,7 @@ def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list
             log.warning("%s", str(error).partition("\n")[0])
         return None
     labelled = _from_tables(entries, tables)
+    # A folder that is named after one of the table's classes must agree with the table.
     names = {folded(entry.label) for entry in labelled if whole_number(entry.label) is None}
     for entry, folder in zip(labelled, _class_folders(entries), strict=True):
         if folded(folder) in names and folded(folder) != folded(entry.label):

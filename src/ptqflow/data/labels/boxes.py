@@ -32,15 +32,9 @@ class Boxes(LabelOnImage):
                 f"{width}x{height}.\nGive the images as they were labelled."
             )
         across, down = geometry.scaled_width / width, geometry.scaled_height / height
+        left, top = geometry.left, geometry.top
         return [
-            [
-                label,
-                x * across + geometry.left,
-                y * down + geometry.top,
-                w * across,
-                h * down,
-                crowd,
-            ]
+            [label, x * across + left, y * down + top, w * across, h * down, crowd]
             for label, x, y, w, h, crowd in self.rows
         ]
 

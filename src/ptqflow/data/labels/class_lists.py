@@ -57,7 +57,7 @@ def _from_lines(path: Path) -> list[str]:
     lines = [line.strip(",;").strip() for line in lines[start:]]
     if delimiter := tables.find_delimiter("\n".join(lines)):
         rows = []
-        with contextlib.suppress(InputError):  # Names may hold quotes that are no valid CSV.
+        with contextlib.suppress(InputError):  # Names may hold quotes that are not valid CSV.
             rows = [row.cells for row in tables.split_rows(path, "\n".join(lines), delimiter)]
         titles = [title.strip('" ') for title in header.split(delimiter)] if header else []
         if len(rows) == len(lines) and (names := _by_index_column(path, rows, titles, delimiter)):
@@ -94,7 +94,7 @@ def _by_index_column(
 ) -> list[str] | None:
     """Sort the rows by the column that counts them from 0, and join their other cells as names.
 
-    Return None if the rows are no table with such a column.
+    Return None if the rows are not a table with such a column.
     """
     widths = set(map(len, rows))
     if len(widths) != 1 or (width := widths.pop()) < 2:
@@ -109,7 +109,7 @@ def _by_index_column(
         return None
     dropped = set()
     if header and not header[0] and 0 in columns and len(columns) > 1:
-        # pandas writes its row numbers first, with no name. They are no class indices.
+        # pandas writes its row numbers first, with no name. They are not class indices.
         dropped.add(0)
         del columns[0]
     indices = [n for n, numbers in columns.items() if sorted(numbers) == list(range(len(rows)))]

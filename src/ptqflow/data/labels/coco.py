@@ -71,8 +71,8 @@ def _parse(
 
 def _id(value: object) -> int | str:
     """Some tools write ids as text, so "7" and 7 must be the same id."""
-    number = whole_number(str(value))
-    return value if isinstance(value, int) else str(value) if number is None else number
+    number = value if isinstance(value, int) else whole_number(str(value))
+    return str(value) if number is None else number
 
 
 def _by_id(content: Any, key: str, path: Path) -> dict[int | str, Any]:
@@ -90,7 +90,7 @@ def _ranks(ids: list[int | str], path: Path) -> dict[int | str, int]:
     numbers = sorted(key for key in ids if isinstance(key, int))
     if len(numbers) < len(ids):
         raise InputError(
-            f"The ids of the categories in {path} are no numbers, so they have no order.\n"
+            f"The ids of the categories in {path} are not numbers, so they have no order.\n"
             f"{GIVE_CLASSES}"
         )
     if numbers and numbers[-1] > len(numbers) and numbers != COCO_IDS:
@@ -113,6 +113,7 @@ def _stated_size(image: dict[str, Any]) -> tuple[int, int] | None:
 def _check_box_form(labels: list[Boxes], path: Path) -> None:
     """Converters often leave YOLO's fractions or VOC's corners in a COCO file."""
     refuse_normalized([row[1:5] for boxes in labels for row in boxes.rows], path)
+    # Read as sizes, a right and a bottom edge make the box overflow its image.
     sized = [(*row[1:5], *boxes.size) for boxes in labels if boxes.size for row in boxes.rows]
     fit_as_corners = all(x < w <= width and y < h <= height for x, y, w, h, height, width in sized)
     overflow = any(x + w > width + 1 or y + h > height + 1 for x, y, w, h, height, width in sized)

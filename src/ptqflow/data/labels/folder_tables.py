@@ -94,5 +94,5 @@ def _as_class_list(file: LabelFile) -> Classes | None:
         classes = Classes.read(file.path)
     except InputError:
         return None
-    # If most lines repeat, they are the samples' labels in order, and no list of classes.
+    # If most lines repeat, they are the samples' labels in order, and not a list of classes.
     return classes if 2 * len(set(classes.names)) > len(classes.names) else None

@@ -103,7 +103,7 @@ def _candidates(folder: Path, sample_stems: set[str], descend: bool = True) -> I
     stems_here = {path.stem for path in paths if path.suffix.lower() in folders.SAMPLE_SUFFIXES}
     for path in paths:
         suffix = path.suffix.lower()
-        # 7.txt belongs to 7.jpg alone, and is no table for all samples.
+        # 7.txt belongs to 7.jpg alone, and is not a table for all samples.
         is_for_one = suffix in (".txt", ".json", ".xml") and (
             path.stem in sample_stems or path.stem in stems_here
         )

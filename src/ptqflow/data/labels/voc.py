@@ -1,5 +1,6 @@
 """Read boxes from Pascal VOC's XML files, one for each image."""
 
+import functools
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,10 +19,8 @@ MAX_XML_BYTES = 16 << 20
 def voc_files(entries: list[Entry], folder: Path | None) -> list[Path | None]:
     """Return each image's XML file: from `folder`, or else beside the image or in FOLDERS."""
     if folder is None:
-        places = {
-            parent: _xml_folders(parent) for parent in {e.path.absolute().parent for e in entries}
-        }
-        return [_file_of(e.path, places[e.path.absolute().parent]) for e in entries]
+        xml_folders = functools.cache(_xml_folders)
+        return [_file_of(e.path, xml_folders(e.path.absolute().parent)) for e in entries]
     index = index_folder(folder, [".xml"])
     return [index.find(e.name.removesuffix(e.path.suffix), str(folder)) for e in entries]
 
@@ -43,11 +42,11 @@ def _xml_folders(images: Path) -> list[Path]:
     """For images/val, try that folder, then annotations/val, then folders in it and beside it."""
     near = [images / name for name in FOLDERS] + [images.parent / name for name in FOLDERS]
     mirrored = [images.parent.parent / name / images.name for name in FOLDERS]
-    return [place for place in (images, *mirrored, *near) if place.is_dir()]
+    return [folder for folder in (images, *mirrored, *near) if folder.is_dir()]
 
 
-def _file_of(image: Path, places: list[Path]) -> Path | None:
-    files = (place / f"{image.stem}{suffix}" for place in places for suffix in (".xml", ".XML"))
+def _file_of(image: Path, folders: list[Path]) -> Path | None:
+    files = (folder / f"{image.stem}{suffix}" for folder in folders for suffix in (".xml", ".XML"))
     return next(filter(Path.is_file, files), None)
 
 
@@ -64,7 +63,7 @@ def _read(path: Path) -> NamedBoxes:
         element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != "annotation":
         raise InputError(
-            f"{path} is no Pascal VOC file: it begins with <{root.tag}>, not <annotation>.\n"
+            f"{path} is not a Pascal VOC file: it begins with <{root.tag}>, not <annotation>.\n"
             "Export the labels as VOC, COCO or YOLO."
         )
     height, width = (whole_number(root.findtext(f"size/{key}", "")) for key in ("height", "width"))

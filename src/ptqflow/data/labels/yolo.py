@@ -41,8 +41,8 @@ def label_paths(image: Path) -> list[Path]:
 
 def class_list(file: Path) -> Classes | None:
     """Labelling tools save their class list beside the label files, or one folder up."""
-    places = (folder / name for folder in file.parents[:2] for name in CLASS_LISTS)
-    return next(map(Classes.read, filter(Path.is_file, places)), None)
+    paths = (folder / name for folder in file.parents[:2] for name in CLASS_LISTS)
+    return next(map(Classes.read, filter(Path.is_file, paths)), None)
 
 
 def read_yolo(files: list[Path | None], classes: Classes | None) -> list[Boxes]:
@@ -79,8 +79,8 @@ def _are_poses(rows: list[_Row]) -> bool:
     # Keypoints may also lack the visibility. Their rows are all equally long, unlike most polygons.
     if len(set(map(len, extras))) > 1 or len(extras[0]) % 2:
         return False
-    share = sum(_fits_pose(r.values, 2) and not _is_closed(r.values) for r in rows) / len(rows)
-    if share >= 0.5:
+    like_poses = sum(_fits_pose(row.values, 2) and not _is_closed(row.values) for row in rows)
+    if 2 * like_poses >= len(rows):
         raise InputError(
             f"{rows[0].where} and the rows like it could be polygons, or boxes with keypoints.\n"
             "If they have keypoints, keep each row's first five numbers. If they are polygons, "
@@ -89,13 +89,14 @@ def _are_poses(rows: list[_Row]) -> bool:
     return False
 
 
-def _fits_pose(values: list[float], step: int) -> bool:
+def _fits_pose(values: list[float], keypoint_size: int) -> bool:
     """Say whether the values are a box in the image, then keypoints that mostly lie in it."""
     x, y, w, h = values[:4]
     if min(x - w / 2, y - h / 2) < -MARGIN or max(x + w / 2, y + h / 2) > 1 + MARGIN:
         return False
     # An unlabelled keypoint has zero or negative coordinates.
-    points = [p for p in zip(values[4::step], values[5::step], strict=True) if max(p) > 0]
+    xs, ys = values[4::keypoint_size], values[5::keypoint_size]
+    points = [point for point in zip(xs, ys, strict=True) if max(point) > 0]
     inside = sum(max(abs(a - x) - w / 2, abs(b - y) - h / 2) <= MARGIN for a, b in points)
     return 2 * inside >= len(points)
 
@@ -104,6 +105,7 @@ def _is_closed(values: list[float]) -> bool:
     """Recognize a polygon that ends where it began, or the four corners of a rotated box."""
     if len(values) == 8:
         ax, ay, bx, by, cx, cy, dx, dy = values
+        # A rectangle's diagonals share their midpoint.
         if max(abs(ax + cx - bx - dx), abs(ay + cy - by - dy)) < MARGIN / 2:
             return True
     return values[:2] == values[-2:]

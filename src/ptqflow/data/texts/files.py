@@ -25,8 +25,9 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# The header is judged from this many lines: enough to see a class repeat, and quick to split.
-SAMPLED_LINES = 500
+# The header is judged from the starts of the first lines. That is enough to see a class repeat,
+# and takes little time or memory even if a whole corpus is one line.
+SAMPLED_LINES, SAMPLED_CHARACTERS = 500, 4096
 # Cells with this many words are texts. Class names and ids are shorter.
 PROSE_WORDS = 4
 
@@ -71,7 +72,7 @@ def _parse_table(path: Path, content: str) -> Table | None:
     mark = delimiter or tables.default_delimiter(path)
     # Quotes are not parsed yet, since those of a title or of plain text need not be valid CSV.
     top_rows = [
-        Row(number, [cell.strip('" ') for cell in line.split(mark)])
+        Row(number, [cell.strip('" ') for cell in line[:SAMPLED_CHARACTERS].split(mark)])
         for number, line in numbered_lines(content)[:SAMPLED_LINES]
     ]
     header = find_named_header(top_rows, bool(delimiter))

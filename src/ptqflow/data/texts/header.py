@@ -68,7 +68,7 @@ def _could_be_header(rows: list[list[str]], index: int) -> bool:
     name = known.pop()
     if _filled(cells) == 1:
         if name in LABEL_WORDS:
-            return False  # Labels alone are no table of texts, so this is a title.
+            return False  # Labels alone are not a table of texts, so this is a title.
     elif any(name in row for row in rows if _filled(row) > 1 and row != cells):
         return False  # A word that other rows repeat is a class.
     if name in UNMISTAKABLE_NAMES:
