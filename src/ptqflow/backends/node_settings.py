@@ -29,11 +29,11 @@ class NodeSettings:
         ]
 
     def options(self, *nodes: ir.Node | None) -> QuantizeOptions:
-        """With the changes of each entry that matches one of the nodes. Later entries win."""
+        """Apply each entry of quantize.operators that matches one of the nodes. Later ones win."""
         return self.general.changed_by(self._entries_for(nodes))
 
     def is_fixed(self, node: ir.Node) -> bool:
-        """Whether the user chose this node's precision, so that no estimate may overrule it."""
+        """Tell whether the user chose this node's precision, so the solver must not change it."""
         return self.has_own_mode(node) or self.options(node).has_wide_activations
 
     def has_own_mode(self, node: ir.Node) -> bool:
@@ -47,16 +47,16 @@ class NodeSettings:
 
     @functools.cached_property
     def coordinates(self) -> dict[str, str]:
-        """The nodes for which 8 bits are too coarse, unless the user gives them a mode."""
+        """Map the nodes that decode coordinates to a reason. 8 bits are too coarse for them."""
         nodes = (node for node in coordinate_nodes(self._graph) if not self.has_own_mode(node))
         return dict.fromkeys(sorted(map(edit.name, nodes)), "it computes coordinates")
 
     def ruled_out(self) -> dict[str, str]:
-        """Why each node that must stay float does so, by name."""
+        """Map the name of each node that must stay float to the reason."""
         return self.coordinates | self.excluded()
 
     def excluded(self) -> dict[str, str]:
-        """Those that the user leaves out. `include` chooses among layers, and the rest follow."""
+        """Map each node that the user leaves out to a reason. `include` applies only to layers."""
         graph, reasons = self._graph, {}
         if self.general.include:
             layers = (n for n in graph if edit.kind(n) in (*WEIGHTED, *RECURRENT))
@@ -72,15 +72,15 @@ class NodeSettings:
 
 
 def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
-    """The names of the nodes that operator types, names, module paths or patterns stand for."""
-    found = set()
+    """Resolve operator types, node names, module paths and patterns to the names of nodes."""
+    names = set()
     for entry in entries:
         matches = _matches(graph, entry)
-        # A general list may name operators that this model lacks.
+        # One list may serve several models, so it may name operators that this one lacks.
         if not matches and not onnx.defs.has(entry):
-            named = titles(graph)
+            title_of = titles(graph)
             layers = (
-                named.get(edit.name(node), node.name)
+                title_of.get(edit.name(node), node.name)
                 for node in graph
                 if edit.kind(node) in WEIGHTED
             )
@@ -89,13 +89,16 @@ def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
                 f"Valid values: an operator ({listing(sorted({n.op_type for n in graph}), 20)}) "
                 f"or a name, module path or pattern ({listing(layers, 3)})."
             )
-        found |= matches
-    return found
+        names |= matches
+    return names
 
 
 def options_inside(subgraph: Subgraph, options: QuantizeOptions) -> QuantizeOptions | None:
-    """Those for a body on its own, or None if it is left out. What names its node names it all."""
-    # Matched in the outer graph, where a name from another branch is known not to be a pattern.
+    """Return the settings for quantizing a subgraph as a model, or None if it is left out.
+
+    An entry that matches the subgraph's If, Loop or Scan applies to every node inside.
+    """
+    # Match in the outer graph, or a node name from another branch would be taken for a pattern.
     outer, members = subgraph.node.graph, set(map(edit.name, subgraph.graph.all_nodes()))
     assert outer is not None
     matches = functools.cache(lambda entry: _matches(outer, entry))
@@ -103,41 +106,42 @@ def options_inside(subgraph: Subgraph, options: QuantizeOptions) -> QuantizeOpti
     def inside(entries: Iterable[str]) -> tuple[str, ...]:
         return tuple(entry for entry in entries if matches(entry) & members)
 
-    def is_named(entries: Iterable[str]) -> bool:
+    def matches_parent(entries: Iterable[str]) -> bool:
         return any(subgraph.node.name in matches(entry) for entry in entries)
 
-    is_whole = not options.include or is_named(options.include)
-    if is_named(options.exclude) or not (is_whole or inside(options.include)):
+    includes_all = not options.include or matches_parent(options.include)
+    if matches_parent(options.exclude) or not (includes_all or inside(options.include)):
         return None
     operators = tuple(
-        dataclasses.replace(entry, match="*") if is_named([entry.match]) else entry
+        dataclasses.replace(entry, match="*") if matches_parent([entry.match]) else entry
         for entry in options.operators
-        if is_named([entry.match]) or inside([entry.match])
+        if matches_parent([entry.match]) or inside([entry.match])
     )
-    include = () if is_whole else inside(options.include)
+    include = () if includes_all else inside(options.include)
     return dataclasses.replace(
         options, include=include, exclude=inside(options.exclude), operators=operators
     )
 
 
 def entry_for(name: str) -> str:
-    """The entry that selects this node alone, also if it is named like an operator type."""
+    """Return an entry that selects only this node. For a node named MatMul, it is [M]atMul."""
     return f"[{name[0]}]{name[1:]}" if name.isalpha() and name[0].isupper() else name
 
 
 def _matches(graph: ir.Graph, entry: str) -> set[str]:
-    """An entry is a pattern only if nothing has exactly that name. Module paths come last."""
+    """Try exact names and operator types, then name patterns, then the same for module paths."""
     nodes = list(graph.all_nodes())
-    found = (
+    matches = (
         [node for node in nodes if entry in (*_names(node), *_operator_types(node))]
         or [node for node in nodes if any(fnmatchcase(name, entry) for name in _names(node))]
         or [node for node in nodes if entry in module_paths(node)]
         or [node for node in nodes if any(fnmatchcase(path, entry) for path in module_paths(node))]
     )
-    return set(map(edit.name, found))
+    return set(map(edit.name, matches))
 
 
 def _names(node: ir.Node) -> tuple[str, str]:
+    """The user knows a node as it was exported, but normalizing may have renamed it."""
     return edit.name(node), node.metadata_props.get(EXPORTED_NAME, edit.name(node))
 
 

@@ -1,4 +1,4 @@
-"""The time tables that apply unless quantize.profile names another, in nanoseconds.
+"""The targets' time tables, in nanoseconds. quantize.profile can name another table.
 
 They are the same on every host, so that a plan never depends on the machine that made it.
 """
@@ -86,7 +86,7 @@ GPU_TIMES = TimeTable(
 )
 
 # An estimate, not measured: 1 T multiply-adds a second in int8. A float node falls back to a CPU
-# that is 20 times slower, and each border moves its tensor between the two.
+# that is 20 times slower, and each conversion moves its tensor between the two.
 NPU_TIMES = TimeTable(
     conv_float=0.02,
     conv_integer=0.001,
@@ -126,19 +126,19 @@ NPU_TIMES = TimeTable(
 
 
 def _with_float_unit(slower: float) -> TimeTable:
-    """The same chip with a float16 unit of its own. A border is one more pass over its tensor."""
-    works = "conv depthwise matmul weight output arithmetic function copy".split()
-    rates = {f"{work}_float": slower * getattr(NPU_TIMES, f"{work}_integer") for work in works}
-    rates |= {f"{work}_weights": rates[f"{work}_float"] for work in ("conv", "depthwise")}
+    """Give the generic NPU a float16 unit. A conversion is then just one pass over its tensor."""
+    kinds = "conv depthwise matmul weight output arithmetic function copy".split()
+    rates = {f"{kind}_float": slower * getattr(NPU_TIMES, f"{kind}_integer") for kind in kinds}
+    rates |= {f"{kind}_weights": rates[f"{kind}_float"] for kind in ("conv", "depthwise")}
     return replace(NPU_TIMES, **rates, quantize=0.02, dequantize=0.02, layout=0, border_layout=0)
 
 
-# Estimates too. Rockchip gives the RK3588 half as many float16 operations a second as int8 ones.
+# These are estimates too. Rockchip rates the RK3588 half as fast in float16 as in int8.
 HTP_TIMES = _with_float_unit(slower=4)
 RKNN_TIMES = _with_float_unit(slower=2)
 
-# From OpenVINO 2026.5's counters for each layer, on the CPU above. It keeps one layout throughout,
-# and a grid is the last step of the kernel upstream. A node that breaks such a kernel up is dear.
+# From OpenVINO 2026.5's per-layer counters, on the CPU above. It keeps one layout throughout, and
+# fuses each quantizer into the kernel before it. A node that prevents such a fusion is expensive.
 OPENVINO_TIMES = replace(
     CPU_TIMES,
     conv_integer=0.005,

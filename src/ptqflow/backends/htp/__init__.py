@@ -1,1 +1,1 @@
-"""The spellings that Qualcomm's HTP has integer kernels for."""
+"""Graph rewrites and scale adjustments for Qualcomm's HTP. `targets/qnn.py` calls them."""

@@ -11,30 +11,34 @@ from ptqflow.graph.patterns.layer_norm import terms_of
 from ptqflow.graph.patterns.match import Match
 from ptqflow.graph.qdq import dequantized_constant, qparams_constants, qparams_of, round_trip
 
-# Its kernel takes no wider gain, whatever the activations are.
-GAIN = Scheme("uint8", symmetric=False)
-# The codes of the largest bias. Far more would overflow the kernel's sums.
-BIAS_STEPS = 2**20
-# These give f times their result for f times either operand.
+# The LayerNorm kernel takes only an 8-bit gain, even with 16-bit activations.
+GAIN_SCHEME = Scheme("uint8", symmetric=False)
+# The largest quantized bias. A much larger one would overflow the kernel's sums.
+MAX_QUANTIZED_BIAS = 2**20
+# Scaling either operand of these scales their output by the same factor.
 BILINEAR = ("Conv", "Gemm", "MatMul", "Mul")
 
 
 def write_layer_norm(editor: edit.Editor, match: Match) -> None:
     terms, name = terms_of(match), edit.name(match.nodes[-1])
     assert terms is not None
-    gain_grid = GAIN.fit(terms.gain.min(), terms.gain.max())
-    gain = dequantized_constant(editor, match.nodes[0], f"{name}.gain", terms.gain, gain_grid)
+    gain_qparams = GAIN_SCHEME.fit(terms.gain.min(), terms.gain.max())
+    gain = dequantized_constant(editor, match.nodes[0], f"{name}.gain", terms.gain, gain_qparams)
     inputs = [match.input, gain]
     if peak := np.abs(terms.bias).max():
-        step = np.float32(peak / BIAS_STEPS)
-        stored = [np.rint(terms.bias / step).astype(np.int32), step, np.int32(0)]
+        scale = np.float32(peak / MAX_QUANTIZED_BIAS)
+        stored = [np.rint(terms.bias / scale).astype(np.int32), scale, np.int32(0)]
         constants = [editor.constant(f"{name}.bias", array) for array in stored]
         inputs.append(editor.apply(match.nodes[0], "DequantizeLinear", constants, f"{name}.bias"))
     _replace(editor, match, "LayerNormalization", inputs, axis=-1, epsilon=terms.epsilon)
 
 
 def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
-    """In a graph that is fully written. A factor goes into the grids, so no code changes."""
+    """Replace a pattern that computes factor x GELU(x), in a graph that has all its Q/DQ pairs.
+
+    The Gelu operator has no factor. Where possible, the factor moves into the scales downstream,
+    which changes no quantized value. Otherwise a Mul applies it.
+    """
     _replace(editor, match, "Gelu", [match.input])
     if match.factor == 1:
         return
@@ -49,11 +53,13 @@ def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
             _multiply(scale, match.factor**power)
         return
     quantizer = next(iter(result.consumers()))
-    own = qparams_of(quantizer)
-    unscaled = replace(own, scale=np.asarray(own.scale / match.factor, np.float32))
+    output_qparams = qparams_of(quantizer)
+    unscaled = replace(
+        output_qparams, scale=np.asarray(output_qparams.scale / match.factor, np.float32)
+    )
     qparams = qparams_constants(editor, f"{result.name}_unscaled", unscaled)
     rounded = round_trip(editor, quantizer, result, qparams)
-    exact = own.scheme.fit(0, match.factor)
+    exact = output_qparams.scheme.fit(0, match.factor)
     factor = dequantized_constant(editor, quantizer, f"{result.name}_factor", match.factor, exact)
     quantizer.replace_input_with(
         0, editor.apply(quantizer, "Mul", [rounded, factor], f"{result.name}_scaled")
@@ -61,7 +67,11 @@ def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
 
 
 def _scales_to_move(result: ir.Value) -> dict[ir.Value, int] | None:
-    """Those of a result's grids (-1) and of the constants that multiply it (1), if only they do."""
+    """Find the scales that can absorb a factor of `result`, each with its power of the factor.
+
+    The tensor's own scales are divided by it (-1), and those of the quantized constants that
+    multiply the tensor are multiplied by it (1). Returns None if anything else reads the tensor.
+    """
     scales, values = {}, [result]
     for value in values:
         if value.is_graph_output():
@@ -86,7 +96,7 @@ def _multiply(constant: ir.Value, factor: float) -> None:
 def _replace(
     editor: edit.Editor, match: Match, op_type: str, inputs: list[ir.Value], **attributes: float
 ) -> None:
-    """The last node becomes the operator, and so the result keeps its name and its grid."""
+    """Turn the last node into the operator, so the output keeps the name that the plan knows."""
     last = match.nodes[-1]
     last.op_type, last.domain = op_type, ""
     last.attributes.clear()

@@ -1,4 +1,4 @@
-"""Layers that measure their input's grid in each run."""
+"""Write dynamically quantized layers, which compute their input's scale in each run."""
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +9,8 @@ from ptqflow.graph import edit
 from ptqflow.graph.constants import Constant
 from ptqflow.graph.layer import Layer
 
-FIRST_LSTM_GRID = 8
+# DynamicQuantizeLSTM takes a scale and a zero point for each matrix, from this input on.
+FIRST_LSTM_SCALE = 8
 
 
 def write_dynamic_layer(
@@ -17,12 +18,12 @@ def write_dynamic_layer(
     layer: Layer,
     weights: LayerWeights,
     stored: list[ir.Value],
-    measured: ir.Node,
+    quantizer: ir.Node,
 ) -> None:
-    """Standard operators only. ONNX Runtime fuses a MatMul's into DynamicQuantizeMatMul."""
+    """Use standard operators. ONNX Runtime fuses those of a MatMul into DynamicQuantizeMatMul."""
     node, name = layer.node, layer.name
-    (x, x_scale, x_zero), (w, w_scale, w_zero) = measured.outputs, stored
-    shape = (-1, *[1] * (len(layer.shape) - 2))
+    (x, x_scale, x_zero), (w, w_scale, w_zero) = quantizer.outputs, stored
+    channel_shape = (-1, *[1] * (len(layer.shape) - 2))
     product = editor.insert(node, "MatMulInteger", [x, w, x_zero, w_zero], f"{name}_sums")
     sums = editor.apply(node, "Cast", product.outputs, f"{name}_float", to=ir.DataType.FLOAT)
     scale = editor.insert(node, "Mul", [x_scale, w_scale], f"{name}_scale")
@@ -30,19 +31,29 @@ def write_dynamic_layer(
         product.op_type = "ConvInteger"
         product.attributes.update(node.attributes)
         editor.set_constant(product, 3, weights.qparams.zero_point.flat[0], f"{name}_zero_point")
-        editor.set_constant(scale, 1, weights.qparams.scale.reshape(shape), f"{name}_scale")
+        editor.set_constant(scale, 1, weights.qparams.scale.reshape(channel_shape), f"{name}_scale")
     result = editor.apply(node, "Mul", [sums, scale.outputs[0]], f"{name}_scaled")
+    replace_layer(editor, layer, weights, product, result)
+
+
+def replace_layer(
+    editor: edit.Editor, layer: Layer, weights: LayerWeights, product: ir.Node, result: ir.Value
+) -> None:
+    """Add the float bias to `result`, and remove the layer's node. `product` takes its name."""
+    name = layer.name
     if layer.bias_add is not None:
         layer.store(editor, bias=weights.bias)
     elif weights.bias is not None:
-        bias = editor.constant(f"{name}.bias", weights.bias.reshape(shape))
-        result = editor.apply(node, "Add", [result, bias], f"{name}_biased")
-    editor.bypass(node, result)
+        bias = weights.bias.reshape(-1, *[1] * (len(layer.shape) - 2))
+        terms = [result, editor.constant(f"{name}.bias", bias)]
+        result = editor.apply(layer.node, "Add", terms, f"{name}_biased")
+    editor.bypass(layer.node, result)
     product.name = name
 
 
 def write_dynamic_lstm(editor: edit.Editor, matrices: list[Constant], plan: Plan) -> None:
     node = matrices[0].node
+    # A constant's name depends on its node, so note the names before the node changes.
     planned = [(matrix.index, matrix.name) for matrix in matrices]
     node.op_type, node.domain = "DynamicQuantizeLSTM", CONTRIB
     editor.graph.opset_imports[CONTRIB] = 1
@@ -51,7 +62,8 @@ def write_dynamic_lstm(editor: edit.Editor, matrices: list[Constant], plan: Plan
         qvalues, qparams = plan.layers[name].qvalues, plan.layers[name].qparams
         editor.set_input(node, index, editor.constant(name, qvalues.swapaxes(1, 2)))
         for offset, key in enumerate(("scale", "zero_point")):
-            terms = np.asarray(getattr(qparams, key))
-            terms = terms[..., 0] if terms.shape[1] > 1 else terms.reshape(-1)
-            position = FIRST_LSTM_GRID + 2 * number + offset
-            editor.set_input(node, position, editor.constant(f"{name}_{key}", terms))
+            # The kernel takes (directions, rows) per channel, and (directions,) per tensor.
+            array = np.asarray(getattr(qparams, key))
+            array = array[..., 0] if array.shape[1] > 1 else array.reshape(-1)
+            position = FIRST_LSTM_SCALE + 2 * number + offset
+            editor.set_input(node, position, editor.constant(f"{name}_{key}", array))

@@ -1,4 +1,4 @@
-"""Let planned nodes compute in float16 or bfloat16, with a Cast wherever the type changes."""
+"""Run the planned nodes in float16 or bfloat16, with a Cast wherever the type changes."""
 
 import numpy as np
 import onnx_ir as ir
@@ -15,31 +15,34 @@ def write_half_floats(model: ir.Model, plan: Plan) -> None:
     if not nodes:
         return
     editor = edit.Editor(model)
-    twins: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
-    widening = []
+    # For a float32 tensor and a half type, the same tensor in that type.
+    halves: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
 
-    def twin(value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        if (value, dtype) not in twins:
+    def as_half(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if (value, dtype) not in halves:
             name = f"{value.name}_{dtype.name.lower()}"
             if (array := edit.constant(value)) is not None:
-                twins[value, dtype] = editor.constant(name, np.asarray(array, dtype.numpy()))
+                halves[value, dtype] = editor.constant(name, np.asarray(array, dtype.numpy()))
             else:
-                twins[value, dtype] = editor.append_to(value, "Cast", [], name, to=dtype)
-                twins[value, dtype].type = ir.TensorType(dtype)
-        return twins[value, dtype]
+                halves[value, dtype] = editor.append_to(value, "Cast", [], name, to=dtype)
+                halves[value, dtype].type = ir.TensorType(dtype)
+        return halves[value, dtype]
 
+    # Cast every output back to float32. Half consumers bypass that Cast, and unused ones go.
+    casts_back = []
     for node in nodes:
         dtype = DTYPES[plan.precision(node)].onnx
-        found = retypable(node, model.opset_imports[""], plan.precision(node))
-        if found is None:  # An older plan may ask for what ONNX Runtime cannot load.
+        ports = retypable(node, model.opset_imports[""], plan.precision(node))
+        if ports is None:  # An older plan may ask for a type that ONNX Runtime cannot load.
             continue
-        for index in found[0]:
-            editor.set_input(node, index, twin(edit.operand(node, index), dtype))
-        for value in found[1]:
-            wide = editor.append_to(value, "Cast", [], f"{value.name}_float", to=ir.DataType.FLOAT)
-            editor.substitute(value, wide, except_in=[edit.producer(wide)])
-            value.type, twins[wide, dtype] = ir.TensorType(dtype), value
-            widening.append(wide)
-    for wide in widening:
-        if not wide.uses() and not wide.is_graph_output():
-            editor.remove(edit.producer(wide))
+        input_indices, outputs = ports
+        for index in input_indices:
+            editor.set_input(node, index, as_half(edit.operand(node, index), dtype))
+        for value in outputs:
+            cast = editor.append_to(value, "Cast", [], f"{value.name}_float", to=ir.DataType.FLOAT)
+            editor.substitute(value, cast, except_in=[edit.producer(cast)])
+            value.type, halves[cast, dtype] = ir.TensorType(dtype), value
+            casts_back.append(cast)
+    for cast in casts_back:
+        if not cast.uses() and not cast.is_graph_output():
+            editor.remove(edit.producer(cast))

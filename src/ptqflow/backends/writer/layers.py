@@ -1,4 +1,4 @@
-"""Replace one layer's float weights with planned codes."""
+"""Replace one layer's float weights with the plan's quantized ones."""
 
 import hashlib
 
@@ -9,7 +9,7 @@ from ptqflow.backends.targets import TARGETS
 from ptqflow.backends.writer.blocks import runs_in_blocks, write_block_layer
 from ptqflow.backends.writer.dynamic import write_dynamic_layer
 from ptqflow.core.dtypes import DTYPES
-from ptqflow.core.plan import STATIC, LayerWeights, Plan
+from ptqflow.core.plan import STATIC, LayerWeights, Plan, Precision
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
@@ -17,43 +17,43 @@ from ptqflow.graph.qdq import qparams_constants
 
 
 class LayerWriter:
-    """Works on a graph whose activations are already on their grids."""
+    """The activations must have their Q/DQ pairs already."""
 
     def __init__(self, model: ir.Model, plan: Plan) -> None:
         self._editor, self._plan, self._target = edit.Editor(model), plan, TARGETS[plan.target]
-        self._shared: dict[tuple[object, ...], ir.Value] = {}
-        self._measured: dict[ir.Value, ir.Node] = {}
+        # Layers that share a weight or an input also share its quantized form.
+        self._stored: dict[tuple[object, ...], ir.Value] = {}
+        self._dynamic_quantizers: dict[ir.Value, ir.Node] = {}
 
     def write(self, layer: Layer, weights: LayerWeights) -> None:
         precision = self._plan.assignment[layer.name].precision
+        may_unpack = self._plan.unpacks_weights and not weights.qparams.blocks
         if precision == "dynamic":
             self._write_dynamic(layer, weights)
-            return
-        editor, node = self._editor, layer.node
-        if runs_in_blocks(layer, self._plan):
-            write_block_layer(editor, layer, weights)
-            return
-        unpacks = (
-            precision == "weights" and self._plan.unpacks_weights and not weights.qparams.blocks
-        )
-        if unpacks or precision == "weights16":
+        elif runs_in_blocks(layer, self._plan):
+            write_block_layer(self._editor, layer, weights)
+        elif precision == "weights16" or (precision == "weights" and may_unpack):
             self._write_unpacked(layer, weights)
-            return
-        axis = {"axis": layer.axis} if weights.qparams.scale.size > 1 else {}
-        if weights.qparams.blocks:
-            axis = {"axis": 1 - layer.axis, "block_size": weights.qparams.blocks[0]}
-        stored = self._store(layer, layer.as_weight(weights.qvalues), weights)
-        restored = editor.apply(node, "DequantizeLinear", stored, f"{layer.name}.weight", **axis)
-        integer_bias = precision in STATIC and self._target.capabilities.integer_bias
-        if integer_bias and weights.bias is not None:
-            self._write_integer_bias(layer, weights.bias, weights.qparams.scale)
+        else:
+            self._write_dequantized(layer, weights, precision)
+
+    def _write_dequantized(self, layer: Layer, weights: LayerWeights, precision: Precision) -> None:
+        editor, node, qparams = self._editor, layer.node, weights.qparams
+        axis = {"axis": layer.axis} if qparams.scale.size > 1 else {}
+        if qparams.blocks:
+            axis = {"axis": 1 - layer.axis, "block_size": qparams.blocks[0]}
+        stored = self._store(layer, layer.as_weight(weights.qvalues), qparams)
+        weight = editor.apply(node, "DequantizeLinear", stored, f"{layer.name}.weight", **axis)
+        has_integer_bias = precision in STATIC and self._target.capabilities.integer_bias
+        if has_integer_bias and weights.bias is not None:
+            self._write_integer_bias(layer, weights.bias, qparams.scale)
         else:
             layer.store(editor, bias=weights.bias)
-        restored = self._target.backend.legalize_weight(editor, layer, restored, self._plan)
-        editor.set_input(node, layer.weight_index, restored)
+        weight = self._target.backend.legalize_weight(editor, layer, weight, self._plan)
+        editor.set_input(node, layer.weight_index, weight)
 
     def _write_unpacked(self, layer: Layer, weights: LayerWeights) -> None:
-        """A runtime folds Cast and Mul as it loads them, and runs DequantizeLinear each time."""
+        """Dequantize with Cast and Mul, which are folded at load. A DQ would run every time."""
         editor, node, qparams = self._editor, layer.node, weights.qparams
         name, shape = edit.name(layer.weight), [1] * len(layer.shape)
         shape[layer.axis] = -1
@@ -62,46 +62,30 @@ class LayerWriter:
             constant = editor.constant(f"{name}_{key}", np.float32(array).reshape(shape))
             return editor.apply(node, op_type, [x, constant], f"{layer.name}.weight")
 
-        qvalues = self._codes(layer, layer.as_weight(weights.qvalues), qparams)
-        steps = editor.apply(node, "Cast", [qvalues], f"{layer.name}.codes", to=ir.DataType.FLOAT)
+        qvalues = self._store_qvalues(layer, layer.as_weight(weights.qvalues), qparams)
+        weight = editor.apply(node, "Cast", [qvalues], f"{layer.name}.codes", to=ir.DataType.FLOAT)
         if qparams.zero_point.any():
-            steps = apply("Sub", steps, qparams.zero_point, "zero_point")
-        restored = apply("Mul", steps, qparams.scale, "scale")
+            weight = apply("Sub", weight, qparams.zero_point, "zero_point")
+        weight = apply("Mul", weight, qparams.scale, "scale")
         layer.store(editor, bias=weights.bias)
-        editor.set_input(node, layer.weight_index, restored)
+        editor.set_input(node, layer.weight_index, weight)
 
-    def _codes(self, layer: Layer, qvalues: np.ndarray, qparams: QuantParams) -> ir.Value:
-        """Tied weights store theirs once."""
-        name, dtype = edit.name(layer.weight), DTYPES[qparams.scheme.dtype].onnx.numpy()
-        key = (name, dtype, qvalues.shape, hashlib.sha256(qvalues.data).digest())
-        if key not in self._shared:
-            self._shared[key] = self._editor.constant(
-                f"{name}_quantized", np.asarray(qvalues, dtype)
+    def _write_dynamic(self, layer: Layer, weights: LayerWeights) -> None:
+        x = layer.input
+        if x not in self._dynamic_quantizers:
+            self._dynamic_quantizers[x] = self._editor.insert(
+                layer.node, "DynamicQuantizeLinear", [x], f"{x.name}_dynamic", num_outputs=3
             )
-        return self._shared[key]
-
-    def _store(self, layer: Layer, qvalues: np.ndarray, weights: LayerWeights) -> list[ir.Value]:
-        """The initializers for codes, scale and zero point."""
-        editor, name, qparams = self._editor, edit.name(layer.weight), weights.qparams
-        stored = self._codes(layer, qvalues, qparams)
-        if not qparams.blocks:
-            return [stored, *qparams_constants(editor, name, qparams)]
-        zero_points = layer.as_weight(qparams.zero_point).astype(
-            DTYPES[qparams.scheme.dtype].onnx.numpy()
-        )
-        return [
-            stored,
-            editor.constant(f"{name}_scale", layer.as_weight(qparams.scale)),
-            editor.constant(f"{name}_zero_point", zero_points),
-        ]
+        qvalues = layer.as_weight(weights.qvalues) if layer.is_conv else weights.qvalues[0].T
+        stored = self._store(layer, np.ascontiguousarray(qvalues), weights.qparams)
+        write_dynamic_layer(self._editor, layer, weights, stored, self._dynamic_quantizers[x])
 
     def _write_integer_bias(self, layer: Layer, bias: np.ndarray, weight_scale: np.ndarray) -> None:
+        """The bias is added to the int32 sums, so its scale is input scale x weight scale."""
         editor, name = self._editor, f"{layer.name}.bias"
         input_scale = edit.constant(edit.producer(layer.input).inputs[1])
         assert input_scale is not None and layer.bias_port is not None
-        scale = input_scale * (
-            weight_scale.reshape(-1) if weight_scale.size > 1 else weight_scale.reshape(())
-        )
+        scale = input_scale * weight_scale.reshape((-1,) if weight_scale.size > 1 else ())
         limits = np.iinfo(np.int32)
         qvalues = np.rint(bias.astype(np.float64) / scale).clip(limits.min, limits.max)
         stored = [
@@ -110,14 +94,28 @@ class LayerWriter:
             editor.constant(f"{name}_zero_point", np.zeros(np.shape(scale), np.int32)),
         ]
         axis = {"axis": 0} if np.ndim(scale) else {}
-        restored = editor.apply(layer.node, "DequantizeLinear", stored, name, **axis)
-        editor.set_input(*layer.bias_port, restored)
+        dequantized = editor.apply(layer.node, "DequantizeLinear", stored, name, **axis)
+        editor.set_input(*layer.bias_port, dequantized)
 
-    def _write_dynamic(self, layer: Layer, weights: LayerWeights) -> None:
-        if layer.input not in self._measured:
-            self._measured[layer.input] = self._editor.insert(
-                layer.node, "DynamicQuantizeLinear", [layer.input], f"{layer.input.name}_dynamic", 3
-            )
-        qvalues = layer.as_weight(weights.qvalues) if layer.is_conv else weights.qvalues[0].T
-        stored = self._store(layer, np.ascontiguousarray(qvalues), weights)
-        write_dynamic_layer(self._editor, layer, weights, stored, self._measured[layer.input])
+    def _store(self, layer: Layer, qvalues: np.ndarray, qparams: QuantParams) -> list[ir.Value]:
+        """Add initializers for the quantized weights, their scale and their zero point."""
+        editor, name = self._editor, edit.name(layer.weight)
+        stored = self._store_qvalues(layer, qvalues, qparams)
+        if not qparams.blocks:
+            return [stored, *qparams_constants(editor, name, qparams)]
+        dtype = DTYPES[qparams.scheme.dtype].onnx.numpy()
+        return [
+            stored,
+            editor.constant(f"{name}_scale", layer.as_weight(qparams.scale)),
+            editor.constant(
+                f"{name}_zero_point", layer.as_weight(qparams.zero_point).astype(dtype)
+            ),
+        ]
+
+    def _store_qvalues(self, layer: Layer, qvalues: np.ndarray, qparams: QuantParams) -> ir.Value:
+        name, dtype = edit.name(layer.weight), DTYPES[qparams.scheme.dtype].onnx.numpy()
+        key = (name, dtype, qvalues.shape, hashlib.sha256(qvalues.data).digest())
+        if key not in self._stored:
+            array = np.asarray(qvalues, dtype)
+            self._stored[key] = self._editor.constant(f"{name}_quantized", array)
+        return self._stored[key]

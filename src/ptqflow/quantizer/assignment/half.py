@@ -47,7 +47,7 @@ def assign_half(
         dtype = float_dtype(target, options)
         if dtype == "float32" or assignment[name].precision != "float":
             continue
-        # Outside mode float, `exclude` only rules out integers, so float_dtype still applies.
+        # An excluded node is converted only by an explicit float_dtype, and not in mode float.
         if name in ruled_out and (is_float_mode or options.float_dtype != dtype):
             continue
         # The default of an optional input can be overridden, so it cannot be converted.

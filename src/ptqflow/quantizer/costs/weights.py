@@ -1,4 +1,4 @@
-"""The noise and the size of each layer's weights and each large constant, at any number of bits."""
+"""The noise and the stored size of each layer's weights and of each large constant."""
 
 import math
 
@@ -19,16 +19,16 @@ from ptqflow.quantizer.assignment.bits import default_bits, with_bits
 from ptqflow.quantizer.fitting.constants import table_blocks
 from ptqflow.quantizer.fitting.weights import weight_fitter
 
-# What refinement leaves of the noise of weights rounded to the nearest code.
+# Refinement is expected to leave this share of the noise that rounding to nearest gives.
 REFINED_SHARE = 0.5
-# A row's mean error is taken from about this many of its weights.
-COLUMNS = 64
-# For normal values: the largest of a block of 32, over that of a row of a thousand.
+# A row's mean error is estimated from about this many weights. More would only be slower.
+SAMPLED_COLUMNS = 64
+# Of normally distributed values, the peak of 32 is about this share of the peak of a thousand.
 BLOCK_PEAK = 2 / 3
 
 
 class WeightCosts:
-    """A tied table counts as a part of its layer."""
+    """A tied embedding table counts as part of the layer whose weights it shares."""
 
     def __init__(
         self, calibration: Calibration, target: Target, node_settings: NodeSettings
@@ -38,10 +38,11 @@ class WeightCosts:
         self._target, self.node_settings = target, node_settings
         stored = constants_of(graph) if target.capabilities.stores_constants else {}
         self.ties = tied_layers(graph) if stored else {}
-        self.constants = {node: own for node, own in stored.items() if node not in self.ties}
+        self.constants = {node: stored[node] for node in stored if node not in self.ties}
         self.usual_bits = dict(default_bits(graph, self.ties, node_settings))
+        # The number of weights that each node stores.
         self.counts = {layer.node: math.prod(layer.shape) for layer in layers_of(graph)}
-        self.counts |= {node: sum(c.size for c in own) for node, own in self.constants.items()}
+        self.counts |= {node: sum(c.size for c in stored[node]) for node in self.constants}
 
     def noise(
         self,
@@ -58,32 +59,31 @@ class WeightCosts:
                 options if is_blocked else with_bits(options, 8),
                 precision == "dynamic",
             )
-            return self._of_constants(node, scheme.limits, bool(is_blocked))
+            return self._constants_noise(node, scheme.limits, bool(is_blocked))
         fitter = weight_fitter(layer, precision, self._target, options, input_qparams)
-        tables = (table for table, own in self.ties.items() if own.node is node)
+        tables = (table for table, tied in self.ties.items() if tied.node is node)
         noise = sum(
-            self._of_constants(t, fitter.scheme.limits, bool(fitter.blocks)) for t in tables
+            self._constants_noise(t, fitter.scheme.limits, bool(fitter.blocks)) for t in tables
         )
         if (sensitivity := self._sensitivities.weights.get(layer.name)) is None:
             return noise
-        # An odd stride, so that it meets every position of a kernel.
-        matrix, columns = layer.matrix(), slice(None, None, layer.fan_in // COLUMNS | 1)
-        some, spread = matrix[..., columns], fitter(matrix, None).expand_blocks(columns)
-        variances = (
-            np.square(spread.fake_quantize(some) - some, dtype=np.float64).mean(2).reshape(-1)
-        )
+        # The stride is odd, so that the sample covers every position of a Conv's kernel.
+        matrix, columns = layer.matrix(), slice(None, None, layer.fan_in // SAMPLED_COLUMNS | 1)
+        sample, qparams = matrix[..., columns], fitter(matrix, None).expand_blocks(columns)
+        errors = qparams.fake_quantize(sample) - sample
+        variances = np.square(errors, dtype=np.float64).mean(2).reshape(-1)
         return noise + REFINED_SHARE * float(sensitivity @ variances)
 
     def stored_bytes(self, node: ir.Node, bits: int) -> float:
-        """Of codes, scales and zero points, if nothing else is quantized."""
+        """Count the bytes of the quantized weights, scales and zero points in mode weights."""
         options = with_bits(self.node_settings.options(node), bits)
         if layer := Layer.of(node):
             rows, blocks = layer.channels, layer.blocks(options.block)
             return _bytes(rows, layer.fan_in, blocks, bits, not options.weight_symmetric)
         return sum(_constant_bytes(c, options.block, bits) for c in self.constants[node])
 
-    def _of_constants(self, node: ir.Node, limits: tuple[int, int], in_blocks: bool) -> float:
-        """Scaled from the noise that was measured with 8 bits and a scale for each row."""
+    def _constants_noise(self, node: ir.Node, limits: tuple[int, int], in_blocks: bool) -> float:
+        """Scale the noise that calibration measured with 8 bits per row by the step's square."""
         step = 2 * FULL_RANGE / (limits[1] - limits[0]) * (BLOCK_PEAK if in_blocks else 1)
         return self._sensitivities.constants.get(edit.name(node), 0.0) * step**2
 
@@ -94,9 +94,10 @@ def _constant_bytes(constant: Constant, block: int | None, bits: int) -> float:
 
 
 def _bytes(
-    rows: int, columns: int, blocks: tuple[int, ...] | None, bits: int, has_zeros: bool
+    rows: int, columns: int, blocks: tuple[int, ...] | None, bits: int, has_zero_points: bool
 ) -> float:
-    """Rows that a kernel reads in blocks are filled up to whole ones."""
+    """Rows are padded to whole blocks. A scale takes 4 bytes, and a zero point 1."""
     if blocks is None:
-        return rows * (columns + -columns % 32 + 5 + has_zeros * (columns // 32))
-    return rows * len(blocks) * (blocks[0] * bits / 8 + 4 + has_zeros)
+        # MatMulNBits reads per-channel weights in blocks of 32, each with a zero point.
+        return rows * (columns + -columns % 32 + 5 + has_zero_points * (columns // 32))
+    return rows * len(blocks) * (blocks[0] * bits / 8 + 4 + has_zero_points)

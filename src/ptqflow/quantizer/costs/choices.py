@@ -1,0 +1,95 @@
+"""The solver's variables: which nodes have a choice of precision, and what each may choose."""
+
+import onnx_ir as ir
+
+from ptqflow.backends.node_settings import NodeSettings
+from ptqflow.backends.operators import fused_patterns
+from ptqflow.backends.schemes import float_dtype, static_precisions
+from ptqflow.backends.target import Target
+from ptqflow.calibration.result import Statistics
+from ptqflow.core.options import QuantizeOptions
+from ptqflow.core.plan import HALF, Precision
+from ptqflow.graph import edit, roles
+from ptqflow.graph.constants import Constant
+from ptqflow.graph.decisions import upstream_of_lengths
+from ptqflow.graph.layer import layers_of
+from ptqflow.quantizer.assignment.assign import assign
+from ptqflow.quantizer.assignment.constants import legal_precisions
+from ptqflow.quantizer.assignment.layers import fallback_precisions
+
+
+class Choices:
+    """The nodes that one kernel computes share one choice, which is made for their leader."""
+
+    def __init__(
+        self, model: ir.Model, statistics: Statistics, target: Target, options: QuantizeOptions
+    ) -> None:
+        graph, capabilities = model.graph, target.capabilities
+        self.graph, self.target, self.settings = graph, target, NodeSettings(graph, options)
+        # The assignment with the most integer nodes. Only those and the layers have a choice.
+        self.preferred = assign(model, target, options, statistics)
+        self.quantizers = target.backend.quantizers(graph)
+        self.layers = {layer.node: layer for layer in layers_of(graph)}
+        # For each node of a fused pattern, the pattern's first node.
+        self.pattern_starts = {
+            node: match.nodes[0]
+            for match in fused_patterns(graph, target.operators)
+            for node in match.nodes
+        }
+        self.leaders = self._find_leaders()
+        # Mode `weights` must save memory, so it does not dequantize at load.
+        self.unpacks_weights = capabilities.unpacks_weights and options.mode in ("auto", "static")
+        self.floats_are_half = (
+            float_dtype(target, options) == capabilities.sensitive_dtype != "float32"
+        )
+        # In these layers 8-bit weights could change a tensor's length, so 16 bits are offered too.
+        self._before_lengths = upstream_of_lengths(graph) if self.unpacks_weights else set()
+
+    def precisions(self, leader: ir.Node) -> list[Precision]:
+        """List a leader's precisions, the preferred one first."""
+        if layer := self.layers.get(leader):
+            preferred = self.preferred[layer.name].precision
+            preferred = "float" if preferred in HALF else preferred
+            legal = [preferred, *fallback_precisions(layer, preferred, self.target, self.settings)]
+            if leader in self._before_lengths and legal[-2:] == ["weights", "float"]:
+                legal.insert(-1, "weights16")
+            return legal
+        static = static_precisions(self.target, self.settings.options(leader))
+        # A chip with 16-bit integers has 16-bit floats, so a user's 8-bit type rules out both.
+        is_held_to_8_bits = self.target.capabilities.int16_dtype and "integer16" not in static
+        if is_held_to_8_bits or self.settings.is_fixed(leader):
+            return ["integer"]
+        return [*static, "float"]
+
+    def constant_precisions(
+        self, constants: dict[ir.Node, list[Constant]]
+    ) -> dict[ir.Node, list[Precision]]:
+        """List the precisions of each float node whose large constants can be quantized."""
+        ruled_out = self.settings.ruled_out()
+        return {
+            node: legal
+            for node in constants
+            if node not in self.leaders
+            and self.preferred[edit.name(node)].precision not in HALF
+            and edit.name(node) not in ruled_out
+            and (legal := legal_precisions(constants[node], self.target, self.settings))
+        }
+
+    def _find_leaders(self) -> dict[ir.Node, ir.Node]:
+        """Map each node that has a choice to its leader, in running order."""
+        biases = {layer.bias_add: node for node, layer in self.layers.items()}
+        leaders: dict[ir.Node, ir.Node] = {}
+        for node in self.graph:
+            if node in self.layers or node in biases:
+                leaders[node] = biases.get(node, node)
+            elif self.preferred[edit.name(node)].precision == "integer":
+                source = edit.operand(node)
+                producer = source.producer()
+                # The producer's output quantizer does the work of such a Relu or Clip.
+                is_folded = roles.clamp_bounds(node) and edit.only_consumer(source) is node
+                if is_folded and producer in leaders:
+                    leaders[node] = leaders[producer]
+                else:
+                    fused_into = self.quantizers[node].fused_into
+                    leaders[node] = fused_into or self.pattern_starts.get(node, node)
+        return leaders

@@ -1,0 +1,123 @@
+"""The costs between nodes: quantizing a tensor, dequantizing it, and the noise of its rounding.
+
+The solver pays `Conversion(cost, integer, other)` if a node of `integer` runs on integers,
+unless `other` has nodes and all of them do too.
+"""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from ptqflow.graph import edit, roles
+from ptqflow.quantizer.costs.activations import ActivationNoise
+from ptqflow.quantizer.costs.choices import Choices
+from ptqflow.quantizer.costs.solver import Conversion, Cost, Problem
+from ptqflow.quantizer.costs.timing import Timing
+
+
+def add_conversions(
+    problem: Problem,
+    choices: Choices,
+    timing: Timing,
+    activations: ActivationNoise,
+    gains: Mapping[str, float],
+) -> None:
+    """`gains` has, by tensor or layer name, the factor by which a rescale lowers the noise."""
+    for value in edit.values_of(choices.graph).values():
+        if activations.qparams(value) is not None:
+            _Tensor(value, problem, choices, timing, activations, gains).add_costs()
+
+
+class _Tensor:
+    """One activation that may be quantized, and the solver's variables on both sides of it."""
+
+    def __init__(
+        self,
+        value: ir.Value,
+        problem: Problem,
+        choices: Choices,
+        timing: Timing,
+        activations: ActivationNoise,
+        gains: Mapping[str, float],
+    ) -> None:
+        self._value, self._problem, self._choices = value, problem, choices
+        self._timing, self._activations, self._gains = timing, activations, gains
+        quantizers, producer = choices.quantizers, value.producer()
+        self._consumers = [
+            n for n in value.consumers() if edit.kind(n) not in roles.SHAPE_OPERATORS
+        ]
+        # The variable of the producer, if it can write integers.
+        self._writer = None
+        if producer is not None and quantizers[producer].outputs:
+            self._writer = self._variable(producer)
+        # The consumers that can read integers, by variable.
+        self._readers = {
+            name: node
+            for node in self._consumers
+            if (name := self._variable(node)) and value in quantizers[node].inputs
+        }
+        # A rescale of a reader puts a float node in front of it. A rescale through a gate does
+        # not, and only that kind has a gain for the tensor itself.
+        is_rescaled = not gains.keys().isdisjoint(self._readers)
+        self._passes_float_node = is_rescaled and edit.name(value) not in gains
+        self._noise = activations.static(value) / gains.get(edit.name(value), 1.0)
+
+    def add_costs(self) -> None:
+        if self._writer in self._readers:
+            return  # The tensor lies inside one kernel.
+        if self._writer:
+            self._add_writer_costs(self._writer)
+        self._add_reader_costs()
+
+    def _add_writer_costs(self, writer: str) -> None:
+        """An integer producer rounds the tensor, and float consumers must dequantize it."""
+        value, readers = self._value, tuple(self._readers)
+        if self._choices.quantizers[edit.producer(value)].output_is_skipped:
+            self._add(Cost(noise=self._noise), (writer,), unless=readers)
+        elif self._is_rounded_by_producer():
+            self._problem.options[writer]["integer"] += Cost(noise=self._noise)
+
+        has_float_consumer = len(readers) < len(set(self._consumers))
+        is_needed_in_float = (
+            has_float_consumer or value.is_graph_output() or self._passes_float_node
+        )
+        time = self._timing.dequantizing(value)
+        self._add(Cost(time), (writer,), unless=() if is_needed_in_float else readers)
+        for node in self._consumers:
+            reader = tuple(name for name, other in self._readers.items() if other is node)
+            self._add(Cost(self._timing.dequantizing_for(value, node)), (writer,), unless=reader)
+
+    def _add_reader_costs(self) -> None:
+        """Integer consumers must quantize the tensor, unless it reaches them quantized."""
+        value, writer = self._value, self._writer
+        upstream = (writer,) if writer and not self._passes_float_node else ()
+        self._add(Cost(self._timing.quantizing(value)), tuple(self._readers), unless=upstream)
+        for name, node in self._readers.items():
+            if layer := self._choices.layers.get(node):
+                noise = self._activations.static_input(layer) / self._gains.get(name, 1.0)
+            else:
+                noise = self._noise / len(self._readers)
+            if value not in (node.inputs[i] for i in self._choices.quantizers[node].inputs_8bit):
+                self._add(Cost(noise=noise), (name,), unless=upstream)
+                continue
+            # This input has 8 bits in any case, so a 16-bit producer cannot avoid its noise.
+            self._problem.rest += Cost(noise=noise)
+            if writer and self._is_rounded_by_producer():
+                self._problem.options[writer]["integer"] -= Cost(noise=noise)
+
+    def _add(self, cost: Cost, if_integer: tuple[str, ...], unless: tuple[str, ...]) -> None:
+        self._problem.conversions.append(Conversion(cost, if_integer, unless))
+
+    def _variable(self, node: ir.Node) -> str | None:
+        """Return the name under which the solver decides a node, if it may be integer."""
+        if (leader := self._choices.leaders.get(node)) is None:
+            return None
+        return leader.name if "integer" in self._problem.options[edit.name(leader)] else None
+
+    def _is_rounded_by_producer(self) -> bool:
+        """A producer rounds nothing if it only moves or joins values that have the same scale."""
+        node = self._choices.leaders[edit.producer(self._value)]
+        if node.op_type == "Concat":
+            qparams = self._activations.qparams
+            return any(qparams(part) is not qparams(self._value) for part in node.inputs if part)
+        return not (roles.moves_values(node) and self._choices.quantizers[node].keeps_qparams)
