@@ -75,14 +75,14 @@ def transformer(batch="N"):
 
 @pytest.mark.parametrize("batch", ["N", 1])
 @pytest.mark.parametrize("mode", ["auto", "static", "dynamic"])
-def test_a_transformer_rounds_only_what_its_layers_read(mode, batch):
+def test_a_transformer_quantizes_only_what_its_layers_read(mode, batch):
     model, feeds = transformer(batch)
     module = ptqflow.quantize(model, feeds, mode=mode)
-    found, ran, stored = precisions(module), kernels(module.mod), operators(module.mod)
+    chosen, ran, stored = precisions(module), kernels(module.mod), operators(module.mod)
     assert sqnr(model, module.mod, feeds) > 35
     assert stored["QuantizeLinear"] + stored["DynamicQuantizeLinear"] == 3
     assert ran["MatMulIntegerToFloat"] + ran["DynamicQuantizeMatMul"] + ran["QGemm"] == 5
-    assert found["up"] == ("integer" if mode == "static" else "dynamic")
+    assert chosen["up"] == ("integer" if mode == "static" else "dynamic")
 
 
 def test_a_matmul_whose_input_keeps_its_range_is_static():
@@ -106,5 +106,5 @@ def test_a_first_conv_that_is_faster_in_float_stays_there():
     for index in range(12):
         y = net.op("Relu", net.conv(y, 8, 16, 1, name=f"wide{index}"))
         y = net.conv(y, 16, 8, 1, name=f"narrow{index}")
-    found = precisions(ptqflow.quantize(net.model(y), net.feeds(2), effort="fast"))
-    assert found.pop("stem") == "weights" and set(found.values()) == {"integer"}
+    chosen = precisions(ptqflow.quantize(net.model(y), net.feeds(2), effort="fast"))
+    assert chosen.pop("stem") == "weights" and set(chosen.values()) == {"integer"}

@@ -35,31 +35,33 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def most_integer(model, feeds, targets=("x86", "qnn", "rknn", "npu", "tensorrt", "openvino")):
-    """By target, the placement and the SQNR with no solver to take nodes out of the integers."""
-    model, original, found = normalize(load_model(model)), model, {}
+    """Return each target's assignment and SQNR, with no solver to move nodes to float."""
+    model, original, results = normalize(load_model(model)), model, {}
     samples = Samples.write(Batch(feed, [""], [None]) for feed in feeds[:32])
-    seen = measure(model, samples, ["CPUExecutionProvider"])
+    observed = measure(model, samples, ["CPUExecutionProvider"])
     options = QuantizeOptions(mode="static", method="minmax")
     for name in targets:
         target = TARGETS[name]
-        statistics = with_masks(model.graph, seen, target)
+        statistics = with_masks(model.graph, observed, target)
         assignment = assign(model, target, options, statistics)
         quantized = to_array_proto(
             write_qdq(model, fit(model, assignment, statistics, target, options))
         )
-        found[name] = assignment, sqnr(original, quantized, feeds[32:], fuse=False)
-    return found
+        results[name] = assignment, sqnr(original, quantized, feeds[32:], fuse=False)
+    return results
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_attention_leaves_padding_out(spelling, is_padded):
     model, feeds = encoder(spelling, is_padded)
-    found = most_integer(model, feeds, ("qnn", "npu")) if is_padded else most_integer(model, feeds)
-    assert not {target: db for target, (_, db) in found.items() if not db > 25}
+    results = (
+        most_integer(model, feeds, ("qnn", "npu")) if is_padded else most_integer(model, feeds)
+    )
+    assert not {target: db for target, (_, db) in results.items() if not db > 25}
     # A bias of all zeros shows neither its sign nor its size, and a MatMul has no known bounds.
     is_known = spelling != "an outer product" and (is_padded or spelling != "given as a bias")
-    assert found["qnn"][0]["weights"].precision == ("integer" if is_known else "float")
+    assert results["qnn"][0]["weights"].precision == ("integer" if is_known else "float")
 
 
 @pytest.mark.parametrize(
@@ -67,8 +69,8 @@ def test_attention_leaves_padding_out(spelling, is_padded):
     [*((use, np.int64) for use in OTHER_USES), (max_pooling, np.float32), (max_pooling, bool)],
 )
 def test_other_uses_of_a_mask_that_was_all_ones(use, dtype):
-    found = most_integer(*masked_net(lambda net: net.linear(use(net), 32, 32), False, dtype))
-    assert not {target: db for target, (_, db) in found.items() if not db > 20}
+    results = most_integer(*masked_net(lambda net: net.linear(use(net), 32, 32), False, dtype))
+    assert not {target: db for target, (_, db) in results.items() if not db > 20}
 
 
 @pytest.mark.parametrize(

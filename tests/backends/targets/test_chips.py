@@ -1,4 +1,4 @@
-"""The forms that the targets for chips write, without their toolchains."""
+"""The graphs that are written for vendors' targets, checked without their toolchains."""
 
 import numpy as np
 import onnx
@@ -14,7 +14,7 @@ from ptqflow.runtime.session import Session
 ROUNDING = ("QuantizeLinear", "DequantizeLinear")
 
 
-class Made:
+class Quantized:
     def __init__(self, make, target, **options):
         self.float, feeds = make()
         self.feeds, self.module = (
@@ -25,16 +25,16 @@ class Made:
         onnx.checker.check_model(self.model, full_check=True)
         self.arrays = initializers(self.model)
         self.nodes = {node.name: node for node in self.model.graph.node}
-        self.makers = {name: node for node in self.nodes.values() for name in node.output}
+        self.producers = {name: node for node in self.nodes.values() for name in node.output}
 
     def sqnr(self, fuse=False):
         return sqnr(self.float, self.model, self.feeds, fuse=fuse)
 
-    def grid(self, node):
+    def qparams(self, node):
         return tuple(self.arrays[name] for name in node.input[1:])
 
     def reads(self, name, index=0):
-        return self.qparams(self.makers[self.nodes[name].input[index]])
+        return self.qparams(self.producers[self.nodes[name].input[index]])
 
     def writes(self, name):
         result = self.nodes[name].output[0]
@@ -44,37 +44,37 @@ class Made:
 @pytest.mark.parametrize("target", ["qnn", "rknn", "openvino", "tensorrt", "x86"])
 @pytest.mark.parametrize("make", [detector, transformer])
 def test_a_plan_gives_its_model_back_and_no_inner_shape_is_stored(make, target, tmp_path):
-    made = Made(make, target, effort="fast", **(MIXED if target == "qnn" else {}))
-    made.module.save_plan(tmp_path)
-    assert ptqflow.recover(made.float, tmp_path).mod == made.model
-    assert not made.model.graph.value_info
+    result = Quantized(make, target, effort="fast", **(MIXED if target == "qnn" else {}))
+    result.module.save_plan(tmp_path)
+    assert ptqflow.recover(result.float, tmp_path).mod == result.model
+    assert not result.model.graph.value_info
 
 
 @pytest.mark.parametrize("make", MODELS)
-def test_qnn_rounds_around_every_node_in_one_width(make):
-    made = Made(make, "qnn", **MIXED)
-    assert set(precisions(made.module).values()) <= {"integer", "integer16"}
-    assert not {"Erf", "Clip", "Relu", "Sum", "Sqrt"} & set(operators(made.model))
-    for name, node in made.nodes.items():
-        is_bias = node.op_type == "Add" and made.makers[node.input[0]].op_type == "MatMul"
+def test_qnn_quantizes_around_every_node_in_one_width(make):
+    result = Quantized(make, "qnn", **MIXED)
+    assert set(precisions(result.module).values()) <= {"integer", "integer16"}
+    assert not {"Erf", "Clip", "Relu", "Sum", "Sqrt"} & set(operators(result.model))
+    for name, node in result.nodes.items():
+        is_bias = node.op_type == "Add" and result.producers[node.input[0]].op_type == "MatMul"
         has_bias = node.op_type == "MatMul" and name not in ("scores", "mixing")
         if node.op_type not in (*ROUNDING, "Cast") and not (is_bias or has_bias):
-            read = made.reads(name, int(node.op_type == "Where"))[1]
-            assert read.dtype == made.writes(name)[1].dtype in (np.uint8, np.uint16)
-    assert made.sqnr() > 22
+            read = result.reads(name, int(node.op_type == "Where"))[1]
+            assert read.dtype == result.writes(name)[1].dtype in (np.uint8, np.uint16)
+    assert result.sqnr() > 22
 
 
-def test_qnn_stores_a_table_as_codes_and_respells_what_surrounds_a_mask():
-    made = Made(text_encoder, "qnn")
-    assert made.reads("table") == made.writes("table") and made.sqnr() > 25
-    assert not {"GatherND", "IsNaN"} & set(operators(made.model))
+def test_qnn_stores_a_table_as_integers_and_rewrites_what_surrounds_a_mask():
+    result = Quantized(text_encoder, "qnn")
+    assert result.reads("table") == result.writes("table") and result.sqnr() > 25
+    assert not {"GatherND", "IsNaN"} & set(operators(result.model))
 
 
-def test_the_solver_widens_what_a_budget_needs_and_says_so():
-    made = Made(transformer, "qnn", budget_sqnr_db=29)
-    widths = [made.qparams(n)[1].dtype for n in made.nodes.values() if n.op_type == ROUNDING[0]]
-    assert {np.dtype("uint8"), np.dtype("uint16")} == set(widths) and made.sqnr() > 27
-    assert any("than 16 bits" in e["reason"] for e in made.module.summary["layers"].values())
+def test_the_solver_gives_16_bits_to_what_a_budget_needs_and_says_so():
+    result = Quantized(transformer, "qnn", budget_sqnr_db=29)
+    widths = [result.qparams(n)[1].dtype for n in result.nodes.values() if n.op_type == ROUNDING[0]]
+    assert {np.dtype("uint8"), np.dtype("uint16")} == set(widths) and result.sqnr() > 27
+    assert any("than 16 bits" in e["reason"] for e in result.module.summary["layers"].values())
 
 
 @pytest.mark.parametrize(
@@ -89,37 +89,39 @@ def test_qnn_widens_nothing_that_the_user_wants_in_8_bits(options):
             y = net.op("Tanh", net.linear(y, 32, 32))
         return net.model(y), net.feeds(40, reach=4)
 
-    def types(**own):
-        made = Made(fragile, "qnn", effort="fast", min_sqnr_db=None, **own)
+    def types(**changes):
+        result = Quantized(fragile, "qnn", effort="fast", min_sqnr_db=None, **changes)
         return {
-            made.qparams(n)[1].dtype.name for n in made.nodes.values() if n.op_type == ROUNDING[0]
+            result.qparams(n)[1].dtype.name
+            for n in result.nodes.values()
+            if n.op_type == ROUNDING[0]
         }
 
     assert types() == {"uint8", "uint16"} and types(**options) == {"uint8"}
 
 
-def test_a_wide_product_reads_its_second_operand_in_8_bits():
-    made = Made(transformer, "qnn", activation_dtype="uint16")
-    assert made.module.summary["variant"] == "INT16" and made.sqnr() > 35
+def test_a_16_bit_matmul_reads_its_second_operand_in_8_bits():
+    result = Quantized(transformer, "qnn", activation_dtype="uint16")
+    assert result.module.summary["variant"] == "INT16" and result.sqnr() > 35
     for name in ("scores", "mixing"):
-        assert [made.reads(name, index)[1].dtype for index in (0, 1)] == [np.uint16, np.uint8]
+        assert [result.reads(name, index)[1].dtype for index in (0, 1)] == [np.uint16, np.uint8]
 
 
 @pytest.mark.parametrize("mask", ["Add", "Where", "unscaled"])
 @pytest.mark.parametrize("depth", [-1e5, -3.4e38])
 def test_a_mask_takes_no_range_from_the_scores_and_still_hides(mask, depth):
-    made = Made(lambda: transformer(mask, depth), "qnn")
-    assert 255 * made.reads("weights")[0] < 40
-    seen = made.module.inspect_tensors(made.feeds, ["weights"], range(8))["activations"]
-    for feed, found in zip(made.feeds, seen.values(), strict=True):
-        assert not found["weights"]["quantized"][..., feed["mask"][0] == 0].any()
+    result = Quantized(lambda: transformer(mask, depth), "qnn")
+    assert 255 * result.reads("weights")[0] < 40
+    inspected = result.module.inspect_tensors(result.feeds, ["weights"], range(8))["activations"]
+    for feed, tensors in zip(result.feeds, inspected.values(), strict=True):
+        assert not tensors["weights"]["quantized"][..., feed["mask"][0] == 0].any()
 
 
 @pytest.mark.parametrize("exclude", [[], ["narrowing"], ["Erf"]])
-def test_a_gelu_is_one_operator_wherever_its_half_went(exclude):
-    made = Made(transformer, "qnn", activation_dtype="uint16", exclude=exclude)
-    assert operators(made.model)["Gelu"] == 1 and "Erf" not in operators(made.model)
-    assert made.sqnr() > 35
+def test_a_gelu_is_one_operator_wherever_its_factor_was_folded(exclude):
+    result = Quantized(transformer, "qnn", activation_dtype="uint16", exclude=exclude)
+    assert operators(result.model)["Gelu"] == 1 and "Erf" not in operators(result.model)
+    assert result.sqnr() > 35
 
 
 def test_a_gelu_whose_result_is_scaled_keeps_the_factor():
@@ -129,57 +131,59 @@ def test_a_gelu_whose_result_is_scaled_keeps_the_factor():
         gate = net.op("Add", net.op("Erf", net.op("Div", x, net.const(2**0.5))), net.const(1))
         return net.model(net.op("Mul", x, gate)), net.feeds(40)
 
-    made = Made(doubled, "qnn")
-    assert (operators(made.model)["Gelu"], operators(made.model)["Mul"]) == (1, 1)
-    assert made.sqnr() > 30
+    result = Quantized(doubled, "qnn")
+    assert (operators(result.model)["Gelu"], operators(result.model)["Mul"]) == (1, 1)
+    assert result.sqnr() > 30
 
 
 def test_qnns_multipliers_lie_just_under_float16_numbers():
-    made = Made(relu6, "qnn")
-    multipliers = made.reads("project")[0] * made.reads("project", 1)[0] / made.writes("project")[0]
+    result = Quantized(relu6, "qnn")
+    multipliers = (
+        result.reads("project")[0] * result.reads("project", 1)[0] / result.writes("project")[0]
+    )
     excess = multipliers.astype(np.float16) / multipliers - 1
     assert (excess > 0).all() and excess.max() < 2**-11
 
 
 def test_rknn_has_no_zero_point_of_0_in_its_weights_and_no_global_pool():
-    made = Made(relu6, "rknn")
-    assert set(stored_weights(made.model, "last")[2]) == {-1}
-    assert operators(made.model)["ReduceMean"] == 1 and made.sqnr() > 30
-    assert Made(hard_swish, "rknn").model.opset_import[0].version == 19
+    result = Quantized(relu6, "rknn")
+    assert set(stored_weights(result.model, "last")[2]) == {-1}
+    assert operators(result.model)["ReduceMean"] == 1 and result.sqnr() > 30
+    assert Quantized(hard_swish, "rknn").model.opset_import[0].version == 19
 
 
-def test_rknn_is_simulated_without_the_grids_that_its_compiler_skips():
-    made = Made(detector, "rknn", exclude=["Concat"])
+def test_rknn_is_simulated_without_the_quantizers_that_its_compiler_skips():
+    result = Quantized(detector, "rknn", exclude=["Concat"])
     assert all(
-        made.makers[n.input[0]].op_type == ROUNDING[1]
-        for n in made.nodes.values()
+        result.producers[n.input[0]].op_type == ROUNDING[1]
+        for n in result.nodes.values()
         if n.op_type == "Sigmoid"
     )
-    simulated = Session(load_model(made.model), arithmetic="fused")
-    got = np.concatenate([[*simulated.run(feed).values()] for feed in made.feeds], None)
-    assert decibels(run(made.float, made.feeds)[0], got) > made.sqnr() + 1
+    simulated = Session(load_model(result.model), arithmetic="fused")
+    got = np.concatenate([[*simulated.run(feed).values()] for feed in result.feeds], None)
+    assert decibels(run(result.float, result.feeds)[0], got) > result.sqnr() + 1
 
 
 @pytest.mark.parametrize(("target", "largest"), [("openvino", 64), ("openvino-vnni", 127)])
-def test_openvino_is_static_and_safe_without_vnni_unless_told(target, largest):
-    made = Made(transformer, target, operators=[{"match": "*", "mode": "static"}])
-    assert np.abs(stored_weights(made.model, "narrowing")[0].astype(int)).max() == largest
-    assert not {"DynamicQuantizeLinear", "Sum"} & set(operators(made.model))
-    points = [made.reads(name, index)[1] for name in ("scores", "mixing") for index in (0, 1)]
-    assert not any(points) and made.sqnr() > 25
+def test_openvino_is_static_and_safe_without_vnni_by_default(target, largest):
+    result = Quantized(transformer, target, operators=[{"match": "*", "mode": "static"}])
+    assert np.abs(stored_weights(result.model, "narrowing")[0].astype(int)).max() == largest
+    assert not {"DynamicQuantizeLinear", "Sum"} & set(operators(result.model))
+    points = [result.reads(name, index)[1] for name in ("scores", "mixing") for index in (0, 1)]
+    assert not any(points) and result.sqnr() > 25
 
 
 @pytest.mark.parametrize("make", [relu6, transformer])
 def test_fp8_is_e4m3_on_both_sides_and_right_in_a_default_session(make):
-    made = Made(make, "tensorrt", **FP8)
-    points = [made.qparams(node)[1] for node in made.nodes.values() if node.op_type in ROUNDING]
+    result = Quantized(make, "tensorrt", **FP8)
+    points = [result.qparams(node)[1] for node in result.nodes.values() if node.op_type in ROUNDING]
     assert {point.dtype.name for point in points} == {"float8_e4m3fn"}
-    assert made.module.summary["variant"] == "FP8" and made.sqnr() > 19
-    assert made.sqnr(fuse=True) == pytest.approx(made.sqnr(), abs=0.5)
+    assert result.module.summary["variant"] == "FP8" and result.sqnr() > 19
+    assert result.sqnr(fuse=True) == pytest.approx(result.sqnr(), abs=0.5)
 
 
 def test_fp8_weights_are_refined():
-    refined, nearest = (Made(relu6, "tensorrt", effort=e, **FP8) for e in ("standard", "fast"))
+    refined, nearest = (Quantized(relu6, "tensorrt", effort=e, **FP8) for e in ("standard", "fast"))
     assert refined.sqnr() > nearest.sqnr() + 1
 
 
@@ -200,16 +204,16 @@ def test_what_a_toolchain_cannot_take_is_refused(options, message):
 
 def test_a_chip_takes_no_folded_preprocessing(tmp_path):
     with pytest.raises(ptqflow.InputError, match="adds float nodes"):
-        Made(relu6, "rknn", effort="fast").module.export(
+        Quantized(relu6, "rknn", effort="fast").module.export(
             tmp_path / "a.onnx", fold_preprocessing=True
         )
 
 
 def test_what_the_user_excludes_stays_float32_on_tensorrt():
-    assert precisions(Made(relu6, "tensorrt", exclude=["stem"]).module)["stem"] == "float"
+    assert precisions(Quantized(relu6, "tensorrt", exclude=["stem"]).module)["stem"] == "float"
 
 
-def test_inspect_names_what_a_chip_lacks_but_not_what_is_respelled(tmp_path):
+def test_inspect_names_what_a_chip_lacks_but_not_what_is_rewritten(tmp_path):
     onnx.save(transformer()[0], path := tmp_path / "model.onnx")
     assert "Operators that qnn lacks: none." in describe_model(path, "qnn", False)
     net = Net()
@@ -221,6 +225,6 @@ def test_inspect_names_what_a_chip_lacks_but_not_what_is_respelled(tmp_path):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(("target", "options"), [("npu", {}), ("qnn", MIXED)])
 def test_an_attention_mask_gives_no_overflow_warning(target, options):
-    made = Made(transformer, target, effort="fast", **options)
-    figures = made.module.evaluate(made.feeds, latency_runs=1)
+    result = Quantized(transformer, target, effort="fast", **options)
+    figures = result.module.evaluate(result.feeds, latency_runs=1)
     assert 0 <= figures["outside_range_share"] < 0.5

@@ -1,4 +1,4 @@
-"""Targets own their behaviour: the rest of the code asks them, and never which one they are."""
+"""Code outside `backends` reads a target's record, and never branches on which target it is."""
 
 import ast
 
@@ -13,7 +13,7 @@ FILES = {path.stem for path in (SOURCE / "backends/targets").iterdir()}
 
 
 def branches_on_a_target(code):
-    """The lines that tell targets apart by name, class or architecture."""
+    """List the lines that tell targets apart by name, class or architecture."""
 
     def is_name(node):
         return isinstance(node, ast.Constant) and node.value in TARGETS
@@ -46,8 +46,10 @@ def branches_on_a_target(code):
 
 def test_no_code_outside_the_package_asks_which_target_it_is():
     files = [path for path in SOURCE.rglob("*.py") if SOURCE / "backends" not in path.parents]
-    found = [f"{path}:{line}" for path in files for line in branches_on_a_target(path.read_text())]
-    assert len(files) > 100 and not found
+    branches = [
+        f"{path}:{line}" for path in files for line in branches_on_a_target(path.read_text())
+    ]
+    assert len(files) > 100 and not branches
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_no_code_outside_the_package_asks_which_target_it_is():
         'target is TARGETS["x86"]',
         "TARGETS[name].architecture",
         'plan.target.startswith("x")',
-        "from ptqflow.backends.targets.cpu import Cpu",
+        "from ptqflow.backends.targets.cpu import X86",
         "from ptqflow.backends.targets import npu",
     ],
 )

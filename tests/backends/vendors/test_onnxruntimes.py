@@ -1,4 +1,4 @@
-"""The oldest ONNX Runtime that the docs name for each form, and its kernels for Arm."""
+"""Models run in the oldest ONNX Runtime that the docs name for their format, and on Arm."""
 
 import subprocess
 
@@ -45,7 +45,7 @@ FORMS = {
 
 
 def run_elsewhere(runtime, cases, folder):
-    """For each case: the module, its SQNR there and here, and the file that was optimized there."""
+    """Yield for each case the module, its SQNR in `runtime` and here, and the optimized file."""
     made = []
     for number, (make, options) in enumerate(cases):
         model, feeds = make()

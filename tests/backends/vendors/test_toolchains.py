@@ -35,10 +35,10 @@ def evaluated(make, target, htp_arch=73, **options):
     )
 
 
-def assert_agrees(runtime, least_db=18):
+def assert_agrees(runtime, min_db=18):
     assert runtime["accepted"] and runtime["samples"] == 8
     assert runtime["sqnr_db"] == pytest.approx(runtime["simulated_sqnr_db"], abs=2)
-    assert runtime["sqnr_db"] > least_db
+    assert runtime["sqnr_db"] > min_db
 
 
 @pytest.mark.full
@@ -79,7 +79,7 @@ def test_the_htps_silent_fault_fails_the_gate(monkeypatch):
 
 
 @pytest.mark.full
-def test_the_htp_gets_a_pads_filler_right():
+def test_the_htp_gets_a_pads_fill_value_right():
     def padded():
         net = Net()
         y = net.op("Pad", net.stem(), net.ints(0, 0, 1, 1, 0, 0, 1, 1), net.const(-3))

@@ -48,10 +48,14 @@ def test_qoperator_and_qdq_agree_within_a_step(dtype):
     qdq, lowered = (
         checked(model, feeds, format=f, activation_dtype=dtype).mod for f in ("qdq", "qoperator")
     )
-    found = operators(lowered)
-    assert (found["QuantizeLinear"], found["DequantizeLinear"], found["QLinearConv"]) == (1, 1, 4)
+    counts = operators(lowered)
+    assert (counts["QuantizeLinear"], counts["DequantizeLinear"], counts["QLinearConv"]) == (
+        1,
+        1,
+        4,
+    )
     for kind in ("Add", "Mul", "Sigmoid", "LeakyRelu", "Concat", "AveragePool"):
-        assert found[f"QLinear{kind}"] and not found[kind]
+        assert counts[f"QLinear{kind}"] and not counts[kind]
     step = initializers(lowered)[lowered.graph.node[-1].input[1]]
     assert np.abs(run(qdq, feeds)[0] - run(lowered, feeds)[0]).max() <= 1.001 * step
     assert sqnr(model, lowered, feeds) > 30
@@ -83,10 +87,10 @@ def test_int8_activations_stay_int8_and_get_integer_kernels(symmetric):
 
 @pytest.mark.parametrize("dtype", ["int16", "uint16"])
 def test_sixteen_bit_activations_beat_eight(dtype):
-    wide, narrow = checked(MODEL, FEEDS, activation_dtype=dtype), ptqflow.quantize(MODEL, FEEDS)
-    assert wide.mod.opset_import[0].version == 21 and wide.summary["variant"] == "INT16"
-    assert np.abs(stored_weights(wide.mod, "last")[0].astype(int)).max() == 127
-    assert sqnr(MODEL, wide.mod, UNSEEN) > sqnr(MODEL, narrow.mod, UNSEEN) + 5
+    int16, int8 = checked(MODEL, FEEDS, activation_dtype=dtype), ptqflow.quantize(MODEL, FEEDS)
+    assert int16.mod.opset_import[0].version == 21 and int16.summary["variant"] == "INT16"
+    assert np.abs(stored_weights(int16.mod, "last")[0].astype(int)).max() == 127
+    assert sqnr(MODEL, int16.mod, UNSEEN) > sqnr(MODEL, int8.mod, UNSEEN) + 5
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -145,9 +149,9 @@ def test_compensated_int4_beats_nearest_rounding(symmetric):
 def test_blocked_int8_rounds_each_weight_within_half_of_its_blocks_step():
     model, _, unseen = correlated_layers()
     module = checked(model, None, mode="weights", block_size=16)
-    codes, scale, _ = stored_weights(module.mod, "conv")
+    qvalues, scale, _ = stored_weights(module.mod, "conv")
     steps = np.repeat(scale, 16, axis=1)
-    assert (np.abs(codes * steps - initializers(model)["c1"]) <= 0.5001 * steps).all()
+    assert (np.abs(qvalues * steps - initializers(model)["c1"]) <= 0.5001 * steps).all()
     # The weights' own error: MatMulNBits would also round its input.
     exact = module.mod
     for entry in (a for node in exact.graph.node for a in node.attribute):
@@ -156,8 +160,8 @@ def test_blocked_int8_rounds_each_weight_within_half_of_its_blocks_step():
     assert sqnr(model, exact, unseen) > 40 and not operators(exact)["QuantizeLinear"]
 
 
-@pytest.mark.parametrize(("dtype", "least_db"), [("float16", 50), ("bfloat16", 30)])
-def test_a_whole_model_in_half_precision(dtype, least_db):
+@pytest.mark.parametrize(("dtype", "min_db"), [("float16", 50), ("bfloat16", 30)])
+def test_a_whole_model_in_half_precision(dtype, min_db):
     half = checked(MODEL, None, mode="float", float_dtype=dtype).mod
     assert operators(half)["Cast"] == 2
     assert {array.dtype.name for array in initializers(half).values()} == {dtype}
@@ -168,9 +172,9 @@ def test_a_whole_model_in_half_precision(dtype, least_db):
     )
     by_reference = np.concatenate([evaluator.run(None, feed)[0][0] for feed in UNSEEN[:3]])
     by_session = np.concatenate([ours.run(feed)["fc_0"][0] for feed in UNSEEN[:3]])
-    assert by_session.dtype == np.float32 and least_db < decibels(wanted, by_session) < 90
+    assert by_session.dtype == np.float32 and min_db < decibels(wanted, by_session) < 90
     # The reference evaluator also sums in 16 bits.
-    assert decibels(wanted, by_reference) > least_db - 15
+    assert decibels(wanted, by_reference) > min_db - 15
 
 
 def test_layers_left_out_of_int8_fall_back_to_half_precision():
@@ -200,8 +204,8 @@ def test_each_operator_takes_its_own_settings():
         {"match": "Gemm", "mode": "dynamic"},
     ]
     module = checked(MODEL, FEEDS, operators=entries)
-    found = {name: stored_weights(module.mod, name) for name in ("project", "last")}
-    assert [(codes.dtype.name, scale.size) for codes, scale, _ in found.values()] == [
+    weights = {name: stored_weights(module.mod, name) for name in ("project", "last")}
+    assert [(qvalues.dtype.name, scale.size) for qvalues, scale, _ in weights.values()] == [
         ("int8", 1),
         ("uint8", 16),
     ]

@@ -3,14 +3,14 @@ import pytest
 from nets import ALL_STATIC, Net, run
 
 import ptqflow
-from ptqflow.quantizer.fitting import activations as grids
+from ptqflow.quantizer.fitting import activations
 
 
 def silu(net, x):
     return net.op("Mul", x, net.op("Sigmoid", x))
 
 
-def test_aligned_grids_round_a_silu_more_finely(monkeypatch):
+def test_aligned_scales_round_a_silu_more_finely(monkeypatch):
     """As in trained detectors, most values lie in SiLU's dip, and a few set the range."""
     net = Net((8, 12, 12))
     spreads = np.array([0.3] * 15 + [30])
@@ -28,12 +28,12 @@ def test_aligned_grids_round_a_silu_more_finely(monkeypatch):
         return np.square(given - z / (1 + np.exp(-z))).mean()
 
     aligned = error()
-    monkeypatch.setattr(grids, "_align_gated", lambda *_: None)
+    monkeypatch.setattr(activations._ActivationFitter, "align_gates", lambda *_: None)
     assert aligned < 0.9 * error()
 
 
 @pytest.mark.parametrize("chained", [False, True])
-def test_a_pyramid_of_pools_shares_one_grid_and_keeps_its_peaks(chained):
+def test_a_pyramid_of_pools_shares_one_scale_and_keeps_its_peaks(chained):
     net = Net((8, 24, 24))
     levels = [silu(net, product := net.conv(net.x, 8, 8, 1))]
     for size in (5, 5, 5) if chained else (5, 9, 13):
@@ -43,6 +43,6 @@ def test_a_pyramid_of_pools_shares_one_grid_and_keeps_its_peaks(chained):
     model = net.model(net.conv(joined, 32, 8, 1))
     feeds = [{"x": np.float32(net.rng.laplace(size=(1, 8, 24, 24)))} for _ in range(32)]
     module = ptqflow.quantize(model, feeds, effort="fast")
-    found, seen = module._quantized.plan.tensor_qparams, module._calibration.statistics
-    assert len({float(found[name].scale) for name in (*levels, joined)}) == 1
-    assert found[product].dequantize(np.array(255)) > 0.95 * seen[product].maximum
+    qparams, observed = module._quantized.plan.tensor_qparams, module._calibration.statistics
+    assert len({float(qparams[name].scale) for name in (*levels, joined)}) == 1
+    assert qparams[product].dequantize(np.array(255)) > 0.95 * observed[product].maximum

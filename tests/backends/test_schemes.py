@@ -47,9 +47,9 @@ def test_x86_never_saturates(group, symmetric):
     feeds = [{"x": np.abs(feed["x"]) ** 0.25} for feed in net.feeds()]
     quantized = ptqflow.quantize(model, feeds, weight_symmetric=symmetric).mod
     assert sqnr(model, quantized, feeds) > 45
-    # A CPU with VNNI never saturates, so the codes are held to the 16-bit sum as well.
-    codes = stored_weights(quantized, "Conv0")[0]
-    assert codes.dtype == np.int8 and 2**14 < 2 * 255 * np.abs(codes.astype(int)).max() < 2**15
+    # A CPU with VNNI never saturates, so the weights are held to the 16-bit sum as well.
+    qvalues = stored_weights(quantized, "Conv0")[0]
+    assert qvalues.dtype == np.int8 and 2**14 < 2 * 255 * np.abs(qvalues.astype(int)).max() < 2**15
 
 
 @pytest.mark.parametrize(("target", "reach"), [("x86", 64), ("x86-vnni", 127), ("arm64", 127)])
@@ -103,8 +103,8 @@ def test_every_scheme_runs(activation, weight, activation_symmetric, weight_symm
         weight_symmetric=weight_symmetric,
     ).mod
     assert sqnr(MODEL, quantized, UNSEEN) > 35
-    codes, scale, zero_point = stored_weights(quantized, "last")
-    assert (codes.dtype, scale.size) == (weight, 16 if per_channel else 1)
+    qvalues, scale, zero_point = stored_weights(quantized, "last")
+    assert (qvalues.dtype, scale.size) == (weight, 16 if per_channel else 1)
     if weight_symmetric:
         assert (zero_point == (0 if weight == "int8" else 128)).all()
     arrays = {t.name: onnx.numpy_helper.to_array(t) for t in quantized.graph.initializer}

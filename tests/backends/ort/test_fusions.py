@@ -22,7 +22,7 @@ FOLLOWERS = {
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8"])
 @pytest.mark.parametrize(("kind", "follower"), list(itertools.product(LAYERS, FOLLOWERS)))
-def test_a_static_product_gets_its_kernel_whatever_follows(kind, follower, dtype):
+def test_a_static_matmul_gets_its_kernel_whatever_follows(kind, follower, dtype):
     for shape, batch in [((32,), "N"), *([] if kind == "gemm" else [((4, 32), "N"), ((4, 32), 1)])]:
         net = Net(shape, batch=batch)
         y = net.x

@@ -19,7 +19,7 @@ def layers(net, x):
 
 
 def sqnr_at_each_level(net, model, **options):
-    feeds, found = net.feeds(12), []
+    feeds, sqnrs = net.feeds(12), []
     quantized = ptqflow.quantize(model, feeds, effort="fast", method="minmax", **options).mod
     for level in ort.GraphOptimizationLevel.__members__.values():
         settings = ort.SessionOptions()
@@ -28,12 +28,12 @@ def sqnr_at_each_level(net, model, **options):
         settings.add_session_config_entry("session.x64quantprecision", "1")
         loaded = ort.InferenceSession(quantized.SerializeToString(), settings)
         got = np.concatenate([loaded.run(None, feed)[0] for feed in feeds], None)
-        found.append(decibels(run(model, feeds)[0], got))
-    return quantized, found
+        sqnrs.append(decibels(run(model, feeds)[0], got))
+    return quantized, sqnrs
 
 
 @pytest.mark.parametrize(
-    ("options", "least_db"),
+    ("options", "min_db"),
     [
         ({"target": "rknn"}, 30),
         ({"target": "openvino"} | INT8, 30),
@@ -47,16 +47,16 @@ def sqnr_at_each_level(net, model, **options):
     ],
     ids=str,
 )
-def test_each_form_at_opset_21(options, least_db):
+def test_each_form_at_opset_21(options, min_db):
     net = Net((4, 128), 21, batch=1)
-    _, found = sqnr_at_each_level(net, net.model(layers(net, net.x)), **options)
-    assert min(found) > max(least_db, max(found) - 3)
+    _, sqnrs = sqnr_at_each_level(net, net.model(layers(net, net.x)), **options)
+    assert min(sqnrs) > max(min_db, max(sqnrs) - 3)
 
 
 def test_a_size_budget_with_8_bit_weights_in_matmulnbits():
     net = Net((4, 128))
-    quantized, found = sqnr_at_each_level(net, net.model(layers(net, net.x)), budget_mb=0.06)
-    assert operators(quantized)["MatMulNBits"] == 3 and min(found) > 38
+    quantized, sqnrs = sqnr_at_each_level(net, net.model(layers(net, net.x)), budget_mb=0.06)
+    assert operators(quantized)["MatMulNBits"] == 3 and min(sqnrs) > 38
 
 
 def test_an_int8_subgraph_in_a_model_that_16_bits_raise_to_opset_21():
@@ -66,6 +66,6 @@ def test_an_int8_subgraph_in_a_model_that_16_bits_raise_to_opset_21():
     taken = net.body(lambda: [layers(net, x)])
     other = net.body(lambda: [net.op("ReduceMax", x, axes=[0])])
     model = net.model(net.op("If", is_taken, then_branch=taken, else_branch=other))
-    wide = [*ALL_STATIC, {"match": "first", "activation_dtype": "int16"}]
-    quantized, found = sqnr_at_each_level(net, model, operators=wide, **INT8)
-    assert quantized.opset_import[0].version == 21 and 30 < min(found) < 60
+    entries = [*ALL_STATIC, {"match": "first", "activation_dtype": "int16"}]
+    quantized, sqnrs = sqnr_at_each_level(net, model, operators=entries, **INT8)
+    assert quantized.opset_import[0].version == 21 and 30 < min(sqnrs) < 60

@@ -30,49 +30,51 @@ class Quantized:
         rounding = [n for n in self.nodes.values() if n.op_type.lower().endswith("quantizelinear")]
         self.scales, self.points = ([self.arrays[n.input[i]] for n in rounding] for i in (1, 2))
 
-    def maker(self, tensor):
+    def producer(self, tensor):
         return next((node for node in self.nodes.values() if tensor in node.output), None)
 
     def sources(self, name):
-        return [getattr(self.maker(tensor), "op_type", None) for tensor in self.nodes[name].input]
+        return [
+            getattr(self.producer(tensor), "op_type", None) for tensor in self.nodes[name].input
+        ]
 
     def readers(self, name):
         return [n.op_type for n in self.nodes.values() if self.nodes[name].output[0] in n.input]
 
 
-def test_tensorrt_rounds_the_inputs_of_layers_and_the_skip_of_a_residual():
-    found = Quantized(block_net, target="tensorrt")
-    assert all(point.dtype == np.int8 and not point.any() for point in found.points)
+def test_tensorrt_quantizes_the_inputs_of_layers_and_the_skip_of_a_residual():
+    result = Quantized(block_net, target="tensorrt")
+    assert all(point.dtype == np.int8 and not point.any() for point in result.points)
     for name, axis in {"stem": 0, "skip": 0, "second": 0, "up": 1, "head": 1}.items():
-        assert found.sources(name)[:2] == ["DequantizeLinear"] * 2
-        assert found.maker(found.nodes[name].input[1]).attribute[0].i == axis
-        assert all(found.arrays[bias].dtype == np.float32 for bias in found.nodes[name].input[2:])
-    assert found.sources("join") == ["DequantizeLinear", "Conv"]
-    assert [found.readers(name) for name in ("stem", "second", "join")] == [
+        assert result.sources(name)[:2] == ["DequantizeLinear"] * 2
+        assert result.producer(result.nodes[name].input[1]).attribute[0].i == axis
+        assert all(result.arrays[bias].dtype == np.float32 for bias in result.nodes[name].input[2:])
+    assert result.sources("join") == ["DequantizeLinear", "Conv"]
+    assert [result.readers(name) for name in ("stem", "second", "join")] == [
         ["Relu"],
         ["Add"],
         ["Relu"],
     ]
-    quantizers = [node for node in found.nodes.values() if node.op_type == "QuantizeLinear"]
-    assert len(quantizers) == 6 and all(found.arrays[n.input[1]].ndim == 0 for n in quantizers)
-    assert np.abs(stored_weights(found.model, "second")[0].astype(int)).max() == 127
-    assert found.sqnr > 35
+    quantizers = [node for node in result.nodes.values() if node.op_type == "QuantizeLinear"]
+    assert len(quantizers) == 6 and all(result.arrays[n.input[1]].ndim == 0 for n in quantizers)
+    assert np.abs(stored_weights(result.model, "second")[0].astype(int)).max() == 127
+    assert result.sqnr > 35
 
 
 @pytest.mark.parametrize("make", [residual_net, block_net])
 @pytest.mark.parametrize("power_of_two", [False, True])
 def test_npu_is_per_tensor_symmetric_int8_throughout(make, power_of_two):
-    found = Quantized(make, target="npu", power_of_two=power_of_two)
-    assert all(scale.ndim == 0 for scale in found.scales)
-    assert all(point.dtype in (np.int8, np.int32) and point == 0 for point in found.points)
-    assert (np.log2(found.scales) % 1 == 0).all() == power_of_two
-    for name, node in found.nodes.items():
+    result = Quantized(make, target="npu", power_of_two=power_of_two)
+    assert all(scale.ndim == 0 for scale in result.scales)
+    assert all(point.dtype in (np.int8, np.int32) and point == 0 for point in result.points)
+    assert (np.log2(result.scales) % 1 == 0).all() == power_of_two
+    for name, node in result.nodes.items():
         if node.op_type in ("Relu", "Clip"):
-            assert found.sources(name)[0] in ("Conv", "Add")
+            assert result.sources(name)[0] in ("Conv", "Add")
         elif not node.op_type.lower().endswith("quantizelinear"):
-            assert set(found.sources(name)) <= {"DequantizeLinear", "MatMul"}
-    assert found.maker(found.model.graph.output[0].name).op_type == "DequantizeLinear"
-    assert found.sqnr > 28
+            assert set(result.sources(name)) <= {"DequantizeLinear", "MatMul"}
+    assert result.producer(result.model.graph.output[0].name).op_type == "DequantizeLinear"
+    assert result.sqnr > 28
 
 
 def test_capabilities_of_a_target_and_of_a_model():

@@ -1,4 +1,4 @@
-"""What ONNX Runtime runs in float, a default session of it also runs quantized."""
+"""If ONNX Runtime runs a float model, a default session also runs its quantized form."""
 
 import numpy as np
 import onnx
@@ -26,12 +26,12 @@ def between_convs(opset, middle=lambda net, y: y):
     return net, model
 
 
-def quantized(net, model, least_db=25, **options):
+def quantized(net, model, min_db=25, **options):
     feeds = net.feeds(8)
     module = ptqflow.quantize(model, feeds, **{"mode": "static"} | options)
     assert "float" not in precisions(module).values()
     # Only the default target's weights are safe on a CPU without VNNI.
-    assert sqnr(model, module.mod, feeds, exact="target" in options) > least_db
+    assert sqnr(model, module.mod, feeds, exact="target" in options) > min_db
     return module.mod
 
 
@@ -62,7 +62,7 @@ def test_the_modules_defaults_and_int8_beside_int4():
     quantized(*between_convs(13, mixer), 15, activation_dtype="int8", operators=int4)
 
 
-def test_a_matmul_of_free_size_needs_no_fence():
+def test_a_matmul_of_free_size_needs_no_fusion_barrier():
     net = Net((12, C), 21)
     model = net.model(net.linear(net.x, C, C))
     assert "Sum" not in operators(quantized(net, model, activation_dtype="int8"))
@@ -125,13 +125,13 @@ OF_OPSET_28 = {
 
 
 @pytest.mark.parametrize(
-    ("options", "least_db"), [({}, 25), ({"mode": "dynamic"}, 35), (INT4, 15)], ids=str
+    ("options", "min_db"), [({}, 25), ({"mode": "dynamic"}, 35), (INT4, 15)], ids=str
 )
 @pytest.mark.parametrize("uses", OF_OPSET_28)
-def test_an_opset_without_quantize_kernels(uses, options, least_db):
+def test_an_opset_without_quantize_kernels(uses, options, min_db):
     net, model = between_convs(28, OF_OPSET_28[uses])
     helper.set_model_props(model, {"author": "Ada"})
-    result = quantized(net, model, least_db, **options)
+    result = quantized(net, model, min_db, **options)
     assert (result.opset_import[0].version, metadata(result)["author"]) == (27, "Ada")
 
 
@@ -164,11 +164,11 @@ BEYOND_THE_CONVERTER = {
 
 
 @pytest.mark.parametrize(
-    ("options", "least_db"), [(INT4, 15), ({"activation_dtype": "int16"}, 25)], ids=str
+    ("options", "min_db"), [(INT4, 15), ({"activation_dtype": "int16"}, 25)], ids=str
 )
 @pytest.mark.parametrize("operator", BEYOND_THE_CONVERTER)
-def test_operators_that_the_converter_cannot_raise(operator, options, least_db):
-    quantized(*between_convs(*BEYOND_THE_CONVERTER[operator]), least_db, **options)
+def test_operators_that_the_converter_cannot_raise(operator, options, min_db):
+    quantized(*between_convs(*BEYOND_THE_CONVERTER[operator]), min_db, **options)
 
 
 @pytest.mark.parametrize(
