@@ -2,6 +2,7 @@ import copy
 import inspect
 import itertools
 import json
+import uuid
 
 import numpy as np
 import onnx
@@ -117,8 +118,8 @@ def test_every_combination_runs_on_integers(calibrated, arguments):
 
 
 def test_export_names_and_metadata(quantized, tmp_path):
-    for name, uuid in (("a", None), ("b", None), ("c", "release-7")):
-        quantized.export(tmp_path / name, uuid=uuid)
+    for name, chosen_id in (("a", None), ("b", None), ("c", "release-7")):
+        quantized.export(tmp_path / name, uuid=chosen_id)
     a, b, c = (metadata(onnx.load(tmp_path / f"{name}.onnx")) for name in "abc")
     assert uuid.UUID(a["ptqflow.uuid"]).version == 4 and a != b
     assert c == {"ptqflow.uuid": "release-7", "ptqflow.target": "x86"}
