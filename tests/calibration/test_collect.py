@@ -1,9 +1,7 @@
 import json
-import logging
 import tracemalloc
 
 import numpy as np
-import onnxruntime
 import pytest
 from nets import Net, residual_net
 
@@ -14,7 +12,6 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.loader import Loader
 from ptqflow.graph.files import load_model, save_model
 from ptqflow.graph.signature import inputs_of
-from ptqflow.runtime.session import CPU, CUDA, choose_providers
 from ptqflow.tasks.datasets.sources import read_source
 
 
@@ -29,9 +26,9 @@ def test_a_short_last_batch_does_not_skew_the_statistics():
     fixed, free = (
         calibrated((net := Net(batch=b)).model(net.stem()), data).statistics for b in (4, "N")
     )
-    for name, seen in free.items():
-        np.testing.assert_array_equal(fixed[name].histogram.counts, seen.histogram.counts)
-        assert fixed[name].zeros == seen.zeros
+    for name, entry in free.items():
+        np.testing.assert_array_equal(fixed[name].histogram.counts, entry.histogram.counts)
+        assert fixed[name].zeros == entry.zeros
 
 
 def test_a_short_batch_loses_no_step_of_a_tensor_whose_first_axis_is_time():
@@ -56,7 +53,7 @@ def test_memory_does_not_grow_with_the_samples():
         finally:
             tracemalloc.stop()
 
-    # The further samples alone are 24 MB.
+    # The 500 extra samples alone take 24 MB.
     assert peak(550) - peak(50) < 3e6
 
 
@@ -64,10 +61,10 @@ def test_stored_statistics_are_checked(tmp_path):
     net, model = residual_net()
     original = calibrated(model, net.feeds(4))
     original.save(tmp_path)
-    for name, seen in Calibration.load(tmp_path).statistics.items():
-        assert seen.maximum == original.statistics[name].maximum
+    for name, entry in Calibration.load(tmp_path).statistics.items():
+        assert entry.maximum == original.statistics[name].maximum
         np.testing.assert_array_equal(
-            seen.histogram.counts, original.statistics[name].histogram.counts
+            entry.histogram.counts, original.statistics[name].histogram.counts
         )
 
     save_model(load_model((other := Net()).model(other.stem())), tmp_path / "model.onnx")
@@ -78,12 +75,3 @@ def test_stored_statistics_are_checked(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(ptqflow.InputError, match="statistics format 99"):
         Calibration.load(tmp_path)
-
-
-def test_cuda_is_taken_when_present_and_its_absence_is_logged(monkeypatch, caplog):
-    caplog.set_level(logging.INFO)
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
-    assert choose_providers(["auto"]) == [CUDA, CPU] and not caplog.text
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
-    assert choose_providers(["auto"]) == [CPU]
-    assert "falling back to the CPU" in caplog.text

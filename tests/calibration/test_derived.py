@@ -9,7 +9,7 @@ from ptqflow.runtime.observe import tapped
 from ptqflow.runtime.session import Session
 
 
-def test_tensors_that_are_not_read_get_the_statistics_of_their_values():
+def test_tensors_that_are_not_fetched_get_the_statistics_of_their_values():
     net = Net((3, 8, 8))
     x = net.conv(net.x, 3, 8, gains=5)
     six = net.op("Clip", x, net.const(0), net.const(6))
@@ -23,9 +23,9 @@ def test_tensors_that_are_not_read_get_the_statistics_of_their_values():
 
     summarizer = Summarizer(model.graph, names)
     assert summarizer.fetched == [net.x, x, second, twice, turned]
-    found = summarizer({name: arrays[name] for name in summarizer.fetched})
-    assert found.keys() == arrays.keys()
+    derived = summarizer({name: arrays[name] for name in summarizer.fetched})
+    assert derived.keys() == arrays.keys()
     for name, array in arrays.items():
         direct = TensorStatistics.of(array)
-        assert vars(found[name]) | {"histogram": 0} == vars(direct) | {"histogram": 0}
-        assert np.array_equal(found[name].histogram.counts, direct.histogram.counts)
+        assert vars(derived[name]) | {"histogram": 0} == vars(direct) | {"histogram": 0}
+        assert np.array_equal(derived[name].histogram.counts, direct.histogram.counts)

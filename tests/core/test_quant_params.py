@@ -3,7 +3,7 @@ import onnx
 import pytest
 from nets import session
 
-from ptqflow.core.quant_params import Scheme, dynamic_qparams
+from ptqflow.core.quant_params import QuantParams, Scheme, dynamic_qparams, exact_step
 
 SCHEMES = [Scheme(dtype, symmetric) for dtype in ("int8", "uint8") for symmetric in (True, False)]
 
@@ -15,7 +15,7 @@ def runtime(signature, body):
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=repr)
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_arithmetic_is_onnx_runtimes(scheme, per_channel):
+def test_arithmetic_matches_onnx_runtime(scheme, per_channel):
     t, axis = scheme.dtype, "[5]" if per_channel else ""
     oracle = runtime(
         f"(float[5, N] x, float{axis} s, {t}{axis} z) => ({t}[5, N] q, float[5, N] y)",
@@ -24,31 +24,31 @@ def test_arithmetic_is_onnx_runtimes(scheme, per_channel):
     rng = np.random.default_rng(0)
     for _ in range(100):
         ends = np.sort(rng.normal(0, 10 ** rng.uniform(-6, 6), (2, 5, 1) if per_channel else 2), 0)
-        grid = scheme.fit(*ends)
+        qparams = scheme.fit(*ends)
         steps = np.hstack(
             [rng.uniform(-400, 400, (5, 200)), rng.integers(-300, 300, (5, 56)) + 0.5]
         )
-        x = (steps * grid.scale).astype(np.float32)
+        x = (steps * qparams.scale).astype(np.float32)
         shape = (5,) if per_channel else ()
-        feed = {"x": x, "s": grid.scale.reshape(shape), "z": grid.zero_point.reshape(shape)}
-        codes, values = oracle.run(None, feed)
-        np.testing.assert_array_equal(grid.quantize(x), codes)
-        np.testing.assert_array_equal(grid.dequantize(codes), values)
+        feed = {"x": x, "s": qparams.scale.reshape(shape), "z": qparams.zero_point.reshape(shape)}
+        qvalues, values = oracle.run(None, feed)
+        np.testing.assert_array_equal(qparams.quantize(x), qvalues)
+        np.testing.assert_array_equal(qparams.dequantize(qvalues), values)
 
 
 @pytest.mark.parametrize(
     "scheme", [*SCHEMES, Scheme("int8", True, 64), Scheme("uint8", False, 127)], ids=repr
 )
-def test_a_grid_holds_zero_and_its_range_to_half_a_step(scheme):
+def test_zero_is_exact_and_the_range_is_within_half_a_step(scheme):
     rng = np.random.default_rng(1)
     for _ in range(200):
         low, high = np.sort(rng.normal(rng.normal(), 1, 2) * 10 ** rng.uniform(-8, 8))
-        grid, x = scheme.fit(low, high), np.linspace(low, high, 97)
-        assert grid.fake_quantize(0.0) == 0
-        assert np.abs(grid.fake_quantize(x) - x).max() <= 0.501 * grid.scale
+        qparams, x = scheme.fit(low, high), np.linspace(low, high, 97)
+        assert qparams.fake_quantize(0.0) == 0
+        assert np.abs(qparams.fake_quantize(x) - x).max() <= 0.501 * qparams.scale
 
 
-def test_dynamic_grid_is_onnx_runtimes():
+def test_dynamic_parameters_match_onnx_runtime():
     oracle = runtime(
         "(float[N] x) => (uint8[N] q, float s, uint8 z)", "q, s, z = DynamicQuantizeLinear(x)"
     )
@@ -58,3 +58,15 @@ def test_dynamic_grid_is_onnx_runtimes():
         _, scale, zero_point = oracle.run(None, {"x": x})
         assert dynamic_qparams(x).scale == pytest.approx(scale, rel=1e-6)
         assert dynamic_qparams(x).zero_point == zero_point
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_an_exact_step_keeps_every_bit(dtype):
+    scheme, random = Scheme(dtype, symmetric=True), np.random.default_rng(0)
+    steps = np.append(random.integers(-127, 128, 20), 127)
+    for values in map(np.float32, ([0.3], [-7e-5], [0, 0], steps / 128)):
+        qparams = QuantParams(
+            scheme, np.float32(exact_step(values)), np.asarray(scheme.middle, dtype)
+        )
+        assert (qparams.fake_quantize(values) == values).all()
+    assert exact_step(np.float32([1, 0.3])) is None

@@ -4,22 +4,17 @@ import operator
 import numpy as np
 import pytest
 
-from ptqflow.core.quant_params import Scheme
-from ptqflow.core.ranges import choose_range
-from ptqflow.core.ranges.request import Use
 from ptqflow.core.statistics import TensorStatistics
-
-BYTE = Scheme("uint8", symmetric=False)
 
 
 def merged(parts):
     return functools.reduce(operator.add, map(TensorStatistics.of, parts))
 
 
-def assert_same(given, direct):
-    assert vars(given) | {"histogram": 0} == vars(direct) | {"histogram": 0}
-    assert given.histogram.exponent == direct.histogram.exponent
-    assert np.array_equal(given.histogram.counts, direct.histogram.counts)
+def assert_same(derived, direct):
+    assert vars(derived) | {"histogram": 0} == vars(direct) | {"histogram": 0}
+    assert derived.histogram.exponent == direct.histogram.exponent
+    assert np.array_equal(derived.histogram.counts, direct.histogram.counts)
 
 
 @pytest.mark.parametrize("ceiling", [np.inf, 6.0, 0.25])
@@ -40,8 +35,8 @@ def test_a_concats_statistics_follow_exactly_from_its_inputs(seed):
     rng = np.random.default_rng(seed)
     parts = [np.float32(rng.normal(seed, 10 ** rng.uniform(-3, 3), size)) for size in (40, 0, 9)]
     parts += [np.float32([[0, 0], [np.nan], [-np.inf, 1]][seed % 3])]
-    given = TensorStatistics.joined(list(map(TensorStatistics.of, parts)))
-    assert_same(given, TensorStatistics.of(np.concatenate(parts)))
+    derived = TensorStatistics.joined(list(map(TensorStatistics.of, parts)))
+    assert_same(derived, TensorStatistics.of(np.concatenate(parts)))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -63,48 +58,12 @@ def test_statistics_merge_exactly_in_any_order(seed):
 
 
 def test_zeros_and_non_finite_values_are_counted_apart():
-    seen = TensorStatistics.of(np.float32([0, -0.0, np.nan, -np.inf, 2, np.finfo(np.float32).min]))
-    assert (seen.zeros, seen.non_finite, seen.histogram.counts.sum(), seen.maximum) == (2, 2, 2, 2)
-
-
-@pytest.fixture(scope="module")
-def tailed():
-    return np.float32(np.random.default_rng(0).laplace(0, 1, (20, 20_000)))
-
-
-def test_minmax_average_and_percentile_are_numpys(tailed):
-    seen = merged(tailed)
-    assert choose_range(seen, "minmax", BYTE) == (tailed.min(), tailed.max())
-    assert choose_range(seen, "average", BYTE) == pytest.approx(
-        (tailed.min(1).mean(), tailed.max(1).mean())
+    statistics = TensorStatistics.of(
+        np.float32([0, -0.0, np.nan, -np.inf, 2, np.finfo(np.float32).min])
     )
-    assert choose_range(seen, "percentile", BYTE, 99) == pytest.approx(
-        np.percentile(tailed, [1, 99]), abs=0.01
-    )
-
-
-def test_entropy_cuts_off_a_far_outlier(tailed):
-    low, high = choose_range(merged([*tailed, np.float32([100])]), "entropy", BYTE)
-    assert -15 < low < -5 and 5 < high < 30
-
-
-def test_mse_rounds_better_than_minmax(tailed):
-    def error(method):
-        return np.square(
-            BYTE.fit(*choose_range(merged(tailed), method, BYTE)).fake_quantize(tailed) - tailed
-        ).mean()
-
-    assert error("mse") < 0.9 * error("minmax")
-
-
-def test_mse_keeps_pixels_exact():
-    pixels = np.float32(np.minimum(np.random.default_rng(0).exponential(20, 500_000).round(), 255))
-    pixels[0] = 255
-    grid = BYTE.fit(*choose_range(merged([pixels]), "mse", BYTE))
-    np.testing.assert_array_equal(grid.fake_quantize(pixels), pixels)
-
-
-def test_mse_spends_no_codes_where_the_response_is_flat(tailed):
-    silu = Use(lambda x: x / (1 + np.exp(-x)))
-    low, high = choose_range(merged(tailed * 4), "mse", BYTE, use=silu)
-    assert -9 < low < -3 and high > 30
+    assert (
+        statistics.zeros,
+        statistics.non_finite,
+        statistics.histogram.counts.sum(),
+        statistics.maximum,
+    ) == (2, 2, 2, 2)

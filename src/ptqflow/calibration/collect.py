@@ -15,7 +15,7 @@ from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.runtime.observe import Observer, accumulate, observe, run_observer
 from ptqflow.runtime.session import CPU, choose_providers
-from ptqflow.transforms.rescale import Entry
+from ptqflow.transforms.rescale import Entry, replay
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import single_threaded_blas
 
@@ -79,7 +79,7 @@ def apply_rescales(calibration: Calibration, entries: list[Entry]) -> Calibratio
     """Rescale a copy of the model, and drop the sensitivities and the outdated statistics."""
     model = calibration.model.clone()
     changed = choose.changed_tensors(model.graph, entries)
-    choose.replay(model, entries)
+    replay(model, entries)
     valid = {name: entry for name, entry in calibration.statistics.items() if name not in changed}
     return Calibration(model, valid, calibration.rescales + entries)
 

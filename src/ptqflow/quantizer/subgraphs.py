@@ -13,7 +13,6 @@ from ptqflow.backends.node_settings import options_inside
 from ptqflow.backends.target import Target
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions, RescaleOptions
-from ptqflow.calibration.rescaling.choose import replay
 from ptqflow.core.options import Mode, QuantizeOptions
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.verify import check_normalized
@@ -31,7 +30,7 @@ from ptqflow.quantizer.shared_weights import Pool, with_precisions, with_shared_
 from ptqflow.runtime.recording import Reached, inputs_reaching, typed
 from ptqflow.tasks.task import Task
 from ptqflow.transforms.normalize import normalize
-from ptqflow.transforms.rescale import Entry
+from ptqflow.transforms.rescale import Entry, replay
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -79,9 +79,8 @@ class Stepper:
         # Include each output's QuantizeLinear, so that integer kernels fuse and 8 bits are stored.
         for node in list(ordered):
             for consumer in node.successors():
-                if consumer.op_type == "QuantizeLinear" and not (
-                    consumer in self._done or _reruns(consumer)
-                ):
+                is_pending = consumer not in self._done and not _reruns(consumer)
+                if consumer.op_type == "QuantizeLinear" and is_pending:
                     ordered[consumer] = None
         return list(ordered)
 
@@ -94,7 +93,7 @@ class Stepper:
         part = extract_nodes(self._model, nodes, list(sources), outputs)
         for source, port in zip(sources, part.graph.inputs, strict=True):
             _declare(port, self._stored[source])
-        part.metadata_props[QUANTIZED_KEY] = ""
+        part.metadata_props[QUANTIZED_KEY] = ""  # So that a failure is not blamed on the data.
         session = Session(part, arithmetic=self._arithmetic)
         computed = {edit.name(value): StoredTensor() for value in outputs}
 

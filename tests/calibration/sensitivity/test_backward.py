@@ -64,8 +64,8 @@ CASES = {
     "power": lambda n: n.op("Pow", positive(n), n.x),
     "silu": lambda n: n.op("Mul", n.x, n.op("Sigmoid", n.x)),
     "erf and tanh": lambda n: n.op("Sub", n.op("Erf", n.x), n.op("Tanh", n.x)),
-    "softplus, by its slopes": lambda n: n.op("Softplus", n.x),
-    "gelu, by its slopes": lambda n: n.op("Gelu", n.x, domain="com.microsoft"),
+    "softplus, by central differences": lambda n: n.op("Softplus", n.x),
+    "gelu, by central differences": lambda n: n.op("Gelu", n.x, domain="com.microsoft"),
     "concat": lambda n: n.op("Concat", n.x, n.normal(1, 1, 7, 6), positive(n), axis=1),
     "slice, by its indices": lambda n: n.op(
         "Slice", n.x, n.ints(1), n.ints(6), n.ints(2), n.ints(2)
@@ -78,21 +78,21 @@ CASES = {
 }
 
 
-def gradient_and_slopes(build, directions):
-    """The input's gradient along a random seed, and the measured slopes in some directions."""
+def gradient_and_differences(build, directions):
+    """The input's gradient along a random seed, and finite differences in some directions."""
     net = Net(SHAPE, batch=1)
     proto, (feed,) = net.model(build(net)), net.feeds(1)
     model, runner = load_model(proto), session(proto)
     tensors = Session(tapped(model, list(edit.values_of(model.graph))), optimize=False).run(feed)
     seed = net.rng.normal(size=runner.run(None, feed)[0].shape).astype(np.float32)
-    found = Backward(model).gradients(tensors, {proto.graph.output[0].name: seed}, 0)
-    (gradient,) = (g.array for g in found if g.value.name == "x" and g.consumer is None)
+    gradients = Backward(model).gradients(tensors, {proto.graph.output[0].name: seed}, 0)
+    (gradient,) = (g.array for g in gradients if g.value.name == "x" and g.consumer is None)
 
-    def slope(direction):
+    def difference(direction):
         up, down = (runner.run(None, {"x": feed["x"] + s * direction})[0] for s in (1e-3, -1e-3))
         return float(((up - down) * seed).sum() / 2e-3)
 
-    return gradient, np.array(list(map(slope, directions)))
+    return gradient, np.array(list(map(difference, directions)))
 
 
 def directions(count):
@@ -100,10 +100,10 @@ def directions(count):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_gradient_is_the_measured_slope(name):
-    gradient, slopes = gradient_and_slopes(CASES[name], directions(6))
+def test_a_gradient_matches_finite_differences(name):
+    gradient, differences = gradient_and_differences(CASES[name], directions(6))
     predicted = (directions(6) * gradient).reshape(6, -1).sum(1)
-    assert np.linalg.norm(predicted - slopes) < 0.02 * np.linalg.norm(slopes)
+    assert np.linalg.norm(predicted - differences) < 0.02 * np.linalg.norm(differences)
 
 
 def recurrent(net):
@@ -124,5 +124,5 @@ WITH_NO_RULE = {
 
 @pytest.mark.parametrize("name", WITH_NO_RULE)
 def test_any_other_operator_passes_on_the_right_power(name):
-    gradient, slopes = gradient_and_slopes(WITH_NO_RULE[name], directions(200))
-    assert abs(10 * np.log10(np.square(gradient).sum() / np.square(slopes).mean())) < 3
+    gradient, differences = gradient_and_differences(WITH_NO_RULE[name], directions(200))
+    assert abs(10 * np.log10(np.square(gradient).sum() / np.square(differences).mean())) < 3

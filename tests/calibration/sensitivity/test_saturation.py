@@ -1,4 +1,4 @@
-"""The prediction, where errors are too large for slopes or refinement does not run."""
+"""The predicted noise, where errors are too large for gradients or refinement does not run."""
 
 import pytest
 from nets import Net, sqnr
@@ -19,10 +19,12 @@ def two_layers(between):
     return net.model(net.linear(hidden, 32, 32)), net.feeds(16)
 
 
-def share(model, feeds, noise):
+def factor(model, feeds, noise):
     samples = Samples.write(Batch(feed, [str(n)], [None]) for n, feed in enumerate(feeds))
-    seen = calibrate(normalize(load_model(model)), samples, CalibrateOptions(smooth="none"))
-    return saturation_factor(seen.model, seen.sensitivities, samples, seen.sizes, noise)
+    calibration = calibrate(normalize(load_model(model)), samples, CalibrateOptions(smooth="none"))
+    return saturation_factor(
+        calibration.model, calibration.sensitivities, samples, calibration.sizes, noise
+    )
 
 
 def ripples(net, x):
@@ -31,44 +33,44 @@ def ripples(net, x):
     return net.op("Add", x, net.op("Mul", waves, net.const(0.05)))
 
 
-def test_a_linear_model_shows_all_that_its_slopes_predict():
-    assert share(*two_layers(lambda net, x: x), noise=0.01) == pytest.approx(1, abs=0.1)
+def test_a_linear_model_has_the_noise_that_its_gradients_predict():
+    assert factor(*two_layers(lambda net, x: x), noise=0.01) == pytest.approx(1, abs=0.1)
 
 
-def test_steep_and_bounded_ripples_show_little():
-    assert share(*two_layers(ripples), noise=0.3) < 0.1
+def test_steep_and_bounded_ripples_saturate():
+    assert factor(*two_layers(ripples), noise=0.3) < 0.1
 
 
 def test_a_random_draw_is_not_taken_for_error():
     def noisy(net, x):
         return net.op("Add", ripples(net, x), net.op("RandomNormalLike", x, scale=0.5))
 
-    assert share(*two_layers(noisy), noise=0.3) < 0.1
+    assert factor(*two_layers(noisy), noise=0.3) < 0.1
 
 
 def test_a_constant_output_is_left_out():
     net = Net((64, 32))
     y = net.linear(ripples(net, net.linear(net.x, 32, 32)), 32, 32)
-    assert share(net.model(y, net.normal(20, 4)), net.feeds(16), noise=0.3) < 0.1
+    assert factor(net.model(y, net.normal(20, 4)), net.feeds(16), noise=0.3) < 0.1
 
 
-def test_no_trial_where_errors_would_change_a_pick():
+def test_nothing_is_measured_where_errors_would_change_a_decision():
     def picked(net, x):
         return net.op("TopK", ripples(net, x), net.ints(32), outputs=2)[0]
 
-    assert share(*two_layers(picked), noise=0.3) == 1
+    assert factor(*two_layers(picked), noise=0.3) == 1
 
 
-def test_the_summary_predicts_what_shows(monkeypatch):
+def test_the_summary_predicts_the_saturated_noise(monkeypatch):
     model, feeds = two_layers(ripples)
 
     def miss():
         module = ptqflow.quantize(model, feeds, mode="weights", weight_dtype="int4", effort="fast")
         return sqnr(model, module.mod, feeds) - module.summary["predicted"]["sqnr_db"]
 
-    with_trial = miss()
+    corrected = miss()
     monkeypatch.setattr(outlook, "saturation_factor", lambda *_: 1.0)
-    assert abs(with_trial) < 6 < miss() - 6
+    assert abs(corrected) < 6 < miss() - 6
 
 
 def test_effort_fast_is_not_credited_with_refinement():

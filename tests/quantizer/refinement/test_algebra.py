@@ -23,8 +23,8 @@ def test_two_triangular_solves_invert_the_sorted_matrix(groups, size):
 def test_integer_products_hold_for_columns_of_any_size():
     sizes = np.float32(np.geomspace(1e-6, 1e6, MIN_INTEGER_INPUTS))
     rows = np.float32(RANDOM.normal(size=(1, 2000, MIN_INTEGER_INPUTS)))
-    errors, products = rows[..., :3].copy(), Gram(rows * sizes)
+    errors, gram = rows[..., :3].copy(), Gram(rows * sizes)
     exact = rows[0].T @ rows[0]
-    np.testing.assert_allclose(products.matrix()[0] / np.outer(sizes, sizes), exact, atol=8)
-    (found,) = products.cross(errors, [slice(None)])
-    np.testing.assert_allclose(found[0] / sizes[:, None], exact[:, :3], atol=8)
+    np.testing.assert_allclose(gram.matrix()[0] / np.outer(sizes, sizes), exact, atol=8)
+    (cross,) = gram.cross(errors, [slice(None)])
+    np.testing.assert_allclose(cross[0] / sizes[:, None], exact[:, :3], atol=8)

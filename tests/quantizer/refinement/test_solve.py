@@ -23,35 +23,35 @@ def problem(groups, count, inputs, outputs=16, noise=0.0, decay=1):
     rng = np.random.default_rng(0)
     mixing = rng.normal(size=(groups, inputs, inputs)) / np.arange(1, inputs + 1)[:, None] ** decay
     clean = np.float32(rng.normal(size=(groups, count + 500, inputs)) @ mixing + 1)
-    seen = clean + np.float32(rng.normal(0, noise, clean.shape))
+    noisy = clean + np.float32(rng.normal(0, noise, clean.shape))
     matrix = np.float32(rng.normal(size=(groups, outputs, inputs)))
     wanted, bias = clean @ matrix.swapaxes(1, 2), np.zeros(groups * outputs, np.float32)
 
     def score(techniques, taps=1):
-        given = seen[:, :count].copy(), wanted[:, :count].copy()
-        result = solve_layer(matrix, bias, *given, fit_qparams, techniques, taps=taps)
-        got = seen[:, count:] @ result.qparams.dequantize(result.qvalues).swapaxes(1, 2)
+        X_and_Y = noisy[:, :count].copy(), wanted[:, :count].copy()
+        result = solve_layer(matrix, bias, *X_and_Y, fit_qparams, techniques, taps=taps)
+        got = noisy[:, count:] @ result.qparams.dequantize(result.qvalues).swapaxes(1, 2)
         return decibels(wanted[:, count:], got + result.bias.reshape(groups, 1, -1))
 
     return score
 
 
-def test_rounding_is_gptqs():
+def test_rounding_matches_the_reference_gptq():
     rng = np.random.default_rng(0)
     rows = np.float32(rng.normal(size=(1, 600, 150)) @ rng.normal(size=(150, 150)))
     matrix = np.float32(rng.normal(size=(1, 6, 150)))
     hessian = Hessian(rows, 0.01, np.square(rows).sum(1).mean(1, keepdims=True))
-    grid = fit_qparams(matrix, None, 1.0)
+    qparams = fit_qparams(matrix, None, 1.0)
 
     order = hessian.order[0, ::-1]
     H = (rows[0].T.astype(float) @ rows[0] + np.diag(hessian.ridge[0]))[np.ix_(order, order)]
     U, W = np.linalg.cholesky(np.linalg.inv(H)).T, matrix[0][:, order].astype(float)
     expected = np.empty(W.shape, np.int8)
     for k in range(150):
-        codes = grid.quantize(W[None, :, k : k + 1])
-        expected[:, order[k]] = codes[0, :, 0]
-        W[:, k:] -= np.outer((W[:, k] - grid.dequantize(codes)[0, :, 0]) / U[k, k], U[k, k:])
-    np.testing.assert_array_equal(hessian.round(matrix, grid)[0], expected)
+        qvalues = qparams.quantize(W[None, :, k : k + 1])
+        expected[:, order[k]] = qvalues[0, :, 0]
+        W[:, k:] -= np.outer((W[:, k] - qparams.dequantize(qvalues)[0, :, 0]) / U[k, k], U[k, k:])
+    np.testing.assert_array_equal(hessian.round(matrix, qparams)[0], expected)
 
 
 @pytest.mark.parametrize(("groups", "inputs", "outputs"), [(1, 64, 16), (4, 36, 8), (32, 9, 1)])
@@ -94,7 +94,7 @@ def test_fewer_samples_than_inputs_do_no_harm(count):
     assert score(Techniques()) > score(Techniques(False, False, False, True)) - 0.2
 
 
-def test_wide_layers_are_rounded_in_blocks(monkeypatch):
+def test_wide_layers_are_rounded_in_chunks(monkeypatch):
     monkeypatch.setattr(solve, "MAX_CHUNK_INPUTS", 50)
     score = problem(1, 2000, 128)
     assert score(Techniques()) > score(Techniques(False, True, False, True)) + 2
@@ -112,7 +112,7 @@ def test_a_conv_that_is_fitted_in_halves_keeps_most_of_each_gain(monkeypatch, gr
 
 @pytest.mark.parametrize("limit", ["MAX_UNSPLIT_CONV_INPUTS", "MAX_CHUNK_INPUTS"])
 @pytest.mark.parametrize("faint", [1e-2, 1e-4])
-def test_a_part_of_faint_inputs_keeps_its_weights(monkeypatch, limit, faint):
+def test_a_chunk_of_faint_inputs_keeps_its_weights(monkeypatch, limit, faint):
     monkeypatch.setattr(solve, limit, 100)
     rng = np.random.default_rng(0)
     is_faint = np.tile(np.arange(16) >= 6, 9)
@@ -130,16 +130,16 @@ def test_a_part_of_faint_inputs_keeps_its_weights(monkeypatch, limit, faint):
 def test_halves_hold_whole_channels_the_strongest_first(monkeypatch):
     monkeypatch.setattr(solve, "MAX_UNSPLIT_CONV_INPUTS", 4)
     energy = np.float32([[1, 9, 2, 8, 1, 9, 2, 8]])
-    assert [list(block) for block in solve._chunks(energy, taps=2)] == [[1, 3, 5, 7], [0, 2, 4, 6]]
+    assert [list(chunk) for chunk in solve._chunks(energy, taps=2)] == [[1, 3, 5, 7], [0, 2, 4, 6]]
     assert solve._chunks(energy, taps=1) == [slice(None)]
 
 
 @pytest.mark.parametrize("channels", [1, 3, 4096])
-def test_no_block_is_too_wide_however_long_the_kernel(channels):
+def test_no_chunk_is_too_wide_however_long_the_kernel(channels):
     inputs = 3 * 4096
-    blocks = solve._chunks(np.ones((1, inputs), np.float32), taps=inputs // channels)
-    assert max(map(len, blocks)) <= solve.MAX_CHUNK_INPUTS
-    assert sorted(np.concatenate(blocks)) == list(range(inputs))
+    chunks = solve._chunks(np.ones((1, inputs), np.float32), taps=inputs // channels)
+    assert max(map(len, chunks)) <= solve.MAX_CHUNK_INPUTS
+    assert sorted(np.concatenate(chunks)) == list(range(inputs))
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "weights", "weight_dtype": "int4"}])

@@ -53,7 +53,7 @@ def test_layers_downstream_of_a_decision_are_refined_on_their_own_rows(select, m
 
 
 def second_stage():
-    """A Conv and a Gemm on the bright channels of a picture, of which there may be none."""
+    """A Conv and a Gemm on the bright channels of an image, of which there may be none."""
     net = Net((8, 6, 6), batch=1)
     brightness = net.op("ReduceMean", net.x, axes=[0, 2, 3], keepdims=0)
     kept = net.op("Greater", brightness, net.const(0))
@@ -73,7 +73,7 @@ def test_samples_with_no_detections(target):
     assert figures["sqnr_db"] > 25 and figures["changed_length"] == 0
 
 
-def test_changed_lengths_are_counted_and_said(warnings_of):
+def test_changed_lengths_are_counted_and_reported(warnings_of):
     net = Net(batch=1)
     scores = net.op("Reshape", net.conv(net.stem(32), 32, 1), net.ints(-1))
     model = net.model(net.op("Gather", scores, over_a_threshold(net, scores)))
@@ -90,7 +90,7 @@ def test_changed_lengths_are_counted_and_said(warnings_of):
     assert figures["same_length_sqnr_db"] == pytest.approx(alike, abs=0.01)
 
 
-def test_masks_shapes_and_spelled_out_activations_decide_nothing():
+def test_masks_shapes_and_decomposed_activations_decide_nothing():
     net = Net((4, 8))
     y = net.linear(net.op("Where", net.op("Greater", net.x, net.const(0)), net.x, net.x), 8, 8)
     y = net.op("Where", net.op("Greater", y, net.const(0)), y, net.op("Exp", y))

@@ -19,7 +19,7 @@ from ptqflow.calibration.rescaling.smoothquant import choose_factors
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
-from ptqflow.transforms.rescale import PER_TOKEN, Entry, apply, apply_all
+from ptqflow.transforms.rescale import PER_TOKEN, Entry, apply
 
 # A quarter of a dB. A smaller predicted gain is within the error of the prediction.
 MIN_GAIN = 1.06
@@ -63,11 +63,6 @@ def changed_tensors(graph: ir.Graph, entries: list[Entry]) -> set[str]:
             changed += [*group.tensors, *(Layer.required(node).output for node in group.producers)]
             changed += [node.outputs[0] for node in (*group.producers, *group.consumers)]
     return set(map(edit.name, changed))
-
-
-def replay(model: ir.Model, rescales: list[Entry]) -> None:
-    """Apply recorded rescales in place, skipping any that match no group of the model."""
-    apply_all(model, find_groups(model.graph), rescales)
 
 
 def _mode(group: ChannelGroup, options: RescaleOptions) -> str:

@@ -107,7 +107,11 @@ class Timing:
         return table.kernel + size * table.dequantize + unfused
 
     def total(self, graph: ir.Graph, precision: Callable[[ir.Node], str]) -> float:
-        """A whole run's time on ONNX Runtime's CPU kernels, for a given precision of each node."""
+        """A whole run's time on ONNX Runtime's CPU kernels, for a given precision of each node.
+
+        The profiler fits this sum. The solver adds up the same terms by the target's own rules
+        of fusion and conversion, in `estimate.py`.
+        """
         layers = {layer.node: layer for layer in layers_of(graph)}
         biases = {layer.bias_add for layer in layers.values()}
         integer = {node for node in graph if precision(node) == "integer"} - biases

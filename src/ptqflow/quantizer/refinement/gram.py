@@ -1,7 +1,7 @@
 """The products X^T X and X^T R over all positions, for a layer's inputs X and residual R.
 
-A wide layer's are computed in integers, which is up to three times as fast. That rounding adds at
-most a few percent to each input's energy, less than the damping that such a layer gets anyway.
+For a layer with many inputs they are computed in integers, up to three times as fast. The rounding
+adds at most a few percent to each input's energy, less than the damping that such a layer gets.
 """
 
 import functools

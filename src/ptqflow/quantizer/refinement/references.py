@@ -16,11 +16,11 @@ from ptqflow.quantizer.refinement.solve import Clamp
 from ptqflow.runtime.observe import run_observer
 from ptqflow.utils.spool import Slot, Spool
 
-# A least-squares fit needs several positions for each unknown. More cost time and memory.
+# A least-squares fit needs several positions for each unknown. Each takes time and memory.
 POSITIONS_PER_INPUT, MIN_POSITIONS = 4, 4096
 # Each channel of a depthwise Conv has only a few weights to fit.
 MIN_DEPTHWISE_POSITIONS = 1024
-# A thorough fit trades this many times the work for a little less overfitting.
+# A thorough fit takes this many times the positions: it is slower, and overfits less.
 THOROUGH_FACTOR = 4
 # Neither X nor Y may exceed 256 MB of float32.
 MAX_ELEMENTS = 64_000_000
@@ -35,6 +35,7 @@ class References:
         self._model, self._thorough, self._spool = model, thorough, Spool()
         self._layers = layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
         self._counts = {layer.name: [0] * len(samples) for layer in layers}
+        # By batch and layer: where the recorded rows are on disk.
         self._slots: list[dict[str, list[Slot]]] = [{} for _ in range(len(samples))]
         self._positions: dict[tuple[str, int, int], np.ndarray] = {}
         clamps = {layer.name: _clamp_downstream(layer) for layer in layers}

@@ -64,8 +64,9 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
         if X.shape[1] < 2 or not np.isfinite(X).all():
             return nearest
         steps = allowed[layer.name]
-        if not fit_qparams.scheme.is_uniform:
+        if not fit_qparams.scheme.is_uniform:  # Clipping gains float8 no precision.
             steps = dataclasses.replace(steps, range_search=False)
+        # The rows are unpaired too if quantization has changed a tensor's length.
         if layer.name in unpaired or counts != references.counts(layer):
             Y, clamp = float_outputs(layer, X), None
             steps = dataclasses.replace(steps, regression=False)

@@ -9,7 +9,6 @@ from ptqflow.backends.times import CPU_TIMES
 from ptqflow.calibration import collect
 from ptqflow.calibration.collect import calibrate, with_rescales
 from ptqflow.calibration.options import CalibrateOptions
-from ptqflow.core.quant_params import QuantParams, Scheme, exact_step
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.files import load_model, to_proto
 from ptqflow.transforms.normalize import normalize
@@ -18,14 +17,14 @@ CHANNELS = 16
 GAINS = np.geomspace(0.1, 4, CHANNELS)
 
 
-def gated_net(gate="Sigmoid", gains=GAINS, rank=2, width=192, shown=False):
-    """A Conv whose quiet channels matter as much as its loud ones, and more work behind it."""
+def gated_net(gate="Sigmoid", gains=GAINS, rank=2, width=192, is_output=False):
+    """A Conv whose quiet channels matter as much as its loud ones, then a gate and more Convs."""
     net = Net((3, *[12] * rank))
     x = net.conv(net.x, 3, CHANNELS, gains=gains, rank=rank)
     y = net.op("HardSwish", x) if gate == "HardSwish" else net.op("Mul", x, net.op(gate, x))
     y = net.conv(y, CHANNELS, CHANNELS, group=CHANNELS, gains=1 / gains, rank=rank)
     y = net.conv(net.conv(y, CHANNELS, width, rank=rank), width, 48, rank=rank)
-    return net, net.model(y, *([x] if shown else []))
+    return net, net.model(y, *([x] if is_output else []))
 
 
 def through_gates(module):
@@ -40,8 +39,8 @@ def test_quiet_channels_survive_a_gate_on_integers(gate, rank):
     equalized = ptqflow.quantize(model, feeds)
     assert len(through_gates(equalized)) == 1
     assert set(precisions(equalized).values()) == {"integer"}
-    found = kernels(equalized.mod)
-    assert (found["QLinearMul"], found["Mul"], found["DequantizeLinear"]) == (2, 0, 1)
+    counts = kernels(equalized.mod)
+    assert (counts["QLinearMul"], counts["Mul"], counts["DequantizeLinear"]) == (2, 0, 1)
     assert sqnr(model, equalized.mod, unseen) > sqnr(model, plain.mod, unseen) + 6
 
 
@@ -108,7 +107,7 @@ def test_a_plan_recovers_the_rewrite(tmp_path):
 
 @pytest.mark.parametrize(
     "case",
-    [{"gains": np.ones(CHANNELS)}, {"shown": True}],
+    [{"gains": np.ones(CHANNELS)}, {"is_output": True}],
     ids=["even channels", "read elsewhere"],
 )
 def test_no_mul_is_added_where_it_would_not_pay_or_not_be_exact(case):
@@ -121,13 +120,3 @@ def test_no_mul_is_added_on_a_device_where_it_is_slow(tmp_path):
     replace(CPU_TIMES, arithmetic_integer=100).save(table := tmp_path / "times.json", "a device")
     module = ptqflow.quantize(model, net.feeds(), profile=table, operators=ALL_STATIC)
     assert through_gates(module) == []
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "int8"])
-def test_an_exact_step_keeps_every_bit(dtype):
-    scheme, random = Scheme(dtype, symmetric=True), np.random.default_rng(0)
-    steps = np.append(random.integers(-127, 128, 20), 127)
-    for values in map(np.float32, ([0.3], [-7e-5], [0, 0], steps / 128)):
-        grid = QuantParams(scheme, np.float32(exact_step(values)), np.asarray(scheme.middle, dtype))
-        assert (grid.fake_quantize(values) == values).all()
-    assert exact_step(np.float32([1, 0.3])) is None

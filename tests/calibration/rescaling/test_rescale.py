@@ -11,12 +11,12 @@ from ptqflow.transforms.normalize import normalize
 
 GAINS = np.geomspace(1, 100, 16)
 
-# Without rescales these models are under the floor.
+# Without rescales these models would be refused for their low SQNR.
 ANY_STATIC = {"operators": ALL_STATIC, "min_sqnr_db": None}
 
 
 def rescaled(model, feeds, variant=0, **options):
-    """With one of the rescales that calibration only proposes, too."""
+    """Calibrate, apply proposal number `variant` too, and check that the outputs are unchanged."""
     samples = Samples.write(Batch(feed, ["sample"], [None]) for feed in feeds)
     result = calibrate(normalize(load_model(model)), samples, CalibrateOptions(**options))
     if proposed := [p for p in result.proposals if not p.for_per_tensor_weights]:
@@ -79,7 +79,7 @@ def outlier_channels(also_residual):
 
 
 @pytest.mark.parametrize(("also_residual", "muls"), [(False, 0), (True, 1)])
-def test_smoothing_folds_into_the_norm_or_takes_one_mul_for_all_readers(also_residual, muls):
+def test_smoothing_folds_into_the_norm_or_takes_one_mul_for_all_consumers(also_residual, muls):
     net, model = outlier_channels(also_residual)
     feeds = net.feeds()
     proto, (entry,) = rescaled(model, feeds)
