@@ -18,6 +18,7 @@ from released.frozen import (
 from released.models import other_tensors
 
 import ptqflow
+from ptqflow.calibration.collect import with_sensitivities
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import Plan
@@ -137,9 +138,13 @@ def test_a_time_table_keeps_its_rates():
 
 
 @each_release
-def test_saving_statistics_again_gives_the_released_layout(release, tmp_path):
-    Calibration.load(stored := release / "statistics").save(tmp_path)
-    assert read_document(tmp_path, "statistics") == read_document(stored, "statistics")
+def test_saving_statistics_again_keeps_their_content_and_adds_what_was_missing(release, tmp_path):
+    stored, samples = release / "statistics", Samples.open(release / "samples")
+    with_sensitivities(Calibration.load(stored), samples).save(tmp_path)
+    rescaling = {"equalize": "auto", "smooth": "auto", "smooth_alpha": None}
+    expected = {"rescaling": rescaling, "proposals": []} | read_document(stored, "statistics")
+    assert read_document(tmp_path, "statistics") == expected
+    assert Calibration.load(tmp_path).sensitivities.weights
     for file in stored.glob("*.npz"):
         np.testing.assert_equal(read_arrays(tmp_path / file.name), read_arrays(file))
 
