@@ -18,7 +18,7 @@ test: .venv/installed
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile
 
 # Needs Debian, with chromium, espeak-ng, qemu-aarch64, unshare and ip on the PATH. It downloads a
-# few small models, and the vendors' runtimes, each under its own licence: see docs/targets.md.
+# few small models, and the vendors' runtimes, whose licences are in docs/guides/targets.md.
 test-full: .venv/installed-full build/runtimes/installed
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder -m full
 
@@ -26,7 +26,7 @@ test-full: .venv/installed-full build/runtimes/installed
 test-rknn: .venv/installed build/runtimes/rknn/python
 	"$(BIN)/pytest" -m rknn
 
-# ARGS names the folders of images, and may pick models: see docs/benchmarks.md.
+# ARGS names the folders of images, and may pick models: see docs/contributing.md.
 suite: .venv/installed
 	"$(BIN)/python" -m benchmarks.suite $(ARGS)
 

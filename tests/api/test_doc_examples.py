@@ -12,13 +12,14 @@ TESTED_ELSEWHERE = ("extending.md", "pipeline.md")
 
 PAGES = [
     page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     if "```python" in page.read_text() and page.name not in TESTED_ELSEWHERE
 ]
 
 
 def test_the_stage_script_in_the_docs_is_the_real_one():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/pipeline.md").read_text(), re.S)
+    page = (ROOT / "docs/guides/pipeline.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert example in (ROOT / "stages/calibrate.py").read_text()
 
 

@@ -34,5 +34,6 @@ def _target(name: str | None) -> Target:
     wanted = f"target {name}" if name else "any target"
     raise InputError(
         f"This machine is not the hardware of {wanted}, so its times would mislead.\n"
-        "Profile on the device if it is a CPU, or write the table by hand: see docs/speed.md."
+        "Profile on the device if it is a CPU, or write the table by hand: "
+        "see docs/guides/accuracy.md."
     )

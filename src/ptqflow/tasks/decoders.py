@@ -1,4 +1,4 @@
-"""Decode a detector's raw outputs into boxes. docs/tasks.md gives each decoder's layout."""
+"""Decode a detector's raw outputs into boxes. docs/guides/tasks.md gives each decoder's layout."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -58,4 +58,5 @@ def test_wrong_keywords_are_refused_before_any_data_is_read(tmp_path):
 
 
 def test_the_manual_names_every_rate():
-    assert set(RATES) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/speed.md").read_text()))
+    page = (ROOT / "docs/stored-formats.md").read_text()
+    assert set(RATES) <= set(re.findall(r"`(\w+)`", page))

@@ -25,7 +25,7 @@ def no_recipe(ports: list[Port], config: ModelConfig, may_try_auto: bool) -> Inp
     return InputError(
         f"Images and raw pixels need a recipe. None is named{files}.\n"
         f"{auto}{fitting if names else 'No built-in recipe fits its shapes, so'} write a recipe "
-        f"with its {', '.join(WHOLE_RECIPE)}: see docs/own-model.md."
+        f"with its {', '.join(WHOLE_RECIPE)}: see docs/guides/own-model.md."
     )
 
 
