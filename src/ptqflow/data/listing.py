@@ -11,7 +11,7 @@ from pathlib import Path
 from ptqflow.data.entries import Entry
 from ptqflow.data.files import folders
 from ptqflow.data.files.tables import read_rows
-from ptqflow.data.labels.dataset_yaml import is_dataset_yaml, split_sources
+from ptqflow.data.labels.yolo import is_dataset_yaml, split_sources
 from ptqflow.data.list_files import LIST_SUFFIXES, kind_of_rows, listed_entries
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import PathLike

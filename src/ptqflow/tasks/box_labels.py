@@ -8,8 +8,7 @@ from ptqflow.data.files.text import whole_number
 from ptqflow.data.labels.attach import SORTED
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.coco import GIVE_CLASSES
-from ptqflow.data.labels.public_datasets import COCO_ID_COUNT, COCO_IDS
+from ptqflow.data.labels.coco import COCO_ID_COUNT, COCO_IDS, GIVE_CLASSES
 from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.utils.errors import InputError, listing
 

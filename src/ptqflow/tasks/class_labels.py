@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow.data.entries import Entry
-from ptqflow.data.files.parquet import class_names
+from ptqflow.data.files.tables import class_names
 from ptqflow.data.files.text import folded, whole_number
 from ptqflow.data.labels import attach
-from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.public_datasets import IMAGENET_CLASSES, imagenet_classes
+from ptqflow.data.labels.classes import IMAGENET_CLASSES, Classes, imagenet_classes
 from ptqflow.graph.signature import Port
 from ptqflow.tasks.label_context import LabelContext, Splits, label_error, unlabelled
 from ptqflow.utils.errors import InputError, listing

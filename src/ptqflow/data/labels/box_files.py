@@ -13,10 +13,10 @@ from ptqflow.data.labels.box_tables import read_box_table
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import read_coco
-from ptqflow.data.labels.dataset_yaml import classes_above
 from ptqflow.data.labels.file_index import FileIndex
 from ptqflow.data.labels.nearby import PROBED_SAMPLES, LabelFile
 from ptqflow.data.labels.voc import read_voc, voc_files
+from ptqflow.data.labels.yolo import classes_above
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)

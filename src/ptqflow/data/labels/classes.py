@@ -1,13 +1,16 @@
 """Class names in the order of a model's outputs."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from ptqflow.data.files.text import folded, whole_number
 from ptqflow.data.labels.class_lists import read_class_list
 from ptqflow.utils.errors import InputError, listing
+
+IMAGENET_CLASSES = 1000
 
 
 class Classes:
@@ -95,3 +98,23 @@ def _key(text: str) -> str:
     """7, 007 and 7.0 are one id."""
     number = whole_number(text)
     return folded(text) if number is None else str(number)
+
+
+def imagenet_classes(labels: Collection[str], named: Classes | None, count: int) -> Classes | None:
+    """Return ImageNet-1k's classes if all labels are its WordNet ids.
+
+    `count` is the number of the model's scores, and `named` the model's own class names.
+    """
+    ids = _imagenet_ids()
+    if not labels or not set(ids).issuperset(label.lower() for label in labels):
+        return None
+    # TensorFlow's models have a background class in front.
+    ids = ["background"] * (count - len(ids)) + ids
+    if named and len(named.names) == len(ids):
+        ids = [f"{wnid} {name}" for wnid, name in zip(ids, named.names, strict=True)]
+    return Classes(ids, "ImageNet's classes")
+
+
+@functools.cache
+def _imagenet_ids() -> list[str]:
+    return Path(__file__).with_name("imagenet_ids.txt").read_text(encoding="ascii").split()

@@ -10,11 +10,14 @@ from typing import Any
 from ptqflow.data.files.text import whole_number
 from ptqflow.data.labels.boxes import Boxes, refuse_normalized
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.public_datasets import COCO_IDS
 from ptqflow.utils.errors import InputError, brief, listing
 
 log = logging.getLogger(__name__)
 
+# COCO's 80 classes have ids up to 90. DETR has a score for each id, while YOLO counts 0 to 79.
+COCO_GAPS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+COCO_ID_COUNT = 91
+COCO_IDS = [number for number in range(COCO_ID_COUNT) if number not in COCO_GAPS]
 GIVE_CLASSES = "Set data.classes to a file of all the model's classes, one a line, in its order."
 
 

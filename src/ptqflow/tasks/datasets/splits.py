@@ -9,7 +9,7 @@ from ptqflow.data.checks import check_calibration, without_overlap
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.dataset_yaml import dataset_classes, is_dataset_yaml
+from ptqflow.data.labels.yolo import dataset_classes, is_dataset_yaml
 from ptqflow.data.listing import list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
