@@ -49,10 +49,10 @@ def test_calls_that_overlap_keep_blas_on_one_thread_until_the_last_one_ends():
     with parallel.single_threaded_blas():
         assert threads() == {1}
     with threadpool_limits(2, "blas"):
-        own = threads()
+        before = threads()
         first, second = parallel.single_threaded_blas(), parallel.single_threaded_blas()
         first.__enter__()
         with second:
             first.__exit__(None, None, None)
             assert threads() == {1}
-        assert threads() == own
+        assert threads() == before

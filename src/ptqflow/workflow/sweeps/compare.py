@@ -106,7 +106,7 @@ def write_table(sweep: Sweep, path: Path) -> None:
 
 
 def promotion_command(point: Point) -> str:
-    """The `dvc exp run` that turns today's params.yaml into the point's settings."""
+    """The `dvc exp run` that turns the current params.yaml into the point's settings."""
     # A setting that the point's record lacks was added later, and takes its default.
     # The round trip through JSON turns tuples into lists, as they are in the record.
     current, wanted = (

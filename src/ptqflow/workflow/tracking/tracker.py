@@ -26,7 +26,7 @@ from ptqflow.workflow.tracking.names import as_text, flat_names, shortened
 log = logging.getLogger(__name__)
 
 KEY_TAG = "ptqflow.key"
-# Otherwise the UI opens an experiment on its pages for traces.
+# This tag makes MLflow's UI open an experiment on its runs, instead of on LLM traces.
 RUNS_FIRST = {"mlflow.experimentKind": "custom_model_development"}
 # The cures for a failed upload. `ptqflow sync` finds only DVC's results and those of sweeps.
 SYNC_AGAIN, RUN_AGAIN = "`ptqflow sync` tries again", "Run the same again to retry"
