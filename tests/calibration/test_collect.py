@@ -12,7 +12,7 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.loader import Loader
 from ptqflow.graph.files import load_model, save_model
 from ptqflow.graph.signature import inputs_of
-from ptqflow.tasks.datasets.sources import read_source
+from ptqflow.tasks.datasets.reader import read_source
 
 
 def calibrated(model, source):

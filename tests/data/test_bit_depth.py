@@ -11,7 +11,7 @@ from ptqflow import InputError
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
 from ptqflow.graph.signature import Port
-from ptqflow.tasks.datasets.sources import read_source
+from ptqflow.tasks.datasets.reader import read_source
 
 SHARES = np.random.default_rng(0).random((12, 12, 3))
 SHARES[0, 0] = 1

@@ -6,7 +6,7 @@ import pytest
 from ptqflow import InputError
 from ptqflow.data.loader import Loader
 from ptqflow.graph.signature import Port
-from ptqflow.tasks.datasets.sources import read_source
+from ptqflow.tasks.datasets.reader import read_source
 
 RNG = np.random.default_rng(0)
 

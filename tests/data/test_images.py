@@ -8,8 +8,7 @@ from PIL import Image, ImageFilter
 
 from ptqflow import InputError
 from ptqflow.data import list_images, read_image
-from ptqflow.data.images.resize import resize
-from ptqflow.data.images.transform import Geometry, Transform
+from ptqflow.data.images.transform import Geometry, Transform, resize
 from ptqflow.data.recipe import load_recipe
 from ptqflow.graph.signature import Port
 

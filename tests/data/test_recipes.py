@@ -16,7 +16,7 @@ from ptqflow.data.model_config.auto import auto_recipe
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import Port, inputs_of
-from ptqflow.tasks.datasets.sources import read_source
+from ptqflow.tasks.datasets.reader import read_source
 from ptqflow.workflow.config import build_config
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

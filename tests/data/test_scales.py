@@ -7,7 +7,7 @@ from ptqflow import InputError
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
 from ptqflow.graph.signature import Port
-from ptqflow.tasks.datasets.sources import read_source
+from ptqflow.tasks.datasets.reader import read_source
 
 RNG = np.random.default_rng(0)
 PIXELS = np.float32(RNG.integers(0, 256, (4, 3, 8, 8)))

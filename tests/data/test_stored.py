@@ -14,7 +14,7 @@ from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.signature import Port
-from ptqflow.tasks.datasets.sources import read_source
+from ptqflow.tasks.datasets.reader import read_source
 from ptqflow.utils.files import hash_json
 
 DATA = np.random.default_rng(0).integers(0, 4, (64, 3, 64, 48)).astype(np.float32)

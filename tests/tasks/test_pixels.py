@@ -9,8 +9,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import ptqflow
 from ptqflow.data.labels.array_label import ArrayLabel
-from ptqflow.tasks.depth import Depth
-from ptqflow.tasks.image_to_image import ImageToImage
+from ptqflow.tasks.image_to_image import Depth, ImageToImage
 from ptqflow.tasks.segmentation import Segmentation
 
 RANDOM = np.random.default_rng(0)

@@ -63,9 +63,8 @@ class AudioSource(Source):
         mask = np.pad(np.ones(len(waveform), bool), gap)
         if self._standardizes:
             counted = mask if extractor.returns_mask or self._masks else slice(None)
-            padded[counted] = (padded[counted] - padded[counted].mean()) / np.sqrt(
-                padded[counted].var() + MIN_VARIANCE
-            )
+            values = padded[counted]
+            padded[counted] = (values - values.mean()) / np.sqrt(values.var() + MIN_VARIANCE)
         feed = {self._port.name: _with_rank(padded, self._port)}
         feed |= {port.name: _with_rank(mask, port).astype(port.dtype) for port in self._masks}
         return self.context.checked(feed, None, entry.name, label)
@@ -73,11 +72,10 @@ class AudioSource(Source):
     def conclude(self, samples: Samples) -> None:
         if self._truncated:
             log.warning(
-                "%d recordings are longer than input %s, and are cut: %s.%s",
-                len(self._truncated),
-                self._port,
-                listing(sorted(self._truncated), 3),
-                " Their transcripts are not scored." * self._outputs_frames,
+                f"{len(self._truncated)} recordings are longer than input {self._port}, and are "
+                f"cut: {listing(sorted(self._truncated), 3)}."
+                + " Their transcripts are not scored."
+                * self._outputs_frames
             )
 
 
@@ -97,9 +95,8 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
     except soundfile.SoundFileError as error:
-        raise InputError(
-            f"{path} is damaged, or is not a recording.\nReplace it with a WAV or FLAC file."
-        ) from error
+        cure = "Replace it with a WAV or FLAC file."
+        raise InputError(f"{path} is damaged, or is not a recording.\n{cure}") from error
     if not len(waveform):
         raise InputError(f"{path} holds no sound.\nReplace it, or remove it.")
     common = math.gcd(rate, file_rate)

@@ -37,11 +37,8 @@ def report_broken(broken: list[InputError], total: int, skip: bool) -> None:
 
 def check_calibration(samples: Samples) -> None:
     if (count := len(set(samples.digests))) < FEW_SAMPLES:
-        log.warning(
-            "Only %d different calibration samples: ranges may be too narrow for other data. "
-            "Give 100 or more.",
-            count,
-        )
+        cause = f"Only {count} different calibration samples"
+        log.warning("%s: ranges may be too narrow for other data. Give 100 or more.", cause)
 
 
 def holds_nan(arrays: Arrays) -> bool:
@@ -52,10 +49,7 @@ def holds_nan(arrays: Arrays) -> bool:
 def without_nan(
     samples: Iterable[Batch], role: str, accepts_nan: Callable[[Batch], bool]
 ) -> Iterator[Batch]:
-    """Drop samples that hold NaN, unless the model accepts it as a missing value.
-
-    Infinity is allowed, since attention masks use it.
-    """
+    """Drop samples with NaN, unless the model accepts it. Infinity stays, since masks use it."""
     dropped, is_any_left = [], False
     for sample in samples:
         if holds_nan(sample.feed) and not accepts_nan(sample):
@@ -63,14 +57,12 @@ def without_nan(
         else:
             is_any_left = True
             yield sample
-    if dropped and not is_any_left:
-        raise InputError(
-            f"All {role} samples hold NaN: {listing(dropped, 3)}.\nCheck how they were made."
-        )
-    if dropped:
-        log.warning(
-            "Leaving out %d %s samples that hold NaN: %s.", len(dropped), role, listing(dropped, 3)
-        )
+    if not dropped:
+        return
+    names = listing(dropped, 3)
+    if not is_any_left:
+        raise InputError(f"All {role} samples hold NaN: {names}.\nCheck how they were made.")
+    log.warning("Leaving out %d %s samples that hold NaN: %s.", len(dropped), role, names)
 
 
 def without_overlap(evaluation: Samples, fitted: Samples, role: str) -> Samples:

@@ -46,13 +46,9 @@ class DataFacts:
         return f"class {index}"
 
     def save(self, folder: Path) -> None:
-        content = {
-            "classes": self.classes,
-            "recipe": self.recipe and self.recipe.to_json(),
-            "task": self.task,
-            "stated_classes": self.stated_classes,
-        }
-        write_json(folder / "data.json", content)
+        content = {"classes": self.classes, "recipe": self.recipe and self.recipe.to_json()}
+        task = {"task": self.task, "stated_classes": self.stated_classes}
+        write_json(folder / "data.json", {**content, **task})
         self.copy_companions(folder / COMPANIONS)
 
     def copy_companions(self, folder: Path) -> None:
@@ -64,10 +60,7 @@ class DataFacts:
     def load(cls, folder: Path) -> "DataFacts":
         content, companions = read_json(folder / "data.json"), folder / COMPANIONS
         files = sorted(filter(Path.is_file, companions.rglob("*")))
-        return cls(
-            content["classes"],
-            content["recipe"] and load_recipe(content["recipe"]),
-            content.get("task"),
-            content.get("stated_classes"),
-            {file.relative_to(companions).as_posix(): file for file in files},
-        )
+        by_name = {file.relative_to(companions).as_posix(): file for file in files}
+        recipe = content["recipe"] and load_recipe(content["recipe"])
+        task, stated_classes = content.get("task"), content.get("stated_classes")
+        return cls(content["classes"], recipe, task, stated_classes, by_name)

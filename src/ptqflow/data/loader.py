@@ -56,7 +56,6 @@ class Loader(ReadContext):
             raise no_recipe(self.ports, self.model_config, self.recipe is None)
 
     def with_auto(self, auto: AutoRecipe) -> "Loader":
-        """Return a loader with the recipe that the model's config files describe."""
         return dataclasses.replace(
             self,
             ports=self.accepted,
@@ -71,7 +70,6 @@ class Loader(ReadContext):
         return self.source(entries).scaling is not None
 
     def expand(self, entries: list[Entry], as_running_text: bool = False) -> list[Entry]:
-        """Replace each file that holds several samples by one entry for each sample."""
         if self.streams:
             entries = sorted(entries, key=lambda entry: _natural_order(entry.name))
         return self.source(entries).expand(entries, as_running_text)
@@ -81,10 +79,8 @@ class Loader(ReadContext):
     ) -> Samples:
         """Read and store the entries. With a `role`, drop samples whose NaN reaches the outputs."""
         entries = entries[: self.limit]
-        source, multi_row_files = (
-            self.source(entries),
-            {entry.path for entry in entries if entry.row},
-        )
+        source = self.source(entries)
+        multi_row_files = {entry.path for entry in entries if entry.row}
 
         def attempt(entry: Entry) -> Batch | InputError:
             try:
@@ -128,13 +124,11 @@ class Loader(ReadContext):
 
     def _complete(self, samples: Iterable[Batch]) -> Iterator[Batch]:
         """Join samples into batches, and add the inputs that the data leaves out."""
-        if any(port.role for port in self.accepted):
-            groups = itertools.groupby(samples, lambda sample: self.ports_of(sample.feed))
-            joined = (
-                batch for ports, group in groups for batch in batching.fill_batches(group, ports)
-            )
-            return supply.supplied(joined, self.ports, self.run)
-        return batching.fill_batches(samples, self.ports)
+        if not any(port.role for port in self.accepted):
+            return batching.fill_batches(samples, self.ports)
+        groups = itertools.groupby(samples, lambda sample: self.ports_of(sample.feed))
+        filled = (batching.fill_batches(group, ports) for ports, group in groups)
+        return supply.supplied(itertools.chain.from_iterable(filled), self.ports, self.run)
 
 
 def _natural_order(name: str) -> list[tuple[str, int]]:

@@ -68,10 +68,8 @@ class Recipe:
             value, count = getattr(self, key), 2 if "size" in key else self.channels
             if value is not None and len(value) not in (1, count):
                 what = "height and width" if "size" in key else f"one for each {self.color} channel"
-                raise InputError(
-                    f"The recipe's {key} has {len(value)} numbers.\n"
-                    f"Valid values: one number, or {what}."
-                )
+                cure = f"Valid values: one number, or {what}."
+                raise InputError(f"The recipe's {key} has {len(value)} numbers.\n{cure}")
         if self.task not in (None, "detection") and self.decoder != "none":
             raise InputError(
                 f"The recipe's task is {self.task}, and its decoder is a detector's.\n"
@@ -114,10 +112,7 @@ def named_recipes(folder: Path | None = None) -> dict[str, Path]:
 
 
 def load_recipe(source: RecipeSource, folder: Path | None = None) -> Recipe:
-    """Load a recipe from its fields, from a YAML or JSON file, or by its name in `folder`.
-
-    Without a `folder`, names refer to the built-in recipes.
-    """
+    """Load a recipe from its fields, its file, or its name in `folder` or among the built-ins."""
     if isinstance(source, Recipe):
         return source
     if isinstance(source, Mapping):

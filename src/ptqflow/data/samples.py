@@ -91,13 +91,11 @@ class _Record:
 
     @classmethod
     def from_json(cls, content: dict[str, Any], spool: Spool) -> "_Record":
-        slots = {
-            name: Slot(offset, tuple(shape), dtype)
-            for name, (offset, shape, dtype) in content["slots"].items()
-        }
+        stored = content["slots"].items()
+        slots = {name: Slot(offset, tuple(shape), dtype) for name, (offset, shape, dtype) in stored}
         labels, windows = content["labels"], content.get("windows", ())
-        for row, stored in enumerate(content.get("array_labels", ())):
-            labels[row] = ArrayLabel.from_json(stored, spool) if stored else labels[row]
+        for row, array in enumerate(content.get("array_labels", ())):
+            labels[row] = ArrayLabel.from_json(array, spool) if array else labels[row]
         frame = Frame(*content["frame"]) if content.get("frame") else None
         batch = Batch({}, content["names"], labels, content["padding"], frame, windows)
         return cls(batch, slots, content["digests"])
@@ -128,19 +126,16 @@ class Samples:
 
     def save_index(self, folder: Path) -> None:
         """Write the index beside the stored batches, so that `open` can read the folder."""
-        content = {
-            "scaling": self.scaling and self.scaling.to_json(),
-            "batches": [record.to_json() for record in self._records],
-        }
-        write_document(folder, "samples", content)
+        scaling = self.scaling and self.scaling.to_json()
+        batches = [record.to_json() for record in self._records]
+        write_document(folder, "samples", {"scaling": scaling, "batches": batches})
 
     @classmethod
     def open(cls, folder: Path) -> "Samples":
         content = read_document(folder, "samples")
         spool = Spool(folder / "samples.bin")
         records = [_Record.from_json(entry, spool) for entry in content["batches"]]
-        scaling = content["scaling"] and Scaling.from_json(content["scaling"])
-        return cls(spool, records, scaling)
+        return cls(spool, records, content["scaling"] and Scaling.from_json(content["scaling"]))
 
     def __len__(self) -> int:
         return len(self._records)
@@ -212,7 +207,6 @@ class Samples:
         return self.select(sorted(kept))
 
     def indices_of(self, subset: "Samples") -> list[int]:
-        """Find the indices that a subset's batches have in these samples."""
         indices = {id(record): index for index, record in enumerate(self._records)}
         return [indices[id(record)] for record in subset._records]
 

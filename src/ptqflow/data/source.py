@@ -60,12 +60,10 @@ class ReadContext:
         return Transform(self.recipe, self.ports)
 
     def ports_of(self, arrays: Arrays) -> list[Port]:
-        """Return the ports that these arrays feed.
-
-        A decoder that takes one token at a time is given whole texts, which are cut up later.
-        """
+        """Return the ports that these arrays feed."""
         optional = (port for port in self.accepted if port.role == "optional")
         ports = [port for port in (*self.ports, *optional) if port.name in arrays]
+        # A decoder that takes one token at a time is given whole texts, which are cut up later.
         if supply.takes_one_token(self.ports) and not any(port.source for port in ports):
             return [dataclasses.replace(p, shape=p.shape and (*p.shape[:-1], "?")) for p in ports]
         return ports

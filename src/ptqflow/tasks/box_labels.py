@@ -9,13 +9,15 @@ from ptqflow.data.labels.attach import SORTED
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import COCO_ID_COUNT, COCO_IDS, GIVE_CLASSES
-from ptqflow.tasks.label_context import LabelContext, Splits
+from ptqflow.tasks.task import LabelContext, Resolved, Split, Splits
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
 # For each decoder: how many values a prediction can have besides its class scores.
 OTHER_VALUES = {"yolox": (5,), "yolov5": (5,), "yolov8": (4,), "detr": (1,), "rtdetr": (0, 4)}
+# The model's class index for each class number in the labels.
+Numbers = dict[int, int]
 
 
 def has_class_count(context: LabelContext, count: int) -> bool:
@@ -30,7 +32,7 @@ def has_class_count(context: LabelContext, count: int) -> bool:
     return bool(shapes) and any(count + other in shapes[0][-2:] for other in others)
 
 
-def resolve_boxes(splits: Splits, context: LabelContext) -> tuple[Splits, list[str] | None]:
+def resolve_boxes(splits: Splits, context: LabelContext) -> Resolved:
     """Give every box the model's index of its class, and return the model's class names."""
     listed = context.classes or _common(context.found_classes)
     labels = [entry.label for entries in splits.values() for entry in entries]
@@ -61,11 +63,11 @@ def _model_classes(context: LabelContext) -> Classes | None:
     return config.classes if context.reads_model_config else config.metadata_classes
 
 
-def _used_classes(entries: list[Entry]) -> set[int]:
+def _used_classes(entries: Split) -> set[int]:
     return {int(row[0]) for e in entries if isinstance(e.label, Boxes) for row in e.label.rows}
 
 
-def _numbered(entries: list[Entry], listed: Classes | None, context: LabelContext) -> list[Entry]:
+def _numbered(entries: Split, listed: Classes | None, context: LabelContext) -> Split:
     """Replace the boxes' class names by their indices in `listed`."""
     origins: dict[str, str] = {}
     for entry in entries:
@@ -85,28 +87,23 @@ def _numbered(entries: list[Entry], listed: Classes | None, context: LabelContex
             f"{origins[beyond[0]]} has class {beyond[0]}, but {listed.source} lists only "
             f"{len(listed.names)}.\nCount the classes from 0, and list them all."
         )
-    return [
-        dataclasses.replace(e, label=e.label.numbered(indices))
-        if isinstance(e.label, NamedBoxes)
-        else e
-        for e in entries
-    ]
+    numbered = list(entries)
+    for position, entry in enumerate(entries):
+        if isinstance(entry.label, NamedBoxes):
+            numbered[position] = dataclasses.replace(entry, label=entry.label.numbered(indices))
+    return numbered
 
 
 def _common(lists: list[Classes]) -> Classes | None:
     """Return the class list that all splits share, and refuse lists that differ."""
     for other in lists[1:]:
         if other.names != lists[0].names:
-            raise InputError(
-                f"The splits' classes differ: {lists[0].source} are not {other.source}.\n"
-                f"{GIVE_CLASSES}"
-            )
+            cause = f"The splits' classes differ: {lists[0].source} are not {other.source}"
+            raise InputError(f"{cause}.\n{GIVE_CLASSES}")
     return lists[0] if lists else None
 
 
-def _matches(
-    used: set[int], listed: Classes | None, context: LabelContext
-) -> dict[int, int] | None:
+def _matches(used: set[int], listed: Classes | None, context: LabelContext) -> Numbers | None:
     """Map label classes to model classes by name, if the two have different class lists."""
     model_classes = _model_classes(context)
     if not model_classes or not listed or context.classes or model_classes.names == listed.names:
@@ -118,9 +115,7 @@ def _matches(
     is_in_order = all(n in indices for n, indices in enumerate(candidates) if indices)
     if len(candidates) == len(model_classes.names) and is_in_order and any(candidates):
         return {n: n for n in used}
-    unknown = (
-        listed.names[n] for n in sorted(used) if n < len(candidates) and len(candidates[n]) != 1
-    )
+    unknown = [listed.names[n] for n, at in enumerate(candidates) if n in used and len(at) != 1]
     raise InputError(
         f"{listing(map(repr, unknown), 3)} of {listed.source} are not classes in "
         f"{model_classes.source}.\n"
@@ -130,7 +125,7 @@ def _matches(
 
 def _renumbering(
     used: set[int], listed: Classes | None, context: LabelContext
-) -> tuple[dict[int, int], list[str] | None]:
+) -> tuple[Numbers, list[str] | None]:
     """Return the map from label classes to model classes, and the model's class names."""
     config, recipe = context.loader.model_config, context.loader.recipe
     model_classes = _model_classes(context)

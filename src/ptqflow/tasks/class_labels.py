@@ -12,7 +12,7 @@ from ptqflow.data.files.text import folded, whole_number
 from ptqflow.data.labels import attach
 from ptqflow.data.labels.classes import IMAGENET_CLASSES, Classes, imagenet_classes
 from ptqflow.graph.signature import Port
-from ptqflow.tasks.label_context import LabelContext, Splits, label_error, unlabelled
+from ptqflow.tasks.task import LabelContext, Resolved, Split, Splits, label_error, unlabelled
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ GIVE_CLASSES = (
 )
 
 
-def resolve_classes(splits: Splits, context: LabelContext) -> tuple[Splits, list[str] | None]:
+def resolve_classes(splits: Splits, context: LabelContext) -> Resolved:
     """Replace class names by indices. Text labels that cannot be classes stay as they are."""
     splits = {role: _with_stated_names(split, context) for role, split in splits.items()}
     splits = {role: _complete_or_none(role, split, context) for role, split in splits.items()}
@@ -65,19 +65,13 @@ def score_counts(outputs: list[Port]) -> set[int | None]:
     return counts
 
 
-def _unusable(
-    role: str, entries: list[Entry], cause: InputError, context: LabelContext
-) -> list[Entry]:
-    """Drop or refuse labels that do not fit the model.
-
-    Subfolders need not be classes if the user gave no evaluation data, or has a custom metric.
-    """
+def _unusable(role: str, entries: Split, cause: InputError, context: LabelContext) -> Split:
+    """Drop or refuse labels that do not fit the model."""
     if all(entry.label is None for entry in entries):
         return entries
-    lacks_evaluation_data = {"calibration", "evaluation"} == set(context.class_roles)
-    may_be_unlabelled = (
-        lacks_evaluation_data and not context.classes
-    ) or context.loader.has_custom_scoring
+    # Subfolders need not be classes if the user gave no evaluation data, or has a custom metric.
+    is_halved = {"calibration", "evaluation"} == set(context.class_roles)
+    may_be_unlabelled = (is_halved and not context.classes) or context.loader.has_custom_scoring
     if isinstance(cause, attach.NoClassFoldersError) and may_be_unlabelled:
         if role == "evaluation":
             log.warning("The folders are not taken as classes. %s", " ".join(str(cause).split()))
@@ -85,23 +79,21 @@ def _unusable(
     return context.refuse_or_drop(role, entries, cause)
 
 
-def _complete_or_none(role: str, entries: list[Entry], context: LabelContext) -> list[Entry]:
+def _complete_or_none(role: str, entries: Split, context: LabelContext) -> Split:
     """Keep a split's labels only if they were readable and no row lacks one."""
-    if cause := label_error(entries):
-        return _unusable(role, entries, cause, context)
+    if stored := label_error(entries):
+        return _unusable(role, entries, stored, context)
     rows = (entry for entry in entries if entry.kind == "texts" or entry.table_of)
     missing = [e.origin or f"{e.name}[{e.row}]" for e in rows if e.label is None]
     if not 0 < len(missing) < len(entries):
         return entries
     what = "texts" if entries[0].kind == "texts" else "rows"
-    cause = InputError(
-        f"{len(missing)} of {len(entries)} {what} have no label: {listing(missing, 3)}.\n"
-        "Add their labels, or take them out."
-    )
-    return context.refuse_or_drop(role, entries, cause)
+    cause = f"{len(missing)} of {len(entries)} {what} have no label: {listing(missing, 3)}"
+    error = InputError(f"{cause}.\nAdd their labels, or take them out.")
+    return context.refuse_or_drop(role, entries, error)
 
 
-def _with_stated_names(entries: list[Entry], context: LabelContext) -> list[Entry]:
+def _with_stated_names(entries: Split, context: LabelContext) -> Split:
     """Replace indices by the names that a Parquet file states: its order may not be the model's."""
 
     @functools.cache
@@ -123,11 +115,11 @@ def _with_stated_names(entries: list[Entry], context: LabelContext) -> list[Entr
     return [dataclasses.replace(entry, label=label_of(entry)) for entry in entries]
 
 
-def _are_folders(entries: list[Entry]) -> bool:
+def _are_folders(entries: Split) -> bool:
     return any(entry.origin.startswith(attach.FOLDER) for entry in entries)
 
 
-def _model_classes(entries: list[Entry], context: LabelContext) -> Classes | None:
+def _model_classes(entries: Split, context: LabelContext) -> Classes | None:
     """Return the model's classes, or ImageNet's, if the labels are their names."""
     texts = {entry.label for entry in entries if isinstance(entry.label, str)}
     names = sorted(text for text in texts if whole_number(text) is None)
@@ -159,7 +151,7 @@ def _model_classes(entries: list[Entry], context: LabelContext) -> Classes | Non
     raise error(f"{cause}.\n{GIVE_CLASSES}")
 
 
-def _data_classes(entries: list[Entry], context: LabelContext) -> Classes | None:
+def _data_classes(entries: Split, context: LabelContext) -> Classes | None:
     """Return a class list from the data folder, or else the labels in sorted order."""
     if "evaluation" in context.class_roles:
         attach.warn_of_numbered_folders(entries)
@@ -179,7 +171,7 @@ def _data_classes(entries: list[Entry], context: LabelContext) -> Classes | None
     return sorted_classes
 
 
-def _check_fit(entries: list[Entry], classes: Classes | None, context: LabelContext) -> None:
+def _check_fit(entries: Split, classes: Classes | None, context: LabelContext) -> None:
     """Refuse labels that the output shapes rule out, so that scoring does not fail much later."""
     counts = score_counts(context.loader.model_config.outputs)
     labels = {entry.label for entry in entries if isinstance(entry.label, str | int)}
@@ -207,7 +199,7 @@ def check_range(indices: list[int], classes: int, error: type[InputError] = Inpu
         )
 
 
-def _are_free_text(entries: list[Entry], classes: Classes, context: LabelContext) -> bool:
+def _are_free_text(entries: Split, classes: Classes, context: LabelContext) -> bool:
     """Tell whether a table's labels cannot be classes: no output has a score for each of them."""
     outputs = context.loader.model_config.outputs
     if classes.source != attach.SORTED or context.offset or _are_folders(entries) or not outputs:

@@ -5,22 +5,29 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.data.entries import Entry
 from ptqflow.data.labels import attach
 from ptqflow.data.labels.box_files import warn_of_unused_boxes
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.class_labels import GIVE_CLASSES, check_range, resolve_classes, score_counts
 from ptqflow.tasks.intervals import Z_95, paired_interval, proportion
-from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.tasks.metrics import TOP1, Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Change, Task, by_sample
+from ptqflow.tasks.task import (
+    NEAR_CHANCE,
+    Change,
+    LabelContext,
+    Resolved,
+    Split,
+    Splits,
+    Task,
+    by_sample,
+)
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -46,9 +53,7 @@ class Classification(Task[Rankings]):
     postprocess: Callable[[Arrays], Any] | None = None
 
     @classmethod
-    def read_labels(
-        cls, entries: list[Entry], path: Path | None, context: LabelContext
-    ) -> list[Entry]:
+    def read_labels(cls, entries: Split, path: Path | None, context: LabelContext) -> Split:
         if path and path.is_dir():
             raise InputError(
                 f"{path} looks like boxes, but the recipe has no decoder.\n"
@@ -66,51 +71,37 @@ class Classification(Task[Rankings]):
         return labelled
 
     @classmethod
-    def resolve_labels(
-        cls, splits: Splits, context: LabelContext
-    ) -> tuple[Splits, list[str] | None]:
+    def resolve_labels(cls, splits: Splits, context: LabelContext) -> Resolved:
         return resolve_classes(splits, context)
 
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Rankings]:
-        before, after = (
-            self._rows(outputs, len(batch.names)) for outputs in (reference, quantized)
-        )
+        count = len(batch.names)
+        before, after = self._rows(reference, count), self._rows(quantized, count)
         widths = {name: rows.shape[1] for name, rows in before.items() if name in after}
         expected = len(self.facts.classes or ())
         # Prefer the output that has one score for each known class.
         if (name := min(widths, key=lambda name: widths[name] != expected, default=None)) is None:
             return []
         is_signal = before[name].shape != after[name].shape or _is_signal(name, before[name], batch)
-        orders = (
-            np.argsort(-side[name], kind="stable")[:, :5].tolist() for side in (before, after)
-        )
-        return [Rankings(a, b, widths[name], is_signal) for a, b in zip(*orders, strict=True)]
+        tops = (np.argsort(-side[name], kind="stable")[:, :5].tolist() for side in (before, after))
+        return [Rankings(a, b, widths[name], is_signal) for a, b in zip(*tops, strict=True)]
 
-    def scores(
-        self, records: Sequence[Rankings], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[Rankings], labels: list[Any], resamples: int) -> list[Score]:
         indices = _indices(labels)
         if len(records) != len(labels) or len({record.classes for record in records}) > 1:
             if indices:
                 log.warning("No output is a row of class scores, so the labels go unused.")
             return []
-        agreement = proportion(
-            AGREEMENT, [record.before[0] == record.after[0] for record in records]
-        )
+        agreement = proportion(AGREEMENT, [r.before[0] == r.after[0] for r in records])
         is_text = isinstance(labels[0], str) and len(set(map(str, labels))) != records[0].classes
         if indices and is_text and self.facts.task is None:
             log.warning("The labels are texts, and not the model's classes, so they go unused.")
             indices = None
         if indices is None:
             if 0 < (known := sum(isinstance(label, int) for label in labels)) < len(labels):
-                log.warning(
-                    "Only %d of %d labels are classes, so all go unused.", known, len(labels)
-                )
-            return (
-                []
-                if 2 * sum(record.is_signal for record in records) > len(records)
-                else [agreement]
-            )
+                log.warning(f"Only {known} of {len(labels)} labels are classes, so all go unused.")
+            are_signals = 2 * sum(record.is_signal for record in records) > len(records)
+            return [] if are_signals else [agreement]
         self._check_labels(records[0].classes, labels, indices)
         # With up to five classes top-5 is always 100, so it is stored but not shown.
         top5 = dataclasses.replace(TOP5, is_shown=records[0].classes > 5)
@@ -119,26 +110,21 @@ class Classification(Task[Rankings]):
             scores.append(_top_k(top5, 5, records, indices))
         return [*scores, agreement]
 
-    def is_near_chance(
-        self, records: Sequence[Rankings], labels: Sequence[Any], score: float
-    ) -> bool:
+    def is_near_chance(self, records: list[Rankings], labels: list[Any], score: float) -> bool:
         """Chance is the better of guessing at random and always naming the commonest class."""
         uniform = 100 / records[0].classes
         if score < uniform + NEAR_CHANCE * (100 - uniform):
             log.warning(
-                "The float model's top-1 is %.1f%%, and chance is %.1f%%. Most likely the recipe "
-                "or the class order (data.classes, data.label_offset) is not this model's.",
-                score,
-                uniform,
+                f"The float model's top-1 is {score:.1f}%, and chance is {uniform:.1f}%. Check the "
+                "recipe and the class order (data.classes, data.label_offset)."
             )
         chance = max(uniform, 100 * max(Counter(labels).values()) / len(labels))
         margin = Z_95 * math.sqrt(chance * (100 - chance) / len(labels))
         return score <= chance + max(NEAR_CHANCE * (100 - chance), margin)
 
-    def hits(self, records: Sequence[Rankings], labels: Sequence[Any]) -> list[bool] | None:
-        return [
-            record.after[0] == n for record, n in zip(records, _indices(labels) or (), strict=True)
-        ]
+    def hits(self, records: list[Rankings], labels: list[Any]) -> list[bool] | None:
+        indices = _indices(labels) or ()
+        return [record.after[0] == n for record, n in zip(records, indices, strict=True)]
 
     def difference(self, record: Rankings) -> float:
         return float(record.before[0] != record.after[0])
@@ -146,26 +132,18 @@ class Classification(Task[Rankings]):
     def describe(self, record: Rankings, label: Any) -> Change:
         named = self.facts.class_name
         truth = named(label) if isinstance(label, int) else label
-        return Change(
-            named(record.before[0]),
-            named(record.after[0]),
-            truth if isinstance(truth, str) else None,
-        )
+        truth = truth if isinstance(truth, str) else None
+        return Change(named(record.before[0]), named(record.after[0]), truth)
 
     def _rows(self, outputs: Arrays, count: int) -> Arrays:
         """Select the outputs that could be one row of class scores for each sample."""
         if self.postprocess:
             rows = [np.ravel(self.postprocess(sample)) for sample in by_sample(outputs, count)]
             outputs = {"": np.stack(rows)}
-        return {
-            name: scores.reshape(count, -1)
-            for name, scores in outputs.items()
-            if scores.dtype.kind == "f"
-            and scores.size > count
-            and scores.size // count in scores.shape
-        }
+        floats = ((key, a) for key, a in outputs.items() if a.dtype.kind == "f" and a.size > count)
+        return {key: a.reshape(count, -1) for key, a in floats if a.size // count in a.shape}
 
-    def _check_labels(self, classes: int, labels: Sequence[Any], indices: list[int]) -> None:
+    def _check_labels(self, classes: int, labels: list[Any], indices: list[int]) -> None:
         expected = len(self.facts.classes) if self.facts.classes else None
         if isinstance(labels[0], str):
             attach.refuse_number_lists(dict.fromkeys(labels, "A label"))
@@ -179,14 +157,14 @@ class Classification(Task[Rankings]):
         check_range(indices, classes)
 
 
-def _top_k(metric: Metric, k: int, records: Sequence[Rankings], indices: list[int]) -> Score:
+def _top_k(metric: Metric, k: int, records: list[Rankings], indices: list[int]) -> Score:
     pairs = zip(records, indices, strict=True)
     before, after = np.array([(n in r.before[:k], n in r.after[:k]) for r, n in pairs]).T
     interval = paired_interval(before, after)
     return Score(metric, 100 * float(after.mean()), 100 * float(before.mean()), interval)
 
 
-def _indices(labels: Sequence[Any]) -> list[int] | None:
+def _indices(labels: list[Any]) -> list[int] | None:
     """Return the labels as class indices, or None. Text labels are numbered in sorted order."""
     if all(isinstance(label, str) for label in labels):
         ranks = {label: rank for rank, label in enumerate(sorted(set(labels)))}

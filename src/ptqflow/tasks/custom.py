@@ -1,10 +1,9 @@
 """Metrics that the user supplies as functions of predictions and labels."""
 
-import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,9 +42,7 @@ class CustomTask(Task[Predictions]):
             before, after = list(map(self.postprocess, before)), list(map(self.postprocess, after))
         return list(map(Predictions, before, after, batch.names))
 
-    def scores(
-        self, records: Sequence[Predictions], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[Predictions], labels: list[Any], resamples: int) -> list[Score]:
         truth = [_truth(label, record.name) for record, label in zip(records, labels, strict=True)]
         sides = [record.before for record in records], [record.after for record in records]
         counts, scores = resample_counts(len(records), self.resamples if resamples else 0)[1:], []
@@ -55,10 +52,9 @@ class CustomTask(Task[Predictions]):
             draws = _resampled(key, function, sides, truth, counts)
             quantized = _checked(function(list(sides[1]), list(truth)))
             before, after = np.array([(of_float, quantized), *draws]).T
-            title, judges = CUSTOM.title if key == CUSTOM.key else key, key == CUSTOM.key
-            metric = dataclasses.replace(
-                CUSTOM, key=key, title=title, judges=judges, lower_is_better=self.lower_is_better
-            )
+            metric = replace(CUSTOM, lower_is_better=self.lower_is_better)
+            if key != CUSTOM.key:
+                metric = replace(metric, key=key, title=key, judges=False)
             scores.append(bootstrapped(metric, after, before))
         return scores
 
@@ -88,10 +84,8 @@ def _resampled(
         chosen = np.repeat(np.arange(len(truth)), row.astype(int)).tolist()
         try:
             with warnings.catch_warnings(action="ignore"):
-                results = [
-                    function([side[n] for n in chosen], [truth[n] for n in chosen])
-                    for side in sides
-                ]
+                samples = ([side[n] for n in chosen] for side in sides)
+                results = [function(sample, [truth[n] for n in chosen]) for sample in samples]
             draws.append(list(map(_checked, results)))
         except Exception as error:  # A resample may lack a class that the function needs.
             failures.append(str(error).partition("\n")[0][:120])

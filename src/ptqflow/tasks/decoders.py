@@ -26,7 +26,7 @@ LAYOUTS = (
     "and detr and rtdetr a row of scores and a box for each query."
 )
 
-Size = tuple[int, int]
+Size = tuple[int, ...]
 
 
 class Decoded(NamedTuple):
@@ -37,11 +37,7 @@ class Decoded(NamedTuple):
 
 
 def decode(decoder: str, outputs: Arrays, size: Size, classes: int | None = None) -> Decoded:
-    """Decode one image's outputs, which have no batch axis.
-
-    `classes` is the number of classes, if known. Further values in a row, such as keypoints, are
-    then ignored.
-    """
+    """Decode one image's outputs. Values after the `classes`, such as keypoints, are ignored."""
     if decoder == "end2end":
         decoded = _final_boxes(outputs)
     elif decoder in ("detr", "rtdetr"):
@@ -139,10 +135,10 @@ def _queries(decoder: str, outputs: Arrays, size: Size) -> Decoded | None:
         logits = next(iter(tables.values()))
         if len(logits) != len(boxes):
             return None
-        is_softmax = decoder == "detr"
-        scores = (
-            scipy.special.softmax(logits, 1)[:, :-1] if is_softmax else scipy.special.expit(logits)
-        )
+        if decoder == "detr":
+            scores = scipy.special.softmax(logits, 1)[:, :-1]
+        else:
+            scores = scipy.special.expit(logits)
     elif decoder == "rtdetr" and len(tables) == 1 and next(iter(tables.values())).shape[1] > 4:
         boxes, scores = np.hsplit(next(iter(tables.values())), [4])
     else:

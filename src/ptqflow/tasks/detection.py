@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +17,8 @@ from ptqflow.tasks.average_precision import average_precisions
 from ptqflow.tasks.box_labels import has_class_count, resolve_boxes
 from ptqflow.tasks.decoders import ULTRALYTICS, clipped, decode
 from ptqflow.tasks.intervals import bootstrapped, resample_counts
-from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.tasks.metrics import MAP, Metric, Score
-from ptqflow.tasks.task import Change, Task, sample_pairs
+from ptqflow.tasks.task import Change, LabelContext, Resolved, Split, Splits, Task, sample_pairs
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -42,34 +40,26 @@ class Detections(NamedTuple):
 
 class Detection(Task[Detections]):
     @classmethod
-    def read_labels(
-        cls, entries: list[Entry], path: Path | None, context: LabelContext
-    ) -> list[Entry]:
+    def read_labels(cls, entries: Split, path: Path | None, context: LabelContext) -> Split:
         fits = functools.partial(has_class_count, context)
-        reader = BoxReader(
-            context.classes, context.found_classes, fits, context.loader.has_custom_scoring
-        )
+        has_custom_scoring = context.loader.has_custom_scoring
+        reader = BoxReader(context.classes, context.found_classes, fits, has_custom_scoring)
         if (boxes := reader.read(entries, path)) is None:
             context.warn_of_files_above(entries)
-        labels: Sequence[Any] = boxes or [None] * len(entries)
-        return [
-            Entry(e.path, e.name, label=label) for e, label in zip(entries, labels, strict=True)
-        ]
+            return [Entry(entry.path, entry.name) for entry in entries]
+        return [Entry(e.path, e.name, label=label) for e, label in zip(entries, boxes, strict=True)]
 
     @classmethod
-    def resolve_labels(
-        cls, splits: Splits, context: LabelContext
-    ) -> tuple[Splits, list[str] | None]:
+    def resolve_labels(cls, splits: Splits, context: LabelContext) -> Resolved:
         return resolve_boxes(splits, context)
 
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Detections]:
         if self.facts.recipe is None:
             return []  # Without a recipe, the boxes cannot be mapped to the image.
         try:
-            pairs = sample_pairs(reference, quantized, batch)
             return [
-                Detections(self._boxes(a, batch, row), self._boxes(b, batch, row))
-                for row, (a, b, _) in enumerate(pairs)
+                Detections(self._boxes(before, batch, row), self._boxes(after, batch, row))
+                for row, (before, after, _) in enumerate(sample_pairs(reference, quantized, batch))
             ]
         except InputError:
             if batch.labels[0] is None:
@@ -80,27 +70,21 @@ class Detection(Task[Detections]):
         """Outputs of rank 4, such as a segmenter's prototype masks, are not scored."""
         return all(array.ndim < 4 for array in outputs.values())
 
-    def scores(
-        self, records: Sequence[Detections], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[Detections], labels: list[Any], resamples: int) -> list[Score]:
         if not records or not all(isinstance(rows, list) for rows in labels):
             return []
         if all(row[5] for rows in labels for row in rows):
             return []  # COCO's metric ignores crowd boxes, so nothing is left to score.
         counts = resample_counts(len(records), resamples)
-        before, after = (
-            average_precisions(side, labels, counts) for side in zip(*records, strict=True)
-        )
+        before = average_precisions([record.before for record in records], labels, counts)
+        after = average_precisions([record.after for record in records], labels, counts)
         return [bootstrapped(*row) for row in zip((MAP, MAP50), after, before, strict=True)]
 
-    def is_near_chance(
-        self, records: Sequence[Detections], labels: Sequence[Any], score: float
-    ) -> bool:
+    def is_near_chance(self, records: list[Detections], labels: list[Any], score: float) -> bool:
         if score < SUSPECT_MAP:
             log.warning(
-                "The float model's mAP is %.1f. Most likely the recipe, its decoder or the class "
-                "order is not this model's.",
-                score,
+                f"The float model's mAP is {score:.1f}. Most likely the recipe, its decoder or the "
+                "class order is not this model's."
             )
         return score < SUSPECT_MAP
 
@@ -109,10 +93,8 @@ class Detection(Task[Detections]):
 
     def describe(self, record: Detections, label: Any) -> Change:
         def words(boxes: np.ndarray) -> str:
-            counts = sorted(
-                Counter(boxes[boxes[:, 5] >= CONFIDENT, 0].astype(int).tolist()).items()
-            )
-            return listing((f"{self.facts.class_name(n)} ({count})" for n, count in counts), 4)
+            counts = Counter(sorted(boxes[boxes[:, 5] >= CONFIDENT, 0].astype(int).tolist()))
+            return listing((f"{self.facts.class_name(n)} ({counts[n]})" for n in counts), 4)
 
         return Change(words(record.before) or "nothing", words(record.after) or "nothing")
 
@@ -120,11 +102,8 @@ class Detection(Task[Detections]):
         """Draw each model's boxes, in red if the other model lacks them."""
         drawn = [image.copy(), image.copy()]
         for canvas, shown, other in zip(drawn, record, record[::-1], strict=True):
-            confident = shown[shown[:, 5] >= CONFIDENT]
-            for boxes, colour, thickness in (
-                (confident, KEPT_COLOUR, 1),
-                (_unmatched(shown, other), CHANGED_COLOUR, 2),
-            ):
+            kept, changed = shown[shown[:, 5] >= CONFIDENT], _unmatched(shown, other)
+            for boxes, colour, thickness in (kept, KEPT_COLOUR, 1), (changed, CHANGED_COLOUR, 2):
                 pixels = np.rint(boxes[:, 1:5] * scale).clip(-(2**14), 2**14).astype(int)
                 for box in pixels.tolist():
                     cv2.rectangle(canvas, box, colour, thickness)
@@ -135,12 +114,10 @@ class Detection(Task[Detections]):
         if recipe is None or recipe.decoder == "none":
             raise InputError("The task is detection, and the recipe has no decoder.\nSet one.")
         shape = next(iter(batch.feed.values())).shape
-        height, width = shape[-2:] if recipe.layout == "nchw" else shape[-3:-1]
+        size = shape[-2:] if recipe.layout == "nchw" else shape[-3:-1]
         is_batched = max(array.ndim for array in outputs.values()) > 2
         unbatched = {name: a[0] if is_batched and a.ndim > 1 else a for name, a in outputs.items()}
-        boxes, classes = decode(
-            recipe.decoder, unbatched, (height, width), self.facts.stated_classes
-        )
+        boxes, classes = decode(recipe.decoder, unbatched, size, self.facts.stated_classes)
         if names and classes not in (None, len(names)):
             raise InputError(
                 f"The labels assume {len(names)} classes, but as {recipe.decoder} the "

@@ -1,6 +1,5 @@
 """Embeddings: how well each vector keeps its direction and its nearest neighbours."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,9 +48,7 @@ class Embedding(Task[Vectors]):
             records.append(Vectors(_vector(before, mask, pooling), _vector(after, mask, pooling)))
         return records
 
-    def scores(
-        self, records: Sequence[Vectors], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[Vectors], labels: list[Any], resamples: int) -> list[Score]:
         if len({len(vector) for pair in records for vector in pair}) != 1:
             return []  # An output whose length varies with the data is not an embedding.
         before, after = map(np.stack, zip(*records, strict=True))

@@ -1,8 +1,7 @@
-"""Image-to-image models: PSNR and SSIM against target images, or else against the float model."""
+"""Image-to-image and depth models: PSNR and SSIM against targets, or else the float model."""
 
 import dataclasses
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -10,17 +9,14 @@ import cv2
 import numpy as np
 import scipy
 
-from ptqflow.data.entries import Entry
 from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.labels.paired import Content, parallel_folder, with_paired_files
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.drawing import as_jpeg, from_jpeg, thumbnail
 from ptqflow.tasks.intervals import bootstrapped, mean, resample_counts
-from ptqflow.tasks.label_context import LabelContext
-from ptqflow.tasks.maps import channels_first, on_label, pixel_map
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.pixel_labels import LABEL_FOLDERS
-from ptqflow.tasks.task import Change, Clues, Task, sample_pairs
+from ptqflow.tasks.pixel_labels import LABEL_FOLDERS, channels_first, on_label, pixel_map
+from ptqflow.tasks.task import Change, Clues, LabelContext, Split, Task, sample_pairs
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -61,9 +57,7 @@ class ImageToImage(Task[ImageQuality]):
         return clues.pixel_labels == cls.content
 
     @classmethod
-    def read_labels(
-        cls, entries: list[Entry], path: Path | None, context: LabelContext
-    ) -> list[Entry]:
+    def read_labels(cls, entries: Split, path: Path | None, context: LabelContext) -> Split:
         if entries[0].kind != "images":
             return entries
         path = path or parallel_folder(entries, LABEL_FOLDERS[cls.content])
@@ -72,9 +66,7 @@ class ImageToImage(Task[ImageQuality]):
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[ImageQuality]:
         records = []
         for *outputs, label in sample_pairs(reference, quantized, batch):
-            before, after = (
-                np.nan_to_num(pixel_map(output, self.facts).astype("f8")) for output in outputs
-            )
+            before, after = (np.nan_to_num(pixel_map(o, self.facts).astype("f8")) for o in outputs)
             low, span = before.min(), float(np.ptp(before)) or 1.0
             on_target, flat = [], 0.0
             if isinstance(label, ArrayLabel):
@@ -98,49 +90,33 @@ class ImageToImage(Task[ImageQuality]):
                 f"A target has {len(target)} channels, and the model's output {len(before)}.\n"
                 "Give targets like the output, or check the recipe's task."
             )
-        results = self.aligned(label, target.shape[1:], before, after)
+        results = [_aligned(output, target, label) for output in (before, after)]
         if not is_file:
             return Compared(target, results, float(np.ptp(target)) or 1.0)
-        gain, shift = min(
-            self._byte_scales(len(target)),
-            key=lambda s: np.square(results[0] * s[0] + s[1] - target).sum(),
-        )
+        # No file states the output's range, so the best fit of the float model decides.
+        scales = self._byte_scales(len(target))
+        gain, shift = min(scales, key=lambda s: np.square(results[0] * s[0] + s[1] - target).sum())
         return Compared(target, [(result * gain + shift).clip(0, 255) for result in results], 255.0)
 
-    @staticmethod
-    def aligned(label: ArrayLabel, size: tuple[int, ...], *outputs: np.ndarray) -> list[np.ndarray]:
-        return [
-            np.stack([on_label(plane, size, label.window) for plane in output])
-            for output in outputs
-        ]
-
-    def scores(
-        self, records: Sequence[ImageQuality], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[ImageQuality], labels: list[Any], resamples: int) -> list[Score]:
         counts, scores = resample_counts(len(records), resamples), []
         for column, metric in enumerate((PSNR, SSIM)):
             if all(record.on_target for record in records):
-                sides = (
-                    mean(counts, [s.on_target[side][column] for s in records]) for side in (1, 0)
-                )
-                scores.append(bootstrapped(metric, *sides))
+                before = mean(counts, [record.on_target[0][column] for record in records])
+                after = mean(counts, [record.on_target[1][column] for record in records])
+                scores.append(bootstrapped(metric, after, before))
             else:
                 metric = dataclasses.replace(metric, title=f"{metric.title} to float", judges=False)
-                scores.append(
-                    bootstrapped(metric, mean(counts, [s.mutual[column] for s in records]))
-                )
+                values = [record.mutual[column] for record in records]
+                scores.append(bootstrapped(metric, mean(counts, values)))
         return scores
 
-    def is_near_chance(
-        self, records: Sequence[ImageQuality], labels: Sequence[Any], score: float
-    ) -> bool:
+    def is_near_chance(self, records: list[ImageQuality], labels: list[Any], score: float) -> bool:
         flat = sum(record.flat for record in records) / len(records)
         if score <= flat:
             log.warning(
-                "The float model's PSNR is %.1f dB, and a flat image would have %.1f. Most "
-                "likely the recipe or the targets are not this model's.",
-                score,
-                flat,
+                f"The float model's PSNR is {score:.1f} dB, and a flat image would have {flat:.1f}."
+                " Most likely the recipe or the targets are not this model's."
             )
         return score <= flat
 
@@ -154,22 +130,21 @@ class ImageToImage(Task[ImageQuality]):
         return list(map(from_jpeg, record.thumbnails))
 
     def _byte_scales(self, channels: int) -> list[tuple[Any, Any]]:
-        """List the usual gains and shifts from an output to bytes.
-
-        No file states which one a model uses, so the best fit of the float model decides.
-        """
+        """List the usual gains and shifts from an output to bytes."""
         scales: list[tuple[Any, Any]] = [(255, 0), (1, 0), (127.5, 127.5)]
         if (recipe := self.facts.recipe) and recipe.channels == channels:
-            gain, shift = (
-                recipe.divisor * np.reshape(v, (-1, 1, 1)) for v in (recipe.std, recipe.mean)
-            )
-            scales.append((gain, shift))
+            gain, shift = (np.reshape(terms, (-1, 1, 1)) for terms in (recipe.std, recipe.mean))
+            scales.append((recipe.divisor * gain, recipe.divisor * shift))
         return scales
 
     def _thumbnail(self, fractions: np.ndarray) -> bytes:
         planes = fractions[:3] if len(fractions) >= 3 else fractions[:1]
         planes = planes[::-1] if self.facts.recipe and self.facts.recipe.color == "bgr" else planes
         return as_jpeg(thumbnail(np.moveaxis(255 * planes.clip(0, 1), 0, 2).astype(np.uint8)))
+
+
+def _aligned(output: np.ndarray, target: np.ndarray, label: ArrayLabel) -> np.ndarray:
+    return np.stack([on_label(plane, target.shape[1:], label.window) for plane in output])
 
 
 def _psnr(target: np.ndarray, result: np.ndarray, peak: float, known: np.ndarray | None) -> float:
@@ -206,3 +181,26 @@ def _ssim(x: np.ndarray, y: np.ndarray, peak: float) -> float:
     c1, c2 = (SSIM_K1 * peak) ** 2, (SSIM_K2 * peak) ** 2
     luminance = (2 * mean_x * mean_y + c1) / (mean_x**2 + mean_y**2 + c1)
     return float(np.mean(luminance * (2 * covariance + c2) / (variances + c2)))
+
+
+class Depth(ImageToImage):
+    content: ClassVar[Content] = "depth"
+
+    def compared(self, label: ArrayLabel, before: np.ndarray, after: np.ndarray) -> Compared:
+        """Fit a scale and a shift to the depths or their inverses: many models give only those."""
+        depths = np.nan_to_num(np.squeeze(np.asarray(label))[None].astype(np.float64), posinf=0)
+        # Sensors write 0 where they measured nothing.
+        known = depths > 0
+        if depths.ndim != 3 or not known.any():
+            raise InputError("A depth map holds no depths.\nGive one value above 0 for each pixel.")
+        results = [_aligned(output[:1], depths, label) for output in (before, after)]
+        terms = np.column_stack([results[0][known], np.ones(known.sum())])
+        fits = []
+        for target in depths, np.divide(1, depths, out=np.zeros_like(depths), where=known):
+            line = np.linalg.lstsq(terms, target[known])[0]
+            unexplained = np.var(terms @ line - target[known]) / (np.var(target[known]) or 1)
+            fits.append((unexplained, line, target))
+        # Both models get the float model's fit, so a shift from quantization counts as error.
+        _, (gain, shift), target = min(fits, key=lambda fit: fit[0])
+        fitted = [result * gain + shift for result in results]
+        return Compared(target, fitted, float(target.max()), known)

@@ -12,6 +12,8 @@ from ptqflow.tasks.metrics import Metric, Score
 Z_95 = 1.959964
 # The usual number for a percentile bootstrap: 25 resamples lie beyond each end of the interval.
 RESAMPLES = 1000
+# A metric's value on each row of `resample_counts`.
+Draws = np.ndarray
 
 
 def resample_counts(samples: int, resamples: int) -> np.ndarray:
@@ -26,15 +28,10 @@ def resample_counts(samples: int, resamples: int) -> np.ndarray:
     return rows if samples > 1 else rows[:1]
 
 
-def bootstrapped(
-    metric: Metric, quantized: np.ndarray, of_float: np.ndarray | None = None
-) -> Score:
-    """Make a score from the metric's value on each row of `resample_counts`."""
+def bootstrapped(metric: Metric, quantized: Draws, of_float: Draws | None = None) -> Score:
     spread = (quantized if of_float is None else quantized - of_float)[1:]
-    spread, interval = spread[np.isfinite(spread)], None
-    if len(spread):
-        low, high = np.percentile(spread, [2.5, 97.5]).tolist()
-        interval = low, high
+    spread = spread[np.isfinite(spread)]
+    interval = tuple(np.percentile(spread, [2.5, 97.5]).tolist()) if len(spread) else None
     before = None if of_float is None else float(of_float[0])
     return Score(metric, float(quantized[0]), before, interval, quantized[1:].tolist())
 

@@ -1,7 +1,6 @@
 """Language modelling: perplexity, and the KL divergence between the two models' predictions."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,9 +71,7 @@ class Language(Task[Passage]):
         """The other outputs are the KV cache, whose error shows in the later tokens."""
         return True
 
-    def scores(
-        self, records: Sequence[Passage], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[Passage], labels: list[Any], resamples: int) -> list[Score]:
         texts: dict[object, Any] = {}
         for number, passage in enumerate(records):
             key = passage.text or number
@@ -88,15 +85,11 @@ class Language(Task[Passage]):
         sides = (np.exp(ratio(counts, loss, tokens)) for loss in (after, before))
         return [bootstrapped(PERPLEXITY, *sides), *scores] if tokens.any() else scores
 
-    def is_near_chance(
-        self, records: Sequence[Passage], labels: Sequence[Any], score: float
-    ) -> bool:
+    def is_near_chance(self, records: list[Passage], labels: list[Any], score: float) -> bool:
         if is_near := score >= NEAR_CHANCE * records[0].vocabulary:
             log.warning(
-                "The float model's perplexity is %.0f, and guessing would give %d. Most likely "
-                "the tokenizer is not this model's.",
-                score,
-                records[0].vocabulary,
+                f"The float model's perplexity is {score:.0f}, and guessing would give "
+                f"{records[0].vocabulary}. Most likely the tokenizer is not this model's."
             )
         return is_near
 
@@ -108,10 +101,8 @@ def _sums(
     sums = np.zeros(6)
     for start in range(0, len(positions), CHUNK):
         at = positions[start : start + CHUNK]
-        p, q = (
-            scipy.special.log_softmax(side[at].astype(np.float32), 1) for side in (before, after)
-        )
-        p, q = np.fmax(p, MIN_LOG), np.fmax(q, MIN_LOG)
+        p = np.fmax(scipy.special.log_softmax(before[at].astype(np.float32), 1), MIN_LOG)
+        q = np.fmax(scipy.special.log_softmax(after[at].astype(np.float32), 1), MIN_LOG)
         known = np.flatnonzero(following[at] >= 0)
         losses = [-side[known, following[at][known]].sum(dtype=np.float64) for side in (p, q)]
         divergence = (np.exp(p) * (p - q)).sum(dtype=np.float64)

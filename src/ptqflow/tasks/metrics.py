@@ -51,10 +51,14 @@ class Score:
     interval: tuple[float, float] | None = None
     # The quantized model's value on each resample, for paired comparisons of quantized models.
     draws: Sequence[float] = field(default=(), compare=False)
+    # Set for a score that is read from a file, where it is more exact than the rounded values.
+    stored_change: float | None = field(default=None, compare=False)
 
     @property
     def change(self) -> float:
-        return 0.0 if self.of_float is None else self.quantized - self.of_float
+        if self.of_float is None:
+            return 0.0
+        return self.quantized - self.of_float if self.stored_change is None else self.stored_change
 
     @property
     def loss(self) -> float:
@@ -100,21 +104,10 @@ def scores_in(figures: Mapping[str, Any]) -> list[Score]:
         stem = key if of_float is None else f"{key}_change"
         ends = figures.get(f"{stem}_low"), figures.get(f"{stem}_high")
         interval = None if ends[0] is None or ends[1] is None else (ends[0], ends[1])
-        scores.append(_Stored(metric, figures[key], of_float, interval, (), figures.get(stem, 0)))
-    return list(scores)
+        scores.append(Score(metric, figures[key], of_float, interval, (), figures.get(stem, 0)))
+    return scores
 
 
 def judged_score(figures: Mapping[str, Any]) -> Score | None:
     """Return the score of the deciding metric. Without labels there is usually none."""
     return next((score for score in scores_in(figures) if score.metric.judges), None)
-
-
-@dataclass(frozen=True)
-class _Stored(Score):
-    """A score read from a file. Its stored change is more exact than that of its rounded values."""
-
-    stored_change: float = 0.0
-
-    @property
-    def change(self) -> float:
-        return 0.0 if self.of_float is None else self.stored_change

@@ -1,25 +1,24 @@
-"""Find out whether the images come with masks, target images or depth maps as their labels."""
+"""Masks, target images and depth maps: find such labels, and align outputs with them."""
 
 import logging
 from collections.abc import Collection
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from ptqflow.data.entries import Entry
+from ptqflow.data.facts import DataFacts
 from ptqflow.data.files.folders import MASK_FOLDERS
 from ptqflow.data.images.files import read_image
 from ptqflow.data.images.transform import Geometry
-from ptqflow.data.labels.paired import (
-    VOID,
-    Content,
-    find_files,
-    parallel_folder,
-    read_values,
-    with_paired_files,
-)
+from ptqflow.data.labels import paired
+from ptqflow.data.labels.array_label import WHOLE, Window
+from ptqflow.data.labels.paired import VOID, Content
 from ptqflow.data.loader import Loader
+from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import Port
+from ptqflow.tasks.task import wrong_outputs
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ def find_pixel_labels(
         return _content_of(entries, labels) if labels.is_dir() else None
     if not loader.looks_for_labels:
         return None
-    folders = (parallel_folder(entries, names) for names in LABEL_FOLDERS.values())
+    folders = (paired.parallel_folder(entries, names) for names in LABEL_FOLDERS.values())
     if (folder := next(filter(None, folders), None)) is None:
         return None
     try:
@@ -64,9 +63,9 @@ def find_pixel_labels(
 
 def _content_of(entries: list[Entry], folder: Path) -> Content | None:
     """Tell what a folder holds from its name and its first label file."""
-    if (file := next(filter(None, find_files(entries[:8], folder)), None)) is None:
+    if (file := next(filter(None, paired.find_files(entries[:8], folder)), None)) is None:
         return None
-    values, parts = read_values(file), {part.lower() for part in folder.parts[-2:]}
+    values, parts = paired.read_values(file), {part.lower() for part in folder.parts[-2:]}
     if values.ndim == 2 and values.dtype.kind == "f":
         return "depth"
     named = [content for content, names in LABEL_FOLDERS.items() if parts.intersection(names)]
@@ -81,14 +80,42 @@ def _check_files(entries: list[Entry], folder: Path, content: Content, output: P
     has_class_scores = content == "mask" and len(sizes) == 3 and output.dtype.startswith("float")
     # The class axis is the first or the last one, and is taken to be the shorter of the two.
     class_counts = [size for size in sizes[::2] if isinstance(size, int)]
-    for entry in with_paired_files(entries, folder, content)[:: len(entries) // MAX_CHECKED + 1]:
+    step = len(entries) // MAX_CHECKED + 1
+    for entry in paired.with_paired_files(entries, folder, content)[::step]:
         height, width = read_image(entry.path).shape[:2]
         unresized = Geometry(height, width, 0, 0, height, width, (height, width))
         values = np.asarray(entry.transformed_label(unresized))
         if has_class_scores and class_counts:
             highest = values[values != VOID].max(initial=0)
             if highest >= max(min(class_counts), 2):
-                raise InputError(
-                    f"{entry.label.path} holds class {highest}, which the model lacks.\n"
-                    "Check data.label_offset."
-                )
+                cause = f"{entry.label.path} holds class {highest}, which the model lacks"
+                raise InputError(f"{cause}.\nCheck data.label_offset.")
+
+
+def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:
+    """Return a sample's first per-pixel output, as channels x height x width."""
+    for array in outputs.values():
+        if array.ndim in (3, 4) or (array.ndim == 2 and min(array.shape) > 1):
+            return channels_first(array[0] if array.ndim == 4 else array, facts)
+    raise wrong_outputs(facts.task, "a value for each pixel", outputs)
+
+
+def channels_first(array: np.ndarray, facts: DataFacts) -> np.ndarray:
+    """Move the channels first. They are the shorter end axis, or where the input has them."""
+    if array.ndim == 2:
+        return array[None]
+    is_last = array.shape[2] < array.shape[0]
+    # With more than 4 at both ends, the sizes do not show which axis holds the channels.
+    if facts.recipe and min(array.shape[0], array.shape[2]) > 4:
+        is_last = facts.recipe.layout == "nhwc"
+    return np.moveaxis(array, 2, 0) if is_last else array
+
+
+def on_label(plane: np.ndarray, size: tuple[int, ...], window: Window = WHOLE) -> np.ndarray:
+    """Resize one output channel to a label's size, cutting off any letterbox padding."""
+    start, stop = np.array(window[:2]), np.array(window[2:])
+    whole = np.maximum(np.rint(size / (stop - start)), size).astype(int)
+    top, left = np.minimum(np.rint(start * whole), whole - size).astype(int)
+    interpolation = cv2.INTER_LINEAR if plane.dtype.kind == "f" else cv2.INTER_NEAREST_EXACT
+    scaled = cv2.resize(plane.astype(np.float32), whole[::-1].tolist(), interpolation=interpolation)
+    return scaled[top : top + size[0], left : left + size[1]]

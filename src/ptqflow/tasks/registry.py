@@ -3,24 +3,23 @@
 from pathlib import Path
 from typing import Any
 
-from ptqflow.data.entries import Entry
 from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.huggingface import task_of
 from ptqflow.data.recipe import Recipe
 from ptqflow.tasks.classification import Classification
-from ptqflow.tasks.depth import Depth
 from ptqflow.tasks.detection import Detection
 from ptqflow.tasks.embedding import Embedding
-from ptqflow.tasks.image_to_image import ImageToImage
+from ptqflow.tasks.image_to_image import Depth, ImageToImage
 from ptqflow.tasks.language import Language
 from ptqflow.tasks.pixel_labels import find_pixel_labels
 from ptqflow.tasks.segmentation import Segmentation
 from ptqflow.tasks.speech import Speech
-from ptqflow.tasks.task import Clues, Task
+from ptqflow.tasks.task import Clues, Split, Task
 from ptqflow.utils.errors import InputError
 
+TaskType = type[Task[Any]]
 # The keys are the values of the recipe's `task`.
-TASKS: dict[str, type[Task[Any]]] = {
+TASKS: dict[str, TaskType] = {
     "classification": Classification,
     "detection": Detection,
     "segmentation": Segmentation,
@@ -37,15 +36,12 @@ def stated_task(recipe: Recipe | None) -> str | None:
     """Return the task that the recipe names, if any. An unknown name is refused."""
     name = recipe.task if recipe else None
     if name is not None and name not in TASKS:
-        raise InputError(
-            f"The recipe's task cannot be {name!r}.\nValid values: {', '.join(TASKS)}."
-        )
+        valid = ", ".join(TASKS)
+        raise InputError(f"The recipe's task cannot be {name!r}.\nValid values: {valid}.")
     return name
 
 
-def task_name(
-    entries: list[Entry], labels: Path | None, loader: Loader, is_scored: bool = False
-) -> str:
+def task_name(entries: Split, labels: Path | None, loader: Loader, is_scored: bool = False) -> str:
     """Choose the recipe's task, or else the first task that recognizes the model and its data."""
     config, kind = loader.model_config, entries[0].kind
     if name := stated_task(loader.recipe):

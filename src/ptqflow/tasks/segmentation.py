@@ -1,14 +1,12 @@
 """Semantic segmentation: the mean intersection over union, at the masks' resolution."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
-from ptqflow.data.entries import Entry
 from ptqflow.data.files.folders import MASK_FOLDERS
 from ptqflow.data.labels.array_label import WHOLE, ArrayLabel, Window
 from ptqflow.data.labels.nearby import warn_of_unused
@@ -17,10 +15,17 @@ from ptqflow.data.model_config.huggingface import reduces_labels
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.drawing import class_colour, thumbnail
 from ptqflow.tasks.intervals import bootstrapped, mean, resample_counts
-from ptqflow.tasks.label_context import LabelContext
-from ptqflow.tasks.maps import on_label, pixel_map
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs
+from ptqflow.tasks.pixel_labels import on_label, pixel_map
+from ptqflow.tasks.task import (
+    NEAR_CHANCE,
+    Change,
+    Clues,
+    LabelContext,
+    Split,
+    Task,
+    sample_pairs,
+)
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -29,6 +34,7 @@ MIOU = Metric("miou", "mIoU", "%", judges=True)
 AGREEMENT = Metric("pixel_agreement", "Pixel agreement", "%")
 # A label and a prediction are packed into one number, with this many bits for each.
 CLASS_BITS = 16
+MAX_CLASS = 2**CLASS_BITS - 1
 # A sigmoid may overshoot 1 by its last bits.
 SIGMOID_SLACK = 1e-3
 
@@ -51,9 +57,7 @@ class Segmentation(Task[Masks]):
         return clues.pixel_labels == "mask"
 
     @classmethod
-    def read_labels(
-        cls, entries: list[Entry], path: Path | None, context: LabelContext
-    ) -> list[Entry]:
+    def read_labels(cls, entries: Split, path: Path | None, context: LabelContext) -> Split:
         if entries[0].kind != "images":
             return entries
         if not (path := path or parallel_folder(entries, MASK_FOLDERS)):
@@ -68,9 +72,7 @@ class Segmentation(Task[Masks]):
             maps = [pixel_map(outputs, self.facts) for outputs in (of_float, of_quantized)]
             # A single channel holds class indices, probabilities or logits.
             if len(maps[0]) == 1 and maps[0].min() >= 0 and not (maps[0] % 1).any():
-                maps = [
-                    np.rint(np.nan_to_num(m)).clip(0, 2**CLASS_BITS - 1).astype(int) for m in maps
-                ]
+                maps = [np.rint(np.nan_to_num(m)).clip(0, MAX_CLASS).astype(int) for m in maps]
             threshold = 0.5 if np.abs(maps[0] - 0.5).max() <= 0.5 + SIGMOID_SLACK else 0.0
             before, after = (_classes(m, m.shape[1:], WHOLE, threshold) for m in maps)
             tallies = []
@@ -84,26 +86,22 @@ class Segmentation(Task[Masks]):
             records.append(Masks(tuple(tallies), small[0], small[1], changed, classes))
         return records
 
-    def scores(
-        self, records: Sequence[Masks], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[Masks], labels: list[Any], resamples: int) -> list[Score]:
         counts = resample_counts(len(records), resamples)
         agreement = bootstrapped(AGREEMENT, mean(counts, [100 - 100 * s.changed for s in records]))
         if not all(record.tallies for record in records):
             return [agreement]
-        before, after = (_mean_iou(counts, *_areas(records, side)) for side in (0, 1))
+        before, after = (_mean_iou(counts, _areas(records, side)) for side in (0, 1))
         return [bootstrapped(MIOU, after, before), agreement]
 
-    def is_near_chance(self, records: Sequence[Masks], labels: Sequence[Any], score: float) -> bool:
+    def is_near_chance(self, records: list[Masks], labels: list[Any], score: float) -> bool:
         """Chance is the score of giving every pixel the commonest class."""
         labelled = _areas(records, 0)[1].sum(0)
         chance = 100 * labelled.max() / labelled.sum() / np.count_nonzero(labelled)
         if is_near := bool(score <= chance + NEAR_CHANCE * (100 - chance)):
             log.warning(
-                "The float model's mIoU is %.1f, and one class everywhere would give %.1f. Check "
-                "the recipe, and the masks' class numbers (data.label_offset).",
-                score,
-                chance,
+                f"The float model's mIoU is {score:.1f}, and one class everywhere would give "
+                f"{chance:.1f}. Check the recipe, and the masks' class numbers (data.label_offset)."
             )
         return is_near
 
@@ -115,11 +113,8 @@ class Segmentation(Task[Masks]):
 
     def draw(self, record: Masks, image: np.ndarray, scale: float) -> list[np.ndarray]:
         """Tint every class but the first, and mark in red where the quantized model differs."""
-        size, nearest = image.shape[1::-1], cv2.INTER_NEAREST_EXACT
-        masks = [
-            cv2.resize(np.asarray(m), size, interpolation=nearest)
-            for m in (record.before, record.after)
-        ]
+        size, small = image.shape[1::-1], map(np.asarray, (record.before, record.after))
+        masks = [cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT) for mask in small]
         drawn = []
         for mask in masks:
             palette = np.array([class_colour(n) for n in range(int(mask.max()) + 1)])
@@ -131,7 +126,7 @@ class Segmentation(Task[Masks]):
 
 def _mask(label: ArrayLabel, batch: Batch) -> np.ndarray:
     mask = np.squeeze(np.asarray(label))
-    if mask.ndim != 2 or mask.max() >= 2**CLASS_BITS:
+    if mask.ndim != 2 or mask.max() > MAX_CLASS:
         raise InputError(
             f"The label of {batch.names[0]} is no mask: its shape is {label.shape}, and it "
             f"reaches {mask.max()}.\nGive one class index for each pixel."
@@ -139,14 +134,12 @@ def _mask(label: ArrayLabel, batch: Batch) -> np.ndarray:
     return mask
 
 
-def _classes(
-    maps: np.ndarray, size: tuple[int, ...], window: Window, threshold: float
-) -> np.ndarray:
+def _classes(maps: np.ndarray, size: tuple[int, ...], window: Window, cutoff: float) -> np.ndarray:
     """Predict each pixel's class. Scores are resized first, a channel at a time to save memory."""
     best = on_label(maps[0], size, window)
     if maps.dtype.kind != "f":
         return best.astype(np.uint16)
-    chosen = (best > threshold if len(maps) == 1 else np.zeros(size)).astype(np.uint16)
+    chosen = (best > cutoff if len(maps) == 1 else np.zeros(size)).astype(np.uint16)
     for index in range(1, len(maps)):
         scores = on_label(maps[index], size, window)
         chosen[scores > best] = index
@@ -157,13 +150,12 @@ def _classes(
 def _tally(mask: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     # A negative data.label_offset turns the "unlabelled" class 0 into -1.
     known = mask >= 0
-    pairs, pixels = np.unique(
-        mask[known].astype(np.int64) << CLASS_BITS | predicted[known], return_counts=True
-    )
+    packed = mask[known].astype(np.int64) << CLASS_BITS | predicted[known]
+    pairs, pixels = np.unique(packed, return_counts=True)
     return np.column_stack([*np.divmod(pairs, 2**CLASS_BITS), pixels])
 
 
-def _areas(records: Sequence[Masks], side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _areas(records: list[Masks], side: int) -> np.ndarray:
     """Count the correct, labelled and predicted pixels, each as samples x classes."""
     tallies = [record.tallies[side] for record in records]
     samples = np.repeat(np.arange(len(records)), list(map(len, tallies)))
@@ -173,9 +165,7 @@ def _areas(records: Sequence[Masks], side: int) -> tuple[np.ndarray, np.ndarray,
         labels = np.minimum(labels, 1)  # A binary mask that was saved as 0 and 255.
     known = (labels != VOID) | (stated > VOID)
     if not known.any():
-        raise InputError(
-            f"The masks hold only {VOID}, which is no class.\nGive masks with classes."
-        )
+        raise InputError(f"The masks hold only {VOID}, which is no class.\nGive them classes.")
     classes = stated or max(labels[known].max(), predicted.max()) + 1
     if labels[known].max() >= classes:
         raise InputError(
@@ -187,13 +177,12 @@ def _areas(records: Sequence[Masks], side: int) -> tuple[np.ndarray, np.ndarray,
     columns = (labels, labels == predicted), (labels, True), (predicted, True)
     for area, (index, counted) in zip(areas, columns, strict=True):
         np.add.at(area, (samples[known], index[known]), (pixels * counted)[known])
-    return areas[0], areas[1], areas[2]
+    return areas
 
 
-def _mean_iou(
-    counts: np.ndarray, correct: np.ndarray, labelled: np.ndarray, predicted: np.ndarray
-) -> np.ndarray:
+def _mean_iou(counts: np.ndarray, areas: np.ndarray) -> np.ndarray:
     """Average the IoU of the classes that are labelled or predicted, for each resample."""
+    correct, labelled, predicted = areas
     intersection, union = counts @ correct, counts @ (labelled + predicted - correct)
     present = np.count_nonzero(union, axis=1)
     return np.asarray(100 * (intersection / np.maximum(union, 1)).sum(1) / np.maximum(present, 1))

@@ -4,19 +4,27 @@ import itertools
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.data.entries import Entry
 from ptqflow.data.labels.attach import with_texts_beside
 from ptqflow.data.model_config import tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.intervals import bootstrapped, proportion, ratio, resample_counts
-from ptqflow.tasks.label_context import LabelContext, Splits
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs, wrong_outputs
+from ptqflow.tasks.task import (
+    NEAR_CHANCE,
+    Change,
+    Clues,
+    LabelContext,
+    Resolved,
+    Split,
+    Splits,
+    Task,
+    sample_pairs,
+    wrong_outputs,
+)
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -43,9 +51,7 @@ class Speech(Task[Transcripts]):
         return clues.kind == "sounds" and has_frames and bool(clues.config.find(VOCABULARY))
 
     @classmethod
-    def read_labels(
-        cls, entries: list[Entry], path: Path | None, context: LabelContext
-    ) -> list[Entry]:
+    def read_labels(cls, entries: Split, path: Path | None, context: LabelContext) -> Split:
         """Look for transcripts. Subfolders are speakers here, so they give no labels."""
         if path or any(entry.origin for entry in entries):
             return super().read_labels(entries, path, context)
@@ -56,9 +62,7 @@ class Speech(Task[Transcripts]):
         return labelled or entries
 
     @classmethod
-    def resolve_labels(
-        cls, splits: Splits, context: LabelContext
-    ) -> tuple[Splits, list[str] | None]:
+    def resolve_labels(cls, splits: Splits, context: LabelContext) -> Resolved:
         """Return the model's tokens as its class names."""
         listed = context.classes
         tokens = listed.names if listed else _vocabulary(context.loader.model_config)
@@ -74,9 +78,7 @@ class Speech(Task[Transcripts]):
             records.append(Transcripts(before, after, reference[name].shape[2]))
         return records
 
-    def scores(
-        self, records: Sequence[Transcripts], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[Transcripts], labels: list[Any], resamples: int) -> list[Score]:
         # A truncated recording has no transcript, and is left out of the error rate.
         labelled = [number for number, label in enumerate(labels) if isinstance(label, str)]
         tokens, size = self.facts.classes, records[0].vocabulary_size
@@ -93,24 +95,18 @@ class Speech(Task[Transcripts]):
         truths = [_plain(labels[number]) for number in labelled]
         if not any(truths):
             return [agreement]
-        counts, words = (
-            resample_counts(len(truths), resamples),
-            [len(truth.split()) for truth in truths],
-        )
+        counts, words = resample_counts(len(truths), resamples), [len(t.split()) for t in truths]
         before, after = (
             100 * ratio(counts, list(map(word_errors, truths, side)), words)
             for side in zip(*(texts[number] for number in labelled), strict=True)
         )
         return [bootstrapped(WER, after, before), agreement]
 
-    def is_near_chance(
-        self, records: Sequence[Transcripts], labels: Sequence[Any], score: float
-    ) -> bool:
+    def is_near_chance(self, records: list[Transcripts], labels: list[Any], score: float) -> bool:
         if is_near := score >= 100 * (1 - NEAR_CHANCE):
             log.warning(
-                "The float model's word error rate is %.0f%%. Check that the labels are "
-                "transcripts, and that the sample rate, tokens and language are this model's.",
-                score,
+                f"The float model's word error rate is {score:.0f}%. Check that the labels are "
+                "transcripts, and that the sample rate, tokens and language are this model's."
             )
         return is_near
 

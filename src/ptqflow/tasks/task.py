@@ -1,8 +1,8 @@
 """The interface of a task: compare two models' outputs, read labels, and show what changed."""
 
 import dataclasses
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -11,20 +11,80 @@ import numpy as np
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
-from ptqflow.data.labels import attach
+from ptqflow.data.labels import attach, nearby
+from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.paired import Content
+from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import describe
-from ptqflow.tasks.label_context import LabelContext, Splits, label_error
 from ptqflow.tasks.metrics import Score
 from ptqflow.utils.errors import InputError, listing
+
+log = logging.getLogger(__name__)
 
 # What a task keeps of one sample's outputs. Keep it small: all records are in memory at once.
 Record = TypeVar("Record")
 
 # A float score within this fraction of the way from chance to perfect suggests a wrong setup.
 NEAR_CHANCE = 0.1
+
+# The entries of each split, by its role: calibration, tuning or evaluation.
+Split = list[Entry]
+Splits = dict[str, Split]
+# The splits with their final labels, and the model's class names.
+Resolved = tuple[Splits, list[str] | None]
+
+
+@dataclass
+class LabelContext:
+    loader: Loader
+    # From data.classes, in the order of the model's outputs.
+    classes: Classes | None = None
+    # Added to each label: 1 for a model whose first class is a background.
+    offset: int = 0
+    # The splits that may go on without labels if theirs are unusable.
+    optional_roles: tuple[str, ...] = ("calibration",)
+    # The splits whose labels determine the set of classes.
+    class_roles: tuple[str, ...] = ("evaluation",)
+    # The class lists that were found with the labels.
+    found_classes: list[Classes] = field(default_factory=list)
+    # Whether to use the class names in the model's config files.
+    reads_model_config: bool = False
+
+    def refuse_or_drop(self, role: str, entries: Split, cause: InputError) -> Split:
+        """Drop a split's unusable labels if they are optional, and raise otherwise."""
+        if role not in self.optional_roles:
+            raise InputError(f"{cause} For no labels, set data.{role}_labels to none.") from cause
+        log.info("The %s data goes unlabelled. %s", role, str(cause).partition("\n")[0])
+        return unlabelled(entries)
+
+    def from_tables(self, entries: Split) -> Split | None:
+        """Label the entries from the tables in their folder. Return None if there are none."""
+        if self.loader.has_custom_scoring:
+            nearby.warn_of_unused(entries, nearby.OWN_SCORING)
+            return None
+        return attach.with_labels_inside(entries, self.found_classes)
+
+    def warn_of_files_above(self, entries: Split) -> None:
+        """Warn of a likely label file in the parent folder, which is never read."""
+        if "evaluation" in self.class_roles and not self.loader.has_custom_scoring:
+            nearby.warn_of_files_above(entries, self.loader.logged)
+
+    def names(self, classes: Classes | None) -> list[str] | None:
+        """Return the class names by the model's output index, which `offset` shifts."""
+        if classes is None:
+            return None
+        return ["background"] * self.offset + classes.names[max(-self.offset, 0) :]
+
+
+def unlabelled(entries: Split) -> Split:
+    return [dataclasses.replace(entry, label=None) for entry in entries]
+
+
+def label_error(entries: Split) -> InputError | None:
+    """Return the error that reading these entries' labels left in their place, if any."""
+    return next((entry.label for entry in entries if isinstance(entry.label, InputError)), None)
 
 
 class Clues(NamedTuple):
@@ -59,20 +119,13 @@ class Task(ABC, Generic[Record]):
 
     @abstractmethod
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Record]:
-        """Reduce the float and the quantized model's outputs to one record for each sample.
-
-        Return no records if the outputs do not suit this task.
-        """
+        """Reduce both models' outputs to a record for each sample, or to none if they are unfit."""
 
     @abstractmethod
-    def scores(
-        self, records: Sequence[Record], labels: Sequence[Any], resamples: int
-    ) -> list[Score]:
+    def scores(self, records: list[Record], labels: list[Any], resamples: int) -> list[Score]:
         """Compute the metrics, with confidence intervals from `resamples` bootstrap resamples."""
 
-    def is_near_chance(
-        self, records: Sequence[Record], labels: Sequence[Any], score: float
-    ) -> bool:
+    def is_near_chance(self, records: list[Record], labels: list[Any], score: float) -> bool:
         """Tell whether the float model's `score` is so poor that a broken model could match it."""
         return False
 
@@ -80,7 +133,7 @@ class Task(ABC, Generic[Record]):
         """Tell whether the metrics cover all of these outputs. Most tasks score only one."""
         return len(outputs) <= 1
 
-    def hits(self, records: Sequence[Record], labels: Sequence[Any]) -> list[bool] | None:
+    def hits(self, records: list[Record], labels: list[Any]) -> list[bool] | None:
         """For an accuracy metric, tell which samples the quantized model gets right."""
         return None
 
@@ -92,16 +145,12 @@ class Task(ABC, Generic[Record]):
         return False
 
     @classmethod
-    def read_labels(
-        cls, entries: list[Entry], path: Path | None, context: LabelContext
-    ) -> list[Entry]:
+    def read_labels(cls, entries: Split, path: Path | None, context: LabelContext) -> Split:
         """Attach labels to one split's entries. `path` is the user's label file or folder."""
         return attach.with_label_text(entries, path)
 
     @classmethod
-    def resolve_labels(
-        cls, splits: Splits, context: LabelContext
-    ) -> tuple[Splits, list[str] | None]:
+    def resolve_labels(cls, splits: Splits, context: LabelContext) -> Resolved:
         """Check all splits' labels together. Return their final form, and the class names."""
         if cls.ignores_labels:
             context = dataclasses.replace(context, optional_roles=tuple(splits))
@@ -131,26 +180,17 @@ class Task(ABC, Generic[Record]):
 
 def wrong_outputs(task: str | None, needed: str, outputs: Arrays) -> InputError:
     shapes = listing(describe(array.shape, array.dtype) for array in outputs.values())
-    return InputError(
-        f"The task is {task}, and no output has {needed}: {shapes}.\n"
-        "Set the recipe's task to this model's."
-    )
+    cure = "Set the recipe's task to this model's."
+    return InputError(f"The task is {task}, and no output has {needed}: {shapes}.\n{cure}")
 
 
 def by_sample(outputs: Arrays, count: int) -> list[Arrays]:
     """Split a batch's outputs by sample, keeping a batch axis of length 1."""
-    return [
-        {
-            name: a[row : row + 1] if count > 1 and a.shape[:1] == (count,) else a
-            for name, a in outputs.items()
-        }
-        for row in range(count)
-    ]
+    batched = {name: a for name, a in outputs.items() if count > 1 and a.shape[:1] == (count,)}
+    return [outputs | {name: a[n : n + 1] for name, a in batched.items()} for n in range(count)]
 
 
-def sample_pairs(
-    reference: Arrays, quantized: Arrays, batch: Batch
-) -> list[tuple[Arrays, Arrays, Any]]:
+def sample_pairs(reference: Arrays, quantized: Arrays, batch: Batch) -> list[tuple[Any, ...]]:
     """Return each sample's float outputs, quantized outputs and label."""
     before, after = (by_sample(outputs, len(batch.names)) for outputs in (reference, quantized))
     return list(zip(before, after, batch.labels, strict=True))

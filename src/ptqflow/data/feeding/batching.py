@@ -33,19 +33,16 @@ def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> i
     fitting = all(port.fits(shapes[port.name]) for port in ports)
     lengths = {len(a) for p in ports if (a := arrays[p.name]).ndim and a.ndim >= _rank(p, a)}
     if fitting:
-        is_splittable = all(
-            _has_batch_axis(port, ports, stacked) for port in ports if port.shape != ()
-        )
-        return lengths.pop() if is_splittable and len(lengths) == 1 else None
+        are_batched = (_has_batch_axis(port, ports, stacked) for port in ports if port.shape != ())
+        return lengths.pop() if all(are_batched) and len(lengths) == 1 else None
     if len(lengths) > 1:
         for port in ports:
             if not _could_hold_rows(port, shapes[port.name]):
                 raise wrong_shape(arrays[port.name], port, name)
         listed = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
         raise InputError(
-            f"{name} has other counts of samples for each input: {listed}.\n"
-            f"The model takes {', '.join(map(str, ports))}: stack equally many along the "
-            "first axis."
+            f"{name} has other counts of samples for each input: {listed}.\nThe model takes "
+            f"{', '.join(map(str, ports))}: stack equally many along the first axis."
         )
     return lengths.pop() if lengths else None
 

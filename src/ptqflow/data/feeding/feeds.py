@@ -24,11 +24,8 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
     # inputs can only be given by name.
     ordered = [port for port in ports if port.role != "optional"]
     forms = [ordered, [port for port in ordered if port.role != "pinned"], needed]
-    if (
-        isinstance(item, Sequence)
-        and len(item) == 2
-        and any(_holds_inputs(item[0], len(f)) for f in forms)
-    ):
+    is_pair = isinstance(item, Sequence) and len(item) == 2
+    if is_pair and any(_holds_inputs(item[0], len(form)) for form in forms):
         item, label = item
     if isinstance(item, Mapping):
         fed = [port for port in ports if port.name in item]
@@ -43,7 +40,9 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
             )
         values = [item[port.name] for port in fed]
     else:
-        values = list(item) if _is_several(item, needed) else [item]
+        is_list = isinstance(item, tuple | list) and len(item) > 0
+        is_several = is_list and (len(needed) > 1 or hasattr(item[0], "shape"))
+        values = list(item) if is_several else [item]
         is_whole = any(len(values) == len(form) for form in forms)
         has_more = any(len(values) == len(form) + 1 for form in forms)
         if not is_whole and has_more and _is_label(values[-1], values[0]):
@@ -51,34 +50,24 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
         fed = next((form for form in forms if len(form) == len(values)), forms[1])
     if len(values) != len(fed):
         raise InputError(
-            f"{name} has {len(values)} arrays, but the model takes {len(fed)}: "
-            f"{listing(fed)}.\n"
+            f"{name} has {len(values)} arrays, but the model takes {len(fed)}: {listing(fed)}.\n"
             "Give one array for each input, as a tuple in that order or a dict by name."
         )
     arrays = {}
     for port, value in zip(fed, values, strict=True):
-        if port.value is None:
-            arrays[port.name] = (
-                _text(value, port, name) if port.dtype == "str" else _numbers(value, name)
-            )
-        else:
+        if port.value is not None:
             _check_pinned(as_array(value, name), port.value, port, name)
+        elif port.dtype == "str":
+            arrays[port.name] = _text(value, port, name)
+        else:
+            arrays[port.name] = _numbers(value, name)
     return arrays, label
-
-
-def _is_several(item: Any, needed: list[Port]) -> bool:
-    return (
-        isinstance(item, tuple | list)
-        and bool(item)
-        and (len(needed) > 1 or hasattr(item[0], "shape"))
-    )
 
 
 def _check_pinned(array: np.ndarray, pinned: np.ndarray, port: Port, name: str) -> None:
     rows = array.reshape(-1, pinned.size) if array.size and not array.size % pinned.size else None
-    if rows is None or not np.allclose(
-        rows, pinned.reshape(-1), 1e-3 * (pinned.dtype.kind == "f"), 0
-    ):
+    tolerance = 1e-3 if pinned.dtype.kind == "f" else 0
+    if rows is None or not np.allclose(rows, pinned.reshape(-1), tolerance, 0):
         raise InputError(
             f"{name} has another value for {port.name} than model.pin, which is {pinned}.\n"
             "Pin it to the data's value, or leave such samples out."
@@ -142,9 +131,8 @@ def wrong_shape(array: np.ndarray, port: Port, name: str) -> InputError:
 
 
 def _mismatch(array: np.ndarray, port: Port, name: str, cure: str) -> InputError:
-    return InputError(
-        f"{name} is {describe(array.shape, array.dtype)}, but input {port} is wanted.\n{cure}"
-    )
+    actual = describe(array.shape, array.dtype)
+    return InputError(f"{name} is {actual}, but input {port} is wanted.\n{cure}")
 
 
 def _holds_inputs(first: Any, count: int) -> bool:

@@ -31,13 +31,11 @@ def supplied(batches: Iterable[Batch], ports: list[Port], run: Run | None) -> It
         batches = _streamed(batches, ports, run)
     is_logged = False
     for number, batch in enumerate(batches):
-        if not (missing := [port for port in ports if port.name not in batch.feed]):
-            yield batch
-            continue
-        if not is_logged:
+        missing = [port for port in ports if port.name not in batch.feed]
+        if missing and not is_logged:
             log.info("Feeding %s, with every token taken as real.", listing(missing, 3))
             is_logged = True
-        yield from _decoded(batch, number, ports, run)
+        yield from _decoded(batch, number, ports, run) if missing else [batch]
 
 
 def takes_one_token(ports: list[Port]) -> bool:
@@ -58,9 +56,8 @@ def _streamed(batches: Iterable[Batch], ports: list[Port], run: Run) -> Iterator
         is_reset = from_data and not any(array.any() for array in from_data.values())
         if frame is None or batch.frame or is_reset:
             frame = Frame(frame.sequence + 1 if frame else 0, 0, sources)
-            carried = {
-                p.name: _initial(p, 1) for p in states if p.name not in from_data
-            } | from_data
+            carried = {p.name: _initial(p, 1) for p in states if p.name not in from_data}
+            carried |= from_data
         else:
             frame = frame._replace(number=frame.number + 1)
         feed = _with_auxiliary_inputs(batch.feed | carried, ports)
@@ -126,32 +123,28 @@ def _with_auxiliary_inputs(feed: Arrays, ports: list[Port]) -> Arrays:
     cache = next((p for p in ports if p.source and not is_encoder_cache(p.name)), None)
     axis = _time_axis(cache) if cache else None
     past = 0 if cache is None or axis is None else feed[cache.name].shape[axis]
-    data_mask = next((feed[p.name] for p in ports if p.role == "mask" and p.name in feed), None)
-    mask = (
-        np.ones((rows, past + count), np.int64) if data_mask is None else data_mask.astype(np.int64)
-    )
+    masks = (feed[port.name] for port in ports if port.role == "mask" and port.name in feed)
+    mask = next(masks, np.ones((rows, past + count))).astype(np.int64)
 
-    def auxiliary(port: Port) -> np.ndarray:
+    def value(port: Port) -> np.ndarray:
+        if port.name in feed:
+            return feed[port.name]
         if port.role == "mask":
-            return mask
+            return mask.astype(port.dtype)
         if port.role == "branch":
-            return np.full([1] * len(port.shape or ()), past > 0)
+            return np.full([1] * len(port.shape or ()), past > 0, port.dtype)
         if len(port.shape or ()) == 1:
-            return np.arange(past, past + count)
-        return np.asarray(np.maximum(mask.cumsum(1) - 1, 0)[:, -count:])
+            return np.arange(past, past + count, dtype=port.dtype)
+        return np.array(np.maximum(mask.cumsum(1) - 1, 0)[:, -count:], port.dtype)
 
-    filled = {
-        p.name: feed[p.name] if p.name in feed else auxiliary(p).astype(p.dtype) for p in ports
-    }
-    return filled | feed
+    return {port.name: value(port) for port in ports} | feed
 
 
 def _time_axis(port: Port) -> int | None:
     """Find the dynamic axis along which a cache or state grows, if it has one."""
-    free = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str)]
-    sizes = [str(size) for size in port.shape or ()]
-    candidates = [axis for axis in free if not BATCH_NAME.fullmatch(sizes[axis])]
-    named = [axis for axis in candidates if TIME_NAME.fullmatch(sizes[axis])]
+    free = {axis: size for axis, size in enumerate(port.shape or ()) if isinstance(size, str)}
+    candidates = [axis for axis in free if not BATCH_NAME.fullmatch(free[axis])]
+    named = [axis for axis in candidates if TIME_NAME.fullmatch(free[axis])]
     return next(iter(named or (candidates[-1:] if port.role == "cache" else ())), None)
 
 

@@ -66,11 +66,9 @@ def check_depth(images: list[Brightest], bit_depth: int | None, takes_bytes: boo
         # Use the median, since a single hot pixel would set the maximum.
         peaks = (p.stored * 255 if p.is_float else p.stored / 256 for p in images)
         levels = int(statistics.median_low(peaks)) + 1
-        cure = (
-            "Set the recipe's bit_depth to the bits that the files use, with a divisor as for "
-            f"bytes. The values reach {peak:g}, so {FLOAT_BITS if floats else _bits(peak)} would "
-            "hold them."
-        )
+        needed = FLOAT_BITS if floats else _bits(peak)
+        cure = "Set the recipe's bit_depth to the bits that the files use, with a divisor as for "
+        cure += f"bytes. The values reach {peak:g}, so {needed} would hold them."
         cause = f"{len(images)} images have more than 8 bits"
         if not takes_bytes:
             raise InputError(f"{cause}, and the model or its recipe is not one for bytes.\n{cure}")

@@ -25,10 +25,7 @@ def read_image(path: PathLike) -> np.ndarray:
 def decode_image(
     file: Path, bit_depth: int | None, background: str | None = None
 ) -> tuple[np.ndarray, Brightest | None]:
-    """Read an image as RGB. With a `bit_depth`, more than 8 bits are kept, as floats.
-
-    The second result is None for an 8-bit file.
-    """
+    """Read an image as RGB. With a `bit_depth`, more than 8 bits are kept, as floats."""
     try:
         check_bytes(file, file.stat().st_size, MAX_IMAGE_BYTES, "Scale the image down.")
         content = file.read_bytes()
@@ -43,14 +40,13 @@ def decode_image(
         if background and (opaque := _composited(content, background)) is not None:
             return opaque, None
         return _decode(file, content, cv2.IMREAD_COLOR) if is_tiff else stored, None
-    is_float = stored.dtype.kind == "f"
     if bit_depth:
         pixels = on_byte_scale(stored, bit_depth, file)
     elif stored.dtype == np.uint16:
         pixels = _decode(file, content, cv2.IMREAD_COLOR)
     else:
         pixels = floats_as_bytes(stored, file)
-    return pixels, Brightest(float(stored.max()), is_float)
+    return pixels, Brightest(float(stored.max()), stored.dtype.kind == "f")
 
 
 def _decode(file: Path, content: bytes, flags: int) -> np.ndarray:

@@ -21,9 +21,8 @@ def scaled_size(recipe: Recipe, image: Sides) -> Sides:
     usual = "down" if recipe.resize in ("letterbox", "fit", "within") else "nearest"
     rounding: str = recipe.size_rounding or usual
     if recipe.resize in CROPS and not recipe.resize_to:
-        height, width = (
-            _rounded(side / recipe.crop_fraction, rounding) for side in (height, width)
-        )
+        height = _rounded(height / recipe.crop_fraction, rounding)
+        width = _rounded(width / recipe.crop_fraction, rounding)
     if recipe.resize in ("stretch", "squash"):
         return height, width
     if rounding == "torchvision" and (recipe.resize == "none" or height != width):
@@ -48,9 +47,8 @@ def scaled_size(recipe: Recipe, image: Sides) -> Sides:
 
 def canvas_size(recipe: Recipe, scaled: Sides) -> Sides:
     """Return the height and width of the model's input."""
-    sides = (
-        (recipe.size[0], recipe.size[-1]) if recipe.size and not has_free_size(recipe) else scaled
-    )
+    size = None if has_free_size(recipe) else recipe.size
+    sides = (size[0], size[-1]) if size else scaled
     if not (step := recipe.pad_multiple):
         return sides
     # Swin2SR's processor, which mirrors, pads even a side that is a multiple already.

@@ -44,8 +44,6 @@ class ImageSource(Source):
         check_depth(self._brightest, recipe.bit_depth, takes_bytes)
         if self._resized:
             log.warning(
-                "%d images have another size than their labels state, so their boxes are scaled "
-                "with them: %s.",
-                len(self._resized),
-                listing(sorted(self._resized), 3),
+                f"{len(self._resized)} images have another size than their labels state, so their "
+                f"boxes are scaled with them: {listing(sorted(self._resized), 3)}."
             )

@@ -19,13 +19,12 @@ def no_recipe(ports: list[Port], config: ModelConfig, may_try_auto: bool) -> Inp
     names = fitting_recipes(ports, config.outputs)
     auto = "Give recipe='auto' to read the model's own files. " if may_try_auto else ""
     files = "" if may_try_auto else f", and no file of {config} gives one"
-    fitting = (
-        f"These fit its shapes: {listing(names, 12)}. Name the one that it was trained with, or"
-    )
+    advice = f"These fit its shapes: {listing(names, 12)}. Name the one it was trained with, or"
+    advice = advice if names else "No built-in recipe fits its shapes, so"
     return InputError(
         f"Images and raw pixels need a recipe. None is named{files}.\n"
-        f"{auto}{fitting if names else 'No built-in recipe fits its shapes, so'} write a recipe "
-        f"with its {', '.join(WHOLE_RECIPE)}: see docs/guides/own-model.md."
+        f"{auto}{advice} write a recipe with its {', '.join(WHOLE_RECIPE)}: see "
+        "docs/guides/own-model.md."
     )
 
 
@@ -34,9 +33,8 @@ def fitting_recipes(ports: list[Port], outputs: list[Port]) -> list[str]:
     port, fitting = image_port(ports), {}
     for name in named_recipes():
         try:
-            recipe = load_recipe(name)
             # Use a float port, since an integer one would log a warning for each recipe.
-            recipe = Transform(recipe, [Port(port.name, "float32", port.shape)]).recipe
+            recipe = Transform(load_recipe(name), [Port(port.name, "float32", port.shape)]).recipe
         except InputError:
             continue
         if _fits_outputs(recipe, outputs):

@@ -6,16 +6,24 @@ from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from ptqflow.data.images import sizes
 from ptqflow.data.images.bit_depth import byte_step
-from ptqflow.data.images.resize import resize
 from ptqflow.data.images.scaling import Scaling
 from ptqflow.data.recipe import Recipe
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
+
+OPENCV = {
+    "nearest": cv2.INTER_NEAREST_EXACT,
+    "bilinear": cv2.INTER_LINEAR,
+    "bicubic": cv2.INTER_CUBIC,
+    "area": cv2.INTER_AREA,
+    "lanczos": cv2.INTER_LANCZOS4,
+}
 
 
 class Geometry(NamedTuple):
@@ -60,12 +68,9 @@ class Transform:
                 depth = None
             divisor = float(byte_step(depth or 8))
             self.recipe = dataclasses.replace(self.recipe, divisor=divisor, mean=(0.0,), std=(1.0,))
-        self._stated = stated
-        self._has_batch_axis = len(shape) == 4
-        axis = len(shape) - (3 if layout == "nchw" else 1)
-        self.scaling = Scaling(
-            self.recipe.divisor, self.recipe.mean, self.recipe.std, axis, port.dtype, depth
-        )
+        self._stated, self._has_batch_axis = stated, len(shape) == 4
+        recipe, axis = self.recipe, len(shape) - (3 if layout == "nchw" else 1)
+        self.scaling = Scaling(recipe.divisor, recipe.mean, recipe.std, axis, port.dtype, depth)
 
     def apply(self, image: np.ndarray) -> tuple[np.ndarray, Geometry]:
         """Turn an RGB image into the input's pixels. `scaling` normalizes them later."""
@@ -120,6 +125,23 @@ class Transform:
         return canvas
 
 
+def resize(pixels: np.ndarray, height: int, width: int, method: str, antialias: bool) -> np.ndarray:
+    """Resize with Pillow for antialiasing, as torchvision does, and otherwise with OpenCV."""
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    if not antialias or method == "area":
+        return cv2.resize(pixels, (width, height), interpolation=OPENCV[method])
+
+    def scaled(part: np.ndarray) -> np.ndarray:
+        kernel = Image.Resampling[method.upper()]
+        return np.asarray(Image.fromarray(part).resize((width, height), kernel))
+
+    if pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
+        return scaled(pixels)
+    # Pillow supports floats only in single-channel images.
+    return np.dstack([scaled(plane) for plane in np.moveaxis(np.atleast_3d(pixels), 2, 0)])
+
+
 def _check_int8(recipe: Recipe, port: Port) -> None:
     if recipe.divisor != 1 or set(recipe.mean) != {128} or set(recipe.std) != {1}:
         raise InputError(
@@ -148,10 +170,8 @@ def _layout(recipe: Recipe, port: Port, shape: tuple[int | str, ...]) -> Literal
         # Optimum's exports leave the channel axis dynamic, but name it.
         is_first, is_last = ("channel" in str(shape[axis]).lower() for axis in (0, 2))
     if is_first == is_last:
-        raise InputError(
-            f"Input {port} does not show where its colour channels are.\n"
-            "Set the recipe's layout to nchw or nhwc."
-        )
+        cure = "Set the recipe's layout to nchw or nhwc."
+        raise InputError(f"Input {port} does not show where its colour channels are.\n{cure}")
     return "nchw" if is_first else "nhwc"
 
 
@@ -174,8 +194,6 @@ def _size(recipe: Recipe, port: Port, stated: list[int | str]) -> tuple[int, ...
             "Leave size unset, and it comes from the model."
         )
     if not all(size):
-        raise InputError(
-            f"Input {port} leaves the image's size free.\n"
-            "Set the recipe's size, or its resize to none."
-        )
+        cure = "Set the recipe's size, or its resize to none."
+        raise InputError(f"Input {port} leaves the image's size free.\n{cure}")
     return size

@@ -4,32 +4,24 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ptqflow.data.model_config.config import ModelConfig
+from ptqflow.data.model_config.config import ModelConfig, refuse_unknown, typed, unsupported
 from ptqflow.data.model_config.huggingface import PROCESSOR, processor_settings, task_of
-from ptqflow.data.model_config.keys import refuse_unknown, typed, unsupported
 
 SECTIONS = ("feature_extractor", "audio_processor")
-WAV2VEC2 = "Wav2Vec2FeatureExtractor"
-NORMALIZING = {"sampling_rate": 16000, "do_normalize": True, "return_attention_mask": False}
+WAV2VEC2, DAC = "Wav2Vec2FeatureExtractor", "DacFeatureExtractor"
+SPEECHT5, ENCODEC = "SpeechT5FeatureExtractor", "EncodecFeatureExtractor"
 # The keys that each class reads, with its defaults. Other classes give spectrograms.
 DEFAULTS: dict[str, dict[str, Any]] = {
-    WAV2VEC2: NORMALIZING,
-    "SpeechT5FeatureExtractor": NORMALIZING
-    | {"do_normalize": False, "return_attention_mask": True},
-    "EncodecFeatureExtractor": {"sampling_rate": 24000, "chunk_length_s": None, "overlap": None},
-    "DacFeatureExtractor": {"sampling_rate": 16000, "hop_length": 512},
+    WAV2VEC2: {"sampling_rate": 16000, "do_normalize": True, "return_attention_mask": False},
+    SPEECHT5: {"sampling_rate": 16000, "do_normalize": False, "return_attention_mask": True},
+    ENCODEC: {"sampling_rate": 24000, "chunk_length_s": None, "overlap": None},
+    DAC: {"sampling_rate": 16000, "hop_length": 512},
 }
+WAV2VEC2_TYPES = """wav2vec2 wav2vec2-conformer hubert wavlm data2vec-audio sew sew-d unispeech
+unispeech-sat moonshine""".split()
 # The class for each model type, for files that do not name their class.
-CLASSES = dict.fromkeys(
-    """wav2vec2 wav2vec2-conformer hubert wavlm data2vec-audio sew sew-d unispeech
-    unispeech-sat moonshine""".split(),
-    WAV2VEC2,
-) | {
-    "speecht5": "SpeechT5FeatureExtractor",
-    "encodec": "EncodecFeatureExtractor",
-    "mimi": "EncodecFeatureExtractor",
-    "dac": "DacFeatureExtractor",
-}
+CLASSES = dict.fromkeys(WAV2VEC2_TYPES, WAV2VEC2)
+CLASSES |= {"speecht5": SPEECHT5, "encodec": ENCODEC, "mimi": ENCODEC, "dac": DAC}
 COMMON_KEYS = """feature_extractor_type processor_class _processor_class feature_size sampling_rate
 padding_side padding_value return_attention_mask""".split()
 # SpeechT5 uses these keys only for its training targets.
@@ -80,7 +72,7 @@ def read_extractor(config: ModelConfig) -> Extractor:
         cure = "Give arrays that this class has prepared, or a preprocess.function."
         raise unsupported(file, "feature_extractor_type", name, cure)
     defaults = DEFAULTS.get(name, {"do_normalize": None})
-    ignored = TARGET_KEYS if name.startswith("SpeechT5") else []
+    ignored = TARGET_KEYS if name == SPEECHT5 else []
     refuse_unknown(file, settings, [*COMMON_KEYS, *defaults, *ignored])
 
     def value(key: str, kind: Any, default: Any = None) -> Any:
@@ -90,8 +82,9 @@ def read_extractor(config: ModelConfig) -> Extractor:
         raise unsupported(file, "feature_size", settings["feature_size"])
     standardize = value("do_normalize", bool, False)
     side = value("padding_side", str, "right")
+    is_fixed = any(port.shape and isinstance(port.shape[-1], int) for port in config.inputs)
     # With left padding, transformers would normalize the padding instead of the audio.
-    if side != "right" and (side != "left" or (standardize and _is_fixed(config))):
+    if side != "right" and (side != "left" or (standardize and is_fixed)):
         raise unsupported(file, "padding_side", side)
     rate = value("sampling_rate", int)
     stride, overlap = value("hop_length", int) if "hop_length" in defaults else 1, 0
@@ -115,7 +108,3 @@ def read_extractor(config: ModelConfig) -> Extractor:
 def _class_name(settings: dict[str, Any], config: ModelConfig) -> str:
     named = settings.get("feature_extractor_type") or config.json.get("feature_extractor_type")
     return str(named or CLASSES.get(str(config.json.get("model_type")), ""))
-
-
-def _is_fixed(config: ModelConfig) -> bool:
-    return any(port.shape and isinstance(port.shape[-1], int) for port in config.inputs)

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptqflow.data.model_config import audio, huggingface, image_processor, timm, ultralytics
-from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.images import Undecided, fixed_channels
-from ptqflow.data.model_config.keys import NAME_A_RECIPE, UnsupportedError
+from ptqflow.data.model_config.config import NAME_A_RECIPE, ModelConfig, UnsupportedError
+from ptqflow.data.model_config.image_processor import Undecided
 from ptqflow.data.recipe import AUTO, Recipe, named_recipes
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import parse
@@ -68,28 +67,21 @@ def _described(config: ModelConfig, overrides: Mapping[str, Any]) -> tuple[Recip
         except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
             cause = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else str(error)
             cause, _, cure = cause.partition("\n")
-            raise InputError(
-                f"No recipe follows from {origin} of {config}: {cause.rstrip('.')}.\n"
-                + (cure or NAME_A_RECIPE)
-            ) from error
+            cause = f"No recipe follows from {origin} of {config}: {cause.rstrip('.')}."
+            raise InputError(f"{cause}\n{cure or NAME_A_RECIPE}") from error
     return Recipe(), None
 
 
 def _checked(
-    fields: Mapping[str, Any],
-    overrides: Mapping[str, Any],
-    config: ModelConfig,
-    is_for_images: bool,
+    fields: dict[str, Any], overrides: Mapping[str, Any], config: ModelConfig, is_for_images: bool
 ) -> Recipe:
     for key, value in fields.items():
         if isinstance(value, Undecided) and key not in overrides:
-            raise InputError(
-                f"{value.reason}.\nSet preprocess.{key} to what your application does, or name "
-                "a recipe."
-            )
+            cure = f"Set preprocess.{key} to what your application does, or name a recipe."
+            raise InputError(f"{value.reason}.\n{cure}")
     decided = {k: v for k, v in fields.items() if v is not None and not isinstance(v, Undecided)}
     if overrides.keys() & {"resize", "crop_fraction"}:
         decided.pop("resize_to", None)  # It belongs to the resizing that the user has replaced.
-    if is_for_images and not fixed_channels(config):
+    if is_for_images and not config.fixed_channels:
         decided["layout"] = "nchw"  # All these libraries export from PyTorch.
     return parse(Recipe, decided, "recipe")

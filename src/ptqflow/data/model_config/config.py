@@ -1,9 +1,10 @@
-"""Find and read a model's config files, beside the model or at its hf:// address."""
+"""Find a model's config files, beside it or at its hf:// address, and read their keys."""
 
 import ast
 import contextlib
 import functools
 import re
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,16 @@ from ptqflow.data.labels.classes import Classes
 from ptqflow.graph.files import HUB_PREFIX, ModelSource, load_model
 from ptqflow.graph.hub import download_beside
 from ptqflow.graph.signature import Port, inputs_of, outputs_of
-from ptqflow.utils.errors import InputError
+from ptqflow.utils.errors import InputError, listing
 
 # The names that transformers gives to unnamed classes.
 PLACEHOLDER = re.compile(r"LABEL_\d+")
+CURE = "Give arrays that the model's own library has prepared. If the key has no effect, remove it."
+NAME_A_RECIPE = "Name a recipe or write one, or give arrays or a preprocess.function."
+
+
+class UnsupportedError(InputError):
+    """A config file asks for something that ptqflow cannot reproduce."""
 
 
 class ModelConfig:
@@ -26,7 +33,8 @@ class ModelConfig:
 
     def __init__(self, source: ModelSource | None = None, model: ir.Model | None = None) -> None:
         self._source = None if isinstance(source, onnx.ModelProto) else source
-        self._described = _describe(model) if model else None
+        if model:
+            self._signature = _describe(model)
         # The path of each file that was looked for, or None if it is missing.
         self._found: dict[str, Path | None] = {}
 
@@ -64,6 +72,27 @@ class ModelConfig:
         return self._signature[1]
 
     @property
+    def image_input(self) -> Port | None:
+        """The input `pixel_values`, or else the first one, if its rank suits an image."""
+        ports = sorted(self.inputs, key=lambda port: port.name != "pixel_values")[:1]
+        return next((p for p in ports if p.shape is None or len(p.shape) in (3, 4)), None)
+
+    @property
+    def fixed_channels(self) -> int | None:
+        """The image input's number of channels, if it is fixed at 1 or 3 in either layout."""
+        shape = (self.image_input.shape or ()) if self.image_input else ()
+        return next((int(size) for size in shape[-3::2] if size in (1, 3)), None)
+
+    @property
+    def fixed_size(self) -> list[int] | None:
+        """The image input's height and width, if the model fixes both."""
+        if not (self.image_input and (shape := self.image_input.shape)):
+            return None
+        is_last = shape[-1] in (1, 3) and shape[-3] not in (1, 3)
+        fixed = [n for n in (shape[-3:-1] if is_last else shape[-2:]) if isinstance(n, int)]
+        return fixed if len(fixed) == 2 else None
+
+    @property
     def metadata_keys(self) -> list[str]:
         return list(self._signature[2])
 
@@ -76,7 +105,6 @@ class ModelConfig:
 
     @functools.cached_property
     def json(self) -> dict[str, Any]:
-        """The content of config.json."""
         return self.read("config.json")
 
     @property
@@ -88,11 +116,9 @@ class ModelConfig:
         listed = self.json.get("id2label") or self.json.get("label_names")
         return self.metadata_classes or _classes(listed, f"the config.json of {self}")
 
-    @property
+    @functools.cached_property
     def _signature(self) -> tuple[list[Port], list[Port], dict[str, str]]:
-        if self._described is None and self._source is not None:
-            self._described = _describe(load_model(self._source))
-        return self._described or ([], [], {})
+        return ([], [], {}) if self._source is None else _describe(load_model(self._source))
 
     def _search(self, name: str) -> Path | None:
         """Also look above a folder named `onnx`, where Optimum keeps the config files."""
@@ -103,6 +129,29 @@ class ModelConfig:
         folder = Path(self._source).expanduser().absolute().parent
         places = [folder, folder.parent] if folder.name == "onnx" else [folder]
         return next((place / name for place in places if (place / name).is_file()), None)
+
+
+def unsupported(file: str, key: str, value: Any, cure: str = CURE, when: str = "") -> InputError:
+    cause = f"The model's {file} sets {key} to {value!r:.80}, which ptqflow cannot follow {when}"
+    return UnsupportedError(f"{cause.strip()}.\n{cure}")
+
+
+def refuse_unknown(file: str, settings: Mapping[str, Any], known: Container[str]) -> None:
+    """Refuse keys outside `known`, unless their value is null or empty."""
+    is_set = (key for key, value in settings.items() if value not in (None, {}, []))
+    if unknown := [key for key in is_set if key not in known]:
+        raise InputError(
+            f"The model's {file} sets {listing(unknown, 8)}, which ptqflow cannot follow.\n{CURE}"
+        )
+
+
+def typed(file: str, settings: Mapping[str, Any], key: str, kind: Any, default: Any = None) -> Any:
+    """Return a key's value if it has the right type, or the default if it is null or missing."""
+    if (value := settings.get(key)) is None:
+        return default
+    if not isinstance(value, kind):
+        raise unsupported(file, key, value, "Copy the file from the model's repository.")
+    return value
 
 
 def _describe(model: ir.Model) -> tuple[list[Port], list[Port], dict[str, str]]:

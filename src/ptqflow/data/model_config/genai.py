@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
-from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.keys import typed, unsupported
+from ptqflow.data.model_config.config import ModelConfig, typed, unsupported
 from ptqflow.graph.signature import Port
 
 FILE = "genai_config.json"
 # The key that gives each axis of a cache, which is batch x heads x tokens x head size.
 CACHE_SIZES = {1: "num_key_value_heads", 3: "head_size"}
+TEXT_KEYS = {"type": "model_type", "context_length": "max_position_embeddings"}
+TEXT_KEYS |= {"pad_token_id": "pad_token_id"}
 
 
 def text_config(config: ModelConfig) -> dict[str, Any]:
@@ -18,12 +19,7 @@ def text_config(config: ModelConfig) -> dict[str, Any]:
     window = _section(config, "model", "decoder", "sliding_window")
     if window and window.get("slide_inputs", True):
         raise unsupported(FILE, "sliding_window", window)
-    keys = {
-        "model_type": "type",
-        "max_position_embeddings": "context_length",
-        "pad_token_id": "pad_token_id",
-    }
-    return {key: model[name] for key, name in keys.items() if name in model}
+    return {TEXT_KEYS[key]: value for key, value in model.items() if key in TEXT_KEYS}
 
 
 def with_cache_sizes(ports: list[Port], config: ModelConfig) -> list[Port]:
@@ -35,9 +31,8 @@ def with_cache_sizes(ports: list[Port], config: ModelConfig) -> list[Port]:
         shape = list(port.shape)
         for axis, key in CACHE_SIZES.items():
             if isinstance(shape[axis], str):
-                shape[axis] = typed(
-                    FILE, _section(config, "model", "decoder"), key, int, shape[axis]
-                )
+                decoder = _section(config, "model", "decoder")
+                shape[axis] = typed(FILE, decoder, key, int, shape[axis])
         return dataclasses.replace(port, shape=tuple(shape))
 
     return list(map(sized, ports))

@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.keys import typed
+from ptqflow.data.model_config.config import ModelConfig, typed
 
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 # The task that each ending of an architecture's name stands for.

@@ -3,14 +3,12 @@
 import functools
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ptqflow.data.model_config.config import ModelConfig
+from ptqflow.data.model_config.config import NAME_A_RECIPE, ModelConfig, unsupported
 from ptqflow.data.model_config.huggingface import image_settings, task_of
-from ptqflow.data.model_config.images import Undecided, fixed_channels, fixed_size, image_input
-from ptqflow.data.model_config.keys import NAME_A_RECIPE, unsupported
 from ptqflow.data.model_config.processor_classes import DEFAULTS, LEFTOVERS, MODEL_TYPES, PLAIN
 
 Fields = dict[str, Any]
@@ -48,8 +46,14 @@ REQUIRED = ("do_resize", "resample", "do_rescale", "do_normalize")
 _unsupported = functools.partial(unsupported, "image processor config", cure=NAME_A_RECIPE)
 
 
+class Undecided(NamedTuple):
+    """Stands for a recipe field that the config files leave open, so the user must set it."""
+
+    reason: str
+
+
 def recipe_fields(config: ModelConfig) -> Fields | None:
-    if not image_input(config):
+    if not config.image_input:
         return None
     stated = {key: value for key, value in image_settings(config).items() if value is not None}
     if not stated or stated.keys() & {"sampling_rate", "feature_size"}:
@@ -119,7 +123,7 @@ def _geometry(settings: Fields, family: str, config: ModelConfig) -> Fields:
     if settings.get("do_pad"):
         fields = _padded(fields, settings, family, config)
     is_free = fields["resize"] in ("fit", "within", "closest") and "resize_to" not in fields
-    if is_free and fixed_size(config):
+    if is_free and config.fixed_size:
         key = "keep_aspect_ratio" if fields["resize"] == "closest" else "size"
         reason = f"its {key} keeps each image's proportions, but the model takes one size"
         fields = {"resize": Undecided(reason)}
@@ -128,11 +132,7 @@ def _geometry(settings: Fields, family: str, config: ModelConfig) -> Fields:
 
 
 def _resizing(settings: Fields, family: str) -> Fields:
-    """Translate the resize step.
-
-    A resize of "crop" means scaling the shorter side. An extra key `crop` holds the size of a crop
-    that the class always applies.
-    """
+    """Translate the resize step. The mode "crop" means scaling the shorter side."""
     if family == "glpn":
         return {"resize": "none", "multiple_of": settings["size_divisor"]}
     size = _size(settings, family)
@@ -147,6 +147,7 @@ def _resizing(settings: Fields, family: str) -> Fields:
         if rounding:
             return {"resize": "fit", "default_size": [side, NO_LONGEST_EDGE]} | rounding
         scaled = int(side * LEVIT_ZOOM if family == "levit" else side / settings.get("crop_pct", 1))
+        # ConvNeXt's processor crops whatever do_center_crop says.
         crop = {"crop": [side] * 2} if family == "convnext" else {}
         return {"resize": "crop", "default_size": [scaled] * 2} | crop
     if size.keys() == {"longest_edge"} and family == "sam":
@@ -196,33 +197,28 @@ def _padded(fields: Fields, settings: Fields, family: str, config: ModelConfig) 
         sides = fields.get("default_size", ())
         if fields["resize"] in ("squash", "stretch") and not any(s % multiple for s in sides):
             return fields
-        if fields["resize"] == "squash" or (fields["resize"] == "stretch" and fixed_size(config)):
-            raise _unsupported(
-                "size_divisor", multiple, when="for one size that is no multiple of it"
-            )
+        if fields["resize"] == "squash" or (fields["resize"] == "stretch" and config.fixed_size):
+            when = "for one size that is no multiple of it"
+            raise _unsupported("size_divisor", multiple, when=when)
         return fields | {"pad_multiple": multiple, "pad_value": "mean"}
     if "pad_size" not in settings:
         # The processor pads to a batch's largest image, so a single image is unchanged.
         return fields
-    canvas = _sides(settings, "pad_size")
+    canvas, stated = _sides(settings, "pad_size"), settings["pad_size"]
     if fields["resize"] in ("crop", "squash", "stretch") and fields["default_size"] == canvas:
         return fields
     if fields["resize"] not in ("stretch", "fit", "within"):
-        raise _unsupported(
-            "pad_size", settings["pad_size"], when="after a crop, or with no resizing"
-        )
+        raise _unsupported("pad_size", stated, when="after a crop, or with no resizing")
     if any(port.name == "pixel_mask" for port in config.inputs):
-        raise _unsupported(
-            "pad_size", settings["pad_size"], when="for a model that takes a pixel_mask"
-        )
+        raise _unsupported("pad_size", stated, when="for a model that takes a pixel_mask")
     _check_size(config, canvas, "pad_size", settings)
     placed = {"resize_to": fields["default_size"], "default_size": canvas}
     return fields | placed | {"pad_at": "top_left", "pad_value": "mean"}
 
 
 def _check_size(config: ModelConfig, size: list[int], key: str, settings: Fields) -> None:
-    if fixed_size(config) not in (None, size):
-        raise _unsupported(key, settings[key], when=f"for input {image_input(config)}")
+    if config.fixed_size not in (None, size):
+        raise _unsupported(key, settings[key], when=f"for input {config.image_input}")
 
 
 def _size(settings: Fields, family: str) -> dict[str, int]:
@@ -235,7 +231,6 @@ def _size(settings: Fields, family: str) -> dict[str, int]:
 
 
 def _sides(settings: Fields, key: str) -> list[int]:
-    """Read a size as height and width."""
     sides = settings[key]
     if isinstance(sides, dict):
         sides = [sides.get("height"), sides.get("width")]
@@ -254,7 +249,7 @@ def _scaling(settings: Fields, config: ModelConfig) -> Fields:
     mean = mean + bool(settings.get("rescale_offset") and settings["do_rescale"])
     std = std * settings["image_std"] if settings.get("include_top") else std
     one_mean = isinstance(settings.get("image_mean"), list) and len(settings["image_mean"]) == 1
-    channels = fixed_channels(config) or config.json.get("num_channels", 1 if one_mean else 3)
+    channels = config.fixed_channels or config.json.get("num_channels", 1 if one_mean else 3)
     if channels not in (1, 3):
         raise _unsupported("num_channels", channels)
     is_bgr = settings.get("do_flip_channel_order")

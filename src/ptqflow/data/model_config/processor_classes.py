@@ -50,9 +50,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "detr": DETR,
     "dinov3vit": NORMALIZES | IMAGENET | MAY_CROP | {"size": 224},
     "dpt": DPT,
-    "efficientnet": NORMALIZES
-    | BICUBIC
-    | {"size": 346, "do_center_crop": False, "crop_size": 289}
+    "efficientnet": NORMALIZES | BICUBIC | {"size": 346, "do_center_crop": False, "crop_size": 289}
     | {"include_top": True, "rescale_offset": False},
     "glpn": RESCALES | {"do_resize": True, "resample": 2, "size_divisor": 32},
     "groundingdino": DETR,
@@ -61,10 +59,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "maskformer": MASKFORMER,
     "mobilenetv1": MOBILENET | MAY_PAD,
     "mobilenetv2": MOBILENET,
-    "mobilevit": RESIZES
-    | BICUBIC
-    | SHORT
-    | {"size": 224, "do_center_crop": True, "crop_size": 256, "do_flip_channel_order": True},
+    "mobilevit": RESIZES | BICUBIC | SHORT | CROPS
+    | {"size": 224, "crop_size": 256, "do_flip_channel_order": True},
     "owlvit": PLAIN | CLIP | BICUBIC | RGB | {"size": 768, "crop_size": 768},
     "poolformer": PLAIN | IMAGENET | BICUBIC | SHORT | CROPS | {"size": 224, "crop_pct": 0.9},
     "pvt": PLAIN | IMAGENET | BICUBIC | {"size": 224},

@@ -4,8 +4,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ptqflow.data.files.text import read_json_text
-from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.keys import refuse_unknown, typed, unsupported
+from ptqflow.data.model_config.config import ModelConfig, refuse_unknown, typed, unsupported
 from ptqflow.utils.errors import InputError
 
 MODULES, MODEL_CONFIG = "modules.json", "config_sentence_transformers.json"
@@ -40,14 +39,10 @@ def read_modules(config: ModelConfig) -> list[Module]:
     if (file := config.find(MODULES)) is None:
         return []
     try:
-        listed = [
-            (entry["type"].split("."), PurePosixPath(entry["path"]))
-            for entry in read_json_text(file)
-        ]
+        listed = [(m["type"].split("."), PurePosixPath(m["path"])) for m in read_json_text(file)]
     except (LookupError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{file} is not a list of modules.\nCopy it from the model's repository."
-        ) from error
+        cure = "Copy it from the model's repository."
+        raise InputError(f"{file} is not a list of modules.\n{cure}") from error
     modules = []
     for names, folder in listed:
         if folder.is_absolute() or ".." in folder.parts:

@@ -4,9 +4,7 @@ import functools
 import math
 from typing import Any
 
-from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.images import fixed_size, image_input
-from ptqflow.data.model_config.keys import NAME_A_RECIPE, unsupported
+from ptqflow.data.model_config.config import NAME_A_RECIPE, ModelConfig, unsupported
 
 MODES = {"center": "crop", "squash": "squash"}
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
@@ -29,12 +27,11 @@ _unsupported = functools.partial(unsupported, "config.json", cure=NAME_A_RECIPE)
 
 
 def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
-    if not image_input(config):
+    if not config.image_input:
         return None
-    stated = config.json.get("pretrained_cfg")
-    # Older files have these keys at the top level.
-    if not stated and {"input_size", "mean", "std"} <= config.json.keys():
-        stated = config.json
+    # Older files have the keys at the top level.
+    is_flat = {"input_size", "mean", "std"} <= config.json.keys()
+    stated = config.json.get("pretrained_cfg") or (config.json if is_flat else None)
     if not stated:
         return None
     settings: dict[str, Any] = DEFAULTS | {key: value for key, value in stated.items() if value}
@@ -47,7 +44,7 @@ def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
     (channels, *trained), fraction = settings["input_size"], settings["crop_pct"]
     if channels not in (1, 3):
         raise _unsupported("input_size", settings["input_size"])
-    size = fixed_size(config) or trained
+    size = config.fixed_size or trained
     if size != trained and [channels, *size] == settings["test_input_size"]:
         fraction = settings["test_crop_pct"] or fraction
     scaled = [math.floor(side / fraction) for side in size]

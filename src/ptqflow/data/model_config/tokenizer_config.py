@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.keys import refuse_unknown, typed, unsupported
+from ptqflow.data.model_config.config import ModelConfig, refuse_unknown, typed, unsupported
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+Settings = dict[str, Any]
 
 FILE = "tokenizer_config.json"
 FOLLOWED_KEYS = """tokenizer_class model_max_length max_len padding_side truncation_side
@@ -32,12 +33,8 @@ from_pt from_tf low_cpu_mem_usage attn_implementation ignore_mismatched_sizes lo
 load_in_8bit resume_download transformers_version _from_pipeline verbose batched return_dict
 return_offsets_mapping return_special_tokens_mask return_length pad_to_max_length""".split()
 # These keys have no effect while they have this value.
-NEUTRAL = {
-    "clean_text": True,
-    "split_by_punct": False,
-    "fix_mistral_regex": False,
-    "sanitize_control_tokens": False,
-}
+NEUTRAL = dict.fromkeys(("split_by_punct", "fix_mistral_regex", "sanitize_control_tokens"), False)
+NEUTRAL["clean_text"] = True
 TOKEN_KEY = re.compile(r".*_token(_id)?")
 TOKEN_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -62,7 +59,7 @@ CASING = {
 SAVE_AGAIN = "Load the tokenizer with transformers and save it again, or remove the key."
 
 
-def read_settings(config: ModelConfig, chosen: str | None) -> dict[str, Any]:
+def read_settings(config: ModelConfig, chosen: str | None) -> Settings:
     """Read tokenizer_config.json and its older side files. Missing files give no settings."""
     settings = _read_beside(config, FILE, chosen)
     if "added_tokens_decoder" not in settings:
@@ -72,7 +69,7 @@ def read_settings(config: ModelConfig, chosen: str | None) -> dict[str, Any]:
     return settings
 
 
-def class_name(settings: dict[str, Any], config_json: dict[str, Any]) -> str:
+def class_name(settings: Settings, config_json: Settings) -> str:
     """Return the tokenizer class's short name. Without settings, the class is generic."""
     if not settings:
         return GENERIC
@@ -81,7 +78,7 @@ def class_name(settings: dict[str, Any], config_json: dict[str, Any]) -> str:
     return re.sub(r"tokenizer(fast)?$|[_-]", "", name)
 
 
-def check_keys(settings: dict[str, Any], name: str) -> None:
+def check_keys(settings: Settings, name: str) -> None:
     if name in UNSUPPORTED:
         raise unsupported(FILE, "tokenizer_class", settings.get("tokenizer_class", name))
     known = [*FOLLOWED_KEYS, *IGNORED_KEYS, *filter(TOKEN_KEY.fullmatch, settings)]
@@ -91,7 +88,7 @@ def check_keys(settings: dict[str, Any], name: str) -> None:
     refuse_unknown(FILE, settings, known)
 
 
-def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+def special_tokens(settings: Settings) -> dict[str, str]:
     """Return the text of each special token by its key, such as bos_token."""
     named = {key: value for key, value in settings.items() if key.endswith("_token")}
     for key in ("extra_special_tokens", "model_specific_special_tokens"):
@@ -99,7 +96,7 @@ def special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {key: text for key, token in named.items() if (text := _content(token))}
 
 
-def configure(tokenizer: "Tokenizer", settings: dict[str, Any], name: str, model_type: Any) -> None:
+def configure(tokenizer: "Tokenizer", settings: Settings, name: str, model_type: Any) -> None:
     """Change the tokenizer as its class does when it is loaded."""
     _set_casing(tokenizer, settings, name)
     _set_spacing(tokenizer, settings, name, model_type)
@@ -107,7 +104,7 @@ def configure(tokenizer: "Tokenizer", settings: dict[str, Any], name: str, model
     tokenizer.encode_special_tokens = typed(FILE, settings, "split_special_tokens", bool, False)
 
 
-def _set_casing(tokenizer: "Tokenizer", settings: dict[str, Any], name: str) -> None:
+def _set_casing(tokenizer: "Tokenizer", settings: Settings, name: str) -> None:
     from tokenizers.normalizers import BertNormalizer
 
     if name in BERT:
@@ -126,9 +123,7 @@ def _set_casing(tokenizer: "Tokenizer", settings: dict[str, Any], name: str) -> 
             raise unsupported(FILE, f"{key}, unlike tokenizer.json,", wanted, SAVE_AGAIN)
 
 
-def _set_spacing(
-    tokenizer: "Tokenizer", settings: dict[str, Any], name: str, model_type: Any
-) -> None:
+def _set_spacing(tokenizer: "Tokenizer", settings: Settings, name: str, model_type: Any) -> None:
     from tokenizers.pre_tokenizers import ByteLevel, Metaspace, Sequence, WhitespaceSplit
 
     wanted, splitter = typed(FILE, settings, "add_prefix_space", bool), tokenizer.pre_tokenizer
@@ -150,7 +145,7 @@ def _set_spacing(
             raise unsupported(FILE, "add_prefix_space, unlike tokenizer.json,", wanted, SAVE_AGAIN)
 
 
-def _add_tokens(tokenizer: "Tokenizer", settings: dict[str, Any]) -> None:
+def _add_tokens(tokenizer: "Tokenizer", settings: Settings) -> None:
     """Register the added tokens, which are matched before a text is split into words."""
     from tokenizers import AddedToken
 
@@ -189,5 +184,5 @@ def find_beside(config: ModelConfig, name: str, chosen: str | None) -> Path | No
     return config.find(name, str(path) if path and path.is_file() else None)
 
 
-def _read_beside(config: ModelConfig, name: str, chosen: str | None) -> dict[str, Any]:
+def _read_beside(config: ModelConfig, name: str, chosen: str | None) -> Settings:
     return config.read(name) if find_beside(config, name, chosen) else {}

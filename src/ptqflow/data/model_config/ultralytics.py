@@ -4,24 +4,16 @@ import functools
 import re
 from typing import Any
 
-from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.images import fixed_size
-from ptqflow.data.model_config.keys import NAME_A_RECIPE, unsupported
+from ptqflow.data.model_config.config import NAME_A_RECIPE, ModelConfig, unsupported
 
 DETECTING = ("detect", "segment", "pose")
-# The rotated boxes of `obb` are not scored.
-OTHER_TASKS = {
-    "classify": "classification",
-    "semantic": "segmentation",
-    "depth": "depth",
-    "obb": None,
-}
+# The recipe's name for each of the other tasks. The rotated boxes of `obb` are not scored.
+TASKS = {"classify": "classification", "semantic": "segmentation", "depth": "depth", "obb": None}
 # Two corners, a score and a class.
 FINAL_BOX_VALUES = 6
 # Other tools add metadata too. Keys like these suggest other preprocessing, and are refused.
 ABOUT_PIXELS = re.compile(
-    r"mean|std|norm|scale|crop|resize|pad|letterbox|interp|rgb|bgr|colou?r|transform|preprocess",
-    re.IGNORECASE,
+    r"(?i)mean|std|norm|scale|crop|resize|pad|letterbox|interp|rgb|bgr|colou?r|transform|preprocess"
 )
 
 _unsupported = functools.partial(unsupported, "metadata", cure=NAME_A_RECIPE)
@@ -34,18 +26,15 @@ def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
     is_yolov5 = is_yolov5 and len(config.outputs[0].shape or "???") == 3
     if not (task and size) and not is_yolov5:
         return None
-    if not is_yolov5 and task not in (*DETECTING, *OTHER_TASKS):
+    if not is_yolov5 and task not in (*DETECTING, *TASKS):
         raise _unsupported("task", task)
     if (channels := config.metadata("channels")) not in (None, 1, 3):
         raise _unsupported("channels", channels)
     if key := next(filter(ABOUT_PIXELS.search, config.metadata_keys), None):
         raise _unsupported(key, config.metadata(key))
-    size = fixed_size(config) or size or 640
-    fields = {
-        "default_size": size,
-        "color": "grey" if channels == 1 else "rgb",
-        "task": OTHER_TASKS.get(task),
-    }
+    size = config.fixed_size or size or 640
+    color = "grey" if channels == 1 else "rgb"
+    fields = {"default_size": size, "color": color, "task": TASKS.get(task)}
     if task == "classify":
         is_square = isinstance(size, int) or size[0] == size[-1]
         resize = "crop" if is_square else "stretch"

@@ -49,10 +49,8 @@ def conversation_columns(path: Path, rows: list[dict[str, Any]]) -> list[str]:
     if "text" in names and "text" not in chats:
         return []
     if len(chats) > 1:
-        raise InputError(
-            f"{path} has conversations in {listing(map(repr, chats))}.\n"
-            "Name the one for the model `messages`."
-        )
+        cure = "Name the one for the model `messages`."
+        raise InputError(f"{path} has conversations in {listing(map(repr, chats))}.\n{cure}")
     if not chats and "instruction" in names and {"output", "response"} & set(names):
         return [n for n in ("instruction", "input", "context", "output", "response") if n in names]
     return chats
@@ -67,11 +65,7 @@ class ChatTemplate:
         stated = read_text(file) if file else settings.get("chat_template")
         stated = stated or config.read("chat_template.json").get("chat_template")
         if isinstance(stated, list):
-            stated = {
-                entry.get("name"): entry.get("template")
-                for entry in stated
-                if isinstance(entry, dict)
-            }
+            stated = {e.get("name"): e.get("template") for e in stated if isinstance(e, dict)}
         sources = dict(stated) if isinstance(stated, dict) else {"default": stated}
         if file and (other := config.find("additional_chat_templates/tool_use.jinja")):
             sources["tool_use"] = read_text(other)
@@ -88,11 +82,9 @@ class ChatTemplate:
         variables = {key: _parsed(row, key, list) for key in ("tools", "documents")}
         variables |= _parsed(row, "chat_template_kwargs", dict) or {}
         name = "tool_use" if variables["tools"] and "tool_use" in self._templates else "default"
-        arguments = (
-            self._tokens | {"add_generation_prompt": False} | variables | {"messages": messages}
-        )
+        defaults = self._tokens | {"add_generation_prompt": False}
         try:
-            text = self._templates[name].render(arguments)
+            text = self._templates[name].render(defaults | variables | {"messages": messages})
         except Exception as error:  # A template's expressions can raise anything.
             raise InputError(
                 f"the model's chat template refuses it: {brief(error, 160)}\n"
@@ -112,17 +104,12 @@ def _messages(row: dict[str, Any], columns: list[str]) -> list[dict[str, Any]]:
     values = [row[name] or "" for name in columns]
     if columns[0] == "instruction" and all(isinstance(value, str) for value in values):
         # The Alpaca format: an instruction, its input, and the answer.
-        request = "\n\n".join(filter(None, values[:-1]))
-        values = [
-            [{"role": "user", "content": request}, {"role": "assistant", "content": values[-1]}]
-        ]
+        request = {"role": "user", "content": "\n\n".join(filter(None, values[:-1]))}
+        values = [[request, {"role": "assistant", "content": values[-1]}]]
     if not all(isinstance(value, list) for value in values):
-        raise InputError(
-            f"{listing(map(repr, columns))} holds no conversation.\n"
-            "Keep conversations and plain texts in separate files."
-        )
-    turns = [turn for value in values for turn in value]
-    messages = list(map(_message, turns))
+        cure = "Keep conversations and plain texts in separate files."
+        raise InputError(f"{listing(map(repr, columns))} holds no conversation.\n{cure}")
+    messages = [_message(turn) for turns in values for turn in turns]
     has_system = any(message["role"] == "system" for message in messages)
     if isinstance(row.get("system"), str) and row["system"] and not has_system:
         messages.insert(0, {"role": "system", "content": row["system"]})
@@ -151,10 +138,8 @@ def _message(turn: Any) -> dict[str, Any]:
     if isinstance(content, str):
         message["content"] = content
     elif content is not None or "tool_calls" not in message:
-        raise InputError(
-            "a turn of the conversation holds something other than text.\n"
-            "Give each turn a text as its content."
-        )
+        cause = "a turn of the conversation holds something other than text"
+        raise InputError(f"{cause}.\nGive each turn a text as its content.")
     return message | {"role": role}
 
 
@@ -168,9 +153,7 @@ def _parsed(row: Mapping[str, Any], key: str, kind: type) -> Any:
     with contextlib.suppress(ValueError):
         value = json.loads(value) if isinstance(value, str) else value
     if value and not isinstance(value, kind):
-        raise InputError(
-            f"the conversation's {key} is not a {kind.__name__}.\nCorrect or remove it."
-        )
+        raise InputError(f"the conversation's {key} is not a {kind.__name__}.\nMend or remove it.")
     return value or None
 
 
@@ -181,16 +164,12 @@ def _compile(source: str) -> Template:
     )
     sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     sandbox.globals |= {"raise_exception": _raise, "strftime_now": TODAY.strftime}
-    source = GENERATION_TAG.sub(
-        lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
-    )
+    source = GENERATION_TAG.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], source)
     try:
         return sandbox.from_string(source)
     except TemplateError as error:
-        raise InputError(
-            f"The model's chat template is not valid: {brief(error, 120)}\n"
-            "Copy it from the model's repository, or give plain texts."
-        ) from error
+        cause = f"The model's chat template is not valid: {brief(error, 120)}"
+        raise InputError(f"{cause}\nCopy it from the model's repository, or give texts.") from error
 
 
 def _raise(message: str) -> NoReturn:

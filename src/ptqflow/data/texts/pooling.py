@@ -10,21 +10,15 @@ import numpy as np
 import onnx_ir as ir
 import scipy
 
-from ptqflow.data.model_config.config import ModelConfig
+from ptqflow.data.model_config.config import ModelConfig, refuse_unknown, typed, unsupported
 from ptqflow.data.model_config.huggingface import architecture
-from ptqflow.data.model_config.keys import refuse_unknown, typed, unsupported
 from ptqflow.data.model_config.sentence import MODEL_CONFIG, MODULES, Module, read_modules
 from ptqflow.data.texts.tokenizer import ModelTokenizer
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError
 
 SENTENCE, WEIGHTS = "sentence_embedding", "model.safetensors"
-WEIGHT_TYPES: dict[str, Any] = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ir.DataType.BFLOAT16.numpy(),
-}
+WEIGHT_TYPES = {"F64": "DOUBLE", "F32": "FLOAT", "F16": "FLOAT16", "BF16": "BFLOAT16"}
 # Each mode takes the tokens' vectors and their positions, which count from 1.
 MODES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "cls": lambda tokens, _: tokens[0],
@@ -100,9 +94,8 @@ def read_pooling(config: ModelConfig, tokenizer: str | None = None) -> Pooling |
         modules = [Module("Pooling", PurePosixPath("1_Pooling"))]
     if not modules:
         # In a decoder, only the last token has seen the whole text.
-        is_causal = architecture(config).endswith("ForCausalLM") and config.json.get(
-            "is_causal", True
-        )
+        is_decoder = architecture(config).endswith("ForCausalLM")
+        is_causal = is_decoder and config.json.get("is_causal", True)
         return Pooling(["lasttoken"], size=size) if is_causal else None
     if modules[0].kind != "Pooling":
         raise unsupported(MODULES, "type", modules[0].kind, CURE)
@@ -158,25 +151,21 @@ def _read_dense(config: ModelConfig, module: Module) -> tuple[np.ndarray, str]:
         bias = tensors.get("linear.bias", np.zeros(len(weight), np.float32))
         return np.column_stack([weight, bias]), activation
     except (LookupError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} holds no weights of a Dense module.\nCopy it from the model's repository."
-        ) from error
+        cure = "Copy it from the model's repository."
+        raise InputError(f"{path} holds no weights of a Dense module.\n{cure}") from error
 
 
 def _check_keys(module: Module, settings: dict[str, Any], known: list[str]) -> None:
-    defaults = dict.fromkeys(("module_input_name", "module_output_name"), SENTENCE)
-    changed = {
-        k: v for k, v in settings.items() if v != (defaults | {"use_residual": False}).get(k)
-    }
+    usual = {"module_input_name": SENTENCE, "module_output_name": SENTENCE, "use_residual": False}
+    changed = {key: value for key, value in settings.items() if value != usual.get(key)}
     refuse_unknown(module.file("config.json"), changed, known)
 
 
 def _required_file(config: ModelConfig, module: Module, name: str) -> str:
     if config.find(file := module.file(name)) is None:
         raise InputError(
-            f"The model's {MODULES} has a {module.kind} module, and {file} is not beside "
-            f"{config}.\n"
-            "Save the model again with sentence-transformers, which writes that file."
+            f"The model's {MODULES} has a {module.kind} module, and {file} is not beside {config}."
+            "\nSave the model again with sentence-transformers, which writes that file."
         )
     return file
 
@@ -189,8 +178,7 @@ def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
     for name, entry in json.loads(content[8:start]).items():
         if name != "__metadata__":
             first, last = entry["data_offsets"]
-            values = np.frombuffer(
-                content[start + first : start + last], WEIGHT_TYPES[entry["dtype"]]
-            )
+            dtype = ir.DataType[WEIGHT_TYPES[entry["dtype"]]].numpy()
+            values = np.frombuffer(content[start + first : start + last], dtype)
             tensors[name] = values.reshape(entry["shape"]).astype(np.float32)
     return tensors

@@ -104,13 +104,9 @@ class TextSource(Source):
 
     def conclude(self, samples: Samples) -> None:
         if self._truncated:
-            log.warning(
-                "%d texts are cut to their %s %d tokens: %s.",
-                len(self._truncated),
-                "last" if self._tokenizer.side("truncation") == "left" else "first",
-                self._max_tokens,
-                listing(self._truncated, 3),
-            )
+            end = "last" if self._tokenizer.side("truncation") == "left" else "first"
+            cause = f"{len(self._truncated)} texts are cut to their {end} {self._max_tokens} tokens"
+            log.warning("%s: %s.", cause, listing(self._truncated, 3))
 
     def _texts(self, entry: Entry, as_running_text: bool, is_one_of_many: bool) -> list[Text]:
         if entry.content:
@@ -139,9 +135,8 @@ class TextSource(Source):
             )
         if as_running_text:
             for start, ids in self._passages(parts):
-                yield Entry(
-                    entry.path, entry.name, origin=f"{location}, token {start}", content=ids
-                )
+                origin = f"{location}, token {start}"
+                yield Entry(entry.path, entry.name, origin=origin, content=ids)
         else:
             label = entry.label if text.label is None else text.label
             yield dataclasses.replace(entry, label=label, origin=location, content=parts)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,8 +10,7 @@ import numpy as np
 
 from ptqflow.data.files.text import read_text
 from ptqflow.data.model_config import genai, sentence, tokenizer_config
-from ptqflow.data.model_config.config import ModelConfig
-from ptqflow.data.model_config.keys import typed, unsupported
+from ptqflow.data.model_config.config import ModelConfig, typed, unsupported
 from ptqflow.data.model_config.tokenizer_config import FILE as CONFIG_FILE
 from ptqflow.utils.errors import InputError, brief
 
@@ -59,10 +58,9 @@ class ModelTokenizer:
         """The length to which the model's library truncates texts, if its files state one."""
         if self._sentence.max_tokens:
             return self._sentence.max_tokens
-        positions = self._config_json.get(
-            "max_position_embeddings", self._config_json.get("n_positions")
-        )
-        if isinstance(positions, int) and self._config_json.get("model_type") in OFFSET_POSITIONS:
+        config = self._config_json
+        positions = config.get("max_position_embeddings", config.get("n_positions"))
+        if isinstance(positions, int) and config.get("model_type") in OFFSET_POSITIONS:
             positions -= 2
         key = "model_max_length" if "model_max_length" in self.settings else "max_len"
         stated = typed(CONFIG_FILE, self.settings, key, int | float), positions
@@ -88,8 +86,7 @@ class ModelTokenizer:
 
     def encode(self, parts: Sequence[str], limit: int, is_rendered: bool = False) -> Tokens:
         """Tokenize one text or a pair, to at most `limit` tokens."""
-        # Truncate here: the library keeps every pair of overflowing pieces, which takes much
-        # memory.
+        # Truncate here: the library would keep all overflowing pieces in memory.
         side, room = self.side("truncation"), limit
         if not is_rendered:
             parts = [self._sentence.prompt + parts[0], *parts[1:]]
@@ -113,18 +110,21 @@ class ModelTokenizer:
 
     def encode_whole(self, text: str) -> np.ndarray:
         """Tokenize a text of any length, without special tokens."""
-        return np.concatenate([np.array(ids, np.int32) for ids in self._pieces(text)])
+        pieces = []
+        for match in PIECE.finditer(text):
+            # A dummy word in front keeps the tokenizer from marking the piece as a text's start.
+            word = "a" if match.start() and match[0].startswith(" ") else ""
+            pieces.append(np.array(self._ids(word + match[0])[len(self._ids(word)) :], np.int32))
+        return np.concatenate(pieces)
 
     def pad(self, tokens: Tokens, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Pad to `length`, and return the ids, the attention mask and the segment ids."""
         missing = max(length - len(tokens.ids), 0)
         gap = (missing, 0) if self.side("padding") == "left" else (0, missing)
         segment = XLNET_PADDING_SEGMENT if self._class == "xlnet" else 0
-        return (
-            np.pad(tokens.ids, gap, constant_values=self._padding_id),
-            np.pad(np.ones_like(tokens.ids), gap),
-            np.pad(tokens.segments, gap, constant_values=segment),
-        )
+        ids = np.pad(tokens.ids, gap, constant_values=self._padding_id)
+        segments = np.pad(tokens.segments, gap, constant_values=segment)
+        return ids, np.pad(np.ones_like(tokens.ids), gap), segments
 
     @functools.cached_property
     def special_ids(self) -> tuple[list[int], list[int]]:
@@ -165,11 +165,7 @@ class ModelTokenizer:
         return np.array(framed.ids, np.int64), np.array(framed.type_ids, np.int64)
 
     def _enough_ids(self, text: str, count: int, side: str) -> tuple[list[int], int]:
-        """Return at least `count` of a text's tokens, and an estimate of its total.
-
-        Only the needed part is tokenized, so memory does not grow with text that is truncated
-        anyway.
-        """
+        """Tokenize only enough of a text to get `count` tokens, and estimate its total."""
 
         def ids_of(size: int) -> list[int]:
             return self._ids(text[-size:] if side == "left" else text[:size])
@@ -181,19 +177,11 @@ class ModelTokenizer:
                 ids = ids_of(2 * size)
                 return ids, len(ids) * len(text) // (2 * size)
             if size > count * MAX_CHARACTERS_PER_TOKEN:
-                raise InputError(
-                    f"{size:,} characters of this text give under {count} tokens.\n"
-                    "Remove what is not words from it."
-                )
+                cause = f"{size:,} characters of this text give under {count} tokens"
+                raise InputError(f"{cause}.\nRemove what is not words from it.")
             size *= 2
         ids = self._ids(text)
         return ids, len(ids)
-
-    def _pieces(self, text: str) -> Iterator[list[int]]:
-        for match in PIECE.finditer(text):
-            # A dummy word in front keeps the tokenizer from marking the piece as a text's start.
-            word = "a" if match.start() and match[0].startswith(" ") else ""
-            yield self._ids(word + match[0])[len(self._ids(word)) :]
 
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
@@ -251,7 +239,5 @@ def _read_tokenizer(file: Path) -> "Tokenizer":
     try:
         return Tokenizer.from_str(content)
     except Exception as error:  # The library raises nothing narrower.
-        raise InputError(
-            f"{file} is not a tokenizer: {brief(error, 120)}\n"
-            f"Save one with save_pretrained, which writes {TOKENIZER}."
-        ) from error
+        cure = f"Save one with save_pretrained, which writes {TOKENIZER}."
+        raise InputError(f"{file} is not a tokenizer: {brief(error, 120)}\n{cure}") from error

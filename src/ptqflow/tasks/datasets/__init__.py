@@ -1,4 +1,4 @@
 """Turn the data that a user names into labelled, stored samples.
 
-`splits.py` serves the pipeline and the command. `reader.py` and `sources.py` serve the library.
+`splits.py` serves the pipeline and the command, and `reader.py` serves the library.
 """

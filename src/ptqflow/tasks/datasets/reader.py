@@ -1,14 +1,20 @@
-"""The library's calibration data reader, and the options for reading data."""
+"""Read any data source that the library accepts: paths, arrays, texts, iterables and readers."""
 
+import itertools
 import logging
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.feeding import feeds
 from ptqflow.data.feeding.supply import Run
+from ptqflow.data.listing import entries_of, list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.auto import auto_recipe, is_auto
 from ptqflow.data.model_config.config import ModelConfig
@@ -16,9 +22,14 @@ from ptqflow.data.recipe import NON_IMAGE_FIELDS, RecipeSource, load_recipe
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import ModelSource, load_model
-from ptqflow.tasks.datasets.sources import read_source
+from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config, with_labels
+from ptqflow.tasks.registry import DEFAULT, TASKS, stated_task, task_name
+from ptqflow.tasks.task import LabelContext
+from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
+
+Loaded = tuple[Samples, DataFacts]
 
 
 @dataclass(frozen=True)
@@ -30,22 +41,16 @@ class ReadOptions:
 
     def loader(self, model: ir.Model, source: ModelSource | None, run: Run | None = None) -> Loader:
         """Make the loader for a model. Its config files are looked for beside `source`."""
-        config, recipe = ModelConfig(source, model), self.recipe
+        config, recipe, ports = ModelConfig(source, model), self.recipe, fed_ports(model)
+        loader = Loader(ports, None, self.normalized, self.skip_broken, model_config=config)
+        loader.run, loader.recipe_origin = run, "argument"
+        if is_auto(recipe):
+            return loader.with_auto(auto_recipe(config, {}))
         # If no field concerns images, the model's config files supply those fields.
-        is_partial = isinstance(recipe, Mapping) and recipe.keys() <= set(NON_IMAGE_FIELDS)
-        is_named = not (recipe is None or is_auto(recipe) or is_partial)
-        loader = Loader(
-            fed_ports(model),
-            load_recipe(recipe) if is_named else None,
-            self.normalized,
-            self.skip_broken,
-            recipe_origin="argument",
-            run=run,
-            model_config=config,
-        )
-        if is_named or recipe is None:
-            return loader
-        return loader.with_auto(auto_recipe(config, recipe if is_partial else {}))
+        if isinstance(recipe, Mapping) and recipe.keys() <= set(NON_IMAGE_FIELDS):
+            return loader.with_auto(auto_recipe(config, recipe))
+        loader.recipe = None if recipe is None else load_recipe(recipe)
+        return loader
 
 
 class CalibrationReader:
@@ -98,7 +103,7 @@ class CalibrationReader:
         return (batch.feed for batch in self._samples)
 
 
-def read_samples(source: Any, loader: Loader, role: str) -> tuple[Samples, DataFacts]:
+def read_samples(source: Any, loader: Loader, role: str) -> Loaded:
     """Read any data source. A reader's samples are reused if they suit this loader."""
     if isinstance(source, Samples):
         return source, DataFacts()
@@ -112,3 +117,80 @@ def read_samples(source: Any, loader: Loader, role: str) -> tuple[Samples, DataF
             return samples if limit is None else samples.at_most(limit), source._facts
         source = iter(source)
     return read_source(source, loader, role)
+
+
+def read_source(source: Any, loader: Loader, role: str = "calibration") -> Loaded:
+    """Read a source once, to its end, into a temporary file."""
+    if isinstance(source, str | os.PathLike):
+        entries = list_entries(source, texts=loader.takes_text, role=role)
+        return _from_entries(entries, loader, role)
+    if isinstance(source, Mapping) or hasattr(source, "__array__"):
+        samples = loader.store_items([source], True, role)
+    else:
+        items = _items(source)
+        head = list(itertools.islice(items, 1))
+        items = itertools.chain(head, items)
+        if head and loader.takes_text and _is_text(head[0]):
+            return _from_entries(list(map(_text, itertools.count(), items)), loader, role)
+        if head and isinstance(head[0], str | os.PathLike):
+            entries = entries_of([Path(item) for item in items], loader.takes_text)
+            return _from_entries(entries, loader, role)
+        samples = loader.store_items(items, False, role)
+    if not len(samples):
+        raise InputError(
+            "The data source gave no samples.\n"
+            "A generator or reader can be read only once: make a new one, or rewind it."
+        )
+    recipe = loader.transform.recipe if samples.scaling else None
+    facts = DataFacts(None, recipe, stated_task(loader.recipe))
+    return samples, facts.with_pooling(loader.model_config)
+
+
+def _from_entries(entries: list[Entry], loader: Loader, role: str) -> Loaded:
+    task = TASKS[name := task_name(entries, None, loader, role == "evaluation")]
+    optional = () if role == "evaluation" else (role,)
+    context = LabelContext(loader, optional_roles=optional, class_roles=(role,))
+    context.reads_model_config = reads_model_config(entries, loader)
+    # Calibration needs labels only for tuning, so it reads class labels alone: those are cheap.
+    if role != "calibration" or name == DEFAULT:
+        entries = with_labels(task, entries, None, context)
+    elif name == "detection":
+        entries = [Entry(entry.path, entry.name) for entry in entries]
+    splits = {role: loader.expand(entries, task.reads_running_text)}
+    splits, classes = task.resolve_labels(splits, context)
+    facts = gather_facts(splits, loader, name, classes)
+    return loader.store_entries(splits[role], role=role), facts
+
+
+def _is_text(item: Any) -> bool:
+    """Tell a text, or a (text, label) pair, from a file's path."""
+    if not isinstance(item, str):
+        return isinstance(item, tuple | list) and bool(item) and isinstance(item[0], str)
+    # Path.is_file fails on a text that is too long for a name.
+    return not (item.lower().endswith((".npy", ".npz")) or os.path.isfile(item))  # noqa: PTH113
+
+
+def _text(number: int, item: Any) -> Entry:
+    pair: Any = (item, None) if isinstance(item, str) else item
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+        raise InputError(f"Sample {number} is not a text.\nGive texts, or (text, label) pairs.")
+    name, label = f"Text {number}", feeds.spread_labels(pair[1], 1)[0]
+    return Entry(Path(name), name, label=label, content=(pair[0],))
+
+
+def _items(source: Any) -> Iterator[Any]:
+    if hasattr(source, "get_next"):
+        results = (source.get_next() for _ in itertools.count())
+        return itertools.takewhile(lambda feed: feed is not None, results)
+    is_indexable = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if isinstance(source, Iterable) or is_indexable:
+        return (item for item in source)
+    what = "None" if source is None else f"A {type(source).__name__}"
+    if hasattr(source, "collect_data"):
+        what += " is a calibrator: it measures data, and holds none. It"
+    elif callable(source):
+        what += ", uncalled,"
+    raise InputError(
+        f"{what} is no data source.\nA data source gives example inputs for the model: a folder of "
+        "images, an .npy or .npz file, or a list or generator of arrays."
+    )

@@ -1,12 +1,13 @@
 """Choose and store the calibration, tuning and evaluation splits that the `data` settings name."""
 
+import hashlib
 import logging
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from ptqflow.data.checks import check_calibration, without_overlap
-from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.yolo import dataset_classes, is_dataset_yaml
@@ -14,10 +15,8 @@ from ptqflow.data.listing import list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.data.texts.pooling import WEIGHTS
-from ptqflow.tasks.datasets.stratify import stratified_split
-from ptqflow.tasks.label_context import LabelContext, Splits, unlabelled
-from ptqflow.tasks.registry import TASKS, task_name
-from ptqflow.tasks.task import Task
+from ptqflow.tasks.registry import TASKS, TaskType, task_name
+from ptqflow.tasks.task import LabelContext, Split, Splits, unlabelled
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import Between, Count
 
@@ -51,19 +50,16 @@ class DataOptions:
 def choose_entries(options: DataOptions, loader: Loader) -> tuple[Splits, DataFacts]:
     """List and label each split's entries, within the limits. No image is decoded yet."""
     is_halved = not (options.evaluation or is_dataset_yaml(options.calibration))
+    labels = options.evaluation_labels
     if is_halved and _label_path(options, "evaluation") and not options.calibration_labels:
-        options = replace(
-            options, calibration_labels=options.evaluation_labels, evaluation_labels=None
-        )
+        options = replace(options, calibration_labels=labels, evaluation_labels=None)
     sources = _sources(options, loader)
-    files = {
-        role: list_entries(source, loader.function is not None, loader.takes_text, role)
-        for role, source in sources.items()
-    }
+    any_kind, texts = loader.function is not None, loader.takes_text
+    files = {role: list_entries(path, any_kind, texts, role) for role, path in sources.items()}
     return _label_and_limit(files, sources, options, loader)
 
 
-def choose_split(options: DataOptions, loader: Loader, role: str) -> tuple[list[Entry], DataFacts]:
+def choose_split(options: DataOptions, loader: Loader, role: str) -> tuple[Split, DataFacts]:
     """List and label only the evaluation data. `role` selects the split of a data.yaml."""
     source = options.evaluation or ""
     files = {"evaluation": list_entries(source, False, loader.takes_text, role)}
@@ -98,16 +94,13 @@ def _label_and_limit(
     return listed, gather_facts(listed, loader, name, classes)
 
 
-def with_labels(
-    task: type[Task[Any]], entries: list[Entry], path: Path | None, context: LabelContext
-) -> list[Entry]:
-    """Read a split's labels.
+def with_labels(kind: TaskType, entries: Split, path: Path | None, context: LabelContext) -> Split:
+    """Read a split's labels. Unless the user named the file, an error is stored as the label.
 
-    If the user named no label file, an error takes the labels' place instead of being raised.
-    `Task.resolve_labels` raises it only if the split turns out to need labels.
+    `Task.resolve_labels` raises that error only if the split turns out to need labels.
     """
     try:
-        return task.read_labels(entries, path, context)
+        return kind.read_labels(entries, path, context)
     except InputError as error:
         if path is not None:
             raise
@@ -126,7 +119,7 @@ def gather_facts(listed: Splits, loader: Loader, task: str, classes: list[str] |
     return replace(facts, companions=companions)
 
 
-def reads_model_config(entries: list[Entry], loader: Loader) -> bool:
+def reads_model_config(entries: Split, loader: Loader) -> bool:
     """Tell whether the model's config files prepare this data, and so also name its classes."""
     return loader.is_auto or (entries[0].kind in ("texts", "sounds") and not loader.function)
 
@@ -154,17 +147,13 @@ def open_tuning(folder: Path, share: float, seed: int) -> Samples:
 
 def _sources(options: DataOptions, loader: Loader) -> dict[str, str]:
     if not options.calibration:
-        raise InputError(
-            "data.calibration is not set.\nGive a folder of images, or another source."
-        )
+        raise InputError("data.calibration is not set.\nGive a folder of images, or other data.")
     sources = {role: getattr(options, role) for role in ROLES if getattr(options, role)}
     if is_dataset_yaml(options.calibration) and not loader.function:
         sources.setdefault("evaluation", options.calibration)
     for role in ROLES:
         if role not in sources and _label_path(options, role):
-            raise InputError(
-                f"data.{role}_labels is set, but data.{role} is not.\nSet both, or neither."
-            )
+            raise InputError(f"data.{role}_labels is set, but data.{role} is not.\nSet both.")
     return sources
 
 
@@ -174,7 +163,7 @@ def _label_path(options: DataOptions, role: str) -> Path | None:
 
 
 def _label_context(
-    options: DataOptions, sources: dict[str, str], loader: Loader, scored: list[Entry]
+    options: DataOptions, sources: dict[str, str], loader: Loader, scored: Split
 ) -> LabelContext:
     files = (Path(source).expanduser() for source in sources.values() if is_dataset_yaml(source))
     return LabelContext(
@@ -188,14 +177,14 @@ def _label_context(
     )
 
 
-def _are_same(first: list[Entry], second: list[Entry]) -> bool:
+def _are_same(first: Split, second: Split) -> bool:
     pairs = zip(first, second, strict=True)
     return len(first) == len(second) and all(
         a.row == b.row and a.path.resolve() == b.path.resolve() for a, b in pairs
     )
 
 
-def _halves(entries: list[Entry], options: DataOptions, loader: Loader) -> Splits:
+def _halves(entries: Split, options: DataOptions, loader: Loader) -> Splits:
     """Split one data set into a calibration part and an evaluation part."""
     if len(entries) < 2:
         raise InputError("One sample cannot both calibrate and evaluate.\nGive more samples.")
@@ -208,10 +197,24 @@ def _halves(entries: list[Entry], options: DataOptions, loader: Loader) -> Split
     return {"calibration": calibration, "evaluation": evaluation}
 
 
-def _split(
-    entries: list[Entry], count: int, options: DataOptions, loader: Loader
-) -> tuple[list[Entry], list[Entry]]:
-    """Take `count` entries. A streaming model's frames must stay consecutive."""
+def _split(entries: Split, count: int, options: DataOptions, loader: Loader) -> tuple[Split, Split]:
+    """Return `count` random entries and the rest, keeping their order and each class's share."""
     if loader.streams:
-        return entries[:count], entries[count:]
-    return stratified_split(entries, count, options.seed)
+        return entries[:count], entries[count:]  # Frames must stay consecutive.
+
+    # The random ranks are hashes of names, so adding files to a data set moves few of the others.
+    def uniform(*key: object) -> float:
+        digest = hashlib.sha256(repr((options.seed, key)).encode()).digest()
+        return int.from_bytes(digest[:6]) / 2**48
+
+    classes = defaultdict(list)
+    for position, entry in enumerate(entries):
+        classes[entry.label if isinstance(entry.label, int | str) else None].append(position)
+    quantiles: dict[int, float] = {}
+    for label, members in classes.items():
+        members.sort(key=lambda position: uniform(entries[position].name, entries[position].row))
+        start = uniform(label)
+        for rank, position in enumerate(members):
+            quantiles[position] = (rank + start) / len(members)
+    order = sorted(quantiles, key=quantiles.__getitem__)
+    return [entries[n] for n in sorted(order[:count])], [entries[n] for n in sorted(order[count:])]
