@@ -170,12 +170,12 @@ def test_voc_has_sorted_classes_and_ignores_difficult_boxes(source):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"data/a.xml": xml()}, "1 of 2 images have no VOC XML file: b.jpg"),
+        ({"data/a.xml": xml()}, "no VOC XML file for 1 of 2 files: b.jpg"),
         ({"data/a.xml": xml(), "data/b.xml": "<annotation>"}, "b.xml is not valid XML"),
         ({"data/a.xml": xml(), "data/b.xml": xml(("fox", 0))}, "'fox' is not a class"),
         ({"data/a.json": {"shapes": []}}, "a.json is in a format that is not read"),
         ({"data/_annotations.csv": "a.jpg,40,20,10,60,cat"}, "is no box"),
-        ({"data/_annotations.csv": "x.jpg,10,20,40,60,cat"}, "does not list a.jpg"),
+        ({"data/_annotations.csv": "x.jpg,10,20,40,60,cat"}, "no entry for 2 of 2 files: a.jpg"),
         ({"data/_annotations.csv": "a.jpg,1,2,4,6,cat\nb .jpg,1,2,4,6,cat"}, "the data lacks"),
         ({"data/_annotations.csv": "file,xmin,ymin\na.jpg,1,2"}, "holds no boxes"),
         ({"data/annotations.xml": "<annotations/>"}, "in a format that is not read"),

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ptqflow import InputError
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.file_index import FileIndex
+from ptqflow.data.labels.nearby import FileIndex
 from ptqflow.data.loader import Loader
 from ptqflow.data.recipe import load_recipe
 from ptqflow.graph.signature import Port

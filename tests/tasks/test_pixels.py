@@ -96,7 +96,7 @@ def test_masks_beside_the_images_follow_the_recipe(resize, make, pictures):
 
 def test_a_missing_mask_is_named(pictures):
     (beside(pictures, "masks", with_palette) / "3.png").unlink()
-    with pytest.raises(ptqflow.InputError, match=r"no file for 1 of 6 images: 3\.png"):
+    with pytest.raises(ptqflow.InputError, match=r"no file for 1 of 6 files: 3\.png"):
         evaluated(identity(), pictures, recipe={"resize": "none", "task": "segmentation"})
 
 

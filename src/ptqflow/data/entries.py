@@ -1,7 +1,8 @@
 """An entry: a sample that has been listed but not yet read."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,8 @@ class Entry:
         if not isinstance(self.label, LabelOnImage):
             return self.label
         if geometry is None:
-            raise InputError(
-                f"{self.name} has boxes or a mask, which only a recipe can resize with the image.\n"
-                "Give images and a recipe."
-            )
+            cause = f"{self.name} has boxes or a mask, which only a recipe can resize."
+            raise InputError(f"{cause}\nGive images and a recipe.")
         return self.label.transformed(geometry, self.name)
 
     @property
@@ -61,7 +60,13 @@ class Entry:
         return self.table_of or next(kinds, "other files")
 
 
-def has_same_aspect(size: tuple[int, int], other: tuple[int, int]) -> bool:
-    """Say whether one height and width is the other scaled, and rounded to whole pixels."""
-    down, across = size[0] / other[0], size[1] / other[1]
-    return abs(down - across) <= max(down, 1) * (1 / other[0] + 1 / other[1])
+def with_labels(entries: list[Entry], labels: Iterable[Any]) -> list[Entry]:
+    return [replace(entry, label=label) for entry, label in zip(entries, labels, strict=True)]
+
+
+def check_aspect(name: str, geometry: Geometry, label: str, height: int, width: int) -> None:
+    """Refuse a label unless its size is the image's, scaled and rounded to whole pixels."""
+    down, across = height / geometry.height, width / geometry.width
+    if abs(down - across) > max(down, 1) * (1 / geometry.height + 1 / geometry.width):
+        cause = f"{name} is {geometry.width}x{geometry.height} when upright, but {label}"
+        raise InputError(f"{cause} {width}x{height}.\nGive the images as they were labelled.")

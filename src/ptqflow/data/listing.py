@@ -1,18 +1,22 @@
 """List the samples of a folder, a glob, a list file or a single file, without reading them."""
 
 import dataclasses
+import functools
 import glob
 import logging
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.files import folders
-from ptqflow.data.files.tables import read_rows
+from ptqflow.data.files.limits import MAX_LABEL_BYTES, MAX_TEXT_BYTES
+from ptqflow.data.files.tables import HEADER_SEARCH_ROWS, read_rows
+from ptqflow.data.files.text import is_number, read_text
+from ptqflow.data.labels.file_tables import read_file_table
 from ptqflow.data.labels.yolo import is_dataset_yaml, split_sources
-from ptqflow.data.list_files import LIST_SUFFIXES, kind_of_rows, listed_entries
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import PathLike
 
@@ -20,15 +24,19 @@ log = logging.getLogger(__name__)
 
 PICKLE_SUFFIXES = frozenset({".pkl", ".pickle", ".pt", ".pth"})
 NOTE_NAME = re.compile(r"(readme|license|licence)\b", re.IGNORECASE)
+LIST_SUFFIXES = frozenset({".txt", ".lst", ".list", *folders.TABLE_SUFFIXES})
+# Folders beside a list in which its files may lie. Common Voice's are in `clips`.
+SAMPLE_FOLDERS = ("clips", "wavs", "audio", "images")
+# A line that starts with an array's path, which Windows limits to 260 characters.
+ARRAY_LINE = re.compile(r".{0,260}\.(npy|npz|bin|raw)\b", re.IGNORECASE)
+# A whole corpus may be one line. Splitting only its start into cells bounds the memory.
+MAX_LINE = 1 << 20
 
 
 def list_entries(
     source: PathLike, any_files: bool = False, texts: bool = False, role: str = "calibration"
 ) -> list[Entry]:
-    """`any_files` is for a user's own reading function, and `texts` for a model that takes text.
-
-    `role` selects the split of an Ultralytics data.yaml.
-    """
+    """`any_files` is for a user's function, `texts` for a text model, `role` for a data.yaml."""
     path = Path(source).expanduser()
     if path.is_dir():
         entries = _relative_entries(folders.list_files(path), path)
@@ -38,19 +46,16 @@ def list_entries(
         paths = [entry.path for part in parts for entry in part]
         return parts[0] if len(parts) == 1 else entries_of(paths)
     elif path.is_file() and path.suffix.lower() in LIST_SUFFIXES:
-        if not any_files and (kind := kind_of_rows(path, texts)):
+        if not any_files and (kind := _kind_of_rows(path, texts)):
             return [dataclasses.replace(_relative_entries([path], path.parent)[0], table_of=kind)]
-        entries = listed_entries(path)
+        entries = _listed_entries(path)
         return entries if any_files else _all_samples(entries, source, texts)
     elif path.is_file():
         entries = _relative_entries([path], path.parent)
     elif glob.has_magic(str(path)):
         entries = _from_glob(path)
     else:
-        raise InputError(
-            f"{path} does not exist.\n"
-            "Give a folder, a table or list, a glob, or an .npy or .npz file."
-        )
+        raise InputError(f"{path} does not exist.\nGive a folder, table, list, glob, .npy or .npz.")
     if any_files and entries:
         return _of_commonest_type(entries)
     if not (samples := _binary_samples(entries) or _text_samples(entries, texts)):
@@ -85,9 +90,7 @@ def _without_masks(entries: list[Entry]) -> list[Entry]:
     names = "|".join([*folders.MASK_FOLDERS, "segmentationobject"])
     mask_folder, masks = re.compile(f"(?<![^/])({names})(?=/)"), set[Path]()
     for stem, entry in images.items():
-        twins = {
-            mask_folder.sub(name, stem.removesuffix("_mask")) for name in folders.IMAGE_FOLDERS
-        }
+        twins = {mask_folder.sub(f, stem.removesuffix("_mask")) for f in folders.IMAGE_FOLDERS}
         if any(twin != stem and twin in images for twin in twins):
             masks.add(entry.path)
     if masks:
@@ -97,9 +100,8 @@ def _without_masks(entries: list[Entry]) -> list[Entry]:
 
 def _of_commonest_type(entries: list[Entry]) -> list[Entry]:
     """A user's function may read any type of file, so the commonest type is the samples'."""
-    types = [
-        e.path.suffix.lower() if e.kind in ("other files", "texts") else e.kind for e in entries
-    ]
+    by_suffix = ("other files", "texts")
+    types = [e.path.suffix.lower() if e.kind in by_suffix else e.kind for e in entries]
     commonest = Counter(types).most_common(1)[0][0]
     return [entry for entry, type_ in zip(entries, types, strict=True) if type_ == commonest]
 
@@ -118,20 +120,14 @@ def _text_samples(entries: list[Entry], takes_text: bool) -> list[Entry]:
     files = [entry for entry in files if not _is_label_table(entry.path, names)]
     if takes_text:
         return files
-    return [
-        dataclasses.replace(entry, table_of="arrays")
-        for entry in files
-        if entry.path.suffix.lower() in folders.TABLE_SUFFIXES and kind_of_rows(entry.path, False)
-    ]
+    tables = [e for e in files if folders.is_table(e.path) and _kind_of_rows(e.path, False)]
+    return [dataclasses.replace(entry, table_of="arrays") for entry in tables]
 
 
 def _is_label_table(path: Path, file_names: set[str]) -> bool:
-    if path.suffix.lower() not in folders.TABLE_SUFFIXES or not folders.LABEL_FILE.search(
-        path.stem
-    ):
-        return False
-    cells = (cell for row in read_rows(path) for cell in row.cells)
-    return any(re.split(r"[/\\]", cell)[-1] in file_names for cell in cells)
+    has_label_name = folders.is_table(path) and folders.LABEL_FILE.search(path.stem)
+    rows = read_rows(path) if has_label_name else []
+    return any(re.split(r"[/\\]", cell)[-1] in file_names for row in rows for cell in row.cells)
 
 
 def _all_samples(entries: list[Entry], source: object, takes_text: bool) -> list[Entry]:
@@ -146,9 +142,8 @@ def _all_samples(entries: list[Entry], source: object, takes_text: bool) -> list
 def _of_one_kind(samples: list[Entry], source: object) -> list[Entry]:
     if len(kinds := sorted({entry.kind for entry in samples})) > 1:
         example = (Path(str(source)) / f"*{samples[0].path.suffix}").as_posix()
-        raise InputError(
-            f"{source} mixes {' and '.join(kinds)}.\nChoose one with a glob, such as {example}."
-        )
+        cause = f"{source} mixes {' and '.join(kinds)}."
+        raise InputError(f"{cause}\nChoose one with a glob, such as {example}.")
     return samples
 
 
@@ -161,3 +156,68 @@ def _no_samples(source: object, others: list[Entry]) -> InputError:
         "Samples are images, recordings, .npy or .npz arrays, .bin, .rgb or .raw dumps, "
         "tables of numbers, or texts for a model that takes token ids."
     )
+
+
+def _kind_of_rows(path: Path, takes_text: bool) -> str:
+    """Return "texts" or "arrays" if the rows are the samples, and "" if they name files."""
+    max_bytes = MAX_TEXT_BYTES if takes_text else MAX_LABEL_BYTES
+    if path.suffix.lower() in folders.RECORD_SUFFIXES:
+        lines = [" ".join(row.cells) for row in read_rows(path, max_bytes)]
+    else:
+        lines = read_text(path, max_bytes).split("\n")
+    # Enough lines to get past a title and a header, so that the last one is data.
+    lines = [line[:MAX_LINE] for line in lines if re.search(r"\w", line)][: 2 * HEADER_SEARCH_ROWS]
+    cells = re.findall(r'[^\s,;|"\[\]]+', lines[-1]) if lines else []
+    if takes_text:
+        return _kind_for_text_model(path, lines, cells)
+    if not any(map(is_number, cells)) or any(map(folders.SAMPLE_NAME.search, lines)):
+        return ""
+    # Kaggle's and Pascal VOC's lists name their files by number, with no extension.
+    return "" if "ImageSets" in path.parts or _file_finder(path)(cells[0]) else "arrays"
+
+
+def _kind_for_text_model(path: Path, lines: list[str], last_cells: list[str]) -> str:
+    """Such a model may also be given token ids, as a table or as a list of array files."""
+    suffix = path.suffix.lower()
+    says_text = suffix == ".txt" or re.search("text|sentence", "".join(lines), re.IGNORECASE)
+    if len(last_cells) > 1 and all(map(is_number, last_cells)) and not says_text:
+        return "arrays"
+    # A text may mention such a file now and then, and a short list may be mostly title and header.
+    names_arrays = 3 * sum(bool(ARRAY_LINE.match(line)) for line in lines) > len(lines)
+    return "" if names_arrays or suffix in (".lst", ".list") else "texts"
+
+
+def _listed_entries(path: Path) -> list[Entry]:
+    find = _file_finder(path)
+    files = read_file_table(path, lambda name: find(name) is not None).files
+    if missing := [f"{file.name!r} ({file.where})" for file in files if not find(file.name)]:
+        cause = f"{len(missing)} listed files do not exist: {listing(missing, 3)}."
+        raise InputError(f"{cause}\nCorrect or remove those lines.")
+    return [
+        Entry(file_path, file.name.replace("\\", "/"), label=file.label, origin=file.where)
+        for file in files
+        if (file_path := find(file.name))
+    ]
+
+
+def _file_finder(path: Path) -> Callable[[str], Path | None]:
+    """A list's names are relative to the list, to the working folder, or to a folder beside it."""
+    namesake = path.with_suffix("")
+    beside = [path.with_name(f"{path.stem}_images"), *map(path.with_name, SAMPLE_FOLDERS)]
+    if (above := path.absolute().parent.parent).name == "ImageSets":
+        beside.append(above.with_name("JPEGImages"))
+    roots = [folder for folder in (path.parent, namesake, Path(), *beside) if folder.is_dir()]
+    by_stem = defaultdict(list)
+    for folder in filter(Path.is_dir, (namesake, *beside)):
+        for file in folder.iterdir():
+            if file.suffix.lower() in folders.SAMPLE_SUFFIXES:
+                by_stem[file.stem].append(file)
+
+    @functools.cache
+    def find(name: str) -> Path | None:
+        # Unlike pathlib, os.path does not raise for a cell that is too long to be a path.
+        places = (os.path.join(root, name.replace("\\", "/")) for root in roots)  # noqa: PTH118
+        without_extension = by_stem[name][0] if len(by_stem.get(name, ())) == 1 else None
+        return next(map(Path, filter(os.path.isfile, places)), without_extension)
+
+    return find

@@ -28,22 +28,18 @@ def read_numbers(path: Path, ports: list[Port]) -> tuple[Arrays, list[Any] | Non
     if all(folded(port.name) in table.header for port in inputs):
         positions = {port: table.header.index(folded(port.name)) for port in inputs}
         # In a table of x, y and z, the column x is only a part of the input x.
-        first = inputs[0]
-        holds_lists = isinstance(table.rows[0].cells[positions[first]], list)
-        if len(inputs) > 1 or _sample_size(first) == 1 or holds_lists:
+        holds_lists = isinstance(table.rows[0].cells[positions[inputs[0]]], list)
+        if len(inputs) > 1 or _sample_size(inputs[0]) == 1 or holds_lists:
             arrays = {port.name: _features(table, [n], port) for port, n in positions.items()}
             return arrays, _labels(table, list(positions.values()))
     if len(inputs) > 1:
-        raise InputError(
-            f"{path} has no column for each of the inputs {listing(inputs)}.\n"
-            "Name the columns after the inputs, or save the arrays as .npz."
-        )
+        cause = f"{path} has no column for each of the inputs {listing(inputs)}."
+        raise InputError(f"{cause}\nName the columns after them, or save the arrays as .npz.")
     features = _feature_positions(table, inputs[0])
     return {inputs[0].name: _features(table, features, inputs[0])}, _labels(table, features)
 
 
 def _read_table(path: Path) -> Table:
-    """Return a table with a folded header, decimal points, and no empty columns."""
     if path.suffix.lower() in RECORD_SUFFIXES:
         table = read_records(path, MAX_TEXT_BYTES)
     else:
@@ -54,13 +50,10 @@ def _read_table(path: Path) -> Table:
     if not table.rows or not kept:
         raise InputError(f"{path} has no row of numbers.\nWrite a sample in each row.")
     if short := next((row for row in table.rows if len(row.cells) <= kept[-1]), None):
-        raise InputError(
-            f"{path}, line {short.line} has {len(short.cells)} cells, where the table has "
-            f"{kept[-1] + 1}.\nFill every column, and quote numbers that hold the delimiter."
-        )
+        cause = f"{path}, line {short.line} has {len(short.cells)} cells, and not {kept[-1] + 1}."
+        raise InputError(f"{cause}\nFill every column, and quote numbers with a comma.")
     rows = [Row(line, [cells[n] for n in kept]) for line, cells in table.rows]
-    if _has_decimal_commas(rows):
-        rows = [Row(line, list(map(_with_decimal_point, cells))) for line, cells in rows]
+    _use_decimal_points(rows)
     return Table(path, [folded(table.header[n]) for n in kept if table.header], rows)
 
 
@@ -98,27 +91,23 @@ def _is_numeric_header(row: Row, last_row: Row) -> bool:
     return is_even and ((start, step) == (0, 1) or has_fractions)
 
 
-def _has_decimal_commas(rows: list[Row]) -> bool:
+def _use_decimal_points(rows: list[Row]) -> None:
     """Commas are not decimal if all could group thousands (1,234), or if any number has a point."""
-    cells = [cell for row in rows for cell in map(str, row.cells)]
-    if all(GROUPED_THOUSANDS.fullmatch(c) or not is_number(c) for c in cells if "," in c):
-        return False
-    return not any("." in cell and is_number(cell) for cell in cells)
-
-
-def _with_decimal_point(cell: Any) -> Any:
-    return cell.replace(",", ".") if isinstance(cell, str) and is_number(cell) else cell
+    numbers = [cell for row in rows for cell in map(str, row.cells) if is_number(cell)]
+    may_group = all(GROUPED_THOUSANDS.fullmatch(number) for number in numbers if "," in number)
+    if may_group or any("." in number for number in numbers):
+        return
+    for _, cells in rows:
+        cells[:] = [c.replace(",", ".") if type(c) is str and is_number(c) else c for c in cells]
 
 
 def _sample_size(port: Port) -> int | None:
     """Return how many values one sample has, or None if the model leaves that free."""
-    if not port.shape:
-        return None
-    if len(port.shape) == 1:
-        # A fixed axis holds features, and a free one is the batch.
-        return port.shape[0] if isinstance(port.shape[0], int) else 1
-    fixed = [size for size in port.shape[1:] if isinstance(size, int)]
-    return math.prod(fixed) if len(fixed) == len(port.shape) - 1 else None
+    shape = port.shape or ()
+    if len(shape) == 1:  # A fixed axis holds features, and a free one is the batch.
+        return shape[0] if isinstance(shape[0], int) else 1
+    fixed = [size for size in shape[1:] if isinstance(size, int)]
+    return math.prod(fixed) if len(fixed) == len(shape) - 1 else None
 
 
 def _feature_positions(table: Table, port: Port) -> list[int]:
@@ -135,21 +124,17 @@ def _feature_positions(table: Table, port: Port) -> list[int]:
                 positions = [n for n in positions if names[n] not in spare]
     holds_lists = any(isinstance(cell, list) for cell in table.rows[0].cells)
     if not positions or (size and not holds_lists and len(positions) not in widths):
-        raise InputError(
-            f"{table.path} has {len(positions)} columns of numbers, but input {port} takes {size}."
-            "\nKeep the model's features, in its order, and name a column of labels `label`. A "
-            "list of files needs their extensions."
-        )
+        count = len(positions)
+        cause = f"{table.path} has {count} columns of numbers, but input {port} takes {size}."
+        cure = "Keep only its features, in order, and a `label`. File names need their extensions."
+        raise InputError(f"{cause}\n{cure}")
     return positions
 
 
 def _features(table: Table, positions: list[int], port: Port) -> np.ndarray:
-    """Join these columns into an array in the input's shape, with a sample in each row."""
     columns = [[_value(table, row, n, port.dtype) for row in table.rows] for n in positions]
     if any(len({v.shape for v in column if isinstance(v, np.ndarray)}) > 1 for column in columns):
-        raise InputError(
-            f"The lists in {table.path} differ in length.\nSave each sample as an .npz file."
-        )
+        raise InputError(f"The lists in {table.path} differ in length.\nSave each as an .npz file.")
     values, shape = np.column_stack(columns), port.shape or ()
     if values.ndim != 2 or values.shape[1] != _sample_size(port):
         return values
@@ -170,11 +155,10 @@ def _value(table: Table, row: Row, position: int, dtype: str) -> Any:
         # int() refuses a fraction only in text, and would truncate a float.
         return int(cell if isinstance(cell, int) else re.sub(r"\.0*$", "", str(cell)))
     except (TypeError, ValueError, OverflowError):
-        raise InputError(
-            f"{table.path}, line {row.line}, column {position + 1}: {brief(repr(cell), 40)} is no "
-            f"{'plain' if is_float else 'whole'} number.\nWrite numbers as 1234.5, with no unit or "
-            "thousands separator, and a missing one as nan."
-        ) from None
+        text, kind = brief(repr(cell), 40), "plain" if is_float else "whole"
+        cause = f"{table.path}, line {row.line}, column {position + 1}: {text} is no {kind} number."
+        cure = "Write numbers as 1234.5, with no unit or thousands separator, or as nan if missing."
+        raise InputError(f"{cause}\n{cure}") from None
 
 
 def _labels(table: Table, features: list[int]) -> list[Any] | None:

@@ -24,10 +24,8 @@ Remark = tuple[int, str]
 # The geometric mean of the two usual values of white, 1 and 255.
 BETWEEN_SCALES = math.sqrt(255)
 UNUSED = "The recipe is not applied: arrays and dumps are taken as ready for the model."
-IF_READY = (
-    "If it is ready for the model, set normalized to true. If pixels can be so low, set the "
-    "recipe's bit_depth."
-)
+IF_READY = "If it is ready for the model, set normalized to true."
+IF_LOW = f"{IF_READY} If pixels can be so low, set the recipe's bit_depth."
 IF_RAW = "If they are raw pixels from 0 to 255, set normalized to false."
 
 
@@ -63,7 +61,8 @@ def check_ready(
     first, is_explicit = feed[0], origin == "argument"
     is_image = len(feed) == 1 and first.ndim in (3, 4) and first.dtype.kind == "f"
     channels = {first.shape[-3], first.shape[-1]} & {1, 3} if is_image else set()
-    expected = _recipe_range(recipe)
+    ends = (np.array([[0], [255]]) / recipe.divisor - np.array(recipe.mean)) / np.array(recipe.std)
+    expected = ValueRange(float(ends.min()), float(ends.max()))
     mismatch = _mismatch(values, expected) if channels else None
     # A recipe with another number of channels cannot have been meant for this model.
     if origin == "default" or (not is_explicit and recipe.channels not in channels):
@@ -77,11 +76,9 @@ def check_ready(
     if mismatch is None or (mismatch == "outside" and not (is_explicit or is_colour)):
         level = logging.WARNING if is_explicit else logging.INFO
         return level, f"{UNUSED} {IF_RAW}" if channels else UNUSED
-    cause = f"The data is taken as ready for the model and runs {values}, but the recipe gives "
-    cause += f"values {expected}."
+    cause = f"The data is taken as ready and runs {values}, but the recipe gives values {expected}."
     cure = IF_RAW if mismatch == "raw" else "Prepare the arrays as the recipe does, or give images."
-    cure += " If the model takes such values, "
-    cure += "name no recipe, or set its divisor, mean and std to the model's."
+    cure += " If the model takes such values, name no recipe, or correct its divisor, mean and std."
     could_be_pixels = (values.all_integers or is_colour) and values.high <= 255 * (1 + OVERSHOOT)
     is_certain = (mismatch == "raw" and could_be_pixels) or (mismatch == "scaled" and is_colour)
     if is_explicit or is_certain:
@@ -97,35 +94,25 @@ def check_raw(values: ValueRange, recipe: Recipe) -> Remark | None:
     is_small = max(-values.low, values.high) < BETWEEN_SCALES
     if is_small and (not values.all_integers or values.high <= 1):
         cause += ", as values do that are scaled already."
-        cure = (
-            "If they are ready for the model, set normalized to true. If they are pixels from "
-            f"0 to 1, set the recipe's bit_depth to {FLOAT_BITS}."
-        )
+        cure = f"{IF_READY} For pixels from 0 to 1, set the recipe's bit_depth to {FLOAT_BITS}."
         # A recipe whose constants are all near 1 may be meant for such values.
         scale = recipe.divisor * max(*recipe.std, *map(abs, recipe.mean))
         if scale > BETWEEN_SCALES or recipe.bit_depth or recipe.decoder == "yolox":
             raise InputError(f"{cause}\n{cure}")
         return logging.WARNING, f"{cause} The recipe must be one for such values."
-    if recipe.bit_depth is None and recipe.divisor == 255:
+    if recipe.bit_depth is not None:
+        return None
+    if recipe.divisor == 255:
         if values.high > 255 * (1 + OVERSHOOT):
             raise InputError(f"{cause}, and the recipe's white is 255.\nSet its bit_depth.")
         if values.low < -255 * OVERSHOOT:
-            raise InputError(f"{cause}, far below black.\n{IF_READY}")
-    elif (
-        recipe.bit_depth is None and values.low < -OVERSHOOT * recipe.divisor * min(recipe.mean) < 0
-    ):
-        raise InputError(f"{cause}, as if the recipe's mean were taken off already.\n{IF_READY}")
+            raise InputError(f"{cause}, far below black.\n{IF_LOW}")
+    elif values.low < -OVERSHOOT * recipe.divisor * min(recipe.mean) < 0:
+        raise InputError(f"{cause}, as if the recipe's mean were taken off already.\n{IF_LOW}")
     return None
 
 
-def _recipe_range(recipe: Recipe) -> ValueRange:
-    ends = (np.array([[0], [255]]) / recipe.divisor - np.array(recipe.mean)) / np.array(recipe.std)
-    return ValueRange(float(ends.min()), float(ends.max()))
-
-
-def _mismatch(
-    values: ValueRange, expected: ValueRange
-) -> Literal["raw", "scaled", "uncentred", "outside"] | None:
+def _mismatch(values: ValueRange, expected: ValueRange) -> str | None:
     """Name the likely mistake.
 
     raw: pixels up to 255, where the recipe scales them. scaled: small values, where it does not.

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ptqflow.data.arrays import raw
+import numpy as np
+
 from ptqflow.data.arrays.files import open_arrays, read_dump
 from ptqflow.data.arrays.number_tables import read_numbers
 from ptqflow.data.arrays.scale_checks import ValueRange, check_raw, check_ready
@@ -15,8 +16,11 @@ from ptqflow.data.checks import report_broken
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, feeds
 from ptqflow.data.files.folders import ARRAY_SUFFIXES
+from ptqflow.data.images.bit_depth import on_byte_scale
+from ptqflow.data.recipe import Recipe
 from ptqflow.data.samples import Arrays, Batch, Frame, Samples
 from ptqflow.data.source import ReadContext, Source
+from ptqflow.graph.signature import describe
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -85,7 +89,7 @@ class ArraySource(Source):
 
     def conclude(self, samples: Samples) -> None:
         """Check that the values fit the setting `normalized`."""
-        context = self.context
+        context, remark = self.context, None
         if context.recipe is None or not len(samples):
             return
         if not context.normalized:
@@ -93,8 +97,6 @@ class ArraySource(Source):
         elif context.recipe.is_for_images:
             feed = list(samples[0].feed.values())
             remark = check_ready(self._value_range, feed, context.recipe, context.recipe_origin)
-        else:
-            return
         if remark and remark not in context.logged:
             context.logged.add(remark)
             log.log(*remark)
@@ -103,39 +105,34 @@ class ArraySource(Source):
         context = self.context
         if path.suffix.lower() not in ARRAY_SUFFIXES:
             return read_numbers(path, context.ports)
-        content = open_arrays(path)
+        content, needed = open_arrays(path), sum(not port.role for port in context.ports)
         # numpy.savez calls unnamed arrays arr_0, arr_1, so those go to the inputs in order.
         if isinstance(content, Mapping) and all(key.startswith("arr_") for key in content):
-            return feeds.unpack(tuple(content.values()), context.accepted, str(path))
-        needed = sum(not port.role for port in context.ports)
-        if isinstance(content, Mapping) and len(content) == needed == 1:
+            content = tuple(content.values())
+        elif isinstance(content, Mapping) and len(content) == needed == 1:
             content = next(iter(content.values()))
         return feeds.unpack(content, context.accepted, str(path))
 
     def _read_dump(self, path: Path) -> Arrays:
         context, port = self.context, self.context.ports[0]
         shape = (1, *port.shape[1:]) if port.shape else ("?",)
-        if not context.normalized and (size := context.transform.recipe.size):
-            planar, channels = self._dump_layout() == "nchw", context.transform.recipe.channels
-            shape = (1, channels, *size) if planar else (1, *size, channels)
+        dtypes = [port.dtype]
+        if not context.normalized:
+            recipe, is_planar = context.transform.recipe, self._dump_layout() == "nchw"
+            dtypes = ["uint8", "float32", "uint16"] if recipe.bit_depth else ["uint8", "float32"]
+            if size := recipe.size:
+                shape = (1, recipe.channels, *size) if is_planar else (1, *size, recipe.channels)
         fixed = tuple(length for length in shape if isinstance(length, int))
         if len(context.ports) > 1 or fixed != shape:
-            raise InputError(
-                f"{path} has no header, so it fits only one input of a fixed size, not "
-                f"{listing(context.ports)}.\nSave the samples as .npy or .npz, or a text as .txt."
-            )
-        dtypes = [port.dtype] if context.normalized else ["uint8", "float32"]
-        if not context.normalized and context.transform.recipe.bit_depth:
-            dtypes.append("uint16")
+            cause = f"{path} has no header, so it fits only one input of a fixed size"
+            raise InputError(f"{cause}, not {listing(context.ports)}.\nUse .npy, .npz or .txt.")
         return {port.name: read_dump(path, port, fixed, dtypes)}
 
     def _dump_layout(self) -> str:
         recipe = self.context.transform.recipe
         if recipe.dump_layout == "auto" and recipe.channels > 1:
-            raise InputError(
-                "Nothing in a dump of raw pixels shows its layout.\nSet the recipe's dump_layout "
-                "to nchw for one colour after another, or to nhwc for one pixel after another."
-            )
+            cure = "Set the recipe's dump_layout: nchw for colour planes, nhwc for whole pixels."
+            raise InputError(f"Nothing in a dump of raw pixels shows its layout.\n{cure}")
         return recipe.layout if recipe.dump_layout == "auto" else recipe.dump_layout
 
     def _rows(self, arrays: Arrays, name: str, stacked: bool) -> list[int | None]:
@@ -144,7 +141,9 @@ class ArraySource(Source):
             ports = context.ports_of(arrays)
             count = batching.count_rows(arrays, ports, name, stacked or context.streams)
         else:
-            count = raw.count_images(arrays[context.transform.port.name], context.transform.recipe)
+            pixels, recipe = arrays[context.transform.port.name], context.transform.recipe
+            is_stack = pixels.ndim == 4 or (pixels.ndim == 3 and not _channel_axes(pixels, recipe))
+            count = len(pixels) if is_stack else None
         return [None] if count is None else list(range(count))
 
     def _sample(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
@@ -155,7 +154,25 @@ class ArraySource(Source):
                 self._value_range.add(batch.feed[context.ports[0].name])
             return batch
         key, recipe = context.transform.port.name, context.transform.recipe
-        image = raw.take_image(arrays[key], row, recipe, name)
-        pixels, _ = context.transform.fit(raw.as_pixels(image, recipe, name))
+        image = _take_image(arrays[key], row, recipe, name)
+        scaled = on_byte_scale(image, recipe.bit_depth, name) if recipe.bit_depth else image
+        dtype = np.uint8 if scaled.dtype == np.uint8 else np.float32  # OpenCV can resize these.
+        pixels, _ = context.transform.fit(np.ascontiguousarray(scaled, dtype))
         self._value_range.add(image)
         return Batch({key: pixels}, [name], [label])
+
+
+def _take_image(array: np.ndarray, row: int | None, recipe: Recipe, name: str) -> np.ndarray:
+    """Return one image as height x width x channels, with its values unchanged."""
+    pixels = np.asarray(array[row or 0] if row is not None or array.ndim == 4 else array)
+    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+    if pixels.ndim != 3 or not (axes := _channel_axes(pixels, recipe)):
+        cause = f"{name} is {describe(array.shape, array.dtype)}, which is no image"
+        raise InputError(f"{cause} of {recipe.channels} channels.\nCheck the recipe's color.")
+    return np.moveaxis(pixels, axes[0], -1)
+
+
+def _channel_axes(pixels: np.ndarray, recipe: Recipe) -> list[int]:
+    """Return the axes that could be the channels, starting with the model's layout."""
+    axes = (0, 2) if recipe.layout == "nchw" else (2, 0)
+    return [axis for axis in axes if pixels.shape[axis] == recipe.channels]

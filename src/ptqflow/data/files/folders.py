@@ -50,6 +50,10 @@ def list_files(folder: PathLike) -> list[Path]:
     return list(_walk(root, frozenset()))
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES
+
+
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in CLUTTER
 

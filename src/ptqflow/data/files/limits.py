@@ -1,8 +1,10 @@
-"""Size limits, which bound the memory that one file can take. They are checked before reading."""
+"""Refuse files that do not parse, or that would take too much memory. Sizes are checked first."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
-from ptqflow.utils.errors import InputError
+from ptqflow.utils.errors import InputError, brief
 
 MAX_PIXELS = 120_000_000
 MAX_IMAGE_BYTES = 1 << 30
@@ -18,3 +20,14 @@ MAX_SOUND_SECONDS, MAX_SOUND_VALUES = 600, 250_000_000
 def check_bytes(path: Path, size: int, limit: int, cure: str) -> None:
     if size > limit:
         raise InputError(f"{path} needs {size:,} bytes, over the limit of {limit:,}.\n{cure}")
+
+
+@contextlib.contextmanager
+def refusing(cause: str, cure: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turn a parser's `errors` into an InputError, which quotes the parser after the `cause`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except errors as error:
+        raise InputError(f"{cause}: {brief(error, 120)}.\n{cure}") from error

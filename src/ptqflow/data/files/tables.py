@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptqflow.data.files.folders import RECORD_SUFFIXES
-from ptqflow.data.files.limits import MAX_JSON_KEYS, MAX_LABEL_BYTES, check_bytes
-from ptqflow.data.files.text import numbered_lines, read_json_text, read_text
-from ptqflow.utils.errors import InputError, brief
+from ptqflow.data.files.limits import MAX_JSON_KEYS, MAX_LABEL_BYTES, check_bytes, refusing
+from ptqflow.data.files.text import numbered_lines, parse_json, read_text
+from ptqflow.utils.errors import InputError
 
 # In order of preference. Where cells are split by semicolons, commas may be decimal marks.
 DELIMITERS = "\t;,|"
@@ -55,7 +55,6 @@ class Table:
         return cls(path, header + [""] * (width - len(header)), data)
 
     def column(self, position: int) -> list[Any]:
-        """A row that is too short gives an empty cell."""
         return [row.cells[position] if position < len(row.cells) else "" for row in self.rows]
 
     def columns(self) -> list[list[Any]]:
@@ -67,10 +66,8 @@ class Table:
         width = max((number for number, name in enumerate(self.header, 1) if name), default=0)
         for row in self.rows if width else ():
             if any(row.cells[width:]):
-                raise InputError(
-                    f"{self.path}, line {row.line} has more cells than its header.\n"
-                    "Put quotes around cells that hold the delimiter."
-                )
+                cause = f"{self.path}, line {row.line} has more cells than its header."
+                raise InputError(f"{cause}\nPut quotes around cells that hold the delimiter.")
 
 
 class NotATableError(InputError):
@@ -139,18 +136,13 @@ def _parse(path: Path, text: str, delimiter: str, quotes: bool = True) -> list[R
             rows.append(Row(line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line} has a quote that does not end with its cell: {error}.\n"
-            "Put quotes around the whole cell, and double those within it."
-        ) from error
+        cause = f"{path}, line {line} has a quote that does not end with its cell: {error}."
+        raise InputError(f"{cause}\nQuote the whole cell, and double the quotes in it.") from error
     return [row for row in rows if row.cells]
 
 
 def _choose_reading(path: Path, quoted: list[Row], plain: list[Row]) -> list[Row]:
-    """Choose between two parses of a TSV: with `"` as a quote, and as a plain character.
-
-    Two plain `"` can pair up by chance. Read as quotes, they swallow the rows between them.
-    """
+    """Two plain `"` in a TSV can pair up by chance. As quotes, they swallow the rows between."""
     width = statistics.mode(len(row.cells) for row in quoted)
     whole_quoted = sum(len(row.cells) == width for row in quoted)
     whole_plain = sum(len(row.cells) == width for row in plain)
@@ -161,17 +153,14 @@ def _choose_reading(path: Path, quoted: list[Row], plain: list[Row]) -> list[Row
         return plain
     line, cells = next(row for row in quoted if "\n" in "".join(row.cells))
     last_line = line + "".join(cells).count("\n")
-    raise InputError(
-        f"{path}, lines {line} to {last_line} are one quoted text, or several with lone quotes.\n"
-        "For one text a line, save it as .txt. Otherwise save it as CSV."
-    )
+    cause = f"{path}, lines {line} to {last_line} are one quoted text, or several with lone quotes."
+    raise InputError(f"{cause}\nFor one text a line, save it as .txt. Otherwise save it as CSV.")
 
 
 def read_records(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> Table:
     """Read JSON or Parquet, whose cells keep their types. Bare JSON values go in column `text`."""
     if path.suffix.lower() == ".parquet":
-        keys, values = read_parquet(path, max_bytes)
-        return Table(path, keys, [Row(number, cells) for number, cells in enumerate(values, 1)])
+        return _read_parquet(path, max_bytes)
     records = {
         line: value if isinstance(value, dict) else {"text": value}
         for line, value in _json_values(path, max_bytes)
@@ -188,8 +177,9 @@ def _json_values(path: Path, max_bytes: int) -> list[tuple[int, Any]]:
     text = read_text(path, max_bytes)
     # NeMo's manifests are JSON Lines with the suffix .json.
     if path.suffix.lower() != ".json" or re.match(r"\s*\{.*\}\s*\n\s*\{", text):
-        return [(number, _json_line(path, number, line)) for number, line in numbered_lines(text)]
-    content = read_json_text(path)
+        cure = "Write one whole object on each line."
+        return [(n, parse_json(s, f"{path}, line {n},", cure)) for n, s in numbered_lines(text)]
+    content = parse_json(text, str(path))
     if isinstance(content, dict) and all(re.search(r"\.\w+$", key) for key in content):
         content = [{"file": file, "label": label} for file, label in content.items()]
     elif isinstance(content, dict) and any(isinstance(v, dict | list) for v in content.values()):
@@ -198,27 +188,12 @@ def _json_values(path: Path, max_bytes: int) -> list[tuple[int, Any]]:
     return list(enumerate(content if isinstance(content, list) else [content], 1))
 
 
-def _json_line(path: Path, number: int, line: str) -> Any:
-    try:
-        return json.loads(line)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{path}, line {number}, is not valid JSON: {brief(error, 80)}.\n"
-            "Write one whole object on each line."
-        ) from error
-
-
-def read_parquet(path: Path, max_bytes: int) -> tuple[list[str], list[list[Any]]]:
-    """Return the names of the columns, and each row's values."""
-    with _opened(path) as file:
+def _read_parquet(path: Path, max_bytes: int) -> Table:
+    with _parquet_file(path) as file:
         for column in file.schema:
             if column.path.endswith(".bytes"):
-                name = column.path.partition(".")[0]
-                raise InputError(
-                    f"{path} has images or audio embedded in column {name!r}, which is not "
-                    "supported.\nSave each row's bytes as a file, with a CSV of their names and "
-                    "labels, and give that."
-                )
+                cause = f"{path} has media embedded in column {column.path.split('.')[0]!r}."
+                raise InputError(f"{cause}\nSave them as files, with a CSV of names and labels.")
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         check_bytes(path, sum(group.total_byte_size for group in groups), max_bytes, FEWER_ROWS)
         # pandas stores its row numbers under such names.
@@ -228,26 +203,21 @@ def read_parquet(path: Path, max_bytes: int) -> tuple[list[str], list[list[Any]]
             # A repeated value is stored once, so the size in the metadata is only a lower bound.
             check_bytes(path, size := size + batch.nbytes, max_bytes, FEWER_ROWS)
             rows += map(list, zip(*(column.to_pylist() for column in batch.columns), strict=True))
-        return names, rows
+        return Table(path, names, [Row(number, cells) for number, cells in enumerate(rows, 1)])
 
 
 def class_names(path: Path) -> list[str]:
     """Return the class names that Hugging Face's `datasets` stores for the column `label`."""
-    with _opened(path) as file:
+    with _parquet_file(path) as file:
         metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     return list(metadata.get("info", {}).get("features", {}).get("label", {}).get("names", []))
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    # pyarrow is slow to import, so only runs that read Parquet pay for it.
-    import pyarrow
-    import pyarrow.parquet
+def _parquet_file(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet  # It is slow to import, so only runs that read Parquet pay for it.
 
-    try:
-        with path.open("rb") as source, pyarrow.parquet.ParquetFile(source) as file:
-            yield file
-    except (OSError, UnicodeDecodeError, json.JSONDecodeError, pyarrow.ArrowException) as error:
-        raise InputError(
-            f"{path} cannot be read as Parquet: {brief(error, 120)}\nSave or download it again."
-        ) from error
+    errors = OSError, UnicodeDecodeError, json.JSONDecodeError, pyarrow.ArrowException
+    unreadable = refusing(f"{path} cannot be read as Parquet", "Save or fetch it again.", *errors)
+    with unreadable, path.open("rb") as source, pyarrow.parquet.ParquetFile(source) as file:
+        yield file

@@ -9,33 +9,25 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from ptqflow.data.files.limits import MAX_LABEL_BYTES, check_bytes
+from ptqflow.data.files.limits import MAX_LABEL_BYTES, check_bytes, refusing
 from ptqflow.utils.errors import InputError, brief
 
 NUMBER = re.compile(r"[-+]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?|nan|inf)", re.I)
 LINE_END = re.compile("\r+\n?|\n")
 
 
-def read_bytes(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> bytes:
-    try:
-        check_bytes(path, path.stat().st_size, max_bytes, "Keep only the samples in use.")
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
-
-
 def read_text(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> str:
     """Decode UTF-8, or a spreadsheet's UTF-16, and turn all line endings into line feeds."""
-    content = read_bytes(path, max_bytes)
+    with refusing(f"{path} cannot be read", "Check the path.", OSError):
+        check_bytes(path, path.stat().st_size, max_bytes, "Keep only the samples in use.")
+        content = path.read_bytes()
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding, "replace")
-        raise InputError(
-            f"{path}, line {len(LINE_END.findall(before)) + 1}, is not {error.encoding.upper()}: "
-            f"it has the byte {error.object[error.start]:#04x}.\n"
-            'Mend that line, or save the file as UTF-8 ("CSV UTF-8" in a spreadsheet).'
-        ) from error
+        line, byte = len(LINE_END.findall(before)) + 1, error.object[error.start]
+        cause = f"{path}, line {line}, is not {error.encoding.upper()}: it has the byte {byte:#x}."
+        raise InputError(f'{cause}\nMend it, or save as UTF-8 ("CSV UTF-8" in Excel).') from error
     if "\0" in text:
         raise InputError(f"{path} is not a text file.\nSave it as CSV or plain text, in UTF-8.")
     # Some Windows tools end a file with Ctrl-Z.
@@ -48,10 +40,12 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
 
 
 def read_json_text(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {brief(error)}\nMend that line.") from error
+    return parse_json(read_text(path), str(path))
+
+
+def parse_json(text: str, where: str, cure: str = "Mend that line.") -> Any:
+    with refusing(f"{where} is not valid JSON", cure, json.JSONDecodeError, RecursionError):
+        return json.loads(text)
 
 
 def read_yaml(path: Path) -> Any:

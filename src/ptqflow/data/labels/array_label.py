@@ -42,13 +42,8 @@ class ArrayLabel:
     def to_json(self) -> dict[str, Any]:
         assert isinstance(self._content, tuple)
         slot = self._content[1]
-        return {
-            "shape": self.shape,
-            "dtype": self.dtype,
-            "digest": self.digest,
-            "window": self.window,
-            "bytes": [slot.offset, *slot.shape],
-        }
+        fields = {key: getattr(self, key) for key in ("shape", "dtype", "digest", "window")}
+        return fields | {"bytes": [slot.offset, *slot.shape]}
 
     @classmethod
     def from_json(cls, content: dict[str, Any], spool: Spool) -> "ArrayLabel":

@@ -1,7 +1,4 @@
-"""Give entries their classes or transcripts: from a table, their list file, or their folders.
-
-Labels are first attached as text. `with_class_indices` then turns class names into indices.
-"""
+"""Give entries their classes or transcripts as text, and then turn classes into indices."""
 
 import dataclasses
 import logging
@@ -10,13 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ptqflow.data.entries import Entry
-from ptqflow.data.files.folders import LABEL_FILE, SPLIT_NAMES
+from ptqflow.data.entries import Entry, with_labels
+from ptqflow.data.files.folders import SPLIT_NAMES
 from ptqflow.data.files.text import folded, read_text, whole_number
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.file_index import FileIndex
-from ptqflow.data.labels.file_tables import FileTable, read_file_table
-from ptqflow.data.labels.folder_tables import folder_tables
+from ptqflow.data.labels.file_tables import IndexedTable, folder_tables, read_file_table
+from ptqflow.data.labels.nearby import FileIndex, require_all
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -40,25 +36,19 @@ def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
         return _from_tables(entries, [(read_file_table(labels, index.__contains__), index)])
     if not any(entry.origin for entry in entries):
         return _from_folders(entries)
-    if not any(entry.label for entry in entries):
-        return entries
-    return _require_all_labels(entries, entries[0].origin.rpartition(", line")[0])
+    if any(listed := [entry.label for entry in entries]):
+        require_all(entries, listed, f"{entries[0].origin.rpartition(', line')[0]} has no label")
+    return entries
 
 
 def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list[Entry] | None:
-    """Take labels from the tables in the data folder, or return None if they have none.
-
-    Class lists in the folder are appended to `class_lists`.
-    """
+    """Take labels from the data folder's tables, and add its class lists to `class_lists`."""
     if any(entry.origin for entry in entries):
         return None  # The entries come from a list file, which alone decides their labels.
-    tables, lists, unrelated = folder_tables(entries)
-    class_lists += lists
-    if all(_class_folders(entries)):
-        # Imagenette has a table of noisy labels beside its class folders.
-        tables = [(table, index) for table, index in tables if not _yields_to_folders(table)]
+    folders = _class_folders(entries)
+    tables, unrelated = folder_tables(entries, class_lists, has_class_folders=all(folders))
     if not tables:
-        if unrelated and not any(_class_folders(entries)):
+        if unrelated and not any(folders):
             raise unrelated[0]
         for error in unrelated:
             log.warning("%s", str(error).partition("\n")[0])
@@ -66,22 +56,11 @@ def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list
     labelled = _from_tables(entries, tables)
     # A folder that is named after one of the table's classes must agree with the table.
     names = {folded(entry.label) for entry in labelled if whole_number(entry.label) is None}
-    for entry, folder in zip(labelled, _class_folders(entries), strict=True):
+    for entry, folder in zip(labelled, folders, strict=True):
         if folded(folder) in names and folded(folder) != folded(entry.label):
-            raise InputError(
-                f"{entry.origin} labels {entry.name} {entry.label!r}, unlike its folder.\n"
-                "Mend one of the two, or name the table in data.evaluation_labels."
-            )
+            cause = f"{entry.origin} labels {entry.name} {entry.label!r}, unlike its folder."
+            raise InputError(f"{cause}\nMend one, or name the table in data.evaluation_labels.")
     return labelled
-
-
-def _yields_to_folders(table: FileTable) -> bool:
-    """Class folders win over a table with ambiguous columns, unless its name says `labels`."""
-    error = table.files[0].label
-    if not isinstance(error, InputError) or LABEL_FILE.search(table.path.stem):
-        return False
-    log.warning("The class folders give the labels. %s", str(error).partition("\n")[0])
-    return True
 
 
 def with_texts_beside(entries: list[Entry]) -> list[Entry] | None:
@@ -89,11 +68,8 @@ def with_texts_beside(entries: list[Entry]) -> list[Entry] | None:
     files = [entry.path.with_suffix(".txt") for entry in entries]
     if not any(map(Path.is_file, files)):
         return None
-    labelled = [
-        dataclasses.replace(entry, label=read_text(file).strip() if file.is_file() else None)
-        for entry, file in zip(entries, files, strict=True)
-    ]
-    return _require_all_labels(labelled, str(files[0].parent))
+    texts = [read_text(file).strip() if file.is_file() else None for file in files]
+    return with_labels(entries, require_all(entries, texts, f"{files[0].parent} has no label"))
 
 
 def _class_folders(entries: list[Entry]) -> list[str]:
@@ -116,19 +92,15 @@ def _from_folders(entries: list[Entry]) -> list[Entry]:
         ]
     # A few loose files beside several folders are a mistake. Many mean that there are no classes.
     if len(set(folders)) > 2 and 2 * folders.count("") < len(folders):
-        raise NoClassFoldersError(
-            f"{entries[folders.index('')].path} lies outside the class folders.\n"
-            "Move it into one, or take it out."
-        )
+        cause = f"{entries[folders.index('')].path} lies outside the class folders."
+        raise NoClassFoldersError(f"{cause}\nMove it into one, or take it out.")
     return entries
 
 
 def infer_classes(entries: list[Entry]) -> Classes | None:
     """Sort the labels' names, as torchvision's ImageFolder does. Numbers need no classes."""
     texts = {entry.label for entry in entries if isinstance(entry.label, str)}
-    if all(whole_number(text) is not None for text in texts):
-        return None
-    return Classes(sorted(texts), SORTED)
+    return Classes(sorted(texts), SORTED) if None in map(whole_number, texts) else None
 
 
 def with_class_indices(
@@ -150,25 +122,20 @@ def with_class_indices(
         label = indices[entry.label] if isinstance(entry.label, str) else entry.label
         return label + offset if offset and isinstance(label, int | float) else label
 
-    indexed = [dataclasses.replace(entry, label=index(entry)) for entry in entries]
+    indexed = with_labels(entries, map(index, entries))
     by_file: dict[tuple[Path, int | None], Entry] = {}
     for entry in indexed:
         if (earlier := by_file.setdefault((entry.path, entry.row), entry)).label != entry.label:
-            raise InputError(
-                f"{entry.origin} gives {entry.name} another label than {earlier.origin}.\n"
-                "Keep one of the two."
-            )
+            cause = f"{entry.origin} gives {entry.name} another label than {earlier.origin}."
+            raise InputError(f"{cause}\nKeep one of the two.")
     return indexed
 
 
 def refuse_number_lists(origins: Mapping[str, str]) -> None:
-    """`origins` maps each label to where it was written."""
     for label, origin in origins.items():
         is_list = NUMBER_LIST.fullmatch(label) and whole_number(label) is None
         if is_list and not origin.startswith(FOLDER):
-            raise InputError(
-                f"{origin}: {label!r} is a list of numbers.\nGive each file one index or one name."
-            )
+            raise InputError(f"{origin}: {label!r} is a list of numbers.\nGive one index or name.")
 
 
 def warn_of_numbered_folders(entries: list[Entry]) -> None:
@@ -176,17 +143,12 @@ def warn_of_numbered_folders(entries: list[Entry]) -> None:
     names = sorted({e.label for e in entries if e.origin.startswith(FOLDER) and e.label})
     numbers = [number for name in names if (number := whole_number(name)) is not None]
     if len(numbers) == len(names) and numbers != sorted(numbers):
-        log.warning(
-            "Taking the folders' numbers as class indices. torchvision's ImageFolder and Keras "
-            "sort them as text (%s). If the model was trained so, list them in that order in "
-            "data.classes.",
-            listing(names, 4),
-        )
+        risk = f"torchvision's ImageFolder and Keras sort them as text ({listing(names, 4)})."
+        cure = "If the model was trained so, list them in that order in data.classes."
+        log.warning("Taking the folders' numbers as class indices. %s %s", risk, cure)
 
 
-def _from_tables(
-    entries: list[Entry], tables: list[tuple[FileTable, FileIndex[int]]]
-) -> list[Entry]:
+def _from_tables(entries: list[Entry], tables: list[IndexedTable]) -> list[Entry]:
     labelled = [dataclasses.replace(entry, label=None) for entry in entries]
     lines = [(line, index) for table, index in tables for line in table.files]
     for line, index in lines:
@@ -196,19 +158,9 @@ def _from_tables(
             continue  # A label file may cover more than this folder.
         earlier = labelled[position]
         if earlier.label not in (None, line.label):
-            raise InputError(
-                f"{line.where} labels {line.name} {line.label!r}, but {earlier.origin} has "
-                f"{earlier.label!r}.\nKeep one of the two."
-            )
+            cause = f"{line.where} labels {line.name} {line.label!r}, unlike {earlier.origin}."
+            raise InputError(f"{cause}\nKeep one of the two.")
         labelled[position] = dataclasses.replace(earlier, label=line.label, origin=line.where)
-    return _require_all_labels(labelled, listing((table.path for table, _ in tables), 3))
-
-
-def _require_all_labels(entries: list[Entry], source: str) -> list[Entry]:
-    if missing := [entry.name for entry in entries if entry.label is None]:
-        raise InputError(
-            f"{source} has no label for {len(missing)} of {len(entries)} files: "
-            f"{listing(missing, 3)}.\n"
-            "Add their labels, or take the files out."
-        )
-    return entries
+    source = listing((table.path for table, _ in tables), 3)
+    require_all(entries, [entry.label for entry in labelled], f"{source} has no label")
+    return labelled

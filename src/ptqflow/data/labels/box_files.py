@@ -9,20 +9,19 @@ from ptqflow.data.entries import Entry
 from ptqflow.data.files.folders import TABLE_SUFFIXES
 from ptqflow.data.files.tables import NotATableError
 from ptqflow.data.labels import nearby, yolo
-from ptqflow.data.labels.box_tables import read_box_table
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import read_coco
-from ptqflow.data.labels.file_index import FileIndex
-from ptqflow.data.labels.nearby import PROBED_SAMPLES, LabelFile
-from ptqflow.data.labels.voc import read_voc, voc_files
-from ptqflow.data.labels.yolo import classes_above
+from ptqflow.data.labels.named_boxes import read_box_table, read_voc, voc_files
+from ptqflow.data.labels.nearby import PROBED_SAMPLES, FileIndex, LabelFile, require_all
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
 FORMATS = "a COCO .json file, a CSV of corners, or a folder of YOLO .txt or VOC .xml files"
 AnyBoxes = Boxes | NamedBoxes
+# Each image's name and boxes, or None for a file that holds no boxes.
+Images = Sequence[tuple[str, AnyBoxes]] | None
 
 
 @dataclass
@@ -39,13 +38,12 @@ class BoxReader:
     def read(self, entries: list[Entry], path: Path | None) -> Sequence[AnyBoxes] | None:
         """Return each image's boxes. `path` is the label file or folder that the user named."""
         if path and not path.is_dir():
-            samples = tuple((entry.name, position) for position, entry in enumerate(entries))
-            return self._from_files(entries, [LabelFile(path, samples)], is_explicit=True)
+            return self._from_files(entries, path)
         if any(files := yolo.label_files(entries, path)):
-            if not (self.classes or self.class_lists or self.has_custom_scoring):
-                first_file = next(filter(None, files))
-                if classes := classes_above(entries[0].path) or yolo.class_list(first_file):
-                    self.class_lists.append(classes)
+            has_classes = self.classes or self.class_lists or self.has_custom_scoring
+            first_file = next(filter(None, files))
+            if not has_classes and (classes := yolo.nearby_classes(entries[0].path, first_file)):
+                self.class_lists.append(classes)
             return yolo.read_yolo(files, self.classes or next(iter(self.class_lists), None))
         if self.has_custom_scoring and not path:
             warn_of_unused_boxes(entries, nearby.OWN_SCORING)
@@ -53,21 +51,18 @@ class BoxReader:
         if voc_boxes := read_voc(entries, path):
             return voc_boxes
         if path:
-            raise InputError(
-                f"{path} has no .txt or .xml file for any image, such as {entries[0].name}.\n"
-                "Give the folder whose files are named after the images."
-            )
-        if (boxes := self._from_files(entries, nearby.nearby_files(entries))) is None:
+            cause = f"{path} has no .txt or .xml file for any image, such as {entries[0].name}."
+            raise InputError(f"{cause}\nGive the folder of the images' label files.")
+        if (boxes := self._from_files(entries, None)) is None:
             _refuse_unread_labels(entries)
         return boxes
 
-    def _from_files(
-        self, entries: list[Entry], files: list[LabelFile], is_explicit: bool = False
-    ) -> list[AnyBoxes] | None:
-        """Read files that each cover many images. Return None if none of them holds boxes."""
+    def _from_files(self, entries: list[Entry], path: Path | None) -> list[AnyBoxes] | None:
+        """Read `path`, or the nearby files that cover many images. Return None for no boxes."""
+        samples = tuple((entry.name, position) for position, entry in enumerate(entries))
         boxes, sources, box_files = dict[int, AnyBoxes](), dict[int, Path](), list[Path]()
-        for file in files:
-            images, classes = self._read_file(file, is_explicit)
+        for file in [LabelFile(path, samples)] if path else nearby.nearby_files(entries):
+            images, classes = self._read_file(file, is_explicit=path is not None)
             if images is None:
                 continue
             box_files.append(file.path)
@@ -76,31 +71,23 @@ class BoxReader:
             if not matched:
                 continue
             if twice := matched.keys() & sources.keys():
-                raise InputError(
-                    f"Both {sources[min(twice)]} and {file.path} have boxes for "
-                    f"{entries[min(twice)].name}.\nName one of them in data.evaluation_labels."
-                )
+                name, other = entries[min(twice)].name, sources[min(twice)]
+                cause = f"Both {other} and {file.path} have boxes for {name}."
+                raise InputError(f"{cause}\nName one of them in data.evaluation_labels.")
             boxes |= matched
             sources |= dict.fromkeys(matched, file.path)
             if classes:
                 self.class_lists.append(classes)
             elif len(matched) < len(file.samples):
                 # Unlike COCO, a table with a row for each box leaves out images that have none.
-                _refuse_misspelled(file, [name for name, _ in images], len(matched))
+                _refuse_misspelled(file, [name for name, _ in images])
                 boxes = {n: NamedBoxes([], [], str(file.path)) for _, n in file.samples} | boxes
         if not box_files:
             return None
-        if missing := [entry.name for n, entry in enumerate(entries) if n not in boxes]:
-            raise InputError(
-                f"{listing(dict.fromkeys(sources.values()) or box_files, 3)} does not list "
-                f"{listing(missing, 3)}.\nGive the file for these images."
-            )
-        return [boxes[n] for n in range(len(entries))]
+        lack = f"{listing(dict.fromkeys(sources.values()) or box_files, 3)} has no entry"
+        return require_all(entries, [boxes.get(n) for n in range(len(entries))], lack)
 
-    def _read_file(
-        self, file: LabelFile, is_explicit: bool
-    ) -> tuple[Sequence[tuple[str, AnyBoxes]] | None, Classes | None]:
-        """Return each image's name and boxes, or None. Only a COCO file also gives classes."""
+    def _read_file(self, file: LabelFile, is_explicit: bool) -> tuple[Images, Classes | None]:
         path, is_expected = file.path, is_explicit or file.has_label_name
         file.check_format()
         try:
@@ -122,22 +109,18 @@ class BoxReader:
 
 def warn_of_unused_boxes(entries: list[Entry], reason: str) -> None:
     probed = entries[:PROBED_SAMPLES]
-    if path := next(
-        filter(None, [*yolo.label_files(probed, None), *voc_files(probed, None)]), None
-    ):
+    files = yolo.label_files(probed, None) + voc_files(probed, None)
+    if path := next(filter(None, files), None):
         log.warning("%s and the files like it go unused: %s.", path, reason)
     nearby.warn_of_unused(entries, reason)
 
 
-def _refuse_misspelled(file: LabelFile, names: list[str], matched: int) -> None:
+def _refuse_misspelled(file: LabelFile, names: list[str]) -> None:
     """An image whose name the table misspells would silently count as having no boxes."""
     index = FileIndex(file.samples)
     if unknown := [n for n in names if n not in index and not (file.path.parent / n).exists()]:
-        raise InputError(
-            f"{file.path} has boxes for {listing(map(repr, unknown), 3)}, which the data lacks, "
-            f"and none for {len(file.samples) - matched} of its images.\n"
-            "Correct those names, or remove their rows."
-        )
+        cause = f"{file.path} has boxes for {listing(map(repr, unknown), 3)}, which the data lacks."
+        raise InputError(f"{cause}\nCorrect those names, or remove their rows.")
 
 
 def _refuse_unread_labels(entries: list[Entry]) -> None:
@@ -148,7 +131,5 @@ def _refuse_unread_labels(entries: list[Entry]) -> None:
             raise InputError(f"{file} is in a format that is not read.\nConvert it to {FORMATS}.")
         for folder in (path.parent for path in parallel):
             if any(folder.glob("*.txt")) or any(folder.glob("*.json")):
-                raise InputError(
-                    f"{folder} has no .txt file for any image, such as {entry.name}.\n"
-                    "Name each file after its image."
-                )
+                cause = f"{folder} has no .txt file for any image, such as {entry.name}."
+                raise InputError(f"{cause}\nName each file after its image.")

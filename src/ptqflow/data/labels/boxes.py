@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ptqflow.data.entries import LabelOnImage, has_same_aspect
+from ptqflow.data.entries import LabelOnImage, check_aspect
 from ptqflow.data.images.transform import Geometry
 from ptqflow.utils.errors import InputError, brief
 
@@ -24,13 +24,9 @@ class Boxes(LabelOnImage):
         return bool(self.rows) and self.size not in (None, (geometry.height, geometry.width))
 
     def transformed(self, geometry: Geometry, name: str) -> list[list[float]]:
-        size = geometry.height, geometry.width
-        height, width = (1, 1) if self.relative else self.size or size
-        if self.is_for_another_size(geometry) and not has_same_aspect(size, (height, width)):
-            raise InputError(
-                f"{name} is {geometry.width}x{geometry.height} when upright, but its boxes are for "
-                f"{width}x{height}.\nGive the images as they were labelled."
-            )
+        height, width = (1, 1) if self.relative else self.size or (geometry.height, geometry.width)
+        if self.is_for_another_size(geometry):
+            check_aspect(name, geometry, "its boxes are for", height, width)
         across, down = geometry.scaled_width / width, geometry.scaled_height / height
         left, top = geometry.left, geometry.top
         return [
@@ -49,32 +45,23 @@ class NamedBoxes:
     where: str
     size: tuple[int, int] | None = None
 
-    def add(self, name: str, box: list[float], is_ignored: bool = False) -> None:
+    def add(self, name: str, corners: Sequence[Any], where: str, is_ignored: bool = False) -> None:
+        try:
+            left, top, right, bottom = (float(str(value).replace(",", ".")) for value in corners)
+            if not (math.isfinite(left + top + right + bottom) and left <= right and top <= bottom):
+                raise ValueError
+        except ValueError:
+            cause = f"{where}: {brief(str(list(corners)), 60)} is no box."
+            raise InputError(f"{cause}\nGive xmin, ymin, xmax and ymax, in pixels.") from None
         self.names.append(name)
-        self.rows.append([*box, int(is_ignored)])
+        self.rows.append([left, top, right - left, bottom - top, int(is_ignored)])
 
     def numbered(self, indices: Mapping[str, int]) -> Boxes:
         rows = [[indices[name], *row] for name, row in zip(self.names, self.rows, strict=True)]
         return Boxes(rows, False, self.size)
 
 
-def from_corners(corners: Sequence[Any], where: str) -> list[float]:
-    """Convert xmin, ymin, xmax and ymax to left, top, width and height."""
-    try:
-        left, top, right, bottom = (float(str(value).replace(",", ".")) for value in corners)
-        if not (math.isfinite(left + top + right + bottom) and left <= right and top <= bottom):
-            raise ValueError
-    except ValueError:
-        raise InputError(
-            f"{where}: {brief(str(list(corners)), 60)} is no box.\n"
-            "Give xmin, ymin, xmax and ymax, in pixels."
-        ) from None
-    return [left, top, right - left, bottom - top]
-
-
 def refuse_normalized(boxes: list[list[float]], path: Path) -> None:
     """Converters often leave YOLO's coordinates in a format that expects pixels."""
     if 0 < max(map(max, boxes), default=0) <= 1:
-        raise InputError(
-            f"The boxes of {path} are fractions of the image, from 0 to 1.\nWrite them in pixels."
-        )
+        raise InputError(f"The boxes of {path} are fractions of the image.\nWrite them in pixels.")

@@ -1,23 +1,30 @@
-"""Class names in the order of a model's outputs."""
+"""Class names in the order of a model's outputs, and the files that list them."""
 
-import functools
+import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from ptqflow.data.files.text import folded, whole_number
-from ptqflow.data.labels.class_lists import read_class_list
+from ptqflow.data.files import tables
+from ptqflow.data.files.text import folded, read_json_text, read_text, read_yaml, whole_number
 from ptqflow.utils.errors import InputError, listing
 
 IMAGENET_CLASSES = 1000
+INDEX_WORDS = frozenset({"id", "index", "idx"})
+NAME_WORDS = "class classes name names label labels category categories synset wnid".split()
+# A class may be called "name", so a header is sought only below a short title.
+MAX_TITLE_LINES = 3
+# `0: cat` and `cat = 0`.
+NUMBER_FIRST = re.compile(r"([0-9]+)\s*[:,;\t ]\s*(\S.*)")
+NUMBER_LAST = re.compile(r"(.*[^\s:=])[\s:=]+([0-9]+)")
 
 
 class Classes:
     """A label matches a class by its whole name, or else by a part such as its id."""
 
     def __init__(self, names: Iterable[str], source: str) -> None:
-        """`source` says where the names came from, for messages."""
         self.names, self.source = list(names), source
         self._by_name: dict[str, set[int]] = defaultdict(set)
         self._by_part: dict[str, set[int]] = defaultdict(set)
@@ -30,22 +37,21 @@ class Classes:
 
     @classmethod
     def read(cls, path: Path) -> "Classes":
-        names = read_class_list(path)
+        suffix = path.suffix.lower()
+        content = read_yaml(path) if suffix in (".yaml", ".yml") else None
+        if suffix == ".json" or isinstance(content, dict | list):
+            names = _from_structure(path, read_json_text(path) if suffix == ".json" else content)
+        else:
+            names = _from_lines(path)
         if not names:
-            raise InputError(
-                f"{path} lists no classes.\nWrite one name a line, in the model's order."
-            )
+            raise InputError(f"{path} lists no classes.\nWrite one a line, in the model's order.")
         return cls(names, str(path))
 
     def find(self, label: str) -> set[int]:
-        """Return the indices of all classes that the label matches."""
         return self._by_name.get(folded(label)) or self._by_part.get(_key(label)) or set()
 
     def indices(self, labels: Mapping[str, str], context: Iterable[str] = ()) -> dict[str, int]:
-        """Return each label's index. `labels` maps it to where it was written, for messages.
-
-        `context` holds further labels of the same data set, which help to interpret numbers.
-        """
+        """`labels` maps each to where it was written. `context` holds other splits' labels."""
         texts = {*labels, *context}
         numbers = {text: number for text in texts if (number := whole_number(text)) is not None}
         if len(numbers) == len(texts) and self._are_indices(numbers):
@@ -55,43 +61,35 @@ class Classes:
     def _are_indices(self, numbers: dict[str, int]) -> bool:
         """Label 1 may be an index, or the class "1 star". One meaning must fit all labels."""
         conflicts = [text for text, number in numbers.items() if self.find(text) - {number}]
-        if not conflicts:
+        unknown = [text for text in numbers if not self.find(text)]
+        fit_as_indices = all(number < len(self.names) for number in numbers.values())
+        if not conflicts or (unknown and fit_as_indices):
             return True
-        fit_as_indices = max(numbers.values()) < len(self.names)
-        if unknown := [text for text in numbers if not self.find(text)]:
-            if fit_as_indices:
-                return True
-            raise InputError(
-                f"The labels are neither indices into {self.source}, since they reach "
-                f"{max(numbers.values())}, nor its classes' numbers, which lack "
-                f"{min(unknown, key=numbers.__getitem__)}.\nSet data.classes to this model's list."
-            )
+        if unknown:
+            cause = f"The labels are neither indices into {self.source}, nor its classes' numbers."
+            cure = f"Label {min(unknown)} is no class. Set data.classes to this model's list."
+            raise InputError(f"{cause}\n{cure}")
         if fit_as_indices and not all(folded(text) in self._by_name for text in numbers):
             example = min(conflicts, key=numbers.__getitem__)
-            raise InputError(
-                f"Label {example} could be an index, or stand for "
-                f"{self.names[min(self.find(example))]!r} of {self.source}.\nIf the labels "
-                "are indices, leave data.classes unset. Otherwise list just the numbers in it."
-            )
+            name = self.names[min(self.find(example))]
+            cause = f"Label {example} could be an index, or stand for {name!r} of {self.source}."
+            cure = "For indices, leave data.classes unset. Otherwise list just the numbers in it."
+            raise InputError(f"{cause}\n{cure}")
         return False
 
     def index(self, label: str, where: str) -> int:
         matches, number = self.find(label), whole_number(label)
         if len(matches) == 1:
             return next(iter(matches))
-        if number is None and self.names.count(label) == 1:
-            return self.names.index(label)
         if number is not None:
             return number
+        if self.names.count(label) == 1:
+            return self.names.index(label)
         if matches:
-            raise InputError(
-                f"{where}: {label!r} fits classes {listing(sorted(matches))} of {self.source}.\n"
-                "Use the class's index or its whole line."
-            )
-        raise InputError(
-            f"{where}: {label!r} is not a class in {self.source}.\n"
-            f"Use one of {listing(self.names, 4)}, or set data.classes to this model's list."
-        )
+            cause = f"{where}: {label!r} fits classes {listing(sorted(matches))} of {self.source}."
+            raise InputError(f"{cause}\nUse the class's index or its whole line.")
+        cause = f"{where}: {label!r} is not a class in {self.source}."
+        raise InputError(f"{cause}\nUse one of {listing(self.names, 4)}, or set data.classes.")
 
 
 def _key(text: str) -> str:
@@ -101,20 +99,113 @@ def _key(text: str) -> str:
 
 
 def imagenet_classes(labels: Collection[str], named: Classes | None, count: int) -> Classes | None:
-    """Return ImageNet-1k's classes if all labels are its WordNet ids.
-
-    `count` is the number of the model's scores, and `named` the model's own class names.
-    """
-    ids = _imagenet_ids()
+    """If all labels are ImageNet-1k's WordNet ids, return its classes for `count` scores."""
+    ids = Path(__file__).with_name("imagenet_ids.txt").read_text(encoding="ascii").split()
     if not labels or not set(ids).issuperset(label.lower() for label in labels):
         return None
     # TensorFlow's models have a background class in front.
     ids = ["background"] * (count - len(ids)) + ids
-    if named and len(named.names) == len(ids):
+    if named and len(named.names) == len(ids):  # Then the model's own names match as well.
         ids = [f"{wnid} {name}" for wnid, name in zip(ids, named.names, strict=True)]
     return Classes(ids, "ImageNet's classes")
 
 
-@functools.cache
-def _imagenet_ids() -> list[str]:
-    return Path(__file__).with_name("imagenet_ids.txt").read_text(encoding="ascii").split()
+def _from_structure(path: Path, content: Any) -> list[str]:
+    """Take a list or a map, also from Hugging Face's `id2label` or Ultralytics' `names`."""
+    if isinstance(content, dict):
+        content = content.get("id2label", content.get("names", content))
+    if isinstance(content, dict):
+        by_index = {str(key): name for key, name in content.items()}
+        if all(type(index) is int for index in content.values()):
+            by_index = {str(index): str(name) for name, index in content.items()}
+        content = [by_index.get(str(index)) for index in range(len(content))]
+    if not isinstance(content, list) or not all(isinstance(n, str | list) for n in content):
+        cause = f"{path} is not a class list."
+        raise InputError(f"{cause}\nWrite a list of names, or a map from 0, 1, ... to names.")
+    rows = [[name] if isinstance(name, str) else list(map(str, name)) for name in content]
+    return _by_index_column(path, rows) or [" ".join(row) for row in rows]
+
+
+def _from_lines(path: Path) -> list[str]:
+    """The lines are the classes in order, unless a column of indices gives another order."""
+    lines = tables.IGNORED_LINE.sub("", read_text(path)).split("\n")
+    lines = [line.strip() for line in lines if line.strip(",; \t")]
+    top = range(min(len(lines), MAX_TITLE_LINES + 1))
+    start = next((n + 1 for n in top if _is_header(lines, n)), 0)
+    header = lines[start - 1] if start else ""
+    lines = [line.strip(",;").strip() for line in lines[start:]]
+    if delimiter := tables.find_delimiter("\n".join(lines)):
+        rows = []
+        with contextlib.suppress(InputError):  # Names may hold quotes that are not valid CSV.
+            rows = [row.cells for row in tables.split_rows(path, "\n".join(lines), delimiter)]
+        titles = [title.strip('" ') for title in header.split(delimiter)] if header else []
+        if len(rows) == len(lines) and (names := _by_index_column(path, rows, titles, delimiter)):
+            return names
+    for pattern in (NUMBER_FIRST, NUMBER_LAST):
+        matches = [pattern.fullmatch(line.replace('"', "")) for line in lines]
+        rows = [list(match.groups()) for match in matches if match]
+        # In "grade 0", "grade 1" the number is part of the name.
+        has_names = pattern is NUMBER_FIRST or len({name for name, _ in rows}) == len(rows)
+        if len(rows) == len(lines) and has_names and (names := _by_index_column(path, rows)):
+            return names
+    return [line.strip('"') for line in lines]
+
+
+def _is_header(lines: list[str], position: int) -> bool:
+    words, below = re.findall(r'[^\s,;|"_]+', lines[position].lower()), lines[position + 1 :]
+    known = [word for word in words if word in INDEX_WORDS or word in NAME_WORDS]
+    if len(words) == 1 and known and position == 0:
+        # Above lines with no number, "index" is a class, such as the finger.
+        return words[0] not in INDEX_WORDS or all(re.search("[0-9]", line) for line in below)
+    if len(words) < 2 or not known:
+        return False
+    # A header with unknown words too stands out as the only line without a number.
+    stands_out = bool(below) and not _has_number(lines[position]) and all(map(_has_number, below))
+    return known == words or stands_out
+
+
+def _has_number(line: str) -> bool:
+    return any(whole_number(cell.strip('" ')) is not None for cell in re.split(r"[,;|\t]", line))
+
+
+def _by_index_column(
+    path: Path, rows: list[list[str]], header: Sequence[str] = (), delimiter: str = " "
+) -> list[str] | None:
+    """Sort rows by a column that counts from 0, if there is one. Their other cells are the name."""
+    widths = set(map(len, rows))
+    if len(widths) != 1 or (width := widths.pop()) < 2:
+        return None
+    columns = {}
+    for position, cells in enumerate(zip(*rows, strict=True)):
+        numbers = [number for cell in cells if (number := whole_number(cell)) is not None]
+        if len(numbers) == len(rows):
+            columns[position] = numbers
+    has_only_numbers = len(columns) == width
+    if has_only_numbers and width > 2:
+        return None
+    dropped = set()
+    if header and not header[0] and 0 in columns and len(columns) > 1:
+        # pandas writes its row numbers first, with no name. They are not class indices.
+        dropped.add(0)
+        del columns[0]
+    indices = [n for n, numbers in columns.items() if sorted(numbers) == list(range(len(rows)))]
+    if not indices:
+        # Indices that do not count from 0 must at least agree with the order of the lines.
+        for position, numbers in columns.items():
+            is_index = position < len(header) and re.search("index|idx", header[position].lower())
+            counts_from_one = sorted(numbers) == list(range(1, len(numbers) + 1))
+            # torchvision's ImageFolder sorts numbers as text.
+            is_sorted = numbers in (sorted(set(numbers)), sorted(set(numbers), key=str))
+            if (is_index or counts_from_one) and not is_sorted:
+                cause = f"{path} numbers its classes {listing(numbers, 4)}, out of order."
+                raise InputError(f"{cause}\nCount from 0, or sort the lines as the model does.")
+        return None
+    # In a table of two numbers, the second is the name.
+    if not has_only_numbers and len({tuple(columns[n]) for n in indices}) > 1:
+        cause = f"{path} numbers its classes in {len(indices)} ways."
+        raise InputError(f"{cause}\nKeep only the model's numbers.")
+    dropped.add(indices[0])
+    return [
+        delimiter.join(cell for n, cell in enumerate(row) if cell and n not in dropped)
+        for _, row in sorted(zip(columns[indices[0]], rows, strict=True))
+    ]

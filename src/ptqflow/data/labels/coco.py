@@ -7,10 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ptqflow.data.files.limits import refusing
 from ptqflow.data.files.text import whole_number
 from ptqflow.data.labels.boxes import Boxes, refuse_normalized
 from ptqflow.data.labels.classes import Classes
-from ptqflow.utils.errors import InputError, brief, listing
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
@@ -18,24 +19,21 @@ log = logging.getLogger(__name__)
 COCO_GAPS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 COCO_ID_COUNT = 91
 COCO_IDS = [number for number in range(COCO_ID_COUNT) if number not in COCO_GAPS]
+# Each image's name and boxes.
+Images = list[tuple[str, Boxes]]
 GIVE_CLASSES = "Set data.classes to a file of all the model's classes, one a line, in its order."
 
 
 def read_coco(
     content: Any, path: Path, classes: Classes | None, has_class_count: Callable[[int], bool]
-) -> tuple[list[tuple[str, Boxes]], Classes]:
-    """Return each image's name and boxes, and the classes that their indices refer to."""
-    try:
+) -> tuple[Images, Classes]:
+    """Return the boxes, and the classes that their indices refer to."""
+    cure = "It needs images, categories, and annotations with a bbox each."
+    errors = KeyError, TypeError, ValueError, AttributeError
+    with refusing(f"{path} is no COCO detection file", cure, *errors):
         if _has_parent_category(content) and not has_class_count(len(content["categories"])):
             content = content | {"categories": content["categories"][1:]}
         labels, classes = _parse(content, path, classes)
-    except InputError:
-        raise
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(
-            f"{path} is no COCO detection file: it fails at {brief(error)}.\n"
-            "It needs images, categories, and annotations with a bbox each."
-        ) from error
     _check_box_form([boxes for _, boxes in labels], path)
     return labels, classes
 
@@ -50,9 +48,7 @@ def _has_parent_category(content: Any) -> bool:
     return not is_used and "name" in first and parents == {first["name"]}
 
 
-def _parse(
-    content: Any, path: Path, classes: Classes | None
-) -> tuple[list[tuple[str, Boxes]], Classes]:
+def _parse(content: Any, path: Path, classes: Classes | None) -> tuple[Images, Classes]:
     categories, images = (_by_id(content, key, path) for key in ("categories", "images"))
     names = {key: str(category.get("name", key)) for key, category in categories.items()}
     if classes:
@@ -62,7 +58,10 @@ def _parse(
     else:
         indices = _ranks(list(categories), path)
         classes = Classes((names[key] for key in indices), f"the categories of {path}")
-    boxes = {key: Boxes([], False, _stated_size(image)) for key, image in images.items()}
+    boxes = {}
+    for key, image in images.items():
+        height, width = (whole_number(str(image.get(side))) for side in ("height", "width"))
+        boxes[key] = Boxes([], False, (height, width) if height and width else None)
     for item in content["annotations"]:
         x, y, w, h = map(float, item["bbox"])
         if not math.isfinite(x + y + w + h):
@@ -81,10 +80,8 @@ def _id(value: object) -> int | str:
 def _by_id(content: Any, key: str, path: Path) -> dict[int | str, Any]:
     counts = Counter(_id(item["id"]) for item in content[key])
     if repeated := [name for name, count in counts.items() if count > 1]:
-        raise InputError(
-            f"{path} gives one id to several {key}: {listing(repeated, 3)}.\n"
-            "If files were merged, number their entries anew."
-        )
+        cause = f"{path} gives one id to several {key}: {listing(repeated, 3)}."
+        raise InputError(f"{cause}\nIf files were merged, number their entries anew.")
     return {_id(item["id"]): item for item in content[key]}
 
 
@@ -92,25 +89,12 @@ def _ranks(ids: list[int | str], path: Path) -> dict[int | str, int]:
     """Without a class list, a category's index is its rank by id, as detectors are trained."""
     numbers = sorted(key for key in ids if isinstance(key, int))
     if len(numbers) < len(ids):
-        raise InputError(
-            f"The ids of the categories in {path} are not numbers, so they have no order.\n"
-            f"{GIVE_CLASSES}"
-        )
+        raise InputError(f"The category ids of {path} are texts and have no order.\n{GIVE_CLASSES}")
     if numbers and numbers[-1] > len(numbers) and numbers != COCO_IDS:
-        log.warning(
-            "The category ids of %s have gaps (%s), and are taken as the classes 0 to %d. If the "
-            "model has others, the indices are wrong. %s",
-            path,
-            listing(numbers, 4),
-            len(numbers) - 1,
-            GIVE_CLASSES,
-        )
+        gaps = f"The category ids of {path} have gaps ({listing(numbers, 4)})"
+        risk = f"and are taken as the classes 0 to {len(numbers) - 1}, which may not be the model's"
+        log.warning("%s, %s. %s", gaps, risk, GIVE_CLASSES)
     return {key: rank for rank, key in enumerate(numbers)}
-
-
-def _stated_size(image: dict[str, Any]) -> tuple[int, int] | None:
-    height, width = (whole_number(str(image.get(key))) for key in ("height", "width"))
-    return (height, width) if height and width else None
 
 
 def _check_box_form(labels: list[Boxes], path: Path) -> None:
@@ -121,7 +105,5 @@ def _check_box_form(labels: list[Boxes], path: Path) -> None:
     fit_as_corners = all(x < w <= width and y < h <= height for x, y, w, h, height, width in sized)
     overflow = any(x + w > width + 1 or y + h > height + 1 for x, y, w, h, height, width in sized)
     if fit_as_corners and overflow:
-        raise InputError(
-            f"The boxes of {path} fit their images only as two corners.\n"
-            "Write each bbox as left, top, width and height, in pixels."
-        )
+        cause = f"The boxes of {path} fit their images only as two corners."
+        raise InputError(f"{cause}\nWrite each bbox as left, top, width and height.")

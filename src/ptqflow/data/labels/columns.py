@@ -47,9 +47,8 @@ def label_column(table: Table, candidates: Columns, sample_position: int) -> int
     if best and all(_agree(columns[best[0]], columns[n]) for n in best[1:]):
         return best[0]
     names = listing((repr(table.header[n]) for n in best or columns), 4)
-    raise InputError(
-        f"{table.path} has {len(best or columns)} columns that could be the label: {names}.\n{CURE}"
-    )
+    cause = f"{table.path} has {len(best or columns)} columns that could be the label: {names}."
+    raise InputError(f"{cause}\n{CURE}")
 
 
 def names_a_label(header: list[str]) -> bool:
@@ -66,15 +65,12 @@ def _only_column(path: Path, columns: Columns, sample_position: int) -> int | No
         raise InputError(f"{path} has {len(columns)} columns that could be the label.\n{CURE}")
     for position, cells in columns.items():
         if position < sample_position and len(cells) > 1 and _counts_up(cells):
-            raise InputError(
-                f"The first column of {path} could be labels, or row numbers.\n"
-                "Add a header row that calls it `label` or `index`."
-            )
+            cause = f"The first column of {path} could be labels, or row numbers."
+            raise InputError(f"{cause}\nAdd a header row that calls it `label` or `index`.")
     return next(iter(columns), None)
 
 
 def _words(name: str) -> set[str]:
-    """Split `true_label` or `trueLabel` into lower-case words."""
     return set(re.findall(r"[^\W\d]+", folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))))
 
 

@@ -1,20 +1,26 @@
-"""Read a table that names sample files, and may give each a class or a transcript."""
+"""Find and read tables that name sample files, and may give each a class or a transcript."""
 
+import functools
+import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ptqflow.data.files.folders import SAMPLE_SUFFIXES, SOUND_SUFFIXES
-from ptqflow.data.files.tables import HEADER_SEARCH_ROWS, Row, Table, read_rows
-from ptqflow.data.files.text import folded, whole_number
+from ptqflow.data.entries import Entry
+from ptqflow.data.files.folders import SAMPLE_NAME, SAMPLE_SUFFIXES, SOUND_SUFFIXES, SPLIT_NAMES
+from ptqflow.data.files.tables import HEADER_SEARCH_ROWS, NotATableError, Row, Table, read_rows
+from ptqflow.data.files.text import folded, read_text, whole_number
+from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.columns import label_column, names_a_label
+from ptqflow.data.labels.nearby import IF_LABELS, FileIndex, LabelFile, nearby_files
 from ptqflow.utils.errors import InputError, listing
+
+log = logging.getLogger(__name__)
 
 FILE_COLUMN_NAME = re.compile("file|image|path|audio", re.IGNORECASE)
 # In order of preference.
 TRANSCRIPT_NAMES = "transcript transcription label text sentence".split()
-
 # Says whether a cell names one of the data's files.
 IsFile = Callable[[str], bool]
 
@@ -30,9 +36,12 @@ class ListedFile(NamedTuple):
 class FileTable(NamedTuple):
     path: Path
     files: list[ListedFile]
-    has_header: bool
-    # Whether the header names a column of classes or transcripts.
-    has_label_header: bool
+    # True if the header names classes or transcripts, or the table is a split's plain list.
+    promises_labels: bool
+
+
+# The index maps the table's file names to positions among the entries.
+IndexedTable = tuple[FileTable, FileIndex[int]]
 
 
 class UnrelatedTableError(InputError):
@@ -47,19 +56,24 @@ def read_file_table(path: Path, is_file: IsFile) -> FileTable:
     names, header = table.column(position), list(map(folded, table.header))
     transcripts = [header.index(name) for name in TRANSCRIPT_NAMES if name in header]
     has_transcripts = bool(transcripts) and _suffix(names[0]) in SOUND_SUFFIXES
-    labels: Sequence[str | InputError | None]
+    others = {n: cells for n, cells in enumerate(table.columns()) if n != position}
+    labels: Sequence[str | InputError | None] = [None] * len(names)
     try:
         if table.header and path.stem == "_classes":
             labels = _one_hot_labels(table, position)
-        else:
-            labels = _labels(table, position, transcripts[0] if has_transcripts else None)
+        elif has_transcripts:
+            table.refuse_extra_cells()
+            labels = table.column(transcripts[0])
+        elif (label_position := label_column(table, others, position)) is not None:
+            labels = table.column(label_position)
     except InputError as error:
         labels = [error] * len(names)
     files = [
-        ListedFile(f"{path}, line {row.line}", name, label)
+        ListedFile(f"{path}, line {row.line}", name, label or None)
         for row, name, label in zip(table.rows, names, labels, strict=True)
     ]
-    return FileTable(path, files, bool(header), has_transcripts or names_a_label(table.header))
+    promises_labels = names_a_label(table.header) if header else path.stem.lower() in SPLIT_NAMES
+    return FileTable(path, files, has_transcripts or promises_labels)
 
 
 def _split_at_space(row: Row, is_file: IsFile) -> Row:
@@ -82,10 +96,8 @@ def _locate_names(path: Path, rows: list[Row], is_file: IsFile) -> tuple[int, in
     ]
     if not any(hits):
         sample = listing((repr(row.cells[0]) for row in rows), 3) or "nothing"
-        raise UnrelatedTableError(
-            f"{path} names none of the data's files; it lists {sample}.\n"
-            "Write a file's name on each line, relative to the list or to the data folder."
-        )
+        cause = f"{path} names none of the data's files; it lists {sample}."
+        raise UnrelatedTableError(f"{cause}\nName files relative to it or the data folder.")
 
     def rank(position: int) -> tuple[int, bool, int]:
         # Row numbers and labels also match files called 0.png and 1.png, so extensions come first.
@@ -111,30 +123,15 @@ def _suffix(name: str) -> str:
     return PurePosixPath(name).suffix.lower()
 
 
-def _labels(table: Table, file_position: int, transcript_position: int | None) -> list[str | None]:
-    if (position := transcript_position) is not None:
-        table.refuse_extra_cells()
-    else:
-        others = {n: cells for n, cells in enumerate(table.columns()) if n != file_position}
-        position = label_column(table, others, file_position)
-    if position is None:
-        return [None] * len(table.rows)
-    return [cell or None for cell in table.column(position)]
-
-
 def _one_hot_labels(table: Table, file_position: int) -> list[str]:
     """Roboflow's _classes.csv has a column of 0 and 1 for each class."""
     labels = []
     for line, cells in table.rows:
-        marks = enumerate(zip(table.header, cells, strict=False))
-        names = [
-            name for n, (name, c) in marks if n != file_position and c and whole_number(c) != 0
-        ]
+        marked = [n for n, cell in enumerate(cells) if cell and whole_number(cell) != 0]
+        names = [table.header[n] for n in marked if n != file_position]
         if len(names) != 1:
-            raise InputError(
-                f"{table.path}, line {line} marks {len(names)} classes, and top-1 needs just one.\n"
-                "Keep the images that have one, or score with a metric of your own."
-            )
+            cause = f"{table.path}, line {line} marks {len(names)} classes, but top-1 needs one."
+            raise InputError(f"{cause}\nKeep images that have one, or use a custom metric.")
         labels += names
     return labels
 
@@ -144,7 +141,77 @@ def _refuse_audio_offsets(table: Table) -> None:
     if "offset" in table.header and "duration" in table.header:
         for row, offset in zip(table.rows, table.column(table.header.index("offset")), strict=True):
             if offset.strip("0."):
-                raise InputError(
-                    f"{table.path}, line {row.line} has an `offset` into its recording, which is "
-                    "not supported.\nSave each utterance as a file of its own."
-                )
+                cause = f"{table.path}, line {row.line} has an `offset`, which is not supported."
+                raise InputError(f"{cause}\nSave each utterance as a file of its own.")
+
+
+def folder_tables(
+    entries: list[Entry], class_lists: list[Classes], has_class_folders: bool
+) -> tuple[list[IndexedTable], list[InputError]]:
+    """Return the label tables, and an error for each that names no sample. Add to `class_lists`."""
+    tables, unrelated, index_of = [], list[InputError](), functools.cache(FileIndex[int])
+    for file in nearby_files(entries):
+        file.check_format()
+        index = index_of(file.samples)
+        try:
+            if file.path.name.startswith("_annotations"):
+                raise NotATableError  # Roboflow gives this name to boxes, in any format.
+            table = read_file_table(file.path, index.__contains__)
+        except InputError as error:
+            if classes := _as_class_list(file):
+                class_lists.append(classes)
+            elif not file.has_label_name:
+                if not isinstance(error, UnrelatedTableError | NotATableError):
+                    log.warning("%s gives no labels: %s", file.path, str(error).partition("\n")[0])
+            elif isinstance(error, UnrelatedTableError):
+                unrelated.append(error)
+            elif isinstance(error, NotATableError):
+                log.warning("%s has no label for each file, and goes unused.", file.path)
+            else:
+                raise
+            continue
+        if _may_number_classes(table, file) and (classes := _as_class_list(file)):
+            class_lists.append(classes)
+        elif _holds_labels(table, file):
+            label = table.files[0].label
+            # Imagenette has an ambiguous table of noisy labels beside its class folders.
+            if has_class_folders and isinstance(label, InputError) and not file.has_label_name:
+                log.warning("The class folders give the labels. %s", str(label).partition("\n")[0])
+            else:
+                tables.append((table, index))
+    return tables, unrelated
+
+
+def _holds_labels(table: FileTable, file: LabelFile) -> bool:
+    """A table may as well list sizes or authors, so its name or its header must say `label`."""
+    stem = file.path.stem.lower()
+    if file.has_label_name and stem != "metadata" and "manifest" not in stem:
+        return True
+    if all(listed.label is None for listed in table.files):
+        return False
+    if table.promises_labels:
+        return True
+    log.warning("%s names the data's files, but has no column `label`. %s", file.path, IF_LABELS)
+    return False
+
+
+def _may_number_classes(table: FileTable, file: LabelFile) -> bool:
+    """The class list `0 cat`, `1 dog` also reads as labels for 0.jpg and 1.jpg."""
+    labels = {listed.label for listed in table.files}
+    are_numbers = all(listed.name.isdigit() for listed in table.files)
+    return are_numbers and len(labels) == len(table.files) < len(file.samples)
+
+
+def _as_class_list(file: LabelFile) -> Classes | None:
+    suffix = file.path.suffix.lower()
+    is_likely = "class" in file.path.stem.lower() or suffix in (".txt", ".json")
+    if not (file.has_label_name and is_likely) or suffix == ".parquet":
+        return None
+    try:
+        if SAMPLE_NAME.search(read_text(file.path)):
+            return None
+        classes = Classes.read(file.path)
+    except InputError:
+        return None
+    # If most lines repeat, they are the samples' labels in order, and not a list of classes.
+    return classes if 2 * len(set(classes.names)) > len(classes.names) else None

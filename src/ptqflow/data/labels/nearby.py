@@ -1,18 +1,18 @@
-"""Find the files in and around a data folder that may hold its labels."""
+"""Find the files in and around a data folder that may hold labels, and match them to samples."""
 
-import functools
 import logging
 import os
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Generic, NamedTuple, TypeVar
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.files import folders
 from ptqflow.data.files.folders import LABEL_FILE, SPLIT_NAMES
-from ptqflow.utils.errors import InputError
+from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +20,12 @@ UNREAD_SUFFIXES = frozenset({".xlsx", ".xls", ".ods", ".xml", ".mat"})
 LABEL_FOLDERS = frozenset({"annotations", "labels", "meta", "metadata"})
 # Names of a model's predictions, and of COCO's files for other tasks than detection.
 IGNORED_NAME = re.compile(r"submission|predict|captions|keypoints|panoptic|stuff_|image_info", re.I)
+IF_LABELS = "If it labels this data, name it in data.evaluation_labels."
 OWN_SCORING = "with a metric or postprocess of your own, name it in data.evaluation_labels"
 # To learn whether samples have a label file each, only this many are tried, which bounds the time.
 PROBED_SAMPLES = 8
+
+T = TypeVar("T")
 
 
 class LabelFile(NamedTuple):
@@ -36,35 +39,26 @@ class LabelFile(NamedTuple):
 
     def check_format(self) -> None:
         if self.path.suffix.lower() in UNREAD_SUFFIXES:
-            raise InputError(
-                f"{self.path} is in a format that is not read.\n"
-                "Save classes as CSV, and boxes as COCO, YOLO or a VOC file for each image."
-            )
+            cure = "Save classes as CSV, and boxes as COCO, YOLO or a VOC file for each image."
+            raise InputError(f"{self.path} is in a format that is not read.\n{cure}")
 
 
 def nearby_files(entries: list[Entry]) -> list[LabelFile]:
     """Return the candidates in every folder from the data folder down to the samples."""
     if len(entries) < 2:
         return []  # The user named one file, and not its folder.
-    positions: dict[Path, list[int]] = defaultdict(list)
+    samples_in = defaultdict(list)
     for position, entry in enumerate(entries):
-        for folder in entry.path.parents[: _depth(entry) + 1]:
-            positions[folder].append(position)
-
-    @functools.cache
-    def samples_in(folder: Path) -> tuple[tuple[str, int], ...]:
-        return tuple((entries[n].path.relative_to(folder).as_posix(), n) for n in positions[folder])
-
+        for depth, folder in enumerate(entry.path.parents[: _depth(entry) + 1], 1):
+            samples_in[folder].append(("/".join(entry.path.parts[-depth:]), position))
+    scopes = {folder: tuple(samples) for folder, samples in samples_in.items()}
     paths, stems = {entry.path for entry in entries}, {entry.path.stem for entry in entries}
-    # train.csv labels only the folder `train`, if there is one.
-    return [
-        LabelFile(
-            path, samples_in(folder / path.stem if folder / path.stem in positions else folder)
-        )
-        for folder in positions
-        for path in _candidates(folder, stems)
-        if path not in paths
-    ]
+    files = []
+    for folder, samples in scopes.items():
+        for path in _candidates(folder, stems):
+            # train.csv labels only the folder `train`, if there is one.
+            files.append(LabelFile(path, scopes.get(folder / path.stem, samples)))
+    return [file for file in files if file.path not in paths]
 
 
 def warn_of_unused(entries: list[Entry], reason: str) -> None:
@@ -77,20 +71,12 @@ def warn_of_files_above(entries: list[Entry], logged: set[object]) -> None:
     if len(entries) < 2 or entries[0].origin:
         return
     root = entries[0].path.absolute().parents[_depth(entries[0])]
-    likely = (
-        path
-        for path in _candidates(root.parent, set())
-        if path.suffix != ".txt"
-        and (LABEL_FILE.search(path.stem) or root.name in path.stem or path.stem in SPLIT_NAMES)
-    )
-    path = max(likely, key=lambda path: root.name in path.stem, default=None)
-    if path and path not in logged:
-        logged.add(path)
-        log.warning(
-            "%s lies outside the data folder, and is not read. If it labels this data, name it in "
-            "data.evaluation_labels.",
-            path,
-        )
+    tables = [path for path in _candidates(root.parent, set()) if path.suffix != ".txt"]
+    likely = [path for path in tables if root.name in path.stem]
+    likely += [path for path in tables if LABEL_FILE.search(path.stem) or path.stem in SPLIT_NAMES]
+    if likely and likely[0] not in logged:
+        logged.add(likely[0])
+        log.warning("%s lies outside the data folder, and is not read. %s", likely[0], IF_LABELS)
 
 
 def _depth(entry: Entry) -> int:
@@ -104,9 +90,8 @@ def _candidates(folder: Path, sample_stems: set[str], descend: bool = True) -> I
     for path in paths:
         suffix = path.suffix.lower()
         # 7.txt belongs to 7.jpg alone, and is not a table for all samples.
-        is_for_one = suffix in (".txt", ".json", ".xml") and (
-            path.stem in sample_stems or path.stem in stems_here
-        )
+        has_sample = path.stem in sample_stems or path.stem in stems_here
+        is_for_one = has_sample and suffix in (".txt", ".json", ".xml")
         if is_for_one or folders.is_clutter(path.name) or IGNORED_NAME.search(path.stem):
             continue
         if descend and path.name.lower() in LABEL_FOLDERS and path.is_dir():
@@ -122,3 +107,59 @@ def _may_hold_labels(stem: str, suffix: str) -> bool:
     if suffix in UNREAD_SUFFIXES:
         return bool(LABEL_FILE.search(stem)) and stem != "metadata"
     return suffix in folders.TABLE_SUFFIXES
+
+
+class FileIndex(Generic[T]):
+    """Finds items by the end of their path, in any letter case, with or without the extension."""
+
+    def __init__(self, files: Iterable[tuple[str, T]]) -> None:
+        # A key is a file's name followed by its folders, innermost first.
+        self._by_path: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
+        self._by_ending: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
+        for path, item in files:
+            name, parents = _name_and_folders(path)
+            for key in {name.casefold(), PurePosixPath(name).stem.casefold()}:
+                self._by_path[key, *parents].append((name, item))
+                for depth in range(len(parents)):
+                    self._by_ending[key, *parents[:depth]].append((name, item))
+
+    def __contains__(self, path: str) -> bool:
+        """Only the file's name is compared, and not its folders."""
+        key = (_name_and_folders(path)[0].casefold(),)
+        return key in self._by_path or key in self._by_ending
+
+    def find(self, path: str, where: str) -> T | None:
+        """Return the item whose path ends in `path`, or else is the longest ending of `path`."""
+        name, parents = _name_and_folders(path)
+        key = (name.casefold(), *parents)
+        matches = self._by_path.get(key) or self._by_ending.get(key)
+        while not matches and (key := key[:-1]):
+            matches = self._by_path.get(key)
+        if not matches:
+            return None
+        # Letter case decides only between files that differ in nothing else.
+        matches = [match for match in matches if match[0] == name] or matches
+        if len(matches) > 1:
+            raise InputError(f"{where}: {path!r} fits {len(matches)} files.\nWrite its folder too.")
+        return matches[0][1]
+
+
+def files_named_after(entries: list[Entry], folder: Path, suffix: str) -> list[Path | None]:
+    """Return each entry's label file from under `folder`: 7.txt for 7.jpg."""
+    files = (path for path in folders.list_files(folder) if path.suffix.lower() == suffix)
+    index = FileIndex((path.relative_to(folder).as_posix(), path) for path in files)
+    return [index.find(Path(e.name).with_suffix(suffix).as_posix(), str(folder)) for e in entries]
+
+
+def require_all(entries: list[Entry], labels: Sequence[T | None], lack: str) -> list[T]:
+    """Refuse entries whose label is None. `lack` begins the message: "a.csv has no label"."""
+    if missing := [e.name for e, label in zip(entries, labels, strict=True) if label is None]:
+        cause = f"{lack} for {len(missing)} of {len(entries)} files: {listing(missing, 3)}."
+        raise InputError(f"{cause}\nAdd one for each, or give a list of the files that have one.")
+    return [label for label in labels if label is not None]
+
+
+def _name_and_folders(path: str) -> tuple[str, list[str]]:
+    clean = unicodedata.normalize("NFC", path).replace("\\", "/")
+    *parents, name = [part for part in clean.split("/") if part not in ("", ".")] or [""]
+    return name, [folder.casefold() for folder in reversed(parents)]

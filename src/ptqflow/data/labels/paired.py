@@ -1,6 +1,5 @@
 """Read labels that are one file for each image: masks, target images and depth maps."""
 
-import dataclasses
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,15 +10,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ptqflow.data.arrays.files import open_arrays
-from ptqflow.data.entries import Entry, LabelOnImage, has_same_aspect
+from ptqflow.data.entries import Entry, LabelOnImage, check_aspect, with_labels
 from ptqflow.data.files.folders import IMAGE_SUFFIXES, list_files
-from ptqflow.data.files.limits import MAX_PIXELS
+from ptqflow.data.files.limits import MAX_PIXELS, refusing
 from ptqflow.data.images.files import read_image
 from ptqflow.data.images.transform import Geometry
 from ptqflow.data.labels.array_label import ArrayLabel
-from ptqflow.data.labels.file_index import FileIndex
-from ptqflow.data.labels.nearby import PROBED_SAMPLES
-from ptqflow.utils.errors import InputError, brief, listing
+from ptqflow.data.labels.nearby import PROBED_SAMPLES, FileIndex, require_all
+from ptqflow.utils.errors import InputError
 
 Content = Literal["mask", "picture", "depth"]
 
@@ -39,11 +37,7 @@ class PairedFile(LabelOnImage):
         """Cut off what the recipe crops from the image. The label keeps its own resolution."""
         pixels = self.read()
         height, width = pixels.shape[:2]
-        if not has_same_aspect((height, width), (geometry.height, geometry.width)):
-            raise InputError(
-                f"{name} is {geometry.width}x{geometry.height} when upright, but {self.path} is "
-                f"{width}x{height}.\nGive both in the same proportions."
-            )
+        check_aspect(name, geometry, f"{self.path} is", height, width)
         # `start` and `stop` bound the visible part of the image, in pixels of the model's input.
         scaled = np.array([geometry.scaled_height, geometry.scaled_width])
         corner, canvas = np.array([geometry.top, geometry.left]), np.array(geometry.canvas)
@@ -58,10 +52,8 @@ class PairedFile(LabelOnImage):
             return read_image(self.path)
         values = read_values(self.path)
         if self.content != "picture" and values.ndim != 2:
-            raise InputError(
-                f"{self.path} is in colour, and holds no {self.content} values.\n"
-                "Save it with one value for each pixel: in grey, or with a palette."
-            )
+            cause = f"{self.path} is in colour, and holds no {self.content} values."
+            raise InputError(f"{cause}\nSave it in grey, or with a palette.")
         if self.content == "mask" and (values != np.rint(values)).any():
             raise InputError(f"{self.path} holds fractions.\nSave each pixel's class index.")
         if self.offset:
@@ -73,15 +65,11 @@ def read_values(path: Path) -> np.ndarray:
     """Read a palette's indices, and not its colours. Three equal channels become one."""
     if path.suffix.lower() == ".npy":
         return np.squeeze(np.asarray(open_arrays(path)))
-    try:
-        with Image.open(path) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise Image.DecompressionBombError(f"it has over {MAX_PIXELS:,} pixels")
-            values = np.asarray(ImageOps.exif_transpose(file))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"{path} cannot be read: {brief(error, 120)}.\nReplace it with a whole PNG."
-        ) from error
+    errors = OSError, ValueError, Image.DecompressionBombError
+    with refusing(f"{path} cannot be read", "Save it as a PNG.", *errors), Image.open(path) as file:
+        if file.width * file.height > MAX_PIXELS:
+            raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
+        values = np.asarray(ImageOps.exif_transpose(file))
     has_alpha = values.ndim == 3 and values.shape[2] in (2, 4)
     if has_alpha and np.ptp(values[..., -1]) and not np.ptp(values[..., :-1], (0, 1)).any():
         values = values[..., -1]  # The colour is constant, so the transparency is the mask.
@@ -93,17 +81,16 @@ def read_values(path: Path) -> np.ndarray:
 def parallel_folder(entries: list[Entry], names: Collection[str]) -> Path | None:
     """For images/val, find masks/val or images/masks, if the lower-case `names` has "masks"."""
     root = Path(os.path.commonpath([entry.path.absolute().parent for entry in entries]))
+    probed = entries[:PROBED_SAMPLES]
     # Roboflow keeps 7_mask.png beside 7.jpg.
-    beside = (
-        entry.path.with_name(f"{entry.path.stem}_mask.png") for entry in entries[:PROBED_SAMPLES]
-    )
+    beside = (entry.path.with_name(f"{entry.path.stem}_mask.png") for entry in probed)
     if "masks" in names and any(map(Path.is_file, beside)):
         return root
     for level in (root, *root.parents[:2]):
         for sibling in sorted(level.parent.iterdir()) if os.access(level.parent, os.R_OK) else ():
             folder = sibling / root.relative_to(level)
             is_named = sibling.name.lower() in names and sibling != level
-            if is_named and folder.is_dir() and any(find_files(entries[:PROBED_SAMPLES], folder)):
+            if is_named and folder.is_dir() and any(find_files(probed, folder)):
                 return folder
     return None
 
@@ -128,15 +115,5 @@ def with_paired_files(
 ) -> list[Entry]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.\nGive the folder of the {content} files.")
-    files = find_files(entries, folder)
-    if missing := [entry.name for entry, file in zip(entries, files, strict=True) if not file]:
-        raise InputError(
-            f"{folder} has no file for {len(missing)} of {len(entries)} images: "
-            f"{listing(missing, 3)}.\nName each after its image, or give a list of the images "
-            "that have one."
-        )
-    return [
-        dataclasses.replace(entry, label=PairedFile(file, content, offset))
-        for entry, file in zip(entries, files, strict=True)
-        if file
-    ]
+    files = require_all(entries, find_files(entries, folder), f"{folder} has no file")
+    return with_labels(entries, [PairedFile(file, content, offset) for file in files])

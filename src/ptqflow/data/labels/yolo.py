@@ -9,11 +9,12 @@ from ptqflow.data.files.folders import IMAGE_FOLDERS
 from ptqflow.data.files.text import numbered_lines, read_text, read_yaml
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.classes import Classes
-from ptqflow.data.labels.file_index import index_folder
+from ptqflow.data.labels.nearby import files_named_after
 from ptqflow.utils.errors import InputError
 
 # Labelling tools overshoot the image's edge, so allow this fraction of its size.
 MARGIN = 0.01
+YAML_NAMES = ("data.yaml", "dataset.yaml")
 CLASS_LISTS = ("classes.txt", "_darknet.labels", "obj.names")
 # The keys of data.yaml for each of ptqflow's splits. The other splits use `train`.
 SPLITS = {"evaluation": ("val", "validation", "valid"), "test": ("test",)}
@@ -27,11 +28,9 @@ class _Row(NamedTuple):
 
 
 def label_files(entries: list[Entry], folder: Path | None) -> list[Path | None]:
-    """Return each image's text file: from `folder`, or else from `label_paths`."""
-    if folder is None:
-        return [next(filter(Path.is_file, label_paths(e.path)), None) for e in entries]
-    index = index_folder(folder, [".txt"])
-    return [index.find(Path(e.name).with_suffix(".txt").as_posix(), str(folder)) for e in entries]
+    if folder:
+        return files_named_after(entries, folder, ".txt")
+    return [next(filter(Path.is_file, label_paths(e.path)), None) for e in entries]
 
 
 def label_paths(image: Path) -> list[Path]:
@@ -40,12 +39,6 @@ def label_paths(image: Path) -> list[Path]:
     parts = beside.parts
     last = max((n for n, part in enumerate(parts) if part.lower() in IMAGE_FOLDERS), default=0)
     return [Path(*parts[:last], "labels", *parts[last + 1 :]), beside] if last else [beside]
-
-
-def class_list(file: Path) -> Classes | None:
-    """Labelling tools save their class list beside the label files, or one folder up."""
-    paths = (folder / name for folder in file.parents[:2] for name in CLASS_LISTS)
-    return next(map(Classes.read, filter(Path.is_file, paths)), None)
 
 
 def read_yolo(files: list[Path | None], classes: Classes | None) -> list[Boxes]:
@@ -84,11 +77,9 @@ def _are_poses(rows: list[_Row]) -> bool:
         return False
     like_poses = sum(_fits_pose(row.values, 2) and not _is_closed(row.values) for row in rows)
     if 2 * like_poses >= len(rows):
-        raise InputError(
-            f"{rows[0].where} and the rows like it could be polygons, or boxes with keypoints.\n"
-            "If they have keypoints, keep each row's first five numbers. If they are polygons, "
-            "repeat each one's first point at its end."
-        )
+        cause = f"{rows[0].where} and the rows like it could be polygons, or boxes with keypoints."
+        cure = "For keypoints, cut each row to five numbers. For polygons, repeat the first point."
+        raise InputError(f"{cause}\n{cure}")
     return False
 
 
@@ -124,15 +115,12 @@ def _box(row: _Row, are_poses: bool, classes: Classes | None) -> list[float]:
         values = [*centre, max(xs) - min(xs), max(ys) - min(ys)]
     in_range = all(-MARGIN <= value <= 1 + MARGIN for value in values)
     if len(values) != 4 or not in_range or row.label < 0 or row.label % 1:
-        raise InputError(
-            f"{row.where}: {row.text!r} is no YOLO box.\n"
-            "Write `class x_centre y_centre width height`, the last four between 0 and 1."
-        )
+        cure = "Write `class x_centre y_centre width height`, the last four between 0 and 1."
+        raise InputError(f"{row.where}: {row.text!r} is no YOLO box.\n{cure}")
     if classes and row.label >= len(classes.names):
-        raise InputError(
-            f"{row.where} has class {row.label:g}, but {classes.source} lists only "
-            f"{len(classes.names)}.\nCount the classes from 0, and list them all."
-        )
+        count = len(classes.names)
+        cause = f"{row.where} has class {row.label:g}, but {classes.source} lists only {count}."
+        raise InputError(f"{cause}\nCount the classes from 0, and list them all.")
     x, y, w, h = values
     return [int(row.label), x - w / 2, y - h / 2, w, h, 0]
 
@@ -143,30 +131,39 @@ def is_dataset_yaml(source: object) -> bool:
 
 def split_sources(file: Path, role: str) -> list[Path]:
     """Return the split's folders or list files. The file's `download` script is never run."""
-    content, keys = _read(file), SPLITS.get(role, ("train",))
+    content, keys = _read_dataset(file), SPLITS.get(role, ("train",))
     sources = next(filter(None, map(content.get, keys)), None)
     if not sources:
         raise InputError(f"{file} has no `{keys[0]}` images.\nAdd them, or give a folder.")
     root = Path(str(content.get("path") or "").replace("\\", "/")).expanduser()
     roots = file.parent / root, root, file.parent
-    names = sources if isinstance(sources, list) else [sources]
-    return [_locate(str(name), roots, file) for name in names]
+    paths = []
+    for source in sources if isinstance(sources, list) else [sources]:
+        name = str(source).replace("\\", "/")
+        # Roboflow writes ../train for the folder beside the file.
+        places = [root / part for root in roots for part in (name, name.removeprefix("../"))]
+        if not (existing := list(filter(Path.exists, places))):
+            cause = f"{file} names {source}, and {places[0]} does not exist."
+            raise InputError(f"{cause}\nSet its `path` to the data set's folder.")
+        paths.append(existing[0])
+    return paths
 
 
 def dataset_classes(file: Path) -> Classes | None:
-    return Classes.read(file) if _read(file).get("names") else None
+    return Classes.read(file) if _read_dataset(file).get("names") else None
 
 
-def classes_above(image: Path) -> Classes | None:
-    """Return the classes of a data.yaml that lies above this image and lists its folder."""
-    # The file is usually three folders up, as from valid/images/7.jpg. Allow one more.
-    folders = image.absolute().parents[:4]
-    files = (folder / name for folder in folders for name in ("data.yaml", "dataset.yaml"))
-    matching = (file for file in files if file.is_file() and _lists(file, image.resolve()))
-    return next(map(dataset_classes, matching), None)
+def nearby_classes(image: Path, label_file: Path) -> Classes | None:
+    """Return the classes of a data.yaml above the image, or of a list beside the label files."""
+    # data.yaml is usually three folders up, as from valid/images/7.jpg. Allow one more.
+    files = (folder / name for folder in image.absolute().parents[:4] for name in YAML_NAMES)
+    matching = (file for file in files if file.is_file() and _covers(file, image.resolve()))
+    lists = (folder / name for folder in label_file.parents[:2] for name in CLASS_LISTS)
+    stated = next(map(dataset_classes, matching), None)
+    return stated or next(map(Classes.read, filter(Path.is_file, lists)), None)
 
 
-def _lists(file: Path, image: Path) -> bool:
+def _covers(file: Path, image: Path) -> bool:
     for role in ("calibration", *SPLITS):
         with contextlib.suppress(InputError):  # A data set need not have every split.
             if any(image.is_relative_to(part.resolve()) for part in split_sources(file, role)):
@@ -174,18 +171,7 @@ def _lists(file: Path, image: Path) -> bool:
     return False
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read_dataset(file: Path) -> dict[str, Any]:
     if not isinstance(content := read_yaml(file), dict):
         raise InputError(f"{file} is no data set.\nIt needs the keys train, val and names.")
     return content
-
-
-def _locate(name: str, roots: tuple[Path, ...], file: Path) -> Path:
-    """Roboflow writes ../train for the folder beside the file."""
-    names = name.replace("\\", "/"), name.replace("\\", "/").removeprefix("../")
-    if path := next((r / n for r in roots for n in names if (r / n).exists()), None):
-        return path
-    raise InputError(
-        f"{file} names {name}, and {roots[0] / names[0]} does not exist.\n"
-        "Set its `path` to the data set's folder."
-    )

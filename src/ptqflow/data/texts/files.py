@@ -8,19 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptqflow.data.files import tables
-from ptqflow.data.files.folders import RECORD_SUFFIXES, TABLE_SUFFIXES
+from ptqflow.data.files.folders import RECORD_SUFFIXES, is_table
 from ptqflow.data.files.limits import MAX_TEXT_BYTES
-from ptqflow.data.files.tables import Row, Table
-from ptqflow.data.files.text import folded, numbered_lines, read_text, whole_number
+from ptqflow.data.files.tables import HEADER_SEARCH_ROWS, Row, Table
+from ptqflow.data.files.text import folded, is_number, numbered_lines, read_text, whole_number
 from ptqflow.data.labels.columns import LABEL_WORDS, is_id_name, label_column
 from ptqflow.data.texts.chat import Conversation, conversation_columns
-from ptqflow.data.texts.header import (
-    KNOWN_NAMES,
-    PAIR_NAMES,
-    TEXT_NAMES,
-    find_named_header,
-    first_row_of_numbers,
-)
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -30,6 +23,29 @@ log = logging.getLogger(__name__)
 SAMPLED_LINES, SAMPLED_CHARACTERS = 500, 4096
 # Cells with this many words are texts. Class names and ids are shorter.
 PROSE_WORDS = 4
+NAME_THEM = "Name the column of texts `text`, and that of a pair's second half `text_pair`."
+# Names of the column of texts, and of the two columns of a pair, in order of preference.
+TEXT_NAMES = """text sentence review content comment tweet message document passage phrase
+utterance body query question input prompt""".split()
+PAIR_NAMES = (
+    ("sentence1", "sentence2"),
+    ("sentence 1", "sentence 2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question", "context"),
+    ("question", "passage"),
+    ("query", "passage"),
+    ("query", "document"),
+    ("text", "text pair"),
+    ("text a", "text b"),
+    ("text1", "text2"),
+)
+KNOWN_NAMES = {*TEXT_NAMES, *sum(PAIR_NAMES, ()), *LABEL_WORDS}
+# The other names may as well be a title ("Review") or a class ("question").
+UNMISTAKABLE_NAMES = {"text", "sentence"}
+# A cell with more words is a text, not a column's name.
+MAX_NAME_WORDS = 3
 
 
 class Text(NamedTuple):
@@ -40,19 +56,12 @@ class Text(NamedTuple):
     label: Any = None
 
 
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in TABLE_SUFFIXES
-
-
 def read_whole(path: Path) -> str:
     return read_text(path, MAX_TEXT_BYTES)
 
 
 def read_texts(path: Path, completes: bool = False) -> list[Text]:
-    """Return a text for each row of a table, or for each line of any other file.
-
-    With `completes`, as for a language model, each prompt is joined with its completion.
-    """
+    """Return a text for each row or line. `completes` joins each prompt with its completion."""
     table: Table | None
     if path.suffix.lower() in RECORD_SUFFIXES:
         table = tables.read_records(path, MAX_TEXT_BYTES)
@@ -75,11 +84,19 @@ def _parse_table(path: Path, content: str) -> Table | None:
         Row(number, [cell.strip('" ') for cell in line[:SAMPLED_CHARACTERS].split(mark)])
         for number, line in numbered_lines(content)[:SAMPLED_LINES]
     ]
-    header = find_named_header(top_rows, bool(delimiter))
-    if not is_table(path) and not (header and delimiter and _names_text_columns(header)):
+    header = _find_named_header(top_rows, bool(delimiter))
+    names = list(map(folded, header.cells)) if header and delimiter else []
+    # `Good morning, class` is a line of prose, although it ends in a name for labels.
+    names_texts = len(names) > 1 and KNOWN_NAMES.intersection(names).difference(LABEL_WORDS)
+    if not (is_table(path) or names_texts):
         return None
     if header is None:
-        return _without_named_header(path, tables.split_rows(path, content, mark))
+        rows = tables.split_rows(path, content, mark)
+        start = _first_row_of_numbers(rows)
+        if len({len(row.cells) for row in rows[max(start - 1, 0) :]}) > 1:
+            cause = f"{path} has no header, and its rows differ in their number of columns."
+            raise InputError(f"{cause}\nName them `text` and `label`, or save the texts as .txt.")
+        return Table.from_rows(path, rows, start)
     if header is not top_rows[0]:
         log.info("Taking line %d of %s as its header, below a title.", header.line, path)
     title_lines = header.line - 1
@@ -88,24 +105,7 @@ def _parse_table(path: Path, content: str) -> Table | None:
     return Table.from_rows(path, rows, 1)
 
 
-def _names_text_columns(header: Row) -> bool:
-    """`Good morning, class` is a line of prose, although it ends in a name for labels."""
-    names = set(map(folded, header.cells)) - set(LABEL_WORDS)
-    return len(header.cells) > 1 and bool(names & KNOWN_NAMES)
-
-
-def _without_named_header(path: Path, rows: list[Row]) -> Table:
-    start = first_row_of_numbers(rows)
-    if len({len(row.cells) for row in rows[max(start - 1, 0) :]}) > 1:
-        raise InputError(
-            f"{path} has no header, and its rows differ in their number of columns.\n"
-            "Name the columns `text` and `label`, below any title, or save one text a line as .txt."
-        )
-    return Table.from_rows(path, rows, start)
-
-
 def _conversations(table: Table) -> list[Text]:
-    """Return nothing for a table of plain texts."""
     names = [name.strip().lower() for name in table.header]
     if not names:
         return []
@@ -120,7 +120,6 @@ def _conversations(table: Table) -> list[Text]:
 
 
 def _completed_prompts(table: Table) -> list[Text]:
-    """Return nothing unless the texts are strings in the columns `prompt` and `completion`."""
     names = list(map(folded, table.header))
     if "text" in names or not {"prompt", "completion"} <= set(names):
         return []
@@ -142,10 +141,8 @@ def _texts(table: Table) -> list[Text]:
     for position in positions:
         for row, cell in zip(table.rows, table.column(position), strict=True):
             if isinstance(cell, list | dict):
-                raise InputError(
-                    f"{table.path}, line {row.line} has a list or an object in place of its text.\n"
-                    "Give a string as `text`, or a conversation's turns as `messages`."
-                )
+                cause = f"{table.path}, line {row.line} has a list or an object as its text."
+                raise InputError(f"{cause}\nGive a string as `text`, or a chat as `messages`.")
     ids = [n for n, name in enumerate(table.header) if is_id_name(name)]
     others = {n: cells for n, cells in columns.items() if n not in (*positions, *ids)}
     parts = zip(*(columns[n] for n in positions), strict=True)
@@ -162,13 +159,8 @@ def _text_positions(table: Table, columns: dict[int, list[str]]) -> list[int]:
         if set(wanted) <= set(names):
             others = (n for n, name in enumerate(names) if name not in (*wanted, *LABEL_WORDS))
             if unused := [repr(names[n]) for n in others if _mean_words(columns[n]) >= PROSE_WORDS]:
-                log.warning(
-                    "From %s the model gets %s, and not %s. For pairs, name the columns `text` and "
-                    "`text_pair`.",
-                    table.path,
-                    " and ".join(map(repr, wanted)),
-                    listing(unused, 3),
-                )
+                used = f"From {table.path} the model gets {' and '.join(map(repr, wanted))}"
+                log.warning("%s, and not %s. %s", used, listing(unused, 3), NAME_THEM)
             return list(map(names.index, wanted))
     # With no known name, the texts are the column that seldom repeats a cell. If several do not,
     # prefer one whose cells mostly have more than one word, and then one that is not all numbers.
@@ -177,28 +169,22 @@ def _text_positions(table: Table, columns: dict[int, list[str]]) -> list[int]:
     positions = wordy or [n for n in varied if None in map(whole_number, columns[n])]
     if len(columns) > 1 and len(positions) != 1:
         first_row = listing(map(repr, table.header or table.rows[0].cells), 4)
-        raise InputError(
-            f"{table.path} does not show which column holds the texts: it starts with {first_row}."
-            "\nName that column `text`, or a pair of them `text` and `text_pair`."
-        )
+        cause = f"{table.path} does not show which column holds the texts: see {first_row}."
+        raise InputError(f"{cause}\n{NAME_THEM}")
     return positions or [0]
 
 
 def _labels(table: Table, others: dict[int, list[str]], text_positions: list[int]) -> list[Any]:
-    """Return each row's label from one of the `others`, or the error that says why not."""
     try:
         position = label_column(table, others, text_positions[0])
         if position is None:
             return [None] * len(table.rows)
         # The label of a question may be about a second text, which the model would not get.
         names = [folded(table.header[n]) for n in text_positions if table.header]
-        if names in (["question"], ["query"]):
-            for n, cells in others.items():
-                if n != position and _mean_words(cells) >= PROSE_WORDS:
-                    raise InputError(
-                        f"{table.path} may hold pairs, with {table.header[n]!r} as the second text."
-                        "\nName the model's input `text`, and a pair's second half `text_pair`."
-                    )
+        prose = [n for n in others if n != position and _mean_words(others[n]) >= PROSE_WORDS]
+        if prose and names in (["question"], ["query"]):
+            cause = f"{table.path} may hold pairs, with {table.header[prose[0]]!r} as second text."
+            raise InputError(f"{cause}\n{NAME_THEM}")
     except InputError as error:
         return [error] * len(table.rows)
     return list(map(_as_label, table.column(position)))
@@ -210,10 +196,8 @@ def _report_empty_texts(path: Path, texts: list[Text], other_columns: list[list[
         if any(text.parts) or not any(cells):
             continue
         if any(len(cell.split()) >= PROSE_WORDS for cell in cells):
-            raise InputError(
-                f"{path}, line {text.line} has its text in another column than the other rows.\n"
-                "Keep all texts in one column."
-            )
+            cause = f"{path}, line {text.line} has its text in another column than the other rows."
+            raise InputError(f"{cause}\nKeep all texts in one column.")
         lines.append(text.line)
     if lines:
         log.warning("%s has no text on line %s, so those give no sample.", path, listing(lines, 5))
@@ -234,3 +218,54 @@ def _as_label(value: Any) -> Any:
     if isinstance(value, float) and math.isnan(value):
         return None
     return (value.strip() or None) if isinstance(value, str) else value
+
+
+def _find_named_header(rows: list[Row], is_delimited: bool) -> Row | None:
+    """A title, a header and a text are all just words, so look for known names such as `text`."""
+    names = [[folded(cell) for cell in row.cells] for row in rows]
+    searched = range(min(len(rows), HEADER_SEARCH_ROWS))
+    candidates = [n for n in searched if _could_be_header(names, n)]
+    if is_delimited:
+        # A single word above a table of several columns is its title.
+        candidates = [n for n in candidates if _filled(names[n]) > 1] or candidates
+    for n in candidates:
+        if len(KNOWN_NAMES.intersection(names[n])) > 1 or UNMISTAKABLE_NAMES.intersection(names[n]):
+            return rows[n]
+    # Of two doubtful rows, the upper one is the title.
+    return rows[candidates[-1]] if candidates else None
+
+
+def _first_row_of_numbers(rows: list[Row]) -> int:
+    """Return where a column of numbers starts below a header in unknown words, or else 0."""
+    for position, cells in enumerate(Table(Path(), [], rows).columns()):
+        start = sum(not is_number(cell) for cell in cells)
+        is_near_top = 0 < start < min(HEADER_SEARCH_ROWS, len(rows))
+        # An empty cell is a missing label, unless it stands above pandas' row numbers.
+        is_header = is_near_top and (cells[start - 1] or position == 0)
+        if is_header and all(map(is_number, cells[start:])):
+            return start
+    return 0
+
+
+def _could_be_header(rows: list[list[str]], index: int) -> bool:
+    cells = rows[index]
+    known = KNOWN_NAMES.intersection(cells)
+    if not known or any(len(cell.split()) > MAX_NAME_WORDS for cell in cells):
+        return False
+    if len(known) > 1:
+        return True
+    name = known.pop()
+    if _filled(cells) == 1:
+        if name in LABEL_WORDS:
+            return False  # Labels alone are not a table of texts, so this is a title.
+    elif any(name in row for row in rows if _filled(row) > 1 and row != cells):
+        return False  # A word that other rows repeat is a class.
+    if name in UNMISTAKABLE_NAMES:
+        return True
+    # One full row above may be a title. More than that are data, and so is a row with a number.
+    full_rows_above = sum(_filled(row) >= _filled(cells) for row in rows[:index])
+    return full_rows_above <= 1 and not any(map(is_number, cells))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))

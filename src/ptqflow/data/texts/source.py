@@ -10,10 +10,11 @@ import numpy as np
 from ptqflow.data.checks import report_broken
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding.supply import takes_one_token
+from ptqflow.data.files.folders import is_table
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.data.source import ReadContext, Source
 from ptqflow.data.texts.chat import SERIALIZED, ChatTemplate, Conversation
-from ptqflow.data.texts.files import Text, is_table, read_texts, read_whole
+from ptqflow.data.texts.files import Text, read_texts, read_whole
 from ptqflow.data.texts.tokenizer import ModelTokenizer, Tokens
 from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError, listing
