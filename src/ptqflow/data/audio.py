@@ -35,10 +35,10 @@ class AudioSource(Source):
         self._masks = [port for port in context.ports if port.name in MASKS]
         self._rate = (recipe and recipe.sample_rate) or extractor.sample_rate or 0
         if self._rate < 1:
-            raise InputError(
-                f"Nothing says at what sample rate {config} takes its audio.\n"
+            cure = (
                 f"Put its {PREPROCESSOR} beside it, or set the recipe's sample_rate, such as 16000."
             )
+            raise InputError(f"Nothing says at what sample rate {config} takes audio.\n{cure}")
         chosen = recipe.standardize if recipe else None
         self._standardizes = extractor.standardize if chosen is None else chosen
         if self._standardizes is None:
@@ -52,7 +52,8 @@ class AudioSource(Source):
     def load(self, entry: Entry) -> Batch:
         waveform, shape = read_audio(entry.path, self._rate), self._port.shape or ("?", "?")
         extractor, label = self._extractor, entry.transformed_label(None)
-        length = shape[-1] if isinstance(shape[-1], int) else extractor.padded_length(len(waveform))
+        length = math.ceil(len(waveform) / extractor.stride) * extractor.stride + extractor.overlap
+        length = shape[-1] if isinstance(shape[-1], int) else length
         if len(waveform) > length:
             self._truncated.append(entry.name)
             # Drop the transcript, or the words that were cut off would count as errors.
@@ -87,10 +88,8 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
         with path.open("rb") as file, soundfile.SoundFile(file) as recording:
             file_rate, values = recording.samplerate, recording.frames * recording.channels
             if recording.frames > MAX_SOUND_SECONDS * file_rate or values > MAX_SOUND_VALUES:
-                raise InputError(
-                    f"{path} is over the limit of {MAX_SOUND_SECONDS // 60} minutes or "
-                    f"{MAX_SOUND_VALUES:,} values.\nCut it into utterances."
-                )
+                limit = f"{MAX_SOUND_SECONDS // 60} minutes or {MAX_SOUND_VALUES:,} values"
+                raise InputError(f"{path} is over the limit of {limit}.\nCut it into utterances.")
             waveform = recording.read(dtype="float32", always_2d=True).mean(1)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error

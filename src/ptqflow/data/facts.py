@@ -33,7 +33,6 @@ class DataFacts:
     pooling: Pooling | None = field(default=None, compare=False)
 
     def with_pooling(self, config: ModelConfig) -> "DataFacts":
-        """Add a text embedding model's pooling, read from its config files."""
         if self.task != "embedding" or self.recipe:
             return self
         # A companion comes first, since the user may have chosen another tokenizer.

@@ -51,23 +51,19 @@ class Loader(ReadContext):
             return
         if self.recipe_error:
             raise self.recipe_error
-        is_pixels = SOURCES[kind] in (ImageSource, ArraySource)
-        if is_pixels and (self.recipe is None or self.recipe_origin == "default"):
+        if self.uses_recipe(kind) and (self.recipe is None or self.recipe_origin == "default"):
             raise no_recipe(self.ports, self.model_config, self.recipe is None)
 
     def with_auto(self, auto: AutoRecipe) -> "Loader":
-        return dataclasses.replace(
-            self,
-            ports=self.accepted,
-            recipe=auto.recipe,
-            recipe_origin="argument" if auto.is_for_images else "default",
-            recipe_error=auto.error,
-            is_auto=auto.origin is not None,
-        )
+        loader = dataclasses.replace(self, ports=self.accepted, recipe=auto.recipe)
+        loader.recipe_origin = "argument" if auto.is_for_images else "default"
+        loader.recipe_error, loader.is_auto = auto.error, auto.origin is not None
+        return loader
 
-    def uses_recipe(self, entries: list[Entry]) -> bool:
-        """Tell whether these entries are pixels, which go through the recipe."""
-        return self.source(entries).scaling is not None
+    def uses_recipe(self, kind: str) -> bool:
+        """Tell whether data of this kind is pixels, which go through the recipe."""
+        is_raw = SOURCES[kind] is ArraySource and not self.normalized
+        return not self.function and (kind == "images" or is_raw)
 
     def expand(self, entries: list[Entry], as_running_text: bool = False) -> list[Entry]:
         if self.streams:
@@ -118,7 +114,6 @@ class Loader(ReadContext):
         return stored
 
     def _accepts_nan(self, sample: Batch) -> bool:
-        """Tell whether the float model's outputs for a sample are free of NaN."""
         run, batches = self.run, self._complete([sample])
         return run is not None and not any(holds_nan(run(b.feed, b.names[0])) for b in batches)
 

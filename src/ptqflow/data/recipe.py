@@ -71,10 +71,8 @@ class Recipe:
                 cure = f"Valid values: one number, or {what}."
                 raise InputError(f"The recipe's {key} has {len(value)} numbers.\n{cure}")
         if self.task not in (None, "detection") and self.decoder != "none":
-            raise InputError(
-                f"The recipe's task is {self.task}, and its decoder is a detector's.\n"
-                "Set the decoder to none, or the task to detection."
-            )
+            cause = f"The recipe's task is {self.task}, and its decoder is a detector's"
+            raise InputError(f"{cause}.\nSet the decoder to none, or the task to detection.")
         if self.bit_depth not in (None, FLOAT_BITS) and not self.is_for_bytes:
             raise InputError(
                 "With bit_depth, pixels run from 0 to 255, but the recipe's divisor, mean and std "
@@ -87,7 +85,6 @@ class Recipe:
 
     @property
     def is_for_bytes(self) -> bool:
-        """Whether the divisor, mean and std suit pixels from 0 to 255."""
         return self.divisor * max(*self.mean, *self.std) <= 2 * 255
 
     @property

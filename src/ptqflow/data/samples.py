@@ -169,7 +169,6 @@ class Samples:
 
     @property
     def real_shares(self) -> list[Fraction]:
-        """The fraction of each batch's rows that are not padding."""
         return [Fraction(len(r.batch.names), r.batch.size) for r in self._records]
 
     @property
@@ -217,7 +216,6 @@ class Samples:
         return batch, sample - int(ends[batch])
 
     def unscaled(self) -> "Samples":
-        """Return the pixels as they are stored, from 0 to 255 and not normalized."""
         return replace(self, scaling=None)
 
     def followed_by(self, other: "Samples") -> "Samples":
@@ -231,7 +229,6 @@ class Samples:
         return self.select(index * len(self) // batches for index in range(batches))
 
     def with_mirror_images(self) -> "Samples":
-        """Follow each batch of images by its left-right mirror image."""
 
         def both(batch: Batch) -> Iterator[Batch]:
             yield batch

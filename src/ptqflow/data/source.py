@@ -60,7 +60,6 @@ class ReadContext:
         return Transform(self.recipe, self.ports)
 
     def ports_of(self, arrays: Arrays) -> list[Port]:
-        """Return the ports that these arrays feed."""
         optional = (port for port in self.accepted if port.role == "optional")
         ports = [port for port in (*self.ports, *optional) if port.name in arrays]
         # A decoder that takes one token at a time is given whole texts, which are cut up later.

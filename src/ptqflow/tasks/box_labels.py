@@ -9,7 +9,7 @@ from ptqflow.data.labels.attach import SORTED
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import COCO_ID_COUNT, COCO_IDS, GIVE_CLASSES
-from ptqflow.tasks.task import LabelContext, Resolved, Split, Splits
+from ptqflow.tasks.label_context import LabelContext, Resolved, Split, Splits
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,6 @@ Numbers = dict[int, int]
 
 
 def has_class_count(context: LabelContext, count: int) -> bool:
-    """Tell whether the model's class names or output shapes show `count` classes."""
     if model_classes := context.classes or _model_classes(context):
         return len(model_classes.names) == count
     recipe, outputs = context.loader.recipe, context.loader.model_config.outputs
@@ -68,7 +67,6 @@ def _used_classes(entries: Split) -> set[int]:
 
 
 def _numbered(entries: Split, listed: Classes | None, context: LabelContext) -> Split:
-    """Replace the boxes' class names by their indices in `listed`."""
     origins: dict[str, str] = {}
     for entry in entries:
         if isinstance(entry.label, InputError):
@@ -83,10 +81,8 @@ def _numbered(entries: Split, listed: Classes | None, context: LabelContext) -> 
         )
     indices = (listed or Classes([], "data.classes")).indices(origins)
     if listed and (beyond := [name for name in indices if indices[name] >= len(listed.names)]):
-        raise InputError(
-            f"{origins[beyond[0]]} has class {beyond[0]}, but {listed.source} lists only "
-            f"{len(listed.names)}.\nCount the classes from 0, and list them all."
-        )
+        cause = f"{origins[beyond[0]]} has class {beyond[0]}, but {listed.source} lists only"
+        raise InputError(f"{cause} {len(listed.names)}.\nCount from 0, and list all classes.")
     numbered = list(entries)
     for position, entry in enumerate(entries):
         if isinstance(entry.label, NamedBoxes):
@@ -95,7 +91,6 @@ def _numbered(entries: Split, listed: Classes | None, context: LabelContext) -> 
 
 
 def _common(lists: list[Classes]) -> Classes | None:
-    """Return the class list that all splits share, and refuse lists that differ."""
     for other in lists[1:]:
         if other.names != lists[0].names:
             cause = f"The splits' classes differ: {lists[0].source} are not {other.source}"

@@ -12,7 +12,14 @@ from ptqflow.data.files.text import folded, whole_number
 from ptqflow.data.labels import attach
 from ptqflow.data.labels.classes import IMAGENET_CLASSES, Classes, imagenet_classes
 from ptqflow.graph.signature import Port
-from ptqflow.tasks.task import LabelContext, Resolved, Split, Splits, label_error, unlabelled
+from ptqflow.tasks.label_context import (
+    LabelContext,
+    Resolved,
+    Split,
+    Splits,
+    label_error,
+    unlabelled,
+)
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -66,7 +73,6 @@ def score_counts(outputs: list[Port]) -> set[int | None]:
 
 
 def _unusable(role: str, entries: Split, cause: InputError, context: LabelContext) -> Split:
-    """Drop or refuse labels that do not fit the model."""
     if all(entry.label is None for entry in entries):
         return entries
     # Subfolders need not be classes if the user gave no evaluation data, or has a custom metric.
@@ -80,7 +86,6 @@ def _unusable(role: str, entries: Split, cause: InputError, context: LabelContex
 
 
 def _complete_or_none(role: str, entries: Split, context: LabelContext) -> Split:
-    """Keep a split's labels only if they were readable and no row lacks one."""
     if stored := label_error(entries):
         return _unusable(role, entries, stored, context)
     rows = (entry for entry in entries if entry.kind == "texts" or entry.table_of)
@@ -192,11 +197,10 @@ def _check_fit(entries: Split, classes: Classes | None, context: LabelContext) -
 
 
 def check_range(indices: list[int], classes: int, error: type[InputError] = InputError) -> None:
-    if not 0 <= min(indices) <= max(indices) < classes:
-        raise error(
-            f"The labels run from {min(indices)} to {max(indices)}, but the model's classes from "
-            f"0 to {classes - 1}.\nCheck data.classes and data.label_offset."
-        )
+    low, high, last = min(indices), max(indices), classes - 1
+    if low < 0 or high > last:
+        cause = f"The labels run from {low} to {high}, but the model's classes from 0 to {last}"
+        raise error(f"{cause}.\nCheck data.classes and data.label_offset.")
 
 
 def _are_free_text(entries: Split, classes: Classes, context: LabelContext) -> bool:

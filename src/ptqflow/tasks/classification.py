@@ -17,17 +17,9 @@ from ptqflow.data.labels.box_files import warn_of_unused_boxes
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.class_labels import GIVE_CLASSES, check_range, resolve_classes, score_counts
 from ptqflow.tasks.intervals import Z_95, paired_interval, proportion
+from ptqflow.tasks.label_context import LabelContext, Split
 from ptqflow.tasks.metrics import TOP1, Metric, Score
-from ptqflow.tasks.task import (
-    NEAR_CHANCE,
-    Change,
-    LabelContext,
-    Resolved,
-    Split,
-    Splits,
-    Task,
-    by_sample,
-)
+from ptqflow.tasks.task import NEAR_CHANCE, Change, Task, by_sample
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -55,10 +47,8 @@ class Classification(Task[Rankings]):
     @classmethod
     def read_labels(cls, entries: Split, path: Path | None, context: LabelContext) -> Split:
         if path and path.is_dir():
-            raise InputError(
-                f"{path} looks like boxes, but the recipe has no decoder.\n"
-                "Set its decoder, such as yolov8 or detr, or give a CSV of class labels."
-            )
+            cure = "Set its decoder, such as yolov8 or detr, or give a CSV of class labels."
+            raise InputError(f"{path} looks like boxes, but the recipe has no decoder.\n{cure}")
         outputs = context.loader.model_config.outputs
         if path is None and outputs and not score_counts(outputs):
             cause = "no output is a row of class scores, and for boxes the recipe needs a decoder"
@@ -70,9 +60,7 @@ class Classification(Task[Rankings]):
             context.warn_of_files_above(entries)
         return labelled
 
-    @classmethod
-    def resolve_labels(cls, splits: Splits, context: LabelContext) -> Resolved:
-        return resolve_classes(splits, context)
+    resolve_labels = staticmethod(resolve_classes)
 
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Rankings]:
         count = len(batch.names)
@@ -114,10 +102,8 @@ class Classification(Task[Rankings]):
         """Chance is the better of guessing at random and always naming the commonest class."""
         uniform = 100 / records[0].classes
         if score < uniform + NEAR_CHANCE * (100 - uniform):
-            log.warning(
-                f"The float model's top-1 is {score:.1f}%, and chance is {uniform:.1f}%. Check the "
-                "recipe and the class order (data.classes, data.label_offset)."
-            )
+            suspects = "the recipe and the class order (data.classes, data.label_offset)"
+            TOP1.warn_of_chance(score, f"chance is {uniform:.1f}%", suspects)
         chance = max(uniform, 100 * max(Counter(labels).values()) / len(labels))
         margin = Z_95 * math.sqrt(chance * (100 - chance) / len(labels))
         return score <= chance + max(NEAR_CHANCE * (100 - chance), margin)

@@ -68,10 +68,8 @@ def _truth(label: Any, name: str) -> Any:
 
 def _checked(result: Any) -> float:
     if not isinstance(result, int | float | np.number) or not np.isfinite(result):
-        raise InputError(
-            f"The metric function returned {str(result)[:60]}.\n"
-            "Return one finite number. If lower is better, set lower_is_better."
-        )
+        cure = "Return one finite number. If lower is better, set lower_is_better."
+        raise InputError(f"The metric function returned {str(result)[:60]}.\n{cure}")
     return float(result)
 
 

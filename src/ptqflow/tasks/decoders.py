@@ -105,10 +105,8 @@ def _cells(size: Size, count: int) -> np.ndarray:
         levels.append(np.column_stack([x, y, np.full(len(x), stride)]))
         if sum(map(len, levels)) == count:
             return np.concatenate(levels)
-    raise InputError(
-        f"{count} predictions do not fit YOLOX's grids on a {size[0]}x{size[1]} input.\n"
-        "If the model decodes its own boxes, set the recipe's decoder to yolov5."
-    )
+    cause = f"{count} predictions do not fit YOLOX's grids on a {size[0]}x{size[1]} input"
+    raise InputError(f"{cause}.\nIf the model decodes its own boxes, set the decoder to yolov5.")
 
 
 def _final_boxes(outputs: Arrays) -> Decoded | None:

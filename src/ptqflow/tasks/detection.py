@@ -1,7 +1,6 @@
 """Object detection: COCO's mean average precision."""
 
 import functools
-import logging
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,11 +16,10 @@ from ptqflow.tasks.average_precision import average_precisions
 from ptqflow.tasks.box_labels import has_class_count, resolve_boxes
 from ptqflow.tasks.decoders import ULTRALYTICS, clipped, decode
 from ptqflow.tasks.intervals import bootstrapped, resample_counts
+from ptqflow.tasks.label_context import LabelContext, Split
 from ptqflow.tasks.metrics import MAP, Metric, Score
-from ptqflow.tasks.task import Change, LabelContext, Resolved, Split, Splits, Task, sample_pairs
+from ptqflow.tasks.task import Change, Task, sample_pairs
 from ptqflow.utils.errors import InputError, listing
-
-log = logging.getLogger(__name__)
 
 MAP50 = Metric("map50", "mAP at IoU 0.5")
 # A float model below this mAP is almost surely set up wrongly.
@@ -49,9 +47,7 @@ class Detection(Task[Detections]):
             return [Entry(entry.path, entry.name) for entry in entries]
         return [Entry(e.path, e.name, label=label) for e, label in zip(entries, boxes, strict=True)]
 
-    @classmethod
-    def resolve_labels(cls, splits: Splits, context: LabelContext) -> Resolved:
-        return resolve_boxes(splits, context)
+    resolve_labels = staticmethod(resolve_boxes)
 
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Detections]:
         if self.facts.recipe is None:
@@ -82,10 +78,7 @@ class Detection(Task[Detections]):
 
     def is_near_chance(self, records: list[Detections], labels: list[Any], score: float) -> bool:
         if score < SUSPECT_MAP:
-            log.warning(
-                f"The float model's mAP is {score:.1f}. Most likely the recipe, its decoder or the "
-                "class order is not this model's."
-            )
+            MAP.warn_of_chance(score, "chance is 0", "the recipe, its decoder and the class order")
         return score < SUSPECT_MAP
 
     def difference(self, record: Detections) -> float:
@@ -99,7 +92,6 @@ class Detection(Task[Detections]):
         return Change(words(record.before) or "nothing", words(record.after) or "nothing")
 
     def draw(self, record: Detections, image: np.ndarray, scale: float) -> list[np.ndarray]:
-        """Draw each model's boxes, in red if the other model lacks them."""
         drawn = [image.copy(), image.copy()]
         for canvas, shown, other in zip(drawn, record, record[::-1], strict=True):
             kept, changed = shown[shown[:, 5] >= CONFIDENT], _unmatched(shown, other)

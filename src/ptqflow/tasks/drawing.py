@@ -21,10 +21,6 @@ def as_jpeg(rgb: np.ndarray) -> bytes:
     return content.tobytes()
 
 
-def from_jpeg(content: bytes) -> np.ndarray:
-    return np.asarray(cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB))
-
-
 def class_colour(index: int) -> tuple[int, ...]:
     """Step the hue by the golden ratio, so that neighbouring classes look different."""
     rgb = colorsys.hsv_to_rgb((0.55 + index * GOLDEN_RATIO) % 1, 0.85, 1)

@@ -1,6 +1,6 @@
 """Embeddings: how well each vector keeps its direction and its nearest neighbours."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +19,8 @@ NEIGHBOURS = Metric("neighbour_agreement", "Neighbour agreement", "%")
 MAX_NEIGHBOURS, SAMPLES_PER_NEIGHBOUR = 10, 10
 # Rows of the distance matrix that are in memory at once.
 CHUNK = 512
-
-
-class Vectors(NamedTuple):
-    # Both have unit length.
-    before: np.ndarray
-    after: np.ndarray
+# A sample's float and quantized embedding, both of unit length.
+Vectors = tuple[np.ndarray, np.ndarray]
 
 
 class Embedding(Task[Vectors]):
@@ -45,7 +41,7 @@ class Embedding(Task[Vectors]):
         records = []
         for row, (before, after, _) in enumerate(sample_pairs(reference, quantized, batch)):
             mask = None if masks is None else masks[row]
-            records.append(Vectors(_vector(before, mask, pooling), _vector(after, mask, pooling)))
+            records.append((_vector(before, mask, pooling), _vector(after, mask, pooling)))
         return records
 
     def scores(self, records: list[Vectors], labels: list[Any], resamples: int) -> list[Score]:

@@ -1,7 +1,6 @@
 """Image-to-image and depth models: PSNR and SSIM against targets, or else the float model."""
 
 import dataclasses
-import logging
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,14 +11,13 @@ import scipy
 from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.labels.paired import Content, parallel_folder, with_paired_files
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.tasks.drawing import as_jpeg, from_jpeg, thumbnail
+from ptqflow.tasks.drawing import as_jpeg, thumbnail
 from ptqflow.tasks.intervals import bootstrapped, mean, resample_counts
+from ptqflow.tasks.label_context import LabelContext, Split
 from ptqflow.tasks.metrics import Metric, Score
 from ptqflow.tasks.pixel_labels import LABEL_FOLDERS, channels_first, on_label, pixel_map
-from ptqflow.tasks.task import Change, Clues, LabelContext, Split, Task, sample_pairs
+from ptqflow.tasks.task import Change, Clues, Task, sample_pairs
 from ptqflow.utils.errors import InputError
-
-log = logging.getLogger(__name__)
 
 PSNR = Metric("psnr", "PSNR", "dB", "dB", judges=True)
 SSIM = Metric("ssim", "SSIM", change_unit="", style=".4f")
@@ -86,10 +84,8 @@ class ImageToImage(Task[ImageQuality]):
         elif is_file and self.facts.recipe and self.facts.recipe.color == "bgr":
             target = target[::-1]
         if len(target) != len(before):
-            raise InputError(
-                f"A target has {len(target)} channels, and the model's output {len(before)}.\n"
-                "Give targets like the output, or check the recipe's task."
-            )
+            cause = f"A target has {len(target)} channels, and the model's output {len(before)}"
+            raise InputError(f"{cause}.\nGive targets like the output, or check the recipe's task.")
         results = [_aligned(output, target, label) for output in (before, after)]
         if not is_file:
             return Compared(target, results, float(np.ptp(target)) or 1.0)
@@ -114,10 +110,7 @@ class ImageToImage(Task[ImageQuality]):
     def is_near_chance(self, records: list[ImageQuality], labels: list[Any], score: float) -> bool:
         flat = sum(record.flat for record in records) / len(records)
         if score <= flat:
-            log.warning(
-                f"The float model's PSNR is {score:.1f} dB, and a flat image would have {flat:.1f}."
-                " Most likely the recipe or the targets are not this model's."
-            )
+            PSNR.warn_of_chance(score, f"a flat image has {flat:.1f}dB", "the recipe and targets")
         return score <= flat
 
     def difference(self, record: ImageQuality) -> float:
@@ -127,7 +120,8 @@ class ImageToImage(Task[ImageQuality]):
         return Change("", f"a PSNR of {record.mutual[0]:.1f} dB to float")
 
     def draw(self, record: ImageQuality, image: np.ndarray, scale: float) -> list[np.ndarray]:
-        return list(map(from_jpeg, record.thumbnails))
+        encoded = (np.frombuffer(jpeg, np.uint8) for jpeg in record.thumbnails)
+        return [np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB)) for jpeg in encoded]
 
     def _byte_scales(self, channels: int) -> list[tuple[Any, Any]]:
         """List the usual gains and shifts from an output to bytes."""

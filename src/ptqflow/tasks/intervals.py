@@ -37,7 +37,6 @@ def bootstrapped(metric: Metric, quantized: Draws, of_float: Draws | None = None
 
 
 def ratio(counts: np.ndarray, parts: Sequence[float], wholes: Sequence[float]) -> np.ndarray:
-    """Compute sum(parts) / sum(wholes) for each resample."""
     numerator, denominator = (counts @ np.array([parts, wholes], np.float64).T).T
     return np.asarray(numerator / np.where(denominator > 0, denominator, np.nan))
 

@@ -1,6 +1,5 @@
 """Language modelling: perplexity, and the KL divergence between the two models' predictions."""
 
-import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,6 @@ from ptqflow.graph.feeding import TOKENS
 from ptqflow.tasks.intervals import bootstrapped, ratio, resample_counts
 from ptqflow.tasks.metrics import Metric, Score
 from ptqflow.tasks.task import NEAR_CHANCE, Clues, Task, wrong_outputs
-
-log = logging.getLogger(__name__)
 
 PERPLEXITY = Metric("perplexity", "Perplexity", "", "", lower_is_better=True, judges=True)
 DIVERGENCE = Metric("divergence", "KL divergence", lower_is_better=True, style=".4f")
@@ -87,10 +84,7 @@ class Language(Task[Passage]):
 
     def is_near_chance(self, records: list[Passage], labels: list[Any], score: float) -> bool:
         if is_near := score >= NEAR_CHANCE * records[0].vocabulary:
-            log.warning(
-                f"The float model's perplexity is {score:.0f}, and guessing would give "
-                f"{records[0].vocabulary}. Most likely the tokenizer is not this model's."
-            )
+            PERPLEXITY.warn_of_chance(score, f"chance is {records[0].vocabulary}", "the tokenizer")
         return is_near
 
 

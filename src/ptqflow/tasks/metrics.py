@@ -1,9 +1,12 @@
 """Metrics and their scores as plain records, so that other packages need not know any by name."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+log = logging.getLogger(__name__)
 
 DESCRIPTIONS_KEY = "scores"
 
@@ -39,6 +42,11 @@ class Metric:
 
     def amount(self, change: float) -> str:
         return f"{change:.4g} {self.change_unit}".strip()
+
+    def warn_of_chance(self, score: float, chance: str, suspects: str) -> None:
+        """Warn that the float model scores so badly that its setup is likely to be wrong."""
+        cause = f"The float model's {self.noun} is {score:.1f}{self.unit}, and {chance}"
+        log.warning("%s. Check %s.", cause, suspects)
 
 
 @dataclass(frozen=True)
@@ -96,7 +104,6 @@ def as_figures(scores: Iterable[Score]) -> dict[str, Any]:
 
 
 def scores_in(figures: Mapping[str, Any]) -> list[Score]:
-    """Read back the scores that `as_figures` wrote."""
     metrics = [Metric(**entry) for entry in figures.get(DESCRIPTIONS_KEY, ())]
     scores = []
     for metric in metrics or [known for known in (CUSTOM, TOP1, MAP) if known.key in figures]:

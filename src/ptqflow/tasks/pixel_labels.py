@@ -62,7 +62,6 @@ def find_pixel_labels(
 
 
 def _content_of(entries: list[Entry], folder: Path) -> Content | None:
-    """Tell what a folder holds from its name and its first label file."""
     if (file := next(filter(None, paired.find_files(entries[:8], folder)), None)) is None:
         return None
     values, parts = paired.read_values(file), {part.lower() for part in folder.parts[-2:]}

@@ -10,11 +10,12 @@ from ptqflow.tasks.classification import Classification
 from ptqflow.tasks.detection import Detection
 from ptqflow.tasks.embedding import Embedding
 from ptqflow.tasks.image_to_image import Depth, ImageToImage
+from ptqflow.tasks.label_context import Split
 from ptqflow.tasks.language import Language
 from ptqflow.tasks.pixel_labels import find_pixel_labels
 from ptqflow.tasks.segmentation import Segmentation
 from ptqflow.tasks.speech import Speech
-from ptqflow.tasks.task import Clues, Split, Task
+from ptqflow.tasks.task import Clues, Task
 from ptqflow.utils.errors import InputError
 
 TaskType = type[Task[Any]]
@@ -33,7 +34,6 @@ DEFAULT = "classification"
 
 
 def stated_task(recipe: Recipe | None) -> str | None:
-    """Return the task that the recipe names, if any. An unknown name is refused."""
     name = recipe.task if recipe else None
     if name is not None and name not in TASKS:
         valid = ", ".join(TASKS)

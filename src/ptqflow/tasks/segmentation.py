@@ -1,6 +1,5 @@
 """Semantic segmentation: the mean intersection over union, at the masks' resolution."""
 
-import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,20 +14,11 @@ from ptqflow.data.model_config.huggingface import reduces_labels
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.drawing import class_colour, thumbnail
 from ptqflow.tasks.intervals import bootstrapped, mean, resample_counts
+from ptqflow.tasks.label_context import LabelContext, Split
 from ptqflow.tasks.metrics import Metric, Score
 from ptqflow.tasks.pixel_labels import on_label, pixel_map
-from ptqflow.tasks.task import (
-    NEAR_CHANCE,
-    Change,
-    Clues,
-    LabelContext,
-    Split,
-    Task,
-    sample_pairs,
-)
+from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs
 from ptqflow.utils.errors import InputError
-
-log = logging.getLogger(__name__)
 
 MIOU = Metric("miou", "mIoU", "%", judges=True)
 AGREEMENT = Metric("pixel_agreement", "Pixel agreement", "%")
@@ -99,10 +89,8 @@ class Segmentation(Task[Masks]):
         labelled = _areas(records, 0)[1].sum(0)
         chance = 100 * labelled.max() / labelled.sum() / np.count_nonzero(labelled)
         if is_near := bool(score <= chance + NEAR_CHANCE * (100 - chance)):
-            log.warning(
-                f"The float model's mIoU is {score:.1f}, and one class everywhere would give "
-                f"{chance:.1f}. Check the recipe, and the masks' class numbers (data.label_offset)."
-            )
+            suspects = "the recipe, and the masks' class numbers (data.label_offset)"
+            MIOU.warn_of_chance(score, f"one class everywhere would give {chance:.1f}%", suspects)
         return is_near
 
     def difference(self, record: Masks) -> float:

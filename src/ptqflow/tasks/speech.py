@@ -1,7 +1,6 @@
 """Speech recognition with greedy CTC decoding: the word error rate."""
 
 import itertools
-import logging
 import re
 import unicodedata
 from pathlib import Path
@@ -12,22 +11,10 @@ from ptqflow.data.model_config import tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.intervals import bootstrapped, proportion, ratio, resample_counts
+from ptqflow.tasks.label_context import LabelContext, Resolved, Split, Splits
 from ptqflow.tasks.metrics import Metric, Score
-from ptqflow.tasks.task import (
-    NEAR_CHANCE,
-    Change,
-    Clues,
-    LabelContext,
-    Resolved,
-    Split,
-    Splits,
-    Task,
-    sample_pairs,
-    wrong_outputs,
-)
+from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs, wrong_outputs
 from ptqflow.utils.errors import InputError
-
-log = logging.getLogger(__name__)
 
 WER = Metric("wer", "Word error rate", "%", lower_is_better=True, judges=True)
 AGREEMENT = Metric("transcript_agreement", "Transcript agreement", "%")
@@ -86,10 +73,8 @@ class Speech(Task[Transcripts]):
         if not tokens or not 0 <= size - len(tokens) <= 2:
             if not labelled:
                 return []
-            raise InputError(
-                f"The model scores {size} tokens, and {len(tokens or ())} are known.\n"
-                f"Put its {VOCABULARY} beside it, or list them in data.classes, one a line."
-            )
+            cause = f"The model scores {size} tokens, and {len(tokens or ())} are known"
+            raise InputError(f"{cause}.\nPut its {VOCABULARY} beside it, or set data.classes.")
         texts = [(self._text(record.before), self._text(record.after)) for record in records]
         agreement = proportion(AGREEMENT, [before == after for before, after in texts])
         truths = [_plain(labels[number]) for number in labelled]
@@ -104,10 +89,8 @@ class Speech(Task[Transcripts]):
 
     def is_near_chance(self, records: list[Transcripts], labels: list[Any], score: float) -> bool:
         if is_near := score >= 100 * (1 - NEAR_CHANCE):
-            log.warning(
-                f"The float model's word error rate is {score:.0f}%. Check that the labels are "
-                "transcripts, and that the sample rate, tokens and language are this model's."
-            )
+            suspects = "the transcripts, the sample rate, the tokens and the language"
+            WER.warn_of_chance(score, "silence would give 100%", suspects)
         return is_near
 
     def difference(self, record: Transcripts) -> float:
@@ -124,16 +107,13 @@ class Speech(Task[Transcripts]):
 
 
 def _vocabulary(config: ModelConfig) -> list[str] | None:
-    """Read the model's tokens, in the order of their indices."""
     indices, settings = config.read(VOCABULARY), tokenizer_config.read_settings(config, None)
     # MMS has a table for each language.
     if isinstance(table := indices.get(str(settings.get("target_lang"))), dict):
         indices = table
     if not all(isinstance(index, int) for index in indices.values()):
-        raise InputError(
-            f"The {VOCABULARY} of {config} is not one table of tokens.\n"
-            "Keep one language in it, or list the tokens in data.classes."
-        )
+        cure = "Keep one language in it, or list the tokens in data.classes."
+        raise InputError(f"The {VOCABULARY} of {config} is not one table of tokens.\n{cure}")
     # Give the blank and the word delimiter the usual names, which `_text` knows.
     named = tokenizer_config.special_tokens(settings)
     usual = {named.get("pad_token"): "<pad>", named.get("word_delimiter_token"): "|"}

@@ -1,7 +1,6 @@
 """The interface of a task: compare two models' outputs, read labels, and show what changed."""
 
 import dataclasses
-import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,82 +8,21 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
-from ptqflow.data.labels import attach, nearby
-from ptqflow.data.labels.classes import Classes
+from ptqflow.data.labels import attach
 from ptqflow.data.labels.paired import Content
-from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import describe
+from ptqflow.tasks.label_context import LabelContext, Resolved, Split, Splits, label_error
 from ptqflow.tasks.metrics import Score
 from ptqflow.utils.errors import InputError, listing
-
-log = logging.getLogger(__name__)
 
 # What a task keeps of one sample's outputs. Keep it small: all records are in memory at once.
 Record = TypeVar("Record")
 
 # A float score within this fraction of the way from chance to perfect suggests a wrong setup.
 NEAR_CHANCE = 0.1
-
-# The entries of each split, by its role: calibration, tuning or evaluation.
-Split = list[Entry]
-Splits = dict[str, Split]
-# The splits with their final labels, and the model's class names.
-Resolved = tuple[Splits, list[str] | None]
-
-
-@dataclass
-class LabelContext:
-    loader: Loader
-    # From data.classes, in the order of the model's outputs.
-    classes: Classes | None = None
-    # Added to each label: 1 for a model whose first class is a background.
-    offset: int = 0
-    # The splits that may go on without labels if theirs are unusable.
-    optional_roles: tuple[str, ...] = ("calibration",)
-    # The splits whose labels determine the set of classes.
-    class_roles: tuple[str, ...] = ("evaluation",)
-    # The class lists that were found with the labels.
-    found_classes: list[Classes] = field(default_factory=list)
-    # Whether to use the class names in the model's config files.
-    reads_model_config: bool = False
-
-    def refuse_or_drop(self, role: str, entries: Split, cause: InputError) -> Split:
-        """Drop a split's unusable labels if they are optional, and raise otherwise."""
-        if role not in self.optional_roles:
-            raise InputError(f"{cause} For no labels, set data.{role}_labels to none.") from cause
-        log.info("The %s data goes unlabelled. %s", role, str(cause).partition("\n")[0])
-        return unlabelled(entries)
-
-    def from_tables(self, entries: Split) -> Split | None:
-        """Label the entries from the tables in their folder. Return None if there are none."""
-        if self.loader.has_custom_scoring:
-            nearby.warn_of_unused(entries, nearby.OWN_SCORING)
-            return None
-        return attach.with_labels_inside(entries, self.found_classes)
-
-    def warn_of_files_above(self, entries: Split) -> None:
-        """Warn of a likely label file in the parent folder, which is never read."""
-        if "evaluation" in self.class_roles and not self.loader.has_custom_scoring:
-            nearby.warn_of_files_above(entries, self.loader.logged)
-
-    def names(self, classes: Classes | None) -> list[str] | None:
-        """Return the class names by the model's output index, which `offset` shifts."""
-        if classes is None:
-            return None
-        return ["background"] * self.offset + classes.names[max(-self.offset, 0) :]
-
-
-def unlabelled(entries: Split) -> Split:
-    return [dataclasses.replace(entry, label=None) for entry in entries]
-
-
-def label_error(entries: Split) -> InputError | None:
-    """Return the error that reading these entries' labels left in their place, if any."""
-    return next((entry.label for entry in entries if isinstance(entry.label, InputError)), None)
 
 
 class Clues(NamedTuple):
@@ -191,6 +129,5 @@ def by_sample(outputs: Arrays, count: int) -> list[Arrays]:
 
 
 def sample_pairs(reference: Arrays, quantized: Arrays, batch: Batch) -> list[tuple[Any, ...]]:
-    """Return each sample's float outputs, quantized outputs and label."""
     before, after = (by_sample(outputs, len(batch.names)) for outputs in (reference, quantized))
     return list(zip(before, after, batch.labels, strict=True))

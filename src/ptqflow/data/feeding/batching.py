@@ -16,7 +16,6 @@ BATCH_NAME = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
 
 
 def fixed_batch(ports: list[Port]) -> int | None:
-    """Return the batch size, if all inputs fix their first axis to the same length."""
     firsts = {port.shape[0] for port in ports if port.shape and port.role != "optional"}
     first = firsts.pop() if len(firsts) == 1 else None
     return first if isinstance(first, int) else None

@@ -60,7 +60,9 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
         elif port.dtype == "str":
             arrays[port.name] = _text(value, port, name)
         else:
-            arrays[port.name] = _numbers(value, name)
+            # An array in a file stays unread until a row is taken.
+            is_stored = isinstance(value, StoredArray) and value.dtype.kind in "biuf"
+            arrays[port.name] = value if is_stored else as_array(value, name)
     return arrays, label
 
 
@@ -68,10 +70,8 @@ def _check_pinned(array: np.ndarray, pinned: np.ndarray, port: Port, name: str) 
     rows = array.reshape(-1, pinned.size) if array.size and not array.size % pinned.size else None
     tolerance = 1e-3 if pinned.dtype.kind == "f" else 0
     if rows is None or not np.allclose(rows, pinned.reshape(-1), tolerance, 0):
-        raise InputError(
-            f"{name} has another value for {port.name} than model.pin, which is {pinned}.\n"
-            "Pin it to the data's value, or leave such samples out."
-        )
+        cure = f"Pin it to the data's value instead of {pinned}, or leave such samples out."
+        raise InputError(f"{name} has another value for {port.name} than model.pin.\n{cure}")
 
 
 def _text(value: Any, port: Port, name: str) -> np.ndarray:
@@ -94,13 +94,6 @@ def as_array(value: Any, name: str) -> np.ndarray:
             "A sample is a numpy array, or a tuple or dict of them with one for each input."
         )
     return array
-
-
-def _numbers(value: Any, name: str) -> Any:
-    """Convert to an array, but leave one that is in a file unread until a row is taken."""
-    if isinstance(value, StoredArray) and value.dtype.kind in "biuf":
-        return value
-    return as_array(value, name)
 
 
 def with_dtype(array: np.ndarray, port: Port, name: str) -> np.ndarray:

@@ -81,10 +81,8 @@ def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> I
         elif run and count > 1 and any(port.role == "branch" for port in ports):
             cuts = [0, *range(count - min(CACHED_STEPS, count // 2), count + 1)]
     if len(cuts) > 2 and not (run and all(sources.values())):
-        raise InputError(
-            f"{batch.names[0]} needs a filled cache, which cannot be made here.\n"
-            f"Give {listing(sources, 3)} with each sample."
-        )
+        cure = f"Give {listing(sources, 3)} with each sample."
+        raise InputError(f"{batch.names[0]} needs a filled cache, which cannot be made.\n{cure}")
     absent = [port for port in caches if port.name not in batch.feed]
     if lacking := [p.name for p in absent if is_encoder_cache(p.name) and not p.source]:
         raise InputError(
@@ -153,9 +151,7 @@ def _initial(port: Port, rows: int) -> np.ndarray:
     time = _time_axis(port)
     free = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str)]
     if port.shape is None or len(set(free) - {time}) > 1:
-        raise InputError(
-            f"Input {port} has dynamic sizes that the model does not determine.\n"
-            "Give it in the data: a cache with each sample, a state with each sequence's first."
-        )
+        cure = "Give it in the data: a cache with each sample, a state with each sequence's first."
+        raise InputError(f"Input {port} has dynamic sizes that the model leaves open.\n{cure}")
     sizes = enumerate(port.shape)
     return np.zeros([n if isinstance(n, int) else rows * (a != time) for a, n in sizes], port.dtype)

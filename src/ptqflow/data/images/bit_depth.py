@@ -32,15 +32,12 @@ def on_byte_scale(values: np.ndarray, bit_depth: int, name: object) -> np.ndarra
         return np.asarray(values, np.float32) * np.float32(255)
     white = 2**bit_depth - 1
     if (peak := float(values.max(initial=0))) > white * (1 + OVERSHOOT * is_float):
-        raise InputError(
-            f"{name} holds {peak:,g}, and {bit_depth} bits end at {white:,}.\n"
-            f"Set the recipe's bit_depth to the one that the files use, such as {_bits(peak)}."
-        )
+        cure = f"Set the recipe's bit_depth to the one that the files use, such as {_bits(peak)}."
+        raise InputError(f"{name} holds {peak:,g}, and {bit_depth} bits end at {white:,}.\n{cure}")
     return np.asarray(values, np.float32) * byte_step(bit_depth)
 
 
 def byte_step(bit_depth: int) -> np.float32:
-    """Return the size of one level of this depth, on the scale from 0 to 255."""
     return np.float32(255 / (2**bit_depth - 1))
 
 
@@ -76,10 +73,8 @@ def check_depth(images: list[Brightest], bit_depth: int | None, takes_bytes: boo
             raise InputError(f"{cause}, and as bytes a typical one has {levels} levels.\n{cure}")
         log.info("%s, and are cut to bytes. To keep all, set the recipe's bit_depth.", cause)
     elif floats and bit_depth != FLOAT_BITS and 0 < peak <= 1 + OVERSHOOT:
-        raise InputError(
-            f"The images' values end at {peak:g}, which is black at {bit_depth} bits.\n"
-            f"For floats from 0 to 1, set the recipe's bit_depth to {FLOAT_BITS}."
-        )
+        cure = f"For floats from 0 to 1, set the recipe's bit_depth to {FLOAT_BITS}."
+        raise InputError(f"The images end at {peak:g}, which is black at {bit_depth} bits.\n{cure}")
 
 
 def _bits(peak: float) -> int:

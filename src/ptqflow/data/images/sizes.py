@@ -46,7 +46,6 @@ def scaled_size(recipe: Recipe, image: Sides) -> Sides:
 
 
 def canvas_size(recipe: Recipe, scaled: Sides) -> Sides:
-    """Return the height and width of the model's input."""
     size = None if has_free_size(recipe) else recipe.size
     sides = (size[0], size[-1]) if size else scaled
     if not (step := recipe.pad_multiple):

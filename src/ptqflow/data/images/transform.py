@@ -57,7 +57,11 @@ class Transform:
         self.recipe = dataclasses.replace(recipe, layout=layout, size=_size(recipe, port, stated))
         depth = recipe.bit_depth if recipe.bit_depth != 8 else None
         if port.dtype == "int8":
-            _check_int8(recipe, port)
+            if recipe.divisor != 1 or set(recipe.mean) != {128} or set(recipe.std) != {1}:
+                raise InputError(
+                    f"Input {port} cannot hold pixels from 0 to 255.\nIf it takes them minus 128, "
+                    "set the recipe's divisor to 1, mean to 128 and std to 1. Else give arrays."
+                )
             depth = None
         elif not port.dtype.startswith("float"):
             if (recipe.divisor, *recipe.mean, *recipe.std) != (1, 0, 1):
@@ -142,14 +146,6 @@ def resize(pixels: np.ndarray, height: int, width: int, method: str, antialias: 
     return np.dstack([scaled(plane) for plane in np.moveaxis(np.atleast_3d(pixels), 2, 0)])
 
 
-def _check_int8(recipe: Recipe, port: Port) -> None:
-    if recipe.divisor != 1 or set(recipe.mean) != {128} or set(recipe.std) != {1}:
-        raise InputError(
-            f"Input {port} cannot hold pixels from 0 to 255.\nIf it takes them minus 128, set the "
-            "recipe's divisor to 1, its mean to 128 and its std to 1. Otherwise give arrays."
-        )
-
-
 def image_port(ports: list[Port]) -> Port:
     if len(ports) != 1 or (ports[0].shape is not None and len(ports[0].shape) not in (3, 4)):
         raise InputError(
@@ -180,19 +176,15 @@ def _size(recipe: Recipe, port: Port, stated: list[int | str]) -> tuple[int, ...
     is_resized = recipe.resize != "none"
     conflicts = sizes.has_free_size(recipe) and any(fixed) if is_resized else recipe.size
     if conflicts:
-        raise InputError(
-            f"The recipe's resize is {recipe.resize}, but input {port} or the recipe fixes a "
-            "size.\nSet resize to crop, stretch or letterbox."
-        )
+        cure = f"Set the recipe's resize to crop, stretch or letterbox instead of {recipe.resize}."
+        raise InputError(f"Input {port} or the recipe fixes a size.\n{cure}")
     if not is_resized:
         return None
     chosen = recipe.size or recipe.default_size or (0,)
     size = tuple(side or other for side, other in zip(fixed, (chosen[0], chosen[-1]), strict=True))
     if recipe.size and size != (chosen[0], chosen[-1]):
-        raise InputError(
-            f"The recipe's size is {chosen[0]}x{chosen[-1]}, but the model takes {port}.\n"
-            "Leave size unset, and it comes from the model."
-        )
+        cause = f"The recipe's size is {chosen[0]}x{chosen[-1]}, but the model takes {port}"
+        raise InputError(f"{cause}.\nLeave size unset, and it comes from the model.")
     if not all(size):
         cure = "Set the recipe's size, or its resize to none."
         raise InputError(f"Input {port} leaves the image's size free.\n{cure}")

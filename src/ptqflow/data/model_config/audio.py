@@ -1,6 +1,5 @@
 """Read how a feature extractor of transformers turns a recording into a waveform input."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,9 +42,6 @@ class Extractor:
     overlap: int = 0
     # A codec's input has an axis for channels.
     has_channels: bool = False
-
-    def padded_length(self, length: int) -> int:
-        return math.ceil(length / self.stride) * self.stride + self.overlap
 
 
 def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:

@@ -57,7 +57,6 @@ def auto_recipe(config: ModelConfig, overrides: Mapping[str, Any]) -> AutoRecipe
 
 
 def _described(config: ModelConfig, overrides: Mapping[str, Any]) -> tuple[Recipe, str | None]:
-    """Return the recipe from the first reader that knows the model, and that reader's name."""
     for origin, read in READERS.items():
         try:
             if (fields := read(config)) is not None:

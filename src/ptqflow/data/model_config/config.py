@@ -43,7 +43,6 @@ class ModelConfig:
 
     @property
     def files(self) -> dict[str, Path]:
-        """The files that were found so far, by name."""
         return {name: path for name, path in self._found.items() if path}
 
     def find(self, name: str, chosen: str | None = None) -> Path | None:
@@ -140,9 +139,8 @@ def refuse_unknown(file: str, settings: Mapping[str, Any], known: Container[str]
     """Refuse keys outside `known`, unless their value is null or empty."""
     is_set = (key for key, value in settings.items() if value not in (None, {}, []))
     if unknown := [key for key in is_set if key not in known]:
-        raise InputError(
-            f"The model's {file} sets {listing(unknown, 8)}, which ptqflow cannot follow.\n{CURE}"
-        )
+        cause = f"The model's {file} sets {listing(unknown, 8)}, which ptqflow cannot follow"
+        raise InputError(f"{cause}.\n{CURE}")
 
 
 def typed(file: str, settings: Mapping[str, Any], key: str, kind: Any, default: Any = None) -> Any:

@@ -8,16 +8,9 @@ from ptqflow.data.model_config.config import NAME_A_RECIPE, ModelConfig, unsuppo
 
 MODES = {"center": "crop", "squash": "squash"}
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
-DEFAULTS = {
-    "input_size": [3, 224, 224],
-    "test_input_size": None,
-    "interpolation": "bicubic",
-    "crop_pct": 0.875,
-    "test_crop_pct": None,
-    "crop_mode": "center",
-    "mean": [0.485, 0.456, 0.406],
-    "std": [0.229, 0.224, 0.225],
-}
+DEFAULTS: dict[str, Any] = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+DEFAULTS |= {"crop_pct": 0.875, "test_crop_pct": None, "crop_mode": "center"}
+DEFAULTS |= {"input_size": [3, 224, 224], "test_input_size": None, "interpolation": "bicubic"}
 NOT_ABOUT_PIXELS = """url file state_dict hf_hub hf_hub_id hf_hub_filename source architecture tag
 tags custom_load min_input_size fixed_input_size num_classes num_features global_pool label_offset
 labels label_names label_descriptions pool_size test_pool_size first_conv classifier license

@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.normalizers import BertNormalizer
+from tokenizers.pre_tokenizers import ByteLevel, Metaspace, Sequence, WhitespaceSplit
 
 from ptqflow.data.model_config.config import ModelConfig, refuse_unknown, typed, unsupported
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 Settings = dict[str, Any]
 
@@ -60,7 +61,6 @@ SAVE_AGAIN = "Load the tokenizer with transformers and save it again, or remove 
 
 
 def read_settings(config: ModelConfig, chosen: str | None) -> Settings:
-    """Read tokenizer_config.json and its older side files. Missing files give no settings."""
     settings = _read_beside(config, FILE, chosen)
     if "added_tokens_decoder" not in settings:
         settings |= _read_beside(config, "special_tokens_map.json", chosen)
@@ -96,16 +96,19 @@ def special_tokens(settings: Settings) -> dict[str, str]:
     return {key: text for key, token in named.items() if (text := _content(token))}
 
 
-def configure(tokenizer: "Tokenizer", settings: Settings, name: str, model_type: Any) -> None:
-    """Change the tokenizer as its class does when it is loaded."""
+def configure(tokenizer: Tokenizer, settings: Settings, name: str, model_type: Any) -> None:
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    # BPE's dropout is for training, and would give other tokens on each run.
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
     _set_casing(tokenizer, settings, name)
     _set_spacing(tokenizer, settings, name, model_type)
     _add_tokens(tokenizer, settings)
     tokenizer.encode_special_tokens = typed(FILE, settings, "split_special_tokens", bool, False)
 
 
-def _set_casing(tokenizer: "Tokenizer", settings: Settings, name: str) -> None:
-    from tokenizers.normalizers import BertNormalizer
+def _set_casing(tokenizer: Tokenizer, settings: Settings, name: str) -> None:
 
     if name in BERT:
         tokenizer.normalizer = BertNormalizer(
@@ -123,8 +126,7 @@ def _set_casing(tokenizer: "Tokenizer", settings: Settings, name: str) -> None:
             raise unsupported(FILE, f"{key}, unlike tokenizer.json,", wanted, SAVE_AGAIN)
 
 
-def _set_spacing(tokenizer: "Tokenizer", settings: Settings, name: str, model_type: Any) -> None:
-    from tokenizers.pre_tokenizers import ByteLevel, Metaspace, Sequence, WhitespaceSplit
+def _set_spacing(tokenizer: Tokenizer, settings: Settings, name: str, model_type: Any) -> None:
 
     wanted, splitter = typed(FILE, settings, "add_prefix_space", bool), tokenizer.pre_tokenizer
     if name in SPLITS_AT_SPACES and isinstance(splitter, Metaspace):
@@ -145,10 +147,8 @@ def _set_spacing(tokenizer: "Tokenizer", settings: Settings, name: str, model_ty
             raise unsupported(FILE, "add_prefix_space, unlike tokenizer.json,", wanted, SAVE_AGAIN)
 
 
-def _add_tokens(tokenizer: "Tokenizer", settings: Settings) -> None:
+def _add_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
     """Register the added tokens, which are matched before a text is split into words."""
-    from tokenizers import AddedToken
-
     present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     listed = typed(FILE, settings, "added_tokens_decoder", dict, {})
     # Add them in the order of their ids, which JSON stores as strings.
@@ -174,7 +174,7 @@ def _content(token: Any) -> str:
     return text if isinstance(text, str) else ""
 
 
-def _normalized(tokenizer: "Tokenizer", text: str) -> str:
+def _normalized(tokenizer: Tokenizer, text: str) -> str:
     return str(tokenizer.normalizer.normalize_str(text)) if tokenizer.normalizer else text
 
 

@@ -93,10 +93,8 @@ class ChatTemplate:
         # Templates silently skip roles and keys that they do not know, so check the result.
         asked = (m.get("content", "") for m in messages if m["role"] == "user")
         if not text.strip() or next(asked, "").strip() not in text:
-            raise InputError(
-                "the model's chat template leaves out the user's message.\n"
-                "Apply the template yourself, and give the texts in a column `text`."
-            )
+            cure = "Apply the template yourself, and give the texts in a column `text`."
+            raise InputError(f"the model's chat template leaves out the user's message.\n{cure}")
         return text
 
 
@@ -128,23 +126,18 @@ def _message(turn: Any) -> dict[str, Any]:
     role = str(turn.get("role") or turn.get("from")).lower()
     role = ROLES.get(role, role)
     if "role" not in message and role not in PLAIN_ROLES:
-        raise InputError(
-            f"a turn of the conversation is from {role!r}, which chat templates do not know.\n"
-            f"Valid values: {listing([*PLAIN_ROLES, 'human', 'gpt'], 6)}."
-        )
+        cure = f"Valid values: {listing([*PLAIN_ROLES, 'human', 'gpt'], 6)}."
+        raise InputError(f"a turn is from {role!r}, which chat templates do not know.\n{cure}")
     content = message.get("content", message.get("value"))
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
+    if isinstance(content, list):
+        with contextlib.suppress(LookupError, TypeError):  # Some part is not a text.
+            content = "".join(part["text"] for part in content)
     if isinstance(content, str):
         message["content"] = content
     elif content is not None or "tool_calls" not in message:
         cause = "a turn of the conversation holds something other than text"
         raise InputError(f"{cause}.\nGive each turn a text as its content.")
     return message | {"role": role}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _parsed(row: Mapping[str, Any], key: str, kind: type) -> Any:

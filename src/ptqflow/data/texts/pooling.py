@@ -77,15 +77,12 @@ class Pooling:
             elif (matrix := next(matrices)).shape[1] == len(vector) + 1:
                 vector = matrix[:, :-1] @ vector + matrix[:, -1]
             else:
-                raise InputError(
-                    f"A Dense module takes {matrix.shape[1] - 1} values, and gets {len(vector)}.\n"
-                    f"Check that the {MODULES} beside the model belongs to it."
-                )
+                cause = f"A Dense module takes {matrix.shape[1] - 1} values, and gets {len(vector)}"
+                raise InputError(f"{cause}.\nCheck that {MODULES} is this model's.")
         return vector
 
 
 def read_pooling(config: ModelConfig, tokenizer: str | None = None) -> Pooling | None:
-    """Read the pooling from the model's config files, or return None if they state none."""
     size = typed(MODEL_CONFIG, config.read(MODEL_CONFIG), "truncate_dim", int)
     if _pools_by_itself(config.outputs):
         return Pooling(size=size)
@@ -118,9 +115,8 @@ def read_pooling(config: ModelConfig, tokenizer: str | None = None) -> Pooling |
 def _pools_by_itself(outputs: list[Port]) -> bool:
     """Tell whether an output is the embedding. Another vector may be BERT's unused pooler."""
     vectors = [port for port in outputs if len(port.shape or ()) == 2]
-    is_named = any(port.name == SENTENCE for port in outputs)
-    is_named = is_named or any("embed" in port.name for port in vectors)
-    return is_named or len(vectors) == len(outputs)
+    is_named = any("embed" in port.name for port in vectors)
+    return is_named or len(vectors) == len(outputs) or any(p.name == SENTENCE for p in outputs)
 
 
 def _read_modes(config: ModelConfig, module: Module) -> tuple[list[str], bool]:
@@ -163,10 +159,8 @@ def _check_keys(module: Module, settings: dict[str, Any], known: list[str]) -> N
 
 def _required_file(config: ModelConfig, module: Module, name: str) -> str:
     if config.find(file := module.file(name)) is None:
-        raise InputError(
-            f"The model's {MODULES} has a {module.kind} module, and {file} is not beside {config}."
-            "\nSave the model again with sentence-transformers, which writes that file."
-        )
+        cause = f"The model's {MODULES} has a {module.kind} module, and {file} is not beside it"
+        raise InputError(f"{cause}.\nSave the model again with sentence-transformers.")
     return file
 
 

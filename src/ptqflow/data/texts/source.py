@@ -130,10 +130,8 @@ class TextSource(Source):
         if isinstance(parts[0], Conversation):
             parts = (Rendered(self._template.render(parts[0])),)
         elif any(map(SERIALIZED.match, parts)):
-            raise InputError(
-                "this text is a conversation written as JSON.\n"
-                "Give conversations in a .jsonl file, each as a list under `messages`."
-            )
+            cure = "Give conversations in a .jsonl file, each as a list under `messages`."
+            raise InputError(f"this text is a conversation written as JSON.\n{cure}")
         if as_running_text:
             for start, ids in self._passages(parts):
                 origin = f"{location}, token {start}"
@@ -150,10 +148,8 @@ class TextSource(Source):
         if not isinstance(parts[0], Rendered):
             ids = np.concatenate([head, ids, tail])
         if len(ids) < (self._fixed_length or 0) and not self._has_mask:
-            raise InputError(
-                f"this text has {len(ids)} tokens, and the model takes {length} with no mask.\n"
-                "Join short texts into one .txt file."
-            )
+            cause = f"this text has {len(ids)} tokens, and the model takes {length} with no mask"
+            raise InputError(f"{cause}.\nJoin short texts into one .txt file.")
         if len(ids) > 1:
             yield 0, ids[:length]
         for start in range(length, len(ids), step := max(length - len(head), 1)):

@@ -4,18 +4,16 @@ import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from tokenizers import Encoding, Tokenizer, normalizers
 
 from ptqflow.data.files.text import read_text
 from ptqflow.data.model_config import genai, sentence, tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig, typed, unsupported
 from ptqflow.data.model_config.tokenizer_config import FILE as CONFIG_FILE
 from ptqflow.utils.errors import InputError, brief
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 TOKENIZER = "tokenizer.json"
 # These model types number positions from after the padding id, and so lose two positions.
@@ -42,16 +40,22 @@ class ModelTokenizer:
     def __init__(self, config: ModelConfig, path: str | None = None) -> None:
         """`path` names a tokenizer.json to use instead of the one beside the model."""
         if (file := config.find(TOKENIZER, path)) is None:
-            raise InputError(
-                f"Texts need the model's {TOKENIZER}, and there is none beside {config}.\n"
-                "Put it there, or give its path as the recipe's tokenizer."
-            )
-        self._file, self._config_json = file, genai.text_config(config) | config.json
+            cause = f"Texts need the model's {TOKENIZER}, and there is none beside {config}"
+            raise InputError(f"{cause}.\nPut it there, or give its path as the recipe's tokenizer.")
+        self._config_json = genai.text_config(config) | config.json
         self._sentence = sentence.read_text_settings(config)
         self.settings = tokenizer_config.read_settings(config, path)
         self._class = tokenizer_config.class_name(self.settings, self._config_json)
         self.settings |= self._sentence.tokenizer_arguments
         tokenizer_config.check_keys(self.settings, self._class)
+        self._tokenizer = tokenizer = _read_tokenizer(file)
+        # The settings that tokenizer.json was saved with.
+        self._saved = {"truncation": tokenizer.truncation or {}, "padding": tokenizer.padding or {}}
+        model_type = self._config_json.get("model_type")
+        tokenizer_config.configure(tokenizer, self.settings, self._class, model_type)
+        if self._sentence.lowercase:
+            others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
 
     @property
     def max_tokens(self) -> int | None:
@@ -67,25 +71,24 @@ class ModelTokenizer:
         # transformers writes 1e30 where it knows of no limit.
         known = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9]
         # transformers ignores the length in tokenizer.json, a leftover of the last call.
-        saved = None if self.settings else self._saved("truncation").get("max_length")
+        saved = None if self.settings else self._saved["truncation"].get("max_length")
         return min(known, default=saved)
 
     @property
     def padded_length(self) -> int | None:
         """The fixed length that tokenizer.json pads to, if it has no config files beside it."""
-        return None if self.settings else self._saved("padding").get("length")
+        return None if self.settings else self._saved["padding"].get("length")
 
     def side(self, step: str) -> str:
         """Return the side, left or right, on which "padding" or "truncation" happens."""
         is_left = step == "padding" and self._class in tokenizer_config.PADS_LEFT
-        default = self._saved(step).get("direction", "left" if is_left else "right")
+        default = self._saved[step].get("direction", "left" if is_left else "right")
         side = self.settings.get(f"{step}_side") or default
         if side not in ("left", "right"):
             raise unsupported(CONFIG_FILE, f"{step}_side", side, "Valid values: left, right.")
         return str(side)
 
     def encode(self, parts: Sequence[str], limit: int, is_rendered: bool = False) -> Tokens:
-        """Tokenize one text or a pair, to at most `limit` tokens."""
         # Truncate here: the library would keep all overflowing pieces in memory.
         side, room = self.side("truncation"), limit
         if not is_rendered:
@@ -149,15 +152,12 @@ class ModelTokenizer:
                 raise unsupported(CONFIG_FILE, key, wanted, tokenizer_config.SAVE_AGAIN)
 
     def prompt_length(self) -> int:
-        """Count the tokens that precede a text if the model has a default prompt."""
         if not self._sentence.prompt:
             return 0
         return len(self.special_ids[0]) + len(self.encode_whole(self._sentence.prompt))
 
     def _layout(self, lengths: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """Lay out ids and segment ids for texts of these lengths, with placeholder tokens."""
-        from tokenizers import Encoding
-
         blanks = [Encoding() for _ in lengths]
         for segment, (blank, length) in enumerate(zip(blanks, lengths, strict=True)):
             blank.pad(length, pad_id=PLACEHOLDER_ID, pad_type_id=segment)
@@ -191,37 +191,11 @@ class ModelTokenizer:
         find = self._tokenizer.token_to_id
         candidates = (
             find(tokenizer_config.special_tokens(self.settings).get("pad_token", "")),
-            self._saved("padding").get("pad_id"),
+            self._saved["padding"].get("pad_id"),
             *map(find, ("<pad>", "[PAD]")),
             self._config_json.get("pad_token_id"),
         )
         return next((n for n in candidates if isinstance(n, int) and n >= 0), 0)
-
-    def _saved(self, step: str) -> dict[str, Any]:
-        """Return the truncation or padding settings that tokenizer.json was saved with."""
-        return self._loaded[1][step]
-
-    @property
-    def _tokenizer(self) -> "Tokenizer":
-        return self._loaded[0]
-
-    @functools.cached_property
-    def _loaded(self) -> tuple["Tokenizer", dict[str, dict[str, Any]]]:
-        from tokenizers.normalizers import Lowercase, Sequence
-
-        tokenizer = _read_tokenizer(self._file)
-        saved = {"truncation": tokenizer.truncation or {}, "padding": tokenizer.padding or {}}
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        # BPE's dropout is for training, and would give other tokens on each run.
-        if getattr(tokenizer.model, "dropout", None):
-            tokenizer.model.dropout = None
-        model_type = self._config_json.get("model_type")
-        tokenizer_config.configure(tokenizer, self.settings, self._class, model_type)
-        if self._sentence.lowercase:
-            others = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-            tokenizer.normalizer = Sequence([Lowercase(), *others])
-        return tokenizer, saved
 
 
 def _token_budgets(lengths: Sequence[int], room: int) -> list[int]:
@@ -232,9 +206,7 @@ def _token_budgets(lengths: Sequence[int], room: int) -> list[int]:
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
 
 
-def _read_tokenizer(file: Path) -> "Tokenizer":
-    from tokenizers import Tokenizer
-
+def _read_tokenizer(file: Path) -> Tokenizer:
     content = read_text(file)
     try:
         return Tokenizer.from_str(content)

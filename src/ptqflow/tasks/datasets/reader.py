@@ -23,8 +23,8 @@ from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import ModelSource, load_model
 from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config, with_labels
+from ptqflow.tasks.label_context import LabelContext
 from ptqflow.tasks.registry import DEFAULT, TASKS, stated_task, task_name
-from ptqflow.tasks.task import LabelContext
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,6 @@ def read_samples(source: Any, loader: Loader, role: str) -> Loaded:
 
 
 def read_source(source: Any, loader: Loader, role: str = "calibration") -> Loaded:
-    """Read a source once, to its end, into a temporary file."""
     if isinstance(source, str | os.PathLike):
         entries = list_entries(source, texts=loader.takes_text, role=role)
         return _from_entries(entries, loader, role)
@@ -137,10 +136,8 @@ def read_source(source: Any, loader: Loader, role: str = "calibration") -> Loade
             return _from_entries(entries, loader, role)
         samples = loader.store_items(items, False, role)
     if not len(samples):
-        raise InputError(
-            "The data source gave no samples.\n"
-            "A generator or reader can be read only once: make a new one, or rewind it."
-        )
+        cure = "A generator or reader can be read only once: make a new one, or rewind it."
+        raise InputError(f"The data source gave no samples.\n{cure}")
     recipe = loader.transform.recipe if samples.scaling else None
     facts = DataFacts(None, recipe, stated_task(loader.recipe))
     return samples, facts.with_pooling(loader.model_config)

@@ -15,8 +15,8 @@ from ptqflow.data.listing import list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.data.texts.pooling import WEIGHTS
+from ptqflow.tasks.label_context import LabelContext, Split, Splits, unlabelled
 from ptqflow.tasks.registry import TASKS, TaskType, task_name
-from ptqflow.tasks.task import LabelContext, Split, Splits, unlabelled
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import Between, Count
 
@@ -108,12 +108,13 @@ def with_labels(kind: TaskType, entries: Split, path: Path | None, context: Labe
 
 
 def gather_facts(listed: Splits, loader: Loader, task: str, classes: list[str] | None) -> DataFacts:
-    recipe = loader.transform.recipe if any(map(loader.uses_recipe, listed.values())) else None
+    kinds = {entries[0].kind for entries in listed.values()}
+    recipe = loader.transform.recipe if any(map(loader.uses_recipe, kinds)) else None
     stated = loader.model_config.metadata_classes
-    uses_config_files = any(entries[0].kind in ("texts", "sounds") for entries in listed.values())
+    uses_config_files = kinds & {"texts", "sounds"} and not loader.function
     facts = DataFacts(classes, recipe, task, len(stated.names) if stated else None)
     facts = facts.with_pooling(loader.model_config)
-    files = loader.model_config.files if uses_config_files and not loader.function else {}
+    files = loader.model_config.files if uses_config_files else {}
     # These files are copied into the export, which must hold no unencrypted weights.
     companions = {name: file for name, file in files.items() if not name.endswith(WEIGHTS)}
     return replace(facts, companions=companions)
@@ -179,13 +180,11 @@ def _label_context(
 
 def _are_same(first: Split, second: Split) -> bool:
     pairs = zip(first, second, strict=True)
-    return len(first) == len(second) and all(
-        a.row == b.row and a.path.resolve() == b.path.resolve() for a, b in pairs
-    )
+    is_same = (a.row == b.row and a.path.resolve() == b.path.resolve() for a, b in pairs)
+    return len(first) == len(second) and all(is_same)
 
 
 def _halves(entries: Split, options: DataOptions, loader: Loader) -> Splits:
-    """Split one data set into a calibration part and an evaluation part."""
     if len(entries) < 2:
         raise InputError("One sample cannot both calibrate and evaluate.\nGive more samples.")
     count = min(max(round(options.calibration_share * len(entries)), 1), len(entries) - 1)

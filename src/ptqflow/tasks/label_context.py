@@ -1,0 +1,69 @@
+"""The settings and helpers that every task reads its labels with."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass, field
+
+from ptqflow.data.entries import Entry
+from ptqflow.data.labels import attach, nearby
+from ptqflow.data.labels.classes import Classes
+from ptqflow.data.loader import Loader
+from ptqflow.utils.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# The entries of each split, by its role: calibration, tuning or evaluation.
+Split = list[Entry]
+Splits = dict[str, Split]
+# The splits with their final labels, and the model's class names.
+Resolved = tuple[Splits, list[str] | None]
+
+
+@dataclass
+class LabelContext:
+    loader: Loader
+    # From data.classes, in the order of the model's outputs.
+    classes: Classes | None = None
+    # Added to each label: 1 for a model whose first class is a background.
+    offset: int = 0
+    # The splits that may go on without labels if theirs are unusable.
+    optional_roles: tuple[str, ...] = ("calibration",)
+    # The splits whose labels determine the set of classes.
+    class_roles: tuple[str, ...] = ("evaluation",)
+    # The class lists that were found with the labels.
+    found_classes: list[Classes] = field(default_factory=list)
+    # Whether to use the class names in the model's config files.
+    reads_model_config: bool = False
+
+    def refuse_or_drop(self, role: str, entries: Split, cause: InputError) -> Split:
+        if role not in self.optional_roles:
+            raise InputError(f"{cause} For no labels, set data.{role}_labels to none.") from cause
+        log.info("The %s data goes unlabelled. %s", role, str(cause).partition("\n")[0])
+        return unlabelled(entries)
+
+    def from_tables(self, entries: Split) -> Split | None:
+        """Label the entries from the tables in their folder. Return None if there are none."""
+        if self.loader.has_custom_scoring:
+            nearby.warn_of_unused(entries, nearby.OWN_SCORING)
+            return None
+        return attach.with_labels_inside(entries, self.found_classes)
+
+    def warn_of_files_above(self, entries: Split) -> None:
+        """Warn of a likely label file in the parent folder, which is never read."""
+        if "evaluation" in self.class_roles and not self.loader.has_custom_scoring:
+            nearby.warn_of_files_above(entries, self.loader.logged)
+
+    def names(self, classes: Classes | None) -> list[str] | None:
+        """Return the class names by the model's output index, which `offset` shifts."""
+        if classes is None:
+            return None
+        return ["background"] * self.offset + classes.names[max(-self.offset, 0) :]
+
+
+def unlabelled(entries: Split) -> Split:
+    return [dataclasses.replace(entry, label=None) for entry in entries]
+
+
+def label_error(entries: Split) -> InputError | None:
+    """Return the error that reading these entries' labels left in their place, if any."""
+    return next((entry.label for entry in entries if isinstance(entry.label, InputError)), None)
