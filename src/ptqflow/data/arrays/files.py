@@ -30,7 +30,10 @@ CURE = "Split it into several files."
 
 def open_arrays(path: Path) -> Any:
     """Return an array, or a dict of them for an .npz file. Large ones are StoredArrays."""
-    with _reading(path):
+    with _reading(path), path.open("rb") as file:
+        # NumPy would call any other file a pickle, and advise loading it as one.
+        if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+            raise ValueError("it is neither an .npy nor an .npz file")
         content = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(content, np.ndarray):
             sample_bytes = math.prod(content.shape[1:]) * content.itemsize
