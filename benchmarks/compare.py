@@ -26,7 +26,6 @@ from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.speed import measure_latency, typical_feeds
 from ptqflow.graph.files import load_model, model_files
-from ptqflow.graph.signature import inputs_of
 from ptqflow.tasks.datasets.splits import choose_entries, store_splits
 from ptqflow.tasks.metrics import judged_score
 from ptqflow.utils.console import console
@@ -48,7 +47,7 @@ def configure(model: Path, args: argparse.Namespace) -> Config:
 def compare(
     model: Path, config: Config, tools: list[str], scratch: Path
 ) -> Iterator[dict[str, Any]]:
-    loader = config.preprocess.loader(inputs_of(load_model(model)), config.data)
+    loader = config.preprocess.loader(load_model(model), config.data)
     listed, facts = choose_entries(config.data, loader)
     evaluation = store_splits(listed, loader, scratch)["evaluation"]
     task = choose_task(config.task, facts)

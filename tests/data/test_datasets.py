@@ -296,9 +296,7 @@ def test_the_pipeline_reads_as_the_command_does():
     for task, expected in ({}, [1, 2]), ({"metric": "mine.py:score"}, [None] * 2):
         config = build_config({"model": {"path": "m.onnx"}, "recipe": "imagenet", "task": task})
         model = model_of([1, 3])
-        assert (
-            labels(config.preprocess.loader(fed_ports(model), config.data, model=model)) == expected
-        )
+        assert labels(config.preprocess.loader(model, config.data)) == expected
 
 
 @pytest.mark.parametrize("names", [PETS, None])

@@ -15,7 +15,7 @@ from ptqflow.data.images.suggestions import fitting_recipes
 from ptqflow.data.model_config.auto import auto_recipe
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.graph.files import load_model
-from ptqflow.graph.signature import Port, inputs_of
+from ptqflow.graph.signature import Port
 from ptqflow.tasks.datasets.reader import read_source
 from ptqflow.workflow.config import build_config
 
@@ -314,7 +314,7 @@ def test_overrides_go_on_the_models_files_and_never_on_a_guess(pictures, tmp_pat
     def recipe(files, **overrides):
         path = saved(model_of(), tmp_path / str(len(files)), **files)
         config = build_config({"model": {"path": str(path)}, "preprocess": overrides})
-        loader = config.preprocess.loader(inputs_of(load_model(path)), config.data)
+        loader = config.preprocess.loader(load_model(path), config.data)
         return read_source(pictures, loader)[1].recipe
 
     assert recipe(described("Detr"), resize="letterbox").mean == tuple(MEAN)

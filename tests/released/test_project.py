@@ -12,8 +12,7 @@ from released.frozen import each_release, unpack_project
 import ptqflow
 from ptqflow.cli import main
 from ptqflow.data.samples import Samples
-from ptqflow.workflow.config import build_config
-from ptqflow.workflow.params import read_params
+from ptqflow.workflow.config import build_config, read_params
 
 SWEEP = ".ptqflow/sweeps/2000-01-01_00-00-00_1"
 

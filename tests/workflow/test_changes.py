@@ -6,7 +6,7 @@ import pytest
 from projects import EVALUATE
 
 from ptqflow import InputError
-from ptqflow.workflow.results.watch import Watch
+from ptqflow.workflow.results.inputs import Watch
 
 # Runs the code in MEDDLE once, in the middle of whichever stage first reaches MEDDLE_IN.
 MEDDLER = """

@@ -9,7 +9,7 @@ from docs import generate
 from ptqflow import InputError
 from ptqflow.data.files.text import read_yaml
 from ptqflow.workflow.config import build_config, default_values, flatten
-from ptqflow.workflow.layout import OUTPUTS
+from ptqflow.workflow.layout import OUTS
 
 PARAMS = read_yaml(ROOT / "params.yaml")
 EXAMPLE_KEYS = {"model.path", "data.calibration", "data.evaluation", "recipe"}
@@ -43,9 +43,9 @@ def test_the_choices_in_the_comments_are_valid():
 
 def test_dvc_yaml_tracks_the_folders_that_the_stages_write():
     stages = read_yaml(ROOT / "dvc.yaml")["stages"]
-    for name, output in OUTPUTS.items():
+    for name, folder in OUTS.items():
         (out,) = stages[name]["outs"]
-        assert output.folder in ([out] if isinstance(out, str) else out)
+        assert folder.as_posix() in ([out] if isinstance(out, str) else out)
 
 
 def test_the_stage_scripts_use_only_the_public_module():
@@ -77,6 +77,9 @@ def test_every_recipe_loads_and_takes_overrides(recipe):
         ({"recipe": "imagnet"}, "efficientnet_lite, fashion, imagenet"),
         ({"preprocess": {"colour": "bgr"}}, "Did you mean color"),
         ({"preprocess": {"mean": [1, 2]}}, "mean has 2 numbers"),
+        ({"recipe": "auto", "preprocess": {"task": "boxes"}}, "task cannot be 'boxes'"),
+        ({"recipe": None, "preprocess": {"task": "boxes"}}, "task cannot be 'boxes'"),
+        ({"recipe": None, "preprocess": {"task": 3}}, "preprocess.task cannot be 3"),
         ({"export": 3}, "must be a section"),
     ],
 )

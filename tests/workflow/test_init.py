@@ -11,9 +11,8 @@ from ptqflow import InputError
 from ptqflow.data.files.text import read_yaml
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.graph.files import load_model
-from ptqflow.workflow.layout import OUTPUTS
-from ptqflow.workflow.project.init import init
-from ptqflow.workflow.project.settings import settings_from_shapes
+from ptqflow.workflow.layout import OUTS
+from ptqflow.workflow.project.init import init, settings_from_shapes
 
 
 def test_the_wheel_makes_a_project_whose_results_a_colleague_can_pull(tmp_path):
@@ -30,7 +29,7 @@ def test_the_wheel_makes_a_project_whose_results_a_colleague_can_pull(tmp_path):
     assert str(site) in ours.run("python", "-c", "import ptqflow; print(ptqflow.__file__)")
     ours.run(site / "bin/ptqflow", "init", ".")
     ours.shrink()
-    assert ours.repro() == list(OUTPUTS)
+    assert ours.repro() == list(OUTS)
     assert ours.json("models/report/metrics.json")["sqnr_db"] > 35
     ours.run("dvc", "remote", "add", "-d", "shelf", tmp_path / "shelf")
     ours.run("dvc", "push")

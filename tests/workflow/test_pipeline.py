@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import ptqflow
-from ptqflow.workflow.layout import OUTPUTS
+from ptqflow.workflow.layout import OUTS
 
-FIVE = list(OUTPUTS)
+FIVE = list(OUTS)
 
 
 def test_the_first_run_exports_the_evaluated_model_and_the_second_does_nothing(finished):

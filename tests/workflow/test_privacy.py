@@ -16,14 +16,12 @@ from ptqflow.data.files.text import read_yaml
 from ptqflow.export.bundle import write_description
 from ptqflow.export.options import ExportOptions
 from ptqflow.utils.files import hash_file, write_document, write_json
-from ptqflow.workflow.config import build_config
+from ptqflow.workflow.config import build_config, read_params
 from ptqflow.workflow.layout import OUTS
-from ptqflow.workflow.params import read_params
 from ptqflow.workflow.results import store, user_files
 from ptqflow.workflow.stages.push_flags import update_push_flags
 from ptqflow.workflow.tracking import publish
-from ptqflow.workflow.tracking.artifacts import Sharing, export_files, result_files
-from ptqflow.workflow.tracking.names import check_names
+from ptqflow.workflow.tracking.payload import Sharing, check_names, export_files, result_files
 
 EVALUATION = {
     "hashes": {},

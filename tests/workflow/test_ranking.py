@@ -46,6 +46,15 @@ def test_small_differences_are_called_noise():
     assert "latency_ms" not in ranking.within_noise(foreign, best)
 
 
+def test_few_samples_need_a_larger_gap_in_sqnr():
+    """The gaps have t = 3.5, which exceeds 1.96 but is not significant for three samples."""
+    best, other = point(0, 180, 10), point(1, 180, 10)
+    best.samples["errors"], other.samples["errors"] = [1, 1, 1], [2, 3, 4]
+    assert "sqnr_db" in Ranking([best, other]).within_noise(other, best)
+    other.samples["errors"] = [2, 2, 2]
+    assert "sqnr_db" not in Ranking([best, other]).within_noise(other, best)
+
+
 def test_a_point_that_was_timed_under_load_keeps_its_rank():
     loaded, idle = point(0, 180, 5), point(1, 180, 10)
     loaded.figures.update(float_latency_ms=80, latency_ms=20)

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 import onnx
 import pytest
 
-from ptqflow.workflow.stages.user_stages import overlap
+from ptqflow.workflow.stages.configure import overlap
 
 STAGES = """
   train:

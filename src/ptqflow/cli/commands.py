@@ -2,24 +2,30 @@
 
 import argparse
 import contextlib
+import logging
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from ptqflow.api.inspection import describe_model
 from ptqflow.backends.targets import TARGETS
-from ptqflow.cli import profile, quantize
+from ptqflow.cli import quantize
 from ptqflow.graph.files import locate_model
+from ptqflow.quantizer.profiling.measure import measure_table
+from ptqflow.runtime import host
+from ptqflow.runtime.session import runtime_version
 from ptqflow.utils.console import console
-from ptqflow.workflow.config import build_config
-from ptqflow.workflow.layout import OUTS
-from ptqflow.workflow.params import find_project, read_params
+from ptqflow.utils.errors import ExistsError, InputError
+from ptqflow.workflow.config import build_config, read_params
+from ptqflow.workflow.layout import OUTS, find_project
 from ptqflow.workflow.project.init import init
 from ptqflow.workflow.project.upgrade import upgrade
 from ptqflow.workflow.results import store
-from ptqflow.workflow.sweeps.compare import describe_sweep, write_table
+from ptqflow.workflow.sweeps.compare import describe_sweep, plot_sweep, write_table
 from ptqflow.workflow.sweeps.sweep import Sweep
 from ptqflow.workflow.tracking.publish import sync
+
+log = logging.getLogger(__name__)
 
 MODEL_HELP = "a float .onnx file, or hf://owner/repo/file.onnx"
 DATA_HELP = "calibration data: a folder, table, list or text file, glob, data.yaml, .npy or .npz"
@@ -69,7 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--target", choices=list(TARGETS), default="x86", help="the hardware (default: x86)")
     add("--nodes", action="store_true", help="list every node by name")
 
-    add = command("profile", profile.run, "measure this machine's time table, for quantize.profile")
+    add = command("profile", _profile, "measure this machine's time table, for quantize.profile")
     add("-o", "--output", metavar="FILE", type=Path, required=True, help="the JSON file to write")
     add("--force", action="store_true", help="overwrite FILE")
     add("--target", choices=list(TARGETS), help="the hardware (default: this machine's)")
@@ -79,12 +85,8 @@ def build_parser() -> argparse.ArgumentParser:
     for flag, (_, text) in INIT_FLAGS.items():
         add(f"--{flag}", help=text)
 
-    add = command(
-        "upgrade",
-        _upgrade,
-        "write this release's stage scripts and stage definitions into a project, "
-        "and leave copies of the old ones in kept/",
-    )
+    text = "refresh a project's stage scripts and stage definitions, leaving the old ones in kept/"
+    add = command("upgrade", lambda args: upgrade(find_project(args.folder)), text)
     add("folder", metavar="FOLDER", type=Path, nargs="?", help="the project (default: this one)")
 
     add = command("compare", _compare, "compare a sweep's points, and show how to promote one")
@@ -105,14 +107,7 @@ def _init(args: argparse.Namespace) -> None:
     init(args.folder, {key: value for key, value in settings.items() if value})
 
 
-def _upgrade(args: argparse.Namespace) -> None:
-    upgrade(find_project(args.folder))
-
-
 def _compare(args: argparse.Namespace) -> None:
-    # Importing matplotlib would slow every other command.
-    from ptqflow.workflow.sweeps.plot import plot_sweep
-
     with contextlib.chdir(find_project()):
         sweep = Sweep.find(args.sweep)
         text = describe_sweep(sweep, args.point)
@@ -130,3 +125,23 @@ def _sync(_: argparse.Namespace) -> None:
 def _gc(_: argparse.Namespace) -> None:
     with contextlib.chdir(find_project()):
         print(f"Freed {store.free() / 1e6:.1f} MB.")
+
+
+def _profile(args: argparse.Namespace) -> None:
+    candidates = [TARGETS[args.target]] if args.target else TARGETS.values()
+    target = next((t for t in candidates if t.backend.runtime().is_this_host), None)
+    if target is None:
+        wanted = f"target {args.target}" if args.target else "any target"
+        raise InputError(
+            f"This machine is not the hardware of {wanted}, so its times would mislead.\n"
+            "Profile on a CPU device itself, or write the table by hand (docs/guides/accuracy.md)."
+        )
+    if (path := args.output.expanduser()).is_dir():
+        raise InputError(f"{path} is a folder.\nName a file, such as {path / 'times.json'}.")
+    if path.exists() and not args.force:
+        raise ExistsError(f"{path} exists.\nChoose another name, or overwrite it with --force.")
+    table, median_error = measure_table(target)
+    error = f"{median_error:.0%}"
+    table.save(path, f"{host.cpu_name()}, one thread, ONNX Runtime {runtime_version()}")
+    log.info("Wrote %s. It predicts half of the timed models within %s.", path, error)
+    log.info("Name it in quantize.profile to plan for this machine.")

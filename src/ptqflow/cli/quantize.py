@@ -5,13 +5,11 @@ import logging
 from collections.abc import Container
 from typing import Any
 
-import onnx_ir as ir
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from ptqflow.api.evaluation import Evaluation, check_report_path
 from ptqflow.backends.targets import TARGETS
-from ptqflow.data.loader import Loader
 from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.runtimes import installed_version
@@ -19,7 +17,6 @@ from ptqflow.evaluation.table import format_table
 from ptqflow.export import gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.shapes import with_fixed_shapes
-from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import check_destination, locate_model, save_model
 from ptqflow.quantizer import main as engine
 from ptqflow.runtime.observe import float_runner
@@ -28,7 +25,7 @@ from ptqflow.tasks.metrics import judged_score
 from ptqflow.transforms.normalize import refuse_if_quantized
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import scratch_beside
-from ptqflow.workflow.config import Config, build_config, check_key, nested
+from ptqflow.workflow.config import build_config, check_key, nested
 
 log = logging.getLogger(__name__)
 
@@ -42,18 +39,12 @@ SHORTCUTS = {
 }
 # Flags that set the limits of the accuracy gate.
 LIMITS = {
-    "max-drop": (
-        "export.max_drop",
-        "refuse a model that loses more than this in its task's metric (default: 2)",
-    ),
-    "min-sqnr-db": (
-        "export.min_sqnr_db",
-        "refuse a model with a lower output SQNR, in dB (default: 15, if no labels)",
-    ),
+    "max-drop": ("export.max_drop", "the largest allowed loss in the task's metric (default: 2)"),
+    "min-sqnr-db": ("export.min_sqnr_db", "the lowest allowed SQNR (default: 15, if no labels)"),
 }
-# These sections apply only in a project, except for the limits above and EXPORT_KEYS.
+# These sections apply only in a project, except for EXPORT_KEYS.
 PIPELINE_ONLY = ("export", "tracking")
-EXPORT_KEYS = ("export.max_runtime_gap_db", "export.input_shapes")
+EXPORT_KEYS = ("max_drop", "min_sqnr_db", "max_runtime_gap_db", "input_shapes")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -69,7 +60,12 @@ def run(args: argparse.Namespace) -> None:
     # This raises if a required vendor runtime is missing, so call it before the work.
     installed_version(TARGETS[config.target], config.evaluate)
 
-    loader = _loader(config, original)
+    loader = config.preprocess.loader(original, config.data, float_runner(original))
+    loader.looks_for_labels = not config.preprocess.has_custom_scoring
+    if config.preprocess.named:
+        loader.recipe_origin = "argument"
+    elif loader.is_auto:
+        log.info("Preparing the data as %s says.", config.preprocess.auto.origin)
     listed, facts = choose_entries(config.data, loader)
     task, samples = choose_task(config.task, facts), store_splits(listed, loader)
     calibration, evaluation = samples["calibration"], samples["evaluation"]
@@ -108,36 +104,21 @@ def run(args: argparse.Namespace) -> None:
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
     """The command's arguments, as settings under the dotted keys of params.yaml."""
     flat = {"model.path": args.model, "data.calibration": args.data}
-    flat |= {
-        key: getattr(args, flag) for flag, (key, _) in SHORTCUTS.items() if getattr(args, flag)
-    }
-    limits = {key: getattr(args, flag.replace("-", "_")) for flag, (key, _) in LIMITS.items()}
-    flat |= {key: limit for key, limit in limits.items() if limit is not None}
+    for flag, (key, _) in (SHORTCUTS | LIMITS).items():
+        if (value := getattr(args, flag.replace("-", "_"))) not in (None, ""):
+            flat[key] = value
     for setting in args.set:
         key, equals, text = setting.partition("=")
         check_key(key)
-        applies = key in EXPORT_KEYS or key in limits
+        applies = key.removeprefix("export.") in EXPORT_KEYS
         if not equals or (key.startswith(PIPELINE_ONLY) and not applies):
-            raise InputError(
-                f"-S {setting} does not apply here.\n"
-                "Write KEY=VALUE; the sections export and tracking need a project."
-            )
+            cure = "Write KEY=VALUE; the sections export and tracking need a project."
+            raise InputError(f"-S {setting} does not apply here.\n{cure}")
         try:
             flat[key] = YAML(typ="safe", pure=True).load(text)
         except YAMLError:
             flat[key] = text
     return flat
-
-
-def _loader(config: Config, original: ir.Model) -> Loader:
-    ports, preprocess = fed_ports(original), config.preprocess
-    loader = preprocess.loader(ports, config.data, float_runner(original), original)
-    loader.looks_for_labels = not (config.task.metric or config.task.postprocess)
-    if preprocess.named:
-        loader.recipe_origin = "argument"
-    elif loader.is_auto:
-        log.info("Preparing the data as %s says.", preprocess.auto.origin)
-    return loader
 
 
 def _check_gate(figures: Figures, limits: ExportOptions, explicit: Container[str]) -> None:
@@ -147,7 +128,5 @@ def _check_gate(figures: Figures, limits: ExportOptions, explicit: Container[str
     if "export.min_sqnr_db" in explicit:
         gate.check_floor(figures, limits.min_sqnr_db, "--min-sqnr-db")
     elif limits_drop and not judged_score(figures):
-        raise InputError(
-            "--max-drop needs labels, and the evaluation data has none: nothing was written.\n"
-            "Give labelled data, or --min-sqnr-db."
-        )
+        cause = "--max-drop needs labels, and the evaluation data has none: nothing was written."
+        raise InputError(f"{cause}\nGive labelled data, or --min-sqnr-db.")

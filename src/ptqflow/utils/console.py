@@ -26,9 +26,12 @@ def console() -> Iterator[None]:
     handlers, level, propagate = logger.handlers, logger.level, logger.propagate
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
+    # Make SIGTERM raise SystemExit, so that `finally` blocks remove unfinished files.
+    is_main = threading.current_thread() is threading.main_thread()
+    if traps_sigterm := is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with _unwinding_on_sigterm():
-            yield
+        yield
     except (InputError, OSError, MemoryError) as error:
         if os.environ.get("PTQFLOW_TRACEBACK"):
             raise
@@ -37,34 +40,21 @@ def console() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)  # The shell's convention for a signal.
     finally:
+        if traps_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         logger.handlers, logger.propagate = handlers, propagate
         logger.setLevel(level)
-
-
-@contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Make SIGTERM raise SystemExit, so that `finally` blocks remove unfinished files."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def error_message(error: Exception) -> str:
     """The cause of an error and, where one is known, its cure on a second line."""
     if isinstance(error, MemoryError):
         return "Out of memory.\nUse smaller samples, or a machine with more memory."
-    if isinstance(error, OSError) and not isinstance(error, InputError):
-        full = error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
-        cure = (
-            f"Free space here and in {tempfile.gettempdir()}, which TMPDIR moves"
-            if full
-            else "Check the path and the disk"
-        )
-        return f"{error}.\n{cure}, then run it again. No finished result was changed."
-    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, InputError):
+        return str(error)
+    if not isinstance(error, OSError):
+        return f"{type(error).__name__}: {error}"
+    cure = "Check the path and the disk"
+    if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
+        cure = f"Free space here and in {tempfile.gettempdir()}, which TMPDIR moves"
+    return f"{error}.\n{cure}, then run it again. No finished result was changed."

@@ -1,6 +1,7 @@
-"""Atomic writes of files and folders, and JSON documents that carry a format version."""
+"""Read, write and hash files: atomic writes, versioned JSON documents, and CSV tables."""
 
 import contextlib
+import csv
 import gc
 import hashlib
 import json
@@ -9,7 +10,7 @@ import shutil
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,10 @@ from ptqflow.utils.errors import InputError, brief
 from ptqflow.utils.spool import close_spools
 
 # Raise a version when an older release would misread the file, and add a migration for the old one.
-FORMAT_VERSIONS = {
-    "samples": 1,
-    "statistics": 1,
-    "plan": 3,
-    "manifest": 1,
-    "point": 1,
-    "times": 1,
-}
-
+FORMAT_VERSIONS = {"samples": 1, "statistics": 1, "plan": 3, "manifest": 1, "point": 1, "times": 1}
 PathLike = str | os.PathLike[str]
+# A spreadsheet would evaluate a cell that starts with one of these as a formula.
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @contextlib.contextmanager
@@ -100,12 +95,10 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
     if not isinstance(content, dict) or content.get("format") != f"ptqflow-{kind}":
         raise InputError(f"{path} is not a ptqflow {kind} file.\nRun the stage that writes it.")
     with parsing(path):
-        is_newer = content["format_version"] > FORMAT_VERSIONS[kind]
-    if is_newer:
-        raise InputError(
-            f"{path} is in {kind} format {content['format_version']}, and this release reads up "
-            f"to {FORMAT_VERSIONS[kind]}.\nUpgrade ptqflow."
-        )
+        version, newest = content["format_version"], FORMAT_VERSIONS[kind]
+        if version > newest:
+            cause = f"{path} is in {kind} format {version}, and this release reads up to {newest}."
+            raise InputError(f"{cause}\nUpgrade ptqflow.")
     return content
 
 
@@ -141,3 +134,12 @@ def hash_json(content: object) -> str:
 
 def _damaged(path: Path, error: Exception) -> InputError:
     return InputError(f"{path} cannot be read: {brief(error)}\nRun the stage that writes it again.")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    def as_text(cell: object) -> object:
+        risky = isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS)
+        return f"'{cell}" if risky else cell
+
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([as_text(cell) for cell in row] for row in rows)

@@ -15,11 +15,16 @@ from ptqflow.utils.errors import InputError, brief
 
 def load_function(reference: str) -> Callable[..., Any]:
     """Import the function, wrapped so that its exceptions become InputErrors that name it."""
-    function = getattr(_module_of(reference), reference.rpartition(":")[2], None)
-    if not callable(function):
+    source, _, name = reference.rpartition(":")
+    try:
+        module = import_source(source)[0]
+    except Exception as error:
         raise InputError(
-            f"{reference} names no function.\nWrite file.py:function, and check the name."
-        )
+            f"{reference} cannot be imported: {type(error).__name__}: {brief(error)}\n"
+            "Write file.py:function, with the file's path from the project's folder."
+        ) from error
+    if not callable(function := getattr(module, name, None)):
+        raise InputError(f"{reference} names no function.\nWrite it as file.py:function.")
 
     def guarded(*arguments: Any) -> Any:
         try:
@@ -40,16 +45,6 @@ def import_file(path: Path) -> ModuleType:
     # Compile the text afresh: cached bytecode can miss an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-def _module_of(reference: str) -> ModuleType:
-    try:
-        return import_source(reference.rpartition(":")[0])[0]
-    except Exception as error:
-        raise InputError(
-            f"{reference} cannot be imported: {type(error).__name__}: {brief(error)}\n"
-            "Write file.py:function, with the file's path from the project's folder."
-        ) from error
 
 
 @functools.cache

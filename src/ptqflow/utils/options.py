@@ -4,6 +4,7 @@ Values are taken as people type them: a choice in any letter case, one item for 
 scalar or a Path. Nothing else is coerced, so "no" is not a bool and True is not a number.
 """
 
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -48,10 +49,8 @@ def parse(kind: type[T], values: object, section: str = "") -> T:
     prefix = f"{section}." if section else ""
     hints = typing.get_type_hints(kind, include_extras=True)
     if not isinstance(values, Mapping):
-        raise InputError(
-            f"{section or 'The settings'} must be a section of keys, not {brief(repr(values))}.\n"
-            f"Valid keys: {', '.join(hints)}."
-        )
+        cause = f"{section or 'The settings'} must be a section of keys, not {brief(repr(values))}."
+        raise InputError(f"{cause}\nValid keys: {', '.join(hints)}.")
     fields = {}
     for key, value in values.items():
         if key not in hints:
@@ -63,9 +62,8 @@ def parse(kind: type[T], values: object, section: str = "") -> T:
         try:
             fields[key] = _convert(hint, value)
         except _MismatchError:
-            raise InputError(
-                f"{prefix}{key} cannot be {brief(repr(value))}.\nValid values: {_describe(hint)}."
-            ) from None
+            cause = f"{prefix}{key} cannot be {brief(repr(value))}."
+            raise InputError(f"{cause}\nValid values: {_in_words(hint)}.") from None
     return kind(**fields)
 
 
@@ -95,17 +93,13 @@ def _convert(hint: Any, value: Any) -> Any:
             return number
     elif origin in (typing.Union, types.UnionType):
         for option in arguments:
-            try:
+            with contextlib.suppress(_MismatchError):
                 return _convert(option, value)
-            except _MismatchError:
-                continue
-    elif origin is tuple:
-        if value is not None:
-            items = value if isinstance(value, list | tuple | range | np.ndarray) else [value]
-            return tuple(_convert(arguments[0], item) for item in items)
-    elif origin is dict:
-        if isinstance(value, Mapping):
-            return {_convert(arguments[0], k): _convert(arguments[1], v) for k, v in value.items()}
+    elif origin is tuple and value is not None:
+        items = value if isinstance(value, list | tuple | range | np.ndarray) else [value]
+        return tuple(_convert(arguments[0], item) for item in items)
+    elif origin is dict and isinstance(value, Mapping):
+        return {_convert(arguments[0], k): _convert(arguments[1], v) for k, v in value.items()}
     elif hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)
     elif hint is float and type(value) in (int, float) and math.isfinite(value):
@@ -122,19 +116,18 @@ def _choices(hint: Any) -> Collection[str]:
     return arguments if origin is Literal else ()
 
 
-def _describe(hint: Any) -> str:
-    """The valid values of the type `hint`, in words."""
+def _in_words(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if choices := _choices(hint):
         return ", ".join(choices)
     if origin is Annotated:
         limits = arguments[1]
         upper = f"to {limits.high:.10g}" if math.isfinite(limits.high) else "up"
-        return f"{_describe(arguments[0])} from {limits.low:g} {upper}"
+        return f"{_in_words(arguments[0])} from {limits.low:g} {upper}"
     if origin in (typing.Union, types.UnionType):
-        return " or ".join(map(_describe, arguments))
+        return " or ".join(map(_in_words, arguments))
     if origin is tuple:
-        return f"a list, each item {_describe(arguments[0])}"
+        return f"a list, each item {_in_words(arguments[0])}"
     if origin is dict:
         return "a mapping by name"
     if dataclasses.is_dataclass(hint):

@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 # Text that Hydra reads as a string without quotes.
-UNQUOTED = re.compile(
-    r"(?!(true|false|null|inf|nan)$)[a-z_/][a-z0-9_./-]*", re.IGNORECASE | re.ASCII
-)
+UNQUOTED = re.compile(r"(?ai)(?!(true|false|null|inf|nan)$)[a-z_/][a-z0-9_./-]*")
 
 
 def override_value(value: Any) -> str:

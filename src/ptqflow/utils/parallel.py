@@ -127,8 +127,7 @@ def strip_width(rows: int) -> int:
 def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """`left @ right` for stacks of matrices, split among threads by the rows of `left`."""
     product = np.empty((*left.shape[:-1], right.shape[-1]), np.result_type(left, right))
-    rows = left.shape[-2]
-    width = strip_width(rows)
+    rows, width = left.shape[-2], strip_width(left.shape[-2])
     in_strips(lambda s: np.matmul(left[..., s, :], right, out=product[..., s, :]), rows, width)
     return product
 

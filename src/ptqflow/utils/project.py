@@ -17,9 +17,8 @@ def pipeline_files() -> Path:
 def exit_if_old_script(name: str) -> None:
     """Exit with advice if `name` is a stage script whose imports are about to fail."""
     script = Path(name)
-    if not script.is_file() or script.absolute().parent.name != "stages":
-        return
-    if OLD_IMPORT in script.read_bytes():
+    is_stage = script.is_file() and script.absolute().parent.name == "stages"
+    if is_stage and OLD_IMPORT in script.read_bytes():
         sys.exit(
             f"error: {name} is from an older ptqflow, and imports modules that no longer exist.\n"
             "Run `ptqflow upgrade`. In a script of your own, import only ptqflow.stages."

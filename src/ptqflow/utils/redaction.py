@@ -40,7 +40,7 @@ def redact(text: str) -> str:
 
 def redacted_brief(error: BaseException) -> str:
     """An error on one line. Redacting comes first, since shortening could cut a secret in two."""
-    return brief(Exception(redact(str(error)).strip() or type(error).__name__))
+    return brief(redact(str(error)).strip() or type(error).__name__)
 
 
 @contextlib.contextmanager

@@ -54,9 +54,7 @@ class Spool:
             self._file.seek(slot.offset)
             count = self._file.readinto(array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
         if count != array.nbytes:
-            raise InputError(
-                f"{self._file.name} is cut short.\nRun the stage that writes it again."
-            )
+            raise InputError(f"{self._file.name} is cut short.\nRun the stage that wrote it again.")
         return array
 
     def map(self, slot: Slot) -> np.ndarray:

@@ -15,18 +15,14 @@ PREFIX = "ptqflow-scratch-"
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[Path]:
     """Yield a private folder. A lock file beside it shows other runs that it is in use."""
-    _remove_abandoned()
+    for earlier in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/"):
+        # An OSError means that the folder is still locked, or belongs to another user.
+        with contextlib.suppress(OSError), _removing(earlier):
+            pass
     folder = Path(tempfile.gettempdir(), PREFIX + uuid.uuid4().hex)
     with _removing(folder):
         folder.mkdir(0o700)
         yield folder
-
-
-def _remove_abandoned() -> None:
-    for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/"):
-        # An OSError means that the folder is still locked, or belongs to another user.
-        with contextlib.suppress(OSError), _removing(folder):
-            pass
 
 
 @contextlib.contextmanager

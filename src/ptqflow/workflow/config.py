@@ -1,4 +1,4 @@
-"""The settings of params.yaml as typed, checked dataclasses."""
+"""Read the settings of params.yaml into typed, checked dataclasses."""
 
 import dataclasses
 import functools
@@ -13,6 +13,7 @@ from ptqflow.backends.targets import TARGETS, TargetName
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.feeding.supply import Run
+from ptqflow.data.files.text import read_yaml
 from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.auto import AutoRecipe, auto_recipe, is_auto
 from ptqflow.data.model_config.config import ModelConfig
@@ -20,9 +21,8 @@ from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.evaluation.choose import TaskOptions
 from ptqflow.evaluation.evaluate import EvaluateOptions
 from ptqflow.export.options import ExportOptions
-from ptqflow.graph.feeding import FeedingOptions, with_feeding
+from ptqflow.graph.feeding import FeedingOptions, fed_ports, with_feeding
 from ptqflow.graph.files import load_model
-from ptqflow.graph.signature import Port
 from ptqflow.runtime.session import provider_name
 from ptqflow.tasks.datasets.splits import DataOptions
 from ptqflow.tasks.registry import stated_task
@@ -66,21 +66,10 @@ class PreprocessOptions:
     def recipe(self) -> Recipe:
         return self.named or self.auto.recipe
 
-    def content(self) -> dict[str, Any]:
-        """The part of these options that goes into the cache key."""
-        return {"recipe": dataclasses.asdict(self.recipe), "function": self.function}
-
-    def loader(
-        self,
-        ports: list[Port],
-        data: DataOptions,
-        run: Run | None = None,
-        model: ir.Model | None = None,
-    ) -> Loader:
-        """The loader that turns data files into inputs. Passing `model` saves loading it again."""
+    def loader(self, model: ir.Model, data: DataOptions, run: Run | None = None) -> Loader:
         function = load_function(self.function) if self.function else None
         loader = Loader(
-            ports,
+            fed_ports(model),
             self.named,
             data.normalized,
             data.skip_broken,
@@ -103,8 +92,7 @@ class TrackingOptions:
 class Config:
     model: ModelOptions = field(default_factory=ModelOptions)
     data: DataOptions = field(default_factory=DataOptions)
-    # None means `auto`, unless preprocess.function is set.
-    recipe: str | None = None
+    recipe: str | None = None  # None means `auto`, unless preprocess.function is set.
     preprocess: PreprocessOptions = field(default_factory=PreprocessOptions)
     calibrate: CalibrateOptions = field(default_factory=CalibrateOptions)
     target: TargetName = "x86"
@@ -126,17 +114,12 @@ def check_key(path: str) -> None:
     """Raise unless the dotted `path`, such as quantize.method, names a setting."""
     level: Any = default_values()
     for depth, key in enumerate(parts := path.split(".")):
-        if ".".join(parts[:depth]) in KEYED_BY_TENSOR:
+        parent = ".".join(parts[:depth])
+        if parent in KEYED_BY_TENSOR:
             return
         if not isinstance(level, dict):
-            cure = (
-                "Override its fields under preprocess."
-                if parts[0] == "recipe"
-                else "Set it directly."
-            )
-            raise InputError(
-                f"{path} is not a setting: {'.'.join(parts[:depth])} is one value.\n{cure}"
-            )
+            cure = "Set its fields under preprocess" if parts[0] == "recipe" else "Set it directly"
+            raise InputError(f"{path} is not a setting: {parent} is one value.\n{cure}.")
         if key not in level:
             raise unknown_key(".".join(parts[: depth + 1]), list(level))
         level = level[key]
@@ -149,25 +132,22 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
         raise InputError(f"preprocess cannot be {overrides!r}.\nIt is a section of recipe fields.")
     for key in overrides:
         check_key(f"preprocess.{key}")
-    config = parse(Config, values | {"preprocess": {"function": overrides.get("function")}})
-    fields = {
-        key: value for key, value in overrides.items() if value is not None and key != "function"
-    }
-    named = None
+    fields = {key: value for key, value in overrides.items() if value is not None}
+    config = parse(Config, values | {"preprocess": {"function": fields.pop("function", None)}})
+    function, named = config.preprocess.function, None
     if config.recipe is not None and not is_auto(config.recipe, recipes):
         named = load_recipe(config.recipe, recipes).override(fields, "preprocess")
-    elif config.recipe is None and config.preprocess.function:
+    elif config.recipe is None and function:
         named = Recipe().override(fields, "preprocess")
-    stated_task(named)
+    # Recipe `auto` is read later, but a wrong task among its overrides can be refused now.
+    stated_task(named or parse(Recipe, {"task": fields.get("task")}, "preprocess"))
     for provider in config.calibrate.providers:
         provider_name(provider)
     check_settings(TARGETS[config.target], config.quantize)
     if not config.model.path:
         raise InputError("model.path is not set.\nGive the path of a float .onnx file.")
     has_custom_scoring = bool(config.task.metric or config.task.postprocess)
-    preprocess = PreprocessOptions(
-        config.preprocess.function, named, fields, config.model.path, has_custom_scoring
-    )
+    preprocess = PreprocessOptions(function, named, fields, config.model.path, has_custom_scoring)
     return dataclasses.replace(config, preprocess=preprocess)
 
 
@@ -192,4 +172,22 @@ def nested(flat: dict[str, Any]) -> dict[str, Any]:
         for section in sections:
             level = level.setdefault(section, {})
         level[name] = value
+    return values
+
+
+def read_params(root: Path) -> dict[str, Any]:
+    """The project's settings, with defaults for the keys that its params.yaml lacks."""
+    path = root / "params.yaml"
+    if not isinstance(written := read_yaml(path) or {}, dict):
+        raise InputError(f"{path} holds no keys.\nValid keys: {', '.join(default_values())}.")
+    return with_defaults(written)
+
+
+def with_defaults(written: dict[str, Any]) -> dict[str, Any]:
+    values = default_values()
+    for key, value in written.items():
+        if key not in values:
+            raise unknown_key(str(key), list(values))
+        is_section = isinstance(values[key], dict) and isinstance(value, dict | None)
+        values[key] = values[key] | (value or {}) if is_section else value
     return values

@@ -1,25 +1,56 @@
-"""The folders that hold the stages' results under DVC. dvc.yaml lists the same ones."""
+"""Where a project's files are, and what a process can learn of the DVC command that runs it."""
 
+import os
 from pathlib import Path
-from typing import NamedTuple
 
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import read_json
 
-class Output(NamedTuple):
-    # The parameter of a later stage's `main` that receives the folder.
-    parameter: str
-    folder: str
-
-
-OUTPUTS = {
-    "preprocess": Output("prepared", "build/prepared"),
-    "calibrate": Output("calibrated", "build/calibrated"),
-    "quantize": Output("quantized", "build/quantized"),
-    "evaluate": Output("report", "models/report"),
-    "export": Output("exported", "models/export"),
+# The folder of each stage's result. dvc.yaml lists the same ones.
+OUTS = {
+    "preprocess": Path("build/prepared"),
+    "calibrate": Path("build/calibrated"),
+    "quantize": Path("build/quantized"),
+    "evaluate": Path("models/report"),
+    "export": Path("models/export"),
 }
-STAGES = ("configure", *OUTPUTS)
-OUTS = {name: Path(output.folder) for name, output in OUTPUTS.items()}
+STAGES = ("configure", *OUTS)
 SETTINGS = Path("build/settings.json")
 # The file in each result that records what it was made from, and which files the stage wrote.
 RECORD = "stage.json"
 STALE_NOTE = "STALE.txt"
+
+
+def find_project(folder: Path | None = None) -> Path:
+    """The project that is at `folder`, or by default the one around the working folder."""
+    start = folder.expanduser().absolute() if folder else Path.cwd()
+    for root in [start] if folder else [start, *start.parents]:
+        if (root / "stages/configure.py").is_file():
+            return root
+    cure = "Go to a project's folder, or create a project with `ptqflow init`."
+    raise InputError(f"{start} is not a ptqflow project: it has no stages/configure.py.\n{cure}")
+
+
+def enclosing(folder: Path, marker: str) -> Path | None:
+    """The nearest folder, from `folder` upwards, that holds `marker`."""
+    return next((above for above in (folder, *folder.parents) if (above / marker).exists()), None)
+
+
+def dvc_stage() -> str | None:
+    """The pipeline stage that DVC is running in this process, or None for a run by hand."""
+    name = os.environ.get("DVC_STAGE", "").rpartition(":")[2]
+    return name if name in STAGES else None
+
+
+def dvc_flags(out: Path) -> set[str]:
+    """The words of the DVC command that is writing `out`, which DVC records in its lock file."""
+    lock = (enclosing(Path.cwd(), ".dvc") or Path.cwd()) / ".dvc/tmp/rwlock"
+    writers = read_json(lock).get("write", {}) if lock.is_file() else {}
+    return set(writers.get(str(out.absolute()), {}).get("cmd", "").split())
+
+
+def original_project() -> Path:
+    """The project's lasting folder. `dvc exp run --temp` works in a copy that it then deletes."""
+    repository = enclosing(Path.cwd(), ".dvc") or Path.cwd()
+    root = Path(os.environ.get("DVC_ROOT", repository)).absolute()
+    return root / Path.cwd().relative_to(repository)

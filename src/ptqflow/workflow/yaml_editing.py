@@ -6,9 +6,6 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import RoundTripRepresenter
 
-# Wide enough that no line is ever folded.
-LINE_WIDTH = 2**16
-
 
 class _NullRepresenter(RoundTripRepresenter):
     """Writes None as `null`. Registering that on a subclass leaves other YAML writers alone."""
@@ -28,7 +25,7 @@ def load_editable(text: bytes) -> Any:
 def dump_edited(content: Any, *, indent_lists: bool = False, spell_null: bool = False) -> bytes:
     """dvc.yaml indents its lists, and params.yaml spells `null` out."""
     yaml = YAML()
-    yaml.width = LINE_WIDTH
+    yaml.width = 2**16  # Wide enough that no line is ever folded.
     if indent_lists:
         yaml.indent(mapping=2, sequence=4, offset=2)
     if spell_null:

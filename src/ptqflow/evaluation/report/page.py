@@ -13,8 +13,7 @@ from ptqflow.evaluation.report import advice, faster
 from ptqflow.evaluation.report.findings import Findings
 from ptqflow.evaluation.report.times import Times, summed
 from ptqflow.evaluation.table import footnotes, table_rows
-from ptqflow.utils.files import write_json
-from ptqflow.utils.tables import write_csv
+from ptqflow.utils.files import write_csv, write_json
 
 # The charts end here, since a layer with no quantization upstream has an infinite SQNR.
 MAX_CHART_DB = 60

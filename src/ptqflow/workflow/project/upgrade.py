@@ -21,7 +21,7 @@ def upgrade(root: Path) -> None:
     scripts = (f"stages/{stage}.py" for stage in STAGES)
     contents = {name: (pipeline_files() / name).read_bytes() for name in scripts}
     contents["dvc.yaml"] = _upgraded_pipeline(root / "dvc.yaml")
-    copies, is_changed = new_kept_folder(), False
+    copies = new_kept_folder()
     for name, content in contents.items():
         path = root / name
         if not path.exists():
@@ -33,10 +33,7 @@ def upgrade(root: Path) -> None:
             write_bytes(root / copy, path.read_bytes())
             write_bytes(path, content)
             log.info("Replaced %s. Your copy is %s.", name, copy.as_posix())
-        else:
-            continue
-        is_changed = True
-    if is_changed:
+    if (root / copies).exists():
         log.info("Carry over any edits of your own from the copies, and run `dvc repro`.")
     else:
         log.info("%s is up to date.", root)
@@ -49,54 +46,44 @@ def _upgraded_pipeline(path: Path) -> bytes:
         return template.read_bytes()
     current = read_yaml(path)
     if not isinstance(current, dict) or not isinstance(current.get("stages"), dict):
-        raise InputError(
-            f"{path} has no `stages` section.\nRestore the file, or delete it to get a new one."
-        )
-    edited = load_editable(path.read_bytes())
-    if _merge(edited["stages"], read_yaml(template)["stages"]):
-        return dump_edited(edited, indent_lists=True)
-    return path.read_bytes()
+        raise InputError(f"{path} has no `stages` section.\nRestore it, or delete it to renew it.")
+    edited = load_editable(original := path.read_bytes())
+    _merge(edited["stages"], read_yaml(template)["stages"])
+    return original if edited == load_editable(original) else dump_edited(edited, indent_lists=True)
 
 
-def _merge(current: Any, required: dict[str, Any]) -> bool:
-    """Write what is `required` into the mapping `current`, and return whether that changed it.
+def _merge(current: Any, required: dict[str, Any]) -> None:
+    """Write what is `required` into the mapping `current`.
 
     The user's additions stay: extra `deps`, overrides in a `cmd`, and the `push: false` that keeps
     unencrypted weights private. New entries go first, where they displace no comment.
     """
-    is_changed = False
     for key, value in required.items():
         present = current.get(key)
         if key not in current:
             current.insert(0, key, value)
-            is_changed = True
         elif isinstance(value, dict) and isinstance(present, dict):
-            is_changed |= _merge(present, value)
+            _merge(present, value)
         elif isinstance(value, list) and isinstance(present, list):
-            is_changed |= _merge_list(present, value)
+            _merge_list(present, value)
         elif key == "cmd" and value.removeprefix("python ") in str(present):
             continue  # It runs the stage's script, maybe with another Python.
         elif present != value:
             current[key] = _on_one_line(value)
-            is_changed = True
-    return is_changed
 
 
-def _merge_list(current: Any, required: list[Any]) -> bool:
+def _merge_list(current: Any, required: list[Any]) -> None:
     """Merge a list of DVC's, in which each entry is a name, or a mapping from a name to options."""
-    is_changed = False
     for entry in required:
         name = next(iter(entry)) if isinstance(entry, dict) else entry
         with_options = [other for other in current if isinstance(other, dict) and name in other]
         if with_options and isinstance(entry, dict):
-            is_changed |= _merge(with_options[0], entry)
+            _merge(with_options[0], entry)
         elif not with_options and entry not in current:
             if name in current:
                 current[current.index(name)] = _on_one_line(entry)
             else:
                 current.insert(0, entry)
-            is_changed = True
-    return is_changed
 
 
 def _on_one_line(value: Any) -> Any:

@@ -7,9 +7,8 @@ import dataclasses
 import functools
 import importlib.metadata
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 
@@ -21,22 +20,17 @@ from ptqflow.runtime.session import runtime_version
 from ptqflow.utils.files import hash_json
 from ptqflow.utils.project import PACKAGE
 from ptqflow.workflow.config import Config, flatten
-from ptqflow.workflow.results.inputs import function_names, hash_inputs, hash_inputs_once
+from ptqflow.workflow.results.inputs import (
+    changed_midway,
+    function_names,
+    hash_inputs,
+    hash_inputs_once,
+    hash_once,
+)
 from ptqflow.workflow.results.sources import loaded_sources, reachable_sources
-from ptqflow.workflow.results.watch import changed_midway, hash_once
 
 # The packages whose versions can change a result.
-LIBRARIES = (
-    "ptqflow",
-    "numpy",
-    "scipy",
-    "onnx",
-    "onnx-ir",
-    "pycocotools",
-    "pillow",
-    "tokenizers",
-    "soundfile",
-)
+LIBRARIES = "ptqflow numpy scipy onnx onnx-ir pycocotools pillow tokenizers soundfile".split()
 # How messages name the parts of an identity that are not settings.
 TITLES = {
     "code": "a stage script or the library",
@@ -52,19 +46,9 @@ TITLES = {
 }
 
 
-@dataclass(frozen=True)
-class Identity:
-    config: Config
-    # The settings and hashes, as stored in stage.json.
-    content: dict[str, Any]
+class Identity(NamedTuple):
+    content: dict[str, Any]  # The settings and hashes, as stored in stage.json.
     hashed_files: list[Path]
-
-    def check_for_new_files(self) -> None:
-        """Raise if data files have appeared, which watching the hashed files would not notice."""
-        if "inputs" in self.content:
-            hashes = hash_inputs(self.config.model, self.config.data, self.config.preprocess).hashes
-            if changed := changes(self.content, self.content | {"inputs": hashes}):
-                raise changed_midway(changed)
 
 
 @functools.cache
@@ -79,15 +63,14 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
     values = dataclasses.asdict(config)
     content = {section: values[section] for section in sections}
     if "preprocess" in sections:
-        content["preprocess"] = config.preprocess.content()
+        recipe = dataclasses.asdict(config.preprocess.recipe)
+        content["preprocess"] = {"recipe": recipe, "function": config.preprocess.function}
     functions = list(map(loaded_sources, function_names(config, sections)))
     content["functions"] = hash_json(list(map(_hashes, functions)))
     files = [file for sources in functions for file in sources]
     if "data" in sections:
-        content["inputs"], input_files = hash_inputs_once(
-            config.model, config.data, config.preprocess
-        )
-        files += input_files
+        content["inputs"], inputs = hash_inputs_once(config.model, config.data, config.preprocess)
+        files += inputs
     if "quantize" in sections and (table := config.quantize.profile_path):
         config.quantize.check_profile()
         content["times"] = hash_once(table)
@@ -95,15 +78,22 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
     target = TARGETS[config.target]
     if "evaluate" in sections and (runtime := installed_version(target, config.evaluate)):
         content["runtime"] = runtime
-    if "export" in sections:
-        # Check these now, so that the last stage does not fail after all the work is done.
-        if config.export.context_binary:
-            check_context(target, config.evaluate)
-        if config.export.fold_preprocessing:
-            check_folded_preprocessing(target)
+    # Check these now, so that the last stage does not fail after all the work is done.
+    if "export" in sections and config.export.context_binary:
+        check_context(target, config.evaluate)
+    if "export" in sections and config.export.fold_preprocessing:
+        check_folded_preprocessing(target)
     code = [*_library_files(), *_script_files(script)]
     content |= {"code": hash_json(_hashes(code)), "versions": versions()}
-    return Identity(config, content, [*files, *code])
+    return Identity(content, [*files, *code])
+
+
+def check_for_new_files(config: Config, content: dict[str, Any]) -> None:
+    """Raise if data files have appeared, which watching the hashed files would not notice."""
+    if "inputs" in content:
+        hashes = hash_inputs(config.model, config.data, config.preprocess).hashes
+        if changed := changes(content, content | {"inputs": hashes}):
+            raise changed_midway(changed)
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:

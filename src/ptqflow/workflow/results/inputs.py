@@ -1,4 +1,4 @@
-"""List and hash the input files that the settings name: the model, data, labels and functions."""
+"""Hash the input files that the settings name, and notice if one changes before it is used."""
 
 import functools
 import logging
@@ -11,19 +11,59 @@ from ptqflow.data.facts import DataFacts
 from ptqflow.data.files.folders import list_files
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.paired import PairedFile
-from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import hash_model, locate_model, model_files
 from ptqflow.tasks.datasets.splits import NO_LABELS, DataOptions, choose_entries
-from ptqflow.utils.files import hash_json
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import hash_file, hash_json
 from ptqflow.utils.parallel import ordered_map
 from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
-from ptqflow.workflow.results.watch import HASHED, hash_once
+
+
+class Watch:
+    """Remembers files' states when first added. An edit that was undone counts as a change."""
+
+    def __init__(self, paths: Iterable[Path] = ()) -> None:
+        self._stamps: dict[Path, tuple[int, ...] | None] = {}
+        self.add(paths)
+
+    def add(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            self._stamps.setdefault(path, _stamp(path))
+
+    def check(self, among: Iterable[Path] | None = None) -> None:
+        """Raise if any watched file, or any of `among`, has changed since it was added."""
+        paths = dict.fromkeys(self._stamps if among is None else among)
+        if changed := [path for path in paths if _stamp(path) != self._stamps[path]]:
+            raise changed_midway(changed)
+
+
+# Every file that this process has hashed. Each is hashed once, just as a module is loaded once.
+HASHED = Watch()
+
+
+@functools.cache
+def hash_once(path: Path) -> str:
+    HASHED.add([path])
+    return hash_file(path)
+
+
+def changed_midway(what: Iterable[object]) -> InputError:
+    cause = f"{listing(what, 4)} changed during the run, so this result was not kept."
+    return InputError(f"{cause}\nRun it all again. The stages that had finished are kept.")
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """A file's size and times. ctime is included, since a copy can preserve mtime."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Hashed(NamedTuple):
     hashes: dict[str, str]
-    # The files that were read. Each is watched for changes during the run.
-    files: list[Path]
+    files: list[Path]  # The files that were read. Each is watched for changes during the run.
 
 
 def function_names(config: Config, sections: Iterable[str]) -> list[str]:
@@ -35,28 +75,24 @@ def function_names(config: Config, sections: Iterable[str]) -> list[str]:
 
 
 def data_sources(data: DataOptions) -> list[Path]:
-    return _paths([data.calibration, data.evaluation, data.tuning])
+    names = data.calibration, data.evaluation, data.tuning
+    return [Path(name).expanduser() for name in names if name]
 
 
 def label_sources(data: DataOptions) -> list[Path]:
     labels = data.calibration_labels, data.evaluation_labels, data.tuning_labels
-    return _paths([data.classes, *(name for name in labels if name != NO_LABELS)])
+    names = data.classes, *(name for name in labels if name != NO_LABELS)
+    return [Path(name).expanduser() for name in names if name]
 
 
-def list_inputs(
-    model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions
-) -> tuple[dict[str, list[Entry]], DataFacts, dict[str, Path]]:
-    """Return each split's entries, the facts about the data, and the model's config files.
-
-    Warnings are silenced here, because the preprocess stage gives them.
-    """
-    original = model.load()
-    loader = preprocess.loader(fed_ports(original), data, model=original)
+def list_inputs(config: Config) -> tuple[dict[str, list[Entry]], DataFacts, dict[str, Path]]:
+    """Return each split's entries, the facts about the data, and the model's config files."""
+    loader = config.preprocess.loader(config.model.load(), config.data)
     logger = logging.getLogger("ptqflow")
     level = logger.level
-    logger.setLevel(logging.ERROR)
+    logger.setLevel(logging.ERROR)  # The preprocess stage gives the warnings.
     try:
-        return *choose_entries(data, loader), loader.model_config.files
+        return *choose_entries(config.data, loader), loader.model_config.files
     finally:
         logger.setLevel(level)
 
@@ -75,20 +111,17 @@ def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOp
     for source in label_sources(data):
         files += list_files(source) if source.is_dir() else [source]
     HASHED.add(files)
-    listed, facts, config_files = list_inputs(model, data, preprocess)
+    listed, facts, config_files = list_inputs(Config(model, data, preprocess=preprocess))
     hashes = float_model.hashes | {"classes": hash_json(facts.classes)}
     if config_files:
-        hashes["model_files"] = hash_json(
-            {name: hash_once(file) for name, file in config_files.items()}
-        )
+        hashes["model_files"] = hash_json({n: hash_once(file) for n, file in config_files.items()})
         files += config_files.values()
     for role, entries in listed.items():
         paired = (entry.label.path for entry in entries if isinstance(entry.label, PairedFile))
         data_files = list(dict.fromkeys([*(entry.path for entry in entries), *paired]))
         contents = list(ordered_map(_hash_if_readable, data_files))
-        hashes[role] = hash_json(
-            [contents, [(entry.name, entry.row, _label_as_json(entry.label)) for entry in entries]]
-        )
+        labels = [(entry.name, entry.row, _label_as_json(entry.label)) for entry in entries]
+        hashes[role] = hash_json([contents, labels])
         files += data_files
     return Hashed(hashes, files)
 
@@ -101,10 +134,6 @@ def _label_as_json(label: Any) -> Any:
     if isinstance(label, PairedFile):
         return label.path.name, label.content, label.offset
     return (label.rows, label.relative, label.size) if isinstance(label, Boxes) else label
-
-
-def _paths(names: Iterable[str | None]) -> list[Path]:
-    return [Path(name).expanduser() for name in names if name]
 
 
 def _hash_if_readable(path: Path) -> str | None:

@@ -28,9 +28,8 @@ def exclusive() -> Iterator[None]:
 
 def timed_here(figures: dict[str, Any]) -> bool:
     """Whether `figures` were timed on this kind of machine. Release 0.1.0 stored only the host."""
-    if "machine" in figures:
-        return bool(figures["machine"] == host.kind())
-    return bool(figures["host"] == host.name())
+    key, here = ("machine", host.kind()) if "machine" in figures else ("host", host.name())
+    return bool(figures[key] == here)
 
 
 def _lock() -> ReadWriteLock:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ptqflow.utils.functions import import_source, load_function, search_folders
 from ptqflow.utils.project import PACKAGE
-from ptqflow.workflow.results.watch import HASHED
+from ptqflow.workflow.results.inputs import HASHED
 
 # Functions that import a module by its name, and by its file.
 BY_NAME = frozenset({"import_module", "__import__"})
@@ -19,9 +19,10 @@ BY_FILE = frozenset({"spec_from_file_location", "SourceFileLoader", "run_path", 
 ENVIRONMENT_MARKERS = "pyvenv.cfg", "conda-meta"
 # `sys.path` as it was before any of the user's functions could extend it.
 INITIAL_PATH = tuple(sys.path)
+Paths = Sequence[Path]
 
 
-def source_files(reference: str, added: Sequence[Path] = ()) -> list[Path]:
+def source_files(reference: str, added: Paths = ()) -> list[Path]:
     """A function's file, and the user's modules that it can import. None of them is run."""
     source = reference.rpartition(":")[0]
     roots = search_folders(source)
@@ -39,9 +40,7 @@ def loaded_sources(reference: str) -> list[Path]:
     return sorted({*source_files(reference, added), Path(str(module.__file__)).resolve()})
 
 
-def reachable_sources(
-    files: Sequence[Path], roots: Sequence[Path], added: Sequence[Path] = ()
-) -> list[Path]:
+def reachable_sources(files: Paths, roots: Paths, added: Paths = ()) -> list[Path]:
     """`files`, and the user's modules that they import, directly or not, in any branch.
 
     `added` holds the folders that loading them put on `sys.path`. If an import can be resolved only
@@ -68,7 +67,7 @@ def reachable_sources(
     return sorted(sources)
 
 
-def _user_module_files(name: str, folders: Sequence[Path]) -> list[Path]:
+def _user_module_files(name: str, folders: Paths) -> list[Path]:
     """The files that importing `name` would run, except those of installed packages.
 
     The result must not depend on which other functions this process has loaded. So folders that
@@ -78,11 +77,11 @@ def _user_module_files(name: str, folders: Sequence[Path]) -> list[Path]:
         return []
     for path in (INITIAL_PATH, sys.path):
         if files := list(_module_files(name, [*folders, *map(Path, path)])):
-            return [file for file in files if not _is_installed(file)]
+            return [file for file in files if not any(map(_holds_packages, file.parents))]
     return []
 
 
-def _module_files(name: str, folders: Sequence[Path]) -> Iterator[Path]:
+def _module_files(name: str, folders: Paths) -> Iterator[Path]:
     """The files that importing a dotted name runs: its packages' and its own."""
     first, _, rest = name.partition(".")
     for folder in folders:
@@ -104,53 +103,43 @@ def _imports(tree: ast.AST) -> Iterator[tuple[int, str]]:
         elif isinstance(node, ast.ImportFrom):
             start = f"{node.module}." if node.module else ""
             yield from ((node.level, start + alias.name) for alias in node.names)
-        elif (
-            isinstance(node, ast.Call)
-            and _called_name(node) in BY_NAME
-            and (name := _literal_argument(node))
-        ):
+        elif name := _literal_import(node):
             yield 0, name
 
 
 def _has_dynamic_imports(tree: ast.AST) -> bool:
     """Whether the code imports by a computed name or a path, or a function edits `sys.path`."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call):
-            if _called_name(node) in BY_FILE or (
-                _called_name(node) in BY_NAME and not _literal_argument(node)
-            ):
-                return True
-        elif isinstance(node, ast.FunctionDef) and "sys.path" in ast.unparse(node):
-            return True
-    return False
+    return any(
+        _called_name(node) in BY_FILE
+        or (_called_name(node) in BY_NAME and not _literal_import(node))
+        or (isinstance(node, ast.FunctionDef) and "sys.path" in ast.unparse(node))
+        for node in ast.walk(tree)
+    )
 
 
-def _called_name(call: ast.Call) -> str | None:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+def _called_name(node: ast.AST) -> str | None:
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", None) or getattr(function, "id", None)
 
 
-def _literal_argument(call: ast.Call) -> str | None:
-    """The call's only argument, if that is a string literal."""
-    match call:
-        case ast.Call(args=[ast.Constant(str(name))], keywords=[]):
+def _literal_import(node: ast.AST) -> str | None:
+    """The module's name, if the node is a call such as `import_module("name")`."""
+    match node:
+        case ast.Call(args=[ast.Constant(str(name))], keywords=[]) if _called_name(node) in BY_NAME:
             return name
     return None
 
 
 def _sources_under(root: Path) -> Iterator[Path]:
     for folder, inner, names in os.walk(root):
-        visible = (Path(folder, name) for name in inner if not name.startswith("."))
-        inner[:] = [
-            path.name
-            for path in visible
-            if not _holds_packages(path)
-            and not any((path / n).exists() for n in ENVIRONMENT_MARKERS)
-        ]
+        inner[:] = [name for name in inner if _is_users_folder(Path(folder, name))]
         yield from (Path(folder, name) for name in names if name.endswith(".py"))
 
 
-def _is_installed(file: Path) -> bool:
-    return any(map(_holds_packages, file.parents))
+def _is_users_folder(folder: Path) -> bool:
+    if folder.name.startswith(".") or _holds_packages(folder):
+        return False
+    return not any((folder / marker).exists() for marker in ENVIRONMENT_MARKERS)
 
 
 @functools.cache

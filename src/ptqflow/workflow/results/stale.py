@@ -8,8 +8,7 @@ import hashlib
 import html
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,7 @@ from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import clear_leftovers, read_json, scratch_beside
 from ptqflow.utils.paths import without_paths
 from ptqflow.utils.redaction import redact, redacted_brief
-from ptqflow.workflow.dvc_context import dvc_stage
-from ptqflow.workflow.layout import OUTS, RECORD, STALE_NOTE
+from ptqflow.workflow.layout import OUTS, RECORD, STALE_NOTE, dvc_stage
 from ptqflow.workflow.results.identity import changes
 
 log = logging.getLogger(__name__)
@@ -35,13 +33,6 @@ STYLE = (
 )
 
 
-@dataclass
-class Progress:
-    """How far a stage got before it failed."""
-
-    has_valid_settings: bool = False
-
-
 def is_marked(folder: Path) -> bool:
     if (page := folder / PAGE_NAME).is_file():
         return bool(BANNER.search(page.read_bytes()))
@@ -54,11 +45,9 @@ def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
         clear_leftovers(folder)
         try:
             # The export's record has its paths shortened, so compare both sides in that form.
-            stages = public_settings(read_json(folder / RECORD)["stages"]).items()
+            recorded = public_settings(read_json(folder / RECORD)["stages"])
             current = public_settings(identities)
-            changed = [
-                what for name, recorded in stages for what in changes(recorded, current[name])
-            ]
+            changed = [what for name in recorded for what in changes(recorded[name], current[name])]
         except InputError:
             # Stage configure removes the record of an export that has another password.
             changed = [f"the password or {RECORD}"]
@@ -67,18 +56,17 @@ def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
 
 
 @contextlib.contextmanager
-def marking_failure() -> Iterator[Progress]:
+def marking_failure(has_valid_settings: Callable[[], bool]) -> Iterator[None]:
     """Mark both results if the block fails under DVC. A run by hand leaves DVC's files alone."""
-    progress = Progress()
     try:
-        yield progress
+        yield
     except BaseException as ending:
         # `console` has already turned an error into a SystemExit.
         error = ending.__context__ if isinstance(ending, SystemExit) else ending
         if (stage := dvc_stage()) and isinstance(error, Exception):
             reason = f"Stage {stage} failed: {redact(error_message(error))}"
             # An error about the data may quote a sample, and exports are shared with others.
-            may_quote_data = progress.has_valid_settings and stage != "export"
+            may_quote_data = has_valid_settings() and stage != "export"
             _mark_export(f"Stage {stage} failed." if may_quote_data else without_paths(reason))
             _mark_report(reason, is_refusal=stage == "export")
         raise

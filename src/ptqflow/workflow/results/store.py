@@ -13,11 +13,9 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.baseline import Baseline
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder
-from ptqflow.workflow.dvc_context import dvc_flags, original_project
-from ptqflow.workflow.layout import OUTPUTS, OUTS, RECORD
+from ptqflow.workflow.layout import OUTS, RECORD, dvc_flags, original_project
 from ptqflow.workflow.results import machine, user_files
-from ptqflow.workflow.results.inputs import hash_float_model
-from ptqflow.workflow.results.watch import HASHED
+from ptqflow.workflow.results.inputs import HASHED, hash_float_model
 
 STORE = Path(".ptqflow/store")
 # With these flags, the user asks DVC to compute a result again.
@@ -30,10 +28,7 @@ def key_of(folder: Path) -> str | None:
 
 
 def find_or_build(
-    kind: str,
-    key: str,
-    build: Callable[[Path], None],
-    is_valid: Callable[[Path], bool] = Path.exists,
+    kind: str, key: str, build: Callable[[Path], None], is_valid: Callable[[Path], bool]
 ) -> Path:
     """The folder for `key`. The first process that asks builds it, and the others wait."""
     folder = _folder_for(kind, key)
@@ -52,7 +47,9 @@ def find_for_dvc(stage: str, key: str, upstream: Iterable[str]) -> Path | None:
     # An earlier result that was pulled from another kind of CPU has the same key but other bytes.
     for earlier in upstream:
         stored = project / _folder_for(earlier, key_of(OUTS[earlier]) or "")
-        if stored.is_dir() and not _same_files(stored, OUTS[earlier]):
+        names = user_files.files_in(stored)
+        identical, _, _ = filecmp.cmpfiles(stored, OUTS[earlier], names, shallow=False)
+        if identical != names:
             return None
     folder = project / _folder_for(stage, key)
     return folder if key_of(folder) == key else None
@@ -71,7 +68,7 @@ def baseline(model: Path, prepared: Path, samples: Samples) -> Baseline:
             HASHED.check(hash_float_model(model).files)
 
     key = hash_json([key_of(prepared), samples.fingerprint()])
-    outputs.kept = Samples.open(find_or_build("baseline", key, build) / "outputs")
+    outputs.kept = Samples.open(find_or_build("baseline", key, build, Path.exists) / "outputs")
     return outputs
 
 
@@ -86,7 +83,7 @@ def free() -> int:
     """Empty the store, and return the number of bytes freed."""
     try:
         with contextlib.closing(_lock()) as lock, lock.write_lock(blocking=False):
-            for kind in OUTPUTS:
+            for kind in OUTS:
                 # Skip hidden folders, which are the unfinished results of killed stages.
                 for result in filter(Path.is_dir, STORE.glob(f"{kind}/[!.]*")):
                     user_files.move_out(result, edited_too=True)
@@ -102,12 +99,6 @@ def free() -> int:
 
 def _folder_for(kind: str, key: str) -> Path:
     return STORE / kind / key[:20]
-
-
-def _same_files(folder: Path, other: Path) -> bool:
-    names = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
-    matching, _, _ = filecmp.cmpfiles(folder, other, names, shallow=False)
-    return len(matching) == len(names)
 
 
 def _lock() -> ReadWriteLock:

@@ -35,16 +35,12 @@ def new_kept_folder() -> Path:
 def move_out(folder: Path, edited_too: bool = False) -> None:
     if not (names := users_files(folder, edited_too)):
         return
-    destination = new_kept_folder() / folder.name
+    kept = new_kept_folder() / folder.name
     for name in names:
-        (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(folder / name, destination / name)
-    log.warning(
-        "%s is replaced whole, so your files there were moved to %s: %s.",
-        folder,
-        destination,
-        listing(names),
-    )
+        (kept / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(folder / name, kept / name)
+    moved = listing(names)
+    log.warning("%s is replaced whole, so your files were moved to %s: %s.", folder, kept, moved)
 
 
 def users_files(folder: Path, edited_too: bool = False) -> list[str]:
@@ -58,9 +54,7 @@ def users_files(folder: Path, edited_too: bool = False) -> list[str]:
             written.update(record["files"])
         elif not exported:
             written.update(filter(OLD_RESULT_FILES.fullmatch, files_in(folder)))
-
-    def is_edited(name: str) -> bool:
-        path = folder / name
-        return name in exported and path.is_file() and hash_file(path) != exported[name]
-
-    return [n for n in files_in(folder) if n not in written or (edited_too and is_edited(n))]
+    names = files_in(folder)
+    checked = [n for n in names if edited_too and n in exported and (folder / n).is_file()]
+    edited = {name for name in checked if hash_file(folder / name) != exported[name]}
+    return [name for name in names if name not in written or name in edited]

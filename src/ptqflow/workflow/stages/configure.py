@@ -1,21 +1,32 @@
-"""The first stage: check the settings, and write down what each later stage depends on.
+"""The first stage: check the settings, and write what each later stage depends on, for DVC.
 
-DVC compares that file, build/settings.json, to decide which stages to run.
+It first runs the user's own stages that make the model, data, labels or functions. DVC cannot order
+those by `deps`: a dep cannot be an hf:// address, a glob or null, and a folder is hashed whole.
 """
 
+import fnmatch
+import logging
+import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from ptqflow.data.labels.paired import PairedFile
 from ptqflow.export.bundle import has_another_password
+from ptqflow.graph.files import locate_model, model_files
+from ptqflow.utils.errors import InputError, brief, listing
 from ptqflow.utils.files import write_json
 from ptqflow.workflow.config import Config
-from ptqflow.workflow.dvc_context import dvc_stage
-from ptqflow.workflow.layout import OUTPUTS, OUTS, RECORD, SETTINGS
+from ptqflow.workflow.layout import OUTS, RECORD, SETTINGS, dvc_flags, dvc_stage
 from ptqflow.workflow.results import stale, user_files
+from ptqflow.workflow.results.inputs import data_sources, function_names, label_sources, list_inputs
+from ptqflow.workflow.results.sources import source_files
 from ptqflow.workflow.stages.launch import launch
 from ptqflow.workflow.stages.push_flags import update_push_flags
 from ptqflow.workflow.stages.stage import load_stage
-from ptqflow.workflow.stages.user_stages import run_user_stages
-from ptqflow.workflow.tracking.names import check_names
+from ptqflow.workflow.tracking.payload import check_names
+
+log = logging.getLogger(__name__)
 
 
 def configure(root: Path) -> None:
@@ -34,13 +45,113 @@ def _write_settings(config: Config) -> None:
     config.export.password()  # Raises if the password is needed and missing.
     check_names(config)
     if under_dvc:
-        run_user_stages(config)
-    stages = {name: load_stage(name) for name in OUTPUTS}
+        _run_user_stages(config)
+    stages = {name: load_stage(name) for name in OUTS}
     settings = {name: stage.dvc_key(config) for name, stage in stages.items()}
     if has_another_password(OUTS["export"], config.export):
         # Not even a hash of the password may be stored. Deleting a file makes DVC export again.
         (OUTS["export"] / RECORD).unlink(missing_ok=True)
     if under_dvc:
-        identities = {name: stage.identity(config).content for name, stage in stages.items()}
-        stale.mark_outdated(identities)
+        stale.mark_outdated({name: stages[name].identity(config).content for name in stages})
     write_json(SETTINGS, settings)
+
+
+def _run_user_stages(config: Config) -> None:
+    """Run the user's stages that make an input. DVC unlocks the repository while a stage runs."""
+    from dvc.repo import Repo  # Importing DVC would slow every other stage.
+
+    flags = dvc_flags(SETTINGS)
+    if flags & {"-s", "--single-item", "--downstream"}:
+        return  # These flags ask DVC to skip earlier stages.
+    with Repo() as repo:
+        unordered = _unordered_stages(repo)
+        # Two rounds, since a list file or a model must exist before the files it names are known.
+        for find_inputs in (_named_inputs, _listed_inputs):
+            if not unordered:
+                break
+            forms = os.path.abspath, os.path.realpath  # As written, and with links followed.
+            inputs = {Path(form(path)).parts for path in find_inputs(config) for form in forms}
+            needed = {stage: out for stage in unordered if (out := _needed_out(stage, inputs))}
+            unordered = [stage for stage in unordered if stage not in needed]
+            if needed:
+                _reproduce(repo, needed, flags)
+
+
+def _unordered_stages(repo: Any) -> list[Any]:
+    """The stages that are neither upstream nor downstream of stage configure."""
+    from dvc.repo.graph import get_subgraph_of_nodes
+
+    graph, ordered = repo.index.graph, set()
+    for out in repo.index.outs:
+        if out.fs_path == str(SETTINGS.absolute()):
+            ordered.update(get_subgraph_of_nodes(graph, [out.stage]))
+            ordered.update(get_subgraph_of_nodes(graph, [out.stage], downstream=True))
+    return [stage for stage in graph if stage.cmd and not stage.frozen and stage not in ordered]
+
+
+def _named_inputs(config: Config) -> Iterator[Path]:
+    yield Path(config.model.path).expanduser()
+    yield from (*data_sources(config.data), *label_sources(config.data))
+    if table := config.quantize.profile_path:
+        yield table
+    for name in function_names(config, ("preprocess", "task")):
+        yield from source_files(name)
+
+
+def _listed_inputs(config: Config) -> Iterator[Path]:
+    """The files that the named inputs lead to: external weights, config files, samples, labels."""
+    yield from model_files(locate_model(config.model.path))
+    listed, _, config_files = list_inputs(config)
+    yield from config_files.values()
+    for entries in listed.values():
+        yield from (entry.label.path for entry in entries if isinstance(entry.label, PairedFile))
+        for image in {entry.path for entry in entries}:
+            yield image
+            if config.preprocess.recipe.decoder != "none":
+                # YOLO's label file is beside the image, or in a parallel folder `labels`.
+                yield (boxes := image.absolute().with_suffix(".txt"))
+                yield Path("labels".join(str(boxes).rsplit("images", 1)))
+
+
+def _needed_out(stage: Any, inputs: set[tuple[str, ...]]) -> str | None:
+    """The first of the stage's outputs that overlaps an input, or None."""
+    for out in stage.outs:
+        if any(overlap(parts, Path(out.fs_path).parts) for parts in inputs):
+            return os.path.relpath(Path(out.fs_path))
+    return None
+
+
+def overlap(pattern: tuple[str, ...], path: tuple[str, ...]) -> bool:
+    """Whether either path can lie inside the other. `pattern` may be a glob."""
+    for wanted, part in zip(pattern, path, strict=False):
+        if wanted == "**":
+            break
+        if part != wanted and not fnmatch.fnmatch(part, wanted):
+            return False
+    return True
+
+
+def _reproduce(repo: Any, needed: dict[Any, str], flags: set[str]) -> None:
+    from dvc.exceptions import DvcException
+
+    names, outs = [stage.addressing for stage in needed], listing(needed.values())
+    log.info("First bringing %s up to date, for %s.", listing(names), outs)
+    force, run_cache = bool(flags & {"-f", "--force"}), "--no-run-cache" not in flags
+    fetching = {"pull": "--pull" in flags, "allow_missing": "--allow-missing" in flags}
+    try:
+        repo.scm_context.quiet = True
+        ran = repo.reproduce(names, force=force, run_cache=run_cache, **fetching)
+    except DvcException as error:
+        cause = f"An input could not be made: DVC {error} ({brief(error.__cause__ or error)})."
+        raise InputError(f"{cause}\nFix that stage, and run it all again.") from error
+    # The outer DVC command does not know of this run. It repeats any stage not in its run cache.
+    repeated = [stage for stage in ran if force or not run_cache or not _fits_run_cache(stage)]
+    if again := listing(stage.addressing for stage in repeated if stage.cmd):
+        cure = f"To run it once, list {outs} under the `deps` of stage configure in dvc.yaml."
+        log.warning("DVC may run %s a second time, after the export. %s", again, cure)
+
+
+def _fits_run_cache(stage: Any) -> bool:
+    if not stage.deps or stage.always_changed or any(out.persist for out in stage.outs):
+        return False
+    return all(out.use_cache or out.is_metric or out.is_plot for out in stage.outs)

@@ -21,10 +21,9 @@ from ptqflow.data.files.text import read_yaml
 from ptqflow.utils.console import console
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.overrides import escaped, unescaped
-from ptqflow.workflow.config import Config, build_config, check_key, flatten
-from ptqflow.workflow.params import read_params
+from ptqflow.workflow.config import Config, build_config, check_key, flatten, read_params
 from ptqflow.workflow.results.stale import marking_failure
-from ptqflow.workflow.sweeps.sweep import Folders, Sweep
+from ptqflow.workflow.sweeps.sweep import RunPoint, Sweep
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +31,20 @@ log = logging.getLogger(__name__)
 NOT_SETTINGS = ("-", "hydra", "sweep")
 
 
-def launch(
-    run: Callable[[Config], None], root: Path, run_point: Callable[[Config], Folders] | None = None
-) -> Sweep:
+def launch(run: Callable[[Config], None], root: Path, run_point: RunPoint | None = None) -> Sweep:
     """Call `run` once, or `run_point` for each point of a sweep, in the project folder `root`."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    sweep = Sweep.new(root)
+    sweep, has_valid_settings = Sweep.new(root), False
 
     def job(composed: DictConfig) -> float | None:
         """One run. A Hydra launcher may call this in another process, or on another machine."""
+        nonlocal has_valid_settings
         context = HydraConfig.get()
         values = _values(composed, context.runtime.choices)
         with console(), contextlib.chdir(root):
             if run_point is None or context.mode != RunMode.MULTIRUN:
                 config = build_config(values, root / "conf/recipe")
-                progress.has_valid_settings = True
+                has_valid_settings = True
                 run(config)
                 return None
             if "optuna" in context.sweeper._target_ and not values["data"]["tuning"]:
@@ -54,7 +52,7 @@ def launch(
             overrides: Any = OmegaConf.to_container(context.overrides.task)
             return sweep.run_point(context.job.num, values, overrides, run_point)
 
-    with console(), contextlib.chdir(root), marking_failure() as progress:
+    with console(), contextlib.chdir(root), marking_failure(lambda: has_valid_settings):
         for argument in sys.argv[1:]:
             _check_override(argument)
         sweep_folder = {"hydra": {"sweep": {"dir": str(sweep.folder)}}}
@@ -92,7 +90,5 @@ def _check_override(argument: str) -> None:
         try:
             OmegaConf.create([argument])
         except GrammarParseError:
-            raise InputError(
-                f"Hydra takes the ${{ in {argument} for a reference.\n"
-                "Write it as \\${, with the value in quotes."
-            ) from None
+            cure = "Write it as \\${, with the value in quotes."
+            raise InputError(f"Hydra reads the ${{ in {argument} as a reference.\n{cure}") from None

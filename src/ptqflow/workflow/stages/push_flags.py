@@ -28,10 +28,11 @@ REASON = "Plain weights, held back while export.encrypt is on"
 
 def update_push_flags(config: Config) -> None:
     """Add or remove the flags. A stage can do so: DVC unlocks the repository while one runs."""
-    if not config.export.encrypt and not _has_flags(Path("dvc.yaml")):
+    pipeline = Path("dvc.yaml")
+    has_flags = pipeline.is_file() and REASON in pipeline.read_text("utf-8")
+    if not config.export.encrypt and not has_flags:
         return
-    # Importing DVC would slow every other stage.
-    from dvc.repo import Repo
+    from dvc.repo import Repo  # Importing DVC would slow every other stage.
 
     unencrypted = _unencrypted_weights(config) if config.export.encrypt else []
     held, released = list[str](), list[str]()
@@ -50,10 +51,6 @@ def update_push_flags(config: Config) -> None:
         log.info("export.encrypt is on, so `dvc push` leaves out %s.", listing(held))
     if released:
         log.info("`dvc push` takes %s again.", listing(released))
-
-
-def _has_flags(file: Path) -> bool:
-    return file.is_file() and REASON in file.read_text("utf-8")
 
 
 def _unencrypted_weights(config: Config) -> list[Path]:
@@ -76,12 +73,13 @@ def _set_flag(out: Any, hold: bool) -> bool:
     content = load_editable(file.read_bytes())
     stage = content["stages"].get(out.stage.name, {}) if is_pipeline else content
     entries = stage.get("outs", [])
-    names = [_path_of(entry, is_pipeline) for entry in entries]
+    if is_pipeline:
+        names = [entry if isinstance(entry, str) else str(next(iter(entry))) for entry in entries]
+    else:
+        names = [str(entry["path"]) for entry in entries]
     if out.def_path not in names:
-        raise InputError(
-            f"export.encrypt is set, and `dvc push` would send the plain weights in {out}.\n"
-            f"Give that output `push: false` in {os.path.relpath(file)}."
-        )
+        cause = f"export.encrypt is set, and `dvc push` would send the plain weights in {out}."
+        raise InputError(f"{cause}\nGive that output `push: false` in {os.path.relpath(file)}.")
     index = names.index(out.def_path)
     if isinstance(entries[index], str):
         _expand_entry(entries, index)
@@ -101,12 +99,6 @@ def _set_flag(out: Any, hold: bool) -> bool:
     return True
 
 
-def _path_of(entry: Any, is_pipeline: bool) -> str:
-    if not is_pipeline:
-        return str(entry["path"])
-    return entry if isinstance(entry, str) else str(next(iter(entry)))
-
-
 def _expand_entry(entries: Any, index: int) -> None:
     """Turn `- path` into `- path: {}`, and keep the comment that follows it in place."""
     flags = CommentedMap()
@@ -116,7 +108,6 @@ def _expand_entry(entries: Any, index: int) -> None:
 
 
 def _collapse_entry(entries: Any, index: int) -> None:
-    """Undo `_expand_entry`."""
     ((path, flags),) = entries[index].items()
     entries[index] = path
     if comment := flags.ca.items.get("push"):

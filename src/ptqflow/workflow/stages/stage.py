@@ -1,8 +1,7 @@
 """Run a stage script, which writes to DVC's output folder under DVC, and else to the store.
 
-The parameters of a script's `main` name what it needs: sections of the config, the folders of
-earlier stages, and `out`. It gets only those, and they make up its cache key, so the key covers
-every setting that it can read.
+A script's `main` gets only the sections of the config that it names as parameters, and those make
+up its cache key. So the key covers every setting that the stage can read.
 """
 
 import contextlib
@@ -12,7 +11,6 @@ import logging
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,30 +24,34 @@ from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing
 from ptqflow.utils.functions import import_file
 from ptqflow.utils.project import exit_if_old_script
 from ptqflow.workflow.config import Config
-from ptqflow.workflow.dvc_context import dvc_stage
-from ptqflow.workflow.layout import OUTPUTS, OUTS, RECORD, SETTINGS
+from ptqflow.workflow.layout import OUTS, RECORD, SETTINGS, dvc_stage
 from ptqflow.workflow.results import machine, stale, store, user_files
-from ptqflow.workflow.results.identity import Identity, changes, stage_identity
-from ptqflow.workflow.results.inputs import hash_float_model
-from ptqflow.workflow.results.watch import HASHED, Watch, changed_midway
+from ptqflow.workflow.results.identity import Identity, changes, check_for_new_files, stage_identity
+from ptqflow.workflow.results.inputs import HASHED, Watch, changed_midway, hash_float_model
 from ptqflow.workflow.stages.launch import launch, without_overrides
 from ptqflow.workflow.stages.push_flags import update_push_flags
 from ptqflow.workflow.sweeps.compare import describe_sweep
 from ptqflow.workflow.sweeps.sweep import Folders, Sweep
-from ptqflow.workflow.tracking.names import check_names
+from ptqflow.workflow.tracking.payload import check_names
 from ptqflow.workflow.tracking.publish import publish, publish_sweep
 from ptqflow.workflow.tracking.tracker import RUN_AGAIN, SYNC_AGAIN
 
 log = logging.getLogger(__name__)
 
+# The content of stage.json: the identities of a stage and of all earlier ones, and their hash.
+Record = dict[str, Any]
+# The parameter through which a later stage gets each folder. `export` would clash with the section.
+PARAMETERS = {name: folder.name for name, folder in OUTS.items()} | {"export": "exported"}
 
-@dataclass(frozen=True)
+
 class Stage:
     """A script's `main` function, wrapped with settings, caching and tracking."""
 
-    name: str
-    work: Callable[..., None]
-    script: Path
+    def __init__(self, name: str, work: Callable[..., None], script: Path) -> None:
+        self.name, self.work, self.script = name, work, script
+        self._parameters = list(inspect.signature(work).parameters)
+        # The earlier stages whose folders this stage reads.
+        self.upstream = [earlier for earlier in OUTS if PARAMETERS[earlier] in self._parameters]
 
     def __call__(self) -> None:
         root = self.script.parent.parent
@@ -60,11 +62,6 @@ class Stage:
         with console(), contextlib.chdir(root), store.in_use():
             _report_sweep(launch(run, root, run_point))
 
-    @property
-    def upstream(self) -> list[str]:
-        """The earlier stages whose folders this stage reads."""
-        return [name for name, output in OUTPUTS.items() if output.parameter in self._parameters]
-
     def identity(self, config: Config) -> Identity:
         sections = [name for name in self._parameters if hasattr(config, name)]
         return stage_identity(config, sections, self.script)
@@ -73,10 +70,6 @@ class Stage:
         """What DVC compares. It includes tracking, so that a new MLflow experiment gets its run."""
         tracking = {"tracking": vars(config.tracking)} if self.name == "evaluate" else {}
         return self.identity(config).content | tracking
-
-    @property
-    def _parameters(self) -> list[str]:
-        return list(inspect.signature(self.work).parameters)
 
     def run(self, config: Config) -> None:
         """Run the stage once, under DVC or by hand, and then print and log its result."""
@@ -101,13 +94,9 @@ class Stage:
         if self.name == "export" or not under_dvc:
             log.info("The result of %s is in %s.", self.name, folders[self.name])
 
-    def _copy_from_store(self, config: Config, record: dict[str, Any]) -> bool:
+    def _copy_from_store(self, config: Config, record: Record) -> bool:
         stored = store.find_for_dvc(self.name, record["key"], self.upstream)
-        if (
-            not stored
-            or has_another_password(stored, config.export)
-            or _was_timed_elsewhere(stored)
-        ):
+        if not stored or has_another_password(stored, config.export) or _timed_elsewhere(stored):
             return False
         with _replacing_result(OUTS[self.name]) as out:
             shutil.copytree(stored, out, copy_function=shutil.copyfile, dirs_exist_ok=True)
@@ -124,10 +113,8 @@ class Stage:
         if changed and sys.argv[1:]:
             changed = changes(written, self.dvc_key(without_overrides()))
         if changed:
-            raise InputError(
-                f"Changed since stage configure ran: {listing(changed, 4)}.\n"
-                "Run `dvc repro` again, from the start. The stages that had finished are kept."
-            )
+            cure = "Run `dvc repro` again, from the start. The stages that had finished are kept."
+            raise InputError(f"Changed since stage configure ran: {listing(changed, 4)}.\n{cure}")
 
     def find_or_build(self, config: Config, folders: Folders) -> Folders:
         """Find or build this stage's result, and those before it, without touching DVC's outs."""
@@ -144,39 +131,29 @@ class Stage:
 
         build = functools.partial(self._build, config, folders, record)
         folders[self.name] = out = OUTS[self.name]
-        if not is_current(out) or _was_timed_elsewhere(out) or stale.is_marked(out):
+        if not is_current(out) or _timed_elsewhere(out) or stale.is_marked(out):
             folders[self.name] = store.find_or_build(self.name, record["key"], build, is_current)
         return folders
 
-    def _record(self, config: Config, folders: Folders) -> dict[str, Any]:
-        """The content of stage.json: the identities of this and all earlier stages, and the key."""
+    def _record(self, config: Config, folders: Folders) -> Record:
         chain: dict[str, Any] = {}
         for name in self.upstream:
             earlier = read_json(folders[name] / RECORD)["stages"]
             # A `dvc repro` that runs during a sweep can replace a result that the sweep is using.
             differs = any(chain[stage] != earlier[stage] for stage in chain.keys() & earlier.keys())
             if differs and not dvc_stage():
-                raise InputError(
-                    f"{folders[name]} was not made from the results before it.\n"
-                    "Run it all again, from the start."
-                )
+                cause = f"{folders[name]} was not made from the results before it."
+                raise InputError(f"{cause}\nRun it all again, from the start.")
             chain |= earlier
         chain[self.name] = self.identity(config).content
         return {"key": hash_json(chain), "stages": chain}
 
-    def _build(
-        self, config: Config, folders: Folders, record: dict[str, Any], destination: Path
-    ) -> None:
-        available: dict[str, Any] = {
-            OUTPUTS[name].parameter: folder for name, folder in folders.items()
-        }
+    def _build(self, config: Config, folders: Folders, record: Record, destination: Path) -> None:
+        available: dict[str, Any] = {PARAMETERS[name]: folder for name, folder in folders.items()}
         # The evaluate step takes the lock itself, since its timing needs it exclusively.
         lock = contextlib.nullcontext() if self.name == "evaluate" else machine.shared()
-        with (
-            lock,
-            _replacing_result(destination) as out,
-            self._inputs_unchanged(config, folders, record),
-        ):
+        unchanged = self._inputs_unchanged(config, folders, record)
+        with lock, _replacing_result(destination) as out, unchanged:
             write_json(out / RECORD, record)
             available |= vars(config) | {"out": out}
             self.work(**{name: available[name] for name in self._parameters})
@@ -185,9 +162,7 @@ class Stage:
             write_json(out / RECORD, record | {"stages": stages, "files": user_files.files_in(out)})
 
     @contextlib.contextmanager
-    def _inputs_unchanged(
-        self, config: Config, folders: Folders, record: dict[str, Any]
-    ) -> Iterator[None]:
+    def _inputs_unchanged(self, config: Config, folders: Folders, record: Record) -> Iterator[None]:
         """Raise if any input differs from `record`, at the start of the block or during it."""
         paths = (path for name in self.upstream for path in folders[name].rglob("*"))
         earlier = Watch(filter(Path.is_file, paths))
@@ -206,7 +181,7 @@ class Stage:
             # Check after a failure too, since a file that was being edited may be its real cause.
             earlier.check()
             HASHED.check([*identity.hashed_files, *model_files])
-        identity.check_for_new_files()
+        check_for_new_files(config, identity.content)
         if dvc_stage() == self.name:
             self._check_dvc_key(config)
 
@@ -244,7 +219,7 @@ def _replacing_result(folder: Path) -> Iterator[Path]:
         user_files.move_out(folder, edited_too=True)
 
 
-def _was_timed_elsewhere(folder: Path) -> bool:
+def _timed_elsewhere(folder: Path) -> bool:
     """Whether a report was timed on another kind of machine, so a sweep cannot rank its time."""
     metrics = folder / "metrics.json"
     return metrics.is_file() and not machine.timed_here(read_json(metrics))

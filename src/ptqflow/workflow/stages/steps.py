@@ -1,6 +1,7 @@
 """The work of each stage. Users' scripts call these, so a new parameter needs a default."""
 
 from pathlib import Path
+from typing import Any
 
 from ptqflow.backends.targets import TARGETS
 from ptqflow.calibration import collect
@@ -24,20 +25,21 @@ from ptqflow.evaluation.report.times import measure_times
 from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
-from ptqflow.graph.feeding import fed_ports
-from ptqflow.graph.files import load_model, locate_model, save_model
+from ptqflow.graph.files import hash_model, load_model, locate_model, save_model
 from ptqflow.quantizer import main as engine
 from ptqflow.runtime.observe import float_runner
 from ptqflow.tasks.datasets.splits import DataOptions, choose_entries, open_tuning, store_splits
+from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import read_json, write_json
 from ptqflow.utils.options import parse
-from ptqflow.workflow.config import ModelOptions, PreprocessOptions, nested
+from ptqflow.workflow.config import ModelOptions, PreprocessOptions, flatten, nested
 from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.results import machine
 from ptqflow.workflow.results.store import baseline
-from ptqflow.workflow.stages.provenance import provenance
 
 PINNED = "pinned.onnx"
+# The parts of a stage's identity that are not settings.
+NOT_PARAMETERS = ("inputs", "functions", "times", "runtime", "code", "versions")
 
 
 def preprocess(
@@ -45,7 +47,7 @@ def preprocess(
 ) -> None:
     """Decode, resize and split the data, and normalize the float model's graph."""
     original = model.load()
-    loader = preprocess.loader(fed_ports(original), data, float_runner(original), original)
+    loader = preprocess.loader(original, data, float_runner(original))
     listed, facts = choose_entries(data, loader)
     samples = store_splits(listed, loader, out)
     save_model(engine.prepare(original, samples["calibration"]), out / "model.onnx")
@@ -92,7 +94,7 @@ def evaluate(
 ) -> None:
     """Score and time the quantized model against the user's float model."""
     models = _float_model(model, prepared), quantized / "model.onnx"
-    origin = provenance(out / RECORD, locate_model(model.path), models[1])
+    origin = _provenance(out / RECORD, locate_model(model.path), models[1])
     summary = read_json(quantized / "summary.json")
     facts = DataFacts.load(prepared).with_pooling(ModelConfig(model.path))
     samples = Samples.open(prepared / "evaluation")
@@ -142,8 +144,22 @@ def export(
         measured = tensorrt.with_ranges(Calibration.load(calibrated), quantize)
         tensorrt.write_tables(out / "tensorrt", measured, export.tensorrt_version)
     if export.horizon:
-        original = _float_model(model, prepared)
-        horizon.write_horizon(
-            out / "horizon", original, samples, facts.recipe, export.horizon_march
-        )
+        original, march = _float_model(model, prepared), export.horizon_march
+        horizon.write_horizon(out / "horizon", original, samples, facts.recipe, march)
     bundle.write_description(out, facts, export, evaluation)
+
+
+def _provenance(record: Path, original: Path, quantized: Path) -> dict[str, Any]:
+    """The hashes, settings and versions of all stages so far, read from a stage.json."""
+    stages = read_json(record)["stages"]
+    inputs = stages["preprocess"]["inputs"]
+    if hash_model(original) != inputs["model"]:
+        raise InputError(f"{original} has changed since it was calibrated.\nRun all stages again.")
+    sections: dict[str, Any] = {}
+    for identity in stages.values():
+        sections |= {key: value for key, value in identity.items() if key not in NOT_PARAMETERS}
+    hashes = {"float_model" if key == "model" else key: value for key, value in inputs.items()}
+    hashes["quantized_model"] = hash_model(quantized)
+    flat = flatten(sections).items()
+    parameters = {key.replace("preprocess.recipe.", "preprocess."): value for key, value in flat}
+    return {"hashes": hashes, "parameters": parameters, "versions": stages["quantize"]["versions"]}

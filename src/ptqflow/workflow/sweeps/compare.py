@@ -1,4 +1,4 @@
-"""Show a sweep as a table, with the command that makes one of its points the project's result."""
+"""Show a sweep as a table and a plot, with the command that promotes one of its points."""
 
 import json
 from pathlib import Path
@@ -7,11 +7,10 @@ from typing import Any
 from ptqflow.data.files.text import read_yaml
 from ptqflow.tasks.metrics import judged_score
 from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import write_csv
 from ptqflow.utils.overrides import experiment_command
-from ptqflow.utils.tables import aligned, write_csv
-from ptqflow.workflow.config import flatten
-from ptqflow.workflow.params import read_params, with_defaults
-from ptqflow.workflow.sweeps.ranking import Ranking
+from ptqflow.workflow.config import flatten, read_params, with_defaults
+from ptqflow.workflow.sweeps.ranking import SQNR, Ranking
 from ptqflow.workflow.sweeps.sweep import Point, Sweep, differences, point_name
 
 TITLES = {
@@ -20,32 +19,32 @@ TITLES = {
     "speedup": "Speed-up",
     "size_mb": "Size (MB)",
 }
+# With more points than the legend has room for, it names only the Pareto front.
+MAX_NAMED = 24
 
 
 def describe_sweep(sweep: Sweep, chosen: int | None = None) -> str:
     """`chosen` is the point to promote. By default it is the most accurate on the Pareto front."""
     points = sweep.points()
-    keys, ranking = differences(points), Ranking([point for point in points if point.figures])
+    keys, ranking = differences(points), Ranking(points)
     best = max(ranking.front() or ranking.points, key=ranking.accuracy)
     if chosen is not None:
         numbered = {point.number: point for point in ranking.points}
         if chosen not in numbered:
-            raise InputError(
-                f"Point {chosen} has no result.\nValid values: {listing(numbered, 50)}."
-            )
+            raise InputError(f"Point {chosen} has no result.\nChoose from {listing(numbered, 50)}.")
         best = numbered[chosen]
     lines = [
-        f"Sweep {sweep.folder.name}",
-        aligned(_rows(ranking, best, keys)),
-        "",
-        *_legend(ranking, best),
+        f"Sweep {sweep.folder.name}\n{_aligned(_rows(ranking, best, keys))}\n",
+        "* The Pareto front of accuracy, latency and size, among points timed on this kind of CPU.",
+        f"~ Within the noise of point {best.number}: by a paired 95% interval, or for latency "
+        f"within {ranking.latency_noise:.0%}.",
+        "  Each latency is the float model's, divided by the point's measured speed-up.",
     ]
-    for point in points:
-        if point.error:
-            lines.append(f"Point {point.number} ({point_name(point, keys)}) failed: {point.error}")
-    return "\n".join(
-        [*lines, "", f"To promote point {best.number}:", f"  {promotion_command(best)}"]
-    )
+    if ranking.metric.judges and not (best.samples["hits"] or best.samples.get("draws")):
+        lines.append(f"  {ranking.metric.title} has no interval: let the SQNR settle near ties.")
+    failed = (point for point in points if point.error)
+    lines += [f"Point {p.number} ({point_name(p, keys)}) failed: {p.error}" for p in failed]
+    return "\n".join([*lines, f"\nTo promote point {best.number}:\n  {promotion_command(best)}"])
 
 
 def _rows(ranking: Ranking, best: Point, keys: list[str]) -> list[list[str]]:
@@ -69,39 +68,18 @@ def _rows(ranking: Ranking, best: Point, keys: list[str]) -> list[list[str]]:
     return rows
 
 
-def _legend(ranking: Ranking, best: Point) -> list[str]:
-    lines = [
-        "* The Pareto front of accuracy, latency and size, among points timed on this kind of CPU.",
-        f"~ Within the noise of point {best.number}: by a paired 95% interval, or for latency "
-        f"within {ranking.latency_noise:.0%}.",
-        "  Each latency is the float model's, divided by the point's measured speed-up.",
-    ]
-    if ranking.metric.judges and not (best.samples["hits"] or best.samples.get("draws")):
-        lines.append(f"  {ranking.metric.title} has no interval: let the SQNR settle near ties.")
-    return lines
-
-
 def write_table(sweep: Sweep, path: Path) -> None:
     points = sweep.points()
-    keys, front = differences(points), Ranking([p for p in points if p.figures]).front()
+    keys, front = differences(points), Ranking(points).front()
     judged = (score.metric.key for p in points if (score := judged_score(p.figures)))
-    columns = [
-        key
-        for key in dict.fromkeys([*judged, *TITLES, "host"])
-        if any(key in point.figures for point in points)
-    ]
-    rows: list[list[Any]] = [
-        ["point", *keys, *columns, "pareto", "model_sha256", "error", "promote"]
-    ]
+    wanted = dict.fromkeys([*judged, *TITLES, "host"])
+    columns = [key for key in wanted if any(key in point.figures for point in points)]
+    header = ["point", *keys, *columns, "pareto", "model_sha256", "error", "promote"]
+    rows: list[list[Any]] = [header]
     for point in points:
         settings, figures = map(flatten(point.values).get, keys), map(point.figures.get, columns)
-        rest = (
-            point in front,
-            point.hashes.get("quantized_model"),
-            point.error,
-            promotion_command(point),
-        )
-        rows.append([point.number, *settings, *figures, *rest])
+        outcome = point in front, point.hashes.get("quantized_model"), point.error
+        rows.append([point.number, *settings, *figures, *outcome, promotion_command(point)])
     write_csv(path, rows)
 
 
@@ -109,15 +87,18 @@ def promotion_command(point: Point) -> str:
     """The `dvc exp run` that turns the current params.yaml into the point's settings."""
     # A setting that the point's record lacks was added later, and takes its default.
     # The round trip through JSON turns tuples into lists, as they are in the record.
-    current, wanted = (
-        flatten(json.loads(json.dumps(values)))
-        for values in (read_params(Path()), with_defaults(point.values))
-    )
+    both = json.dumps([read_params(Path()), with_defaults(point.values)])
+    current, wanted = map(flatten, json.loads(both))
     written = flatten(read_yaml(Path("params.yaml")) or {})
     # When DVC sets any value it resolves every ${...} in the file, so set those again, escaped.
     changes = {k: v for k, v in wanted.items() if v != current.get(k) or "${" in str(v)}
     # The prefix ++ lets DVC add a key that the file lacks.
     return experiment_command({k if k in written else f"++{k}": v for k, v in changes.items()})
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _cell(value: float | None, style: str) -> str:
@@ -130,3 +111,28 @@ def _timing_note(point: Point, ranking: Ranking) -> str:
     if point.figures["latency_is_host_only"]:
         return "not the target's time"
     return "noisy timing" if point.figures.get("latency_is_noisy") else ""
+
+
+def plot_sweep(sweep: Sweep, path: Path) -> None:
+    """Plot the points that were timed on this kind of machine."""
+    from matplotlib.figure import Figure  # Importing this would slow every other command.
+
+    keys, ranking = differences(sweep.points()), Ranking(sweep.points())
+    metrics, front = list(dict.fromkeys([ranking.metric, SQNR])), ranking.front()
+    figure = Figure(figsize=(4.5 * len(metrics) + 3, 4.5), layout="constrained")
+    widths = [4.5] * len(metrics) + [0.1]
+    *panels, legend_panel = figure.subplots(1, len(widths), width_ratios=widths)
+    for panel, metric in zip(panels, metrics, strict=True):
+        panel.set(xlabel=TITLES["latency_ms"], ylabel=metric.heading)
+        for point in ranking.local:
+            xy = ranking.latency(point), point.figures[metric.key]
+            panel.scatter(*xy, color="tab:blue" if point in front else "silver")
+            panel.annotate(str(point.number), xy, (4, 3), textcoords="offset points", fontsize=8)
+        for score in {point.figures.get(f"float_{metric.key}") for point in ranking.local} - {None}:
+            panel.axhline(score, color="black", linestyle=":", linewidth=1)
+    shown = ranking.local if len(ranking.local) <= MAX_NAMED else front
+    names = [f"{point.number}: {point_name(point, keys)}"[:70] for point in shown]
+    legend_panel.axis("off")
+    legend = "\n".join(["Blue: the Pareto front. Dotted: float.", "", *names])
+    legend_panel.text(0, 1, legend, va="top", fontsize=8, parse_math=False)
+    figure.savefig(path, dpi=110)

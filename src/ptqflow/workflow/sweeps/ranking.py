@@ -1,14 +1,14 @@
 """Find the Pareto front of a sweep's points, and tell which differences are noise."""
 
-import functools
-import math
 import statistics
-from dataclasses import dataclass
+import warnings
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
+import scipy
 
-from ptqflow.tasks.intervals import Z_95, paired_interval
+from ptqflow.tasks.intervals import paired_interval
 from ptqflow.tasks.metrics import Metric, judged_score
 from ptqflow.workflow.results.machine import timed_here
 from ptqflow.workflow.sweeps.sweep import Point
@@ -20,50 +20,35 @@ MIN_SIZE_STEP = 0.01
 SQNR = Metric("sqnr_db", "SQNR", "dB", "dB")
 
 
-@dataclass(frozen=True)
 class Ranking:
-    """Compares the points of a sweep that were evaluated."""
-
-    points: list[Point]
-
-    @functools.cached_property
-    def metric(self) -> Metric:
-        """The task's metric if all points share one, and otherwise the SQNR."""
+    def __init__(self, points: list[Point]) -> None:
+        self.points = [point for point in points if point.figures]  # The evaluated ones.
+        # Only the times from this kind of machine can be compared.
+        self.local = [point for point in self.points if timed_here(point.figures)]
+        # Rank by the task's metric if all points share one, and otherwise by the SQNR.
         metrics = {(score := judged_score(point.figures)) and score.metric for point in self.points}
-        return (metrics.pop() if len(metrics) == 1 else None) or SQNR
-
-    @functools.cached_property
-    def local(self) -> list[Point]:
-        """The points timed on this kind of machine, whose times can be compared."""
-        return [point for point in self.points if timed_here(point.figures)]
+        self.metric = (metrics.pop() if len(metrics) == 1 else None) or SQNR
+        self._float_times: dict[object, list[float]] = defaultdict(list)
+        for point in self.local:
+            self._float_times[_timing_setup(point)].append(point.figures["float_latency_ms"])
 
     @property
     def latency_noise(self) -> float:
         """The widest confidence interval of any speed-up, as a fraction of that speed-up."""
-        widths = (
-            (figures["speedup_high"] - figures["speedup_low"]) / figures["speedup"]
-            for figures in (point.figures for point in self.local)
-            if "speedup_low" in figures
-        )
+        timings = (point.figures for point in self.local if "speedup_low" in point.figures)
+        widths = ((t["speedup_high"] - t["speedup_low"]) / t["speedup"] for t in timings)
         return float(max([MIN_LATENCY_NOISE, *widths]))
 
     def latency(self, point: Point) -> float:
         """The float latency over the point's speed-up. Raw times vary with the machine's load."""
         if point not in self.local:
             return float(point.figures["latency_ms"])
-        return self._float_latencies[_timing_setup(point)] / float(point.figures["speedup"])
+        return self.float_latency(point) / float(point.figures["speedup"])
 
     def float_latency(self, point: Point) -> float:
         if point not in self.local:
             return float(point.figures["float_latency_ms"])
-        return self._float_latencies[_timing_setup(point)]
-
-    @functools.cached_property
-    def _float_latencies(self) -> dict[object, float]:
-        times: dict[object, list[float]] = {}
-        for point in self.local:
-            times.setdefault(_timing_setup(point), []).append(point.figures["float_latency_ms"])
-        return {key: statistics.median_low(group) for key, group in times.items()}
+        return statistics.median_low(self._float_times[_timing_setup(point)])
 
     def accuracy(self, point: Point) -> tuple[float, float]:
         """A sort key, where higher is better: the task's metric, and then the SQNR."""
@@ -91,11 +76,11 @@ class Ranking:
     def within_noise(self, point: Point, best: Point) -> list[str]:
         """The keys of the figures in which `point` does not differ significantly from `best`."""
         keys = []
-        if point.hashes["evaluation"] == best.hashes["evaluation"]:
-            if _metric_is_tied(point.samples, best.samples):
-                keys.append(self.metric.key)
-            if point.baseline_id == best.baseline_id and _sqnr_is_tied(point.samples, best.samples):
-                keys.append("sqnr_db")
+        same_data = point.hashes["evaluation"] == best.hashes["evaluation"]
+        if same_data and _metric_is_tied(point.samples, best.samples):
+            keys.append(self.metric.key)
+        if point.baseline_id == best.baseline_id and _sqnr_is_tied(point.samples, best.samples):
+            keys.append("sqnr_db")
         if point in self.local and best in self.local:
             fast, slow = sorted(map(self.latency, (point, best)))
             if slow / fast - 1 <= self.latency_noise:
@@ -120,12 +105,13 @@ def _metric_is_tied(a: dict[str, Any], b: dict[str, Any]) -> bool:
 
 
 def _sqnr_is_tied(a: dict[str, Any], b: dict[str, Any]) -> bool:
-    """Whether the paired 95% interval of the difference in the samples' errors contains zero."""
+    """Whether a paired t-test of the samples' errors finds no difference at the 5% level."""
     errors = a["errors"], b["errors"]
     if not len(errors[0]) == len(errors[1]) > 1:
         return False
-    gaps = np.subtract(*errors) / (np.max(errors) or 1)
-    return bool(abs(gaps.mean()) <= Z_95 * gaps.std(ddof=1) / math.sqrt(len(gaps)))
+    scaled = np.divide(errors, np.max(errors) or 1)  # The squares of huge errors would overflow.
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns if the difference is constant.
+        return bool(np.array_equal(*scaled) or scipy.stats.ttest_rel(*scaled).pvalue >= 0.05)
 
 
 def _timing_setup(point: Point) -> object:

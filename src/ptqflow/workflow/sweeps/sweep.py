@@ -20,18 +20,16 @@ from ptqflow.workflow.results.store import key_of
 log = logging.getLogger(__name__)
 
 SWEEPS = Path(".ptqflow/sweeps")
-
 # Each stage's result folder, by the stage's name.
 Folders = dict[str, Path]
+RunPoint = Callable[[Config], Folders]
 
 
 @dataclass(frozen=True)
 class Point:
     number: int
-    # All the settings.
-    values: dict[str, Any]
-    # The settings that the command line gave.
-    overrides: list[str]
+    values: dict[str, Any]  # All the settings.
+    overrides: list[str]  # The settings that the command line gave.
     error: str | None = None
     folders: dict[str, str] = field(default_factory=dict)
     # The remaining fields are filled in only if the point was evaluated.
@@ -76,11 +74,8 @@ class Sweep:
         matching = [sweep for sweep in known if sweep.folder.name.startswith(Path(name or "").name)]
         if not matching:
             names = listing(sweep.folder.name for sweep in reversed(known))
-            cure = (
-                f"There are: {names}."
-                if known
-                else "Try `python stages/evaluate.py sweep=methods`."
-            )
+            example = "Try `python stages/evaluate.py sweep=methods`."
+            cure = f"There are: {names}." if known else example
             raise InputError(f"There is no sweep {name or 'yet'}.\n{cure}")
         return matching[-1]
 
@@ -90,11 +85,7 @@ class Sweep:
         return sorted(points, key=lambda point: point.number)
 
     def run_point(
-        self,
-        number: int,
-        values: dict[str, Any],
-        overrides: list[str],
-        run: Callable[[Config], Folders],
+        self, number: int, values: dict[str, Any], overrides: list[str], run: RunPoint
     ) -> float:
         """Run and record a point, and return its tuning score. A failed point scores -inf."""
         log.info("Point %d: %s", number, " ".join(overrides))
@@ -122,19 +113,15 @@ def point_name(point: Point, keys: list[str]) -> str:
     """The point's values of `keys`, each without its section unless that would be ambiguous."""
     flat, short = flatten(point.values), [key.rpartition(".")[2] for key in keys]
     names = short if len(set(short)) == len(short) else keys
-    parts = (
-        f"{name}={override_value(flat.get(key))}" for name, key in zip(names, keys, strict=True)
-    )
-    return " ".join(parts) or "params.yaml"
+    values = (override_value(flat.get(key)) for key in keys)
+    return " ".join(map("=".join, zip(names, values, strict=True))) or "params.yaml"
 
 
 def _results(folders: Folders) -> dict[str, Any]:
     results: dict[str, Any] = {"folders": {name: f.as_posix() for name, f in folders.items()}}
     if report := folders.get("evaluate"):
-        results |= {
-            "key": key_of(report),
-            "hashes": read_json(report / "evaluation.json")["hashes"],
-            "figures": read_json(report / "metrics.json"),
-            "samples": read_json(report / "samples.json"),
-        }
+        results["key"] = key_of(report)
+        results["hashes"] = read_json(report / "evaluation.json")["hashes"]
+        results["figures"] = read_json(report / "metrics.json")
+        results["samples"] = read_json(report / "samples.json")
     return results

@@ -1,6 +1,7 @@
 """Decide which results go to MLflow, and group a sweep's runs under a parent run."""
 
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -18,8 +19,7 @@ from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.results.stale import is_marked
 from ptqflow.workflow.results.store import key_of
 from ptqflow.workflow.sweeps.sweep import Folders, Point, Sweep, differences, point_name
-from ptqflow.workflow.tracking.artifacts import Sharing
-from ptqflow.workflow.tracking.names import MAX_VALUE, check_names, shortened
+from ptqflow.workflow.tracking.payload import MAX_VALUE, Sharing, check_names, shortened
 from ptqflow.workflow.tracking.tracker import SYNC_AGAIN, Tracker, track
 
 log = logging.getLogger(__name__)
@@ -35,17 +35,13 @@ def publish(config: Config, folders: Folders, cure: str = SYNC_AGAIN) -> list[Tr
     experiment, name = config.tracking.experiment, config.export.register
 
     def add(tracker: Tracker) -> None:
-        runs.append(
-            tracker.add_result(folders["evaluate"], folders["quantize"], config.recipe, sharing)
-        )
-
-    def register(tracker: Tracker) -> None:
-        tracker.register(str(name), runs[0], folders["export"], sharing.samples)
+        runs.append(tracker.add_result(folders, config.recipe, sharing))
 
     trackers = [track(experiment, add, cure=cure)]
     if runs and name and "export" in folders:
         failure = f'MLflow has the run, but did not register the export as "{name}"'
-        trackers.append(track(experiment, register, failure, cure))
+        export = name, runs[0], folders["export"], sharing.samples
+        trackers.append(track(experiment, lambda tracker: tracker.register(*export), failure, cure))
     return trackers
 
 
@@ -56,19 +52,14 @@ def publish_sweep(sweep: Sweep, allowed: Sharing | None = None) -> list[Tracker 
         if point.figures and point.values["tracking"]["enabled"]:
             by_experiment.setdefault(point.values["tracking"]["experiment"], []).append(point)
     allowed, settings = allowed or Sharing(True, True), [flatten(p.values) for p in all_points]
-    sharing = Sharing(
-        allowed.model and not any(values.get("export.encrypt") for values in settings),
-        allowed.samples and all(values.get("tracking.samples") for values in settings),
-    )
-
-    def in_experiment(name: str, points: list[Point]) -> Tracker | None:
-        return track(
-            name,
-            lambda tracker: _add_sweep_runs(tracker, points, differences(all_points), sharing),
-            f"MLflow did not take all of sweep {sweep.folder.name}",
-        )
-
-    return [in_experiment(*entry) for entry in by_experiment.items()]
+    encrypts = any(values.get("export.encrypt") for values in settings)
+    shares_samples = all(values.get("tracking.samples") for values in settings)
+    sharing = Sharing(allowed.model and not encrypts, allowed.samples and shares_samples)
+    keys, failure = differences(all_points), f"MLflow did not take all of sweep {sweep.folder.name}"
+    return [
+        track(experiment, functools.partial(_add_sweep, points, keys, sharing), failure)
+        for experiment, points in by_experiment.items()
+    ]
 
 
 def sync(config: Config, outs: Folders) -> int:
@@ -83,10 +74,8 @@ def sync(config: Config, outs: Folders) -> int:
     trackers = [tracker for sweep in Sweep.all() for tracker in publish_sweep(sweep, allowed)]
     if {"evaluate", "quantize"} <= present.keys():
         # The export's record has its paths shortened, so compare all records in that form.
-        stages = {
-            name: public_settings(read_json(folder / RECORD)["stages"])
-            for name, folder in present.items()
-        }
+        records = {name: read_json(folder / RECORD) for name, folder in present.items()}
+        stages = {name: public_settings(record["stages"]) for name, record in records.items()}
         if not stages["quantize"].items() <= stages["evaluate"].items():
             raise InputError("The report is not the quantized model's.\nRun `dvc repro` first.")
         is_current = stages["evaluate"].items() <= stages.get("export", {}).items()
@@ -98,15 +87,11 @@ def sync(config: Config, outs: Folders) -> int:
     if not trackers:
         raise InputError("There is no tracked result to log.\nRun `dvc repro` or `dvc pull` first.")
     if None in trackers:
-        raise InputError(
-            "Not all results were logged.\nFix what the warnings name, and sync again."
-        )
+        raise InputError("Not all results were logged.\nFix what the warnings say, and sync again.")
     return sum(tracker.created for tracker in trackers if tracker)
 
 
-def _add_sweep_runs(
-    tracker: Tracker, points: list[Point], keys: list[str], sharing: Sharing
-) -> None:
+def _add_sweep(points: list[Point], keys: list[str], sharing: Sharing, tracker: Tracker) -> None:
     """Log a parent run, and under it the points and float models. No result is logged twice."""
     # Runs are named after their settings, so remove private paths from those first.
     points = [dataclasses.replace(p, values=public_settings(p.values)) for p in points]
@@ -120,24 +105,19 @@ def _add_sweep_runs(
         tracker.client.set_tag(run, PARENT_TAG, parent)
         tracker.client.update_run(run, name=shortened(point_name(point, keys)))
     for baseline_id, point in {point.baseline_id: point for point in points}.items():
-        figures = {
-            key.removeprefix("float_"): value
-            for key, value in point.figures.items()
-            if key.startswith("float_") or key == "cpu"
-        }
+        of_float = [key for key in point.figures if key.startswith("float_") or key == "cpu"]
+        figures = {key.removeprefix("float_"): point.figures[key] for key in of_float}
         # Give the float run a point's parameters, so that only the swept ones differ in the UI.
         shared = tracker.client.get_run(children[0]).data.params
         parameters = shared | {key: "float" for key in keys if key != "model.path"}
         parameters["model.path"] = flatten(point.values)["model.path"]
         name = f"float {Path(parameters['model.path']).stem}"
         figures |= {"speedup": 1.0, PARENT_TAG: parent}
-        children.append(
-            tracker.add(hash_json([sweep_key, baseline_id]), name, figures, parameters, [])
-        )
+        float_key = hash_json([sweep_key, baseline_id])
+        children.append(tracker.add(float_key, name, figures, parameters, []))
     lists = {"runs": children, "experiments": [tracker.experiment]}
-    link = "/#/compare-runs?" + urlencode(
-        {k: json.dumps(v, separators=(",", ":")) for k, v in lists.items()}
-    )
+    query = {name: json.dumps(ids, separators=(",", ":")) for name, ids in lists.items()}
+    link = f"/#/compare-runs?{urlencode(query)}"
     # A link that is too long for a tag is left out, since a truncated one would not work.
     if len(note := f"[Compare the points]({link})") <= MAX_VALUE:
         tracker.client.set_tag(parent, "mlflow.note.content", note)
@@ -147,7 +127,7 @@ def _add_sweep_runs(
 
 def _run_of(tracker: Tracker, point: Point, sharing: Sharing) -> str | None:
     """The point's run, logged now if need be. None if it has no run and its files are gone."""
-    report, quantized = (Path(point.folders[name]) for name in ("evaluate", "quantize"))
-    if key_of(report) == point.key:
-        return tracker.add_result(report, quantized, point.values["recipe"], sharing)
+    folders = {name: Path(folder) for name, folder in point.folders.items()}
+    if key_of(folders["evaluate"]) == point.key:
+        return tracker.add_result(folders, point.values["recipe"], sharing)
     return tracker.find(point.key)
