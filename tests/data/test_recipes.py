@@ -11,7 +11,7 @@ from scoring import saved
 import ptqflow
 from ptqflow.cli import main
 from ptqflow.data.files.text import read_yaml
-from ptqflow.data.images.suggestions import fitting_recipes
+from ptqflow.data.images.source import fitting_recipes
 from ptqflow.data.model_config.auto import auto_recipe
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.graph.files import load_model

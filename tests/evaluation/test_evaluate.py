@@ -13,7 +13,7 @@ from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.fidelity import Fidelity
 from ptqflow.runtime import host
 from ptqflow.tasks.classification import Classification
-from ptqflow.tasks.intervals import paired_interval
+from ptqflow.tasks.metrics import paired_interval
 
 NET, MODEL = residual_net()
 FEEDS = NET.feeds(40)

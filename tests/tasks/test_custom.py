@@ -7,8 +7,16 @@ from scoring import evaluated, scored
 
 import ptqflow
 from ptqflow.tasks.custom import CustomTask
-from ptqflow.tasks.intervals import bootstrapped, mean, proportion, resample_counts
-from ptqflow.tasks.metrics import CUSTOM, as_figures, judged_score, scores_in
+from ptqflow.tasks.metrics import (
+    CUSTOM,
+    as_figures,
+    bootstrapped,
+    judged_score,
+    mean,
+    proportion,
+    resample_counts,
+    scores_in,
+)
 
 NET, MODEL = residual_net()
 FEEDS = NET.feeds(24)

@@ -19,7 +19,7 @@ from ptqflow.graph.signature import Port
 from ptqflow.tasks.average_precision import average_precisions
 from ptqflow.tasks.decoders import decode
 from ptqflow.tasks.detection import CHANGED_COLOUR, KEPT_COLOUR, Detection, Detections
-from ptqflow.tasks.intervals import resample_counts
+from ptqflow.tasks.metrics import resample_counts
 
 BOX = [[2, 12, 8, 16, 8, 0.9]]
 

@@ -42,10 +42,8 @@ class AudioSource(Source):
         chosen = recipe.standardize if recipe else None
         self._standardizes = extractor.standardize if chosen is None else chosen
         if self._standardizes is None:
-            raise InputError(
-                f"Nothing says whether {config} takes its audio normalized (do_normalize).\n"
-                f"Put its {PREPROCESSOR} beside it, or set the recipe's standardize."
-            )
+            cause = f"Nothing says whether {config} takes its audio normalized (do_normalize)"
+            raise InputError(f"{cause}.\nAdd its {PREPROCESSOR}, or the recipe's standardize.")
         self._outputs_frames = bool(config.outputs) and len(config.outputs[0].shape or ()) == 3
         self._truncated: list[str] = []
 
@@ -111,8 +109,6 @@ def _waveform_port(ports: list[Port], has_channels: bool) -> Port:
     port, *others = [port for port in ports if port.name not in MASKS] or ports
     between = [n for n in (port.shape or ())[1:-1] if isinstance(n, int) or not has_channels]
     if others or not port.dtype.startswith("float") or set(between) - {1}:
-        raise InputError(
-            f"Recordings are fed as one waveform, and the model takes {listing(ports)}.\n"
-            "For spectrograms or frames, give arrays, or a preprocess.function."
-        )
+        cause = f"Recordings are fed as one waveform, and the model takes {listing(ports)}"
+        raise InputError(f"{cause}.\nFor spectrograms, give arrays or a preprocess.function.")
     return port

@@ -28,10 +28,8 @@ def report_broken(broken: list[InputError], total: int, skip: bool) -> None:
     lines = "".join(f"\n  {cause}" for cause in causes[:MAX_LISTED])
     lines += f"\n  and {len(causes) - MAX_LISTED} more" if len(causes) > MAX_LISTED else ""
     if not skip:
-        raise InputError(
-            f"{len(broken)} of {total} samples cannot be used:{lines}\n"
-            f"{cure} To go on without them, set skip_broken to true."
-        )
+        cure += " To go on without them, set skip_broken to true."
+        raise InputError(f"{len(broken)} of {total} samples cannot be used:{lines}\n{cure}")
     log.warning("Skipping %d of %d samples:%s", len(broken), total, lines)
 
 
@@ -57,12 +55,11 @@ def without_nan(
         else:
             is_any_left = True
             yield sample
-    if not dropped:
-        return
     names = listing(dropped, 3)
-    if not is_any_left:
+    if dropped and not is_any_left:
         raise InputError(f"All {role} samples hold NaN: {names}.\nCheck how they were made.")
-    log.warning("Leaving out %d %s samples that hold NaN: %s.", len(dropped), role, names)
+    if dropped:
+        log.warning("Leaving out %d %s samples that hold NaN: %s.", len(dropped), role, names)
 
 
 def without_overlap(evaluation: Samples, fitted: Samples, role: str) -> Samples:

@@ -12,8 +12,7 @@ from ptqflow.data.audio import AudioSource
 from ptqflow.data.checks import holds_nan, report_broken, without_nan
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, supply
-from ptqflow.data.images.source import ImageSource
-from ptqflow.data.images.suggestions import no_recipe
+from ptqflow.data.images.source import ImageSource, no_recipe
 from ptqflow.data.model_config.auto import AutoRecipe
 from ptqflow.data.samples import Batch, Frame, Samples
 from ptqflow.data.source import FunctionSource, ReadContext, Source

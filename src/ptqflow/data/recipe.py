@@ -74,10 +74,8 @@ class Recipe:
             cause = f"The recipe's task is {self.task}, and its decoder is a detector's"
             raise InputError(f"{cause}.\nSet the decoder to none, or the task to detection.")
         if self.bit_depth not in (None, FLOAT_BITS) and not self.is_for_bytes:
-            raise InputError(
-                "With bit_depth, pixels run from 0 to 255, but the recipe's divisor, mean and std "
-                "are for larger values.\nWrite them as for 8 bits, with a divisor of 255."
-            )
+            cause = "With bit_depth, white is 255, but divisor, mean and std are for larger values"
+            raise InputError(f"{cause}.\nWrite them as for 8 bits, with a divisor of 255.")
 
     @property
     def channels(self) -> int:

@@ -125,7 +125,6 @@ class Samples:
         return cls(spool, records, scaling)
 
     def save_index(self, folder: Path) -> None:
-        """Write the index beside the stored batches, so that `open` can read the folder."""
         scaling = self.scaling and self.scaling.to_json()
         batches = [record.to_json() for record in self._records]
         write_document(folder, "samples", {"scaling": scaling, "batches": batches})
@@ -164,7 +163,6 @@ class Samples:
 
     @property
     def shapes(self) -> list[dict[str, tuple[int, ...]]]:
-        """The input shapes of each batch, known without reading the arrays."""
         return [{name: slot.shape for name, slot in r.slots.items()} for r in self._records]
 
     @property

@@ -49,7 +49,7 @@ class ReadContext:
         # `accepted` has every input that the data may give, and `ports` those that must be fed.
         self.accepted = self.ports
         fed = [port for port in self.accepted if port.role not in ("pinned", "optional")]
-        self.ports = with_cache_sizes(fed, self.model_config)
+        self.ports = [with_cache_sizes(port, self.model_config) for port in fed]
         self.streams = any(port.role == "state" for port in self.ports)
         # The messages that were logged already, so that each split does not repeat them.
         self.logged: set[object] = set()
@@ -68,7 +68,6 @@ class ReadContext:
         return ports
 
     def checked(self, arrays: Arrays, row: int | None, name: str, label: Any) -> Batch:
-        """Take one sample from the arrays, and check and convert it for the model's inputs."""
         sample = batching.take_row(arrays, self.ports_of(arrays), row)
         ports = self.ports_of(sample)
         batch = batching.as_batch(sample, ports, name, label, arrays)

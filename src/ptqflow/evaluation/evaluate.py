@@ -18,8 +18,7 @@ from ptqflow.graph.roles import INTEGER_KERNELS
 from ptqflow.runtime import host
 from ptqflow.runtime.observe import predict
 from ptqflow.runtime.session import SIMULATED
-from ptqflow.tasks.intervals import RESAMPLES
-from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.metrics import RESAMPLES, judged_score
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.options import Count
 

@@ -9,7 +9,7 @@ from ptqflow.data.labels.attach import SORTED
 from ptqflow.data.labels.boxes import Boxes, NamedBoxes
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.coco import COCO_ID_COUNT, COCO_IDS, GIVE_CLASSES
-from ptqflow.tasks.label_context import LabelContext, Resolved, Split, Splits
+from ptqflow.tasks.labelling import LabelContext, Resolved, Split, Splits
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,11 @@ def has_class_count(context: LabelContext, count: int) -> bool:
 
 
 def resolve_boxes(splits: Splits, context: LabelContext) -> Resolved:
-    """Give every box the model's index of its class, and return the model's class names."""
-    listed = context.classes or _common(context.found_classes)
+    listed = context.classes or next(iter(context.found_classes), None)
+    for other in context.found_classes:
+        if listed and not context.classes and other.names != listed.names:
+            cause = f"The splits' classes differ: {listed.source} are not {other.source}"
+            raise InputError(f"{cause}.\n{GIVE_CLASSES}")
     labels = [entry.label for entries in splits.values() for entry in entries]
     names = {name for label in labels if isinstance(label, NamedBoxes) for name in label.names}
     if not listed and any(whole_number(name) is None for name in names):
@@ -90,30 +93,21 @@ def _numbered(entries: Split, listed: Classes | None, context: LabelContext) -> 
     return numbered
 
 
-def _common(lists: list[Classes]) -> Classes | None:
-    for other in lists[1:]:
-        if other.names != lists[0].names:
-            cause = f"The splits' classes differ: {lists[0].source} are not {other.source}"
-            raise InputError(f"{cause}.\n{GIVE_CLASSES}")
-    return lists[0] if lists else None
-
-
 def _matches(used: set[int], listed: Classes | None, context: LabelContext) -> Numbers | None:
     """Map label classes to model classes by name, if the two have different class lists."""
-    model_classes = _model_classes(context)
-    if not model_classes or not listed or context.classes or model_classes.names == listed.names:
+    stated = _model_classes(context)
+    if not stated or not listed or context.classes or stated.names == listed.names:
         return None
-    candidates = [model_classes.find(name) for name in listed.names]
+    candidates = [stated.find(name) for name in listed.names]
     if all(n < len(candidates) and len(candidates[n]) == 1 for n in used):
         return {n: min(candidates[n]) for n in used}
     # The same list may be spelled in two ways, such as motorbike and motorcycle.
     is_in_order = all(n in indices for n, indices in enumerate(candidates) if indices)
-    if len(candidates) == len(model_classes.names) and is_in_order and any(candidates):
+    if len(candidates) == len(stated.names) and is_in_order and any(candidates):
         return {n: n for n in used}
     unknown = [listed.names[n] for n, at in enumerate(candidates) if n in used and len(at) != 1]
     raise InputError(
-        f"{listing(map(repr, unknown), 3)} of {listed.source} are not classes in "
-        f"{model_classes.source}.\n"
+        f"{listing(map(repr, unknown), 3)} of {listed.source} are not classes in {stated.source}.\n"
         "Name them as the model does, or set data.classes to a file of those names, in its order."
     )
 

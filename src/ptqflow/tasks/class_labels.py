@@ -12,14 +12,7 @@ from ptqflow.data.files.text import folded, whole_number
 from ptqflow.data.labels import attach
 from ptqflow.data.labels.classes import IMAGENET_CLASSES, Classes, imagenet_classes
 from ptqflow.graph.signature import Port
-from ptqflow.tasks.label_context import (
-    LabelContext,
-    Resolved,
-    Split,
-    Splits,
-    label_error,
-    unlabelled,
-)
+from ptqflow.tasks.labelling import LabelContext, Resolved, Split, Splits, label_error, unlabelled
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -115,8 +108,6 @@ def _with_stated_names(entries: Split, context: LabelContext) -> Split:
             return None  # Test splits mark withheld labels as -1.
         return names[entry.label] if are_known and entry.label < len(names) else entry.label
 
-    if all(entry.path.suffix.lower() != ".parquet" for entry in entries):
-        return entries
     return [dataclasses.replace(entry, label=label_of(entry)) for entry in entries]
 
 
@@ -167,10 +158,9 @@ def _data_classes(entries: Split, context: LabelContext) -> Classes | None:
     for listed in context.found_classes:
         indices = [min(listed.find(name), default=-1) for name in names]
         if len(listed.names) == len(names) and -1 not in indices and indices != sorted(indices):
-            raise InputError(
-                f"{listed.source} has the classes in another order than the sorted one, in which "
-                "most models are trained.\nSet data.classes to a list in the model's order."
-            )
+            # Most models are trained in sorted order, so either order could be the model's.
+            cause = f"{listed.source} has the classes in another order than the sorted one"
+            raise InputError(f"{cause}.\nSet data.classes to a list in the model's order.")
         if -1 not in indices and len(listed.names) in counts:
             return listed
     return sorted_classes

@@ -16,9 +16,8 @@ from ptqflow.data.labels import attach
 from ptqflow.data.labels.box_files import warn_of_unused_boxes
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.class_labels import GIVE_CLASSES, check_range, resolve_classes, score_counts
-from ptqflow.tasks.intervals import Z_95, paired_interval, proportion
-from ptqflow.tasks.label_context import LabelContext, Split
-from ptqflow.tasks.metrics import TOP1, Metric, Score
+from ptqflow.tasks.labelling import LabelContext, Split
+from ptqflow.tasks.metrics import TOP1, Z_95, Metric, Score, paired_interval, proportion
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Task, by_sample
 from ptqflow.utils.errors import InputError
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.tasks.intervals import bootstrapped, resample_counts
-from ptqflow.tasks.metrics import CUSTOM, Score
+from ptqflow.tasks.metrics import CUSTOM, Score, bootstrapped, resample_counts
 from ptqflow.tasks.task import Task, by_sample
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.progress import progress
@@ -43,7 +42,9 @@ class CustomTask(Task[Predictions]):
         return list(map(Predictions, before, after, batch.names))
 
     def scores(self, records: list[Predictions], labels: list[Any], resamples: int) -> list[Score]:
-        truth = [_truth(label, record.name) for record, label in zip(records, labels, strict=True)]
+        # An unlabelled sample passes its name, by which the user's function can look a label up.
+        truth = [r.name if x is None else x for r, x in zip(records, labels, strict=True)]
+        truth = [np.asarray(label) if isinstance(label, ArrayLabel) else label for label in truth]
         sides = [record.before for record in records], [record.after for record in records]
         counts, scores = resample_counts(len(records), self.resamples if resamples else 0)[1:], []
         for key, function in self.functions.items():
@@ -57,13 +58,6 @@ class CustomTask(Task[Predictions]):
                 metric = replace(metric, key=key, title=key, judges=False)
             scores.append(bootstrapped(metric, after, before))
         return scores
-
-
-def _truth(label: Any, name: str) -> Any:
-    """An unlabelled sample passes its name, by which the user's function can look a label up."""
-    if label is None:
-        return name
-    return np.asarray(label) if isinstance(label, ArrayLabel) else label
 
 
 def _checked(result: Any) -> float:

@@ -15,9 +15,8 @@ from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.average_precision import average_precisions
 from ptqflow.tasks.box_labels import has_class_count, resolve_boxes
 from ptqflow.tasks.decoders import ULTRALYTICS, clipped, decode
-from ptqflow.tasks.intervals import bootstrapped, resample_counts
-from ptqflow.tasks.label_context import LabelContext, Split
-from ptqflow.tasks.metrics import MAP, Metric, Score
+from ptqflow.tasks.labelling import LabelContext, Split
+from ptqflow.tasks.metrics import MAP, Metric, Score, bootstrapped, resample_counts
 from ptqflow.tasks.task import Change, Task, sample_pairs
 from ptqflow.utils.errors import InputError, listing
 

@@ -1,4 +1,4 @@
-"""Thumbnails and class colours for the report."""
+"""Thumbnails for the report."""
 
 import colorsys
 
@@ -7,7 +7,6 @@ import numpy as np
 
 # In pixels. The report embeds its images, so larger ones would make the page heavy.
 THUMBNAIL_SIDE = 224
-GOLDEN_RATIO = 0.618034
 
 
 def thumbnail(image: np.ndarray, interpolation: int = cv2.INTER_AREA) -> np.ndarray:
@@ -21,7 +20,3 @@ def as_jpeg(rgb: np.ndarray) -> bytes:
     return content.tobytes()
 
 
-def class_colour(index: int) -> tuple[int, ...]:
-    """Step the hue by the golden ratio, so that neighbouring classes look different."""
-    rgb = colorsys.hsv_to_rgb((0.55 + index * GOLDEN_RATIO) % 1, 0.85, 1)
-    return tuple(round(255 * value) for value in rgb)

@@ -8,8 +8,7 @@ from ptqflow.data.model_config.huggingface import architecture
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.data.texts.pooling import SENTENCE, Pooling
 from ptqflow.data.texts.source import MASKS
-from ptqflow.tasks.intervals import bootstrapped, mean, resample_counts
-from ptqflow.tasks.metrics import Metric, Score
+from ptqflow.tasks.metrics import Metric, Score, bootstrapped, mean, resample_counts
 from ptqflow.tasks.task import Clues, Task, sample_pairs
 
 COSINE = Metric("cosine", "Cosine to float", style=".5f")
@@ -37,8 +36,7 @@ class Embedding(Task[Vectors]):
 
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Vectors]:
         masks = next((batch.feed[name] for name in MASKS if name in batch.feed), None)
-        pooling = self.facts.pooling or Pooling()
-        records = []
+        pooling, records = self.facts.pooling or Pooling(), []
         for row, (before, after, _) in enumerate(sample_pairs(reference, quantized, batch)):
             mask = None if masks is None else masks[row]
             records.append((_vector(before, mask, pooling), _vector(after, mask, pooling)))

@@ -12,9 +12,8 @@ from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.labels.paired import Content, parallel_folder, with_paired_files
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.drawing import as_jpeg, thumbnail
-from ptqflow.tasks.intervals import bootstrapped, mean, resample_counts
-from ptqflow.tasks.label_context import LabelContext, Split
-from ptqflow.tasks.metrics import Metric, Score
+from ptqflow.tasks.labelling import LabelContext, Split
+from ptqflow.tasks.metrics import Metric, Score, bootstrapped, mean, resample_counts
 from ptqflow.tasks.pixel_labels import LABEL_FOLDERS, channels_first, on_label, pixel_map
 from ptqflow.tasks.task import Change, Clues, Task, sample_pairs
 from ptqflow.utils.errors import InputError
@@ -124,7 +123,6 @@ class ImageToImage(Task[ImageQuality]):
         return [np.asarray(cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB)) for jpeg in encoded]
 
     def _byte_scales(self, channels: int) -> list[tuple[Any, Any]]:
-        """List the usual gains and shifts from an output to bytes."""
         scales: list[tuple[Any, Any]] = [(255, 0), (1, 0), (127.5, 127.5)]
         if (recipe := self.facts.recipe) and recipe.channels == channels:
             gain, shift = (np.reshape(terms, (-1, 1, 1)) for terms in (recipe.std, recipe.mean))
@@ -151,9 +149,9 @@ def _quality(
     target: np.ndarray, result: np.ndarray, peak: float, known: np.ndarray | None = None
 ) -> tuple[float, float]:
     if min(target.shape[1:]) < SSIM_WINDOW or target.shape != result.shape:
+        cause = f"Images of {target.shape} and {result.shape} cannot be compared"
         raise InputError(
-            f"Images of {target.shape} and {result.shape} cannot be compared: they must be "
-            f"alike, and {SSIM_WINDOW} pixels a side or more.\nCheck the recipe's task."
+            f"{cause}.\nCheck the task: it needs equal sides of {SSIM_WINDOW} or more."
         )
     filled = result if known is None else np.where(known, result, target)
     similarity = _ssim(target.astype(np.float64), filled.astype(np.float64), peak)

@@ -9,8 +9,7 @@ from ptqflow.data.model_config.huggingface import architecture
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.data.texts.source import MASKS, SEGMENTS
 from ptqflow.graph.feeding import TOKENS
-from ptqflow.tasks.intervals import bootstrapped, ratio, resample_counts
-from ptqflow.tasks.metrics import Metric, Score
+from ptqflow.tasks.metrics import Metric, Score, bootstrapped, ratio, resample_counts
 from ptqflow.tasks.task import NEAR_CHANCE, Clues, Task, wrong_outputs
 
 PERPLEXITY = Metric("perplexity", "Perplexity", "", "", lower_is_better=True, judges=True)

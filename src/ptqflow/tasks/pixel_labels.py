@@ -74,7 +74,6 @@ def _content_of(entries: list[Entry], folder: Path) -> Content | None:
 
 
 def _check_files(entries: list[Entry], folder: Path, content: Content, output: Port) -> None:
-    """Check that the labels match their images, and that masks hold only the model's classes."""
     sizes = (output.shape or ())[1:]
     has_class_scores = content == "mask" and len(sizes) == 3 and output.dtype.startswith("float")
     # The class axis is the first or the last one, and is taken to be the shorter of the two.
@@ -84,11 +83,10 @@ def _check_files(entries: list[Entry], folder: Path, content: Content, output: P
         height, width = read_image(entry.path).shape[:2]
         unresized = Geometry(height, width, 0, 0, height, width, (height, width))
         values = np.asarray(entry.transformed_label(unresized))
-        if has_class_scores and class_counts:
-            highest = values[values != VOID].max(initial=0)
-            if highest >= max(min(class_counts), 2):
-                cause = f"{entry.label.path} holds class {highest}, which the model lacks"
-                raise InputError(f"{cause}.\nCheck data.label_offset.")
+        highest = values[values != VOID].max(initial=0)
+        if has_class_scores and class_counts and highest >= max(min(class_counts), 2):
+            cause = f"{entry.label.path} holds class {highest}, which the model lacks"
+            raise InputError(f"{cause}.\nCheck data.label_offset.")
 
 
 def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:

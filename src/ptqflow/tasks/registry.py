@@ -10,7 +10,7 @@ from ptqflow.tasks.classification import Classification
 from ptqflow.tasks.detection import Detection
 from ptqflow.tasks.embedding import Embedding
 from ptqflow.tasks.image_to_image import Depth, ImageToImage
-from ptqflow.tasks.label_context import Split
+from ptqflow.tasks.labelling import Split
 from ptqflow.tasks.language import Language
 from ptqflow.tasks.pixel_labels import find_pixel_labels
 from ptqflow.tasks.segmentation import Segmentation

@@ -1,5 +1,6 @@
 """Semantic segmentation: the mean intersection over union, at the masks' resolution."""
 
+import colorsys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +13,9 @@ from ptqflow.data.labels.nearby import warn_of_unused
 from ptqflow.data.labels.paired import VOID, parallel_folder, with_paired_files
 from ptqflow.data.model_config.huggingface import reduces_labels
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.tasks.drawing import class_colour, thumbnail
-from ptqflow.tasks.intervals import bootstrapped, mean, resample_counts
-from ptqflow.tasks.label_context import LabelContext, Split
-from ptqflow.tasks.metrics import Metric, Score
+from ptqflow.tasks.drawing import thumbnail
+from ptqflow.tasks.labelling import LabelContext, Split
+from ptqflow.tasks.metrics import Metric, Score, bootstrapped, mean, resample_counts
 from ptqflow.tasks.pixel_labels import on_label, pixel_map
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs
 from ptqflow.utils.errors import InputError
@@ -27,6 +27,8 @@ CLASS_BITS = 16
 MAX_CLASS = 2**CLASS_BITS - 1
 # A sigmoid may overshoot 1 by its last bits.
 SIGMOID_SLACK = 1e-3
+# Hues step by the golden ratio, so that neighbouring classes look different.
+HUE_STEP = 0.618034
 
 
 class Masks(NamedTuple):
@@ -105,7 +107,8 @@ class Segmentation(Task[Masks]):
         masks = [cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT) for mask in small]
         drawn = []
         for mask in masks:
-            palette = np.array([class_colour(n) for n in range(int(mask.max()) + 1)])
+            hues = (0.55 + np.arange(int(mask.max()) + 1) * HUE_STEP) % 1
+            palette = np.rint(255 * np.array([colorsys.hsv_to_rgb(hue, 0.85, 1) for hue in hues]))
             tinted = (image + palette[mask.astype(int)]) // 2
             drawn.append(np.where(mask[..., None], tinted, image).astype(np.uint8))
         drawn[1][masks[0] != masks[1]] = (255, 0, 0)
@@ -115,10 +118,10 @@ class Segmentation(Task[Masks]):
 def _mask(label: ArrayLabel, batch: Batch) -> np.ndarray:
     mask = np.squeeze(np.asarray(label))
     if mask.ndim != 2 or mask.max() > MAX_CLASS:
-        raise InputError(
-            f"The label of {batch.names[0]} is no mask: its shape is {label.shape}, and it "
-            f"reaches {mask.max()}.\nGive one class index for each pixel."
+        cause = (
+            f"The label of {batch.names[0]} is no mask: shape {label.shape}, maximum {mask.max()}"
         )
+        raise InputError(f"{cause}.\nGive one class index for each pixel.")
     return mask
 
 

@@ -10,9 +10,8 @@ from ptqflow.data.labels.attach import with_texts_beside
 from ptqflow.data.model_config import tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
-from ptqflow.tasks.intervals import bootstrapped, proportion, ratio, resample_counts
-from ptqflow.tasks.label_context import LabelContext, Resolved, Split, Splits
-from ptqflow.tasks.metrics import Metric, Score
+from ptqflow.tasks.labelling import LabelContext, Resolved, Split, Splits
+from ptqflow.tasks.metrics import Metric, Score, bootstrapped, proportion, ratio, resample_counts
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs, wrong_outputs
 from ptqflow.utils.errors import InputError
 

@@ -14,7 +14,7 @@ from ptqflow.data.labels.paired import Content
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import describe
-from ptqflow.tasks.label_context import LabelContext, Resolved, Split, Splits, label_error
+from ptqflow.tasks.labelling import LabelContext, Resolved, Split, Splits, label_error
 from ptqflow.tasks.metrics import Score
 from ptqflow.utils.errors import InputError, listing
 

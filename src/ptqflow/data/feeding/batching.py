@@ -9,7 +9,7 @@ import numpy as np
 from ptqflow.data.feeding.feeds import wrong_shape
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.graph.signature import Port, describe
-from ptqflow.utils.errors import InputError
+from ptqflow.utils.errors import InputError, listing
 
 # The usual names of a dynamic batch axis.
 BATCH_NAME = re.compile(r"n|b|bs|.*batch.*", re.IGNORECASE)
@@ -39,10 +39,8 @@ def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> i
             if not _could_hold_rows(port, shapes[port.name]):
                 raise wrong_shape(arrays[port.name], port, name)
         listed = ", ".join(f"{key} {describe(a.shape, a.dtype)}" for key, a in arrays.items())
-        raise InputError(
-            f"{name} has other counts of samples for each input: {listed}.\nThe model takes "
-            f"{', '.join(map(str, ports))}: stack equally many along the first axis."
-        )
+        cause = f"{name} has other counts of samples for each input: {listed}"
+        raise InputError(f"{cause}.\nStack equally many for each of {listing(ports)}.")
     return lengths.pop() if lengths else None
 
 

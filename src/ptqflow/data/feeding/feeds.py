@@ -34,10 +34,8 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
             label = item[extra.pop()]
         if extra or any(port.name not in item for port in needed):
             taken = [port for port in ports if port.role != "pinned"]
-            raise InputError(
-                f"{name} has the keys {listing(item)}, but the model takes {listing(taken)}.\n"
-                "Key each array by its input's name, and leave out any others."
-            )
+            cause = f"{name} has the keys {listing(item)}, but the model takes {listing(taken)}"
+            raise InputError(f"{cause}.\nKey each array by its input's name, and add no others.")
         values = [item[port.name] for port in fed]
     else:
         is_list = isinstance(item, tuple | list) and len(item) > 0
@@ -45,14 +43,15 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
         values = list(item) if is_several else [item]
         is_whole = any(len(values) == len(form) for form in forms)
         has_more = any(len(values) == len(form) + 1 for form in forms)
-        if not is_whole and has_more and _is_label(values[-1], values[0]):
-            label = values.pop()
+        if has_more and not is_whole:
+            # An array with the input's shape is more likely an extra input than a label.
+            first, last = (tuple(getattr(values[n], "shape", ())) for n in (0, -1))
+            if len(last) < 2 or last != first:
+                label = values.pop()
         fed = next((form for form in forms if len(form) == len(values)), forms[1])
     if len(values) != len(fed):
-        raise InputError(
-            f"{name} has {len(values)} arrays, but the model takes {len(fed)}: {listing(fed)}.\n"
-            "Give one array for each input, as a tuple in that order or a dict by name."
-        )
+        cause = f"{name} has {len(values)} arrays, but the model takes {len(fed)}: {listing(fed)}"
+        raise InputError(f"{cause}.\nGive one for each input, as a tuple in order or by name.")
     arrays = {}
     for port, value in zip(fed, values, strict=True):
         if port.value is not None:
@@ -89,10 +88,8 @@ def as_array(value: Any, name: str) -> np.ndarray:
     except (TypeError, ValueError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
-        raise InputError(
-            f"{name} holds a {type(value).__name__} that is no array of numbers.\n"
-            "A sample is a numpy array, or a tuple or dict of them with one for each input."
-        )
+        cause = f"{name} holds a {type(value).__name__} that is no array of numbers"
+        raise InputError(f"{cause}.\nGive a numpy array for each input, in a tuple or dict.")
     return array
 
 
@@ -133,10 +130,6 @@ def _holds_inputs(first: Any, count: int) -> bool:
     return isinstance(first, Mapping) or (nested and all(hasattr(part, "shape") for part in first))
 
 
-def _is_label(last: Any, first: Any) -> bool:
-    """An array with the same shape as the input is more likely an extra input than a label."""
-    shape = tuple(getattr(last, "shape", ()))
-    return len(shape) < 2 or shape != tuple(getattr(first, "shape", ()))
 
 
 def spread_labels(labels: Any, count: int) -> Any:

@@ -39,7 +39,6 @@ def supplied(batches: Iterable[Batch], ports: list[Port], run: Run | None) -> It
 
 
 def takes_one_token(ports: list[Port]) -> bool:
-    """Tell whether the model is a cached decoder whose sequence length is fixed at 1."""
     is_single = any(port.name == TOKENS and port.shape and port.shape[1] == 1 for port in ports)
     return is_single and any(port.role == "cache" for port in ports)
 
@@ -85,10 +84,8 @@ def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> I
         raise InputError(f"{batch.names[0]} needs a filled cache, which cannot be made.\n{cure}")
     absent = [port for port in caches if port.name not in batch.feed]
     if lacking := [p.name for p in absent if is_encoder_cache(p.name) and not p.source]:
-        raise InputError(
-            f"{batch.names[0]} lacks the encoder's keys and values, which this decoder does not "
-            f"compute.\nGive {listing(lacking, 3)} with each sample, or use the merged decoder."
-        )
+        cure = f"Give {listing(lacking, 3)} with each sample, or use the merged decoder."
+        raise InputError(f"{batch.names[0]} lacks the encoder's keys and values.\n{cure}")
     carried = {port.name: _initial(port, len(tokens)) for port in absent}
     if len(cuts) == 2:
         yield dataclasses.replace(batch, feed=_with_auxiliary_inputs(batch.feed | carried, ports))

@@ -44,10 +44,9 @@ def byte_step(bit_depth: int) -> np.float32:
 def floats_as_bytes(values: np.ndarray, name: object) -> np.ndarray:
     low, high = float(values.min()), float(values.max())
     if not (values.dtype.kind == "f" and -OVERSHOOT <= low <= high <= 1 + OVERSHOOT):
-        raise InputError(
-            f"{name} holds {values.dtype} from {low:,g} to {high:,g}, and nothing says what is "
-            "white.\nSet the recipe's bit_depth: 8 for 255, 12 for 4,095, or 32 for 1."
-        )
+        held = f"{name} holds {values.dtype} from {low:,g} to {high:,g}"
+        cure = "Set the recipe's bit_depth: 8 for 255, 12 for 4,095, or 32 for 1."
+        raise InputError(f"{held}, and nothing says what is white.\n{cure}")
     return np.asarray(np.rint(values.clip(0, 1) * 255), np.uint8)
 
 

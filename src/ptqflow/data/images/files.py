@@ -51,10 +51,9 @@ def decode_image(
 
 def _decode(file: Path, content: bytes, flags: int) -> np.ndarray:
     # cv2.imread would accept a truncated JPEG, and cannot open every name on Windows.
-    try:
+    pixels = None
+    with contextlib.suppress(cv2.error):
         pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags) if content else None
-    except cv2.error:
-        pixels = None
     if pixels is None:
         cause = "is cut short, damaged or in a format that OpenCV lacks" if content else "is empty"
         raise InputError(f"{file} {cause}.\nReplace it with a whole JPEG or PNG, or remove it.")
@@ -66,7 +65,6 @@ def _decode(file: Path, content: bytes, flags: int) -> np.ndarray:
 
 
 def _composited(content: bytes, background: str) -> np.ndarray | None:
-    """Composite a transparent image onto the background. Return None for an opaque image."""
     with contextlib.suppress(OSError, ValueError), Image.open(io.BytesIO(content)) as image:
         if image.has_transparency_data:
             upright = ImageOps.exif_transpose(image).convert("RGBA")

@@ -61,9 +61,9 @@ def corner(recipe: Recipe, scaled: Sides, canvas: Sides) -> Sides:
     def start(spare: int) -> int:
         if recipe.resize not in CROPS:
             return spare // 2 if recipe.pad_at == "centre" else 0
-        if spare >= 0:
-            return spare // 2
-        return -round(-spare / 2) if recipe.size_rounding == "torchvision" else -(-spare // 2)
+        if spare < 0 and recipe.size_rounding == "torchvision":
+            return round(spare / 2)
+        return math.trunc(spare / 2)
 
     return start(canvas[0] - scaled[0]), start(canvas[1] - scaled[1])
 

@@ -1,7 +1,6 @@
 """Read how a feature extractor of transformers turns a recording into a waveform input."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ptqflow.data.model_config.config import ModelConfig, refuse_unknown, typed, unsupported
 from ptqflow.data.model_config.huggingface import PROCESSOR, processor_settings, task_of
@@ -28,8 +27,7 @@ TARGET_KEYS = """num_mel_bins hop_length win_length win_function frame_signal_sc
 mel_floor reduction_factor sample_size sample_stride n_fft n_freqs""".split()
 
 
-@dataclass(frozen=True)
-class Extractor:
+class Extractor(NamedTuple):
     sample_rate: int | None = None
     # Whether to normalize to zero mean and unit variance. None if the files leave it open.
     standardize: bool | None = False

@@ -22,20 +22,15 @@ def text_config(config: ModelConfig) -> dict[str, Any]:
     return {TEXT_KEYS[key]: value for key, value in model.items() if key in TEXT_KEYS}
 
 
-def with_cache_sizes(ports: list[Port], config: ModelConfig) -> list[Port]:
-    """Fill in the KV cache's head sizes, which the model builder leaves dynamic."""
-
-    def sized(port: Port) -> Port:
-        if port.role != "cache" or port.shape is None or len(port.shape) != 4:
-            return port
-        shape = list(port.shape)
-        for axis, key in CACHE_SIZES.items():
-            if isinstance(shape[axis], str):
-                decoder = _section(config, "model", "decoder")
-                shape[axis] = typed(FILE, decoder, key, int, shape[axis])
-        return dataclasses.replace(port, shape=tuple(shape))
-
-    return list(map(sized, ports))
+def with_cache_sizes(port: Port, config: ModelConfig) -> Port:
+    """Fill in a KV cache's head sizes, which the model builder leaves dynamic."""
+    if port.role != "cache" or port.shape is None or len(port.shape) != 4:
+        return port
+    shape = list(port.shape)
+    for axis, key in CACHE_SIZES.items():
+        if isinstance(shape[axis], str):
+            shape[axis] = typed(FILE, _section(config, "model", "decoder"), key, int, shape[axis])
+    return dataclasses.replace(port, shape=tuple(shape))
 
 
 def _section(config: ModelConfig, *keys: str) -> dict[str, Any]:

@@ -253,10 +253,6 @@ def _scaling(settings: Fields, config: ModelConfig) -> Fields:
     if channels not in (1, 3):
         raise _unsupported("num_channels", channels)
     is_bgr = settings.get("do_flip_channel_order")
-    return {
-        "color": "grey" if channels == 1 else "bgr" if is_bgr else "rgb",
-        "background": "white" if settings["do_convert_rgb"] else None,
-        "divisor": round(1 / factor, 6),
-        "mean": mean.tolist(),
-        "std": std.tolist(),
-    }
+    color = "grey" if channels == 1 else "bgr" if is_bgr else "rgb"
+    fields = {"divisor": round(1 / factor, 6), "mean": mean.tolist(), "std": std.tolist()}
+    return fields | {"color": color, "background": "white" if settings["do_convert_rgb"] else None}

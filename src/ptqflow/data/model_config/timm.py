@@ -41,15 +41,11 @@ def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
     if size != trained and [channels, *size] == settings["test_input_size"]:
         fraction = settings["test_crop_pct"] or fraction
     scaled = [math.floor(side / fraction) for side in size]
-    is_square_crop = size[0] == size[1] <= scaled[0]
-    crop = {"crop_fraction": size[0] / scaled[0]} if is_square_crop else {"resize_to": scaled}
-    return crop | {
-        "resize": MODES[settings["crop_mode"]],
-        "default_size": size,
-        "size_rounding": "torchvision",
-        "pad_value": None if is_square_crop else 0,
-        "interpolation": settings["interpolation"],
-        "color": "grey" if channels == 1 else "rgb",
-        "mean": settings["mean"],
-        "std": settings["std"],
-    }
+    if size[0] == size[1] <= scaled[0]:
+        crop: dict[str, Any] = {"crop_fraction": size[0] / scaled[0]}
+    else:
+        crop = {"resize_to": scaled, "pad_value": 0}
+    resize = {"resize": MODES[settings["crop_mode"]], "default_size": size}
+    copied = {key: settings[key] for key in ("interpolation", "mean", "std")}
+    color = "grey" if channels == 1 else "rgb"
+    return crop | resize | copied | {"size_rounding": "torchvision", "color": color}

@@ -70,10 +70,8 @@ class ChatTemplate:
         if file and (other := config.find("additional_chat_templates/tool_use.jinja")):
             sources["tool_use"] = read_text(other)
         if not isinstance(sources.get("default"), str):
-            raise InputError(
-                f"The data holds conversations, and {config} has no default chat template.\n"
-                f"Put its {TEMPLATE} or {tokenizer_config.FILE} beside it, or give plain texts."
-            )
+            cause = f"The data holds conversations, and {config} has no default chat template"
+            raise InputError(f"{cause}.\nPut its {TEMPLATE} beside it, or give plain texts.")
         used = (name for name in ("default", "tool_use") if name in sources)
         self._templates = {name: _compile(str(sources[name])) for name in used}
 
@@ -86,10 +84,8 @@ class ChatTemplate:
         try:
             text = self._templates[name].render(defaults | variables | {"messages": messages})
         except Exception as error:  # A template's expressions can raise anything.
-            raise InputError(
-                f"the model's chat template refuses it: {brief(error, 160)}\n"
-                "Give that conversation the roles and the order that the model was trained on."
-            ) from error
+            cause = f"the model's chat template refuses it: {brief(error, 160)}"
+            raise InputError(f"{cause}\nCorrect the roles or their order.") from error
         # Templates silently skip roles and keys that they do not know, so check the result.
         asked = (m.get("content", "") for m in messages if m["role"] == "user")
         if not text.strip() or next(asked, "").strip() not in text:
@@ -151,7 +147,6 @@ def _parsed(row: Mapping[str, Any], key: str, kind: type) -> Any:
 
 
 def _compile(source: str) -> Template:
-    """Compile a template with the options and functions that transformers provides."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

@@ -48,7 +48,12 @@ class ModelTokenizer:
         self._class = tokenizer_config.class_name(self.settings, self._config_json)
         self.settings |= self._sentence.tokenizer_arguments
         tokenizer_config.check_keys(self.settings, self._class)
-        self._tokenizer = tokenizer = _read_tokenizer(file)
+        content = read_text(file)
+        try:
+            self._tokenizer = tokenizer = Tokenizer.from_str(content)
+        except Exception as error:  # The library raises nothing narrower.
+            cure = f"Save one with save_pretrained, which writes {TOKENIZER}."
+            raise InputError(f"{file} is not a tokenizer: {brief(error, 120)}\n{cure}") from error
         # The settings that tokenizer.json was saved with.
         self._saved = {"truncation": tokenizer.truncation or {}, "padding": tokenizer.padding or {}}
         model_type = self._config_json.get("model_type")
@@ -206,10 +211,3 @@ def _token_budgets(lengths: Sequence[int], room: int) -> list[int]:
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
 
 
-def _read_tokenizer(file: Path) -> Tokenizer:
-    content = read_text(file)
-    try:
-        return Tokenizer.from_str(content)
-    except Exception as error:  # The library raises nothing narrower.
-        cure = f"Save one with save_pretrained, which writes {TOKENIZER}."
-        raise InputError(f"{file} is not a tokenizer: {brief(error, 120)}\n{cure}") from error

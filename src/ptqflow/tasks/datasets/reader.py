@@ -23,7 +23,7 @@ from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import ModelSource, load_model
 from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config, with_labels
-from ptqflow.tasks.label_context import LabelContext
+from ptqflow.tasks.labelling import LabelContext
 from ptqflow.tasks.registry import DEFAULT, TASKS, stated_task, task_name
 from ptqflow.utils.errors import InputError
 
@@ -187,7 +187,5 @@ def _items(source: Any) -> Iterator[Any]:
         what += " is a calibrator: it measures data, and holds none. It"
     elif callable(source):
         what += ", uncalled,"
-    raise InputError(
-        f"{what} is no data source.\nA data source gives example inputs for the model: a folder of "
-        "images, an .npy or .npz file, or a list or generator of arrays."
-    )
+    cure = "Give example inputs: a folder of images, an .npy or .npz file, or a list of arrays."
+    raise InputError(f"{what} is no data source.\n{cure}")

@@ -15,7 +15,7 @@ from ptqflow.data.listing import list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.data.texts.pooling import WEIGHTS
-from ptqflow.tasks.label_context import LabelContext, Split, Splits, unlabelled
+from ptqflow.tasks.labelling import LabelContext, Split, Splits, unlabelled
 from ptqflow.tasks.registry import TASKS, TaskType, task_name
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import Between, Count
@@ -73,7 +73,16 @@ def _label_and_limit(
     scored = "evaluation" if "evaluation" in files else "calibration"
     is_scored = NO_LABELS not in (options.evaluation_labels, getattr(options, f"{scored}_labels"))
     task = TASKS[name := task_name(files[scored], _label_path(options, scored), loader, is_scored)]
-    context = _label_context(options, sources, loader, files[scored])
+    yamls = (Path(source).expanduser() for source in sources.values() if is_dataset_yaml(source))
+    context = LabelContext(
+        loader,
+        Classes.read(Path(options.classes).expanduser()) if options.classes else None,
+        options.label_offset,
+        optional_roles=() if options.calibration_labels else ("calibration",),
+        class_roles=("evaluation",) if "evaluation" in sources else ("evaluation", "calibration"),
+        found_classes=[] if loader.function else list(filter(None, map(dataset_classes, yamls))),
+        reads_model_config=reads_model_config(files[scored], loader),
+    )
     listed = {}
     for role, entries in files.items():
         is_wanted = getattr(options, f"{role}_labels") != NO_LABELS
@@ -161,21 +170,6 @@ def _sources(options: DataOptions, loader: Loader) -> dict[str, str]:
 def _label_path(options: DataOptions, role: str) -> Path | None:
     labels = getattr(options, f"{role}_labels")
     return None if labels in (None, NO_LABELS) else Path(labels).expanduser()
-
-
-def _label_context(
-    options: DataOptions, sources: dict[str, str], loader: Loader, scored: Split
-) -> LabelContext:
-    files = (Path(source).expanduser() for source in sources.values() if is_dataset_yaml(source))
-    return LabelContext(
-        loader,
-        Classes.read(Path(options.classes).expanduser()) if options.classes else None,
-        options.label_offset,
-        optional_roles=() if options.calibration_labels else ("calibration",),
-        class_roles=("evaluation",) if "evaluation" in sources else ("evaluation", "calibration"),
-        found_classes=[] if loader.function else list(filter(None, map(dataset_classes, files))),
-        reads_model_config=reads_model_config(scored, loader),
-    )
 
 
 def _are_same(first: Split, second: Split) -> bool:

@@ -55,9 +55,8 @@ class LabelContext:
 
     def names(self, classes: Classes | None) -> list[str] | None:
         """Return the class names by the model's output index, which `offset` shifts."""
-        if classes is None:
-            return None
-        return ["background"] * self.offset + classes.names[max(-self.offset, 0) :]
+        backgrounds, first = ["background"] * self.offset, max(-self.offset, 0)
+        return None if classes is None else backgrounds + classes.names[first:]
 
 
 def unlabelled(entries: Split) -> Split:
