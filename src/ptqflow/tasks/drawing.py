@@ -1,7 +1,5 @@
 """Thumbnails for the report."""
 
-import colorsys
-
 import cv2
 import numpy as np
 
@@ -18,5 +16,3 @@ def thumbnail(image: np.ndarray, interpolation: int = cv2.INTER_AREA) -> np.ndar
 def as_jpeg(rgb: np.ndarray) -> bytes:
     _, content = cv2.imencode(".jpg", np.atleast_3d(rgb)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 85])
     return content.tobytes()
-
-

@@ -130,8 +130,6 @@ def _holds_inputs(first: Any, count: int) -> bool:
     return isinstance(first, Mapping) or (nested and all(hasattr(part, "shape") for part in first))
 
 
-
-
 def spread_labels(labels: Any, count: int) -> Any:
     """Split a batch's labels into one for each of its `count` samples."""
     if hasattr(labels, "detach"):

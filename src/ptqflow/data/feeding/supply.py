@@ -149,6 +149,6 @@ def _initial(port: Port, rows: int) -> np.ndarray:
     free = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str)]
     if port.shape is None or len(set(free) - {time}) > 1:
         cure = "Give it in the data: a cache with each sample, a state with each sequence's first."
-        raise InputError(f"Input {port} has dynamic sizes that the model leaves open.\n{cure}")
+        raise InputError(f"Input {port} has sizes that the model does not determine.\n{cure}")
     sizes = enumerate(port.shape)
     return np.zeros([n if isinstance(n, int) else rows * (a != time) for a, n in sizes], port.dtype)

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -209,5 +208,3 @@ def _token_budgets(lengths: Sequence[int], room: int) -> list[int]:
         return [room]
     shorter = min(*lengths, room // 2)
     return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
-
-

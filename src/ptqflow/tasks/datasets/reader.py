@@ -187,5 +187,5 @@ def _items(source: Any) -> Iterator[Any]:
         what += " is a calibrator: it measures data, and holds none. It"
     elif callable(source):
         what += ", uncalled,"
-    cure = "Give example inputs: a folder of images, an .npy or .npz file, or a list of arrays."
+    cure = "A data source gives example inputs: a folder of images, an .npy file, or arrays."
     raise InputError(f"{what} is no data source.\n{cure}")

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from ptqflow.tasks.metrics import paired_interval
-from ptqflow.tasks.metrics import Metric, judged_score
+from ptqflow.tasks.metrics import Metric, judged_score, paired_interval
 from ptqflow.workflow.results.machine import timed_here
 from ptqflow.workflow.sweeps.sweep import Point
 
