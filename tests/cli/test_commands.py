@@ -42,7 +42,7 @@ def test_quantize_does_the_whole_job_with_no_project(tmp_path, monkeypatch, caps
     )
     text = capsys.readouterr().out
     assert float(text.split("Top-1 (%)")[1].split()[1]) > 88
-    assert "18 of 18 weighted layers" in text and "100 samples" in text
+    assert "17 of 18 weighted layers" in text and "100 samples" in text
     assert [path.name for path in tmp_path.iterdir()] == ["out.onnx"]
     assert operators(onnx.load("out.onnx"))["QuantizeLinear"] > 18
 

@@ -10,13 +10,12 @@ from nets import Net, residual_net, run, sqnr
 
 import ptqflow
 from ptqflow.cli import main
-from ptqflow.evaluation.accuracy import Comparison
 from ptqflow.graph import edit
 from ptqflow.quantizer import float_runs as runs
-from ptqflow.quantizer import graphs
-from ptqflow.quantizer import main as engine
+from ptqflow.quantizer import preparation
+from ptqflow.quantizer import result as results
 from ptqflow.quantizer.refinement.references import References
-from ptqflow.quantizer.selection.holdout import Judge
+from ptqflow.quantizer.selection import trials
 
 NET, MODEL = residual_net()
 FEEDS = NET.feeds(32)
@@ -48,7 +47,7 @@ def test_what_the_float_model_gives_as_infinity_is_no_fault():
 
 
 def spoil_emission(monkeypatch, op_type, *constants):
-    def write_qdq(model, plan, honest=engine.write_qdq):
+    def write_qdq(model, plan, honest=results.write_qdq):
         result = honest(model, plan)
         editor, output = edit.Editor(result), result.graph.outputs[0]
         terms = [editor.constant("term", term) for term in constants]
@@ -57,8 +56,8 @@ def spoil_emission(monkeypatch, op_type, *constants):
         spoiled.shape = None
         return result
 
-    monkeypatch.setattr(engine, "write_qdq", write_qdq)
-    monkeypatch.setattr("ptqflow.quantizer.selection.holdout.write_qdq", write_qdq)
+    monkeypatch.setattr(results, "write_qdq", write_qdq)
+    monkeypatch.setattr(trials, "write_qdq", write_qdq)
 
 
 @pytest.mark.parametrize(
@@ -77,12 +76,12 @@ def test_a_model_that_does_not_run_is_ptqflows_fault(node, samples, cause, monke
 
 
 def test_a_rewrite_that_breaks_the_model_is_ptqflows_fault(monkeypatch):
-    def normalize(model, honest=engine.normalize):
+    def normalize(model, honest=preparation.normalize):
         result = honest(model)
         edit.Editor(result).set_constant(result.graph[-1], 2, np.full(10, 9, np.float32), "bias")
         return result
 
-    monkeypatch.setattr(engine, "normalize", normalize)
+    monkeypatch.setattr(preparation, "normalize", normalize)
     with pytest.raises(ptqflow.InputError, match=r"own rewrites(.|\n)*not your model's"):
         ptqflow.quantize(MODEL, FEEDS)
 
@@ -102,18 +101,18 @@ def test_refinement_never_sees_the_held_out_samples(options, monkeypatch):
         fitted.update(samples.digests)
         return References(model, samples, *more)
 
-    def verify(*arguments, honest=engine.verify):
+    def verify(*arguments, honest=results.verify):
         judged.update(arguments[3].samples.digests)
         return honest(*arguments)
 
     monkeypatch.setattr(runs, "References", references)
-    monkeypatch.setattr(engine, "verify", verify)
+    monkeypatch.setattr(results, "verify", verify)
     ptqflow.quantize(MODEL, FEEDS, **options)
     assert len(judged) == 4 and len(fitted) >= 24 and not fitted & judged
 
 
 def test_refinement_that_does_harm_is_undone(monkeypatch):
-    def refine(*arguments, honest=graphs.refine):
+    def refine(*arguments, honest=trials.refine):
         plan = honest(*arguments)
         plan.layers["fc"] = dataclasses.replace(
             plan.layers["fc"], bias=plan.layers["fc"].bias + 0.1
@@ -122,32 +121,9 @@ def test_refinement_that_does_harm_is_undone(monkeypatch):
 
     plain, refined = (ptqflow.quantize(MODEL, FEEDS, effort=e).mod for e in ("fast", "standard"))
     assert sqnr(MODEL, refined, FEEDS) > sqnr(MODEL, plain, FEEDS)
-    monkeypatch.setattr(graphs, "refine", refine)
+    monkeypatch.setattr(trials, "refine", refine)
     module = ptqflow.quantize(MODEL, FEEDS)
     assert module.mod == plain and module.summary["refinement_undone"]
-
-
-@pytest.mark.parametrize(
-    ("values", "errors", "is_harmful"),
-    [
-        pytest.param(8, [9, 0.5], False, id="few scores, of which one is better"),
-        pytest.param(8, [9, 2], True, id="few scores, all worse"),
-        pytest.param(4000, [9, 0.5], True, id="one sample is far worse"),
-        pytest.param(4000, [0.5, 0.5, 0.5, 100], True, id="one of many is broken"),
-        pytest.param(4000, [1.1, 1.3, 2.3, 0.7], False, id="a loss within the samples' scatter"),
-        pytest.param(4000, [1.1, 1.3, 2.3, 1.01], True, id="as scattered, but all worse"),
-        pytest.param(4000, [1.2, 1.2, 1.2, 0.99], True, id="a small but steady loss"),
-        pytest.param(4000, [0.9], False, id="a single sample"),
-    ],
-)
-def test_refinement_is_undone_for_a_loss_that_is_no_chance(values, errors, is_harmful):
-    def seen(errors):
-        figures, each = {"sqnr_db": -10 * np.log10(sum(errors))}, -10 * np.log10(errors)
-        return Comparison(figures, None, [], [], errors, [], values, each)
-
-    judge = Judge(None)
-    judge.compare, judge.follows_decision = lambda _, plan: seen(plan), lambda *_: False
-    assert judge.is_harmful(MODEL, np.ones(len(errors)), np.array(errors)) == is_harmful
 
 
 @pytest.fixture

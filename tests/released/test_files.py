@@ -25,8 +25,9 @@ from ptqflow.core.plan import Plan
 from ptqflow.core.time_table import TimeTable
 from ptqflow.data.samples import Samples
 from ptqflow.graph.files import to_proto
-from ptqflow.quantizer import main as engine
-from ptqflow.tasks.classification import Classification
+from ptqflow.quantizer.float_runs import FloatRuns
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.quantizer.main import quantize_one
 from ptqflow.utils.files import hash_file, read_arrays, read_document
 
 
@@ -104,8 +105,9 @@ def test_statistics_describe_their_model_and_still_quantize_it(release, tmp_path
     )
     centres, counts = measured.occupied()
     np.testing.assert_allclose(np.repeat(centres, counts.astype(int)), np.sort(logits), atol=1e-3)
-    result = engine.quantize_calibrated(
-        calibration, samples, None, "x86", QuantizeOptions(), Classification()
+    result = quantize_one(
+        Graph(calibration.model, QuantizeOptions(), samples, runs=FloatRuns(calibration, samples)),
+        "x86",
     )
     assert sqnr(original, to_proto(result.model), feeds) > 30
     result.plan.save(tmp_path)

@@ -27,7 +27,10 @@ if place := os.environ.get("MEDDLE_IN"):
     original = getattr(pkgutil.resolve_name(module), name)
     setattr(pkgutil.resolve_name(module), name, meddling)
 """
-PREPARING, REPORTING = "ptqflow.quantizer.main.prepare", "ptqflow.evaluation.report.page.write_page"
+PREPARING, REPORTING = (
+    "ptqflow.quantizer.preparation.normalize",
+    "ptqflow.evaluation.report.page.write_page",
+)
 
 
 @pytest.fixture
@@ -43,9 +46,7 @@ def test_a_setting_edited_during_dvc_repro_reaches_neither_the_lock_nor_the_run_
 ):
     params = (quick.root / "params.yaml").read_text()
     edited = params.replace("target: x86 ", "target: npu ")
-    meddle(
-        "ptqflow.quantizer.main.quantize_calibrated", f"Path('params.yaml').write_text({edited!r})"
-    )
+    meddle("ptqflow.quantizer.main.quantize", f"Path('params.yaml').write_text({edited!r})")
     quick.edit("params.yaml", "target: x86 ", "target: arm64 ")
     # The stage that is running keeps the settings that it started with.
     quick.repro("quantize")

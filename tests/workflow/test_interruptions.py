@@ -10,7 +10,7 @@ resource = pytest.importorskip("resource", reason="needs POSIX signals and limit
 # The stage kills itself once its model is written, before it writes anything else.
 KILLER = """
 import os, signal
-from ptqflow.quantizer import main as engine
+from ptqflow.quantizer import result
 from ptqflow.export import bundle
 
 def then_die(function):
@@ -20,7 +20,7 @@ def then_die(function):
     return fatal
 
 if os.environ.get("DIE_IN") == os.environ.get("DVC_STAGE", "by hand"):
-    engine.save_model = then_die(engine.save_model)
+    result.save_model = then_die(result.save_model)
     bundle.write_model = then_die(bundle.write_model)
 """
 

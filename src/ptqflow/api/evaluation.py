@@ -15,7 +15,7 @@ from ptqflow.evaluation.report import page
 from ptqflow.evaluation.report.advice import Interface
 from ptqflow.evaluation.report.findings import examine
 from ptqflow.evaluation.report.times import measure_times
-from ptqflow.quantizer.main import Quantized
+from ptqflow.quantizer.result import Quantized
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import write_bytes

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ptqflow.core.goal import FLOOR_DB
 from ptqflow.core.options import QuantizeOptions
-from ptqflow.evaluation.fidelity import FLOOR_DB
 from ptqflow.utils.errors import InputError
 
 DEFAULT_CURE = (

@@ -57,7 +57,8 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
     else:
         tuning, task = reader.read_tuning(tuning, scoring, quantizing.budget_drop)
     if samples is not None or quantizing.needs_ranges:
-        module._calibrate(samples, reading, calibrating, reset=True, upcoming=(quantizing, tuning))
+        module._samples = module._read_calibration(samples, reading, reset=True)
+        module._reading, module._calibrating = reading, calibrating
     given_floor = floor if "min_sqnr_db" in options else None
     module._quantize(choice.target, quantizing, tuning, task, given_floor)
     # Cached float runs take disk space, and few callers of this function quantize again.

@@ -1,6 +1,7 @@
 """`ONNXModule`: a model that is calibrated, quantized, evaluated and exported step by step."""
 
 import copy
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -35,12 +36,15 @@ from ptqflow.graph import files, roles
 from ptqflow.graph.feeding import FeedingOptions, with_feeding
 from ptqflow.graph.fingerprint import UUID_KEY
 from ptqflow.graph.signature import inputs_of, outputs_of
-from ptqflow.quantizer import main as engine
 from ptqflow.quantizer.float_runs import FloatRuns
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.quantizer.main import quantize_one
+from ptqflow.quantizer.preparation import normalize_checked
+from ptqflow.quantizer.result import Quantized, checked_on
 from ptqflow.quantizer.set_tensors import requantize_changes, with_tensors
 from ptqflow.tasks.datasets.reader import ReadOptions
 from ptqflow.tasks.task import Task
-from ptqflow.transforms.normalize import normalize, refuse_if_quantized
+from ptqflow.transforms.normalize import refuse_if_quantized
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import PathLike
 from ptqflow.utils.options import parse
@@ -78,7 +82,7 @@ class ONNXModule(ModelView):
         self._options, self._floor = QuantizeOptions(), Floor()
         self._samples: Samples | None = None
         self._calibration: Calibration | None = None
-        self._quantized: engine.Quantized | None = None
+        self._quantized: Quantized | None = None
         self._runs: FloatRuns | None = None
 
     @property
@@ -117,7 +121,10 @@ class ONNXModule(ModelView):
         defaults = {} if reset else vars(self._reading) | vars(self._calibrating)
         defaults |= {} if use_cuda else {"providers": "cpu"}
         reading, settings = sort_options(defaults | options, ReadOptions, CalibrateOptions)
-        self._calibrate(calib_data, reading, settings, reset)
+        samples = self._read_calibration(calib_data, reading, reset)
+        self._calibration = calibrate(normalize_checked(self._original, samples), samples, settings)
+        self._reading, self._calibrating = reading, settings
+        self._samples, self._quantized = samples, None
 
     def quantize(
         self,
@@ -291,7 +298,7 @@ class ONNXModule(ModelView):
         changed = with_tensors(self._original, tensors)
         result = requantize_changes(changed, self._quantized) if self._quantized else None
         if result and self._samples:
-            result = engine.checked_on(result, self._samples)
+            result = checked_on(result, self._samples)
         self._original, self._quantized, self._calibration = changed, result, None
 
     def __deepcopy__(self, _: object) -> "ONNXModule":
@@ -308,7 +315,7 @@ class ONNXModule(ModelView):
         return self._quantized.model if self._quantized else self._original
 
     @property
-    def _result(self) -> engine.Quantized:
+    def _result(self) -> Quantized:
         if self._quantized is None:
             if self.is_quantized:
                 raise InputError(
@@ -326,35 +333,20 @@ class ONNXModule(ModelView):
     def _measured(self, samples: Samples) -> Calibration:
         """The calibration. It is measured again if `set_tensors` has discarded it."""
         if self._calibration is None:
-            model = engine.prepare(self._original, samples)
+            model = normalize_checked(self._original, samples)
             self._calibration = calibrate(model, samples, self._calibrating)
         return self._calibration
 
     def _reader(self, options: ReadOptions) -> SourceReader:
         return SourceReader(self._original, self._location, options)
 
-    def _calibrate(
-        self,
-        source: Any,
-        reading: ReadOptions,
-        options: CalibrateOptions,
-        reset: bool,
-        upcoming: tuple[QuantizeOptions, Samples | None] | None = None,
-    ) -> None:
-        """Passing the `upcoming` quantization's options and tuning data saves a float pass."""
+    def _read_calibration(self, source: Any, reading: ReadOptions, reset: bool) -> Samples:
         refuse_if_quantized(self._original)
         samples = self._reader(reading).read(source, "calibration")
         if self._samples and not reset:
             samples = self._samples.followed_by(samples)
         check_calibration(samples)
-        model = engine.prepare(self._original, samples)
-        if upcoming:
-            self._runs = engine.calibrate_for(upcoming[0], model, samples, upcoming[1], options)
-            self._calibration = self._runs.calibration
-        else:
-            self._calibration = calibrate(model, samples, options)
-        self._reading, self._calibrating = reading, options
-        self._samples, self._quantized = samples, None
+        return samples
 
     def _quantize(
         self,
@@ -365,16 +357,18 @@ class ONNXModule(ModelView):
         floor: Floor | None,
     ) -> None:
         """A `floor` of None means the default floor. A refusal leaves the module unchanged."""
-        if self._samples:
-            calibration = self._measured(self._samples)
-            if self._runs is None or self._runs.calibration is not calibration:
-                self._runs = FloatRuns(calibration, self._samples)
-            result = engine.quantize_measured(self._runs, tuning, target, options, task)
+        graph = Graph(self._original, options, self._samples, tuning, self._calibrating)
+        if self._samples and self._calibration:
+            if self._runs is None or self._runs.calibration is not self._calibration:
+                self._runs = FloatRuns(self._calibration, self._samples)
+            graph = dataclasses.replace(graph, runs=self._runs)
+        result = quantize_one(graph, target, task)
+        if result.runs:
+            self._runs, self._calibration = result.runs, result.runs.calibration
+        elif tuning:
+            result = checked_on(result, tuning)
         else:
-            result = engine.quantize_without_data(normalize(self._original), target, options)
-            if tuning is None:
-                log.info("With no samples, the model was checked only for whether it loads.")
-            result = engine.checked_on(result, tuning) if tuning else result
+            log.info("With no samples, the model was checked only for whether it loads.")
         floor = floor or Floor.default_for(options, result.summary)
         floor.check(result.summary)
         self._quantized, self._options, self._floor = result, options, floor

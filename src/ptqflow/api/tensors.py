@@ -10,7 +10,7 @@ from ptqflow.backends.node_settings import matching
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.tensors import Pair, activation_pairs, weight_pairs
 from ptqflow.graph.layer import layers_of
-from ptqflow.quantizer.main import Quantized
+from ptqflow.quantizer.result import Quantized
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import scratch_beside
 from ptqflow.utils.options import Between

@@ -1,25 +1,14 @@
 """A target described as data: its operators, its capabilities, its speed and its back end."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ptqflow.backends.backend import Backend
 from ptqflow.backends.operators import Operators
+from ptqflow.core.goal import Goal
 from ptqflow.core.options import FloatType, Format, Mode
 from ptqflow.core.quant_params import ActivationType, WeightType
 from ptqflow.core.time_table import TimeTable
 from ptqflow.transforms.opset import MAX_OPSET
-
-
-class Thrift(NamedTuple):
-    """The shares of a model's time that the default spends on fidelity."""
-
-    for_a_db: float = 0.025
-    at_most: float = 0.03
-    # Up to this predicted SQNR, it also lets a third of the multiply-adds leave 8 bits.
-    aim_db: float | None = None
-    # Whether a tiny model is fine in any mix of types. Chips want 8 bits whatever the size.
-    mixes_freely: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,5 +63,5 @@ class Target:
     operators: Operators
     capabilities: Capabilities = field(default_factory=Capabilities)
     times: TimeTable
-    default_goal: Thrift = field(default_factory=Thrift)
+    default_goal: Goal = field(default_factory=Goal)
     backend: Backend

@@ -18,7 +18,8 @@ from ptqflow.export import gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.files import check_destination, locate_model, save_model
-from ptqflow.quantizer import main as engine
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.quantizer.main import quantize_one
 from ptqflow.runtime.observe import float_runner
 from ptqflow.tasks.datasets.splits import choose_entries, store_splits
 from ptqflow.tasks.metrics import judged_score
@@ -72,9 +73,8 @@ def run(args: argparse.Namespace) -> None:
     if shapes := config.export.input_shapes:
         with_fixed_shapes(original, shapes, calibration)
 
-    model, tuning = engine.prepare(original, calibration), samples.get("tuning")
-    runs = engine.calibrate_for(config.quantize, model, calibration, tuning, config.calibrate)
-    result = engine.quantize_measured(runs, tuning, config.target, config.quantize, task)
+    graph = Graph(original, config.quantize, calibration, samples.get("tuning"), config.calibrate)
+    result = quantize_one(graph, config.target, task)
 
     # Evaluate a draft, so that nothing is written unless the model passes the gate.
     with scratch_beside(args.output) as scratch:
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
         if config.model.pin:
             save_model(original, float_file := scratch / f"pinned-{args.output.name}")
         files = float_file, draft
-        measured = Evaluation(files, result, runs.calibration, evaluation, task, config.evaluate)
+        measured = Evaluation(files, result, result.calibration, evaluation, task, config.evaluate)
         print(format_table(measured.figures), flush=True)
         try:
             _check_gate(measured.figures, config.export, settings)

@@ -17,10 +17,6 @@ from ptqflow.core.parts import MASK, part_of_each_origin, sums_by_origin
 
 # SQNRs are clipped to plus or minus this, since JSON has no infinity.
 LIMIT_DB = 200.0
-# Below this SQNR a model is seldom usable, so by default it is refused.
-FLOOR_DB = 15.0
-# From this SQNR on, the error is about 3% of the output, and the model counts as faithful.
-FAITHFUL_DB = 30.0
 # It takes this many output values to measure an SQNR to about 1 dB.
 MIN_VALUES = 32
 

@@ -7,10 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.targets import arithmetic_for
+from ptqflow.core.goal import FLOOR_DB
 from ptqflow.core.plan import Plan
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Figures, Reference
-from ptqflow.evaluation.fidelity import FLOOR_DB, MIN_VALUES
+from ptqflow.evaluation.fidelity import MIN_VALUES
 from ptqflow.graph import edit, roles
 from ptqflow.graph.decisions import downstream_of_decisions
 from ptqflow.graph.layer import Layer

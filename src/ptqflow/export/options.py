@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Annotated
 
-from ptqflow.evaluation.fidelity import FLOOR_DB
+from ptqflow.core.goal import FLOOR_DB
 from ptqflow.evaluation.runtimes import MAX_GAP_DB
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import Between, Count

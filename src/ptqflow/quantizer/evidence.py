@@ -1,4 +1,4 @@
-"""Whether enough samples exercise a model, a subgraph or an optional input to calibrate on them."""
+"""Check that enough samples exercise a model, a branch or an optional input to calibrate it."""
 
 import logging
 
@@ -19,37 +19,39 @@ log = logging.getLogger(__name__)
 
 
 def count_different(samples: Samples) -> int:
-    """A loop's iterations have the name of the sample that they came from, and count once."""
+    """Count distinct samples. Copies count once, and so do one sample's loop iterations."""
     return min(len(samples), len(set(samples.names)), len(set(samples.digests)))
 
 
 def min_samples(samples: Samples) -> int:
-    """What a whole model needs to get no warning, or for a small data set more than half of it."""
+    """Return how many samples must exercise a part of the model to calibrate it.
+
+    That is as many as a whole model needs, or more than half of a smaller data set.
+    """
     total = count_different(samples)
     if samples.longest_sequence:
         # A decoder's steps through one text are one sample.
-        total = min(
-            total, sum(not (b.frame and b.frame.number and TOKENS in b.feed) for b in samples)
-        )
+        later_steps = sum(bool(b.frame and b.frame.number and TOKENS in b.feed) for b in samples)
+        total = min(total, len(samples) - later_steps)
     return min(FEW_SAMPLES, total // 2 + 1)
 
 
 def options_for(options: QuantizeOptions, samples: Samples, target: Target) -> QuantizeOptions:
-    """One sample's ranges clip the next one, and none is left over to show that."""
-    is_free = options.mode == "auto" and "dynamic" in target.capabilities.modes
-    if not is_free or len(set(samples.digests)) > 1:
+    """Avoid static ranges from a single sample: they clip other inputs, and nothing shows it."""
+    may_choose = options.mode == "auto" and "dynamic" in target.capabilities.modes
+    if not may_choose or len(set(samples.digests)) > 1:
         return options
     log.warning("One sample gives no static ranges, so the model may be slower. Give more.")
     return options.without_ranges("dynamic" if options.allows_dynamic else "weights")
 
 
 def mark_unseen_inputs(model: ir.Model, samples: Samples) -> None:
-    """A user may give an optional input later, and then its default's ranges do not hold."""
+    """Mark what depends on an optional input that few samples give, as its range is unknown."""
     optional = [value for value in model.graph.inputs if value.is_initializer() and value.uses()]
     if not optional or why_uncalibrated(*optional):
         return
     needed, shapes = min_samples(samples), samples.shapes
-    if unseen := [v for v in optional if sum(v.name in own for own in shapes) < needed]:
+    if unseen := [v for v in optional if sum(v.name in fed for fed in shapes) < needed]:
         causes = {v: f"{v.name}, an optional input that the samples leave out" for v in unseen}
         mark_uncalibrated(model.graph, causes)
         log.warning(
@@ -60,7 +62,7 @@ def mark_unseen_inputs(model: ir.Model, samples: Samples) -> None:
 
 
 def mark_rare_branches(model: ir.Model, samples: Samples, needed: int) -> None:
-    """The results of a branch that few samples take may be far outside the other one's range."""
+    """Mark an If's outputs if few samples take one branch, whose range may be very different."""
     nodes = [
         node
         for node in dict.fromkeys(subgraph.node for subgraph in subgraphs_of(model.graph))
@@ -73,7 +75,7 @@ def mark_rare_branches(model: ir.Model, samples: Samples, needed: int) -> None:
     causes: dict[ir.Value, str] = {}
     for node, condition in zip(nodes, conditions, strict=True):
         taken = [bool(run[condition].item()) for run in runs]
-        sides = ([n for n, own in enumerate(taken) if own == side] for side in (True, False))
+        sides = ([n for n, took in enumerate(taken) if took == side] for side in (True, False))
         if any(count_different(samples.select(side)) < needed for side in sides):
             cause = f"{node.name}, an If with a branch that few or no samples take"
             causes |= dict.fromkeys(node.outputs, cause)

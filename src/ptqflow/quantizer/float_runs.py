@@ -1,4 +1,4 @@
-"""The passes over the float model that come after calibration: shared, and made only once."""
+"""A calibration, with a cache of the further passes over the float model that quantizing needs."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,13 +16,14 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.quantizer.refinement.references import References
+from ptqflow.tasks.task import Task
 from ptqflow.transforms.rescale import Entry
 
 T = TypeVar("T")
 
 
 class FloatRuns:
-    """Keeps the last result of each kind, for whoever quantizes one calibration several times."""
+    """Keeps the latest result of each kind of pass, so that trials and later calls reuse it."""
 
     def __init__(self, calibration: Calibration, samples: Samples) -> None:
         self.calibration, self.samples = with_sensitivities(calibration, samples), samples
@@ -32,7 +33,7 @@ class FloatRuns:
     def calibrating(
         cls, model: ir.Model, samples: Samples, options: CalibrateOptions, fitting: Samples | None
     ) -> "FloatRuns":
-        """Calibration's own pass also reads the `fitting` references."""
+        """Calibrate, and in the same pass record the layers' float outputs on `fitting`."""
         kept = {}
 
         def make_observer(rescaled: ir.Model) -> References:
@@ -45,14 +46,19 @@ class FloatRuns:
         runs._last |= kept
         return runs
 
-    def outputs(self, held_out: Samples) -> Reference:
-        model, key = self.calibration.model, (held_out.fingerprint(), held_out.names)
-        return self._once("outputs", key, lambda: Reference(model, held_out).reusable())
+    def outputs(self, samples: Samples, task: Task[Any] | None = None) -> Reference:
+        """Return the float model's outputs, to compare quantized models with."""
+
+        def run() -> Reference:
+            return Reference(self.calibration.model, samples, task).reusable()
+
+        # The key does not cover labels, so outputs that a task scores are not cached.
+        return run() if task else self._once("outputs", (samples.fingerprint(), samples.names), run)
 
     def rescaled(
         self, start: Calibration, entries: list[Entry], fitting: Samples | None
     ) -> Calibration:
-        """The pass that measures what the rescales change also reads the `fitting` references."""
+        """Apply rescales, and in one pass measure what they change and record `references`."""
 
         def run() -> Calibration:
             changed = apply_rescales(start, entries)
@@ -67,6 +73,7 @@ class FloatRuns:
         return self._once("rescaled", key, run) if entries else start
 
     def references(self, model: ir.Model, fitting: Samples, thorough: bool) -> References:
+        """Return the layers' float outputs, which refinement fits the quantized layers to."""
         key = model, fitting.fingerprint(), thorough
         return self._once("references", key, lambda: References(model, fitting, thorough).read())
 

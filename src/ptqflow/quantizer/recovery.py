@@ -15,7 +15,7 @@ from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.graph.ties import tied_layers
 from ptqflow.quantizer.graphs import Planned
-from ptqflow.quantizer.main import Quantized, finish
+from ptqflow.quantizer.result import Quantized, finish
 from ptqflow.transforms.released import RELEASED_ORDERS, rebuild
 from ptqflow.utils.errors import InputError, listing
 

@@ -21,7 +21,7 @@ from ptqflow.graph.ties import tied_layers
 from ptqflow.quantizer.fitting.constants import quantize_symmetric
 from ptqflow.quantizer.fitting.weights import WeightFitter
 from ptqflow.quantizer.graphs import Planned
-from ptqflow.quantizer.main import Quantized, finish
+from ptqflow.quantizer.result import Quantized, finish
 from ptqflow.transforms.released import rebuild
 from ptqflow.utils.errors import InputError, listing
 

@@ -1,11 +1,12 @@
-"""Give a graph the codes that another one already has for the same weights.
+"""Quantize a weight that several graphs share only once, so that it is also stored once.
 
-The branches of a merged decoder share all of theirs. The first is quantized like any model. The
-next repeats its rescales, and takes its precisions and codes, so that they are stored once.
+The two branches of a merged decoder share all their weights. The first branch is quantized like any
+model. The second copies its rescales, its precisions and its quantized weights.
 """
 
 import dataclasses
 import hashlib
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -30,14 +31,17 @@ MODES: dict[Precision, Mode] = {
 
 
 class Shared(NamedTuple):
+    """What an earlier graph decided for a weight that `node` reads too."""
+
     node: str
     precision: Precision
     weights: LayerWeights | None
+    # True for a Gemm or MatMul in static integers.
     is_static_product: bool
 
 
-# By the name under which a plan keeps its codes.
-Given = dict[str, Shared]
+# The keys are those of `Plan.layers`.
+SharedByName = dict[str, Shared]
 
 
 class _Stored(NamedTuple):
@@ -47,12 +51,12 @@ class _Stored(NamedTuple):
     bias: np.ndarray | None
 
 
-class Pool:
-    """The weights of the graphs that are planned so far."""
+class WeightPool:
+    """The weights of all graphs planned so far, looked up by a hash of their float values."""
 
     def __init__(self) -> None:
         self._planned: dict[bytes, tuple[Shared, np.ndarray | None]] = {}
-        # Each graph's rescales, and the digests that its layers had before them.
+        # For each graph: its rescales, and the hashes of its weights before those rescales.
         self._rescales: list[tuple[list[Entry], dict[str, bytes]]] = []
 
     def add(self, normalized: ir.Model, rescaled: ir.Model, plan: Plan) -> None:
@@ -65,40 +69,53 @@ class Pool:
                 self._planned.setdefault(digest, (shared, bias))
 
     def rescales_for(self, model: ir.Model) -> list[Entry] | None:
-        """None for a graph that shares no layer's weights, and so may choose its own."""
+        """Return the rescales to copy, or None if the graph shares no layer and may choose."""
         layers = {layer.name for layer in layers_of(model.graph)}
-        own = {s.digest: s.name for s in _stored(model) if s.name in layers}
+        names = {s.digest: s.name for s in _stored(model) if s.name in layers}
         groups = [list(map(edit.name, group.consumers)) for group in find_groups(model.graph)]
-        by_members = {frozenset(names): names for names in groups}
+        by_members = {frozenset(group): group for group in groups}
         for entries, digests in self._rescales:
-            if not own.keys().isdisjoint(digests.values()):
-                twins = (frozenset(own.get(digests[n]) for n in e["layers"]) for e in entries)
-                pairs = zip(entries, map(by_members.get, twins), strict=True)  # type: ignore[arg-type]
-                return [entry | {"layers": names} for entry, names in pairs if names]
+            if names.keys().isdisjoint(digests.values()):
+                continue
+            copies = []
+            for entry in entries:
+                # Copy a rescale only if the layers with the same weights form a group here too.
+                twins = frozenset(names.get(digests[layer], "") for layer in entry["layers"])
+                if twins in by_members:
+                    copies.append(entry | {"layers": by_members[twins]})
+            return copies
         return None
 
-    def given_to(self, model: ir.Model) -> Given:
-        given: Given = {}
+    def shared_with(self, model: ir.Model) -> SharedByName:
+        by_name: SharedByName = {}
         for name, node, digest, bias in _stored(model):
             if digest in self._planned:
                 shared, former = self._planned[digest]
                 weights = shared.weights
+                # A corrected bias carries over only if the float biases are equal too.
                 if weights and (bias is None or former is None or (bias != former).any()):
                     weights = dataclasses.replace(weights, bias=bias)
-                given[name] = shared._replace(node=edit.name(node), weights=weights)
-        return given
+                by_name[name] = shared._replace(node=edit.name(node), weights=weights)
+        return by_name
 
 
-def with_precisions(options: QuantizeOptions, given: Given, target: Target) -> QuantizeOptions:
-    """A later graph has fewer values to take ranges from, so its products measure their own."""
-    measures = (
+def with_precisions(
+    options: QuantizeOptions, by_name: SharedByName, target: Target
+) -> QuantizeOptions:
+    """Fix the precision of each shared layer to what the earlier graph chose.
+
+    A later graph has fewer values to calibrate on, so static MatMuls become dynamic if they can.
+    """
+    may_be_dynamic = (
         options.mode == "auto" and "dynamic" in target.capabilities.modes and options.allows_dynamic
     )
     modes: dict[str, Mode | None] = {
-        entry_for(own.node): (
-            "dynamic" if measures and own.is_static_product else MODES.get(own.precision)
+        entry_for(shared.node): (
+            "dynamic"
+            if may_be_dynamic and shared.is_static_product
+            else MODES.get(shared.precision)
         )
-        for own in given.values()
+        for shared in by_name.values()
     }
     fixed = (
         OperatorOptions(name, mode)
@@ -108,15 +125,20 @@ def with_precisions(options: QuantizeOptions, given: Given, target: Target) -> Q
     return dataclasses.replace(options, operators=(*options.operators, *fixed))
 
 
-def with_shared_weights(plan: Plan, given: Given) -> Plan:
-    """Integer kernels take only codes that were made for them. Float ones take any."""
+def with_shared_weights(plan: Plan, by_name: SharedByName) -> Plan:
+    """Reuse earlier quantized weights, wherever this graph's kernel can read them."""
+
+    def is_usable(shared: Shared) -> bool:
+        precision = plan.assignment[shared.node].precision
+        if precision == "dynamic" and shared.is_static_product:
+            return True
+        # An integer kernel needs weights that were made for it. A float one takes any of 8 bits.
+        return precision in (shared.precision, "weights") and shared.precision != "weights16"
+
     taken = {
         name: shared.weights
-        for name, shared in given.items()
-        if shared.weights and name in plan.layers
-        for own in [plan.assignment[shared.node].precision]
-        if own in (shared.precision, "weights") or (own == "dynamic" and shared.is_static_product)
-        if shared.precision != "weights16"
+        for name, shared in by_name.items()
+        if shared.weights and name in plan.layers and is_usable(shared)
     }
     return dataclasses.replace(plan, layers=plan.layers | taken, shared=frozenset(taken))
 
@@ -127,7 +149,7 @@ def _stored(model: ir.Model) -> list[_Stored]:
         content.update(repr((kind, matrix.shape)).encode())
         return content.digest()
 
-    constants = (constant for own in constants_of(model.graph).values() for constant in own)
+    constants = itertools.chain(*constants_of(model.graph).values())
     return [
         *(
             _Stored(x.name, x.node, digest("layer", x.matrix()), x.bias())

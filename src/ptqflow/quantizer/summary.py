@@ -1,4 +1,4 @@
-"""What a user is told of a plan."""
+"""The summary of a plan: summary.json, and `ONNXModule.summary`."""
 
 import logging
 from collections import Counter
@@ -31,11 +31,11 @@ WORDING: dict[Precision, str] = {
 
 
 def summarize(planned: Planned, variant: str) -> dict[str, Any]:
-    """JSON: each layer's precision and reason, the rescales, and what any search found."""
-    parts = list(_parts(planned))
+    """List each layer's precision and reason, the rescales, and the selection's findings."""
+    parts = list(_with_subgraphs(planned))
     if not any(part.plan.layers for _, part in parts) and variant not in HALF:
         raise _nothing_quantized([part for _, part in parts])
-    layers, others = dict[str, Any](), dict[str, Any]()
+    layers, stored = dict[str, Any](), dict[str, Any]()
     for _, part in parts:
         plan, constants = part.plan, constants_of(part.model.graph)
         for node in part.model.graph:
@@ -45,16 +45,16 @@ def summarize(planned: Planned, variant: str) -> dict[str, Any]:
                 weights = plan.layers.get(plan.ties.get(name, name)) or plan.layers.get(f"{name}/0")
                 entry |= {"bits": 4} if weights and weights.qparams.scheme.bits == 4 else {}
                 entry |= {"module": paths[-1]} if (paths := module_paths(node)) else {}
-                (layers if multiplies else others)[name] = entry
+                (layers if multiplies else stored)[name] = entry
     counts = Counter(entry["precision"] for entry in layers.values())
-    if told := listing(f"{counts[key]} {text}" for key, text in WORDING.items() if counts[key]):
-        log.info("Layers: %s.", told)
+    if counted := listing(f"{counts[key]} {text}" for key, text in WORDING.items() if counts[key]):
+        log.info("Layers: %s.", counted)
     rescales = (entry for _, part in parts for entry in part.plan.rescales)
     summary: dict[str, Any] = {
         "target": planned.plan.target,
         "variant": variant,
         "layers": layers,
-        "constants": others,
+        "constants": stored,
         "coverage": _coverage(planned).to_json(),
         "rescales": [{k: v for k, v in entry.items() if k != "factors"} for entry in rescales],
     }
@@ -65,15 +65,15 @@ def summarize(planned: Planned, variant: str) -> dict[str, Any]:
     return summary | planned.findings
 
 
-def _parts(planned: Planned, name: str = "") -> Iterator[tuple[str, Planned]]:
+def _with_subgraphs(planned: Planned, name: str = "") -> Iterator[tuple[str, Planned]]:
     yield name, planned
     for inner, subgraph in planned.subgraphs.items():
-        yield from _parts(subgraph, inner)
+        yield from _with_subgraphs(subgraph, inner)
 
 
 def _of_subgraph(subgraph: Planned) -> dict[str, Any]:
     return (
-        {"runs": round(subgraph.runs, 3)}
+        {"runs": round(subgraph.calls, 3)}
         | ({"note": subgraph.note} if subgraph.note else {})
         | subgraph.findings
     )
@@ -81,10 +81,10 @@ def _of_subgraph(subgraph: Planned) -> dict[str, Any]:
 
 def _coverage(planned: Planned) -> Coverage:
     plan, times = planned.plan, TARGETS[planned.plan.target].times
-    found = coverage_of(planned.model, plan, planned.statistics, times, planned.subgraphs)
+    coverage = coverage_of(planned.model, plan, planned.statistics, times, planned.subgraphs)
     for subgraph in planned.subgraphs.values():
-        found.add(_coverage(subgraph), subgraph.runs)
-    return found
+        coverage.add(_coverage(subgraph), subgraph.calls)
+    return coverage
 
 
 def _nothing_quantized(parts: list[Planned]) -> InputError:
@@ -94,10 +94,10 @@ def _nothing_quantized(parts: list[Planned]) -> InputError:
         for node in part.model.graph
         if edit.kind(node) in (*WEIGHTED, *RECURRENT)
     )
-    found = listing(f"{count} x {reason}" for reason, count in reasons.items())
-    found = found or "there is no Conv, Gemm or MatMul, nor a table or a recurrent layer"
+    causes = listing(f"{count} x {reason}" for reason, count in reasons.items())
+    causes = causes or "there is no Conv, Gemm or MatMul, nor a table or a recurrent layer"
     cure = "`ptqflow inspect MODEL` gives each node's reason. Check quantize.include and exclude."
     inputs = parts[0].model.graph.inputs
     if any(part.note for part in parts) or why_uncalibrated(*inputs):
         cure = "Give more samples that take each branch and give each input, or set model.pin."
-    return InputError(f"No layer can be quantized: {found}.\n{cure}")
+    return InputError(f"No layer can be quantized: {causes}.\n{cure}")

@@ -9,7 +9,7 @@ from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.sensitivity.saturation import saturation_factor
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph.files import load_model
-from ptqflow.quantizer.selection import outlook
+from ptqflow.quantizer.selection import prediction
 from ptqflow.transforms.normalize import normalize
 
 
@@ -69,7 +69,7 @@ def test_the_summary_predicts_the_saturated_noise(monkeypatch):
         return sqnr(model, module.mod, feeds) - module.summary["predicted"]["sqnr_db"]
 
     corrected = miss()
-    monkeypatch.setattr(outlook, "saturation_factor", lambda *_: 1.0)
+    monkeypatch.setattr(prediction, "saturation_factor", lambda *_: 1.0)
     assert abs(corrected) < 6 < miss() - 6
 
 

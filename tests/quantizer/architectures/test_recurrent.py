@@ -7,8 +7,8 @@ from nets import Net, decibels, kernels, precisions, recovered, session, size_sh
 
 import ptqflow
 from ptqflow.cli import main
-from ptqflow.quantizer import graphs
-from ptqflow.quantizer.selection.holdout import independent_samples
+from ptqflow.quantizer import main as quantizer
+from ptqflow.quantizer.splits import count_independent
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 WIDTH = 96
@@ -82,13 +82,15 @@ def test_states_are_carried_through_whole_sequences(tmp_path):
 
 def test_the_floor_is_judged_on_a_whole_sequence_as_one_sample(monkeypatch):
     net, model, states = detector()
-    judged = []
-    monkeypatch.setattr(graphs, "more_careful_solution", lambda *given: judged.append(given[-1]))
+    judged, honest = [], quantizer.make_goal
+    monkeypatch.setattr(
+        quantizer, "make_goal", lambda *given: judged.append(given[-1]) or honest(*given)
+    )
     sequences = list(net.rng.uniform(-1, 1, (2, 40, WIDTH)).astype(np.float32))
     module = ptqflow.quantize(model, sequences, states=states)
     samples = judged[0].reference.samples
     assert module.summary["check"]["samples"] == 10 and len(samples) == 80
-    assert independent_samples(samples) == 2
+    assert count_independent(samples) == 2
 
 
 def test_the_command_streams_a_folder_of_frames_in_counting_order(tmp_path, monkeypatch, capsys):

@@ -9,6 +9,9 @@ from nets import Net, initializers, kernels, operators, recovered, run, size_sha
 import ptqflow
 from ptqflow.evaluation.table import footnotes
 
+# A mode for a node is binding, where the general mode lets the solver spare a sensitive layer.
+STATIC_LAYERS = [{"match": match, "mode": "static"} for match in ("MatMul", "head")]
+
 
 def encoder(head=None, width=96):
     net = TokenNet()
@@ -48,7 +51,7 @@ def test_a_table_is_gathered_as_codes_and_each_row_has_its_scale():
 @pytest.mark.parametrize(
     ("settings", "kernel"),
     [
-        ({"mode": "static"}, ("MatMulIntegerToFloat", "QGemm")),
+        ({"mode": "static", "operators": STATIC_LAYERS}, ("MatMulIntegerToFloat", "QGemm")),
         ({"mode": "dynamic"}, ("DynamicQuantizeMatMul",)),
         ({"mode": "weights"}, ("MatMulNBits",)),
         ({"mode": "weights", "weight_dtype": "int4"}, ("MatMulNBits",)),

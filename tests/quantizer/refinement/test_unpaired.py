@@ -9,7 +9,7 @@ import ptqflow
 from ptqflow.graph.decisions import downstream_of_decisions
 from ptqflow.graph.files import load_model
 from ptqflow.quantizer.refinement import sequence, solve
-from ptqflow.quantizer.selection.holdout import Judge
+from ptqflow.quantizer.selection import trials
 
 
 def top_k(net, scores):
@@ -33,7 +33,7 @@ def a_predicted_length(net, scores):
 
 @pytest.mark.parametrize("select", [top_k, over_a_threshold, a_predicted_length])
 def test_layers_downstream_of_a_decision_are_refined_on_their_own_rows(select, monkeypatch):
-    monkeypatch.setattr(Judge, "is_harmful", lambda *_: False)
+    monkeypatch.setattr(trials, "_keep_or_undo_refinement", lambda _, refined: refined)
     net = Net(batch=1)
     features = net.op("Relu", net.conv(net.stem(32), 32, 32))
     kept = select(net, net.op("Reshape", net.conv(features, 32, 1), net.ints(-1)))
@@ -78,7 +78,9 @@ def test_changed_lengths_are_counted_and_reported(warnings_of):
     scores = net.op("Reshape", net.conv(net.stem(32), 32, 1), net.ints(-1))
     model = net.model(net.op("Gather", scores, over_a_threshold(net, scores)))
     feeds, unseen = net.feeds(), net.feeds(20)
-    with pytest.raises(ptqflow.InputError, match=r"changed an output's length.*\n.*on labels"):
+    with pytest.raises(
+        ptqflow.InputError, match=r"changed an output's length.*\n.*on labelled data"
+    ):
         ptqflow.quantize(model, feeds, effort="fast")
     module = ptqflow.quantize(model, feeds, min_sqnr_db=None)
     wanted, got = ([s.run(None, f)[0] for f in unseen] for s in map(session, (model, module.mod)))

@@ -11,8 +11,9 @@ import onnx_ir as ir
 from ptqflow.backends.backend import ActivationParams, Backend, Quantizers, Runtime, Size
 from ptqflow.backends.operators import Operators, PatternRule, names
 from ptqflow.backends.ort import forks, fusions, kernels, loading
-from ptqflow.backends.target import Capabilities, Target, Thrift
+from ptqflow.backends.target import Capabilities, Target
 from ptqflow.backends.times import CPU_TIMES
+from ptqflow.core.goal import FAITHFUL_DB, Goal
 from ptqflow.core.plan import STATIC, Assignment, Decision, Plan
 from ptqflow.core.quant_params import exact_step
 from ptqflow.graph import edit, roles
@@ -168,7 +169,7 @@ ARM64 = Target(
         has_block_kernel=True,
     ),
     times=CPU_TIMES,
-    default_goal=Thrift(mixes_freely=True),
+    default_goal=Goal(tiny_fragile_db=FAITHFUL_DB),
     backend=OnnxRuntimeCpu(architecture="arm64"),
 )
 X86_VNNI = replace(ARM64, name="x86-vnni", backend=OnnxRuntimeCpu(architecture="x86"))

@@ -16,8 +16,9 @@ from ptqflow.backends.htp.masks import drop_nan_guard, flatten_gather_nd
 from ptqflow.backends.htp.multipliers import unbiased_scales
 from ptqflow.backends.htp.patterns import write_gelu, write_layer_norm
 from ptqflow.backends.operators import Operators, PatternRule, fused_patterns, names
-from ptqflow.backends.target import Capabilities, Target, Thrift
+from ptqflow.backends.target import Capabilities, Target
 from ptqflow.backends.times import HTP_TIMES
+from ptqflow.core.goal import Goal
 from ptqflow.core.plan import STATIC, Plan
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit, roles
@@ -195,6 +196,8 @@ QNN = Target(
     times=HTP_TIMES,
     # Attention and the residual stream are quantized too, so a transformer needs more than a CPU's
     # 3% of extra time. By the estimated costs, 30% gains 14 dB on ViT-B and 8 dB on Swin.
-    default_goal=Thrift(for_a_db=0.06, at_most=0.35, aim_db=AIM_DB),
+    default_goal=Goal(
+        time_per_db=0.06, max_extra_time=0.35, fragile_db=AIM_DB, max_extra_time_if_fragile=0.5
+    ),
     backend=Qnn(toolchain=TOOLCHAIN),
 )

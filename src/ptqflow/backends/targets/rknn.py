@@ -9,8 +9,9 @@ import onnx_ir as ir
 from ptqflow.backends.backend import Quantizers, Runtime
 from ptqflow.backends.full_integer import AIM_DB, FullInteger
 from ptqflow.backends.operators import Operators, PatternRule, fused_patterns, names
-from ptqflow.backends.target import Capabilities, Target, Thrift
+from ptqflow.backends.target import Capabilities, Target
 from ptqflow.backends.times import RKNN_TIMES
+from ptqflow.core.goal import Goal
 from ptqflow.core.plan import Plan
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
@@ -150,6 +151,6 @@ RKNN = Target(
         runs_float_nodes=False,
     ),
     times=RKNN_TIMES,
-    default_goal=Thrift(aim_db=AIM_DB),
+    default_goal=Goal(fragile_db=AIM_DB),
     backend=Rknn(toolchain=TOOLCHAIN),
 )

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from ptqflow.backends.node_settings import entry_for
 from ptqflow.backends.targets import TARGETS
+from ptqflow.core.goal import FAITHFUL_DB, FLOOR_DB
 from ptqflow.evaluation.accuracy import Figures
-from ptqflow.evaluation.fidelity import FAITHFUL_DB, FLOOR_DB
 from ptqflow.evaluation.runtimes import describe_runtime, disagrees
 from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
 from ptqflow.utils.overrides import experiment_command, override_value

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ptqflow.backends.node_settings import entry_for
-from ptqflow.evaluation.fidelity import FLOOR_DB
+from ptqflow.core.goal import FLOOR_DB
 from ptqflow.evaluation.report.advice import Suggestion
 from ptqflow.evaluation.report.times import ADDED, CONVERSIONS, LAYER_GROUPS, Times
 

@@ -29,11 +29,9 @@ from ptqflow.quantizer.masks.ranges import with_masks
 
 # Trades size against time: all of a model's float32 bytes cost as much as this share of its time.
 SIZE_WEIGHT = 0.5
-# In a model too small to time, this share of the time stands in for a layer that is not integer.
-# Any other such node counts half.
-TINY_MODELS_LAYER = 0.08
-# And this for the nodes of a rescale.
-TINY_MODELS_RESCALE = 0.005
+# Integer kernels barely speed up a tiny model, but its user still asked for them. So each layer
+# that leaves the integers pays this penalty, which takes a gain of about 3 dB to outweigh.
+TINY_MODEL_PENALTY = 0.08
 
 # The effects of the chosen rescales, by the name of a layer or a tensor.
 Rescaled = Mapping[str, Effect]
@@ -48,7 +46,6 @@ class CostModel:
         statistics = with_masks(model.graph, calibration.statistics, target)
         self._choices = choices = Choices(model, statistics, target, options)
         self._graph, self._layers = model.graph, choices.layers
-        self._halves = choices.floats_are_half
         self.preferred, self.leaders = choices.preferred, choices.leaders
         self.quantizers, self.layer_names = choices.quantizers, list(map(edit.name, choices.layers))
 
@@ -88,7 +85,9 @@ class CostModel:
 
         gains = {name: gain for name, (gain, _) in rescaled.items()}
         add_conversions(problem, self._choices, self.timing, self._activations, gains)
-        self._prefer_integers(problem)
+        self._add_size_penalties(problem)
+        if problem.is_tiny:
+            self._add_tiny_model_penalties(problem)
         return problem
 
     def unpacking_gain(self, choice: Choice) -> float:
@@ -107,12 +106,6 @@ class CostModel:
                 remaining += self._nodes.weight_noise(node, precision) / gain
         return remaining * (1 / REFINED_SHARE - 1)
 
-    def wide_share(self, choice: Choice) -> float:
-        """Return the share of the layers' multiply-adds that do not run in static 8 bits."""
-        work = {x.name: self.size(x.output) * x.fan_in for x in self._layers.values()}
-        outside = sum(count for name, count in work.items() if choice[name] != "integer")
-        return outside / (sum(work.values()) or 1)
-
     def rounding_noise(self, value: ir.Value) -> float:
         return self._activations.static(value)
 
@@ -126,18 +119,24 @@ class CostModel:
             noises.append(self._nodes.cost(node, "dynamic", NO_EFFECT).noise)
         return min(noises, default=0.0)
 
-    def _prefer_integers(self, problem: Problem) -> None:
-        """Cost the size of float weights, and keep a model integer that is too small to time."""
-        counts, weights = self.weights.counts, sum(self.weights.counts.values())
-        sizes = {edit.name(node): count / weights for node, count in counts.items()}
+    def _add_size_penalties(self, problem: Problem) -> None:
+        """Charge each precision for the bytes that its weights take beyond one each."""
+        float_bytes = 4 * sum(self.weights.counts.values())
+        for node, count in self.weights.counts.items():
+            legal = problem.options.get(edit.name(node), {})
+            for precision in legal:
+                if precision in QUANTIZED:
+                    width = 2 if precision == "weights16" else 1
+                else:
+                    width = 2 if self._choices.floats_are_half else 4
+                legal[precision] += Cost(penalty=SIZE_WEIGHT * count * (width - 1) / float_bytes)
+
+    def _add_tiny_model_penalties(self, problem: Problem) -> None:
+        """A node without weights pays half the penalty, and so does a step to 16-bit integers."""
+        with_weights = set(map(edit.name, self.weights.counts))
         for name, legal in problem.options.items():
-            leaving = problem.smallness * TINY_MODELS_LAYER / (1 if name in sizes else 2)
-            leaving *= name in self.layer_names or not legal.keys().isdisjoint(
-                ("integer", "dynamic")
-            )
-            for precision in legal.keys() - {"integer", "dynamic"}:
-                is_half = precision == "weights16" or (self._halves and precision not in QUANTIZED)
-                extra_bytes = 1 if is_half else 0 if precision in QUANTIZED else 3
-                size = sizes.get(name, 0) * extra_bytes / 4
-                distance = 1 / 2 if precision == "integer16" else 1
-                legal[precision] += Cost(penalty=SIZE_WEIGHT * size + distance * leaving)
+            if name in self.layer_names or legal.keys() & {"integer", "dynamic"}:
+                penalty = TINY_MODEL_PENALTY if name in with_weights else TINY_MODEL_PENALTY / 2
+                for precision in legal.keys() - {"integer", "dynamic"}:
+                    share = 1 / 2 if precision == "integer16" else 1
+                    legal[precision] += Cost(penalty=share * penalty)

@@ -1,13 +1,12 @@
-"""Give each of the solver's choices its cost in time and in dB."""
+"""Explain each of the solver's choices by the time and the error that it adds or saves."""
 
-import math
 from collections import ChainMap
 from collections.abc import Iterator
 
 from ptqflow.core.plan import Assignment, Decision, Precision
-from ptqflow.quantizer.costs.solver import Problem, Solution
+from ptqflow.quantizer.costs.solver import Cost, Solution
 
-RIVALS: dict[Precision, str] = {
+WORDING: dict[Precision, str] = {
     "integer": "static",
     "integer16": "16 bits",
     "dynamic": "dynamic",
@@ -17,50 +16,56 @@ RIVALS: dict[Precision, str] = {
 }
 
 
-def explained_decisions(problem: Problem, solution: Solution) -> Assignment:
-    """Neighbours that left the integers together are priced together, and any other node alone."""
-    decided: Assignment = {}
-    choice = dict(solution.choice)
-    for region in _regions(problem, solution):
-        legal, own = problem.options[region[0]], solution.choice[region[0]]
-        next_best = "integer16" if "integer16" in legal else list(legal)[-1]
-        rival = next_best if own == next(iter(legal)) else next(iter(legal))
-        before = {name: solution.choice[name] for name in region}
-        after: dict[str, Precision] = {n: rival if len(region) == 1 else "integer" for n in region}
-        change = problem.cost_of(before, solution.choice) - problem.cost_of(
-            after, ChainMap(after, choice)
-        )
-        time = 100 * change.time / max(solution.cost.time, 1.0)
-        noises = (max(n, 1e-20) for n in (solution.cost.noise, solution.cost.noise - change.noise))
-        error = 10 * math.log10(next(noises) / next(noises))
-        company = f"with {len(region) - 1} neighbouring node(s), " if len(region) > 1 else ""
+def explained_decisions(solution: Solution) -> Assignment:
+    """Give reasons such as "0.21% more time and 1.40 dB less error than static"."""
+    problem, choice, decisions = solution.problem, dict(solution.choice), Assignment()
+    for region in _regions(solution):
+        rival = _rival(solution, region)
+        chosen, other = {name: choice[name] for name in region}, dict.fromkeys(region, rival)
+        change = problem.cost_of(chosen, choice) - problem.cost_of(other, ChainMap(other, choice))
+        time = 100 * change.time / solution.cost.time
+        error_db = Cost(noise=solution.cost.noise - change.noise).sqnr_db - solution.cost.sqnr_db
+        together = f"with {len(region) - 1} neighbouring node(s), " if len(region) > 1 else ""
         reason = (
-            f"{company}{abs(time):.2f}% {_sense(time)} time and {abs(error):.2f} dB "
-            f"{_sense(error)} error than {RIVALS[after[region[0]]]}"
+            f"{together}{abs(time):.2f}% {_direction(time)} time and {abs(error_db):.2f} dB "
+            f"{_direction(error_db)} error than {WORDING[rival]}"
         )
-        decided |= {name: Decision(solution.choice[name], reason) for name in region}
-    return decided
+        decisions |= {name: Decision(choice[name], reason) for name in region}
+    return decisions
 
 
-def _sense(change: float) -> str:
+def _direction(change: float) -> str:
     return "more" if change > 0 else "less"
 
 
-def _regions(problem: Problem, solution: Solution) -> Iterator[list[str]]:
-    def has_left(name: str) -> bool:
-        is_slower = solution.choice[name] in ("float", "weights", "weights16", "integer16")
-        return is_slower and "integer" in problem.options[name]
+def _rival(solution: Solution, region: list[str]) -> Precision:
+    """Pick the precision to compare with: the preferred one, or if that won, the safest one."""
+    legal = list(solution.problem.options[region[0]])
+    if len(region) > 1:
+        return "integer"
+    if solution.choice[region[0]] != legal[0]:
+        return legal[0]
+    return "integer16" if "integer16" in legal else legal[-1]
 
-    seen = {name for name, legal in problem.options.items() if len(legal) == 1}
+
+def _regions(solution: Solution) -> Iterator[list[str]]:
+    """Group neighbours that left 8 bits together, since they share their conversion costs."""
+    problem = solution.problem
+
+    def has_left(name: str) -> bool:
+        is_8_bit = solution.choice[name] in ("integer", "dynamic")
+        return not is_8_bit and "integer" in problem.options[name]
+
+    visited = {name for name, legal in problem.options.items() if len(legal) == 1}
     for start in problem.options:
-        if start in seen:
+        if start in visited:
             continue
         region = [start]
-        seen.add(start)
+        visited.add(start)
         for name in region if has_left(start) else ():
             for conversion in problem.conversions_of(name):
-                for other in (*conversion.integer, *conversion.other):
-                    if other not in seen and has_left(other):
-                        seen.add(other)
-                        region.append(other)
+                for neighbour in (*conversion.integer, *conversion.other):
+                    if neighbour not in visited and has_left(neighbour):
+                        visited.add(neighbour)
+                        region.append(neighbour)
         yield region

@@ -1,6 +1,7 @@
-"""Cost the rescales that calibration only proposed."""
+"""Estimate the cost and gain of the rescales that add nodes, which calibration only proposes."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from ptqflow.backends.operators import fused_patterns
 from ptqflow.backends.target import Target
@@ -15,64 +16,71 @@ from ptqflow.quantizer.costs.solver import Cost, Solution
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 from ptqflow.transforms.rescale import PER_TOKEN
 
+# Added nodes cost a tiny model almost no time, so this keeps out rescales that gain little.
+TINY_RESCALE_PENALTY = 0.005
 
-class Candidate(NamedTuple):
+
+@dataclass(frozen=True, eq=False)
+class RescaleOffer:
     proposal: Proposal
+    # The layers that read the rescaled tensor.
     consumers: tuple[str, ...]
+    # Those, and for a rescale through a gate also the layer that writes the tensor.
+    layers: tuple[str, ...]
     effects: Rescaled
-    # Its noise is what the rescale removes, and so is negative.
+    # Its noise is negative, since a rescale removes noise.
     cost: Cost
 
     def serves(self, solution: Solution) -> bool:
-        return any(solution.choice[name] in (*STATIC, "dynamic") for name in self.consumers)
+        """A rescale is of use only if one of its layers computes in integers."""
+        return any(solution.choice[name] in (*STATIC, "dynamic") for name in self.layers)
 
 
-def candidates(
-    calibration: Calibration, costs: CostModel, target: Target, table: TimeTable, penalty: float
-) -> list[Candidate]:
-    """`penalty` is for adding nodes at all."""
-    groups = {tuple(map(edit.name, g.consumers)): g for g in find_groups(calibration.model.graph)}
-    # A Mul in front of its gate would break such a kernel up.
-    fused = {
-        node for m in fused_patterns(calibration.model.graph, target.operators) for node in m.nodes
-    }
-    found = []
+def rescale_offers(
+    calibration: Calibration, costs: CostModel, target: Target, table: TimeTable, is_tiny: bool
+) -> list[RescaleOffer]:
+    graph, penalty = calibration.model.graph, TINY_RESCALE_PENALTY if is_tiny else 0.0
+    groups = {tuple(map(edit.name, group.consumers)): group for group in find_groups(graph)}
+    fused = {node for match in fused_patterns(graph, target.operators) for node in match.nodes}
+    offers = []
     for proposal in calibration.proposals:
         consumers = tuple(proposal.entries[0]["layers"])
-        adds_floats = proposal.entries[0]["technique"] == PER_TOKEN
+        adds_float_nodes = proposal.entries[0]["technique"] == PER_TOKEN
         if proposal.for_per_tensor_weights or (
-            adds_floats and not target.capabilities.runs_float_nodes
+            adds_float_nodes and not target.capabilities.runs_float_nodes
         ):
             continue
         group = groups[consumers]
         if group.gate in fused:
-            continue
+            continue  # A Mul in front of the gate would break up the fused activation kernel.
         time = sum(_time(group, entry["technique"], costs, table) for entry in proposal.entries)
-        share = Cost(time / len(consumers), penalty=penalty / len(consumers))
-        effects = dict.fromkeys(consumers, (proposal.gain, share))
+        per_layer = Cost(time / len(consumers), penalty=penalty / len(consumers))
+        effects = dict.fromkeys(consumers, (proposal.gain, per_layer))
         noise = sum(map(costs.input_and_weight_noise, group.consumers))
+        layers = consumers
         if group.gate is not None:
-            # The gate's own input and result keep their noise: it reads x as it was.
+            layers += tuple(map(edit.name, group.producers))
+            # In x * gate(x), both x and the product gain. The gate itself reads x unscaled.
             x, product = edit.operand(group.gate), group.tensors[0]
             effects |= dict.fromkeys(map(edit.name, (x, product)), (proposal.gain, Cost()))
             noise += costs.rounding_noise(x) if costs.quantizers[group.producers[0]].outputs else 0
         cost = Cost(time, noise * (1 / proposal.gain - 1), penalty)
-        found.append(Candidate(proposal, consumers, effects, cost))
-    return found
+        offers.append(RescaleOffer(proposal, consumers, layers, effects, cost))
+    return offers
 
 
-def paying(offered: list[Candidate], rates: Cost) -> list[Candidate]:
-    """For each group of layers, the candidate that is worth most, if any is worth its time."""
+def worthwhile(offers: list[RescaleOffer], rates: Cost) -> tuple[RescaleOffer, ...]:
+    """For each group of layers, take the offer with the largest net gain, if any has a gain."""
+    best: dict[tuple[str, ...], RescaleOffer] = {}
+    for offer in offers:
+        rival = best.get(offer.consumers)
+        if offer.cost.weighted(rates) < (rival.cost.weighted(rates) if rival else 0):
+            best[offer.consumers] = offer
+    return tuple(best.values())
 
-    def worth(candidate: Candidate) -> float:
-        return -candidate.cost.weighted(rates)
 
-    best: dict[tuple[str, ...], Candidate] = {}
-    for candidate in offered:
-        rival = best.get(candidate.consumers)
-        if worth(candidate) > (worth(rival) if rival else 0):
-            best[candidate.consumers] = candidate
-    return list(best.values())
+def effects_of(offers: Iterable[RescaleOffer]) -> Rescaled:
+    return {name: effect for offer in offers for name, effect in offer.effects.items()}
 
 
 def _time(group: ChannelGroup, technique: str, costs: CostModel, table: TimeTable) -> float:
@@ -81,7 +89,8 @@ def _time(group: ChannelGroup, technique: str, costs: CostModel, table: TimeTabl
         return table.kernel + inputs * table.arithmetic_integer
     if technique != PER_TOKEN:
         return table.kernel + inputs * table.arithmetic_float
-    # Upstream two reductions and a Div. Downstream a Mul, and the bias that the kernel gave up.
+    # Per-token scaling puts two reductions and a Div before the layers. After each layer come a
+    # Mul, and an Add for the bias, which the integer kernel can no longer include.
     layers = list(map(Layer.required, group.consumers))
     outputs = sum(costs.size(layer.output) * (1 + bool(layer.bias_add)) for layer in layers)
     passes = 2 * inputs * table.copy_float + (inputs + outputs) * table.arithmetic_float

@@ -1,5 +1,7 @@
 """Mix 4- and 8-bit weights for the least noise that fits quantize.budget_mb: a knapsack."""
 
+import dataclasses
+
 import numpy as np
 import onnx_ir as ir
 import scipy
@@ -8,12 +10,13 @@ from ptqflow.core.options import QuantizeOptions
 from ptqflow.graph import edit
 from ptqflow.graph.constants import reads_float_weights
 from ptqflow.graph.files import graph_bytes, weight_bytes
+from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.quantizer.costs.solver import solve_program
 from ptqflow.quantizer.costs.weights import WeightCosts
 from ptqflow.utils.errors import InputError
 
-# The nodes that read one weight's codes take at most this many bytes, and this many copies of its
-# name. A table's take more.
+# An upper bound on the nodes that dequantize one weight: this many bytes, plus this many copies of
+# its name. An embedding table needs this many times as much.
 NODES_BYTES, NAME_COPIES, TABLE_TIMES = 250, 12, 12
 
 
@@ -30,39 +33,38 @@ class TooSmallError(InputError):
 
 
 def fitting_bits(model: ir.Model, costs: WeightCosts, options: QuantizeOptions) -> dict[str, int]:
+    """Start every weight at 4 bits, and spend the spare bytes on 8 bits where they help most."""
     if not options.budget_mb:
         return {}
-    node_settings, left_out = costs.node_settings, costs.node_settings.ruled_out()
+    settings, excluded = costs.node_settings, costs.node_settings.ruled_out()
     nodes = [
         node
         for node in costs.counts
-        if node.name not in left_out and node_settings.options(node).mode != "float"
+        if node.name not in excluded and settings.options(node).mode != "float"
         if node not in costs.constants or _is_always_stored(node, costs)
     ]
-    # What the user chose for a node holds.
-    widths = [
-        [4 if node_settings.options(n).has_narrow_weights else 8] * 2
-        if node_settings.has_own_weights(n)
-        else [4, 8]
-        for n in nodes
-    ]
-    pairs = list(zip(nodes, widths, strict=True))
-    sizes = np.array([[costs.stored_bytes(n, b) for b in own] for n, own in pairs]).reshape(-1, 2)
-    noises = np.array([[costs.noise(n, "weights", b) for b in own] for n, own in pairs])
-    least = _other_bytes(model, costs, nodes) + sizes[:, 0].sum()
-    if least > options.budget_mb * 1e6:
-        raise TooSmallError(options.budget_mb, (least + 1) / 1e6)
+
+    def widths(node: ir.Node) -> tuple[int, int]:
+        if not settings.has_own_weights(node):
+            return 4, 8
+        return (4, 4) if settings.options(node).has_narrow_weights else (8, 8)
+
+    sizes = np.array([[costs.stored_bytes(n, bits) for bits in widths(n)] for n in nodes])
+    noises = np.array([[costs.noise(n, "weights", bits) for bits in widths(n)] for n in nodes])
+    min_bytes = _other_bytes(model, costs, nodes) + sum(narrow for narrow, _ in sizes)
+    if (spare_bytes := options.budget_mb * 1e6 - min_bytes) < 0:
+        raise TooSmallError(options.budget_mb, (min_bytes + 1) / 1e6)
     if not nodes:
         return {}
-    gains, costs = np.maximum(noises[:, 0] - noises[:, 1], 0), sizes[:, 1] - sizes[:, 0]
-    wider = solve_program(
-        # Whole numbers, so that the last bits of a sum decide nothing.
+    gains = np.maximum(noises[:, 0] - noises[:, 1], 0)
+    gets_8_bits = solve_program(
+        # Whole numbers, so that floating-point rounding never breaks a tie. Any gain is over zero.
         -np.rint(1e9 * gains / (gains.sum() or 1)) - 1,
         integrality=1,
         bounds=scipy.optimize.Bounds(0, 1),
-        constraints=scipy.optimize.LinearConstraint(costs, ub=options.budget_mb * 1e6 - least),
+        constraints=scipy.optimize.LinearConstraint(sizes[:, 1] - sizes[:, 0], ub=spare_bytes),
     )
-    return {edit.name(n): own[round(x)] for (n, own), x in zip(pairs, wider, strict=True)}
+    return {edit.name(n): widths(n)[round(x)] for n, x in zip(nodes, gets_8_bits, strict=True)}
 
 
 def check_size(quantized: ir.Model, budget_mb: float | None) -> None:
@@ -79,13 +81,34 @@ def _is_always_stored(node: ir.Node, costs: WeightCosts) -> bool:
 
 
 def node_bytes(model: ir.Model) -> int:
-    """At most, for all but the weights, once the model is quantized."""
+    """Bound the size of everything but the weights, once the model is quantized."""
     readers = filter(reads_float_weights, model.graph.all_nodes())
     return graph_bytes(model) + sum(map(_added_bytes, readers))
 
 
-def share_of(budget_mb: float, model: ir.Model) -> float:
-    """What a budget leaves of the float weights' size."""
+def subgraph_budget_mb(budget_mb: float, model: ir.Model, subgraph: ir.Model) -> float:
+    """Give a lifted subgraph a part of the model's budget, in proportion to its weights."""
+    return (node_bytes(subgraph) + _weight_share(budget_mb, model) * weight_bytes(subgraph)) / 1e6
+
+
+def without_subgraphs(options: QuantizeOptions, model: ir.Model) -> QuantizeOptions:
+    """Adjust a size budget for planning the graph itself, while its subgraphs are still float."""
+    if not (options.budget_mb and subgraphs_of(model.graph)):
+        return options
+    bare = model.clone()
+    for subgraph in subgraphs_of(bare.graph):
+        subgraph.clear()
+    used = (value.const_value for value in bare.graph.initializers.values() if value.uses())
+    outer_bytes = sum(tensor.nbytes for tensor in used if tensor is not None)
+    inner_bytes = weight_bytes(model) - outer_bytes
+    allowed = (
+        node_bytes(model) + inner_bytes + _weight_share(options.budget_mb, model) * outer_bytes
+    )
+    return dataclasses.replace(options, budget_mb=allowed / 1e6)
+
+
+def _weight_share(budget_mb: float, model: ir.Model) -> float:
+    """Return the share of the float weights' size that a budget leaves room for."""
     return (budget_mb * 1e6 - node_bytes(model)) / weight_bytes(model)
 
 
@@ -95,6 +118,7 @@ def _added_bytes(node: ir.Node) -> int:
 
 
 def _other_bytes(model: ir.Model, costs: WeightCosts, nodes: list[ir.Node]) -> int:
+    """Bound the quantized model's size without the weights of `nodes`."""
     tied = {edit.operand(table): costs.counts[layer.node] for table, layer in costs.ties.items()}
-    own = {tuple(v for v in n.inputs[:2] if v and v.const_value): costs.counts[n] for n in nodes}
-    return node_bytes(model) + weight_bytes(model) - 4 * (sum(own.values()) + sum(tied.values()))
+    counts = {tuple(v for v in n.inputs[:2] if v and v.const_value): costs.counts[n] for n in nodes}
+    return node_bytes(model) + weight_bytes(model) - 4 * (sum(counts.values()) + sum(tied.values()))

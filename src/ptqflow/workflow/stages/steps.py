@@ -26,7 +26,10 @@ from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.graph.files import hash_model, load_model, locate_model, save_model
-from ptqflow.quantizer import main as engine
+from ptqflow.quantizer.float_runs import FloatRuns
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.quantizer.main import quantize_one
+from ptqflow.quantizer.preparation import normalize_checked
 from ptqflow.runtime.observe import float_runner
 from ptqflow.tasks.datasets.splits import DataOptions, choose_entries, open_tuning, store_splits
 from ptqflow.utils.errors import InputError
@@ -50,7 +53,7 @@ def preprocess(
     loader = preprocess.loader(original, data, float_runner(original))
     listed, facts = choose_entries(data, loader)
     samples = store_splits(listed, loader, out)
-    save_model(engine.prepare(original, samples["calibration"]), out / "model.onnx")
+    save_model(normalize_checked(original, samples["calibration"]), out / "model.onnx")
     facts.save(out)
     if model.pin:
         save_model(original, out / PINNED)
@@ -79,7 +82,10 @@ def quantize(
     calibration, samples = Calibration.load(calibrated), Samples.open(prepared / "calibration")
     tuning = Samples.open(prepared / "tuning") if (prepared / "tuning").exists() else None
     scoring = choose_task(task, DataFacts.load(prepared))
-    engine.quantize_calibrated(calibration, samples, tuning, target, quantize, scoring).save(out)
+    graph = Graph(
+        calibration.model, quantize, samples, tuning, runs=FloatRuns(calibration, samples)
+    )
+    quantize_one(graph, target, scoring).save(out)
 
 
 def evaluate(

@@ -1,4 +1,4 @@
-"""The solver against trying every placement."""
+"""The solver against trying every assignment."""
 
 import itertools
 import re
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy
 from nets import Net, kernels, operators, precisions, residual_net, sqnr
+from toy_costs import table_for_a_large_model
 
 import ptqflow
 from ptqflow.quantizer.costs.solver import Conversion, Cost, Problem, solve_program
@@ -27,7 +28,7 @@ def random_problem(random):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_no_placement_costs_less(seed):
+def test_no_assignment_costs_less(seed):
     problem = random_problem(np.random.default_rng(seed))
     choices = (
         dict(zip(problem.options, picked, strict=True))
@@ -47,7 +48,7 @@ def test_more_weight_on_error_never_gives_more_of_it(seed):
     assert all(later <= earlier + 1e-9 for earlier, later in itertools.pairwise(noises))
 
 
-def test_each_layers_reason_gives_its_price():
+def test_each_layers_reason_gives_its_cost():
     net, model = residual_net()
     layers = ptqflow.quantize(model, net.feeds(), effort="fast").summary["layers"].values()
     cost = r"[\d.]+% (more|less) time and [\d.]+ dB (more|less) error than float"
@@ -56,15 +57,14 @@ def test_each_layers_reason_gives_its_price():
 
 @pytest.mark.parametrize("time_counts", [True, False])
 @pytest.mark.parametrize("target", ["x86", "tensorrt", "npu"])
-def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target, time_counts, monkeypatch):
-    if time_counts:
-        monkeypatch.setattr("ptqflow.quantizer.selection.placer.NEGLIGIBLE_TIME", 0)
+def test_a_filter_bank_in_front_of_a_logarithm_is_not_rounded(target, time_counts, tmp_path):
+    profile = table_for_a_large_model(target, tmp_path) if time_counts else None
     net = Net((16, 32))
     bank = net.const(np.abs(net.rng.normal(size=(32, 32))) * np.eye(32))
     y = net.op("Log", net.op("MatMul", net.op("Exp", net.x), bank, name="bank"))
-    y = net.linear(net.op("Relu", net.linear(y, 32, 32, name="first")), 32, 8, name="second")
+    y = net.linear(net.op("Relu", net.linear(y, 32, 32, name="first")), 32, 64, name="second")
     model, feeds = net.model(y), net.feeds(reach=8)
-    module = ptqflow.quantize(model, feeds, target=target)
+    module = ptqflow.quantize(model, feeds, target=target, profile=profile)
     found = precisions(module)
     assert found.pop("bank") in (("float16",) if target == "tensorrt" else ("float", "weights"))
     assert {*found.values()} <= {"integer", "dynamic"}

@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-from operator import attrgetter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,138 +9,10 @@ from nets import Net, precisions, residual_net, session, sqnr
 from PIL import Image
 
 import ptqflow
-from ptqflow.backends.target import Thrift
-from ptqflow.backends.targets import TARGETS
 from ptqflow.backends.times import CPU_TIMES
-from ptqflow.core.options import QuantizeOptions
 from ptqflow.quantizer import float_runs as runs
-from ptqflow.quantizer import graphs
-from ptqflow.quantizer.costs.solver import Cost, Problem, Solution
-from ptqflow.quantizer.selection import goals
-from ptqflow.quantizer.selection.best import Variant, find_best
-from ptqflow.quantizer.selection.careful import more_careful_solution
-from ptqflow.quantizer.selection.placer import Placer, _least_objective
-from ptqflow.quantizer.selection.tuning import Tuner
-
-# In float, `slow` costs ten times as much as each of the others.
-NOISES = {"slow": 0.02, "a": 0.005, "b": 0.004, "c": 0.003, "d": 1e-5}
-
-
-def placer_of(noises):
-    """For a model whose costs are exact."""
-    problem, placer = Problem(list(noises)), object.__new__(Placer)
-    for name, noise in noises.items():
-        time = 2e7 if name == "slow" else 2e6
-        problem.options[name] = {"integer": Cost(1e6, noise), "float": Cost(1e6 + time)}
-    placer._problem, placer.solve = problem, problem.solve
-    placer.costs = SimpleNamespace(layer_names=list(noises), float_time=33e6)
-    return placer
-
-
-def tune(budget, noises=NOISES, **options):
-    placer = placer_of(noises)
-    tuner = Tuner(
-        QuantizeOptions(budget_sqnr_db=budget, **options),
-        placer,
-        build=lambda method, solution: solution,
-        score=lambda solution: (solution.cost.sqnr_db, None),
-    )
-    return tuner.run(placer.solve(1), "mse")[2]
-
-
-@pytest.mark.parametrize(
-    ("budget", "floats"), [(14, ""), (16, "a b"), (16.9, "a b c"), (30, "slow a b c")]
-)
-def test_a_budget_takes_the_fastest_model_and_not_the_fewest_float_layers(budget, floats):
-    found = tune(budget)
-    assert found["float_layers"] == tuple(floats.split()) and found["meets_budget"]
-
-
-@pytest.mark.parametrize("noise", [1e-3, 1e-9])
-def test_a_budget_takes_some_of_the_layers_that_are_alike(noise):
-    """At any one weight on error, all eight are integer or none is."""
-    found = tune(-10 * math.log10(3.5 * noise), dict.fromkeys("abcdefgh", noise))
-    assert (len(found["float_layers"]), found["meets_budget"]) == (5, True)
-
-
-@pytest.mark.parametrize("noise", [1e-3, 1e-9])
-def test_a_speed_budget_takes_some_of_the_layers_that_are_alike(noise):
-    placer = placer_of(dict.fromkeys("abcdefgh", noise))
-    found = placer.most_faithful(lambda solution: solution.cost.time <= 18e6)
-    assert len(placer.float_layers(found)) == 5
-
-
-def test_a_method_that_wins_at_first_but_clips_does_not_cost_the_budget():
-    def score(plan):
-        method, solution = plan
-        exact = solution.cost.sqnr_db
-        return (min(exact + 0.1, 20) if method == "average" else exact), None
-
-    placer = placer_of(NOISES)
-    tuner = Tuner(QuantizeOptions(budget_sqnr_db=30), placer, lambda *plan: plan, score)
-    found = tuner.run(placer.solve(1), "mse")[2]
-    assert (found["method"], found["meets_budget"]) == ("mse", True)
-
-
-def test_limits_end_the_search_with_the_best_so_far(warnings_of):
-    found = tune(60, max_trials=6)
-    assert (len(found["trials"]), found["meets_budget"]) == (6, False)
-    assert found["sqnr_db"] == max(trial["sqnr_db"] for trial in found["trials"]) > 16
-    assert "budget was not met" in warnings_of()
-    assert len(tune(30, max_seconds=0)["trials"]) == 1
-    assert "Raise quantize.max_trials or max_seconds" in warnings_of()
-
-
-def test_a_budget_out_of_reach_does_not_ask_for_more_trials(warnings_of):
-    assert not tune(60)["meets_budget"]
-    assert "widen the budget" in warnings_of() and "max_trials" not in warnings_of()
-
-
-@pytest.mark.parametrize("needed", [1.2, 5, 15])
-def test_a_model_under_the_floor_gives_up_little_more_than_it_must(needed):
-    """In a model whose time is its weight on error."""
-
-    def solve(weight):
-        return Solution({"weight": weight}, Cost(weight * 1e9, 0.01), weight, True)
-
-    placer = SimpleNamespace(solve=solve, within=lambda expense: solve(np.exp(expense) / 1e9))
-    judge = SimpleNamespace(
-        sqnr_db=lambda _, weight: 20 if weight >= needed else 5,
-        follows_decision=lambda *_: False,
-        reference=SimpleNamespace(samples=SimpleNamespace(names=range(16), longest_sequence=0)),
-    )
-    plan_of = attrgetter("error_weight")
-    plan, _ = more_careful_solution(
-        placer, solve(1), None, 1, plan_of, plan_of, QuantizeOptions(), judge
-    )
-    assert needed <= plan < 1.11 * needed
-
-
-@pytest.mark.parametrize(
-    ("fastest_db", "slowest_db", "chosen_db"), [(12, 29, 29), (12, 23, 19), (16, 29, 19)]
-)
-def test_a_fragile_model_may_use_all_its_spare_time_for_cheap_decibels(
-    fastest_db, slowest_db, chosen_db
-):
-    def attempt(weight):
-        time, decibels = (
-            (1, fastest_db) if weight < 2 else (1.02, 19) if weight < 8 else (1.1, slowest_db)
-        )
-        return Solution({}, Cost(time * 1e9, 10 ** (-decibels / 10)), weight, True), []
-
-    assert _least_objective(attempt, Thrift())[0].cost.sqnr_db == pytest.approx(chosen_db)
-
-
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("fastest_db", [14.9, 15.1, 22, 31])
-def test_a_tiny_model_leaves_integers_sooner_on_a_cpu_than_on_a_chip(target, fastest_db):
-    def attempt(weight):
-        time, decibels, penalty = (90e3, fastest_db, 0) if weight < 64 else (107e3, 39, 0.08)
-        return Solution({}, Cost(time, 10 ** (-decibels / 10), penalty), weight, True), []
-
-    enough_db = 15 if target in ("qnn", "rknn", "npu", "tensorrt") else 30
-    chosen = _least_objective(attempt, TARGETS[target].default_goal)[0]
-    assert chosen.cost.sqnr_db == pytest.approx(39 if fastest_db < enough_db else fastest_db)
+from ptqflow.quantizer.selection import evaluator, trials
+from ptqflow.quantizer.selection.compare import Measurement
 
 
 def one_fragile_layer():
@@ -164,6 +34,16 @@ def test_a_budget_finds_the_sensitive_layer():
         "fragile"
     ]
     assert sqnr(model, module.mod, feeds) > 25
+
+
+def test_a_missed_budget_names_the_limit_that_ended_the_search(warnings_of):
+    model, feeds = one_fragile_layer()
+    options = {"budget_sqnr_db": 150, "effort": "fast"}
+    assert not ptqflow.quantize(model, feeds[:16], **options).summary["tuning"]["meets_budget"]
+    assert "budget was not met" in warnings_of() and "widen the budget" in warnings_of()
+    assert "max_trials" not in warnings_of()
+    ptqflow.quantize(model, feeds[:16], max_trials=2, **options)
+    assert "Raise quantize.max_trials or max_seconds" in warnings_of()
 
 
 def test_a_drop_budget_uses_the_labels_of_the_tuning_data():
@@ -262,12 +142,16 @@ def test_the_time_table_decides(tmp_path):
 
 
 def test_the_prediction_counts_on_refinement_only_as_far_as_it_showed(monkeypatch):
-    (model, feeds), honest, seen = wide_net(), graphs.Judge.gain_db, []
+    (model, feeds), honest, seen = wide_net(), trials._keep_or_undo_refinement, []
     module = ptqflow.ONNXModule(model)
     module.calibrate(feeds)
 
     def predicted(gain_db, **options):
-        monkeypatch.setattr(graphs.Judge, "gain_db", lambda *a: seen.append(honest(*a)) or gain_db)
+        def with_gain(*pair):
+            seen.append(honest(*pair).refinement_gain_db)
+            return honest(*pair)._replace(refinement_gain_db=gain_db)
+
+        monkeypatch.setattr(trials, "_keep_or_undo_refinement", with_gain)
         module.quantize("uint8", "int8", True, "mse", **options)
         return module.summary["predicted"]["sqnr_db"]
 
@@ -286,7 +170,7 @@ def test_the_predicted_sqnr_is_near_the_measured_one(target):
 
 
 def test_plain_dynamic_quantization_is_taken_where_it_wins(monkeypatch, tmp_path):
-    def refine(*arguments, honest=graphs.refine):
+    def refine(*arguments, honest=trials.refine):
         plan = honest(*arguments)
         plan.layers["wide"] = dataclasses.replace(plan.layers["wide"], bias=np.ones(1024, "f"))
         return plan
@@ -294,8 +178,8 @@ def test_plain_dynamic_quantization_is_taken_where_it_wins(monkeypatch, tmp_path
     net = Net((256, 32))
     model, feeds = net.model(net.linear(net.x, 32, 1024, name="wide")), net.feeds(8)
     assert "plain_dynamic" not in ptqflow.quantize(model, feeds).summary
-    monkeypatch.setattr(graphs, "refine", refine)
-    monkeypatch.setattr(graphs.Judge, "is_harmful", lambda *_: False)
+    monkeypatch.setattr(trials, "refine", refine)
+    monkeypatch.setattr(trials, "_keep_or_undo_refinement", lambda _, refined: refined)
     module = ptqflow.quantize(model, feeds)
     assert module.summary["plain_dynamic"] and sqnr(model, module.mod, feeds) > 35
     module.save_plan(tmp_path)
@@ -323,25 +207,6 @@ def test_one_call_reads_its_references_as_it_calibrates_and_gives_the_same_model
     assert ptqflow.quantize(model, feeds).mod == apart.mod
 
 
-def test_best_keeps_only_the_steps_that_win():
-    """Scores are set by hand: mse wins, more time wins by too little, and more positions lose."""
-    fast, slow = (SimpleNamespace(cost=Cost(noise=noise)) for noise in (1, 0.5))
-    best, steps = find_best(
-        Variant(fast, "average"),
-        slow,
-        lambda v: math.fsum(
-            [30, 3 * (v.method == "mse"), 0.05 * (v.solution is slow), -v.thorough]
-        ),
-    )
-    assert best == Variant(fast, "mse")
-    assert [(step["sqnr_db"], step["kept"]) for step in steps] == [
-        (30, True),
-        (33, True),
-        (33.05, False),
-        (32, False),
-    ]
-
-
 def test_best_hands_out_the_variant_that_won():
     net, model = residual_net()
     feeds, unseen = net.feeds(), net.feeds(16)
@@ -357,41 +222,18 @@ def test_best_hands_out_the_variant_that_won():
     assert best > standard + 5
 
 
-def test_a_tiny_model_meets_a_budget_with_as_many_integer_layers_as_it_can():
-    """Floats are a little quicker here, which counts for nothing in so small a model."""
-    placer = placer_of(dict.fromkeys("abc", 0))
-    for name, noise in zip("abc", (1e-2, 1e-3, 1e-5), strict=True):
-        placer._problem.options[name] = {"integer": Cost(2e3, noise), "float": Cost(1e3, 0, 0.08)}
-    options = QuantizeOptions(budget_sqnr_db=25)
-    tuner = Tuner(options, placer, lambda _, found: found, lambda s: (s.cost.sqnr_db, None))
-    assert tuner.run(placer.solve(1000), "mse")[2]["float_layers"] == ("a",)
-
-
-def test_a_model_that_is_raised_over_the_floor_keeps_the_refinement_of_effort_best(monkeypatch):
-    def careful(placer, solution, model, plan, unrefined, refined, *_):
-        asked.clear()
-        return refined(solution), solution
-
-    (net, model), asked, honest = residual_net(), [], runs.FloatRuns.references
-    monkeypatch.setattr(goals, "find_best", lambda start, *_: (start._replace(thorough=True), []))
-    monkeypatch.setattr(graphs, "more_careful_solution", careful)
-    monkeypatch.setattr(runs.FloatRuns, "references", lambda *a: asked.append(a[-1]) or honest(*a))
-    ptqflow.quantize(model, net.feeds(16), effort="best")
-    assert asked == [True]
-
-
 @pytest.mark.parametrize(("gains", "is_taken"), [([3, -2, 2, -2], False), ([3, 2, 2, 3], True)])
 def test_plain_dynamic_quantization_must_win_beyond_chance(gains, is_taken, monkeypatch):
-    def compare(_, model, plan):
+    def measure(_, quantized, model, plan):
         each = np.add(
             30, gains if plan.assignment["wide"].reason == "quantize.mode is dynamic" else 0
         )
         each = np.broadcast_to(each, 4)
-        return SimpleNamespace(figures={"sqnr_db": each.mean()}, sqnrs_db=each, non_finite=[])
+        return Measurement(each.mean(), tuple(each))
 
     net = Net((256, 32))
     model = net.model(net.linear(net.x, 32, 1024, name="wide"))
-    monkeypatch.setattr(graphs.Judge, "compare", compare)
+    monkeypatch.setattr(evaluator.Evaluator, "measure", measure)
     module = ptqflow.quantize(model, net.feeds(8), effort="fast")
     assert module.summary.get("plain_dynamic", False) == is_taken
 

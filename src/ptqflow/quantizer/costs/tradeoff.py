@@ -1,0 +1,124 @@
+"""Estimate a graph's trade-off between time and error: its rescales, frontier and best solution."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from ptqflow.backends.target import Target
+from ptqflow.calibration.collect import with_rescales, with_sensitivities
+from ptqflow.calibration.result import Calibration
+from ptqflow.core.goal import Goal
+from ptqflow.core.options import QuantizeOptions, time_table
+from ptqflow.core.plan import STATIC, Assignment, Decision
+from ptqflow.graph import edit
+from ptqflow.quantizer.costs.estimate import CostModel, Rescaled
+from ptqflow.quantizer.costs.frontier import Frontier, objective
+from ptqflow.quantizer.costs.reasons import explained_decisions
+from ptqflow.quantizer.costs.rescales import RescaleOffer, effects_of, rescale_offers, worthwhile
+from ptqflow.quantizer.costs.size_budget import TooSmallError, without_subgraphs
+from ptqflow.quantizer.costs.solver import Choice, Problem, Solution
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.transforms.rescale import Entry
+from ptqflow.utils.parallel import single_threaded_blas
+
+# Other tools know DequantizeLinear best, so weights keep it unless it costs this share of the time.
+MIN_UNPACKING_GAIN = 0.005
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    # The calibration that the costs are based on, and the rescales to apply on top of it.
+    calibration: Calibration
+    rescales: list[Entry]
+    costs: CostModel
+    # How those rescales change the costs. They are part of every solution on the frontier.
+    effects: Rescaled
+    frontier: Frontier
+    # The solution that is predicted to serve the goal best.
+    predicted: Solution
+
+    def speedup(self, solution: Solution) -> float:
+        return self.costs.float_time / solution.cost.time
+
+    def decisions(self, solution: Solution) -> Assignment:
+        """Give each node that had a choice its precision, and the reason for it."""
+        decided = explained_decisions(solution)
+        for node, leader in self.costs.leaders.items():
+            if node is not leader and (decision := decided.get(edit.name(leader))):
+                precision = decision.precision if decision.precision in STATIC else "float"
+                decided[edit.name(node)] = Decision(precision, f"goes with {leader.name}")
+        return decided
+
+    def unpacks_weights(self, solution: Solution) -> bool:
+        """Decide whether weights-only layers are dequantized once at load, and not in each run."""
+        gain = self.costs.unpacking_gain(solution.choice)
+        return gain > MIN_UNPACKING_GAIN * solution.problem.time_unit
+
+    def time_without_rescales(self, precisions: Choice) -> float:
+        """Predict the time of precisions that the solver did not choose, by the solver's sum."""
+        problem, choice = self.costs.problem({}), {}
+        for name, legal in problem.options.items():
+            if precisions[name] == "dynamic" and "dynamic" not in legal:
+                return math.inf  # A dynamic Conv is so slow that the solver has no cost for it.
+            choice[name] = precisions[name] if precisions[name] in legal else list(legal)[-1]
+        return problem.solution(choice).cost.time + self.costs.unpacking_gain(choice)
+
+
+@single_threaded_blas()
+def estimate_tradeoff(graph: Graph, target: Target, goal: Goal) -> Tradeoff:
+    options = without_subgraphs(graph.options, graph.model)
+    calibrations = _calibrations(graph, target)
+    try:
+        tradeoffs = [_estimate(each, target, options, goal) for each in calibrations]
+    except TooSmallError as error:
+        if options is graph.options and not graph.parent:
+            raise
+        # A graph's share of a size budget is an estimate. Only the whole model can exceed it.
+        options = dataclasses.replace(options, budget_mb=error.min_mb)
+        tradeoffs = [_estimate(each, target, options, goal) for each in calibrations]
+    best = min(tradeoffs, key=lambda tradeoff: objective(tradeoff.predicted, goal))
+    if goal.min_speedup is None:
+        return best
+    min_speedup = goal.min_speedup
+    fast_enough = best.frontier.most_faithful(lambda s: best.speedup(s) >= min_speedup)
+    return dataclasses.replace(best, predicted=fast_enough)
+
+
+def _calibrations(graph: Graph, target: Target) -> list[Calibration]:
+    """Per-tensor weight scales may do better with equalized weight ranges, so offer those too."""
+    calibration, samples = graph.float_runs.calibration, graph.float_runs.samples
+    calibrations = [calibration]
+    is_per_tensor = not (graph.options.per_channel and target.capabilities.per_channel)
+    for proposal in calibration.proposals:
+        if is_per_tensor and proposal.for_per_tensor_weights:
+            equalized = with_rescales(calibration, proposal.entries, samples)
+            equalized = with_sensitivities(equalized, samples)
+            calibrations.append(dataclasses.replace(equalized, proposals=calibration.proposals))
+    return calibrations
+
+
+def _estimate(
+    calibration: Calibration, target: Target, options: QuantizeOptions, goal: Goal
+) -> Tradeoff:
+    table = time_table(options, target.times)
+    costs = CostModel(calibration, target, options, table)
+
+    problems: dict[tuple[RescaleOffer, ...], Problem] = {}
+
+    def problem_with(rescales: tuple[RescaleOffer, ...]) -> Problem:
+        if rescales not in problems:
+            problems[rescales] = costs.problem(effects_of(rescales))
+        return problems[rescales]
+
+    plain = problem_with(())
+    offers = rescale_offers(calibration, costs, target, table, plain.is_tiny)
+    frontier = Frontier(lambda weight: problem_with(worthwhile(offers, plain.rates(weight))))
+    predicted = frontier.predicted_for(goal)
+
+    # Changing the rescales takes another pass over the samples, so they are fixed from here on.
+    assumed = next(key for key, problem in problems.items() if problem is predicted.problem)
+    chosen = tuple(offer for offer in assumed if offer.serves(predicted))
+    problem = problem_with(chosen)
+    entries = [entry for offer in chosen for entry in offer.proposal.entries]
+    frontier, predicted = Frontier(lambda _: problem), problem.solution(predicted.choice)
+    return Tradeoff(calibration, entries, costs, effects_of(chosen), frontier, predicted)

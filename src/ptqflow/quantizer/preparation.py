@@ -1,0 +1,100 @@
+"""The first two steps of the main path: normalize a graph, and calibrate it."""
+
+import dataclasses
+
+import onnx_ir as ir
+
+from ptqflow.backends.settings import check_settings
+from ptqflow.backends.target import Target
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.verify import check_normalized
+from ptqflow.graph.signature import port_of
+from ptqflow.quantizer.evidence import (
+    mark_rare_branches,
+    mark_unseen_inputs,
+    min_samples,
+    options_for,
+)
+from ptqflow.quantizer.float_runs import FloatRuns
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.quantizer.shared_weights import with_precisions
+from ptqflow.runtime.recording import typed
+from ptqflow.transforms.normalize import normalize
+from ptqflow.transforms.rescale import replay
+from ptqflow.utils.errors import InputError
+from ptqflow.utils.garbage import rare_collections
+
+
+@rare_collections()
+def normalize_checked(original: ir.Model, samples: Samples) -> ir.Model:
+    """Normalize a model, and check on one sample that it still computes the same outputs."""
+    model = normalize(original)
+    check_normalized(original, model, samples)
+    return model
+
+
+def normalize_graph(graph: Graph, target: Target) -> Graph:
+    if graph.parent:
+        return _normalize_subgraph(graph)
+    check_settings(target, graph.options)
+    if graph.runs:
+        return graph
+    if graph.samples:
+        return dataclasses.replace(graph, model=normalize_checked(graph.model, graph.samples))
+    if graph.options.needs_ranges:
+        raise InputError("Static quantization needs ranges.\nCall calibrate() first.")
+    if graph.options.uses_tuning_data or graph.options.sensitivity or graph.options.budget_mb:
+        raise InputError("Budgets, sensitivity and effort best need data.\nCalibrate first.")
+    return dataclasses.replace(graph, model=normalize(graph.model))
+
+
+def _normalize_subgraph(graph: Graph) -> Graph:
+    """Also repeat the rescales of an earlier graph with the same weights, so they stay equal."""
+    original, normalized = graph.model, normalize(graph.model)
+    model = normalized.clone()
+    if (rescales := graph.pool.rescales_for(model)) is not None:
+        replay(model, rescales)
+    shared = graph.pool.shared_with(model)
+    if samples := graph.samples:
+        # A subgraph's inputs often lack types, so they are taken from a recorded sample.
+        keep_shapes = _fit_declared_shapes(original, samples)
+        original, model = (typed(each, samples[0].feed, keep_shapes) for each in (original, model))
+        check_normalized(original, model, samples)
+    return dataclasses.replace(
+        graph, model=model, shared=shared, copied_rescales=rescales, before_rescales=normalized
+    )
+
+
+def _fit_declared_shapes(model: ir.Model, samples: Samples) -> bool:
+    """Exporters may declare a loop's inputs with the shapes of the first iteration only."""
+    ports = list(map(port_of, model.graph.inputs))
+    return all(port.fits(batch.feed[port.name].shape) for batch in samples for port in ports)
+
+
+def calibrate_graph(graph: Graph, target: Target) -> Graph:
+    """Calibrate, and mark the tensors whose ranges the samples cannot be trusted to cover."""
+    if (samples := graph.samples) is None:
+        return graph
+    if graph.parent:
+        options = with_precisions(graph.options, graph.shared, target)
+    else:
+        options = options_for(graph.options, samples, target)
+    graph = dataclasses.replace(graph, options=options)
+    runs = graph.runs or _run_calibration(graph)
+    model = runs.calibration.model
+    mark_unseen_inputs(model, samples)
+    mark_rare_branches(
+        model, samples, graph.parent.min_samples if graph.parent else min_samples(samples)
+    )
+    return dataclasses.replace(graph, model=model, runs=runs)
+
+
+def _run_calibration(graph: Graph) -> FloatRuns:
+    """Calibrate a normalized graph. The same pass records the outputs that refinement fits to."""
+    assert graph.samples is not None
+    mark_unseen_inputs(graph.model, graph.samples)
+    options = graph.calibrating
+    if graph.copied_rescales is not None:
+        options = CalibrateOptions(equalize="none", smooth="none", providers=options.providers)
+    return FloatRuns.calibrating(graph.model, graph.samples, options, graph.splits.fitting)

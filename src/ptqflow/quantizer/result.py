@@ -1,0 +1,141 @@
+"""The last two steps of the main path: write the quantized model, and verify it."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ptqflow.backends.target import Target
+from ptqflow.backends.writer.write import write_qdq
+from ptqflow.calibration.result import Calibration
+from ptqflow.core.plan import Plan
+from ptqflow.data.samples import Samples
+from ptqflow.evaluation.accuracy import Reference
+from ptqflow.evaluation.verify import check_loads, verify
+from ptqflow.graph.feeding import feeding_of
+from ptqflow.graph.files import save_model
+from ptqflow.graph.fingerprint import fingerprint, stamp
+from ptqflow.quantizer.costs.size_budget import check_size
+from ptqflow.quantizer.float_runs import FloatRuns
+from ptqflow.quantizer.graphs import Graph, Planned
+from ptqflow.quantizer.selection.goal import NO_LABELS
+from ptqflow.quantizer.splits import few_of
+from ptqflow.quantizer.summary import summarize
+from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.task import Task
+from ptqflow.utils.errors import FaultyResultError, InputError
+from ptqflow.utils.files import write_json
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    planned: Planned
+    model: ir.Model
+    # The final plan, which includes those of the subgraphs.
+    plan: Plan
+    summary: dict[str, Any]
+    # The calibration that it was made from, if any.
+    runs: FloatRuns | None = None
+
+    @property
+    def float_model(self) -> ir.Model:
+        return self.planned.model
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.runs.calibration if self.runs else None
+
+    def save(self, folder: Path) -> None:
+        save_model(self.model, folder / "model.onnx")
+        self.plan.save(folder)
+        write_json(folder / "summary.json", self.summary)
+
+
+def write_result(planned: Planned, subgraphs: Mapping[str, Quantized]) -> Quantized:
+    """Write a graph's plan into a copy of it, with its quantized subgraphs in their places."""
+    children = sorted(subgraphs.items())
+    plan = dataclasses.replace(
+        planned.plan,
+        model=fingerprint(planned.model),
+        subgraphs={name: dataclasses.replace(c.plan, emitted=c.model) for name, c in children},
+    )
+    model = planned.written if planned.written and not children else write_qdq(planned.model, plan)
+    inner = {name: child.planned for name, child in children}
+    return Quantized(dataclasses.replace(planned, subgraphs=inner, written=None), model, plan, {})
+
+
+def verify_result(
+    result: Quantized, graph: Graph, target: Target, task: Task[Any] | None
+) -> Quantized:
+    """Summarize a whole model, and refuse it if it does not run or is over its size budget."""
+    if graph.runs is None:
+        return _loadable(_summarized(result))
+    held_out = graph.runs.outputs(graph.splits.held_out)
+    result = _checked(_summarized(result), held_out, graph.runs.samples)
+    check_size(result.model, graph.options.budget_mb)
+    if result.plan.subgraphs and graph.options.has_budget:
+        _warn_of_missed_budget(result, graph, target, task)
+    return dataclasses.replace(result, runs=graph.runs)
+
+
+def finish(planned: Planned) -> Quantized:
+    """Write and summarize a model whose plans exist already, and check only that it loads."""
+
+    def written(graph: Planned) -> Quantized:
+        return write_result(graph, {n: written(inner) for n, inner in graph.subgraphs.items()})
+
+    return _loadable(_summarized(written(planned)))
+
+
+def checked_on(result: Quantized, samples: Samples) -> Quantized:
+    """Verify a result on samples that its weights were not fitted to."""
+    return _checked(result, Reference(result.float_model, few_of(samples)), samples)
+
+
+def _summarized(result: Quantized) -> Quantized:
+    plan = dataclasses.replace(result.plan, feeding=feeding_of(result.float_model))
+    summary = summarize(result.planned, plan.variant)
+    return Quantized(result.planned, stamp(result.model), plan, summary)
+
+
+def _loadable(result: Quantized) -> Quantized:
+    try:
+        check_loads(result.model)
+    except FaultyResultError:
+        # If the float model does not load either, that is the error to report.
+        check_loads(result.float_model)
+        raise
+    return result
+
+
+def _checked(result: Quantized, held_out: Reference, further: Samples) -> Quantized:
+    figures = verify(result.float_model, result.model, result.plan, held_out, further)
+    return dataclasses.replace(result, summary=result.summary | {"check": figures})
+
+
+def _warn_of_missed_budget(
+    result: Quantized, graph: Graph, target: Target, task: Task[Any] | None
+) -> None:
+    """Each graph was tuned alone, so their errors together may still exceed the budget."""
+    min_db, max_drop = graph.options.budget_sqnr_db, graph.options.budget_drop
+    reference = Reference(graph.model, graph.splits.tuning, None if max_drop is None else task)
+    figures, missed = reference.compare(result.model, target.backend.runtime().arithmetic), []
+    if min_db is not None and figures["sqnr_db"] < min_db:
+        missed.append(f"has {figures['sqnr_db']:.1f} dB")
+    if max_drop is not None:
+        if (score := judged_score(figures)) is None:
+            raise InputError(NO_LABELS)
+        if score.loss > max_drop:
+            missed.append(f"loses {score.metric.amount(score.loss)}")
+    if missed:
+        log.warning(
+            "The budget is not met: with its If, Loop and Scan subgraphs quantized, the model %s. "
+            "Raise quantize.budget_sqnr_db, or keep a subgraph float with quantize.exclude.",
+            " and ".join(missed),
+        )

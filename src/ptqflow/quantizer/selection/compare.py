@@ -1,0 +1,61 @@
+"""Tell whether one quantized model is more faithful than another, beyond chance."""
+
+import math
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+# Two models closer than this are equally faithful for any practical purpose.
+MIN_GAIN_DB = 0.1
+# One sample's SQNR is typically within this distance of the whole data set's.
+SAMPLE_SPREAD_DB = 4.0
+
+
+class Measurement(NamedTuple):
+    """How close a quantized model is to the float model, in its least faithful output."""
+
+    sqnr_db: float
+    # The same for each batch of samples.
+    batch_sqnrs_db: tuple[float, ...] = ()
+    # The loss in the task's metric, if the goal limits it.
+    drop: float | None = None
+    # The model failed to run, or gave NaN or infinity.
+    is_broken: bool = False
+    # The output follows a discrete decision such as TopK, where one flip outweighs all rounding.
+    follows_decision: bool = False
+    # The output has so few values that one uncertain sample can dominate its error.
+    has_few_values: bool = False
+
+    @property
+    def is_erratic(self) -> bool:
+        return self.follows_decision or self.has_few_values
+
+
+class Verdict(Enum):
+    BETTER = auto()
+    WORSE = auto()
+    UNSURE = auto()
+
+
+def compare(a: Measurement, b: Measurement) -> Verdict:
+    """Judge `a` against `b`. Both were measured on the same samples, so the test is paired."""
+    if a.is_broken or b.is_broken:
+        return Verdict.WORSE if a.is_broken else Verdict.BETTER
+    gain_db = a.sqnr_db - b.sqnr_db
+    if abs(gain_db) < max(MIN_GAIN_DB, _margin_db(a, b)):
+        return Verdict.UNSURE
+    return Verdict.BETTER if gain_db > 0 else Verdict.WORSE
+
+
+def _margin_db(a: Measurement, b: Measurement) -> float:
+    """Return how large a difference in SQNR could be chance."""
+    gains_db = np.subtract(a.batch_sqnrs_db, b.batch_sqnrs_db)
+    if (gains_db >= 0).all() or (gains_db <= 0).all():
+        return 0.0
+    if a.is_erratic or b.is_erratic:
+        return math.inf
+    low, high = scipy.stats.ttest_rel(a.batch_sqnrs_db, b.batch_sqnrs_db).confidence_interval()
+    # One badly damaged sample widens the interval. The cap keeps that from excusing the damage.
+    return float(min((high - low) / 2, SAMPLE_SPREAD_DB / math.sqrt(len(gains_db))))

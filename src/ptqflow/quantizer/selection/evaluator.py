@@ -1,0 +1,40 @@
+"""Run a plan's quantized model on the tuning samples, and measure it against the float model."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from ptqflow.backends.targets import arithmetic_for
+from ptqflow.core.plan import Plan
+from ptqflow.evaluation.fidelity import LIMIT_DB, MIN_VALUES
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.quantizer.refinement.sequence import unpaired_values
+from ptqflow.quantizer.selection.compare import Measurement
+from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.task import Task
+from ptqflow.utils.errors import FaultyResultError
+
+
+class Evaluator:
+    def __init__(self, graph: Graph, task: Task[Any] | None) -> None:
+        scoring = None if graph.options.budget_drop is None else task
+        self.reference = graph.float_runs.outputs(graph.splits.tuning, scoring)
+
+    def measure(self, quantized: ir.Model, float_model: ir.Model, plan: Plan) -> Measurement:
+        try:
+            comparison = self.reference.compare_in_detail(quantized, arithmetic_for(plan.target))
+        except FaultyResultError:
+            # Another trial may still work. If none does, the final verification reports the cause.
+            return Measurement(-LIMIT_DB, is_broken=True)
+        figures, is_broken = comparison.figures, bool(comparison.non_finite)
+        sqnr_db, score = float(figures["sqnr_db"]), judged_score(figures)
+        worst = {name for name, entry in figures["outputs"].items() if entry["sqnr_db"] == sqnr_db}
+        after_decisions = {value.name for value in unpaired_values(float_model.graph, plan)}
+        return Measurement(
+            sqnr_db,
+            tuple(comparison.sqnrs_db),
+            score.loss if score else None,
+            is_broken,
+            follows_decision=not is_broken and bool(worst & after_decisions),
+            has_few_values=comparison.values < MIN_VALUES,
+        )

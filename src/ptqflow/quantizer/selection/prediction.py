@@ -1,0 +1,78 @@
+"""Predict the SQNR and speed-up of solutions for the summary, and find the sources of error."""
+
+from typing import Any
+
+from ptqflow.calibration.sensitivity.saturation import saturation_factor
+from ptqflow.quantizer.costs.solver import Cost, Solution
+from ptqflow.quantizer.costs.tradeoff import Tradeoff
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.quantizer.selection.trials import Trial
+from ptqflow.utils.parallel import single_threaded_blas
+
+# The report names this many layers as sources of error.
+MAX_ERROR_SOURCES = 10
+
+
+class Prediction:
+    """Corrects the solver's noise in two ways, for display only.
+
+    The costs assume that refinement removes a fixed share of the weights' noise, and a trial may
+    have shown less. They also assume that errors grow linearly, and large ones saturate.
+    """
+
+    @single_threaded_blas()
+    def __init__(self, graph: Graph, tradeoff: Tradeoff, chosen: Trial) -> None:
+        self._tradeoff, self._chosen = tradeoff, chosen.candidate.solution
+        # The costs assume ranges by the method `mse`, and say nothing of the others' error.
+        self._predicts_sqnr = graph.options.has_priced_ranges
+        self._saturation, self._unrealized_share = 1.0, 0.0
+        if not self._predicts_sqnr:
+            return
+        if (assumed_gain := self._assumed_gain(self._chosen)) > 0:
+            noise = self._chosen.cost.noise
+            refined_noise = (noise + assumed_gain) * 10 ** (-chosen.refinement_gain_db / 10)
+            self._unrealized_share = min(max((refined_noise - noise) / assumed_gain, 0.0), 1.0)
+        calibration = tradeoff.calibration
+        assert calibration.sensitivities is not None
+        self._saturation = saturation_factor(
+            calibration.model,
+            calibration.sensitivities,
+            graph.float_runs.samples,
+            calibration.sizes,
+            self._noise(self._chosen),
+        )
+
+    def of(self, solution: Solution) -> dict[str, float]:
+        speedup = {"speedup": round(self._tradeoff.speedup(solution), 2)}
+        if not self._predicts_sqnr:
+            return speedup
+        return {"sqnr_db": round(Cost(noise=self._noise(solution)).sqnr_db, 2)} | speedup
+
+    def outlook(self) -> dict[str, Any]:
+        """List points on the frontier, and the layers with the largest shares of the error."""
+        front: list[dict[str, float]] = []
+        for point in map(self.of, self._tradeoff.frontier):
+            if point not in front:
+                front.append(point)
+        choice, problem = self._chosen.choice, self._chosen.problem
+        layers = self._tradeoff.costs.layer_names
+        noises = {name: problem.cost_of({name: choice[name]}, choice).noise for name in layers}
+        worst = sorted(layers, key=lambda name: -noises[name])[:MAX_ERROR_SOURCES]
+        total = sum(noises.values())
+        shares = {name: round(noises[name] / total, 4) for name in worst if noises[name] > 0}
+        return {"front": front, "error_shares": shares}
+
+    def _assumed_gain(self, solution: Solution) -> float:
+        return self._tradeoff.costs.refinement_gain(solution.choice, self._tradeoff.effects)
+
+    def _noise(self, solution: Solution) -> float:
+        unrealized = self._unrealized_share * self._assumed_gain(solution)
+        return self._saturation * (solution.cost.noise + unrealized)
+
+
+def layer_sqnrs_db(tradeoff: Tradeoff) -> dict[str, float]:
+    """Predict the SQNR with only one layer quantized, for each layer, the most harmful first."""
+    problem = tradeoff.predicted.problem
+    alone = {name: problem.cost_alone(name) for name in tradeoff.costs.layer_names}
+    ranked = sorted(alone.items(), key=lambda item: -item[1].noise)
+    return {name: round(cost.sqnr_db, 2) for name, cost in ranked}

@@ -1,0 +1,67 @@
+"""Split the calibration samples, so that no model is scored on the samples it was fitted to."""
+
+from typing import NamedTuple
+
+from ptqflow.core.options import QuantizeOptions
+from ptqflow.data.samples import Samples
+from ptqflow.utils.errors import InputError
+
+# Few samples are held out, since each one is lost to refinement.
+HELD_OUT_SHARE, MAX_HELD_OUT = 1 / 8, 8
+# A stream's error takes many frames to build up, so more of those are held out.
+MAX_HELD_OUT_FRAMES = 128
+
+
+class Splits(NamedTuple):
+    # The finished model is verified on these.
+    held_out: Samples
+    # Trials are measured on these. Without a budget or effort `best`, they are the held-out ones.
+    tuning: Samples
+    # Refinement fits the weights to these. Effort `fast` has no refinement.
+    fitting: Samples | None
+
+
+def split(samples: Samples, tuning: Samples | None, options: QuantizeOptions) -> Splits:
+    if tuning is not None:
+        held_out, fitting = few_of(tuning), samples
+    elif len(samples) < 2:
+        if options.uses_tuning_data:
+            raise InputError("Tuning needs samples of its own.\nGive more samples, or tuning data.")
+        held_out = tuning = fitting = samples
+    else:
+        count = MAX_HELD_OUT_FRAMES if _is_stream(samples) else MAX_HELD_OUT
+        share = min(HELD_OUT_SHARE, count / len(samples.names), options.tuning_share)
+        held_out, fitting = samples.split(share, options.tuning_seed)
+        tuning = held_out
+        if options.has_budget:
+            tuning, fitting = samples.split(options.tuning_share, options.tuning_seed)
+    if not options.uses_tuning_data:
+        tuning = _long_enough(held_out, samples)
+    fitting = fitting.at_most(options.refine_samples)
+    return Splits(held_out, tuning, None if options.effort == "fast" else fitting)
+
+
+def few_of(samples: Samples) -> Samples:
+    """Take as many samples as would be held out."""
+    if _is_stream(samples):
+        return samples.select(range(min(len(samples), MAX_HELD_OUT_FRAMES)))
+    return samples.at_most(MAX_HELD_OUT)
+
+
+def count_independent(samples: Samples) -> int:
+    """Count the samples, with consecutive frames of a stream as one."""
+    if not _is_stream(samples):
+        return len(samples.names)
+    frames = [batch.frame for batch in samples]
+    pairs = zip([None, *frames], frames, strict=False)
+    return sum(not (frame and frame.follows(previous)) for previous, frame in pairs)
+
+
+def _long_enough(held_out: Samples, samples: Samples) -> Samples:
+    """A short stretch of a stream hides drift, so prefer a longer one even if it is fitted to."""
+    is_short = _is_stream(samples) and len(held_out) < MAX_HELD_OUT_FRAMES
+    return max(held_out, few_of(samples), key=len) if is_short else held_out
+
+
+def _is_stream(samples: Samples) -> bool:
+    return samples.longest_sequence > MAX_HELD_OUT
