@@ -61,16 +61,15 @@ def quantize(
     if not dtype:
         dtype = np.asarray(zero_point).dtype.name
         dtype = dtype if dtype in typing.get_args(ActivationType) else "uint8"
-    return _qparams(_scheme(dtype), scale, zero_point, np.shape(values), axis).quantize(values)
+    return _qparams(dtype, scale, zero_point, np.shape(values), axis).quantize(values)
 
 
 def dequantize(
     codes: ArrayLike, scale: ArrayLike, zero_point: ArrayLike, axis: int | None = None
 ) -> np.ndarray:
     """Return (codes - zero_point) * scale in float32."""
-    # Dequantizing does not depend on the integer type, so any scheme will do.
-    qparams = _qparams(_scheme("int8"), scale, zero_point, np.shape(codes), axis)
-    return qparams.dequantize(np.asarray(codes))
+    # Dequantizing does not depend on the integer type, so any will do.
+    return _qparams("int8", scale, zero_point, np.shape(codes), axis).dequantize(np.asarray(codes))
 
 
 def quantize_tensor(
@@ -113,11 +112,7 @@ def _check_axis(shape: tuple[int, ...], axis: int | None) -> None:
 
 
 def _qparams(
-    scheme: Scheme,
-    scale: ArrayLike,
-    zero_point: ArrayLike,
-    shape: tuple[int, ...],
-    axis: int | None,
+    dtype: str, scale: ArrayLike, zero_point: ArrayLike, shape: tuple[int, ...], axis: int | None
 ) -> QuantParams:
     _check_axis(shape, axis)
     scales, zero_points = np.asarray(scale, np.float32), np.asarray(zero_point, np.float32)
@@ -128,4 +123,4 @@ def _qparams(
             "Give one positive scale, or an axis and one for each channel along it."
         )
     broadcast = () if axis is None else (-1, *[1] * (len(shape) - 1 - axis % len(shape)))
-    return QuantParams(scheme, scales.reshape(broadcast), zero_points.reshape(broadcast))
+    return QuantParams(_scheme(dtype), scales.reshape(broadcast), zero_points.reshape(broadcast))

@@ -11,7 +11,7 @@ from scoring import reviews, sentiment_model
 
 import ptqflow
 from ptqflow.cli import main
-from ptqflow.evaluation.report import faster
+from ptqflow.evaluation.report.advice import bottleneck, faster_settings
 from ptqflow.evaluation.report.times import ADDED, CONVERSIONS, Row, Times
 from ptqflow.graph.metadata import SCOPES_KEY
 
@@ -113,8 +113,8 @@ def test_faster_settings_come_with_their_effect():
         "rescales": [{}],
         "layers": {name: {"precision": "integer"} for name in ("slow", "fast")},
     }
-    budget, added, excluded = faster.suggestions(times, {"quantize.exclude": []}, summary)
+    budget, added, excluded = faster_settings(times, {"quantize.exclude": []}, summary)
     assert budget == ({"quantize.budget_speedup": 1.24}, "Predicted: 20% less time, and -6.0 dB.")
     assert "calibrate.smooth" in added.changes and "Up to 10% less" in added.why
     assert excluded.changes == {"quantize.exclude": ["slow"]}
-    assert f"would give only {np.divide(10, 6):.2f}x" in faster.bottleneck(times)
+    assert f"would give only {np.divide(10, 6):.2f}x" in bottleneck(times)

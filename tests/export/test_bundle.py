@@ -13,8 +13,7 @@ from ptqflow import CalibrationReader
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.files.text import read_yaml
 from ptqflow.data.recipe import Recipe
-from ptqflow.export.bundle import write_description
-from ptqflow.export.mlmodel import write_mlmodel
+from ptqflow.export.bundle import write_description, write_mlmodel
 from ptqflow.export.options import ExportOptions
 
 VERSIONS = {"onnx": "1.20.0", "onnxruntime": "1.32.0 (a build)"}

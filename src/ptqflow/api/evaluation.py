@@ -4,16 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
-from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.evaluate import EvaluateOptions, compare_models, measure_speed
 from ptqflow.evaluation.ranges import measure_overshoot
-from ptqflow.evaluation.report import page
 from ptqflow.evaluation.report.advice import Interface
-from ptqflow.evaluation.report.findings import examine
+from ptqflow.evaluation.report.page import Report
 from ptqflow.evaluation.report.times import measure_times
 from ptqflow.quantizer.result import Quantized
 from ptqflow.tasks.task import Task
@@ -44,31 +41,23 @@ class Evaluation:
         task: Task[Any],
         options: EvaluateOptions,
     ) -> None:
-        self._files, self._result, self._samples, self._facts = files, result, samples, task.facts
+        self._files, self._result, self._facts = files, result, task.facts
         reference = Reference(files[0], samples, task)
         self._comparison = compare_models(reference, *files, result.plan.target)
         speed = measure_speed(*files, samples, result.summary, options)
-        self._overshoot = measure_overshoot(calibration, result.plan, samples, self._comparison)
+        self._overshoot = measure_overshoot(calibration, result.plan, self._comparison)
         self.figures = self._comparison.figures | speed | self._overshoot.figures
 
     def write_report(
-        self,
-        path: Path,
-        model_name: str,
-        calibrate: CalibrateOptions,
-        quantize: QuantizeOptions,
-        interface: Interface,
+        self, path: Path, model: Path | None, sections: dict[str, Any], interface: Interface
     ) -> None:
-        """Write the HTML report. It profiles the model `files`, so they must still exist."""
-        result, plan, samples = self._result, self._result.plan, self._samples
+        """`sections` has the options that made the model. Its `files` must still exist."""
+        result, plan, comparison = self._result, self._result.plan, self._comparison
         rescaled = Calibration(result.float_model, result.planned.statistics, plan.rescales)
-        findings = examine(
-            self._comparison, samples, self._facts, rescaled, plan, result.summary, self._overshoot
-        )
-        parameters = {"model.path": model_name, "target": plan.target}
-        for section, options in (("calibrate", calibrate), ("quantize", quantize)):
+        report = Report(comparison, self._facts, rescaled, plan, result.summary, self._overshoot)
+        parameters = {"model.path": model or "model", "target": plan.target}
+        for section, options in sections.items():
             parameters |= {f"{section}.{key}": value for key, value in vars(options).items()}
-        times = measure_times(*self._files, samples)
-        html = page.render(findings, times, self.figures, parameters, interface)
-        write_bytes(path, html.encode())
+        times = measure_times(*self._files, comparison.samples)
+        write_bytes(path, report.render(times, self.figures, parameters, interface).encode())
         log.info("Wrote %s.", path)

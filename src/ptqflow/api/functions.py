@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from ptqflow.api.floor import Floor
 from ptqflow.api.module import ONNXModule
-from ptqflow.api.options import DropOptions, sort_options
+from ptqflow.api.options import DropOptions, Requirements, sort_options
 from ptqflow.backends.settings import check_settings
 from ptqflow.backends.targets import TARGETS, TargetChoice
 from ptqflow.calibration.options import CalibrateOptions
@@ -19,6 +18,8 @@ from ptqflow.tasks.datasets.reader import ReadOptions
 from ptqflow.transforms.normalize import normalize
 from ptqflow.utils.files import PathLike
 from ptqflow.utils.options import parse
+
+SECTIONS = ReadOptions, CalibrateOptions, FeedingOptions, Requirements, QuantizeOptions, DropOptions
 
 
 def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options: Any) -> ONNXModule:
@@ -35,32 +36,23 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
 
     Raises InputError if the SQNR on held-out samples is below `min_sqnr_db`, by default 15.
     """
-    reading, calibrating, choice, quantizing, scoring, feeding, floor = sort_options(
-        options,
-        ReadOptions,
-        CalibrateOptions,
-        TargetChoice,
-        QuantizeOptions,
-        DropOptions,
-        FeedingOptions,
-        Floor,
-    )
-    check_settings(TARGETS[choice.target], quantizing)
+    reading, calibrating, feeding, needs, quantizing, scoring = sort_options(options, *SECTIONS)
+    check_settings(TARGETS[needs.target], quantizing)
     quantizing.check_profile()
     module = ONNXModule(model, **vars(feeding))
     reader = module._reader(reading)
     if tuning is None and quantizing.budget_drop is not None and samples is not None:
         # The drop is measured on a share of the calibration samples, so they need their labels.
         scoring.check(quantizing.budget_drop)
-        samples, facts = reader.read_labelled(samples, "calibration", scoring, bool(scoring.metric))
+        is_custom = bool(scoring.metric)
+        samples, facts = reader.read_labelled(samples, "calibration", scoring, is_custom, None)
         task = scoring.task(facts)
     else:
-        tuning, task = reader.read_tuning(tuning, scoring, quantizing.budget_drop)
+        tuning, task = reader.read_tuning(tuning, scoring, quantizing)
     if samples is not None or quantizing.needs_ranges:
         module._samples = module._read_calibration(samples, reading, reset=True)
         module._reading, module._calibrating = reading, calibrating
-    given_floor = floor if "min_sqnr_db" in options else None
-    module._quantize(choice.target, quantizing, tuning, task, given_floor)
+    module._quantize(needs, quantizing, tuning, task)
     # Cached float runs take disk space, and few callers of this function quantize again.
     module._runs = None
     return module
@@ -85,7 +77,6 @@ def capabilities(target: str = "x86", model: ModelSource | None = None) -> dict[
     With a `model`, the key `nodes` gives each node's default precision, the reason for it, and the
     precisions that the node could take.
     """
-    chosen = TARGETS[sort_options({"target": target}, TargetChoice)[0].target]
-    if model is None:
-        return describe_target(chosen)
-    return describe_target(chosen) | {"nodes": describe_nodes(normalize(load_model(model)), chosen)}
+    chosen = TARGETS[parse(TargetChoice, {"target": target}).target]
+    nodes = {} if model is None else {"nodes": describe_nodes(normalize(load_model(model)), chosen)}
+    return describe_target(chosen) | nodes

@@ -10,7 +10,7 @@ from ptqflow.backends.operators import fused_patterns
 from ptqflow.backends.target import Target
 from ptqflow.backends.targets import TARGETS
 from ptqflow.core.options import QuantizeOptions
-from ptqflow.core.plan import Decision, Precision
+from ptqflow.core.plan import Decision
 from ptqflow.graph import edit
 from ptqflow.graph.constants import has_float_weights
 from ptqflow.graph.feeding import optional_ports
@@ -28,9 +28,7 @@ from ptqflow.utils.errors import listing
 def describe_model(path: Path, target: str, every_node: bool) -> str:
     model = load_model(path)
     size = sum(file.stat().st_size for file in model_files(path))
-    opsets = ", ".join(
-        f"{domain} {version}".strip() for domain, version in model.opset_imports.items()
-    )
+    opsets = ", ".join(f"{domain} {n}".strip() for domain, n in model.opset_imports.items())
     lines = [f"{path.name}: {size / 1e6:.2f} MB, opset {opsets}, IR version {model.ir_version}"]
     lines += [f"Input     {port}" for port in inputs_of(model)]
     lines += [f"Optional  {port}" for port in optional_ports(model)]
@@ -49,9 +47,7 @@ def _describe_precisions(model: ir.Model, target: Target, every_node: bool) -> I
     yield f"For {target.name}, once constants and BatchNorm are folded:"
     if patterns := [match.name for match in find_patterns(model.graph)]:
         yield f"  patterns: {_tally(patterns)}"
-    groups: dict[Precision, dict[str, list[ir.Node]]] = {
-        name: defaultdict(list) for name in WORDING
-    }
+    groups = {precision: defaultdict[str, list[ir.Node]](list) for precision in WORDING}
     for node, (precision, reason) in _decisions(model, target):
         # This reason names its MatMul, which would give every bias a line of its own.
         reason = "the bias of a MatMul" if reason.startswith("the bias of") else reason

@@ -1,6 +1,5 @@
 """`ONNXModule`: a model that is calibrated, quantized, evaluated and exported step by step."""
 
-import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +11,12 @@ import onnx
 import onnx_ir as ir
 
 from ptqflow.api.evaluation import Evaluation, check_report_path
-from ptqflow.api.floor import Floor
-from ptqflow.api.options import DropOptions, ScoringOptions, sort_options
+from ptqflow.api.options import DropOptions, Requirements, ScoringOptions, check_floor, sort_options
 from ptqflow.api.sources import SourceReader
 from ptqflow.api.tensors import InspectOptions, inspect
 from ptqflow.api.view import ModelView
 from ptqflow.backends.settings import check_folded_preprocessing
-from ptqflow.backends.targets import TARGETS, TargetChoice
+from ptqflow.backends.targets import TARGETS
 from ptqflow.calibration.collect import calibrate
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
@@ -28,24 +26,22 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.choose import task_for
 from ptqflow.evaluation.evaluate import EvaluateOptions
 from ptqflow.export.encryption import key_path, save_encrypted
+from ptqflow.export.inputs import with_fixed_shapes, with_preprocessing
 from ptqflow.export.options import ExportOptions
-from ptqflow.export.pixels import with_preprocessing
-from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.export.tensorrt import with_ranges
-from ptqflow.graph import files, roles
+from ptqflow.graph import files
 from ptqflow.graph.feeding import FeedingOptions, with_feeding
 from ptqflow.graph.fingerprint import UUID_KEY
-from ptqflow.graph.signature import inputs_of, outputs_of
 from ptqflow.quantizer.float_runs import FloatRuns
 from ptqflow.quantizer.graphs import Graph
 from ptqflow.quantizer.main import quantize_one
 from ptqflow.quantizer.preparation import normalize_checked
-from ptqflow.quantizer.result import Quantized, checked_on
+from ptqflow.quantizer.result import checked_on
 from ptqflow.quantizer.set_tensors import requantize_changes, with_tensors
 from ptqflow.tasks.datasets.reader import ReadOptions
 from ptqflow.tasks.task import Task
 from ptqflow.transforms.normalize import refuse_if_quantized
-from ptqflow.utils.errors import InputError
+from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import PathLike
 from ptqflow.utils.options import parse
 from ptqflow.utils.temporary import temporary_folder
@@ -75,37 +71,14 @@ class ONNXModule(ModelView):
         feeding = parse(FeedingOptions, {"pin": pin, "states": states})
         self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
         is_on_hub = isinstance(model, str) and model.startswith(files.HUB_PREFIX)
-        self._location = model if is_on_hub else self._path and self._path.absolute()
+        self._location = model if is_on_hub else self._path
         # These objects are replaced but never modified, so a shallow copy is independent.
         self._original = with_feeding(files.load_model(self._path or model), feeding)
         self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
-        self._options, self._floor = QuantizeOptions(), Floor()
-        self._samples: Samples | None = None
+        self._options = QuantizeOptions()
+        self._floor_db: float | None = None
         self._calibration: Calibration | None = None
-        self._quantized: Quantized | None = None
         self._runs: FloatRuns | None = None
-
-    @property
-    def is_calibrated(self) -> bool:
-        return self._samples is not None
-
-    @property
-    def is_quantized(self) -> bool:
-        return self._quantized is not None or roles.is_quantized(self._original)
-
-    @property
-    def is_quantized_for_tensorrt(self) -> bool:
-        """Whether `export(is_tensorrt=True)` is possible, which needs calibrated ranges."""
-        return self._quantized is not None and self.is_calibrated
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """Each layer's precision and the reason for it, and the results of tuning and checks."""
-        return copy.deepcopy(self._result.summary)
-
-    def copy(self) -> "ONNXModule":
-        """Return an independent module in the same state."""
-        return copy.copy(self)
 
     def calibrate(
         self, calib_data: Any, use_cuda: bool = True, reset: bool = True, **options: Any
@@ -122,7 +95,7 @@ class ONNXModule(ModelView):
         defaults |= {} if use_cuda else {"providers": "cpu"}
         reading, settings = sort_options(defaults | options, ReadOptions, CalibrateOptions)
         samples = self._read_calibration(calib_data, reading, reset)
-        self._calibration = calibrate(normalize_checked(self._original, samples), samples, settings)
+        self._calibration, self._runs = self._calibrated(samples, settings), None
         self._reading, self._calibrating = reading, settings
         self._samples, self._quantized = samples, None
 
@@ -151,9 +124,7 @@ class ONNXModule(ModelView):
                 `budget_drop`, and params.yaml's other `quantize` keys. `percentile` defaults to 99.
         """
         if quant_type not in QUANT_TYPES:
-            raise InputError(
-                f"quant_type cannot be {quant_type!r}.\nValid values: {', '.join(QUANT_TYPES)}."
-            )
+            raise InputError(f"quant_type cannot be {quant_type!r}.\nUse {listing(QUANT_TYPES)}.")
         if quant_type in ("auto", "any") and not self.is_calibrated:
             quant_type = "dynamic"
         arguments = {
@@ -164,13 +135,10 @@ class ONNXModule(ModelView):
             "percentile": 99.0,
             "mode": "static" if quant_type == "any" else quant_type,
         }
-        choice, settings, scoring, floor = sort_options(
-            arguments | options, TargetChoice, QuantizeOptions, DropOptions, Floor
-        )
-        reader = self._reader(self._reading)
-        tuning, task = reader.read_tuning(tuning, scoring, settings.budget_drop)
-        given_floor = floor if "min_sqnr_db" in options else None
-        self._quantize(choice.target, settings, tuning, task, given_floor)
+        sections = Requirements, QuantizeOptions, DropOptions
+        needs, settings, scoring = sort_options(arguments | options, *sections)
+        tuning, task = self._reader(self._reading).read_tuning(tuning, scoring, settings)
+        self._quantize(needs, settings, tuning, task)
 
     def export(
         self,
@@ -199,15 +167,13 @@ class ONNXModule(ModelView):
         companions = [] if encrypt_password is None else [key_path(path)]
         files.check_destination(path, self._path, force_overwrite, companions)
         if is_tensorrt and fold_preprocessing:
-            raise InputError(
-                "TensorRT's ranges are for the float input.\nDo not fold preprocessing."
-            )
+            raise InputError("TensorRT's ranges are for a float input.\nDo not fold preprocessing.")
         if self._quantized and not is_tensorrt:
-            self._floor.check(self._quantized.summary, "After set_tensors, call quantize() again.")
+            check_floor(self.summary, self._floor_db, "After set_tensors, call quantize() again.")
         model = self._for_tensorrt() if is_tensorrt else self._current.clone()
-        if fold_preprocessing and self._quantized:
-            check_folded_preprocessing(TARGETS[self._quantized.plan.target])
         if fold_preprocessing:
+            if self._quantized:
+                check_folded_preprocessing(TARGETS[self._quantized.plan.target])
             model = with_preprocessing(model, self._samples.scaling if self._samples else None)
         if input_shapes is not None:
             shapes = parse(ExportOptions, {"input_shapes": input_shapes}).input_shapes
@@ -217,10 +183,6 @@ class ONNXModule(ModelView):
             files.save_model(model, path)
         else:
             save_encrypted(model, path, encrypt_password)
-
-    def save_plan(self, folder: PathLike) -> None:
-        """Write plan.json and plan.npz, from which `ptqflow.recover` rebuilds this model."""
-        self._result.plan.save(Path(folder).expanduser())
 
     def evaluate(
         self,
@@ -239,17 +201,13 @@ class ONNXModule(ModelView):
                 params.yaml's `evaluate` keys, an MLflow `experiment` to log to, and an HTML
                 `report` to write. `recipe`, `normalized` and `skip_broken` are as in `calibrate`.
         """
-        reading, scoring, settings = sort_options(
-            vars(self._reading) | options, ReadOptions, ScoringOptions, EvaluateOptions
-        )
+        sections = ReadOptions, ScoringOptions, EvaluateOptions
+        reading, scoring, settings = sort_options(vars(self._reading) | options, *sections)
         result, report = self._result, scoring.report and Path(scoring.report).expanduser()
         if report:
             check_report_path(report)
-        samples, facts = self._reader(reading).read_labelled(
-            data, "evaluation", scoring, bool(metrics or postprocess), scoring.limit
-        )
-        if metrics is not None and not isinstance(metrics, Mapping):
-            metrics = {"metric": metrics}
+        reader, is_custom = self._reader(reading), bool(metrics or postprocess)
+        samples, facts = reader.read_labelled(data, "evaluation", scoring, is_custom, scoring.limit)
         task = task_for(facts, postprocess, metrics, scoring)
         with temporary_folder() as folder:
             paths = folder / "float.onnx", folder / "quantized.onnx"
@@ -257,8 +215,8 @@ class ONNXModule(ModelView):
             files.save_model(result.model, paths[1])
             evaluation = Evaluation(paths, result, self._calibration, samples, task, settings)
             if report:
-                name = self._path.name if self._path else "model"
-                evaluation.write_report(report, name, self._calibrating, self._options, "python")
+                used = {"calibrate": self._calibrating, "quantize": self._options}
+                evaluation.write_report(report, self._path, used, "python")
         if scoring.experiment:
             # Imported here, so that `import ptqflow` does not load MLflow.
             from ptqflow.workflow.tracking.tracker import log_figures
@@ -299,43 +257,17 @@ class ONNXModule(ModelView):
         result = requantize_changes(changed, self._quantized) if self._quantized else None
         if result and self._samples:
             result = checked_on(result, self._samples)
-        self._original, self._quantized, self._calibration = changed, result, None
-
-    def __deepcopy__(self, _: object) -> "ONNXModule":
-        return self.copy()
-
-    def __repr__(self) -> str:
-        inputs = ", ".join(map(str, inputs_of(self._current)))
-        outputs = ", ".join(map(str, outputs_of(self._current)))
-        state = f"calibrated={self.is_calibrated}, quantized={self.is_quantized}"
-        return f"<ONNXModule {inputs} -> {outputs}, {state}>"
-
-    @property
-    def _current(self) -> ir.Model:
-        return self._quantized.model if self._quantized else self._original
-
-    @property
-    def _result(self) -> Quantized:
-        if self._quantized is None:
-            if self.is_quantized:
-                raise InputError(
-                    "The module was loaded quantized, so it has no float model and no plan.\n"
-                    "Start from the float model, with quantize() or ptqflow.recover()."
-                )
-            raise InputError("The module is not quantized yet.\nCall quantize() first.")
-        return self._quantized
+        self._original, self._quantized, self._calibration, self._runs = changed, result, None, None
 
     def _for_tensorrt(self) -> ir.Model:
         if self._samples is None or self._quantized is None:
             raise InputError("There are no ranges for TensorRT.\nCall calibrate() and quantize().")
-        return with_ranges(self._measured(self._samples), self._options)
+        # `set_tensors` discards the calibration, so it may have to be measured again.
+        self._calibration = self._calibration or self._calibrated(self._samples, self._calibrating)
+        return with_ranges(self._calibration, self._options)
 
-    def _measured(self, samples: Samples) -> Calibration:
-        """The calibration. It is measured again if `set_tensors` has discarded it."""
-        if self._calibration is None:
-            model = normalize_checked(self._original, samples)
-            self._calibration = calibrate(model, samples, self._calibrating)
-        return self._calibration
+    def _calibrated(self, samples: Samples, options: CalibrateOptions) -> Calibration:
+        return calibrate(normalize_checked(self._original, samples), samples, options)
 
     def _reader(self, options: ReadOptions) -> SourceReader:
         return SourceReader(self._original, self._location, options)
@@ -349,26 +281,19 @@ class ONNXModule(ModelView):
         return samples
 
     def _quantize(
-        self,
-        target: str,
-        options: QuantizeOptions,
-        tuning: Samples | None,
-        task: Task[Any],
-        floor: Floor | None,
+        self, needs: Requirements, options: QuantizeOptions, tuning: Samples | None, task: Task[Any]
     ) -> None:
-        """A `floor` of None means the default floor. A refusal leaves the module unchanged."""
-        graph = Graph(self._original, options, self._samples, tuning, self._calibrating)
         if self._samples and self._calibration:
-            if self._runs is None or self._runs.calibration is not self._calibration:
-                self._runs = FloatRuns(self._calibration, self._samples)
-            graph = dataclasses.replace(graph, runs=self._runs)
-        result = quantize_one(graph, target, task)
+            self._runs = self._runs or FloatRuns(self._calibration, self._samples)
+        graph = Graph(self._original, options, self._samples, tuning, self._calibrating, self._runs)
+        result = quantize_one(graph, needs.target, task)
         if result.runs:
             self._runs, self._calibration = result.runs, result.runs.calibration
         elif tuning:
             result = checked_on(result, tuning)
         else:
             log.info("With no samples, the model was checked only for whether it loads.")
-        floor = floor or Floor.default_for(options, result.summary)
-        floor.check(result.summary)
-        self._quantized, self._options, self._floor = result, options, floor
+        floor_db = needs.floor_db(options, result.summary)
+        check_floor(result.summary, floor_db)  # A refusal leaves the module's model unchanged.
+        self._quantized = dataclasses.replace(result, runs=None)
+        self._options, self._floor_db = options, floor_db

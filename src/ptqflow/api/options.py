@@ -1,17 +1,21 @@
-"""Check the library's keyword arguments, and sort them into option dataclasses."""
+"""The keyword arguments that only the library has, and the check of all its keywords."""
 
 import dataclasses
-import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
+from ptqflow.backends.targets import TargetChoice
+from ptqflow.core.goal import FLOOR_DB
+from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.facts import DataFacts
 from ptqflow.evaluation.choose import CustomMetricOptions, task_for
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import Count, parse, unknown_key
+
+FLOOR_CURE = "Give more typical data, try effort='best' or budget_sqnr_db, or lower min_sqnr_db."
 
 
 @dataclass(frozen=True)
@@ -46,30 +50,57 @@ class DropOptions(LabelOptions):
 
     def check(self, budget_drop: float | None) -> None:
         for key, value in vars(self).items():
-            is_set = value and value != getattr(DropOptions, key)
-            if is_set and budget_drop is None:
+            if budget_drop is None and value and value != getattr(DropOptions, key):
                 raise InputError(f"Only budget_drop uses {key}.\nSet that, or leave {key} out.")
-        for key, function in (("metric", self.metric), ("postprocess", self.postprocess)):
-            if function is not None and not callable(function):
+            if key in ("metric", "postprocess") and value is not None and not callable(value):
                 raise InputError(f"{key} is no function.\nPass the function itself, not its name.")
 
     def task(self, facts: DataFacts) -> Task[Any]:
-        metrics = {"metric": self.metric} if self.metric else None
-        return task_for(facts, self.postprocess, metrics, self)
+        return task_for(facts, self.postprocess, self.metric, self)
+
+
+@dataclass(frozen=True)
+class Requirements(TargetChoice):
+    """The target that a model must run on, and the lowest SQNR that the library returns."""
+
+    min_sqnr_db: float | Literal["auto"] | None = "auto"
+
+    def floor_db(self, options: QuantizeOptions, summary: dict[str, Any]) -> float | None:
+        """By default a lower SQNR budget lowers the floor, and a met budget removes it."""
+        if self.min_sqnr_db != "auto":
+            return self.min_sqnr_db
+        if options.budget_sqnr_db is not None:
+            return min(options.budget_sqnr_db, FLOOR_DB)
+        return None if summary.get("tuning", {}).get("meets_budget") else FLOOR_DB
+
+
+def check_floor(summary: dict[str, Any], floor_db: float | None, cure: str = FLOOR_CURE) -> None:
+    """Refuse a model below the SQNR floor. One made without samples has no SQNR, and passes."""
+    measured = summary.get("check")
+    if measured is None or floor_db is None or measured["sqnr_db"] >= floor_db:
+        return
+    if measured.get("follows_decision"):
+        cure = (
+            "That output's rows are picked, as by TopK or NMS, and may only have changed places. "
+            "Pass min_sqnr_db=None, and check the model with evaluate() on labelled data."
+        )
+    changed = measured["changed_length"]
+    lengths = f", of which {changed} changed an output's length" if changed else ""
+    raise InputError(
+        f"The quantized model has an SQNR of {measured['sqnr_db']:.2f} dB on "
+        f"{measured['samples']} sample(s){lengths}, and min_sqnr_db is {floor_db:g}.\n{cure}"
+    )
 
 
 def sort_options(keywords: dict[str, Any], *classes: Any) -> list[Any]:
     """Build an instance of each dataclass from the keywords that name its fields."""
     fields = [[field.name for field in dataclasses.fields(cls)] for cls in classes]
-    valid = list(itertools.chain(*fields))
+    valid = [name for names in fields for name in names]
     for key in keywords:
         if key not in valid:
             raise unknown_key(key, valid)
     if isinstance(keywords.get("labels"), list | tuple | np.ndarray):
-        raise InputError(
-            "labels names a file, and cannot hold the labels themselves.\n"
-            "Give the samples as (input, label) pairs instead."
-        )
+        raise InputError("labels names a file.\nTo pass the labels, give (input, label) pairs.")
     return [
         parse(cls, {name: keywords[name] for name in names if name in keywords})
         for cls, names in zip(classes, fields, strict=True)

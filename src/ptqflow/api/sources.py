@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ptqflow.api.options import DropOptions, LabelOptions
+from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
@@ -31,14 +32,11 @@ class SourceReader:
         return read_samples(source, self._loader(), role)[0]
 
     def read_labelled(
-        self,
-        source: Any,
-        role: str,
-        labels: LabelOptions,
-        has_custom_scoring: bool,
-        limit: int | None = None,
+        self, source: Any, role: str, labels: LabelOptions, is_custom: bool, limit: int | None
     ) -> tuple[Samples, DataFacts]:
-        loader = self._loader(has_custom_scoring)
+        """`is_custom` says that the user's own metric or postprocessing will read the labels."""
+        loader = self._loader()
+        loader.looks_for_labels, loader.has_custom_scoring = not is_custom, is_custom
         if not isinstance(source, str | os.PathLike):
             if labels.describes_labels:
                 raise InputError(
@@ -59,20 +57,19 @@ class SourceReader:
         return loader.store_entries(entries, role=None if role == "evaluation" else role), facts
 
     def read_tuning(
-        self, source: Any, scoring: DropOptions, budget_drop: float | None
+        self, source: Any, scoring: DropOptions, options: QuantizeOptions
     ) -> tuple[Samples | None, Task[Any]]:
         """Read optional tuning data, and choose its task. Only `budget_drop` needs labels."""
-        scoring.check(budget_drop)
-        if source is not None and budget_drop is not None:
+        scoring.check(options.budget_drop)
+        if source is not None and options.budget_drop is not None:
             is_custom = bool(scoring.metric or scoring.postprocess)
-            samples, facts = self.read_labelled(source, "tuning", scoring, is_custom)
+            samples, facts = self.read_labelled(source, "tuning", scoring, is_custom, None)
             return samples, scoring.task(facts)
         if scoring.describes_labels:
             raise InputError("labels, classes and label_offset describe `tuning`.\nGive that too.")
         return None if source is None else self.read(source, "tuning"), scoring.task(DataFacts())
 
-    def _loader(self, has_custom_scoring: bool = False) -> Loader:
+    def _loader(self) -> Loader:
         loader = self.options.loader(self.model, self.location, float_runner(self.model))
-        loader.looks_for_labels = not has_custom_scoring
-        loader.has_custom_scoring = has_custom_scoring
+        loader.looks_for_labels = True
         return loader

@@ -15,8 +15,8 @@ from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.evaluation.table import format_table
 from ptqflow.export import gate
+from ptqflow.export.inputs import with_fixed_shapes
 from ptqflow.export.options import ExportOptions
-from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.files import check_destination, locate_model, save_model
 from ptqflow.quantizer.graphs import Graph
 from ptqflow.quantizer.main import quantize_one
@@ -95,7 +95,8 @@ def run(args: argparse.Namespace) -> None:
                 "SQNR alone, set data.evaluation_labels to none."
             ) from error
         if report:
-            measured.write_report(report, source.name, config.calibrate, config.quantize, "command")
+            used = {"calibrate": config.calibrate, "quantize": config.quantize}
+            measured.write_report(report, source, used, "command")
     shipped = with_fixed_shapes(result.model, shapes, calibration) if shapes else result.model
     save_model(shipped, args.output)
     log.info("Wrote %s.", args.output)

@@ -1,6 +1,6 @@
 """Compare quantized models with one float model on the same samples, a batch at a time."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,12 +24,10 @@ WORST_BATCHES = 6
 
 
 class Comparison(NamedTuple):
-    """How one quantized model differs from the float model.
-
-    `figures["sqnr_db"]` is the SQNR of the worst output, or of that output's worst part.
-    """
+    """How a quantized model differs from the float one. The worst output decides the SQNR."""
 
     figures: Figures
+    samples: Samples
     task: Task[Any] | None
     # The task's record of both models' predictions for each sample, and its scores over them.
     seen: list[Any]
@@ -53,11 +51,11 @@ class Comparison(NamedTuple):
         """The indices of the batches with the lowest SQNR, the worst first."""
         return list(np.argsort(self.sqnrs_db, kind="stable")[:WORST_BATCHES].tolist())
 
-    def is_near_chance(self, samples: Samples) -> bool:
+    def is_near_chance(self) -> bool:
         """Whether the float model scores so low that a broken model could match it."""
         if self.task is None or self.judged is None or self.judged.of_float is None:
             return False
-        return bool(self.task.is_near_chance(self.seen, samples.labels, self.judged.of_float))
+        return bool(self.task.is_near_chance(self.seen, self.samples.labels, self.judged.of_float))
 
 
 class Reference:
@@ -67,19 +65,16 @@ class Reference:
         self, model: ir.Model | Path | Baseline, samples: Samples, task: Task[Any] | None = None
     ) -> None:
         self.samples, self.task = samples, task
-        self._baseline = model if isinstance(model, Baseline) else Baseline(model, samples)
+        self.baseline = model if isinstance(model, Baseline) else Baseline(model, samples)
 
     def reusable(self) -> "Reference":
         """Cache the float outputs for repeated comparisons, and return this reference."""
-        self._baseline.keep()
+        self.baseline.keep()
         return self
-
-    def without_task(self) -> "Reference":
-        return Reference(self._baseline, self.samples)
 
     def against_itself(self) -> Comparison:
         """Compare the float model with itself, which gives its own task scores."""
-        return self.compare_runs(outputs for outputs, _ in self._baseline)
+        return self.compare_runs(outputs for outputs, _ in self.baseline)
 
     def compare(self, model: ir.Model | Path, arithmetic: Arithmetic = "native") -> Figures:
         return self.compare_in_detail(model, arithmetic).figures
@@ -92,47 +87,40 @@ class Reference:
 
     def compare_runs(self, runs: Iterable[Arrays], resamples: int = 0) -> Comparison:
         """Compare a model's outputs for each batch. `resamples` sizes the scores' bootstrap."""
-        batches: list[dict[str, Fidelity]] = []
-        observations, changed_length = [], []
-        # Index outputs decide the SQNR only if the model has no float output. A dict keeps order.
-        float_outputs: dict[str, None] = {}
-        task_reads_all_outputs = True
+        samples, task, index_outputs = self.samples, self.task, self.baseline.index_outputs
+        batches, records, changed_length, non_finite = list[dict[str, Fidelity]](), [], [], []
+        float_names, task_reads_all = set[str](), True
         # The float model runs first, so a sample that no model can run is reported as bad input.
-        for index, ((expected, origins), actual, batch) in enumerate(
-            zip(self._baseline, runs, self.samples, strict=True)
-        ):
+        aligned = zip(self.baseline, runs, samples, strict=True)
+        for index, ((expected, origins), actual, batch) in enumerate(aligned):
+            batches.append(self._fidelities(expected, actual, origins, len(batch.names)))
             if _shapes(expected) != _shapes(actual):
                 changed_length.append(index)
-            batches.append(self._fidelities(expected, actual, origins, len(batch.names)))
-            floats = self._float_outputs(expected)
-            float_outputs |= dict.fromkeys(floats)
-            if self.task and expected:
-                observations += self.task.observe(expected, actual, batch)
-                task_reads_all_outputs = self.task.reads_all(floats)
+            if not all(np.isfinite(fidelity.noise).all() for fidelity in batches[-1].values()):
+                non_finite.append(index)
+            floats = {n: a for n, a in expected.items() if a.dtype.kind == "f"}
+            floats = {n: a for n, a in floats.items() if n not in index_outputs}
+            float_names.update(floats)
+            if task and expected:
+                records += task.observe(expected, actual, batch)
+                task_reads_all = task.reads_all(floats)
         if not (totals := accumulate(batches)):
-            raise InputError(
-                "The model gives no numbers to compare.\nExport it with its scores as an output."
-            )
+            raise InputError("The model gives no numbers to compare.\nExport it with its scores.")
 
-        scores = self.task.scores(observations, self.samples.labels, resamples) if self.task else []
-        worst = _worst_output(totals, float_outputs)
-        non_finite = [
-            index
-            for index, fidelities in enumerate(batches)
-            if not all(fidelity.is_finite for fidelity in fidelities.values())
-        ]
+        scores = task.scores(records, samples.labels, resamples) if task else []
+        worst = _worst_output(totals, float_names)
         figures = as_figures(scores) | {
             "sqnr_db": totals[worst].sqnr_db,
             "outputs": {name: self._describe(name, total) for name, total in totals.items()},
-            "samples": len(self.samples.names),
-            "changed_length": len(self.samples.select(changed_length).names),
-            "non_finite": len(self.samples.select(non_finite).names),
+            "samples": len(samples.names),
+            "changed_length": len(samples.select(changed_length).names),
+            "non_finite": len(samples.select(non_finite).names),
         }
-        if not task_reads_all_outputs and any(score.metric.judges for score in scores):
+        if not task_reads_all and any(score.metric.judges for score in scores):
             figures["has_unscored_outputs"] = True
         same_length = (b for index, b in enumerate(batches) if index not in changed_length)
         if changed_length and (rest := accumulate(same_length)):
-            figures["same_length_sqnr_db"] = rest[_worst_output(rest, float_outputs)].sqnr_db
+            figures["same_length_sqnr_db"] = rest[_worst_output(rest, float_names)].sqnr_db
 
         part = totals[worst].worst_part
         # An element of a sequence output may be missing from some batches.
@@ -140,15 +128,8 @@ class Reference:
         sqnrs_db = [b[worst].sqnr_db_of(part) if worst in b else LIMIT_DB for b in batches]
         values = totals[worst].value_count(part)
         return Comparison(
-            figures, self.task, observations, scores, errors, non_finite, values, sqnrs_db
+            figures, samples, task, records, scores, errors, non_finite, values, sqnrs_db
         )
-
-    def _float_outputs(self, outputs: Arrays) -> Arrays:
-        return {
-            name: array
-            for name, array in outputs.items()
-            if array.dtype.kind == "f" and name not in self._baseline.index_outputs
-        }
 
     def _fidelities(
         self, expected: Arrays, actual: Arrays, origins: Arrays, rows: int
@@ -157,10 +138,10 @@ class Reference:
         for name, reference in expected.items():
             # If a sequence output lost an element, that element is compared with an empty array.
             output = actual[name] if name in actual else reference.reshape(-1)[:0]
-            if name in self._baseline.index_outputs:
+            if name in self.baseline.index_outputs:
                 fidelities[name] = Agreement.between(reference, output)
             else:
-                count = self._baseline.origins.count(name)
+                count = self.baseline.origins.count(name)
                 fidelities[name] = Fidelity.of(reference, output, rows, origins.get(name), count)
         return fidelities
 
@@ -170,32 +151,27 @@ class Reference:
         if isinstance(total, Agreement):
             figures["agreement"] = 100 * total.cosine
         if len(parts := total.parts) > 1:
-            origins = self._baseline.origins.names[name]
+            origins = self.baseline.origins.names[name]
+            strongest = [origins[part[total.signal[part].argmax()]] for part in parts]
             figures["parts"] = {
-                str(number): {
-                    "sqnr_db": total.sqnr_db_of(part),
-                    "origin": origins[part[total.signal[part].argmax()]],
-                }
-                for number, part in enumerate(parts, 1)
+                str(index + 1): {"sqnr_db": total.sqnr_db_of(part), "origin": strongest[index]}
+                for index, part in enumerate(parts)
             }
         return figures
 
 
 def rounded(figures: Figures) -> Figures:
     """Round every float to six significant digits."""
-
-    def rounded_value(value: Any) -> Any:
-        if isinstance(value, dict):
-            return rounded(value)
-        return float(f"{value:.6g}") if isinstance(value, float) else value
-
-    return {key: rounded_value(value) for key, value in figures.items()}
+    floats = {key: float(f"{x:.6g}") for key, x in figures.items() if isinstance(x, float)}
+    sections = {key: rounded(x) for key, x in figures.items() if isinstance(x, dict)}
+    return figures | floats | sections
 
 
 def _shapes(outputs: Arrays) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in outputs.items()}
 
 
-def _worst_output(totals: dict[str, Fidelity], float_outputs: Collection[str]) -> str:
-    candidates = [name for name in float_outputs if name in totals] or list(totals)
+def _worst_output(totals: dict[str, Fidelity], float_names: set[str]) -> str:
+    """Outputs of indices decide the SQNR only if the model has no float output."""
+    candidates = [name for name in totals if name in float_names] or list(totals)
     return min(candidates, key=lambda name: totals[name].sqnr_db)

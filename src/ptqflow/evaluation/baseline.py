@@ -1,10 +1,8 @@
 """The float model's outputs, computed on demand or read from a cache on disk."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -21,14 +19,6 @@ MAX_KEPT_BYTES = 128_000_000
 LOOKAHEAD_BATCHES = 8
 
 
-class _TracedModel(NamedTuple):
-    # For an output that joins several tensors, this model has an extra output, named with SUFFIX,
-    # which says from which tensor each element came.
-    model: ir.Model | Path
-    joined_tensors: dict[str, list[str]]
-    index_outputs: set[str]
-
-
 class Baseline:
     """Yields two dicts for each batch: the float outputs, and their elements' origins.
 
@@ -36,7 +26,12 @@ class Baseline:
     """
 
     def __init__(self, model: ir.Model | Path, samples: Samples) -> None:
-        self._source, self._samples = model, samples
+        original = load_model(model) if isinstance(model, Path) else model
+        # An output that joins several tensors gets a twin in `traced`, named with SUFFIX, which
+        # says from which tensor each element came.
+        traced, self._joined = with_origins(original)
+        self._model, self._samples = traced if self._joined else model, samples
+        self.index_outputs = index_outputs(original.graph)
         self.kept: Samples | None = None
         # Filled in when iteration starts.
         self.origins = Origins({}, [])
@@ -61,7 +56,7 @@ class Baseline:
             lookahead.append(arrays)
             if sum(map(_size, lookahead)) > MAX_KEPT_BYTES:
                 break
-        self.origins = Origins(self._traced.joined_tensors, list(map(_real_outputs, lookahead)))
+        self.origins = Origins(self._joined, list(map(_real_outputs, lookahead)))
         for arrays in itertools.chain(lookahead, runs):
             outputs, origins = _real_outputs(arrays), {}
             for name, output in outputs.items():
@@ -69,23 +64,11 @@ class Baseline:
                     origins[name] = origin
             yield outputs, origins
 
-    @property
-    def index_outputs(self) -> set[str]:
-        """The names of the outputs that hold indices, such as an ArgMax's."""
-        return self._traced.index_outputs
-
     def _runs(self) -> Iterator[Arrays]:
         kept = self.kept or ()
         yield from (batch.feed for batch in kept)
         if rest := self._samples.select(range(len(kept), len(self._samples))):
-            yield from predict(self._traced.model, rest, label="Float model")
-
-    @functools.cached_property
-    def _traced(self) -> _TracedModel:
-        source = self._source
-        original = load_model(source) if isinstance(source, Path) else source
-        model, joined = with_origins(original)
-        return _TracedModel(model if joined else source, joined, index_outputs(original.graph))
+            yield from predict(self._model, rest, label="Float model")
 
 
 def _size(arrays: Arrays) -> int:

@@ -31,30 +31,25 @@ class TaskOptions(CustomMetricOptions):
 
 def choose_task(options: TaskOptions, facts: DataFacts) -> Task[Any]:
     postprocess = load_function(options.postprocess) if options.postprocess else None
-    metrics = {"metric": load_function(options.metric)} if options.metric else None
-    return task_for(facts, postprocess, metrics, options)
+    metric = load_function(options.metric) if options.metric else None
+    return task_for(facts, postprocess, metric, options)
 
 
 def task_for(
     facts: DataFacts,
     postprocess: Callable[..., Any] | None,
-    metrics: Mapping[str, Callable[..., Any]] | None,
+    metrics: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None,
     options: CustomMetricOptions,
 ) -> Task[Any]:
     if metrics:
-        return CustomTask(facts, metrics, postprocess, options.lower_is_better, options.resamples)
+        by_name = metrics if isinstance(metrics, Mapping) else {"metric": metrics}
+        return CustomTask(facts, by_name, postprocess, options.lower_is_better, options.resamples)
     if options.lower_is_better:
-        raise InputError(
-            "lower_is_better is for a metric of your own, not for the built-in metrics.\n"
-            "Give that metric, or leave lower_is_better out."
-        )
+        raise InputError("lower_is_better is for a metric of your own.\nGive one, or leave it out.")
     decodes_boxes = facts.recipe and facts.recipe.decoder != "none"
     name = facts.task or ("detection" if decodes_boxes else DEFAULT)
     if name == DEFAULT:
         return Classification(facts, postprocess)
     if postprocess:
-        raise InputError(
-            f"task.postprocess is set, but the decoder of task {name} does that job.\n"
-            "Set task.metric as well, or unset one of the two."
-        )
+        raise InputError(f"For {name}, task.postprocess needs task.metric.\nSet both, or neither.")
     return TASKS[name](facts)

@@ -20,10 +20,11 @@ from ptqflow.runtime.observe import predict
 from ptqflow.runtime.session import SIMULATED
 from ptqflow.tasks.metrics import RESAMPLES, judged_score
 from ptqflow.utils.errors import InputError, listing
-from ptqflow.utils.options import Count
 
 log = logging.getLogger(__name__)
 
+# What the quantizer reports about a model, under the keys of summary.json.
+Summary = dict[str, Any]
 FLOAT_TYPES = ("float16", "bfloat16", "float32")
 
 
@@ -31,8 +32,6 @@ FLOAT_TYPES = ("float16", "bfloat16", "float32")
 class EvaluateOptions(RuntimeOptions):
     """The `evaluate` section of params.yaml."""
 
-    latency_runs: Count = 100
-    threads: Count = 1
     score: Literal["sqnr_db", "metric"] = "sqnr_db"
 
 
@@ -40,29 +39,23 @@ def compare_models(
     reference: Reference, original: Path, quantized: Path, target: str
 ) -> Comparison:
     """Measure accuracy and size. Unlike the timings, these figures are the same in every run."""
-    arithmetic = arithmetic_for(target)
+    arithmetic, samples = arithmetic_for(target), reference.samples
     if arithmetic == "exact":
-        log.info(
-            "This CPU's usual kernels saturate on weights for %s, so accuracy is measured with "
-            "exact ones.",
-            target,
-        )
+        log.info("This CPU's kernels saturate for %s, so exact ones measure the accuracy.", target)
     comparison = reference.compare_in_detail(quantized, arithmetic, RESAMPLES)
     figures = comparison.figures
     if comparison.judged and comparison.judged.metric.shows_ruin:
-        figures["near_chance"] = comparison.is_near_chance(reference.samples)
+        figures["near_chance"] = comparison.is_near_chance()
     figures["median_sample_sqnr_db"] = statistics.median(comparison.sqnrs_db)
     figures["worst_sample_sqnr_db"] = min(comparison.sqnrs_db)
-    if longest := reference.samples.longest_sequence:
+    if longest := samples.longest_sequence:
         # Give each frame the float model's state, to show how much error builds up in the state.
-        runs = predict(quantized, reference.samples.frames_apart(), arithmetic, "Frame by frame")
-        figures["one_step_sqnr_db"] = reference.without_task().compare_runs(runs).figures["sqnr_db"]
-        figures["longest_sequence"] = longest
+        runs = predict(quantized, samples.frames_apart(), arithmetic, "Frame by frame")
+        one_step = Reference(reference.baseline, samples).compare_runs(runs).figures
+        figures |= {"one_step_sqnr_db": one_step["sqnr_db"], "longest_sequence": longest}
     if comparison.non_finite:
-        log.warning(
-            "The quantized model gives NaN or infinity where the float model is finite: on %s.",
-            listing(reference.samples.select(comparison.non_finite).names, 3),
-        )
+        names = listing(samples.select(comparison.non_finite).names, 3)
+        log.warning("Only the quantized model gives NaN or infinity, on %s.", names)
     warn_if_unfaithful(figures, "evaluation")
     for key, path in (("float_size_mb", original), ("size_mb", quantized)):
         figures[key] = sum(file.stat().st_size for file in model_files(path)) / 1e6
@@ -77,35 +70,19 @@ def score_on_tuning(
     if options.score == "sqnr_db":
         return rounded({"tuning_score": figures["sqnr_db"]})
     if (score := judged_score(figures)) is None:
-        raise InputError(
-            "evaluate.score is metric, and the tuning data has no labels.\n"
-            "Give it labels, or set evaluate.score to sqnr_db."
-        )
+        raise InputError("The tuning data has no labels.\nSet evaluate.score to sqnr_db.")
     return rounded({"tuning_score": score.metric.sign * score.quantized})
 
 
 def measure_speed(
-    original: Path,
-    quantized: Path,
-    samples: Samples,
-    summary: dict[str, Any],
-    options: EvaluateOptions,
+    original: Path, quantized: Path, samples: Samples, summary: Summary, options: EvaluateOptions
 ) -> Figures:
-    """Measure what depends on this machine: latency, kernels, and the vendor's runtime.
-
-    `summary` is the quantizer's summary of the `quantized` model.
-    """
-    target = TARGETS[summary["target"]]
-    figures = measure_latency(
-        original, quantized, typical_feeds(samples), options.latency_runs, options.threads
-    )
-    timing = {"latency_runs": options.latency_runs, "threads": options.threads}
-    vendor, vendor_latency = run_in_vendors_runtime(
-        original, quantized, samples.frames_apart(), target, options, timing
-    )
-    figures |= vendor | vendor_latency
-    figures |= _count_integer_layers(quantized, summary, vendor) | _coverage_figures(summary)
-    ran_on_target = target.backend.runtime().is_this_host or bool(vendor_latency)
+    """Measure what depends on this machine: latency, kernels, and the vendor's runtime."""
+    target, feeds = TARGETS[summary["target"]], typical_feeds(samples)
+    figures = measure_latency(original, quantized, feeds, options.latency_runs, options.threads)
+    vendor = run_in_vendors_runtime(original, quantized, samples.frames_apart(), target, options)
+    figures |= vendor | _count_integer_layers(quantized, summary, vendor) | _coverage(summary)
+    ran_on_target = target.backend.runtime().is_this_host or "speedup" in vendor
     has_bfloat16 = any(layer["precision"] == "bfloat16" for layer in summary["layers"].values())
     figures["latency_is_host_only"] = not ran_on_target or has_bfloat16
     figures["variant"] = summary["variant"]
@@ -113,15 +90,13 @@ def measure_speed(
         log.info("The timing is noisy. Measure it again when the machine is idle.")
     if figures["speedup"] < 1:
         log.warning(
-            "The %s model is slower than the float one on this CPU (%.2fx). Measure it on the "
-            "target before you ship it for speed.",
-            summary["variant"],
-            figures["speedup"],
+            f"The {summary['variant']} model is slower than the float one on this CPU "
+            f"({figures['speedup']:.2f}x). Measure it on the target before you ship it for speed."
         )
     return rounded(figures)
 
 
-def _count_integer_layers(quantized: Path, summary: dict[str, Any], vendor: Figures) -> Figures:
+def _count_integer_layers(quantized: Path, summary: Summary, vendor: Figures) -> Figures:
     """Count the layers that really run in integer kernels, and warn if the plan had more."""
     precisions = Counter(layer["precision"] for layer in summary["layers"].values())
     if by_dtype := vendor.get("runtime", {}).get("layers"):
@@ -134,15 +109,11 @@ def _count_integer_layers(quantized: Path, summary: dict[str, Any], vendor: Figu
     planned = precisions["integer"] + precisions["dynamic"]
     is_simulated = arithmetic_for(summary["target"]) in SIMULATED
     if integer < planned and summary["variant"] == "INT8" and not is_simulated:
-        log.warning(
-            "Only %d of the %d layers planned as integer run in integer kernels here.",
-            integer,
-            planned,
-        )
+        log.warning("Only %d of the %d integer layers get integer kernels here.", integer, planned)
     return {"integer_layers": integer, "weighted_layers": weighted}
 
 
-def _coverage_figures(summary: dict[str, Any]) -> Figures:
+def _coverage(summary: Summary) -> Figures:
     """How much of the model is quantized, and the largest weights that are not."""
     if not (coverage := summary.get("coverage")):
         return {}

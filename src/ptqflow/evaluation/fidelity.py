@@ -27,7 +27,7 @@ class Fidelity:
 
     # Three rows, with a column for each origin: signal power, values, and values outside [0, 1].
     sums: np.ndarray
-    # The squared error of each origin.
+    # The squared error of each origin. It is infinite if only the quantized output is not finite.
     noise: np.ndarray
     # The cosine similarities of `rows` samples, summed.
     cosine_sum: float
@@ -58,20 +58,15 @@ class Fidelity:
         is_finite = np.isfinite(y)
         y[~is_finite] = 0
         error = np.where(is_finite, np.square(x - y), np.inf)
-        if origins is None:
-            noise = np.array([error.sum()])
-        else:
+        noise = np.array([error.sum()])
+        if origins is not None:
             noise = np.bincount(origins.reshape(-1), error.reshape(-1), origin_count)
         cosine_sum = float(_cosines(x, y).sum()) if is_finite.all() else 0.0
         return cls(sums_by_origin(x, origins, origin_count), noise, cosine_sum, rows)
 
     def __add__(self, other: "Fidelity") -> "Fidelity":
-        return Fidelity(
-            self.sums + other.sums,
-            self.noise + other.noise,
-            self.cosine_sum + other.cosine_sum,
-            self.rows + other.rows,
-        )
+        sums, noise = self.sums + other.sums, self.noise + other.noise
+        return Fidelity(sums, noise, self.cosine_sum + other.cosine_sum, self.rows + other.rows)
 
     @property
     def signal(self) -> np.ndarray:
@@ -105,11 +100,6 @@ class Fidelity:
         """The mean cosine similarity of the samples."""
         return float(self.cosine_sum / self.rows) if self.rows else 1.0
 
-    @property
-    def is_finite(self) -> bool:
-        """Whether the quantized output is finite wherever the float output is."""
-        return bool(np.isfinite(self.noise).all())
-
 
 @dataclass(frozen=True)
 class Agreement(Fidelity):
@@ -127,13 +117,12 @@ class Agreement(Fidelity):
         expected, actual = np.atleast_1d(expected, actual)
         indices, counts = np.unique(expected, return_counts=True)
         frequencies = Counter(dict(zip(indices.tolist(), counts.tolist(), strict=True)))
-        # A missing index is a changed one, even where the zero padding happens to equal it.
-        in_expected, in_actual, _ = _padded(
-            np.ones_like(expected, bool), np.ones_like(actual, bool)
-        )
-        expected, actual, _ = _padded(expected, actual)
-        total = (in_expected | in_actual).sum()
-        same = (in_expected & in_actual & (expected == actual)).sum()
+        if expected.ndim != actual.ndim:
+            expected, actual = expected.reshape(-1), actual.reshape(-1)
+        # An index that only one of the outputs has counts as changed.
+        overlap = tuple(map(slice, np.minimum(expected.shape, actual.shape)))
+        same = (expected[overlap] == actual[overlap]).sum()
+        total = expected.size + actual.size - expected[overlap].size
         sums = np.array([[total], [total], [0.0]])
         return cls(sums, np.array([total - same]), same, total, frequencies)
 
@@ -162,7 +151,7 @@ def _cosines(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def _padded(
-    expected: np.ndarray, actual: np.ndarray, origins: np.ndarray | None = None
+    expected: np.ndarray, actual: np.ndarray, origins: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Pad both outputs with zeros to one shape. New elements take their neighbour's origin."""
     if expected.ndim != actual.ndim:
@@ -173,6 +162,5 @@ def _padded(
         return np.pad(array, [(0, missing) for missing in shape - array.shape], mode)
 
     if origins is not None:
-        origins = origins.reshape(expected.shape)
-        origins = padded(origins, "edge" if origins.size else "constant")
+        origins = padded(origins.reshape(expected.shape), "edge" if origins.size else "constant")
     return padded(expected), padded(actual), origins

@@ -8,7 +8,7 @@ import numpy as np
 
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.plan import Plan
-from ptqflow.data.samples import Arrays, Samples
+from ptqflow.data.samples import Arrays
 from ptqflow.evaluation.accuracy import Comparison, Figures, rounded
 from ptqflow.runtime.observe import observe
 
@@ -32,17 +32,14 @@ class Overshoot(NamedTuple):
 
 
 def measure_overshoot(
-    calibration: Calibration | None, plan: Plan, samples: Samples, comparison: Comparison
+    calibration: Calibration | None, plan: Plan, comparison: Comparison
 ) -> Overshoot:
-    """Compare the quantized activations' peaks on `samples` with their peaks in calibration."""
+    """Compare the quantized activations' peaks on the samples with their peaks in calibration."""
     measured = calibration.statistics if calibration else {}
     statistics = {name: stats for name, stats in measured.items() if name in plan.tensor_qparams}
     if calibration is None or not statistics:
         return Overshoot({}, {})
-    limits = {
-        name: PEAK_TOLERANCE * max(-stats.minimum, stats.maximum)
-        for name, stats in statistics.items()
-    }
+    limits = {name: PEAK_TOLERANCE * max(-s.minimum, s.maximum) for name, s in statistics.items()}
 
     def overshoot(_: int, arrays: Arrays) -> tuple[float, float]:
         """The share of the tensors that exceed their limit, and the largest peak-to-limit ratio."""
@@ -51,12 +48,13 @@ def measure_overshoot(
         ratios = (float(peaks[name]) / limits[name] for name in outside if limits[name])
         return len(outside) / len(limits), max(ratios, default=1.0)
 
+    samples = comparison.samples
     evenly_spread = samples.indices_of(samples.at_most(MAX_SAMPLES))
     indices = sorted({*evenly_spread, *comparison.worst_batches})
     runs = observe(calibration.model, list(limits), samples.select(indices), overshoot, "Ranges")
-    shares, ratios = {}, {}
-    for index, (share, ratio) in zip(indices, runs, strict=True):
-        shares[index], ratios[index] = share, ratio
+    overshoots = dict(zip(indices, runs, strict=True))
+    shares = {index: share for index, (share, _) in overshoots.items()}
+    ratios = {index: ratio for index, (_, ratio) in overshoots.items()}
 
     # First sign: too many tensors overshoot. If n calibration samples and a new one come from the
     # same distribution, the new one has the highest peak with probability 1 / (n + 1).

@@ -1,9 +1,7 @@
-"""Run a model in the target vendor's runtime, and compare the result with ptqflow's simulation.
-
-The findings go into the figures under "runtime".
-"""
+"""Run a model in the target vendor's runtime, and compare the result with the simulation."""
 
 import logging
+import statistics
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -44,7 +42,7 @@ RknnPlatform = Literal[
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """The keys under `evaluate` in params.yaml that concern vendors' runtimes."""
+    """The keys under `evaluate` in params.yaml that say how and where the models are run."""
 
     runtime: Literal["auto", "vendor", "simulation"] = "auto"
     runtime_python: str | None = None
@@ -53,13 +51,13 @@ class RuntimeOptions:
     htp_arch: int = 73
     soc_model: Annotated[int, Between(0)] = 0
     rknn_platform: RknnPlatform = "rk3588"
+    latency_runs: Count = 100
+    threads: Count = 1
 
     def __post_init__(self) -> None:
         if self.htp_arch not in SOC_MODEL_OF_HTP:
-            raise InputError(
-                f"evaluate.htp_arch cannot be {self.htp_arch}.\n"
-                f"Valid values: {', '.join(map(str, SOC_MODEL_OF_HTP))}."
-            )
+            valid = listing(SOC_MODEL_OF_HTP)
+            raise InputError(f"evaluate.htp_arch cannot be {self.htp_arch}.\nChoose from {valid}.")
 
     @property
     def chip(self) -> dict[str, str]:
@@ -81,39 +79,29 @@ def installed_version(target: Target, options: RuntimeOptions) -> str | None:
         if options.runtime == "vendor":
             raise InputError(f"{request}, and there is none.\nSet evaluate.runtime to simulation.")
         return None
-    version = toolchain.version(options.runtime_python)
-    if version is None and (options.runtime == "vendor" or options.runtime_python):
-        where = f" for {options.runtime_python}" if options.runtime_python else ""
+    python = options.runtime_python
+    if (version := toolchain.version(python)) is None and (python or options.runtime == "vendor"):
         raise InputError(
-            f"{request}, and {toolchain.package} is not installed{where}.\n"
+            f"{request}, and {toolchain.package} is not installed for {python or 'this Python'}.\n"
             f"Run `{toolchain.install}`, or set evaluate.runtime to simulation."
         )
     return version
 
 
 def run_in_vendors_runtime(
-    original: Path,
-    quantized: Path,
-    samples: Samples,
-    target: Target,
-    options: RuntimeOptions,
-    timing: dict[str, int],
-) -> tuple[Figures, Figures]:
-    """Return the "runtime" figures, and the latency figures if the runtime is no emulator.
-
-    Both are empty for a target that ONNX Runtime runs without simulation.
-    """
+    original: Path, quantized: Path, samples: Samples, target: Target, options: RuntimeOptions
+) -> Figures:
+    """Return "runtime" if the target is simulated, and the latency if a real runtime ran."""
     arithmetic, toolchain = target.backend.runtime().arithmetic, target.backend.toolchain
     if arithmetic not in SIMULATED:
-        return {}, {}
+        return {}
     version = installed_version(target, options)
     if toolchain is None or version is None:
         hint = {"install": toolchain.install} if toolchain and options.runtime == "auto" else {}
-        return {"runtime": {"kind": "simulation"} | hint}, {}
-    samples = _of_commonest_shape(samples).at_most(options.runtime_samples)
-    samples = _without_optional_inputs(samples, quantized)
+        return {"runtime": {"kind": "simulation"} | hint}
+    samples = _compilable_samples(samples, quantized, options.runtime_samples)
     log.info("Giving the model to %s, for at most %g s.", toolchain.title, options.runtime_seconds)
-    outcome = _run(original, quantized, samples, toolchain, options, timing)
+    outcome = _run(original, quantized, samples, toolchain, options)
     runtime: Figures = {"kind": toolchain.kind, "name": toolchain.title, "version": version}
     if outcome.refusal:
         runtime |= {"accepted": False, "refusal": without_paths(outcome.refusal)}
@@ -126,7 +114,7 @@ def run_in_vendors_runtime(
         log.warning(message, toolchain.title, options.runtime_seconds)
     elif disagrees(runtime):
         log.warning("%s", describe_runtime(runtime))
-    return {"runtime": runtime}, latency_figures(outcome.pairs) if outcome.pairs else {}
+    return {"runtime": runtime} | (latency_figures(outcome.pairs) if outcome.pairs else {})
 
 
 def gap_db(runtime: Figures) -> float:
@@ -171,35 +159,27 @@ def describe_runtime(runtime: Figures) -> str:
     )
 
 
-def _without_optional_inputs(samples: Samples, model: Path) -> Samples:
-    """A vendor's compiler makes optional inputs constant, so the reference must not feed them."""
-    needed = [port.name for port in inputs_of(load_model(model))]
-    if all(len(shapes) == len(needed) for shapes in samples.shapes):
-        return samples
-    return Samples.write(replace(b, feed={name: b.feed[name] for name in needed}) for b in samples)
-
-
-def _of_commonest_shape(samples: Samples) -> Samples:
-    """A vendor's compiler needs fixed input shapes, so keep only the samples of one shape."""
+def _compilable_samples(samples: Samples, model: Path, count: int) -> Samples:
+    """A vendor's compiler needs one shape for each input, and makes optional inputs constant."""
     shapes = [tuple(by_input.values()) for by_input in samples.shapes]
-    ((commonest, _),) = Counter(shapes).most_common(1)
-    return samples.select(index for index, shape in enumerate(shapes) if shape == commonest)
+    common = statistics.mode(shapes)
+    chosen = samples.select(n for n, shape in enumerate(shapes) if shape == common).at_most(count)
+    needed = [port.name for port in inputs_of(load_model(model))]
+    if len(common) == len(needed):
+        return chosen
+    return Samples.write(replace(b, feed={name: b.feed[name] for name in needed}) for b in chosen)
 
 
 def _run(
-    original: Path,
-    quantized: Path,
-    samples: Samples,
-    toolchain: Toolchain,
-    options: RuntimeOptions,
-    timing: dict[str, int],
+    original: Path, quantized: Path, samples: Samples, toolchain: Toolchain, options: RuntimeOptions
 ) -> Outcome:
     models = {"model": quantized}
     if toolchain.kind == "runtime":
         # Only a real runtime is timed, which needs the float model for comparison.
         models["float_model"] = original
+    job: dict[str, Any] = {"chip": options.chip, "platform": options.rknn_platform}
+    job |= {"latency_runs": options.latency_runs, "threads": options.threads}
     with temporary_folder() as folder:
-        job: dict[str, Any] = {"chip": options.chip, "platform": options.rknn_platform, **timing}
         for key, path in models.items():
             model = load_model(path)
             job |= {key: f"{key}.onnx", "inputs": [port.name for port in inputs_of(model)]}

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import scipy
 
 from ptqflow.data.samples import Samples
@@ -38,11 +37,7 @@ def typical_feeds(samples: Samples) -> list[Feed]:
 
 
 def measure_latency(
-    original: ir.Model | Path,
-    quantized: ir.Model | Path,
-    feeds: Sequence[Feed],
-    runs: int,
-    threads: int,
+    original: Path, quantized: Path, feeds: Sequence[Feed], runs: int, threads: int
 ) -> Figures:
     """Time the two models in turns, so that a change in the machine's load affects both."""
     sessions = [Session(model, threads=threads) for model in (original, quantized)]
@@ -67,19 +62,20 @@ def measure_latency(
     waited = threads == 1 and cpu_ms + CPU_CLOCK_STEP_MS < (1 - MAX_NOISE) * wall_ms
     figures = latency_figures(pairs, shapes)
     figures["latency_is_noisy"] |= waited
-    machine = {"cpu": host.cpu_name(), "host": host.name(), "machine": host.kind()}
-    return figures | {"threads": threads} | machine
+    figures["threads"] = threads
+    return figures | {"cpu": host.cpu_name(), "host": host.name(), "machine": host.kind()}
 
 
 def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> Figures:
     """Summarize [float ms, quantized ms] pairs. `shapes` describes the input of each pair."""
     float_ms, quantized_ms = np.array(pairs).T
     speedups, groups = float_ms / quantized_ms, np.array(shapes or [""] * len(pairs))
-    by_shape = {
-        str(shape): float(np.median(speedups[groups == shape])) for shape in dict.fromkeys(groups)
-    }
+    by_shape = {str(s): float(np.median(speedups[groups == s])) for s in dict.fromkeys(groups)}
     # Each input shape has its own speed-up. Divide that out, since it is not timing noise.
-    low, high = _median_interval(speedups / [by_shape[shape] for shape in groups])
+    relative = speedups / [by_shape[shape] for shape in groups]
+    # The median's 95% confidence interval. Five runs or fewer have none, and get their range.
+    low, high = scipy.stats.quantile_test(relative).confidence_interval(0.95)
+    low, high = float(np.fmax(low, relative.min())), float(np.fmin(high, relative.max()))
     speedup = float(np.median(speedups))
     figures: Figures = {
         "float_latency_ms": float(np.median(float_ms)),
@@ -94,16 +90,9 @@ def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> Fig
     }
     if shapes:
         ascending = sorted(by_shape, key=lambda shape: list(map(int, re.findall(r"\d+", shape))))
-        figures["latency_shapes"] = [
-            {"shape": shape, "speedup": round(by_shape[shape], 2)} for shape in ascending
-        ]
+        timed = [{"shape": shape, "speedup": round(by_shape[shape], 2)} for shape in ascending]
+        figures["latency_shapes"] = timed
     return figures
-
-
-def _median_interval(values: np.ndarray) -> tuple[float, float]:
-    """The median's 95% confidence interval. Five values or fewer have none, so give their range."""
-    low, high = scipy.stats.quantile_test(values).confidence_interval(0.95)
-    return float(np.fmax(low, values.min())), float(np.fmin(high, values.max()))
 
 
 def _shape_text(feed: Feed) -> str:

@@ -64,17 +64,21 @@ def footnotes(figures: Figures) -> list[str]:
     else:
         counts = f"{figures['integer_layers']} of {figures['weighted_layers']}"
         notes = [f"{counts} weighted layers run as integer kernels. {setup}"]
-    notes += _timing_notes(figures)
+    if timed := figures.get("latency_shapes"):
+        shapes = ", ".join(f"{entry['shape']} ({entry['speedup']:.2f}x)" for entry in timed)
+        several = f"Timed on typical shapes of the data: {shapes}."
+        notes.append(several if len(timed) > 1 else f"Timed on an input of {timed[0]['shape']}.")
+    if figures.get("latency_is_noisy"):
+        notes.append("The timing is noisy: the runs varied, or waited for a busy CPU.")
     if "outside_range_share" in figures:
         notes.append(describe_ranges(figures))
     if "quantized_weight_share" in figures:
         notes.append(_coverage_note(figures))
-    if "one_step_sqnr_db" in figures:
-        drift = figures["one_step_sqnr_db"] - figures["sqnr_db"]
+    if (one_step := figures.get("one_step_sqnr_db")) is not None:
         notes.append(
             f"Each model carried its own state, for up to {figures['longest_sequence']} frames. "
-            f"With the float model's state in each frame the SQNR is "
-            f"{figures['one_step_sqnr_db']:.1f} dB: a drift of {drift:.1f} dB."
+            f"With the float model's state in each frame the SQNR is {one_step:.1f} dB: a drift "
+            f"of {one_step - figures['sqnr_db']:.1f} dB."
         )
     if changed := figures.get("changed_length"):
         others = figures.get("same_length_sqnr_db")
@@ -91,27 +95,14 @@ def footnotes(figures: Figures) -> list[str]:
 
 def _coverage_note(figures: Figures) -> str:
     # Rounded down, so that 100% means all.
-    stored, computed = (
-        math.floor(round(100 * figures[key], 6))
-        for key in ("quantized_weight_share", "integer_multiply_add_share")
-    )
+    stored = math.floor(round(100 * figures["quantized_weight_share"], 6))
+    computed = math.floor(round(100 * figures["integer_multiply_add_share"], 6))
     left = listing(
         f"{weight.get('module', weight['name'])} ({weight['operator']}, {weight['mb']:.3g} MB)"
         for weight in figures["largest_left"]
     )
     note = f"Quantized: {stored}% of the weight bytes and {computed}% of the multiply-adds."
     return f"{note} Largest weights left in float: {left}." if left else note
-
-
-def _timing_notes(figures: Figures) -> Iterator[str]:
-    timed = figures.get("latency_shapes", ())
-    if len(timed) > 1:
-        shapes = ", ".join(f"{entry['shape']} ({entry['speedup']:.2f}x)" for entry in timed)
-        yield f"Timed on typical shapes of the data: {shapes}."
-    elif timed:
-        yield f"Timed on an input of {timed[0]['shape']}."
-    if figures.get("latency_is_noisy"):
-        yield "The timing is noisy: the runs varied, or waited for a busy CPU."
 
 
 def _score_row(score: Score) -> Row:
@@ -131,9 +122,7 @@ def _remark(key: str, figures: Figures) -> str:
     if key == "size_mb":
         smaller = round(figures["float_size_mb"] / figures["size_mb"], 1)
         return f"{smaller}x smaller" if smaller > 1 else "no smaller"
-    if key != "latency_ms":
-        return ""
-    remark = f"{figures['speedup']:.2f}x speed-up"
-    if figures.get("latency_is_noisy"):
-        remark += f" (noisy: {figures['speedup_low']:.2f} to {figures['speedup_high']:.2f})"
-    return remark
+    if key == "latency_ms" and figures.get("latency_is_noisy"):
+        low, high = figures["speedup_low"], figures["speedup_high"]
+        return f"{figures['speedup']:.2f}x speed-up (noisy: {low:.2f} to {high:.2f})"
+    return f"{figures['speedup']:.2f}x speed-up" if key == "latency_ms" else ""

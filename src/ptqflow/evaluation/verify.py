@@ -52,22 +52,16 @@ def check_normalized(original: ir.Model, model: ir.Model, samples: Samples) -> N
     )
 
 
-def check_loads(model: ir.Model) -> None:
-    """Check that ONNX Runtime loads the model with its default settings, as a user will."""
-    Session(model)
-
-
 def verify(
     float_model: ir.Model, model: ir.Model, plan: Plan, held_out: Reference, extra: Samples
 ) -> Figures:
-    """Refuse a model that fails or gives NaN or infinity, and warn if its SQNR is low.
+    """Refuse a model that fails or gives NaN, and return the summary's figures under "check".
 
     The SQNR is measured on `held_out`. Some of the `extra` samples are also checked for NaN.
-    Returns the figures that the summary stores under "check".
     """
     if draws(model):
         # The runs below use a seeded copy, which does not show that the model itself loads.
-        check_loads(model)
+        Session(model)
     # The comparison may simulate the target, so the model must also run in a default session.
     default_session = functools.cache(lambda: Session(repeatable(model)))
     if (arithmetic := arithmetic_for(plan.target)) == "native":
@@ -78,11 +72,9 @@ def verify(
 
     non_finite = held_out.samples.select(comparison.non_finite)
     extra = extra.at_most(EXTRA_SAMPLES)
-    suspects = extra.select(
-        index
-        for index, outputs in enumerate(outputs_of(default_session(), extra, "Checking"))
-        if not all(np.isfinite(array).all() for array in outputs.values())
-    )
+    runs = outputs_of(default_session(), extra, "Checking")
+    are_finite = (all(np.isfinite(array).all() for array in run.values()) for run in runs)
+    suspects = extra.select(index for index, is_finite in enumerate(are_finite) if not is_finite)
     if suspects and not non_finite:
         # An infinity that the float model gives too, such as a masked logit, is no fault.
         on_suspects = Reference(float_model, suspects).compare_in_detail(model, "native")
@@ -110,40 +102,28 @@ def _follows_decision(figures: Figures, float_model: ir.Model, plan: Plan) -> bo
     """
     picked = downstream_of_decisions(float_model.graph, lambda n: plan.precision(n) != "float")
     outputs = (figures["outputs"].get(value.name, {}) for value in picked)
-    return any(
-        output.get("sqnr_db") == figures["sqnr_db"] and "agreement" not in output
-        for output in outputs
-    )
+    return any(o.get("sqnr_db") == figures["sqnr_db"] and "agreement" not in o for o in outputs)
 
 
 def non_finite_error(samples: str, cure: str) -> FaultyResultError:
-    return FaultyResultError(
-        f"The quantized model gives NaN or infinity on {samples}, where the float model is "
-        f"finite.\n{cure}"
-    )
+    cause = f"The quantized model gives NaN or infinity on {samples}"
+    return FaultyResultError(f"{cause}, where the float model is finite.\n{cure}")
 
 
 def warn_if_unfaithful(figures: Figures, split: str) -> None:
+    count, sqnr_db = figures["samples"], figures["sqnr_db"]
     if changed := figures["changed_length"]:
         others = figures.get("same_length_sqnr_db")
+        rest = "" if others is None else f"; on the other samples it is {others:.1f} dB"
         log.warning(
-            "An output's length differs from the float model's on %d of %d %s samples. The SQNR "
-            "counts what is missing or shifted as error%s.",
-            changed,
-            figures["samples"],
-            split,
-            "" if others is None else f"; on the other samples it is {others:.1f} dB",
+            f"An output's length differs from the float model's on {changed} of {count} {split} "
+            f"samples. The SQNR counts what is missing or shifted as error{rest}."
         )
-    if figures["sqnr_db"] < FLOOR_DB:
+    if sqnr_db < FLOOR_DB:
         log.warning(
-            "The quantized model is far from the float one: %s has an SQNR of %.1f dB on %d %s "
-            "sample(s), and under %g dB a model is seldom usable. Set quantize.budget_sqnr_db to "
-            "keep more in float, or try other calibration data.",
-            name_worst_output(figures),
-            figures["sqnr_db"],
-            figures["samples"],
-            split,
-            FLOOR_DB,
+            f"The quantized model is far from the float one: {name_worst_output(figures)} has an "
+            f"SQNR of {sqnr_db:.1f} dB on {count} {split} sample(s), and under {FLOOR_DB:g} dB a "
+            "model is seldom usable. Set quantize.budget_sqnr_db, or try other calibration data."
         )
 
 
@@ -179,7 +159,5 @@ def _cure_for_nan(float_model: ir.Model, model: ir.Model, plan: Plan, sample: Sa
             layers.append(current.name)
         elif edit.kind(current) not in roles.SHAPE_OPERATORS:
             queue += [producer for producer in current.predecessors() if producer not in queue]
-    return (
-        f"It starts at {node.name} ({edit.kind(node)}). Keep what feeds it float: add "
-        f"{listing(layers or [node.name], 4)} to quantize.exclude."
-    )
+    start, culprits = f"{node.name} ({edit.kind(node)})", listing(layers or [node.name], 4)
+    return f"It starts at {start}. Keep what feeds it float: add {culprits} to quantize.exclude."

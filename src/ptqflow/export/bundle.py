@@ -1,22 +1,26 @@
 """Write the export folder: the evaluated model, and all that is needed to use and trace it."""
 
+import json
+import platform
 import shutil
 from pathlib import Path
 from typing import Any
 
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.files.text import write_yaml
 from ptqflow.data.samples import Samples
 from ptqflow.export.encryption import key_path, save_encrypted, unwrap_keys
-from ptqflow.export.mlmodel import write_mlmodel
+from ptqflow.export.inputs import with_fixed_shapes, with_preprocessing
 from ptqflow.export.options import ExportOptions
-from ptqflow.export.pixels import with_preprocessing
 from ptqflow.export.privacy import clean_model_config, public_evaluation, public_settings
-from ptqflow.export.shapes import with_fixed_shapes
 from ptqflow.graph.files import hash_model, load_model, model_files, save_model
 from ptqflow.graph.fingerprint import stamp
 from ptqflow.graph.shapes import forget_inner_types
+from ptqflow.graph.signature import Port, inputs_of, outputs_of
+from ptqflow.graph.zipmap import MAPS_KEY
+from ptqflow.runtime.session import CPU
 from ptqflow.utils.errors import InputError
-from ptqflow.utils.files import hash_file, write_document, write_json
+from ptqflow.utils.files import hash_file, write_bytes, write_document, write_json
 
 
 def write_model(
@@ -24,9 +28,7 @@ def write_model(
 ) -> None:
     """Write the model, folded, fixed or encrypted as asked. `evaluation` is evaluation.json."""
     if hash_model(model) != evaluation["hashes"]["quantized_model"]:
-        raise InputError(
-            f"{model} is not the model that was evaluated.\nRun the evaluate stage again."
-        )
+        raise InputError(f"{model} is not the model that was evaluated.\nEvaluate it again.")
     out, shipped = folder / model.name, load_model(model)
     forget_inner_types(shipped)
     if options.fold_preprocessing:
@@ -72,21 +74,53 @@ def write_description(
         folded = {"divisor": 1, "mean": [0], "std": [1]} if options.fold_preprocessing else {}
         write_json(folder / "recipe.json", public_settings(facts.recipe.override(folded).to_json()))
     if facts.classes:
-        (folder / "classes.txt").write_text(
-            "\n".join(facts.classes) + "\n", encoding="utf-8", newline="\n"
-        )
+        write_bytes(folder / "classes.txt", "\n".join([*facts.classes, ""]).encode())
     files = {
         file.relative_to(folder).as_posix(): hash_file(file)
         for file in sorted(folder.rglob("*"))
         if file.is_file() and file.name != "stage.json"
     }
     public = public_evaluation(evaluation)
-    settings = {f"export.{key}": value for key, value in vars(options).items()}
-    manifest = {
-        "files": files,
-        "hashes": public["hashes"],
-        "parameters": public["parameters"] | settings,
-        "versions": public["versions"],
-        "metrics": public["metrics"],
+    public["parameters"] |= {f"export.{key}": value for key, value in vars(options).items()}
+    manifest = {key: public[key] for key in ("hashes", "parameters", "versions", "metrics")}
+    write_document(folder, "manifest", {"files": files} | manifest)
+
+
+def write_mlmodel(model: Path, versions: dict[str, str]) -> None:
+    """Make the folder an MLflow model. MLflow's own writer would change the model's bytes."""
+    loaded, python = load_model(model), platform.python_version()
+    inputs, outputs = inputs_of(loaded), outputs_of(loaded)
+    flavors = {
+        "onnx": {"data": model.name, "onnx_version": versions["onnx"], "providers": [CPU]},
+        "python_function": {
+            "data": model.name,
+            "loader_module": "mlflow.onnx",
+            "python_version": python,
+            "env": {"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
+        },
     }
-    write_document(folder, "manifest", manifest)
+    content: dict[str, object] = {"flavors": flavors}
+    # Only a model whose inputs and outputs are all numeric tensors of known rank gets a signature.
+    is_numeric = all(p.shape and p.dtype not in ("object", "str") for p in (*inputs, *outputs))
+    if is_numeric and MAPS_KEY not in loaded.metadata_props:
+        content["signature"] = {"inputs": _schema(inputs), "outputs": _schema(outputs)}
+    write_yaml(model.with_name("MLmodel"), content)
+
+    pins = (f"{name}=={versions[name].split()[0]}" for name in ("onnx", "onnxruntime"))
+    packages = ["mlflow", *pins]
+    model.with_name("requirements.txt").write_text("\n".join([*packages, ""]), newline="\n")
+    pip = {"build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
+    write_yaml(model.with_name("python_env.yaml"), {"python": python, **pip})
+    # MLflow's container reads the conda file even where it builds a virtualenv.
+    dependencies = [f"python={python}", "pip", {"pip": packages}]
+    conda = {"name": "mlflow-env", "channels": ["conda-forge"], "dependencies": dependencies}
+    write_yaml(model.with_name("conda.yaml"), conda)
+
+
+def _schema(ports: list[Port]) -> str:
+    specs = []
+    for port in ports:
+        shape = [length if isinstance(length, int) else -1 for length in port.shape or ()]
+        tensor = {"dtype": port.dtype, "shape": shape}
+        specs.append({"name": port.name, "type": "tensor", "tensor-spec": tensor})
+    return json.dumps(specs)

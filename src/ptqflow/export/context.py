@@ -19,14 +19,9 @@ def check_context(target: Target, options: RuntimeOptions) -> Toolchain:
     """Return the toolchain that compiles the binary. Raises InputError if there is none."""
     toolchain = target.backend.toolchain
     if not target.capabilities.compiles_context or toolchain is None:
-        raise InputError(
-            f"export.context_binary is set, and target {target.name} has no such file.\n"
-            "Unset it, or set target to qnn."
-        )
+        raise InputError(f"{target.name} has no context binary.\nUnset export.context_binary.")
     if toolchain.version(options.runtime_python) is None:
-        raise InputError(
-            f"export.context_binary needs {toolchain.package}.\nRun `{toolchain.install}`."
-        )
+        raise InputError(f"A context binary needs {toolchain.package}.\nRun `{toolchain.install}`.")
     return toolchain
 
 
@@ -35,22 +30,14 @@ def write_context(folder: Path, model: Path, target: Target, options: RuntimeOpt
     toolchain = check_context(target, options)
     for port in inputs_of(load_model(model)):
         if port.shape is None or any(isinstance(length, str) for length in port.shape):
-            raise InputError(
-                f"A context binary needs fixed input shapes, and the model takes {port}.\n"
-                "Set export.input_shapes."
-            )
+            raise InputError(f"A context binary cannot take {port}.\nSet export.input_shapes.")
     with temporary_folder() as scratch:
         output = scratch / "context"
         output.mkdir()
-        job = {
-            "model": str(model.resolve()),
-            "inputs": [],
-            "chip": options.chip,
-            "context": str(output / model.name),
-        }
+        paths = {"model": str(model.resolve()), "context": str(output / model.name)}
+        job = {"inputs": [], "chip": options.chip, **paths}
         outcome = toolchain.run(job, [], scratch, MAX_SECONDS, options.runtime_python)
-        binaries = list(output.glob("*.bin"))
-        if outcome.facts is None or not binaries:
+        if outcome.facts is None or not any(output.glob("*.bin")):
             on_cpu = listing((outcome.facts or {}).get("fallbacks", ()), 3)
             cause = outcome.refusal or (f"{on_cpu} fell back" if on_cpu else "it took too long")
             raise InputError(

@@ -20,8 +20,9 @@ from ptqflow.utils.files import PathLike, write_bytes
 
 MODEL_MAGIC, KEY_MAGIC = ENCRYPTED_START, b"ptqflow-key"
 VERSION = 1
+MODEL_HEADER, KEY_HEADER = MODEL_MAGIC + bytes([VERSION]), KEY_MAGIC + bytes([VERSION])
 SALT_BYTES, NONCE_BYTES, KEY_BYTES, TAG_BYTES = 16, 12, 32, 16
-WRAPPED_KEY_BYTES = len(KEY_MAGIC) + 1 + SALT_BYTES + NONCE_BYTES + KEY_BYTES + TAG_BYTES
+WRAPPED_KEY_BYTES = len(KEY_HEADER) + SALT_BYTES + NONCE_BYTES + KEY_BYTES + TAG_BYTES
 # Each guess at the password costs 128 MiB of memory.
 SCRYPT = {"n": 2**17, "r": 8, "p": 1}
 
@@ -32,15 +33,14 @@ def key_path(model: Path) -> Path:
 
 def save_encrypted(model: ir.Model, path: Path, password: str) -> None:
     """Write the model and its key file. The unencrypted model never touches the disk."""
-    _check_password(password)
     if weight_bytes(model) > MAX_EMBEDDED_BYTES:
         raise InputError(
             "A model over 1.9 GB needs external data, which cannot be loaded from memory.\n"
             "Export it unencrypted, onto an encrypted disk."
         )
     key, salt = AESGCM.generate_key(256), os.urandom(SALT_BYTES)
-    wrapped = _encrypt(_derive(password, salt), _header(KEY_MAGIC) + salt, key)
-    encrypted = _encrypt(key, _header(MODEL_MAGIC), to_proto(model).SerializeToString())
+    wrapped = _encrypt(_derive(password, salt), KEY_HEADER + salt, key)
+    encrypted = _encrypt(key, MODEL_HEADER, to_proto(model).SerializeToString())
     key_file = key_path(path)
     old_keys = key_file.read_bytes() if key_file.is_file() else b""
     old_keys = old_keys if old_keys.startswith(KEY_MAGIC) else b""
@@ -61,19 +61,15 @@ def load_encrypted(path: PathLike, password: str, key: PathLike | None = None) -
     file = Path(path).expanduser()
     encrypted = _read(file, MODEL_MAGIC, "encrypted model")
     for secret in unwrap_keys(key_path(file) if key is None else Path(key).expanduser(), password):
-        if (plain := _decrypt(secret, encrypted, len(_header(MODEL_MAGIC)))) is not None:
+        if (plain := _decrypt(secret, encrypted, len(MODEL_HEADER))) is not None:
             return onnx.load_model_from_string(plain)
-    raise InputError(
-        f"{file} was changed, or the key file is another export's.\n"
-        "Copy the model and its key file again."
-    )
+    raise InputError(f"{file} was changed, or the key file is another export's.\nCopy both again.")
 
 
 def unwrap_keys(path: Path, password: str) -> list[bytes]:
     """Decrypt the keys in a key file. It has several only after an interrupted export."""
-    _check_password(password)
     content = _read(path, KEY_MAGIC, "key file")
-    salt_start, keys = len(_header(KEY_MAGIC)), []
+    salt_start, keys = len(KEY_HEADER), []
     is_whole = len(content) % WRAPPED_KEY_BYTES == 0
     for offset in range(0, len(content) if is_whole else 0, WRAPPED_KEY_BYTES):
         encrypted = content[offset : offset + WRAPPED_KEY_BYTES]
@@ -81,22 +77,13 @@ def unwrap_keys(path: Path, password: str) -> list[bytes]:
         if key := _decrypt(_derive(password, salt), encrypted, salt_start + SALT_BYTES):
             keys.append(key)
     if not keys:
-        raise InputError(
-            f"The password is wrong, or {path} was changed.\nCheck the password and the key file."
-        )
+        raise InputError(f"The password is wrong, or {path} was changed.\nCheck both.")
     return keys
 
 
-def _check_password(password: object) -> None:
+def _derive(password: str, salt: bytes) -> bytes:
     if not isinstance(password, str) or not password:
         raise InputError("The password is empty, or is not a string.\nGive a long, secret one.")
-
-
-def _header(magic: bytes) -> bytes:
-    return magic + bytes([VERSION])
-
-
-def _derive(password: str, salt: bytes) -> bytes:
     return Scrypt(salt, KEY_BYTES, **SCRYPT).derive(password.encode(errors="surrogateescape"))
 
 
@@ -119,14 +106,9 @@ def _read(path: Path, magic: bytes, what: str) -> bytes:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise InputError(
-            f"The {what} {path} cannot be read: {error.strerror}.\nCheck the path."
-        ) from error
+        raise InputError(f"{path} cannot be read: {error.strerror}.\nCheck the path.") from error
     if not content.startswith(magic) or len(content) == len(magic):
         raise InputError(f"{path} is not a ptqflow {what}, or is damaged.\nCopy it again.")
     if (version := content[len(magic)]) > VERSION:
-        raise InputError(
-            f"{path} is in {what} format {version}, and this release reads up to {VERSION}.\n"
-            "Upgrade ptqflow."
-        )
+        raise InputError(f"{path} is in the newer {what} format {version}.\nUpgrade ptqflow.")
     return content

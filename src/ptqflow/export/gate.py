@@ -21,21 +21,16 @@ def check_gate(
 ) -> None:
     """Raise InputError unless the model may ship. Messages call the two limits by `names`."""
     if count := figures.get("non_finite"):
-        raise non_finite_error(
-            f"{count} of {figures['samples']} evaluation samples",
-            "Add such samples to the calibration data, and quantize again.",
-        )
+        cure = "Add such samples to the calibration data, and quantize again."
+        raise non_finite_error(f"{count} of {figures['samples']} evaluation samples", cure)
     check_runtime(figures, options.max_runtime_gap_db)
-    _check_drop(figures, options.max_drop, names[0])
-    if not _metric_suffices(figures):
-        check_floor(figures, options.min_sqnr_db, names[1])
-
-
-def _metric_suffices(figures: Figures) -> bool:
-    """Whether the task's metric would reveal a broken model, so that no SQNR floor is needed."""
     score = judged_score(figures)
+    if score and options.max_drop is not None and score.loss > options.max_drop:
+        raise _drop_error(score, options.max_drop, names[0], figures.get("samples", 0))
+    # The SQNR floor is not needed if the task's metric would reveal a broken model.
     is_blind = figures.get("near_chance") or figures.get("has_unscored_outputs")
-    return score is not None and score.metric.shows_ruin and not is_blind
+    if score is None or not score.metric.shows_ruin or is_blind:
+        check_floor(figures, options.min_sqnr_db, names[1])
 
 
 def check_runtime(figures: Figures, limit: float | None) -> None:
@@ -55,18 +50,14 @@ def check_runtime(figures: Figures, limit: float | None) -> None:
         )
 
 
-def _check_drop(figures: Figures, limit: float | None, setting: str) -> None:
-    score = judged_score(figures)
-    if score is None or limit is None or score.loss <= limit:
-        return
+def _drop_error(score: Score, limit: float, setting: str, samples: int) -> DropError:
     metric = score.metric
     title = "The metric" if metric.title == CUSTOM.title else metric.title
     cause = (
         f"{title} {'rose' if metric.lower_is_better else 'fell'} by {metric.amount(score.loss)}, "
         f"from {score.of_float:.4g} to {score.quantized:.4g}, and {setting} is {limit:g}"
     )
-    certainty = _certainty(score, limit, figures.get("samples", 0))
-    raise DropError(_refusal(cause, "budget_drop", certainty))
+    return DropError(_refusal(cause, "budget_drop", _certainty(score, limit, samples)))
 
 
 def _certainty(score: Score, limit: float, samples: int) -> str:
@@ -96,10 +87,7 @@ def check_floor(figures: Figures, floor: float | None, setting: str) -> None:
     if changed := figures.get("changed_length"):
         cause += f", with a changed length on {changed} of {figures['samples']} samples"
     if figures.get("near_chance"):
-        cause = (
-            "On these labels the float model is near chance, or near the share of the "
-            f"commonest label, so the SQNR is checked too. {cause}"
-        )
+        cause = f"The float model is near chance on these labels, so the SQNR counts too. {cause}"
     message = _refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db")
     if judged_score(figures) is None:
         # A low SQNR can be harmless: a detector's score may just move to the next anchor.
@@ -108,8 +96,5 @@ def check_floor(figures: Figures, floor: float | None, setting: str) -> None:
 
 
 def _refusal(cause: str, budget: str, remark: str = "") -> str:
-    return (
-        f"{cause}: this model was not exported.{remark}\n"
-        f"Try quantize.effort=best, set quantize.{budget} to tune toward the limit, or "
-        "relax the limit."
-    )
+    cure = f"Try quantize.effort=best, set quantize.{budget} to tune toward the limit"
+    return f"{cause}: this model was not exported.{remark}\n{cure}, or relax the limit."

@@ -33,16 +33,11 @@ def write_horizon(
     folder: Path, model: Path, samples: Samples, recipe: Recipe | None, march: str
 ) -> None:
     if recipe is None:
-        raise InputError(
-            "Horizon needs raw pixels, and the data came ready for the model.\n"
-            "Calibrate on images, with a recipe."
-        )
+        raise InputError("Horizon needs raw pixels.\nCalibrate on images, with a recipe.")
     original = load_model(model)
     port = _image_input(original)
     if recipe.size is None:
-        raise InputError(
-            f"Horizon needs images of one size, and input {port} has none.\nGive the recipe a size."
-        )
+        raise InputError("Horizon needs images of one size.\nGive the recipe a size.")
     _warn_of_limits(original)
     colour = {"grey": "gray"}.get(recipe.color, recipe.color)
     # hb_mapper reads the files as float32 if their folder's name ends in _f32.
@@ -103,30 +98,20 @@ def _copy_model(path: Path, folder: Path) -> None:
 def _image_input(model: ir.Model) -> Port:
     """Return the only input. The config and the calibration files assume one image per run."""
     port, *others = ports = inputs_of(model)
+    cure = "Export the model with one image input, whose batch axis is 1 or dynamic."
     if others or len(port.shape or "nchw") != 4:
-        raise InputError(
-            f"Horizon needs one input, a batch of images, and the model has {listing(ports)}.\n"
-            "Export the model with that input alone, and with a batch axis."
-        )
+        raise InputError(f"Horizon needs one input, NCHW or NHWC, not {listing(ports)}.\n{cure}")
     if port.shape and isinstance(port.shape[0], int) and port.shape[0] != 1:
-        raise InputError(
-            f"Horizon needs a batch of 1, and input {port} is fixed at {port.shape[0]}.\n"
-            "Export the model with a batch of 1, or a dynamic one."
-        )
+        raise InputError(f"Horizon needs a batch of 1, but it is fixed at {port.shape[0]}.\n{cure}")
     return port
 
 
 def _warn_of_limits(model: ir.Model) -> None:
-    opset, outputs = model.opset_imports.get(""), len(model.graph.outputs)
-
-    def warn(has: str, allowed: str, cure: str) -> None:
-        message = "The model has %s, and hb_mapper's manual allows %s. If yours refuses it, %s."
-        log.warning(message, has, allowed, cure)
-
-    if opset not in OPSETS:
-        warn(f"opset {opset}", "10 and 11", "export the model with opset 11")
+    message = "The model has %s, and hb_mapper's manual allows %s. If yours refuses it, %s."
+    if (opset := model.opset_imports.get("")) not in OPSETS:
+        log.warning(message, f"opset {opset}", "10 and 11", "export the model with opset 11")
     if model.ir_version > MAX_IR_VERSION:
         cure = f"save a model of opset 11 with `model.ir_version = {MAX_IR_VERSION}`"
-        warn(f"IR version {model.ir_version}", f"up to {MAX_IR_VERSION}", cure)
-    if outputs > MAX_OUTPUTS:
-        warn(f"{outputs} outputs", str(MAX_OUTPUTS), "join some with a Concat")
+        log.warning(message, f"IR version {model.ir_version}", f"up to {MAX_IR_VERSION}", cure)
+    if (outputs := len(model.graph.outputs)) > MAX_OUTPUTS:
+        log.warning(message, f"{outputs} outputs", MAX_OUTPUTS, "join some with a Concat")

@@ -34,16 +34,10 @@ class ExportOptions:
     def __post_init__(self) -> None:
         for key in ("tensorrt_tables", "horizon", "register", "context_binary"):
             if self.encrypt and getattr(self, key):
-                raise InputError(
-                    f"export.{key} needs a plain model, and export.encrypt is set.\n"
-                    "Unset one of the two."
-                )
+                raise InputError(f"export.{key} needs a plain model.\nUnset it or export.encrypt.")
 
     def password(self) -> str | None:
         """Read the password from the environment. A setting would end up in dvc.lock and MLflow."""
         if self.encrypt and not os.environ.get(PASSWORD_VARIABLE):
-            raise InputError(
-                f"export.encrypt is set, and there is no password.\n"
-                f"Put it in the environment variable {PASSWORD_VARIABLE}."
-            )
+            raise InputError(f"export.encrypt needs a password.\nSet ${PASSWORD_VARIABLE}.")
         return os.environ[PASSWORD_VARIABLE] if self.encrypt else None

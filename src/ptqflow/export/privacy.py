@@ -18,15 +18,11 @@ PATH_KEY = re.compile(r"(?:path|file|dir)$")
 
 def public_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Shorten the paths in settings, whose keys may be dotted or nested."""
-
-    def public(key: str, value: Any) -> Any:
-        if NAME_SETTINGS.search(key):
-            return value
-        if isinstance(value, Mapping):
-            return public_settings(value)
-        return short_path(value) if isinstance(value, str) else value
-
-    return {key: public(key, value) for key, value in values.items()}
+    public = dict(values)
+    for key, value in values.items():
+        if isinstance(value, Mapping | str) and not NAME_SETTINGS.search(key):
+            public[key] = short_path(value) if isinstance(value, str) else public_settings(value)
+    return public
 
 
 def public_figures(values: Mapping[str, Any]) -> dict[str, Any]:

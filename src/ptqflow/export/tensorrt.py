@@ -47,11 +47,8 @@ def with_ranges(calibration: Calibration, options: QuantizeOptions) -> ir.Model:
 def write_tables(folder: Path, model: ir.Model, version: int) -> None:
     """Write a model from `with_ranges`, and its table in TensorRT's and ONNX Runtime's formats."""
     ranges = json.loads(model.metadata_props[RANGES_KEY])
-    if with_colon := [name for name in ranges if ":" in name]:
-        log.warning(
-            "ONNX Runtime misreads %s in calibration.cache: give it calibration.flatbuffers.",
-            listing(with_colon),
-        )
+    if names := listing(name for name in ranges if ":" in name):
+        log.warning("ONNX Runtime misreads %s in calibration.cache: use the .flatbuffers.", names)
     save_model(model, folder / "model.onnx")
     # TensorRT's cache has each int8 scale as the hex digits of a big-endian float32.
     scales = (f"{name}: {struct.pack('>f', peak / 127).hex()}" for name, peak in ranges.items())
@@ -68,47 +65,35 @@ def tensorrt_providers(
     `model` is a Q/DQ model, or a float model whose calibration `table` the export wrote.
     """
     loaded = load_model(model)
-    has_qdq = is_quantized(loaded)
+    graph, has_qdq = loaded.graph, is_quantized(loaded)
     if has_qdq and table is not None:
         raise InputError("A Q/DQ model carries its own scales.\nLeave the table out.")
     options: dict[str, Any] = {"trt_int8_enable": has_qdq or table is not None}
     # TensorRT 10 builds half-precision layers only if their type is enabled. It may then use that
     # type for float32 layers too, so enable only the types that the model has.
-    options |= {flag: True for dtype, flag in HALF_FLAGS.items() if _has_type(loaded, dtype)}
+    casts = (node for node in graph.all_nodes() if edit.kind(node) == "Cast")
+    dtypes = {value.dtype for value in (*graph.inputs, *graph.initializers.values())}
+    dtypes |= {edit.attribute(node, "to") for node in casts}
+    options |= {flag: True for dtype, flag in HALF_FLAGS.items() if dtype in dtypes}
     if table is not None:
         path = Path(table).expanduser().absolute()
         if not path.is_file():
             raise InputError(f"{path} does not exist.\nexport.tensorrt_tables writes the tables.")
-        ports = map(edit.name, (*loaded.graph.inputs, *loaded.graph.outputs))
-        if path.suffix != ".flatbuffers" and (
-            with_colon := [name for name in ports if ":" in name]
-        ):
-            raise InputError(
-                f"ONNX Runtime would misread {listing(with_colon)} in {path.name}.\n"
-                "Give it calibration.flatbuffers."
-            )
+        ports = map(edit.name, (*graph.inputs, *graph.outputs))
+        is_cache, misread = path.suffix != ".flatbuffers", listing(n for n in ports if ":" in n)
+        if is_cache and misread:
+            raise InputError(f"ONNX Runtime misreads {misread}.\nGive it calibration.flatbuffers.")
         options |= {
             "trt_engine_cache_path": str(path.parent),
             "trt_int8_calibration_table_name": path.name,
-            "trt_int8_use_native_calibration_table": path.suffix != ".flatbuffers",
+            "trt_int8_use_native_calibration_table": is_cache,
         }
     others = [(f"{name}ExecutionProvider", dict[str, Any]()) for name in ("CUDA", "CPU")]
     return [("TensorrtExecutionProvider", options), *others]
 
 
-def _has_type(model: ir.Model, dtype: ir.DataType) -> bool:
-    casts = (node for node in model.graph.all_nodes() if edit.kind(node) == "Cast")
-    values = (*model.graph.inputs, *model.graph.initializers.values())
-    is_cast_to = any(edit.attribute(node, "to") == dtype for node in casts)
-    return is_cast_to or any(value.dtype == dtype for value in values)
-
-
 def _flatbuffers_table(ranges: Mapping[str, float]) -> bytes:
-    """Serialize the ranges in ONNX Runtime's FlatBuffers schema, which is:
-
-    table TrtTable { dict: [KeyValue]; }
-    table KeyValue { key: string; value: string; }
-    """
+    """ONNX Runtime's schema is a table with one vector, of tables with a key and a value string."""
     builder, entries = flatbuffers.Builder(), []
 
     def table(*fields: int) -> int:

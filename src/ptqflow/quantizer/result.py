@@ -15,7 +15,7 @@ from ptqflow.calibration.result import Calibration
 from ptqflow.core.plan import Plan
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
-from ptqflow.evaluation.verify import check_loads, verify
+from ptqflow.evaluation.verify import verify
 from ptqflow.graph.feeding import feeding_of
 from ptqflow.graph.files import save_model
 from ptqflow.graph.fingerprint import fingerprint, stamp
@@ -25,6 +25,7 @@ from ptqflow.quantizer.graphs import Graph, Planned
 from ptqflow.quantizer.selection.goal import NO_LABELS
 from ptqflow.quantizer.splits import few_of
 from ptqflow.quantizer.summary import summarize
+from ptqflow.runtime.session import Session
 from ptqflow.tasks.metrics import judged_score
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import FaultyResultError, InputError
@@ -105,11 +106,12 @@ def _summarized(result: Quantized) -> Quantized:
 
 
 def _loadable(result: Quantized) -> Quantized:
+    """Check that ONNX Runtime loads the model with its default settings, as a user will."""
     try:
-        check_loads(result.model)
+        Session(result.model)
     except FaultyResultError:
         # If the float model does not load either, that is the error to report.
-        check_loads(result.float_model)
+        Session(result.float_model)
         raise
     return result
 

@@ -5,7 +5,7 @@ import pytest
 from nets import Net, precisions, recovered, sqnr
 
 import ptqflow
-from ptqflow.evaluation.report import faster
+from ptqflow.evaluation.report.advice import faster_settings
 from ptqflow.evaluation.report.times import Row, Times
 
 WIDTH = 64
@@ -73,7 +73,7 @@ def test_the_reports_advice_excludes_just_the_layer_that_it_means(name):
     layers = {own: {"precision": "integer"} for own in (name, "block0", "gate2")}
     times = Times([Row("Matrix products", 4, 4)], [Row(name, 1, 3), Row("block0", 3, 1)])
     summary = {"layers": layers, "rescales": []}
-    (advice,) = faster.suggestions(times, {"quantize.exclude": []}, summary)
+    (advice,) = faster_settings(times, {"quantize.exclude": []}, summary)
     exclude = advice.changes["quantize.exclude"]
     assert float_layers(model, None, mode="dynamic", exclude=exclude) == {name}
 

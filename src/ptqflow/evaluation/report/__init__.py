@@ -1,5 +1,5 @@
 """The HTML report: one self-contained page about a quantized model.
 
-`findings.py` collects what the page shows besides the figures, from `layers`, `samples` and
-`times`. `advice` and `faster` suggest other settings. `page.py` fills in the template, page.html.
+`page.py` fills in the template, page.html, with the results of `layers`, `samples` and `times`.
+`advice` gives the verdict, and suggests other settings.
 """

@@ -1,4 +1,4 @@
-"""The report's verdict on a model, and the settings that are worth trying next."""
+"""The report's verdict on a model, and the settings that would make it better or faster."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from ptqflow.backends.node_settings import entry_for
 from ptqflow.backends.targets import TARGETS
 from ptqflow.core.goal import FAITHFUL_DB, FLOOR_DB
 from ptqflow.evaluation.accuracy import Figures
+from ptqflow.evaluation.report.times import ADDED, CONVERSIONS, LAYER_GROUPS, Times
 from ptqflow.evaluation.runtimes import describe_runtime, disagrees
 from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
 from ptqflow.utils.overrides import experiment_command, override_value
@@ -18,9 +19,17 @@ SMALL_LOSS = 0.02
 MIN_SPEEDUP = 1.05
 # A suggested SQNR budget asks for half the present noise power.
 BUDGET_STEP_DB = 3
+# A smaller speed-up is within the error of the time table and of a measurement.
+MIN_GAIN = 1.03
+# One layer's time is less certain than the total, so the layer must be this much slower.
+MIN_LAYER_SLOWDOWN = 1.2
+# Keeps a suggested exclude list short enough to type.
+MAX_EXCLUDED = 8
 
 # How the user runs ptqflow, which decides the syntax of a suggested setting.
 Interface = Literal["pipeline", "command", "python"]
+# Settings under the dotted keys of params.yaml, or the content of summary.json.
+Values = dict[str, Any]
 
 
 class Verdict(NamedTuple):
@@ -29,12 +38,11 @@ class Verdict(NamedTuple):
 
 
 class Suggestion(NamedTuple):
-    # New values, under the dotted keys of params.yaml.
-    changes: dict[str, Any]
+    changes: Values
     why: str
 
 
-def format_changes(interface: Interface, changes: dict[str, Any]) -> str:
+def format_changes(interface: Interface, changes: Values) -> str:
     """Write settings as the user would type them."""
     if interface == "pipeline":
         return experiment_command(changes)
@@ -84,27 +92,21 @@ def _describe_speed(figures: Figures) -> str:
     return f"It runs {figures['speedup']:.2f} times as fast{caveat}"
 
 
-def suggestions(
-    figures: Figures, parameters: dict[str, Any], summary: dict[str, Any]
-) -> Iterator[Suggestion]:
+def better_settings(figures: Figures, parameters: Values, summary: Values) -> Iterator[Suggestion]:
     target, effort = TARGETS[parameters["target"]], parameters["quantize.effort"]
     if effort == "fast":
-        why = "Refines the weights on the calibration data, with GPTQ and bias correction."
-        yield Suggestion({"quantize.effort": "standard"}, why)
+        yield Suggestion({"quantize.effort": "standard"}, "Adds GPTQ and bias correction.")
     if not parameters["quantize.per_channel"] and target.capabilities.per_channel:
         yield Suggestion({"quantize.per_channel": True}, "Gives each channel a scale of its own.")
     if parameters["quantize.method"] != "mse":
-        why = "Gives each activation the range with the least squared error."
-        yield Suggestion({"quantize.method": "mse"}, why)
+        yield Suggestion({"quantize.method": "mse"}, "Chooses the ranges with the least error.")
     if effort == "standard":
-        why = "Often a little more accurate. Quantizing takes longer."
-        yield Suggestion({"quantize.effort": "best"}, why)
+        yield Suggestion({"quantize.effort": "best"}, "Takes longer, and is often more accurate.")
     if not _keeps_accuracy(figures) or figures["sqnr_db"] < FLOOR_DB:
         error_shares = summary.get("outlook", {}).get("error_shares", ())
         if most_sensitive := list(summary.get("sensitivity", error_shares)):
             names = [*parameters["quantize.exclude"], entry_for(most_sensitive[0])]
-            why = "Keeps the most sensitive layer in float."
-            yield Suggestion({"quantize.exclude": names}, why)
+            yield Suggestion({"quantize.exclude": names}, "Keeps the most sensitive layer float.")
         else:
             yield Suggestion({"quantize.sensitivity": True}, "Ranks the layers by sensitivity.")
         budget = round(max(figures["sqnr_db"] + BUDGET_STEP_DB, FLOOR_DB))
@@ -115,8 +117,7 @@ def suggestions(
         yield Suggestion({"target": other}, why)
     if _is_no_faster(figures):
         if parameters["quantize.activation_dtype"] not in ("auto", "uint8"):
-            why = "Uses the activation type with this target's fastest kernels."
-            yield Suggestion({"quantize.activation_dtype": "auto"}, why)
+            yield Suggestion({"quantize.activation_dtype": "auto"}, "Uses the fastest kernels.")
         elif figures["variant"] == "INT8":
             why = "With no speed to gain, this keeps the small size and quantizes no activations."
             yield Suggestion({"quantize.mode": "weights", "quantize.format": "qdq"}, why)
@@ -138,3 +139,65 @@ def _keeps_accuracy(figures: Figures) -> bool:
 
 def _is_significant_loss(score: Score) -> bool:
     return (score.loss_interval[0] if score.loss_interval else score.loss) > 0
+
+
+def bottleneck(times: Times) -> str:
+    """Say in a few sentences where the time goes."""
+    total, layers = times.total, times.of(*LAYER_GROUPS.values())
+    if not (layers.float_ms and layers.quantized_ms):
+        return ""
+    conversions_ms, added_ms = times.of(CONVERSIONS).quantized_ms, times.of(ADDED).quantized_ms
+    text = (
+        f"Convolutions and matrix products take {layers.float_ms / total.float_ms:.0%} of the "
+        f"float model's time, and run {layers.float_ms / layers.quantized_ms:.2f} times as fast "
+        f"when quantized. Of the quantized model's time, {conversions_ms / total.quantized_ms:.0%} "
+        f"goes to conversions between float and integers, and {added_ms / total.quantized_ms:.0%} "
+        "to other nodes that ptqflow added."
+    )
+    rest_ms = total.quantized_ms - layers.quantized_ms - conversions_ms - added_ms
+    if rest_ms > total.quantized_ms / 3:
+        text += (
+            f" The other operators take {rest_ms / total.quantized_ms:.0%}, so even layers that "
+            f"took no time would give only {total.float_ms / rest_ms:.2f}x."
+        )
+    return text
+
+
+def faster_settings(times: Times, parameters: Values, summary: Values) -> Iterator[Suggestion]:
+    yield from _speedup_budget(parameters, summary)
+    if not (total_ms := times.total.quantized_ms):
+        return
+    min_saving = 1 - 1 / MIN_GAIN
+    saving = times.of(ADDED).quantized_ms / total_ms
+    if summary["rescales"] and saving > min_saving:
+        why = f"Up to {saving:.0%} less time, without the nodes that rescale. Expect more error."
+        yield Suggestion({"calibrate.smooth": "none", "calibrate.equalize": "none"}, why)
+    quantized = {name for name, layer in summary["layers"].items() if layer["precision"] != "float"}
+    rows = (row for row in times.layers if row.name in quantized)
+    slower = [row for row in rows if 0 < MIN_LAYER_SLOWDOWN * row.float_ms < row.quantized_ms]
+    slower = sorted(slower, key=lambda row: row.float_ms - row.quantized_ms)[:MAX_EXCLUDED]
+    saving = sum(row.quantized_ms - row.float_ms for row in slower) / total_ms
+    if saving > min_saving and len(slower) < len(quantized):
+        names = [*parameters["quantize.exclude"], *(entry_for(row.name) for row in slower)]
+        why = f"Up to {saving:.0%} less time, and less error: these layers were faster in float."
+        yield Suggestion({"quantize.exclude": names}, why)
+
+
+def _speedup_budget(parameters: Values, summary: Values) -> Iterator[Suggestion]:
+    """Suggest the fastest point of the predicted Pareto front that stays above the SQNR floor."""
+    front = summary.get("outlook", {}).get("front", ())
+    # Another budget would override the suggested one.
+    budgets = (parameters.get(f"quantize.budget_{key}") for key in ("drop", "sqnr_db", "mb"))
+    if not front or any(budget is not None for budget in budgets):
+        return
+    current = summary["predicted"]
+    # Differences in SQNR are predicted better than its level, so anchor it at the measured one.
+    offset_db = summary["check"]["sqnr_db"] - current["sqnr_db"]
+    usable = (point for point in front if point["sqnr_db"] + offset_db >= FLOOR_DB)
+    fastest = max(usable, key=lambda point: point["speedup"], default=None)
+    if fastest and fastest["speedup"] >= MIN_GAIN * max(current["speedup"], 1):
+        saving = 1 - current["speedup"] / fastest["speedup"]
+        change_db = fastest["sqnr_db"] - current["sqnr_db"]
+        why = f"Predicted: {saving:.0%} less time, and {change_db:+.1f} dB."
+        # Rounded down, so that the solver can reach it.
+        yield Suggestion({"quantize.budget_speedup": round(fastest["speedup"] - 0.01, 2)}, why)

@@ -1,18 +1,23 @@
-"""Measure the SQNR after each layer, and make histograms of the worst layers' activations."""
+"""Compare the two models layer by layer: outputs, SQNRs, and the worst layers' histograms."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
+from ptqflow.backends.targets import arithmetic_for
+from ptqflow.backends.writer.write import write_qdq
 from ptqflow.calibration.result import Calibration
 from ptqflow.calibration.tensor_use import use_of
 from ptqflow.core.plan import Plan
-from ptqflow.data.samples import Samples
+from ptqflow.data.samples import Arrays, Batch, Samples
 from ptqflow.evaluation.fidelity import Fidelity
-from ptqflow.evaluation.tensors import Pair, activation_pairs, result_of
-from ptqflow.graph import edit
-from ptqflow.graph.layer import layers_of
-from ptqflow.runtime.observe import accumulate
+from ptqflow.graph import edit, roles
+from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.runtime.draws import repeatable
+from ptqflow.runtime.observe import accumulate, is_numeric
+from ptqflow.runtime.session import Session
 
 # Reading every layer's output from both models is slow, so only this many batches are run.
 MAX_SAMPLES = 8
@@ -20,15 +25,13 @@ MAX_SAMPLES = 8
 WORST_LAYERS, BARS = 4, 96
 
 
-@dataclass(frozen=True)
-class LayerRow:
+class LayerRow(NamedTuple):
     name: str
     precision: str
     sqnr_db: float
 
 
-@dataclass(frozen=True)
-class Distribution:
+class Distribution(NamedTuple):
     """The histogram of a layer's activation on the calibration data."""
 
     layer: LayerRow
@@ -40,34 +43,63 @@ class Distribution:
     clipped_percent: float
 
 
-def measure_layers(calibration: Calibration, plan: Plan, samples: Samples) -> list[LayerRow]:
-    """Measure each layer's SQNR, which includes the error of all layers upstream.
+def result_of(node: ir.Node) -> ir.Value:
+    """The node's output after its bias and its Relu or Clip.
 
-    Outputs are compared after the activation function, since a quantization range deliberately
-    clips the values that this function flattens.
+    A quantized kernel fuses those, so the quantized model has no earlier tensor to compare.
     """
-    activation_of = {
-        layer.name: use_of(result_of(layer.node), calibration.statistics).response
-        for layer in layers_of(calibration.model.graph)
-    }
-    if not (names := list(activation_of)):
+    layer = Layer.of(node)
+    return roles.after_clamp(layer.output if layer else node.outputs[0])
+
+
+def activation_pairs(
+    model: ir.Model, plan: Plan, names: set[str], samples: Samples
+) -> Iterator[dict[str, Arrays]]:
+    """Yield for each batch the output of each named node, as {"float": x, "quantized": y}."""
+    tapped = model.clone()
+    results = {edit.name(n): result_of(n) for n in tapped.graph if edit.name(n) in names}
+    tensors = {name: edit.name(value) for name, value in results.items()}
+    inner = [value for value in dict.fromkeys(results.values()) if not value.is_graph_output()]
+    tapped.graph.outputs.extend(inner)
+    quantized, arithmetic = repeatable(write_qdq(tapped, plan)), arithmetic_for(plan.target)
+    sessions = Session(repeatable(tapped)), Session(quantized, arithmetic=arithmetic)
+    for batch in samples:
+        expected, actual = (session.run(batch.feed, batch.names[0]) for session in sessions)
+        yield {
+            name: _pair(expected[tensor], actual[tensor], batch)
+            for name, tensor in tensors.items()
+            if is_numeric(expected[tensor])
+        }
+
+
+def _pair(expected: np.ndarray, actual: np.ndarray, batch: Batch) -> Arrays:
+    """Drop the repeated samples that pad a batch to the model's fixed size."""
+    kept = batch.without_repeats(expected)
+    return {"float": kept, "quantized": actual if kept is expected else batch.trim(actual)}
+
+
+def measure_layers(calibration: Calibration, plan: Plan, samples: Samples) -> list[LayerRow]:
+    """Measure each layer's SQNR, which includes the error of all layers upstream."""
+    # Compare after the activation function, since ranges deliberately clip what it flattens.
+    layers, statistics = layers_of(calibration.model.graph), calibration.statistics
+    activations = {x.name: use_of(result_of(x.node), statistics).response for x in layers}
+    if not layers:
         return []
 
-    def fidelity(name: str, pair: Pair) -> Fidelity:
-        activation = activation_of[name]
-        return Fidelity.of(activation(pair.original), activation(pair.quantized), rows=1)
+    def fidelity(name: str, pair: Arrays) -> Fidelity:
+        activation = activations[name]
+        return Fidelity.of(activation(pair["float"]), activation(pair["quantized"]), rows=1)
 
-    runs = activation_pairs(calibration.model, plan, set(names), samples.at_most(MAX_SAMPLES))
+    runs = activation_pairs(calibration.model, plan, set(activations), samples.at_most(MAX_SAMPLES))
     totals = accumulate({name: fidelity(name, pair) for name, pair in run.items()} for run in runs)
-    return [LayerRow(n, plan.assignment[n].precision, totals[n].sqnr_db) for n in names]
+    return [LayerRow(n, plan.assignment[n].precision, totals[n].sqnr_db) for n in activations]
 
 
-def worst_distributions(
-    calibration: Calibration, plan: Plan, rows: list[LayerRow]
-) -> list[Distribution]:
+def distributions(calibration: Calibration, plan: Plan, rows: list[LayerRow]) -> list[Distribution]:
+    """The histograms of the integer layers with the lowest SQNR."""
     layers = {layer.name: layer for layer in layers_of(calibration.model.graph)}
     static = (row for row in rows if row.precision == "integer")
-    distributions = []
+    histograms = []
     for row in sorted(static, key=lambda row: row.sqnr_db)[:WORST_LAYERS]:
         layer = layers[row.name]
         side, name = "output", edit.name(result_of(layer.node))
@@ -80,5 +112,5 @@ def worst_distributions(
         is_clipped = (values < low - qparams.scale / 2) | (values > high + qparams.scale / 2)
         percent = 100 * float(counts[is_clipped].sum()) / max(statistics.size * statistics.runs, 1)
         bars = np.histogram(values, BARS, span, weights=counts)[0].tolist()
-        distributions.append(Distribution(row, side, span, (low, high), bars, percent))
-    return distributions
+        histograms.append(Distribution(row, side, span, (low, high), bars, percent))
+    return histograms

@@ -1,13 +1,14 @@
 """The samples that the report shows: those with the most error, and changed predictions."""
 
 import base64
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Comparison
+from ptqflow.evaluation.ranges import Overshoot
 from ptqflow.tasks.drawing import as_jpeg, thumbnail
 from ptqflow.tasks.task import Change
 
@@ -15,16 +16,14 @@ from ptqflow.tasks.task import Change
 MAX_IMAGES = 24
 
 
-@dataclass(frozen=True)
-class ChangedSample:
+class Changed(NamedTuple):
     name: str
     change: Change
     # Data URLs: none, the input alone, or the float and the quantized prediction drawn on it.
     images: list[str]
 
 
-@dataclass(frozen=True)
-class WorstSample:
+class Worst(NamedTuple):
     name: str
     sqnr_db: float
     # The share of the activations that exceed their calibrated range.
@@ -32,14 +31,10 @@ class WorstSample:
     image: str | None
 
 
-def changed_samples(
-    comparison: Comparison, samples: Samples, facts: DataFacts
-) -> tuple[int, list[ChangedSample]] | None:
-    """Count the changed predictions, and describe those that changed most.
-
-    Returns None if the task cannot describe a prediction.
-    """
-    task, records, names, labels = comparison.task, comparison.seen, samples.names, samples.labels
+def changed_samples(comparison: Comparison, facts: DataFacts) -> tuple[int, list[Changed]] | None:
+    """Count the changed predictions and describe the largest changes, if the task can."""
+    task, records, samples = comparison.task, comparison.seen, comparison.samples
+    names, labels = samples.names, samples.labels
     if task is None or len(records) != len(names) or task.describe(records[0], labels[0]) is None:
         return None
     # Without scores or an image recipe, nothing says that the outputs are predictions at all.
@@ -54,23 +49,21 @@ def changed_samples(
             small = thumbnail(image)
             images = task.draw(records[number], small, len(small) / len(image))
         assert change is not None
-        shown.append(ChangedSample(names[number], change, list(map(_data_url, images))))
+        shown.append(Changed(names[number], change, list(map(_data_url, images))))
         if len(shown) * len(images) >= MAX_IMAGES:
             break
     return len(changed), shown
 
 
-def worst_samples(
-    comparison: Comparison, samples: Samples, facts: DataFacts, outside_range: dict[int, float]
-) -> list[WorstSample]:
+def worst_samples(comparison: Comparison, facts: DataFacts, overshoot: Overshoot) -> list[Worst]:
     worst = []
     for index in comparison.worst_batches:
-        batch = samples.select([index])
+        batch = comparison.samples.select([index])
         first, *others = batch.names
         name = f"{first} and {len(others)} more" if others else first
         image = _input_image(batch, 0, facts)
         url = None if image is None else _data_url(thumbnail(image))
-        worst.append(WorstSample(name, comparison.sqnrs_db[index], outside_range.get(index), url))
+        worst.append(Worst(name, comparison.sqnrs_db[index], overshoot.shares.get(index), url))
     return worst
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,8 +36,7 @@ class Row(NamedTuple):
     quantized_ms: float
 
 
-@dataclass(frozen=True)
-class Times:
+class Times(NamedTuple):
     """Both lists are sorted by the quantized model's time, the longest first."""
 
     operators: list[Row]
@@ -113,6 +111,5 @@ def _nearest_layers(graph: ir.Graph) -> dict[str, str]:
 
 def _layer_of_kernel(kernel: str, layers: dict[str, str]) -> str | None:
     """The runtime and ptqflow append suffixes to names, so look up the longest known prefix."""
-    separators = [match.start() for match in re.finditer("[_/.]", kernel)]
-    prefixes = [kernel, *(kernel[:end] for end in reversed(separators))]
-    return next((layers[prefix] for prefix in prefixes if prefix in layers), None)
+    ends = [match.start() for match in re.finditer("[_/.]|$", kernel)]
+    return next((layers[kernel[:end]] for end in reversed(ends) if kernel[:end] in layers), None)

@@ -40,7 +40,7 @@ def _metric_detects_damage(reference: Reference) -> bool:
     comparison, samples = reference.against_itself(), reference.samples
     if comparison.judged is None or reference.task is None:
         raise InputError(NO_LABELS)
-    if is_near_chance := comparison.is_near_chance(samples):
+    if is_near_chance := comparison.is_near_chance():
         log.warning(
             "A ruined model could score as well on the tuning labels, so the SQNR has a "
             "budget too. Check the recipe and the class order."

@@ -20,7 +20,6 @@ from ptqflow.evaluation.evaluate import (
     score_on_tuning,
 )
 from ptqflow.evaluation.report import page
-from ptqflow.evaluation.report.findings import examine_stored
 from ptqflow.evaluation.report.times import measure_times
 from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
@@ -111,8 +110,8 @@ def evaluate(
         result = compare_models(Reference(outputs, samples, scoring), *models, target)
         tuned = Reference(tuning_outputs, tuning, scoring if evaluate.score == "metric" else None)
         figures = result.figures | score_on_tuning(tuned, models[1], target, evaluate)
-        findings = examine_stored(result, samples, facts, calibrated, quantized)
-        figures |= findings.overshoot.figures
+        report = page.Report.of_stages(result, facts, calibrated, quantized)
+        figures |= report.overshoot.figures
     with machine.exclusive():
         figures |= measure_speed(*models, samples, summary, evaluate)
         times = measure_times(*models, samples)
@@ -120,8 +119,8 @@ def evaluate(
     evidence = {"runtime": figures["runtime"]} if "runtime" in figures else {}
     write_json(out / "evaluation.json", origin | {"metrics": result.figures | evidence})
     write_json(out / "metrics.json", figures)
-    page.write_samples(out, result, samples)
-    page.write_page(out, findings, times, figures, origin["parameters"])
+    page.write_samples(out, result)
+    page.write_page(out, report, times, figures, origin["parameters"])
 
 
 def export(

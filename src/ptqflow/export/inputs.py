@@ -1,30 +1,30 @@
-"""Fold the recipe's scaling into a model, so that it takes raw uint8 or uint16 pixels.
+"""Change the inputs of a model that is to be exported: take raw pixels, or fix the shapes."""
 
-The new nodes repeat exactly the arithmetic that made the evaluated inputs. Folding it into the
-first Conv's weights would be wrong at the edges: the Conv's zero padding would then stand for
-black, and no longer for the mean.
-"""
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.data.images.bit_depth import byte_step
 from ptqflow.data.images.scaling import Scaling
+from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
+from ptqflow.graph.fingerprint import stamp
+from ptqflow.graph.shapes import Shape, with_input_shapes
+from ptqflow.graph.signature import inputs_of
+from ptqflow.runtime.session import Session
 from ptqflow.utils.errors import InputError
 
 
 def with_preprocessing(original: ir.Model, scaling: Scaling | None) -> ir.Model:
+    """Add nodes that repeat the recipe's scaling exactly, so that the model takes raw pixels.
+
+    In the first Conv's weights it would be wrong: zero padding would mean black, and not the mean.
+    """
     if scaling is None:
-        raise InputError(
-            "There is no preprocessing to fold: the data came ready for the model.\n"
-            "Calibrate on images or raw pixels, with a recipe."
-        )
+        raise InputError("There is no preprocessing to fold.\nCalibrate on images, with a recipe.")
     if (depth := scaling.bit_depth or 8) > 16:
-        raise InputError(
-            f"A folded model takes uint8 or uint16 pixels, which cannot hold {depth} bits.\n"
-            "Do not fold preprocessing, or save the images with 16 bits."
-        )
+        raise InputError(f"uint16 pixels cannot hold {depth} bits.\nDo not fold preprocessing.")
     pixel_type = ir.DataType.UINT8 if depth == 8 else ir.DataType.UINT16
     model = original.clone()
     editor = edit.Editor(model)
@@ -53,3 +53,24 @@ def with_preprocessing(original: ir.Model, scaling: Scaling | None) -> ir.Model:
         node.replace_input_with(index, x)
     pixels.type = ir.TensorType(pixel_type)
     return model
+
+
+def with_fixed_shapes(model: ir.Model, shapes: Sequence[Shape], data: Samples | None) -> ir.Model:
+    """Return the model with a fixed shape for each input.
+
+    Only a run shows whether the shapes fit, since a Reshape or a layer may need another size. The
+    run's inputs repeat the first sample's values, or are ones if there is no `data`.
+    """
+    model = with_input_shapes(model, shapes)
+    sample, fixed, feed = data[0].feed if data else {}, [], {}
+    for port in inputs_of(model):
+        fixed.append([int(length) for length in port.shape or ()])
+        feed[port.name] = np.resize(sample.get(port.name, 1), fixed[-1]).astype(port.dtype)
+    try:
+        Session(model).run(feed, "inputs of those shapes")
+    except InputError as error:
+        raise InputError(
+            f"input_shapes is {fixed}. {str(error).splitlines()[0]}\n"
+            "Give shapes that the float model takes, with one length for sizes that must match."
+        ) from error
+    return stamp(model, str(fixed))
