@@ -27,7 +27,7 @@ from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.speed import measure_latency, typical_feeds
 from ptqflow.graph.files import load_model, model_files
 from ptqflow.tasks.datasets.splits import choose_entries, store_splits
-from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.metrics import main_score
 from ptqflow.utils.console import console
 from ptqflow.workflow.config import Config, build_config
 
@@ -74,7 +74,7 @@ def compare(
         except InputError as error:
             yield row | {"error": str(error).splitlines()[0]}
             continue
-        score = judged_score(figures)
+        score = main_score(figures)
         scores = {"float_score": score and score.of_float, "score": score and score.quantized}
         size = sum(file.stat().st_size for file in model_files(out)) / 1e6
         cost = json.loads(made.stdout.splitlines()[-1])

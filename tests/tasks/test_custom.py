@@ -11,7 +11,7 @@ from ptqflow.tasks.metrics import (
     CUSTOM,
     as_figures,
     bootstrapped,
-    judged_score,
+    main_score,
     mean,
     proportion,
     resample_counts,
@@ -47,7 +47,7 @@ def average(predictions, _):
 @pytest.mark.parametrize(("lower_is_better", "loss"), [(False, -2), (True, 2)])
 def test_a_custom_metric_has_a_direction_and_an_interval(lower_is_better, loss):
     task = CustomTask(functions={"metric": average}, lower_is_better=lower_is_better)
-    score = judged_score(scored(task, np.zeros((30, 1)), np.linspace(1, 3, 30)[:, None], [0] * 30))
+    score = main_score(scored(task, np.zeros((30, 1)), np.linspace(1, 3, 30)[:, None], [0] * 30))
     low, high = score.loss_interval
     assert score.loss == pytest.approx(loss) and loss - 0.4 < low < loss < high < loss + 0.4
 

@@ -22,7 +22,7 @@ from ptqflow.quantizer.graphs import Graph
 from ptqflow.quantizer.main import quantize_one
 from ptqflow.runtime.observe import float_runner
 from ptqflow.tasks.datasets.splits import choose_entries, store_splits
-from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.metrics import main_score
 from ptqflow.transforms.normalize import refuse_if_quantized
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import scratch_beside
@@ -128,6 +128,6 @@ def _check_gate(figures: Figures, limits: ExportOptions, explicit: Container[str
     limits_drop = "export.max_drop" in explicit and limits.max_drop is not None
     if "export.min_sqnr_db" in explicit:
         gate.check_floor(figures, limits.min_sqnr_db, "--min-sqnr-db")
-    elif limits_drop and not judged_score(figures):
+    elif limits_drop and not main_score(figures):
         cause = "--max-drop needs labels, and the evaluation data has none: nothing was written."
         raise InputError(f"{cause}\nGive labelled data, or --min-sqnr-db.")

@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
     samples: Samples
     task: Task[Any] | None
     # The task's record of both models' predictions for each sample, and its scores over them.
-    seen: list[Any]
+    records: list[Any]
     scores: list[Score]
     # The worst output's squared error in each batch.
     errors: list[float]
@@ -42,9 +42,9 @@ class Comparison(NamedTuple):
     sqnrs_db: list[float]
 
     @property
-    def judged(self) -> Score | None:
-        """The task's main score, which the export gate and accuracy budgets use."""
-        return next((score for score in self.scores if score.metric.judges), None)
+    def main_score(self) -> Score | None:
+        """The score that the export gate and accuracy budgets use."""
+        return next((score for score in self.scores if score.metric.is_main), None)
 
     @property
     def worst_batches(self) -> list[int]:
@@ -53,9 +53,10 @@ class Comparison(NamedTuple):
 
     def is_near_chance(self) -> bool:
         """Whether the float model scores so low that a broken model could match it."""
-        if self.task is None or self.judged is None or self.judged.of_float is None:
+        task, score = self.task, self.main_score
+        if task is None or score is None or score.of_float is None:
             return False
-        return bool(self.task.is_near_chance(self.seen, self.samples.labels, self.judged.of_float))
+        return bool(task.is_near_chance(self.records, self.samples.labels, score.of_float))
 
 
 class Reference:
@@ -116,7 +117,7 @@ class Reference:
             "changed_length": len(samples.select(changed_length).names),
             "non_finite": len(samples.select(non_finite).names),
         }
-        if not task_reads_all and any(score.metric.judges for score in scores):
+        if not task_reads_all and any(score.metric.is_main for score in scores):
             figures["has_unscored_outputs"] = True
         same_length = (b for index, b in enumerate(batches) if index not in changed_length)
         if changed_length and (rest := accumulate(same_length)):

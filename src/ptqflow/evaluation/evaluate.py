@@ -18,7 +18,7 @@ from ptqflow.graph.roles import INTEGER_KERNELS
 from ptqflow.runtime import host
 from ptqflow.runtime.observe import predict
 from ptqflow.runtime.session import SIMULATED
-from ptqflow.tasks.metrics import RESAMPLES, judged_score
+from ptqflow.tasks.metrics import RESAMPLES, main_score
 from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def compare_models(
         log.info("This CPU's kernels saturate for %s, so exact ones measure the accuracy.", target)
     comparison = reference.compare_in_detail(quantized, arithmetic, RESAMPLES)
     figures = comparison.figures
-    if comparison.judged and comparison.judged.metric.shows_ruin:
+    if comparison.main_score and comparison.main_score.metric.shows_ruin:
         figures["near_chance"] = comparison.is_near_chance()
     figures["median_sample_sqnr_db"] = statistics.median(comparison.sqnrs_db)
     figures["worst_sample_sqnr_db"] = min(comparison.sqnrs_db)
@@ -69,7 +69,7 @@ def score_on_tuning(
     figures = reference.compare(quantized, arithmetic_for(target))
     if options.score == "sqnr_db":
         return rounded({"tuning_score": figures["sqnr_db"]})
-    if (score := judged_score(figures)) is None:
+    if (score := main_score(figures)) is None:
         raise InputError("The tuning data has no labels.\nSet evaluate.score to sqnr_db.")
     return rounded({"tuning_score": score.metric.sign * score.quantized})
 

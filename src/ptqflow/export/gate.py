@@ -6,7 +6,7 @@ from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.runtimes import describe_runtime, disagrees, timed_out
 from ptqflow.evaluation.verify import name_worst_output, non_finite_error
 from ptqflow.export.options import ExportOptions
-from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
+from ptqflow.tasks.metrics import CUSTOM, Score, main_score
 from ptqflow.utils.errors import InputError
 
 
@@ -24,7 +24,7 @@ def check_gate(
         cure = "Add such samples to the calibration data, and quantize again."
         raise non_finite_error(f"{count} of {figures['samples']} evaluation samples", cure)
     check_runtime(figures, options.max_runtime_gap_db)
-    score = judged_score(figures)
+    score = main_score(figures)
     if score and options.max_drop is not None and score.loss > options.max_drop:
         raise _drop_error(score, options.max_drop, names[0], figures.get("samples", 0))
     # The SQNR floor is not needed if the task's metric would reveal a broken model.
@@ -89,7 +89,7 @@ def check_floor(figures: Figures, floor: float | None, setting: str) -> None:
     if figures.get("near_chance"):
         cause = f"The float model is near chance on these labels, so the SQNR counts too. {cause}"
     message = _refusal(f"{cause}, and {setting} is {floor:g}", "budget_sqnr_db")
-    if judged_score(figures) is None:
+    if main_score(figures) is None:
         # A low SQNR can be harmless: a detector's score may just move to the next anchor.
         message += " With labels, the task's metric decides instead."
     raise InputError(message)

@@ -26,7 +26,7 @@ from ptqflow.quantizer.selection.goal import NO_LABELS
 from ptqflow.quantizer.splits import few_of
 from ptqflow.quantizer.summary import summarize
 from ptqflow.runtime.session import Session
-from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.metrics import main_score
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import FaultyResultError, InputError
 from ptqflow.utils.files import write_json
@@ -131,7 +131,7 @@ def _warn_of_missed_budget(
     if min_db is not None and figures["sqnr_db"] < min_db:
         missed.append(f"has {figures['sqnr_db']:.1f} dB")
     if max_drop is not None:
-        if (score := judged_score(figures)) is None:
+        if (score := main_score(figures)) is None:
             raise InputError(NO_LABELS)
         if score.loss > max_drop:
             missed.append(f"loses {score.metric.amount(score.loss)}")

@@ -55,7 +55,7 @@ class CustomTask(Task[Predictions]):
             before, after = np.array([(of_float, quantized), *draws]).T
             metric = replace(CUSTOM, lower_is_better=self.lower_is_better)
             if key != CUSTOM.key:
-                metric = replace(metric, key=key, title=key, judges=False)
+                metric = replace(metric, key=key, title=key, is_main=False)
             scores.append(bootstrapped(metric, after, before))
         return scores
 

@@ -18,7 +18,7 @@ from ptqflow.tasks.pixel_labels import LABEL_FOLDERS, channels_first, on_label, 
 from ptqflow.tasks.task import Change, Clues, Task, sample_pairs
 from ptqflow.utils.errors import InputError
 
-PSNR = Metric("psnr", "PSNR", "dB", "dB", judges=True)
+PSNR = Metric("psnr", "PSNR", "dB", "dB", is_main=True)
 SSIM = Metric("ssim", "SSIM", change_unit="", style=".4f")
 # Stands in for the infinite PSNR of identical images.
 MAX_PSNR = 100.0
@@ -101,7 +101,9 @@ class ImageToImage(Task[ImageQuality]):
                 after = mean(counts, [record.on_target[1][column] for record in records])
                 scores.append(bootstrapped(metric, after, before))
             else:
-                metric = dataclasses.replace(metric, title=f"{metric.title} to float", judges=False)
+                metric = dataclasses.replace(
+                    metric, title=f"{metric.title} to float", is_main=False
+                )
                 values = [record.mutual[column] for record in records]
                 scores.append(bootstrapped(metric, mean(counts, values)))
         return scores

@@ -12,7 +12,7 @@ from ptqflow.graph.feeding import TOKENS
 from ptqflow.tasks.metrics import Metric, Score, bootstrapped, ratio, resample_counts
 from ptqflow.tasks.task import NEAR_CHANCE, Clues, Task, wrong_outputs
 
-PERPLEXITY = Metric("perplexity", "Perplexity", "", "", lower_is_better=True, judges=True)
+PERPLEXITY = Metric("perplexity", "Perplexity", "", "", lower_is_better=True, is_main=True)
 DIVERGENCE = Metric("divergence", "KL divergence", lower_is_better=True, style=".4f")
 AGREEMENT = Metric("token_agreement", "Next-token agreement", "%")
 # The floor of a log-probability, in nats, so that sums stay finite.

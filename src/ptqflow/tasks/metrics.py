@@ -33,8 +33,8 @@ class Metric:
     change_unit: str = "points"
     lower_is_better: bool = False
     style: str = ".2f"
-    # If true, the export gate, accuracy budgets and sweeps decide by this metric.
-    judges: bool = False
+    # The export gate, accuracy budgets and sweeps decide by the main metric.
+    is_main: bool = False
     # If true, a broken model is known to score badly. A custom metric makes no such promise.
     shows_ruin: bool = True
     is_shown: bool = True
@@ -94,10 +94,12 @@ class Score:
         return low, high
 
 
+# The key under which metrics.json stores each field of a Metric.
+KEYS = {field.name: field.name for field in dataclasses.fields(Metric)} | {"is_main": "judges"}
 # Release 0.1.0 stored these three metrics without descriptions, so `scores_in` knows them.
-CUSTOM = Metric("metric", "Metric", change_unit="", style=".4g", judges=True, shows_ruin=False)
-TOP1 = Metric("top1", "Top-1", "%", judges=True)
-MAP = Metric("map", "mAP", judges=True)
+CUSTOM = Metric("metric", "Metric", change_unit="", style=".4g", is_main=True, shows_ruin=False)
+TOP1 = Metric("top1", "Top-1", "%", is_main=True)
+MAP = Metric("map", "mAP", is_main=True)
 
 
 def resample_counts(samples: int, resamples: int) -> np.ndarray:
@@ -157,12 +159,13 @@ def as_figures(scores: Iterable[Score]) -> dict[str, Any]:
             figures |= {f"float_{key}": score.of_float, key: score.quantized, stem: score.change}
         if score.interval:
             figures |= {f"{stem}_low": score.interval[0], f"{stem}_high": score.interval[1]}
-        described.append(dataclasses.asdict(score.metric))
+        described.append({stored: getattr(score.metric, name) for name, stored in KEYS.items()})
     return figures | {DESCRIPTIONS_KEY: described} if described else figures
 
 
 def scores_in(figures: Mapping[str, Any]) -> list[Score]:
-    metrics = [Metric(**entry) for entry in figures.get(DESCRIPTIONS_KEY, ())]
+    entries = figures.get(DESCRIPTIONS_KEY, ())
+    metrics = [Metric(**{n: entry[k] for n, k in KEYS.items() if k in entry}) for entry in entries]
     scores = []
     for metric in metrics or [known for known in (CUSTOM, TOP1, MAP) if known.key in figures]:
         key, of_float = metric.key, figures.get(f"float_{metric.key}")
@@ -173,5 +176,5 @@ def scores_in(figures: Mapping[str, Any]) -> list[Score]:
     return scores
 
 
-def judged_score(figures: Mapping[str, Any]) -> Score | None:
-    return next((score for score in scores_in(figures) if score.metric.judges), None)
+def main_score(figures: Mapping[str, Any]) -> Score | None:
+    return next((score for score in scores_in(figures) if score.metric.is_main), None)

@@ -20,7 +20,7 @@ from ptqflow.tasks.pixel_labels import on_label, pixel_map
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs
 from ptqflow.utils.errors import InputError
 
-MIOU = Metric("miou", "mIoU", "%", judges=True)
+MIOU = Metric("miou", "mIoU", "%", is_main=True)
 AGREEMENT = Metric("pixel_agreement", "Pixel agreement", "%")
 # A label and a prediction are packed into one number, with this many bits for each.
 CLASS_BITS = 16

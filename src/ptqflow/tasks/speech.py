@@ -15,7 +15,7 @@ from ptqflow.tasks.metrics import Metric, Score, bootstrapped, proportion, ratio
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs, wrong_outputs
 from ptqflow.utils.errors import InputError
 
-WER = Metric("wer", "Word error rate", "%", lower_is_better=True, judges=True)
+WER = Metric("wer", "Word error rate", "%", lower_is_better=True, is_main=True)
 AGREEMENT = Metric("transcript_agreement", "Transcript agreement", "%")
 VOCABULARY = "vocab.json"
 # The CTC blank and other tokens that stand for no text.

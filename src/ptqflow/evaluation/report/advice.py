@@ -10,7 +10,7 @@ from ptqflow.core.goal import FAITHFUL_DB, FLOOR_DB
 from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.report.times import ADDED, CONVERSIONS, LAYER_GROUPS, Times
 from ptqflow.evaluation.runtimes import describe_runtime, disagrees
-from ptqflow.tasks.metrics import CUSTOM, Score, judged_score
+from ptqflow.tasks.metrics import CUSTOM, Score, main_score
 from ptqflow.utils.overrides import experiment_command, override_value
 
 # A loss of up to this share of the float score is acceptable, even if it is significant.
@@ -68,7 +68,7 @@ def verdict(figures: Figures) -> Verdict:
 def _describe_accuracy(figures: Figures) -> str:
     if figures.get("non_finite"):
         return f"gives NaN or infinity on {figures['non_finite']} sample(s)"
-    score = judged_score(figures)
+    score = main_score(figures)
     if score is None or figures.get("near_chance"):
         relation = "closely follows" if _keeps_accuracy(figures) else "differs from"
         return f"{relation} the float model ({figures['sqnr_db']:.1f} dB)"
@@ -129,7 +129,7 @@ def _is_no_faster(figures: Figures) -> bool:
 
 def _keeps_accuracy(figures: Figures) -> bool:
     """Go by the task's metric if that is informative, and otherwise by the SQNR."""
-    score = judged_score(figures)
+    score = main_score(figures)
     if score is None or figures.get("non_finite") or figures.get("near_chance"):
         return bool(figures["sqnr_db"] >= FAITHFUL_DB)
     # A user's metric may be on any scale, so no share of it is known to be small.

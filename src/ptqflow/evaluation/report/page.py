@@ -108,8 +108,8 @@ def write_page(out: Path, report: Report, times: Times, figures: Figures, settin
 def write_samples(folder: Path, comparison: Comparison) -> None:
     """Write samples.json: the per-sample results for a paired test of two quantized models."""
     content: dict[str, Any] = {"hits": None}
-    if comparison.task and (score := comparison.judged):
-        if hits := comparison.task.hits(comparison.seen, comparison.samples.labels):
+    if comparison.task and (score := comparison.main_score):
+        if hits := comparison.task.hits(comparison.records, comparison.samples.labels):
             content["hits"] = "".join(str(int(hit)) for hit in hits)
         else:
             draws = [float(f"{draw:.7g}") if math.isfinite(draw) else None for draw in score.draws]

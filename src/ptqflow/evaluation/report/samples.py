@@ -33,7 +33,7 @@ class Worst(NamedTuple):
 
 def changed_samples(comparison: Comparison, facts: DataFacts) -> tuple[int, list[Changed]] | None:
     """Count the changed predictions and describe the largest changes, if the task can."""
-    task, records, samples = comparison.task, comparison.seen, comparison.samples
+    task, records, samples = comparison.task, comparison.records, comparison.samples
     names, labels = samples.names, samples.labels
     if task is None or len(records) != len(names) or task.describe(records[0], labels[0]) is None:
         return None

@@ -10,7 +10,7 @@ from ptqflow.evaluation.fidelity import LIMIT_DB, MIN_VALUES
 from ptqflow.quantizer.graphs import Graph
 from ptqflow.quantizer.refinement.sequence import unpaired_values
 from ptqflow.quantizer.selection.compare import Measurement
-from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.metrics import main_score
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import FaultyResultError
 
@@ -27,7 +27,7 @@ class Evaluator:
             # Another trial may still work. If none does, the final verification reports the cause.
             return Measurement(-LIMIT_DB, is_broken=True)
         figures, is_broken = comparison.figures, bool(comparison.non_finite)
-        sqnr_db, score = float(figures["sqnr_db"]), judged_score(figures)
+        sqnr_db, score = float(figures["sqnr_db"]), main_score(figures)
         worst = {name for name, entry in figures["outputs"].items() if entry["sqnr_db"] == sqnr_db}
         after_decisions = {value.name for value in unpaired_values(float_model.graph, plan)}
         return Measurement(

@@ -38,7 +38,7 @@ def make_goal(options: QuantizeOptions, default: Goal, evaluator: Evaluator) -> 
 def _metric_detects_damage(reference: Reference) -> bool:
     """Return False if a broken model could meet budget_drop, as when the score is near chance."""
     comparison, samples = reference.against_itself(), reference.samples
-    if comparison.judged is None or reference.task is None:
+    if comparison.main_score is None or reference.task is None:
         raise InputError(NO_LABELS)
     if is_near_chance := comparison.is_near_chance():
         log.warning(
@@ -46,7 +46,7 @@ def _metric_detects_damage(reference: Reference) -> bool:
             "budget too. Check the recipe and the class order."
         )
     count = len(samples.names)
-    counts_hits = reference.task.hits(comparison.seen, samples.labels) is not None
+    counts_hits = reference.task.hits(comparison.records, samples.labels) is not None
     resolution = f", where each is {100 / count:.1f} points" if counts_hits else ""
     log.info("Tuning on %d samples%s.", count, resolution)
     return not (is_near_chance or comparison.figures.get("has_unscored_outputs"))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ptqflow.data.files.text import read_yaml
-from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.metrics import main_score
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import write_csv
 from ptqflow.utils.overrides import experiment_command
@@ -40,7 +40,7 @@ def describe_sweep(sweep: Sweep, chosen: int | None = None) -> str:
         f"within {ranking.latency_noise:.0%}.",
         "  Each latency is the float model's, divided by the point's measured speed-up.",
     ]
-    if ranking.metric.judges and not (best.samples["hits"] or best.samples.get("draws")):
+    if ranking.metric.is_main and not (best.samples["hits"] or best.samples.get("draws")):
         lines.append(f"  {ranking.metric.title} has no interval: let the SQNR settle near ties.")
     failed = (point for point in points if point.error)
     lines += [f"Point {p.number} ({point_name(p, keys)}) failed: {p.error}" for p in failed]
@@ -71,8 +71,8 @@ def _rows(ranking: Ranking, best: Point, keys: list[str]) -> list[list[str]]:
 def write_table(sweep: Sweep, path: Path) -> None:
     points = sweep.points()
     keys, front = differences(points), Ranking(points).front()
-    judged = (score.metric.key for p in points if (score := judged_score(p.figures)))
-    wanted = dict.fromkeys([*judged, *TITLES, "host"])
+    main_keys = (score.metric.key for p in points if (score := main_score(p.figures)))
+    wanted = dict.fromkeys([*main_keys, *TITLES, "host"])
     columns = [key for key in wanted if any(key in point.figures for point in points)]
     header = ["point", *keys, *columns, "pareto", "model_sha256", "error", "promote"]
     rows: list[list[Any]] = [header]

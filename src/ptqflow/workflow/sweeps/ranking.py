@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from ptqflow.tasks.metrics import Metric, judged_score, paired_interval
+from ptqflow.tasks.metrics import Metric, main_score, paired_interval
 from ptqflow.workflow.results.machine import timed_here
 from ptqflow.workflow.sweeps.sweep import Point
 
@@ -25,7 +25,7 @@ class Ranking:
         # Only the times from this kind of machine can be compared.
         self.local = [point for point in self.points if timed_here(point.figures)]
         # Rank by the task's metric if all points share one, and otherwise by the SQNR.
-        metrics = {(score := judged_score(point.figures)) and score.metric for point in self.points}
+        metrics = {(score := main_score(point.figures)) and score.metric for point in self.points}
         self.metric = (metrics.pop() if len(metrics) == 1 else None) or SQNR
         self._float_times: dict[object, list[float]] = defaultdict(list)
         for point in self.local:

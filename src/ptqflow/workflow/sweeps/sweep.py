@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ptqflow.tasks.metrics import judged_score
+from ptqflow.tasks.metrics import main_score
 from ptqflow.utils.console import error_message
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import read_document, read_json, write_document
@@ -49,7 +49,7 @@ class Point:
     @property
     def baseline_id(self) -> tuple[str, ...]:
         """A key that is equal for points with the same float model, data and float score."""
-        score = judged_score(self.figures)
+        score = main_score(self.figures)
         return self.hashes["float_model"], self.hashes["evaluation"], str(score and score.of_float)
 
 
