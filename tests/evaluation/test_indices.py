@@ -8,8 +8,8 @@ from onnx import TensorProto
 
 import ptqflow
 from ptqflow.evaluation.fidelity import LIMIT_DB, Agreement
+from ptqflow.graph.decisions import index_outputs
 from ptqflow.graph.files import load_model
-from ptqflow.graph.indices import index_outputs
 
 ENDS = {
     "argmax": lambda net, classes, scores: classes,

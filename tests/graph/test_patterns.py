@@ -9,7 +9,7 @@ from nets import Net, sqnr
 import ptqflow
 from ptqflow.calibration import tensor_use
 from ptqflow.cli import main
-from ptqflow.graph.patterns import elementwise, find_patterns
+from ptqflow.graph.patterns import activations, find_patterns
 from ptqflow.transforms.normalize import normalize
 
 ROOT_2, ROOT_2_OVER_PI = math.sqrt(2), math.sqrt(2 / math.pi)
@@ -126,8 +126,8 @@ def test_a_gelu_matches_after_its_factor_was_folded_into_a_layer():
 
 
 def test_a_long_chain_takes_linear_work(monkeypatch):
-    calls, apply = [], elementwise._apply
-    monkeypatch.setattr(elementwise, "_apply", lambda *a: calls.append(1) or apply(*a))
+    calls, apply = [], activations._apply
+    monkeypatch.setattr(activations, "_apply", lambda *a: calls.append(1) or apply(*a))
 
     def work(length):
         net, y = Net(), "x"

@@ -15,7 +15,7 @@ from ptqflow.graph.geometry import coordinate_nodes
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.metadata import module_paths, titles
 from ptqflow.graph.subgraphs import Subgraph
-from ptqflow.transforms.names import EXPORTED_NAME, FORMER_OPERATOR
+from ptqflow.transforms.cleanup import EXPORTED_NAME, FORMER_OPERATOR
 from ptqflow.utils.errors import InputError, listing
 
 

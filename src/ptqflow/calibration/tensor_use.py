@@ -9,7 +9,7 @@ from ptqflow.calibration.result import Statistics
 from ptqflow.core.ranges.request import MATRIX_USE, PLAIN_USE, Response, Use
 from ptqflow.graph import edit, roles
 from ptqflow.graph.patterns import pattern_reading
-from ptqflow.graph.patterns.elementwise import unary_function
+from ptqflow.graph.patterns.activations import unary_function
 from ptqflow.graph.patterns.match import value_consumers
 from ptqflow.graph.uncalibrated import why_uncalibrated
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.core.options import Format
-from ptqflow.core.plan_files import MAIN_GRAPH, Arrays, read_plan, unused_graph_key, write_plan
+from ptqflow.core.plan_files import MAIN_GRAPH, Arrays, read_plan, write_plan
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.utils.files import parsing
 
@@ -131,7 +131,8 @@ class Plan:
         content, arrays = read_plan(folder)
         with parsing(folder / "plan.json"):
             passes = None if content["passes"] is None else str(content["passes"])
-            return _take_graph(MAIN_GRAPH, passes, content["graphs"], arrays)
+            graphs = content["graphs"]
+            return _read_graph(graphs.pop(MAIN_GRAPH), "", passes, graphs, arrays)
 
 
 def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], arrays: Arrays) -> str:
@@ -144,7 +145,8 @@ def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], array
         for kind, array in zip(("codes", "scale", "zero_point", "bias"), parts, strict=True):
             if array is not None:
                 arrays[f"{kind}_{prefix}{number}"] = np.asarray(array, order="C")
-    key = unused_graph_key(name, graphs)
+    # Subgraphs of different parents may have the same name.
+    key = f"{name}#{len(graphs)}" if name in graphs else name
     graphs[key] = {
         "model": plan.model,
         "target": plan.target,
@@ -170,9 +172,21 @@ def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], array
     return key
 
 
-def _take_graph(key: str, passes: str | None, graphs: dict[str, Any], arrays: Arrays) -> Plan:
-    """Undo `_add_graph`. The entry is removed, so a file with a cycle fails instead of looping."""
-    entry = graphs.pop(key)
+def _read_graph(
+    entry: dict[str, Any], prefix: str, passes: str | None, graphs: dict[str, Any], arrays: Arrays
+) -> Plan:
+    """Undo `_add_graph`. Entries leave `graphs` as they are read, so a cycle fails."""
+    prefix, subgraphs = entry.get("array_prefix", prefix), {}
+    for number, (name, child) in enumerate(entry.get("bodies", {}).items()):
+        # Formats 1 and 2 have the subgraph's entry itself in place of its key.
+        child = graphs.pop(child) if isinstance(child, str) else child
+        subgraphs[name] = _read_graph(child, f"{prefix}{number}_", passes, graphs, arrays)
+
+    layers = {}
+    for number, (name, weights) in enumerate(entry["weights"].items()):
+        qvalues, bias = arrays[f"codes_{prefix}{number}"], arrays.get(f"bias_{prefix}{number}")
+        numbers = {kind: arrays[f"{kind}_{prefix}{number}"] for kind in ("scale", "zero_point")}
+        layers[name] = LayerWeights(QuantParams.from_json(weights | numbers), qvalues, bias)
 
     def qparams_in(part: dict[str, Any]) -> dict[str, QuantParams]:
         return {tensor: QuantParams.from_json(qparams) for tensor, qparams in part.items()}
@@ -184,10 +198,7 @@ def _take_graph(key: str, passes: str | None, graphs: dict[str, Any], arrays: Ar
             for node, decision in entry["nodes"].items()
         },
         tensor_qparams=qparams_in(entry["activations"]),
-        layers={
-            name: _weights_from_json(weights, arrays, f"{entry['array_prefix']}{number}")
-            for number, (name, weights) in enumerate(entry["weights"].items())
-        },
+        layers=layers,
         format=_one_of(entry["model_format"], get_args(Format)),
         rescales=list(map(rescale_from_json, entry["rescales"])),
         unpacks_weights=bool(entry.get("unpacks_weights")),
@@ -196,10 +207,7 @@ def _take_graph(key: str, passes: str | None, graphs: dict[str, Any], arrays: Ar
         tensor_qparams16=qparams_in(entry.get("wide_activations", {})),
         ties={str(name): str(layer) for name, layer in entry.get("ties", {}).items()},
         block_kernels=bool(entry.get("block_kernels")),
-        subgraphs={
-            name: _take_graph(child_key, passes, graphs, arrays)
-            for name, child_key in entry.get("bodies", {}).items()
-        },
+        subgraphs=subgraphs,
         feeding=dict(entry.get("feeding", {})),
     )
 
@@ -211,12 +219,6 @@ def rescale_from_json(entry: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("a rescale needs positive factors")
     layers = [str(name) for name in entry["layers"]]
     return entry | {"technique": str(entry["technique"]), "layers": layers, "factors": factors}
-
-
-def _weights_from_json(entry: dict[str, Any], arrays: Arrays, suffix: str) -> LayerWeights:
-    numbers = {kind: arrays[f"{kind}_{suffix}"] for kind in ("scale", "zero_point")}
-    qparams = QuantParams.from_json(entry | numbers)
-    return LayerWeights(qparams, arrays[f"codes_{suffix}"], arrays.get(f"bias_{suffix}"))
 
 
 def _one_of(value: Any, known: Collection[str]) -> Any:

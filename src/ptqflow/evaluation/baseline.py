@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from ptqflow.core.parts import Origins
 from ptqflow.data.samples import Arrays, Batch, Samples
+from ptqflow.graph.decisions import index_outputs
 from ptqflow.graph.files import load_model
-from ptqflow.graph.indices import index_outputs
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.observe import predict
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import WEIGHTED, Layer
+from ptqflow.graph.storage import all_graphs
 
 RECURRENT = ("LSTM", "GRU", "RNN")
 # The weight matrices of those operators, by input position. Plans store these names.
@@ -80,12 +81,11 @@ def constants_of(graph: ir.Graph) -> dict[ir.Node, list[Constant]]:
 def constants_in(node: ir.Node) -> list[Constant]:
     if Layer.of(node) or node.op_type in (*roles.QUANTIZED, *roles.SHAPE_OPERATORS):
         return []
+    tensors = (value.const_value if value else None for value in node.inputs)
     constants = [
         Constant(node, index, tuple(tensor.shape.numpy()))
-        for index, value in enumerate(node.inputs)
-        if value is not None
-        and (tensor := value.const_value) is not None
-        and tensor.dtype == ir.DataType.FLOAT
+        for index, tensor in enumerate(tensors)
+        if tensor is not None and tensor.dtype == ir.DataType.FLOAT
     ]
     if edit.kind(node) in RECURRENT:
         matrices = [constant for constant in constants if constant.index in RECURRENT_MATRICES]
@@ -114,8 +114,7 @@ def _indexes_quantized_table(indices: ir.Value) -> bool:
 
 def has_float_weights(model: ir.Model) -> bool:
     """Return whether a model, normalized or not, has any weights left to quantize."""
-    in_functions = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(map(reads_float_weights, (*model.graph.all_nodes(), *in_functions)))
+    return any(reads_float_weights(node) for graph in all_graphs(model) for node in graph)
 
 
 def reads_float_weights(node: ir.Node) -> bool:

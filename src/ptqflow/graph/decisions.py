@@ -5,7 +5,7 @@ speech model's durations. Once it flips, row n of a later tensor means something
 quantized run than in the float run, so the two cannot be compared row by row.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
@@ -34,6 +34,10 @@ SIZE_INPUTS = {
     "SplitToSequence": (1,),
     "Tile": (1,),
 }
+INDEX_TYPES = frozenset({ir.DataType.INT32, ir.DataType.INT64})
+LOOKUPS = ("Gather", "GatherElements", "ArrayFeatureExtractor")
+PRESERVING_INDICES = ("Add", "Cast", "Clip", "Concat", "Identity", "Max", "Min", "Sub", "Where")
+COUNTING = ("CumSum", "ReduceSum")
 
 
 def downstream_of_decisions(
@@ -55,10 +59,8 @@ def downstream_of_decisions(
 def decided_on(graph: ir.Graph) -> list[ir.Value]:
     """Return the inputs of the first decision on each path from a layer."""
     unpaired = downstream_of_decisions(graph, lambda node: edit.kind(node) in WEIGHTED)
-    deciding = (
-        n for n in graph if not unpaired.isdisjoint(n.outputs) and not any(edit.subgraphs(n))
-    )
-    return [v for n in deciding if unpaired.isdisjoint(n.inputs) for v in edit.activations(n)]
+    first = (n for n in graph if unpaired.isdisjoint(n.inputs) and unpaired & set(n.outputs))
+    return [v for node in first if not any(edit.subgraphs(node)) for v in edit.activations(node)]
 
 
 def _decides(node: ir.Node) -> bool:
@@ -82,42 +84,59 @@ def _only_selects(flags: ir.Value) -> bool:
 
 def predicted_lengths(graph: ir.Graph) -> list[ir.Value]:
     """Return the floats that layers compute, and that set a tensor's size once they are rounded."""
-    size_values: set[ir.Value | None] = set()
-    for node in reversed(graph):
-        size_values.update(
-            edit.optional(node, index) for index in SIZE_INPUTS.get(node.op_type, ())
-        )
-        if _passes_values(node) and not size_values.isdisjoint(node.outputs):
-            size_values.update(edit.reads(node))
+    sizes = {edit.optional(node, n) for node in graph for n in SIZE_INPUTS.get(node.op_type, ())}
+    computing_sizes = _upstream(graph, sizes)
     noisy: set[ir.Value] = set()
     lengths = []
     for node in graph:
-        reads_noise = not noisy.isdisjoint(node.inputs)
+        reads_noise = edit.kind(node) not in roles.SHAPE_OPERATORS and noisy & set(node.inputs)
         if reads_noise and _rounds(node):
-            lengths += [edit.operand(node)] if node.outputs[0] in size_values else []
-        elif node.op_type in (*WEIGHTED, *RECURRENT) or (reads_noise and _passes_values(node)):
-            noisy.update(value for value in node.outputs if _may_be_float(value))
+            lengths += [edit.operand(node)] if node in computing_sizes else []
+        elif node.op_type in (*WEIGHTED, *RECURRENT) or reads_noise:
+            noisy.update(value for value in node.outputs if not _is_discrete(value))
     return list(dict.fromkeys(lengths))
 
 
 def upstream_of_lengths(graph: ir.Graph) -> set[ir.Node]:
-    needed, nodes = set(predicted_lengths(graph)), set()
+    return _upstream(graph, predicted_lengths(graph))
+
+
+def _upstream(graph: ir.Graph, values: Iterable[ir.Value | None]) -> set[ir.Node]:
+    """Return the nodes on whose results, and not only on whose shapes, these values depend."""
+    needed, nodes = set(values), set()
     for node in reversed(graph):
-        if _passes_values(node) and not needed.isdisjoint(node.outputs):
+        if edit.kind(node) not in roles.SHAPE_OPERATORS and not needed.isdisjoint(node.outputs):
             nodes.add(node)
             needed.update(edit.reads(node))
     return nodes
-
-
-def _passes_values(node: ir.Node) -> bool:
-    return edit.kind(node) not in roles.SHAPE_OPERATORS
-
-
-def _may_be_float(value: ir.Value) -> bool:
-    return value.dtype is None or value.dtype.is_floating_point()
 
 
 def _rounds(node: ir.Node) -> bool:
     if edit.kind(node) == "Cast":
         return ir.DataType(edit.attribute(node, "to")).is_integer()
     return edit.kind(node) in ("Ceil", "Floor", "Round")
+
+
+def index_outputs(graph: ir.Graph) -> set[str]:
+    """Return the outputs that hold indices, such as classes or tokens, and not quantities."""
+    return {edit.name(value) for value in graph.outputs if _holds_indices(value)}
+
+
+def _holds_indices(output: ir.Value) -> bool:
+    """Walk back from an output, through moves, casts, offsets and label lookups, to its source."""
+    values = [output]
+    for value in values:
+        node = value.producer()
+        kind = node.op_type if node is not None else None
+        is_choice = kind in ("ArgMax", "ArgMin") or (kind, value.index()) == ("TopK", 1)
+        if is_choice or value.dtype == ir.DataType.BOOL:
+            continue
+        if node is not None and kind in LOOKUPS and edit.is_constant(edit.operand(node)):
+            values.append(edit.operand(node, 1))
+        elif node is not None and (kind in PRESERVING_INDICES or roles.moves_values(node)):
+            sources = roles.data_operands(node)
+            values += [v for v in sources if not edit.is_constant(v) and v not in values]
+        # Integers from other operators, such as a Loop or a tree ensemble, are taken as indices.
+        elif kind in COUNTING or not {value.dtype, output.dtype} <= INDEX_TYPES:
+            return False
+    return True

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike
 
 from ptqflow.graph.storage import TensorStore
 
+Inputs = Sequence[ir.Value | None]
+
 
 def kind(node: ir.Node | None) -> str:
     """Return the operator type, prefixed with its domain unless that is the standard one."""
@@ -91,11 +93,14 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """Return a node's inputs, and the outer values that its subgraphs use."""
-    values = [value for value in node.inputs if value is not None]
-    for subgraph in subgraphs(node):
-        inner = (value for member in subgraph for value in reads(member))
-        values += [value for value in (*inner, *subgraph.outputs) if value.graph is not subgraph]
-    return list(dict.fromkeys(values))
+    captured = (value for subgraph in subgraphs(node) for value in outer_values(subgraph))
+    return [value for value in dict.fromkeys((*node.inputs, *captured)) if value is not None]
+
+
+def outer_values(subgraph: ir.Graph) -> list[ir.Value]:
+    """Return the values that a subgraph reads from the enclosing graphs, constants included."""
+    values = (value for node in subgraph for value in reads(node))
+    return [v for v in dict.fromkeys((*values, *subgraph.outputs)) if v.graph is not subgraph]
 
 
 def values_of(graph: ir.Graph) -> dict[str, ir.Value]:
@@ -107,7 +112,7 @@ def values_of(graph: ir.Graph) -> dict[str, ir.Value]:
 class Editor:
     """Changes a model's main graph or one subgraph, and gives all that it adds a unique name.
 
-    Stored plans refer to these names, so the way in which they are made must not change.
+    Each name is made from a `hint`. Stored plans refer to the names, so that rule must not change.
     """
 
     def __init__(self, model: ir.Model, subgraph: ir.Graph | None = None) -> None:
@@ -119,17 +124,17 @@ class Editor:
             self._taken |= dict.fromkeys([*values_of(graph), *graph.initializers], 1)
             self._taken |= dict.fromkeys(map(name, graph), 1)
 
-    def fresh(self, name_hint: str) -> str:
+    def fresh(self, hint: str) -> str:
         """Reserve and return an unused name: the hint itself, or the hint with a number."""
-        chosen = name_hint
+        chosen = hint
         while chosen in self._taken:
-            self._taken[name_hint] += 1
-            chosen = f"{name_hint}_{self._taken[name_hint]}"
+            self._taken[hint] += 1
+            chosen = f"{hint}_{self._taken[hint]}"
         self._taken[chosen] = 1
         return chosen
 
-    def constant(self, name_hint: str, array: ArrayLike) -> ir.Value:
-        label = self.fresh(name_hint)
+    def constant(self, hint: str, array: ArrayLike) -> ir.Value:
+        label = self.fresh(hint)
         tensor = self._store.tensor(np.asarray(array, order="C"), label)
         value = ir.val(label, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
@@ -139,13 +144,13 @@ class Editor:
         self,
         before: ir.Node | None,
         op_type: str,
-        inputs: Sequence[ir.Value | None],
-        name_hint: str,
+        inputs: Inputs,
+        hint: str,
         num_outputs: int = 1,
         **attributes: Any,
     ) -> ir.Node:
         """Add a node before `before`, or at the end of the graph if that is None."""
-        outputs = [ir.val(self.fresh(name_hint)) for _ in range(num_outputs)]
+        outputs = [ir.val(self.fresh(hint)) for _ in range(num_outputs)]
         label = self.fresh(f"{name(outputs[0])}/{op_type}")
         node = ir.node(op_type, inputs, attributes, outputs=outputs, name=label)
         if before is None:
@@ -155,37 +160,18 @@ class Editor:
         return node
 
     def apply(
-        self,
-        before: ir.Node | None,
-        op_type: str,
-        inputs: Sequence[ir.Value | None],
-        name_hint: str,
-        **attributes: Any,
+        self, before: ir.Node | None, op_type: str, inputs: Inputs, hint: str, **attributes: Any
     ) -> ir.Value:
         """Like `insert`, but return the new node's output."""
-        return self.insert(before, op_type, inputs, name_hint, **attributes).outputs[0]
+        return self.insert(before, op_type, inputs, hint, **attributes).outputs[0]
 
     def append_to(
-        self,
-        value: ir.Value,
-        op_type: str,
-        inputs: Sequence[ir.Value],
-        name_hint: str,
-        **attributes: Any,
+        self, value: ir.Value, op_type: str, inputs: Inputs, hint: str, **attributes: Any
     ) -> ir.Value:
         """Add a node that reads `value` and `inputs`, right after the producer of `value`."""
-        label = self.fresh(name_hint)
-        node = ir.node(
-            op_type,
-            [value, *inputs],
-            attributes,
-            outputs=[ir.val(label)],
-            name=self.fresh(f"{label}/{op_type}"),
-        )
+        node = self.insert(self.graph[0], op_type, [value, *inputs], hint, **attributes)
         if (source := value.producer()) is not None:
             self.graph.insert_after(source, node)
-        else:
-            self.graph.insert_before(self.graph[0], node)
         return node.outputs[0]
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
@@ -196,14 +182,14 @@ class Editor:
         node.replace_input_with(index, value)
         self.drop_if_unused(former)
 
-    def set_constant(self, node: ir.Node, index: int, array: ArrayLike, name_hint: str) -> None:
+    def set_constant(self, node: ir.Node, index: int, array: ArrayLike, hint: str) -> None:
         """Give a node a new constant input. Other nodes that share the old constant keep it."""
         former = optional(node, index)
         if former is not None and former.is_initializer() and only_consumer(former) is node:
             former.const_value = self._store.tensor(np.asarray(array, order="C"), former.name)
             former.shape = ir.Shape(np.shape(array))
         else:
-            self.set_input(node, index, self.constant(name_hint, array))
+            self.set_input(node, index, self.constant(hint, array))
 
     def substitute(self, old: ir.Value, new: ir.Value, except_in: Iterable[ir.Node] = ()) -> None:
         """Replace all uses of `old` by `new`. A graph output keeps its name."""

@@ -1,6 +1,6 @@
 """Copy some nodes of a model into a small model that can run alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,22 +10,17 @@ from ptqflow.graph import edit
 
 
 def extract_nodes(
-    model: ir.Model,
-    nodes: Sequence[ir.Node],
-    inputs: Sequence[ir.Value],
-    outputs: Sequence[ir.Value],
+    model: ir.Model, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
 ) -> ir.Model:
     """Return a model of these nodes. It shares their weights with the original."""
     needed = dict.fromkeys(value for node in nodes for value in edit.reads(node))
-    view = ir.GraphView(
-        inputs,
-        outputs,
-        nodes=nodes,
-        initializers=[value for value in needed if value.is_initializer()],
-        opset_imports=dict(model.opset_imports),
-        name="part",
-    )
-    return ir.Model(view.clone(), ir_version=model.ir_version)
+    weights = [value for value in needed if value.is_initializer()]
+    return copy_as_model(ir.GraphView(inputs, outputs, nodes=nodes, initializers=weights), model)
+
+
+def copy_as_model(view: ir.GraphView, source: ir.Model, name: str = "part") -> ir.Model:
+    view.name, view.opset_imports = name, dict(source.opset_imports)
+    return ir.Model(view.clone(), ir_version=source.ir_version)
 
 
 def single_node_model(model: ir.Model, node: ir.Node, feed: Mapping[str, Any]) -> ir.Model:

@@ -5,17 +5,16 @@ cache. The settings model.pin and model.states are kept in the model's metadata,
 of the model carries them.
 """
 
-import dataclasses
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.graph.optional_inputs import optional_inputs
+from ptqflow.graph import edit
 from ptqflow.graph.signature import Port, Role, inputs_of, outputs_of, port_of
 from ptqflow.utils.errors import InputError, listing
 
@@ -29,6 +28,10 @@ DECODER_INPUTS: dict[str, tuple[Role, tuple[int, ...]]] = {
     "use_cache_branch": ("branch", (0, 1)),
 }
 CACHE = re.compile(r"past(_key_values)?(?=$|[._\d])")
+# Before this version, every initializer had to be listed as an input, and none could be overridden.
+MIN_IR_VERSION = 4
+# A matrix that only these operators read is a mask or an offset, not a layer's weights.
+ELEMENTWISE = frozenset({"Add", "Concat", "Div", "Mul", "Sub", "Where"})
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def with_feeding(original: ir.Model, options: FeedingOptions) -> ir.Model:
     ports = {port.name: port for port in (*inputs_of(original), *optional_ports(original))}
     pinned = {}
     for name, setting in (options.pin or {}).items():
-        array = _pinned_value(_named_input(ports, name, "model.pin"), setting)
+        array = _pinned_value(_named_port(ports, name, "model.pin", "input"), setting)
         value = next(value for value in model.graph.inputs if value.name == name)
         model.graph.inputs.remove(value)
         value.const_value, value.shape = ir.tensor(array, name=name), ir.Shape(array.shape)
@@ -57,8 +60,7 @@ def with_feeding(original: ir.Model, options: FeedingOptions) -> ir.Model:
     _check_states(options.states or {}, free, outputs_of(model))
     if not free.keys() - (options.states or {}).values():
         raise InputError("model.pin and model.states leave no input for data.\nName fewer inputs.")
-    # Before IR version 4, each initializer had to be listed as an input.
-    model.ir_version = max(model.ir_version, 4)
+    model.ir_version = max(model.ir_version, MIN_IR_VERSION)
     model.metadata_props[FEEDING_KEY] = json.dumps({"pin": pinned, "states": options.states or {}})
     return model
 
@@ -76,9 +78,7 @@ def fed_ports(model: ir.Model) -> list[Port]:
     settings = json.loads(model.metadata_props.get(FEEDING_KEY, '{"pin": {}, "states": {}}'))
     sources = {name: output for output, name in settings["states"].items()}
     ports = [
-        dataclasses.replace(port, role="state", source=sources[port.name])
-        if port.name in sources
-        else port
+        replace(port, role="state", source=sources[port.name]) if port.name in sources else port
         for port in _with_decoder_roles(inputs_of(model), outputs_of(model))
     ]
     for name, entry in sorted(settings["pin"].items(), key=lambda item: item[1]["place"]):
@@ -89,7 +89,33 @@ def fed_ports(model: ir.Model) -> list[Port]:
 
 
 def optional_ports(model: ir.Model) -> list[Port]:
-    return [dataclasses.replace(port_of(v), role="optional") for v in optional_inputs(model)]
+    return [replace(port_of(v), role="optional") for v in optional_inputs(model)]
+
+
+def optional_inputs(model: ir.Model) -> list[ir.Value]:
+    """Return the inputs that have an initializer as their default, and may be overridden.
+
+    Some exporters list all weights as inputs. So if more than half of the weight bytes are listed,
+    only an input with a free size counts as optional.
+    """
+    listed = [value for value in model.graph.inputs if value.is_initializer()]
+    if not listed or model.ir_version < MIN_IR_VERSION:
+        return []
+    fixed = {v for v in listed if all(isinstance(n, int) and n >= 0 for n in v.shape or ())}
+    weights = _weight_bytes(model.graph)
+    if 2 * sum(weights.get(value, 0) for value in fixed) > sum(weights.values()):
+        return [value for value in listed if value not in fixed]
+    return listed
+
+
+def _weight_bytes(graph: ir.Graph) -> dict[ir.Value, int]:
+    nodes = (node for node in graph.all_nodes() if edit.kind(node) not in ELEMENTWISE)
+    tensors = {v: ir.convenience.get_const_tensor(v) for node in nodes for v in node.inputs if v}
+    return {
+        value: tensor.nbytes
+        for value, tensor in tensors.items()
+        if tensor is not None and len(tensor.shape) > 1 and tensor.dtype != ir.DataType.STRING
+    }
 
 
 def is_encoder_cache(name: str) -> bool:
@@ -98,43 +124,38 @@ def is_encoder_cache(name: str) -> bool:
 
 
 def _with_decoder_roles(ports: list[Port], outputs: list[Port]) -> list[Port]:
-    """If the model is a language decoder, mark its cache, mask and position inputs."""
     if not any(port.name == TOKENS and len(port.shape or ()) == 2 for port in ports):
         return ports
     pasts = [port for port in ports if CACHE.match(port.name) and len(port.shape or ()) > 2]
     names = [port.name for port in outputs]
-    presents = [
-        next((name for name in _present_names(port.name) if name in names), "") for port in pasts
-    ]
+    presents = [_present_name(port.name, names) for port in pasts]
     # If the names do not pair up, assume the usual order: the logits, then one output per cache.
     if not all(presents) and len(outputs) == 1 + len(pasts):
         presents = names[1:]
     caches = dict(zip((port.name for port in pasts), presents, strict=True))
-    gives_logits = "logits" in outputs[0].name and (
-        not outputs[0].shape or len(outputs[0].shape) == 3
-    )
-    if not (pasts or gives_logits) or any(
-        p.is_fixed and not is_encoder_cache(p.name) for p in pasts
-    ):
+    gives_logits = "logits" in names[0] and len(outputs[0].shape or ()) in (0, 3)
+    has_fixed_cache = any(port.is_fixed and not is_encoder_cache(port.name) for port in pasts)
+    if not (pasts or gives_logits) or has_fixed_cache:
         return ports
 
     def with_role(port: Port) -> Port:
         if port.name in caches:
-            return dataclasses.replace(port, role="cache", source=caches[port.name])
+            return replace(port, role="cache", source=caches[port.name])
         role, ranks = DECODER_INPUTS.get(port.name, ("", ()))
-        return dataclasses.replace(port, role=role) if len(port.shape or ()) in ranks else port
+        return replace(port, role=role) if len(port.shape or ()) in ranks else port
 
     return list(map(with_role, ports))
 
 
-def _present_names(past: str) -> tuple[str, ...]:
-    return CACHE.sub("present", past), past.replace("past", "present")
+def _present_name(past: str, outputs: list[str]) -> str:
+    candidates = CACHE.sub("present", past), past.replace("past", "present")
+    return next((name for name in candidates if name in outputs), "")
 
 
-def _named_input(ports: Mapping[str, Port], name: str, key: str) -> Port:
+def _named_port(ports: Mapping[str, Port], name: str, key: str, kind: str, hint: str = "") -> Port:
     if name not in ports:
         raise InputError(
-            f"{key} has {name!r}, which is no input of the model.\n"
+            f"{key} has {name!r}, which is no {kind} of the model.{hint}\n"
             f"Valid values: {listing(ports, 20)}."
         )
     return ports[name]
@@ -162,13 +183,9 @@ def _pinned_value(port: Port, setting: Any) -> np.ndarray:
 def _check_states(states: Mapping[str, str], inputs: dict[str, Port], outputs: list[Port]) -> None:
     results = {port.name: port for port in outputs}
     for output, name in states.items():
-        if output not in results:
-            hint = " It maps outputs to inputs, not the other way." * (output in inputs)
-            raise InputError(
-                f"model.states has {output!r}, which is no output of the model.{hint}\n"
-                f"Valid values: {listing(results, 20)}."
-            )
-        port, result = _named_input(inputs, name, "model.states"), results[output]
+        hint = " It maps outputs to inputs, not the other way." if output in inputs else ""
+        result = _named_port(results, output, "model.states", "output", hint)
+        port = _named_port(inputs, name, "model.states", "input")
         sizes = zip(port.shape or (), result.shape or (), strict=False)
         sizes_differ = any(a != b and isinstance(a, int) and isinstance(b, int) for a, b in sizes)
         if sizes_differ or port.dtype != result.dtype or list(states.values()).count(name) > 1:

@@ -1,5 +1,7 @@
 """Load and save model files."""
 
+import copy
+import math
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,19 +10,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ptqflow.graph.external_data import attach_external_data
 from ptqflow.graph.hub import download_model
 from ptqflow.graph.metadata import strip_stack_traces
 from ptqflow.graph.shapes import forget_inner_types
-from ptqflow.graph.sparse import densify
-from ptqflow.graph.storage import external_files, stored_tensors
+from ptqflow.graph.storage import attach_external_data, external_files, stored_tensors
 from ptqflow.graph.zipmap import unzip_maps, zip_maps
 from ptqflow.utils.errors import ExistsError, InputError, brief
 from ptqflow.utils.files import PathLike, hash_file, hash_json, scratch_beside, write_bytes
 
 ModelSource = PathLike | onnx.ModelProto
 
-# Protobuf's limit is 2 GiB. The difference leaves room for the graph.
+MAX_PROTOBUF_BYTES = 2**31
+# The most weights that one file takes. The rest of protobuf's limit is left for the graph.
 MAX_EMBEDDED_BYTES = 1_900_000_000
 HUB_PREFIX = "hf://"
 ENCRYPTED_START = b"ptqflow-encrypted"
@@ -40,10 +41,8 @@ def load_model(source: ModelSource) -> ir.Model:
     Stack traces are dropped here, so that nothing made from the model can carry them.
     """
     if isinstance(source, onnx.ModelProto):
-        proto = onnx.ModelProto()
-        proto.CopyFrom(source)
         label = "The ModelProto"
-        model = _to_ir(proto, label)
+        model = _to_ir(copy.deepcopy(source), label)
         if external_files(model):
             raise InputError(f"{label} lacks its external data.\nPass the model's path instead.")
     else:
@@ -134,7 +133,6 @@ def graph_bytes(model: ir.Model) -> int:
 
 
 def model_files(path: Path) -> list[Path]:
-    """Return the model file and the data files that it needs."""
     return [path, *external_files(load_model(path))]
 
 
@@ -184,7 +182,7 @@ def _parse(path: Path) -> ir.Model:
 def _to_ir(proto: onnx.ModelProto, label: str) -> ir.Model:
     unzip_maps(proto, label)
     try:
-        densify(proto)
+        _densify(proto)
         model = ir.from_proto(proto)
     except (ir.serde.SerdeError, TypeError, ValueError) as error:
         raise InputError(
@@ -196,3 +194,37 @@ def _to_ir(proto: onnx.ModelProto, label: str) -> ir.Model:
         if "ai.onnx" in opsets:
             opsets.setdefault("", opsets.pop("ai.onnx"))
     return model
+
+
+def _densify(model: onnx.ModelProto) -> None:
+    """Make sparse constants dense, as ONNX Runtime does on loading. onnx-ir cannot hold them."""
+    graphs: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for graph in graphs:
+        if isinstance(graph, onnx.GraphProto):
+            dense = {sparse.values.name: _dense(sparse) for sparse in graph.sparse_initializer}
+            graph.initializer.extend(dense.values())
+            graph.ClearField("sparse_initializer")
+            for value in (*graph.input, *graph.value_info):
+                if (t := dense.get(value.name)) is not None:
+                    value.type.CopyFrom(onnx.helper.make_tensor_type_proto(t.data_type, t.dims))
+        for node in graph.node:
+            for entry in node.attribute:
+                graphs += [entry.g] if entry.HasField("g") else entry.graphs
+                if node.op_type == "Constant" and entry.name == "sparse_value":
+                    entry.CopyFrom(onnx.helper.make_attribute("value", _dense(entry.sparse_tensor)))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    name, shape = sparse.values.name, tuple(sparse.dims)
+    if sparse.values.external_data or sparse.indices.external_data:
+        raise ValueError(f"the sparse tensor {name} keeps its data in another file")
+    values = onnx.numpy_helper.to_array(sparse.values)
+    if math.prod(shape) * values.itemsize >= MAX_PROTOBUF_BYTES:
+        raise ValueError(f"the sparse tensor {name} would take over 2 GiB")
+    array = np.zeros(shape, values.dtype)
+    if values.size:
+        # ONNX allows either a flat index or a row of coordinates for each value.
+        indices = onnx.numpy_helper.to_array(sparse.indices)
+        layout = (array.size,) if indices.ndim == 1 else shape
+        array.put(np.ravel_multi_index(tuple(np.atleast_2d(indices.T)), layout), values)
+    return onnx.numpy_helper.from_array(array, name)

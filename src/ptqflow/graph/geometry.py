@@ -85,16 +85,12 @@ def _holds_positions(value: ir.Value, consumer: ir.Node) -> bool:
         return array.ndim > 1 and min(array.shape) <= MAX_COORDINATES
     if array.ndim > 1:
         # A learned table varies along every axis. A grid is short or repeats along some axis.
-        return any(len(np.unique(line)) < MIN_ROW_LENGTH for line in _middle_lines(array))
+        centre = [length // 2 for length in array.shape]
+        lines = (array[*centre[:axis], :, *centre[axis + 1 :]] for axis in range(array.ndim))
+        return any(len(np.unique(line)) < MIN_ROW_LENGTH for line in lines)
     layer = Layer.of(next(iter(consumer.predecessors()), None))
     is_bias = layer is not None and layer.bias_add is consumer
     return not is_bias and (array.size >= MIN_ELEMENTS or _is_evenly_spaced(array))
-
-
-def _middle_lines(array: np.ndarray) -> list[np.ndarray]:
-    """Return, for each axis, the values along that axis through the array's centre."""
-    centre = [length // 2 for length in array.shape]
-    return [array[*centre[:axis], :, *centre[axis + 1 :]] for axis in range(array.ndim)]
 
 
 def _is_evenly_spaced(vector: np.ndarray) -> bool:

@@ -26,18 +26,23 @@ def download_model(address: str) -> Path:
     member = PurePosixPath(_parse(address)[0].path_in_repo)
     path = _fetch(address, member)
     assert path is not None
-    for location in _data_locations(path):
-        _fetch(address, member.parent / location)
+    try:
+        files = external_files(ir.from_proto(onnx.load(path, "protobuf", load_external_data=False)))
+    except Exception:
+        return path  # load_model will report what is wrong with the file.
+    for file in files:
+        if not file.anchor and ".." not in file.parts:
+            _fetch(address, member.parent / file.as_posix())
     return path
 
 
 def download_beside(address: str, name: str) -> Path | None:
     """Download a file from the model's folder, or else from the top of its repository."""
     folder = PurePosixPath(_parse(address)[0].path_in_repo).parent
-    members = dict.fromkeys([folder / name, PurePosixPath(name)])
-    return next(
-        filter(None, (_fetch(address, member, is_required=False) for member in members)), None
-    )
+    for member in dict.fromkeys([folder / name, PurePosixPath(name)]):
+        if path := _fetch(address, member, is_required=False):
+            return path
+    return None
 
 
 def _fetch(address: str, member: PurePosixPath, is_required: bool = True) -> Path | None:
@@ -81,10 +86,7 @@ def _parse(address: str) -> tuple["HfUri", str]:
     if not uri.path_in_repo or ".." in uri.path_in_repo.split("/"):
         raise InputError(f"{shown} names no file.\n{objection}{ADDRESS_HELP}")
     if uri.type == "bucket":
-        raise InputError(
-            f"{shown} is in a bucket, and only repositories are read.\n"
-            "Copy it with `hf buckets cp`, and give its path."
-        )
+        raise InputError(f"{shown} is a bucket, not a repository.\nFetch it with `hf buckets cp`.")
     return uri, objection
 
 
@@ -93,12 +95,3 @@ def _cache_folder(uri: "HfUri") -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ptqflow" / "hub"
     revision = f"@{uri.revision.replace('/', '%2F')}" if uri.revision else ""
     return cache / ("" if uri.type == "model" else f"{uri.type}s") / f"{uri.id}{revision}"
-
-
-def _data_locations(path: Path) -> list[str]:
-    try:
-        model = ir.from_proto(onnx.load(path, format="protobuf", load_external_data=False))
-        files = external_files(model)
-    except Exception:
-        return []  # load_model will report what is wrong with the file.
-    return [file.as_posix() for file in files if not file.anchor and ".." not in file.parts]

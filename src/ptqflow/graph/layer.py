@@ -17,8 +17,7 @@ class Layer:
     """A node with constant float32 weights, seen as a (groups, outputs, inputs) matrix.
 
     Along a Conv's input axis, the kernel position varies slowest and the channel fastest. Plans
-    store quantized weights in this layout. A MatMul's bias is the constant of the Add that follows
-    it.
+    store quantized weights in this layout. A MatMul's bias is the constant of the Add after it.
     """
 
     node: ir.Node
@@ -30,11 +29,7 @@ class Layer:
 
     @classmethod
     def of(cls, node: ir.Node | None) -> "Layer | None":
-        """Return the node as a layer, or None if it is not one.
-
-        The normalizer uses this too, so accepting more nodes can break stored plans: see
-        `transforms/released.py`.
-        """
+        # Accepting more nodes here can break stored plans: see `transforms/released.py`.
         if node is None or edit.kind(node) not in WEIGHTED:
             return None
         on_left = node.op_type == "MatMul" and edit.operand(node, 1).const_value is None
@@ -128,8 +123,7 @@ class Layer:
         return edit.constant(edit.optional(*self.bias_port)) if self.bias_port else None
 
     def matrix(self) -> np.ndarray:
-        weight = edit.constant(self.weight)
-        assert weight is not None
+        weight = np.asarray(edit.constant(self.weight))
         weight = np.moveaxis(weight, 1, -1) if self.is_conv else np.moveaxis(weight, self.axis, 0)
         return weight.reshape(self.groups, -1, self.fan_in)
 
@@ -141,14 +135,12 @@ class Layer:
 
     def by_input_channel(self, matrix: np.ndarray) -> np.ndarray:
         """Reshape a plain layer's matrix to (groups, outputs, kernel positions, input channels)."""
-        channels = self.shape[1] if self.is_conv else self.fan_in
-        return matrix.reshape(*matrix.shape[:2], -1, channels)
+        return matrix.reshape(*matrix.shape[:2], -1, self.fan_in // self.taps)
 
     def blocks(self, size: int | None) -> tuple[int, ...] | None:
         """Return the block lengths along the input axis, or None if there is no full block."""
-        channels = self.shape[1] if self.is_conv else self.fan_in
-        at_one_position = block_lengths(channels, size) if size and self.is_plain else None
-        return at_one_position and at_one_position * (self.fan_in // channels)
+        lengths = block_lengths(self.fan_in // self.taps, size) if size and self.is_plain else None
+        return lengths and lengths * self.taps
 
     def store(
         self, editor: edit.Editor, matrix: np.ndarray | None = None, bias: np.ndarray | None = None

@@ -24,12 +24,9 @@ def strip_stack_traces(model: ir.Model) -> ir.Model:
     """
     for graph in all_graphs(model):
         graph.name = graph.name and without_paths(graph.name)
-        _strip(graph)
-        for node in graph:
-            _strip(node)
         results = (value for node in graph for value in node.outputs)
-        for value in (*graph.inputs, *graph.initializers.values(), *results):
-            _strip(value)
+        for item in (graph, *graph, *graph.inputs, *graph.initializers.values(), *results):
+            _strip(item)
     model.doc_string = model.doc_string and without_paths(model.doc_string)
     for metadata in (model.metadata_props, model.graph.metadata_props):
         for key, text in list(metadata.items()):

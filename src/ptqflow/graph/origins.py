@@ -4,7 +4,7 @@ The nodes that join and move the values are copied, and the copies run on origin
 the values. So any reshaping, and any length that depends on the data, is followed exactly.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -38,62 +38,52 @@ def with_origins(original: ir.Model) -> tuple[ir.Model, dict[str, list[str]]]:
     common.InlinePass()(model)
     if model.opset_imports.get("", 0) < EXPAND_OPSET:
         return model, {}
-    tracer, names = _Tracer(model), {}
-    for node in _output_tails(model.graph):
-        tracer.follow(node)
+    editor, traces, names = edit.Editor(model), dict[ir.Value, _Trace](), {}
+    reaching, tail = set(model.graph.outputs), []
+    for node in reversed(model.graph):
+        if not reaching.isdisjoint(node.outputs):
+            tail.append(node)
+            reaching.update(edit.operand(node, index) for index in _carried_inputs(node))
+    for node in reversed(tail):
+        _follow(editor, node, traces)
     for output in dict.fromkeys(model.graph.outputs):
-        trace = tracer.traces.get(output)
+        trace = traces.get(output)
         if trace and (output.dtype is None or output.dtype.is_floating_point()):
             name = edit.name(output)
-            port = tracer.editor.apply(
-                None, "Cast", [trace.tensor], name + SUFFIX, to=ir.DataType.UINT16
-            )
+            port = editor.apply(None, "Cast", [trace.tensor], name + SUFFIX, to=ir.DataType.UINT16)
             port.type = ir.TensorType(ir.DataType.UINT16)
             model.graph.outputs.append(port)
             names[name] = trace.names
     return model, names
 
 
-class _Tracer:
-    def __init__(self, model: ir.Model) -> None:
-        self.editor = edit.Editor(model)
-        # Only the values that have several origins get a trace.
-        self.traces: dict[ir.Value, _Trace] = {}
+def _follow(editor: edit.Editor, node: ir.Node, traces: dict[ir.Value, _Trace]) -> None:
+    """Add a trace for each of the node's outputs, if their elements have several origins."""
 
-    def follow(self, node: ir.Node) -> None:
-        carried = _carried_inputs(node)
-        if len(carried) > 1 or any(node.inputs[index] in self.traces for index in carried):
-            self._carry(node, carried)
+    def op(kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return editor.apply(None, kind, inputs, "origins", **attributes)
 
-    def _carry(self, node: ir.Node, carried: list[int]) -> None:
-        inputs, names = list(node.inputs), list[str]()
-        for index in carried:
-            source, first = edit.operand(node, index), self._number(len(names))
-            if trace := self.traces.get(source):
-                inputs[index] = self._op("Add", trace.tensor, first)
-            else:
-                inputs[index] = self._expand_like(first, source)
-            names += trace.names if trace else [edit.name(source)]
-        if len(names) > MAX_ORIGINS:
-            return
-        if edit.kind(node) in ELEMENTWISE:
-            results = [self._expand_like(inputs[carried[0]], node.outputs[0])]
+    carried, inputs, names = _carried_inputs(node), list(node.inputs), list[str]()
+    if len(carried) < 2 and not any(inputs[index] in traces for index in carried):
+        return
+    for index in carried:
+        source = edit.operand(node, index)
+        first = op("Constant", value=ir.tensor(np.asarray(len(names), np.float32)))
+        if trace := traces.get(source):
+            inputs[index] = op("Add", trace.tensor, first)
         else:
-            copy = self.editor.insert(None, node.op_type, inputs, "origins", len(node.outputs))
-            copy.attributes.update(node.attributes)
-            results = list(copy.outputs)
-        for value, tensor in zip(node.outputs, results, strict=True):
-            self.traces[value] = _Trace(names, tensor)
-
-    def _expand_like(self, numbers: ir.Value | None, like: ir.Value) -> ir.Value:
-        return self._op("Expand", numbers, self._op("Shape", like))
-
-    def _number(self, number: int) -> ir.Value:
-        tensor = ir.tensor(np.asarray(number, np.float32))
-        return self.editor.apply(None, "Constant", [], "origins", value=tensor)
-
-    def _op(self, kind: str, *inputs: ir.Value | None) -> ir.Value:
-        return self.editor.apply(None, kind, inputs, "origins")
+            inputs[index] = op("Expand", first, op("Shape", source))
+        names += trace.names if trace else [edit.name(source)]
+    if len(names) > MAX_ORIGINS:
+        return
+    if edit.kind(node) in ELEMENTWISE:
+        results = [op("Expand", inputs[carried[0]], op("Shape", node.outputs[0]))]
+    else:
+        copy = editor.insert(None, node.op_type, inputs, "origins", len(node.outputs))
+        copy.attributes.update(node.attributes)
+        results = list(copy.outputs)
+    for value, tensor in zip(node.outputs, results, strict=True):
+        traces[value] = _Trace(names, tensor)
 
 
 def _carried_inputs(node: ir.Node) -> list[int]:
@@ -108,13 +98,3 @@ def _carried_inputs(node: ir.Node) -> list[int]:
         return varying if len(varying) == 1 else []
     moves = roles.moves_values(node) and kind != "MaxPool"
     return [0] if moves or kind in PICKING or kind in ELEMENTWISE else []
-
-
-def _output_tails(graph: ir.Graph) -> list[ir.Node]:
-    """Return, in execution order, the nodes whose results are carried to an output."""
-    reaching, nodes = set(graph.outputs), []
-    for node in reversed(graph):
-        if not reaching.isdisjoint(node.outputs):
-            nodes.append(node)
-            reaching.update(edit.operand(node, index) for index in _carried_inputs(node))
-    return nodes[::-1]

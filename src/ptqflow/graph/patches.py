@@ -19,7 +19,6 @@ def count_positions(layer: Layer, output: np.ndarray) -> int:
 
 
 def count_input_positions(layer: Layer, shape: tuple[int, ...]) -> int:
-    """Like `count_positions`, but from the shape of the layer's input."""
     if not layer.is_conv:
         return math.prod(shape) // layer.fan_in
     return shape[0] * int(_windows(layer, shape).counts.clip(0).prod())
@@ -82,17 +81,11 @@ def _windows(layer: Layer, shape: tuple[int, ...]) -> _Windows:
     strides = np.array(edit.attribute(layer.node, "strides", [1] * len(kernel)))
     dilations = np.array(edit.attribute(layer.node, "dilations", [1] * len(kernel)))
     extent = (kernel - 1) * dilations + 1
-    before, after = _pads(layer, sizes, extent, strides)
-    return _Windows(strides, dilations, before, (sizes + before + after - extent) // strides + 1)
-
-
-def _pads(
-    layer: Layer, sizes: np.ndarray, extent: np.ndarray, strides: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
     mode = edit.attribute(layer.node, "auto_pad", "NOTSET")
     if mode.startswith("SAME"):
         total = np.maximum((-(-sizes // strides) - 1) * strides + extent - sizes, 0)
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-        return before, total - before
-    pads = np.array(edit.attribute(layer.node, "pads", [0] * 2 * len(sizes)))
-    return pads[: len(sizes)], pads[len(sizes) :]
+    else:
+        pads = np.reshape(edit.attribute(layer.node, "pads", [0] * 2 * len(sizes)), (2, -1))
+        before, total = pads[0], pads.sum(0)
+    return _Windows(strides, dilations, before, (sizes + total - extent) // strides + 1)

@@ -1,6 +1,6 @@
 """Build and read QuantizeLinear and DequantizeLinear (Q/DQ) nodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
@@ -13,21 +13,14 @@ from ptqflow.graph import edit, roles
 
 
 def qparams_constants(editor: edit.Editor, name: str, qparams: QuantParams) -> list[ir.Value]:
-    """Add the scale and the zero point as constants, and return the two."""
-    scale, zero_point = (
-        a.reshape(-1) if a.size > 1 else a.reshape(()) for a in (qparams.scale, qparams.zero_point)
-    )
-    dtype = DTYPES[qparams.scheme.dtype].onnx.numpy()
-    return [
-        editor.constant(f"{name}_scale", scale),
-        editor.constant(f"{name}_zero_point", zero_point.astype(dtype)),
-    ]
+    zero_point = qparams.zero_point.astype(DTYPES[qparams.scheme.dtype].onnx.numpy())
+    arrays = {f"{name}_scale": qparams.scale, f"{name}_zero_point": zero_point}
+    return [editor.constant(key, a.reshape(-1 if a.size > 1 else ())) for key, a in arrays.items()]
 
 
 def quantize_constants(
     editor: edit.Editor, node: ir.Node, tensor_qparams: Mapping[str, QuantParams]
 ) -> None:
-    """Quantize each constant operand of the node that has an entry in `tensor_qparams`."""
     constants = [value for value in roles.data_constants(node) if value.name in tensor_qparams]
     for index, value in enumerate(node.inputs):
         if value in constants and (array := edit.constant(value)) is not None:
@@ -44,17 +37,15 @@ def dequantized_constant(
 
 
 def round_trip(
-    editor: edit.Editor, consumer: ir.Node, value: ir.Value, qparams: Sequence[ir.Value | None]
+    editor: edit.Editor, consumer: ir.Node, value: ir.Value, qparams: edit.Inputs
 ) -> ir.Value:
     """Add a Q/DQ pair before `consumer`. `qparams` holds the scale and the zero point."""
-    qvalues = editor.apply(consumer, "QuantizeLinear", [value, *qparams], f"{value.name}_quantized")
-    return editor.apply(
-        consumer, "DequantizeLinear", [qvalues, *qparams], f"{value.name}_dequantized"
-    )
+    name = value.name
+    qvalues = editor.apply(consumer, "QuantizeLinear", [value, *qparams], f"{name}_quantized")
+    return editor.apply(consumer, "DequantizeLinear", [qvalues, *qparams], f"{name}_dequantized")
 
 
 def qparams_of(node: ir.Node) -> QuantParams:
-    """Read the scale and zero point of an integer QuantizeLinear or DequantizeLinear."""
     scale, zero_point = (np.asarray(edit.constant(value)) for value in node.inputs[1:])
     return QuantParams(Scheme(cast(IntegerType, zero_point.dtype.name), False), scale, zero_point)
 
@@ -66,6 +57,5 @@ def is_dequantized(value: ir.Value) -> bool:
 
 
 def quantized_type(node: ir.Node) -> ir.DataType | None:
-    """Return a Q or DQ node's quantized type, or None if it has no zero point."""
     zero_point = edit.optional(node, 2)
     return None if zero_point is None else zero_point.dtype

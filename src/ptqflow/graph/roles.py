@@ -1,10 +1,13 @@
 """Classify operators and their inputs by what they mean to a quantizer."""
 
 import math
+from collections.abc import Sequence
 
+import onnx
 import onnx_ir as ir
 
 from ptqflow.graph import edit
+from ptqflow.graph.storage import all_graphs
 
 # These operators only move or select values of their first input, so their output can share its
 # scale and zero point.
@@ -24,6 +27,13 @@ QUANTIZED = INTEGER_KERNELS | frozenset(
     "QuantizeLinear DequantizeLinear DynamicQuantizeLinear GatherBlockQuantized".split()
 )
 INT8_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
+# These operators stay float32: an attribute sets their output's type, or they count further than
+# 16-bit floats can, or their definition holds a float32 constant.
+KEEP_TYPE = frozenset(
+    "Cast CastLike ConstantOfShape CumSum EyeLike MeanVarianceNormalization Range".split()
+)
+# Type parameters that the schema leaves free, but that ONNX Runtime ties to the output's type.
+TIED_TYPES = {"Attention": ("T2", "U"), "RMSNormalization": ("T",)}
 
 
 def moves_values(node: ir.Node | None) -> bool:
@@ -47,13 +57,11 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
 
 
 def hard_sigmoid_terms(node: ir.Node) -> tuple[float, float]:
-    """Return alpha and beta, with ONNX's defaults."""
     return edit.attribute(node, "alpha", 0.2), edit.attribute(node, "beta", 0.5)
 
 
 def is_quantized(model: ir.Model) -> bool:
-    in_functions = (node for function in model.functions.values() for node in function.all_nodes())
-    return any(map(_reads_quantized_values, (*model.graph.all_nodes(), *in_functions)))
+    return any(_reads_quantized_values(node) for graph in all_graphs(model) for node in graph)
 
 
 def _reads_quantized_values(node: ir.Node) -> bool:
@@ -89,3 +97,30 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
 def data_constants(node: ir.Node) -> list[ir.Value]:
     """Return the constants that an operator such as Add or Concat combines with activations."""
     return [value for value in data_operands(node) if value not in data_inputs(node)]
+
+
+def is_square(node: ir.Node | None) -> bool:
+    if node is not None and edit.kind(node) == "Pow":
+        return edit.scalar(node.inputs[1]) == 2
+    return node is not None and edit.kind(node) == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def retypable(node: ir.Node, opset: int, dtype: str) -> tuple[list[int], list[ir.Value]] | None:
+    """Return the input positions and outputs that would take `dtype`, or None if none can."""
+    kind = edit.kind(node)
+    if kind in KEEP_TYPE or any(edit.subgraphs(node)) or not onnx.defs.has(kind, opset):
+        return None
+    schema = onnx.defs.get_schema(kind, opset)
+    shared = schema.outputs[0].type_str
+    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+    if f"tensor({dtype})" not in allowed.get(shared, ()):
+        return None
+
+    def shares(formals: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> bool:
+        return formals[min(index, len(formals) - 1)].type_str in (shared, *TIED_TYPES.get(kind, ()))
+
+    # Attention's mask may be boolean.
+    numeric = [n for n, v in enumerate(node.inputs) if v and v.dtype != ir.DataType.BOOL]
+    inputs = [n for n in numeric if shares(schema.inputs, n)]
+    outputs = [v for n, v in enumerate(node.outputs) if v.name and shares(schema.outputs, n)]
+    return (inputs, outputs) if inputs and outputs else None

@@ -38,14 +38,12 @@ def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
         for name, length in zip(port.shape or (), shape, strict=False):
             lengths[name].add(length)
         value.shape = ir.Shape(list(shape))
-    named = {
-        name: sizes.pop() for name, sizes in lengths.items() if name != "?" and len(sizes) == 1
-    }
+    lengths.pop("?", None)
+    named = {name: sizes.pop() for name, sizes in lengths.items() if len(sizes) == 1}
     for value in model.graph.outputs:
         if value.shape is not None:
-            value.shape = ir.Shape(
-                [n if isinstance(n, int) else named.get(n.value or "?", n) for n in value.shape]
-            )
+            dims = [n if isinstance(n, int) else named.get(n.value or "?", n) for n in value.shape]
+            value.shape = ir.Shape(dims)
     return model
 
 

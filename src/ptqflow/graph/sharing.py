@@ -47,10 +47,8 @@ def _merge(editor: edit.Editor, graph: ir.Graph, value: ir.Value, kept: ir.Value
     if is_transposed:
         label = editor.fresh(f"{value.name}/Transpose")
         order = {"perm": [*range(array.ndim - 2), array.ndim - 1, array.ndim - 2]}
-        transpose = ir.node(
-            "Transpose", [kept], order, outputs=[ir.val(edit.name(value))], name=label
-        )
+        source, kept = kept, ir.val(edit.name(value))
+        transpose = ir.node("Transpose", [source], order, outputs=[kept], name=label)
         graph.insert_before(graph[0], transpose)
-        kept = transpose.outputs[0]
     value.replace_all_uses_with(kept)
     return True

@@ -1,4 +1,4 @@
-"""Where a model's tensors are stored: in memory, or on disk for a large model."""
+"""Where a model's tensors are stored: in memory, in its data files, or on disk if it is large."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 
+from ptqflow.utils.errors import InputError
 from ptqflow.utils.spool import Spool
 
 # Both limits trade memory for time: a tensor on disk is mapped again each time that it is read.
@@ -32,16 +34,6 @@ class MappedTensor(ir.ExternalTensor):
         return self.numpy().tobytes()
 
 
-def external_tensor(tensor: ir.ExternalTensor, file: Path) -> ir.ExternalTensor:
-    """Return the same tensor, read from a file that the caller has checked.
-
-    It gets no base folder, because onnx-ir would refuse a link that leads out of that folder.
-    """
-    tensor_class = MappedTensor if _is_mappable(tensor) else ir.ExternalTensor
-    location = os.fspath(file), tensor.offset, tensor.length, tensor.dtype
-    return tensor_class(*location, shape=tensor.shape, name=tensor.name)
-
-
 class TensorStore:
     """Makes the tensors of a model's new constants, and keeps them on disk if it is large."""
 
@@ -62,11 +54,7 @@ class TensorStore:
             self._spool = Spool()
         spool, slot = self._spool, self._spool.append(array)
         return ir.LazyTensor(
-            lambda: ir.tensor(spool.map(slot)),
-            tensor.dtype,
-            ir.Shape(array.shape),
-            cache=False,
-            name=name,
+            lambda: ir.tensor(spool.map(slot)), tensor.dtype, tensor.shape, cache=False, name=name
         )
 
 
@@ -96,3 +84,56 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 def external_files(model: ir.Model) -> list[Path]:
     return sorted({Path(t.path) for t in stored_tensors(model) if isinstance(t, ir.ExternalTensor)})
+
+
+def attach_external_data(model: ir.Model, path: Path) -> None:
+    folders = _data_folders(path)
+
+    def attached(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        # It gets no base folder, because onnx-ir would refuse a link that leads out of that folder.
+        file = _checked_data_file(tensor, path, folders)
+        tensor_class = MappedTensor if _is_mappable(tensor) else ir.ExternalTensor
+        location = os.fspath(file), tensor.offset, tensor.length, tensor.dtype
+        return tensor_class(*location, shape=tensor.shape, name=tensor.name)
+
+    inner = (node for function in model.functions.values() for node in function.all_nodes())
+    if any(isinstance(a.value, ir.ExternalTensor) for n in inner for a in n.attributes.values()):
+        # onnx-ir neither loads nor saves the external data of functions.
+        common.InlinePass()(model)
+        common.RemoveUnusedFunctionsPass()(model)
+    for graph in all_graphs(model):
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = attached(value.const_value)
+        for node in graph:
+            for key, entry in list(node.attributes.items()):
+                if isinstance(entry.value, ir.ExternalTensor):
+                    node.attributes[key] = ir.AttrTensor(key, attached(entry.value))
+
+
+def _data_folders(path: Path) -> list[Path]:
+    """Return where a linked data file may lie: beside the model, or in Hugging Face's cache."""
+    folder = path.parent.resolve()
+    repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
+    # That cache has a folder of blobs in each repository, and one that all repositories share.
+    stores = [parent / "blobs" for repo in repositories for parent in (repo, repo.parent)]
+    return [folder, path.resolve().parent, *stores]
+
+
+def _checked_data_file(tensor: ir.ExternalTensor, path: Path, folders: list[Path]) -> Path:
+    """A model may come from anyone, so it may not refer to files outside its folder."""
+    location = Path(os.path.normpath(tensor.location))
+    real = (data := path.parent / location).resolve()
+    if location.anchor or ".." in location.parts or not any(map(real.is_relative_to, folders)):
+        raise InputError(
+            f"{path} reads weights from {tensor.location}, outside its own folder.\n"
+            "Save the model with its data file beside it, as a file and not a link."
+        )
+    if not real.is_file() or real.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise InputError(
+            f"{path} keeps weights in {tensor.location}, which is missing or cut short.\n"
+            "Copy that file, whole, beside the model."
+        )
+    if real.stat().st_nlink > 1:
+        raise InputError(f"{real} is a hard link, which ONNX refuses.\nReplace it with a copy.")
+    return data

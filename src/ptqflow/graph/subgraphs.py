@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 from ptqflow.graph.constants import reads_float_weights
+from ptqflow.graph.extract import copy_as_model
 from ptqflow.utils.errors import InputError
 
 CONTROL_FLOW = ("If", "Loop", "Scan")
@@ -24,30 +25,17 @@ class Subgraph(NamedTuple):
         return self.node.attributes[self.attribute].as_graph()
 
     @property
-    def outer_values(self) -> list[ir.Value]:
-        """The values that the subgraph reads from the enclosing graphs, constants included."""
-        graph = self.graph
-        values = (value for node in graph for value in edit.reads(node))
-        return [v for v in dict.fromkeys((*values, *graph.outputs)) if v.graph is not graph]
-
-    @property
     def captured(self) -> list[ir.Value]:
         """The activations that the subgraph reads from the enclosing graphs."""
-        return [value for value in self.outer_values if value.const_value is None]
+        return [value for value in edit.outer_values(self.graph) if value.const_value is None]
 
     def lifted(self, model: ir.Model) -> ir.Model:
         """Return the subgraph as a model, with the captured values as additional inputs."""
-        graph = self.graph
-        outer = (value for value in self.outer_values if value.const_value is not None)
-        view = ir.GraphView(
-            [*graph.inputs, *self.captured],
-            list(graph.outputs),
-            nodes=list(graph),
-            initializers=[*graph.initializers.values(), *outer],
-            opset_imports=dict(model.opset_imports),
-            name=graph.name or "body",
-        )
-        return ir.Model(view.clone(), ir_version=model.ir_version)
+        graph, inputs = self.graph, [*self.graph.inputs, *self.captured]
+        outer = (value for value in edit.outer_values(graph) if value.const_value is not None)
+        weights = [*graph.initializers.values(), *outer]
+        view = ir.GraphView(inputs, graph.outputs, nodes=graph, initializers=weights)
+        return copy_as_model(view, model, graph.name or "body")
 
     def clear(self) -> None:
         """Remove the subgraph from its node, and disconnect it from the outer values."""
@@ -65,18 +53,17 @@ def subgraphs_of(graph: ir.Graph) -> list[Subgraph]:
         for key, entry in sorted(node.attributes.items())
         if entry.type == ir.AttributeType.GRAPH
     )
-    return [
-        subgraph
-        for subgraph in subgraphs
-        if any(map(reads_float_weights, subgraph.graph.all_nodes()))
-    ]
+    return [subgraph for subgraph in subgraphs if _has_weights(subgraph.graph)]
+
+
+def _has_weights(graph: ir.Graph) -> bool:
+    return any(map(reads_float_weights, graph.all_nodes()))
 
 
 def refuse_hidden_weights(graph: ir.Graph) -> None:
     """Operators such as BeamSearch feed their subgraphs internally, so no input can be recorded."""
     for node in graph.all_nodes():
-        inner = (member for subgraph in edit.subgraphs(node) for member in subgraph.all_nodes())
-        if edit.kind(node) not in CONTROL_FLOW and any(map(reads_float_weights, inner)):
+        if edit.kind(node) not in CONTROL_FLOW and any(map(_has_weights, edit.subgraphs(node))):
             raise InputError(
                 f"The model has its layers inside a {node.op_type} operator, and only the "
                 "subgraphs of If, Loop and Scan can be calibrated and checked.\n"
@@ -88,7 +75,7 @@ def refuse_hidden_weights(graph: ir.Graph) -> None:
 def splice(model: ir.Model, subgraph: Subgraph, lifted: ir.Model) -> None:
     """Replace a subgraph by a model that was lifted from it. `lifted` must not be used again."""
     former, graph = subgraph.graph, lifted.graph
-    outer, constants = edit.values_of(model.graph), subgraph.outer_values
+    outer, constants = edit.values_of(model.graph), edit.outer_values(former)
     formal_inputs = list(graph.inputs)[: len(former.inputs)]
     for value in list(graph.inputs)[len(formal_inputs) :]:
         value.replace_all_uses_with(outer[edit.name(value)])

@@ -24,5 +24,4 @@ def mark_uncalibrated(graph: ir.Graph, causes: Mapping[ir.Value, str]) -> None:
 
 
 def why_uncalibrated(*values: ir.Value) -> str | None:
-    """Return the reason of the first marked value, or None if none is marked."""
     return next((value.meta[KEY] for value in values if KEY in value.meta), None)

@@ -29,9 +29,8 @@ def unzip_maps(proto: onnx.ModelProto, label: str) -> None:
                 "Export it without ZipMap: in skl2onnx, with the option zipmap=False."
             )
         attributes = (helper.get_attribute_value(entry) for entry in node.attribute)
-        labels[name] = [
-            k.decode() if isinstance(k, bytes) else k for keys in attributes for k in keys
-        ]
+        keys = (key for attribute in attributes for key in attribute)
+        labels[name] = [key.decode() if isinstance(key, bytes) else key for key in keys]
         port.type.CopyFrom(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
         for member in chain:
             graph.node.remove(member)
@@ -50,7 +49,6 @@ def unzip_maps(proto: onnx.ModelProto, label: str) -> None:
 
 
 def zip_maps(proto: onnx.ModelProto) -> None:
-    """Undo `unzip_maps`."""
     stored = next((entry for entry in proto.metadata_props if entry.key == MAPS_KEY), None)
     if stored is None:
         return
@@ -60,9 +58,8 @@ def zip_maps(proto: onnx.ModelProto) -> None:
         is_text = isinstance(keys[0], str)
         _rename(proto.graph, port.name, scores)
         attribute = {"classlabels_strings" if is_text else "classlabels_int64s": keys}
-        proto.graph.node.append(
-            helper.make_node("ZipMap", [scores], [port.name], domain=DOMAIN, **attribute)
-        )
+        node = helper.make_node("ZipMap", [scores], [port.name], domain=DOMAIN, **attribute)
+        proto.graph.node.append(node)
         number = helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
         key = onnx.TensorProto.STRING if is_text else onnx.TensorProto.INT64
         port.type.CopyFrom(helper.make_sequence_type_proto(helper.make_map_type_proto(key, number)))

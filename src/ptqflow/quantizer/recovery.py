@@ -1,7 +1,8 @@
 """Rebuild a quantized model from its stored plan and its float model, with no data."""
 
 import dataclasses
-import itertools
+from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from ptqflow.backends.targets import TARGETS
 from ptqflow.core.plan import CURRENT_PASSES, QUANTIZED, STATIC, Plan
 from ptqflow.graph import edit
-from ptqflow.graph.constants import constants_of
+from ptqflow.graph.constants import Constant, constants_of
 from ptqflow.graph.fingerprint import fingerprint
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.subgraphs import subgraphs_of
@@ -49,18 +50,15 @@ def _rebuild_float_model(original: ir.Model, plan: Plan) -> tuple[ir.Model, str]
         if fingerprint(model) == plan.model:
             return model, passes
     if plan.passes not in (None, *orders):
-        raise InputError(
-            f"The plan needs the passes {plan.passes!r}, which this release lacks.\n"
-            "Upgrade ptqflow."
-        )
+        raise InputError(f"This release lacks the plan's passes {plan.passes!r}.\nUpgrade ptqflow.")
     raise InputError(
         f"The plan was made for another model.{cause}\nGive the float model that was quantized."
     )
 
 
 def _checked(model: ir.Model, plan: Plan) -> Planned:
-    """Check a graph's plan against its model, then rebuild and check each of its subgraphs."""
-    _check_structure(model, plan)
+    if misfits := _misfits(model.graph, plan):
+        raise _damaged(misfits)
     _check_weights(model, plan)
     subgraphs = {subgraph.name: subgraph for subgraph in subgraphs_of(model.graph)}
     planned = {}
@@ -69,44 +67,38 @@ def _checked(model: ir.Model, plan: Plan) -> Planned:
         if name in subgraphs:
             inner = rebuild(subgraphs[name].lifted(model), plan.passes, inner_plan.rescales)
         if inner is None or fingerprint(inner) != inner_plan.model:
-            raise InputError(f"The plan is damaged: it does not fit {name}.\n{COPY_AGAIN}")
+            raise _damaged([name])
         planned[name] = _checked(inner, dataclasses.replace(inner_plan, passes=plan.passes))
     return Planned(model, plan, subgraphs=planned)
 
 
-def _check_structure(model: ir.Model, plan: Plan) -> None:
-    """The fingerprint only identifies the model. The plan's entries may still be damaged."""
-    graph = model.graph
+def _misfits(graph: ir.Graph, plan: Plan) -> list[str]:
+    """Name what the plan has no valid entry for. The fingerprint only identifies the model."""
     misfits = [edit.name(node) for node in graph if edit.name(node) not in plan.assignment]
-    misfits += [layer.name for layer in layers_of(graph) if not _has_entries(layer, plan)]
-    for constant in itertools.chain(*constants_of(graph).values()):
-        weights = plan.layers.get(constant.name)
-        if weights and weights.qvalues.shape != constant.matrix().shape:
-            misfits.append(constant.name)
+    for layer in layers_of(graph):
+        precision = plan.precision(layer.node)
+        lacks_scale = precision in STATIC and plan.qparams_at(layer.node, layer.input) is None
+        if lacks_scale or (precision in QUANTIZED and layer.name not in plan.layers):
+            misfits.append(layer.name)
+    weights: Iterable[Layer | Constant] = chain(layers_of(graph), *constants_of(graph).values())
+    for weight in weights:
+        stored = plan.layers.get(weight.name)
+        if stored and stored.qvalues.shape != weight.matrix().shape:
+            misfits.append(weight.name)
     if plan.ties:
         ties = {edit.name(gather): layer.name for gather, layer in tied_layers(graph).items()}
         misfits += [gather for gather, layer in plan.ties.items() if ties.get(gather) != layer]
-    if misfits:
-        raise InputError(
-            f"The plan is damaged: it does not fit {listing(misfits, 4)}.\n{COPY_AGAIN}"
-        )
+    return misfits
 
 
-def _has_entries(layer: Layer, plan: Plan) -> bool:
-    """Return whether the plan has the weights and the input scale that the layer needs."""
-    precision, weights = plan.precision(layer.node), plan.layers.get(layer.name)
-    if weights is None:
-        return precision not in QUANTIZED
-    if precision in STATIC and plan.qparams_at(layer.node, layer.input) is None:
-        return False
-    return weights.qvalues.shape == layer.matrix().shape
+def _damaged(misfits: list[str]) -> InputError:
+    return InputError(f"The plan is damaged: it does not fit {listing(misfits, 4)}.\n{COPY_AGAIN}")
 
 
 def _check_weights(model: ir.Model, plan: Plan) -> None:
     """Catch another model's plan.npz, for which formats 1 and 2 have no hash.
 
-    The error of rounded weights is smaller than the weights themselves. That of unrelated weights
-    is larger.
+    Rounding gives an error that is smaller than the weights. Unrelated weights give a larger one.
     """
     power = error = 0.0
     for layer in layers_of(model.graph):

@@ -59,7 +59,9 @@ def _updated_graph(changed: ir.Model, former: Planned) -> Planned:
     model = rebuild(changed, plan.passes, plan.rescales)
     if set(map(edit.name, model.graph)) != set(plan.assignment):
         raise InputError(f"With these values the graph folds in another way.\n{QUANTIZE_AGAIN}")
-    _check_ties(model.graph, plan)
+    if plan.ties and (untied := plan.ties.keys() - map(edit.name, tied_layers(model.graph))):
+        cause = f"With these values the table of {listing(untied)} is no longer its layer's weights"
+        raise InputError(f"{cause}.\n{QUANTIZE_AGAIN}")
     former_layers = {layer.name: layer for layer in layers_of(former.model.graph)}
     layers = plan.layers | _requantized_constants(model.graph, plan)
     for layer in layers_of(model.graph):
@@ -79,24 +81,14 @@ def _updated_graph(changed: ir.Model, former: Planned) -> Planned:
     return dataclasses.replace(former, model=model, plan=plan, findings={}, subgraphs=subgraphs)
 
 
-def _check_ties(graph: ir.Graph, plan: Plan) -> None:
-    if plan.ties and (untied := plan.ties.keys() - map(edit.name, tied_layers(graph))):
-        raise InputError(
-            f"With these values the table of {listing(untied)} is no longer its layer's weights.\n"
-            + QUANTIZE_AGAIN
-        )
-
-
 def _requantized_constants(graph: ir.Graph, plan: Plan) -> dict[str, LayerWeights]:
     """Round tables and other large constants again, with their planned type and granularity."""
     weights = {}
     for constant in itertools.chain(*constants_of(graph).values()):
         if constant.name in plan.layers:
-            qparams = plan.layers[constant.name].qparams
-            by_row = qparams.scale.shape[1] > 1
-            weights[constant.name] = quantize_symmetric(
-                constant.matrix(), qparams.scheme, by_row, qparams.blocks
-            )
+            matrix, old = constant.matrix(), plan.layers[constant.name].qparams
+            by_row = old.scale.shape[1] > 1
+            weights[constant.name] = quantize_symmetric(matrix, old.scheme, by_row, old.blocks)
     return weights
 
 

@@ -49,24 +49,20 @@ class ChannelGroup:
         for producer in self.producers:
             Layer.required(producer).scale_outputs(editor, 1 / factors)
         for node, index in self.constants:
-            array = edit.constant(node.inputs[index])
-            assert array is not None
+            array = np.asarray(edit.constant(node.inputs[index]))
             divided = (array / factors.reshape(array.shape)).astype(np.float32)
             editor.set_constant(node, index, divided, f"{node.name}.rescaled")
         if self.gate is not None:
-            restoring = _repeat_along_width(factors, Layer.required(self.producers[0]))
+            conv = Layer.required(self.producers[0])
+            shape = conv.output.shape
+            # Repeating the factors along the width halves the time of the integer Mul.
+            width = shape[-1] if shape is not None and isinstance(shape[-1], int) else 1
+            restoring = factors.reshape(1, -1, *[1] * (len(conv.shape) - 2)).repeat(width, -1)
             _multiply_input(editor, [self.gate], restoring, "restored")
         elif not self.folds:
             _multiply_input(editor, self.consumers, 1 / factors, "smoothed")
         for consumer in self.consumers:
             Layer.required(consumer).scale_inputs(editor, factors)
-
-
-def _repeat_along_width(factors: np.ndarray, conv: Layer) -> np.ndarray:
-    """Repeat the factors along the width, which halves the time of the integer Mul."""
-    shape = conv.output.shape
-    width = shape[-1] if shape is not None and isinstance(shape[-1], int) else 1
-    return factors.reshape(1, -1, *[1] * (len(conv.shape) - 2)).repeat(width, -1)
 
 
 def _multiply_input(
@@ -81,11 +77,7 @@ def _multiply_input(
 
 
 def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
-    """Return a group for each layer input that can be rescaled.
-
-    Where the division cannot fold, a Conv is left out, and a MatMul or Gemm gets a group that needs
-    a Mul.
-    """
+    """Return a group for each layer input that can be rescaled."""
     groups, grouped = [], set()
     # Without this, a long residual stream would be walked again for each of its consumers.
     ruled_out: set[tuple[ir.Value, int]] = set()
@@ -93,16 +85,15 @@ def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
         layer = Layer.of(node)
         if layer is None or not _can_rescale(layer) or node in grouped:
             continue
-        channels = layer.shape[1] * layer.groups if layer.is_conv else layer.fan_in
-        group = ChannelGroup([], layer.channel_axis, channels, [layer.input])
-        if (layer.input, group.axis) in ruled_out or not _grow(group, graph):
+        x, channels = layer.input, layer.shape[1] * layer.groups if layer.is_conv else layer.fan_in
+        group = ChannelGroup([], layer.channel_axis, channels, [x])
+        if (x, group.axis) in ruled_out or not _grow(group, graph):
             ruled_out.update((value, group.axis) for value in group.tensors)
             if layer.is_conv:
                 continue
-            sharing = [
-                n for n in layer.input.consumers() if _is_consumer_layer(n, layer.input, -1, graph)
-            ]
-            group = ChannelGroup(sharing, -1, channels, [layer.input])
+            # The division cannot fold, so the MatMuls and Gemms get a group that needs a Mul.
+            sharing = [n for n in x.consumers() if _is_consumer_layer(n, x, -1, graph)]
+            group = ChannelGroup(sharing, -1, channels, [x])
         groups.append(group)
         grouped.update(group.consumers)
     return groups
@@ -173,13 +164,10 @@ def _gate_upstream(value: ir.Value) -> ir.Node | None:
         return None
     for x in edit.activations(product):
         others = [node for node in value_consumers(x) if node is not product]
-        is_gated = len(others) == 1 and edit.kind(others[0]) in ("Sigmoid", "HardSigmoid")
-        if (
-            is_gated
-            and not x.is_graph_output()
-            and edit.only_consumer(others[0].outputs[0]) is product
-        ):
-            return others[0]
+        gate = others[0] if len(others) == 1 and not x.is_graph_output() else None
+        is_gate = edit.kind(gate) in ("Sigmoid", "HardSigmoid")
+        if gate and is_gate and edit.only_consumer(gate.outputs[0]) is product:
+            return gate
     return None
 
 
@@ -195,9 +183,8 @@ def _passed_inputs(group: ChannelGroup, node: ir.Node) -> list[ir.Value]:
     kind = edit.kind(node)
     if len(node.outputs) != 1:
         return []
-    if kind in ELEMENTWISE or roles.clamp_bounds(node) == (0, math.inf):
-        return [edit.operand(node)]
-    if kind in SPATIAL and group.axis == 1:
+    is_pooling = kind in SPATIAL and group.axis == 1
+    if kind in ELEMENTWISE or roles.clamp_bounds(node) == (0, math.inf) or is_pooling:
         return [edit.operand(node)]
     if kind == "Add":
         sources = edit.activations(node)

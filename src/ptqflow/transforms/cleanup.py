@@ -1,7 +1,9 @@
-"""Passes that tidy the graph and change no number in it."""
+"""Passes that tidy the graph's structure, types and names, and change no number in it."""
 
+from collections import Counter
 from collections.abc import Iterable
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
@@ -9,6 +11,11 @@ from ptqflow.graph import edit
 
 # The IR version of opset 13. Before version 4, each initializer had to be listed as an input.
 MIN_IR_VERSION = 7
+FLOAT16, FLOAT32 = ir.DataType.FLOAT16, ir.DataType.FLOAT
+# Keys of a node's metadata. They let a setting select the node by its exported operator or name,
+# after a pass has changed that.
+FORMER_OPERATOR = "ptqflow.operator"
+EXPORTED_NAME = "ptqflow.name"
 
 
 def inline_functions_and_constants(model: ir.Model) -> None:
@@ -25,30 +32,7 @@ def inline_functions_and_constants(model: ir.Model) -> None:
 
 
 def lift_constants(model: ir.Model) -> None:
-    """Turn every Constant node into an initializer."""
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-
-
-def initializers_to_inputs(
-    model: ir.Model, values: Iterable[ir.Value]
-) -> dict[str, ir.TensorProtocol]:
-    """Hide these initializers from a pass by making them inputs. Return their tensors by name."""
-    tensors = {}
-    for value in list(values):
-        tensor = value.const_value
-        assert tensor is not None
-        tensors[edit.name(value)] = tensor
-        del model.graph.initializers[edit.name(value)]
-        value.const_value, value.dtype = None, tensor.dtype
-        value.shape = ir.Shape(tensor.shape.numpy())
-        if not value.is_graph_input():
-            model.graph.inputs.append(value)
-    return tensors
-
-
-def drop_unused(model: ir.Model) -> None:
-    common.RemoveUnusedNodesPass()(model)
-    common.RemoveUnusedOpsetsPass()(model)
 
 
 def drop_no_ops(model: ir.Model) -> None:
@@ -87,3 +71,67 @@ def infer_types(model: ir.Model) -> None:
     common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     for value, shape in declared:
         value.shape = shape
+
+
+def float16_to_float32(model: ir.Model) -> None:
+    """Integer kernels need float32. The inputs and outputs stay float16, with a Cast at each."""
+    main, editor = model.graph, edit.Editor(model)
+    inputs = [value for value in main.inputs if value.dtype == FLOAT16]
+    outputs = [value for value in main.outputs if value.dtype == FLOAT16 and value.producer()]
+    for graph in model.graphs():
+        for value in (*graph.initializers.values(), *edit.values_of(graph).values()):
+            if value.const_value is not None and value.const_value.dtype == FLOAT16:
+                value.const_value = _as_float32(value.const_value)
+            if value.dtype == FLOAT16 and value not in inputs:
+                value.type = ir.TensorType(FLOAT32)
+        for node in graph:
+            for key, entry in list(node.attributes.items()):
+                if key in ("to", "dtype") and entry.value == FLOAT16:
+                    node.attributes[key] = ir.AttrInt64(key, FLOAT32)
+                elif entry.type == ir.AttributeType.TENSOR and entry.value.dtype == FLOAT16:
+                    node.attributes[key] = ir.AttrTensor(key, _as_float32(entry.value))
+    for value in inputs:
+        consumers = list(value.uses())
+        cast = editor.append_to(value, "Cast", [], f"{value.name}_float32", to=FLOAT32)
+        for use in consumers:
+            use.node.replace_input_with(use.idx, cast)
+    for value in outputs:
+        cast = editor.append_to(value, "Cast", [], f"{value.name}_float16", to=FLOAT16)
+        editor.substitute(value, cast, except_in=value.consumers())
+        cast.type = ir.TensorType(FLOAT16)
+
+
+def _as_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.tensor(tensor.numpy().astype(np.float32), name=tensor.name)
+
+
+def name_nodes(model: ir.Model) -> None:
+    """Give every node a unique name, since plans, settings and summaries refer to it by name."""
+    common.NameFixPass()(model)
+    _make_unique(model, model.graph, set())
+
+
+def name_subgraph_nodes(model: ir.Model) -> None:
+    inner = (node for node in model.graph.all_nodes() if node.graph is not model.graph)
+    _make_unique(model, inner, set(map(edit.name, model.graph)))
+
+
+def _make_unique(model: ir.Model, nodes: Iterable[ir.Node], taken: set[str]) -> None:
+    editor = edit.Editor(model)
+    for node in nodes:
+        if not node.name or node.name in taken:
+            node.name = editor.fresh(node.name or node.op_type)
+        taken.add(node.name)
+
+
+def record_repeated_node_names(model: ir.Model) -> None:
+    """Remember the names that several nodes share, as in the two branches of a merged decoder."""
+    counts = Counter(node.name for node in model.graph.all_nodes())
+    for node in model.graph.all_nodes():
+        if node.name and counts[node.name] > 1:
+            node.metadata_props[EXPORTED_NAME] = node.name
+
+
+def inherit_name(node: ir.Node, replaced: ir.Node) -> None:
+    node.metadata_props.update(replaced.metadata_props)
+    node.name, node.metadata_props[FORMER_OPERATOR] = replaced.name, replaced.op_type

@@ -20,7 +20,7 @@ def fold_affine_maps(model: ir.Model) -> None:
     editor = edit.Editor(model)
     for node in model.graph:
         if edit.kind(node) == "BatchNormalization":
-            _batch_norm_as_conv(editor, node)
+            node = _batch_norm_as_conv(editor, node) or node
         while (layer := Layer.of(node)) and _fold_next(editor, layer):
             pass
 
@@ -87,16 +87,15 @@ def _batch_norm_map(node: ir.Node) -> Affine | None:
     return gain, shift - mean * gain
 
 
-def _batch_norm_as_conv(editor: edit.Editor, node: ir.Node) -> None:
+def _batch_norm_as_conv(editor: edit.Editor, node: ir.Node) -> ir.Node | None:
     x, affine = edit.operand(node), _batch_norm_map(node)
     is_image = x.shape is not None and len(x.shape) == 4 and x.dtype == ir.DataType.FLOAT
     if affine is None or not is_image or x.is_graph_input():
-        return
+        return None
     gain, offset = (terms.astype(np.float32) for terms in affine)
     weight = editor.constant(f"{node.name}.weight", gain.reshape(-1, 1, 1, 1))
     bias = editor.constant(f"{node.name}.bias", offset)
     conv = editor.insert(node, "Conv", [x, weight, bias], f"{node.name}_out", group=len(gain))
     editor.bypass(node, conv.outputs[0])
     conv.name = node.name
-    while (layer := Layer.of(conv)) and _fold_next(editor, layer):
-        pass
+    return conv

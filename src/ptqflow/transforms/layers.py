@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
-from ptqflow.graph.layer import Layer
+from ptqflow.graph.layer import layers_of
 
 
 def standardize_layers(model: ir.Model) -> None:
@@ -28,9 +28,8 @@ def standardize_layers(model: ir.Model) -> None:
             _detach_bias(editor, node, editor.apply(node, "Unsqueeze", [bias, axes], "bias"))
         if node.op_type == "Conv":
             _absorb_padding(editor, node)
-    for node in model.graph:
-        if (layer := Layer.of(node)) is not None:
-            layer.store(editor, bias=layer.bias())
+    for layer in layers_of(model.graph):
+        layer.store(editor, bias=layer.bias())
 
 
 def _standardize_gemm(editor: edit.Editor, node: ir.Node, weight: np.ndarray) -> None:
@@ -65,9 +64,8 @@ def _absorb_padding(editor: edit.Editor, conv: ir.Node) -> None:
     if pad is None or edit.kind(pad) != "Pad" or edit.optional(pad, 3) is not None:
         return
     amounts, fill = edit.constant(pad.inputs[1]), edit.optional(pad, 2)
-    pads_with_zeros = edit.attribute(pad, "mode", "constant") == "constant" and (
-        fill is None or edit.scalar(fill) == 0
-    )
+    is_constant_mode = edit.attribute(pad, "mode", "constant") == "constant"
+    pads_with_zeros = is_constant_mode and (fill is None or edit.scalar(fill) == 0)
     has_explicit_pads = edit.attribute(conv, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
     if amounts is None or not pads_with_zeros or not has_explicit_pads:
         return
@@ -78,3 +76,20 @@ def _absorb_padding(editor: edit.Editor, conv: ir.Node) -> None:
     conv.attributes.pop("auto_pad", None)
     conv.attributes.add(ir.AttrInt64s("pads", pads.tolist()))
     editor.set_input(conv, 0, edit.operand(pad))
+
+
+def untie_tables(model: ir.Model) -> int:
+    """Give Gathers a copy of any table that is also a layer's weight. Return the number copied.
+
+    The layer can then be rescaled and refined like any other. The plan ties the two together again.
+    """
+    editor, count = edit.Editor(model), 0
+    for layer in layers_of(model.graph):
+        weight = layer.weight
+        lookups = [n for n, index in weight.uses() if edit.kind(n) == "Gather" and index == 0]
+        if lookups and (table := edit.constant(weight)) is not None:
+            copy = editor.constant(f"{weight.name}_table", table)
+            for node in lookups:
+                node.replace_input_with(0, copy)
+            count += 1
+    return count

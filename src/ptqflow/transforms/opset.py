@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ptqflow.graph import edit
-from ptqflow.transforms.cleanup import initializers_to_inputs
+from ptqflow.transforms.hiding import initializers_to_inputs, inputs_to_initializers
 from ptqflow.utils.errors import InputError, brief
 
 # The first opset with per-channel DequantizeLinear.
@@ -82,23 +82,17 @@ def _has_counterpart(node: ir.Node, schema: onnx.defs.OpSchema, wanted: int) -> 
 
 
 def _definition(node: ir.Node, schema: Any) -> ir.Function:
-    dtypes = (edit.operand(node, index).dtype for index in range(len(node.inputs)))
-    types = [
-        onnx.helper.make_tensor_type_proto(dtype or ir.DataType.FLOAT, None) for dtype in dtypes
-    ]
-    serialized = schema.get_context_dependent_function(
-        ir.serde.serialize_node(node).SerializeToString(), [t.SerializeToString() for t in types]
-    )
+    dtypes = (edit.operand(node, n).dtype or ir.DataType.FLOAT for n in range(len(node.inputs)))
+    types = [onnx.helper.make_tensor_type_proto(dtype, None) for dtype in dtypes]
+    call = ir.serde.serialize_node(node).SerializeToString()
+    serialized = schema.get_context_dependent_function(call, [t.SerializeToString() for t in types])
     return ir.serde.deserialize_function(onnx.FunctionProto.FromString(serialized))
 
 
 def _convert(model: ir.Model, wanted: int) -> ir.Model:
     opset, initializers = model.opset_imports[""], model.graph.initializers.values()
-    large = [
-        v
-        for v in initializers
-        if v.const_value is not None and v.const_value.size > MAX_VISIBLE_ELEMENTS
-    ]
+    sizes = {v: v.const_value.size for v in initializers if v.const_value is not None}
+    large = [value for value, size in sizes.items() if size > MAX_VISIBLE_ELEMENTS]
     hidden = initializers_to_inputs(model, large)
     port_shapes = {v.name: v.shape for v in (*model.graph.inputs, *model.graph.outputs)}
     try:
@@ -111,19 +105,12 @@ def _convert(model: ir.Model, wanted: int) -> ir.Model:
         ) from error
     for value in (*converted.graph.inputs, *converted.graph.outputs):
         value.shape = port_shapes[value.name]
-    for value in [value for value in converted.graph.inputs if value.name in hidden]:
-        converted.graph.inputs.remove(value)
-        value.const_value = hidden[edit.name(value)]
-        converted.graph.register_initializer(value)
-    _keep_resize_meaning(converted, opset)
-    return converted
-
-
-def _keep_resize_meaning(model: ir.Model, opset: int) -> None:
-    """Set the attributes with which a Resize from before opset 11 samples the same pixels."""
-    for node in model.graph.all_nodes():
+    inputs_to_initializers(converted, hidden)
+    for node in converted.graph.all_nodes():
+        # The converter omits the attributes with which an old Resize samples the same pixels.
         if opset < 11 and edit.kind(node) == "Resize":
             scales = edit.constant(edit.optional(node, 2))
             shrinks = scales is not None and bool((scales < 1).any())
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
             node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
+    return converted

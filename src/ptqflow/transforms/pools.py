@@ -5,7 +5,7 @@ The means inside a normalization are left alone, so that runtimes still fuse its
 
 import onnx_ir as ir
 
-from ptqflow.graph import edit
+from ptqflow.graph import edit, roles
 
 # Batch, channels and one to three spatial axes.
 RANKS = (3, 4, 5)
@@ -40,13 +40,8 @@ def _is_spatial(node: ir.Node, rank: int | None) -> bool:
 def _normalizes(node: ir.Node) -> bool:
     """Recognize a normalization's mean, which is subtracted from x, and its mean of squares."""
     x, mean = edit.operand(node), node.outputs[0]
-    if any(edit.kind(n) == "Sub" and tuple(n.inputs) == (x, mean) for n in mean.consumers()):
-        return True
-    if (producer := x.producer()) is None:
-        return False
-    if edit.kind(producer) == "Pow":
-        return edit.scalar(producer.inputs[1]) == 2
-    return edit.kind(producer) == "Mul" and producer.inputs[0] is producer.inputs[1]
+    is_subtracted = any(edit.kind(n) == "Sub" and n.inputs == (x, mean) for n in mean.consumers())
+    return is_subtracted or roles.is_square(x.producer())
 
 
 def _ranks(graph: ir.Graph) -> dict[ir.Value, int]:

@@ -18,13 +18,8 @@ Entry = dict[str, Any]
 
 
 def replay(model: ir.Model, rescales: list[Entry]) -> None:
-    """Apply stored rescales again, in place."""
-    apply_all(model, find_groups(model.graph), rescales)
-
-
-def apply_all(model: ir.Model, groups: list[ChannelGroup], rescales: list[Entry]) -> None:
-    """Apply each entry to its group. An entry that fits no group is skipped."""
-    by_consumers = {tuple(map(edit.name, group.consumers)): group for group in groups}
+    """Apply stored rescales again, in place. An entry that fits no group is skipped."""
+    by_consumers = {tuple(map(edit.name, g.consumers)): g for g in find_groups(model.graph)}
     editor = edit.Editor(model)
     for entry in rescales:
         group = by_consumers.get(tuple(entry["layers"]))
@@ -53,11 +48,9 @@ def _scale_tokens(editor: edit.Editor, group: ChannelGroup, usual_peak: float, o
     def number(value: float) -> ir.Value:
         return editor.constant(f"{name}_levelling", np.float32(value))
 
-    peaks = [
-        editor.apply(first, "Mul", [reduce(op_type), number(sign / usual_peak)], f"{name}_peak")
-        for op_type, sign in (("ReduceMax", 1), ("ReduceMin", -1))
-    ]
-    factor = editor.apply(first, "Max", [*peaks, number(1)], f"{name}_loudness")
+    top = editor.apply(first, "Mul", [reduce("ReduceMax"), number(1 / usual_peak)], f"{name}_peak")
+    low = editor.apply(first, "Mul", [reduce("ReduceMin"), number(-1 / usual_peak)], f"{name}_peak")
+    factor = editor.apply(first, "Max", [top, low, number(1)], f"{name}_loudness")
     scaled = editor.apply(first, "Div", [x, factor], f"{name}_levelled")
     scaled.type, scaled.shape = x.type, x.shape
     for consumer in group.consumers:

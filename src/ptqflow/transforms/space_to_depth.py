@@ -21,11 +21,9 @@ def fold_space_to_depth(model: ir.Model) -> None:
         layer = Layer.of(node)
         if layer is None or not _is_simple_conv(layer) or edit.only_consumer(layer.input) is None:
             continue
-        match = _phases(layer.input.producer())
-        weight = edit.constant(layer.weight)
-        if match is None or weight is None:
+        if (match := _phases(layer.input.producer())) is None:
             continue
-        source, phases = match
+        (source, phases), weight = match, np.asarray(edit.constant(layer.weight))
         outputs, channels, height, width = layer.shape
         interleaved = np.empty((outputs, channels // 4, 2 * height, 2 * width), np.float32)
         for (row, column), part in zip(phases, np.split(weight, 4, axis=1), strict=True):
@@ -47,10 +45,8 @@ def _is_simple_conv(layer: Layer) -> bool:
 def _phases(node: ir.Node | None) -> tuple[ir.Value, list[tuple[int, int]]] | None:
     """Return the input of a space-to-depth step, and the phase of each quarter of its output."""
     if node is not None and edit.kind(node) == "SpaceToDepth":
-        plain = (
-            edit.attribute(node, "blocksize") == 2 and edit.attribute(node, "mode", "DCR") == "DCR"
-        )
-        return (edit.operand(node), PHASES) if plain else None
+        size, mode = edit.attribute(node, "blocksize"), edit.attribute(node, "mode", "DCR")
+        return (edit.operand(node), PHASES) if size == 2 and mode == "DCR" else None
     if node is None or edit.kind(node) != "Concat" or edit.attribute(node, "axis") != 1:
         return None
     parts = [_every_other_pixel(edit.operand(node, index)) for index in range(len(node.inputs))]
@@ -63,9 +59,7 @@ def _every_other_pixel(value: ir.Value) -> tuple[ir.Value, dict[int, int]]:
     """Walk back through Slices of step 2. Return their input, and their start on each axis."""
     start_by_axis: dict[int, int] = {}
     while edit.kind(node := value.producer()) == "Slice" and node and len(node.inputs) == 5:
-        terms = [
-            array.tolist() for array in map(edit.constant, node.inputs[1:]) if array is not None
-        ]
+        terms = [a.tolist() for a in map(edit.constant, node.inputs[1:]) if a is not None]
         if len(terms) != 4:
             break
         starts, ends, axes, steps = terms

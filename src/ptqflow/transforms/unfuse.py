@@ -5,14 +5,14 @@ projection, as MultiHeadAttention. Each rewrite returns the replacements for the
 None to leave a form that it does not support alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
-from ptqflow.transforms.names import inherit_name
+from ptqflow.transforms.cleanup import inherit_name
 
 CONTRIB = "com.microsoft"
 # The activations that FusedConv and FusedGemm may hold, each with the names of its parameters.
@@ -30,17 +30,13 @@ class _Rewrite:
 
     def __init__(self, editor: edit.Editor, node: ir.Node) -> None:
         self.editor, self.node, self.name = editor, node, edit.name(node)
-        self._layer: ir.Node | None = None
 
     def input(self, index: int) -> ir.Value | None:
         return edit.optional(self.node, index)
 
     def add(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> ir.Node:
-        values = [
-            self.editor.constant(f"{self.name}_constant", x) if isinstance(x, np.ndarray) else x
-            for x in inputs
-        ]
-        name = f"{self.name}_{kind.lower()}"
+        name, hint = f"{self.name}_{kind.lower()}", f"{self.name}_constant"
+        values = [self.editor.constant(hint, x) if isinstance(x, np.ndarray) else x for x in inputs]
         return self.editor.insert(self.node, kind, values, name, outputs, **attributes)
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
@@ -48,8 +44,8 @@ class _Rewrite:
 
     def layer(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
         """Add the node that inherits the fused node's name."""
-        self._layer = self.add(kind, *inputs, **attributes)
-        return self._layer.outputs[0]
+        self.layer_node = self.add(kind, *inputs, **attributes)
+        return self.layer_node.outputs[0]
 
     def attributes(self, *keys: str) -> dict[str, Any]:
         return {key: self.node.attributes[key] for key in keys if key in self.node.attributes}
@@ -57,15 +53,6 @@ class _Rewrite:
     def is_used(self, index: int) -> bool:
         outputs = self.node.outputs[index : index + 1]
         return any(value.uses() or value.is_graph_output() for value in outputs)
-
-    def finish(self, results: Sequence[ir.Value | None]) -> None:
-        for old, new in zip(self.node.outputs, results, strict=False):
-            if new is not None:
-                new.type, new.shape = old.type, old.shape
-                self.editor.substitute(old, new)
-        self.editor.remove(self.node)
-        if self._layer is not None:
-            inherit_name(self._layer, self.node)
 
 
 Results = list[ir.Value | None] | None
@@ -81,8 +68,14 @@ def unfuse_layers(model: ir.Model) -> int:
         weight = edit.operand(node, index).const_value
         if weight is None or weight.dtype != ir.DataType.FLOAT or len(weight.shape) < 2:
             continue
-        if results := build(rewrite := _Rewrite(editor, node)):
-            rewrite.finish(results)
+        rewrite = _Rewrite(editor, node)
+        if results := build(rewrite):
+            for old, new in zip(node.outputs, results, strict=False):
+                if new is not None:
+                    new.type, new.shape = old.type, old.shape
+                    editor.substitute(old, new)
+            editor.remove(node)
+            inherit_name(rewrite.layer_node, node)
             count += 1
     return count
 
@@ -136,17 +129,14 @@ def _attention(r: _Rewrite) -> Results:
     qkv = r.layer("MatMul", x, weight)
     qkv = qkv if r.input(2) is None else r.op("Add", qkv, r.input(2))
     parts = r.add("Split", qkv, widths, outputs=3, axis=-1).outputs
-    past_key_and_value = (
-        [r.op("Gather", past, np.array(n, np.int64)) for n in (0, 1)] if past else []
-    )
+    past_key_and_value = [r.op("Gather", past, np.array(n, np.int64)) for n in (0, 1) if past]
     inputs = [*parts, None, mask, r.input(5), *past_key_and_value]
     while inputs[-1] is None:
         inputs.pop()
     attributes = r.attributes("num_heads", "scale", "mask_filter_value")
     attributes |= r.attributes("unidirectional") if edit.attribute(r.node, "unidirectional") else {}
-    heads = r.add(
-        "MultiHeadAttention", *inputs, outputs=3 if r.is_used(1) or past else 1, **attributes
-    )
+    outputs = 3 if r.is_used(1) or past else 1
+    heads = r.add("MultiHeadAttention", *inputs, outputs=outputs, **attributes)
     heads.domain = CONTRIB
     y, *present = heads.outputs
     if not r.is_used(1):
@@ -170,9 +160,8 @@ def _is_supported_mask(mask: ir.Value, x: ir.Value) -> bool:
 
 
 def _embedding(r: _Rewrite) -> Results:
-    ids, segments, word_table, position_table, segment_table, gain, bias, mask, positions = map(
-        r.input, range(9)
-    )
+    ids, segments, word_table, position_table, segment_table = map(r.input, range(5))
+    gain, bias, mask, positions = map(r.input, range(5, 9))
     one, two = np.array([1], np.int64), np.array([2], np.int64)
     x = r.layer("Gather", word_table, ids)
     if segments is not None and segment_table is not None:

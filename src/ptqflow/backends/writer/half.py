@@ -6,7 +6,7 @@ import onnx_ir as ir
 from ptqflow.core.dtypes import DTYPES
 from ptqflow.core.plan import HALF, Plan
 from ptqflow.graph import edit
-from ptqflow.graph.schemas import retypable
+from ptqflow.graph.roles import retypable
 
 
 def write_half_floats(model: ir.Model, plan: Plan) -> None:

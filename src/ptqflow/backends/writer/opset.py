@@ -12,9 +12,9 @@ from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.subgraphs import splice, subgraphs_of
 from ptqflow.runtime.session import SIMULATED
-from ptqflow.transforms.names import EXPORTED_NAME
+from ptqflow.transforms.cleanup import EXPORTED_NAME
+from ptqflow.transforms.hiding import attach_defaults, detach_defaults
 from ptqflow.transforms.opset import MIN_OPSET, change_opset
-from ptqflow.transforms.optional_inputs import attach_defaults, detach_defaults
 
 # The opset in which DequantizeLinear got `block_size`, and the IR version that came with it.
 BLOCKS_OPSET = 21

@@ -53,7 +53,6 @@ def _is_product(node: ir.Node) -> bool:
 
 
 def _chain(first: ir.Node, kinds: tuple[str, ...]) -> list[ir.Node]:
-    """Return `first` and the unbranched chain of nodes of these kinds that follows it."""
     nodes = [first]
     while len(nodes) <= MAX_STEPS and (node := next_node(nodes[-1], *kinds)):
         nodes.append(node)

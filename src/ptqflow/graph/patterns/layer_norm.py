@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.graph import edit
+from ptqflow.graph import edit, roles
 from ptqflow.graph.patterns.match import Match, next_node, value_consumers
 
 ROOTS = ("Sqrt", "Pow")
@@ -21,7 +21,7 @@ def layer_norm(node: ir.Node) -> Match | None:
     x, mean = edit.operand(node), node.outputs[0]
     subs = [n for n in mean.consumers() if edit.kind(n) == "Sub" and tuple(n.inputs) == (x, mean)]
     centred = [sub.outputs[0] for sub in subs]
-    square = next((n for v in centred for n in value_consumers(v) if _squares(n, v)), None)
+    square = next((n for v in centred for n in value_consumers(v) if roles.is_square(n)), None)
     if square is None or not (variance := next_node(square, "ReduceMean")):
         return None
     nodes = [node, *subs, square, variance]
@@ -78,14 +78,7 @@ def _constant_in(nodes: Sequence[ir.Node], kind: str) -> np.ndarray | None:
     return next((a for node in nodes if node.op_type == kind for a in edit.constants(node)), None)
 
 
-def _squares(node: ir.Node, value: ir.Value) -> bool:
-    if edit.kind(node) == "Pow":
-        return edit.scalar(node.inputs[1]) == 2
-    return edit.kind(node) == "Mul" and set(node.inputs) == {value}
-
-
 def _take_with_constant(nodes: list[ir.Node], kind: str) -> None:
-    """Append the next node if it is of this kind and its other operand is constant."""
     if (node := next_node(nodes[-1], kind)) and len(edit.activations(node)) == 1:
         nodes.append(node)
 

@@ -21,7 +21,7 @@ from ptqflow.core.dtypes import DTYPES
 from ptqflow.core.plan import Assignment, Decision
 from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
-from ptqflow.graph.schemas import retypable
+from ptqflow.graph.roles import retypable
 from ptqflow.quantizer.masks.analysis import Masks, position_angles
 
 FLOAT16 = np.finfo(np.float16)

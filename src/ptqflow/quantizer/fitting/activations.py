@@ -18,7 +18,7 @@ from ptqflow.core.quant_params import QuantParams
 from ptqflow.core.ranges import Method, choose_range
 from ptqflow.graph import edit
 from ptqflow.graph.patterns import find_patterns
-from ptqflow.graph.patterns.elementwise import unary_function
+from ptqflow.graph.patterns.activations import unary_function
 from ptqflow.quantizer.fitting.sharing import find_anchor
 
 
