@@ -1,16 +1,17 @@
 """Calibrate a model: rescale its channels, then measure its statistics and sensitivities."""
 
-import dataclasses
 from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.derived import Summarizer
 from ptqflow.calibration.options import CalibrateOptions, RescaleOptions
 from ptqflow.calibration.rescaling import choose
 from ptqflow.calibration.rescaling.observer import ChannelObserver
 from ptqflow.calibration.result import Calibration, Statistics
 from ptqflow.calibration.sensitivity.measure import measure_sensitivities
+from ptqflow.core.statistics import TensorStatistics
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.runtime.observe import Observer, accumulate, observe, run_observer
@@ -22,6 +23,8 @@ from ptqflow.utils.parallel import single_threaded_blas
 # With this many proposed rescales, the quantizer nearly always applies one and measures the model
 # again. An observer of the final model should join that later pass.
 MANY_PROPOSALS = 16
+# These output exactly the values of their input, so they share its statistics.
+REARRANGING = frozenset({"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 
 
 def calibrate(
@@ -61,11 +64,10 @@ def calibrate(
 def with_sensitivities(
     calibration: Calibration, samples: Samples, providers: Sequence[str] = (CPU,)
 ) -> Calibration:
-    """Measure the sensitivities, unless the calibration already has them."""
     if calibration.sensitivities:
         return calibration
-    sensitivities = measure_sensitivities(calibration.model, samples, calibration.sizes, providers)
-    return dataclasses.replace(calibration, sensitivities=sensitivities)
+    sensitivities = measure_sensitivities(calibration, samples, providers)
+    return replace(calibration, sensitivities=sensitivities)
 
 
 def with_rescales(calibration: Calibration, entries: list[Entry], samples: Samples) -> Calibration:
@@ -87,9 +89,8 @@ def apply_rescales(calibration: Calibration, entries: list[Entry]) -> Calibratio
 def complete_statistics(
     partial: Calibration, samples: Samples, observer: Observer | None = None
 ) -> Calibration:
-    """Measure the tensors that have no statistics."""
     missing = measure(partial.model, samples, (CPU,), partial.statistics, observer)
-    return dataclasses.replace(partial, statistics=partial.statistics | missing)
+    return replace(partial, statistics=partial.statistics | missing)
 
 
 def measure(
@@ -101,22 +102,26 @@ def measure(
 ) -> Statistics:
     """The statistics pass, over each float32 activation not in `known`. It feeds `observer` too."""
     # A tensor of unknown type is fetched, and dropped later if it is not float32.
-    tensors = [
-        name
-        for name, value in edit.values_of(model.graph).items()
-        if value.type in (None, ir.TensorType(ir.DataType.FLOAT)) and name not in known
-    ]
+    types, values = (None, ir.TensorType(ir.DataType.FLOAT)), edit.values_of(model.graph)
+    tensors = {name: v for name, v in values.items() if v.type in types and name not in known}
     if not tensors:
         raise InputError(
             "The model computes nothing in float32.\nExport it with float32 or float16 weights."
         )
-    summarizer = Summarizer(model.graph, tensors)
+    nodes = (node for node in model.graph if edit.kind(node) in REARRANGING)
+    sources = {edit.name(node.outputs[0]): edit.name(edit.operand(node)) for node in nodes}
+    measured = [name for name in tensors if sources.get(name) not in tensors]
     observed_batches = samples.indices_of(observer.samples) if observer else []
 
     def summarize(index: int, arrays: Arrays) -> Statistics:
         if observer and index in observed_batches:
             observer.record(observed_batches.index(index), arrays)
-        return summarizer(arrays)
+        floats = (name for name in measured if name in arrays and arrays[name].dtype == np.float32)
+        return {name: TensorStatistics.of(arrays[name]) for name in floats}
 
-    fetched = [*summarizer.fetched, *(observer.tensors if observer else [])]
-    return accumulate(observe(model, fetched, samples, summarize, "Calibrating", providers))
+    fetched = [*measured, *(observer.tensors if observer else [])]
+    statistics = accumulate(observe(model, fetched, samples, summarize, "Calibrating", providers))
+    for name in tensors:
+        if sources.get(name) in statistics:
+            statistics[name] = statistics[sources[name]]
+    return statistics

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration.options import RescaleOptions
-from ptqflow.calibration.rescaling.proposals import Proposal
+from ptqflow.calibration.rescaling.choose import Proposal
 from ptqflow.core.histogram import Histogram
 from ptqflow.core.plan import rescale_from_json
 from ptqflow.core.sensitivity import Sensitivities
@@ -24,6 +24,7 @@ from ptqflow.utils.options import parse
 Statistics = dict[str, TensorStatistics]
 # The fields of TensorStatistics that statistics.json holds, with their types.
 _NUMBERS = {n: kind for n, kind in get_type_hints(TensorStatistics).items() if kind in (int, float)}
+_PROPOSAL_KEYS = ("entries", "gain", "per_tensor")
 
 
 def sizes_of(statistics: Statistics | None) -> Callable[[ir.Value], float]:
@@ -51,22 +52,22 @@ class Calibration:
     # Subgraphs are calibrated later, during quantization, with the same settings.
     rescaling: RescaleOptions = field(default_factory=RescaleOptions)
 
-    @property
-    def sizes(self) -> dict[str, float]:
-        return {name: entry.size for name, entry in self.statistics.items()}
-
     def save(self, folder: Path) -> None:
         assert self.sensitivities is not None
         save_model(self.model, folder / "model.onnx")
         self.sensitivities.save(folder / "sensitivities.npz")
         counts = np.stack([entry.histogram.counts for entry in self.statistics.values()])
         np.savez_compressed(folder / "histograms.npz", counts=counts)
+        tensors = {
+            name: {n: getattr(entry, n) for n in _NUMBERS} | {"histogram": entry.histogram.exponent}
+            for name, entry in self.statistics.items()
+        }
         content = {
             "model": fingerprint(self.model),
             "rescales": self.rescales,
-            "tensors": {name: _tensor_to_json(entry) for name, entry in self.statistics.items()},
+            "tensors": tensors,
             "rescaling": vars(self.rescaling),
-            "proposals": [proposal.to_json() for proposal in self.proposals],
+            "proposals": [dict(zip(_PROPOSAL_KEYS, p, strict=True)) for p in self.proposals],
         }
         write_document(folder, "statistics", content)
 
@@ -88,16 +89,16 @@ class Calibration:
             if "proposals" not in content:  # Release 0.1.0 stored no more than this.
                 return cls(model, statistics, rescales)
             rescaling = parse(RescaleOptions, content.get("rescaling", {}))
-            proposals = list(map(Proposal.from_json, content["proposals"]))
+            proposals = list(map(_proposal_from_json, content["proposals"]))
         sensitivities = Sensitivities.load(folder / "sensitivities.npz")
         return cls(model, statistics, rescales, sensitivities, proposals, rescaling)
-
-
-def _tensor_to_json(entry: TensorStatistics) -> dict[str, float]:
-    numbers = {name: getattr(entry, name) for name in _NUMBERS}
-    return numbers | {"histogram": entry.histogram.exponent}
 
 
 def _tensor_from_json(entry: dict[str, Any], counts: np.ndarray) -> TensorStatistics:
     numbers = {name: kind(entry[name]) for name, kind in _NUMBERS.items()}
     return TensorStatistics(**numbers, histogram=Histogram(int(entry["histogram"]), counts))
+
+
+def _proposal_from_json(content: dict[str, Any]) -> Proposal:
+    entries, gain, per_tensor = (content[key] for key in _PROPOSAL_KEYS)
+    return Proposal(list(map(rescale_from_json, entries)), float(gain), bool(per_tensor))

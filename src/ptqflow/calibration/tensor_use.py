@@ -31,18 +31,14 @@ def use_of(value: ir.Value, statistics: Statistics) -> Use:
 def _pooled_copies(value: ir.Value) -> float:
     """By what factor MaxPools downstream raise the share of peaks, and so the cost of clipping."""
     pools = (node for node in value.consumers() if edit.kind(node) == "MaxPool")
-    copies = (
-        math.prod(edit.attribute(pool, "kernel_shape")) * _pooled_copies(pool.outputs[0])
-        for pool in pools
-    )
-    return max(copies, default=1.0)
+    windows = {pool.outputs[0]: math.prod(edit.attribute(pool, "kernel_shape")) for pool in pools}
+    return max((size * _pooled_copies(pooled) for pooled, size in windows.items()), default=1.0)
 
 
 def _gate_response(value: ir.Value) -> Response | None:
     consumers = value_consumers(value)
-    if len(consumers) != 1 or value.is_graph_output() or edit.kind(consumers[0]) not in GATES:
-        return None
-    return unary_function(consumers[0])
+    is_gated = len(consumers) == 1 and edit.kind(consumers[0]) in GATES
+    return unary_function(consumers[0]) if is_gated and not value.is_graph_output() else None
 
 
 def _sum_response(value: ir.Value, statistics: Statistics) -> Response | None:

@@ -1,12 +1,11 @@
 """The quantized and float data types, by the names that settings and stored files use."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 
-@dataclass(frozen=True)
-class DataType:
+class DataType(NamedTuple):
     bits: int
     signed: bool
     # The numpy type that holds its values in a plan.

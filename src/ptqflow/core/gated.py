@@ -53,9 +53,8 @@ def align_qparams(
         weights[:, [0, -1]] = clipping_weight
         results = (clipped * outputs.scale).astype(np.float64)
         weighted = weights * results
-        return np.asarray(
-            (weighted * results) @ count[row] - 2 * (weighted @ sum_y[row]) + weights @ sum_y2[row]
-        )
+        squares, cross = (weighted * results) @ count[row], weighted @ sum_y[row]
+        return np.asarray(squares - 2 * cross + weights @ sum_y2[row])
 
     table = np.array([errors(row) for row in range(len(INPUT_STRETCHES))])
     best_input, best_output = np.unravel_index(table.argmin(), table.shape)
@@ -71,6 +70,5 @@ def _stretched(qparams: QuantParams, factors: np.ndarray) -> QuantParams:
     return qparams.scheme.fit(low, low + (high - low) * factors[:, None])
 
 
-def _row(candidates: QuantParams, index: int) -> QuantParams:
-    scale, zero_point = candidates.scale[index, 0], candidates.zero_point[index, 0]
-    return QuantParams(candidates.scheme, np.array(scale), np.array(zero_point))
+def _row(rows: QuantParams, n: int) -> QuantParams:
+    return QuantParams(rows.scheme, np.array(rows.scale[n, 0]), np.array(rows.zero_point[n, 0]))

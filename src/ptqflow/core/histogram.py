@@ -26,21 +26,20 @@ class Histogram:
     @classmethod
     def of(cls, values: np.ndarray, peak: float, zeros: int) -> "Histogram":
         """Count finite float32 values of magnitude up to `peak`, leaving out their `zeros`."""
-        limit = 2.0 ** (exponent := _exponent(peak))
+        exponent = math.frexp(peak)[1] if peak else MIN_EXPONENT
+        exponent = min(max(exponent, MIN_EXPONENT), MAX_EXPONENT)
+        limit, counts = 2.0**exponent, np.zeros(BINS, np.int64)
         if peak >= limit:
             values = np.clip(values, -limit, limit * (1 - 1 / BINS))
-        return cls(exponent, _counts(values, zeros, exponent, exponent))
-
-    @classmethod
-    def of_each_sign(
-        cls, values: np.ndarray, low: float, high: float, zeros: int
-    ) -> tuple["Histogram", "Histogram"]:
-        """Count the negative and the positive values into a histogram each, in one pass."""
-        negative_exponent, positive_exponent = _exponent(max(-low, high)), _exponent(high)
-        negative = _counts(values, zeros, negative_exponent, positive_exponent)
-        positive = negative.copy()
-        negative[BINS // 2 :] = positive[: BINS // 2] = 0
-        return cls(negative_exponent, negative), cls(positive_exponent, positive)
+        for start in range(0, values.size, CHUNK):
+            bins = values[None, start : start + CHUNK] * np.float32(BINS / 2 / limit)
+            np.floor(bins, out=bins)
+            bins += BINS // 2
+            # calcHist counts 16-bit integers twice as fast as floats.
+            part = cv2.calcHist([bins.astype(np.uint16)], [0], None, [BINS], [0, BINS])
+            counts += part.reshape(-1).astype(np.int64)
+        counts[BINS // 2] -= zeros
+        return cls(exponent, counts)
 
     @property
     def edges(self) -> np.ndarray:
@@ -55,25 +54,3 @@ class Histogram:
         start = (BINS - added.size) // 2
         counts[start : start + added.size] += added
         return Histogram(coarse.exponent, counts)
-
-
-def _exponent(peak: float) -> int:
-    exponent = math.frexp(peak)[1] if peak else MIN_EXPONENT
-    return min(max(exponent, MIN_EXPONENT), MAX_EXPONENT)
-
-
-def _counts(values: np.ndarray, zeros: int, exponent: int, positive_exponent: int) -> np.ndarray:
-    """Count values into bins. The positive half may be finer: `positive_exponent <= exponent`."""
-    counts = np.zeros(BINS, np.int64)
-    for start in range(0, values.size, CHUNK):
-        chunk = values[None, start : start + CHUNK]
-        bins = chunk * np.float32(BINS / 2 / 2.0**exponent)
-        if positive_exponent != exponent:
-            np.maximum(bins, chunk * np.float32(BINS / 2 / 2.0**positive_exponent), out=bins)
-        np.floor(bins, out=bins)
-        bins += BINS // 2
-        # calcHist counts 16-bit integers twice as fast as floats.
-        part = cv2.calcHist([bins.astype(np.uint16)], [0], None, [BINS], [0, BINS])
-        counts += part.reshape(-1).astype(np.int64)
-    counts[BINS // 2] -= zeros
-    return counts

@@ -1,9 +1,8 @@
 """The settings of the quantize stage."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from ptqflow.core.dtypes import DTYPES
 from ptqflow.core.quant_params import ActivationType, WeightType
@@ -18,12 +17,13 @@ FloatType = Literal["float32", "float16", "bfloat16"]
 Percentile = Annotated[float, Between(51, 100)]
 BlockSize = Annotated[int, Between(2)]
 
+# Smaller blocks are more precise, and store more scales.
 INT4_BLOCK_SIZE = 32
 
 
 @dataclass(frozen=True)
 class OperatorOptions:
-    """Settings for the nodes that `match` names. None keeps the general one."""
+    """Settings for the nodes that `match` names. None keeps the general setting."""
 
     match: str = ""
     mode: Mode | None = None
@@ -43,10 +43,6 @@ class OperatorOptions:
                 "An entry of quantize.operators has no `match`.\n"
                 "Give it an operator type, a node's name or a pattern."
             )
-
-    @property
-    def changes(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if v is not None and k != "match"}
 
 
 @dataclass(frozen=True)
@@ -100,8 +96,7 @@ class QuantizeOptions:
 
     @property
     def needs_ranges(self) -> bool:
-        modes = {self.mode, *(entry.mode for entry in self.operators)}
-        return bool(modes & {"auto", "static"})
+        return bool({self.mode, *(entry.mode for entry in self.operators)} & {"auto", "static"})
 
     @property
     def has_wide_activations(self) -> bool:
@@ -109,7 +104,7 @@ class QuantizeOptions:
 
     @property
     def allows_dynamic(self) -> bool:
-        """A dynamic grid is always asymmetric uint8."""
+        """Dynamic quantization always gives asymmetric uint8."""
         return self.activation_dtype in ("auto", "uint8") and not self.activation_symmetric
 
     @property
@@ -125,22 +120,23 @@ class QuantizeOptions:
         return Path(self.profile).expanduser() if self.profile else None
 
     def check_profile(self) -> None:
-        """For callers with long work ahead, so that a damaged table does not fail them after it."""
+        """Refuse a damaged time table before any long work begins."""
         if self.profile_path:
             TimeTable.load(self.profile_path)
 
     def without_ranges(self, mode: Mode) -> "QuantizeOptions":
-        """With `mode` in place of those that need ranges."""
+        """Replace the modes that need calibrated ranges, auto and static, by `mode`."""
         entries = tuple(
-            dataclasses.replace(entry, mode=mode) if entry.mode in ("auto", "static") else entry
+            replace(entry, mode=mode) if entry.mode in ("auto", "static") else entry
             for entry in self.operators
         )
         general = mode if self.mode in ("auto", "static") else self.mode
-        return dataclasses.replace(self, mode=general, operators=entries)
+        return replace(self, mode=general, operators=entries)
 
     def changed_by(self, entries: list[OperatorOptions]) -> "QuantizeOptions":
-        changes = {key: value for entry in entries for key, value in entry.changes.items()}
-        return dataclasses.replace(self, **changes) if changes else self
+        settings = (setting for entry in entries for setting in vars(entry).items())
+        changes = {key: value for key, value in settings if value is not None and key != "match"}
+        return replace(self, **changes) if changes else self
 
 
 def time_table(options: QuantizeOptions, default: TimeTable) -> TimeTable:

@@ -5,6 +5,7 @@ an origin (the tensor that it was concatenated from, and its group of channels),
 magnitude form a part, and each part's error is taken relative to that part's power.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,11 +37,8 @@ class Origins:
             if grouping := _channel_grouping([run[name] for run in runs if name in run]):
                 self._channels[name] = axis, groups = grouping
                 firsts = np.unique(groups, return_index=True)[1]
-                self.names[name] = [
-                    f"{tensor}, like index {first} of axis {axis}"
-                    for tensor in traced.get(name, [name])
-                    for first in firsts
-                ]
+                pairs = itertools.product(traced.get(name, [name]), firsts)
+                self.names[name] = [f"{t}, like index {n} of axis {axis}" for t, n in pairs]
 
     def of(self, name: str, output: np.ndarray, traced: np.ndarray | None) -> np.ndarray | None:
         """Each element's index in `names[name]`, given the index of its source tensor, `traced`."""
@@ -57,14 +55,6 @@ class Origins:
         return len(self.names.get(name, [name]))
 
 
-def unlike_channels(sizes: np.ndarray) -> np.ndarray | None:
-    """Group channels by their magnitudes, `sizes`. Returns None if they all form one group."""
-    groups = group_by_size(sizes, CHANNEL_GAP)
-    while groups.any() and np.mean(groups == groups.max()) < MIN_QUIET_SHARE:
-        groups = np.minimum(groups, groups.max() - 1)
-    return groups if groups.any() else None
-
-
 def _channel_grouping(outputs: list[np.ndarray]) -> tuple[int, np.ndarray] | None:
     """The shortest fixed-length axis whose channels form several groups, and those groups."""
     arrays = [np.where(np.isfinite(a) & (a > MASK), a, 0) for a in outputs if a.dtype.kind == "f"]
@@ -77,7 +67,10 @@ def _channel_grouping(outputs: list[np.ndarray]) -> tuple[int, np.ndarray] | Non
         if is_fixed and 1 < shape[axis] <= values / MIN_VALUES:
             others = tuple(other for other in range(len(shape)) if other != axis)
             peaks = np.max([np.abs(array).max(others, initial=0) for array in arrays], 0)
-            if (groups := unlike_channels(peaks.astype(np.float64))) is not None:
+            groups = group_by_size(peaks.astype(np.float64), CHANNEL_GAP)
+            while groups.any() and np.mean(groups == groups.max()) < MIN_QUIET_SHARE:
+                groups = np.minimum(groups, groups.max() - 1)
+            if groups.any():
                 return axis, groups
     return None
 

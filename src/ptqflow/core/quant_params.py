@@ -93,10 +93,8 @@ class Scheme:
             scale = np.exp2(np.ceil(np.log2(scale)))
         if not self.symmetric:
             zero_point = qmin + np.rint(below / scale)
-        zero_point = np.broadcast_to(zero_point, scale.shape)
-        return QuantParams(
-            self, np.asarray(scale, np.float32), np.asarray(zero_point, self.storage)
-        )
+        zero_point = np.asarray(np.broadcast_to(zero_point, scale.shape), self.storage)
+        return QuantParams(self, np.asarray(scale, np.float32), zero_point)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -124,9 +122,8 @@ class QuantParams:
             return self
         block_of_column = np.repeat(np.arange(len(self.blocks)), self.blocks)
         counts = np.bincount(block_of_column[columns], minlength=len(self.blocks))
-        return QuantParams(
-            self.scheme, self.scale.repeat(counts, -1), self.zero_point.repeat(counts, -1)
-        )
+        scale, zero_point = self.scale.repeat(counts, -1), self.zero_point.repeat(counts, -1)
+        return QuantParams(self.scheme, scale, zero_point)
 
     def rows(self, strip: slice) -> "QuantParams":
         """The parameters for some rows of a (groups, rows, columns) matrix."""

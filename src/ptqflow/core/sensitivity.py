@@ -21,9 +21,8 @@ DROPPED_BITS = 20
 BINS = 1 << (32 - DROPPED_BITS)
 # np.bincount copies its inputs to 64 bits, and copies of this length stay in the cache.
 CHUNK = 2**16
-_CENTRES = np.nan_to_num(
-    ((np.arange(BINS, dtype=np.uint32) * 2 + 1) << (DROPPED_BITS - 1)).view(np.float32)
-).astype(np.float64)
+_CENTRE_BITS = (np.arange(BINS, dtype=np.uint32) * 2 + 1) << (DROPPED_BITS - 1)
+_CENTRES = np.nan_to_num(_CENTRE_BITS.view(np.float32)).astype(np.float64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +99,8 @@ class Sensitivities:
             return {str(n): Sensitivity(p, float(d)) for n, p, d in zip(*columns, strict=True)}
 
         with parsing(path):
-            weights = {
-                str(name): arrays[f"weight_{n}"] for n, name in enumerate(arrays["weight_names"])
-            }
+            layers = arrays["weight_names"].tolist()
+            weights = {name: arrays[f"weight_{n}"] for n, name in enumerate(layers)}
             names, noises = arrays.get("constant_names", ()), arrays.get("constant_noise", ())
             constants = {str(name): float(noise) for name, noise in zip(names, noises, strict=True)}
             return cls(entries("activation"), entries("input"), weights, constants)

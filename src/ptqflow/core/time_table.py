@@ -1,8 +1,7 @@
 """The time table: how long a device takes for each kind of work, and its stored file."""
 
-import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +66,7 @@ class TimeTable:
 
     def save(self, path: Path, device: str) -> None:
         header = {"format": FORMAT, "format_version": FORMAT_VERSIONS["times"], "device": device}
-        write_json(path, header | {"nanoseconds": dataclasses.asdict(self)})
+        write_json(path, header | {"nanoseconds": asdict(self)})
 
     @classmethod
     def load(cls, path: Path) -> "TimeTable":
@@ -79,10 +78,7 @@ class TimeTable:
             raise InputError(f"{path} is not a ptqflow time table.\n{CURE}")
         version, known = content.get("format_version"), FORMAT_VERSIONS["times"]
         if isinstance(version, int) and version > known:
-            raise InputError(
-                f"{path} is in times format {version}, and this release reads up to {known}.\n"
-                "Upgrade ptqflow."
-            )
+            raise InputError(f"{path} is in the newer times format {version}.\nUpgrade ptqflow.")
         rates = content.get("nanoseconds")
         fault = _fault(rates) if version == known else f"its format_version is {version!r}"
         if fault:
@@ -90,7 +86,7 @@ class TimeTable:
         return cls(**{name: float(content["nanoseconds"][name]) for name in RATES})
 
 
-RATES = tuple(field.name for field in dataclasses.fields(TimeTable))
+RATES = tuple(field.name for field in fields(TimeTable))
 
 
 def _fault(rates: Any) -> str | None:

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from ptqflow.backends.writer.blocks import fits_block_kernel
 from ptqflow.calibration.result import Statistics, sizes_of
 from ptqflow.core.plan import QUANTIZED, STATIC, Plan
-from ptqflow.core.time_table import TimeTable
 from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import MIN_ELEMENTS, READING_WEIGHTS, constants_of
 from ptqflow.graph.files import weight_bytes
@@ -59,7 +58,7 @@ class Coverage:
 
 
 def coverage_of(
-    model: ir.Model, plan: Plan, statistics: Statistics, table: TimeTable, planned: Container[str]
+    model: ir.Model, plan: Plan, statistics: Statistics, planned: Container[str]
 ) -> Coverage:
     """One graph's coverage. The caller adds the `planned` subgraphs, with how often each runs."""
     graph, coverage, size_of = model.graph, Coverage(), sizes_of(statistics)
@@ -95,9 +94,8 @@ def coverage_of(
 
 def count_quantized_already(graph: ir.Graph) -> int:
     """Count the layers that the input model has in quantized form."""
-    return sum(
-        _is_quantized_already(n) or n.op_type in roles.INTEGER_KERNELS for n in graph.all_nodes()
-    )
+    nodes = graph.all_nodes()
+    return sum(_is_quantized_already(n) or n.op_type in roles.INTEGER_KERNELS for n in nodes)
 
 
 def _is_quantized_already(node: ir.Node) -> bool:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ptqflow.backends.targets import TARGETS
 from ptqflow.core.plan import HALF, Precision
 from ptqflow.graph import edit
 from ptqflow.graph.constants import READING_WEIGHTS, RECURRENT, constants_of
@@ -80,8 +79,7 @@ def _of_subgraph(subgraph: Planned) -> dict[str, Any]:
 
 
 def _coverage(planned: Planned) -> Coverage:
-    plan, times = planned.plan, TARGETS[planned.plan.target].times
-    coverage = coverage_of(planned.model, plan, planned.statistics, times, planned.subgraphs)
+    coverage = coverage_of(planned.model, planned.plan, planned.statistics, planned.subgraphs)
     for subgraph in planned.subgraphs.values():
         coverage.add(_coverage(subgraph), subgraph.calls)
     return coverage

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import onnx.version_converter
 import onnx_ir as ir
+from onnx_ir.convenience import get_const_tensor, replace_nodes_and_values
 from onnx_ir.passes import common
 
 from ptqflow.graph import edit
-from ptqflow.graph.edit import rename_repeated_tensors
 from ptqflow.graph.files import load_model, to_array_proto
 from ptqflow.graph.zipmap import MAPS_KEY
 
@@ -33,7 +33,7 @@ DRAWING = frozenset(
 
 def is_draw(node: ir.Node) -> bool:
     if edit.kind(node) == "Dropout" and (training := edit.optional(node, 2)) is not None:
-        flag = ir.convenience.get_const_tensor(training)
+        flag = get_const_tensor(training)
         return flag is None or bool(flag.numpy().all())
     return edit.kind(node) in DRAWING
 
@@ -59,7 +59,7 @@ def repeatable(source: ir.Model | Path) -> ir.Model | Path:
         return model if MAPS_KEY in model.metadata_props else source
     model = model.clone()
     common.InlinePass()(model)
-    rename_repeated_tensors(model)
+    edit.rename_repeated_tensors(model)
     if model.opset_imports.get("", LOOK_UP_OPSET) < LOOK_UP_OPSET:
         proto = onnx.version_converter.convert_version(to_array_proto(model), LOOK_UP_OPSET)
         model = ir.from_proto(proto)
@@ -76,25 +76,20 @@ def pin_draws(model: ir.Model) -> None:
         model.graph.inputs.append(start)
         # Rewrites rename nodes and tensors, but keep the draws in their order.
         for seed, node in enumerate(nodes):
-            _Replacement(node, start, seed).make()
+            new = _Replacement(node, start, seed)
+            results = new.results()[: len(node.outputs)]
+            assert node.graph is not None
+            replace_nodes_and_values(node.graph, node, [node], new.nodes, node.outputs, results)
 
 
 class _Replacement:
     """Builds the nodes that replace one draw, which may be in a subgraph."""
 
     def __init__(self, node: ir.Node, start: ir.Value, seed: int) -> None:
-        self._node, self._start, self._added = node, start, list[ir.Node]()
+        self._node, self._start, self.nodes = node, start, list[ir.Node]()
         self._random = np.random.default_rng(seed)
 
-    def make(self) -> None:
-        node, graph = self._node, self._node.graph
-        assert graph is not None
-        results = self._results()[: len(node.outputs)]
-        ir.convenience.replace_nodes_and_values(
-            graph, node, [node], self._added, node.outputs, results
-        )
-
-    def _results(self) -> list[ir.Value]:
+    def results(self) -> list[ir.Value]:
         node, x = self._node, edit.optional(self._node, 0)
         dtype = edit.attribute(node, "dtype") or (x and x.dtype) or ir.DataType.FLOAT
         shape = self._op("Shape", x) if x else self._ints(edit.attribute(node, "shape"))
@@ -146,6 +141,6 @@ class _Replacement:
         return self._op("Constant", value=ir.tensor(np.asarray(array)))
 
     def _op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        name = f"{self._node.outputs[0].name}/draw_{len(self._added)}"
-        self._added.append(ir.node(kind, inputs, attributes, outputs=[ir.val(name)], name=name))
-        return self._added[-1].outputs[0]
+        name = f"{self._node.outputs[0].name}/draw_{len(self.nodes)}"
+        self.nodes.append(ir.node(kind, inputs, attributes, outputs=[ir.val(name)], name=name))
+        return self.nodes[-1].outputs[0]

@@ -23,25 +23,22 @@ def remove_skipped_qdq(model: ir.Model) -> ir.Model:
 
 def emulate_bfloat16(original: ir.Model) -> ir.Model | None:
     """A copy that computes in float32 and rounds to bfloat16, or None if no node uses that type."""
-    model = original.clone()
-    graphs = list(model.graphs())
-    changed = sum(_emulate_in(edit.Editor(model, graph)) for graph in graphs)
-    return model if changed else None
+    model, is_changed = original.clone(), False
+    for graph in list(model.graphs()):
+        editor = edit.Editor(model, graph)
+        for node in list(graph):
+            if node.op_type != "Cast" and any(value.dtype == BFLOAT16 for value in node.outputs):
+                _compute_in_float32(node, editor)
+                is_changed = True
+    return model if is_changed else None
 
 
-def _emulate_in(editor: edit.Editor) -> int:
-    nodes = [
-        node
-        for node in editor.graph
-        if node.op_type != "Cast" and any(value.dtype == BFLOAT16 for value in node.outputs)
-    ]
-    for node in nodes:
-        for index, value in enumerate(node.inputs):
-            if value is not None and value.dtype == BFLOAT16:
-                upcast = editor.apply(node, "Cast", [value], f"{value.name}_wide", to=FLOAT32)
-                node.replace_input_with(index, upcast)
-        for value in (value for value in node.outputs if value.dtype == BFLOAT16):
-            rounded = editor.append_to(value, "Cast", [], f"{value.name}_rounded", to=BFLOAT16)
-            editor.substitute(value, rounded, except_in=[edit.producer(rounded)])
-            value.type, rounded.type = ir.TensorType(FLOAT32), ir.TensorType(BFLOAT16)
-    return len(nodes)
+def _compute_in_float32(node: ir.Node, editor: edit.Editor) -> None:
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.dtype == BFLOAT16:
+            upcast = editor.apply(node, "Cast", [value], f"{value.name}_float32", to=FLOAT32)
+            node.replace_input_with(index, upcast)
+    for value in (value for value in node.outputs if value.dtype == BFLOAT16):
+        rounded = editor.append_to(value, "Cast", [], f"{value.name}_rounded", to=BFLOAT16)
+        editor.substitute(value, rounded, except_in=[edit.producer(rounded)])
+        value.type, rounded.type = ir.TensorType(FLOAT32), ir.TensorType(BFLOAT16)

@@ -54,10 +54,8 @@ class InferenceFunction:
 def _level(level: Any) -> Any:
     levels = {int(member): member for member in OptimizationLevel.__members__.values()}
     if not isinstance(level, int | OptimizationLevel) or int(level) not in levels:
-        raise InputError(
-            f"opt_level cannot be {level!r}.\n"
-            f"Valid values: a GraphOptimizationLevel, or one of {listing(levels)}."
-        )
+        valid = f"a GraphOptimizationLevel, or one of {listing(levels)}"
+        raise InputError(f"opt_level cannot be {level!r}.\nValid values: {valid}.")
     return levels[int(level)]
 
 
@@ -67,7 +65,6 @@ def _providers(wanted: Providers) -> list[Provider]:
     chosen = [entry if isinstance(entry, tuple) else (entry, {}) for entry in entries]
     names, available = [name for name, _ in chosen], ort.get_available_providers()
     if not set(names) <= set(ort.get_all_providers()) or not set(names) & set(available):
-        raise InputError(
-            f"providers cannot be {listing(names)}.\nThis ONNX Runtime has {listing(available)}."
-        )
+        cure = f"This ONNX Runtime has {listing(available)}."
+        raise InputError(f"providers cannot be {listing(names)}.\n{cure}")
     return chosen

@@ -4,29 +4,34 @@ import errno
 import functools
 import os
 import platform
+import re
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from ptqflow.runtime.session import Session
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.temporary import temporary_folder
 
-_PROBE = """
+_MATMUL = """
 <ir_version: 8, opset_import: ["" : 13]>
-probe (uint8[8, 32] x, int8[32, 32] w) => (int32[8, 32] y) { y = MatMulInteger(x, w) }
+g (uint8[m, k] a, int8[k, n] b, uint8 zero) => (int32[m, n] y) { y = MatMulInteger(a, b, zero) }
 """
+_matmul_session = functools.cache(lambda: Session(ir.from_onnx_text(_MATMUL)))
+
+
+def integer_matmul(a: np.ndarray, b: np.ndarray, zero_point: int = 0) -> np.ndarray:
+    """(a - zero_point) @ b, by this CPU's uint8 x int8 kernel."""
+    return _matmul_session().run({"a": a, "b": b, "zero": np.array(zero_point, np.uint8)})["y"]
 
 
 @functools.cache
 def saturates() -> bool:
     """Whether pairs of uint8 x int8 products overflow 16 bits here, as on x86 without VNNI."""
-    feed = {"x": np.full((8, 32), 255, np.uint8), "w": np.full((32, 32), 127, np.int8)}
-    return bool((Session(ir.from_onnx_text(_PROBE)).run(feed)["y"] != 32 * 255 * 127).any())
+    product = integer_matmul(np.full((8, 32), 255, np.uint8), np.full((32, 32), 127, np.int8))
+    return bool((product != 32 * 255 * 127).any())
 
 
 def architecture() -> str:
@@ -45,10 +50,8 @@ def kind() -> str:
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    names = re.findall(r"^model name\s*:(.*)", info.read_text() if info.exists() else "", re.M)
+    return names[0].strip() if names else platform.processor() or platform.machine()
 
 
 def optimized_operators(model: ir.Model | Path) -> Counter[str]:
@@ -62,11 +65,4 @@ def optimized_operators(model: ir.Model | Path) -> Counter[str]:
             # writing, then the write failed.
             Session(model)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
-        graph = onnx.load(path, load_external_data=False).graph
-    return Counter(_operators(graph))
-
-
-def _operators(graph: onnx.GraphProto) -> Iterator[str]:
-    for node in graph.node:
-        yield node.op_type
-        yield from (kind for entry in node.attribute for kind in _operators(entry.g))
+        return Counter(node.op_type for node in ir.load(path).graph.all_nodes())

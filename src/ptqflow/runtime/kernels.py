@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ptqflow.runtime.session import Feed, Session
 from ptqflow.utils.files import read_json
@@ -34,11 +34,10 @@ def kernel_times(models: Sequence[Path], feed: Feed) -> list[list[Kernel]]:
                 session.run(feed)
             if turn >= MIN_RUNS and time.perf_counter() > deadline:
                 break
-        return [_kernels(session.end_profile()) for session in sessions]
+        return [_kernels(read_json(session.end_profile())) for session in sessions]
 
 
-def _kernels(profile: Path) -> list[Kernel]:
-    events = read_json(profile)
+def _kernels(events: list[dict[str, Any]]) -> list[Kernel]:
     starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
     times: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(starts))
     for event in events:

@@ -6,29 +6,24 @@ can join calibration's statistics pass (`calibration.collect.measure`), or run b
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.data.samples import Arrays, Batch, Samples
+from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.runtime.draws import repeatable
-from ptqflow.runtime.session import CPU, Arithmetic, Session
+from ptqflow.runtime.session import CPU, Arithmetic, Model, Session
 from ptqflow.utils.parallel import cores, ordered_map
 from ptqflow.utils.progress import progress
 
 K = TypeVar("K")
 R = TypeVar("R")
-S = TypeVar("S", bound="Summable")
+S = TypeVar("S", bound=Any)
 
 # The bytes that all threads' tensors may take together. A large model gets fewer threads.
 MEMORY_BUDGET = 1_000_000_000
-
-
-class Summable(Protocol):
-    def __add__(self, other: Self) -> Self: ...
 
 
 class Observer(Protocol):
@@ -58,12 +53,17 @@ def observe(
 ) -> Iterator[R]:
     """Yield `summarize(batch number, tensors)` for each batch in order, working on threads."""
     session = Session(repeatable(tapped(model, tensors)), providers, is_tapped=True)
+
+    def tensors_of(index: int) -> Arrays:
+        batch = samples[index]
+        return _arrays(session.run(batch.feed, batch.names[0]), batch.without_repeats)
+
     # The first batch shows how much memory a thread needs. Popping it from a list frees it early.
-    first = [_inner_tensors(session, samples[0])]
+    first = [tensors_of(0)]
     workers = worker_count(sum(array.nbytes for array in first[0].values()))
 
     def work(index: int) -> R:
-        return summarize(index, _inner_tensors(session, samples[index]) if index else first.pop())
+        return summarize(index, tensors_of(index) if index else first.pop())
 
     yield from progress(ordered_map(work, range(len(samples)), workers), label, len(samples))
 
@@ -82,10 +82,7 @@ def accumulate(summaries: Iterable[dict[K, S]]) -> dict[K, S]:
 
 
 def predict(
-    model: ir.Model | Path,
-    samples: Samples,
-    arithmetic: Arithmetic = "native",
-    label: str = "Running",
+    model: Model, samples: Samples, arithmetic: Arithmetic = "native", label: str = "Running"
 ) -> Iterator[Arrays]:
     """Yield each batch's outputs. A streaming model is fed the states of its previous frame."""
     yield from outputs_of(Session(repeatable(model), arithmetic=arithmetic), samples, label)
@@ -120,10 +117,6 @@ def float_runner(model: ir.Model) -> Callable[[Arrays, str], Arrays]:
     return lambda feed, name: session().run(feed, name)
 
 
-def _inner_tensors(session: Session, batch: Batch) -> Arrays:
-    return _arrays(session.run(batch.feed, batch.names[0]), batch.without_repeats)
-
-
 def _arrays(results: Arrays, trim: Callable[[np.ndarray], np.ndarray]) -> Arrays:
     for name, result in list(results.items()):
         if isinstance(result, list):  # A sequence.
@@ -139,6 +132,5 @@ def tapped(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
     """A copy of the model whose outputs are these tensors."""
     copy = model.clone()
     values = edit.values_of(copy.graph)
-    copy.graph.outputs.clear()
-    copy.graph.outputs.extend(values[name] for name in dict.fromkeys(tensors))
+    copy.graph.outputs[:] = [values[name] for name in dict.fromkeys(tensors)]
     return copy

@@ -40,8 +40,7 @@ def inputs_reaching(model: ir.Model, subgraph: Subgraph, samples: Samples) -> Re
     names = list(map(edit.name, lifted.graph.inputs))
     needed = [edit.name(v) for v in (*edit.activations(node), *subgraph.captured)]
     outer = Session(repeatable(tapped(model, needed))) if needed else None
-    inner: list[Session] = []
-    has_sequences = False
+    inner, has_sequences = list[Session](), False
 
     def batches(batch: Batch) -> Iterator[Batch]:
         nonlocal count, has_sequences
@@ -101,10 +100,8 @@ def _loop(subgraph: Subgraph, operands: list[Any], step: Step) -> Iterator[list[
 
 def _scan(subgraph: Subgraph, operands: list[Any], step: Step) -> Iterator[list[Any]]:
     count = edit.attribute(subgraph.node, "num_scan_inputs")
-    axes, backwards = (
-        edit.attribute(subgraph.node, f"scan_input_{key}", [0] * count)
-        for key in ("axes", "directions")
-    )
+    axes = edit.attribute(subgraph.node, "scan_input_axes", [0] * count)
+    backwards = edit.attribute(subgraph.node, "scan_input_directions", [0] * count)
     states = operands[:-count]
     scanned = [
         np.moveaxis(array, axis, 0)[:: -1 if is_reversed else 1]
@@ -116,7 +113,7 @@ def _scan(subgraph: Subgraph, operands: list[Any], step: Step) -> Iterator[list[
         states = step(inputs)[: len(states)]
 
 
-# Each yields the inputs of every run of a subgraph, operands the operands of its node.
+# Each yields the inputs of every run of a subgraph, given the operands of its node.
 ITERATIONS = {"If": _branch, "Loop": _loop, "Scan": _scan}
 
 

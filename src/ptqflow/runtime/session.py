@@ -24,6 +24,7 @@ from ptqflow.utils.temporary import temporary_folder
 
 log = logging.getLogger(__name__)
 
+Model = ir.Model | Path
 Feed = Mapping[str, np.ndarray]
 Provider = tuple[str, dict[str, Any]]
 # How a session computes a quantized model:
@@ -48,10 +49,6 @@ CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 QUANTIZED_KEY = "ptqflow.target"
 # How ONNX Runtime names an operator that it does not know.
 CUSTOM_OPERATOR = re.compile(r"([\w.]+:\w+)\(-?\d+\) is not a registered function/op")
-QUANTIZED_CURE = (
-    "This is a fault of the quantized form, not of your model or data. Use quantize.exclude to "
-    "keep the named node float, or try another quantize.mode."
-)
 
 
 def runtime_version() -> str:
@@ -70,8 +67,7 @@ def provider_name(provider: str) -> str:
 
 def choose_providers(wanted: Sequence[str]) -> list[str]:
     """Resolve "auto", and say which of the wanted providers this installation lacks."""
-    available = ort.get_available_providers()
-    chosen = []
+    available, chosen = ort.get_available_providers(), []
     for provider in wanted:
         if (name := provider_name(provider)) in available:
             chosen.append(name)
@@ -86,7 +82,7 @@ class Session:
 
     def __init__(
         self,
-        model: ir.Model | Path,
+        model: Model,
         providers: Sequence[str] = (CPU,),
         threads: int = 1,
         arithmetic: Arithmetic = "native",
@@ -96,30 +92,30 @@ class Session:
         is_tapped: bool = False,
     ) -> None:
         options = ort.SessionOptions()
+        configure = options.add_session_config_entry
         # If inner tensors are outputs (`is_tapped`), the memory pattern would reserve them twice.
         options.enable_mem_pattern = not is_tapped
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        configure("session.intra_op.allow_spinning", "0")
         if arithmetic in SIMULATED:
-            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            configure("session.disable_quant_qdq", "1")
         if arithmetic == "fused":
             model = remove_skipped_qdq(_loaded(model).clone())
         if arithmetic == "exact":
-            options.add_session_config_entry("session.x64quantprecision", "1")
+            configure("session.x64quantprecision", "1")
             model = _untied(_loaded(model).clone())
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_optimized:
             options.optimized_model_filepath = str(save_optimized)
-            options.add_session_config_entry(
-                "session.optimized_model_external_initializers_file_name", "weights"
-            )
+            configure("session.optimized_model_external_initializers_file_name", "weights")
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         options.use_deterministic_compute = CUDA in providers
         settings = [(name, dict(CUDA_OPTIONS) if name == CUDA else {}) for name in providers]
-        self._model, self._session = model, start_session(model, options, settings)
+        self._model = model
+        self._session = start_session(model, options, settings, MAX_SERIALIZED_BYTES)
         self.draws = any(port.name == START for port in self._session.get_inputs())
         self.output_names = [output.name for output in self._session.get_outputs()]
 
@@ -134,48 +130,32 @@ class Session:
         except MemoryError:
             raise
         except Exception as error:
-            if _is_quantized(self._model):
-                raise FaultyResultError(
-                    f"The quantized model fails on {sample}: {brief(error)}\n{QUANTIZED_CURE}"
-                ) from error
-            raise InputError(
-                f"The model fails on {sample}: {brief(error)}\n"
-                "Check that the sample's sizes and values are ones that the model can take."
-            ) from error
+            cause = f"The model fails on {sample}: {brief(error)}"
+            cure = "Check that the sample's sizes and values are ones that the model can take."
+            raise _failure(self._model, cause, cure) from error
 
 
 def start_session(
-    model: ir.Model | Path,
-    options: ort.SessionOptions,
-    providers: Sequence[Provider],
-    max_serialized_bytes: int | None = None,
+    model: Model, options: ort.SessionOptions, providers: list[Provider], max_bytes: int
 ) -> ort.InferenceSession:
-    """Load a model, emulating bfloat16 if need be, or raise an error that names the cause."""
+    """Load a model, emulating bfloat16 if need be. Weights over `max_bytes` go through a file."""
     try:
-        session = _load(model, options, providers, max_serialized_bytes or MAX_SERIALIZED_BYTES)
+        session = _load(model, options, providers, max_bytes)
     except (MemoryError, OSError):
         raise
     except Exception as error:
-        emulated = emulate_bfloat16(_loaded(model))
         if custom := CUSTOM_OPERATOR.search(str(error)):
             raise InputError(
                 f"The model uses the operator {custom[1]}, which this ONNX Runtime lacks, so it "
                 "cannot be calibrated or checked.\nExport it with standard operators in that "
                 "place, or quantize the parts around it as models of their own."
             ) from error
-        if emulated is None and _is_quantized(model):
-            raise FaultyResultError(
-                f"ONNX Runtime cannot load the quantized model: {brief(error)}\n{QUANTIZED_CURE}"
-            ) from error
-        if emulated is None:
-            raise InputError(
-                f"ONNX Runtime cannot load the model: {brief(error)}\n"
-                "Check that the float model runs in this release of ONNX Runtime."
-            ) from error
-        _warn_once(
-            "There are no bfloat16 kernels here: computing in float32, and rounding each result."
-        )
-        return start_session(emulated, options, providers, max_serialized_bytes)
+        if (emulated := emulate_bfloat16(_loaded(model))) is None:
+            cause = f"ONNX Runtime cannot load the model: {brief(error)}"
+            cure = "Check that the float model runs in this release of ONNX Runtime."
+            raise _failure(model, cause, cure) from error
+        _warn_once("There are no bfloat16 kernels here: computing in float32 and rounding.")
+        return start_session(emulated, options, providers, max_bytes)
     session.disable_fallback()
     for name in {name for name, _ in providers} - set(session.get_providers()):
         log.warning("%s did not start: falling back to the CPU.", name)
@@ -186,17 +166,14 @@ _warn_once = functools.cache(log.warning)
 
 
 def _load(
-    model: ir.Model | Path,
-    options: ort.SessionOptions,
-    providers: Sequence[Provider],
-    max_serialized_bytes: int,
+    model: Model, options: ort.SessionOptions, providers: list[Provider], max_bytes: int
 ) -> ort.InferenceSession:
     if isinstance(model, Path):
         if not (model.is_symlink() and external_files(linked := load_model(model))):
             return ort.InferenceSession(str(model), options, providers)
         # ONNX Runtime refuses some of the links in Hugging Face's cache.
         model = linked
-    if weight_bytes(model) <= max_serialized_bytes:
+    if weight_bytes(model) <= max_bytes:
         return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(temporary_folder()) / "model.onnx"
@@ -214,12 +191,18 @@ def _load(
     return session
 
 
-def _loaded(model: ir.Model | Path) -> ir.Model:
+def _loaded(model: Model) -> ir.Model:
     return load_model(model) if isinstance(model, Path) else model
 
 
-def _is_quantized(model: ir.Model | Path) -> bool:
-    return QUANTIZED_KEY in _loaded(model).metadata_props
+def _failure(model: Model, cause: str, cure_if_float: str) -> InputError:
+    if QUANTIZED_KEY not in _loaded(model).metadata_props:
+        return InputError(f"{cause}\n{cure_if_float}")
+    return FaultyResultError(
+        f"{cause.replace('model', 'quantized model', 1)}\n"
+        "This is a fault of the quantized form, not of your model or data. Use quantize.exclude to "
+        "keep the named node float, or try another quantize.mode."
+    )
 
 
 def _untied(model: ir.Model) -> ir.Model:

@@ -48,20 +48,19 @@ class Stepper:
     def __init__(self, model: ir.Model, samples: Samples, arithmetic: Arithmetic) -> None:
         self._model, self._count, self._arithmetic = model, len(samples), arithmetic
         self._done: set[ir.Node] = set()
+        # For a node in a subgraph, the main graph's node that contains it.
+        subgraphs = [(node, graph) for node in model.graph for graph in edit.subgraphs(node)]
+        self._containers = {inner: node for node, graph in subgraphs for inner in graph.all_nodes()}
         self._stored = {value: StoredTensor() for value in model.graph.inputs}
         for index, batch in enumerate(samples):
             for value, tensor in self._stored.items():
-                if value.name == START:
-                    tensor[index] = first_draw(batch.feed)
-                else:  # An optional input that is not fed takes its default.
-                    array = batch.feed.get(edit.name(value), edit.constant(value))
-                    tensor[index] = np.asarray(array)
+                # An optional input that is not fed takes its default.
+                default = first_draw(batch.feed) if value.name == START else edit.constant(value)
+                tensor[index] = np.asarray(batch.feed.get(edit.name(value), default))
 
     def advance_to(self, value: ir.Value) -> StoredTensor:
         """Run the nodes that `value` needs. Some consumer of `value` must not have run yet."""
-        if value in self._stored:
-            return self._stored[value]
-        return self._run(self._nodes_upstream(value), value)
+        return self._stored[value] if value in self._stored else self._run(value)
 
     def _nodes_upstream(self, value: ir.Value) -> list[ir.Node]:
         """The nodes to run for `value`, in topological order."""
@@ -84,7 +83,8 @@ class Stepper:
                     ordered[consumer] = None
         return list(ordered)
 
-    def _run(self, nodes: list[ir.Node], wanted: ir.Value) -> StoredTensor:
+    def _run(self, wanted: ir.Value) -> StoredTensor:
+        nodes = self._nodes_upstream(wanted)
         kept = [node for node in nodes if not _reruns(node)]
         self._done.update(kept)
         sources = dict.fromkeys(v for node in nodes for v in edit.reads(node) if v in self._stored)
@@ -92,7 +92,10 @@ class Stepper:
         outputs = list(dict.fromkeys([*results, wanted]))
         part = extract_nodes(self._model, nodes, list(sources), outputs)
         for source, port in zip(sources, part.graph.inputs, strict=True):
-            _declare(port, self._stored[source])
+            stored = self._stored[source]
+            port.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(stored.slots[0].dtype)))
+            ranks = {len(shape) for shape in stored.shapes}
+            port.shape = ir.Shape([None] * ranks.pop()) if len(ranks) == 1 else None
         part.metadata_props[QUANTIZED_KEY] = ""  # So that a failure is not blamed on the data.
         session = Session(part, arithmetic=self._arithmetic)
         computed = {edit.name(value): StoredTensor() for value in outputs}
@@ -108,23 +111,10 @@ class Stepper:
         return computed[edit.name(wanted)]
 
     def _is_still_needed(self, value: ir.Value) -> bool:
-        for consumer in map(self._outermost, value.consumers()):
-            if _reruns(consumer):
-                if any(map(self._is_still_needed, consumer.outputs)):
-                    return True
-            elif consumer not in self._done:
-                return True
-        return False
-
-    def _outermost(self, node: ir.Node) -> ir.Node:
-        """The node itself or, if it is in a subgraph, the main graph's node that contains it."""
-        if node.graph is self._model.graph:
-            return node
-        return next(
-            outer
-            for outer in self._model.graph
-            if any(node in subgraph.all_nodes() for subgraph in edit.subgraphs(outer))
-        )
+        consumers = [self._containers.get(node, node) for node in value.consumers()]
+        if any(not _reruns(node) and node not in self._done for node in consumers):
+            return True
+        return any(self._is_still_needed(v) for n in consumers if _reruns(n) for v in n.outputs)
 
 
 def _reruns(node: ir.Node) -> bool:
@@ -132,9 +122,3 @@ def _reruns(node: ir.Node) -> bool:
     if node.op_type == "QuantizeLinear":
         return quantized_type(node) == ir.DataType.FLOAT8E4M3FN
     return node.op_type in RERUN
-
-
-def _declare(port: ir.Value, tensor: StoredTensor) -> None:
-    port.type = ir.TensorType(ir.DataType.from_numpy(np.dtype(tensor.slots[0].dtype)))
-    ranks = {len(shape) for shape in tensor.shapes}
-    port.shape = ir.Shape([None] * ranks.pop()) if len(ranks) == 1 else None

@@ -14,7 +14,7 @@ import numpy as np
 
 from ptqflow.runtime.session import Feed
 from ptqflow.utils.errors import InputError
-from ptqflow.utils.files import read_json, write_json
+from ptqflow.utils.files import read_arrays, read_json, write_json
 
 SCRIPTS = Path(__file__).with_name("vendors")
 NO_TELEMETRY = {"DO_NOT_TRACK": "1", "CI": "true", "ORT_DISABLE_TELEMETRY": "1"}
@@ -24,6 +24,8 @@ print(*[found.version for found in importlib.metadata.distributions(name=sys.arg
 """
 # A toolchain's error is cut to this many characters, to fit in a message.
 MAX_CAUSE = 300
+
+Job = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,7 @@ class Toolchain:
             ) from error
 
     def run(
-        self,
-        job: dict[str, Any],
-        feeds: Iterable[Feed],
-        folder: Path,
-        seconds: float,
-        python: str | None = None,
+        self, job: Job, feeds: Iterable[Feed], folder: Path, seconds: float, python: str | None
     ) -> Outcome:
         """`job` has the model's path and its inputs' names. `folder` is an empty scratch folder."""
         runs = 0
@@ -103,12 +100,8 @@ def _outcome(folder: Path, status: int, runs: int) -> Outcome:
     def read(name: str) -> Any:
         return read_json(path) if (path := folder / f"{name}.json").exists() else None
 
-    def arrays(path: Path) -> list[np.ndarray]:
-        with np.load(path) as stored:
-            return list(stored.values())
-
     paths = (folder / f"outputs-{number}.npz" for number in range(runs))
-    outputs = list(map(arrays, itertools.takewhile(Path.exists, paths)))
+    outputs = [list(read_arrays(path).values()) for path in itertools.takewhile(Path.exists, paths)]
     if refusal := read("refusal"):
         return Outcome(_shortened(refusal["cause"]), read("facts"))
     if status and (read("facts") is None or len(outputs) < runs):
@@ -121,6 +114,6 @@ def _last_line(log: Path) -> str:
 
 
 def _shortened(text: str) -> str:
-    """Shorten an error's text. A traceback is reduced to its last line."""
+    """A traceback is reduced to its last line."""
     cause = text.strip().rpartition("\n")[2] if text.startswith("Traceback") else text
     return textwrap.shorten(cause, MAX_CAUSE, placeholder=" ...")

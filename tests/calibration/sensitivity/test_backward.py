@@ -86,7 +86,7 @@ def gradient_and_differences(build, directions):
     tensors = Session(tapped(model, list(edit.values_of(model.graph))), optimize=False).run(feed)
     seed = net.rng.normal(size=runner.run(None, feed)[0].shape).astype(np.float32)
     gradients = Backward(model).gradients(tensors, {proto.graph.output[0].name: seed}, 0)
-    (gradient,) = (g.array for g in gradients if g.value.name == "x" and g.consumer is None)
+    (gradient,) = (g for value, g, consumer in gradients if value.name == "x" and not consumer)
 
     def difference(direction):
         up, down = (runner.run(None, {"x": feed["x"] + s * direction})[0] for s in (1e-3, -1e-3))

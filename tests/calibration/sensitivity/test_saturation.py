@@ -22,9 +22,7 @@ def two_layers(between):
 def factor(model, feeds, noise):
     samples = Samples.write(Batch(feed, [str(n)], [None]) for n, feed in enumerate(feeds))
     calibration = calibrate(normalize(load_model(model)), samples, CalibrateOptions(smooth="none"))
-    return saturation_factor(
-        calibration.model, calibration.sensitivities, samples, calibration.sizes, noise
-    )
+    return saturation_factor(calibration, samples, noise)
 
 
 def ripples(net, x):

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import numpy as np
 import pytest
 from nets import EXAMPLE, ROOT
 
@@ -18,13 +19,9 @@ def test_the_command_writes_the_table_that_the_key_then_gives(tmp_path, monkeypa
     """On a device whose times are just those of a known table."""
     rates = dataclasses.astuple(CPU_TIMES)
 
-    def prepare(trial, _):
-        return [measure.Run(None, {}, measure.work_of(trial.probe, p)) for p in trial.precisions]
+    def times(group, _):
+        return [np.dot(measure.work_of(*trial), rates) for trial in group]
 
-    def times(runs):
-        return [sum(n * rate for n, rate in zip(run.work, rates, strict=True)) for run in runs]
-
-    monkeypatch.setattr(measure, "prepare", prepare)
     monkeypatch.setattr(measure, "min_times", times)
     (path := tmp_path / "times.json").touch()
     main(["profile", "-o", str(path), "--force"])

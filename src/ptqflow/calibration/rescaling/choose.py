@@ -5,6 +5,7 @@ costs time, which depends on the target, so calibration only proposes it to the 
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +15,6 @@ from ptqflow.calibration.rescaling import per_token
 from ptqflow.calibration.rescaling.equalization import choose_gated_factors, equal_weight_ranges
 from ptqflow.calibration.rescaling.noise import Choice, Consumer
 from ptqflow.calibration.rescaling.observer import ChannelObserver, Halves
-from ptqflow.calibration.rescaling.proposals import Proposal
 from ptqflow.calibration.rescaling.smoothquant import choose_factors
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
@@ -23,6 +23,14 @@ from ptqflow.transforms.rescale import PER_TOKEN, Entry, apply
 
 # A quarter of a dB. A smaller predicted gain is within the error of the prediction.
 MIN_GAIN = 1.06
+
+
+class Proposal(NamedTuple):
+    # The entries share one group of layers, unless `for_per_tensor_weights` is set.
+    entries: list[Entry]
+    # The predicted noise of those layers' inputs and weights before the rescale, over that after.
+    gain: float
+    for_per_tensor_weights: bool = False
 
 
 def groups_to_rescale(graph: ir.Graph, options: RescaleOptions) -> list[ChannelGroup]:
@@ -38,10 +46,7 @@ def rescale(
     model: ir.Model, channels: ChannelObserver, options: RescaleOptions
 ) -> tuple[list[Entry], list[Proposal]]:
     """Change `model` in place. Returns the applied rescales and the proposed ones."""
-    if not channels.groups:
-        return [], []
-    halves = channels.halves()
-    editor, applied, proposals = edit.Editor(model), [], []
+    halves, editor, applied, proposals = channels.halves(), edit.Editor(model), [], []
     for group in channels.groups:
         variants = _variants(group, halves, options)
         is_forced = _mode(group, options) != "auto"

@@ -7,8 +7,6 @@ median. The search also tries s = activation^p and cross-layer equalization's fa
 formula with the least predicted noise.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ptqflow.calibration.options import RescaleOptions
@@ -27,12 +25,22 @@ def choose_factors(
     group: ChannelGroup, consumers: list[Consumer], signals: list[float], options: RescaleOptions
 ) -> Choice:
     """Minimize the sum over the consumers of noise / signal."""
+    fixed_alpha = None if group.producers else options.smooth_alpha
+    alphas, powers = (ALPHAS, POWERS) if fixed_alpha is None else ([fixed_alpha], ())
 
     def noise(s: np.ndarray) -> float:
         return sum(c.noise(s) / signal for c, signal in zip(consumers, signals, strict=True))
 
     def candidates(inputs: list[ChannelStatistics]) -> dict[str, np.ndarray]:
-        return _factors_by_rule(group, consumers, inputs, options)
+        """The factors that each formula gives."""
+        activation = relative(np.max([np.maximum(X.maximum, -X.minimum) for X in inputs], 0))
+        weight = relative(np.max([c.weight_peaks.max(1).reshape(-1) for c in consumers], 0))
+        factors = {f"alpha {alpha}": activation**alpha / weight ** (1 - alpha) for alpha in alphas}
+        factors |= {f"activation ranges ^ {p}": activation**p for p in powers}
+        if not group.producers:
+            return factors
+        data_free = {"weight ranges": equalizing_factors(group, weight)}
+        return data_free if options.equalize == "weights" else data_free | factors
 
     # Factors from each half of the samples are scored on all samples, so overfitting gains nothing.
     first, second = (candidates([consumer.halves[n] for consumer in consumers]) for n in (0, 1))
@@ -40,24 +48,3 @@ def choose_factors(
     rule = min(scores, key=scores.__getitem__)
     factors = candidates([consumer.whole for consumer in consumers])[rule]
     return Choice(rule, factors, noise(np.ones(group.channels)), scores[rule])
-
-
-def _factors_by_rule(
-    group: ChannelGroup,
-    consumers: list[Consumer],
-    inputs: list[ChannelStatistics],
-    options: RescaleOptions,
-) -> dict[str, np.ndarray]:
-    activation = relative(np.max([np.maximum(X.maximum, -X.minimum) for X in inputs], 0))
-    weight = relative(np.max([c.weight_peaks.max(1).reshape(-1) for c in consumers], 0))
-
-    def smoothing(alphas: Sequence[float]) -> dict[str, np.ndarray]:
-        return {f"alpha {alpha}": activation**alpha / weight ** (1 - alpha) for alpha in alphas}
-
-    if not group.producers and options.smooth_alpha is not None:
-        return smoothing([options.smooth_alpha])
-    from_data = smoothing(ALPHAS) | {f"activation ranges ^ {p}": activation**p for p in POWERS}
-    if not group.producers:
-        return from_data
-    data_free = {"weight ranges": equalizing_factors(group, weight)}
-    return data_free if options.equalize == "weights" else data_free | from_data

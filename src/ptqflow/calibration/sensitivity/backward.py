@@ -10,12 +10,12 @@ Common operators have gradient rules in `rules.py`. Any other is probed: ONNX Ru
 
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.sensitivity.rules import RULES
+from ptqflow.calibration.sensitivity.rules import RULES, WITH_WEIGHTS
 from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import constants_of
 from ptqflow.graph.extract import single_node_model
@@ -41,13 +41,9 @@ MAX_INDICES = 2**24
 
 # One run's arrays, by name. A sequence is a list of arrays.
 Tensors = Mapping[str, Any]
-
-
-class Gradient(NamedTuple):
-    value: ir.Value
-    array: np.ndarray
-    # The one consumer that this gradient comes through, or None for the sum over all consumers.
-    consumer: ir.Node | None
+ByValue = dict[ir.Value, np.ndarray]
+# A tensor, its gradient, and the consumer that this comes through (None for the sum over all).
+Gradient = tuple[ir.Value, np.ndarray, ir.Node | None]
 
 
 class Backward:
@@ -59,10 +55,8 @@ class Backward:
         for value in model.graph.initializers.values():
             edit.constant(value)
         # Only tensors that depend on the inputs' values or on large constants need a gradient.
-        self._wanted = {
-            *model.graph.inputs,
-            *(v for n in constants_of(model.graph) for v in n.outputs),
-        }
+        from_constants = (value for node in constants_of(model.graph) for value in node.outputs)
+        self._wanted = {*model.graph.inputs, *from_constants}
         for node in model.graph:
             reads_values = edit.kind(node) not in roles.SHAPE_OPERATORS and not is_draw(node)
             if reads_values and not self._wanted.isdisjoint(edit.reads(node)):
@@ -78,7 +72,7 @@ class Backward:
         pending = dict(seeds)
         for node in reversed(self._model.graph):
             at_outputs = {v: pending.pop(edit.name(v)) for v in node.outputs if v.name in pending}
-            yield from (Gradient(value, g, None) for value, g in at_outputs.items())
+            yield from ((value, g, None) for value, g in at_outputs.items())
             if not at_outputs or self._wanted.isdisjoint(node.outputs):
                 continue
             with np.errstate(all="ignore"):
@@ -86,27 +80,24 @@ class Backward:
                 for source, gradient in at_inputs:
                     name = edit.name(source)
                     pending[name] = pending[name] + gradient if name in pending else gradient
-            yield from (Gradient(source, gradient, node) for source, gradient in at_inputs)
+            yield from ((source, gradient, node) for source, gradient in at_inputs)
         inputs = self._model.graph.inputs
-        yield from (Gradient(v, pending[v.name], None) for v in inputs if v.name in pending)
+        yield from ((v, pending[v.name], None) for v in inputs if v.name in pending)
 
     def _through(
-        self, node: ir.Node, tensors: Tensors, at_outputs: dict[ir.Value, np.ndarray], sample: int
+        self, node: ir.Node, tensors: Tensors, at_outputs: ByValue, sample: int
     ) -> Iterator[tuple[ir.Value, np.ndarray]]:
         kind, probed = edit.kind(node), set()
         sources = [*node.inputs, *(v for v in edit.reads(node) if v not in node.inputs)]
-        x: list[Any] = [
-            None if v is None else tensors.get(edit.name(v), edit.constant(v)) for v in sources
-        ]
+        x = [array_of(value, tensors) for value in sources]
         for index, source in enumerate(sources[:1] if kind in FIRST_INPUT_ONLY else sources):
-            if source is None or source not in self._wanted or not _is_float(x[index]):
-                continue
-            if source.is_initializer():  # An optional input.
+            # An initializer is among the wanted tensors if it is an optional input's default.
+            if source not in self._wanted or source.is_initializer() or not _is_float(x[index]):
                 continue
             gradient, g = None, at_outputs.get(node.outputs[0])
-            if kind in RULES and g is not None and g.size:
-                y = tensors[edit.name(node.outputs[0])]
-                gradient = _by_rule(node, x, y, g, index)
+            has_rule = kind in RULES and not (index and kind in WITH_WEIGHTS)
+            if has_rule and g is not None and g.size:
+                gradient = _by_rule(node, x, tensors[edit.name(node.outputs[0])], g, index)
             # One probe covers all the inputs at which the node reads this tensor.
             if gradient is None and source not in probed:
                 probed.add(source)
@@ -116,12 +107,7 @@ class Backward:
                 yield source, gradient if np.isfinite(gradient.sum()) else finite_or_zero(gradient)
 
     def _probe(
-        self,
-        node: ir.Node,
-        source: ir.Value,
-        tensors: Tensors,
-        at_outputs: dict[ir.Value, np.ndarray],
-        sample: int,
+        self, node: ir.Node, source: ir.Value, tensors: Tensors, at_outputs: ByValue, sample: int
     ) -> np.ndarray:
         feed = {edit.name(v): tensors[edit.name(v)] for v in edit.reads(node) if not v.const_value}
         original, kind = feed[edit.name(source)], edit.kind(node)
@@ -162,10 +148,19 @@ class Backward:
 def _by_rule(node: ir.Node, x: list[Any], y: Any, g: np.ndarray, index: int) -> np.ndarray | None:
     """Returns None if the rule does not cover this input or these shapes."""
     try:
-        gradient = RULES[edit.kind(node)](node, x, y, g, index)
-        return None if gradient is None else _summed_to(gradient, x[index].shape)
+        gradient, shape = RULES[edit.kind(node)](node, x, y, g, index), x[index].shape
+        if gradient is None or gradient.shape == shape:
+            return gradient
+        # Sum over the axes along which the input was broadcast.
+        extra = gradient.ndim - len(shape)
+        axes = (*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1))
+        return np.reshape(gradient.sum(axes), shape)
     except ValueError:
         return None
+
+
+def array_of(value: ir.Value | None, tensors: Tensors) -> Any:
+    return None if value is None else tensors.get(edit.name(value), edit.constant(value))
 
 
 def random_signs(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -192,12 +187,3 @@ def _shaped_like(values: np.ndarray, tensor: Any) -> Any:
         return values.astype(tensor.dtype).reshape(tensor.shape)
     pieces = np.split(values, np.cumsum([part.size for part in tensor]))
     return list(map(_shaped_like, pieces, tensor))
-
-
-def _summed_to(gradient: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Undo broadcasting."""
-    if gradient.shape == shape:
-        return gradient
-    extra = gradient.ndim - len(shape)
-    axes = (*range(extra), *(extra + axis for axis, size in enumerate(shape) if size == 1))
-    return np.reshape(gradient.sum(axes), shape)

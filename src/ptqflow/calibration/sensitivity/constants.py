@@ -6,7 +6,7 @@ These nodes are not layers, so no formula gives it. Each runs alone with its con
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.sensitivity.backward import Tensors, finite_or_zero
+from ptqflow.calibration.sensitivity.backward import Tensors, array_of, finite_or_zero
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit
 from ptqflow.graph.constants import Constant, constants_of
@@ -44,9 +44,7 @@ class RoundedConstants:
     def _rounded_output(self, node: ir.Node, value: ir.Value, tensors: Tensors) -> np.ndarray:
         if (scales := self._table_scales.get(node)) is not None:
             # Rounding the rows that were looked up avoids a copy of the whole table.
-            indices = edit.operand(node, 1)
-            rows = tensors.get(edit.name(indices), edit.constant(indices))
-            scale = scales[rows] if scales.ndim else scales
+            scale = scales[array_of(node.inputs[1], tensors)] if scales.ndim else scales
             return np.asarray(np.rint(tensors[edit.name(value)] / scale) * scale)
         if any(is_draw(n) for subgraph in edit.subgraphs(node) for n in subgraph.all_nodes()):
             return np.zeros(0)  # Random results cannot be compared. This shape gives MAX_NOISE.

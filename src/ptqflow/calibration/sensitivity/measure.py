@@ -8,13 +8,14 @@ this for a loss. Using the outputs needs no labels.
 Below, `seeds` is v times the outputs' weights, and `power` is g^2.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.sensitivity.backward import Backward, Tensors, random_signs
+from ptqflow.calibration.result import Calibration
+from ptqflow.calibration.sensitivity.backward import Backward, Tensors, array_of, random_signs
 from ptqflow.calibration.sensitivity.constants import RoundedConstants
 from ptqflow.calibration.sensitivity.outputs import OutputWeights, outputs_and_origins
 from ptqflow.calibration.sensitivity.windows import Windows
@@ -50,13 +51,13 @@ Entries = dict[tuple[str, str], Any]
 
 
 def measure_sensitivities(
-    model: ir.Model, samples: Samples, sizes: Mapping[str, float], providers: Sequence[str]
+    calibration: Calibration, samples: Samples, providers: Sequence[str]
 ) -> Sensitivities:
-    """`sizes` has each float tensor's elements in one run."""
-    graph = model.graph
+    model, graph = calibration.model, calibration.model.graph
+    sensitivities = Sensitivities({}, {}, {}, {})
     if not layers_of(graph) and not constants_of(graph):
-        return Sensitivities({}, {}, {}, {})
-    samples = sensitivity_samples(graph, samples, sizes)
+        return sensitivities
+    samples, workers = samples_and_workers(calibration, samples)
     traced, joined = with_origins(model)
     fetched = [*edit.values_of(graph), *(name + SUFFIX for name in joined)]
     session = Session(repeatable(tapped(traced, fetched)), providers, is_tapped=True)
@@ -77,23 +78,23 @@ def measure_sensitivities(
             seeds[name] = seeds.get(name, 0) + random_signs(random, values.shape) * w
         return estimator.entries(tensors, seeds, index)
 
-    workers, runs = worker_count(4 * sum(sizes.values())), range(len(samples))
+    runs = range(len(samples))
     with single_threaded_blas():
         results = ordered_map(lambda n: outputs_and_origins(forward(n), outputs), runs, workers)
         weights = OutputWeights(outputs, joined, list(results))
         totals = accumulate(progress(ordered_map(measure, runs, workers), "Sensitivity", len(runs)))
-    sensitivities = Sensitivities({}, {}, {}, {})
     for (field, name), total in totals.items():
         getattr(sensitivities, field)[name] = total
     return sensitivities
 
 
-def sensitivity_samples(graph: ir.Graph, samples: Samples, sizes: Mapping[str, float]) -> Samples:
-    output_size = sum(sizes.get(edit.name(value), 0) for value in graph.outputs)
+def samples_and_workers(calibration: Calibration, samples: Samples) -> tuple[Samples, int]:
+    sizes = {name: entry.size for name, entry in calibration.statistics.items()}
+    output_size = sum(sizes.get(edit.name(value), 0) for value in calibration.model.graph.outputs)
     for_activations = ACTIVATION_ELEMENTS / max(sum(sizes.values()), 1)
     for_outputs = OUTPUT_ELEMENTS / output_size if output_size else 0
     count = np.clip(max(for_activations, for_outputs), MIN_SAMPLES, MAX_SAMPLES)
-    return samples.at_most(int(count))
+    return samples.at_most(int(count)), worker_count(4 * sum(sizes.values()))
 
 
 class _Estimator:
@@ -125,7 +126,7 @@ class _Estimator:
                 key = "constants", edit.name(edit.producer(value))
                 entries[key] = entries.get(key, 0.0) + self._rounded.noise(value, tensors, power)
             if layer := self._layer_by_output.get(value):
-                inputs = np.asarray(tensors.get(edit.name(layer.input), edit.constant(layer.input)))
+                inputs = array_of(layer.input, tensors)
                 entries["weights", layer.name] = _weight_sensitivity(layer, inputs, power)
         return entries
 

@@ -23,7 +23,7 @@ def signals(tensors: Tensors, names: Sequence[str]) -> dict[str, np.ndarray]:
     }
 
 
-def outputs_and_origins(tensors: Tensors, names: Sequence[str]) -> dict[str, Any]:
+def outputs_and_origins(tensors: Tensors, names: Sequence[str]) -> Tensors:
     """Keep only those tensors of a run that `OutputWeights` needs."""
     wanted = (*names, *(name + SUFFIX for name in names))
     return {name: tensors[name] for name in wanted if name in tensors}
@@ -32,17 +32,14 @@ def outputs_and_origins(tensors: Tensors, names: Sequence[str]) -> dict[str, Any
 class OutputWeights:
     """`joined` comes from `with_origins`. Each part's power is summed over all the `runs`."""
 
-    def __init__(
-        self, names: Sequence[str], joined: dict[str, list[str]], runs: Sequence[Tensors]
-    ) -> None:
+    def __init__(self, names: list[str], joined: dict[str, list[str]], runs: list[Tensors]) -> None:
         outputs = [signals(run, names) for run in runs]
         self._origins, weights = Origins(joined, outputs), {}
         for name in outputs[0]:
-            count = self._origins.count(name)
-            sums = [
-                sums_by_origin(output[name], self._origins_of(name, output[name], run), count)
-                for output, run in zip(outputs, runs, strict=True)
-            ]
+            count, sums = self._origins.count(name), []
+            for output, run in zip(outputs, runs, strict=True):
+                origins = self._origins.of(name, output[name], run.get(name + SUFFIX))
+                sums.append(sums_by_origin(output[name], origins, count))
             weights[name] = _weight_of_each_origin(np.sum(sums, 0))
         # The worst part's noise lies between the mean and the sum over the parts. Dividing the sum
         # by sqrt(parts) gives their geometric mean, and the weights get squared.
@@ -53,13 +50,10 @@ class OutputWeights:
         """The weight of each element of one run's outputs. Masked elements get 0."""
         weights = {}
         for name, values in signals(tensors, list(self._weights)).items():
-            origins = self._origins_of(name, values, tensors)
+            origins = self._origins.of(name, values, tensors.get(name + SUFFIX))
             is_signal = values == _as_array(tensors[name])
             weights[name] = self._weights[name][0 if origins is None else origins] * is_signal
         return weights
-
-    def _origins_of(self, name: str, values: np.ndarray, tensors: Tensors) -> np.ndarray | None:
-        return self._origins.of(name, values, tensors.get(name + SUFFIX))
 
 
 def _as_array(tensor: Any) -> np.ndarray:

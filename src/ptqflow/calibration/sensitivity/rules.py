@@ -17,11 +17,11 @@ from ptqflow.graph import edit
 Inputs = list[Any]
 # If a rule returns None, backward.py probes the node instead.
 Rule = Callable[[ir.Node, Inputs, np.ndarray, np.ndarray, int], np.ndarray | None]
+# The rules of these operators do not cover weights that are computed at run time.
+WITH_WEIGHTS = frozenset({"Conv", "ConvTranspose", "LayerNormalization", "InstanceNormalization"})
 
 
-def _conv(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) -> np.ndarray | None:
-    if index:
-        return None
+def _conv(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
     weight, groups = x[1], edit.attribute(node, "group", 1)
     windows = Windows(node, weight.shape[2:], x[0].shape, g.shape[2:])
     padded = windows.blank(x[0].shape[:2])
@@ -30,7 +30,7 @@ def _conv(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) ->
         for view, tap in zip(windows.taps(padded), taps, strict=True):
             view += g * tap
     else:
-        matrix = weight.reshape(groups, len(weight) // groups, -1).swapaxes(1, 2)
+        matrix = weight.reshape(groups, len(weight) // groups, -1).mT
         columns = matrix @ g.reshape(len(g), groups, matrix.shape[2], -1)
         columns = columns.reshape(*x[0].shape[:2], -1, *g.shape[2:])
         for tap, view in enumerate(windows.taps(padded)):
@@ -38,11 +38,7 @@ def _conv(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) ->
     return np.asarray(padded[windows.inside])
 
 
-def _conv_transpose(
-    node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int
-) -> np.ndarray | None:
-    if index:
-        return None
+def _conv_transpose(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
     weight, groups = x[1], edit.attribute(node, "group", 1)
     windows = Windows(node, weight.shape[2:], g.shape, x[0].shape[2:])
     matrix = weight.reshape(groups, len(weight) // groups, -1)
@@ -53,7 +49,7 @@ def _conv_transpose(
 def _matmul(_: ir.Node, x: Inputs, y: np.ndarray, g: np.ndarray, index: int) -> np.ndarray | None:
     if min(x[0].ndim, x[1].ndim) < 2:
         return None
-    return np.asarray(x[0].swapaxes(-1, -2) @ g if index else g @ x[1].swapaxes(-1, -2))
+    return np.asarray(x[0].mT @ g if index else g @ x[1].mT)
 
 
 def _gemm(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) -> np.ndarray:
@@ -108,11 +104,7 @@ def _softmax(node: ir.Node, _: Inputs, y: np.ndarray, g: np.ndarray, __: int) ->
     return np.asarray(product - y * product.sum(axis, keepdims=True))
 
 
-def _normalization(
-    node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int
-) -> np.ndarray | None:
-    if index:
-        return None
+def _normalization(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
     if node.op_type == "InstanceNormalization":
         first, scale = 2, x[1].reshape(-1, *[1] * (g.ndim - 2))
     else:

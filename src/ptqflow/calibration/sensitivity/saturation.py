@@ -6,23 +6,21 @@ layers' outputs, sized so that the gradients predict a given noise, and measures
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.sensitivity.backward import random_signs
-from ptqflow.calibration.sensitivity.measure import sensitivity_samples
+from ptqflow.calibration.result import Calibration
+from ptqflow.calibration.sensitivity.backward import Tensors, random_signs
+from ptqflow.calibration.sensitivity.measure import samples_and_workers
 from ptqflow.calibration.sensitivity.outputs import OutputWeights, outputs_and_origins, signals
-from ptqflow.core.sensitivity import Sensitivities
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
 from ptqflow.graph.decisions import decided_on, predicted_lengths
 from ptqflow.graph.layer import layers_of
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.draws import START, first_draw, repeatable
-from ptqflow.runtime.observe import tapped, worker_count
+from ptqflow.runtime.observe import tapped
 from ptqflow.runtime.session import Session
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import ordered_map
@@ -31,18 +29,13 @@ from ptqflow.utils.parallel import ordered_map
 MIN_NOISE = 10**-2.5
 # The largest relative error to inject. It is well under 1, so that no value changes its sign.
 MAX_ERROR = 1 / 8
-SHAPE_SUFFIX = "/ptqflow.shape"
+FACTORS, SHAPE = "/ptqflow.factors", "/ptqflow.shape"
 
 
-def saturation_factor(
-    model: ir.Model,
-    sensitivities: Sensitivities,
-    samples: Samples,
-    sizes: Mapping[str, float],
-    noise: float,
-) -> float:
+def saturation_factor(calibration: Calibration, samples: Samples, noise: float) -> float:
     """The real noise over the predicted `noise`, at most 1. It is 1 if it cannot be measured."""
-    graph, activations = model.graph, sensitivities.activations
+    assert calibration.sensitivities is not None
+    graph, activations = calibration.model.graph, calibration.sensitivities.activations
     # One changed decision or length would outweigh all the other errors.
     if noise < MIN_NOISE or decided_on(graph) or predicted_lengths(graph):
         return 1.0
@@ -52,30 +45,28 @@ def saturation_factor(
     if not 0 < noise_per_variance < math.inf:
         return 1.0
     error = min(math.sqrt(noise / noise_per_variance), MAX_ERROR)
-    samples = sensitivity_samples(graph, samples, sizes)
-    real = _measure_noise(model, names, error, samples, worker_count(4 * sum(sizes.values())))
+    real = _measure_noise(calibration, names, error, samples)
     return min(real / (noise_per_variance * error**2), 1.0) if 0 < real < math.inf else 1.0
 
 
-def _measure_noise(
-    model: ir.Model, names: list[str], error: float, samples: Samples, workers: int
-) -> float:
+def _measure_noise(start: Calibration, names: list[str], error: float, samples: Samples) -> float:
     """The outputs' noise when each value of the tensors `names` is multiplied by 1 +- error."""
-    outputs = [edit.name(value) for value in model.graph.outputs if not value.is_initializer()]
-    traced, joined = with_origins(model)
+    samples, workers = samples_and_workers(start, samples)
+    outputs = [edit.name(v) for v in start.model.graph.outputs if not v.is_initializer()]
+    traced, joined = with_origins(start.model)
     perturbable = tapped(traced, [*outputs, *(name + SUFFIX for name in joined)])
-    factor_inputs = _add_factor_inputs(perturbable, names)
+    _add_factor_inputs(perturbable, names)
     session = Session(repeatable(perturbable))
 
-    def run(index: int, factors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def run(index: int, factors: Tensors) -> Tensors:
         # A model's random numbers must not depend on the factors, or the two runs would differ.
         feed = samples[index].feed
-        start = {START: first_draw(feed)} if session.draws else {}
-        return session.run(feed | start | {factor_inputs[name]: factors[name] for name in names})
+        draws = {START: first_draw(feed)} if session.draws else {}
+        return session.run(feed | draws | {name + FACTORS: factors[name] for name in names})
 
-    def exact_and_perturbed(index: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def exact_and_perturbed(index: int) -> tuple[Tensors, Tensors]:
         exact = run(index, dict.fromkeys(names, np.ones((), np.float32)))
-        shapes = {name: tuple(exact[name + SHAPE_SUFFIX]) for name in names}
+        shapes = {name: tuple(exact[name + SHAPE]) for name in names}
         perturbed = run(index, _random_factors(shapes, error, index))
         return outputs_and_origins(exact, outputs), signals(perturbed, outputs)
 
@@ -93,30 +84,21 @@ def _measure_noise(
     return float(total)
 
 
-def _add_factor_inputs(model: ir.Model, names: list[str]) -> dict[str, str]:
-    """Multiply each tensor by a new input, and output its shape. Returns the new inputs' names."""
-    editor, values, inputs = edit.Editor(model), edit.values_of(model.graph), {}
+def _add_factor_inputs(model: ir.Model, names: list[str]) -> None:
+    """Multiply each tensor by a new input, and output its shape."""
+    editor, values = edit.Editor(model), edit.values_of(model.graph)
     for name in names:
-        factors = ir.val(editor.fresh(f"{name}_factors"), ir.DataType.FLOAT)
-        model.graph.inputs.append(factors)
-        value, inputs[name] = values[name], edit.name(factors)
-        product = ir.val(editor.fresh(f"{name}_perturbed"))
-        for node, index in list(value.uses()):
+        value, uses = values[name], list(values[name].uses())
+        model.graph.inputs.append(factors := ir.val(name + FACTORS, ir.DataType.FLOAT))
+        product = editor.append_to(value, "Mul", [factors], f"{name}_perturbed")
+        for node, index in uses:
             node.replace_input_with(index, product)
-        node = ir.node("Mul", [value, factors], outputs=[product], name=editor.fresh(f"{name}/Mul"))
-        model.graph.insert_after(edit.producer(value), node)
-        model.graph.outputs.append(editor.apply(None, "Shape", [value], name + SHAPE_SUFFIX))
-    return inputs
+        model.graph.outputs.append(editor.apply(None, "Shape", [value], name + SHAPE))
 
 
-def _random_factors(
-    shapes: dict[str, tuple[int, ...]], error: float, seed: int
-) -> dict[str, np.ndarray]:
+def _random_factors(shapes: Tensors, error: float, seed: int) -> dict[str, np.ndarray]:
     """Slice all tensors' factors from one random array, which is faster than drawing each."""
     random, largest = np.random.default_rng(seed), max(map(math.prod, shapes.values()))
     pool = 1 + np.float32(error) * random_signs(random, (2 * largest,))
-    starts = random.integers(largest + 1, size=len(shapes))
-    return {
-        name: pool[start : start + math.prod(shape)].reshape(shape)
-        for (name, shape), start in zip(shapes.items(), starts, strict=True)
-    }
+    tails = {name: pool[random.integers(largest + 1) :] for name in shapes}
+    return {name: tails[name][: math.prod(shape)].reshape(shape) for name, shape in shapes.items()}

@@ -18,10 +18,8 @@ def min_error(request: Request) -> Range:
     # float8 has the same relative precision in any range, so clipping would gain nothing.
     if statistics.is_discrete or not scheme.is_uniform:
         return statistics.minimum, statistics.maximum
-    lows, highs = (
-        end * (FRACTIONS if end else FRACTIONS[:1])
-        for end in (min(statistics.minimum, 0), max(statistics.maximum, 0))
-    )
+    ends = min(statistics.minimum, 0), max(statistics.maximum, 0)
+    lows, highs = (end * (FRACTIONS if end else FRACTIONS[:1]) for end in ends)
     low, high = lows[0], highs[0]
     error = ExpectedError(statistics, scheme, request.use)
     if scheme.symmetric:

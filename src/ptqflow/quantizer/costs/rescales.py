@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ptqflow.backends.operators import fused_patterns
 from ptqflow.backends.target import Target
-from ptqflow.calibration.rescaling.proposals import Proposal
+from ptqflow.calibration.rescaling.choose import Proposal
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.plan import STATIC
 from ptqflow.core.time_table import TimeTable

@@ -20,9 +20,7 @@ from ptqflow.graph.patterns import pattern_reading
 FREE = roles.SHAPE_OPERATORS | set("Reshape Flatten Squeeze Unsqueeze Identity Constant".split())
 COPYING = roles.MOVING | {"Concat", "Pad", "Cast", "ConstantOfShape"}
 POOLING = frozenset({"MaxPool", "AveragePool"})
-REDUCING = frozenset(
-    "GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax ReduceMin ReduceSum".split()
-)
+REDUCING = set("GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax ReduceMin ReduceSum".split())
 # The cost of one element, in evaluations of a function such as Sigmoid.
 FUNCTIONS = dict.fromkeys("Sigmoid Tanh Exp Log Sqrt Pow Sin Cos Elu Softplus".split(), 1)
 FUNCTIONS |= dict.fromkeys("Erf Gelu Softmax LogSoftmax LayerNormalization".split(), 2)
@@ -41,7 +39,7 @@ class Timing:
     def __init__(self, table: TimeTable, size: Callable[[ir.Value], float]) -> None:
         self._table, self._size = table, size
         self._is_fused = functools.cache(_is_fused)
-        self._layout = functools.cache(self._time_of_layout)
+        self._is_feature_map = functools.cache(_is_feature_map)
 
     def layer(self, layer: Layer, precision: str) -> float:
         """A layer's time with its bias, but without a static layer's Q/DQ conversions.
@@ -59,9 +57,8 @@ class Timing:
         if precision == "dynamic":
             sharing = sum(Layer.of(node) is not None for node in layer.input.consumers())
             time += (table.kernel + self._size(layer.input) * table.measure) / sharing
-        if layer.channel_axis == 1:
-            return time + self._conv(layer, precision)
-        return time + self._matmul(layer, precision)
+        computing = self._conv if layer.channel_axis == 1 else self._matmul
+        return time + computing(layer, precision)
 
     def node(self, node: ir.Node, is_integer: bool) -> float:
         """The time of a node that is neither a layer nor a layer's bias."""
@@ -94,11 +91,13 @@ class Timing:
         return table.kernel + outputs * arithmetic
 
     def quantizing(self, value: ir.Value) -> float:
-        return self._table.kernel + self._size(value) * self._table.quantize + self._layout(value)
+        table, layout = self._table, self.dequantizing(value)  # The same reorders, in reverse.
+        return table.kernel + self._size(value) * table.quantize + layout
 
     def dequantizing(self, value: ir.Value) -> float:
-        """The part that all float consumers share. `dequantizing_for` adds each consumer's part."""
-        return self._layout(value)
+        """The change of layout, from NHWC to NCHWc, which all float consumers share."""
+        reorders = 2 * self._table.kernel + self._size(value) * self._table.border_layout
+        return self._is_feature_map(value) * reorders
 
     def dequantizing_for(self, value: ir.Value, consumer: ir.Node) -> float:
         """Each consumer gets a DequantizeLinear of its own, which also keeps it from fusing."""
@@ -188,11 +187,6 @@ class Timing:
         each_step += is_integer * (table.kernel / 4 + gates * table.output_matmul)
         return table.kernel + _count(w) * (reading + steps * product) + steps * each_step
 
-    def _time_of_layout(self, value: ir.Value) -> float:
-        """Integer Convs use NHWC and float ones NCHWc. Going between them takes two reorders."""
-        table = self._table
-        return _is_feature_map(value) * (2 * table.kernel + self._size(value) * table.border_layout)
-
 
 def multiply_adds(node: ir.Node, size: Callable[[ir.Value], float]) -> float:
     """Count the multiply-adds of a layer, a product of two activations, or a recurrent node."""
@@ -235,10 +229,7 @@ def _is_fused(node: ir.Node, is_integer: bool) -> bool:
         return roles.clamp_bounds(node) is not None
     producers = [value.producer() for value in sources if edit.only_consumer(value)]
     if roles.clamp_bounds(node) or kind == "LeakyRelu":
-        return any(
-            producer and (producer.op_type in ("Conv", "Gemm") or _is_residual(producer))
-            for producer in producers
-        )
+        return any(n and (n.op_type in ("Conv", "Gemm") or _is_residual(n)) for n in producers)
     if kind == "Mul":
         matches = filter(None, map(pattern_reading, sources))
         return any(m.name == "SiLU" and m.gate and m.nodes[-1] is node for m in matches)

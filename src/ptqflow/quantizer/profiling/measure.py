@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
@@ -19,8 +19,8 @@ from ptqflow.graph import edit
 from ptqflow.graph.layer import layers_of
 from ptqflow.quantizer.costs.timing import Timing
 from ptqflow.quantizer.fitting.fit import fit
-from ptqflow.quantizer.profiling.probes import Probe, Trial, trials
-from ptqflow.runtime.session import Feed, Session
+from ptqflow.quantizer.profiling.probes import Probe, trials
+from ptqflow.runtime.session import Session
 from ptqflow.utils.progress import progress
 
 # Probes are loaded a group at a time, to bound memory. Each round times the whole group, so that
@@ -30,44 +30,25 @@ GROUPS, ROUNDS, RUNS_IN_A_ROUND = 5, 8, 2
 CLOCK = time.thread_time_ns if hasattr(time, "CLOCK_THREAD_CPUTIME_ID") else time.perf_counter_ns
 
 
-@dataclass(frozen=True)
-class Run:
-    """A probe in one precision, ready to be timed."""
-
-    session: Session
-    feed: Feed
-    # The units of work for each of the table's rates. The predicted time is work @ rates.
-    work: list[float]
-
-
 def measure_table(target: Target) -> tuple[TimeTable, float]:
     """Return the fitted table, and its median relative error on the probes."""
     all_trials, work, times = list(trials()), [], []
-    for group in progress(range(GROUPS), "Timing"):
-        runs = [run for trial in all_trials[group::GROUPS] for run in prepare(trial, target)]
-        work += [run.work for run in runs]
-        times += min_times(runs)
-        del runs
+    for start in progress(range(GROUPS), "Timing"):
+        group = all_trials[start::GROUPS]
+        work += [work_of(probe, precision) for probe, precision in group]
+        times += min_times(group, target)
     return fit_table(work, times)
 
 
-def prepare(trial: Trial, target: Target) -> Iterator[Run]:
-    model = trial.probe.model()
-    feed = {"x": np.random.default_rng(0).random(trial.probe.input_shape, np.float32)}
-    for precision in trial.precisions:
-        quantized = _quantized(model, _assignment(trial.probe, precision), target)
-        yield Run(Session(quantized), feed, work_of(trial.probe, precision))
-
-
-def min_times(runs: Sequence[Run]) -> list[float]:
+def min_times(group: list[tuple[Probe, Precision]], target: Target) -> list[float]:
     """Each probe's shortest time, since other programs can only add to the true one."""
-    times = [math.inf] * len(runs)
-    for _ in range(ROUNDS):
-        for index, run in enumerate(runs):
-            for _ in range(RUNS_IN_A_ROUND):
-                start = CLOCK()
-                run.session.run(run.feed)
-                times[index] = min(times[index], CLOCK() - start)
+    sessions = [Session(quantized(probe, precision, target)) for probe, precision in group]
+    random, times = np.random.default_rng(0), [math.inf] * len(group)
+    feeds = [{"x": random.random(probe.input_shape, np.float32)} for probe, _ in group]
+    for _, index, _ in product(range(ROUNDS), range(len(group)), range(RUNS_IN_A_ROUND)):
+        start = CLOCK()
+        sessions[index].run(feeds[index])
+        times[index] = min(times[index], CLOCK() - start)
     return times
 
 
@@ -82,18 +63,15 @@ def fit_table(work: Sequence[Sequence[float]], times: Sequence[float]) -> tuple[
 
 def _assignment(probe: Probe, precision: Precision) -> Assignment:
     graph = probe.model().graph
-    layers = layers_of(graph)
+    chosen = {layer.node for layer in layers_of(graph)}
     if precision == "integer":
-        biases = {layer.bias_add for layer in layers}
-        chosen = {edit.name(node) for node in graph if node not in biases} - probe.floats
-    else:
-        chosen = {layer.name for layer in layers}
-    names = map(edit.name, graph)
-    return {name: Decision(precision if name in chosen else "float", "a probe") for name in names}
+        chosen = set(graph) - {layer.bias_add for layer in layers_of(graph)} - probe.floats
+    return {edit.name(n): Decision(precision if n in chosen else "float", "a probe") for n in graph}
 
 
-def _quantized(model: ir.Model, assignment: Assignment, target: Target) -> ir.Model:
-    if all(decision.precision == "float" for decision in assignment.values()):
+def quantized(probe: Probe, precision: Precision, target: Target) -> ir.Model:
+    model, assignment = probe.model(), _assignment(probe, precision)
+    if precision == "float":
         return model
     # No kernel's time depends on its scale, so one range serves every tensor.
     unit_range = TensorStatistics.of(np.linspace(0, 1, 16))
@@ -109,8 +87,6 @@ def work_of(probe: Probe, precision: Precision) -> list[float]:
     def size(value: ir.Value) -> float:
         return math.prod(value.shape.numpy()) if value.shape else 1
 
-    units = (TimeTable(*row) for row in np.eye(len(RATES)))
-    return [
-        Timing(unit, size).total(graph, lambda node: assignment[edit.name(node)].precision)
-        for unit in units
-    ]
+    precisions = {node: assignment[edit.name(node)].precision for node in graph}
+    timings = (Timing(TimeTable(*unit), size) for unit in np.eye(len(RATES)))
+    return [timing.total(graph, precisions.__getitem__) for timing in timings]

@@ -7,24 +7,18 @@ the residual R = Y - X W^T - b against the float model's outputs Y, the bias tha
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from ptqflow.core.quant_params import row_strips
 
+# Gives some rows of a matrix, so that no copy of the whole is needed.
+Rows = Callable[[slice], np.ndarray]
 
-class BiasCorrection(NamedTuple):
-    W: np.ndarray
-    b: np.ndarray | None
-    mean_input: np.ndarray
-    mean_residual: np.ndarray
 
-    def bias_for(self, Q: Callable[[slice], np.ndarray]) -> np.ndarray:
-        """`Q` gives a strip of rows at a time, so that no copy of a whole matrix is needed."""
-        shifts = [
-            self.mean_input @ (self.W[:, rows] - Q(rows)).swapaxes(1, 2)
-            for rows in row_strips(self.W)
-        ]
-        correction = (self.mean_residual + np.concatenate(shifts, axis=2)).reshape(-1)
-        return np.asarray(correction if self.b is None else self.b + correction, np.float32)
+def corrected_bias(
+    b: np.ndarray | None, mean_R: np.ndarray, mean_X: np.ndarray, W: np.ndarray, Q: Rows
+) -> np.ndarray:
+    shifts = [mean_X @ (W[:, rows] - Q(rows)).mT for rows in row_strips(W)]
+    correction = (mean_R + np.concatenate(shifts, axis=2)).reshape(-1)
+    return np.asarray(correction if b is None else b + correction, np.float32)

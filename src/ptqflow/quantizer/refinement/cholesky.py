@@ -24,8 +24,7 @@ class Cholesky:
         self.L = L = np.zeros(H.shape, H.dtype)
 
         def copy_sorted(rows: slice) -> None:
-            columns = order[:, : rows.stop]
-            L[:, rows, : rows.stop] = take(take(H, order[:, rows], 1), columns, 2)
+            L[:, rows, : rows.stop] = take(take(H, order[:, rows], 1), order[:, : rows.stop], 2)
 
         in_strips(copy_sorted, size, BLOCK)
         for block in self._blocks:
@@ -39,17 +38,16 @@ class Cholesky:
             X = B[..., columns]
             for b, inverse in reversed(steps) if transposed else steps:
                 if transposed:
-                    known = _T(self.L[:, b.stop :, b]) @ X[:, b.stop :]
+                    X[:, b] = inverse.mT @ (X[:, b] - self.L[:, b.stop :, b].mT @ X[:, b.stop :])
                 else:
-                    known = self.L[:, b, : b.start] @ X[:, : b.start]
-                X[:, b] = (_T(inverse) if transposed else inverse) @ (X[:, b] - known)
+                    X[:, b] = inverse @ (X[:, b] - self.L[:, b, : b.start] @ X[:, : b.start])
 
         in_strips(substitute, B.shape[2], BLOCK if B.shape[2] > BLOCK else BLOCK // 2)
         return B
 
     def _eliminate(self, block: slice) -> None:
         """Compute one block of L's columns from the finished columns to its left."""
-        left, column = _T(self.L[:, block, : block.start]), self.L[:, block.start :]
+        left, column = self.L[:, block, : block.start].mT, self.L[:, block.start :]
 
         def update(rows: slice) -> None:
             column[:, rows, block] -= column[:, rows, : block.start] @ left
@@ -58,7 +56,7 @@ class Cholesky:
         self.L[:, block, block] = diagonal = np.linalg.cholesky(self.L[:, block, block])
         self._inverses.append(inverse := _inverse(diagonal))
         below = self.L[:, block.stop :, block]
-        below[...] = matmul(below, _T(inverse))
+        below[...] = matmul(below, inverse.mT)
 
 
 def take(stack: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
@@ -72,7 +70,3 @@ def _inverse(L: np.ndarray) -> np.ndarray:
     if len(L) > 1:
         return np.asarray(np.linalg.inv(L))
     return np.asarray(scipy.linalg.lapack.strtri(L[0], lower=True)[0][None])
-
-
-def _T(stack: np.ndarray) -> np.ndarray:
-    return stack.swapaxes(1, 2)

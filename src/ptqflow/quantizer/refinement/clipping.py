@@ -52,5 +52,5 @@ def _errors(W: np.ndarray, qparams: QuantParams, importance: np.ndarray) -> np.n
     clipped = np.maximum(distance - qparams.scale / 2, 0)
     squares = np.square(distance) + CLIPPING_PENALTY * np.square(clipped)
     if blocks:
-        return reduce_blocks(np.add, squares * importance.swapaxes(1, 2), blocks)
+        return reduce_blocks(np.add, squares * importance.mT, blocks)
     return np.asarray(squares @ importance)

@@ -35,10 +35,9 @@ class Hessian:
         H = self.gram.matrix()
         diagonal = np.einsum("gii->gi", H)
         energy = diagonal.copy()
+        ridge = damping * (energy + MEAN_SHARE * mean_energy)
         # The two tiny terms keep H positive definite where a group's inputs are all zero.
-        self.ridge = (
-            damping * (energy + MEAN_SHARE * mean_energy) + 1e-12 * mean_energy.max() + 1e-30
-        )
+        self.ridge = ridge + 1e-12 * mean_energy.max() + 1e-30
         diagonal += self.ridge
         # Rounding runs from the last to the first, so the strongest inputs lead (GPTQ's act-order).
         self.order = np.argsort(energy, axis=1, kind="stable")
@@ -65,10 +64,10 @@ class Hessian:
         blocks = [slice(max(stop - BLOCK, 0), stop) for stop in range(W.shape[1], 0, -BLOCK)]
 
         def carried_from(done: slice, block: slice) -> np.ndarray:
-            return parallel.matmul_by_columns(L[:, done, block].swapaxes(1, 2), E[:, done])
+            return parallel.matmul_by_columns(L[:, done, block].mT, E[:, done])
 
         def round_block(block: slice, carried: np.ndarray) -> None:
-            U = np.divide(L[:, block, block].swapaxes(1, 2), pivots[:, block], order="C")
+            U = np.divide(L[:, block, block].mT, pivots[:, block], order="C")
             w, e, q = (array[:, block] for array in (W, E, Q))
             s = None if S is None else S[:, block]
             carried /= pivots[:, block]
@@ -92,10 +91,10 @@ class Hessian:
             )
             carried = older + carried_from(block, following)
         round_block(blocks[-1], carried)
-        return self._unsorted(Q.astype(qparams.scheme.storage)).swapaxes(1, 2)
+        return self._unsorted(Q.astype(qparams.scheme.storage)).mT
 
     def _sorted(self, matrix: np.ndarray) -> np.ndarray:
-        return take(np.ascontiguousarray(matrix.swapaxes(1, 2), np.float32), self.order, 1)
+        return take(np.ascontiguousarray(matrix.mT, np.float32), self.order, 1)
 
     def _unsorted(self, array: np.ndarray) -> np.ndarray:
         return take(array, np.argsort(self.order, axis=1), 1)

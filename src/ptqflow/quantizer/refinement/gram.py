@@ -4,13 +4,10 @@ For a layer with many inputs they are computed in integers, up to three times as
 adds at most a few percent to each input's energy, less than the damping that such a layer gets.
 """
 
-import functools
-
 import cv2
 import numpy as np
-import onnx_ir as ir
 
-from ptqflow.runtime.session import Session
+from ptqflow.runtime.host import integer_matmul
 from ptqflow.utils import parallel
 
 # Quantizing X takes time too, which only a wide product wins back.
@@ -23,12 +20,6 @@ MAX_POSITIONS = 2**31 // QMAX**2
 STRIP = 128
 # This many elements stay in the cache.
 CACHED_ELEMENTS = 2**19
-
-_MATMUL = f"""
-<ir_version: 8, opset_import: ["" : 13]>
-g (uint8[m, k] left, int8[k, n] right) => (int32[m, n] product) <uint8 zero = {{{ZERO_POINT}}}>
-{{ product = MatMulInteger(left, right, zero) }}
-"""
 
 
 class Gram:
@@ -59,8 +50,7 @@ class Gram:
     def cross(self, R: np.ndarray, parts: list[slice]) -> list[np.ndarray]:
         """X^T R over each of these slices of the positions."""
         if (x := self._quantized) is None:
-            left = self._X.swapaxes(1, 2)
-            return parallel.each(lambda p: parallel.matmul(left[..., p], R[:, p]), parts)
+            return parallel.each(lambda p: parallel.matmul(self._X[:, p].mT, R[:, p]), parts)
         r = _Quantized(R[0])
 
         def of_part(part: slice) -> np.ndarray:
@@ -91,10 +81,4 @@ class _Quantized:
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     signed = np.subtract(right.view(np.int8), ZERO_POINT, order="C")
-    feed = {"left": np.ascontiguousarray(left), "right": signed}
-    return _multiplier().run(feed)["product"].astype(np.float32)
-
-
-@functools.cache
-def _multiplier() -> Session:
-    return Session(ir.from_onnx_text(_MATMUL))
+    return integer_matmul(np.ascontiguousarray(left), signed, ZERO_POINT).astype(np.float32)

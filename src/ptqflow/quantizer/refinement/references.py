@@ -34,7 +34,8 @@ class References:
         self.samples = samples = samples.with_mirror_images() if thorough else samples
         self._model, self._thorough, self._spool = model, thorough, Spool()
         self._layers = layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
-        self._counts = {layer.name: [0] * len(samples) for layer in layers}
+        # By layer: how many positions it has in each batch.
+        self.counts = {layer.name: [0] * len(samples) for layer in layers}
         # By batch and layer: where the recorded rows are on disk.
         self._slots: list[dict[str, list[Slot]]] = [{} for _ in range(len(samples))]
         self._positions: dict[tuple[str, int, int], np.ndarray] = {}
@@ -58,19 +59,15 @@ class References:
             output, *sums = (arrays[name] for name in self._sources[layer.name])
             if sums and sums[0].shape != output.shape:  # The Add broadcasts. Ignore the clamp.
                 self._bounds[layer.name], sums = None, []
-            count = self._counts[layer.name][index] = patches.count_positions(layer, output)
+            count = self.counts[layer.name][index] = patches.count_positions(layer, output)
             positions = self.choose_positions(layer, index, count)
             kept[layer.name] = [patches.output_rows(layer, a, positions) for a in (output, *sums)]
         slots = iter(self._spool.extend([rows for parts in kept.values() for rows in parts]))
         self._slots[index] = {name: [next(slots) for _ in parts] for name, parts in kept.items()}
 
-    def counts(self, layer: Layer) -> list[int]:
-        """How many positions the float layer has in each batch."""
-        return self._counts[layer.name]
-
     def without_padding(self, layer: Layer, counts: list[int]) -> list[int]:
         """Reduce the quantized layer's counts in batches that were padded to a fixed size."""
-        triples = zip(counts, self.samples.real_shares, self.counts(layer), strict=True)
+        triples = zip(counts, self.samples.real_shares, self.counts[layer.name], strict=True)
         return [real if count * share == real else count for count, share, real in triples]
 
     def choose_positions(self, layer: Layer, batch: int, count: int) -> np.ndarray:

@@ -6,7 +6,7 @@ of Y to be the same token or pixel. After a decision such as TopK the rows may b
 Y is the float layer's output on X, and the layer corrects only its own rounding.
 """
 
-import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -17,17 +17,20 @@ from ptqflow.backends.writer.constants import write_constants
 from ptqflow.backends.writer.layers import LayerWriter
 from ptqflow.backends.writer.opset import working_copy
 from ptqflow.core.plan import FLOAT_ARITHMETIC, LayerWeights, Plan
+from ptqflow.core.quant_params import QuantParams, dynamic_qparams
 from ptqflow.graph import edit, patches
 from ptqflow.graph.decisions import downstream_of_decisions, upstream_of_lengths
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.quantizer.fitting.weights import WeightFitter
 from ptqflow.quantizer.refinement.references import References
-from ptqflow.quantizer.refinement.rows import float_outputs, input_rows
 from ptqflow.quantizer.refinement.solve import Techniques, solve_layer
 from ptqflow.runtime.draws import pin_draws
-from ptqflow.runtime.stepper import Stepper
-from ptqflow.utils.parallel import single_threaded_blas
+from ptqflow.runtime.stepper import Stepper, StoredTensor
+from ptqflow.utils.parallel import each, matmul, single_threaded_blas
 from ptqflow.utils.progress import progress
+
+# With fewer elements in each batch, threads would only slow each other down.
+MIN_THREADED_ELEMENTS = 100_000
 
 
 def refine(model: ir.Model, plan: Plan, references: References, techniques: Techniques) -> Plan:
@@ -60,19 +63,19 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
         by_shape = {s: patches.count_input_positions(layer, s) for s in set(tensor.shapes)}
         counts = references.without_padding(layer, [by_shape[shape] for shape in tensor.shapes])
         positions = [references.choose_positions(layer, *entry) for entry in enumerate(counts)]
-        X = input_rows(layer, tensor, positions, input_qparams, dynamic)
+        X = _input_rows(layer, tensor, positions, input_qparams, dynamic)
         if X.shape[1] < 2 or not np.isfinite(X).all():
             return nearest
-        steps = allowed[layer.name]
+        W, bias, steps = layer.matrix(), layer.bias(), allowed[layer.name]
         if not fit_qparams.scheme.is_uniform:  # Clipping gains float8 no precision.
-            steps = dataclasses.replace(steps, range_search=False)
+            steps = replace(steps, range_search=False)
         # The rows are unpaired too if quantization has changed a tensor's length.
-        if layer.name in unpaired or counts != references.counts(layer):
-            Y, clamp = float_outputs(layer, X), None
-            steps = dataclasses.replace(steps, regression=False)
+        if layer.name in unpaired or counts != references.counts[layer.name]:
+            Y, clamp = matmul(X, W.mT), None
+            Y = Y if bias is None else Y + bias.reshape(layer.groups, 1, -1)
+            steps = replace(steps, regression=False)
         else:
             Y, clamp = references.outputs(layer)
-        W, bias = layer.matrix(), layer.bias()
         return solve_layer(W, bias, X, Y, fit_qparams, steps, clamp, layer.taps)
 
     results = {}
@@ -80,7 +83,7 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
         for layer in progress(layers, "Refining"):
             results[layer.name] = refined(layer)
             writer.write(layer, results[layer.name])
-    return dataclasses.replace(plan, layers=plan.layers | results)
+    return replace(plan, layers=plan.layers | results)
 
 
 def unpaired_values(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
@@ -102,4 +105,36 @@ def _allowed(techniques: Techniques, layer: Layer, plan: Plan) -> Techniques:
         return Techniques(False, False, False, bias_correction)
     # Weights that are tied to an embedding table are the embeddings too, so they must not move.
     regression = techniques.regression and layer.name not in plan.ties.values()
-    return dataclasses.replace(techniques, regression=regression, bias_correction=bias_correction)
+    return replace(techniques, regression=regression, bias_correction=bias_correction)
+
+
+def _input_rows(
+    layer: Layer,
+    tensor: StoredTensor,
+    positions: list[np.ndarray],
+    qparams: QuantParams | None,
+    dynamic: bool,
+) -> np.ndarray:
+    """X as (groups, positions, inputs), fake-quantized. A batch that is not finite gives NaN."""
+    ends = np.cumsum([0, *map(len, positions)])
+    rows = np.empty((layer.groups, ends[-1], layer.fan_in), np.float32)
+    is_integer = qparams is not None and np.dtype(tensor.slots[0].dtype) != np.float32
+    gathered = np.empty(rows.shape, tensor.slots[0].dtype) if is_integer else rows
+    padding = int(qparams.zero_point) if qparams is not None and is_integer else 0
+    gather = patches.RowReader(layer, padding)
+
+    def read(index: int) -> None:
+        x, span = tensor[index], slice(ends[index], ends[index + 1])
+        if not is_integer and not np.isfinite(x).all():
+            rows[:, span] = np.nan
+            return
+        part = gather(x, positions[index])
+        rounding = dynamic_qparams(x) if dynamic else qparams
+        gathered[:, span] = part if is_integer or rounding is None else rounding.fake_quantize(part)
+
+    for_all = each if rows.size > MIN_THREADED_ELEMENTS * len(positions) else map
+    list(for_all(read, (n for n, chosen in enumerate(positions) if len(chosen))))
+    if qparams is not None and is_integer:
+        np.subtract(gathered, np.float32(padding), out=rows)
+        rows *= qparams.scale
+    return rows

@@ -10,7 +10,6 @@ W (groups, outputs, inputs) has the float weights, and Q the quantized ones.
 4. `bias_correction.py` moves b to cancel the mean error that is left.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ import numpy as np
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import LayerWeights
 from ptqflow.core.quant_params import QuantParams, row_strips
-from ptqflow.quantizer.refinement.bias_correction import BiasCorrection
+from ptqflow.quantizer.refinement.bias_correction import Rows, corrected_bias
 from ptqflow.quantizer.refinement.clipping import FitQParams, best_fraction
 from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.quantizer.refinement.regression import regress
@@ -82,12 +81,12 @@ def solve_layer(
     residual = _residual(Y, X, W, clamp)
     del Y
     # If the bias takes up the mean error, the weights need to fit only what varies around it.
-    mean_input, energy = _centre_and_weigh(X, position_weights, techniques.bias_correction)
-    mean_residual, _ = _centre_and_weigh(residual, position_weights, techniques.bias_correction)
-    correction = BiasCorrection(float_W, bias, mean_input, mean_residual)
+    corrects_bias = techniques.bias_correction
+    mean_X, energy = _centre_and_weigh(X, position_weights, corrects_bias)
+    mean_R, _ = _centre_and_weigh(residual, position_weights, corrects_bias)
 
-    def bias_for(Q: Callable[[slice], np.ndarray]) -> np.ndarray | None:
-        return correction.bias_for(Q) if techniques.bias_correction else bias
+    def bias_for(Q: Rows) -> np.ndarray | None:
+        return corrected_bias(bias, mean_R, mean_X, float_W, Q) if corrects_bias else bias
 
     def choose_qparams(W: np.ndarray) -> QuantParams:
         fraction = best_fraction(W, energy, fit_qparams) if techniques.range_search else 1.0
@@ -102,13 +101,14 @@ def solve_layer(
         return result(qparams, qparams.quantize(W))
     chunks = _chunks(energy, taps)
     regresses = techniques.regression and inputs <= MAX_CHUNK_INPUTS
+    W = W.copy() if regresses else W
     for chunk in chunks:
         X_chunk = _columns(X, chunk)
         # The fewer positions there are for each input, the less the Hessian can be trusted.
         damping = MIN_DAMPING + X_chunk.shape[2] / positions
         hessian = Hessian(X_chunk, damping, energy.mean(1, keepdims=True))
         if regresses:
-            W = _moved(W, chunk, regress(hessian, residual).swapaxes(1, 2))
+            W[..., chunk] += regress(hessian, residual).mT
         if chunk is chunks[-1]:
             del residual  # Frees memory for the rounding.
         if chunk is chunks[0]:
@@ -119,7 +119,7 @@ def solve_layer(
             qvalues[:, rows, chunk] = hessian.round(_columns(W[:, rows], chunk), strip_qparams)
         if regresses and chunk is not chunks[-1]:
             Q = qparams.expand_blocks(chunk).dequantize(qvalues[..., chunk])
-            residual -= parallel.matmul(X_chunk, (Q - float_W[..., chunk]).swapaxes(1, 2))
+            residual -= parallel.matmul(X_chunk, (Q - float_W[..., chunk]).mT)
         del X_chunk, hessian
     return result(qparams, qvalues)
 
@@ -137,18 +137,8 @@ def _chunks(energy: np.ndarray, taps: int) -> list[Chunk]:
 
 
 def _columns(stack: np.ndarray, chunk: Chunk) -> np.ndarray:
-    """`stack[..., chunk]`, copied on several threads."""
-    if isinstance(chunk, slice):
-        return stack[..., chunk]
-    taken = np.empty((*stack.shape[:2], len(chunk)), stack.dtype)
-    parallel.in_strips(lambda s: stack[:, s].take(chunk, 2, taken[:, s], "clip"), stack.shape[1])
-    return taken
-
-
-def _moved(W: np.ndarray, chunk: Chunk, step: np.ndarray) -> np.ndarray:
-    moved = W.copy()
-    moved[..., chunk] += step
-    return moved
+    """`stack[..., chunk]`, laid out row by row."""
+    return stack[..., chunk] if isinstance(chunk, slice) else stack.take(chunk, 2)
 
 
 def _residual(Y: np.ndarray, X: np.ndarray, W: np.ndarray, clamp: Clamp | None) -> np.ndarray:
@@ -159,7 +149,7 @@ def _residual(Y: np.ndarray, X: np.ndarray, W: np.ndarray, clamp: Clamp | None) 
     residual = np.empty(Y.shape, np.float32)
 
     def fill(strip: slice) -> None:
-        error = Y[:, strip] - X[:, strip] @ W.swapaxes(1, 2)
+        error = Y[:, strip] - X[:, strip] @ W.mT
         if clamp:
             z, bounds = clamp.inputs[:, strip], (clamp.low, clamp.high)
             error = np.clip(z, *bounds) - np.clip(z - error, *bounds)

@@ -32,15 +32,8 @@ class Prediction:
             noise = self._chosen.cost.noise
             refined_noise = (noise + assumed_gain) * 10 ** (-chosen.refinement_gain_db / 10)
             self._unrealized_share = min(max((refined_noise - noise) / assumed_gain, 0.0), 1.0)
-        calibration = tradeoff.calibration
-        assert calibration.sensitivities is not None
-        self._saturation = saturation_factor(
-            calibration.model,
-            calibration.sensitivities,
-            graph.float_runs.samples,
-            calibration.sizes,
-            self._noise(self._chosen),
-        )
+        samples, noise = graph.float_runs.samples, self._noise(self._chosen)
+        self._saturation = saturation_factor(tradeoff.calibration, samples, noise)
 
     def of(self, solution: Solution) -> dict[str, float]:
         speedup = {"speedup": round(self._tradeoff.speedup(solution), 2)}

@@ -28,11 +28,8 @@ def compiled(path: str, threads: int) -> Any:
 def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     model = compiled(job["model"], job["threads"])
     kernels = (node.get_rt_info() for node in model.get_runtime_model().get_ordered_ops())
-    types = (
-        kernel["runtimePrecision"].astype(str)
-        for kernel in kernels
-        if kernel["layerType"].astype(str) in LAYERS
-    )
+    layers = (kernel for kernel in kernels if kernel["layerType"].astype(str) in LAYERS)
+    types = (layer["runtimePrecision"].astype(str) for layer in layers)
     facts = {"layers": Counter(TYPES.get(name, name) for name in types), "fallbacks": {}}
     return (lambda feed: model(used_inputs(model, feed)).to_tuple()), facts
 

@@ -15,6 +15,7 @@ from rknn.api import RKNN
 
 # A row of the compiler's table: operator, type, unit, and last the node's name.
 ROW = re.compile(r"\] \d+ +(\w+) +([A-Z]+\d*) +(NPU|CPU) .* (\S+) *$", re.MULTILINE)
+LAYER = re.compile("Conv(?!ert)|MatMul")
 PORTS = ("InputOperator", "OutputOperator")
 
 
@@ -45,9 +46,7 @@ def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         raise ValueError("The simulator did not start.")
     # The compiler prints its table of layers, and ptqflow redirects that output to this file.
     rows = dict.fromkeys(ROW.findall(Path("log").read_text(errors="replace")))
-    layers = Counter(
-        dtype.lower() for kind, dtype, _, _ in rows if re.search("Conv(?!ert)|MatMul", kind)
-    )
+    layers = Counter(dtype.lower() for kind, dtype, _, _ in rows if LAYER.search(kind))
     on_cpu = {name: kind for kind, _, unit, name in rows if unit == "CPU" and kind not in PORTS}
 
     def run(feed: dict[str, Any]) -> Any:
@@ -57,15 +56,13 @@ def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, with_default = argparse.ArgumentParser(description=__doc__), "default: %(default)s"
     parser.add_argument("model", nargs="?", type=Path, default=Path(__file__).parent / "model.onnx")
-    parser.add_argument("--platform", default="rk3588", help="default: %(default)s")
-    parser.add_argument(
-        "--output", type=Path, default=Path("model.rknn"), help="default: %(default)s"
-    )
+    parser.add_argument("--platform", default="rk3588", help=with_default)
+    parser.add_argument("--output", default="model.rknn", help=with_default)
     args = parser.parse_args()
     try:
-        failed = build(str(args.model), args.platform).export_rknn(str(args.output))
+        failed = build(str(args.model), args.platform).export_rknn(args.output)
     except (OSError, ValueError) as error:
         sys.exit(str(error))
     sys.exit(f"{args.output} could not be written." if failed else 0)
