@@ -90,8 +90,8 @@ class QuantizeOptions:
         return self.has_budget or self.effort == "best"
 
     @property
-    def has_priced_ranges(self) -> bool:
-        """Whether all ranges are by the method that the solver's prices assume."""
+    def uses_only_mse(self) -> bool:
+        """The solver's predicted noise holds only for ranges that the method `mse` chose."""
         return {self.method, *(entry.method for entry in self.operators)} <= {"mse", None}
 
     @property

@@ -28,7 +28,7 @@ def make_goal(options: QuantizeOptions, default: Goal, evaluator: Evaluator) -> 
         return dataclasses.replace(default, min_sqnr_db=min_db, max_drop=max_drop, is_budget=True)
     if options.budget_speedup:
         return dataclasses.replace(default, min_speedup=options.budget_speedup)
-    if not options.has_priced_ranges:
+    if not options.uses_only_mse:
         # A sweep over range methods should compare ranges alone, so the precisions stay put.
         return default
     margin_db = SAMPLE_SPREAD_DB / math.sqrt(count_independent(evaluator.reference.samples))

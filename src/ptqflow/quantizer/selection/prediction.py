@@ -24,7 +24,7 @@ class Prediction:
     def __init__(self, graph: Graph, tradeoff: Tradeoff, chosen: Trial) -> None:
         self._tradeoff, self._chosen = tradeoff, chosen.candidate.solution
         # The costs assume ranges by the method `mse`, and say nothing of the others' error.
-        self._predicts_sqnr = graph.options.has_priced_ranges
+        self._predicts_sqnr = graph.options.uses_only_mse
         self._saturation, self._unrealized_share = 1.0, 0.0
         if not self._predicts_sqnr:
             return
