@@ -3,6 +3,7 @@
 Extra time is counted from the fastest quantized model, as a fraction: 0.03 is 3% slower.
 """
 
+import math
 from dataclasses import dataclass
 
 # Below this SQNR a model is seldom usable, so by default it is refused.
@@ -21,11 +22,11 @@ class Goal:
     max_extra_time: float = 0.03
     # The limit on `Cost.penalty`. It lets about 8% of the weights stay in float32.
     max_penalty: float = 0.03
-    # A model is fragile if its fastest solution is predicted under this SQNR.
-    fragile_db: float = FLOOR_DB
-    # A fragile model may be this much slower. Predictions that low are often too low, so only a
-    # measurement justifies more.
+    # A model is "fragile" if its fastest solution is predicted under FLOOR_DB, and may then be this
+    # much slower. Predictions that low are often too low, so only a measurement justifies more.
     max_extra_time_if_fragile: float = 0.15
+    # Hardware that is less exact than the Q/DQ graph spends that time to reach this SQNR too.
+    min_predicted_db: float = -math.inf
     # A tiny model has little speed to lose. It counts as fragile under this SQNR too, and if it
     # is fragile, no limit applies.
     tiny_fragile_db: float = FLOOR_DB

@@ -48,6 +48,14 @@ def test_what_the_default_spends_on_fidelity(rungs, chosen_db):
     assert ladder(*rungs).predicted_for(Goal()).cost.sqnr_db == pytest.approx(chosen_db)
 
 
+@pytest.mark.parametrize(("minimum", "chosen_db"), [(17, 16.5), (20, 18)])
+def test_a_targets_minimum_is_approached_at_any_rate_within_the_time_limit(minimum, chosen_db):
+    frontier = ladder((1, 16, 0), (1.03, 16.5, 0), (1.14, 18, 0), (1.4, 19.5, 0))
+    assert frontier.predicted_for(Goal()) is frontier.fastest
+    chosen = frontier.predicted_for(Goal(min_predicted_db=minimum))
+    assert chosen.cost.sqnr_db == pytest.approx(chosen_db)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("fastest_db", [14.9, 15.1, 22, 31])
 def test_a_tiny_model_leaves_integers_sooner_on_a_cpu_than_on_a_chip(target, fastest_db):

@@ -197,7 +197,10 @@ QNN = Target(
     # Attention and the residual stream are quantized too, so a transformer needs more than a CPU's
     # 3% of extra time. By the estimated costs, 30% gains 14 dB on ViT-B and 8 dB on Swin.
     default_goal=Goal(
-        time_per_db=0.06, max_extra_time=0.35, fragile_db=AIM_DB, max_extra_time_if_fragile=0.5
+        time_per_db=0.06,
+        max_extra_time=0.35,
+        min_predicted_db=AIM_DB,
+        max_extra_time_if_fragile=0.35,
     ),
     backend=Qnn(toolchain=TOOLCHAIN),
 )

@@ -151,6 +151,6 @@ RKNN = Target(
         runs_float_nodes=False,
     ),
     times=RKNN_TIMES,
-    default_goal=Goal(fragile_db=AIM_DB),
+    default_goal=Goal(min_predicted_db=AIM_DB),
     backend=Rknn(toolchain=TOOLCHAIN),
 )

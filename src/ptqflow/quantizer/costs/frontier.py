@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 
-from ptqflow.core.goal import Goal
+from ptqflow.core.goal import FLOOR_DB, Goal
 from ptqflow.quantizer.costs.solver import Problem, Solution
 
 # Even the fastest solution gives up 10% of its time to remove a noise of 10% (an SQNR of 10 dB).
@@ -75,16 +75,26 @@ class Frontier:
     def predicted_for(self, goal: Goal) -> Solution:
         """Pick the solution that serves a goal best by its predicted costs, with no trial."""
         max_time, max_penalty = goal.max_extra_time_if_fragile, goal.max_penalty
-        tiny_fragile_db = max(goal.fragile_db, goal.tiny_fragile_db)
+        tiny_fragile_db = max(goal.tiny_fragile_db, goal.min_predicted_db)
         if self.fastest.problem.is_tiny and self.fastest.cost.sqnr_db < tiny_fragile_db:
             max_time = max_penalty = math.inf
         else:
             # The usual limit counts from the first solution that is not fragile.
             for solution in self._up_to(max_time, max_penalty):
-                if solution.cost.sqnr_db >= goal.fragile_db:
+                if solution.cost.sqnr_db >= FLOOR_DB:
                     max_time = min(max_time, self.extra_time(solution) + goal.max_extra_time)
                     break
-        return min(self._up_to(max_time, max_penalty), key=lambda each: objective(each, goal))
+        best = min(self._up_to(max_time, max_penalty), key=lambda each: objective(each, goal))
+        if best.cost.sqnr_db >= goal.min_predicted_db:
+            return best
+        # Get as near to the target's minimum as the time allows, whatever each dB costs.
+        nearest = self.most_faithful(
+            lambda solution: (
+                solution.cost.sqnr_db <= goal.min_predicted_db
+                and self.extra_time(solution) <= goal.max_extra_time_if_fragile
+            )
+        )
+        return min(best, nearest, key=lambda solution: solution.cost.noise)
 
     def _up_to(self, max_extra_time: float, max_penalty: float) -> Iterator[Solution]:
         """Yield solutions from the fastest one on, as far as two limits allow."""
