@@ -11,11 +11,11 @@ from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.storage import all_graphs
 
 RECURRENT = ("LSTM", "GRU", "RNN")
-# The weight matrices of those operators, by input position. Plans store these names.
+# A recurrent operator's weight matrices by input position. Stored plans use these names.
 RECURRENT_MATRICES = {1: "W", 2: "R"}
 # Quantizing a smaller constant would save little more than its scales and extra nodes take.
 MIN_ELEMENTS = 4096
-# Each row has a scale, which would take much of the saving on shorter rows.
+# Each row stores a scale, so quantizing shorter rows would save few bytes.
 MIN_ROW_LENGTH = 16
 # The operators that may read weights in a model that is not yet normalized.
 READING_WEIGHTS = frozenset(
@@ -26,7 +26,7 @@ READING_WEIGHTS = frozenset(
 
 @dataclass(frozen=True)
 class Constant:
-    """One input of a node, seen as a (groups, rows, columns) matrix with a scale for each row."""
+    """A node's constant input, viewed as a (groups, rows, columns) matrix with a scale per row."""
 
     node: ir.Node
     index: int
@@ -51,13 +51,13 @@ class Constant:
 
     @property
     def is_table(self) -> bool:
-        """A Gather looks up whole rows of it, as in an embedding."""
+        """Whether a Gather looks up whole rows of this constant, as in an embedding table."""
         along_rows = edit.attribute(self.node, "axis", 0) in (0, -len(self.shape))
         return edit.kind(self.node) == "Gather" and along_rows
 
     @property
     def leading(self) -> tuple[int, ...]:
-        """The leading dimensions, which index its rows. They are empty if it is a single row."""
+        """The dimensions that index the rows, or () if the whole constant counts as one row."""
         cuts = range(len(self.shape) - 1, 0, -1)
         long_enough = (cut for cut in cuts if math.prod(self.shape[cut:]) >= MIN_ROW_LENGTH)
         return self.shape[: len(self.shape) - 1 if self.is_recurrent else next(long_enough, 0)]
@@ -99,10 +99,11 @@ def _is_worth_quantizing(constant: Constant) -> bool:
         constant.size >= MIN_ELEMENTS
         and sum(length > 1 for length in constant.shape) > 1
         and not constant.value.is_graph_output()
-        # The default of an optional input.
+        # An optional input's default value is read through an Identity, and must stay float.
         and not (constant.value.is_graph_input() and edit.kind(constant.node) == "Identity")
-        # Another consumer needs the floats, or they are the scales of a quantized table.
+        # A layer or a quantized operator that shares the constant needs it in float.
         and not any(Layer.of(node) or node.op_type in roles.QUANTIZED for node in consumers)
+        # A table that is read with the same indices as an 8-bit table holds that table's scales.
         and not (constant.is_table and _indexes_quantized_table(edit.operand(constant.node, 1)))
     )
 

@@ -13,11 +13,12 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED
 
-# Any other operator counts as a decision if its output has an integer or boolean type.
+# These operators are always decisions. Others count as one if they output integers or booleans.
 DECIDING = frozenset(
     "ArgMax ArgMin Bernoulli Ceil Floor Hardmax Multinomial NonMaxSuppression NonZero Range Round "
     "TopK Unique".split()
 )
+# Quantization noise in the input of these operators does not change their output.
 IGNORE_ROUNDING = frozenset({*roles.SHAPE_OPERATORS, "IsInf", "IsNaN"})
 # For each operator, the positions of the inputs whose values set its output's shape.
 SIZE_INPUTS = {
@@ -43,7 +44,7 @@ COUNTING = ("CumSum", "ReduceSum")
 def downstream_of_decisions(
     graph: ir.Graph, adds_error: Callable[[ir.Node], bool]
 ) -> set[ir.Value]:
-    """Return the tensors after a noisy decision. `adds_error` tells which nodes add noise."""
+    """Return the tensors after any decision that the noise of an `adds_error` node can flip."""
     noisy: set[ir.Value] = set()
     unpaired: set[ir.Value] = set()
     for node in graph:
@@ -57,7 +58,7 @@ def downstream_of_decisions(
 
 
 def decided_on(graph: ir.Graph) -> list[ir.Value]:
-    """Return the inputs of the first decision on each path from a layer."""
+    """Return the tensors that feed the first decision after a layer, such as a TopK's scores."""
     unpaired = downstream_of_decisions(graph, lambda node: edit.kind(node) in WEIGHTED)
     first = (n for n in graph if unpaired.isdisjoint(n.inputs) and unpaired & set(n.outputs))
     return [v for node in first if not any(edit.subgraphs(node)) for v in edit.activations(node)]
@@ -77,13 +78,13 @@ def _is_discrete(value: ir.Value) -> bool:
 
 
 def _only_selects(flags: ir.Value) -> bool:
-    """Flags that only feed a Where move no element, as in a hand-written activation function."""
+    """Tell whether the flags are only Where conditions, like x > 0. Such flags reorder no rows."""
     in_place = all(edit.kind(node) == "Where" and index == 0 for node, index in flags.uses())
     return in_place and not flags.is_graph_output()
 
 
 def predicted_lengths(graph: ir.Graph) -> list[ir.Value]:
-    """Return the floats that layers compute, and that set a tensor's size once they are rounded."""
+    """Return the layer results that are rounded to set a tensor's size, like speech durations."""
     sizes = {edit.optional(node, n) for node in graph for n in SIZE_INPUTS.get(node.op_type, ())}
     computing_sizes = _upstream(graph, sizes)
     noisy: set[ir.Value] = set()
@@ -102,7 +103,7 @@ def upstream_of_lengths(graph: ir.Graph) -> set[ir.Node]:
 
 
 def _upstream(graph: ir.Graph, values: Iterable[ir.Value | None]) -> set[ir.Node]:
-    """Return the nodes on whose results, and not only on whose shapes, these values depend."""
+    """Return the nodes that these values depend on. A path through Shape or Size does not count."""
     needed, nodes = set(values), set()
     for node in reversed(graph):
         if edit.kind(node) not in roles.SHAPE_OPERATORS and not needed.isdisjoint(node.outputs):
@@ -123,7 +124,7 @@ def index_outputs(graph: ir.Graph) -> set[str]:
 
 
 def _holds_indices(output: ir.Value) -> bool:
-    """Walk back from an output, through moves, casts, offsets and label lookups, to its source."""
+    """Tell whether an output comes from indices, through reshapes, casts, offsets or lookups."""
     values = [output]
     for value in values:
         node = value.producer()

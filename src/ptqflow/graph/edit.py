@@ -51,7 +51,7 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 
 def is_constant(value: ir.Value) -> bool:
-    """Also recognize a Constant node's output, which only a model before normalization has."""
+    """Tell whether the value is an initializer or, before normalization, a Constant's output."""
     return ir.convenience.get_const_tensor(value) is not None
 
 
@@ -112,13 +112,13 @@ def values_of(graph: ir.Graph) -> dict[str, ir.Value]:
 class Editor:
     """Changes a model's main graph or one subgraph, and gives all that it adds a unique name.
 
-    Each name is made from a `hint`. Stored plans refer to the names, so that rule must not change.
+    A name is the `hint`, numbered if taken. Stored plans hold these names, so keep this scheme.
     """
 
     def __init__(self, model: ir.Model, subgraph: ir.Graph | None = None) -> None:
         self.graph = model.graph if subgraph is None else subgraph
         self._store = TensorStore(self.graph)
-        # Each name in use, with the last number that was appended to it.
+        # Maps each name in use to its last numeric suffix: {"bias": 2} once "bias_2" exists.
         self._taken: dict[str, int] = {}
         for graph in model.graphs():
             self._taken |= dict.fromkeys([*values_of(graph), *graph.initializers], 1)
@@ -175,7 +175,7 @@ class Editor:
         return node.outputs[0]
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
-        """Rewire one input, and drop the constant that this leaves unused."""
+        """Rewire one input, and drop the former input if it is a constant that is now unused."""
         if index >= len(node.inputs):
             node.resize_inputs(index + 1)
         former = node.inputs[index]

@@ -12,7 +12,7 @@ from ptqflow.graph import edit
 def extract_nodes(
     model: ir.Model, nodes: list[ir.Node], inputs: list[ir.Value], outputs: list[ir.Value]
 ) -> ir.Model:
-    """Return a model of these nodes. It shares their weights with the original."""
+    """Return a model of these nodes. Their weights are shared with `model`, not copied."""
     needed = dict.fromkeys(value for node in nodes for value in edit.reads(node))
     weights = [value for value in needed if value.is_initializer()]
     return copy_as_model(ir.GraphView(inputs, outputs, nodes=nodes, initializers=weights), model)

@@ -1,8 +1,8 @@
-"""Find the inputs that a user's data need not hold, and give each its role.
+"""Find the model inputs that the user's data may leave out, and give each a `Role`.
 
-Those are pinned inputs, optional inputs, recurrent states, and a decoder's mask, positions and KV
-cache. The settings model.pin and model.states are kept in the model's metadata, so that every copy
-of the model carries them.
+These are inputs that model.pin fixes to a constant, inputs with a default, recurrent states
+(model.states), and a decoder's mask, positions and KV cache. Both settings are kept in the model's
+metadata, so that every copy of the model carries them.
 """
 
 import json
@@ -20,7 +20,7 @@ from ptqflow.utils.errors import InputError, listing
 
 FEEDING_KEY = "ptqflow.inputs"
 TOKENS = "input_ids"
-# The names that Hugging Face's and ONNX Runtime's exporters use, with each role and allowed ranks.
+# The role and allowed ranks of decoder inputs, by their names in Hugging Face and ONNX Runtime.
 DECODER_INPUTS: dict[str, tuple[Role, tuple[int, ...]]] = {
     "attention_mask": ("mask", (2,)),
     "position_ids": ("positions", (2,)),
@@ -43,7 +43,7 @@ class FeedingOptions:
 
 
 def with_feeding(original: ir.Model, options: FeedingOptions) -> ir.Model:
-    """Return a copy with the pinned inputs as constants, or the model itself if nothing is set."""
+    """Return a copy with the pinned inputs as constants, or `original` if no option is set."""
     if not options.pin and not options.states:
         return original
     model = original.clone()
@@ -95,8 +95,8 @@ def optional_ports(model: ir.Model) -> list[Port]:
 def optional_inputs(model: ir.Model) -> list[ir.Value]:
     """Return the inputs that have an initializer as their default, and may be overridden.
 
-    Some exporters list all weights as inputs. So if more than half of the weight bytes are listed,
-    only an input with a free size counts as optional.
+    Some exporters list all weights as inputs. So if the inputs hold more than half of the weight
+    bytes, only an input with a dynamic dimension counts as optional.
     """
     listed = [value for value in model.graph.inputs if value.is_initializer()]
     if not listed or model.ir_version < MIN_IR_VERSION:
@@ -168,7 +168,7 @@ def _pinned_value(port: Port, setting: Any) -> np.ndarray:
         if port.shape and not array.ndim:
             value = np.full([n if isinstance(n, int) else 1 for n in port.shape], value)
         is_number = array.dtype.kind in "biuf" and bool(np.isfinite(array).all())
-        # A float may be rounded, as far as float16 does. An integer must be exact.
+        # The cast may round a float, as to float16. An integer input must get its exact value.
         tolerance = 1e-3 if value.dtype.kind == "f" else 0
         if is_number and port.fits(value.shape) and np.allclose(value, array, tolerance, 0):
             return value

@@ -21,11 +21,11 @@ from ptqflow.utils.files import PathLike, hash_file, hash_json, scratch_beside, 
 ModelSource = PathLike | onnx.ModelProto
 
 MAX_PROTOBUF_BYTES = 2**31
-# The most weights that one file takes. The rest of protobuf's limit is left for the graph.
+# Larger weights go to a separate data file, so that the graph still fits in protobuf's 2 GiB.
 MAX_EMBEDDED_BYTES = 1_900_000_000
 HUB_PREFIX = "hf://"
 ENCRYPTED_START = b"ptqflow-encrypted"
-# The first bytes of files that are mistaken for ONNX models, each with what to do about it.
+# The first bytes of files that users mistake for ONNX models, and the advice for each kind.
 FOREIGN_STARTS = {
     ENCRYPTED_START: "It is encrypted: open it with ptqflow.load_encrypted.",
     b"PK\x03\x04": "It is a zip archive, as PyTorch and Keras write: export the model to ONNX.",
@@ -38,7 +38,7 @@ FOREIGN_STARTS = {
 def load_model(source: ModelSource) -> ir.Model:
     """Load a model from a file, an hf:// address or a proto. External data is read on demand.
 
-    Stack traces are dropped here, so that nothing made from the model can carry them.
+    The exporter's stack traces show private paths, so they are dropped before any copy is made.
     """
     if isinstance(source, onnx.ModelProto):
         label = "The ModelProto"
@@ -71,7 +71,7 @@ def locate_model(source: PathLike) -> Path:
 
 
 def save_model(model: ir.Model, path: Path) -> None:
-    """Write one file, or past protobuf's limit a second one named PATH.data."""
+    """Write the model to `path`. Weights too large for protobuf go to a second file, PATH.data."""
     if weight_bytes(model) <= MAX_EMBEDDED_BYTES:
         write_bytes(path, to_proto(model).SerializeToString())
         return
@@ -79,8 +79,9 @@ def save_model(model: ir.Model, path: Path) -> None:
     if not data.exists():
         _save_with_data(model, path, data)
         return
-    # Two files cannot be replaced at once. To stay loadable after a kill, the model is first saved
-    # with a data file of another name. It keeps that file if PATH.data belongs to another model.
+    # The model and PATH.data cannot be replaced atomically, so a crash could leave a mismatched
+    # pair. The model is therefore first saved with a randomly named data file. If PATH.data belongs
+    # to another model, the random name stays.
     is_replaced = _uses_data_file(path, data)
     spare = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
     _save_with_data(model, path, spare)
@@ -104,7 +105,7 @@ def _uses_data_file(path: Path, data: Path) -> bool:
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """Return the model as users get it, with any ZipMap output restored."""
+    """Return the proto to save, with any scikit-learn ZipMap that loading removed put back."""
     zip_maps(proto := to_array_proto(model))
     return proto
 
@@ -127,7 +128,7 @@ def graph_bytes(model: ir.Model) -> int:
     for graph in outline.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
-                # An empty tensor whose shape takes about as many bytes as a real one.
+                # This stand-in has no data, and its shape serializes to a typical number of bytes.
                 value.const_value = ir.tensor(np.zeros((0, 1 << 20, 1 << 20), "f"), name=value.name)
     return int(ir.to_proto(outline).ByteSize())
 
@@ -145,7 +146,7 @@ def hash_model(path: Path) -> str:
 def check_destination(
     path: Path, source: Path | None, overwrite: bool, companions: Sequence[Path] = ()
 ) -> None:
-    """Refuse a path that cannot take the result, before any work is spent on it."""
+    """Refuse an unusable output path now, and not after the model has been quantized."""
     if path.suffix != ".onnx" or path.is_dir():
         raise InputError(f"{path} is no name for a model file.\nGive one that ends in .onnx.")
     existing = [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
@@ -189,7 +190,7 @@ def _to_ir(proto: onnx.ModelProto, label: str) -> ir.Model:
             f"{label} is not a graph that can be read: {brief(error.__cause__ or error)}\n"
             "Export the model again, and check it with onnx.checker."
         ) from error
-    # The standard domain has two names, and onnx-ir unifies them in nodes but not in opsets.
+    # "ai.onnx" and "" name the same domain. onnx-ir renames it in nodes, but not in opset imports.
     for opsets in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
         if "ai.onnx" in opsets:
             opsets.setdefault("", opsets.pop("ai.onnx"))

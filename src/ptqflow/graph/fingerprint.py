@@ -8,12 +8,12 @@ import onnx_ir as ir
 from ptqflow.graph.storage import stored_tensors
 
 UUID_KEY = "ptqflow.uuid"
-# The contents of these attributes are hashed with the model's other tensors and nodes.
+# Attributes of these types are skipped, since the loops over all nodes and tensors cover them.
 HASHED_APART = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def stamp(model: ir.Model, input_shapes: str = "") -> ir.Model:
-    """Give a model a UUID that follows from its content and from any fixed input shapes."""
+    """Give a model a UUID that is derived from its content and from any fixed input shapes."""
     content = fingerprint(model) + input_shapes
     model.metadata_props[UUID_KEY] = str(uuid.uuid5(uuid.NAMESPACE_OID, content))
     return model

@@ -15,7 +15,7 @@ from ptqflow.graph.subgraphs import CONTROL_FLOW
 
 # A point has two or three coordinates, and a box has four.
 MAX_COORDINATES = 4
-# The operators with which boxes are decoded. Their output is a coordinate if their input is.
+# Box decoding uses these operators. If their input holds coordinates, so does their output.
 DECODING = frozenset(
     {*roles.COMBINING, *roles.MOVING}
     | {"Abs", "Cast", "Clip", "Exp", "Log", "Neg", "Pow", "Relu", "Sigmoid", "Sqrt", "Where"}
@@ -27,7 +27,7 @@ COORDINATE_INPUTS = {"GridSample": 1, "RoiAlign": 1, "NonMaxSuppression": 0}
 
 
 def coordinate_nodes(graph: ir.Graph) -> set[ir.Node]:
-    """Return the nodes between a constant of positions and the outputs or operators that use it."""
+    """Return the nodes on a path from anchors or a grid to an output, NMS, RoiAlign or the like."""
     candidates = _possible_coordinates(graph)
     nodes: set[ir.Node] = set()
     for node in graph:
@@ -42,7 +42,7 @@ def coordinate_nodes(graph: ir.Graph) -> set[ir.Node]:
 def _possible_coordinates(graph: ir.Graph) -> set[ir.Value]:
     """Return the values that reach an output or a coordinate input through arithmetic alone.
 
-    A value that also reaches a normalization is a feature, such as a position embedding.
+    A value that also feeds a normalization is left out: it is a feature, like a position embedding.
     """
     used, normalized = set(graph.outputs), set[ir.Value]()
     for node in reversed(graph):
@@ -68,7 +68,7 @@ def _coordinate_inputs(node: ir.Node) -> list[ir.Value]:
     if kind in CONTROL_FLOW:
         return [value for value in edit.reads(node) if value.const_value is None]
     if layer := Layer.of(node):
-        # A tiny layer may be the 4x4 matrix that turns a box's centre and size into its corners.
+        # A layer of up to 4x4 weights may turn a box's centre and size into its corners.
         return [layer.input] if max(layer.channels, layer.fan_in) <= MAX_COORDINATES else []
     return roles.data_operands(node) if kind in DECODING else []
 
@@ -84,7 +84,7 @@ def _holds_positions(value: ir.Value, consumer: ir.Node) -> bool:
     if edit.kind(consumer) == "Gather":
         return array.ndim > 1 and min(array.shape) <= MAX_COORDINATES
     if array.ndim > 1:
-        # A learned table varies along every axis. A grid is short or repeats along some axis.
+        # A grid has few distinct values along some axis. A learned table has many along every axis.
         centre = [length // 2 for length in array.shape]
         lines = (array[*centre[:axis], :, *centre[axis + 1 :]] for axis in range(array.ndim))
         return any(len(np.unique(line)) < MIN_ROW_LENGTH for line in lines)
@@ -102,7 +102,7 @@ def _is_evenly_spaced(vector: np.ndarray) -> bool:
 
 
 def _is_expected_position(node: ir.Node, candidates: set[ir.Value]) -> bool:
-    """Recognize a layer whose weights are positions that a Softmax averages, as YOLOv8's DFL."""
+    """Recognize a layer that averages fixed positions by Softmax scores, like YOLOv8's DFL."""
     layer = Layer.of(node)
     if layer is None or layer.channels > MAX_COORDINATES or layer.output not in candidates:
         return False

@@ -22,7 +22,7 @@ ADDRESS_HELP = (
 
 
 def download_model(address: str) -> Path:
-    """Download a model and its external data into the user's cache, unless they are current."""
+    """Download a model and its external data into the user's cache, unless it is up to date."""
     member = PurePosixPath(_parse(address)[0].path_in_repo)
     path = _fetch(address, member)
     assert path is not None
@@ -69,7 +69,7 @@ def _fetch(address: str, member: PurePosixPath, is_required: bool = True) -> Pat
 
 
 def _parse(address: str) -> tuple["HfUri", str]:
-    """Return the parsed address, and the Hub parser's objection if it needed a lenient reading."""
+    """Return the parsed address, and the parser's error if only a lenient second try succeeded."""
     from huggingface_hub import parse_hf_uri
     from huggingface_hub.errors import HfUriError
 
@@ -78,7 +78,7 @@ def _parse(address: str) -> tuple["HfUri", str]:
         uri = parse_hf_uri(f"hf://{address}")
     except HfUriError as error:
         objection = f"{redact(error.msg).strip()} "
-        # Also accept an empty revision, and an owner with a name such as "model".
+        # Try again, to accept "owner/repo@/file" or an owner whose name is "model".
         with contextlib.suppress(HfUriError):
             uri = parse_hf_uri("hf://models/" + re.sub(r"^([^/]+/[^/]+)@/", r"\1/", address))
     if uri is None:
@@ -91,7 +91,7 @@ def _parse(address: str) -> tuple["HfUri", str]:
 
 
 def _cache_folder(uri: "HfUri") -> Path:
-    """The Hub's cache is not used, since it links external data out of the model's folder."""
+    """Avoid Hugging Face's cache, where external data is a symlink out of the model's folder."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ptqflow" / "hub"
     revision = f"@{uri.revision.replace('/', '%2F')}" if uri.revision else ""
     return cache / ("" if uri.type == "model" else f"{uri.type}s") / f"{uri.id}{revision}"

@@ -1,4 +1,4 @@
-"""One view of Conv, ConvTranspose, Gemm and MatMul: a weight matrix and a bias."""
+"""`Layer` presents Conv, ConvTranspose, Gemm and MatMul alike, as a weight matrix and a bias."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 @dataclass(frozen=True)
 class Layer:
-    """A node with constant float32 weights, seen as a (groups, outputs, inputs) matrix.
+    """A node with constant float32 weights, viewed as a (groups, outputs, inputs) matrix.
 
     Along a Conv's input axis, the kernel position varies slowest and the channel fastest. Plans
     store quantized weights in this layout. A MatMul's bias is the constant of the Add after it.
@@ -77,7 +77,7 @@ class Layer:
 
     @property
     def is_plain(self) -> bool:
-        """Each output row is the matrix times one row of inputs, as integer kernels require."""
+        """Whether each output row is the matrix times one input row, as integer kernels require."""
         if self.node.op_type == "MatMul":
             return self.weight_index == 1 and len(self.shape) == 2
         return self.node.op_type != "ConvTranspose" and not edit.attribute(self.node, "transA")
@@ -114,7 +114,7 @@ class Layer:
 
     @property
     def bias_port(self) -> tuple[ir.Node, int] | None:
-        """The node and the input position that hold the bias, or could hold one."""
+        """The node and input position for the bias. None for a MatMul without an Add after it."""
         if self.bias_add is not None:
             return self.bias_add, int(self.bias_add.inputs[0] is self.node.outputs[0])
         return None if self.node.op_type == "MatMul" else (self.node, 2)
@@ -128,7 +128,7 @@ class Layer:
         return weight.reshape(self.groups, -1, self.fan_in)
 
     def as_weight(self, matrix: np.ndarray) -> np.ndarray:
-        """Undo `matrix`. This also lays out per-block scales, which have a shorter input axis."""
+        """Convert from the layout of `matrix()` to the node's. Per-block scales convert too."""
         stored, moved = (1, -1) if self.is_conv else (self.axis, 0)
         shape = (*np.moveaxis(np.broadcast_to(0, self.shape), stored, moved).shape[:-1], -1)
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), moved, stored))
@@ -138,7 +138,7 @@ class Layer:
         return matrix.reshape(*matrix.shape[:2], -1, self.fan_in // self.taps)
 
     def blocks(self, size: int | None) -> tuple[int, ...] | None:
-        """Return the block lengths along the input axis, or None if there is no full block."""
+        """Return the lengths of the quantization blocks on the input axis, or None if none fits."""
         lengths = block_lengths(self.fan_in // self.taps, size) if size and self.is_plain else None
         return lengths and lengths * self.taps
 

@@ -19,8 +19,8 @@ FRAME = re.compile(r'File "[^"\n]+", line \d+|(\.py|>)(\(\d+\): |:\d+:\d+)')
 def strip_stack_traces(model: ir.Model) -> ir.Model:
     """Remove stack traces in place, since they reveal the exporter's paths and source code.
 
-    The model's doc_string and metadata belong to the user, and lose only the folders of absolute
-    paths, such as that of the training data in Ultralytics' description.
+    The model's doc_string and metadata are kept, but absolute paths in them lose their folders.
+    Ultralytics, for example, writes the path of the training data there.
     """
     for graph in all_graphs(model):
         graph.name = graph.name and without_paths(graph.name)
@@ -44,13 +44,13 @@ def _strip(item: ir.Graph | ir.Node | ir.Value) -> None:
 
 
 def module_paths(node: ir.Node) -> list[str]:
-    """Return the modules around a node, outermost first. The last scope is the operation itself."""
+    """Return the paths of the PyTorch modules that contain a node, outermost first."""
     scopes = re.findall(r"'([^']*)'", node.metadata_props.get(SCOPES_KEY, ""))
     return list(filter(None, scopes[:-1]))
 
 
 def titles(graph: ir.Graph) -> dict[str, str]:
-    """Return a title by node name: the module's path, plus the name where the path is ambiguous."""
+    """Map node names to display titles: the module's path, plus the node's name if ambiguous."""
     modules = {node: paths[-1] for node in graph.all_nodes() if (paths := module_paths(node))}
     layer_counts = Counter(path for node, path in modules.items() if edit.kind(node) in WEIGHTED)
     result = {}

@@ -1,7 +1,8 @@
-"""Trace each element of a joined output, such as boxes with scores, to its source tensor.
+"""Trace each element of a concatenated output, such as boxes with scores, to its source tensor.
 
-The nodes that join and move the values are copied, and the copies run on origin numbers in place of
-the values. So any reshaping, and any length that depends on the data, is followed exactly.
+The source tensors are called origins, and are numbered. The nodes that concatenate and reshape them
+are copied, and the copies run on tensors filled with those numbers. So the trace stays exact
+through any reshaping, even if a length depends on the data.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from ptqflow.graph import edit, roles
 SUFFIX = "/ptqflow.origins"
 # The first opset with Expand, which the trace needs.
 EXPAND_OPSET = 8
-# This bounds the number of parts to score. A tensor that is joined from more counts as one origin.
+# Each origin is scored separately. To bound that work, a tensor that joins more origins than this
+# counts as a single origin.
 MAX_ORIGINS = 1024
 PICKING = frozenset({"Compress", "GatherElements", "GatherND"})
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
@@ -30,9 +32,9 @@ class _Trace(NamedTuple):
 
 
 def with_origins(original: ir.Model) -> tuple[ir.Model, dict[str, list[str]]]:
-    """Return a copy with an extra output NAME + SUFFIX for each joined output.
+    """Return a copy with an output NAME + SUFFIX of origin numbers for each concatenated output.
 
-    Also return, by output, the names of the origins that the extra output's numbers stand for.
+    Also return, for each such NAME, the list of tensor names that the origin numbers index.
     """
     model = original.clone()
     common.InlinePass()(model)
@@ -87,7 +89,7 @@ def _follow(editor: edit.Editor, node: ir.Node, traces: dict[ir.Value, _Trace]) 
 
 
 def _carried_inputs(node: ir.Node) -> list[int]:
-    """Return the positions of the inputs whose elements reach the node's output unmixed."""
+    """Return the positions of the inputs that output elements can be traced back to one by one."""
     kind = edit.kind(node)
     if kind == "Concat":
         return list(range(len(node.inputs)))

@@ -55,7 +55,7 @@ class RowReader:
     def _find_taps(self, sizes: tuple[int, ...]) -> list[np.ndarray]:
         """Return, for each spatial axis, the flat input offsets as (windows, kernel positions).
 
-        An offset outside the image is so negative that the sum over all axes is negative too.
+        The axes' offsets are summed later. Padding gets an offset so low that its sum is negative.
         """
         strides, dilations, before, counts = _windows(self._layer, (1, 1, *sizes))
         taps, by_axis = np.indices(self._layer.shape[2:]).reshape(len(sizes), -1), []

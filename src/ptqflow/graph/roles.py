@@ -15,7 +15,7 @@ MOVING = frozenset(
     "DepthToSpace Expand Flatten Gather MaxPool Reshape Resize Slice Split Squeeze Tile "
     "Transpose Unsqueeze".split()
 )
-# Every input of these operators is data.
+# Every input of these operators holds data, and none holds a shape, an axis or the like.
 COMBINING = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Min", "Concat"})
 # These operators read a tensor's shape, and none of its values.
 SHAPE_OPERATORS = frozenset({"Shape", "Size"})
@@ -27,12 +27,12 @@ QUANTIZED = INTEGER_KERNELS | frozenset(
     "QuantizeLinear DequantizeLinear DynamicQuantizeLinear GatherBlockQuantized".split()
 )
 INT8_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
-# These operators stay float32: an attribute sets their output's type, or they count further than
-# 16-bit floats can, or their definition holds a float32 constant.
+# These operators are never converted to 16-bit floats. Either an attribute sets their output type
+# (Cast), or they count too high for 16 bits (Range), or ONNX defines them with a float32 constant.
 KEEP_TYPE = frozenset(
     "Cast CastLike ConstantOfShape CumSum EyeLike MeanVarianceNormalization Range".split()
 )
-# Type parameters that the schema leaves free, but that ONNX Runtime ties to the output's type.
+# ONNX lets these type parameters differ from the output's type, but ONNX Runtime does not.
 TIED_TYPES = {"Attention": ("T2", "U"), "RMSNormalization": ("T",)}
 
 
@@ -72,7 +72,7 @@ def _reads_quantized_values(node: ir.Node) -> bool:
 
 
 def after_clamp(value: ir.Value) -> ir.Value:
-    """Return the output of the Relu or Clip that alone reads `value`, or else `value`."""
+    """If a Relu or Clip is the only consumer of `value`, return its output. Otherwise `value`."""
     consumer = edit.only_consumer(value)
     return consumer.outputs[0] if consumer is not None and clamp_bounds(consumer) else value
 
@@ -89,7 +89,7 @@ def data_operands(node: ir.Node) -> list[ir.Value]:
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
-    """Return the data operands, without the constants of an operator that combines several."""
+    """Return the data operands, without the constants of an operator such as Add or Concat."""
     has_several = edit.kind(node) in (*COMBINING, "Where")
     return [v for v in data_operands(node) if v.const_value is None or not has_several]
 
@@ -106,7 +106,7 @@ def is_square(node: ir.Node | None) -> bool:
 
 
 def retypable(node: ir.Node, opset: int, dtype: str) -> tuple[list[int], list[ir.Value]] | None:
-    """Return the input positions and outputs that would take `dtype`, or None if none can."""
+    """Return the input positions and outputs to convert so the node runs in `dtype`, or None."""
     kind = edit.kind(node)
     if kind in KEEP_TYPE or any(edit.subgraphs(node)) or not onnx.defs.has(kind, opset):
         return None
@@ -119,7 +119,7 @@ def retypable(node: ir.Node, opset: int, dtype: str) -> tuple[list[int], list[ir
     def shares(formals: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> bool:
         return formals[min(index, len(formals) - 1)].type_str in (shared, *TIED_TYPES.get(kind, ()))
 
-    # Attention's mask may be boolean.
+    # Boolean inputs, such as Attention's mask, keep their type.
     numeric = [n for n, v in enumerate(node.inputs) if v and v.dtype != ir.DataType.BOOL]
     inputs = [n for n in numeric if shares(schema.inputs, n)]
     outputs = [v for n, v in enumerate(node.outputs) if v.name and shares(schema.outputs, n)]

@@ -1,4 +1,4 @@
-"""Fix a model's free input sizes, and drop the inferred shapes of its inner tensors."""
+"""Make a model's dynamic input sizes static, and drop the inferred shapes of its inner tensors."""
 
 import math
 from collections import defaultdict
@@ -11,12 +11,12 @@ from ptqflow.graph.signature import inputs_of
 from ptqflow.utils.errors import InputError, listing
 
 Shape = Sequence[int]
-# A larger input is surely a typing error, and running it could exhaust the memory.
+# A larger input is surely a typo in the shape, and running it could exhaust the memory.
 MAX_INPUT_BYTES = 1 << 30
 
 
 def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
-    """Return a copy with these input shapes. Output dimensions of the same names are fixed too."""
+    """Return a copy with these input shapes. A dimension such as "batch" is set in outputs too."""
     model, ports = original.clone(), inputs_of(original)
     if len(ports) == 1 and len(shapes) > 1 and all(len(shape) == 1 for shape in shapes):
         # A single input's shape was written as [1, 3, 224, 224], not as [[1, 3, 224, 224]].
@@ -48,10 +48,13 @@ def with_input_shapes(original: ir.Model, shapes: Sequence[Shape]) -> ir.Model:
 
 
 def forget_inner_types(model: ir.Model) -> None:
-    """Runtimes infer these again, and some cannot fix a size that a stored shape still names."""
+    """Drop the inner tensors' types and shapes, which runtimes infer again.
+
+    Some runtimes cannot make a dimension such as "batch" static while an inner shape still has it.
+    """
     results = (value for node in model.graph for value in node.outputs)
     for value in (*results, *model.graph.initializers.values()):
         is_port = value.is_graph_output() or value.is_graph_input()
-        # The emulation of bfloat16 finds its nodes by that type.
+        # `runtime/emulation.py` needs the bfloat16 types to find the nodes that it must emulate.
         if not is_port and value.dtype != ir.DataType.BFLOAT16:
             value.type = value.shape = None

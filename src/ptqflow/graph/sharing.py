@@ -1,4 +1,4 @@
-"""Store equal constants once, even if one is transposed or lies in another graph."""
+"""Store duplicate constants once, even if a copy is transposed or lies in another subgraph."""
 
 from collections import defaultdict
 
@@ -33,7 +33,7 @@ def _bucket_key(array: np.ndarray) -> object:
 
 
 def _merge(editor: edit.Editor, graph: ir.Graph, value: ir.Value, kept: ir.Value) -> bool:
-    """Replace `value` by `kept` if they are equal or transposes. Return whether they were."""
+    """Replace `value` by `kept` or by its transpose, if either is equal. Return True on success."""
     array, other = np.asarray(edit.constant(value)), np.asarray(edit.constant(kept))
     is_transposed = not np.array_equal(array, other)
     if is_transposed and not (array.ndim > 1 and np.array_equal(array, other.mT)):

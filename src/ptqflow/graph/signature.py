@@ -13,10 +13,11 @@ Role = Literal["", "pinned", "optional", "state", "mask", "positions", "cache", 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. A free dimension is its name or "?". An unknown rank has shape None."""
+    """A model input or output."""
 
     name: str
     dtype: str
+    # A dynamic dimension is its name, such as "batch", or "?". None means that the rank is unknown.
     shape: tuple[int | str, ...] | None
     # The user's data may leave out an input that has a role. See `feeding.py`.
     role: Role = ""
@@ -27,7 +28,7 @@ class Port:
 
     @property
     def is_fixed(self) -> bool:
-        """Every dimension but the batch has a fixed size."""
+        """Whether every dimension but the batch has a fixed size."""
         return self.shape is not None and all(isinstance(size, int) for size in self.shape[1:])
 
     def fits(self, shape: tuple[int, ...]) -> bool:
@@ -71,5 +72,5 @@ def port_of(value: ir.Value) -> Port:
 
 def _dimension(size: int | ir.SymbolicDim) -> int | str:
     if isinstance(size, int):
-        return size if size > 0 else "?"  # Paddle writes -1 for a free size.
+        return size if size > 0 else "?"  # Paddle writes -1 for a dynamic size.
     return str(size.value or "?")

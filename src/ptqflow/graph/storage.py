@@ -1,4 +1,4 @@
-"""Where a model's tensors are stored: in memory, in its data files, or on disk if it is large."""
+"""Keep a model's tensors in memory, in its external data files, or in a temporary file."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from onnx_ir.passes import common
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.spool import Spool
 
-# Both limits trade memory for time: a tensor on disk is mapped again each time that it is read.
+# A model over MAX_IN_MEMORY_BYTES keeps its new tensors on disk, from MIN_MAPPED_BYTES up. That
+# saves memory but costs time, since a tensor on disk is memory-mapped again on every read.
 MAX_IN_MEMORY_BYTES = 200_000_000
 MIN_MAPPED_BYTES = 250_000
 
@@ -35,7 +36,7 @@ class MappedTensor(ir.ExternalTensor):
 
 
 class TensorStore:
-    """Makes the tensors of a model's new constants, and keeps them on disk if it is large."""
+    """Makes the tensors for new constants. For a large model, it keeps the big ones on disk."""
 
     def __init__(self, graph: ir.Graph) -> None:
         tensors = (value.const_value for value in graph.initializers.values())
@@ -90,7 +91,7 @@ def attach_external_data(model: ir.Model, path: Path) -> None:
     folders = _data_folders(path)
 
     def attached(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
-        # It gets no base folder, because onnx-ir would refuse a link that leads out of that folder.
+        # Use a full path and no base_dir, since onnx-ir refuses a symlink that leaves base_dir.
         file = _checked_data_file(tensor, path, folders)
         tensor_class = MappedTensor if _is_mappable(tensor) else ir.ExternalTensor
         location = os.fspath(file), tensor.offset, tensor.length, tensor.dtype
@@ -112,7 +113,7 @@ def attach_external_data(model: ir.Model, path: Path) -> None:
 
 
 def _data_folders(path: Path) -> list[Path]:
-    """Return where a linked data file may lie: beside the model, or in Hugging Face's cache."""
+    """Return where a data file's symlink may lead: beside the model, or to Hugging Face's cache."""
     folder = path.parent.resolve()
     repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
     # That cache has a folder of blobs in each repository, and one that all repositories share.
@@ -121,7 +122,7 @@ def _data_folders(path: Path) -> list[Path]:
 
 
 def _checked_data_file(tensor: ir.ExternalTensor, path: Path, folders: list[Path]) -> Path:
-    """A model may come from anyone, so it may not refer to files outside its folder."""
+    """Return the data file's path. A model is untrusted, so refuse a file outside `folders`."""
     location = Path(os.path.normpath(tensor.location))
     real = (data := path.parent / location).resolve()
     if location.anchor or ".." in location.parts or not any(map(real.is_relative_to, folders)):

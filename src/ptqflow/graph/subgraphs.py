@@ -61,7 +61,7 @@ def _has_weights(graph: ir.Graph) -> bool:
 
 
 def refuse_hidden_weights(graph: ir.Graph) -> None:
-    """Operators such as BeamSearch feed their subgraphs internally, so no input can be recorded."""
+    """Refuse layers inside operators like BeamSearch, whose inputs calibration cannot record."""
     for node in graph.all_nodes():
         if edit.kind(node) not in CONTROL_FLOW and any(map(_has_weights, edit.subgraphs(node))):
             raise InputError(
@@ -73,7 +73,7 @@ def refuse_hidden_weights(graph: ir.Graph) -> None:
 
 
 def splice(model: ir.Model, subgraph: Subgraph, lifted: ir.Model) -> None:
-    """Replace a subgraph by a model that was lifted from it. `lifted` must not be used again."""
+    """Replace a subgraph by its lifted model. This takes `lifted` apart, so do not use it again."""
     former, graph = subgraph.graph, lifted.graph
     outer, constants = edit.values_of(model.graph), edit.outer_values(former)
     formal_inputs = list(graph.inputs)[: len(former.inputs)]

@@ -10,12 +10,12 @@ from ptqflow.graph.layer import Layer, layers_of
 
 # Tables are compared in slices, which bounds the memory for a large vocabulary.
 ROWS_AT_ONCE = 1024
-# This allows for the float32 rounding in the rewrites that scaled the layer.
+# A layer's columns may have been scaled, so they match the table only up to float32 rounding.
 TOLERANCE = 1e-5
 
 
 def tied_layers(graph: ir.Graph) -> dict[ir.Node, Layer]:
-    """Return the tied layer for each Gather that reads such a table."""
+    """Map each Gather of a tied embedding table to the layer that has the same weights."""
     tables = [constants[0] for constants in constants_of(graph).values() if constants[0].is_table]
     candidates = [x for x in layers_of(graph) if x.is_plain and not x.is_conv] if tables else []
     ties: dict[ir.Node, Layer] = {}
@@ -26,7 +26,7 @@ def tied_layers(graph: ir.Graph) -> dict[ir.Node, Layer]:
 
 
 def column_factors(table: Constant, layer: Layer) -> np.ndarray:
-    """Return the factors by which rescales and folding have multiplied the layer's columns."""
+    """Return the factor by which smoothing or folding has scaled each column of a tied layer."""
     rows = table.matrix().reshape(table.shape)[:ROWS_AT_ONCE]
     weights = layer.matrix()[0, :ROWS_AT_ONCE]
     peaks = np.abs(rows).argmax(0), np.arange(rows.shape[1])

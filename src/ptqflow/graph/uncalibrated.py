@@ -1,6 +1,6 @@
 """Mark the tensors whose ranges calibration cannot know, so that they get no static scale.
 
-They depend on something that the samples hardly exercise: an optional input, or a rare branch.
+Such a tensor depends on an optional input, or on a branch that the samples rarely take.
 """
 
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit
 
-# The key in a value's `meta`, which survives cloning the model but is not saved.
+# The mark is kept in `value.meta`, so it survives cloning the model but is not saved to a file.
 KEY = "ptqflow.uncalibrated"
 
 

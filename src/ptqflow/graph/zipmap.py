@@ -1,6 +1,6 @@
-"""Handle scikit-learn's ZipMap, which turns scores into maps, a type that onnx-ir cannot hold.
+"""Handle scikit-learn's ZipMap, whose {label: score} output has a type that onnx-ir cannot hold.
 
-Loading removes the node, so the model gives plain scores, and keeps its labels in the metadata.
+Loading removes the node and stores its labels in the metadata, so the model outputs plain scores.
 Saving restores the node.
 """
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ptqflow.graph.patterns import activations, attention, layer_norm
 from ptqflow.graph.patterns.match import Match
 
-# The first match wins. GELU comes before SiLU, since QuickGelu is also a sigmoid gate.
+# The first match wins. GELU comes first, or QuickGelu, x * sigmoid(1.702 * x), would match as SiLU.
 PATTERNS: dict[str, Callable[[ir.Node], Match | None]] = {
     "GELU": activations.gelu,
     "SiLU": activations.silu,

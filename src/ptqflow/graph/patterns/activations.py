@@ -1,4 +1,4 @@
-"""Match GELU, SiLU and hard-swish. Evaluating their nodes finds them in any written form."""
+"""Match GELU, SiLU and hard-swish in any exported form, by evaluating nodes at test points."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,11 +8,11 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.patterns.match import Function, Match, next_node
 
 GELU_OPERATORS = ("Gelu", "com.microsoft.Gelu", "com.microsoft.FastGelu", "com.microsoft.BiasGelu")
-# These cover the curved part of every activation function that is matched.
+# The test points cover the curved part of every activation function that is matched.
 POINTS = np.linspace(-6, 6, 25)
-# Constants may have been stored in float16.
+# The tolerance allows for constants that were rounded to float16.
 TOLERANCE = 2e-3
-# Twice the nodes of the longest known form. The limit keeps the search linear in a long chain.
+# The longest known form has half as many nodes. The limit keeps long elementwise chains fast.
 MAX_NODES = 20
 UFUNCS = {
     "Add": np.add,
@@ -30,7 +30,7 @@ UFUNCS = {
 
 
 def gelu(node: ir.Node) -> Match | None:
-    """Match GELU. Its Tanh form is within the tolerance of the exact one, but QuickGelu is not."""
+    """Match GELU or QuickGelu. The tanh approximation is close enough to match as exact GELU."""
     if edit.kind(node) in GELU_OPERATORS:
         adds_a_bias = edit.optional(node, 1) is not None
         return Match(edit.operand(node), (node,), None if adds_a_bias else _gelu)
@@ -70,7 +70,7 @@ def _gated(first: ir.Node, kind: str) -> Match | None:
 
 
 def unary_function(node: ir.Node) -> Function | None:
-    """Return the function that a gate, clamp or activation operator computes, in numpy."""
+    """Return a NumPy version of an activation operator such as Sigmoid or Clip, or else None."""
     if edit.kind(node) == "Sigmoid":
         return _sigmoid
     if edit.kind(node) == "HardSigmoid":
@@ -91,7 +91,7 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def computing(first: ir.Node, *functions: Function) -> Match | None:
-    """Match the nodes, from `first` on, that compute one of these functions of one tensor.
+    """Match nodes, starting at `first`, that compute f(x) for any f in `functions`.
 
     A constant multiple of the function matches too, since the normalizer may have folded a final
     factor into the next layer.

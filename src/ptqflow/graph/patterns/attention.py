@@ -1,7 +1,7 @@
 """Match attention: softmax(query x key, with any scale and mask) x value.
 
-The projections are layers in their own right, and the nodes that build a mask often serve many
-attention blocks, so neither is part of the match.
+The match leaves out the projections, which are ordinary layers, and the nodes that build the mask,
+which many attention blocks often share.
 """
 
 import onnx_ir as ir
@@ -34,7 +34,7 @@ def attention(node: ir.Node) -> Match | None:
     weights = _chain(softmax, ON_WEIGHTS)
     if guard := _nan_guard(weights[-1].outputs[0]):
         weights += [guard[0], *_chain(guard[1], ON_WEIGHTS)]
-    # The weights may also be an output of the model.
+    # `next_node` would fail here on a model that also outputs its attention weights.
     consumers = weights[-1].outputs[0].consumers()
     product = next((n for n in consumers if n.graph is node.graph and _is_product(n)), None)
     if product is None:
@@ -45,7 +45,7 @@ def attention(node: ir.Node) -> Match | None:
 
 
 def _is_product(node: ir.Node) -> bool:
-    """A constant operand is allowed, as for learned queries, unless it makes a plain layer."""
+    """Accept a MatMul or Einsum, even with constant learned queries, but not a linear layer."""
     if edit.kind(node) not in ("MatMul", "Einsum") or len(node.inputs) != 2:
         return False
     layer = Layer.of(node)

@@ -1,4 +1,4 @@
-"""One occurrence of a pattern, and the steps by which matchers walk a graph."""
+"""`Match`, one occurrence of a pattern, and the helpers with which matchers walk a graph."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Match:
     nodes: tuple[ir.Node, ...]
     # An elementwise pattern computes factor * function(input).
     function: Function | None = None
-    # The gate's node, if the pattern is exactly x * gate(x).
+    # The Sigmoid or HardSigmoid node, if the pattern is exactly x * gate(x).
     gate: ir.Node | None = None
     factor: float = 1.0
     # The pattern's key in `PATTERNS`.
