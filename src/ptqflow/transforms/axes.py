@@ -1,4 +1,4 @@
-"""Give Resize and Pad a number for every axis, in place of a list of `axes`.
+"""Rewrite a Resize or Pad that has `axes`, so that its scales, sizes or pads cover every axis.
 
 Around integer Convs, ONNX Runtime moves the channels to the last axis. It then reorders the scales
 or pads as if they covered every axis, which is wrong when the node has `axes`.
@@ -15,7 +15,7 @@ PADS, PAD_AXES = 1, 3
 
 
 def expand_axes(model: ir.Model) -> bool:
-    """Return whether the model changed. The nodes that this adds are left for constant folding."""
+    """Return whether the model changed. If so, fold constants next, to remove the helper nodes."""
     editor, changed = edit.Editor(model), False
     for node in list(model.graph):
         if edit.kind(node) == "Resize" and "axes" in node.attributes:
@@ -34,7 +34,7 @@ def expand_axes(model: ir.Model) -> bool:
 
 def _expand_resize(editor: edit.Editor, node: ir.Node) -> bool:
     x, by_size = edit.operand(node), _has_input(node, SIZES)
-    # A policy that keeps the aspect ratio would then resize the added axes too.
+    # Without `axes`, a policy that keeps the aspect ratio would resize batch and channels too.
     keeps_ratio = edit.attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
     if x.shape is None or _has_input(node, ROI) or (by_size and keeps_ratio):
         return False
@@ -60,7 +60,7 @@ def _expand_pad(editor: edit.Editor, node: ir.Node) -> bool:
 
 
 def _has_input(node: ir.Node, index: int) -> bool:
-    """An empty constant does not count, since exporters write one for an omitted input."""
+    """Tell whether an optional input is set. Exporters write an empty constant to omit an input."""
     value = edit.optional(node, index)
     return value is not None and (value.const_value is None or value.const_value.size > 0)
 

@@ -4,10 +4,10 @@ Equalization and smoothing divide each channel by a positive factor, and multipl
 read the channel by the same factor.
 
 1. The division passes through operators f for which f(x / s) = f(x) / s, such as Relu.
-2. It folds into a layer's weights and bias, a LayerNormalization, or a Mul by a constant.
+2. The division folds into a layer's weights and bias, a LayerNormalization, or a Mul by a constant.
 3. Any other producer or consumer, such as ReLU6, rules the whole group out.
-4. Between two Convs it also passes through x * gate(x), as in SiLU, at the cost of a Mul that
-   restores the gate's undivided input.
+4. Between two Convs the division also passes through x * gate(x), as in SiLU, at the cost of a Mul
+   that restores the gate's undivided input.
 """
 
 import math
@@ -26,8 +26,8 @@ SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPo
 
 @dataclass
 class ChannelGroup:
-    # The layers that read the tensors. They are kept as nodes, since rescaling one group changes
-    # the weights of the next.
+    # The layers that read the group's tensors. They are nodes and not `Layer` objects, since
+    # rescaling another group may change their weights.
     consumers: list[ir.Node]
     axis: int
     channels: int
@@ -41,7 +41,7 @@ class ChannelGroup:
 
     @property
     def folds(self) -> bool:
-        """The division folds into existing weights, and so adds no node."""
+        """Whether the division folds into existing weights, and so adds no node."""
         return self.gate is None and bool(self.producers or self.constants)
 
     def divide(self, editor: edit.Editor, factors: np.ndarray) -> None:
@@ -79,7 +79,7 @@ def _multiply_input(
 def find_groups(graph: ir.Graph) -> list[ChannelGroup]:
     """Return a group for each layer input that can be rescaled."""
     groups, grouped = [], set()
-    # Without this, a long residual stream would be walked again for each of its consumers.
+    # Remember failures, or a long residual stream would be walked again for each of its consumers.
     ruled_out: set[tuple[ir.Value, int]] = set()
     for node in graph:
         layer = Layer.of(node)
@@ -111,7 +111,7 @@ def _is_consumer_layer(node: ir.Node, value: ir.Value, axis: int, graph: ir.Grap
 
 
 def _grow(group: ChannelGroup, graph: ir.Graph) -> bool:
-    """Add every tensor that must be divided with the first. Return False if one cannot be."""
+    """Add the tensors that must share the group's factors. Return False if any cannot be scaled."""
     members = set(group.tensors)
     for value in group.tensors:
         linked = _link_producer(group, value)
@@ -130,7 +130,7 @@ def _grow(group: ChannelGroup, graph: ir.Graph) -> bool:
 
 
 def _link_producer(group: ChannelGroup, value: ir.Value) -> list[ir.Value] | None:
-    """Record what absorbs the division of `value`, and return the inputs to divide instead.
+    """Record the weights or constants that can divide `value`. Return the inputs left to divide.
 
     Return None if the producer can neither absorb the division nor pass it on.
     """

@@ -9,17 +9,17 @@ from onnx_ir.passes import common
 
 from ptqflow.graph import edit
 
-# The IR version of opset 13. Before version 4, each initializer had to be listed as an input.
+# Opset 13 goes with IR version 7. Versions below 4 need every initializer listed as an input.
 MIN_IR_VERSION = 7
 FLOAT16, FLOAT32 = ir.DataType.FLOAT16, ir.DataType.FLOAT
-# Keys of a node's metadata. They let a setting select the node by its exported operator or name,
-# after a pass has changed that.
+# These metadata keys hold a node's original operator and name, so that the user's settings still
+# select the node after a pass has replaced or renamed it.
 FORMER_OPERATOR = "ptqflow.operator"
 EXPORTED_NAME = "ptqflow.name"
 
 
 def inline_functions_and_constants(model: ir.Model) -> None:
-    """Leave one sorted graph, without functions, whose constants are all plain initializers."""
+    """Inline all functions, sort the nodes, and turn every constant into a plain initializer."""
     common.InlinePass()(model)
     common.RemoveUnusedFunctionsPass()(model)
     common.TopologicalSortPass()(model)
@@ -41,7 +41,7 @@ def drop_no_ops(model: ir.Model) -> None:
         if not _is_no_op(node):
             continue
         source = edit.operand(node)
-        # A model output must keep its name, which only an inner tensor can take over.
+        # At a model output, `source` takes over the output's name, so it must be an inner tensor.
         renamable = source.producer() is not None and not source.is_graph_output()
         if renamable or not node.outputs[0].is_graph_output():
             editor.bypass(node, source)
@@ -63,7 +63,7 @@ def infer_types(model: ir.Model) -> None:
         for value in node.outputs:
             if not value.is_graph_output():
                 value.shape = None
-    # Some exporters write 0 or -1 for a free size, which inference would take literally.
+    # Some exporters write 0 or -1 for a dynamic size, which inference would take literally.
     declared = [(value, value.shape) for value in (*model.graph.inputs, *model.graph.outputs)]
     for value, shape in declared:
         if shape is not None:
@@ -74,7 +74,7 @@ def infer_types(model: ir.Model) -> None:
 
 
 def float16_to_float32(model: ir.Model) -> None:
-    """Integer kernels need float32. The inputs and outputs stay float16, with a Cast at each."""
+    """Convert to float32, which integer kernels need. Casts keep the inputs and outputs float16."""
     main, editor = model.graph, edit.Editor(model)
     inputs = [value for value in main.inputs if value.dtype == FLOAT16]
     outputs = [value for value in main.outputs if value.dtype == FLOAT16 and value.producer()]
@@ -125,7 +125,7 @@ def _make_unique(model: ir.Model, nodes: Iterable[ir.Node], taken: set[str]) -> 
 
 
 def record_repeated_node_names(model: ir.Model) -> None:
-    """Remember the names that several nodes share, as in the two branches of a merged decoder."""
+    """Record duplicate node names, as in an If's two branches, before they are made unique."""
     counts = Counter(node.name for node in model.graph.all_nodes())
     for node in model.graph.all_nodes():
         if node.name and counts[node.name] > 1:

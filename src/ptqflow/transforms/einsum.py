@@ -1,4 +1,4 @@
-"""Write an Einsum with one constant operand as a MatMul, between any Reshapes and Transposes."""
+"""Rewrite an Einsum with one constant operand as a MatMul, adding Reshapes and Transposes."""
 
 import math
 import string
@@ -53,7 +53,7 @@ def _labels(node: ir.Node, x: ir.Value) -> _Labels | None:
 def _is_product(x: str, weight: str, result: str) -> bool:
     """Return whether the equation multiplies every row of x by one and the same matrix.
 
-    That excludes diagonals, sums over an axis of one operand, and a matrix for each head.
+    Diagonals, sums within one operand, and a separate matrix for each attention head do not count.
     """
     no_repeats = all(len(set(term)) == len(term) for term in (x, weight, result))
     summed, channels = set(x) & set(weight), set(weight) - set(x)

@@ -2,8 +2,8 @@
 
 1. A BatchNormalization, or a Mul, Div, Add or Sub by a constant, folds into the layer before it.
 2. A BatchNormalization with no layer before it becomes a depthwise Conv, which has an integer
-   kernel. On a model input it stays, since it evens out the channels' ranges before they share
-   one scale.
+   kernel. A BatchNormalization of a model input stays as it is, since it evens out the channels'
+   ranges before they are quantized with one scale.
 """
 
 import numpy as np
@@ -26,7 +26,7 @@ def fold_affine_maps(model: ir.Model) -> None:
 
 
 def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
-    """Take one step towards folding the node after the layer. Return False if there is none."""
+    """Try to fold the layer's consumer into it. Return whether the graph changed."""
     consumer = edit.only_consumer(layer.output)
     ungrouped_transpose = layer.channel_axis == 1 and edit.attribute(layer.node, "group", 1) == 1
     if consumer is None or not (layer.is_plain or ungrouped_transpose):
@@ -35,7 +35,7 @@ def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
         return False
     gain, offset = affine
     if offset.any() and layer.bias_port is None:
-        # A MatMul has no bias input. Give it an Add of zeros, which the next step folds into.
+        # A MatMul has no bias input. Add a zero bias, so that the next call can fold the offset.
         product = layer.output
         zeros = editor.constant(f"{layer.name}.bias", np.zeros(layer.channels, np.float32))
         total = editor.append_to(product, "Add", [zeros], f"{product.name}_biased")
@@ -52,7 +52,7 @@ def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
 
 
 def _affine_map(node: ir.Node, layer: Layer) -> Affine | None:
-    """Return the node's gain and offset for each of the layer's channels, if it is such a map."""
+    """Return the per-channel gain and offset if the node computes `gain * x + offset`, or None."""
     kind, x = edit.kind(node), layer.output
     if layer.node.op_type == "MatMul":
         rank = None if x.shape is None else len(x.shape)

@@ -8,8 +8,8 @@ from ptqflow.graph.extract import extract_nodes
 from ptqflow.runtime.session import Session
 
 RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
-# These operators can turn a few numbers into a large tensor. Folding them beyond the limit,
-# 256 KiB of float32, would make the model file much larger.
+# These operators can turn a few numbers into a large tensor. A result over the limit (256 KiB of
+# float32) is not folded, since storing it would make the model file much larger.
 INFLATING = frozenset({"ConstantOfShape", "Expand", "Tile", "Range"})
 MAX_INFLATED_ELEMENTS = 65_536
 
@@ -43,7 +43,7 @@ def _is_foldable(node: ir.Node) -> bool:
 
 
 def inline_constant_branches(model: ir.Model) -> int:
-    """Replace each If whose condition is constant by its taken branch. Return their number."""
+    """Replace each If whose condition is constant by its taken branch. Return the count."""
     count = 0
     for node in model.graph:
         if edit.kind(node) == "If" and (condition := edit.scalar(node.inputs[0])) is not None:

@@ -1,7 +1,7 @@
-"""Keep passes from folding certain initializers, by presenting them as plain inputs for a while.
+"""Protect initializers from constant folding, by turning them into graph inputs for a while.
 
-These are the defaults of optional inputs, and the weights of a partly quantized model, which
-constant folding would turn back into floats.
+Two kinds need this: the defaults of optional inputs, which a caller may override, and the integer
+weights of a partly quantized model, which folding would turn back into floats.
 """
 
 from collections.abc import Iterable
@@ -62,7 +62,7 @@ def inputs_to_initializers(model: ir.Model, tensors: Tensors) -> None:
 
 
 def hide_quantized_weights(model: ir.Model) -> Tensors:
-    """Make inputs of the quantized weights, scales and zero points, and return their tensors."""
+    """Turn quantized weights, scales and zero points into inputs, and return their tensors."""
     graphs = (model.graph, *model.functions.values())
     if any(node.op_type in QDQ_OPERATORS for graph in graphs for node in graph):
         common.InlinePass()(model)

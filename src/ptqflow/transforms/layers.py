@@ -81,7 +81,7 @@ def _absorb_padding(editor: edit.Editor, conv: ir.Node) -> None:
 def untie_tables(model: ir.Model) -> int:
     """Give Gathers a copy of any table that is also a layer's weight. Return the number copied.
 
-    The layer can then be rescaled and refined like any other. The plan ties the two together again.
+    The layer's weights can then be changed freely. The plan later ties the two copies together.
     """
     editor, count = edit.Editor(model), 0
     for layer in layers_of(model.graph):

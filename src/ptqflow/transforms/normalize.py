@@ -1,7 +1,8 @@
 """The passes that normalize a model, in the order in which they run.
 
-`normalize` calls the stages below it, each of which returns a copy. Stored plans depend on each
-stage's exact result, names included, so read `released.py` before changing a pass or this order.
+The stages nest: `normalize`, `expose_layers`, `simplify`, `adapt_to_runtime` and `fold` each call
+the next, and return a copy. Stored plans depend on each stage's exact result, names included, so
+read `released.py` before changing a pass or the order of the passes.
 """
 
 import onnx_ir as ir
@@ -32,7 +33,7 @@ def normalize(original: ir.Model) -> ir.Model:
     rename_repeated_tensors(model)
     cleanup.record_repeated_node_names(model)
 
-    # The passes would fold the optional inputs' defaults, like any initializer.
+    # Hide the defaults of optional inputs, or the passes would fold them as constants.
     defaults = hiding.detach_defaults(model, optional_inputs(model))
     model = expose_layers(model)
     hiding.attach_defaults(model, defaults)
@@ -48,7 +49,7 @@ def refuse_if_quantized(model: ir.Model) -> None:
 
 
 def expose_layers(original: ir.Model) -> ir.Model:
-    """Simplify the model, and bring out the layers inside Ifs, Einsums and fused operators."""
+    """Simplify the model, and turn constant Ifs, Einsums and fused operators into plain layers."""
     model = original.clone()
     quantized_weights = hiding.hide_quantized_weights(model)
     # Each rewrite can expose more to fold, so another simplification follows it.
@@ -71,7 +72,7 @@ def simplify(original: ir.Model) -> ir.Model:
 
 
 def adapt_to_runtime(original: ir.Model) -> ir.Model:
-    """Fold the model, and bring it to an opset and to operators that ONNX Runtime runs well."""
+    """Run `fold`, then rewrite any opset, Resize or Pad that ONNX Runtime cannot run quantized."""
     model = original.clone()
     if model.opset_imports.get("", opset.MIN_OPSET) < opset.MIN_OPSET:
         opset.hide_unofficial(model)
@@ -82,7 +83,7 @@ def adapt_to_runtime(original: ir.Model) -> ir.Model:
 
 
 def fold(original: ir.Model) -> ir.Model:
-    """Return a cleaned-up copy with all that is constant folded into the layers' weights."""
+    """Return a cleaned-up copy, with constants, BatchNorms and scalings folded into the weights."""
     model = original.clone()
     cleanup.inline_functions_and_constants(model)
     model = opset.raise_opset(model)

@@ -15,10 +15,10 @@ from ptqflow.utils.errors import InputError, brief
 MIN_OPSET = 13
 # The last opset for which ONNX Runtime has QuantizeLinear and DequantizeLinear.
 MAX_OPSET = 27
-# ONNX's converter skips the nodes of an unknown domain, so nodes are hidden from it in this one.
+# ONNX's converter skips unknown domains, so nodes that it must not touch move to this domain.
 HIDDEN_DOMAIN = "ptqflow.hidden"
-# The converter may need small constants such as axes. Hiding larger ones from it keeps the model
-# under protobuf's size limit.
+# The converter may need to read small constants, such as axes. Larger constants are passed to it as
+# inputs without data, which keeps the model under protobuf's size limit.
 MAX_VISIBLE_ELEMENTS = 64
 
 
@@ -28,14 +28,14 @@ def raise_opset(model: ir.Model) -> ir.Model:
 
 
 def change_opset(model: ir.Model, wanted: int) -> ir.Model:
-    """Return the model at a higher or lower opset. The argument must not be used afterwards."""
+    """Return the model at another opset. This takes `model` apart, so do not use it again."""
     _expand_functions(model, wanted)
     hide_unofficial(model)
     return reveal_unofficial(_convert(model, wanted))
 
 
 def hide_unofficial(model: ir.Model) -> None:
-    """Hide the nodes that claim the standard domain but are not in the model's opset.
+    """Move standard-domain nodes that the model's opset does not define into `HIDDEN_DOMAIN`.
 
     ONNX Runtime's optimizer writes such nodes, for example SimplifiedLayerNormalization, or
     LayerNormalization before opset 17.
@@ -107,7 +107,7 @@ def _convert(model: ir.Model, wanted: int) -> ir.Model:
         value.shape = port_shapes[value.name]
     inputs_to_initializers(converted, hidden)
     for node in converted.graph.all_nodes():
-        # The converter omits the attributes with which an old Resize samples the same pixels.
+        # Resize's defaults changed in opset 11, and the converter does not keep the old behaviour.
         if opset < 11 and edit.kind(node) == "Resize":
             scales = edit.constant(edit.optional(node, 2))
             shrinks = scales is not None and bool((scales < 1).any())

@@ -1,6 +1,6 @@
 """Write a ReduceMean over all spatial axes as GlobalAveragePool, which has an integer kernel.
 
-The means inside a normalization are left alone, so that runtimes still fuse its nodes.
+A ReduceMean inside a normalization is left alone, so that runtimes still fuse the normalization.
 """
 
 import onnx_ir as ir
@@ -38,14 +38,14 @@ def _is_spatial(node: ir.Node, rank: int | None) -> bool:
 
 
 def _normalizes(node: ir.Node) -> bool:
-    """Recognize a normalization's mean, which is subtracted from x, and its mean of squares."""
+    """Tell whether a ReduceMean is part of a normalization: x - mean(x), or a mean of squares."""
     x, mean = edit.operand(node), node.outputs[0]
     is_subtracted = any(edit.kind(n) == "Sub" and n.inputs == (x, mean) for n in mean.consumers())
     return is_subtracted or roles.is_square(x.producer())
 
 
 def _ranks(graph: ir.Graph) -> dict[ir.Value, int]:
-    """Return the known ranks. Where a computed Reshape hides one, a Conv's weights reveal it."""
+    """Return the known ranks. After a dynamic Reshape, a Conv's weights give its output's rank."""
     values = (*graph.initializers.values(), *edit.values_of(graph).values())
     ranks = {value: len(value.shape) for value in values if value.shape is not None}
     for node in graph:

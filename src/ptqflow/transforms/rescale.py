@@ -8,17 +8,17 @@ import onnx_ir as ir
 from ptqflow.graph import edit
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 
-# Stored plans hold this string and the names in `_scale_tokens`, so none of them may change.
+# Stored plans hold this string, and the tensor names that `_scale_tokens` makes. Change neither.
 PER_TOKEN = "level tokens"
 # From this opset on, reductions take their axes as an input.
 AXES_AS_INPUT = 18
 
-# One rescale as statistics and plans store it: "technique", the consumers in "layers", "factors".
+# A stored rescale has the keys "technique", "layers" (the consumers' names) and "factors".
 Entry = dict[str, Any]
 
 
 def replay(model: ir.Model, rescales: list[Entry]) -> None:
-    """Apply stored rescales again, in place. An entry that fits no group is skipped."""
+    """Apply stored rescales in place. Skip an entry whose layers match no `ChannelGroup`."""
     by_consumers = {tuple(map(edit.name, g.consumers)): g for g in find_groups(model.graph)}
     editor = edit.Editor(model)
     for entry in rescales:
@@ -35,7 +35,7 @@ def apply(editor: edit.Editor, group: ChannelGroup, entry: Entry, opset: int) ->
 
 
 def _scale_tokens(editor: edit.Editor, group: ChannelGroup, usual_peak: float, opset: int) -> None:
-    """Divide each token by max(its peak / usual_peak, 1), and multiply the results back."""
+    """Divide each token by max(its peak / usual_peak, 1), and undo that in the layers' outputs."""
     x, name = group.tensors[0], edit.name(group.tensors[0])
     first = next(node for node in editor.graph if node in group.consumers)
 

@@ -1,8 +1,8 @@
-"""Split ONNX Runtime's fused operators into plain layers and tables, which can be quantized.
+"""Split ONNX Runtime's fused operators into plain layers and Gathers, which can be quantized.
 
-The runtime fuses whatever stays float again. Attention keeps a fused kernel for all but its
-projection, as MultiHeadAttention. Each rewrite returns the replacements for the node's outputs, or
-None to leave a form that it does not support alone.
+The runtime fuses the nodes again if they stay float. Attention becomes a MatMul for its projection,
+and a fused MultiHeadAttention for the rest. Each function in `REWRITES` returns the values that
+replace the node's outputs, or None if it does not support the node, which then stays fused.
 """
 
 from collections.abc import Callable
@@ -146,9 +146,9 @@ def _attention(r: _Rewrite) -> Results:
 
 
 def _is_supported_mask(mask: ir.Value, x: ir.Value) -> bool:
-    """Return whether MultiHeadAttention accepts this mask: lengths, or a flag for each token.
+    """Return whether MultiHeadAttention accepts this mask: sequence lengths, or a flag per token.
 
-    Only Attention accepts start and end positions, or one flag for all tokens.
+    Unlike Attention, it does not accept start and end positions, or one flag for all tokens.
     """
     if edit.kind(mask.producer()) in ("ReduceSum", f"{CONTRIB}.EmbedLayerNormalization"):
         return True
