@@ -1,6 +1,6 @@
 """COCO's mean average precision, for many bootstrap resamples at once.
 
-It equals that of pycocotools, which is too slow to repeat for each resample. Here detections are
+The result equals pycocotools', which is too slow to repeat for each resample. Here detections are
 matched to objects once, and a resample only changes how often each image counts.
 """
 
@@ -16,7 +16,7 @@ RECALLS = np.linspace(0, 1, 101)
 IOUS = np.linspace(0.5, 0.95, 10)
 MAX_DETECTIONS = 100
 MAX_AREA = 1e10
-# Resamples that are computed together, which bounds memory.
+# Only this many resamples are computed at once, to bound memory.
 CHUNK = 64
 
 
@@ -58,7 +58,7 @@ def average_precisions(
 
 
 def _match(image: int, boxes: np.ndarray, objects: np.ndarray) -> Matches:
-    """Give each box, best first, the free object that it overlaps most. A crowd excuses a miss."""
+    """Match boxes to objects greedily by score. An unmatched box on a crowd region is ignored."""
     boxes = boxes[np.argsort(-boxes[:, 5], kind="stable")[:MAX_DETECTIONS]].astype(np.float64)
     is_crowd = objects[:, 5] > 0
     hits, ignored = np.zeros((2, len(IOUS), len(boxes)), bool)
@@ -68,7 +68,7 @@ def _match(image: int, boxes: np.ndarray, objects: np.ndarray) -> Matches:
         for box in np.flatnonzero(overlaps.max(1) >= IOUS[0]):
             available = np.where(is_free, overlaps[box], 0)
             hits[:, box] = is_hit = available.max(1) >= IOUS
-            # Of equal overlaps, COCOeval takes the last.
+            # If overlaps tie, COCOeval takes the last object, so search in reverse.
             is_free[is_hit, -1 - available[is_hit, ::-1].argmax(1)] = False
         areas, on_crowd = boxes[:, 3] * boxes[:, 4], overlaps[:, is_crowd].max(1, initial=0)
         ignored = ~hits & ((on_crowd >= IOUS[:, None]) | (areas < 0) | (areas > MAX_AREA))

@@ -14,7 +14,7 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# For each decoder: how many values a prediction can have besides its class scores.
+# By decoder, how many values a prediction can have besides class scores, such as 4 coordinates.
 OTHER_VALUES = {"yolox": (5,), "yolov5": (5,), "yolov8": (4,), "detr": (1,), "rtdetr": (0, 4)}
 # The model's class index for each class number in the labels.
 Numbers = dict[int, int]
@@ -24,7 +24,7 @@ def has_class_count(context: LabelContext, count: int) -> bool:
     if model_classes := context.classes or _model_classes(context):
         return len(model_classes.names) == count
     recipe, outputs = context.loader.recipe, context.loader.model_config.outputs
-    # Of separate outputs for scores and boxes, put the scores first.
+    # If scores and boxes are separate outputs, sort the scores first.
     shapes = [port.shape or () for port in outputs[:2]]
     shapes.sort(key=lambda shape: shape[-1:] == (4,))
     others = OTHER_VALUES.get(recipe.decoder, ()) if recipe else ()
@@ -101,7 +101,7 @@ def _matches(used: set[int], listed: Classes | None, context: LabelContext) -> N
     candidates = [stated.find(name) for name in listed.names]
     if all(n < len(candidates) and len(candidates[n]) == 1 for n in used):
         return {n: min(candidates[n]) for n in used}
-    # The same list may be spelled in two ways, such as motorbike and motorcycle.
+    # Accept equally long lists that differ only by synonyms, such as motorbike and motorcycle.
     is_in_order = all(n in indices for n, indices in enumerate(candidates) if indices)
     if len(candidates) == len(stated.names) and is_in_order and any(candidates):
         return {n: n for n in used}
@@ -122,7 +122,8 @@ def _renumbering(
         return {n: n for n in used}, model_classes.names
     if model_classes and (matches := _matches(used, listed, context)) is not None:
         return matches, model_classes.names
-    # DETR models score COCO's 80 classes by their 91 ids. The last score of DETR is "no object".
+    # COCO's 80 classes have ids from 1 to 90, with gaps, and DETR models output a score for each id
+    # from 0. The original DETR adds a last score for "no object".
     width = COCO_ID_COUNT + bool(recipe and recipe.decoder == "detr")
     scores_ids = any(port.shape and port.shape[-1] == width for port in config.outputs[:2])
     scores_ids = scores_ids and recipe is not None and recipe.decoder in ("detr", "rtdetr")

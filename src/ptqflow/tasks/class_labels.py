@@ -68,7 +68,7 @@ def score_counts(outputs: list[Port]) -> set[int | None]:
 def _unusable(role: str, entries: Split, cause: InputError, context: LabelContext) -> Split:
     if all(entry.label is None for entry in entries):
         return entries
-    # Subfolders need not be classes if the user gave no evaluation data, or has a custom metric.
+    # Without evaluation data, or with a custom metric, subfolders may not be meant as classes.
     is_halved = {"calibration", "evaluation"} == set(context.class_roles)
     may_be_unlabelled = (is_halved and not context.classes) or context.loader.has_custom_scoring
     if isinstance(cause, attach.NoClassFoldersError) and may_be_unlabelled:
@@ -92,7 +92,7 @@ def _complete_or_none(role: str, entries: Split, context: LabelContext) -> Split
 
 
 def _with_stated_names(entries: Split, context: LabelContext) -> Split:
-    """Replace indices by the names that a Parquet file states: its order may not be the model's."""
+    """Turn a Parquet file's label indices into names, as its class order may not be the model's."""
 
     @functools.cache
     def names_in(path: Path) -> tuple[list[str], bool]:
@@ -116,13 +116,13 @@ def _are_folders(entries: Split) -> bool:
 
 
 def _model_classes(entries: Split, context: LabelContext) -> Classes | None:
-    """Return the model's classes, or ImageNet's, if the labels are their names."""
+    """Return the model's class list, or ImageNet's, if the labels are names from that list."""
     texts = {entry.label for entry in entries if isinstance(entry.label, str)}
     names = sorted(text for text in texts if whole_number(text) is None)
     config = context.loader.model_config
     classes = config.classes if texts and context.reads_model_config else None
     if not names:
-        # A model that was trained on numbered folders has those numbers as its classes' names.
+        # A model trained on folders "1", "10", "2" has those numbers as class names, not indices.
         is_named_by_number = classes and _are_folders(entries) and texts <= set(classes.names)
         return classes if is_named_by_number else None
     counts = score_counts(config.outputs)
@@ -130,8 +130,8 @@ def _model_classes(entries: Split, context: LabelContext) -> Classes | None:
         classes = imagenet_classes(names, classes, count or 0) or classes
     if not classes or not (unknown := [name for name in names if not classes.find(name)]):
         return classes
-    # Abbreviations in the same order, like IMDB's neg and pos for NEGATIVE and POSITIVE, can be
-    # numbered in sorted order.
+    # If the sorted labels abbreviate the model's classes, like IMDB's neg and pos for NEGATIVE and
+    # POSITIVE, then numbering them in sorted order is right.
     pairs = zip(map(folded, names), map(folded, classes.names), strict=False)
     are_abbreviated = all(a.startswith(b) or b.startswith(a) for a, b in pairs)
     if are_abbreviated and len(names) == len(classes.names):

@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 TOP5 = Metric("top5", "Top-5", "%")
 AGREEMENT = Metric("agreement", "Top-1 agreement", "%")
 AUDIO_NAME = re.compile(r".*(audio|wav).*", re.IGNORECASE)
-# A row longer than SIGNAL_LENGTH is a waveform if an input is as long, or if its autocorrelation at
-# lag 1 exceeds SMOOTH.
+# An output row longer than SIGNAL_LENGTH counts as a waveform, and not as class scores, if a model
+# input has the same length or if the row's autocorrelation at lag 1 exceeds SMOOTH.
 SIGNAL_LENGTH, SMOOTH = 1024, 0.8
 
 

@@ -18,7 +18,7 @@ from ptqflow.utils.progress import progress
 log = logging.getLogger(__name__)
 
 Function = Callable[[list[Any], list[Any]], float]
-# Fewer than for the built-in metrics: each costs two calls of a function that may be slow.
+# Custom metrics get fewer resamples, since each calls the user's possibly slow function twice.
 CUSTOM_RESAMPLES = 200
 
 
@@ -42,13 +42,13 @@ class CustomTask(Task[Predictions]):
         return list(map(Predictions, before, after, batch.names))
 
     def scores(self, records: list[Predictions], labels: list[Any], resamples: int) -> list[Score]:
-        # An unlabelled sample passes its name, by which the user's function can look a label up.
+        # Without a label, pass the sample's name, so that the user's function can look one up.
         truth = [r.name if x is None else x for r, x in zip(records, labels, strict=True)]
         truth = [np.asarray(label) if isinstance(label, ArrayLabel) else label for label in truth]
         sides = [record.before for record in records], [record.after for record in records]
         counts, scores = resample_counts(len(records), self.resamples if resamples else 0)[1:], []
         for key, function in self.functions.items():
-            # The full set is scored last, in case the function keeps or saves its arguments.
+            # The function may save its arguments, so its last call gets all quantized predictions.
             of_float = _checked(function(list(sides[0]), list(truth)))
             draws = _resampled(key, function, sides, truth, counts)
             quantized = _checked(function(list(sides[1]), list(truth)))
@@ -70,7 +70,7 @@ def _checked(result: Any) -> float:
 def _resampled(
     key: str, function: Function, sides: Sequence[list[Any]], truth: list[Any], counts: np.ndarray
 ) -> list[list[float]]:
-    """Score both models on each resample. Return nothing if the function mostly fails."""
+    """Score both models on each resample. Return [] if the function fails on over half of them."""
     draws, failures = [], []
     for row in progress(counts, "Resampling", len(counts)):
         chosen = np.repeat(np.arange(len(truth)), row.astype(int)).tolist()

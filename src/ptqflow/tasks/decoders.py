@@ -11,15 +11,15 @@ from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import describe
 from ptqflow.utils.errors import InputError, listing
 
-# The score threshold and the suppression IoU that each family uses in its validation.
+# Each detector family's validation code uses this score threshold and this IoU for NMS.
 MIN_SCORES = {"yolox": 0.01, "yolov5": 0.001, "yolov8": 0.001, "end2end": 0.001}
 NMS_IOUS = {"yolox": 0.65, "yolov5": 0.6, "yolov8": 0.7}
-# These keep every class of a box that passes the threshold, and clip boxes to the image.
+# These decoders keep every class above the threshold, not only a box's best, and clip the boxes.
 ULTRALYTICS = ("yolov5", "yolov8", "end2end")
-# Ultralytics' limits before and after suppression.
+# Ultralytics keeps at most this many boxes before and after NMS.
 MAX_CANDIDATES = 30_000
 MAX_BOXES = 300
-# YOLOX's feature maps. Most models use only the first three.
+# The strides of YOLOX's feature maps. Most models use only the first three.
 STRIDES = (8, 16, 32, 64)
 LAYOUTS = (
     "yolox and yolov5 take boxes x (5 + classes), yolov8 (4 + classes) x boxes, end2end boxes x 6, "
@@ -37,7 +37,7 @@ class Decoded(NamedTuple):
 
 
 def decode(decoder: str, outputs: Arrays, size: Size, classes: int | None = None) -> Decoded:
-    """Decode one image's outputs. Values after the `classes`, such as keypoints, are ignored."""
+    """Decode one image's outputs. Values after the class scores, such as keypoints, are ignored."""
     if decoder == "end2end":
         decoded = _final_boxes(outputs)
     elif decoder in ("detr", "rtdetr"):
@@ -86,7 +86,7 @@ def _dense_boxes(decoder: str, outputs: Arrays, size: Size, classes: int | None)
 
 
 def _suppressed(boxes: np.ndarray, max_iou: float) -> np.ndarray:
-    """Apply non-maximum suppression by class to sorted boxes. OpenCV's cannot stop early."""
+    """Apply per-class NMS to boxes sorted by score. Unlike OpenCV's NMS, stop at MAX_BOXES."""
     kept: list[int] = []
     is_left = np.isfinite(boxes).all(1)
     while is_left.any() and len(kept) < MAX_BOXES:
@@ -110,7 +110,7 @@ def _cells(size: Size, count: int) -> np.ndarray:
 
 
 def _final_boxes(outputs: Arrays) -> Decoded | None:
-    """Decode boxes that the model has suppressed already: two corners, a score and a class."""
+    """Decode the final boxes of a model that needs no NMS: two corners, a score and a class."""
     arrays = list(outputs.values())
     corners = [a for a in arrays if a.shape[1:] == (4,)]
     columns = sorted((a for a in arrays if a.ndim == 1), key=lambda a: a.dtype.kind != "f")
@@ -125,7 +125,7 @@ def _final_boxes(outputs: Arrays) -> Decoded | None:
 
 
 def _queries(decoder: str, outputs: Arrays, size: Size) -> Decoded | None:
-    """Decode a DETR model. Boxes are a centre and a size as fractions, and need no suppression."""
+    """Decode a DETR model, whose boxes are a centre and a size, as fractions of the input."""
     tables = {name: a.astype(np.float64) for name, a in outputs.items() if a.ndim == 2}
     box_names = [name for name in tables if tables[name].shape[1] == 4]
     if len(tables) > 1 and box_names:

@@ -23,14 +23,14 @@ from ptqflow.utils.errors import InputError, listing
 MAP50 = Metric("map50", "mAP at IoU 0.5")
 # A float model below this mAP is almost surely set up wrongly.
 SUSPECT_MAP = 2.0
-# The report shows a box whose score reaches CONFIDENT. It counts as kept if the other model has one
-# with a score of at least PRESENT and an IoU of at least IN_PLACE.
+# The report draws boxes that score at least CONFIDENT. A box counts as unchanged if the other model
+# has a box of that class with a score of at least PRESENT and an IoU of at least IN_PLACE.
 CONFIDENT, PRESENT, IN_PLACE = 0.5, 0.3, 0.5
 KEPT_COLOUR, CHANGED_COLOUR = (40, 200, 90), (255, 40, 40)
 
 
 class Detections(NamedTuple):
-    # Each has the rows of `Decoded.boxes`.
+    # The float and the quantized model's boxes, as rows of class, left, top, width, height, score.
     before: np.ndarray
     after: np.ndarray
 
@@ -58,7 +58,7 @@ class Detection(Task[Detections]):
             ]
         except InputError:
             if batch.labels[0] is None:
-                return []  # Without labels, a wrong decoder only costs the report its gallery.
+                return []  # Without labels nothing is scored, and the report only loses images.
             raise
 
     def reads_all(self, outputs: Arrays) -> bool:

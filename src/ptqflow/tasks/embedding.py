@@ -13,10 +13,10 @@ from ptqflow.tasks.task import Clues, Task, sample_pairs
 
 COSINE = Metric("cosine", "Cosine to float", style=".5f")
 NEIGHBOURS = Metric("neighbour_agreement", "Neighbour agreement", "%")
-# Compare one neighbour for every 10 samples, up to 10. In a small set, any model would find the
-# same ten neighbours out of eleven.
+# Compare one neighbour for every 10 samples, and at most 10. With a fixed 10 and only 11 samples,
+# any model would find the same neighbours.
 MAX_NEIGHBOURS, SAMPLES_PER_NEIGHBOUR = 10, 10
-# Rows of the distance matrix that are in memory at once.
+# Only this many rows of the distance matrix are in memory at once.
 CHUNK = 512
 # A sample's float and quantized embedding, both of unit length.
 Vectors = tuple[np.ndarray, np.ndarray]
@@ -57,7 +57,7 @@ class Embedding(Task[Vectors]):
 
 
 def _vector(outputs: Arrays, mask: np.ndarray | None, pooling: Pooling) -> np.ndarray:
-    """Pool as the model's config says. Without one, take a pooled output or else the mean."""
+    """Return a unit embedding: pooled as configured, or else a pooled output or the token mean."""
     rank = 3 if pooling.modes else 2
     # Prefer the sentence embedding, and avoid BERT's pooler, which is often untrained.
     name = min(outputs, key=lambda n: (n != SENTENCE, "pooler" in n, outputs[n].ndim != rank))

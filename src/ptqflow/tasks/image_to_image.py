@@ -1,4 +1,4 @@
-"""Image-to-image and depth models: PSNR and SSIM against targets, or else the float model."""
+"""Image-to-image and depth models: PSNR and SSIM against target images or the float model."""
 
 import dataclasses
 from pathlib import Path
@@ -20,14 +20,14 @@ from ptqflow.utils.errors import InputError
 
 PSNR = Metric("psnr", "PSNR", "dB", "dB", is_main=True)
 SSIM = Metric("ssim", "SSIM", change_unit="", style=".4f")
-# Stands in for the infinite PSNR of identical images.
+# Identical images have an infinite PSNR, which is capped at this value.
 MAX_PSNR = 100.0
 # The window and the two stabilizing constants of SSIM, as scikit-image has them by default.
 SSIM_WINDOW, SSIM_K1, SSIM_K2 = 7, 0.01, 0.03
 
 
 class Compared(NamedTuple):
-    """A target and both models' outputs, as channels x height x width on one scale."""
+    """A target image and both models' outputs, as channels x height x width in one value range."""
 
     target: np.ndarray
     results: list[np.ndarray]
@@ -88,7 +88,7 @@ class ImageToImage(Task[ImageQuality]):
         results = [_aligned(output, target, label) for output in (before, after)]
         if not is_file:
             return Compared(target, results, float(np.ptp(target)) or 1.0)
-        # No file states the output's range, so the best fit of the float model decides.
+        # The output may span 0..1, 0..255 or -1..1. Take the range that best fits the target.
         scales = self._byte_scales(len(target))
         gain, shift = min(scales, key=lambda s: np.square(results[0] * s[0] + s[1] - target).sum())
         return Compared(target, [(result * gain + shift).clip(0, 255) for result in results], 255.0)
@@ -181,7 +181,7 @@ class Depth(ImageToImage):
     content: ClassVar[Content] = "depth"
 
     def compared(self, label: ArrayLabel, before: np.ndarray, after: np.ndarray) -> Compared:
-        """Fit a scale and a shift to the depths or their inverses: many models give only those."""
+        """Fit a scale and a shift, since many models predict only relative or inverse depth."""
         depths = np.nan_to_num(np.squeeze(np.asarray(label))[None].astype(np.float64), posinf=0)
         # Sensors write 0 where they measured nothing.
         known = depths > 0

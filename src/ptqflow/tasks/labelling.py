@@ -30,7 +30,7 @@ class LabelContext:
     optional_roles: tuple[str, ...] = ("calibration",)
     # The splits whose labels determine the set of classes.
     class_roles: tuple[str, ...] = ("evaluation",)
-    # The class lists that were found with the labels.
+    # The class lists that were found beside the labels, such as in a YOLO data.yaml.
     found_classes: list[Classes] = field(default_factory=list)
     # Whether to use the class names in the model's config files.
     reads_model_config: bool = False
@@ -64,5 +64,5 @@ def unlabelled(entries: Split) -> Split:
 
 
 def label_error(entries: Split) -> InputError | None:
-    """Return the error that reading these entries' labels left in their place, if any."""
+    """Return the error, if any, that `with_labels` stored in place of unreadable labels."""
     return next((entry.label for entry in entries if isinstance(entry.label, InputError)), None)

@@ -15,20 +15,20 @@ from ptqflow.tasks.task import NEAR_CHANCE, Clues, Task, wrong_outputs
 PERPLEXITY = Metric("perplexity", "Perplexity", "", "", lower_is_better=True, is_main=True)
 DIVERGENCE = Metric("divergence", "KL divergence", lower_is_better=True, style=".4f")
 AGREEMENT = Metric("token_agreement", "Next-token agreement", "%")
-# The floor of a log-probability, in nats, so that sums stay finite.
+# Log-probabilities are clipped to this floor, in nats, so that their sums stay finite.
 MIN_LOG = -100.0
-# Positions whose softmax is computed together, which bounds memory for large vocabularies.
+# The softmax runs on this many positions at once, to bound memory for large vocabularies.
 CHUNK = 32
-# A model that tags tokens has fewer logits than this, and a vocabulary has more.
+# With more logits per token than this, a model predicts a vocabulary, and not tags as in NER.
 MAX_TAGS = 100
 
 
 class Passage(NamedTuple):
-    # Shared by the pieces of a text that was run through the KV cache. None for a whole text.
+    # If a text ran in pieces through the KV cache, its pieces share this id. Otherwise it is None.
     text: tuple[int, int] | None
     vocabulary: int
-    # Six sums: the float and the quantized model's negative log-likelihood, the tokens that those
-    # cover, the KL divergence, the positions where both models agree, and all positions.
+    # Six sums: the float and the quantized model's negative log-likelihood, the number of predicted
+    # tokens, the KL divergence, the positions where both models agree, and all positions.
     sums: np.ndarray
 
 
@@ -64,7 +64,7 @@ class Language(Task[Passage]):
         return records
 
     def reads_all(self, outputs: Arrays) -> bool:
-        """The other outputs are the KV cache, whose error shows in the later tokens."""
+        """The logits cover the KV cache outputs too, since a cache's error affects later tokens."""
         return True
 
     def scores(self, records: list[Passage], labels: list[Any], resamples: int) -> list[Score]:

@@ -35,7 +35,7 @@ class Metric:
     style: str = ".2f"
     # The export gate, accuracy budgets and sweeps decide by the main metric.
     is_main: bool = False
-    # If true, a broken model is known to score badly. A custom metric makes no such promise.
+    # Whether a broken model is sure to score badly. If not, the export gate also checks the SQNR.
     shows_ruin: bool = True
     is_shown: bool = True
 
@@ -72,7 +72,7 @@ class Score:
     interval: tuple[float, float] | None = None
     # The quantized model's value on each resample, for paired comparisons of quantized models.
     draws: Sequence[float] = field(default=(), compare=False)
-    # Set for a score that is read from a file, where it is more exact than the rounded values.
+    # The change as a file stored it, which is more exact than a difference of its rounded values.
     stored_change: float | None = field(default=None, compare=False)
 
     @property
@@ -96,7 +96,7 @@ class Score:
 
 # The key under which metrics.json stores each field of a Metric.
 KEYS = {field.name: field.name for field in dataclasses.fields(Metric)} | {"is_main": "judges"}
-# Release 0.1.0 stored these three metrics without descriptions, so `scores_in` knows them.
+# Files of release 0.1.0 do not describe their metrics, so `scores_in` falls back on these three.
 CUSTOM = Metric("metric", "Metric", change_unit="", style=".4g", is_main=True, shows_ruin=False)
 TOP1 = Metric("top1", "Top-1", "%", is_main=True)
 MAP = Metric("map", "mAP", is_main=True)

@@ -36,7 +36,7 @@ MAX_CHECKED = 64
 def find_pixel_labels(
     entries: list[Entry], labels: Path | None, loader: Loader, is_scored: bool
 ) -> Content | None:
-    """Look in the user's `labels` folder, or else in the folders beside the images."""
+    """Tell what kind of per-pixel labels are in `labels`, or else in a folder beside the images."""
     output = loader.model_config.outputs[0]
     is_vector = output.shape and sum(size != 1 for size in output.shape[1:]) < 2
     if entries[0].kind != "images" or is_vector:
@@ -52,7 +52,7 @@ def find_pixel_labels(
         content = _content_of(entries, folder) or "picture"
         _check_files(entries, folder, content, output)
     except InputError as error:
-        # The user did not name this folder, so it stops only a run that would be scored by it.
+        # This folder was only guessed, so its errors are fatal only if its labels would be scored.
         if is_scored:
             cure = "For no labels, set data.evaluation_labels to none."
             raise InputError(f"{error} {cure}") from error
@@ -98,11 +98,11 @@ def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:
 
 
 def channels_first(array: np.ndarray, facts: DataFacts) -> np.ndarray:
-    """Move the channels first. They are the shorter end axis, or where the input has them."""
+    """Return the array as channels x height x width. The shorter outer axis holds the channels."""
     if array.ndim == 2:
         return array[None]
     is_last = array.shape[2] < array.shape[0]
-    # With more than 4 at both ends, the sizes do not show which axis holds the channels.
+    # If both outer axes are longer than 4, either could be the channels: assume the input's layout.
     if facts.recipe and min(array.shape[0], array.shape[2]) > 4:
         is_last = facts.recipe.layout == "nhwc"
     return np.moveaxis(array, 2, 0) if is_last else array

@@ -25,7 +25,7 @@ AGREEMENT = Metric("pixel_agreement", "Pixel agreement", "%")
 # A label and a prediction are packed into one number, with this many bits for each.
 CLASS_BITS = 16
 MAX_CLASS = 2**CLASS_BITS - 1
-# A sigmoid may overshoot 1 by its last bits.
+# Rounding may push a sigmoid slightly outside 0..1. It should still count as a probability.
 SIGMOID_SLACK = 1e-3
 # Hues step by the golden ratio, so that neighbouring classes look different.
 HUE_STEP = 0.618034

@@ -65,10 +65,10 @@ class Speech(Task[Transcripts]):
         return records
 
     def scores(self, records: list[Transcripts], labels: list[Any], resamples: int) -> list[Score]:
-        # A truncated recording has no transcript, and is left out of the error rate.
+        # A recording that was cut short has lost its label, and is left out of the error rate.
         labelled = [number for number, label in enumerate(labels) if isinstance(label, str)]
         tokens, size = self.facts.classes, records[0].vocabulary_size
-        # An export may append a blank, or start and end tokens, to the listed ones.
+        # The model may score up to two unlisted tokens: a CTC blank, or start and end tokens.
         if not tokens or not 0 <= size - len(tokens) <= 2:
             if not labelled:
                 return []
@@ -107,13 +107,13 @@ class Speech(Task[Transcripts]):
 
 def _vocabulary(config: ModelConfig) -> list[str] | None:
     indices, settings = config.read(VOCABULARY), tokenizer_config.read_settings(config, None)
-    # MMS has a table for each language.
+    # Meta's multilingual MMS models have a vocabulary for each language.
     if isinstance(table := indices.get(str(settings.get("target_lang"))), dict):
         indices = table
     if not all(isinstance(index, int) for index in indices.values()):
         cure = "Keep one language in it, or list the tokens in data.classes."
         raise InputError(f"The {VOCABULARY} of {config} is not one table of tokens.\n{cure}")
-    # Give the blank and the word delimiter the usual names, which `_text` knows.
+    # Rename the CTC blank and the word delimiter to "<pad>" and "|", which `_text` expects.
     named = tokenizer_config.special_tokens(settings)
     usual = {named.get("pad_token"): "<pad>", named.get("word_delimiter_token"): "|"}
     tokens = {index: usual.get(token, token) for token, index in indices.items()}

@@ -18,20 +18,21 @@ from ptqflow.tasks.labelling import LabelContext, Resolved, Split, Splits, label
 from ptqflow.tasks.metrics import Score
 from ptqflow.utils.errors import InputError, listing
 
-# What a task keeps of one sample's outputs. Keep it small: all records are in memory at once.
+# A record is what a task keeps of one sample's outputs. Keep it small: all stay in memory.
 Record = TypeVar("Record")
 
-# A float score within this fraction of the way from chance to perfect suggests a wrong setup.
+# If the float model gets less than this fraction of the way from a chance score to a perfect score,
+# its recipe or labels are probably wrong.
 NEAR_CHANCE = 0.1
 
 
 class Clues(NamedTuple):
-    """What a task can be recognized from, when no setting names it."""
+    """The facts from which the task is guessed when no setting names it."""
 
     config: ModelConfig
     # The samples' `Entry.kind`, such as "images" or "texts".
     kind: str
-    # What the labels hold, if they are one file for each image.
+    # "mask", "picture" or "depth", if each image has a file of per-pixel labels.
     pixel_labels: Content | None
 
 
@@ -57,7 +58,7 @@ class Task(ABC, Generic[Record]):
 
     @abstractmethod
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Record]:
-        """Reduce both models' outputs to a record for each sample, or to none if they are unfit."""
+        """Reduce both models' outputs to one record per sample, or [] if they cannot be scored."""
 
     @abstractmethod
     def scores(self, records: list[Record], labels: list[Any], resamples: int) -> list[Score]:
@@ -108,7 +109,7 @@ class Task(ABC, Generic[Record]):
         return 0.0
 
     def describe(self, record: Record, label: Any) -> Change | None:
-        """Put the change into words. With None, the report has no gallery."""
+        """Put the change into words. If this returns None, the report has no gallery."""
         return None
 
     def draw(self, record: Record, image: np.ndarray, scale: float) -> list[np.ndarray]:

@@ -34,7 +34,7 @@ Loaded = tuple[Samples, DataFacts]
 
 @dataclass(frozen=True)
 class ReadOptions:
-    # A RecipeSource, which load_recipe checks.
+    # The recipe is a `RecipeSource` or None. `load_recipe` checks its type.
     recipe: Any = None
     normalized: bool = True
     skip_broken: bool = False
@@ -46,7 +46,7 @@ class ReadOptions:
         loader.run, loader.recipe_origin = run, "argument"
         if is_auto(recipe):
             return loader.with_auto(auto_recipe(config, {}))
-        # If no field concerns images, the model's config files supply those fields.
+        # If the recipe says nothing about images, the model's config files supply those settings.
         if isinstance(recipe, Mapping) and recipe.keys() <= set(NON_IMAGE_FIELDS):
             return loader.with_auto(auto_recipe(config, recipe))
         loader.recipe = None if recipe is None else load_recipe(recipe)
@@ -109,7 +109,8 @@ def read_samples(source: Any, loader: Loader, role: str) -> Loaded:
         return source, DataFacts()
     if isinstance(source, CalibrationReader):
         samples, limit = source._samples, loader.limit
-        # Preprocessed arrays are read again under another recipe, to be checked against it.
+        # If the recipes differ, samples that the reader made from images are reused with a warning.
+        # Ready-made arrays are read again, so that they are checked against the new recipe.
         same = loader.recipe in (None, source._recipe)
         if source._ports == loader.accepted and (same or samples.scaling):
             if not same:
@@ -148,7 +149,7 @@ def _from_entries(entries: list[Entry], loader: Loader, role: str) -> Loaded:
     optional = () if role == "evaluation" else (role,)
     context = LabelContext(loader, optional_roles=optional, class_roles=(role,))
     context.reads_model_config = reads_model_config(entries, loader)
-    # Calibration needs labels only for tuning, so it reads class labels alone: those are cheap.
+    # Calibration data needs labels only for tuning, so only the cheap class labels are read for it.
     if role != "calibration" or name == DEFAULT:
         entries = with_labels(task, entries, None, context)
     elif name == "detection":
@@ -163,7 +164,7 @@ def _is_text(item: Any) -> bool:
     """Tell a text, or a (text, label) pair, from a file's path."""
     if not isinstance(item, str):
         return isinstance(item, tuple | list) and bool(item) and isinstance(item[0], str)
-    # Path.is_file fails on a text that is too long for a name.
+    # Path.is_file would raise on a text that is too long for a file name.
     return not (item.lower().endswith((".npy", ".npz")) or os.path.isfile(item))  # noqa: PTH113
 
 

@@ -48,7 +48,7 @@ class DataOptions:
 
 
 def choose_entries(options: DataOptions, loader: Loader) -> tuple[Splits, DataFacts]:
-    """List and label each split's entries, within the limits. No image is decoded yet."""
+    """List and label each split's entries, up to its data.max_* limit. No image is decoded yet."""
     is_halved = not (options.evaluation or is_dataset_yaml(options.calibration))
     labels = options.evaluation_labels
     if is_halved and _label_path(options, "evaluation") and not options.calibration_labels:
@@ -104,7 +104,7 @@ def _label_and_limit(
 
 
 def with_labels(kind: TaskType, entries: Split, path: Path | None, context: LabelContext) -> Split:
-    """Read a split's labels. Unless the user named the file, an error is stored as the label.
+    """Read a split's labels. Without a `path` from the user, store any error as each label.
 
     `Task.resolve_labels` raises that error only if the split turns out to need labels.
     """
@@ -124,13 +124,13 @@ def gather_facts(listed: Splits, loader: Loader, task: str, classes: list[str] |
     facts = DataFacts(classes, recipe, task, len(stated.names) if stated else None)
     facts = facts.with_pooling(loader.model_config)
     files = loader.model_config.files if uses_config_files else {}
-    # These files are copied into the export, which must hold no unencrypted weights.
+    # These config files are copied into the export unencrypted, so weight files are left out.
     companions = {name: file for name, file in files.items() if not name.endswith(WEIGHTS)}
     return replace(facts, companions=companions)
 
 
 def reads_model_config(entries: Split, loader: Loader) -> bool:
-    """Tell whether the model's config files prepare this data, and so also name its classes."""
+    """Tell whether preprocessing comes from the model's config files. If so, class names do too."""
     return loader.is_auto or (entries[0].kind in ("texts", "sounds") and not loader.function)
 
 
@@ -195,7 +195,7 @@ def _split(entries: Split, count: int, options: DataOptions, loader: Loader) -> 
     if loader.streams:
         return entries[:count], entries[count:]  # Frames must stay consecutive.
 
-    # The random ranks are hashes of names, so adding files to a data set moves few of the others.
+    # The shuffle sorts by hashes of names, so adding files moves few samples between splits.
     def uniform(*key: object) -> float:
         digest = hashlib.sha256(repr((options.seed, key)).encode()).digest()
         return int.from_bytes(digest[:6]) / 2**48
