@@ -47,7 +47,7 @@ def holds_nan(arrays: Arrays) -> bool:
 def without_nan(
     samples: Iterable[Batch], role: str, accepts_nan: Callable[[Batch], bool]
 ) -> Iterator[Batch]:
-    """Drop samples with NaN, unless the model accepts it. Infinity stays, since masks use it."""
+    """Drop samples whose NaN reaches the model's outputs. Keep infinities, which masks use."""
     dropped, is_any_left = [], False
     for sample in samples:
         if holds_nan(sample.feed) and not accepts_nan(sample):

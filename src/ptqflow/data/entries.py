@@ -24,7 +24,7 @@ class LabelOnImage(ABC):
 
     @abstractmethod
     def transformed(self, geometry: Geometry, name: str) -> Any:
-        """Return the label in the coordinates of the model's input. `name` is the image's."""
+        """Return the label in the model input's coordinates. `name` names the image in errors."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Entry:
     """One sample. If a file holds several, `row` selects one, and None means the whole file."""
 
     path: Path
-    # The path relative to the data folder. Only this is stored, so no local path leaks.
+    # The path relative to the data folder. Results store this name, and never the absolute `path`.
     name: str
     row: int | None = None
     label: Any = None
@@ -65,7 +65,7 @@ def with_labels(entries: list[Entry], labels: Iterable[Any]) -> list[Entry]:
 
 
 def check_aspect(name: str, geometry: Geometry, label: str, height: int, width: int) -> None:
-    """Refuse a label unless its size is the image's, scaled and rounded to whole pixels."""
+    """Refuse a label whose aspect ratio differs from its image's by more than pixel rounding."""
     down, across = height / geometry.height, width / geometry.width
     if abs(down - across) > max(down, 1) * (1 / geometry.height + 1 / geometry.width):
         cause = f"{name} is {geometry.width}x{geometry.height} when upright, but {label}"

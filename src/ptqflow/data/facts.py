@@ -23,19 +23,19 @@ class DataFacts:
     classes: list[str] | None = None
     # The recipe with the model's size and layout filled in. None unless the data was pixels.
     recipe: Recipe | None = None
-    # None in files of release 0.1.0, where the recipe's decoder tells whether it is detection.
+    # None if release 0.1.0 wrote the file. A recipe with a box decoder then means detection.
     task: str | None = None
     # The number of classes that the model's ONNX metadata names.
     stated_classes: int | None = None
     # The tokenizer and other config files that prepared the texts or audio, by file name.
     companions: Mapping[str, Path] = field(default_factory=dict, compare=False)
-    # Never stored, since it may hold weights: `with_pooling` reads it from the model's files.
+    # How token vectors become one embedding. It may hold weights, so `save` leaves it out.
     pooling: Pooling | None = field(default=None, compare=False)
 
     def with_pooling(self, config: ModelConfig) -> "DataFacts":
         if self.task != "embedding" or self.recipe:
             return self
-        # A companion comes first, since the user may have chosen another tokenizer.
+        # Prefer the tokenizer that prepared the data, since the user may have replaced the model's.
         tokenizer = self.companions.get(TOKENIZER) or config.files.get(TOKENIZER)
         return replace(self, pooling=read_pooling(config, str(tokenizer) if tokenizer else None))
 

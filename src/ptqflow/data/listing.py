@@ -27,16 +27,20 @@ NOTE_NAME = re.compile(r"(readme|license|licence)\b", re.IGNORECASE)
 LIST_SUFFIXES = frozenset({".txt", ".lst", ".list", *folders.TABLE_SUFFIXES})
 # Folders beside a list in which its files may lie. Common Voice's are in `clips`.
 SAMPLE_FOLDERS = ("clips", "wavs", "audio", "images")
-# A line that starts with an array's path, which Windows limits to 260 characters.
+# Matches a line that starts with an array file's path, of at most 260 characters as on Windows.
 ARRAY_LINE = re.compile(r".{0,260}\.(npy|npz|bin|raw)\b", re.IGNORECASE)
-# A whole corpus may be one line. Splitting only its start into cells bounds the memory.
+# Only this many characters of a line are inspected, since a whole corpus may be on one line.
 MAX_LINE = 1 << 20
 
 
 def list_entries(
     source: PathLike, any_files: bool = False, texts: bool = False, role: str = "calibration"
 ) -> list[Entry]:
-    """`any_files` is for a user's function, `texts` for a text model, `role` for a data.yaml."""
+    """List the samples at `source`.
+
+    `any_files` accepts every file type, for a user's preprocessing function. `texts` says that the
+    model takes text. `role` chooses the split of a YOLO data.yaml.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
         entries = _relative_entries(folders.list_files(path), path)
@@ -99,7 +103,7 @@ def _without_masks(entries: list[Entry]) -> list[Entry]:
 
 
 def _of_commonest_type(entries: list[Entry]) -> list[Entry]:
-    """A user's function may read any type of file, so the commonest type is the samples'."""
+    """Keep the commonest file type, since nothing else says which files a user's function reads."""
     by_suffix = ("other files", "texts")
     types = [e.path.suffix.lower() if e.kind in by_suffix else e.kind for e in entries]
     commonest = Counter(types).most_common(1)[0][0]
@@ -107,7 +111,7 @@ def _of_commonest_type(entries: list[Entry]) -> list[Entry]:
 
 
 def _binary_samples(entries: list[Entry]) -> list[Entry]:
-    """Recordings are samples only if nothing else is, as they may be the arrays' originals."""
+    """Prefer images and arrays to audio files, which may be what the arrays were computed from."""
     tensors = [entry for entry in entries if entry.kind in ("images", "arrays", "raw dumps")]
     return tensors or [entry for entry in entries if entry.kind == "sounds"]
 
@@ -172,17 +176,17 @@ def _kind_of_rows(path: Path, takes_text: bool) -> str:
         return _kind_for_text_model(path, lines, cells)
     if not any(map(is_number, cells)) or any(map(folders.SAMPLE_NAME.search, lines)):
         return ""
-    # Kaggle's and Pascal VOC's lists name their files by number, with no extension.
+    # The numbers may be file names: Kaggle's and Pascal VOC's lists omit the extension.
     return "" if "ImageSets" in path.parts or _file_finder(path)(cells[0]) else "arrays"
 
 
 def _kind_for_text_model(path: Path, lines: list[str], last_cells: list[str]) -> str:
-    """Such a model may also be given token ids, as a table or as a list of array files."""
+    """Tell texts from token ids, which may come as a table of numbers or a list of array files."""
     suffix = path.suffix.lower()
     says_text = suffix == ".txt" or re.search("text|sentence", "".join(lines), re.IGNORECASE)
     if len(last_cells) > 1 and all(map(is_number, last_cells)) and not says_text:
         return "arrays"
-    # A text may mention such a file now and then, and a short list may be mostly title and header.
+    # Require a third of the lines: prose may mention an .npy file, and a list may have a header.
     names_arrays = 3 * sum(bool(ARRAY_LINE.match(line)) for line in lines) > len(lines)
     return "" if names_arrays or suffix in (".lst", ".list") else "texts"
 

@@ -33,7 +33,7 @@ SOURCES: dict[str, type[Source]] = {
 
 @dataclasses.dataclass
 class Loader(ReadContext):
-    # Why the model's config files gave no recipe. It is raised only if a recipe is needed.
+    # The error from reading the model's config files. It is raised only if the data needs a recipe.
     recipe_error: InputError | None = None
 
     @property
@@ -72,7 +72,7 @@ class Loader(ReadContext):
     def store_entries(
         self, entries: list[Entry], folder: Path | None = None, role: str | None = None
     ) -> Samples:
-        """Read and store the entries. With a `role`, drop samples whose NaN reaches the outputs."""
+        """Read and store the entries. Given the split's name as `role`, also run `without_nan`."""
         entries = entries[: self.limit]
         source = self.source(entries)
         multi_row_files = {entry.path for entry in entries if entry.row}
@@ -82,7 +82,7 @@ class Loader(ReadContext):
                 batch = source.load(entry)
             except InputError as error:
                 return error
-            # A file with several rows starts a new sequence. Single frames continue the last one.
+            # For a model with states, a file of several rows starts a new sequence.
             starts = self.streams and not entry.row and entry.path in multi_row_files
             return dataclasses.replace(batch, frame=Frame(0, 0, {})) if starts else batch
 

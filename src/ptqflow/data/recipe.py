@@ -26,7 +26,7 @@ class Recipe:
     size: tuple[Count, ...] | None = None
     # Used when neither the model nor `size` gives a size.
     default_size: tuple[Count, ...] | None = None
-    # The part of the resized image's side that the centre crop keeps.
+    # The fraction of the resized image's side that the centre crop keeps, such as 224 / 256.
     crop_fraction: Annotated[float, Between(0.05, 1)] = 1.0
     pad_at: Literal["centre", "top_left"] = "centre"
     # "mean" pads with the colour that normalization turns into 0.

@@ -20,11 +20,11 @@ Arrays = dict[str, np.ndarray]
 
 
 class Frame(NamedTuple):
-    """A batch's position in a sequence. The batch's feed holds the float model's states."""
+    """A batch's position in a sequence, for a model that carries states or a KV cache over runs."""
 
     sequence: int
     number: int
-    # For each state input, the output of the previous frame that feeds it.
+    # Maps each state input to the output that feeds it from the previous frame.
     sources: dict[str, str]
     # If the batch is a piece of a text: the token that follows it, for each row.
     next_tokens: Sequence[int] = ()
@@ -56,7 +56,7 @@ class Batch:
         return tensor[: len(tensor) // self.size * len(self.names)]
 
     def without_repeats(self, tensor: np.ndarray) -> np.ndarray:
-        """Trim an inner tensor, whose first axis may be time, only if the dropped rows repeat."""
+        """Like `trim`, but an inner tensor's first axis may be time, so drop only true repeats."""
         kept = self.trim(tensor)
         if kept.size == tensor.size:
             return tensor
@@ -167,6 +167,7 @@ class Samples:
 
     @property
     def real_shares(self) -> list[Fraction]:
+        """For each batch, the fraction of its rows that are samples and not padding."""
         return [Fraction(len(r.batch.names), r.batch.size) for r in self._records]
 
     @property
@@ -176,7 +177,7 @@ class Samples:
         return max((frame.number + 1 for frame in frames if frame), default=0)
 
     def frames_apart(self) -> "Samples":
-        """Detach the frames from their sequences, so that each runs on the float model's states."""
+        """Make each frame independent, so that it runs on the float model's stored states."""
         records = [replace(r, batch=replace(r.batch, frame=None)) for r in self._records]
         return replace(self, _records=records)
 
@@ -188,9 +189,9 @@ class Samples:
         return Samples(self._spool, [self._records[index] for index in indices], self.scaling)
 
     def apart_from(self, other: "Samples") -> "Samples":
-        """Drop the batches that hold any of the other's samples.
+        """Drop the batches that share a sample with `other`.
 
-        A sequence is dropped only if most of it is shared, since many start with the same frames.
+        A sequence is dropped only if most of its frames are shared, since many start alike.
         """
         digests, groups = set(other.digests), defaultdict(list)
         for index, record in enumerate(self._records):
@@ -242,7 +243,8 @@ class Samples:
         order = np.random.default_rng(seed).permutation(len(self))
         cut = min(max(1, round(share * len(self))), len(self) - 1)
         if self.longest_sequence:
-            # Take consecutive frames, which show drift, from the middle: the ends may be silent.
+            # Take consecutive frames, so that errors in the states can build up. Take them from the
+            # middle, since a recording may begin and end in silence.
             order = np.roll(np.arange(len(self)), -((len(self) - cut) // 2))
         return self.select(sorted(order[:cut])), self.select(sorted(order[cut:]))
 

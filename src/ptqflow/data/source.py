@@ -42,14 +42,15 @@ class ReadContext:
     is_auto: bool = False
     # If true, masks or target images beside the images may decide the task.
     looks_for_labels: bool = False
-    # A custom metric may expect the samples' names, or labels that are not classes.
+    # True if the user gave a metric or postprocess, whose labels may be file names and not classes.
     has_custom_scoring: bool = False
 
     def __post_init__(self) -> None:
-        # `accepted` has every input that the data may give, and `ports` those that must be fed.
+        # `accepted` lists every input that the data may give. `ports` lists those that a run needs.
         self.accepted = self.ports
         fed = [port for port in self.accepted if port.role not in ("pinned", "optional")]
         self.ports = [with_cache_sizes(port, self.model_config) for port in fed]
+        # A streaming model carries states between runs, so its samples are frames in time order.
         self.streams = any(port.role == "state" for port in self.ports)
         # The messages that were logged already, so that each split does not repeat them.
         self.logged: set[object] = set()
@@ -71,7 +72,7 @@ class ReadContext:
         sample = batching.take_row(arrays, self.ports_of(arrays), row)
         ports = self.ports_of(sample)
         batch = batching.as_batch(sample, ports, name, label, arrays)
-        # A copy, because a generator may fill the same buffer again while this waits for a batch.
+        # Copy the arrays, since a user's generator may reuse its buffer before the batch is full.
         feed = {p.name: np.array(feeds.with_dtype(sample[p.name], p, name)) for p in ports}
         return dataclasses.replace(batch, feed=feed)
 
@@ -88,7 +89,10 @@ class Source(ABC):
         self.context = context
 
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
-        """Replace each file that holds several samples by one entry for each sample."""
+        """Replace each file that holds several samples by one entry for each sample.
+
+        With `as_running_text`, texts are cut into passages for a language model, and not truncated.
+        """
         return entries
 
     @abstractmethod

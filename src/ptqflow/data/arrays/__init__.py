@@ -1,4 +1,1 @@
-"""Arrays go in, from NumPy files, raw dumps, tables of numbers or Python, and samples come out.
-
-Read `source` first.
-"""
+"""Make samples of NumPy files, raw dumps, number tables and Python arrays. Start at `source.py`."""

@@ -1,4 +1,4 @@
-"""Read .npy and .npz files and raw dumps. No pickle is ever loaded."""
+"""Read .npy and .npz files, and raw dumps: files of values with no header. Pickles are refused."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.spool import Slot, Spool
 
-# The first bytes of files that are mistaken for dumps, and what to do about each.
+# The magic bytes of formats that a user may pass as a raw dump, and the advice for each format.
 NOT_DUMPS = {
     b"\xff\xd8\xff": "It begins like a JPEG: point the data at the images and choose a recipe.",
     b"\x89PNG\r\n": "It begins like a PNG: point the data at the images and choose a recipe.",
@@ -31,7 +31,7 @@ CURE = "Split it into several files."
 def open_arrays(path: Path) -> Any:
     """Return an array, or a dict of them for an .npz file. Large ones are StoredArrays."""
     with _reading(path), path.open("rb") as file:
-        # NumPy would call any other file a pickle, and advise loading it as one.
+        # For any other file, NumPy's error would advise the unsafe allow_pickle=True.
         if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
             raise ValueError("it is neither an .npy nor an .npz file")
         content = np.load(path, mmap_mode="r", allow_pickle=False)
@@ -40,18 +40,18 @@ def open_arrays(path: Path) -> Any:
             check_bytes(path, sample_bytes, MAX_ARRAY_BYTES, CURE)
             return StoredArray(path, path.open("rb")).read_if_small()
         with content:
-            # Count what the headers declare, which NumPy allocates whatever the archive says.
+            # Add up the sizes in the .npy headers: NumPy allocates by them, not by the zip's index.
             members = content.zip.namelist()
             size = sum(StoredArray(path, content.zip.open(name)).nbytes for name in members)
             check_bytes(path, size, MAX_ARRAY_BYTES, CURE)
             if size <= PIECE_BYTES:
                 return dict(content)
-            # zipfile verifies a checksum only at a member's end, which reading rows may not reach.
+            # Verify the checksums now: zipfile does so only when a member is read to its end.
             if damaged := content.zip.testzip():
                 raise ValueError(f"{damaged} in it is damaged")
         arrays = {}
         for name in members:
-            # Python 3.12 mixes up members that share an archive, so each keeps its own file open.
+            # Open the archive once per member: Python 3.12 mixes up reads that share a ZipFile.
             with zipfile.ZipFile(path) as archive:
                 member = StoredArray(path, archive.open(name))
             arrays[name.removesuffix(".npy")] = member.read_if_small()
@@ -114,7 +114,7 @@ class StoredArray:
 
 
 def read_dump(path: Path, port: Port, shape: tuple[int, ...], dtypes: list[str]) -> np.ndarray:
-    """Read a headerless sample of this shape, in the one of `dtypes` that fits its length."""
+    """Read one headerless sample. The file's size decides which of `dtypes` it holds."""
     dtype_by_size = {math.prod(shape) * np.dtype(dtype).itemsize: dtype for dtype in dtypes}
     with _reading(path), path.open("rb") as file:
         if (size := path.stat().st_size) in dtype_by_size:

@@ -16,9 +16,9 @@ from ptqflow.graph.signature import Port
 from ptqflow.utils.errors import InputError, brief, listing
 
 LABEL_NAMES = ("label", "labels", "target", "class", "y")
-# A feature may have such a name too. So each group is dropped, in turn, only while the model has
-# no room for it. A column `label` is always dropped.
-SPARE_NAMES = (("id", "index", "idx"), ("target", "class"), ("y",))
+# Columns with these names are usually ids or labels, but could be features. They are dropped one
+# group at a time, until the number of columns fits the model's input.
+DROPPABLE_NAMES = (("id", "index", "idx"), ("target", "class"), ("y",))
 GROUPED_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
@@ -27,7 +27,7 @@ def read_numbers(path: Path, ports: list[Port]) -> tuple[Arrays, list[Any] | Non
     table, inputs = _read_table(path), [port for port in ports if not port.role]
     if all(folded(port.name) in table.header for port in inputs):
         positions = {port: table.header.index(folded(port.name)) for port in inputs}
-        # In a table of x, y and z, the column x is only a part of the input x.
+        # An input "x" of three values may need the columns x, y and z, and not the column x alone.
         holds_lists = isinstance(table.rows[0].cells[positions[inputs[0]]], list)
         if len(inputs) > 1 or _sample_size(inputs[0]) == 1 or holds_lists:
             arrays = {port.name: _features(table, [n], port) for port, n in positions.items()}
@@ -44,7 +44,7 @@ def _read_table(path: Path) -> Table:
         table = read_records(path, MAX_TEXT_BYTES)
     else:
         table = _parse_rows(path, read_rows(path, MAX_TEXT_BYTES))
-    # Spreadsheets add empty columns.
+    # Drop the empty columns that spreadsheets add.
     lines = [table.header, *(row.cells for row in table.rows)]
     kept = sorted({n for cells in lines for n, cell in enumerate(cells) if cell != ""})
     if not table.rows or not kept:
@@ -67,7 +67,7 @@ def _parse_rows(path: Path, rows: list[Row]) -> Table:
         return sum(map(bool, row.cells))
 
     def is_data(row: Row) -> bool:
-        # A full row with bad cells is data too, so that it is refused and not silently skipped.
+        # A full row with even one number is data, so that its bad cells raise an error later.
         count = sum(is_number(row.cells[n]) for n in numeric if n < len(row.cells))
         return 2 * count > len(numeric) or (count > 0 and filled(row) >= len(numeric))
 
@@ -81,7 +81,7 @@ def _parse_rows(path: Path, rows: list[Row]) -> Table:
 
 
 def _is_numeric_header(row: Row, last_row: Row) -> bool:
-    """Recognize pandas' 0, 1, 2, and evenly spaced years or wavelengths above fractions."""
+    """Recognize a header of numbers: pandas' 0, 1, 2, or 400, 410, 420 above decimal data."""
     names = [cell for cell in row.cells if cell and folded(cell) not in LABEL_NAMES]
     if len(names) < 3 or not all(map(str.isdecimal, names)):
         return False
@@ -92,7 +92,7 @@ def _is_numeric_header(row: Row, last_row: Row) -> bool:
 
 
 def _use_decimal_points(rows: list[Row]) -> None:
-    """Commas are not decimal if all could group thousands (1,234), or if any number has a point."""
+    """Turn 1,5 into 1.5, unless any number has a point or all commas may mark thousands (1,234)."""
     numbers = [cell for row in rows for cell in map(str, row.cells) if is_number(cell)]
     may_group = all(GROUPED_THOUSANDS.fullmatch(number) for number in numbers if "," in number)
     if may_group or any("." in number for number in numbers):
@@ -102,9 +102,9 @@ def _use_decimal_points(rows: list[Row]) -> None:
 
 
 def _sample_size(port: Port) -> int | None:
-    """Return how many values one sample has, or None if the model leaves that free."""
+    """Return how many values one sample has, or None if the input's size is dynamic."""
     shape = port.shape or ()
-    if len(shape) == 1:  # A fixed axis holds features, and a free one is the batch.
+    if len(shape) == 1:  # A fixed axis holds features, and a dynamic axis is the batch.
         return shape[0] if isinstance(shape[0], int) else 1
     fixed = [size for size in shape[1:] if isinstance(size, int)]
     return math.prod(fixed) if len(fixed) == len(shape) - 1 else None
@@ -119,9 +119,9 @@ def _feature_positions(table: Table, port: Port) -> list[int]:
         positions = [n for n in positions if names[n] not in ("label", "labels")]
         if names[0] in ("", "unnamed: 0"):
             positions.remove(0)  # These are pandas' or R's row numbers.
-        for spare in SPARE_NAMES:
+        for droppable in DROPPABLE_NAMES:
             if len(positions) not in widths:
-                positions = [n for n in positions if names[n] not in spare]
+                positions = [n for n in positions if names[n] not in droppable]
     holds_lists = any(isinstance(cell, list) for cell in table.rows[0].cells)
     if not positions or (size and not holds_lists and len(positions) not in widths):
         count = len(positions)
@@ -152,7 +152,7 @@ def _value(table: Table, row: Row, position: int, dtype: str) -> Any:
             return np.array(cell, float if is_float else None)
         if is_float:
             return float(cell)
-        # int() refuses a fraction only in text, and would truncate a float.
+        # Go through a string, so that 1.5 is refused: int(1.5) would silently give 1.
         return int(cell if isinstance(cell, int) else re.sub(r"\.0*$", "", str(cell)))
     except (TypeError, ValueError, OverflowError):
         text, kind = brief(repr(cell), 40), "plain" if is_float else "whole"

@@ -1,7 +1,7 @@
-"""Check from their values whether arrays are raw pixels or ready for the model.
+"""Check that arrays are what the setting `normalized` says: raw pixels, or ready model inputs.
 
-Either mistake runs without an error, and the float model agrees with the quantized one on the
-same wrong inputs, so no later figure shows it.
+A wrong setting raises no error by itself. The float and the quantized model get the same wrong
+inputs and still agree, so the report would not reveal the mistake.
 """
 
 import logging
@@ -15,13 +15,13 @@ from ptqflow.data.images.bit_depth import FLOAT_BITS, OVERSHOOT
 from ptqflow.data.recipe import Recipe
 from ptqflow.utils.errors import InputError
 
-# How far a recipe is trusted. An `argument` was passed with this data. One from `settings` may be
-# left over in params.yaml from another model. A `default` does not describe images at all.
+# Where the recipe came from. "argument": the user passed it with this data. "settings": it is from
+# params.yaml, and may be left over from another model. "default": no image recipe was chosen.
 RecipeOrigin = Literal["argument", "settings", "default"]
 # A logging level and a message.
 Remark = tuple[int, str]
 
-# The geometric mean of the two usual values of white, 1 and 255.
+# About 16. A smaller maximum suggests pixels from 0 to 1, and a larger one pixels from 0 to 255.
 BETWEEN_SCALES = math.sqrt(255)
 UNUSED = "The recipe is not applied: arrays and dumps are taken as ready for the model."
 IF_READY = "If it is ready for the model, set normalized to true."
@@ -53,10 +53,10 @@ class ValueRange:
 def check_ready(
     values: ValueRange, feed: list[np.ndarray], recipe: Recipe, origin: RecipeOrigin
 ) -> Remark | None:
-    """Refuse ready inputs that the recipe cannot have produced. `feed` is one run's inputs.
+    """Refuse normalized arrays whose range the recipe cannot produce. `feed` is one run's inputs.
 
-    Spectrograms and features can be shaped like grey images. So unless the recipe is an argument,
-    only colour images and integer pixel values are refused, and the rest gets a remark.
+    Spectrograms and features can be shaped like grey images. So unless the user passed the recipe
+    with this data, only colour images and integer pixels are refused. Other arrays get a warning.
     """
     first, is_explicit = feed[0], origin == "argument"
     is_image = len(feed) == 1 and first.ndim in (3, 4) and first.dtype.kind == "f"
@@ -95,7 +95,7 @@ def check_raw(values: ValueRange, recipe: Recipe) -> Remark | None:
     if is_small and (not values.all_integers or values.high <= 1):
         cause += ", as values do that are scaled already."
         cure = f"{IF_READY} For pixels from 0 to 1, set the recipe's bit_depth to {FLOAT_BITS}."
-        # A recipe whose constants are all near 1 may be meant for such values.
+        # If divisor, mean and std are all small, the recipe may really expect such small pixels.
         scale = recipe.divisor * max(*recipe.std, *map(abs, recipe.mean))
         if scale > BETWEEN_SCALES or recipe.bit_depth or recipe.decoder == "yolox":
             raise InputError(f"{cause}\n{cure}")
@@ -113,17 +113,17 @@ def check_raw(values: ValueRange, recipe: Recipe) -> Remark | None:
 
 
 def _mismatch(values: ValueRange, expected: ValueRange) -> str | None:
-    """Name the likely mistake.
+    """Name the likely mistake, if the data's range differs from the range that the recipe gives.
 
-    raw: pixels up to 255, where the recipe scales them. scaled: small values, where it does not.
-    uncentred: 0 to 1, where it subtracts a mean. outside: any other values beyond its range.
+    "raw": the data was not divided by 255. "scaled": it was divided, but the recipe keeps 0 to 255.
+    "uncentred": the recipe's mean was not subtracted. "outside": any other value is out of range.
     """
     span, expected_span = values.high - values.low, expected.high - expected.low
     if span <= 0:
         return None
     slack = OVERSHOOT * expected_span
     if values.high > expected.high + slack:
-        # On a log scale, the maximum is nearer to 255 than to the recipe's.
+        # True if, on a log scale, the data's maximum is nearer to 255 than to the recipe's maximum.
         is_near_255 = values.high**2 > 255 * max(expected.high, -expected.low)
         return "raw" if is_near_255 and values.low >= -255 * OVERSHOOT else "outside"
     is_narrow = span * BETWEEN_SCALES < expected_span and values.high < BETWEEN_SCALES

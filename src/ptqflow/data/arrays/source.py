@@ -1,4 +1,4 @@
-"""Turn arrays and dumps into samples. They are ready inputs, or raw pixels for the recipe."""
+"""Make samples of arrays and raw dumps, which hold ready inputs or raw pixels for the recipe."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class LabelInFile(NamedTuple):
-    """Stands in for a label that is an array, so that it is read only with its sample."""
+    """A placeholder for a large label, such as a mask, which is read later with its sample."""
 
     rows: int
 
@@ -36,7 +36,7 @@ class ArraySource(Source):
     def __init__(self, context: ReadContext) -> None:
         super().__init__(context)
         self.scaling = None if context.normalized else context.transform.scaling
-        # Consecutive entries are mostly rows of one file, which is then opened once.
+        # Consecutive entries are mostly rows of the same file, so the cache avoids reopening it.
         self._open = functools.lru_cache(2)(self._open_file)
         self._value_range = ValueRange()
 
@@ -75,7 +75,7 @@ class ArraySource(Source):
         return self._sample(arrays, entry.row, name, label)
 
     def load_items(self, items: Iterable[Any], stacked: bool) -> Iterator[Batch]:
-        """Load Python objects. For a streaming model, the rows of one item are a sequence."""
+        """Load Python objects. For a model with states, an item's rows are one sequence in time."""
         for number, item in enumerate(items):
             name = "The data" if stacked else f"Sample {number}"
             arrays, labels = feeds.unpack(item, self.context.accepted, name)

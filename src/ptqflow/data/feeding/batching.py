@@ -24,8 +24,8 @@ def fixed_batch(ports: list[Port]) -> int | None:
 def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> int | None:
     """Count the samples along the first axis. Return None if the arrays are a single run.
 
-    A `stacked` source, such as a single .npy file, is split wherever possible. A feed that fits the
-    model is split only if its first axis is surely the batch, and not time or a graph's nodes.
+    `stacked` arrays, such as a data set in one .npy file, are split wherever possible. Other arrays
+    that fit the model are split only if their first axis is surely the batch, and not, say, time.
     """
     ports = [port for port in ports if not _is_shared(port, arrays, ports)]
     shapes = {port.name: _with_batch_axis(port, arrays[port.name]) for port in ports}
@@ -97,7 +97,7 @@ def fill_batches(samples: Iterable[Batch], ports: list[Port]) -> Iterator[Batch]
 
 
 def _is_shared(port: Port, arrays: Arrays, ports: list[Port]) -> bool:
-    """Tell whether an array applies to all rows: an optional input's value, or an initial state."""
+    """Tell whether all rows share this array, as they may an optional input or an initial state."""
     array, main = arrays[port.name], next((p for p in ports if not p.role), None)
     if port.role not in ("optional", "state") or main is None or not port.fits(array.shape):
         return False
@@ -152,7 +152,7 @@ def _has_batch_axis(port: Port, ports: list[Port], stacked: bool) -> bool:
     first = port.shape[0]
     is_image = len(ports) == 1 and len(port.shape) >= 4
     if isinstance(first, int):
-        # Rows can be joined again only to a batch size that all inputs share.
+        # Split a fixed axis only if `fill_batches` can rebuild it: all inputs must share its size.
         joinable = first in (1, fixed_batch(ports))
         return joinable and (stacked or is_image or len(port.shape) == 2)
     return stacked or is_image or _has_batch_name(port)

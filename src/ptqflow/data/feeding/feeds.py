@@ -20,8 +20,8 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
     An item is an array, a tuple or dict of arrays, or a pair of one of those and a label.
     """
     label, needed = None, [port for port in ports if not port.role]
-    # A tuple has all inputs, or lacks the pinned ones, or also those that can be computed. Optional
-    # inputs can only be given by name.
+    # A tuple may hold all inputs, all but those that model.pin fixes, or only those that ptqflow
+    # cannot compute. Its length tells which. Optional inputs can only be given by name.
     ordered = [port for port in ports if port.role != "optional"]
     forms = [ordered, [port for port in ordered if port.role != "pinned"], needed]
     is_pair = isinstance(item, Sequence) and len(item) == 2
@@ -44,7 +44,7 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
         is_whole = any(len(values) == len(form) for form in forms)
         has_more = any(len(values) == len(form) + 1 for form in forms)
         if has_more and not is_whole:
-            # An array with the input's shape is more likely an extra input than a label.
+            # The surplus value is the label, unless it is shaped like the first input.
             first, last = (tuple(getattr(values[n], "shape", ())) for n in (0, -1))
             if len(last) < 2 or last != first:
                 label = values.pop()

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # Runs the float model on a feed. The second argument names the sample in messages.
 Run = Callable[[Arrays, str], Arrays]
-# How many of each text's last tokens are run one by one, to calibrate a decoder's cache branch.
+# Up to this many tokens at a text's end run one by one, to calibrate the decoder's cache branch.
 CACHED_STEPS = 4
 TIME_NAME = re.compile(r".*(past|cache|seq|len|time).*", re.IGNORECASE)
 
@@ -28,14 +28,14 @@ def supplied(batches: Iterable[Batch], ports: list[Port], run: Run | None) -> It
     if any(port.role == "state" for port in ports):
         if run is None:
             raise InputError("A reader cannot carry states.\nGive the data to ptqflow.quantize.")
-        batches = _streamed(batches, ports, run)
+        batches = _with_states(batches, ports, run)
     is_logged = False
     for number, batch in enumerate(batches):
         missing = [port for port in ports if port.name not in batch.feed]
         if missing and not is_logged:
             log.info("Feeding %s, with every token taken as real.", listing(missing, 3))
             is_logged = True
-        yield from _decoded(batch, number, ports, run) if missing else [batch]
+        yield from _decoder_runs(batch, number, ports, run) if missing else [batch]
 
 
 def takes_one_token(ports: list[Port]) -> bool:
@@ -43,10 +43,10 @@ def takes_one_token(ports: list[Port]) -> bool:
     return is_single and any(port.role == "cache" for port in ports)
 
 
-def _streamed(batches: Iterable[Batch], ports: list[Port], run: Run) -> Iterator[Batch]:
+def _with_states(batches: Iterable[Batch], ports: list[Port], run: Run) -> Iterator[Batch]:
     """Feed each frame the states that the float model computed from the previous frame.
 
-    A new sequence starts where the source marks one, or where the data gives all-zero states.
+    A new sequence starts at a batch whose `frame` is set, or whose given states are all zero.
     """
     states = [port for port in ports if port.role == "state"]
     sources, frame, carried = {port.name: port.source for port in states}, None, Arrays()
@@ -65,11 +65,11 @@ def _streamed(batches: Iterable[Batch], ports: list[Port], run: Run) -> Iterator
         carried = {name: outputs[source] for name, source in sources.items()}
 
 
-def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> Iterator[Batch]:
+def _decoder_runs(batch: Batch, number: int, ports: list[Port], run: Run | None) -> Iterator[Batch]:
     """Yield the decoder runs for one batch of tokens.
 
-    One run over all tokens equals decoding them one by one. So the cache is filled step by step
-    only if the model takes a single token, or has a separate branch for a filled cache.
+    One run over all tokens gives the same activations as one run for each token. So the text is
+    split only if the model takes a single token, or has a separate branch for a filled cache.
     """
     tokens, caches = batch.feed[TOKENS], [port for port in ports if port.role == "cache"]
     count, sources = tokens.shape[1], {port.name: port.source for port in caches}
@@ -105,7 +105,7 @@ def _decoded(batch: Batch, number: int, ports: list[Port], run: Run | None) -> I
         if stop < count:
             outputs = run(feed, names[0])
             if step:
-                # Only the first step computes the encoder's cache. Later ones give placeholders.
+                # Keep the encoder's cache from step 0, since later steps output only placeholders.
                 sources = {k: source for k, source in sources.items() if not is_encoder_cache(k)}
             carried |= {name: outputs[source] for name, source in sources.items()}
 

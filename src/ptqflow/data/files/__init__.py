@@ -1,4 +1,4 @@
-"""Reading that every kind of data shares: a path goes in, and file names, text or rows come out.
+"""List folders, and read text files and tables, for every kind of data.
 
-Start with `tables`, the one reader of CSV, TSV, JSON and Parquet.
+Start with `tables.py`, the only reader of CSV, TSV, JSON and Parquet.
 """

@@ -59,7 +59,7 @@ def is_clutter(name: str) -> bool:
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Follow linked folders, except those that lead back to a folder `above`."""
+    """Yield all files, following symlinks. `above` holds the ancestors, to stop at a link cycle."""
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as entries:

@@ -1,4 +1,4 @@
-"""Refuse files that do not parse, or that would take too much memory. Sizes are checked first."""
+"""Size limits that are checked before a file is loaded, and errors for files that do not parse."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from ptqflow.utils.errors import InputError, brief
 
 MAX_PIXELS = 120_000_000
 MAX_IMAGE_BYTES = 1 << 30
-# This limits a whole .npz file. An .npy file is read a sample at a time, so it limits one sample.
+# The limit for a whole .npz file, or for one sample of an .npy file, which is read row by row.
 MAX_ARRAY_BYTES = 2 << 30
 MAX_LABEL_BYTES = 512 << 20
 MAX_TEXT_BYTES = 64 << 20

@@ -1,7 +1,7 @@
 """Read a table from CSV, TSV, JSON, JSON Lines or Parquet.
 
 A CSV may have a title above its header, or no header. Only the caller knows what its data looks
-like, so it finds the first data row among `read_rows`, and passes that to `Table.from_rows`.
+like, so the caller finds the first data row in `read_rows`, and passes it to `Table.from_rows`.
 """
 
 import contextlib
@@ -24,9 +24,9 @@ from ptqflow.utils.errors import InputError
 DELIMITERS = "\t;,|"
 # Comments, Excel's `sep=;` line, and the fences around a table that was pasted from Markdown.
 IGNORED_LINE = re.compile(r'^(# |"?sep=|```).*', re.MULTILINE)
-# Leaves room for a title and some notes. Further down, a row that looks like a header is data.
+# A header is looked for only in this many top rows, which allows for a title and a few notes.
 HEADER_SEARCH_ROWS = 8
-# Rows are unpacked in small batches, so that a file over the size limit is refused early.
+# Parquet is unpacked in small batches, so that a file over the size limit is refused early.
 BATCH_ROWS = 256
 FEWER_ROWS = "Save only the rows in use: a few thousand are enough."
 
@@ -46,7 +46,7 @@ class Table:
 
     @classmethod
     def from_rows(cls, path: Path, rows: list[Row], start: int) -> "Table":
-        """`rows[start]` is the first data row. Above it is the header, and above that a title."""
+        """The data begins at `rows[start]`, below the header. Any title rows are dropped."""
         if not start:
             return cls(path, [], rows)
         header, width = rows[start - 1].cells, max(len(row.cells) for row in rows[start - 1 :])
@@ -79,7 +79,7 @@ class NotATableError(InputError):
 
 
 def read_rows(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> list[Row]:
-    """Return all non-empty rows as text, header included. Keys of records become line 0."""
+    """Return all non-empty rows as text, header included. A JSON or Parquet header is line 0."""
     if path.suffix.lower() in RECORD_SUFFIXES:
         table = read_records(path, max_bytes)
         rows = [Row(n, ["" if c is None else str(c) for c in cells]) for n, cells in table.rows]
@@ -97,7 +97,7 @@ def find_delimiter(text: str) -> str:
         return max(sum(run) for _, run in runs)
 
     frequent = [mark for mark in DELIMITERS if 2 * sum(mark in line for line in lines) > len(lines)]
-    # Commas may fill the title and every text too, but the header interrupts their run.
+    # A TSV's texts may all hold commas, but its header does not, so tabs span more lines in a row.
     return max(frequent, key=longest_run, default="")
 
 
@@ -114,8 +114,8 @@ def split_rows(path: Path, text: str, delimiter: str) -> list[Row]:
     if mark in ",;":
         rows = _parse(path, trimmed, mark)
     else:
-        # Texts seldom hold tabs or bars, so data sets such as GLUE quote nothing, and `"` is a
-        # plain character there. Writers that do quote leave no `"` outside a quoted cell.
+        # Tab-separated data sets such as GLUE quote nothing, so `"` is an ordinary character there.
+        # Try it as a quote too only if every `"` in the file belongs to a well-formed quoted cell.
         rows = _parse(path, text, mark, quotes=False)
         if '"' in text and '"' not in quoted_cell.sub("", text):
             rows = _choose_reading(path, _parse(path, trimmed, mark), rows)
@@ -142,7 +142,10 @@ def _parse(path: Path, text: str, delimiter: str, quotes: bool = True) -> list[R
 
 
 def _choose_reading(path: Path, quoted: list[Row], plain: list[Row]) -> list[Row]:
-    """Two plain `"` in a TSV can pair up by chance. As quotes, they swallow the rows between."""
+    """Choose between a TSV parsed with and without quoting, by which gives more full-width rows.
+
+    Two stray `"` in different rows look like one quoted cell, which swallows the rows between.
+    """
     width = statistics.mode(len(row.cells) for row in quoted)
     whole_quoted = sum(len(row.cells) == width for row in quoted)
     whole_plain = sum(len(row.cells) == width for row in plain)
@@ -196,7 +199,7 @@ def _read_parquet(path: Path, max_bytes: int) -> Table:
                 raise InputError(f"{cause}\nSave them as files, with a CSV of names and labels.")
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         check_bytes(path, sum(group.total_byte_size for group in groups), max_bytes, FEWER_ROWS)
-        # pandas stores its row numbers under such names.
+        # Skip the columns in which pandas stores its row numbers.
         names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
         rows, size = list[list[Any]](), 0
         for batch in file.iter_batches(BATCH_ROWS, columns=names):

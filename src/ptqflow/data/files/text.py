@@ -60,7 +60,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def folded(name: str) -> str:
-    """Normalize letter case, spacing, underscores and accents, so that names can be compared."""
+    """Normalize case, spacing, underscores and Unicode form, so that names can be compared."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
@@ -73,7 +73,7 @@ def whole_number(text: str) -> int | None:
 
 
 def is_number(text: str) -> bool:
-    """A decimal comma counts as well as a decimal point."""
+    """Accept both 1.5 and 1,5."""
     return bool(NUMBER.fullmatch(text))
 
 

@@ -10,9 +10,9 @@ from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# This bit depth stands for floats whose white is 1.
+# A bit_depth of 32 means float images that run from 0 (black) to 1 (white).
 FLOAT_BITS = 32
-# Resizing and sharpening in floats overshoot black and white by less than this fraction.
+# Float images may exceed their range by this fraction, since resizing and sharpening overshoot.
 OVERSHOOT = 0.25
 
 
@@ -53,7 +53,8 @@ def floats_as_bytes(values: np.ndarray, name: object) -> np.ndarray:
 def check_depth(images: list[Brightest], bit_depth: int | None, takes_bytes: bool) -> None:
     """Check the recipe's bit depth against the images with more than 8 bits.
 
-    Without a `bit_depth` they were reduced to bytes, which is safe only if they use the top bit.
+    Without a `bit_depth` only their top 8 bits were kept, so 12-bit data in a 16-bit file would be
+    almost black. Such images are refused.
     """
     if not images:
         return

@@ -74,7 +74,7 @@ def _composited(content: bytes, background: str) -> np.ndarray | None:
 
 
 def _check_pixels(path: Path, content: bytes) -> None:
-    """Refuse a huge image from its header, which Pillow can read alone and OpenCV cannot."""
+    """Refuse a huge image before decoding it. Unlike OpenCV, Pillow can read just the header."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as header:
             too_large = header.width * header.height > MAX_PIXELS

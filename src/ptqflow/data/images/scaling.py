@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Scaling:
-    """Applied when samples are read back, so that images can be stored as bytes."""
+    """Normalizes pixels when samples are read back, so that images can be stored as bytes."""
 
     divisor: float
     mean: Sequence[float]
@@ -30,7 +30,7 @@ class Scaling:
 
     def to_json(self) -> dict[str, Any]:
         content = asdict(self) | {"mean": list(self.mean), "std": list(self.std)}
-        # An unset bit depth is left out, so that stored samples keep their fingerprints.
+        # Omit an unset bit_depth, so that samples stored before that field existed hash the same.
         return {key: value for key, value in content.items() if value is not None}
 
     @classmethod

@@ -5,7 +5,7 @@ import math
 from ptqflow.data.recipe import Recipe
 
 Sides = tuple[int, int]
-# With these resize modes the input's size follows the image's, unless `resize_to` is set.
+# These modes keep the aspect ratio, so the input's size varies by image unless `resize_to` is set.
 FREE_SIZES = ("fit", "within", "closest", "none")
 CROPS = ("crop", "squash")
 
@@ -50,7 +50,7 @@ def canvas_size(recipe: Recipe, scaled: Sides) -> Sides:
     sides = (size[0], size[-1]) if size else scaled
     if not (step := recipe.pad_multiple):
         return sides
-    # Swin2SR's processor, which mirrors, pads even a side that is a multiple already.
+    # Mirror padding follows Swin2SR, which adds a full step to a side that is a multiple already.
     height, width = (side + (recipe.pad_value == "mirror") for side in sides)
     return math.ceil(height / step) * step, math.ceil(width / step) * step
 
@@ -80,7 +80,7 @@ def _rounded(side: float, rounding: str, step: int = 1) -> int:
 
 
 def _fitted_as_in_transformers(image: Sides, shortest: int, longest: int) -> Sides:
-    """Round the short side and truncate the long one, in transformers' order so that ties agree."""
+    """Repeat the exact arithmetic of transformers, so that both sides get the same rounding."""
     short, long = sorted(image)
     exact = longest * short / long if long / short * shortest > longest else shortest
     if round(exact) == short:

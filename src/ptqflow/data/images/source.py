@@ -59,7 +59,7 @@ class ImageSource(Source):
 
 
 def no_recipe(ports: list[Port], config: ModelConfig, may_try_auto: bool) -> InputError:
-    """Suggest recipes, but choose none: shapes reveal neither the mean nor the colour order."""
+    """Suggest recipes in an error. Guessing is unsafe: shapes reveal no mean or colour order."""
     names = fitting_recipes(ports, config.outputs)
     auto = "Give recipe='auto' to read the model's own files. " if may_try_auto else ""
     files = "" if may_try_auto else f", and no file of {config} gives one"
@@ -73,7 +73,7 @@ def no_recipe(ports: list[Port], config: ModelConfig, may_try_auto: bool) -> Inp
 
 
 def fitting_recipes(ports: list[Port], outputs: list[Port]) -> list[str]:
-    """List the recipes that fit. If a detector's recipe fits, list only those of detectors."""
+    """List the recipes that fit the model. If a detection recipe fits, list only that kind."""
     port, fitting = image_port(ports), {}
     for name in named_recipes():
         try:

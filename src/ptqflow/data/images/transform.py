@@ -27,7 +27,7 @@ OPENCV = {
 
 
 class Geometry(NamedTuple):
-    """Where an image of `height` x `width` lies in the model's input, in the input's pixels."""
+    """An image's original size, and its position and size in the model's input after resizing."""
 
     height: int
     width: int
@@ -66,7 +66,7 @@ class Transform:
         elif not port.dtype.startswith("float"):
             if (recipe.divisor, *recipe.mean, *recipe.std) != (1, 0, 1):
                 log.warning("Input %s takes raw pixels: the recipe's scaling is left out.", port)
-            # An integer input gets the files' raw values if its type holds them, and else bytes.
+            # An integer input gets the files' raw values, or bytes if its type has too few bits.
             if depth and depth > np.dtype(port.dtype).itemsize * 8 - (port.dtype[0] == "i"):
                 log.warning("Input %s cannot hold %d bits: 256 levels are left.", port, depth)
                 depth = None
@@ -85,12 +85,12 @@ class Transform:
         return self.fit(image)
 
     def fit(self, image: np.ndarray) -> tuple[np.ndarray, Geometry]:
-        """Do what `apply` does, for an image that has the model's colour order already."""
+        """Resize, crop and pad an image whose channels are in the model's colour order already."""
         recipe, geometry = self.recipe, self._geometry(*image.shape[:2])
         height, width = geometry.scaled_height, geometry.scaled_width
         scaled = resize(image, height, width, recipe.interpolation, recipe.antialias)
         if recipe.bit_depth and scaled.dtype != np.uint8:
-            # Clip the filter's overshoot, as resizing bytes does.
+            # Bicubic and Lanczos filters overshoot. Bytes saturate, so clip floats to match.
             scaled = scaled.clip(min(image.min(), 0), max(image.max(), 255))
         canvas = self._padded(np.atleast_3d(scaled), geometry)
         pixels = canvas.transpose(2, 0, 1) if recipe.layout == "nchw" else canvas

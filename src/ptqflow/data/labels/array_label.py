@@ -17,7 +17,7 @@ WHOLE = (0.0, 0.0, 1.0, 1.0)
 
 @dataclass(frozen=True)
 class ArrayLabel:
-    """`numpy.asarray` returns the values. They move to disk when the samples are stored."""
+    """Read it with `numpy.asarray`. The bytes stay in memory until `moved_to` puts them on disk."""
 
     shape: tuple[int, ...]
     dtype: str

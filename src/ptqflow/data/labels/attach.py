@@ -1,4 +1,4 @@
-"""Give entries their classes or transcripts as text, and then turn classes into indices."""
+"""Attach class names or transcripts to entries, and then turn the class names into indices."""
 
 import dataclasses
 import logging
@@ -26,7 +26,7 @@ NUMBER_LIST = re.compile(r"[\[(][-0-9.,;\s]+[\])]|[0-9.]+([,;\s]+[0-9.]+)+")
 
 
 class NoClassFoldersError(InputError):
-    """The folders cannot be the model's classes. They may stand for cameras, dates or speakers."""
+    """The subfolders are not classes. They may group the files by camera, date or speaker."""
 
 
 def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
@@ -90,7 +90,7 @@ def _from_folders(entries: list[Entry]) -> list[Entry]:
             dataclasses.replace(entry, label=folder, origin=f"{FOLDER} {entry.path}")
             for entry, folder in zip(entries, folders, strict=True)
         ]
-    # A few loose files beside several folders are a mistake. Many mean that there are no classes.
+    # A few files outside the class folders are a mistake. If most are outside, there are no labels.
     if len(set(folders)) > 2 and 2 * folders.count("") < len(folders):
         cause = f"{entries[folders.index('')].path} lies outside the class folders."
         raise NoClassFoldersError(f"{cause}\nMove it into one, or take it out.")
@@ -98,7 +98,7 @@ def _from_folders(entries: list[Entry]) -> list[Entry]:
 
 
 def infer_classes(entries: list[Entry]) -> Classes | None:
-    """Sort the labels' names, as torchvision's ImageFolder does. Numbers need no classes."""
+    """Sort the label names as torchvision's ImageFolder does. Return None if all are numbers."""
     texts = {entry.label for entry in entries if isinstance(entry.label, str)}
     return Classes(sorted(texts), SORTED) if None in map(whole_number, texts) else None
 
@@ -106,7 +106,7 @@ def infer_classes(entries: list[Entry]) -> Classes | None:
 def with_class_indices(
     entries: list[Entry], classes: Classes | None, offset: int, context: Iterable[Entry] = ()
 ) -> list[Entry]:
-    """Replace label texts by indices. `context` holds the other splits, see `Classes.indices`."""
+    """Replace class names by indices. `context`, the other splits, helps to read numeric labels."""
     origins: dict[str, str] = {}
     for entry in entries:
         if isinstance(entry.label, InputError):
@@ -139,7 +139,7 @@ def refuse_number_lists(origins: Mapping[str, str]) -> None:
 
 
 def warn_of_numbered_folders(entries: list[Entry]) -> None:
-    """With no class list, folder 10 may be class 10, or come before folder 2 as it does in text."""
+    """Warn that folder "10" is taken as class 10, though training may have sorted it before "2"."""
     names = sorted({e.label for e in entries if e.origin.startswith(FOLDER) and e.label})
     numbers = [number for name in names if (number := whole_number(name)) is not None]
     if len(numbers) == len(names) and numbers != sorted(numbers):

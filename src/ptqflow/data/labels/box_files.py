@@ -28,11 +28,11 @@ Images = Sequence[tuple[str, AnyBoxes]] | None
 class BoxReader:
     # The user's class list, in the order of the model's outputs.
     classes: Classes | None
-    # The class lists that came with the labels. Reading appends to it.
+    # The class lists found with the labels, such as COCO's categories. `read` appends to this list.
     class_lists: list[Classes]
-    # Says whether the model scores that many classes.
+    # Tells whether the model's output has scores for the given number of classes.
     has_class_count: Callable[[int], bool]
-    # A user's metric may expect image names as labels, so only YOLO files are then read unasked.
+    # A custom metric may want image names as labels, so the search then covers only YOLO files.
     has_custom_scoring: bool
 
     def read(self, entries: list[Entry], path: Path | None) -> Sequence[AnyBoxes] | None:
@@ -58,7 +58,7 @@ class BoxReader:
         return boxes
 
     def _from_files(self, entries: list[Entry], path: Path | None) -> list[AnyBoxes] | None:
-        """Read `path`, or the nearby files that cover many images. Return None for no boxes."""
+        """Read `path`, or else the data folder's COCO files and box tables, if there are any."""
         samples = tuple((entry.name, position) for position, entry in enumerate(entries))
         boxes, sources, box_files = dict[int, AnyBoxes](), dict[int, Path](), list[Path]()
         for file in [LabelFile(path, samples)] if path else nearby.nearby_files(entries):
@@ -79,7 +79,7 @@ class BoxReader:
             if classes:
                 self.class_lists.append(classes)
             elif len(matched) < len(file.samples):
-                # Unlike COCO, a table with a row for each box leaves out images that have none.
+                # A table has a row for each box, so an image that it does not list has no boxes.
                 _refuse_misspelled(file, [name for name, _ in images])
                 boxes = {n: NamedBoxes([], [], str(file.path)) for _, n in file.samples} | boxes
         if not box_files:

@@ -62,6 +62,6 @@ class NamedBoxes:
 
 
 def refuse_normalized(boxes: list[list[float]], path: Path) -> None:
-    """Converters often leave YOLO's coordinates in a format that expects pixels."""
+    """Refuse boxes from 0 to 1. Converters often leave YOLO's fractions where pixels belong."""
     if 0 < max(map(max, boxes), default=0) <= 1:
         raise InputError(f"The boxes of {path} are fractions of the image.\nWrite them in pixels.")

@@ -14,9 +14,9 @@ from ptqflow.utils.errors import InputError, listing
 IMAGENET_CLASSES = 1000
 INDEX_WORDS = frozenset({"id", "index", "idx"})
 NAME_WORDS = "class classes name names label labels category categories synset wnid".split()
-# A class may be called "name", so a header is sought only below a short title.
+# A header is looked for only near the top, since a later line "name" or "label" may be a class.
 MAX_TITLE_LINES = 3
-# `0: cat` and `cat = 0`.
+# These match lines such as `0: cat` and `cat = 0`.
 NUMBER_FIRST = re.compile(r"([0-9]+)\s*[:,;\t ]\s*(\S.*)")
 NUMBER_LAST = re.compile(r"(.*[^\s:=])[\s:=]+([0-9]+)")
 
@@ -51,7 +51,11 @@ class Classes:
         return self._by_name.get(folded(label)) or self._by_part.get(_key(label)) or set()
 
     def indices(self, labels: Mapping[str, str], context: Iterable[str] = ()) -> dict[str, int]:
-        """`labels` maps each to where it was written. `context` holds other splits' labels."""
+        """Return each label's class index.
+
+        `labels` maps a label to its file and line, for errors. `context` holds the other splits'
+        labels, so that a numeric label means the same in every split.
+        """
         texts = {*labels, *context}
         numbers = {text: number for text in texts if (number := whole_number(text)) is not None}
         if len(numbers) == len(texts) and self._are_indices(numbers):
@@ -59,7 +63,7 @@ class Classes:
         return {label: self.index(label, where) for label, where in labels.items()}
 
     def _are_indices(self, numbers: dict[str, int]) -> bool:
-        """Label 1 may be an index, or the class "1 star". One meaning must fit all labels."""
+        """Decide for all labels at once whether 1 is an index, or means the class `1 star`."""
         conflicts = [text for text, number in numbers.items() if self.find(text) - {number}]
         unknown = [text for text in numbers if not self.find(text)]
         fit_as_indices = all(number < len(self.names) for number in numbers.values())
@@ -93,25 +97,25 @@ class Classes:
 
 
 def _key(text: str) -> str:
-    """7, 007 and 7.0 are one id."""
+    """Normalize a name or an id for lookup, so that 7, 007 and 7.0 are equal."""
     number = whole_number(text)
     return folded(text) if number is None else str(number)
 
 
 def imagenet_classes(labels: Collection[str], named: Classes | None, count: int) -> Classes | None:
-    """If all labels are ImageNet-1k's WordNet ids, return its classes for `count` scores."""
+    """Return ImageNet's classes if all labels are WordNet ids. The model has `count` scores."""
     ids = Path(__file__).with_name("imagenet_ids.txt").read_text(encoding="ascii").split()
     if not labels or not set(ids).issuperset(label.lower() for label in labels):
         return None
     # TensorFlow's models have a background class in front.
     ids = ["background"] * (count - len(ids)) + ids
-    if named and len(named.names) == len(ids):  # Then the model's own names match as well.
+    if named and len(named.names) == len(ids):  # Let labels match by id or by name.
         ids = [f"{wnid} {name}" for wnid, name in zip(ids, named.names, strict=True)]
     return Classes(ids, "ImageNet's classes")
 
 
 def _from_structure(path: Path, content: Any) -> list[str]:
-    """Take a list or a map, also from Hugging Face's `id2label` or Ultralytics' `names`."""
+    """Read the names from a list or a map, which may be under the key `id2label` or `names`."""
     if isinstance(content, dict):
         content = content.get("id2label", content.get("names", content))
     if isinstance(content, dict):
@@ -155,11 +159,11 @@ def _is_header(lines: list[str], position: int) -> bool:
     words, below = re.findall(r'[^\s,;|"_]+', lines[position].lower()), lines[position + 1 :]
     known = [word for word in words if word in INDEX_WORDS or word in NAME_WORDS]
     if len(words) == 1 and known and position == 0:
-        # Above lines with no number, "index" is a class, such as the finger.
+        # "index" is a header only above numbered lines. Otherwise it is a class: the index finger.
         return words[0] not in INDEX_WORDS or all(re.search("[0-9]", line) for line in below)
     if len(words) < 2 or not known:
         return False
-    # A header with unknown words too stands out as the only line without a number.
+    # A line with some unknown words is still a header if it is the only line without a number.
     stands_out = bool(below) and not _has_number(lines[position]) and all(map(_has_number, below))
     return known == words or stands_out
 
@@ -171,7 +175,7 @@ def _has_number(line: str) -> bool:
 def _by_index_column(
     path: Path, rows: list[list[str]], header: Sequence[str] = (), delimiter: str = " "
 ) -> list[str] | None:
-    """Sort rows by a column that counts from 0, if there is one. Their other cells are the name."""
+    """Return the class names, sorted by the column of indices from 0, or None if there is none."""
     widths = set(map(len, rows))
     if len(widths) != 1 or (width := widths.pop()) < 2:
         return None

@@ -39,7 +39,7 @@ def read_coco(
 
 
 def _has_parent_category(content: Any) -> bool:
-    """Roboflow lists the project as a first category, which has no boxes. Few models score it."""
+    """Detect Roboflow's first category, which names the project and is seldom a model's class."""
     if len(content["categories"]) < 2:
         return False
     first, *others = content["categories"]
@@ -86,7 +86,7 @@ def _by_id(content: Any, key: str, path: Path) -> dict[int | str, Any]:
 
 
 def _ranks(ids: list[int | str], path: Path) -> dict[int | str, int]:
-    """Without a class list, a category's index is its rank by id, as detectors are trained."""
+    """Number the categories from 0 in the order of their ids, as training code usually does."""
     numbers = sorted(key for key in ids if isinstance(key, int))
     if len(numbers) < len(ids):
         raise InputError(f"The category ids of {path} are texts and have no order.\n{GIVE_CLASSES}")
@@ -100,7 +100,7 @@ def _ranks(ids: list[int | str], path: Path) -> dict[int | str, int]:
 def _check_box_form(labels: list[Boxes], path: Path) -> None:
     """Converters often leave YOLO's fractions or VOC's corners in a COCO file."""
     refuse_normalized([row[1:5] for boxes in labels for row in boxes.rows], path)
-    # Read as sizes, a right and a bottom edge make the box overflow its image.
+    # If a bbox holds right and bottom in place of width and height, it tends to overflow the image.
     sized = [(*row[1:5], *boxes.size) for boxes in labels if boxes.size for row in boxes.rows]
     fit_as_corners = all(x < w <= width and y < h <= height for x, y, w, h, height, width in sized)
     overflow = any(x + w > width + 1 or y + h > height + 1 for x, y, w, h, height, width in sized)

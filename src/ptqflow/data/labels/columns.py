@@ -15,7 +15,7 @@ NEVER_LABEL_WORDS = frozenset(
     "pred preds predict predicted prediction predictions guess guessed estimated inferred "
     "confidence conf prob probability split fold subset width height timestamp".split()
 )
-# A column with such a word, as in `label_score`, holds the labels only if no other column can.
+# A column such as `label_score` is taken as the label only if it is the sole candidate.
 UNLIKELY_WORDS = frozenset("score weight count source model date time".split())
 ID_NAME = re.compile(r"unnamed: [0-9]+|index|idx|row|no\.?|nr\.?|#|(\w+ )?id")
 CURE = "Add a header row if there is none, and call the one column of true classes `label`."
@@ -25,7 +25,7 @@ Columns = dict[int, list[str]]
 
 
 def label_column(table: Table, candidates: Columns, sample_position: int) -> int | None:
-    """Return the position of the labels. `sample_position` is that of the files or texts."""
+    """Return the label column's position. `sample_position` is the column of files or texts."""
     columns = {n: cells for n, cells in candidates.items() if any(cells)}
     if not table.header:
         return _only_column(table.path, columns, sample_position)
@@ -90,7 +90,7 @@ def _holds_row_numbers(name: str, cells: list[str], comes_first: bool) -> bool:
 
 
 def _best_named(words: dict[int, set[str]]) -> list[int]:
-    """Return the columns whose names, given as `words`, are equally likely to mean the label."""
+    """Return the column whose name best suggests a label, or several columns if they tie."""
     neutral = {*LABEL_WORDS, *TRUTH_WORDS, "ground", "y", "id", "index", "idx", "name"}
     if truths := [n for n in words if TRUTH_WORDS & words[n] and words[n] <= neutral]:
         return truths
@@ -98,7 +98,7 @@ def _best_named(words: dict[int, set[str]]) -> list[int]:
         return called_label
     short_first = sorted(words, key=lambda n: len(words[n]) > 1)
     ranked = list(dict.fromkeys(n for w in LABEL_WORDS for n in short_first if w in words[n]))
-    # `class` outranks `class_difficulty`, but not `category` or `fine_label`.
+    # A one-word name such as `class` beats `class_difficulty`, and ties with `category`.
     if ranked and len(words[ranked[0]]) == 1:
         return [n for n in ranked if len(words[n]) == 1]
     return ranked

@@ -36,7 +36,7 @@ class ListedFile(NamedTuple):
 class FileTable(NamedTuple):
     path: Path
     files: list[ListedFile]
-    # True if the header names classes or transcripts, or the table is a split's plain list.
+    # True if the header has a label or transcript column, or the file is a bare list like val.txt.
     promises_labels: bool
 
 
@@ -100,19 +100,19 @@ def _locate_names(path: Path, rows: list[Row], is_file: IsFile) -> tuple[int, in
         raise UnrelatedTableError(f"{cause}\nName files relative to it or the data folder.")
 
     def rank(position: int) -> tuple[int, bool, int]:
-        # Row numbers and labels also match files called 0.png and 1.png, so extensions come first.
+        # Prefer cells with an extension, since a label or row number 0 also matches the file 0.png.
         cells, matched = columns[position], hits[position]
         with_extension = sum(_suffix(cells[n])[1:2].isalpha() for n in matched)
         return with_extension, bool(matched and FILE_COLUMN_NAME.search(cells[0])), len(matched)
 
     position = max(range(len(columns)), key=rank)
     names, start = columns[position], hits[position][0]
-    # Rows above the first match are data too, if their files are missing or in another folder.
+    # Earlier rows with a file extension are data too, though their files were not found.
     suffixes = {_suffix(names[start]), *SAMPLE_SUFFIXES} - {""}
     has_extensions = bool(_suffix(names[start]))
     start = next((n for n in range(start) if _suffix(names[n]) in suffixes), start)
     if not has_extensions:
-        # Such rows cannot be told from a title, so the header must mark where the data starts.
+        # Without extensions, a missing file's name looks like a title, so start below the header.
         above = range(min(start, HEADER_SEARCH_ROWS))
         headers = [n for n in above if names[n] and names_a_label(rows[n].cells)]
         start = headers[-1] + 1 if headers else start
@@ -148,7 +148,10 @@ def _refuse_audio_offsets(table: Table) -> None:
 def folder_tables(
     entries: list[Entry], class_lists: list[Classes], has_class_folders: bool
 ) -> tuple[list[IndexedTable], list[InputError]]:
-    """Return the label tables, and an error for each that names no sample. Add to `class_lists`."""
+    """Return the data folder's label tables, and an error for each that names none of the samples.
+
+    A file that turns out to list the classes is appended to `class_lists` instead.
+    """
     tables, unrelated, index_of = [], list[InputError](), functools.cache(FileIndex[int])
     for file in nearby_files(entries):
         file.check_format()
@@ -170,11 +173,11 @@ def folder_tables(
             else:
                 raise
             continue
-        if _may_number_classes(table, file) and (classes := _as_class_list(file)):
+        if _may_be_class_list(table, file) and (classes := _as_class_list(file)):
             class_lists.append(classes)
         elif _holds_labels(table, file):
             label = table.files[0].label
-            # Imagenette has an ambiguous table of noisy labels beside its class folders.
+            # Class folders win over a table with several label columns, such as Imagenette's.
             if has_class_folders and isinstance(label, InputError) and not file.has_label_name:
                 log.warning("The class folders give the labels. %s", str(label).partition("\n")[0])
             else:
@@ -183,7 +186,7 @@ def folder_tables(
 
 
 def _holds_labels(table: FileTable, file: LabelFile) -> bool:
-    """A table may as well list sizes or authors, so its name or its header must say `label`."""
+    """Tell by its name or header whether a table has labels, and not, say, sizes or authors."""
     stem = file.path.stem.lower()
     if file.has_label_name and stem != "metadata" and "manifest" not in stem:
         return True
@@ -195,8 +198,8 @@ def _holds_labels(table: FileTable, file: LabelFile) -> bool:
     return False
 
 
-def _may_number_classes(table: FileTable, file: LabelFile) -> bool:
-    """The class list `0 cat`, `1 dog` also reads as labels for 0.jpg and 1.jpg."""
+def _may_be_class_list(table: FileTable, file: LabelFile) -> bool:
+    """Detect a class list such as `0 cat`, `1 dog`, which looks like labels for 0.jpg and 1.jpg."""
     labels = {listed.label for listed in table.files}
     are_numbers = all(listed.name.isdigit() for listed in table.files)
     return are_numbers and len(labels) == len(table.files) < len(file.samples)

@@ -1,4 +1,4 @@
-"""Read boxes whose classes are names: VOC's XML, CSV, Keras' lines, CreateML or Hugging Face's."""
+"""Read boxes whose classes are names, in the VOC, CSV, Keras, CreateML or Hugging Face formats."""
 
 import functools
 import re
@@ -56,7 +56,7 @@ def read_box_table(path: Path) -> dict[str, NamedBoxes] | None:
 
 
 def _box_rows(path: Path) -> Iterable[Row] | None:
-    """Bring any format into one: a row for each box, with the cells of COLUMN_NAMES."""
+    """Convert each table format to one row for each box: file, xmin, ymin, xmax, ymax, class."""
     if path.suffix.lower() == ".txt" and KERAS_BOX.search(text := read_text(path)):
         return _keras_rows(path, text)
     if path.suffix.lower() in RECORD_SUFFIXES:
@@ -134,7 +134,7 @@ def read_voc(entries: list[Entry], folder: Path | None) -> list[NamedBoxes] | No
 
 
 def _xml_folders(images: Path) -> list[Path]:
-    """For images/val, try that folder, then annotations/val, then folders in it and beside it."""
+    """List where XML files may be: for images/val, that folder, annotations/val and the like."""
     near = [folder / name for folder in (images, images.parent) for name in XML_FOLDERS]
     mirrored = [images.parent.parent / name / images.name for name in XML_FOLDERS]
     return [folder for folder in (images, *mirrored, *near) if folder.is_dir()]

@@ -18,11 +18,11 @@ log = logging.getLogger(__name__)
 
 UNREAD_SUFFIXES = frozenset({".xlsx", ".xls", ".ods", ".xml", ".mat"})
 LABEL_FOLDERS = frozenset({"annotations", "labels", "meta", "metadata"})
-# Names of a model's predictions, and of COCO's files for other tasks than detection.
+# Files with such names hold predictions, or COCO's labels for tasks other than detection.
 IGNORED_NAME = re.compile(r"submission|predict|captions|keypoints|panoptic|stuff_|image_info", re.I)
 IF_LABELS = "If it labels this data, name it in data.evaluation_labels."
 OWN_SCORING = "with a metric or postprocess of your own, name it in data.evaluation_labels"
-# To learn whether samples have a label file each, only this many are tried, which bounds the time.
+# Only this many samples are checked to learn whether each has a label file, which saves time.
 PROBED_SAMPLES = 8
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 class LabelFile(NamedTuple):
     path: Path
-    # Each sample that it may label: its path from the file's folder, and its position.
+    # For each sample that the file may label: its relative path, and its index among the entries.
     samples: tuple[tuple[str, int], ...]
 
     @property
@@ -44,7 +44,7 @@ class LabelFile(NamedTuple):
 
 
 def nearby_files(entries: list[Entry]) -> list[LabelFile]:
-    """Return the candidates in every folder from the data folder down to the samples."""
+    """Return the possible label files in every folder from the data folder down to the samples."""
     if len(entries) < 2:
         return []  # The user named one file, and not its folder.
     samples_in = defaultdict(list)
@@ -101,7 +101,7 @@ def _candidates(folder: Path, sample_stems: set[str], descend: bool = True) -> I
 
 
 def _may_hold_labels(stem: str, suffix: str) -> bool:
-    """Any table may. Other files count only if their names say so."""
+    """Any table may hold labels. A text file or a spreadsheet needs a name like labels.txt."""
     if suffix == ".txt":
         return bool(LABEL_FILE.search(stem)) or stem in SPLIT_NAMES
     if suffix in UNREAD_SUFFIXES:
@@ -129,7 +129,7 @@ class FileIndex(Generic[T]):
         return key in self._by_path or key in self._by_ending
 
     def find(self, path: str, where: str) -> T | None:
-        """Return the item whose path ends in `path`, or else is the longest ending of `path`."""
+        """Find an item by path. For example, a/7.jpg matches data/a/7.jpg, or else just 7.jpg."""
         name, parents = _name_and_folders(path)
         key = (name.casefold(), *parents)
         matches = self._by_path.get(key) or self._by_ending.get(key)

@@ -19,6 +19,7 @@ from ptqflow.data.labels.array_label import ArrayLabel
 from ptqflow.data.labels.nearby import PROBED_SAMPLES, FileIndex, require_all
 from ptqflow.utils.errors import InputError
 
+# A "picture" is the target of an image-to-image model, such as the sharp image in super-resolution.
 Content = Literal["mask", "picture", "depth"]
 
 # Masks mark pixels of no known class with this value, as Pascal VOC does.
@@ -62,7 +63,7 @@ class PairedFile(LabelOnImage):
 
 
 def read_values(path: Path) -> np.ndarray:
-    """Read a palette's indices, and not its colours. Three equal channels become one."""
+    """Read a mask or depth map. A palette image gives its indices, and grey RGB one channel."""
     if path.suffix.lower() == ".npy":
         return np.squeeze(np.asarray(open_arrays(path)))
     errors = OSError, ValueError, Image.DecompressionBombError
@@ -79,7 +80,7 @@ def read_values(path: Path) -> np.ndarray:
 
 
 def parallel_folder(entries: list[Entry], names: Collection[str]) -> Path | None:
-    """For images/val, find masks/val or images/masks, if the lower-case `names` has "masks"."""
+    """Find a label folder with one of the lower-case `names`, such as masks/val for images/val."""
     root = Path(os.path.commonpath([entry.path.absolute().parent for entry in entries]))
     probed = entries[:PROBED_SAMPLES]
     # Roboflow keeps 7_mask.png beside 7.jpg.

@@ -12,7 +12,7 @@ from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.nearby import files_named_after
 from ptqflow.utils.errors import InputError
 
-# Labelling tools overshoot the image's edge, so allow this fraction of its size.
+# Labelling tools draw boxes slightly past the image's edge. This fraction of its size is allowed.
 MARGIN = 0.01
 YAML_NAMES = ("data.yaml", "dataset.yaml")
 CLASS_LISTS = ("classes.txt", "_darknet.labels", "obj.names")
@@ -61,12 +61,12 @@ def _read_rows(path: Path) -> list[_Row]:
 
 
 def _are_poses(rows: list[_Row]) -> bool:
-    """Say whether long rows are boxes with keypoints, and not polygons. One row cannot show it."""
+    """Return True if the long rows are poses, and False for polygons. One row could be either."""
     if not rows:
         return False
     extras = [row.values[4:] for row in rows]
     # Each keypoint is x, y and a visibility of 0, 1 or 2. A polygon's coordinates may be 0 or 1
-    # too, so an odd count, a 2, or keypoints that lie inside their boxes must confirm it.
+    # too, so also require an odd number of values, a visibility of 2, or points inside their boxes.
     if all(len(extra) % 3 == 0 and set(extra[2::3]) <= {0, 1, 2} for extra in extras) and (
         any(len(extra) % 2 or 2 in extra[2::3] for extra in extras)
         or all(_fits_pose(row.values, 3) for row in rows)
@@ -157,13 +157,13 @@ def nearby_classes(image: Path, label_file: Path) -> Classes | None:
     """Return the classes of a data.yaml above the image, or of a list beside the label files."""
     # data.yaml is usually three folders up, as from valid/images/7.jpg. Allow one more.
     files = (folder / name for folder in image.absolute().parents[:4] for name in YAML_NAMES)
-    matching = (file for file in files if file.is_file() and _covers(file, image.resolve()))
+    matching = (file for file in files if file.is_file() and _includes_image(file, image.resolve()))
     lists = (folder / name for folder in label_file.parents[:2] for name in CLASS_LISTS)
     stated = next(map(dataset_classes, matching), None)
     return stated or next(map(Classes.read, filter(Path.is_file, lists)), None)
 
 
-def _covers(file: Path, image: Path) -> bool:
+def _includes_image(file: Path, image: Path) -> bool:
     for role in ("calibration", *SPLITS):
         with contextlib.suppress(InputError):  # A data set need not have every split.
             if any(image.is_relative_to(part.resolve()) for part in split_sources(file, role)):

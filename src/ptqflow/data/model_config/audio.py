@@ -8,7 +8,7 @@ from ptqflow.data.model_config.huggingface import PROCESSOR, processor_settings,
 SECTIONS = ("feature_extractor", "audio_processor")
 WAV2VEC2, DAC = "Wav2Vec2FeatureExtractor", "DacFeatureExtractor"
 SPEECHT5, ENCODEC = "SpeechT5FeatureExtractor", "EncodecFeatureExtractor"
-# The keys that each class reads, with its defaults. Other classes give spectrograms.
+# The extractor classes that output a waveform, with the keys that each reads and their defaults.
 DEFAULTS: dict[str, dict[str, Any]] = {
     WAV2VEC2: {"sampling_rate": 16000, "do_normalize": True, "return_attention_mask": False},
     SPEECHT5: {"sampling_rate": 16000, "do_normalize": False, "return_attention_mask": True},
@@ -77,7 +77,7 @@ def read_extractor(config: ModelConfig) -> Extractor:
     standardize = value("do_normalize", bool, False)
     side = value("padding_side", str, "right")
     is_fixed = any(port.shape and isinstance(port.shape[-1], int) for port in config.inputs)
-    # With left padding, transformers would normalize the padding instead of the audio.
+    # Refuse left padding with normalization: transformers takes its statistics from the padding.
     if side != "right" and (side != "left" or (standardize and is_fixed)):
         raise unsupported(file, "padding_side", side)
     rate = value("sampling_rate", int)

@@ -23,19 +23,19 @@ READERS = {
     **IMAGE_READERS,
     "tokenizer.json": huggingface.text_fields,
 }
-# Overrides that set all of these are a complete image recipe.
+# If the user sets all of these fields, images can be read without any config file.
 WHOLE_RECIPE = ("resize", "color", "divisor", "mean", "std")
 
 
 class AutoRecipe(NamedTuple):
-    """A recipe, or the reason why there is none. Some data needs no recipe, so errors wait."""
+    """A recipe, or an error that is raised later, and only if the data needs a recipe."""
 
     # The user's overrides are applied already.
     recipe: Recipe
     # The key in READERS that gave the recipe, if any did.
     origin: str | None
     is_for_images: bool
-    # Why the model's files could not be followed.
+    # Why the config files gave no recipe, such as a setting that ptqflow cannot reproduce.
     error: InputError | None = None
 
 
@@ -47,7 +47,7 @@ def is_auto(source: object, folder: Path | None = None) -> bool:
 def auto_recipe(config: ModelConfig, overrides: Mapping[str, Any]) -> AutoRecipe:
     error = None
     try:
-        recipe, origin = _described(config, overrides)
+        recipe, origin = _read_recipe(config, overrides)
     except InputError as refusal:
         recipe, origin, error = Recipe(), None, refusal
     is_for_images = origin in IMAGE_READERS
@@ -56,7 +56,7 @@ def auto_recipe(config: ModelConfig, overrides: Mapping[str, Any]) -> AutoRecipe
     return AutoRecipe(recipe.override(overrides, "preprocess"), origin, is_for_images, error)
 
 
-def _described(config: ModelConfig, overrides: Mapping[str, Any]) -> tuple[Recipe, str | None]:
+def _read_recipe(config: ModelConfig, overrides: Mapping[str, Any]) -> tuple[Recipe, str | None]:
     for origin, read in READERS.items():
         try:
             if (fields := read(config)) is not None:

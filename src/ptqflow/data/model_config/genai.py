@@ -7,14 +7,14 @@ from ptqflow.data.model_config.config import ModelConfig, typed, unsupported
 from ptqflow.graph.signature import Port
 
 FILE = "genai_config.json"
-# The key that gives each axis of a cache, which is batch x heads x tokens x head size.
+# A KV cache is batch x heads x tokens x head size. These config keys give axes 1 and 3.
 CACHE_SIZES = {1: "num_key_value_heads", 3: "head_size"}
 TEXT_KEYS = {"type": "model_type", "context_length": "max_position_embeddings"}
 TEXT_KEYS |= {"pad_token_id": "pad_token_id"}
 
 
 def text_config(config: ModelConfig) -> dict[str, Any]:
-    """Return the settings under the keys of transformers' config.json, which genai folders lack."""
+    """Return the settings, renamed to the keys of config.json, a file that genai models lack."""
     model = _section(config, "model")
     window = _section(config, "model", "decoder", "sliding_window")
     if window and window.get("slide_inputs", True):
@@ -23,7 +23,7 @@ def text_config(config: ModelConfig) -> dict[str, Any]:
 
 
 def with_cache_sizes(port: Port, config: ModelConfig) -> Port:
-    """Fill in a KV cache's head sizes, which the model builder leaves dynamic."""
+    """Fill in a KV cache's head count and head size, which genai's exporter may leave dynamic."""
     if port.role != "cache" or port.shape is None or len(port.shape) != 4:
         return port
     shape = list(port.shape)

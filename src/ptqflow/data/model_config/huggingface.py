@@ -42,7 +42,7 @@ def reduces_labels(config: ModelConfig) -> bool:
 
 
 def processor_settings(config: ModelConfig, *sections: str) -> tuple[str, dict[str, Any]]:
-    """Return a file's name and its settings. transformers 5 nests them in PROCESSOR's sections."""
+    """Return the processor's file name and settings. transformers 5 nests them in `sections`."""
     for section in sections:
         if nested := typed(PROCESSOR, config.read(PROCESSOR), section, dict):
             return PROCESSOR, nested

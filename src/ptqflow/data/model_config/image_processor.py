@@ -20,20 +20,20 @@ FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 WITHOUT_ANTIALIAS = ("depthpro", "rfdetr")
 # From this size up, ConvNeXt's processor stretches instead of cropping.
 CONVNEXT_STRETCHES = 384
-# These two are fixed in the processors' code, and appear in no config file.
+# LeViT's and YOLOS's processors hard-code these values, so no config file has them.
 LEVIT_ZOOM = 256 / 224
 YOLOS_MULTIPLE = 16
 # Stands for no limit, where a processor sets only the short side.
 NO_LONGEST_EDGE = 2**16
-# Keys about labels, texts, devices or the file itself.
+# These keys do not affect the pixels, so they are accepted and ignored.
 NOT_ABOUT_PIXELS = """image_processor_type feature_extractor_type processor_class _processor_class
 _valid_processor_keys transformers_version device disable_grouping return_tensors image_seq_length
 data_format input_data_format do_reduce_labels reduce_labels ignore_index num_labels format
 do_convert_annotations return_segmentation_masks mask_size mask_pad_size id2label label2id
 _name_or_path _commit_hash _from_auto""".split()
-# transformers.js uses this class for files that state every step.
+# transformers.js names this class in config files that list every step and need no defaults.
 GENERIC_CLASS = "ImageFeatureExtractor"
-# Each key has no effect unless its switch is on.
+# The key on the left has no effect unless the key on the right is true.
 SWITCHES = {
     "image_mean": "do_normalize",
     "image_std": "do_normalize",
@@ -79,7 +79,7 @@ def _family(stated: Fields, config: ModelConfig) -> str:
             family = next(by_type, re.sub(ending, "", str(name).lower()))
             if family in (*DEFAULTS, "timmwrapper"):
                 return family
-            # transformers would have named the class, so a complete file is hand-written.
+            # A file that sets all REQUIRED keys needs no class defaults, so any model type will do.
             if name == GENERIC_CLASS or (key == "model_type" and stated.keys() >= set(REQUIRED)):
                 return ""
             raise _unsupported(key, name)
@@ -147,7 +147,7 @@ def _resizing(settings: Fields, family: str) -> Fields:
         if rounding:
             return {"resize": "fit", "default_size": [side, NO_LONGEST_EDGE]} | rounding
         scaled = int(side * LEVIT_ZOOM if family == "levit" else side / settings.get("crop_pct", 1))
-        # ConvNeXt's processor crops whatever do_center_crop says.
+        # ConvNeXt's processor always crops, even if do_center_crop is false.
         crop = {"crop": [side] * 2} if family == "convnext" else {}
         return {"resize": "crop", "default_size": [scaled] * 2} | crop
     if size.keys() == {"longest_edge"} and family == "sam":
@@ -182,14 +182,14 @@ def _cropped(fields: Fields, settings: Fields, config: ModelConfig) -> Fields:
     crop, scaled = fields.get("crop") or _sides(settings, "crop_size"), fields["default_size"]
     resize = "crop" if fields["resize"] == "crop" else "squash"
     if crop[0] == crop[1] <= scaled[0] == scaled[1]:
-        # A fraction also works for a model that was exported at another size.
+        # Use a crop fraction, which still holds if the model was exported at another size.
         return {"resize": resize, "default_size": crop, "crop_fraction": crop[0] / scaled[0]}
     _check_size(config, crop, "crop_size", settings)
     return {"resize": resize, "default_size": crop, "resize_to": scaled, "pad_value": 0}
 
 
 def _padded(fields: Fields, settings: Fields, family: str, config: ModelConfig) -> Fields:
-    """Translate the pad step. Zeros added after normalizing equal pixels of the mean colour."""
+    """Translate the pad step. Padding with 0 after normalizing equals padding with the mean."""
     multiple = settings.get("size_divisor", 1)
     if family == "swin2sr":
         return fields | {"pad_multiple": multiple, "pad_at": "top_left", "pad_value": "mirror"}

@@ -1,6 +1,6 @@
 """The defaults of the image processors that ptqflow reproduces, as of transformers 5.27.
 
-A class reads exactly the keys that have a default here. tests/libraries checks every class.
+Each class's entry lists all the keys that the class reads. tests/libraries checks every entry.
 """
 
 from typing import Any
@@ -80,7 +80,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "yolos": DETR,
 }  # fmt: skip
 
-# Keys in the files of published models that their class does not read.
+# Some published config files have these keys. Their class never reads them, so they are ignored.
 LEFTOVERS = {
     "blip": ("size_divisor",),
     "mask2former": ("_max_size",),

@@ -61,7 +61,7 @@ def read_text_settings(config: ModelConfig) -> TextSettings:
         if settings := config.read(file := first.file(f"sentence_{name}_config.json")):
             break
     refuse_unknown(file, settings, [*TRANSFORMER_KEYS, *TOKENIZER_ARGUMENTS])
-    # This modality would turn each text into a conversation.
+    # With this modality the library wraps each text in a chat template, which ptqflow does not do.
     if "message" in typed(file, settings, "modality_config", dict, {}):
         raise unsupported(file, "modality_config", "message")
     arguments: dict[str, Any] = {}

@@ -17,7 +17,7 @@ FOLLOWED_KEYS = """tokenizer_class model_max_length max_len padding_side truncat
 model_input_names added_tokens_decoder additional_special_tokens extra_special_tokens
 model_specific_special_tokens split_special_tokens chat_template add_prefix_space legacy
 do_lower_case strip_accents tokenize_chinese_chars keep_accents""".split()
-# These keys affect only decoding, loading or pure-Python tokenizers, or are leftovers of a call.
+# These keys affect only decoding, loading or pure-Python tokenizers, or are saved call arguments.
 IGNORED_KEYS = """clean_up_tokenization_spaces spaces_between_special_tokens errors trim_offsets
 response_schema response_template chat_control_tokens use_default_system_prompt name_or_path
 _name_or_path _commit_hash _from_auto special_tokens_map_file tokenizer_file full_tokenizer_file
@@ -46,7 +46,7 @@ splinter dprcontextencoder dprquestionencoder dprreader ernie megatronbert nomic
 BYTE_LEVEL = "gpt2 roberta bart longformer led deberta gptneox codegen mvp".split()
 SPLITS_AT_SPACES = "t5 mt5 xlmroberta camembert albert rembert xlnet".split()
 PADS_LEFT = "llama codellama gemma cohere xlnet siglip2 bloom".split()
-# These classes ignore add_bos_token and add_eos_token, though DeBERTa saves the first.
+# These classes ignore add_bos_token and add_eos_token, even if the config file sets them.
 FIXED_SPECIAL_TOKENS = [*BERT, *"roberta xlmroberta bart deberta debertav2 t5 clip".split()]
 # These classes insert a language or task token in Python code, which ptqflow does not reproduce.
 UNSUPPORTED = "mbart mbart50 nllb m2m100 seamlessm4t whisper".split()
@@ -131,7 +131,7 @@ def _set_spacing(tokenizer: Tokenizer, settings: Settings, name: str, model_type
     wanted, splitter = typed(FILE, settings, "add_prefix_space", bool), tokenizer.pre_tokenizer
     if name in SPLITS_AT_SPACES and isinstance(splitter, Metaspace):
         tokenizer.pre_tokenizer = splitter = Sequence([WhitespaceSplit(), splitter])
-    # Other architectures name Llama's class too, but transformers does not use it for them.
+    # Other models' files also say LlamaTokenizer, but transformers applies its rules only to Llama.
     is_llama = name == "llama" and model_type in ("llama", None)
     if name in BYTE_LEVEL and isinstance(splitter, ByteLevel):
         splitter.add_prefix_space = bool(wanted)

@@ -9,9 +9,9 @@ from ptqflow.data.model_config.config import NAME_A_RECIPE, ModelConfig, unsuppo
 DETECTING = ("detect", "segment", "pose")
 # The recipe's name for each of the other tasks. The rotated boxes of `obb` are not scored.
 TASKS = {"classify": "classification", "semantic": "segmentation", "depth": "depth", "obb": None}
-# Two corners, a score and a class.
+# After non-maximum suppression, a box has six values: two corners, a score and a class.
 FINAL_BOX_VALUES = 6
-# Other tools add metadata too. Keys like these suggest other preprocessing, and are refused.
+# A metadata key with such a word is refused, since the model may need other preprocessing.
 ABOUT_PIXELS = re.compile(
     r"(?i)mean|std|norm|scale|crop|resize|pad|letterbox|interp|rgb|bgr|colou?r|transform|preprocess"
 )
@@ -41,7 +41,7 @@ def recipe_fields(config: ModelConfig) -> dict[str, Any] | None:
         return fields | {"resize": resize, "size_rounding": "torchvision"}
     fields |= {"resize": "letterbox", "size_rounding": "nearest", "antialias": False}
     if is_yolov5:
-        # YOLOv9's repository, a fork, writes the same keys for YOLOv8's layout.
+        # YOLOv9 writes the same metadata as YOLOv5, but lays out its output as YOLOv8 does.
         shape, count = config.outputs[0].shape or "???", len(config.metadata("names"))
         is_yolov9 = shape[1] == 4 + count and shape[2] != 5 + count
         return fields | {"decoder": "yolov8" if is_yolov9 else "yolov5"}
@@ -65,7 +65,7 @@ def _is_rtdetr(config: ModelConfig) -> bool:
 
 
 def _gives_final_boxes(config: ModelConfig) -> bool:
-    """Tell whether the boxes need no suppression. YOLOv10 exports predate the key `end2end`."""
+    """Tell whether the boxes need no NMS. Old YOLOv10 exports show that only by their shape."""
     arguments, shape = config.metadata("args"), config.outputs[0].shape or ()
     has_nms = isinstance(arguments, dict) and arguments.get("nms")
     return bool(config.metadata("end2end") or has_nms or shape[-1:] == (FINAL_BOX_VALUES,))

@@ -58,7 +58,7 @@ def conversation_columns(path: Path, rows: list[dict[str, Any]]) -> list[str]:
 
 class ChatTemplate:
     def __init__(self, config: ModelConfig, tokenizer: str | None) -> None:
-        """`tokenizer` names a tokenizer.json, beside which the template is looked for first."""
+        """Look for the template beside the tokenizer.json at `tokenizer`, then beside the model."""
         settings = tokenizer_config.read_settings(config, tokenizer)
         self._tokens = tokenizer_config.special_tokens(settings)
         file = tokenizer_config.find_beside(config, TEMPLATE, tokenizer)

@@ -18,8 +18,8 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# The header is judged from the starts of the first lines. That is enough to see a class repeat,
-# and takes little time or memory even if a whole corpus is one line.
+# To find the header, only the starts of the first lines are inspected. That is enough to tell a
+# column's name from a repeated class, and stays cheap even if a whole corpus is on one line.
 SAMPLED_LINES, SAMPLED_CHARACTERS = 500, 4096
 # Cells with this many words are texts. Class names and ids are shorter.
 PROSE_WORDS = 4
@@ -42,7 +42,7 @@ PAIR_NAMES = (
     ("text1", "text2"),
 )
 KNOWN_NAMES = {*TEXT_NAMES, *sum(PAIR_NAMES, ()), *LABEL_WORDS}
-# The other names may as well be a title ("Review") or a class ("question").
+# These words surely mark a header. Others could be a title ("Review") or a class ("question").
 UNMISTAKABLE_NAMES = {"text", "sentence"}
 # A cell with more words is a text, not a column's name.
 MAX_NAME_WORDS = 3
@@ -86,7 +86,7 @@ def _parse_table(path: Path, content: str) -> Table | None:
     ]
     header = _find_named_header(top_rows, bool(delimiter))
     names = list(map(folded, header.cells)) if header and delimiter else []
-    # `Good morning, class` is a line of prose, although it ends in a name for labels.
+    # Require a name for texts, or the prose line `Good morning, class` would pass as a header.
     names_texts = len(names) > 1 and KNOWN_NAMES.intersection(names).difference(LABEL_WORDS)
     if not (is_table(path) or names_texts):
         return None
@@ -162,8 +162,8 @@ def _text_positions(table: Table, columns: dict[int, list[str]]) -> list[int]:
                 used = f"From {table.path} the model gets {' and '.join(map(repr, wanted))}"
                 log.warning("%s, and not %s. %s", used, listing(unused, 3), NAME_THEM)
             return list(map(names.index, wanted))
-    # With no known name, the texts are the column that seldom repeats a cell. If several do not,
-    # prefer one whose cells mostly have more than one word, and then one that is not all numbers.
+    # No column has a known name, so take the one whose cells are mostly distinct. Among several,
+    # prefer a column with more than one word in a cell, and then a column that is not all numbers.
     varied = [n for n, cells in columns.items() if 2 * len(set(cells)) > len(cells)]
     wordy = [n for n in varied if _mean_words(columns[n]) > 1.5]
     positions = wordy or [n for n in varied if None in map(whole_number, columns[n])]
@@ -179,7 +179,7 @@ def _labels(table: Table, others: dict[int, list[str]], text_positions: list[int
         position = label_column(table, others, text_positions[0])
         if position is None:
             return [None] * len(table.rows)
-        # The label of a question may be about a second text, which the model would not get.
+        # A question's label may depend on a second text, such as a passage, that would go unused.
         names = [folded(table.header[n]) for n in text_positions if table.header]
         prose = [n for n in others if n != position and _mean_words(others[n]) >= PROSE_WORDS]
         if prose and names in (["question"], ["query"]):
@@ -221,7 +221,7 @@ def _as_label(value: Any) -> Any:
 
 
 def _find_named_header(rows: list[Row], is_delimited: bool) -> Row | None:
-    """A title, a header and a text are all just words, so look for known names such as `text`."""
+    """Find the header by known column names such as `text`, since data rows are words too."""
     names = [[folded(cell) for cell in row.cells] for row in rows]
     searched = range(min(len(rows), HEADER_SEARCH_ROWS))
     candidates = [n for n in searched if _could_be_header(names, n)]
@@ -231,16 +231,16 @@ def _find_named_header(rows: list[Row], is_delimited: bool) -> Row | None:
     for n in candidates:
         if len(KNOWN_NAMES.intersection(names[n])) > 1 or UNMISTAKABLE_NAMES.intersection(names[n]):
             return rows[n]
-    # Of two doubtful rows, the upper one is the title.
+    # If several rows could be the header, take the last. The rows above it are titles.
     return rows[candidates[-1]] if candidates else None
 
 
 def _first_row_of_numbers(rows: list[Row]) -> int:
-    """Return where a column of numbers starts below a header in unknown words, or else 0."""
+    """Return the first data row: where a column turns from words to numbers, or 0 if none does."""
     for position, cells in enumerate(Table(Path(), [], rows).columns()):
         start = sum(not is_number(cell) for cell in cells)
         is_near_top = 0 < start < min(HEADER_SEARCH_ROWS, len(rows))
-        # An empty cell is a missing label, unless it stands above pandas' row numbers.
+        # An empty cell above numbers is a missing label, except in column 0, pandas' unnamed index.
         is_header = is_near_top and (cells[start - 1] or position == 0)
         if is_header and all(map(is_number, cells[start:])):
             return start
@@ -262,7 +262,7 @@ def _could_be_header(rows: list[list[str]], index: int) -> bool:
         return False  # A word that other rows repeat is a class.
     if name in UNMISTAKABLE_NAMES:
         return True
-    # One full row above may be a title. More than that are data, and so is a row with a number.
+    # A header has no numbers, and at most one equally wide row above it, which is then a title.
     full_rows_above = sum(_filled(row) >= _filled(cells) for row in rows[:index])
     return full_rows_above <= 1 and not any(map(is_number, cells))
 

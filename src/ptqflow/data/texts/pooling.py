@@ -28,7 +28,7 @@ MODES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "weightedmean": lambda tokens, positions: np.average(tokens, 0, positions),
     "lasttoken": lambda tokens, _: tokens[-1],
 }
-# Older files have a switch for each mode, and join the vectors in this order.
+# Older config files have a boolean for each mode. The results are concatenated in this order.
 SWITCHES = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -62,7 +62,7 @@ class Pooling:
     steps: list[str] = field(default_factory=list)
     # The embedding is truncated to this length.
     size: int | None = None
-    # Each is outputs x inputs, with the bias as an extra column.
+    # The weights of the Dense modules. Each is outputs x inputs, with the bias as an extra column.
     matrices: list[np.ndarray] = field(default_factory=list, compare=False)
 
     def pool(self, tokens: np.ndarray) -> np.ndarray:
@@ -113,7 +113,7 @@ def read_pooling(config: ModelConfig, tokenizer: str | None = None) -> Pooling |
 
 
 def _pools_by_itself(outputs: list[Port]) -> bool:
-    """Tell whether an output is the embedding. Another vector may be BERT's unused pooler."""
+    """Tell whether the model outputs the final embedding, as opposed to BERT's unused pooler."""
     vectors = [port for port in outputs if len(port.shape or ()) == 2]
     is_named = any("embed" in port.name for port in vectors)
     return is_named or len(vectors) == len(outputs) or any(p.name == SENTENCE for p in outputs)

@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 # Input names in exports from PyTorch and from TensorFlow.
 MASKS = ("attention_mask", "input_mask")
 SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
-# The default length of a passage of running text. Longer ones cost more time and memory.
+# A language model's texts are cut into passages of this default length, to limit time and memory.
 PASSAGE_TOKENS = 128
 # BERT's limit, used if no file states the model's.
 DEFAULT_MAX_TOKENS = 512
-# How much of a text goes into its sample's name.
+# A sample's name quotes this many characters of its text.
 NAMED_CHARACTERS = 120
 
 
@@ -141,7 +141,7 @@ class TextSource(Source):
             yield dataclasses.replace(entry, label=label, origin=location, content=parts)
 
     def _passages(self, parts: tuple[str, ...]) -> Iterator[tuple[int, np.ndarray]]:
-        """Cut a text's tokens into passages that do not overlap. Each starts with any BOS token."""
+        """Cut a text into passages that do not overlap. Each starts with the BOS token, if any."""
         length = self._fixed_length or self._recipe_length or min(PASSAGE_TOKENS, self._max_tokens)
         head, tail = (np.array(ids, np.int32) for ids in self._tokenizer.special_ids)
         ids = self._tokenizer.encode_whole(" ".join(parts))

@@ -15,7 +15,7 @@ from ptqflow.data.model_config.tokenizer_config import FILE as CONFIG_FILE
 from ptqflow.utils.errors import InputError, brief
 
 TOKENIZER = "tokenizer.json"
-# These model types number positions from after the padding id, and so lose two positions.
+# These models number positions from 2, so they take two tokens fewer than max_position_embeddings.
 OFFSET_POSITIONS = "roberta xlm-roberta xlm-roberta-xl camembert mpnet longformer".split()
 # The token type that XLNet's tokenizer gives to padding. The others give 0.
 XLNET_PADDING_SEGMENT = 3
@@ -23,9 +23,9 @@ XLNET_PADDING_SEGMENT = 3
 PLACEHOLDER_ID = 2**32 - 1
 # A tokenizer's memory grows with its input, so long texts are split, at a space if possible.
 PIECE = re.compile(r".{1,65536}\Z|.{1,65536}(?<=\S)(?= \S)|.{1,65536}", re.DOTALL)
-# The characters that are tokenized first. The window doubles until it gives enough tokens.
+# To truncate a long text, tokenize this many characters, and double that until the tokens suffice.
 MIN_WINDOW = 4096
-# This stops the doubling on a text that gives almost no tokens, such as one of blanks.
+# The doubling stops at this ratio, which only a text such as a long run of blanks reaches.
 MAX_CHARACTERS_PER_TOKEN = 128
 
 
@@ -74,7 +74,7 @@ class ModelTokenizer:
         stated = typed(CONFIG_FILE, self.settings, key, int | float), positions
         # transformers writes 1e30 where it knows of no limit.
         known = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9]
-        # transformers ignores the length in tokenizer.json, a leftover of the last call.
+        # transformers ignores tokenizer.json's length, so use it only if there are no config files.
         saved = None if self.settings else self._saved["truncation"].get("max_length")
         return min(known, default=saved)
 
@@ -141,7 +141,10 @@ class ModelTokenizer:
         return ids[:start], ids[start + 1 :]
 
     def check_special_ids(self) -> None:
-        """Refuse files that disagree on BOS or EOS: transformers 4 and 5 follow different ones."""
+        """Refuse a config that contradicts tokenizer.json on adding BOS or EOS.
+
+        transformers 4 and 5 resolve such a conflict differently, so neither choice is safe.
+        """
         if self._class in tokenizer_config.FIXED_SPECIAL_TOKENS:
             return
         named = tokenizer_config.special_tokens(self.settings)
@@ -161,7 +164,7 @@ class ModelTokenizer:
         return len(self.special_ids[0]) + len(self.encode_whole(self._sentence.prompt))
 
     def _layout(self, lengths: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Lay out ids and segment ids for texts of these lengths, with placeholder tokens."""
+        """Return ids and segment ids with special tokens added. Text tokens are PLACEHOLDER_ID."""
         blanks = [Encoding() for _ in lengths]
         for segment, (blank, length) in enumerate(zip(blanks, lengths, strict=True)):
             blank.pad(length, pad_id=PLACEHOLDER_ID, pad_type_id=segment)
@@ -169,7 +172,7 @@ class ModelTokenizer:
         return np.array(framed.ids, np.int64), np.array(framed.type_ids, np.int64)
 
     def _enough_ids(self, text: str, count: int, side: str) -> tuple[list[int], int]:
-        """Tokenize only enough of a text to get `count` tokens, and estimate its total."""
+        """Return enough ids to keep `count`, and an estimate of the whole text's token count."""
 
         def ids_of(size: int) -> list[int]:
             return self._ids(text[-size:] if side == "left" else text[:size])
