@@ -1,5 +1,5 @@
 """Calibration: a normalized float model and samples go in, and a `Calibration` comes out.
 
-It holds the model after its free rescales (`rescaling/`), each activation's statistics, and each
-tensor's sensitivity (`sensitivity/`). None of that depends on a target. Read `collect.py` first.
+A `Calibration` holds the model after equalization and smoothing (`rescaling/`), each activation's
+statistics, and each tensor's sensitivity (`sensitivity/`), for any target. Read `collect.py` first.
 """

@@ -20,10 +20,10 @@ from ptqflow.transforms.rescale import Entry, replay
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import single_threaded_blas
 
-# With this many proposed rescales, the quantizer nearly always applies one and measures the model
-# again. An observer of the final model should join that later pass.
+# A rescale that adds nodes is only proposed to the quantizer. Given this many, the quantizer nearly
+# always applies one, which would make anything that the caller's observer recorded out of date.
 MANY_PROPOSALS = 16
-# These output exactly the values of their input, so they share its statistics.
+# These operators only reorder values, so their output shares their input's statistics.
 REARRANGING = frozenset({"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 
 
@@ -36,8 +36,8 @@ def calibrate(
     """Calibrate a copy of `model`.
 
     `make_observer(rescaled model)` lets the caller record tensors during the statistics pass, and
-    so save a pass of its own. It is not called if further rescales are likely, or on a GPU, whose
-    results differ from the CPU's in the last bits.
+    so save a second pass over the samples. It is not called if further rescales are likely, or on a
+    GPU, whose results differ from the CPU's in the last bits.
     """
     providers = choose_providers(options.providers)
     model = model.clone()
@@ -100,7 +100,7 @@ def measure(
     known: Container[str] = (),
     observer: Observer | None = None,
 ) -> Statistics:
-    """The statistics pass, over each float32 activation not in `known`. It feeds `observer` too."""
+    """Gather statistics of each float32 activation not in `known`, and feed `observer` too."""
     # A tensor of unknown type is fetched, and dropped later if it is not float32.
     types, values = (None, ir.TensorType(ir.DataType.FLOAT)), edit.values_of(model.graph)
     tensors = {name: v for name, v in values.items() if v.type in types and name not in known}

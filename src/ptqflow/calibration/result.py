@@ -28,7 +28,7 @@ _PROPOSAL_KEYS = ("entries", "gain", "per_tensor")
 
 
 def sizes_of(statistics: Statistics | None) -> Callable[[ir.Value], float]:
-    """A function that gives a tensor's elements in a run: measured, or else from its shape."""
+    """A function that counts a tensor's elements, from its statistics or else from its shape."""
 
     def size(value: ir.Value) -> float:
         if statistics and (entry := statistics.get(value.name or "")):
@@ -46,10 +46,10 @@ class Calibration:
     statistics: Statistics
     # The rescales that were applied to `model`, in order.
     rescales: list[dict[str, Any]]
-    # None until `with_sensitivities` measures them: after rescales, and in files of release 0.1.0.
+    # None after further rescales, or in files of release 0.1.0. `with_sensitivities` fills it in.
     sensitivities: Sensitivities | None = None
     proposals: list[Proposal] = field(default_factory=list)
-    # Subgraphs are calibrated later, during quantization, with the same settings.
+    # These settings are kept because subgraphs are calibrated later, during quantization.
     rescaling: RescaleOptions = field(default_factory=RescaleOptions)
 
     def save(self, folder: Path) -> None:
@@ -86,7 +86,7 @@ class Calibration:
                 for (name, entry), row in zip(content["tensors"].items(), counts, strict=True)
             }
             rescales = list(map(rescale_from_json, content["rescales"]))
-            if "proposals" not in content:  # Release 0.1.0 stored no more than this.
+            if "proposals" not in content:  # Release 0.1.0 stored none of the fields below.
                 return cls(model, statistics, rescales)
             rescaling = parse(RescaleOptions, content.get("rescaling", {}))
             proposals = list(map(_proposal_from_json, content["proposals"]))

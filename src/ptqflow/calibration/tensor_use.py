@@ -29,7 +29,10 @@ def use_of(value: ir.Value, statistics: Statistics) -> Use:
 
 
 def _pooled_copies(value: ir.Value) -> float:
-    """By what factor MaxPools downstream raise the share of peaks, and so the cost of clipping."""
+    """The combined window size of the MaxPools after `value`.
+
+    A MaxPool keeps the largest values, so clipping hits a larger share of its outputs.
+    """
     pools = (node for node in value.consumers() if edit.kind(node) == "MaxPool")
     windows = {pool.outputs[0]: math.prod(edit.attribute(pool, "kernel_shape")) for pool in pools}
     return max((size * _pooled_copies(pooled) for pooled, size in windows.items()), default=1.0)

@@ -11,7 +11,7 @@ class DataType(NamedTuple):
     # The numpy type that holds its values in a plan.
     storage: str
     onnx: ir.DataType
-    # The first opset in which per-channel DequantizeLinear takes it (for a float type, Conv).
+    # The first opset whose per-channel DequantizeLinear (or Conv, for floats) takes this type.
     min_opset: int
 
 

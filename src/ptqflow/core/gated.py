@@ -12,7 +12,7 @@ import numpy as np
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.core.statistics import TensorStatistics
 
-# The factors to try on the widths that the range method chose. More of them would take more time.
+# The search multiplies the width of each calibrated range by these factors.
 INPUT_STRETCHES = np.geomspace(0.85, 1.18, 33)
 OUTPUT_STRETCHES = np.geomspace(0.8, 1.25, 65)
 
@@ -24,7 +24,10 @@ def align_qparams(
     clipping_weight: float,
     output_is_free: bool,
 ) -> tuple[QuantParams, QuantParams]:
-    """Take the parameters of x, gate(x) and the product. Return new ones for x and the product."""
+    """Take the `qparams` of x, gate(x) and the product. Return new ones for x and the product.
+
+    The product's scale changes only if `output_is_free`, meaning that no other tensor shares it.
+    """
     x_qparams, gate_qparams, product_qparams = qparams
     inputs = _stretched(x_qparams, INPUT_STRETCHES)
     outputs = _stretched(product_qparams, OUTPUT_STRETCHES if output_is_free else np.ones(1))
@@ -36,8 +39,8 @@ def align_qparams(
     y = centres * gate(centres)
     moments = [np.concatenate([[0], np.cumsum(bin_counts * y**power)]) for power in range(3)]
 
-    # These have a row for each input scale and a column for each quantized value of x. One more
-    # column at each end stands for the values that are clipped.
+    # `count`, `sum_y`, `sum_y2` and `products` have a row for each input scale and a column for
+    # each quantized value of x. One more column at each end stands for the clipped values.
     qmin, qmax = x_qparams.scheme.limits
     x, infinity = inputs.dequantize(np.arange(qmin, qmax + 1)), np.full(inputs.scale.shape, np.inf)
     bounds = np.hstack([-infinity, x - inputs.scale / 2, x[:, -1:] + inputs.scale / 2, infinity])
@@ -62,7 +65,7 @@ def align_qparams(
 
 
 def _stretched(qparams: QuantParams, factors: np.ndarray) -> QuantParams:
-    """A row of parameters for each factor on the range. An asymmetric range keeps its low end."""
+    """Widen the range by each factor, one in each row. An asymmetric range keeps its low end."""
     if factors.size == 1 or qparams.scheme.symmetric:
         scale = np.asarray(qparams.scale * factors[:, None], np.float32)
         return QuantParams(qparams.scheme, scale, np.broadcast_to(qparams.zero_point, scale.shape))

@@ -14,31 +14,32 @@ FAITHFUL_DB = 30.0
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
-    # The first group holds a target's defaults. They apply to predicted costs.
+    # The target sets these fields. They are compared with predicted times and SQNRs.
 
     # One dB of SQNR is worth this much extra time.
     time_per_db: float = 0.025
-    # The default promises full integer speed, so it spends no more than timing noise would hide.
+    # The limit on extra time. It is within timing noise, so the model keeps its full integer speed.
     max_extra_time: float = 0.03
-    # The limit on `Cost.penalty`. It lets about 8% of the weights stay in float32.
+    # The limit on `Cost.penalty`, mainly file size. About 8% of the weights may stay in float32.
     max_penalty: float = 0.03
     # A model is "fragile" if its fastest solution is predicted under FLOOR_DB, and may then be this
-    # much slower. Predictions that low are often too low, so only a measurement justifies more.
+    # much slower. Such predictions are often too pessimistic, so only a measurement justifies more.
     max_extra_time_if_fragile: float = 0.15
-    # Hardware that is less exact than the Q/DQ graph spends that time to reach this SQNR too.
+    # A target whose kernels are less exact than the Q/DQ graph sets this. The same extra time may
+    # then be spent to reach this predicted SQNR.
     min_predicted_db: float = -math.inf
-    # A tiny model has little speed to lose. It counts as fragile under this SQNR too, and if it
-    # is fragile, no limit applies.
+    # A tiny model (under 0.2 ms) has little speed to lose. So if its fastest solution is under this
+    # SQNR or under `min_predicted_db`, the limits on extra time and on the penalty are lifted.
     tiny_fragile_db: float = FLOOR_DB
 
-    # The second group comes from the user's settings.
+    # The user's settings give the remaining fields.
 
-    # Checked against the time table, not a clock.
+    # The speed-up over float is predicted from the time table, and is not measured.
     min_speedup: float | None = None
     # These two are checked by running the model on the tuning samples.
     min_sqnr_db: float | None = None
     max_drop: float | None = None
-    # True if the user set one of those two limits. Otherwise `min_sqnr_db` is only the floor.
+    # True if the user set `min_sqnr_db` or `max_drop`. Otherwise `min_sqnr_db` is FLOOR_DB or None.
     is_budget: bool = False
-    # Wanted above `min_sqnr_db` if it can be had, since a few samples measure the SQNR roughly.
+    # The search aims this far above `min_sqnr_db`, since a few samples measure the SQNR roughly.
     margin_db: float = 0.0

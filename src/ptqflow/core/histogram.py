@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-# An 8-bit step then spans several bins. More bins would cost memory and time for each tensor.
+# Enough for an 8-bit step to span several bins. More would cost memory and time for each tensor.
 BINS = 4096
-# Within these, a histogram's limit and the factor that maps values to its bins both fit float32.
+# These bounds keep 2^exponent, and the factor that maps values to bins, within float32.
 MIN_EXPONENT, MAX_EXPONENT = -60, 126
-# Small enough to stay in the cache, and for cv2.calcHist's float32 counts to be exact.
+# Values are counted this many at a time, to fit the cache and keep cv2's float32 counts exact.
 CHUNK = 2**18
 
 
@@ -25,7 +25,7 @@ class Histogram:
 
     @classmethod
     def of(cls, values: np.ndarray, peak: float, zeros: int) -> "Histogram":
-        """Count finite float32 values of magnitude up to `peak`, leaving out their `zeros`."""
+        """Bin finite float32 values up to `peak` in magnitude. `zeros` says how many are 0."""
         exponent = math.frexp(peak)[1] if peak else MIN_EXPONENT
         exponent = min(max(exponent, MIN_EXPONENT), MAX_EXPONENT)
         limit, counts = 2.0**exponent, np.zeros(BINS, np.int64)

@@ -104,7 +104,7 @@ class QuantizeOptions:
 
     @property
     def allows_dynamic(self) -> bool:
-        """Dynamic quantization always gives asymmetric uint8."""
+        """Dynamic quantization always gives asymmetric uint8, so other settings rule it out."""
         return self.activation_dtype in ("auto", "uint8") and not self.activation_symmetric
 
     @property

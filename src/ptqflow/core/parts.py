@@ -1,8 +1,8 @@
 """Split a model's output into parts of different magnitude, such as boxes and scores.
 
-One SQNR for the whole output would show only the errors of its largest part. So each element gets
-an origin (the tensor that it was concatenated from, and its group of channels), origins of similar
-magnitude form a part, and each part's error is taken relative to that part's power.
+One SQNR for the whole output would hide errors in scores near 1 behind coordinates near 600. An
+element's origin is the tensor that it was concatenated from, together with its group of channels.
+Origins of similar magnitude form a part, and each part's error is relative to that part's power.
 """
 
 import itertools
@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-# The ratio of magnitudes that separates parts. With a shared scale, the smaller loses two bits.
+# Magnitudes this far apart make separate parts: under one scale, the smaller would lose two bits.
 PART_GAP = 4.0
-# Channels of one tensor differ only in magnitude, which is weaker evidence, so the ratio is larger.
+# Channels of one tensor are more likely to be of one kind, so splitting them takes a wider gap.
 CHANNEL_GAP = PART_GAP**2
-# A smaller share of quiet channels may just be a few that training neglected.
+# The quietest group needs this share of the channels. A few quiet ones may just be unused.
 MIN_QUIET_SHARE = 1 / 8
-# A channel with fewer values than this may be quiet by chance.
+# An axis is split only if each channel has this many values, since fewer may be small by chance.
 MIN_VALUES = 4
 # A channel under this fraction of the largest is dead, and starts no group.
 DEAD = 1e-6
-# Values at or under this are masks, such as -1e4. They would count as a huge, error-free signal.
+# Values at or under this are ignored: a mask such as -1e4 would count as a huge, error-free signal.
 MASK = -9e3
 
 
@@ -29,7 +29,7 @@ class Origins:
     """Where each element of each output comes from: a tensor, and a group of channels."""
 
     def __init__(self, traced: Mapping[str, list[str]], runs: Sequence[Mapping[str, Any]]) -> None:
-        """`traced` names each output's source tensors. `runs` has a few of the float outputs."""
+        """`traced` names each output's source tensors. `runs` has a few float runs' outputs."""
         self.names = dict(traced)
         # By output: the channel axis, and each channel's group.
         self._channels: dict[str, tuple[int, np.ndarray]] = {}
@@ -41,7 +41,7 @@ class Origins:
                 self.names[name] = [f"{t}, like index {n} of axis {axis}" for t, n in pairs]
 
     def of(self, name: str, output: np.ndarray, traced: np.ndarray | None) -> np.ndarray | None:
-        """Each element's index in `names[name]`, given the index of its source tensor, `traced`."""
+        """Each element's origin, as an index into `names[name]`. `traced` has its source tensor."""
         if name not in self._channels:
             return traced
         axis, groups = self._channels[name]
@@ -76,7 +76,7 @@ def _channel_grouping(outputs: list[np.ndarray]) -> tuple[int, np.ndarray] | Non
 
 
 def sums_by_origin(values: np.ndarray, origins: np.ndarray | None, count: int) -> np.ndarray:
-    """Three rows, by origin: the sum of squares, the count, and the count outside [0, 1]."""
+    """A column for each origin: its sum of squares, its count, and its count outside [0, 1]."""
     if origins is None:
         return np.array([[np.square(values, dtype=np.float64).sum()], [values.size], [0.0]])
     flat, origins = values.reshape(-1).astype(np.float64), origins.reshape(-1)

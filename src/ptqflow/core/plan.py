@@ -28,7 +28,8 @@ QUANTIZED: tuple[Precision, ...] = (*STATIC, "dynamic", "weights", "weights16")
 FLOAT_ARITHMETIC: tuple[Precision, ...] = ("weights", "weights16", "float")
 HALF: tuple[Precision, ...] = ("float16", "bfloat16")
 
-# The name under which plans store the pass order of `transforms/normalize.py`.
+# The version of the passes in `transforms/normalize.py`. A plan stores it, since rebuilding the
+# quantized model needs the same passes.
 CURRENT_PASSES = "v5"
 
 
@@ -67,11 +68,11 @@ class Plan:
     unpacks_weights: bool = False
     # The fingerprint of the normalized and rescaled float model. It is set when the plan is final.
     model: str = ""
-    # The name of the pass order that normalized the model. Formats 1 and 2 did not store it.
+    # The version of the passes that normalized the model. Plan formats 1 and 2 did not store it.
     passes: str | None = CURRENT_PASSES
-    # Like `tensor_qparams`, for the integer16 nodes. A tensor that is in both gets a conversion.
+    # Like `tensor_qparams`, for the integer16 nodes. A tensor in both is requantized.
     tensor_qparams16: dict[str, QuantParams] = field(default_factory=dict)
-    # For each Gather with a tied table, the name of the layer whose weights it reads.
+    # For tied embeddings: the name of the layer whose weights each Gather reads as its table.
     ties: dict[str, str] = field(default_factory=dict)
     # Write weight-only MatMuls and Gemms as MatMulNBits.
     block_kernels: bool = False
@@ -81,7 +82,7 @@ class Plan:
     feeding: dict[str, Any] = field(default_factory=dict)
     # A subgraph's quantized model, once it is written. It is not stored.
     emitted: ir.Model | None = None
-    # The keys of `layers` whose weights another graph's plan chose. They are not stored.
+    # The keys of `layers` whose weights were copied from another graph's plan. This is not stored.
     shared: frozenset[str] = frozenset()
 
     @property
@@ -175,7 +176,7 @@ def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], array
 def _read_graph(
     entry: dict[str, Any], prefix: str, passes: str | None, graphs: dict[str, Any], arrays: Arrays
 ) -> Plan:
-    """Undo `_add_graph`. Entries leave `graphs` as they are read, so a cycle fails."""
+    """Undo `_add_graph`. Entries are popped from `graphs`, so a damaged file cannot loop."""
     prefix, subgraphs = entry.get("array_prefix", prefix), {}
     for number, (name, child) in enumerate(entry.get("bodies", {}).items()):
         # Formats 1 and 2 have the subgraph's entry itself in place of its key.

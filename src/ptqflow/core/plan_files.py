@@ -40,7 +40,7 @@ def read_plan(folder: Path) -> tuple[dict[str, Any], Arrays]:
     content, path = files.read_document(folder, "plan"), folder / "plan.npz"
     with files.parsing(folder / "plan.json"):
         if content["format_version"] < 3:
-            # These formats have no hash, but their arrays have no "format_version" either.
+            # These formats store no hash. An .npz with a "format_version" is from a newer plan.
             arrays = files.read_arrays(path)
             is_pair = "format_version" not in arrays
             content = {"passes": None, "graphs": {MAIN_GRAPH: content}}

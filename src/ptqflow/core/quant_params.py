@@ -19,9 +19,9 @@ IntegerType = ActivationType | WeightType
 
 # Products of two scales must stay normal float32 numbers.
 MIN_SCALE = 2.0**-60
-# Both int8 and uint8 have at least this many values on each side of their middle.
+# Both int8 and uint8 can store n * scale exactly, for every whole n from -127 to 127.
 EXACT_STEPS = 127
-# E4M3's largest value, its mantissa bits, and its step near zero.
+# For float8 (E4M3): the largest value, the mantissa's bits, and the spacing of values near zero.
 MAX_FLOAT8, FLOAT8_BITS, MIN_FLOAT8_STEP = 448, 3, 2.0**-9
 # A large matrix is processed in strips of this many elements, to keep temporary arrays small.
 STRIP_ELEMENTS = 1 << 20
@@ -54,7 +54,6 @@ class Scheme:
 
     @property
     def limits(self) -> tuple[int, int]:
-        """(qmin, qmax)"""
         if not self.is_uniform:
             return -MAX_FLOAT8, MAX_FLOAT8
         if self.reach is None:
@@ -63,7 +62,7 @@ class Scheme:
         return self.middle - self.reach, self.middle + self.reach
 
     def nearest(self, steps: np.ndarray) -> np.ndarray:
-        """Round x / scale to the values of the type, without clipping."""
+        """Round `steps`, which is x / scale, to the values of the type, without clipping."""
         if self.is_uniform:
             return np.asarray(np.rint(steps))
         spacing = self.spacing(steps)
@@ -117,7 +116,7 @@ class QuantParams:
     blocks: tuple[int, ...] | None = None
 
     def expand_blocks(self, columns: slice | np.ndarray = slice(None)) -> "QuantParams":
-        """Repeat each block's parameters, so that each of these columns has its own."""
+        """Turn per-block parameters into one scale and zero point for each of `columns`."""
         if self.blocks is None:
             return self
         block_of_column = np.repeat(np.arange(len(self.blocks)), self.blocks)
@@ -151,7 +150,7 @@ class QuantParams:
         return self.dequantize(self.quantize(values))
 
     def clamps_to(self, low: float, high: float) -> bool:
-        """Whether quantizing saturates within [low, high], which makes such a Clip redundant."""
+        """Whether quantizing already clips to [low, high], so that a Clip to it is redundant."""
         return tuple(self.quantize([low, high])) == self.scheme.limits
 
     def to_json(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import numpy as np
 from ptqflow.core.quant_params import QuantParams, dynamic_qparams
 from ptqflow.utils.files import parsing, read_arrays
 
-# A bin is a float32's sign, exponent and first three mantissa bits: eight bins for each doubling.
+# A value's bin is its float32 sign, exponent and first three mantissa bits: 8 bins per power of 2.
 DROPPED_BITS = 20
 BINS = 1 << (32 - DROPPED_BITS)
 # np.bincount copies its inputs to 64 bits, and copies of this length stay in the cache.
@@ -51,7 +51,7 @@ class Sensitivity:
         return Sensitivity(factor * self.power, factor * self.dynamic_noise)
 
     def of_relative_error(self, variance: float) -> float:
-        """The noise from errors in proportion to each value, as in a float type."""
+        """The noise from relative errors of this variance, such as those of rounding to float16."""
         return variance * float(self.power @ np.square(_CENTRES))
 
     def noise(self, qparams: QuantParams, minimum: float, maximum: float) -> float:
@@ -67,7 +67,7 @@ class Sensitivity:
 
 @dataclass(frozen=True)
 class Sensitivities:
-    """A whole model's sensitivities. A tensor that reaches no output has no entry."""
+    """A whole model's sensitivities. A tensor that affects no output has no entry."""
 
     # By tensor name.
     activations: dict[str, Sensitivity]

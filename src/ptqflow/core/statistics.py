@@ -8,7 +8,7 @@ import numpy as np
 
 from ptqflow.core.histogram import Histogram
 
-# The distinct values that 8 bits hold.
+# A tensor with more distinct values than this cannot be stored exactly in 8 bits.
 MAX_DISCRETE_LEVELS = 256
 
 
@@ -21,7 +21,7 @@ class TensorStatistics:
     maximum: float
     sum_of_minima: float
     sum_of_maxima: float
-    # Each run's (max - min)^2 times its count of non-zeros. Only the stored format needs this.
+    # Each run's (max - min)^2 times its count of non-zeros. Unused, but stored files have it.
     sum_of_squared_spans: float
     zeros: int
     non_finite: int
@@ -53,7 +53,7 @@ class TensorStatistics:
 
     @functools.cached_property
     def is_discrete(self) -> bool:
-        """Whether the tensor takes a few separate values, as pixels do, which min-max preserves."""
+        """Whether the tensor has few distinct values, as pixels do. A min-max range keeps them."""
         bins = np.flatnonzero(self.histogram.counts)
         return bool(bins.size < 2 or (bins.size <= MAX_DISCRETE_LEVELS and np.diff(bins).min() > 1))
 

@@ -18,14 +18,14 @@ CURE = "Correct the time table, or write a new one with `ptqflow profile -o FILE
 class TimeTable:
     """Rates in nanoseconds. Their names are the keys of the stored file."""
 
-    # For each multiply-add. `_weights` is the float kernel for weights dequantized at run time.
+    # For each multiply-add. The suffix is the precision: `_weights` is a weight-only layer.
     conv_float: float
     conv_integer: float
     conv_weights: float
     conv_dynamic: float
     depthwise_float: float
     depthwise_integer: float
-    # For a number of channels that is not a multiple of 16.
+    # Replaces `depthwise_integer` if the number of channels is not a multiple of 16.
     depthwise_integer_uneven: float
     depthwise_weights: float
     depthwise_dynamic: float
@@ -58,6 +58,7 @@ class TimeTable:
     # For each element that is converted between a float node and an integer one.
     quantize: float
     dequantize: float
+    # For each element of a feature map whose layout changes too in that conversion.
     border_layout: float
     # For each element of a dynamic layer's input: to find its range, and to quantize it.
     measure: float
@@ -99,5 +100,5 @@ def _fault(rates: Any) -> str | None:
     for name, rate in rates.items():
         if type(rate) not in (int, float) or not 0 <= rate <= MAX_RATE:
             return f"{name} is {rate!r:.40}, and must be a number from 0 to {MAX_RATE:g}"
-    free = [name for name in ("conv_float", "matmul_float") if not rates[name]]
-    return f"{listing(free)} must be more than 0" if free else None
+    zeros = [name for name in ("conv_float", "matmul_float") if not rates[name]]
+    return f"{listing(zeros)} must be more than 0" if zeros else None

@@ -20,9 +20,9 @@ from ptqflow.graph import edit
 from ptqflow.graph.files import load_model, to_array_proto
 from ptqflow.graph.zipmap import MAPS_KEY
 
-# The added input that holds the hash.
+# The name of the added input that holds the sample's hash.
 START = "ptqflow.first_draw"
-# A prime, so that no axis of a tensor repeats in step with the table.
+# A prime, so that the rows of a tensor larger than the table do not get the same numbers.
 TABLE_SIZE = 65_537
 # An older model is converted to this opset, which has all the operators of the look-up.
 LOOK_UP_OPSET = 13
@@ -55,7 +55,7 @@ def repeatable(source: ir.Model | Path) -> ir.Model | Path:
     """A version of the model whose outputs are arrays, and are the same for the same inputs."""
     model = load_model(source) if isinstance(source, Path) else source
     if not draws(model):
-        # A file that outputs maps (ZipMap) outputs arrays only in its loaded form.
+        # `load_model` turns ZipMap outputs into arrays, so such a model cannot run from its file.
         return model if MAPS_KEY in model.metadata_props else source
     model = model.clone()
     common.InlinePass()(model)
@@ -63,7 +63,7 @@ def repeatable(source: ir.Model | Path) -> ir.Model | Path:
     if model.opset_imports.get("", LOOK_UP_OPSET) < LOOK_UP_OPSET:
         proto = onnx.version_converter.convert_version(to_array_proto(model), LOOK_UP_OPSET)
         model = ir.from_proto(proto)
-    # A draw may take its type from its input.
+    # A draw such as RandomNormalLike takes its type from its input, so types must be known.
     common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     pin_draws(model)
     return model
@@ -74,7 +74,7 @@ def pin_draws(model: ir.Model) -> None:
     if nodes := list(filter(is_draw, model.graph.all_nodes())):
         start = ir.val(START, ir.DataType.INT64, ())
         model.graph.inputs.append(start)
-        # Rewrites rename nodes and tensors, but keep the draws in their order.
+        # A draw's seed is its position, because quantization changes names but keeps the order.
         for seed, node in enumerate(nodes):
             new = _Replacement(node, start, seed)
             results = new.results()[: len(node.outputs)]
@@ -123,7 +123,7 @@ class _Replacement:
         return self._op("Cast", self._op("Transpose", best), to=dtype)
 
     def _look_up(self, table: np.ndarray, shape: ir.Value) -> ir.Value:
-        # Reshape reads a length of 0 as "unchanged", so the final Expand makes any empty axis.
+        # Reshape reads a length of 0 as "unchanged". So use 1 there, and let Expand make it 0.
         lengths = self._op("Max", shape, self._ints(1))
         stop = self._op("Add", self._start, self._op("ReduceProd", lengths, keepdims=0))
         indices = self._op("Range", self._start, stop, self._ints(1))

@@ -19,7 +19,7 @@ Providers = str | Sequence[str | Provider] | None
 
 
 class InferenceFunction:
-    """Takes the inputs in order, and gives the outputs by name."""
+    """Call an instance with the model's inputs in order. It returns the outputs by name."""
 
     def __init__(self, model: ir.Model, providers: Providers, level: Any) -> None:
         options = ort.SessionOptions()
@@ -38,7 +38,7 @@ class InferenceFunction:
     def __call__(self, *inputs: Any) -> dict[str, np.ndarray]:
         if len(inputs) != len(self._inputs):
             raise InputError(
-                f"{len(inputs)} arguments came, but the model takes {listing(self._inputs)}.\n"
+                f"Got {len(inputs)} arguments, but the model takes {listing(self._inputs)}.\n"
                 "Pass one array for each input, in that order."
             )
         feed = {}
@@ -60,7 +60,7 @@ def _level(level: Any) -> Any:
 
 
 def _providers(wanted: Providers) -> list[Provider]:
-    """Require one installed provider. ONNX Runtime skips the missing ones with a warning."""
+    """At least one provider must be installed. ONNX Runtime skips the rest with a warning."""
     entries = [wanted] if isinstance(wanted, str) else wanted or [CPU]
     chosen = [entry if isinstance(entry, tuple) else (entry, {}) for entry in entries]
     names, available = [name for name, _ in chosen], ort.get_available_providers()

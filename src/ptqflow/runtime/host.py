@@ -1,4 +1,4 @@
-"""Facts about this machine's CPU, and about what ONNX Runtime makes of a model on it."""
+"""Facts about this machine's CPU, and about how ONNX Runtime optimizes a model for it."""
 
 import errno
 import functools
@@ -44,7 +44,7 @@ def name() -> str:
 
 
 def kind() -> str:
-    """A key for machines whose speed-ups are comparable. A container's host name is not stable."""
+    """Identify machines with comparable speed-ups by CPU, as containers change host names."""
     return f"{cpu_name()}, {architecture()}{', saturating' * saturates()}"
 
 

@@ -14,7 +14,7 @@ from ptqflow.utils.temporary import temporary_folder
 
 # More runs give a steadier median. The time limit keeps a slow model from delaying the report.
 MIN_RUNS, MAX_RUNS, MAX_SECONDS = 3, 9, 3.0
-# The kernels in their subgraphs are listed too, so these would count twice.
+# These are skipped: the profile also lists the kernels inside them, which would count twice.
 CONTAINERS = ("If", "Loop", "Scan")
 
 

@@ -1,7 +1,7 @@
 """Run a model over samples, for its outputs (`predict`) or its inner tensors (`observe`).
 
-A pass over the samples is slow, so code that needs inner tensors is written as an `Observer`. That
-can join calibration's statistics pass (`calibration.collect.measure`), or run by `run_observer`.
+A pass over the samples is slow, so code that needs inner tensors is written as an `Observer`. An
+observer can share the pass of `calibration.collect.measure`, or get its own from `run_observer`.
 """
 
 import functools
@@ -58,7 +58,8 @@ def observe(
         batch = samples[index]
         return _arrays(session.run(batch.feed, batch.names[0]), batch.without_repeats)
 
-    # The first batch shows how much memory a thread needs. Popping it from a list frees it early.
+    # The first batch shows how much memory a thread needs. It is kept in a list so that `work` can
+    # pop it, which frees its memory.
     first = [tensors_of(0)]
     workers = worker_count(sum(array.nbytes for array in first[0].values()))
 
@@ -112,14 +113,14 @@ def _streamed(session: Session, samples: Samples) -> Iterator[Arrays]:
 
 
 def float_runner(model: ir.Model) -> Callable[[Arrays, str], Arrays]:
-    """A function of a feed and a sample's name that runs the model, loading it on first use."""
+    """Return `run(feed, sample name)`, which loads the model only when it is first called."""
     session = functools.cache(lambda: Session(repeatable(model)))
     return lambda feed, name: session().run(feed, name)
 
 
 def _arrays(results: Arrays, trim: Callable[[np.ndarray], np.ndarray]) -> Arrays:
     for name, result in list(results.items()):
-        if isinstance(result, list):  # A sequence.
+        if isinstance(result, list):  # An ONNX sequence: name each of its tensors.
             results |= {f"{name}[{position}]": part for position, part in enumerate(result)}
     return {name: trim(result) for name, result in results.items() if is_numeric(result)}
 

@@ -18,11 +18,11 @@ from ptqflow.runtime.observe import tapped
 from ptqflow.runtime.session import Session
 from ptqflow.utils.progress import progress
 
-# To bound calibration's time, about this many iterations are kept over all the samples. Each run of
-# a loop may keep the second number in any case, so that its late iterations are represented too.
+# To bound calibration's time, about MAX_ITERATIONS iterations are kept over all the samples. Each
+# sample may always keep MIN_PER_RUN of them, so that a loop's late iterations are represented too.
 MAX_ITERATIONS, MIN_PER_RUN = 512, 4
 
-# Runs a subgraph once: from its declared inputs, without the captured ones, to its outputs.
+# Runs a subgraph once. It takes the declared inputs, but not the tensors read from the outer graph.
 Step = Callable[[list[Any]], list[Any]]
 
 
@@ -68,7 +68,7 @@ def inputs_reaching(model: ir.Model, subgraph: Subgraph, samples: Samples) -> Re
 
 
 def typed(model: ir.Model, feed: dict[str, np.ndarray], keep_shapes: bool) -> ir.Model:
-    """A copy whose inputs have the types of these arrays, which a subgraph need not declare."""
+    """A copy whose inputs have the types of `feed`. A subgraph need not declare any types."""
     copy = model.clone()
     for value in copy.graph.inputs:
         if (array := feed.get(edit.name(value))) is not None:
@@ -113,7 +113,7 @@ def _scan(subgraph: Subgraph, operands: list[Any], step: Step) -> Iterator[list[
         states = step(inputs)[: len(states)]
 
 
-# Each yields the inputs of every run of a subgraph, given the operands of its node.
+# Each function takes the node's operands, and yields the subgraph's inputs for every iteration.
 ITERATIONS = {"If": _branch, "Loop": _loop, "Scan": _scan}
 
 

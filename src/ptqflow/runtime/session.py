@@ -29,7 +29,7 @@ Feed = Mapping[str, np.ndarray]
 Provider = tuple[str, dict[str, Any]]
 # How a session computes a quantized model:
 #   native     this CPU's usual kernels
-#   exact      integer kernels that cannot saturate on any CPU
+#   exact      integer kernels whose sums never overflow, even on an x86 CPU without VNNI
 #   simulated  fake quantization: each Q/DQ pair rounds, and the other nodes compute in float
 #   fused      simulated, without the Q/DQ pairs that the target's compiler fuses away
 Arithmetic = Literal["native", "exact", "simulated", "fused"]
@@ -47,7 +47,7 @@ MAX_PACKED_BYTES = 1_000_000_000
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 # The metadata of every model that ptqflow has quantized has this key.
 QUANTIZED_KEY = "ptqflow.target"
-# How ONNX Runtime names an operator that it does not know.
+# Matches ONNX Runtime's error message for an operator that it does not know.
 CUSTOM_OPERATOR = re.compile(r"([\w.]+:\w+)\(-?\d+\) is not a registered function/op")
 
 
@@ -66,7 +66,7 @@ def provider_name(provider: str) -> str:
 
 
 def choose_providers(wanted: Sequence[str]) -> list[str]:
-    """Resolve "auto", and say which of the wanted providers this installation lacks."""
+    """Resolve "auto", and drop with a log message the providers that are not installed."""
     available, chosen = ort.get_available_providers(), []
     for provider in wanted:
         if (name := provider_name(provider)) in available:
@@ -93,7 +93,8 @@ class Session:
     ) -> None:
         options = ort.SessionOptions()
         configure = options.add_session_config_entry
-        # If inner tensors are outputs (`is_tapped`), the memory pattern would reserve them twice.
+        # `is_tapped` means that inner tensors are outputs too. ONNX Runtime's memory pattern would
+        # allocate those tensors twice.
         options.enable_mem_pattern = not is_tapped
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
@@ -171,7 +172,7 @@ def _load(
     if isinstance(model, Path):
         if not (model.is_symlink() and external_files(linked := load_model(model))):
             return ort.InferenceSession(str(model), options, providers)
-        # ONNX Runtime refuses some of the links in Hugging Face's cache.
+        # ONNX Runtime refuses some symlinks in Hugging Face's cache, so load the model for it.
         model = linked
     if weight_bytes(model) <= max_bytes:
         return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
@@ -183,7 +184,7 @@ def _load(
         try:
             session = ort.InferenceSession(str(path), options, providers)
         except Exception as error:
-            # The scratch file's name would crowd the cause out of a short message.
+            # Messages get shortened, and the temporary file's long path would push out the cause.
             error.args = (str(error).replace(f"Load model from {path} failed:", ""),)
             raise
         if os.name == "nt":  # Windows cannot remove a file that the session has mapped.
@@ -206,7 +207,7 @@ def _failure(model: Model, cause: str, cure_if_float: str) -> InputError:
 
 
 def _untied(model: ir.Model) -> ir.Model:
-    """Copy shared int8 weights for each layer: under x64quantprecision they would fail to load."""
+    """Give each layer a copy of shared int8 weights, which x64quantprecision fails to load."""
     editor = edit.Editor(model)
     for name, value in list(model.graph.initializers.items()):
         qvalues = edit.constant(value) if len(value.uses()) > 1 else None

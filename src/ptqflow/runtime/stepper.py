@@ -15,8 +15,8 @@ from ptqflow.runtime.session import QUANTIZED_KEY, Arithmetic, Session
 from ptqflow.utils.parallel import each
 from ptqflow.utils.spool import Slot, Spool
 
-# These run again wherever their results are needed. That keeps the stored tensors 8-bit, keeps
-# each integer kernel in one part with its DequantizeLinear nodes, and stores no sequences.
+# The outputs of these operators are not stored, but recomputed in each part that reads them. So
+# stored tensors stay 8-bit, a DequantizeLinear can fuse with its layer, and no sequence is stored.
 RERUN = frozenset(
     "DequantizeLinear SplitToSequence SequenceConstruct SequenceEmpty SequenceInsert "
     "SequenceErase SequenceMap Optional".split()
@@ -59,7 +59,7 @@ class Stepper:
                 tensor[index] = np.asarray(batch.feed.get(edit.name(value), default))
 
     def advance_to(self, value: ir.Value) -> StoredTensor:
-        """Run the nodes that `value` needs. Some consumer of `value` must not have run yet."""
+        """Compute `value` for all batches. At least one of its consumers must be still to run."""
         return self._stored[value] if value in self._stored else self._run(value)
 
     def _nodes_upstream(self, value: ir.Value) -> list[ir.Node]:

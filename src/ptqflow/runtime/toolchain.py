@@ -1,4 +1,4 @@
-"""Run a model in a vendor's toolchain, in a separate process that may crash or hang safely."""
+"""Run a model in a vendor's toolchain, in a separate process, in case it crashes or hangs."""
 
 import itertools
 import os
@@ -44,10 +44,10 @@ class Outcome:
 @dataclass(frozen=True)
 class Toolchain:
     title: str
-    # The distribution's name, and the command that installs it.
+    # The Python package's name, and the command that installs it.
     package: str
     install: str
-    # The file in `vendors`.
+    # The name of the script in `vendors/` that drives the toolchain.
     script: str
     # A runtime gives outputs and a latency, an emulator only outputs, and a build neither.
     kind: Literal["runtime", "emulator", "build"]

@@ -1,4 +1,4 @@
-"""Decide on a rescale for each group of channels: apply it, propose it, or leave it.
+"""Decide on a rescale for each group of channels: apply it, propose it, or skip it.
 
 A rescale that folds into existing weights is free, so calibration applies it. One that adds nodes
 costs time, which depends on the target, so calibration only proposes it to the quantizer.
@@ -26,9 +26,9 @@ MIN_GAIN = 1.06
 
 
 class Proposal(NamedTuple):
-    # The entries share one group of layers, unless `for_per_tensor_weights` is set.
+    # Rescales to apply together: of one group, or of every group if `for_per_tensor_weights`.
     entries: list[Entry]
-    # The predicted noise of those layers' inputs and weights before the rescale, over that after.
+    # Noise before / noise after, as predicted for the inputs and weights of the rescaled layers.
     gain: float
     for_per_tensor_weights: bool = False
 
@@ -38,7 +38,7 @@ def groups_to_rescale(graph: ir.Graph, options: RescaleOptions) -> list[ChannelG
 
 
 def is_proposed(group: ChannelGroup, options: RescaleOptions) -> bool:
-    """Whether the group's rescale adds nodes, and the user has not asked for it."""
+    """Whether the quantizer decides: the rescale adds nodes, and the user has not forced it."""
     return _mode(group, options) == "auto" and not group.folds
 
 
@@ -71,14 +71,14 @@ def changed_tensors(graph: ir.Graph, entries: list[Entry]) -> set[str]:
 
 
 def _mode(group: ChannelGroup, options: RescaleOptions) -> str:
-    """The setting `equalize` governs a tensor that layers produce, and `smooth` any other."""
+    """The setting `equalize` applies if layers produce the group's tensors, else `smooth`."""
     if group.gate is not None and options.equalize == "weights":
         return "none"
     return options.equalize if group.producers else options.smooth
 
 
 def _variants(group: ChannelGroup, halves: Halves, options: RescaleOptions) -> list[Proposal]:
-    """The group's per-channel rescale and, where possible, per-token scaling alone and with it."""
+    """Up to three candidates: the per-channel rescale, per-token scaling, and both together."""
     layers = [(Layer.required(node), halves[node]) for node in group.consumers]
     plain = scaled = [Consumer(layer, [h.plain for h in inputs]) for layer, inputs in layers]
     if per_token.can_scale(group):
@@ -105,7 +105,7 @@ def _variants(group: ChannelGroup, halves: Halves, options: RescaleOptions) -> l
 
 
 def _for_per_tensor_weights(model: ir.Model) -> list[Proposal]:
-    """Propose equal weight ranges as well: the applied rescales assume per-channel scales."""
+    """Propose equalizing the weights' ranges too, for use if weights get per-tensor scales."""
     editor, entries = edit.Editor(model), []
     for group in find_groups(model.graph):
         if group.producers and group.folds:

@@ -19,9 +19,9 @@ from ptqflow.transforms.channel_groups import ChannelGroup
 
 # A floor on r1 relative to its median, so that a row of zeros does not get the factor 0.
 MIN_ROW_RANGE = 1e-3
-# Through a gate, s is the activation range to one of these powers. 1 makes all ranges equal.
+# For x * gate(x), s is each channel's range to one of these powers. 1 makes all ranges equal.
 GATE_POWERS = (0.5, 0.75, 1.0)
-# Under this the gate is nearly 0, so without a rescale the range of x can start here.
+# The gate is nearly 0 for x under this value, so without a rescale x can be clipped here.
 GATE_CLOSED = -4.0
 # An estimate of the mean squared slope of x * gate(x), which scales the rounding noise of x.
 MEAN_SQUARED_SLOPE = 0.3

@@ -15,9 +15,8 @@ import numpy as np
 from ptqflow.core.statistics import ChannelStatistics
 from ptqflow.graph.layer import Layer
 
-# The steps in an 8-bit range.
 ACTIVATION_STEPS = 255
-# 7-bit weights have 64 steps on each side of zero, and GPTQ removes about half of their error.
+# 7-bit weights have 64 steps on each side of 0. That is doubled, as GPTQ about halves their error.
 WEIGHT_STEPS = 128
 # A channel that was quiet in calibration may not stay so. Its range counts as at least this
 # fraction of the median channel's.
@@ -37,7 +36,10 @@ class Choice(NamedTuple):
 
 
 class Consumer:
-    """A layer that reads the rescaled tensor, with its input's statistics on two sample halves."""
+    """A layer that reads the rescaled tensor.
+
+    `halves` has that tensor's statistics on each half of the samples.
+    """
 
     def __init__(self, layer: Layer, halves: Sequence[ChannelStatistics]) -> None:
         W = layer.by_input_channel(layer.matrix())
@@ -63,6 +65,6 @@ class Consumer:
 
 
 def relative(ranges: np.ndarray, floor: float = MIN_RELATIVE_RANGE) -> np.ndarray:
-    """Divide channels' ranges by the median of the non-zero ones, and raise them to `floor`."""
+    """Each channel's range over the median of the non-zero ranges, but at least `floor`."""
     nonzero = ranges[ranges > 0].astype(np.float64)
     return np.maximum(ranges / np.median(nonzero), floor) if nonzero.size else np.ones(len(ranges))

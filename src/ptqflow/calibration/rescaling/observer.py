@@ -12,7 +12,7 @@ from ptqflow.graph import edit
 from ptqflow.runtime.observe import accumulate
 from ptqflow.transforms.channel_groups import ChannelGroup
 
-# More samples would give steadier factors, and take longer: this is usually an extra pass.
+# Observing the channels usually takes an extra pass over the samples, so that pass is kept short.
 MAX_SAMPLES = 32
 
 # A tensor's name, its channel axis, and whether per-token scaling can apply to it.
@@ -25,7 +25,7 @@ class InputStatistics:
 
     plain: ChannelStatistics
     per_token: ChannelStatistics
-    # For each batch, the median of its tokens' peaks, or 0 if there is none.
+    # For each batch, the median over its tokens of max|x|, or 0 if per-token scaling cannot apply.
     median_peaks: tuple[float, ...]
 
     def __add__(self, other: "InputStatistics") -> "InputStatistics":
@@ -33,7 +33,7 @@ class InputStatistics:
         return InputStatistics(self.plain + other.plain, self.per_token + other.per_token, peaks)
 
 
-# By node: its input on the even batches, and on the odd ones.
+# By node: the statistics of its input on the even batches, and on the odd ones.
 Halves = dict[ir.Node, list[InputStatistics]]
 
 
@@ -50,7 +50,7 @@ class ChannelObserver:
         }
         self.tensors = [name for name, _, _ in self._sources.values()]
         self._totals: list[dict[Source, InputStatistics]] = [{}, {}]
-        # Threads finish in any order. Batches wait here, so that float sums are reproducible.
+        # Batches that finish early wait here, to be summed in order, so that sums are reproducible.
         self._waiting: dict[int, dict[Source, InputStatistics]] = {}
         self._next_index, self._lock = 0, threading.Lock()
 

@@ -18,7 +18,7 @@ def can_scale(group: ChannelGroup) -> bool:
 
 
 def scale_tokens(x: np.ndarray) -> tuple[np.ndarray, float]:
-    """Return x / f and the usual peak, for which it takes the median of this batch's peaks."""
+    """Return x / f and the usual peak, which is the median of the tokens' peaks in this batch."""
     peaks = np.maximum(x.max(-1, keepdims=True), -x.min(-1, keepdims=True))
     usual = float(np.median(peaks)) if peaks.size else 0.0
     if not 0 < usual < np.inf:

@@ -42,7 +42,7 @@ def choose_factors(
         data_free = {"weight ranges": equalizing_factors(group, weight)}
         return data_free if options.equalize == "weights" else data_free | factors
 
-    # Factors from each half of the samples are scored on all samples, so overfitting gains nothing.
+    # Each formula is fitted on half of the samples and scored on all, which exposes overfitting.
     first, second = (candidates([consumer.halves[n] for consumer in consumers]) for n in (0, 1))
     scores = {rule: (noise(first[rule]) + noise(second[rule])) / 2 for rule in first}
     rule = min(scores, key=scores.__getitem__)

@@ -1,6 +1,7 @@
 """A backward pass through any ONNX graph, given every tensor of one forward run.
 
-Common operators have gradient rules in `rules.py`. Any other is probed: ONNX Runtime runs it alone.
+Common operators have gradient rules in `rules.py`. Any other node is probed, which means that ONNX
+Runtime runs it alone on test inputs:
 
 1. An operator that only moves values runs on their indices, which shows where each value goes.
 2. An elementwise operator gets its derivative by central differences.
@@ -32,17 +33,17 @@ ELEMENTWISE = frozenset(
     "Softplus Softsign Swish com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.Gelu "
     "com.microsoft.QuickGelu".split()
 )
-# Only their first input holds values. The others are sizes or limits.
+# Only the first input of these operators gets a gradient. The rest are settings, such as sizes.
 FIRST_INPUT_ONLY = frozenset({"Dropout", "Pad", "Resize"})
 # A probe's perturbation, relative to the tensor's root mean square: about one 8-bit step.
 RELATIVE_STEP = 1 / 64
-# float32 holds whole numbers exactly up to here.
+# Indices are fed as float32, which holds whole numbers exactly only up to here.
 MAX_INDICES = 2**24
 
 # One run's arrays, by name. A sequence is a list of arrays.
 Tensors = Mapping[str, Any]
 ByValue = dict[ir.Value, np.ndarray]
-# A tensor, its gradient, and the consumer that this comes through (None for the sum over all).
+# A tensor, its gradient through one consumer, and that consumer (None for the sum over them all).
 Gradient = tuple[ir.Value, np.ndarray, ir.Node | None]
 
 
@@ -65,9 +66,10 @@ class Backward:
     def gradients(
         self, tensors: Tensors, seeds: Mapping[str, np.ndarray], sample: int
     ) -> Iterator[Gradient]:
-        """Yield each tensor's gradient, given those of the outputs in `seeds`.
+        """Yield each tensor's gradient. `seeds` has the gradients at the outputs.
 
-        `sample` seeds the random probes. A sequence's gradient is one flat array.
+        `sample` is the sample's number, which fixes the probes' random signs.
+        A sequence's gradient is one flat array.
         """
         pending = dict(seeds)
         for node in reversed(self._model.graph):
@@ -91,7 +93,7 @@ class Backward:
         sources = [*node.inputs, *(v for v in edit.reads(node) if v not in node.inputs)]
         x = [array_of(value, tensors) for value in sources]
         for index, source in enumerate(sources[:1] if kind in FIRST_INPUT_ONLY else sources):
-            # An initializer is among the wanted tensors if it is an optional input's default.
+            # An initializer can be a graph input too, as its default value. It needs no gradient.
             if source not in self._wanted or source.is_initializer() or not _is_float(x[index]):
                 continue
             gradient, g = None, at_outputs.get(node.outputs[0])

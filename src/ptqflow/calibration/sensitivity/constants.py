@@ -1,6 +1,7 @@
 """Measure the noise from quantizing large constants, such as embedding tables or LSTM weights.
 
-These nodes are not layers, so no formula gives it. Each runs alone with its constants in 8 bits.
+The formula for a layer's weights does not fit the nodes that read such constants. So each node is
+run alone with its constants rounded to 8 bits, and compared with its float output.
 """
 
 import numpy as np
@@ -15,12 +16,13 @@ from ptqflow.runtime.draws import is_draw
 from ptqflow.runtime.session import Session
 
 INT8 = Scheme("int8", symmetric=True, reach=127)
-# Rules out a quantization that overflows or changes a shape. It is finite, so that sums stay so.
+# The noise if rounding causes an overflow or changes a shape, so that the solver keeps the node
+# float. It is not infinity, so that sums of noise stay finite.
 MAX_NOISE = 1e30
 
 
 class RoundedConstants:
-    """Several threads may use one instance."""
+    """Runs nodes with their constants in 8 bits. Several threads may use one instance."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model, self.constants = model, constants_of(model.graph)
@@ -32,7 +34,7 @@ class RoundedConstants:
         }
 
     def noise(self, value: ir.Value, tensors: Tensors, power: np.ndarray) -> float:
-        """The noise through `value`, an output of such a node. `power` is its squared gradient."""
+        """The noise from rounding the constants of `value`'s node. `power` is g^2 at `value`."""
         node, exact = edit.producer(value), tensors[edit.name(value)]
         with np.errstate(all="ignore"):
             rounded = self._rounded_output(node, value, tensors)
@@ -47,7 +49,7 @@ class RoundedConstants:
             scale = scales[array_of(node.inputs[1], tensors)] if scales.ndim else scales
             return np.asarray(np.rint(tensors[edit.name(value)] / scale) * scale)
         if any(is_draw(n) for subgraph in edit.subgraphs(node) for n in subgraph.all_nodes()):
-            return np.zeros(0)  # Random results cannot be compared. This shape gives MAX_NOISE.
+            return np.zeros(0)  # Random outputs cannot be compared, so force MAX_NOISE.
         feed = {edit.name(v): tensors[edit.name(v)] for v in edit.reads(node) if not v.const_value}
         if node not in self._sessions:
             part = single_node_model(self._model, node, feed)

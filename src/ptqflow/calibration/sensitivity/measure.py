@@ -36,17 +36,19 @@ from ptqflow.utils.progress import progress
 # The samples should give this many activation elements in all. Large tensors average well within
 # one sample, so a large model needs fewer.
 ACTIVATION_ELEMENTS = 50_000_000
-# And this many output elements: a lone score is sensitive only on the few borderline samples.
+# They should also give this many output elements. A model that outputs a single score needs many
+# samples, since the score is sensitive only on the few borderline ones.
 OUTPUT_ELEMENTS = 32
-# Fewer samples give a noisy estimate, and each takes a backward pass.
+# Too few samples give a noisy estimate, but each sample costs a backward pass.
 MIN_SAMPLES, MAX_SAMPLES = 6, 32
 # A gradient's square must fit float32.
 MAX_GRADIENT = 1e18
-# If a value is rounded into a tensor's length, the chance that the length changes counts as noise.
-# That chance grows with |e| and not e^2, so it is matched where this share of the samples changes.
+# Some models round a float into a tensor's length, such as a phoneme's duration. The chance that an
+# error e changes the length counts as noise. That chance grows with |e| but noise grows with e^2,
+# so the two can agree at only one point: where this share of the samples changes length.
 CHANGED_LENGTH_SHARE = 1e-3
 
-# By a field of `Sensitivities`, and a name within that field.
+# The keys are (field of `Sensitivities`, name), such as ("weights", "conv1").
 Entries = dict[tuple[str, str], Any]
 
 
@@ -61,7 +63,7 @@ def measure_sensitivities(
     traced, joined = with_origins(model)
     fetched = [*edit.values_of(graph), *(name + SUFFIX for name in joined)]
     session = Session(repeatable(tapped(traced, fetched)), providers, is_tapped=True)
-    # No gradient passes through an index, so the input of a decision such as TopK is an output too.
+    # No gradient passes through a node such as ArgMax or TopK, so its input counts as an output.
     outputs = list(dict.fromkeys(map(edit.name, (*graph.outputs, *decided_on(graph)))))
     lengths, estimator = list(map(edit.name, predicted_lengths(graph))), _Estimator(model)
 
@@ -135,7 +137,7 @@ def _error_correlation(x: np.ndarray, g: np.ndarray, is_attention: bool) -> floa
     """The noise of the real rounding errors of x, over the noise if they were independent.
 
     Where outliers set the scale, a small channel rounds the same way in every token, so its errors
-    add up. So do those within a row of attention, whose many small probabilities all round down.
+    add up. Errors also add up in a row of attention, whose many small probabilities all round down.
     """
     if not x.size or not np.isfinite(x).all():
         return 1.0

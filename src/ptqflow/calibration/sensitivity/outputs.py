@@ -30,9 +30,10 @@ def outputs_and_origins(tensors: Tensors, names: Sequence[str]) -> Tensors:
 
 
 class OutputWeights:
-    """`joined` comes from `with_origins`. Each part's power is summed over all the `runs`."""
+    """Weights for the outputs `names`, from each part's power summed over all the `runs`."""
 
     def __init__(self, names: list[str], joined: dict[str, list[str]], runs: list[Tensors]) -> None:
+        """`joined` names the tensors that each output is concatenated from (`with_origins`)."""
         outputs = [signals(run, names) for run in runs]
         self._origins, weights = Origins(joined, outputs), {}
         for name in outputs[0]:
@@ -41,8 +42,8 @@ class OutputWeights:
                 origins = self._origins.of(name, output[name], run.get(name + SUFFIX))
                 sums.append(sums_by_origin(output[name], origins, count))
             weights[name] = _weight_of_each_origin(np.sum(sums, 0))
-        # The worst part's noise lies between the mean and the sum over the parts. Dividing the sum
-        # by sqrt(parts) gives their geometric mean, and the weights get squared.
+        # The worst part's noise is between the mean and the sum of all parts' noises, so it is
+        # estimated as sum / sqrt(parts). Weights are squared in that sum, hence the power 0.25.
         parts = sum(len(set(weight[weight > 0])) for weight in weights.values())
         self._weights = {name: weight / max(parts, 1) ** 0.25 for name, weight in weights.items()}
 

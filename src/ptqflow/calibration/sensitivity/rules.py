@@ -15,9 +15,9 @@ from ptqflow.calibration.sensitivity.windows import Windows
 from ptqflow.graph import edit
 
 Inputs = list[Any]
-# If a rule returns None, backward.py probes the node instead.
+# If a rule returns None, backward.py differentiates the node numerically instead.
 Rule = Callable[[ir.Node, Inputs, np.ndarray, np.ndarray, int], np.ndarray | None]
-# The rules of these operators do not cover weights that are computed at run time.
+# For these operators the rule gives the gradient at the first input only, not at the weights.
 WITH_WEIGHTS = frozenset({"Conv", "ConvTranspose", "LayerNormalization", "InstanceNormalization"})
 
 
@@ -160,7 +160,7 @@ RULES: dict[str, Rule] = {
     "Tanh": _elementwise(lambda x, y, _: 1 - np.square(y)),
     "Erf": _elementwise(lambda x, y, _: np.exp(-np.square(x[0])) * (2 / math.sqrt(math.pi))),
     "Exp": _elementwise(lambda x, y, _: y),
-    # These are steep near zero, where a finite difference would step too far.
+    # These need a rule because they are steep near zero, where finite differences are inaccurate.
     "Log": _elementwise(lambda x, y, _: 1 / x[0]),
     "Sqrt": _elementwise(lambda x, y, _: 0.5 / y),
     "Reciprocal": _elementwise(lambda x, y, _: -np.square(y)),

@@ -25,7 +25,7 @@ from ptqflow.runtime.session import Session
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import ordered_map
 
-# 25 dB. With less noise, the correction is smaller than the measurement's scatter of about 2 dB.
+# Above an SQNR of 25 dB nothing is corrected: the measurement's 2 dB of scatter would dominate.
 MIN_NOISE = 10**-2.5
 # The largest relative error to inject. It is well under 1, so that no value changes its sign.
 MAX_ERROR = 1 / 8
@@ -36,7 +36,7 @@ def saturation_factor(calibration: Calibration, samples: Samples, noise: float) 
     """The real noise over the predicted `noise`, at most 1. It is 1 if it cannot be measured."""
     assert calibration.sensitivities is not None
     graph, activations = calibration.model.graph, calibration.sensitivities.activations
-    # One changed decision or length would outweigh all the other errors.
+    # If injected errors changed a TopK's choice or a tensor's length, that would swamp the rest.
     if noise < MIN_NOISE or decided_on(graph) or predicted_lengths(graph):
         return 1.0
     inner = (layer.output for layer in layers_of(graph) if not layer.output.is_graph_output())
@@ -59,7 +59,7 @@ def _measure_noise(start: Calibration, names: list[str], error: float, samples: 
     session = Session(repeatable(perturbable))
 
     def run(index: int, factors: Tensors) -> Tensors:
-        # A model's random numbers must not depend on the factors, or the two runs would differ.
+        # Seed any random operators from the sample alone, so that both runs get the same numbers.
         feed = samples[index].feed
         draws = {START: first_draw(feed)} if session.draws else {}
         return session.run(feed | draws | {name + FACTORS: factors[name] for name in names})

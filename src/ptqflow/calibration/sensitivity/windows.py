@@ -12,7 +12,7 @@ from ptqflow.graph import edit
 class Windows:
     """The windows over a Conv's or a pool's input, or over a ConvTranspose's output.
 
-    `shape` is that tensor's, and `counts` has the number of windows along each spatial axis.
+    `shape` is the shape of that tensor. `counts` has the number of windows along each spatial axis.
     """
 
     def __init__(

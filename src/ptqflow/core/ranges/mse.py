@@ -40,7 +40,7 @@ class ExpectedError:
         x, count = statistics.occupied()
         y, dx = use.response(x), 1e-4 * max(-statistics.minimum, statistics.maximum)
         squared_slope = count * ((use.response(x + dx) - y) / dx) ** 2
-        # Rows 0 and 1 give the rounding error. Rows 2 to 4, the moments of y, give the clipping.
+        # The first two terms give the rounding error, and the moments of y the clipping error.
         terms = [squared_slope, squared_slope * x**2, *(count * y**power for power in range(3))]
         self._x, self._cumulative = x, np.zeros((len(terms), len(x) + 1))
         np.cumsum(terms, axis=1, out=self._cumulative[:, 1:])

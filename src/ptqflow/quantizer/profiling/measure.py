@@ -1,4 +1,4 @@
-"""Time the probes in each precision, and fit a table's rates to those times."""
+"""Time small generated models (probes) in each precision, and fit a time table to those times."""
 
 import math
 import time
@@ -41,7 +41,7 @@ def measure_table(target: Target) -> tuple[TimeTable, float]:
 
 
 def min_times(group: list[tuple[Probe, Precision]], target: Target) -> list[float]:
-    """Each probe's shortest time, since other programs can only add to the true one."""
+    """Each probe's shortest time, since background load can only make a run slower."""
     sessions = [Session(quantized(probe, precision, target)) for probe, precision in group]
     random, times = np.random.default_rng(0), [math.inf] * len(group)
     feeds = [{"x": random.random(probe.input_shape, np.float32)} for probe, _ in group]
@@ -81,7 +81,10 @@ def quantized(probe: Probe, precision: Precision, target: Target) -> ir.Model:
 
 
 def work_of(probe: Probe, precision: Precision) -> list[float]:
-    """Time is linear in the rates, so a table with one rate of 1 counts that rate's work."""
+    """How many units of each rate's work the probe does, such as its float multiply-adds.
+
+    Time is linear in the rates, so each count is the time with that rate at 1 and the rest at 0.
+    """
     graph, assignment = probe.model().graph, _assignment(probe, precision)
 
     def size(value: ir.Value) -> float:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ptqflow.core.plan import Precision
 
 OPSET = 17
-# Each pattern is repeated, so that most layers get their input in the layout that they prefer.
+# Each probe repeats its layers, so that the layout changes at its two ends are a small share.
 REPEATS = 3
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ptqflow.core.quant_params import row_strips
 
-# Gives some rows of a matrix, so that no copy of the whole is needed.
+# Returns a slice of a matrix's rows, so that a large Q is never dequantized all at once.
 Rows = Callable[[slice], np.ndarray]
 
 

@@ -1,7 +1,7 @@
 """A blocked Cholesky factorization and its triangular solves, on several threads.
 
 Multithreaded LAPACK's results depend on the number of threads. Here the blocks are the same on
-every machine, and each runs on one thread, so they do not.
+every machine and each runs on one thread, so the results are reproducible.
 """
 
 import numpy as np

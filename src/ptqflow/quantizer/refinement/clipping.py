@@ -1,8 +1,9 @@
-"""Search for each weight range: the fraction of its min-max range with the least weighted error.
+"""Choose how far to clip weights: the fraction of the min-max range with the least error.
 
     error = sum over inputs j of importance_j * ((W_j - Q_j)^2 + CLIPPING_PENALTY * clipped_j^2)
 
-Q rounds to nearest. An input's importance is its energy, the Hessian's diagonal, plus the mean one.
+Q is W rounded to nearest. An input's importance is its energy (its sum of squares over the
+samples) plus the mean energy of all inputs.
 """
 
 from collections.abc import Callable
@@ -12,14 +13,14 @@ import numpy as np
 from ptqflow.core.quant_params import QuantParams, reduce_blocks, row_strips
 from ptqflow.utils import parallel
 
-# Each fraction takes one pass over the weights.
+# The list is short because each fraction takes one pass over the weights.
 FRACTIONS = (1.0, 0.96, 0.92, 0.87, 0.8, 0.7, 0.6, 0.5)
 # A large weight often serves an input that was rare in the samples, so clipping it costs extra.
 CLIPPING_PENALTY = 3.0
 # A strip of this many weights stays in the cache while all the fractions are tried.
 STRIP_ELEMENTS = 131_072
 
-# From a matrix, its bias, and the fraction of each range to keep, to quantization parameters.
+# Fits scales and zero points, given a matrix, its bias, and the fraction of each range to keep.
 FitQParams = Callable[[np.ndarray, np.ndarray | None, np.ndarray | float], QuantParams]
 
 

@@ -19,10 +19,10 @@ from ptqflow.quantizer.refinement.cholesky import Cholesky, take
 from ptqflow.quantizer.refinement.gram import Gram
 from ptqflow.utils import parallel
 
-# As in GPTQ's lazy batches, the errors of this many inputs are carried on by one matrix product.
+# As in GPTQ's lazy batches, one matrix product propagates the errors of this many inputs.
 BLOCK = 128
-# An input is damped by its own energy plus this share of the mean energy. The mean makes inputs
-# that were nearly silent in the samples keep their weights.
+# An input's energy is its entry on H's diagonal. Its damping is in proportion to that energy plus
+# this share of the mean energy, so that an input that was near 0 in the samples keeps its weights.
 MEAN_SHARE = 0.3
 
 
@@ -30,7 +30,7 @@ class Hessian:
     """The damped H = X^T X, factored once for both the regression and the rounding."""
 
     def __init__(self, X: np.ndarray, damping: float, mean_energy: np.ndarray) -> None:
-        """`mean_energy` is of all the layer's inputs, since X may be a chunk of weak ones."""
+        """`mean_energy` is over all the layer's inputs, since X may hold only the weakest ones."""
         self.gram = Gram(X)
         H = self.gram.matrix()
         diagonal = np.einsum("gii->gi", H)
@@ -39,7 +39,7 @@ class Hessian:
         # The two tiny terms keep H positive definite where a group's inputs are all zero.
         self.ridge = ridge + 1e-12 * mean_energy.max() + 1e-30
         diagonal += self.ridge
-        # Rounding runs from the last to the first, so the strongest inputs lead (GPTQ's act-order).
+        # GPTQ's act-order: rounding starts at the end of this order, with the strongest inputs.
         self.order = np.argsort(energy, axis=1, kind="stable")
         self._factor = Cholesky(H, self.order)
 
@@ -48,14 +48,14 @@ class Hessian:
         return self._factor.solve(take(B, self.order, 1), transposed=False)
 
     def unwhiten(self, Z: np.ndarray) -> np.ndarray:
-        """L^-T Z, so that `unwhiten(whiten(B))` solves H X = B. Z is overwritten."""
+        """L^-T Z, so that `unwhiten(whiten(B))` is H^-1 B. Z is overwritten."""
         return self._unsorted(self._factor.solve(Z, transposed=True))
 
     def round(self, matrix: np.ndarray, qparams: QuantParams) -> np.ndarray:
         """Quantize a (groups, outputs, inputs) matrix. `qparams` must have its blocks expanded."""
         # W, Q and E are (groups, inputs, outputs), in units of the scale.
         W = self._sorted(matrix / qparams.scale + qparams.zero_point)
-        # With per-block scales S, inputs differ in their units, so E holds real values instead.
+        # With per-block scales S, the unit differs between inputs, so E is multiplied by S.
         S = self._sorted(qparams.scale) if qparams.scale.shape[2:] > (1,) else None
         E, Q = np.zeros_like(W), np.empty_like(W)
         L = self._factor.L

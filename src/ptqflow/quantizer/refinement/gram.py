@@ -1,7 +1,7 @@
 """The products X^T X and X^T R over all positions, for a layer's inputs X and residual R.
 
 For a layer with many inputs they are computed in integers, up to three times as fast. The rounding
-adds at most a few percent to each input's energy, less than the damping that such a layer gets.
+adds at most a few percent to the diagonal of X^T X, which is less than GPTQ's damping adds anyway.
 """
 
 import cv2
@@ -10,15 +10,15 @@ import numpy as np
 from ptqflow.runtime.host import integer_matmul
 from ptqflow.utils import parallel
 
-# Quantizing X takes time too, which only a wide product wins back.
+# With fewer inputs, quantizing X would take more time than the integer product saves.
 MIN_INTEGER_INPUTS = 512
 # Seven bits, so that no CPU's kernel saturates.
 QMAX, ZERO_POINT = 63, 64
 # The sum of this many products of two quantized values fits int32.
 MAX_POSITIONS = 2**31 // QMAX**2
-# Only one triangle of X^T X is needed, and narrow strips compute little of the other.
+# X^T X is symmetric, so only one triangle is computed, in strips of this many columns.
 STRIP = 128
-# This many elements stay in the cache.
+# A matrix is quantized in pieces of this many elements, which fit the CPU's cache.
 CACHED_ELEMENTS = 2**19
 
 
@@ -32,7 +32,7 @@ class Gram:
         self._quantized = _Quantized(X[0]) if is_wide else None
 
     def matrix(self) -> np.ndarray:
-        """X^T X"""
+        """Return X^T X, as (groups, inputs, inputs)."""
         if (x := self._quantized) is None:
             return parallel.gram(self._X)
         size = len(x.scale)

@@ -16,7 +16,7 @@ from ptqflow.quantizer.refinement.solve import Clamp
 from ptqflow.runtime.observe import run_observer
 from ptqflow.utils.spool import Slot, Spool
 
-# A least-squares fit needs several positions for each unknown. Each takes time and memory.
+# A least-squares fit needs several positions for each weight of an output channel.
 POSITIONS_PER_INPUT, MIN_POSITIONS = 4, 4096
 # Each channel of a depthwise Conv has only a few weights to fit.
 MIN_DEPTHWISE_POSITIONS = 1024
@@ -41,7 +41,7 @@ class References:
         self._positions: dict[tuple[str, int, int], np.ndarray] = {}
         clamps = {layer.name: _clamp_downstream(layer) for layer in layers}
         self._bounds = {name: roles.clamp_bounds(node) for name, node in clamps.items()}
-        # By layer: its output and, if an Add lies before its clamp, that Add's output.
+        # The tensors to record for each layer: its output and, in layer -> Add -> Relu, the Add's.
         self._sources = {layer.name: [edit.name(layer.output)] for layer in layers}
         for name, node in clamps.items():
             if node is not None and edit.name(edit.operand(node)) not in self._sources[name]:
@@ -49,7 +49,7 @@ class References:
         self.tensors = [name for names in self._sources.values() for name in names]
 
     def read(self) -> "References":
-        """Record in a pass of its own, if there was no other pass to join."""
+        """Run the float model and record. Call this if no earlier pass fed this observer."""
         run_observer(self._model, self, "Reading")
         return self
 
@@ -66,7 +66,7 @@ class References:
         self._slots[index] = {name: [next(slots) for _ in parts] for name, parts in kept.items()}
 
     def without_padding(self, layer: Layer, counts: list[int]) -> list[int]:
-        """Reduce the quantized layer's counts in batches that were padded to a fixed size."""
+        """Leave out of `counts` the positions of samples that only pad a batch to a fixed size."""
         triples = zip(counts, self.samples.real_shares, self.counts[layer.name], strict=True)
         return [real if count * share == real else count for count, share, real in triples]
 
@@ -81,7 +81,7 @@ class References:
         return self._positions[key]
 
     def outputs(self, layer: Layer) -> tuple[np.ndarray, Clamp | None]:
-        """Y as (groups, positions, outputs) over all batches, and the clamp after the layer."""
+        """Y as (groups, positions, outputs) over all batches, and any Relu or Clip after it."""
         outputs, bounds = self._rows(layer, 0), self._bounds[layer.name]
         if bounds is None:
             return outputs, None

@@ -1,9 +1,9 @@
 """Move a layer's float weights to cancel the errors that arrive with its inputs.
 
-For the residual R = Y - X W^T, least squares gives the step H^-1 X^T R = L^-T Z, where H = L L^T
-and Z = L^-1 X^T R. That would overfit the samples. So Z is split into Z1 + Z2, from two halves of
-them: their sum is signal plus noise, and their difference is noise alone. As in a Wiener filter,
-each row of Z is then multiplied by the share of it that is signal:
+For the residual R = Y - X W^T, least squares changes W by H^-1 X^T R = L^-T Z, where
+H = X^T X = L L^T and Z = L^-1 X^T R. That change would overfit. So Z is split into Z1 and Z2, one
+from each half of the samples. Z1 + Z2 is signal plus noise, and Z1 - Z2 is noise alone. As in a
+Wiener filter, each row of Z is then multiplied by the share of it that is signal:
 
     1 - |Z1 - Z2|^2 / |Z1 + Z2|^2
 """
@@ -14,12 +14,12 @@ import scipy
 from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.utils.parallel import each
 
-# Each power is averaged over at least this many entries of Z, so that their ratio is steady.
+# Both powers in that formula are averaged over this many entries or more, to steady their ratio.
 MIN_POOLED = 128
 
 
 def regress(hessian: Hessian, residual: np.ndarray) -> np.ndarray:
-    """Return the step, as (groups, inputs, outputs)."""
+    """Return the change to W, as (groups, inputs, outputs)."""
     # Positions are in the order of the samples, so the two halves come from different samples.
     middle = residual.shape[1] // 2
     halves = [slice(middle), slice(middle, None)]

@@ -2,8 +2,9 @@
 
 Each layer is fitted on the inputs X that the quantized layers before it really give, against the
 float model's outputs Y. So it also cancels part of those layers' errors. That needs row n of X and
-of Y to be the same token or pixel. After a decision such as TopK the rows may be unpaired, so there
-Y is the float layer's output on X, and the layer corrects only its own rounding.
+of Y to be the same token or pixel. After a node such as TopK, the two models may order their rows
+differently. Such a layer is unpaired: its Y is computed from X with the float weights, so it
+corrects only its own rounding.
 """
 
 from dataclasses import replace
@@ -53,8 +54,8 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
         keeps_nearest = plan.precision(layer.node) == "weights16" or layer.name in plan.shared
         if keeps_nearest or not layer.is_plain or layer.input.const_value is not None:
             return nearest
-        # Read from before the DequantizeLinear. The stepper cannot store float8, so for that type
-        # read from before the QuantizeLinear too.
+        # Read the integers that enter the DequantizeLinear. The stepper cannot store float8, so
+        # for that type read the floats that enter the QuantizeLinear.
         source = edit.operand(edit.producer(layer.input)) if input_qparams else layer.input
         if input_qparams and not input_qparams.scheme.is_uniform:
             source = edit.operand(edit.producer(source))
@@ -66,17 +67,17 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
         X = _input_rows(layer, tensor, positions, input_qparams, dynamic)
         if X.shape[1] < 2 or not np.isfinite(X).all():
             return nearest
-        W, bias, steps = layer.matrix(), layer.bias(), allowed[layer.name]
-        if not fit_qparams.scheme.is_uniform:  # Clipping gains float8 no precision.
-            steps = replace(steps, range_search=False)
+        W, bias, enabled = layer.matrix(), layer.bias(), allowed[layer.name]
+        if not fit_qparams.scheme.is_uniform:  # Clipping does not make float8 more precise.
+            enabled = replace(enabled, range_search=False)
         # The rows are unpaired too if quantization has changed a tensor's length.
         if layer.name in unpaired or counts != references.counts[layer.name]:
             Y, clamp = matmul(X, W.mT), None
             Y = Y if bias is None else Y + bias.reshape(layer.groups, 1, -1)
-            steps = replace(steps, regression=False)
+            enabled = replace(enabled, regression=False)
         else:
             Y, clamp = references.outputs(layer)
-        return solve_layer(W, bias, X, Y, fit_qparams, steps, clamp, layer.taps)
+        return solve_layer(W, bias, X, Y, fit_qparams, enabled, clamp, layer.taps)
 
     results = {}
     with single_threaded_blas():
@@ -91,7 +92,8 @@ def unpaired_values(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
     before_length = upstream_of_lengths(graph)
 
     def adds_error(node: ir.Node) -> bool:
-        # Before a predicted length, the solver quantizes weights only if the length stays the same.
+        # Weight-only layers are harmless before a predicted length, such as a phoneme's duration:
+        # the solver chooses them there only if the length stays the same.
         harmless = FLOAT_ARITHMETIC if node in before_length else ("float",)
         return plan.precision(node) not in harmless
 
@@ -103,7 +105,7 @@ def _allowed(techniques: Techniques, layer: Layer, plan: Plan) -> Techniques:
     bias_correction = techniques.bias_correction and layer.bias_port is not None
     if layer.shares_weight:  # To be stored once, the weight must round alike in every layer.
         return Techniques(False, False, False, bias_correction)
-    # Weights that are tied to an embedding table are the embeddings too, so they must not move.
+    # Regression would change weights that double as an embedding table, and so the embeddings.
     regression = techniques.regression and layer.name not in plan.ties.values()
     return replace(techniques, regression=regression, bias_correction=bias_correction)
 

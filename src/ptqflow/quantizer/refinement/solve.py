@@ -24,13 +24,13 @@ from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.quantizer.refinement.regression import regress
 from ptqflow.utils import parallel
 
-# This bounds the Hessian's memory, and holds a 3x3 Conv of 512 channels. A layer with more inputs
-# is rounded in chunks of inputs, without regression.
+# To bound the Hessian's memory, a layer with more inputs than this is rounded in chunks of inputs,
+# without regression. A 3x3 Conv of 512 channels just fits.
 MAX_CHUNK_INPUTS = 4608
-# A Conv with more inputs is fitted in two chunks, the second on the error that the first leaves. On
-# ResNet-18 and ResNet-50 that saves a third of those layers' time, and costs under 0.1 dB.
+# A Conv with more inputs than this is fitted in two chunks, where the second corrects the first's
+# error. On ResNet-18 and ResNet-50 that fits such layers in a third less time, for under 0.1 dB.
 MAX_UNSPLIT_CONV_INPUTS = 2048
-# These bound the memory of temporary arrays, in elements. GPTQ makes five arrays of its size.
+# These bound the memory of temporary arrays, in elements. GPTQ makes five arrays per strip.
 GPTQ_STRIP_ELEMENTS, WEIGHTING_STRIP_ELEMENTS = 12_000_000, 1_000_000
 # Keeps the Hessian positive definite, however many positions there are.
 MIN_DAMPING = 1e-3
@@ -73,14 +73,14 @@ def solve_layer(
     clamp: Clamp | None = None,
     taps: int = 1,
 ) -> LayerWeights:
-    """X is overwritten. Its inputs are those of `taps` kernel positions, one after another."""
+    """Overwrites X. A Conv's kernel has `taps` positions, and X's columns are grouped by them."""
     groups, positions, inputs = X.shape
     float_W = W
     Y = Y if bias is None else Y - bias.reshape(groups, 1, -1)
     position_weights = _position_weights(Y)
     residual = _residual(Y, X, W, clamp)
     del Y
-    # If the bias takes up the mean error, the weights need to fit only what varies around it.
+    # Bias correction removes the mean error, so the weights are then fitted to centred data.
     corrects_bias = techniques.bias_correction
     mean_X, energy = _centre_and_weigh(X, position_weights, corrects_bias)
     mean_R, _ = _centre_and_weigh(residual, position_weights, corrects_bias)
@@ -137,14 +137,14 @@ def _chunks(energy: np.ndarray, taps: int) -> list[Chunk]:
 
 
 def _columns(stack: np.ndarray, chunk: Chunk) -> np.ndarray:
-    """`stack[..., chunk]`, laid out row by row."""
+    """`stack[..., chunk]`, but in row-major order, which indexing by an array does not give."""
     return stack[..., chunk] if isinstance(chunk, slice) else stack.take(chunk, 2)
 
 
 def _residual(Y: np.ndarray, X: np.ndarray, W: np.ndarray, clamp: Clamp | None) -> np.ndarray:
-    """Y - X W^T, or the part of it that passes the clamp.
+    """Y - X W^T, or what remains of that error after the Relu or Clip that follows the layer.
 
-    A Relu cuts off most of a late layer's outputs. Fitting those would harm the few that count.
+    A Relu zeroes most of a late layer's outputs. Fitting those would harm the few that it keeps.
     """
     residual = np.empty(Y.shape, np.float32)
 

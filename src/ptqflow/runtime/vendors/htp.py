@@ -1,4 +1,4 @@
-"""Qualcomm's HTP, through ONNX Runtime's QNN provider. Other CPUs run its emulator."""
+"""Qualcomm's NPU (HTP), through ONNX Runtime's QNN provider, which emulates it on other chips."""
 
 import json
 from collections import Counter

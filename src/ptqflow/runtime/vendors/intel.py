@@ -12,14 +12,14 @@ TYPES = {"u8": "uint8", "i8": "int8", "f32": "float32", "bf16": "bfloat16"}
 WITH_AMX = {"BF16", "FP16"}
 # The first runs are slow, as they allocate memory and fill caches.
 WARM_UP_RUNS = 3
-# A slow model stops early, once it has had this many runs and seconds.
+# Timing a slow model stops early, once both of these limits are reached.
 MIN_RUNS, MAX_SECONDS = 7, 20.0
 
 
 def compiled(path: str, threads: int) -> Any:
     """Ask for float32, since the float model is the reference and some CPUs default to bfloat16."""
     core, settings = ov.Core(), dict[str, Any](INFERENCE_NUM_THREADS=threads)
-    # With AMX, this hint makes the fused integer attention of release 2026.5 compute wrongly.
+    # Skip the hint on CPUs with AMX, where it breaks OpenVINO 2026.5's fused integer attention.
     if not WITH_AMX.issubset(core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")):
         settings["INFERENCE_PRECISION_HINT"] = "f32"
     return core.compile_model(path, "CPU", settings)

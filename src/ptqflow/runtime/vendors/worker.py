@@ -1,8 +1,9 @@
 """Usage: python -P worker.py SCRIPT FOLDER. Runs the job in FOLDER/job.json.
 
 A vendor's script defines `load(job)`, which returns two things: a function that runs one feed (None
-if the toolchain can only compile), and facts about the compiled model. It may define `timer` too.
-Each result is written as soon as it is known, so a time limit loses only the later ones.
+if the toolchain can only compile), and facts about the compiled model. To measure latency, the
+script also defines `timer(job, feed)`. Each result is written as soon as it is known, so a time
+limit loses only the later ones.
 """
 
 import json
