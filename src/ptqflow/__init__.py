@@ -19,7 +19,8 @@ from ptqflow.tasks.datasets.reader import CalibrationReader
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.project import exit_if_old_script
 
-# This file is the only code of ours that runs before an old stage script's imports fail.
+# An older release's stage script imports modules that no longer exist. This file runs before those
+# imports fail, so only here can the user be told to upgrade the script.
 exit_if_old_script(sys.argv[0])
 
 __version__ = importlib.metadata.version("ptqflow")

@@ -1,6 +1,5 @@
 """The Python interface, which `ptqflow/__init__.py` exports.
 
-In go models, data sources and keyword options. Out come `ONNXModule`s, files and figures. This
-package checks the arguments and keeps the state; `quantizer` and `evaluation` do the work.
+This package checks the arguments and keeps the state; `quantizer` and `evaluation` do the work.
 Read `functions.py` first, then `module.py`.
 """

@@ -51,7 +51,7 @@ class Evaluation:
     def write_report(
         self, path: Path, model: Path | None, sections: dict[str, Any], interface: Interface
     ) -> None:
-        """`sections` has the options that made the model. Its `files` must still exist."""
+        """`sections` has the options that made the model. The two model files must still exist."""
         result, plan, comparison = self._result, self._result.plan, self._comparison
         rescaled = Calibration(result.float_model, result.planned.statistics, plan.rescales)
         report = Report(comparison, self._facts, rescaled, plan, result.summary, self._overshoot)

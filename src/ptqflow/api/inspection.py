@@ -49,7 +49,7 @@ def _describe_precisions(model: ir.Model, target: Target, every_node: bool) -> I
         yield f"  patterns: {_tally(patterns)}"
     groups = {precision: defaultdict[str, list[ir.Node]](list) for precision in WORDING}
     for node, (precision, reason) in _decisions(model, target):
-        # This reason names its MatMul, which would give every bias a line of its own.
+        # A bias's reason names its MatMul. Drop the name, so that all biases share one line.
         reason = "the bias of a MatMul" if reason.startswith("the bias of") else reason
         groups[precision][reason].append(node)
     for name, by_reason in groups.items():

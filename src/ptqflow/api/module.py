@@ -72,7 +72,7 @@ class ONNXModule(ModelView):
         self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
         is_on_hub = isinstance(model, str) and model.startswith(files.HUB_PREFIX)
         self._location = model if is_on_hub else self._path
-        # These objects are replaced but never modified, so a shallow copy is independent.
+        # The attributes are replaced but never modified, so `copy` can be shallow.
         self._original = with_feeding(files.load_model(self._path or model), feeding)
         self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
         self._options = QuantizeOptions()

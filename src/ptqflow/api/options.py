@@ -1,4 +1,4 @@
-"""The keyword arguments that only the library has, and the check of all its keywords."""
+"""The library's keyword arguments: those that params.yaml lacks, and the parsing of all."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ FLOOR_CURE = "Give more typical data, try effort='best' or budget_sqnr_db, or lo
 
 @dataclass(frozen=True)
 class LabelOptions(CustomMetricOptions):
-    """Where the labels of data in files are, and how they map to the model's classes."""
+    """For data on disk: where its labels are, and how they map to the model's classes."""
 
     labels: str | None = None
     classes: str | None = None
@@ -61,12 +61,12 @@ class DropOptions(LabelOptions):
 
 @dataclass(frozen=True)
 class Requirements(TargetChoice):
-    """The target that a model must run on, and the lowest SQNR that the library returns."""
+    """The target that a model must run on, and the SQNR floor under which it is refused."""
 
     min_sqnr_db: float | Literal["auto"] | None = "auto"
 
     def floor_db(self, options: QuantizeOptions, summary: dict[str, Any]) -> float | None:
-        """By default a lower SQNR budget lowers the floor, and a met budget removes it."""
+        """By default, a lower `budget_sqnr_db` lowers the floor; a met `budget_drop` removes it."""
         if self.min_sqnr_db != "auto":
             return self.min_sqnr_db
         if options.budget_sqnr_db is not None:

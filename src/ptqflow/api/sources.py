@@ -1,4 +1,4 @@
-"""Read the data sources that a caller passes into samples for one model."""
+"""Turn a caller's data sources into samples for one model."""
 
 import os
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class SourceReader:
                 )
             loader.limit = limit
             return read_samples(source, loader, role)
-        # Labels are found as for the pipeline's evaluation split, whatever the role.
+        # Read the data as an evaluation split whatever its role, so that its labels are found.
         data = DataOptions(
             evaluation=os.fspath(source),
             classes=labels.classes,

@@ -21,7 +21,7 @@ Shape = tuple[int | str, ...] | None
 
 
 class ModelView:
-    """The current model is the quantized one, or the loaded one until it has been quantized."""
+    """The current model is the quantized model if there is one, and else the loaded model."""
 
     _original: ir.Model
     _samples: Samples | None = None

@@ -74,7 +74,7 @@ class Reference:
         return self
 
     def against_itself(self) -> Comparison:
-        """Compare the float model with itself, which gives its own task scores."""
+        """Compare the float model with itself, to get its task scores."""
         return self.compare_runs(outputs for outputs, _ in self.baseline)
 
     def compare(self, model: ir.Model | Path, arithmetic: Arithmetic = "native") -> Figures:
@@ -87,7 +87,7 @@ class Reference:
         return self.compare_runs(runs, resamples)
 
     def compare_runs(self, runs: Iterable[Arrays], resamples: int = 0) -> Comparison:
-        """Compare a model's outputs for each batch. `resamples` sizes the scores' bootstrap."""
+        """Compare a model's outputs for each batch. `resamples` is the bootstrap's size."""
         samples, task, index_outputs = self.samples, self.task, self.baseline.index_outputs
         batches, records, changed_length, non_finite = list[dict[str, Fidelity]](), [], [], []
         float_names, task_reads_all = set[str](), True
@@ -147,7 +147,7 @@ class Reference:
         return fidelities
 
     def _describe(self, name: str, total: Fidelity) -> Figures:
-        """One output's figures. Each of its parts is named after its strongest origin."""
+        """One output's figures. A part, such as boxes, is named after its main source tensor."""
         figures: Figures = {"sqnr_db": total.sqnr_db, "cosine": total.cosine}
         if isinstance(total, Agreement):
             figures["agreement"] = 100 * total.cosine

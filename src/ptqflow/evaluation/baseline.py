@@ -22,13 +22,14 @@ LOOKAHEAD_BATCHES = 8
 class Baseline:
     """Yields two dicts for each batch: the float outputs, and their elements' origins.
 
-    An output whose elements all have the same origin is missing from the second dict.
+    An origin is the tensor and channel group that an element came from (see `core.parts`). An
+    output with only one origin is missing from the second dict.
     """
 
     def __init__(self, model: ir.Model | Path, samples: Samples) -> None:
         original = load_model(model) if isinstance(model, Path) else model
-        # An output that joins several tensors gets a twin in `traced`, named with SUFFIX, which
-        # says from which tensor each element came.
+        # For each output that joins several tensors, `traced` has an extra output, named with
+        # SUFFIX, which says from which tensor each element came.
         traced, self._joined = with_origins(original)
         self._model, self._samples = traced if self._joined else model, samples
         self.index_outputs = index_outputs(original.graph)

@@ -17,7 +17,7 @@ from ptqflow.utils.options import Between
 @dataclass(frozen=True)
 class CustomMetricOptions:
     lower_is_better: bool = False
-    # Bootstrap resamples for the metric's confidence interval. With 0 it gets no interval.
+    # Bootstrap resamples for the metric's confidence interval. 0 turns the interval off.
     resamples: Annotated[int, Between(0, 10_000)] = CUSTOM_RESAMPLES
 
 

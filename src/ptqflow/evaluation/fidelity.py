@@ -1,9 +1,9 @@
 """How close a quantized model's outputs are to the float model's. This needs no labels.
 
 The measure is the signal-to-quantization-noise ratio: SQNR = 10 log10(signal power / error power).
-An output may concatenate values of very different sizes, such as boxes and scores. Each element
-therefore has an *origin*, similar origins form a *part* (see `core.parts`), and the output's SQNR
-is that of its worst part.
+An output may concatenate values of very different sizes, such as boxes and scores. So each element
+has an *origin*: the tensor and channel group that it came from. Origins of similar magnitude form a
+*part* (see `core.parts`), and the output's SQNR is that of its worst part.
 """
 
 import math
@@ -25,7 +25,7 @@ MIN_VALUES = 32
 class Fidelity:
     """Running sums for one output. Add those of several batches to get the total."""
 
-    # Three rows, with a column for each origin: signal power, values, and values outside [0, 1].
+    # A column for each origin, with its signal power, value count, and count outside [0, 1].
     sums: np.ndarray
     # The squared error of each origin. It is infinite if only the quantized output is not finite.
     noise: np.ndarray
@@ -42,7 +42,7 @@ class Fidelity:
         origins: np.ndarray | None = None,
         origin_count: int = 1,
     ) -> "Fidelity":
-        """Compare one batch of `rows` samples. `origins` numbers each expected element's origin.
+        """Compare one batch of `rows` samples. `origins` has each element's origin index.
 
         If the lengths differ, as with detected boxes, the shorter output is padded with zeros.
         """
@@ -134,8 +134,8 @@ class Agreement(Fidelity):
     def sqnr_db_of(self, part: np.ndarray) -> float:
         """Express the agreement in dB. A model that always gives the commonest index has 0 dB.
 
-        An index changes about in proportion to the error of the logits behind it. So half as many
-        changes are worth 6 dB, like half the error.
+        The number of changed indices is roughly proportional to the error of their logits. So
+        halving that number is worth 6 dB, like halving the error.
         """
         if not (changed := float(self.noise.sum())):
             return LIMIT_DB

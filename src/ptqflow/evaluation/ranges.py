@@ -14,14 +14,14 @@ from ptqflow.runtime.observe import observe
 
 log = logging.getLogger(__name__)
 
-# Reading every activation is slow, so only this many batches are checked, and the worst ones.
+# Reading every activation is slow, so only this many samples and the worst batches are checked.
 MAX_SAMPLES = 32
-# A peak must exceed the calibrated one by this factor, so that float rounding decides nothing.
+# A peak must exceed the calibrated one by this factor, so that float rounding is no overshoot.
 PEAK_TOLERANCE = 1.001
 # A sample is poor if its error has ten times the power of the median sample's.
 POOR_DB = 10
-# Poor samples are blamed on the ranges if they make up this share of the data, so are no single
-# outlier, and their median overshoot reaches this factor.
+# The ranges are blamed for poor samples if those make up MIN_POOR_SHARE of the data, which rules
+# out a lone outlier, and their median peak is MIN_OVERSHOOT times the calibrated one.
 MIN_POOR_SHARE, MIN_OVERSHOOT = 0.02, 1.25
 
 

@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 # A correct runtime's SQNR is within this of the simulated one. They are never equal, since a
 # last-bit difference in one kernel changes how later layers round.
 MAX_GAP_DB = 3.0
-# SQNRs above this count as equal, since those last bits are then most of the error. DistilBERT had
-# 44 dB on Qualcomm's HTP, and 50 dB simulated.
+# Higher SQNRs count as equal, since kernels' last-bit differences are then most of the error. For
+# example, DistilBERT had 44 dB in Qualcomm's runtime, and 50 dB simulated.
 MAX_COMPARED_DB = 40.0
 # For each version of Qualcomm's Hexagon Tensor Processor (HTP), the ID of a chip that has it.
 SOC_MODEL_OF_HTP = {68: 35, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87}
@@ -91,7 +91,7 @@ def installed_version(target: Target, options: RuntimeOptions) -> str | None:
 def run_in_vendors_runtime(
     original: Path, quantized: Path, samples: Samples, target: Target, options: RuntimeOptions
 ) -> Figures:
-    """Return "runtime" if the target is simulated, and the latency if a real runtime ran."""
+    """For a simulated target, return the figures under "runtime", and any measured latency."""
     arithmetic, toolchain = target.backend.runtime().arithmetic, target.backend.toolchain
     if arithmetic not in SIMULATED:
         return {}
@@ -160,7 +160,7 @@ def describe_runtime(runtime: Figures) -> str:
 
 
 def _compilable_samples(samples: Samples, model: Path, count: int) -> Samples:
-    """A vendor's compiler needs one shape for each input, and makes optional inputs constant."""
+    """Take samples of one shape, without optional inputs, as a vendor's compiler needs them."""
     shapes = [tuple(by_input.values()) for by_input in samples.shapes]
     common = statistics.mode(shapes)
     chosen = samples.select(n for n, shape in enumerate(shapes) if shape == common).at_most(count)

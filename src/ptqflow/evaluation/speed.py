@@ -16,7 +16,7 @@ from ptqflow.runtime.session import Feed, Session
 
 # A session's first runs allocate memory and fill caches, so they are not timed.
 WARM_UP_RUNS = 3
-# A slow model is timed for MAX_SECONDS only, but for enough runs to give the median an interval.
+# Timing stops after MAX_SECONDS, but not before MIN_RUNS, which a confidence interval needs.
 MIN_RUNS, MAX_SECONDS = 7, 20.0
 # Inputs of varying size are timed at these quantiles of their size, the median first.
 SIZE_QUANTILES = (0.5, 0.3, 0.7, 0.1, 0.9)
@@ -73,7 +73,7 @@ def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> Fig
     by_shape = {str(s): float(np.median(speedups[groups == s])) for s in dict.fromkeys(groups)}
     # Each input shape has its own speed-up. Divide that out, since it is not timing noise.
     relative = speedups / [by_shape[shape] for shape in groups]
-    # The median's 95% confidence interval. Five runs or fewer have none, and get their range.
+    # The median's 95% confidence interval. Under six runs have none, so use their range.
     low, high = scipy.stats.quantile_test(relative).confidence_interval(0.95)
     low, high = float(np.fmax(low, relative.min())), float(np.fmin(high, relative.max()))
     speedup = float(np.median(speedups))

@@ -106,7 +106,7 @@ def _coverage_note(figures: Figures) -> str:
 
 
 def _score_row(score: Score) -> Row:
-    """The interval is that of the change, or of the value itself if there is no float score."""
+    """The confidence interval is for the change, or for the score if there is no float score."""
     metric = score.metric
     of_float, remark, style = "", "", metric.style
     if score.of_float is not None:

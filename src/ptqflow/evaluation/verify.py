@@ -22,7 +22,7 @@ from ptqflow.utils.errors import FaultyResultError, InputError, listing
 
 log = logging.getLogger(__name__)
 
-# Exact rewrites keep 100 dB or more, and a float16 model computed in float32 about 50.
+# Exact rewrites keep an SQNR of 100 dB or more. Computing float16 in float32 keeps about 50.
 MIN_NORMALIZED_DB = 35.0
 # A NaN or a failing kernel may show on few samples, so this many are run besides the held-out ones.
 EXTRA_SAMPLES = 32
@@ -31,7 +31,7 @@ EXTRA_SAMPLES = 32
 def check_normalized(original: ir.Model, model: ir.Model, samples: Samples) -> None:
     """Check that the rewritten float `model` still computes what the `original` does.
 
-    A last-bit difference can flip a TopK or a threshold on one sample, so two samples must differ.
+    A last-bit difference can flip a TopK on one sample, so a mismatch is retried on a second.
     """
     for index in range(min(len(samples), 2)):
         reference = Reference(original, samples.select([index]))
@@ -42,7 +42,7 @@ def check_normalized(original: ir.Model, model: ir.Model, samples: Samples) -> N
             reference.compare(original)
             cause = str(error).partition("\n")[0]
             break
-        # Random models cannot be compared: removing an unused random node reseeds the others.
+        # A model with random nodes passes anyway: removing an unused one reseeds the rest.
         if sqnr_db >= MIN_NORMALIZED_DB or draws(original):
             return
         cause = f"Its outputs keep only {sqnr_db:.0f} dB."
@@ -60,7 +60,7 @@ def verify(
     The SQNR is measured on `held_out`. Some of the `extra` samples are also checked for NaN.
     """
     if draws(model):
-        # The runs below use a seeded copy, which does not show that the model itself loads.
+        # The runs below use a copy with seeded random nodes, so check that the original loads too.
         Session(model)
     # The comparison may simulate the target, so the model must also run in a default session.
     default_session = functools.cache(lambda: Session(repeatable(model)))

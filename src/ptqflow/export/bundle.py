@@ -26,7 +26,10 @@ from ptqflow.utils.files import hash_file, write_bytes, write_document, write_js
 def write_model(
     folder: Path, model: Path, samples: Samples, options: ExportOptions, evaluation: dict[str, Any]
 ) -> None:
-    """Write the model, folded, fixed or encrypted as asked. `evaluation` is evaluation.json."""
+    """Write the model, with any preprocessing, fixed shapes or encryption that `options` asks for.
+
+    `evaluation` is the content of evaluation.json.
+    """
     if hash_model(model) != evaluation["hashes"]["quantized_model"]:
         raise InputError(f"{model} is not the model that was evaluated.\nEvaluate it again.")
     out, shipped = folder / model.name, load_model(model)
@@ -70,7 +73,7 @@ def write_description(
     for name in facts.companions:
         clean_model_config(folder / name)
     if facts.recipe:
-        # A folded model scales its input itself, so its recipe must not.
+        # With its preprocessing folded in, the model scales its input, so the recipe must not.
         folded = {"divisor": 1, "mean": [0], "std": [1]} if options.fold_preprocessing else {}
         write_json(folder / "recipe.json", public_settings(facts.recipe.override(folded).to_json()))
     if facts.classes:

@@ -1,8 +1,8 @@
 """Write and read an encrypted model and its key file.
 
 The model file: MODEL_MAGIC, version, nonce, then the model under AES-256-GCM with a random key.
-The key file: KEY_MAGIC, version, salt, nonce, then that key, encrypted with another that scrypt
-derives from the password. In both files the header is authenticated too.
+The key file: KEY_MAGIC, version, salt, nonce, then the random key, encrypted with a key that
+scrypt derives from the password. In both files the header is authenticated too.
 """
 
 import os

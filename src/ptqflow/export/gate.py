@@ -19,7 +19,7 @@ def check_gate(
     options: ExportOptions,
     names: tuple[str, str] = ("export.max_drop", "export.min_sqnr_db"),
 ) -> None:
-    """Raise InputError unless the model may ship. Messages call the two limits by `names`."""
+    """Raise InputError unless the model may ship. `names` are the limits' names in messages."""
     if count := figures.get("non_finite"):
         cure = "Add such samples to the calibration data, and quantize again."
         raise non_finite_error(f"{count} of {figures['samples']} evaluation samples", cure)

@@ -19,7 +19,8 @@ from ptqflow.utils.errors import InputError
 def with_preprocessing(original: ir.Model, scaling: Scaling | None) -> ir.Model:
     """Add nodes that repeat the recipe's scaling exactly, so that the model takes raw pixels.
 
-    In the first Conv's weights it would be wrong: zero padding would mean black, and not the mean.
+    Folding the scaling into the first Conv would be wrong: its zero padding would then stand for
+    black pixels, and not for the mean colour.
     """
     if scaling is None:
         raise InputError("There is no preprocessing to fold.\nCalibrate on images, with a recipe.")

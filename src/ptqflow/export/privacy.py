@@ -10,7 +10,7 @@ from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import read_json
 from ptqflow.utils.paths import short_path, without_paths
 
-# These settings hold names of tensors or nodes. Those often start with a slash, but are no paths.
+# These settings hold names of tensors or nodes. Those often start with a slash, but are not paths.
 NAME_SETTINGS = re.compile(r"(?:^|\.)(?:pin|states|include|exclude|operators)(?:\.|$)")
 # Hugging Face configs record local paths under keys such as `_name_or_path` and `tokenizer_file`.
 PATH_KEY = re.compile(r"(?:path|file|dir)$")

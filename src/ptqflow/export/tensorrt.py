@@ -93,7 +93,7 @@ def tensorrt_providers(
 
 
 def _flatbuffers_table(ranges: Mapping[str, float]) -> bytes:
-    """ONNX Runtime's schema is a table with one vector, of tables with a key and a value string."""
+    """Encode the ranges in ONNX Runtime's schema: a vector of (key, value) string pairs."""
     builder, entries = flatbuffers.Builder(), []
 
     def table(*fields: int) -> int:

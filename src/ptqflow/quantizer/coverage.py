@@ -19,7 +19,7 @@ from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.graph.ties import tied_layers
 from ptqflow.quantizer.costs.timing import multiply_adds
 
-# To stay short, the summary lists only this many float weights, each with this share of the bytes.
+# The summary names at most this many float weights, and none with a smaller share of all the bytes.
 MAX_NAMED, MIN_NAMED_SHARE = 5, 0.002
 
 
@@ -60,7 +60,7 @@ class Coverage:
 def coverage_of(
     model: ir.Model, plan: Plan, statistics: Statistics, planned: Container[str]
 ) -> Coverage:
-    """One graph's coverage. The caller adds the `planned` subgraphs, with how often each runs."""
+    """One graph's coverage. `planned` names the subgraphs with a plan, which the caller adds."""
     graph, coverage, size_of = model.graph, Coverage(), sizes_of(statistics)
 
     def count(key: object, node: ir.Node, size: int, is_quantized: bool) -> None:

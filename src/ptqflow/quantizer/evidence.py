@@ -26,18 +26,18 @@ def count_different(samples: Samples) -> int:
 def min_samples(samples: Samples) -> int:
     """Return how many samples must exercise a part of the model to calibrate it.
 
-    That is as many as a whole model needs, or more than half of a smaller data set.
+    That is FEW_SAMPLES, as for a whole model, or over half of the samples if that is fewer.
     """
     total = count_different(samples)
     if samples.longest_sequence:
-        # A decoder's steps through one text are one sample.
+        # All the decoding steps of one text count as one sample.
         later_steps = sum(bool(b.frame and b.frame.number and TOKENS in b.feed) for b in samples)
         total = min(total, len(samples) - later_steps)
     return min(FEW_SAMPLES, total // 2 + 1)
 
 
 def options_for(options: QuantizeOptions, samples: Samples, target: Target) -> QuantizeOptions:
-    """Avoid static ranges from a single sample: they clip other inputs, and nothing shows it."""
+    """Avoid static ranges from one sample: they clip other inputs, and no check would notice."""
     may_choose = options.mode == "auto" and "dynamic" in target.capabilities.modes
     if not may_choose or len(set(samples.digests)) > 1:
         return options
@@ -46,7 +46,7 @@ def options_for(options: QuantizeOptions, samples: Samples, target: Target) -> Q
 
 
 def mark_unseen_inputs(model: ir.Model, samples: Samples) -> None:
-    """Mark what depends on an optional input that few samples give, as its range is unknown."""
+    """Mark as uncalibrated the tensors that depend on an optional input that few samples feed."""
     optional = [value for value in model.graph.inputs if value.is_initializer() and value.uses()]
     if not optional or why_uncalibrated(*optional):
         return
@@ -62,7 +62,7 @@ def mark_unseen_inputs(model: ir.Model, samples: Samples) -> None:
 
 
 def mark_rare_branches(model: ir.Model, samples: Samples, needed: int) -> None:
-    """Mark an If's outputs if few samples take one branch, whose range may be very different."""
+    """Mark an If's outputs as uncalibrated if one branch is too rare for its range to be known."""
     nodes = [
         node
         for node in dict.fromkeys(subgraph.node for subgraph in subgraphs_of(model.graph))

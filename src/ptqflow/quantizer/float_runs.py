@@ -58,7 +58,7 @@ class FloatRuns:
     def rescaled(
         self, start: Calibration, entries: list[Entry], fitting: Samples | None
     ) -> Calibration:
-        """Apply rescales, and in one pass measure what they change and record `references`."""
+        """Apply rescales, measure the changed tensors again, and cache `references` on the way."""
 
         def run() -> Calibration:
             changed = apply_rescales(start, entries)

@@ -42,14 +42,14 @@ class Graph:
     # Samples to measure trials on. Without them, some of `samples` are held out.
     tuning: Samples | None = None
     calibrating: CalibrateOptions = field(default_factory=CalibrateOptions)
-    # The calibration. A caller who has it already passes it, and those steps are skipped.
+    # The calibration. If the caller passes one, the graph is not normalized or calibrated again.
     runs: FloatRuns | None = None
 
-    # The other fields are for subgraphs, which may share weights with the graphs before them.
+    # The fields below are for subgraphs, which may share weights with the graphs before them.
     parent: Parent | None = None
     pool: WeightPool = field(default_factory=WeightPool)
     shared: SharedByName = field(default_factory=dict)
-    # The rescales that were copied from such a graph, and the model before them.
+    # The rescales copied from an earlier graph with the same weights, and the unrescaled model.
     copied_rescales: list[Entry] | None = None
     before_rescales: ir.Model | None = None
 
@@ -78,7 +78,7 @@ class Planned:
     # What the selection predicted and measured, for the summary.
     findings: dict[str, Any] = field(default_factory=dict)
     statistics: Statistics = field(default_factory=dict)
-    # By `Subgraph.name`.
+    # The keys are `Subgraph.name`.
     subgraphs: dict[str, "Planned"] = field(default_factory=dict)
     # For a subgraph: how often it ran for each run of its parent, and a remark for the summary.
     calls: float = 1.0

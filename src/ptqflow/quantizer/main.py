@@ -29,7 +29,7 @@ def quantize(
     for name, graph in graphs.items():
         with errors_naming(graph):
             # Rewrite the float graph into one standard form, then measure the range of each
-            # activation and how much its rounding error would reach the outputs.
+            # activation and how much error its rounding would add to the outputs.
             graph = calibrate_graph(normalize_graph(graph, target), target)
 
             if graph.has_choices:
@@ -47,7 +47,7 @@ def quantize(
             else:
                 planned = plan_by_rules(graph, target)
 
-            # The subgraphs of If, Loop and Scan take the same path, on the inputs that reach them.
+            # The subgraphs of If, Loop and Scan take the same path, on inputs recorded for them.
             planned = share_weights(graph, planned)
             subgraphs = quantize(record_subgraphs(graph, planned), target)
 

@@ -50,16 +50,19 @@ def normalize_graph(graph: Graph, target: Target) -> Graph:
 
 
 def _normalize_subgraph(graph: Graph) -> Graph:
-    """Also repeat the rescales of an earlier graph with the same weights, so they stay equal."""
+    """Normalize a subgraph, and copy the rescales of any earlier graph that has the same weights.
+
+    The shared weights then stay equal in both graphs, and can be stored once.
+    """
     original, normalized = graph.model, normalize(graph.model)
     model = normalized.clone()
     if (rescales := graph.pool.rescales_for(model)) is not None:
         replay(model, rescales)
     shared = graph.pool.shared_with(model)
     if samples := graph.samples:
-        # A subgraph's inputs often lack types, so they are taken from a recorded sample.
+        # A subgraph's inputs often lack types, so the types come from a recorded sample.
         keep_shapes = _fit_declared_shapes(original, samples)
-        original, model = (typed(each, samples[0].feed, keep_shapes) for each in (original, model))
+        original, model = (typed(m, samples[0].feed, keep_shapes) for m in (original, model))
         check_normalized(original, model, samples)
     return dataclasses.replace(
         graph, model=model, shared=shared, copied_rescales=rescales, before_rescales=normalized
@@ -67,13 +70,13 @@ def _normalize_subgraph(graph: Graph) -> Graph:
 
 
 def _fit_declared_shapes(model: ir.Model, samples: Samples) -> bool:
-    """Exporters may declare a loop's inputs with the shapes of the first iteration only."""
+    """Whether all samples fit the inputs' shapes, which may hold only for a loop's first pass."""
     ports = list(map(port_of, model.graph.inputs))
     return all(port.fits(batch.feed[port.name].shape) for batch in samples for port in ports)
 
 
 def calibrate_graph(graph: Graph, target: Target) -> Graph:
-    """Calibrate, and mark the tensors whose ranges the samples cannot be trusted to cover."""
+    """Calibrate, and mark the tensors that too few samples exercise to give them a range."""
     if (samples := graph.samples) is None:
         return graph
     if graph.parent:

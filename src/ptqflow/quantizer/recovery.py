@@ -36,15 +36,15 @@ def recover(original: ir.Model, plan: Plan) -> Quantized:
 def _rebuild_float_model(original: ir.Model, plan: Plan) -> tuple[ir.Model, str]:
     """Return the model with the plan's fingerprint, and the name of the passes that gave it.
 
-    The passes that the plan names are tried first. The other orders serve plans that name none,
-    and plans made from statistics that an earlier release had normalized.
+    Releases differ in their normalization passes. The passes that the plan names come first. Other
+    releases' follow, since a plan may name none, or stem from an earlier release's calibration.
     """
     orders = [*RELEASED_ORDERS, CURRENT_PASSES]
     cause = ""
     for passes in sorted(orders, key=lambda name: name != plan.passes):
         try:
             model = rebuild(original, passes, plan.rescales)
-        except InputError as refusal:  # Another order may accept the model.
+        except InputError as refusal:  # Other passes may accept the model.
             cause = f" {str(refusal).splitlines()[0]}"
             continue
         if fingerprint(model) == plan.model:
@@ -73,7 +73,7 @@ def _checked(model: ir.Model, plan: Plan) -> Planned:
 
 
 def _misfits(graph: ir.Graph, plan: Plan) -> list[str]:
-    """Name what the plan has no valid entry for. The fingerprint only identifies the model."""
+    """Name the nodes and weights whose entries in the plan are missing or have the wrong shape."""
     misfits = [edit.name(node) for node in graph if edit.name(node) not in plan.assignment]
     for layer in layers_of(graph):
         precision = plan.precision(layer.node)
@@ -96,9 +96,9 @@ def _damaged(misfits: list[str]) -> InputError:
 
 
 def _check_weights(model: ir.Model, plan: Plan) -> None:
-    """Catch another model's plan.npz, for which formats 1 and 2 have no hash.
+    """Detect another model's plan.npz. Plans in formats 1 and 2 store no hash of that file.
 
-    Rounding gives an error that is smaller than the weights. Unrelated weights give a larger one.
+    A rounding error has less power than the weights. The error of unrelated weights has more.
     """
     power = error = 0.0
     for layer in layers_of(model.graph):

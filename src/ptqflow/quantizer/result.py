@@ -38,10 +38,10 @@ log = logging.getLogger(__name__)
 class Quantized:
     planned: Planned
     model: ir.Model
-    # The final plan, which includes those of the subgraphs.
+    # The final plan, which includes the subgraphs' plans.
     plan: Plan
     summary: dict[str, Any]
-    # The calibration that it was made from, if any.
+    # The calibration and its cached float runs. None if the model was quantized without samples.
     runs: FloatRuns | None = None
 
     @property
@@ -59,7 +59,7 @@ class Quantized:
 
 
 def write_result(planned: Planned, subgraphs: Mapping[str, Quantized]) -> Quantized:
-    """Write a graph's plan into a copy of it, with its quantized subgraphs in their places."""
+    """Write the plan into a copy of the graph, with the quantized subgraphs in their places."""
     children = sorted(subgraphs.items())
     plan = dataclasses.replace(
         planned.plan,

@@ -1,4 +1,4 @@
-"""Plan a graph by the target's rules alone: it has no samples, or no weights to decide on."""
+"""Plan a graph that has no samples or no weights: by the target's rules, without the solver."""
 
 import dataclasses
 
@@ -28,7 +28,7 @@ def _round_to_nearest(graph: Graph, target: Target, options: QuantizeOptions) ->
 
 
 def _plan_subgraph(graph: Graph, target: Target, why_no_samples: str) -> Planned:
-    """Without activation ranges, a subgraph gets integer weights at most."""
+    """Without activation ranges, a subgraph gets integer weights only, or else stays float."""
     options, note = graph.options, ""
     has_weights_mode = "weights" in target.capabilities.modes
     unpacks = target.capabilities.unpacks_weights and options.mode != "weights"
@@ -41,7 +41,7 @@ def _plan_subgraph(graph: Graph, target: Target, why_no_samples: str) -> Planned
         else:
             options = dataclasses.replace(options, exclude=("*",))
     elif options.budget_mb:
-        # Nothing shows which weights need 8 bits, and 4 bits are sure to fit.
+        # Without samples the weights cannot be ranked, so all get 4 bits to fit the size budget.
         options = dataclasses.replace(options, weight_dtype="int4")
     kept_float = {name: shared for name, shared in graph.shared.items() if shared.weights is None}
     options = with_precisions(options, kept_float, target)

@@ -1,4 +1,4 @@
-"""Follow `ONNXModule.set_tensors`: change a float model's weights, and update its plan."""
+"""Implement `ONNXModule.set_tensors`: change a float model's weights, and update its plan."""
 
 import dataclasses
 import itertools
@@ -82,7 +82,7 @@ def _updated_graph(changed: ir.Model, former: Planned) -> Planned:
 
 
 def _requantized_constants(graph: ir.Graph, plan: Plan) -> dict[str, LayerWeights]:
-    """Round tables and other large constants again, with their planned type and granularity."""
+    """Round embedding tables and other large constants again, in their planned format."""
     weights = {}
     for constant in itertools.chain(*constants_of(graph).values()):
         if constant.name in plan.layers:

@@ -1,7 +1,8 @@
 """Quantize a weight that several graphs share only once, so that it is also stored once.
 
-The two branches of a merged decoder share all their weights. The first branch is quantized like any
-model. The second copies its rescales, its precisions and its quantized weights.
+For example, an exported decoder may have an If with one branch for the first token and one for
+later tokens, and the same weights in both. The first branch is quantized like any model. The second
+copies its rescales, its precisions and its quantized weights.
 """
 
 import dataclasses
@@ -69,7 +70,7 @@ class WeightPool:
                 self._planned.setdefault(digest, (shared, bias))
 
     def rescales_for(self, model: ir.Model) -> list[Entry] | None:
-        """Return the rescales to copy, or None if the graph shares no layer and may choose."""
+        """Return the rescales to copy from an earlier graph, or None if no layer is shared."""
         layers = {layer.name for layer in layers_of(model.graph)}
         names = {s.digest: s.name for s in _stored(model) if s.name in layers}
         groups = [list(map(edit.name, group.consumers)) for group in find_groups(model.graph)]
@@ -79,7 +80,7 @@ class WeightPool:
                 continue
             copies = []
             for entry in entries:
-                # Copy a rescale only if the layers with the same weights form a group here too.
+                # A rescale covers a group of layers, so this graph needs the same group.
                 twins = frozenset(names.get(digests[layer], "") for layer in entry["layers"])
                 if twins in by_members:
                     copies.append(entry | {"layers": by_members[twins]})
@@ -104,7 +105,7 @@ def with_precisions(
 ) -> QuantizeOptions:
     """Fix the precision of each shared layer to what the earlier graph chose.
 
-    A later graph has fewer values to calibrate on, so static MatMuls become dynamic if they can.
+    A later graph has less data to calibrate on, so static MatMuls become dynamic where allowed.
     """
     may_be_dynamic = (
         options.mode == "auto" and "dynamic" in target.capabilities.modes and options.allows_dynamic
@@ -132,7 +133,8 @@ def with_shared_weights(plan: Plan, by_name: SharedByName) -> Plan:
         precision = plan.assignment[shared.node].precision
         if precision == "dynamic" and shared.is_static_product:
             return True
-        # An integer kernel needs weights that were made for it. A float one takes any of 8 bits.
+        # An integer kernel needs weights fitted for its precision. A weights-only layer can
+        # dequantize any weights of up to 8 bits.
         return precision in (shared.precision, "weights") and shared.precision != "weights16"
 
     taken = {

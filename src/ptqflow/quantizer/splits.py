@@ -1,4 +1,7 @@
-"""Split the calibration samples, so that no model is scored on the samples it was fitted to."""
+"""Split the calibration samples into those that fit the weights and those that score the model.
+
+A stream is a long sequence of frames for a model that carries state, such as a speech denoiser.
+"""
 
 from typing import NamedTuple
 
@@ -6,9 +9,9 @@ from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.samples import Samples
 from ptqflow.utils.errors import InputError
 
-# Few samples are held out, since each one is lost to refinement.
+# Few samples are held out, since refinement cannot use those.
 HELD_OUT_SHARE, MAX_HELD_OUT = 1 / 8, 8
-# A stream's error takes many frames to build up, so more of those are held out.
+# A stream's error takes many frames to build up, so more frames are held out.
 MAX_HELD_OUT_FRAMES = 128
 
 
@@ -58,7 +61,7 @@ def count_independent(samples: Samples) -> int:
 
 
 def _long_enough(held_out: Samples, samples: Samples) -> Samples:
-    """A short stretch of a stream hides drift, so prefer a longer one even if it is fitted to."""
+    """A few frames hide a stream's drift, so prefer a longer stretch, even of fitting samples."""
     is_short = _is_stream(samples) and len(held_out) < MAX_HELD_OUT_FRAMES
     return max(held_out, few_of(samples), key=len) if is_short else held_out
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def record_subgraphs(graph: Graph, planned: Planned) -> dict[str, Graph]:
-    """The busiest subgraph comes first, since the others may reuse its quantized weights."""
+    """Return the subgraphs with their inputs, the busiest first: later ones reuse its weights."""
     model, samples = planned.model, graph.samples
     subgraphs = subgraphs_of(model.graph)
     if not subgraphs:
@@ -96,7 +96,7 @@ def _why_no_samples(subgraph: Subgraph, reached: Reached | None, needed: int) ->
 
 
 def _measurable_options(options: QuantizeOptions, inputs: Samples | None) -> QuantizeOptions:
-    """A subgraph has no labels, and with one sample none to spare for tuning."""
+    """Drop the options that need labels, which a subgraph lacks, or need more than one sample."""
     options = dataclasses.replace(options, budget_drop=None)
     if inputs is None or len(inputs) > 1:
         return options
@@ -105,7 +105,7 @@ def _measurable_options(options: QuantizeOptions, inputs: Samples | None) -> Qua
 
 
 def _positions(reached: Reached | None) -> int:
-    """Estimate a subgraph's work from its smallest input, since a large cache adds no positions."""
+    """Estimate a subgraph's work by its smallest input, since a KV cache would overstate it."""
     batches = reached.samples if reached and reached.samples else ()
     sizes = ([a.size for a in batch.feed.values() if a.ndim > 1 and a.size] for batch in batches)
     return sum(min(per_input, default=1) for per_input in sizes)

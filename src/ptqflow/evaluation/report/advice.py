@@ -19,9 +19,9 @@ SMALL_LOSS = 0.02
 MIN_SPEEDUP = 1.05
 # A suggested SQNR budget asks for half the present noise power.
 BUDGET_STEP_DB = 3
-# A smaller speed-up is within the error of the time table and of a measurement.
+# A setting is suggested only for this speed-up or more. Less is within the error of the estimates.
 MIN_GAIN = 1.03
-# One layer's time is less certain than the total, so the layer must be this much slower.
+# One layer's timing is noisy, so it counts as slower than in float only from this factor on.
 MIN_LAYER_SLOWDOWN = 1.2
 # Keeps a suggested exclude list short enough to type.
 MAX_EXCLUDED = 8
@@ -132,7 +132,7 @@ def _keeps_accuracy(figures: Figures) -> bool:
     score = main_score(figures)
     if score is None or figures.get("non_finite") or figures.get("near_chance"):
         return bool(figures["sqnr_db"] >= FAITHFUL_DB)
-    # A user's metric may be on any scale, so no share of it is known to be small.
+    # A user's metric may be on any scale, so SMALL_LOSS does not apply to it.
     is_small = score.metric.shows_ruin and score.loss <= SMALL_LOSS * abs(score.of_float or 0)
     return is_small or not _is_significant_loss(score)
 
@@ -191,7 +191,7 @@ def _speedup_budget(parameters: Values, summary: Values) -> Iterator[Suggestion]
     if not front or any(budget is not None for budget in budgets):
         return
     current = summary["predicted"]
-    # Differences in SQNR are predicted better than its level, so anchor it at the measured one.
+    # SQNR differences are predicted better than levels, so align with the measured SQNR.
     offset_db = summary["check"]["sqnr_db"] - current["sqnr_db"]
     usable = (point for point in front if point["sqnr_db"] + offset_db >= FLOOR_DB)
     fastest = max(usable, key=lambda point: point["speedup"], default=None)

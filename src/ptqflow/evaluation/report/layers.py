@@ -80,7 +80,7 @@ def _pair(expected: np.ndarray, actual: np.ndarray, batch: Batch) -> Arrays:
 
 def measure_layers(calibration: Calibration, plan: Plan, samples: Samples) -> list[LayerRow]:
     """Measure each layer's SQNR, which includes the error of all layers upstream."""
-    # Compare after the activation function, since ranges deliberately clip what it flattens.
+    # Compare after the activation function: ranges clip on purpose where it is flat.
     layers, statistics = layers_of(calibration.model.graph), calibration.statistics
     activations = {x.name: use_of(result_of(x.node), statistics).response for x in layers}
     if not layers:

@@ -34,7 +34,7 @@ SAMPLES_START, SAMPLES_END = b"<!-- samples -->", b"<!-- end of samples -->"
 
 
 class Report:
-    """Looks inside a quantized model. page.html reads each attribute as a variable.
+    """The report's results by layer and by sample. page.html reads each attribute as a variable.
 
     `rescaled` has the float model, with all the plan's rescales applied.
     """
@@ -119,7 +119,7 @@ def write_samples(folder: Path, comparison: Comparison) -> None:
 
 
 def without_samples(page: bytes) -> bytes | None:
-    """Cut the user's samples out of a report. None if it is too old to have the marks."""
+    """Cut the user's samples out of a report. Return None for an old report with no marks."""
     before, _, rest = page.partition(SAMPLES_START)
     _, end_mark, after = rest.partition(SAMPLES_END)
     note = b'<p class="note">Single samples are shown only in the report on disk.</p>'

@@ -1,7 +1,8 @@
 """Build the solver's problem: what each precision of each node costs in time, noise and size.
 
-`choices.py` finds the variables, `nodes.py` the cost of each value that they can take, and
-`conversions.py` the costs between neighbours.
+`choices.py` finds the precisions that each node may take, `nodes.py` their costs, and
+`conversions.py` the costs between neighbours. The nodes of one fused kernel share a precision,
+which is chosen for one of them, their leader.
 """
 
 import functools
@@ -29,8 +30,8 @@ from ptqflow.quantizer.masks.ranges import with_masks
 
 # Trades size against time: all of a model's float32 bytes cost as much as this share of its time.
 SIZE_WEIGHT = 0.5
-# Integer kernels barely speed up a tiny model, but its user still asked for them. So each layer
-# that leaves the integers pays this penalty, which takes a gain of about 3 dB to outweigh.
+# Integer kernels barely speed up a tiny model (under 0.2 ms), but its user still asked for them. So
+# each layer that computes in float pays this penalty, and must gain about 3 dB to outweigh it.
 TINY_MODEL_PENALTY = 0.08
 
 # The effects of the chosen rescales, by the name of a layer or a tensor.
@@ -62,7 +63,7 @@ class CostModel:
         return self.timing.total(self._graph, lambda _: "float")
 
     def problem(self, rescaled: Rescaled) -> Problem:
-        # Tables and other constants count as layers only in a model that has nothing else.
+        # Embedding tables and other constants count as layers only in a model with nothing else.
         recurrent = [edit.name(node) for node in self._constants if node.op_type in RECURRENT]
         problem = Problem([*self.layer_names, *recurrent] or list(map(edit.name, self._constants)))
 
@@ -120,7 +121,7 @@ class CostModel:
         return min(noises, default=0.0)
 
     def _add_size_penalties(self, problem: Problem) -> None:
-        """Charge each precision for the bytes that its weights take beyond one each."""
+        """Add a penalty to each precision that stores a weight in more than one byte."""
         float_bytes = 4 * sum(self.weights.counts.values())
         for node, count in self.weights.counts.items():
             legal = problem.options.get(edit.name(node), {})
@@ -132,7 +133,7 @@ class CostModel:
                 legal[precision] += Cost(penalty=SIZE_WEIGHT * count * (width - 1) / float_bytes)
 
     def _add_tiny_model_penalties(self, problem: Problem) -> None:
-        """A node without weights pays half the penalty, and so does a step to 16-bit integers."""
+        """The penalty is halved for a node without weights, and halved for 16-bit integers."""
         with_weights = set(map(edit.name, self.weights.counts))
         for name, legal in problem.options.items():
             if name in self.layer_names or legal.keys() & {"integer", "dynamic"}:

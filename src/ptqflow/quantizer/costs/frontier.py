@@ -1,7 +1,7 @@
 """The solver's solutions in order, from the fastest to the most faithful.
 
-The solver minimizes time + weight x noise, so a rising weight traces the Pareto frontier. Only this
-file knows that weight. A solution is computed when it is first needed.
+The solver minimizes time + weight x noise, so a rising weight traces the Pareto frontier.
+A solution is computed when it is first needed.
 """
 
 import bisect
@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator
 from ptqflow.core.goal import FLOOR_DB, Goal
 from ptqflow.quantizer.costs.solver import Problem, Solution
 
-# Even the fastest solution gives up 10% of its time to remove a noise of 10% (an SQNR of 10 dB).
+# The weight of the fastest solution. It accepts 10% more time to remove a noise of 10% of the
+# outputs' power.
 MIN_WEIGHT = 1.0
 # After this many doublings of the weight, no layer with a measurable error is left in integers.
 MAX_DOUBLINGS = 40
 # A bisection resolves the weight to 2 ** (1 / 8), or 9%. Finer steps rarely change the solution.
 STEPS_PER_DOUBLING = 8
-# Task metrics do not show a noise this faint (40 dB), so less of it is worth ever less time.
+# Task metrics do not show a noise this faint (40 dB), so reducing it further earns little.
 FAINT_NOISE = 1e-4
 
 Condition = Callable[[Solution], bool]
@@ -27,7 +28,7 @@ Condition = Callable[[Solution], bool]
 
 class Frontier:
     def __init__(self, problem_at: Callable[[float], Problem]) -> None:
-        """`problem_at` gets the weight, because the rescales that are worth adding depend on it."""
+        """`problem_at` builds the problem for a weight. More rescales pay off at a high weight."""
         self._problem_at = problem_at
         self._at = functools.cache(self._solve)
         fastest = self._at(0)
@@ -45,7 +46,7 @@ class Frontier:
         yield from itertools.takewhile(lambda solution: solution.quantizes, later)
 
     def extra_time(self, solution: Solution) -> float:
-        """How much slower a solution is than the fastest one, with its penalty counted as time."""
+        """The slowdown from the fastest solution (0.03 is 3%), plus any extra size penalty."""
         slowdown = solution.log_time - self.fastest.log_time
         return slowdown + solution.cost.penalty - self.fastest.cost.penalty
 
@@ -63,8 +64,8 @@ class Frontier:
 
         step = last_of(MAX_DOUBLINGS * STEPS_PER_DOUBLING, self._at)
         start, end = self._at(step) if step else self.fastest, self._at(step + 1)
-        # Layers that are alike all switch at one weight, so a part of the next step may still fit.
-        # Switch its nodes one by one, from the front of the graph and from the back.
+        # Similar layers all change precision at the same weight, and changing only some of them may
+        # still meet the condition. Try that from the front of the graph and from the back.
         switching = [name for name in start.choice if start.choice[name] != end.choice[name]]
         options = [start]
         for order in (switching, switching[::-1]):
@@ -74,17 +75,18 @@ class Frontier:
 
     def predicted_for(self, goal: Goal) -> Solution:
         """Pick the solution that serves a goal best by its predicted costs, with no trial."""
+        # A solution is fragile if its predicted SQNR is low. More time may be spent to mend it.
         max_time, max_penalty = goal.max_extra_time_if_fragile, goal.max_penalty
         tiny_fragile_db = max(goal.tiny_fragile_db, goal.min_predicted_db)
         if self.fastest.problem.is_tiny and self.fastest.cost.sqnr_db < tiny_fragile_db:
-            max_time = max_penalty = math.inf
+            max_time = max_penalty = math.inf  # A model under 0.2 ms has little speed to lose.
         else:
-            # The usual limit counts from the first solution that is not fragile.
+            # Allow `max_extra_time` beyond the first solution that is not fragile.
             for solution in self._up_to(max_time, max_penalty):
                 if solution.cost.sqnr_db >= FLOOR_DB:
                     max_time = min(max_time, self.extra_time(solution) + goal.max_extra_time)
                     break
-        best = min(self._up_to(max_time, max_penalty), key=lambda each: objective(each, goal))
+        best = min(self._up_to(max_time, max_penalty), key=lambda s: objective(s, goal))
         if best.cost.sqnr_db >= goal.min_predicted_db:
             return best
         # Get as near to the target's minimum as the time allows, whatever each dB costs.

@@ -39,7 +39,7 @@ def _direction(change: float) -> str:
 
 
 def _rival(solution: Solution, region: list[str]) -> Precision:
-    """Pick the precision to compare with: the preferred one, or if that won, the safest one."""
+    """Pick the precision to compare with: the preferred one or, if that won, a wider one."""
     legal = list(solution.problem.options[region[0]])
     if len(region) > 1:
         return "integer"
@@ -49,10 +49,10 @@ def _rival(solution: Solution, region: list[str]) -> Precision:
 
 
 def _regions(solution: Solution) -> Iterator[list[str]]:
-    """Group neighbours that left 8 bits together, since they share their conversion costs."""
+    """Group adjacent nodes that could be 8-bit but are not, as they share conversion costs."""
     problem = solution.problem
 
-    def has_left(name: str) -> bool:
+    def avoids_8_bits(name: str) -> bool:
         is_8_bit = solution.choice[name] in ("integer", "dynamic")
         return not is_8_bit and "integer" in problem.options[name]
 
@@ -62,10 +62,10 @@ def _regions(solution: Solution) -> Iterator[list[str]]:
             continue
         region = [start]
         visited.add(start)
-        for name in region if has_left(start) else ():
+        for name in region if avoids_8_bits(start) else ():
             for conversion in problem.conversions_of(name):
                 for neighbour in (*conversion.integer, *conversion.other):
-                    if neighbour not in visited and has_left(neighbour):
+                    if neighbour not in visited and avoids_8_bits(neighbour):
                         visited.add(neighbour)
                         region.append(neighbour)
         yield region

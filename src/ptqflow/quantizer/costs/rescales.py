@@ -1,4 +1,8 @@
-"""Estimate the cost and gain of the rescales that add nodes, which calibration only proposes."""
+"""Estimate the cost and gain of the rescales that add nodes, which calibration only proposes.
+
+A rescale divides a tensor's large channels or tokens, and undoes that later, as SmoothQuant does.
+A gate is the Sigmoid or HardSigmoid in x * gate(x).
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +20,7 @@ from ptqflow.quantizer.costs.solver import Cost, Solution
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 from ptqflow.transforms.rescale import PER_TOKEN
 
-# Added nodes cost a tiny model almost no time, so this keeps out rescales that gain little.
+# Time hardly counts for a model under 0.2 ms, so this penalty keeps out rescales that gain little.
 TINY_RESCALE_PENALTY = 0.005
 
 
@@ -25,10 +29,10 @@ class RescaleOffer:
     proposal: Proposal
     # The layers that read the rescaled tensor.
     consumers: tuple[str, ...]
-    # Those, and for a rescale through a gate also the layer that writes the tensor.
+    # The consumers and, for a rescale through a gate, the layer that writes the tensor.
     layers: tuple[str, ...]
     effects: Rescaled
-    # Its noise is negative, since a rescale removes noise.
+    # `cost.noise` is negative, since a rescale removes noise.
     cost: Cost
 
     def serves(self, solution: Solution) -> bool:
@@ -60,7 +64,7 @@ def rescale_offers(
         layers = consumers
         if group.gate is not None:
             layers += tuple(map(edit.name, group.producers))
-            # In x * gate(x), both x and the product gain. The gate itself reads x unscaled.
+            # Both x and x * gate(x) are rescaled, and lose noise. The gate reads x unscaled.
             x, product = edit.operand(group.gate), group.tensors[0]
             effects |= dict.fromkeys(map(edit.name, (x, product)), (proposal.gain, Cost()))
             noise += costs.rounding_noise(x) if costs.quantizers[group.producers[0]].outputs else 0

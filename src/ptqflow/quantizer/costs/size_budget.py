@@ -15,8 +15,8 @@ from ptqflow.quantizer.costs.solver import solve_program
 from ptqflow.quantizer.costs.weights import WeightCosts
 from ptqflow.utils.errors import InputError
 
-# An upper bound on the nodes that dequantize one weight: this many bytes, plus this many copies of
-# its name. An embedding table needs this many times as much.
+# The nodes that dequantize one weight add at most NODES_BYTES to the file, plus NAME_COPIES copies
+# of the weight's name. An embedding table's nodes add TABLE_TIMES as much.
 NODES_BYTES, NAME_COPIES, TABLE_TIMES = 250, 12, 12
 
 
@@ -58,7 +58,8 @@ def fitting_bits(model: ir.Model, costs: WeightCosts, options: QuantizeOptions) 
         return {}
     gains = np.maximum(noises[:, 0] - noises[:, 1], 0)
     gets_8_bits = solve_program(
-        # Whole numbers, so that floating-point rounding never breaks a tie. Any gain is over zero.
+        # Whole numbers keep floating-point rounding from breaking ties. The -1 gives 8 bits even to
+        # a weight whose gain rounds to zero, if there is room.
         -np.rint(1e9 * gains / (gains.sum() or 1)) - 1,
         integrality=1,
         bounds=scipy.optimize.Bounds(0, 1),
@@ -92,7 +93,7 @@ def subgraph_budget_mb(budget_mb: float, model: ir.Model, subgraph: ir.Model) ->
 
 
 def without_subgraphs(options: QuantizeOptions, model: ir.Model) -> QuantizeOptions:
-    """Adjust a size budget for planning the graph itself, while its subgraphs are still float."""
+    """Return the size budget for the outer graph alone, with its subgraphs counted as float."""
     if not (options.budget_mb and subgraphs_of(model.graph)):
         return options
     bare = model.clone()

@@ -18,12 +18,12 @@ import scipy
 from ptqflow.core.plan import QUANTIZED, Precision
 from ptqflow.utils.errors import FaultyResultError
 
-# A model that runs in less than these 0.2 ms is "tiny". The overhead of calling it hides much of
-# its time, so its cost mainly counts the layers that leave the integers.
+# A model that runs in less than 0.2 ms is "tiny". Call overhead hides much of its time, so its cost
+# is mainly a fixed penalty for each layer that does not compute in integers.
 MIN_TIMED_NS = 200_000.0
-# The program's costs are whole millionths, so that floating-point rounding never breaks a tie.
+# The linear program's costs are whole millionths, so that float rounding never breaks a tie.
 RESOLUTION = 1e6
-# Fewer runtimes take dynamic layers, so a solution with any must gain this share of the time.
+# Fewer runtimes support dynamic layers, so using any must be worth this share of the time.
 DYNAMIC_MARGIN = 0.01
 
 # A precision for each node name.
@@ -36,7 +36,7 @@ class Cost:
     time: float = 0.0
     # The error's power, as a share of the outputs' power.
     noise: float = 0.0
-    # Other drawbacks, mainly file size, as the share of the time that they are worth.
+    # Other drawbacks, mainly file size, in terms of time: 0.05 is as bad as being 5% slower.
     penalty: float = 0.0
 
     def __add__(self, other: "Cost") -> "Cost":
@@ -63,7 +63,8 @@ def total(costs: Iterable[Cost]) -> Cost:
 class Conversion(NamedTuple):
     """The cost of quantizing or dequantizing one tensor: an edge of the minimum cut.
 
-    It is paid if any node in `integer` is integer, unless `other` names nodes and all are integer.
+    It is paid if some node in `integer` computes in integers and some node in `other` does not. An
+    empty `other` stands for a side that is always float.
     """
 
     cost: Cost
@@ -128,7 +129,7 @@ class Problem:
 
     @property
     def time_unit(self) -> float:
-        """The time that counts as 100%. For a tiny model it is longer, so that time fades out."""
+        """The time that counts as 100%. A tiny model's is inflated, so that time matters less."""
         return max(self.integer_time, MIN_TIMED_NS**2 / self.integer_time)
 
     @property
@@ -136,9 +137,9 @@ class Problem:
         return self.integer_time < MIN_TIMED_NS
 
     def cost_of(self, nodes: Choice, whole: Choice) -> Cost:
-        """Sum the costs of some nodes and of their conversions, within a whole choice."""
-        conversions = {id(each): each for name in nodes for each in self.conversions_of(name)}
-        paid = (each.cost for each in conversions.values() if each.is_paid(whole))
+        """Sum the costs of `nodes` and of their conversions. `whole` has every node's precision."""
+        conversions = {id(edge): edge for name in nodes for edge in self.conversions_of(name)}
+        paid = (edge.cost for edge in conversions.values() if edge.is_paid(whole))
         return total((*(self.options[name][precision] for name, precision in nodes.items()), *paid))
 
     def cost_alone(self, name: str) -> Cost:
@@ -158,8 +159,8 @@ class Problem:
         return by_node
 
     def _solve(self, rates: Cost, allow_dynamic: bool) -> Solution:
-        # Costs are capped to keep the program well conditioned. With a huge weight, a larger unit
-        # keeps noises from all reaching the cap and tying.
+        # Costs are capped to keep the linear program well conditioned. A huge noise weight would
+        # put them all at the cap, where they tie, so they are scaled down first.
         unit = max(1.0, rates.noise / RESOLUTION)
 
         def rounded(cost: Cost) -> float:
@@ -200,7 +201,7 @@ class Problem:
             constraints=scipy.optimize.LinearConstraint(self._constraints, ub=0),
             bounds=scipy.optimize.Bounds(np.append(must, 0 * ones), np.append(may, ones)),
         )
-        # The optimum of a minimum cut's linear program is whole, so this only drops rounding error.
+        # A minimum cut's optimum has only zeros and ones, so the threshold only absorbs rounding.
         return np.asarray(variables[: len(node_costs)] > 0.5)
 
     @functools.cached_property

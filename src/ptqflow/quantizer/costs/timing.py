@@ -27,7 +27,7 @@ FUNCTIONS |= dict.fromkeys("Erf Gelu Softmax LogSoftmax LayerNormalization".spli
 FUNCTIONS |= dict.fromkeys("InstanceNormalization GroupNormalization".split(), 2)
 # ONNX Runtime's direct kernels need a multiple of 4 channels, and work on blocks of 16.
 CHANNEL_STEP, CHANNEL_BLOCK = 4, 16
-# Bounds the search upstream for the layer that made a tensor. Beyond it, the rank decides.
+# `_is_feature_map` looks this many nodes upstream for a Conv, and then goes by the tensor's rank.
 MAX_STEPS = 8
 # An estimate: the time to read a weight again from the cache, as a share of the first time.
 CACHED = 1 / 3
@@ -95,12 +95,12 @@ class Timing:
         return table.kernel + self._size(value) * table.quantize + layout
 
     def dequantizing(self, value: ir.Value) -> float:
-        """The change of layout, from NHWC to NCHWc, which all float consumers share."""
+        """The time to reorder a tensor from NHWC to NCHWc, paid once for all float consumers."""
         reorders = 2 * self._table.kernel + self._size(value) * self._table.border_layout
         return self._is_feature_map(value) * reorders
 
     def dequantizing_for(self, value: ir.Value, consumer: ir.Node) -> float:
-        """Each consumer gets a DequantizeLinear of its own, which also keeps it from fusing."""
+        """The time of one consumer's DequantizeLinear, and of any fusion that it prevents."""
         table, size = self._table, self._size(value)
         unfused = self._is_fused(consumer, False) * (table.kernel + size * table.arithmetic_float)
         return table.kernel + size * table.dequantize + unfused
@@ -108,8 +108,8 @@ class Timing:
     def total(self, graph: ir.Graph, precision: Callable[[ir.Node], str]) -> float:
         """A whole run's time on ONNX Runtime's CPU kernels, for a given precision of each node.
 
-        The profiler fits this sum. The solver adds up the same terms by the target's own rules
-        of fusion and conversion, in `estimate.py`.
+        The profiler fits the time table to this sum. For the solver, `estimate.py` adds up the same
+        terms, but by each target's rules of fusion and conversion.
         """
         layers = {layer.node: layer for layer in layers_of(graph)}
         biases = {layer.bias_add for layer in layers.values()}
@@ -178,7 +178,7 @@ class Timing:
         return time + (bias if precision == "integer" and layer.bias_add else 0)
 
     def _recurrent(self, node: ir.Node, is_integer: bool) -> float:
-        """The input weights multiply all steps at once. Each step reads the recurrent ones."""
+        """The input weights W are read once for all time steps, and the weights R in every step."""
         table, x, w = self._table, edit.operand(node), edit.operand(node, 1)
         product = table.matmul_integer if is_integer else table.matmul_float
         reading = table.weight_integer if is_integer else table.weight_float

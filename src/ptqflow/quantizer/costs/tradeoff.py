@@ -1,4 +1,7 @@
-"""Estimate a graph's trade-off between time and error: its rescales, frontier and best solution."""
+"""Estimate a graph's trade-off between time and error: its Pareto frontier and best solution.
+
+It also picks the rescales that add nodes, such as SmoothQuant with a Mul that cannot be folded.
+"""
 
 import dataclasses
 import math
@@ -21,7 +24,8 @@ from ptqflow.quantizer.graphs import Graph
 from ptqflow.transforms.rescale import Entry
 from ptqflow.utils.parallel import single_threaded_blas
 
-# Other tools know DequantizeLinear best, so weights keep it unless it costs this share of the time.
+# Weights are dequantized once at load only if that saves this share of the time. Otherwise they
+# keep their DequantizeLinear nodes, which other tools understand best.
 MIN_UNPACKING_GAIN = 0.005
 
 
@@ -43,6 +47,7 @@ class Tradeoff:
     def decisions(self, solution: Solution) -> Assignment:
         """Give each node that had a choice its precision, and the reason for it."""
         decided = explained_decisions(solution)
+        # The nodes of one fused kernel share the choice that was made for one of them, the leader.
         for node, leader in self.costs.leaders.items():
             if node is not leader and (decision := decided.get(edit.name(leader))):
                 precision = decision.precision if decision.precision in STATIC else "float"
@@ -55,7 +60,7 @@ class Tradeoff:
         return gain > MIN_UNPACKING_GAIN * solution.problem.time_unit
 
     def time_without_rescales(self, precisions: Choice) -> float:
-        """Predict the time of precisions that the solver did not choose, by the solver's sum."""
+        """Predict the time of any given precisions, so that it compares with a solution's time."""
         problem, choice = self.costs.problem({}), {}
         for name, legal in problem.options.items():
             if precisions[name] == "dynamic" and "dynamic" not in legal:
@@ -69,13 +74,14 @@ def estimate_tradeoff(graph: Graph, target: Target, goal: Goal) -> Tradeoff:
     options = without_subgraphs(graph.options, graph.model)
     calibrations = _calibrations(graph, target)
     try:
-        tradeoffs = [_estimate(each, target, options, goal) for each in calibrations]
+        tradeoffs = [_estimate(c, target, options, goal) for c in calibrations]
     except TooSmallError as error:
         if options is graph.options and not graph.parent:
             raise
-        # A graph's share of a size budget is an estimate. Only the whole model can exceed it.
+        # This graph's share of the size budget is only an estimate, so take its smallest size.
+        # The whole model's size is checked at the end.
         options = dataclasses.replace(options, budget_mb=error.min_mb)
-        tradeoffs = [_estimate(each, target, options, goal) for each in calibrations]
+        tradeoffs = [_estimate(c, target, options, goal) for c in calibrations]
     best = min(tradeoffs, key=lambda tradeoff: objective(tradeoff.predicted, goal))
     if goal.min_speedup is None:
         return best
@@ -85,7 +91,7 @@ def estimate_tradeoff(graph: Graph, target: Target, goal: Goal) -> Tradeoff:
 
 
 def _calibrations(graph: Graph, target: Target) -> list[Calibration]:
-    """Per-tensor weight scales may do better with equalized weight ranges, so offer those too."""
+    """List the calibration and, for per-tensor weight scales, variants with equalized weights."""
     calibration, samples = graph.float_runs.calibration, graph.float_runs.samples
     calibrations = [calibration]
     is_per_tensor = not (graph.options.per_channel and target.capabilities.per_channel)

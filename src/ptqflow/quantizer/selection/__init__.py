@@ -1,4 +1,4 @@
-"""Choose one solution from the frontier, by building plans and measuring them.
+"""Choose one solution from the Pareto frontier of time and error, by measuring a few of them.
 
-Read select.py first. It asks trials.py for each plan, and compare.py which of two is better.
+Read select.py first. trials.py builds and measures each plan, and compare.py ranks two plans.
 """

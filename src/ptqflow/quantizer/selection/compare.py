@@ -17,13 +17,14 @@ class Measurement(NamedTuple):
     """How close a quantized model is to the float model, in its least faithful output."""
 
     sqnr_db: float
-    # The same for each batch of samples.
+    # That output's SQNR in each batch of samples.
     batch_sqnrs_db: tuple[float, ...] = ()
     # The loss in the task's metric, if the goal limits it.
     drop: float | None = None
     # The model failed to run, or gave NaN or infinity.
     is_broken: bool = False
-    # The output follows a discrete decision such as TopK, where one flip outweighs all rounding.
+    # The output is computed from a discrete decision such as TopK. One changed decision then adds
+    # more error than all the rounding does.
     follows_decision: bool = False
     # The output has so few values that one uncertain sample can dominate its error.
     has_few_values: bool = False
@@ -40,7 +41,7 @@ class Verdict(Enum):
 
 
 def compare(a: Measurement, b: Measurement) -> Verdict:
-    """Judge `a` against `b`. Both were measured on the same samples, so the test is paired."""
+    """Say whether `a` is better than `b`, by a paired test: both ran on the same samples."""
     if a.is_broken or b.is_broken:
         return Verdict.WORSE if a.is_broken else Verdict.BETTER
     gain_db = a.sqnr_db - b.sqnr_db
@@ -57,5 +58,5 @@ def _margin_db(a: Measurement, b: Measurement) -> float:
     if a.is_erratic or b.is_erratic:
         return math.inf
     low, high = scipy.stats.ttest_rel(a.batch_sqnrs_db, b.batch_sqnrs_db).confidence_interval()
-    # One badly damaged sample widens the interval. The cap keeps that from excusing the damage.
+    # One badly damaged sample widens the interval. Uncapped, the damage would pass as chance.
     return float(min((high - low) / 2, SAMPLE_SPREAD_DB / math.sqrt(len(gains_db))))

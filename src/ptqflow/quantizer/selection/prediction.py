@@ -14,16 +14,16 @@ MAX_ERROR_SOURCES = 10
 
 
 class Prediction:
-    """Corrects the solver's noise in two ways, for display only.
+    """Corrects two assumptions behind the solver's noise. The result is for display only.
 
-    The costs assume that refinement removes a fixed share of the weights' noise, and a trial may
-    have shown less. They also assume that errors grow linearly, and large ones saturate.
+    The solver assumes that refinement removes a fixed share of the weights' noise, but a trial may
+    have gained less. It also assumes that errors propagate linearly, but large errors saturate.
     """
 
     @single_threaded_blas()
     def __init__(self, graph: Graph, tradeoff: Tradeoff, chosen: Trial) -> None:
         self._tradeoff, self._chosen = tradeoff, chosen.candidate.solution
-        # The costs assume ranges by the method `mse`, and say nothing of the others' error.
+        # The costs assume the range method `mse`, so they cannot predict another method's SQNR.
         self._predicts_sqnr = graph.options.uses_only_mse
         self._saturation, self._unrealized_share = 1.0, 0.0
         if not self._predicts_sqnr:

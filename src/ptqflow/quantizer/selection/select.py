@@ -1,4 +1,8 @@
-"""Select a plan: try the predicted solution, and move along the frontier if the goal needs it."""
+"""Select a plan: try the predicted solution, and move along the frontier if the goal needs it.
+
+A budget is an accuracy limit that the user set. Without one, the goal is the floor: the lowest SQNR
+at which a model is usable.
+"""
 
 import dataclasses
 import logging
@@ -19,8 +23,8 @@ log = logging.getLogger(__name__)
 
 # Effort `best` promises at most 10% more time. The other 3% allow for the time table's error.
 EXTRA_TIME_OF_BEST = 0.07
-# Each trial refines the model again. So a run that only has to clear the floor stops bisecting
-# this close to the fastest solution that would, where a budget goes on to `SAME_TIME`.
+# Trials are slow. So a bisection for the floor stops when its two ends differ by this share of the
+# inference time. A bisection for a budget goes on until they differ by `SAME_TIME`.
 FLOOR_TIME_RESOLUTION = 0.1
 
 BISECTION, PLAIN_DYNAMIC = "bisection", "plain dynamic"
@@ -39,7 +43,7 @@ class Step(NamedTuple):
 def select(
     frontier: Frontier, predicted: Solution, goal: Goal, options: QuantizeOptions, run: RunTrial
 ) -> "Selection":
-    """A default run that clears the floor ends after its first trial and one cheap comparison."""
+    """Run trials and keep the best. With the default settings, one trial is usually enough."""
     selection = Selection(goal, options, run, Candidate(predicted, options.method))
     for name, candidate in _alternatives(selection, frontier, options):
         selection.challenge(name, candidate)
@@ -48,7 +52,8 @@ def select(
     start = selection.best
     if goal.is_budget or not meets(start.measured, goal):
         _bisect(selection, frontier, start, start.candidate)
-    # A range method that clips can win at first, and yet limit the SQNR of every solution.
+    # A range method that won the early trials may clip so much that no solution meets the goal.
+    # Then bisect again, with the method that the settings name.
     if not meets(selection.best.measured, goal) and start.candidate.method != options.method:
         _bisect(selection, frontier, start, start.candidate._replace(method=options.method))
 
@@ -80,7 +85,7 @@ def _alternatives(
         if slower.cost.noise < start.cost.noise and not options.budget_speedup:
             yield "a slower solution", selection.best.candidate._replace(solution=slower)
         yield "more positions and mirror images", selection.best.candidate._replace(thorough=True)
-    # Other ranges cost no time, so they are the first remedy for a missed budget.
+    # Another range method does not slow the model, so it is the first remedy for a missed budget.
     for method in METHODS if options.has_budget else ():
         is_tried = any(step.candidate.method == method for step in selection.steps)
         if not is_tried and not meets(selection.best.measured, selection.goal):
@@ -88,7 +93,7 @@ def _alternatives(
 
 
 def _bisect(selection: "Selection", frontier: Frontier, start: Trial, template: Candidate) -> None:
-    """Find the fastest solution that meets the goal, building each one as `template` says."""
+    """Find the fastest solution that meets the goal. `template` gives the trials' other fields."""
     goal, missed = selection.goal, None
     if not meets(start.measured, goal):
         missed, safest = start.candidate.solution, frontier.most_faithful()
@@ -97,11 +102,12 @@ def _bisect(selection: "Selection", frontier: Frontier, start: Trial, template: 
         if (trial := selection.run(BISECTION, template._replace(solution=safest))) is None:
             return
         if not meets(trial.measured, goal):
-            goal = dataclasses.replace(goal, margin_db=0.0)  # The margin is out of reach.
+            # Even the most faithful solution lacks the safety margin, so aim for the bare limit.
+            goal = dataclasses.replace(goal, margin_db=0.0)
         if meets(start.measured, goal):
             return
         if not meets(trial.measured, goal):
-            # A missed budget gets the closest model. A missed floor is not worth the speed.
+            # No solution meets the goal. Keep the closest under a budget, and else the faster one.
             if goal.is_budget and _shortfall(trial) < _shortfall(selection.best):
                 selection.keep(trial)
             return
@@ -164,7 +170,7 @@ class Selection:
         self.steps[-1] = self.steps[-1]._replace(is_kept=True)
 
     def challenge(self, name: str, candidate: Candidate) -> None:
-        """Keep a candidate that alone meets the goal, or that is more faithful beyond chance."""
+        """Try a candidate against the best trial. Meeting the goal decides, then a paired test."""
         if (trial := self.run(name, candidate)) is None:
             return
         new, old = trial.measured, self.best.measured

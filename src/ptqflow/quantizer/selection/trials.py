@@ -27,7 +27,7 @@ from ptqflow.utils.parallel import single_threaded_blas
 
 log = logging.getLogger(__name__)
 
-# A time table cannot tell two models apart whose times differ by less than this share.
+# Predicted times are rough, so two that differ by less than this share count as equal.
 SAME_TIME = 0.01
 
 
@@ -37,9 +37,9 @@ class Candidate(NamedTuple):
     solution: Solution
     # How activation ranges are chosen.
     method: Method
-    # Refine on more positions of each sample, and on mirrored images.
+    # Refine on more pixels or tokens of each sample, and on mirrored images.
     thorough: bool = False
-    # Instead, build what other tools call dynamic quantization, if it is as fast as `solution`.
+    # Build other tools' dynamic quantization in place of `solution`, if that is no slower.
     plain_dynamic: bool = False
 
 
@@ -47,7 +47,8 @@ class Trial(NamedTuple):
     candidate: Candidate
     planned: Planned
     measured: Measurement
-    # The SQNR that refinement added: 0 without it, and infinite if the samples cannot tell.
+    # The SQNR that refinement added, or 0 without refinement. It is infinite if the measurement is
+    # too erratic to use, so that `Prediction` keeps the gain that the solver assumed.
     refinement_gain_db: float = 0.0
     is_refinement_undone: bool = False
 
@@ -91,14 +92,14 @@ class TrialRunner:
         )
 
     def _run_plain_dynamic(self, candidate: Candidate) -> Trial | None:
-        """The default must not lose to this, which needs no calibration and no rescales."""
+        """Try plain dynamic quantization, so that the default is never worse than that baseline."""
         options, calibration = self._graph.options, self._tradeoff.calibration
         is_allowed = options.mode == "auto" and options.allows_dynamic and not options.operators
         if not is_allowed or "dynamic" not in self._target.capabilities.modes:
             return None
         options = dataclasses.replace(options, mode="dynamic")
         model, statistics = calibration.model, calibration.statistics
-        # Keep the tables quantized. In float they would add fidelity at several times the size.
+        # Keep embedding tables quantized, or this trial could win by being several times larger.
         tables = set(map(edit.name, constants_of(model.graph)))
         decisions = self._tradeoff.decisions(candidate.solution)
         kept = {name: decision for name, decision in decisions.items() if name in tables}
