@@ -81,7 +81,9 @@ def verify_result(
     result = _checked(_summarized(result), held_out, graph.runs.samples)
     check_size(result.model, graph.options.budget_mb)
     if result.plan.subgraphs and graph.options.has_budget:
-        _warn_of_missed_budget(result, graph, target, task)
+        is_met = _meets_budget_as_a_whole(result, graph, target, task)
+        if "tuning" in result.summary:
+            result.summary["tuning"]["meets_budget"] = is_met
     return dataclasses.replace(result, runs=graph.runs)
 
 
@@ -121,9 +123,9 @@ def _checked(result: Quantized, held_out: Reference, further: Samples) -> Quanti
     return dataclasses.replace(result, summary=result.summary | {"check": figures})
 
 
-def _warn_of_missed_budget(
+def _meets_budget_as_a_whole(
     result: Quantized, graph: Graph, target: Target, task: Task[Any] | None
-) -> None:
+) -> bool:
     """Each graph was tuned alone, so their errors together may still exceed the budget."""
     min_db, max_drop = graph.options.budget_sqnr_db, graph.options.budget_drop
     reference = Reference(graph.model, graph.splits.tuning, None if max_drop is None else task)
@@ -141,3 +143,4 @@ def _warn_of_missed_budget(
             "Raise quantize.budget_sqnr_db, or keep a subgraph float with quantize.exclude.",
             " and ".join(missed),
         )
+    return not missed

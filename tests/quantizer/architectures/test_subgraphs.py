@@ -9,6 +9,8 @@ from onnx import TensorProto, helper
 import ptqflow
 from ptqflow.backends.targets import TARGETS
 from ptqflow.cli import main
+from ptqflow.core.options import QuantizeOptions
+from ptqflow.quantizer import subgraphs
 
 FLOAT, WIDTH = TensorProto.FLOAT, 96
 COUNTERS = [("step", TensorProto.INT64, ()), ("goes_on", TensorProto.BOOL, ())]
@@ -103,6 +105,22 @@ def test_bodies_in_other_forms(settings):
     quantized = ptqflow.quantize(model, at(net, 16) + at(net, 4), **settings).mod
     assert sqnr(model, quantized, at(net, 16), fuse=False) > (18 if "budget_mb" in settings else 30)
     assert size_share(quantized, model) < 0.35
+
+
+def test_a_budget_counts_as_met_only_if_the_model_meets_it_with_its_subgraphs(monkeypatch):
+    net, model = two_rates()
+    head = onnx.helper.make_node("MatMul", [model.graph.output[0].name, "outer"], ["z"], "outer")
+    model.graph.node.append(head)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(WIDTH, dtype="f"), "outer"))
+    model.graph.output[0].name = "z"
+    monkeypatch.setattr(
+        subgraphs,
+        "_measurable_options",
+        lambda *_: QuantizeOptions(weight_dtype="int4", mode="weights"),
+    )
+    summary = ptqflow.quantize(model, at(net, 16), budget_sqnr_db=35, min_sqnr_db=None).summary
+    assert summary["tuning"]["trials"][-1]["sqnr_db"] > 35 > summary["check"]["sqnr_db"]
+    assert not summary["tuning"]["meets_budget"]
 
 
 def test_a_pinned_input_folds_its_branch_away(tmp_path, monkeypatch):

@@ -112,7 +112,7 @@ def test_a_model_under_the_floor_gives_up_little_more_than_it_must(needed):
         many_steps(), FLOOR, lambda c: 20 if c.solution.cost.time >= needed * 1e9 else 5
     )
     assert needed <= selection.best.candidate.solution.cost.time / 1e9 < 1.11 * needed
-    assert len(selection.steps) <= 7
+    assert len(selection.steps) <= (5 if needed < 2 else 11)
 
 
 @pytest.mark.parametrize(
@@ -127,10 +127,32 @@ def test_speed_is_given_up_only_to_clear_the_floor_or_its_margin(fastest_db, oth
     assert (selection.best.candidate.solution is not frontier.fastest) == is_slower
 
 
-def test_an_output_behind_a_decision_is_exempt_from_the_floor_but_not_from_a_budget():
-    swapped_rows = Measurement(5, follows_decision=True)
-    assert meets(swapped_rows, FLOOR)
-    assert not meets(swapped_rows, dataclasses.replace(FLOOR, is_budget=True))
+def run_with(measure):
+    return lambda candidate: Trial(candidate, None, measure(candidate))
+
+
+@pytest.mark.parametrize("is_budget", [False, True])
+def test_an_output_behind_a_decision_is_bisected_only_for_a_budget(is_budget):
+    frontier, goal = many_steps(), dataclasses.replace(FLOOR, is_budget=is_budget)
+    run = run_with(lambda _: Measurement(5, (5,), follows_decision=True))
+    steps = select(frontier, frontier.fastest, goal, QuantizeOptions(), run).steps
+    assert any(step.name == "bisection" for step in steps) == is_budget
+
+
+def test_an_output_behind_a_decision_is_no_excuse_for_a_worse_alternative():
+    frontier, worse = many_steps(), Measurement(2, (2,), follows_decision=True)
+    run = run_with(lambda c: worse if c.plain_dynamic else Measurement(15.5, (15.5,)))
+    best = select(frontier, frontier.fastest, FLOOR, QuantizeOptions(), run).best
+    assert best.measured.sqnr_db == 15.5
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("other", [Measurement(-200, is_broken=True), Measurement(20, drop=0)])
+def test_a_missed_budget_keeps_the_working_model_that_comes_closest(other, is_first):
+    frontier, closest = many_steps(), Measurement(39, drop=0.1)
+    run = run_with(lambda c: closest if (c.solution is frontier.fastest) == is_first else other)
+    goal = Goal(min_sqnr_db=40, max_drop=1, is_budget=True)
+    assert select(frontier, frontier.fastest, goal, QuantizeOptions(), run).best.measured == closest
 
 
 def test_best_keeps_only_the_steps_that_win():

@@ -45,7 +45,7 @@ def with_findings(selection: Selection, tradeoff: Tradeoff, graph: Graph) -> Pla
     else:
         prediction = Prediction(graph, tradeoff, best)
         findings["predicted"] = prediction.of(solution)
-        if options.uses_only_mse and not graph.parent:
+        if prediction.predicts_sqnr and not graph.parent:
             findings["outlook"] = prediction.outlook()
     if best.is_refinement_undone:
         findings["refinement_undone"] = True

@@ -24,9 +24,9 @@ class Prediction:
     def __init__(self, graph: Graph, tradeoff: Tradeoff, chosen: Trial) -> None:
         self._tradeoff, self._chosen = tradeoff, chosen.candidate.solution
         # The costs assume the range method `mse`, so they cannot predict another method's SQNR.
-        self._predicts_sqnr = graph.options.uses_only_mse
+        self.predicts_sqnr = graph.options.uses_only_mse and chosen.candidate.method == "mse"
         self._saturation, self._unrealized_share = 1.0, 0.0
-        if not self._predicts_sqnr:
+        if not self.predicts_sqnr:
             return
         if (assumed_gain := self._assumed_gain(self._chosen)) > 0:
             noise = self._chosen.cost.noise
@@ -37,7 +37,7 @@ class Prediction:
 
     def of(self, solution: Solution) -> dict[str, float]:
         speedup = {"speedup": round(self._tradeoff.speedup(solution), 2)}
-        if not self._predicts_sqnr:
+        if not self.predicts_sqnr:
             return speedup
         return {"sqnr_db": round(Cost(noise=self._noise(solution)).sqnr_db, 2)} | speedup
 

@@ -49,13 +49,15 @@ def select(
         selection.challenge(name, candidate)
 
     # Bisect for a more faithful solution if the goal is missed, or a faster one under a budget.
+    # Behind a TopK, two swapped rows ruin the SQNR and float layers seldom help, so a missed floor
+    # is left as it is.
     start = selection.best
-    if goal.is_budget or not meets(start.measured, goal):
+    if goal.is_budget or not (meets(start.measured, goal) or start.measured.follows_decision):
         _bisect(selection, frontier, start, start.candidate)
-    # A range method that won the early trials may clip so much that no solution meets the goal.
-    # Then bisect again, with the method that the settings name.
-    if not meets(selection.best.measured, goal) and start.candidate.method != options.method:
-        _bisect(selection, frontier, start, start.candidate._replace(method=options.method))
+        # A range method that won the early trials may clip so much that no solution meets the
+        # goal. Then bisect again, with the method that the settings name.
+        if not meets(selection.best.measured, goal) and start.candidate.method != options.method:
+            _bisect(selection, frontier, start, start.candidate._replace(method=options.method))
 
     if not goal.is_budget:
         selection.challenge(PLAIN_DYNAMIC, selection.best.candidate._replace(plain_dynamic=True))
@@ -63,14 +65,14 @@ def select(
 
 
 def meets(measured: Measurement, goal: Goal) -> bool:
-    # Two swapped rows behind a TopK ruin the SQNR, and more float layers would not reliably help.
-    if measured.follows_decision and not goal.is_budget:
-        return True
     min_db = -math.inf if goal.min_sqnr_db is None else goal.min_sqnr_db + goal.margin_db
-    max_drop = math.inf if goal.max_drop is None else goal.max_drop
     return (
-        not measured.is_broken and measured.sqnr_db >= min_db and (measured.drop or 0) <= max_drop
+        not measured.is_broken and measured.sqnr_db >= min_db and not _excess_drop(measured, goal)
     )
+
+
+def _excess_drop(measured: Measurement, goal: Goal) -> float:
+    return 0 if goal.max_drop is None else max(0, (measured.drop or 0) - goal.max_drop)
 
 
 def _alternatives(
@@ -108,15 +110,17 @@ def _bisect(selection: "Selection", frontier: Frontier, start: Trial, template: 
             return
         if not meets(trial.measured, goal):
             # No solution meets the goal. Keep the closest under a budget, and else the faster one.
-            if goal.is_budget and _shortfall(trial) < _shortfall(selection.best):
+            if goal.is_budget and _shortfall(trial, goal) < _shortfall(selection.best, goal):
                 selection.keep(trial)
             return
         selection.keep(trial)
 
     low = frontier.extra_time(missed) if missed else 0.0
     high = frontier.extra_time(selection.best.candidate.solution)
+    # A miss is usually narrow, so the steps away from it start small and double.
+    max_step = FLOOR_TIME_RESOLUTION if missed else math.inf
     while high - low > (SAME_TIME if goal.is_budget else FLOOR_TIME_RESOLUTION):
-        middle = (low + high) / 2
+        middle, max_step = low + min((high - low) / 2, max_step), 2 * max_step
         solution = frontier.within(middle)
         if missed and solution.cost.noise >= missed.cost.noise:
             low = middle
@@ -129,8 +133,8 @@ def _bisect(selection: "Selection", frontier: Frontier, start: Trial, template: 
             low, missed = middle, solution
 
 
-def _shortfall(trial: Trial) -> tuple[float, float]:
-    return trial.measured.drop or 0, -trial.measured.sqnr_db
+def _shortfall(trial: Trial, goal: Goal) -> tuple[bool, float, float]:
+    return trial.measured.is_broken, _excess_drop(trial.measured, goal), -trial.measured.sqnr_db
 
 
 class Selection:
