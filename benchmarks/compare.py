@@ -1,4 +1,4 @@
-"""Quantize a folder of models with ptqflow and its peers, and write a table and a plot.
+"""Quantize a folder of models with ptqflow and other tools, and write a table and a plot.
 
 Usage: python -m benchmarks.compare MODELS IMAGES [--evaluation IMAGES] [--recipe NAME] ...
 
@@ -38,10 +38,11 @@ LATENCY_RUNS = 150
 
 
 def configure(model: Path, args: argparse.Namespace) -> Config:
-    own = read_yaml(model.with_suffix(".yaml")) if model.with_suffix(".yaml").exists() else {}
+    sidecar = model.with_suffix(".yaml")
+    overrides = read_yaml(sidecar) if sidecar.exists() else {}
     data = {"calibration": args.images, "evaluation": args.evaluation, "classes": args.classes}
-    values = {"recipe": args.recipe, "model": {"path": str(model)}} | own
-    return build_config(values | {"data": data | own.get("data", {})})
+    values = {"recipe": args.recipe, "model": {"path": str(model)}} | overrides
+    return build_config(values | {"data": data | overrides.get("data", {})})
 
 
 def compare(

@@ -30,7 +30,7 @@ TOKEN_RUNS = 40
 
 
 class Llama:
-    """Writes each weight to the data file as it is drawn. Positions are left out."""
+    """Writes a random Llama-like model without position encoding, one weight at a time."""
 
     def __init__(self, path: Path, layers: int, width: int) -> None:
         self._nodes, self._constants, self._random = [], [], np.random.default_rng(0)
@@ -56,8 +56,8 @@ class Llama:
             self._inputs.append(_port(past, ("batch", shared, "past", HEAD)))
             self._outputs.append(_port(present, ("batch", shared, "total", HEAD)))
             flat = op("MatMul", x, self._weight(width, shared * HEAD))
-            own = op("Transpose", op("Reshape", flat, [0, 0, shared, HEAD]), perm=[0, 2, 1, 3])
-            return op("Unsqueeze", op("Concat", past, own, axis=2, result=present), [2])
+            new = op("Transpose", op("Reshape", flat, [0, 0, shared, HEAD]), perm=[0, 2, 1, 3])
+            return op("Unsqueeze", op("Concat", past, new, axis=2, result=present), [2])
 
         flat = op("MatMul", x, self._weight(width, width))
         query = op("Transpose", op("Reshape", flat, [0, 0, shared, -1, HEAD]), perm=[0, 2, 3, 1, 4])
@@ -77,7 +77,7 @@ class Llama:
         return op("MatMul", hidden, self._weight(wide, width, 0.3 * wide**-0.5))
 
     def _norm(self, x: str) -> str:
-        """A few channels are far louder than the others, as in trained models."""
+        """RMSNorm, whose gain makes a few outlier channels, as trained models have."""
         size = self._op("Sqrt", self._op("ReduceMean", self._op("Mul", x, x), axes=[-1]))
         gain = np.where(self._random.random(self._width) < 0.005, 8, 0.8).astype(np.float32)
         return self._op("Mul", self._op("Div", x, size), gain)
@@ -97,11 +97,11 @@ class Llama:
 
     def _op(self, kind: str, *inputs: Any, result: str = "", **attributes: Any) -> str:
         names = []
-        for given in inputs:
-            if not isinstance(given, str):
+        for operand in inputs:
+            if not isinstance(operand, str):
                 name = f"constant{len(self._constants)}"
-                self._constants.append(numpy_helper.from_array(np.asarray(given), name))
-            names.append(given if isinstance(given, str) else name)
+                self._constants.append(numpy_helper.from_array(np.asarray(operand), name))
+            names.append(operand if isinstance(operand, str) else name)
         label = f"{kind}{len(self._nodes)}"
         result = result or f"{label}_result"
         self._nodes.append(helper.make_node(kind, names, [result], label, **attributes))
@@ -118,12 +118,12 @@ def memory_gb(key: str) -> float:
 
 
 def quantize(model: Path, tokens: np.ndarray, out: Path, options: dict[str, Any]) -> dict[str, Any]:
-    """Mapped pages of files count as resident, though the system can take them back."""
-    own = [0.0]
+    """Time a quantization, and report its peak memory with and without memory-mapped files."""
+    peak_anonymous = [0.0]
 
     def watch() -> None:
         while True:
-            own[0] = max(own[0], memory_gb("RssAnon"))
+            peak_anonymous[0] = max(peak_anonymous[0], memory_gb("RssAnon"))
             time.sleep(0.05)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -133,13 +133,13 @@ def quantize(model: Path, tokens: np.ndarray, out: Path, options: dict[str, Any]
     return {
         "seconds": time.perf_counter() - start,
         "resident_gb": memory_gb("VmHWM"),
-        "resident_without_files_gb": own[0],
+        "resident_without_files_gb": peak_anonymous[0],
         "held_out_db": module.summary["check"]["sqnr_db"],
     }
 
 
 def token_milliseconds(models: list[Path], feed: dict[str, np.ndarray]) -> list[float]:
-    """The models take turns, on one thread."""
+    """Each model's median time on one thread. Runs alternate, so load affects all alike."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     sessions = [ort.InferenceSession(str(model), options) for model in models]

@@ -1,4 +1,4 @@
-"""Rockchip's own quantizer with its defaults, as a script for ptqflow's `Toolchain`."""
+"""Quantize with Rockchip's toolkit at its defaults. vendors.py runs this for comparison."""
 
 from collections.abc import Callable
 from pathlib import Path

@@ -66,7 +66,7 @@ def with_onnxruntime(source: Path, feeds: list[Arrays], out: Path, variant: str)
 
 
 def with_nncf(source: Path, feeds: list[Arrays], out: Path, tuned: bool) -> None:
-    os.environ["NNCF_CI"] = "1"  # Switches its telemetry off.
+    os.environ["NNCF_CI"] = "1"  # Switches NNCF's telemetry off.
     import nncf
 
     model, options = at_opset_13(source), {}
@@ -104,7 +104,7 @@ TOOLS: dict[str, Tool] = {
 
 
 def peak_gb() -> float:
-    """Linux's ru_maxrss starts at the parent's size, so there the process's own mark is read."""
+    """The peak memory. On Linux, ru_maxrss starts at the parent's size, so read VmHWM instead."""
     status = Path("/proc/self/status")
     if status.exists():
         return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1e6

@@ -1,4 +1,4 @@
-"""Quantize the suite's models for each vendor's runtime, beside that vendor's own quantizer.
+"""Quantize the suite's models for each vendor's runtime, and compare with its quantizer.
 
 It reads what `python -m benchmarks.suite --make-only` made, and runs the runtimes that
 tests/backends/vendors/install.sh sets up.
@@ -76,10 +76,10 @@ class Trial:
         row = {"graph_db": worst_sqnr_db(graph, wanted), "wide_share": wide_share(module)}
 
         def described(outcome: Outcome, prefix: str = "") -> dict[str, Any]:
-            found = {"refusal": outcome.refusal} if outcome.refusal else dict(outcome.facts or {})
+            facts = {"refusal": outcome.refusal} if outcome.refusal else dict(outcome.facts or {})
             if len(outcome.outputs) == len(wanted):
-                found["runtime_db"] = worst_sqnr_db(outcome.outputs, wanted)
-            return {prefix + key: value for key, value in found.items()}
+                facts["runtime_db"] = worst_sqnr_db(outcome.outputs, wanted)
+            return {prefix + key: value for key, value in facts.items()}
 
         if with_peer and self.target == "openvino":
             with_nncf(source, feeds, theirs, tuned=False)
@@ -113,7 +113,7 @@ class Trial:
 
 
 def wide_share(module: ptqflow.ONNXModule) -> float:
-    """Of the layers' multiply-adds, those that read 16-bit or float inputs."""
+    """The fraction of the layers' multiply-adds that have 16-bit or float inputs."""
     calibration, layers = module._calibration, module.summary["layers"]
     work = {
         layer.name: calibration.statistics[layer.output.name].size * layer.fan_in

@@ -1,4 +1,4 @@
-"""Train the embedded example on Fashion-MNIST, and write its model and images.
+"""Train the example model on Fashion-MNIST, and write the model and its sample images.
 
 Usage: python example/train.py [--dataset FOLDER] [--epochs N]
 
@@ -91,7 +91,7 @@ def train(net: nn.Module, images: torch.Tensor, labels: torch.Tensor, epochs: in
 
 def write_images(images: np.ndarray, labels: np.ndarray, per_class: int, folder: Path) -> None:
     for label, name in enumerate(CLASSES):
-        # The number makes the folders' sorted order the model's.
+        # The numeric prefix makes the folders sort in the order of the model's classes.
         members = folder / f"{label}-{name}"
         members.mkdir(parents=True, exist_ok=True)
         for index in np.flatnonzero(labels == label)[:per_class]:

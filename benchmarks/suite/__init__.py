@@ -1,4 +1,4 @@
-"""Thirteen real models, quantized with the defaults and compared with reference figures."""
+"""Sixteen real models, quantized with the defaults and compared with reference figures."""
 
 import os
 

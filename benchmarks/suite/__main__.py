@@ -21,7 +21,7 @@ log = logging.getLogger("ptqflow.benchmarks")
 
 
 def absolute(text: str) -> Path:
-    """Links stay as they are: an environment's Python is one."""
+    """Do not resolve symlinks: a venv's python is one, and its target lacks the venv's packages."""
     return Path(text).expanduser().absolute()
 
 

@@ -21,7 +21,7 @@ class Case:
     samples: Callable[[Path, Sources, int], Samples]
     evaluation_count: int
     scores: tuple[Score, ...]
-    needs: tuple[str, ...] = ()  # The command's options that it cannot do without.
+    needs: tuple[str, ...] = ()  # Required command-line options, such as "coco" for --coco.
 
 
 def classifier(
@@ -57,7 +57,7 @@ CASES = {
     "wav2vec2": Case(from_torch, speech.for_wav2vec2, 24, (scores.WORD_ERROR_RATE,)),
     "silero": Case(SILERO, speech.for_silero, 4, (scores.FRAME_ACCURACY,)),
     "piper": Case(PIPER, speech.for_piper, 16, (scores.SPECTRAL_DISTANCE,)),
-    # Held out: choose no constant by what these show.
+    # Held-out models. Never tune a constant on these: they show how well the defaults generalize.
     "mobilenetv3": classifier(cropped(**IMAGENET), 200),
     "dinov2": classifier(cropped(**IMAGENET), 64, "pixel_values", (scores.COSINE,)),
     "whisper_encoder": Case(from_torch, speech.for_whisper, 8, (scores.COSINE,)),

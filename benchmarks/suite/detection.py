@@ -1,4 +1,4 @@
-"""COCO's mAP for the two detectors. A box is its centre and size, in shares of the input."""
+"""COCO mAP for YOLOX and DETR. A box is (cx, cy, w, h), as fractions of the input's size."""
 
 import contextlib
 import io
@@ -14,10 +14,10 @@ from scipy.special import softmax
 from benchmarks.suite.pictures import YOLOX_SIDE
 from benchmarks.suite.scores import Outputs, Score
 
-# From one picture's outputs to its classes, boxes and scores.
+# Turns a model's outputs for one image into classes, boxes and scores.
 Decoder = Callable[[Outputs], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
-# DETR numbers its classes as COCO's 91 categories, of which these have no pictures.
+# DETR predicts COCO's 91 category ids. Dropping these unused ids gives the usual 80 classes.
 UNUSED_CATEGORIES = [0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83]
 
 
@@ -49,13 +49,13 @@ def annotations(image: int, classes: np.ndarray, boxes: np.ndarray) -> list[dict
 
 
 def mean_average_precision(runs: list[Outputs], truth: list[np.ndarray], decode: Decoder) -> float:
-    found, objects = [], []
+    detections, objects = [], []
     for image, (outputs, rows) in enumerate(zip(runs, truth, strict=True)):
         classes, boxes, scores = decode(outputs)
         pairs = zip(annotations(image, classes, boxes), scores.tolist(), strict=True)
-        found += [entry | {"score": score} for entry, score in pairs]
+        detections += [entry | {"score": score} for entry, score in pairs]
         objects += annotations(image, rows[:, 0], rows[:, 1:])
-    if not found:
+    if not detections:
         return 0.0
     with contextlib.redirect_stdout(io.StringIO()):
         coco = COCO()
@@ -66,7 +66,7 @@ def mean_average_precision(runs: list[Outputs], truth: list[np.ndarray], decode:
             "annotations": [e | {"id": n, "iscrowd": 0} for n, e in enumerate(objects, 1)],
         }
         coco.createIndex()
-        result = COCOeval(coco, coco.loadRes(found), "bbox")
+        result = COCOeval(coco, coco.loadRes(detections), "bbox")
         result.evaluate()
         result.accumulate()
         result.summarize()

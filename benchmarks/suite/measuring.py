@@ -1,4 +1,4 @@
-"""Quantize one model with the defaults, and record how it went."""
+"""Quantize one model with the defaults, and record its scores or the cause of its failure."""
 
 import logging
 import multiprocessing
@@ -21,7 +21,7 @@ SQNR_FLOOR_DB = 15
 
 
 def measure_apart(folder: Path, samples: Samples, scores: tuple[Score, ...]) -> Row:
-    """In a process of its own, so that a crash or a lack of memory costs only this model."""
+    """Run `measure` in a child process, so that a crash fails only this model."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             return pool.submit(measure, folder, samples, scores).result()
@@ -50,7 +50,7 @@ def measure(folder: Path, samples: Samples, scores: tuple[Score, ...]) -> Row:
 
 
 def first_line(message: str, folder: Path) -> str:
-    """Without this machine's paths, since it may go into the reference file."""
+    """The message's first line, without local paths, since it may go into reference.json."""
     line = message.partition("\n")[0]
     return line.replace(str(folder), folder.name).replace(tempfile.gettempdir(), "TMPDIR")
 

@@ -19,7 +19,7 @@ YOLOX_SIDE, DETR_SIDE, DBNET_SIDE = 416, 320, 320
 
 
 def spread(folder: Path, count: int) -> list[Path]:
-    """Up to `count` pictures, evenly through the folder's sorted files."""
+    """Pick up to `count` images, evenly spaced among the folder's sorted files."""
     files = sorted(f for f in folder.rglob("*") if f.suffix.lower() in (".jpg", ".jpeg", ".png"))
     if not files:
         raise MakingError(f"{folder} holds no pictures.")
@@ -62,7 +62,7 @@ def size_in_letterbox(picture: Image.Image) -> list[int]:
 
 def letterboxed(picture: Image.Image) -> np.ndarray:
     canvas = Image.new("RGB", (YOLOX_SIDE, YOLOX_SIDE), (114, 114, 114))
-    # As YOLOX does, with no antialiasing.
+    # Resize with OpenCV, as YOLOX does. Pillow would antialias.
     canvas.paste(Image.fromarray(cv2.resize(np.asarray(picture), size_in_letterbox(picture))))
     return as_batch(np.asarray(canvas)[..., ::-1])
 
@@ -93,7 +93,7 @@ def classified(
 
 
 def boxes(file: Path, coco: Path) -> np.ndarray:
-    """Rows of class, centre and size, in shares of the picture. No label file means no objects."""
+    """An image's YOLO labels, as rows of (class, cx, cy, w, h). No label file means no objects."""
     labels = coco / "labels" / file.relative_to(coco / "images").with_suffix(".txt")
     if not labels.parent.is_dir():
         raise MakingError(f"{labels.parent} is missing, where the boxes belong.")
@@ -114,7 +114,7 @@ def for_detr(folder: Path, sources: Sources, count: int) -> Samples:
 
 
 def lettered(background: Image.Image, rng: random.Random) -> tuple[Image.Image, np.ndarray]:
-    """The picture with three lines of text, and the shrunken mask that DBNet is trained to give."""
+    """Draw three lines of text. Also return their mask, shrunk as in DBNet's training labels."""
     picture = background.resize((DBNET_SIDE, DBNET_SIDE))
     mask = Image.new("1", picture.size)
     for row in rng.sample(range(5), 3):

@@ -1,10 +1,10 @@
-"""Comparing a model's figures with its reference figures, and showing them."""
+"""Compare a model's figures with those in reference.json, and format them as a table."""
 
 from benchmarks.results import Row
 from benchmarks.suite.scores import Score
 
 SQNR_TOLERANCE_DB = 1
-SIZE_TOLERANCE = 0.01  # As a share of the reference.
+SIZE_TOLERANCE = 0.01  # A fraction of the reference size.
 HEADING = (
     "| Model | Score (float) | SQNR (dB) | Predicted | MB (float) | Layers | Failure |\n"
     + "|---" * 7
@@ -13,7 +13,7 @@ HEADING = (
 
 
 def obstacle(row: Row, reference: Row | None) -> str | None:
-    """Why the two cannot be compared, if they cannot."""
+    """The reason why `row` cannot be compared with `reference`, or None if it can."""
     if reference is None:
         return "The reference file lacks it. --update adds it."
     if row["data"] != reference["data"]:
@@ -33,13 +33,13 @@ def differences(row: Row, reference: Row, scores: tuple[Score, ...]) -> list[str
         "size_mb": SIZE_TOLERANCE * reference.get("size_mb", 0),
         **{f"{side}{score.name}": score.tolerance for score in scores for side in ("", "float_")},
     }
-    found = []
+    moved = []
     for key, tolerance in tolerances.items():
         now, before = row.get(key), reference.get(key)
         exact = None in (now, before, tolerance)
         if not (now == before if exact else abs(now - before) <= tolerance):
-            found.append(f"{key} was {shown(before)}, and is {shown(now)}.")
-    return found
+            moved.append(f"{key} was {shown(before)}, and is {shown(now)}.")
+    return moved
 
 
 def shown(value: object) -> str:

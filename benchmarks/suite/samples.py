@@ -1,4 +1,4 @@
-"""A model's calibration and evaluation samples, and those that need no pictures or sound."""
+"""The container for a model's samples and labels, and the samples of the text models."""
 
 import hashlib
 import shutil
@@ -20,7 +20,7 @@ CALIBRATION_COUNT = 32
 class Samples:
     calibration: list[Feed]
     evaluation: list[Feed]
-    truth: list[Any]  # One entry for each evaluation sample, in the form that its scores take.
+    truth: list[Any]  # The ground truth of each evaluation sample, for `Score.compute`.
     fingerprint: str
 
     def save(self, folder: Path) -> None:
@@ -32,7 +32,7 @@ class Samples:
 
 
 def fingerprint(ingredients: Iterable[bytes]) -> str:
-    """Of what the samples were made from. Their own last bits may depend on the machine."""
+    """Hash the samples' source data. The arrays' last bits may differ between machines."""
     digests = b"".join(hashlib.sha256(ingredient).digest() for ingredient in ingredients)
     return hashlib.sha256(digests).hexdigest()[:16]
 
@@ -45,7 +45,7 @@ def session(model: Path) -> onnxruntime.InferenceSession:
 
 
 def tokens(folder: Path, sources: Sources, count: int) -> Samples:
-    """The texts that were tokenized along with the export. Unlabelled ones are their own truth."""
+    """Read the tokens that torch_exports.py saved. Without labels, the truth is the token ids."""
     with np.load(folder / "tokens.npz") as stored:
         arrays = {name: stored[name][: CALIBRATION_COUNT + count] for name in stored}
     identity = fingerprint(array.tobytes() for array in arrays.values())

@@ -14,7 +14,7 @@ Outputs = list[np.ndarray]
 
 @dataclass(frozen=True)
 class Score:
-    """`compute` takes each sample's outputs, and its truth or else the float model's outputs."""
+    """A metric. `compute` gets the outputs and the labels (float outputs if `against_float`)."""
 
     name: str
     compute: Callable[[list[Outputs], list[Any]], float]
@@ -31,8 +31,8 @@ def worst_sqnr_db(runs: list[Outputs], float_runs: list[Outputs]) -> float:
 
 
 def worst_part_db(runs: list[Outputs], float_runs: list[Outputs]) -> float:
-    """Of an output whose rows hold a box, and then probabilities."""
-    parts = ([np.split(outputs[0], [4], -1) for outputs in each] for each in (runs, float_runs))
+    """The lower of two SQNRs of a detector's output: the 4 box columns, and the probabilities."""
+    parts = ([np.split(outputs[0], [4], -1) for outputs in side] for side in (runs, float_runs))
     return worst_sqnr_db(*parts)
 
 
@@ -45,8 +45,8 @@ def agreement(runs: list[Outputs], float_runs: list[Outputs]) -> float:
 
 
 def cosine(runs: list[Outputs], float_runs: list[Outputs]) -> float:
-    """The mean over all embeddings, of each with the float model's."""
-    got, want = (np.array([outputs[0] for outputs in each]) for each in (runs, float_runs))
+    """The mean cosine similarity between the quantized and the float model's embeddings."""
+    got, want = (np.array([outputs[0] for outputs in side]) for side in (runs, float_runs))
     lengths = np.linalg.norm(got, axis=-1) * np.linalg.norm(want, axis=-1)
     return np.mean((got * want).sum(-1) / lengths)
 
@@ -56,8 +56,8 @@ def frame_accuracy(runs: list[Outputs], is_speech: list[bool]) -> float:
 
 
 def mask_iou(runs: list[Outputs], masks: list[np.ndarray]) -> float:
-    found = np.array([outputs[0][0, 0] for outputs in runs]) > 0.3  # DBNet's own threshold.
-    return 100 * np.sum(found & masks) / np.sum(found | masks)
+    predicted = np.array([outputs[0][0, 0] for outputs in runs]) > 0.3  # DBNet's threshold.
+    return 100 * np.sum(predicted & masks) / np.sum(predicted | masks)
 
 
 def log_probabilities(outputs: Outputs) -> np.ndarray:
@@ -88,7 +88,7 @@ def edit_distance(heard: list[str], said: list[str]) -> int:
 
 
 def word_error_rate(runs: list[Outputs], truth: list[tuple[str, list[str]]]) -> float:
-    """Of greedy CTC decoding, where class 0 is the blank and | ends a word."""
+    """The word error rate after greedy CTC decoding. Class 0 is the blank, and | ends a word."""
     errors = 0
     for outputs, (text, alphabet) in zip(runs, truth, strict=True):
         classes = [index for index, _ in itertools.groupby(outputs[0][0].argmax(-1)) if index]
@@ -98,7 +98,7 @@ def word_error_rate(runs: list[Outputs], truth: list[tuple[str, list[str]]]) -> 
 
 
 def spectral_distance_db(runs: list[Outputs], float_runs: list[Outputs]) -> float:
-    """Between each utterance's mean spectrum and the float model's. Lengths may differ."""
+    """The RMS distance from the float model's mean spectrum, which works for unequal lengths."""
 
     def spectra(runs: list[Outputs]) -> np.ndarray:
         return 10 * np.log10([welch(outputs[0].ravel())[1] + 1e-20 for outputs in runs])

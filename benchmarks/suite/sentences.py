@@ -1,4 +1,4 @@
-"""Generated sentences, and generated labels for some of them."""
+"""Generate text: labelled film reviews for DistilBERT, and plain sentences for other models."""
 
 import itertools
 import random
@@ -34,15 +34,15 @@ FRAMES = [
 def reviews(count: int) -> dict[str, int]:
     """Film reviews of mixed length and difficulty, each with 1 if it is positive."""
     rng, words = random.Random(0), (BLAME, PRAISE)
-    found: dict[str, int] = {}
-    while len(found) < count:
-        label = len(found) % 2
+    labels: dict[str, int] = {}
+    while len(labels) < count:
+        label = len(labels) % 2
         verdict, echo = rng.sample(words[label], 2)
         frame, subject = rng.choice(FRAMES), rng.choice(SUBJECTS)
         opposite = rng.choice(words[1 - label])
         text = frame.format(subject=subject, verdict=verdict, echo=echo, opposite=opposite)
-        found.setdefault(text, label)
-    return found
+        labels.setdefault(text, label)
+    return labels
 
 
 def sentences(count: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Samples of generated sentences, as espeak-ng speaks them or spells their sounds."""
+"""Samples for the speech models. espeak-ng turns generated sentences into audio or phonemes."""
 
 import io
 import json
@@ -35,7 +35,7 @@ def waveform(recording: bytes) -> np.ndarray:
 
 
 def for_wav2vec2(folder: Path, sources: Sources, count: int) -> Samples:
-    """The truth is each sentence, with the model's alphabet."""
+    """Normalized waveforms. Each label holds the sentence and the model's CTC alphabet."""
     texts = sentences(CALIBRATION_COUNT + count)
     spoken = recordings(texts)
     feeds = [{"input_values": (x - x.mean())[None] / x.std()} for x in map(waveform, spoken)]
@@ -63,7 +63,7 @@ def for_whisper(folder: Path, sources: Sources, count: int) -> Samples:
 
 
 def for_silero(folder: Path, sources: Sources, count: int) -> Samples:
-    """Frames of `count` sentences between silences, each with the float model's own state."""
+    """Frames of speech padded with silence. The float model supplies each `state` input."""
     model, spoken = session(folder / "model.onnx"), recordings(sentences(2 + count))
 
     def frames(part: list[bytes]) -> tuple[list[Feed], list[bool]]:
@@ -82,19 +82,19 @@ def for_silero(folder: Path, sources: Sources, count: int) -> Samples:
 
 
 def for_piper(folder: Path, sources: Sources, count: int) -> Samples:
-    """With the voice's noise off, so that two runs can be compared."""
-    codes = json.loads((folder / "config.json").read_text(encoding="utf-8"))["phoneme_id_map"]
+    """Phoneme ids. `scales` turns Piper's random noise off, so that two runs can be compared."""
+    id_map = json.loads((folder / "config.json").read_text(encoding="utf-8"))["phoneme_id_map"]
     texts = sentences(CALIBRATION_COUNT // 2 + count)
-    spelled = [run("espeak-ng", "-q", "--ipa", "-v", "en-us", text).strip() for text in texts]
+    ipa = [run("espeak-ng", "-q", "--ipa", "-v", "en-us", text).strip() for text in texts]
 
     def feed(phonemes: bytes) -> Feed:
-        known = [phoneme for phoneme in phonemes.decode() if phoneme in codes]
-        ids = [codes[symbol][0] for symbol in "_".join(["^", *known, "$"])]
+        known = [phoneme for phoneme in phonemes.decode() if phoneme in id_map]
+        ids = [id_map[symbol][0] for symbol in "_".join(["^", *known, "$"])]
         return {
             "input": np.int64([ids]),
             "input_lengths": np.int64([len(ids)]),
             "scales": np.float32([0, 1, 0]),
         }
 
-    feeds = [feed(phonemes) for phonemes in spelled]
-    return Samples(feeds[:-count], feeds[-count:], texts[-count:], fingerprint(spelled))
+    feeds = [feed(phonemes) for phonemes in ipa]
+    return Samples(feeds[:-count], feeds[-count:], texts[-count:], fingerprint(ipa))

@@ -1,4 +1,4 @@
-"""Export one model from PyTorch. This alone runs in the PyTorch environment.
+"""Export one model from PyTorch. This script runs in a separate environment that has PyTorch.
 
 Usage: python -m benchmarks.suite.torch_exports NAME FOLDER
 """
@@ -19,7 +19,8 @@ from benchmarks.suite.sentences import reviews
 try:
     import torchvision  # noqa: F401
 except RuntimeError:
-    # Its compiled operators don't load beside a CPU build of torch. timm only needs it to import.
+    # torchvision's compiled operators don't load with a CPU build of torch. timm imports
+    # torchvision but never calls them, so declaring them is enough.
     for operator in ("nms", "qnms"):
         schema = "(Tensor boxes, Tensor scores, float overlap) -> Tensor"
         torch.library.define(f"torchvision::{operator}", schema)
@@ -41,7 +42,7 @@ class NamedOutputs(torch.nn.Module):
 
 
 def trace(classifier: torch.nn.Module, folder: Path) -> None:
-    """With the TorchScript exporter, which made most of the ONNX files in use."""
+    """Export with the older TorchScript exporter, which made most of the ONNX files in use."""
     torch.onnx.export(
         classifier.eval(),
         (torch.zeros(1, 3, 224, 224),),
@@ -61,7 +62,7 @@ def export(
     axes: dict[int, str] | None = None,
     outputs: tuple[str, ...] = ("logits",),
 ) -> None:
-    """With the default exporter. `axes` are the dynamic ones of every input."""
+    """Export with PyTorch's default exporter. `axes` names the dynamic axes of every input."""
     torch.onnx.export(
         NamedOutputs(model, list(inputs), list(outputs)).eval(),
         tuple(inputs.values()),
@@ -132,7 +133,7 @@ def distilbert(folder: Path) -> None:
 
 
 def distilgpt2(folder: Path) -> None:
-    """Its samples are passages of Python's reference manual."""
+    """Export the model, and tokenize passages of Python's reference manual as its samples."""
     name, length = "distilbert/distilgpt2", 128
     model = transformers.AutoModelForCausalLM.from_pretrained(
         name, use_cache=False, dtype=torch.float32

@@ -1,7 +1,8 @@
 """The stable interface for a project's stage scripts.
 
 The parameters of a script's `main` name what it needs: sections of params.yaml, the folders of
-earlier stages, and `out`, the folder to fill. Only those make up its cache key.
+earlier stages, and `out`, the folder to fill. A setting that `main` does not name is not part of
+the stage's cache key, so changing it does not run the stage again.
 """
 
 from typing import Any, TypeAlias

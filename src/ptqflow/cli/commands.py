@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 MODEL_HELP = "a float .onnx file, or hf://owner/repo/file.onnx"
 DATA_HELP = "calibration data: a folder, table, list or text file, glob, data.yaml, .npy or .npz"
-# Each flag's key in params.yaml, and its help.
+# For each flag of `ptqflow init`: the key of params.yaml that it sets, and its help text.
 INIT_FLAGS = {
     "model": ("model.path", MODEL_HELP),
     "calibration": ("data.calibration", DATA_HELP),

@@ -30,7 +30,7 @@ from ptqflow.workflow.config import build_config, check_key, nested
 
 log = logging.getLogger(__name__)
 
-# Flags that stand for a key of params.yaml.
+# For each flag: the key of params.yaml that it sets, and its help text.
 SHORTCUTS = {
     "recipe": ("recipe", "preprocessing: auto, a recipe's name or a YAML file (default: auto)"),
     "evaluation": ("data.evaluation", "data to evaluate on (default: half of DATA)"),
@@ -38,7 +38,7 @@ SHORTCUTS = {
     "target": ("target", f"the hardware: {', '.join(TARGETS)} (default: x86)"),
     "effort": ("quantize.effort", "fast, standard or best (default: standard)"),
 }
-# Flags that set the limits of the accuracy gate.
+# Flags for the accuracy gate, the check that refuses to write a model that has lost too much.
 LIMITS = {
     "max-drop": ("export.max_drop", "the largest allowed loss in the task's metric (default: 2)"),
     "min-sqnr-db": ("export.min_sqnr_db", "the lowest allowed SQNR (default: 15, if no labels)"),
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     check_destination(args.output, source, args.force)
     original = config.model.load()
     refuse_if_quantized(original)
-    # This raises if a required vendor runtime is missing, so call it before the work.
+    # Fail before the slow work if the evaluation needs a vendor runtime that is not installed.
     installed_version(TARGETS[config.target], config.evaluate)
 
     loader = config.preprocess.loader(original, config.data, float_runner(original))
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
     task, samples = choose_task(config.task, facts), store_splits(listed, loader)
     calibration, evaluation = samples["calibration"], samples["evaluation"]
     if shapes := config.export.input_shapes:
-        with_fixed_shapes(original, shapes, calibration)
+        with_fixed_shapes(original, shapes, calibration)  # Fail early if the shapes do not fit.
 
     graph = Graph(original, config.quantize, calibration, samples.get("tuning"), config.calibrate)
     result = quantize_one(graph, config.target, task)

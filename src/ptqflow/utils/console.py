@@ -47,7 +47,7 @@ def console() -> Iterator[None]:
 
 
 def error_message(error: Exception) -> str:
-    """The cause of an error and, where one is known, its cure on a second line."""
+    """The cause of an error and, if a remedy is known, that advice on a second line."""
     if isinstance(error, MemoryError):
         return "Out of memory.\nUse smaller samples, or a machine with more memory."
     if isinstance(error, InputError):
@@ -56,5 +56,5 @@ def error_message(error: Exception) -> str:
         return f"{type(error).__name__}: {error}"
     cure = "Check the path and the disk"
     if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT):
-        cure = f"Free space here and in {tempfile.gettempdir()}, which TMPDIR moves"
+        cure = f"Free space here and in {tempfile.gettempdir()} (or set TMPDIR)"
     return f"{error}.\n{cure}, then run it again. No finished result was changed."

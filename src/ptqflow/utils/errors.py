@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A model, data set or setting cannot be used. The message gives the cause and the cure."""
+    """A model, data set or setting cannot be used. The message says why, and what to do."""
 
 
 class ExistsError(InputError, FileExistsError):

@@ -19,7 +19,7 @@ import numpy as np
 from ptqflow.utils.errors import InputError, brief
 from ptqflow.utils.spool import close_spools
 
-# Raise a version when an older release would misread the file, and add a migration for the old one.
+# Increase a version when an older release would misread the new file, and migrate old files.
 FORMAT_VERSIONS = {"samples": 1, "statistics": 1, "plan": 3, "manifest": 1, "point": 1, "times": 1}
 PathLike = str | os.PathLike[str]
 # A spreadsheet would evaluate a cell that starts with one of these as a formula.
@@ -44,7 +44,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         fresh, former = scratch / "new", scratch / "old"
         fresh.mkdir()
         yield fresh
-        # Windows cannot rename a folder with open files. Uncollected arrays may still map some.
+        # Windows cannot rename a folder with open files, such as those that dead arrays still map.
         close_spools(fresh)
         gc.collect()
         try:
@@ -58,7 +58,10 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 
 def clear_leftovers(path: Path) -> None:
-    """Clean up after killed writers of `path`. One killed between its renames is rolled back."""
+    """Delete the scratch folders that killed processes left beside `path`.
+
+    If one was killed between the two renames of `replacing_folder`, restore the old `path` first.
+    """
     for scratch in path.parent.glob(f".{path.name}.*.partial"):
         if (scratch / "old").exists() and not path.exists():
             (scratch / "old").rename(path)

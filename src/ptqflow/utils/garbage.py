@@ -4,13 +4,14 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
-# Roughly the objects in one copy of a large graph, so most copies are freed before a collection.
+# About as many Python objects as a large ONNX graph has, so a temporary copy of a graph is usually
+# freed before it triggers a collection.
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """Raise the collector's threshold. If calls overlap, the one that raised it restores it."""
+    """Raise the collector's threshold during the block. A nested call changes nothing."""
     thresholds = gc.get_threshold()
     is_raised = 0 < thresholds[0] < OBJECTS_BETWEEN_COLLECTIONS
     if is_raised:

@@ -1,6 +1,6 @@
 """Build a dataclass of settings from plain values, checked against its type annotations.
 
-Values are taken as people type them: a choice in any letter case, one item for a list, a NumPy
+A few convenient forms are accepted: a choice in any letter case, a single item for a list, a NumPy
 scalar or a Path. Nothing else is coerced, so "no" is not a bool and True is not a number.
 """
 

@@ -1,8 +1,8 @@
 """Multithreading that gives the same bytes with any number of threads.
 
 Work is cut into the same pieces on every machine, each piece runs on one thread, and the results
-are combined in order. BLAS is limited to one thread, since the order of its sums follows its
-threads.
+are combined in order. BLAS is limited to one thread, since its thread count changes the order of
+its sums, and so their rounding.
 """
 
 import functools
@@ -21,14 +21,14 @@ from threadpoolctl import threadpool_limits
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Each worker holds its own work in memory, so this trades speed for memory on large machines.
+# Each thread holds its own arrays, so this cap limits the memory used on machines with many cores.
 MAX_WORKERS = 16
 # A strip is the rows or columns that one thread takes. Wide strips have less overhead, and narrow
 # ones keep more threads busy. Changing these can change the rounding, and so a model's bytes.
 STRIP, NARROW_STRIP, MAX_STRIPS = 384, 256, 16
 
 _blas_lock = threading.Lock()
-# The active limit, listed once for each caller that is inside `single_threaded_blas`.
+# The active limit, repeated once per caller inside `single_threaded_blas`, as a reference count.
 _blas_limits: list[threadpool_limits] = []
 
 
@@ -40,7 +40,7 @@ def cores() -> int:
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Limit BLAS to one thread. The limit is process-wide, so the last caller to leave lifts it."""
-    # SciPy loads its own BLAS when it is first used, and only a loaded one can be limited.
+    # SciPy has a separate BLAS library. Load it now, as only loaded libraries can be limited.
     importlib.import_module("scipy.linalg")
     with _blas_lock:
         _blas_limits.append(_blas_limits[0] if _blas_limits else threadpool_limits(1, "blas"))
@@ -111,7 +111,7 @@ def each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 @functools.cache
 def _pool(_process: int) -> ThreadPoolExecutor:
-    """One lasting pool for each process: threads are slow to start, and do not survive a fork."""
+    """A reused pool, as threads start slowly. It is cached by process id, as a fork loses them."""
     return ThreadPoolExecutor(max(cores() - 1, 1))
 
 

@@ -1,4 +1,4 @@
-"""Remove folder names from what leaves the machine, since they can name people and customers."""
+"""Remove folder names from exports and MLflow runs, since they can name people and customers."""
 
 import re
 from pathlib import PureWindowsPath

@@ -15,7 +15,7 @@ def pipeline_files() -> Path:
 
 
 def exit_if_old_script(name: str) -> None:
-    """Exit with advice if `name` is a stage script whose imports are about to fail."""
+    """Exit with advice if the file `name` is a 0.1.0 stage script, whose imports would fail."""
     script = Path(name)
     is_stage = script.is_file() and script.absolute().parent.name == "stages"
     if is_stage and OLD_IMPORT in script.read_bytes():

@@ -16,7 +16,7 @@ SECRET_VARIABLES = """MLFLOW_TRACKING_PASSWORD MLFLOW_TRACKING_TOKEN DATABRICKS_
 DATABRICKS_TOKEN DATABRICKS_CLIENT_SECRET HF_TOKEN HUGGING_FACE_HUB_TOKEN""".split()
 ADDRESS_VARIABLES = "MLFLOW_TRACKING_URI MLFLOW_REGISTRY_URI DATABRICKS_HOST HF_ENDPOINT".split()
 SECRET_KEY = re.compile("pass|pwd|token|secret|key|sig|auth|cred", re.IGNORECASE)
-# A shorter secret could occur inside a word by chance, so it is hidden only as a whole word.
+# A secret shorter than this could occur inside a word by chance, so only whole words are masked.
 DISTINCT_LENGTH = 8
 # Secrets that are known by their context: user:password@, an Authorization header, or a query key.
 BY_CONTEXT = (
@@ -28,7 +28,7 @@ BY_CONTEXT = (
 
 def redact(text: str) -> str:
     patterns = [*map(_secret_pattern, _secrets()), *BY_CONTEXT]
-    # Find all matches before masking any, since masking one could break up an overlapping one.
+    # Find all matches first. Masking one secret could stop an overlapping secret from matching.
     spans = sorted(match.span() for pattern in patterns for match in re.finditer(pattern, text))
     shown, position = list[str](), 0
     for start, end in spans:
@@ -50,7 +50,7 @@ def redacted_logs() -> Iterator[None]:
 
     def make_redacted(*arguments: Any, **options: Any) -> logging.LogRecord:
         record = make_record(*arguments, **options)
-        with contextlib.suppress(TypeError, ValueError):  # A handler reports a bad format.
+        with contextlib.suppress(TypeError, ValueError):  # `logging` reports bad arguments later.
             if (message := redact(record.getMessage())) != record.getMessage():
                 record.msg, record.args = message, ()
         if record.exc_info and record.exc_info[1]:
@@ -66,7 +66,7 @@ def redacted_logs() -> Iterator[None]:
 
 
 def _secrets() -> set[str]:
-    # A pasted token may end in a line break, which a message shows escaped.
+    # A pasted token may hold a line break. Messages show that as \n, so match each line separately.
     secrets = {os.environ.get(name, "").strip() for name in SECRET_VARIABLES}
     secrets |= {line.strip() for secret in secrets for line in secret.splitlines()}
     for name in ADDRESS_VARIABLES:
@@ -77,7 +77,7 @@ def _secrets() -> set[str]:
 
 
 def _secrets_in(address: str) -> Iterator[str]:
-    """The secrets in a URL. urlsplit would not do, since errors mostly quote malformed URLs."""
+    """The secrets in a URL. It is parsed by hand, since urlsplit misreads malformed URLs."""
     rest = address.split("://", 1)[-1]
     user, _, password = rest.rpartition("@")[0].partition(":")
     # A user name without a password is a token, unless the @ belongs to the URL's path.

@@ -48,7 +48,7 @@ class Spool:
         return [Slot(at, a.shape, a.dtype.str) for a, at in zip(arrays, offsets, strict=False)]
 
     def read(self, slot: Slot) -> np.ndarray:
-        """Copy an array into memory. Mapped pages would add up in the process's memory use."""
+        """Copy an array into memory. Unlike `map`, this leaves no file pages resident."""
         array = np.empty(slot.shape, slot.dtype)
         with self._lock:
             self._file.seek(slot.offset)
@@ -71,6 +71,6 @@ def close_spools(folder: Path) -> None:
 
 
 def _close(file: IO[bytes]) -> None:
-    """Ignore errors: closing retries any failed write, which `extend` has already raised."""
+    """Close quietly. Closing retries a failed write, whose error `extend` has already raised."""
     with contextlib.suppress(OSError):
         file.close()

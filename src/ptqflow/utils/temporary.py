@@ -14,9 +14,9 @@ PREFIX = "ptqflow-scratch-"
 
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """Yield a private folder. A lock file beside it shows other runs that it is in use."""
+    """Yield a private temporary folder, after deleting those that killed processes left behind."""
     for earlier in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/"):
-        # An OSError means that the folder is still locked, or belongs to another user.
+        # A folder in use is locked, and raises an OSError. So does another user's folder.
         with contextlib.suppress(OSError), _removing(earlier):
             pass
     folder = Path(tempfile.gettempdir(), PREFIX + uuid.uuid4().hex)
@@ -27,6 +27,7 @@ def temporary_folder() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _removing(folder: Path) -> Iterator[None]:
+    """Lock `folder` during the block, and then delete it. Raise if it is already locked."""
     lock = folder.with_suffix(".lock")
     with FileLock(lock, blocking=False):
         try:

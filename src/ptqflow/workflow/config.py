@@ -37,8 +37,8 @@ KEYED_BY_TENSOR = ("model.pin", "model.states")
 @dataclass(frozen=True)
 class ModelOptions:
     path: str = ""
-    # These options are used as a cache key, and dicts are not hashable.
-    pin: dict[str, Any] | None = field(default=None, hash=False)
+    # functools.cache hashes this class, and dicts are not hashable, so these two are left out.
+    pin: dict[str, Any] | None = field(default=None, hash=False)  # Inputs to make constant.
     states: dict[str, str] | None = field(default=None, hash=False)
 
     def load(self) -> ir.Model:
@@ -54,12 +54,12 @@ class PreprocessOptions:
     named: Recipe | None = field(default_factory=Recipe)
     overrides: dict[str, Any] = field(default_factory=dict, hash=False)
     model: str | None = None
-    # Whether the `task` section names a function of the user's, which changes how labels are read.
+    # Whether task.metric or task.postprocess is set. Labels then need not be class names.
     has_custom_scoring: bool = False
 
     @functools.cached_property
     def auto(self) -> AutoRecipe:
-        """The recipe in the model's files. It is read late, as a user's stage may make them."""
+        """The recipe from the model's config files. Read lazily, as a DVC stage may make them."""
         return auto_recipe(ModelConfig(self.model), self.overrides)
 
     @property
@@ -139,7 +139,7 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
         named = load_recipe(config.recipe, recipes).override(fields, "preprocess")
     elif config.recipe is None and function:
         named = Recipe().override(fields, "preprocess")
-    # Recipe `auto` is read later, but a wrong task among its overrides can be refused now.
+    # Validate preprocess.task now, even with recipe `auto`, whose other fields are read later.
     stated_task(named or parse(Recipe, {"task": fields.get("task")}, "preprocess"))
     for provider in config.calibrate.providers:
         provider_name(provider)

@@ -1,4 +1,4 @@
-"""Where a project's files are, and what a process can learn of the DVC command that runs it."""
+"""The paths of a project's files, and details of the DVC command that started this process."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import read_json
 
-# The folder of each stage's result. dvc.yaml lists the same ones.
+# The folder of each stage's result. These must match the `outs` in dvc.yaml.
 OUTS = {
     "preprocess": Path("build/prepared"),
     "calibrate": Path("build/calibrated"),
@@ -22,7 +22,7 @@ STALE_NOTE = "STALE.txt"
 
 
 def find_project(folder: Path | None = None) -> Path:
-    """The project that is at `folder`, or by default the one around the working folder."""
+    """The project's root: `folder` if given, or else the working folder or one of its parents."""
     start = folder.expanduser().absolute() if folder else Path.cwd()
     for root in [start] if folder else [start, *start.parents]:
         if (root / "stages/configure.py").is_file():
@@ -43,14 +43,14 @@ def dvc_stage() -> str | None:
 
 
 def dvc_flags(out: Path) -> set[str]:
-    """The words of the DVC command that is writing `out`, which DVC records in its lock file."""
+    """The arguments of the DVC command that is writing `out`, read from DVC's lock file."""
     lock = (enclosing(Path.cwd(), ".dvc") or Path.cwd()) / ".dvc/tmp/rwlock"
     writers = read_json(lock).get("write", {}) if lock.is_file() else {}
     return set(writers.get(str(out.absolute()), {}).get("cmd", "").split())
 
 
 def original_project() -> Path:
-    """The project's lasting folder. `dvc exp run --temp` works in a copy that it then deletes."""
+    """The real project folder, even when `dvc exp run --temp` runs in a temporary copy of it."""
     repository = enclosing(Path.cwd(), ".dvc") or Path.cwd()
     root = Path(os.environ.get("DVC_ROOT", repository)).absolute()
     return root / Path.cwd().relative_to(repository)

@@ -8,7 +8,7 @@ from ruamel.yaml.representer import RoundTripRepresenter
 
 
 class _NullRepresenter(RoundTripRepresenter):
-    """Writes None as `null`. Registering that on a subclass leaves other YAML writers alone."""
+    """Writes None as `null`. It is a subclass so that other users of ruamel.yaml are unaffected."""
 
 
 _NullRepresenter.add_representer(
@@ -23,7 +23,7 @@ def load_editable(text: bytes) -> Any:
 
 
 def dump_edited(content: Any, *, indent_lists: bool = False, spell_null: bool = False) -> bytes:
-    """dvc.yaml indents its lists, and params.yaml spells `null` out."""
+    """Write YAML. Use `indent_lists` for dvc.yaml's style, and `spell_null` for params.yaml's."""
     yaml = YAML()
     yaml.width = 2**16  # Wide enough that no line is ever folded.
     if indent_lists:

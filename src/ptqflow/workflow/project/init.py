@@ -36,7 +36,7 @@ IGNORED = ("/.ptqflow", "/mlflow.db*", "/mlruns", ".*.partial", "__pycache__")
 
 
 def init(destination: Path, arguments: dict[str, str]) -> None:
-    """`arguments` names the model, data and recipe by dotted key. With none, use the example."""
+    """Create a project from settings such as {"model.path": ...}, or with none the example."""
     folder, templates = destination.expanduser().resolve(), pipeline_files()
     contents = {}
     for template in PIPELINE if arguments else PIPELINE + EXAMPLE:
@@ -98,14 +98,15 @@ def _filled_in(template: bytes, settings: dict[str, Any], recipe_origin: str | N
         else:
             params[key] = value
     if recipe_origin:
-        # This token holds the key's own comment, and then all lines up to the next key.
+        # ruamel.yaml keeps the comment on `recipe` and the lines after it in one token.
+        # Replace only the token's first line.
         token = params.ca.items["recipe"][2]
         token.value = f"# from {recipe_origin}\n" + token.value.partition("\n")[2]
     return dump_edited(params, spell_null=True)
 
 
 def _portable(path: str, folder: Path) -> str:
-    """Make a path relative to the project if both are in one repository, so a clone finds it."""
+    """Make `path` relative if it is in the project's repository, so that it works in a clone."""
     if path.startswith(HUB_PREFIX):
         return path
     absolute = Path(path).expanduser().absolute()
@@ -124,14 +125,15 @@ def _first_settings(
     checked = build_config(nested(settings))
     loader = checked.preprocess.loader(model, checked.data)
     loader.looks_for_labels = True
-    # List both sources to check them. The last one decides the task.
+    # Listing a source validates it. The evaluation data, if given, decides the task.
     for role in ("calibration", "evaluation"):
         if source := arguments.get(f"data.{role}"):
             entries = list_entries(source, loader.function is not None, loader.takes_text, role)
     loader.check_recipe(entries[0].kind)
     origin = checked.preprocess.auto.origin if loader.is_auto else None
     task = task_name(entries, None, loader)
-    # The pipeline does not infer the task from nearby label folders, so write that task down.
+    # Unlike init, the pipeline does not guess the task from masks or target images that lie beside
+    # the images. If they decided the task, write it into params.yaml.
     loader.looks_for_labels = False
     if task != task_name(entries, None, loader):
         settings["preprocess.task"] = task
@@ -152,7 +154,7 @@ def settings_from_shapes(model_config: ModelConfig) -> dict[str, Any]:
 
 
 def _ensure_repository(folder: Path) -> None:
-    """Put the folder in a git and a DVC repository, unless it is in them already."""
+    """Run `git init` and `dvc init` where needed, and add our lines to .gitignore."""
     if (git_root := enclosing(folder, ".git")) is None:
         _run(folder, "git", "init", "--quiet")
         git_root = folder

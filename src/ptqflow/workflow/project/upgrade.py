@@ -56,7 +56,7 @@ def _merge(current: Any, required: dict[str, Any]) -> None:
     """Write what is `required` into the mapping `current`.
 
     The user's additions stay: extra `deps`, overrides in a `cmd`, and the `push: false` that keeps
-    unencrypted weights private. New entries go first, where they displace no comment.
+    unencrypted weights private. New keys are inserted at the top, so comments stay where they are.
     """
     for key, value in required.items():
         present = current.get(key)
@@ -67,13 +67,13 @@ def _merge(current: Any, required: dict[str, Any]) -> None:
         elif isinstance(value, list) and isinstance(present, list):
             _merge_list(present, value)
         elif key == "cmd" and value.removeprefix("python ") in str(present):
-            continue  # It runs the stage's script, maybe with another Python.
+            continue  # The user's command still runs the script, maybe with another Python.
         elif present != value:
             current[key] = _on_one_line(value)
 
 
 def _merge_list(current: Any, required: list[Any]) -> None:
-    """Merge a list of DVC's, in which each entry is a name, or a mapping from a name to options."""
+    """Merge a list such as `outs`, whose entries are names or mappings from a name to options."""
     for entry in required:
         name = next(iter(entry)) if isinstance(entry, dict) else entry
         with_options = [other for other in current if isinstance(other, dict) and name in other]
@@ -87,5 +87,5 @@ def _merge_list(current: Any, required: list[Any]) -> None:
 
 
 def _on_one_line(value: Any) -> Any:
-    """`value` in YAML's flow style. In block style, the comment after it would land inside it."""
+    """`value` in YAML's one-line style. In block style, the comment after it would move inside."""
     return load_editable(json.dumps(value).encode()) if isinstance(value, dict | list) else value

@@ -53,7 +53,7 @@ class Identity(NamedTuple):
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """OpenCV and ONNX Runtime ship under several package names, so their modules are asked."""
+    """Library versions. ONNX Runtime and OpenCV are asked directly, as their package names vary."""
     installed = {name: importlib.metadata.version(name) for name in LIBRARIES}
     return installed | {"onnxruntime": runtime_version(), "opencv": cv2.__version__}
 
@@ -89,7 +89,7 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
 
 
 def check_for_new_files(config: Config, content: dict[str, Any]) -> None:
-    """Raise if data files have appeared, which watching the hashed files would not notice."""
+    """Raise if data files were added during the run. `HASHED` sees only files that it knows."""
     if "inputs" in content:
         hashes = hash_inputs(config.model, config.data, config.preprocess).hashes
         if changed := changes(content, content | {"inputs": hashes}):
@@ -115,6 +115,6 @@ def _script_files(script: Path) -> list[Path]:
 
 @functools.cache
 def _library_files() -> list[Path]:
-    """The library's source files. Templates are left out, so a wheel and a checkout hash alike."""
+    """ptqflow's source files, less the project templates, so a wheel and a checkout hash alike."""
     files = (path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".html"))
     return [path for path in files if not path.is_relative_to(PACKAGE / "pipeline")]

@@ -1,4 +1,4 @@
-"""Hash the input files that the settings name, and notice if one changes before it is used."""
+"""Hash the input files that the settings name, and detect files that change during a run."""
 
 import functools
 import logging
@@ -20,7 +20,7 @@ from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
 
 
 class Watch:
-    """Remembers files' states when first added. An edit that was undone counts as a change."""
+    """Detects files that change after they are added, even if the edit is then undone."""
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
@@ -37,7 +37,7 @@ class Watch:
             raise changed_midway(changed)
 
 
-# Every file that this process has hashed. Each is hashed once, just as a module is loaded once.
+# Every file that this process has hashed. Hashes are cached, so later edits must be detected.
 HASHED = Watch()
 
 
@@ -90,7 +90,7 @@ def list_inputs(config: Config) -> tuple[dict[str, list[Entry]], DataFacts, dict
     loader = config.preprocess.loader(config.model.load(), config.data)
     logger = logging.getLogger("ptqflow")
     level = logger.level
-    logger.setLevel(logging.ERROR)  # The preprocess stage gives the warnings.
+    logger.setLevel(logging.ERROR)  # The preprocess stage logs the same warnings later.
     try:
         return *choose_entries(config.data, loader), loader.model_config.files
     finally:
@@ -105,7 +105,7 @@ def hash_float_model(path: Path) -> Hashed:
 
 
 def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions) -> Hashed:
-    """Only the samples within the data.max_* limits are read, so a huge data set stays cheap."""
+    """Hash the model, labels and data. Samples beyond the data.max_* limits are not read."""
     float_model = hash_float_model(locate_model(model.path))
     files = [*float_model.files, *filter(Path.is_file, data_sources(data))]
     for source in label_sources(data):
@@ -137,7 +137,7 @@ def _label_as_json(label: Any) -> Any:
 
 
 def _hash_if_readable(path: Path) -> str | None:
-    """None for an unreadable file. The preprocess stage reports all such files together."""
+    """Return None for an unreadable file, so that the preprocess stage can report them all."""
     try:
         return hash_once(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""Let a project's processes share a machine for work, but give timing the machine to itself."""
+"""A lock that keeps a project's other processes idle while one of them measures latency."""
 
 import contextlib
 import tempfile
@@ -14,14 +14,14 @@ from ptqflow.utils.files import hash_json
 
 @contextlib.contextmanager
 def shared() -> Iterator[None]:
-    """Hold this during heavy work. Any number of processes can hold it at once."""
+    """Hold the lock during heavy work. Any number of processes can do so at once."""
     with contextlib.closing(_lock()) as lock, lock.read_lock():
         yield
 
 
 @contextlib.contextmanager
 def exclusive() -> Iterator[None]:
-    """Hold this while timing. It waits for the others' current work, and blocks their next."""
+    """Hold the lock alone, for timing. This waits until no process is inside `shared`."""
     with contextlib.closing(_lock()) as lock, lock.write_lock():
         yield
 
@@ -33,6 +33,6 @@ def timed_here(figures: dict[str, Any]) -> bool:
 
 
 def _lock() -> ReadWriteLock:
-    """The lock lies in the temporary folder, so machines that share the project do not share it."""
+    """The lock file is in the temporary folder, so each machine that shares a project has one."""
     name = hash_json([str(Path.cwd()), str(Path.home())])[:16]
     return ReadWriteLock(Path(tempfile.gettempdir(), f"ptqflow-{name}.lock"), is_singleton=False)

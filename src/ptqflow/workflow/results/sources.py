@@ -12,7 +12,7 @@ from ptqflow.utils.functions import import_source, load_function, search_folders
 from ptqflow.utils.project import PACKAGE
 from ptqflow.workflow.results.inputs import HASHED
 
-# Functions that import a module by its name, and by its file.
+# Functions that import a module given its name (BY_NAME) or its file (BY_FILE).
 BY_NAME = frozenset({"import_module", "__import__"})
 BY_FILE = frozenset({"spec_from_file_location", "SourceFileLoader", "run_path", "run_module"})
 # A folder that holds one of these is a virtual environment.
@@ -71,7 +71,7 @@ def _user_module_files(name: str, folders: Paths) -> list[Path]:
     """The files that importing `name` would run, except those of installed packages.
 
     The result must not depend on which other functions this process has loaded. So folders that
-    they added to `sys.path` are searched last, and every match counts, not just the first.
+    such functions added to `sys.path` are searched last, and all matches are returned.
     """
     if name.partition(".")[0] == PACKAGE.name:
         return []
@@ -82,7 +82,7 @@ def _user_module_files(name: str, folders: Paths) -> list[Path]:
 
 
 def _module_files(name: str, folders: Paths) -> Iterator[Path]:
-    """The files that importing a dotted name runs: its packages' and its own."""
+    """The files that importing a.b runs, such as a/__init__.py and a/b.py."""
     first, _, rest = name.partition(".")
     for folder in folders:
         finder = pkgutil.get_importer(str(folder.absolute()))
@@ -147,5 +147,5 @@ def _holds_packages(folder: Path) -> bool:
     """Whether `folder` is the standard library, ptqflow, or a folder that pip installs into."""
     if folder.name in ("site-packages", "dist-packages"):
         return True
-    is_target = str(folder) in INITIAL_PATH and any(folder.glob("*.dist-info"))
-    return is_target or folder in (Path(os.__file__).parent, PACKAGE)
+    is_pip_target = str(folder) in INITIAL_PATH and any(folder.glob("*.dist-info"))
+    return is_pip_target or folder in (Path(os.__file__).parent, PACKAGE)

@@ -1,6 +1,7 @@
 """Mark the report and the export as stale when they no longer match the settings.
 
-A mark makes DVC see the folder as changed, so the next run or checkout removes it.
+The mark is a banner in the report, and a STALE.txt in the export. DVC sees a marked folder as
+changed, so the next run or checkout removes the mark.
 """
 
 import contextlib
@@ -40,7 +41,10 @@ def is_marked(folder: Path) -> bool:
 
 
 def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
-    """Mark results whose identities differ. This runs first, since a killed stage cannot mark."""
+    """Mark results that were made from other settings, inputs or code than `identities` lists.
+
+    This runs before the other stages, since a stage that is killed could not mark anything.
+    """
     for folder, mark in ((EXPORT, _mark_export), (REPORT, _mark_report)):
         clear_leftovers(folder)
         try:
@@ -49,7 +53,7 @@ def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
             current = public_settings(identities)
             changed = [what for name in recorded for what in changes(recorded[name], current[name])]
         except InputError:
-            # Stage configure removes the record of an export that has another password.
+            # The configure stage deletes the export's stage.json when the password has changed.
             changed = [f"the password or {RECORD}"]
         reason = f"Changed since: {listing(dict.fromkeys(changed))}.\nRun `dvc repro` to its end."
         mark(reason if changed else None)
@@ -57,11 +61,11 @@ def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def marking_failure(has_valid_settings: Callable[[], bool]) -> Iterator[None]:
-    """Mark both results if the block fails under DVC. A run by hand leaves DVC's files alone."""
+    """Mark the report and the export if the block fails under DVC, but not in a run by hand."""
     try:
         yield
     except BaseException as ending:
-        # `console` has already turned an error into a SystemExit.
+        # `console` turns an error into a SystemExit, so recover the original error.
         error = ending.__context__ if isinstance(ending, SystemExit) else ending
         if (stage := dvc_stage()) and isinstance(error, Exception):
             reason = f"Stage {stage} failed: {redact(error_message(error))}"

@@ -44,7 +44,8 @@ def find_for_dvc(stage: str, key: str, upstream: Iterable[str]) -> Path | None:
     if dvc_flags(OUTS[stage]) & RECOMPUTING_FLAGS:
         return None
     project = original_project()
-    # An earlier result that was pulled from another kind of CPU has the same key but other bytes.
+    # The stored result must come from the same upstream files. Equal keys do not prove that: a
+    # result that `dvc pull` fetched from another kind of CPU has the same key but other bytes.
     for earlier in upstream:
         stored = project / _folder_for(earlier, key_of(OUTS[earlier]) or "")
         names = user_files.files_in(stored)

@@ -14,7 +14,7 @@ from ptqflow.workflow.layout import RECORD, STALE_NOTE
 log = logging.getLogger(__name__)
 
 KEPT = Path("kept")
-# The files that the stages of 0.1.0 and 0.2.0 wrote, since their stage.json has no list of files.
+# stage.json of releases 0.1.0 and 0.2.0 has no list of files, so this matches the files they wrote.
 OLD_RESULT_FILES = re.compile(
     r"(model|pinned)\.onnx(\.data)?|companions/.+|(calibration|tuning|evaluation)/samples\.(bin|json)"
     r"|(data|statistics|plan|summary|evaluation|metrics|samples)\.json"

@@ -1,7 +1,8 @@
 """The first stage: check the settings, and write what each later stage depends on, for DVC.
 
-It first runs the user's own stages that make the model, data, labels or functions. DVC cannot order
-those by `deps`: a dep cannot be an hf:// address, a glob or null, and a folder is hashed whole.
+Before that, it runs any DVC stages of the user's that make the model, data, labels or functions.
+Listing those inputs as `deps` in dvc.yaml would not work: a dep cannot be an hf:// address, a glob
+or null, and DVC would hash a whole folder even if only a few of its samples are used.
 """
 
 import fnmatch
@@ -39,7 +40,7 @@ def _write_settings(config: Config) -> None:
     if under_dvc:
         # This comes first, so that the weights stay private even if a later check fails.
         update_push_flags(config)
-        # DVC deletes a stage's folder before it runs the stage.
+        # Rescue the user's files now, since DVC deletes a stage's folder before it runs the stage.
         for folder in OUTS.values():
             user_files.move_out(folder)
     config.export.password()  # Raises if the password is needed and missing.
@@ -49,7 +50,8 @@ def _write_settings(config: Config) -> None:
     stages = {name: load_stage(name) for name in OUTS}
     settings = {name: stage.dvc_key(config) for name, stage in stages.items()}
     if has_another_password(OUTS["export"], config.export):
-        # Not even a hash of the password may be stored. Deleting a file makes DVC export again.
+        # The password changed, but DVC cannot see that, since not even its hash may be stored.
+        # Deleting a file of the export makes DVC export again.
         (OUTS["export"] / RECORD).unlink(missing_ok=True)
     if under_dvc:
         stale.mark_outdated({name: stages[name].identity(config).content for name in stages})
@@ -57,7 +59,7 @@ def _write_settings(config: Config) -> None:
 
 
 def _run_user_stages(config: Config) -> None:
-    """Run the user's stages that make an input. DVC unlocks the repository while a stage runs."""
+    """Run the user's stages that make an input. The outer DVC unlocks the repository for us."""
     from dvc.repo import Repo  # Importing DVC would slow every other stage.
 
     flags = dvc_flags(SETTINGS)
@@ -78,7 +80,7 @@ def _run_user_stages(config: Config) -> None:
 
 
 def _unordered_stages(repo: Any) -> list[Any]:
-    """The stages that are neither upstream nor downstream of stage configure."""
+    """The stages that DVC may run in any order with configure, as no dependency links them."""
     from dvc.repo.graph import get_subgraph_of_nodes
 
     graph, ordered = repo.index.graph, set()
@@ -144,7 +146,8 @@ def _reproduce(repo: Any, needed: dict[Any, str], flags: set[str]) -> None:
     except DvcException as error:
         cause = f"An input could not be made: DVC {error} ({brief(error.__cause__ or error)})."
         raise InputError(f"{cause}\nFix that stage, and run it all again.") from error
-    # The outer DVC command does not know of this run. It repeats any stage not in its run cache.
+    # The outer DVC command does not know that these stages ran. Warn of those that it cannot
+    # restore from its run cache, since it will run them again.
     repeated = [stage for stage in ran if force or not run_cache or not _fits_run_cache(stage)]
     if again := listing(stage.addressing for stage in repeated if stage.cmd):
         cure = f"To run it once, list {outs} under the `deps` of stage configure in dvc.yaml."

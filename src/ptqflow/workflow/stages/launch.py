@@ -27,7 +27,7 @@ from ptqflow.workflow.sweeps.sweep import RunPoint, Sweep
 
 log = logging.getLogger(__name__)
 
-# Arguments that start like this are Hydra's own, and Hydra checks them.
+# Arguments with these prefixes are not keys of params.yaml, so Hydra is left to check them.
 NOT_SETTINGS = ("-", "hydra", "sweep")
 
 
@@ -75,9 +75,9 @@ def without_overrides() -> Config:
 
 
 def _values(composed: DictConfig, choices: Mapping[str, str | None]) -> dict[str, Any]:
-    """The settings as plain values. ${...} is left as text, as DVC leaves it in `params`."""
+    """The settings as plain values. ${...} is not resolved, since DVC does not resolve it."""
     values: dict[str, Any] = unescaped(OmegaConf.to_container(composed))
-    # To Hydra, `recipe=NAME` chooses from the group conf/recipe.
+    # Hydra takes `recipe=NAME` as a choice from the config group conf/recipe, so restore the name.
     if chosen := choices.get("recipe"):
         values["recipe"] = chosen
     return values

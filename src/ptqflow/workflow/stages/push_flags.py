@@ -27,7 +27,7 @@ REASON = "Plain weights, held back while export.encrypt is on"
 
 
 def update_push_flags(config: Config) -> None:
-    """Add or remove the flags. A stage can do so: DVC unlocks the repository while one runs."""
+    """Add or remove `push: false`. DVC unlocks its files while a stage runs, so this is safe."""
     pipeline = Path("dvc.yaml")
     has_flags = pipeline.is_file() and REASON in pipeline.read_text("utf-8")
     if not config.export.encrypt and not has_flags:
@@ -56,10 +56,10 @@ def update_push_flags(config: Config) -> None:
 def _unencrypted_weights(config: Config) -> list[Path]:
     paths = [OUTS[name] for name in ("preprocess", "calibrate", "quantize")]
     if not is_encrypted(OUTS["export"]):
-        # An earlier, unencrypted export stays on disk until a new one passes the gate.
+        # An earlier, unencrypted export stays on disk until a new export replaces it.
         paths.append(OUTS["export"])
     paths.append(model := Path(config.model.path).expanduser())
-    # A stage of the user's may have yet to make the model.
+    # The model may not exist yet, if one of the user's DVC stages makes it.
     with contextlib.suppress(InputError):
         paths += model_files(model)
     # Resolve only the folder, since the file itself may be a link into DVC's cache.

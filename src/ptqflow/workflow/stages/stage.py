@@ -1,4 +1,7 @@
-"""Run a stage script, which writes to DVC's output folder under DVC, and else to the store.
+"""Run a stage script, with its settings, cached results and MLflow tracking.
+
+Under DVC, the result goes to the stage's folder in dvc.yaml. In a sweep or a run by hand, it goes
+to the store, ptqflow's own cache in .ptqflow/store.
 
 A script's `main` gets only the sections of the config that it names as parameters, and those make
 up its cache key. So the key covers every setting that the stage can read.
@@ -38,9 +41,11 @@ from ptqflow.workflow.tracking.tracker import RUN_AGAIN, SYNC_AGAIN
 
 log = logging.getLogger(__name__)
 
-# The content of stage.json: the identities of a stage and of all earlier ones, and their hash.
+# The content of stage.json: the identity (settings, and hashes of inputs and code) of a stage and
+# of each earlier stage, and the hash of them all, which is the cache key.
 Record = dict[str, Any]
-# The parameter through which a later stage gets each folder. `export` would clash with the section.
+# The name of the `main` parameter that receives each stage's folder, such as `prepared`.
+# The export's is `exported`, since a parameter `export` receives the section of that name.
 PARAMETERS = {name: folder.name for name, folder in OUTS.items()} | {"export": "exported"}
 
 
@@ -67,7 +72,7 @@ class Stage:
         return stage_identity(config, sections, self.script)
 
     def dvc_key(self, config: Config) -> dict[str, Any]:
-        """What DVC compares. It includes tracking, so that a new MLflow experiment gets its run."""
+        """The values whose change makes DVC rerun the stage, such as a new MLflow experiment."""
         tracking = {"tracking": vars(config.tracking)} if self.name == "evaluate" else {}
         return self.identity(config).content | tracking
 
@@ -104,12 +109,12 @@ class Stage:
         return True
 
     def _check_dvc_key(self, config: Config) -> None:
-        """Raise if anything changed since stage configure, or DVC would cache under a stale key."""
+        """Raise if inputs changed after configure ran, as DVC would cache under the old key."""
         if not SETTINGS.is_file():
             return
         written = read_json(SETTINGS)[self.name]
         changed = changes(written, self.dvc_key(config))
-        # Overrides in the stage's `cmd` are part of DVC's key already.
+        # Ignore changes that come from overrides in the stage's `cmd`, since DVC tracks the `cmd`.
         if changed and sys.argv[1:]:
             changed = changes(written, self.dvc_key(without_overrides()))
         if changed:
@@ -150,7 +155,7 @@ class Stage:
 
     def _build(self, config: Config, folders: Folders, record: Record, destination: Path) -> None:
         available: dict[str, Any] = {PARAMETERS[name]: folder for name, folder in folders.items()}
-        # The evaluate step takes the lock itself, since its timing needs it exclusively.
+        # The evaluate stage takes the machine lock itself, since it needs it alone while timing.
         lock = contextlib.nullcontext() if self.name == "evaluate" else machine.shared()
         unchanged = self._inputs_unchanged(config, folders, record)
         with lock, _replacing_result(destination) as out, unchanged:

@@ -40,7 +40,7 @@ from ptqflow.workflow.results import machine
 from ptqflow.workflow.results.store import baseline
 
 PINNED = "pinned.onnx"
-# The parts of a stage's identity that are not settings.
+# The keys in a stage's entry in stage.json that are hashes or versions, and not settings.
 NOT_PARAMETERS = ("inputs", "functions", "times", "runtime", "code", "versions")
 
 
@@ -59,7 +59,7 @@ def preprocess(
 
 
 def _float_model(model: ModelOptions, prepared: Path) -> Path:
-    """The float model whose inputs match the prepared samples, so with any pins applied."""
+    """The float model that the prepared samples fit: model.pin removes some of its inputs."""
     return prepared / PINNED if model.pin else locate_model(model.path)
 
 
@@ -115,7 +115,7 @@ def evaluate(
     with machine.exclusive():
         figures |= measure_speed(*models, samples, summary, evaluate)
         times = measure_times(*models, samples)
-    # The export stage depends on evaluation.json, so timings, which vary, are kept out of it.
+    # Timings vary, so keep them out of evaluation.json, or every evaluation would rerun the export.
     evidence = {"runtime": figures["runtime"]} if "runtime" in figures else {}
     write_json(out / "evaluation.json", origin | {"metrics": result.figures | evidence})
     write_json(out / "metrics.json", figures)
@@ -133,7 +133,7 @@ def export(
     report: Path,
     out: Path,
 ) -> None:
-    """Check the accuracy gate, and bundle the evaluated model."""
+    """Refuse a model that has lost too much accuracy, and otherwise write the files to ship."""
     evaluation = read_json(report / "evaluation.json")
     check_gate(evaluation["metrics"], export)
     facts, samples = DataFacts.load(prepared), Samples.open(prepared / "calibration")

@@ -1,4 +1,4 @@
-"""Show a sweep as a table and a plot, with the command that promotes one of its points."""
+"""Show a sweep as a table and a plot, with the command that adopts one point's settings."""
 
 import json
 from pathlib import Path
@@ -19,12 +19,12 @@ TITLES = {
     "speedup": "Speed-up",
     "size_mb": "Size (MB)",
 }
-# With more points than the legend has room for, it names only the Pareto front.
+# If a sweep has more points than this, the plot's legend names only those on the Pareto front.
 MAX_NAMED = 24
 
 
 def describe_sweep(sweep: Sweep, chosen: int | None = None) -> str:
-    """`chosen` is the point to promote. By default it is the most accurate on the Pareto front."""
+    """The sweep as text, with the command to promote point `chosen`, or else the best point."""
     points = sweep.points()
     keys, ranking = differences(points), Ranking(points)
     best = max(ranking.front() or ranking.points, key=ranking.accuracy)
@@ -85,12 +85,12 @@ def write_table(sweep: Sweep, path: Path) -> None:
 
 def promotion_command(point: Point) -> str:
     """The `dvc exp run` that turns the current params.yaml into the point's settings."""
-    # A setting that the point's record lacks was added later, and takes its default.
+    # An older release's point may lack newer settings, so fill those in with their defaults.
     # The round trip through JSON turns tuples into lists, as they are in the record.
     both = json.dumps([read_params(Path()), with_defaults(point.values)])
     current, wanted = map(flatten, json.loads(both))
     written = flatten(read_yaml(Path("params.yaml")) or {})
-    # When DVC sets any value it resolves every ${...} in the file, so set those again, escaped.
+    # `dvc exp run -S` resolves every ${...} in params.yaml, so set such values again, escaped.
     changes = {k: v for k, v in wanted.items() if v != current.get(k) or "${" in str(v)}
     # The prefix ++ lets DVC add a key that the file lacks.
     return experiment_command({k if k in written else f"++{k}": v for k, v in changes.items()})

@@ -12,7 +12,7 @@ from ptqflow.tasks.metrics import Metric, main_score, paired_interval
 from ptqflow.workflow.results.machine import timed_here
 from ptqflow.workflow.sweeps.sweep import Point
 
-# Latencies within this fraction are called equal, however narrow their intervals are.
+# Latencies within this fraction count as equal, however narrow their confidence intervals are.
 MIN_LATENCY_NOISE = 0.03
 # Sizes within this fraction are equal, so that a few bytes do not put a point on the front.
 MIN_SIZE_STEP = 0.01
@@ -22,7 +22,7 @@ SQNR = Metric("sqnr_db", "SQNR", "dB", "dB")
 class Ranking:
     def __init__(self, points: list[Point]) -> None:
         self.points = [point for point in points if point.figures]  # The evaluated ones.
-        # Only the times from this kind of machine can be compared.
+        # The points that were timed on this kind of machine. Only their times are comparable.
         self.local = [point for point in self.points if timed_here(point.figures)]
         # Rank by the task's metric if all points share one, and otherwise by the SQNR.
         metrics = {(score := main_score(point.figures)) and score.metric for point in self.points}
@@ -39,7 +39,7 @@ class Ranking:
         return float(max([MIN_LATENCY_NOISE, *widths]))
 
     def latency(self, point: Point) -> float:
-        """The float latency over the point's speed-up. Raw times vary with the machine's load."""
+        """The median float latency / the point's speed-up, which varies less than a raw time."""
         if point not in self.local:
             return float(point.figures["latency_ms"])
         return self.float_latency(point) / float(point.figures["speedup"])
@@ -54,9 +54,10 @@ class Ranking:
         return self.metric.sign * point.figures[self.metric.key], point.figures["sqnr_db"]
 
     def front(self) -> list[Point]:
-        """The local points that no other beats in accuracy, latency and size at once.
+        """The Pareto front of accuracy, latency and size, among the points in `self.local`.
 
-        Points for other hardware count only if there are no others, and then without their times.
+        A point that was not timed on its target, such as an NPU model timed on this CPU, is left
+        out. If all points are like that, they are ranked by accuracy and size alone.
         """
         native = [point for point in self.local if not point.figures["latency_is_host_only"]]
         ranked = native or self.local

@@ -1,4 +1,4 @@
-"""The record of a sweep: one point.json for each point, which `ptqflow gc` leaves in place."""
+"""Run and record a sweep. Each point (one combination of settings) is saved as a point.json."""
 
 import datetime
 import logging
@@ -39,7 +39,7 @@ class Point:
     samples: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        """The fields' names are the keys of the stored format, so they must not change."""
+        """The field names become the keys of point.json, so renaming one breaks old sweeps."""
         return dict(vars(self))
 
     @classmethod

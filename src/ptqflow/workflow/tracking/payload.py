@@ -1,4 +1,4 @@
-"""What MLflow gets: names within its limits, and files without samples, paths or host names."""
+"""Prepare uploads for MLflow: fit names to its limits, and remove samples, paths and host names."""
 
 import json
 import os
@@ -19,6 +19,7 @@ from ptqflow.workflow.results.user_files import files_in, users_files
 
 # A larger model is not logged with its run, since each point of a sweep would upload a copy.
 MAX_MODEL_BYTES = 500_000_000
+# An export for Horizon's toolchain holds calibration samples under this prefix.
 HORIZON_SAMPLES = "horizon/calibration_"
 # MLflow's limits, in characters. It refuses a whole batch for one bad name.
 MAX_NAME, MAX_VALUE = 250, 6000
@@ -93,7 +94,7 @@ def flat_names(values: Tree) -> dict[str, Any]:
 
 
 def shortened(name: str) -> str:
-    """Replace the middle of a long name by a hash. The end stays, since it names the figure."""
+    """Replace the middle of a long name by a hash. The end is kept, since it names the metric."""
     if len(name) <= MAX_NAME:
         return name
     middle = f"-{_digest(name)}-"

@@ -25,12 +25,12 @@ from ptqflow.workflow.tracking.tracker import SYNC_AGAIN, Tracker, track
 log = logging.getLogger(__name__)
 
 PARENT_TAG = "mlflow.parentRunId"
-# Where `make ui` serves the embedded store.
+# Where `make ui` serves the project's local MLflow database.
 UI = "http://127.0.0.1:5000"
 
 
 def publish(config: Config, folders: Folders, cure: str = SYNC_AGAIN) -> list[Tracker | None]:
-    """Log an evaluation, and register its export if asked. Each step that failed gives None."""
+    """Log an evaluation, and register its export if asked. A failed step puts None in the list."""
     sharing, runs = Sharing(not config.export.encrypt, config.tracking.samples), list[str]()
     experiment, name = config.tracking.experiment, config.export.register
 
@@ -65,7 +65,8 @@ def publish_sweep(sweep: Sweep, allowed: Sharing | None = None) -> list[Tracker 
 def sync(config: Config, outs: Folders) -> int:
     """Log the workspace's result and all sweeps. Returns how many runs were new."""
     check_names(config)
-    # `config` is params.yaml alone, but conf/config.yaml or a stage's command may encrypt too.
+    # Never upload plain weights if conf/config.yaml or a stage's `cmd` has turned encryption on.
+    # `config` would not show that, since it holds only params.yaml.
     overlay = flatten(read_yaml(Path("conf/config.yaml")) or {})
     if overlay.get("export.encrypt") or is_encrypted(outs["export"]):
         config = dataclasses.replace(config, export=ExportOptions(encrypt=True))
@@ -107,7 +108,7 @@ def _add_sweep(points: list[Point], keys: list[str], sharing: Sharing, tracker: 
     for baseline_id, point in {point.baseline_id: point for point in points}.items():
         of_float = [key for key in point.figures if key.startswith("float_") or key == "cpu"]
         figures = {key.removeprefix("float_"): point.figures[key] for key in of_float}
-        # Give the float run a point's parameters, so that only the swept ones differ in the UI.
+        # Copy a point's parameters to the float run, so only the swept ones differ in the UI.
         shared = tracker.client.get_run(children[0]).data.params
         parameters = shared | {key: "float" for key in keys if key != "model.path"}
         parameters["model.path"] = flatten(point.values)["model.path"]
@@ -126,7 +127,7 @@ def _add_sweep(points: list[Point], keys: list[str], sharing: Sharing, tracker: 
 
 
 def _run_of(tracker: Tracker, point: Point, sharing: Sharing) -> str | None:
-    """The point's run, logged now if need be. None if it has no run and its files are gone."""
+    """Log the point if needed, and return its run id. None if it has neither a run nor files."""
     folders = {name: Path(folder) for name, folder in point.folders.items()}
     if key_of(folders["evaluate"]) == point.key:
         return tracker.add_result(folders, point.values["recipe"], sharing)

@@ -34,12 +34,12 @@ log = logging.getLogger(__name__)
 KEY_TAG = "ptqflow.key"
 # This tag makes MLflow's UI open an experiment on its runs, instead of on LLM traces.
 RUNS_FIRST = {"mlflow.experimentKind": "custom_model_development"}
-# The cures for a failed upload. `ptqflow sync` finds only DVC's results and those of sweeps.
+# Advice after a failed upload. `ptqflow sync` cannot find the result of a stage run by hand.
 SYNC_AGAIN, RUN_AGAIN = "`ptqflow sync` tries again", "Run the same again to retry"
 # A run stays open only while its files are uploaded, so one that is a day old was abandoned.
 ABANDONED_AFTER_SECONDS = 24 * 3600
 TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
-# A server answers an upload only once it has passed the file on to its own storage.
+# Uploads get a longer timeout, since a server replies only after it has stored the whole file.
 UPLOAD_SECONDS, MIN_BYTES_PER_SECOND = 120, 500_000
 # MLflow would otherwise print the server's URL, which may hold a password.
 FORCED_ENV = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
@@ -59,7 +59,7 @@ class Tracker:
 
         remote = os.environ.get("MLFLOW_TRACKING_URI")
         uri = remote or f"sqlite:///{quote((root / 'mlflow.db').as_posix(), safe='/:')}"
-        # The registry's URI is left to MLflow: on Databricks it is not the tracking server's.
+        # Let MLflow choose the registry's URI, since on Databricks it differs from `uri`.
         self.client = MlflowClient(uri)
         self.experiment = self._open(experiment, None if remote else (root / "mlruns").as_uri())
         self.created, self._has_user_timeout = 0, has_user_timeout
@@ -168,13 +168,14 @@ class Tracker:
         return str(experiment.experiment_id)
 
     def _is_abandoned(self, run: Any) -> bool:
-        """Under the lock, this project's open runs have no writer. Others are judged by age."""
+        """Whether an unfinished run was abandoned: it failed, is old, or this project opened it."""
         is_old = time.time() - run.start_time / 1000 > ABANDONED_AFTER_SECONDS
+        # We hold the project's lock, so no other process of this project can still be writing.
         is_ours = (self._unfinished / run.run_id).exists()
         return bool(is_old or is_ours or run.status in ("FAILED", "KILLED"))
 
     def _versions(self, name: str, key: str) -> Iterator[Any]:
-        """Search by name if a filter can hold it, since Unity Catalog cannot search by tag."""
+        """Yield model versions. Search by name if possible, as Unity Catalog has no tag search."""
         is_plain = re.fullmatch(r"[\w.-]+", name)
         where, token = f"name = '{name}'" if is_plain else f"tags.`{KEY_TAG}` = '{key}'", None
         while True:
@@ -227,7 +228,8 @@ def _mlflow_settings() -> Iterator[None]:
     """Import MLflow with its telemetry off, its logging quiet and its timeouts short."""
     defaults = {name: value for name, value in DEFAULT_ENV.items() if name not in os.environ}
     with _environment(defaults | FORCED_ENV), contextlib.ExitStack() as stack:
-        # Importing MLflow starts its telemetry and sets its log levels, so the order matters.
+        # Import MLflow after setting the environment, since that starts its telemetry, and before
+        # setting the log levels, which the import would reset.
         import mlflow  # noqa: F401
 
         if "MLFLOW_LOGGING_LEVEL" not in os.environ:
