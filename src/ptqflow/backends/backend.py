@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 import onnx_ir as ir
 
-from ptqflow.backends.ort import loading
+from ptqflow.backends.ort import fusions
 from ptqflow.core.plan import Assignment, Plan, Precision
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit, roles
@@ -65,6 +65,8 @@ class Backend(ABC):
 
     # The vendor's compiler or runtime. If it is installed, evaluation runs the model there too.
     toolchain: Toolchain | None = None
+    # How ONNX Runtime on this host imitates the target.
+    simulation: Arithmetic = "simulated"
     # False if the plan leaves clamps and data movement to the runtime's own optimizer.
     plans_data_movement: ClassVar[bool] = True
 
@@ -83,11 +85,9 @@ class Backend(ABC):
             for node in graph
         }
 
-    def adjust_weight_qparams(
-        self, qparams: QuantParams, input_qparams: QuantParams, output_qparams: QuantParams
-    ) -> QuantParams:
-        """Return weight parameters that suit the kernel. Scales may grow, but never shrink."""
-        return qparams
+    def adjust_weights(self, weight: QuantParams, x: QuantParams, y: QuantParams) -> QuantParams:
+        """Suit the weight's scales to the kernel of y = layer(x). They may grow, but not shrink."""
+        return weight
 
     def prepare(self, editor: edit.Editor, plan: Plan, activations: ActivationParams) -> None:
         """Rewrite integer nodes into the forms that have kernels, before Q/DQ pairs are written.
@@ -101,8 +101,8 @@ class Backend(ABC):
 
         Refinement runs the model before `finish`, so whatever changes results belongs here.
         """
-        loading.guard_dilated_pools(editor)
-        loading.guard_float8_clamps(editor)
+        fusions.guard_dilated_pools(editor)
+        fusions.guard_float8_clamps(editor)
 
     def legalize_weight(
         self, editor: edit.Editor, layer: Layer, weight: ir.Value, plan: Plan
@@ -115,7 +115,7 @@ class Backend(ABC):
         return
 
     def runtime(self) -> Runtime:
-        return Runtime("simulated")
+        return Runtime(self.simulation)
 
     def export(self, model: Path, folder: Path) -> None:
         """Add to an export the files that the target needs beside the ONNX model."""

@@ -26,7 +26,9 @@ class FullInteger(Backend):
         by_node = super().quantizers(graph)
         for node, quantizers in by_node.items():
             # Compilers expect a layer, its bias and its clamp with no quantizer between them.
-            quantizers.output_is_fused = has_separate_bias(node) or _is_clamped(node)
+            can_clamp = Layer.of(node) is not None or edit.kind(node) == "Add"
+            is_clamped = can_clamp and roles.clamp_bounds(edit.only_consumer(node.outputs[0]))
+            quantizers.output_is_fused = has_separate_bias(node) or bool(is_clamped)
             # The constant of a MatMul's bias Add is int32, like any other bias.
             if not layer_upstream(node.outputs[0]):
                 quantizers.constants = roles.data_constants(node)
@@ -41,8 +43,3 @@ class FullInteger(Backend):
 def has_separate_bias(node: ir.Node) -> bool:
     layer = Layer.of(node)
     return layer is not None and layer.bias_add is not None
-
-
-def _is_clamped(node: ir.Node) -> bool:
-    can_clamp = Layer.of(node) is not None or edit.kind(node) == "Add"
-    return can_clamp and roles.clamp_bounds(edit.only_consumer(node.outputs[0])) is not None

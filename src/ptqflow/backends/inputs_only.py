@@ -4,8 +4,6 @@ Only the inputs of layers and MatMuls are quantized, and the skip input of a res
 A Conv fuses with the Add after it only if that input is quantized too.
 """
 
-from typing import NamedTuple
-
 import onnx_ir as ir
 
 from ptqflow.backends.backend import Backend, Quantizers, Size
@@ -16,13 +14,7 @@ from ptqflow.graph.layer import Layer, layer_upstream
 
 OPERATORS = Operators(
     kernels=names("Add MatMul"),
-    patterns={
-        "SiLU": PatternRule.FLOAT,
-        "hard-swish": PatternRule.FLOAT,
-        "GELU": PatternRule.FLOAT,
-        "LayerNorm": PatternRule.FLOAT,
-        "attention": PatternRule.BY_OPERATOR,
-    },
+    patterns=dict.fromkeys(("SiLU", "hard-swish", "GELU", "LayerNorm"), PatternRule.FLOAT),
 )
 
 
@@ -32,9 +24,9 @@ class InputsOnly(Backend):
     def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
         assignment = {}
         for node in graph:
-            residual = _residual(node)
-            if residual and decided[residual.conv.name].precision == "integer":
-                decision = Decision("integer", f"the residual of {residual.conv.name}")
+            conv = _residual_conv(node)
+            if conv and decided[conv.name].precision == "integer":
+                decision = Decision("integer", f"the residual of {conv.name}")
             elif edit.kind(node) == "MatMul":
                 decision = Decision("integer", "has an integer kernel")
             else:
@@ -46,24 +38,18 @@ class InputsOnly(Backend):
         by_node = super().quantizers(graph)
         for node, quantizers in by_node.items():
             quantizers.outputs = []
-            if residual := _residual(node):
-                quantizers.inputs = [residual.skip]
-                quantizers.fused_into = residual.conv.node
+            if conv := _residual_conv(node):
+                quantizers.inputs = [edit.other_operand(node, conv.output)]
+                quantizers.fused_into = conv.node
         return by_node
 
 
-class _Residual(NamedTuple):
-    conv: Layer
-    skip: ir.Value
-
-
-def _residual(node: ir.Node) -> _Residual | None:
-    """Recognize Add(Conv(x), skip)."""
+def _residual_conv(node: ir.Node) -> Layer | None:
+    """If `node` is Add(Conv(x), skip), return the Conv."""
     sources = edit.activations(node) if edit.kind(node) == "Add" else []
     layers = [layer_upstream(value) for value in sources if edit.only_consumer(value) is node]
     convs = [layer for layer in layers if layer and layer.is_conv]
     if len(sources) != 2 or not convs:
         return None
     # If both inputs come from Convs, the one on the skip path shares its input with the main path.
-    main = min(convs, key=lambda layer: len(layer.input.uses()))
-    return _Residual(main, edit.other_operand(node, main.output))
+    return min(convs, key=lambda layer: len(layer.input.uses()))

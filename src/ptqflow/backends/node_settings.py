@@ -1,27 +1,35 @@
-"""What the user's include, exclude and operators lists say about each node."""
+"""What the user's settings, with their include, exclude and operators lists, say about a node."""
 
-import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import onnx
 import onnx_ir as ir
 
+from ptqflow.backends.backend import Quantizers
+from ptqflow.backends.target import Target
 from ptqflow.core.options import OperatorOptions, QuantizeOptions
 from ptqflow.graph import edit
-from ptqflow.graph.constants import RECURRENT
+from ptqflow.graph.constants import RECURRENT, constants_of
 from ptqflow.graph.geometry import coordinate_nodes
-from ptqflow.graph.layer import WEIGHTED
+from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.metadata import module_paths, titles
 from ptqflow.graph.subgraphs import Subgraph
+from ptqflow.graph.ties import tied_layers
 from ptqflow.transforms.cleanup import EXPORTED_NAME, FORMER_OPERATOR
 from ptqflow.utils.errors import InputError, listing
 
+# The weights' bits, 4 or 8, by node name. An entry overrides quantize.weight_dtype.
+Bits = Mapping[str, int]
+
 
 class NodeSettings:
-    def __init__(self, graph: ir.Graph, options: QuantizeOptions) -> None:
-        self.general, self._graph = options, graph
+    """The user's settings, resolved for one graph that is quantized for one target."""
+
+    def __init__(self, graph: ir.Graph, target: Target, options: QuantizeOptions) -> None:
+        self.graph, self.target, self.general = graph, target, options
         self._included = matching(graph, options.include, "quantize.include")
         self._entries = [
             (entry, matching(graph, [entry.match], "quantize.operators"))
@@ -31,6 +39,14 @@ class NodeSettings:
     def options(self, *nodes: ir.Node | None) -> QuantizeOptions:
         """Apply each entry of quantize.operators that matches one of the nodes. Later ones win."""
         return self.general.changed_by(self._entries_for(nodes))
+
+    def options_with_bits(self, node: ir.Node, bits: int | None) -> QuantizeOptions:
+        options = self.options(node)
+        if bits is None or (bits == 4) == options.has_narrow_weights:
+            return options
+        if bits == 4:
+            return replace(options, weight_dtype="int4")
+        return replace(options, weight_dtype="int8", block_size=None)
 
     def is_fixed(self, node: ir.Node) -> bool:
         """Tell whether the user chose this node's precision, so the solver must not change it."""
@@ -42,13 +58,20 @@ class NodeSettings:
     def has_own_weights(self, node: ir.Node) -> bool:
         return any(entry.weight_dtype or entry.block_size for entry in self._entries_for([node]))
 
+    def allows_16_bits(self, node: ir.Node) -> bool:
+        return "integer16" in self.target.static_precisions(self.options(node))
+
     def is_included(self, node: ir.Node) -> bool:
         return not self.general.include or node.name in self._included
 
     @functools.cached_property
+    def quantizers(self) -> dict[ir.Node, Quantizers]:
+        return self.target.backend.quantizers(self.graph)
+
+    @functools.cached_property
     def coordinates(self) -> dict[str, str]:
         """Map the nodes that decode coordinates to a reason. 8 bits are too coarse for them."""
-        nodes = (node for node in coordinate_nodes(self._graph) if not self.has_own_mode(node))
+        nodes = (node for node in coordinate_nodes(self.graph) if not self.has_own_mode(node))
         return dict.fromkeys(sorted(map(edit.name, nodes)), "it computes coordinates")
 
     def ruled_out(self) -> dict[str, str]:
@@ -57,14 +80,40 @@ class NodeSettings:
 
     def excluded(self) -> dict[str, str]:
         """Map each node that the user leaves out to a reason. `include` applies only to layers."""
-        graph, reasons = self._graph, {}
-        if self.general.include:
-            layers = (n for n in graph if edit.kind(n) in (*WEIGHTED, *RECURRENT))
-            reasons = {
-                edit.name(n): "not in quantize.include" for n in layers if not self.is_included(n)
-            }
-        excluded = matching(graph, self.general.exclude, "quantize.exclude")
-        return reasons | {n: "in quantize.exclude" for n in map(edit.name, graph) if n in excluded}
+        excluded, reasons = matching(self.graph, self.general.exclude, "quantize.exclude"), {}
+        for node in self.graph:
+            if node.name in excluded:
+                reasons[edit.name(node)] = "in quantize.exclude"
+            elif edit.kind(node) in (*WEIGHTED, *RECURRENT) and not self.is_included(node):
+                reasons[edit.name(node)] = "not in quantize.include"
+        return reasons
+
+    @functools.cached_property
+    def ties(self) -> dict[ir.Node, Layer]:
+        """Map each embedding lookup that is stored with a layer's weights to that layer."""
+        return tied_layers(self.graph) if self.target.capabilities.stores_constants else {}
+
+    def default_bits(self) -> dict[str, int]:
+        """Keep tables and other large constants at 8 bits, unless the user sets their type.
+
+        Refinement cannot compensate their error, and 4 bits would not make them faster.
+        """
+        nodes = [*constants_of(self.graph), *(layer.node for layer in self.ties.values())]
+        return {edit.name(node): 8 for node in nodes if not self.has_own_weights(node)}
+
+    def uses_block_kernels(self) -> bool:
+        """Use MatMulNBits for blocked weights, and for a language model in mode weights.
+
+        That kernel also quantizes its input, so other models keep float arithmetic.
+        """
+        if not self.target.capabilities.has_block_kernel:
+            return False
+        options = self.general
+        variants = (options, *(options.changed_by([entry]) for entry in options.operators))
+        if options.budget_mb or any(variant.block for variant in variants):
+            return True
+        has_embeddings = any(first.is_table for first, *_ in constants_of(self.graph).values())
+        return has_embeddings and options.mode == "weights"
 
     def _entries_for(self, nodes: Iterable[ir.Node | None]) -> list[OperatorOptions]:
         names = {edit.name(node) for node in nodes if node is not None}
@@ -79,11 +128,7 @@ def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
         # One list may serve several models, so it may name operators that this one lacks.
         if not matches and not onnx.defs.has(entry):
             title_of = titles(graph)
-            layers = (
-                title_of.get(edit.name(node), node.name)
-                for node in graph
-                if edit.kind(node) in WEIGHTED
-            )
+            layers = (title_of.get(edit.name(n), n.name) for n in graph if edit.kind(n) in WEIGHTED)
             raise InputError(
                 f"{key} has {entry!r}, which matches no node once constants are folded.\n"
                 f"Valid values: an operator ({listing(sorted({n.op_type for n in graph}), 20)}) "
@@ -113,14 +158,12 @@ def options_inside(subgraph: Subgraph, options: QuantizeOptions) -> QuantizeOpti
     if matches_parent(options.exclude) or not (includes_all or inside(options.include)):
         return None
     operators = tuple(
-        dataclasses.replace(entry, match="*") if matches_parent([entry.match]) else entry
+        replace(entry, match="*") if matches_parent([entry.match]) else entry
         for entry in options.operators
         if matches_parent([entry.match]) or inside([entry.match])
     )
     include = () if includes_all else inside(options.include)
-    return dataclasses.replace(
-        options, include=include, exclude=inside(options.exclude), operators=operators
-    )
+    return replace(options, include=include, exclude=inside(options.exclude), operators=operators)
 
 
 def entry_for(name: str) -> str:

@@ -10,9 +10,6 @@ from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.match import Match
 
-# Returns why an integer kernel cannot run this node, or None if it can.
-Condition = Callable[[ir.Node], str | None]
-
 
 class PatternRule(Enum):
     """How a target runs a pattern of several nodes, such as GELU or LayerNorm."""
@@ -28,6 +25,9 @@ class PatternRule(Enum):
     FLOAT = auto()
 
 
+RuleByMatch = Callable[[Match], PatternRule]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Operators:
     # The operators with weights that have integer kernels.
@@ -35,12 +35,10 @@ class Operators:
     # The other operators that have integer kernels. Relu, Clip and those that only move values,
     # such as Reshape and MaxPool, need no entry.
     kernels: frozenset[str]
-    # For the kernels that run only some nodes of their operator.
-    conditions: Mapping[str, Condition] = field(default_factory=dict)
+    # Returns why its operator's kernel cannot run this node, or None if it can.
+    kernel_obstacle: Callable[[ir.Node], str | None] = lambda node: None
     # The keys are those of graph.patterns.PATTERNS. A missing one is BY_OPERATOR.
-    patterns: Mapping[str, PatternRule | Callable[[Match], PatternRule]] = field(
-        default_factory=dict
-    )
+    patterns: Mapping[str, PatternRule | RuleByMatch] = field(default_factory=dict)
     # Recognizes nodes that run on integers though their data input is a constant.
     is_integer_lookup: Callable[[ir.Node], bool] = lambda node: False
     # The operators that the runtime lacks in every type. `ptqflow inspect` lists them.
@@ -48,7 +46,6 @@ class Operators:
 
 
 def names(text: str) -> frozenset[str]:
-    """Split operator types that are separated by spaces."""
     return frozenset(text.split())
 
 

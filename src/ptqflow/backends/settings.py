@@ -1,6 +1,5 @@
 """Refuse settings that contradict the target or each other."""
 
-from ptqflow.backends.schemes import requested_scheme
 from ptqflow.backends.target import Target
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.utils.errors import InputError
@@ -19,7 +18,7 @@ def check_settings(target: Target, options: QuantizeOptions) -> None:
             "target takes.\nSet quantize.mode to auto or weights, and target to x86 or arm64."
         )
     variants = [options, *(options.changed_by([entry]) for entry in options.operators)]
-    dtypes = {requested_scheme(target, variant).dtype for variant in variants}
+    dtypes = {target.activation_scheme(variant, "integer").dtype for variant in variants}
     if options.format == "qoperator" and len(dtypes) > 1:
         raise InputError(
             "QLinear operators take one activation_dtype for the whole model.\n"
@@ -31,40 +30,6 @@ def check_settings(target: Target, options: QuantizeOptions) -> None:
 
 def check_node_settings(target: Target, options: QuantizeOptions) -> None:
     """Check the settings of one node, which may combine several entries of quantize.operators."""
-    _check_choices(target, options)
-    if (options.activation_dtype == "float8") != (options.weight_dtype == "float8"):
-        raise InputError(
-            "An FP8 kernel takes float8 on both sides.\n"
-            "Set both quantize.activation_dtype and weight_dtype to float8."
-        )
-    if options.block and options.mode not in ("weights", "float"):
-        raise InputError(
-            "No integer kernel takes int4 or blocked weights.\n"
-            "Set quantize.mode to weights, which computes in float."
-        )
-    if options.has_wide_activations and options.mode == "dynamic":
-        raise InputError(
-            "ONNX has dynamic quantization in 8 bits only.\nSet quantize.mode to static."
-        )
-    if options.format == "qoperator" and options.mode in ("auto", "static"):
-        if options.has_wide_activations:
-            raise InputError("QLinear operators take 8 bits only.\nSet quantize.format to qdq.")
-        if (options.activation_dtype, options.weight_dtype) == ("int8", "uint8"):
-            raise InputError(
-                "No QLinear kernel multiplies int8 activations by uint8 weights.\n"
-                "Use int8 weights, or set quantize.format to qdq."
-            )
-
-
-def check_folded_preprocessing(target: Target) -> None:
-    if target.backend.toolchain and not target.capabilities.runs_float_nodes:
-        raise InputError(
-            f"fold_preprocessing adds float nodes, which target {target.name} cannot take.\n"
-            "Unset it, and scale the pixels on the host."
-        )
-
-
-def _check_choices(target: Target, options: QuantizeOptions) -> None:
     capabilities = target.capabilities
     allowed: dict[str, tuple[object, ...]] = {
         "mode": capabilities.modes,
@@ -81,3 +46,34 @@ def _check_choices(target: Target, options: QuantizeOptions) -> None:
                 f"Target {target.name} cannot take quantize.{key}={str(value).lower()}.\n"
                 f"Valid values: {', '.join(map(str, choices)).lower()}."
             )
+    dtypes = options.activation_dtype, options.weight_dtype
+    if dtypes.count("float8") == 1:
+        raise InputError(
+            "An FP8 kernel takes float8 on both sides.\n"
+            "Set both quantize.activation_dtype and weight_dtype to float8."
+        )
+    if options.block and options.mode not in ("weights", "float"):
+        raise InputError(
+            "No integer kernel takes int4 or blocked weights.\n"
+            "Set quantize.mode to weights, which computes in float."
+        )
+    if options.has_wide_activations and options.mode == "dynamic":
+        raise InputError(
+            "ONNX has dynamic quantization in 8 bits only.\nSet quantize.mode to static."
+        )
+    if options.format == "qoperator" and options.mode in ("auto", "static"):
+        if options.has_wide_activations:
+            raise InputError("QLinear operators take 8 bits only.\nSet quantize.format to qdq.")
+        if dtypes == ("int8", "uint8"):
+            raise InputError(
+                "No QLinear kernel multiplies int8 activations by uint8 weights.\n"
+                "Use int8 weights, or set quantize.format to qdq."
+            )
+
+
+def check_folded_preprocessing(target: Target) -> None:
+    if target.backend.toolchain and not target.capabilities.runs_float_nodes:
+        raise InputError(
+            f"fold_preprocessing adds float nodes, which target {target.name} cannot take.\n"
+            "Unset it, and scale the pixels on the host."
+        )

@@ -1,14 +1,21 @@
-"""A target described as data: its operators, its capabilities, its speed and its back end."""
+"""A target described as data, and the types that it gives a node under the user's settings."""
 
 from dataclasses import dataclass, field
 
 from ptqflow.backends.backend import Backend
 from ptqflow.backends.operators import Operators
+from ptqflow.core.dtypes import DTYPES
 from ptqflow.core.goal import Goal
-from ptqflow.core.options import FloatType, Format, Mode
-from ptqflow.core.quant_params import ActivationType, WeightType
+from ptqflow.core.options import FloatType, Format, Mode, QuantizeOptions
+from ptqflow.core.plan import Precision
+from ptqflow.core.quant_params import ActivationType, Scheme, WeightType
 from ptqflow.core.time_table import TimeTable
 from ptqflow.transforms.opset import MAX_OPSET
+
+# The largest quantized weight. Without VNNI, x86 sums two products with a uint8 in 16 bits:
+# 2 * 255 * 64 fits, and 2 * 255 * 65 does not.
+REDUCED_RANGE = 64
+FULL_RANGE = 127
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,3 +72,35 @@ class Target:
     times: TimeTable
     default_goal: Goal = field(default_factory=Goal)
     backend: Backend
+
+    def activation_scheme(self, options: QuantizeOptions, precision: Precision) -> Scheme:
+        """On a target that mixes 8 and 16 bits, the node's precision sets the type."""
+        capabilities, requested = self.capabilities, options.activation_dtype
+        dtype = capabilities.activation_dtypes[0]
+        if capabilities.int16_dtype:
+            dtype = capabilities.int16_dtype if precision == "integer16" else dtype
+        elif requested != "auto":
+            dtype = requested
+        symmetric = capabilities.symmetric_activations or options.activation_symmetric
+        return Scheme(dtype, symmetric, power_of_two=options.power_of_two)
+
+    def weight_scheme(self, options: QuantizeOptions, can_saturate: bool) -> Scheme:
+        """`can_saturate` is false for kernels that are safe anywhere, such as depthwise Convs."""
+        dtype = options.weight_dtype
+        if options.has_narrow_weights or dtype == "float8":
+            return Scheme(dtype, options.weight_symmetric)
+        saturates = self.capabilities.reduced_range and can_saturate and DTYPES[dtype].signed
+        largest = REDUCED_RANGE if saturates else FULL_RANGE
+        return Scheme(dtype, options.weight_symmetric, largest, options.power_of_two)
+
+    def float_dtype(self, options: QuantizeOptions) -> FloatType:
+        """Return the type of the layers that stay in floating point."""
+        is_default = options.float_dtype == "float32" and options.mode in ("auto", "static")
+        return self.capabilities.sensitive_dtype if is_default else options.float_dtype
+
+    def static_precisions(self, options: QuantizeOptions) -> list[Precision]:
+        """Offer 16 bits if the target mixes them in, unless the user names an 8-bit type."""
+        allows_16_bits = options.activation_dtype == "auto" or options.has_wide_activations
+        if self.capabilities.int16_dtype and allows_16_bits:
+            return ["integer", "integer16"]
+        return ["integer"]

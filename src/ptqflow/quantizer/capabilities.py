@@ -4,7 +4,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ptqflow.backends.schemes import weight_scheme
 from ptqflow.backends.target import Target
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.ranges import METHODS
@@ -35,7 +34,7 @@ def describe_target(target: Target) -> dict[str, Any]:
             "dtype": list(capabilities.weight_dtypes),
             "symmetric": [True] if capabilities.symmetric_weights else [True, False],
             "per_channel": [True, False] if capabilities.per_channel else [False],
-            "largest_code": weight_scheme(target, QuantizeOptions(), can_saturate=True).reach,
+            "largest_code": target.weight_scheme(QuantizeOptions(), can_saturate=True).reach,
         },
     }
 

@@ -18,8 +18,7 @@ from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.graph.signature import describe
 from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.graph.ties import tied_layers
-from ptqflow.quantizer.fitting.constants import quantize_symmetric
-from ptqflow.quantizer.fitting.weights import WeightFitter
+from ptqflow.quantizer.fitting.weights import WeightFitter, quantize_symmetric
 from ptqflow.quantizer.graphs import Planned
 from ptqflow.quantizer.result import Quantized, finish
 from ptqflow.transforms.released import rebuild

@@ -28,7 +28,7 @@ def test_aligned_scales_round_a_silu_more_finely(monkeypatch):
         return np.square(given - z / (1 + np.exp(-z))).mean()
 
     aligned = error()
-    monkeypatch.setattr(activations._ActivationFitter, "align_gates", lambda *_: None)
+    monkeypatch.setattr(activations.ActivationFitter, "_align_gates", lambda *_: None)
     assert aligned < 0.9 * error()
 
 

@@ -20,16 +20,14 @@ STEPS = 2048
 MAX_SHORTFALL = 0.45
 
 
-def unbiased_scales(
-    scale: np.ndarray, input_qparams: QuantParams, output_qparams: QuantParams
-) -> np.ndarray:
-    """The returned scales are at most 0.2% larger."""
-    ratio = float(input_qparams.scale) / float(output_qparams.scale)
+def unbiased_scales(scale: np.ndarray, x: QuantParams, y: QuantParams) -> np.ndarray:
+    """Raise weight scales by at most 0.2%, for a layer with the input `x` and the output `y`."""
+    ratio = float(x.scale) / float(y.scale)
     mantissa, exponent = np.frexp(scale.astype(np.float64) * ratio)
     rounded = np.ceil(mantissa * STEPS + MAX_SHORTFALL)
     # This is the mantissa / 32 of error 2, since frexp's mantissa is half of the usual one.
-    truncation = rounded / STEPS / 16 if output_qparams.scheme.bits == 8 else 0
+    truncation = rounded / STEPS / 16 if y.scheme.bits == 8 else 0
     # Rounding up by `shortfall` raises the output by zero point x shortfall / rounded.
-    zero_point = max(int(output_qparams.zero_point), 1)
+    zero_point = max(int(y.zero_point), 1)
     shortfall = np.minimum(MAX_SHORTFALL, truncation * rounded / zero_point)
     return np.asarray(np.ldexp((rounded - shortfall) / STEPS, exponent) / ratio, np.float32)

@@ -50,20 +50,18 @@ def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
         return
     if (scales := _scales_to_move(result)) is not None:
         for scale, power in scales.items():
-            _multiply(scale, match.factor**power)
+            moved = np.asarray(edit.constant(scale)) * match.factor**power
+            scale.const_value = ir.tensor(np.asarray(moved, np.float32), name=scale.name)
         return
     quantizer = next(iter(result.consumers()))
-    output_qparams = qparams_of(quantizer)
-    unscaled = replace(
-        output_qparams, scale=np.asarray(output_qparams.scale / match.factor, np.float32)
-    )
-    qparams = qparams_constants(editor, f"{result.name}_unscaled", unscaled)
-    rounded = round_trip(editor, quantizer, result, qparams)
-    exact = output_qparams.scheme.fit(0, match.factor)
+    qparams = qparams_of(quantizer)
+    unscaled = replace(qparams, scale=np.asarray(qparams.scale / match.factor, np.float32))
+    constants = qparams_constants(editor, f"{result.name}_unscaled", unscaled)
+    rounded = round_trip(editor, quantizer, result, constants)
+    exact = qparams.scheme.fit(0, match.factor)
     factor = dequantized_constant(editor, quantizer, f"{result.name}_factor", match.factor, exact)
-    quantizer.replace_input_with(
-        0, editor.apply(quantizer, "Mul", [rounded, factor], f"{result.name}_scaled")
-    )
+    scaled = editor.apply(quantizer, "Mul", [rounded, factor], f"{result.name}_scaled")
+    quantizer.replace_input_with(0, scaled)
 
 
 def _scales_to_move(result: ir.Value) -> dict[ir.Value, int] | None:
@@ -86,11 +84,6 @@ def _scales_to_move(result: ir.Value) -> dict[ir.Value, int] | None:
                 return None
             scales[edit.operand(other, 1)] = 1
     return scales
-
-
-def _multiply(constant: ir.Value, factor: float) -> None:
-    array = np.asarray(np.asarray(edit.constant(constant)) * factor, np.float32)
-    constant.const_value = ir.tensor(array, name=constant.name)
 
 
 def _replace(

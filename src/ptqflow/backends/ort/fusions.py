@@ -1,12 +1,50 @@
-"""Fusion barriers that keep ONNX Runtime from changing a layer's planned precision."""
+"""Fusion barriers that keep ONNX Runtime from changing a node's planned precision or result.
+
+A barrier is a Sum of one input. Unlike an Identity, no optimizer pass removes it.
+"""
+
+from collections.abc import Collection
 
 import onnx_ir as ir
 
-from ptqflow.backends.ort.barrier import add_barrier
 from ptqflow.core.plan import Plan
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.graph.qdq import is_dequantized
+from ptqflow.graph.qdq import is_dequantized, quantized_type
+
+
+def add_barrier(editor: edit.Editor, value: ir.Value, consumers: Collection[ir.Node]) -> None:
+    """Make `consumers` read `value` through a barrier."""
+    barrier = editor.append_to(value, "Sum", [], f"{value.name}_apart")
+    for node, index in list(value.uses()):
+        if node in consumers:
+            node.replace_input_with(index, barrier)
+
+
+def is_dilated(pool: ir.Node) -> bool:
+    return any(step != 1 for step in edit.attribute(pool, "dilations", ()))
+
+
+def guard_dilated_pools(editor: edit.Editor) -> None:
+    """An AveragePool between Q/DQ pairs is fused into a kernel that rejects `dilations`."""
+    for node in editor.graph:
+        if edit.kind(node) != "AveragePool":
+            continue
+        if not is_dilated(node):
+            node.attributes.pop("dilations", None)
+        elif is_dequantized(edit.operand(node)):
+            add_barrier(editor, edit.operand(node), [node])
+
+
+def guard_float8_clamps(editor: edit.Editor) -> None:
+    """The optimizer takes float8 for an unsigned type, and would drop a Relu or Clip before it."""
+    for node in [node for node in editor.graph if node.op_type == "QuantizeLinear"]:
+        source = edit.operand(node)
+        while roles.moves_values(source.producer()):
+            source = edit.operand(edit.producer(source))
+        is_clamped = edit.kind(source.producer()) in ("Relu", "Clip")
+        if is_clamped and quantized_type(node) == ir.DataType.FLOAT8E4M3FN:
+            add_barrier(editor, edit.operand(node), [node])
 
 
 def guard_float_layers(editor: edit.Editor, plan: Plan) -> None:
@@ -24,7 +62,13 @@ def guard_float_matmul(editor: edit.Editor, layer: Layer, weight: ir.Value, plan
     That kernel quantizes its input to 8 bits, block by block. If the weights have no blocks,
     one outlier channel rounds all the others to zero.
     """
-    if not _would_lose_input_bits(layer, plan):
+    if layer.is_conv or not layer.is_plain:
+        return weight
+    if plan.precision(layer.node) == "weights":
+        if plan.layers[layer.name].qparams.blocks:
+            return weight
+    # There is no kernel for 16-bit activations, so such a layer is a float MatMul too.
+    elif quantized_type(edit.producer(layer.input)) not in (ir.DataType.INT16, ir.DataType.UINT16):
         return weight
     return editor.apply(layer.node, "Sum", [weight], f"{layer.name}.float_weight")
 
@@ -55,16 +99,6 @@ def _would_be_quantized(layer: Layer, plan: Plan) -> bool:
             if roles.moves_values(consumer) or roles.clamp_bounds(consumer):
                 downstream += consumer.outputs
     return False
-
-
-def _would_lose_input_bits(layer: Layer, plan: Plan) -> bool:
-    if layer.is_conv or not layer.is_plain:
-        return False
-    if plan.precision(layer.node) == "weights":
-        return not plan.layers[layer.name].qparams.blocks
-    # There is no kernel for 16-bit activations, so such a layer is a float MatMul too.
-    input_zero_point = edit.operand(edit.producer(layer.input), 2)
-    return input_zero_point.dtype in (ir.DataType.INT16, ir.DataType.UINT16)
 
 
 def _would_merge(layer: Layer, consumer: ir.Node) -> bool:

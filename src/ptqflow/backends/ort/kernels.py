@@ -8,16 +8,14 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.qdq import quantize_constants
 
 
-def prepare_node(
-    editor: edit.Editor, node: ir.Node, activations: dict[ir.Value, QuantParams]
-) -> None:
+def prepare_node(editor: edit.Editor, node: ir.Node, qparams: dict[ir.Value, QuantParams]) -> None:
     """Drop a Relu or Clip whose quantizer clamps anyway. Quantize an Add's or a Mul's constant."""
     bounds, result = roles.clamp_bounds(node), node.outputs[0]
-    if bounds and activations[result].clamps_to(*bounds):
-        del activations[result]
+    if bounds and qparams[result].clamps_to(*bounds):
+        del qparams[result]
         editor.bypass(node, edit.operand(node))
     elif node.op_type in ("Add", "Mul"):
-        _quantize_constants_exactly(editor, node, activations[result].scheme)
+        _quantize_constants_exactly(editor, node, qparams[result].scheme)
 
 
 def hard_sigmoid_qparams(scheme: Scheme) -> QuantParams:

@@ -1,43 +1,21 @@
-"""Keep ONNX Runtime's optimizer from turning a valid model into a broken one while loading it.
+"""Keep ONNX Runtime's optimizer from breaking or slowing a model with int8 activations.
 
-Most of this file is about int8. The optimizer copies Q/DQ pairs past Reshape, Transpose and the
-like, including those that it makes of other nodes. From opset 21 the copy names its type, int8.
-On x86 a later pass shifts int8 pairs to uint8, misses that name, and the model fails to load.
+The optimizer copies Q/DQ pairs past Reshape, Transpose and the like, including those that it makes
+of other nodes. From opset 21 the copy names its type, int8. On x86 a later pass shifts int8 pairs
+to uint8 for the fast kernels, misses that name, and the model fails to load.
 """
 
 import onnx_ir as ir
 
-from ptqflow.backends.ort.barrier import add_barrier
+from ptqflow.backends.ort.fusions import add_barrier
 from ptqflow.core.plan import STATIC, Plan
 from ptqflow.graph import edit, roles
-from ptqflow.graph.qdq import is_dequantized, quantized_type
+from ptqflow.graph.qdq import quantized_type
 
 # The opset in which QuantizeLinear got its `output_dtype` attribute.
 OUTPUT_DTYPE_OPSET = 21
 # The optimizer copies no Q/DQ pair past these.
 SAFE_CONSUMERS = frozenset({"Sum", "QuantizeLinear", *roles.SHAPE_OPERATORS})
-
-
-def guard_dilated_pools(editor: edit.Editor) -> None:
-    """An AveragePool between Q/DQ pairs is fused into a kernel that rejects `dilations`."""
-    for node in editor.graph:
-        if edit.kind(node) != "AveragePool":
-            continue
-        if set(edit.attribute(node, "dilations", ())) <= {1}:
-            node.attributes.pop("dilations", None)
-        elif is_dequantized(edit.operand(node)):
-            add_barrier(editor, edit.operand(node), [node])
-
-
-def guard_float8_clamps(editor: edit.Editor) -> None:
-    """The optimizer takes float8 for an unsigned type, and would drop a Relu or Clip before it."""
-    for node in [node for node in editor.graph if node.op_type == "QuantizeLinear"]:
-        source = edit.operand(node)
-        while roles.moves_values(source.producer()):
-            source = edit.operand(edit.producer(source))
-        is_clamped = edit.kind(source.producer()) in ("Relu", "Clip")
-        if is_clamped and quantized_type(node) == ir.DataType.FLOAT8E4M3FN:
-            add_barrier(editor, edit.operand(node), [node])
 
 
 def guard_int8_before_floats(editor: edit.Editor, plan: Plan) -> None:
@@ -59,6 +37,35 @@ def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
         is_zero = edit.scalar(edit.producer(value).inputs[2]) == 0
         if is_zero and (_float_consumers(value, plan) or _reshaped_matmuls(value, model.graph)):
             edit.producer(value).resize_inputs(2)
+
+
+def split_int8_forks(model: ir.Model) -> None:
+    """Give each consumer of an int8 tensor its own Q/DQ pair, behind a fusion barrier.
+
+    The optimizer shifts a pair to uint8 only if it has one consumer.
+    """
+    editor = edit.Editor(model)
+    for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
+        if quantized_type(node) != ir.DataType.INT8 or edit.operand(node).producer() is None:
+            continue
+        qvalues, *qparams = (edit.operand(node, index) for index in range(3))
+        dequantized, uses = node.outputs[0], list(node.outputs[0].uses())
+        # Shape and Size read the quantized tensor directly, and count as consumers too.
+        shape_uses = [use for use in qvalues.uses() if use.node is not node]
+        if len(uses) + len(shape_uses) + dequantized.is_graph_output() <= 1:
+            continue
+        name = edit.name(dequantized)
+        shared = editor.append_to(dequantized, "Sum", [], f"{name}_shared")
+        editor.substitute(dequantized, shared, except_in=[edit.producer(shared)])
+        for consumer, index in shape_uses:
+            consumer.replace_input_with(index, shared)
+        for number, (consumer, index) in enumerate(uses):
+            # The optimizer would merge equal quantizers of one tensor, so each gets a barrier.
+            if number:
+                shared = editor.append_to(shared, "Sum", [], f"{name}_shared")
+            quantized = editor.append_to(shared, "QuantizeLinear", qparams, f"{name}_own_codes")
+            copy = editor.append_to(quantized, "DequantizeLinear", qparams, f"{name}_own")
+            consumer.replace_input_with(index, copy)
 
 
 def _int8_at_risk(graph: ir.Graph) -> list[ir.Value]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ptqflow.backends.backend import ActivationParams, Backend, Quantizers, Runtime, Size
 from ptqflow.backends.operators import Operators, PatternRule, names
-from ptqflow.backends.ort import forks, fusions, kernels, loading
+from ptqflow.backends.ort import fusions, kernels, loading
 from ptqflow.backends.target import Capabilities, Target
 from ptqflow.backends.times import CPU_TIMES
 from ptqflow.core.goal import FAITHFUL_DB, Goal
@@ -25,41 +25,26 @@ FLOAT_OUTPUT = ("Gemm", "MatMul")
 INEXACT = "its constant cannot be quantized exactly"
 
 
-def _add(node: ir.Node) -> str | None:
-    """An added vector may be a mask, whose huge range would round the other term to zero."""
-    return INEXACT if any(array.size != 1 for array in edit.constants(node)) else None
-
-
-def _mul(node: ir.Node) -> str | None:
-    return INEXACT if None in map(exact_step, edit.constants(node)) else None
-
-
-def _concat(node: ir.Node) -> str | None:
-    return "joins a constant" if edit.constants(node) else None
-
-
-def _average_pool(node: ir.Node) -> str | None:
-    is_dilated = any(step != 1 for step in edit.attribute(node, "dilations", ()))
-    if is_dilated or edit.attribute(node, "ceil_mode"):
+def _kernel_obstacle(node: ir.Node) -> str | None:
+    kind = edit.kind(node)
+    # An added vector may be a mask, whose huge range would round the other term to zero.
+    if kind == "Add" and any(array.size != 1 for array in edit.constants(node)):
+        return INEXACT
+    if kind == "Mul" and None in map(exact_step, edit.constants(node)):
+        return INEXACT
+    if kind == "Concat" and edit.constants(node):
+        return "joins a constant"
+    if kind == "AveragePool" and (fusions.is_dilated(node) or edit.attribute(node, "ceil_mode")):
         return "the integer kernel gets dilations and ceil_mode wrong"
+    if kind == "HardSigmoid" and roles.hard_sigmoid_terms(node)[0] <= 0:
+        return "its slope is not positive"
     return None
-
-
-def _hard_sigmoid(node: ir.Node) -> str | None:
-    slope, _ = roles.hard_sigmoid_terms(node)
-    return "its slope is not positive" if slope <= 0 else None
 
 
 OPERATORS = Operators(
     layers=names("Conv Gemm MatMul"),
     kernels=names("Add AveragePool Concat GlobalAveragePool HardSigmoid LeakyRelu Mul Sigmoid"),
-    conditions={
-        "Add": _add,
-        "AveragePool": _average_pool,
-        "Concat": _concat,
-        "HardSigmoid": _hard_sigmoid,
-        "Mul": _mul,
-    },
+    kernel_obstacle=_kernel_obstacle,
     patterns={
         "SiLU": PatternRule.ALIGNED,
         "hard-swish": PatternRule.ALIGNED,
@@ -104,7 +89,7 @@ class OnnxRuntimeCpu(Backend):
                 kernels.prepare_node(editor, node, activations[precision])
 
     def legalize(self, editor: edit.Editor, plan: Plan) -> None:
-        loading.guard_dilated_pools(editor)
+        fusions.guard_dilated_pools(editor)
         loading.guard_int8_before_floats(editor, plan)
         fusions.guard_float_layers(editor, plan)
 
@@ -117,7 +102,7 @@ class OnnxRuntimeCpu(Backend):
         fusions.guard_integer_matmuls(model, layers, plan)
         loading.guard_int8_matmuls(model)
         if self.architecture == "x86":
-            forks.split_int8_forks(model)
+            loading.split_int8_forks(model)
 
     def runtime(self) -> Runtime:
         if self.full_range and host.saturates():

@@ -14,8 +14,6 @@ NPU = Target(
         ),
         # If part of a pattern falls back to the CPU, quantizing the rest would save no time.
         patterns={
-            "SiLU": PatternRule.BY_OPERATOR,
-            "hard-swish": PatternRule.BY_OPERATOR,
             "GELU": PatternRule.ALL_OR_NONE,
             "LayerNorm": PatternRule.FLOAT,
             "attention": PatternRule.FLOAT,

@@ -53,9 +53,8 @@ def _attention_scheme(value: ir.Value) -> Scheme:
 def _copy_quantizer_upstream(editor: edit.Editor, pool: ir.Node) -> None:
     """The copy fuses with the kernel upstream, so the pool runs on integers. No value changes."""
     quantizer, source = edit.only_consumer(pool.outputs[0]), edit.operand(pool)
-    if quantizer is None or quantizer.op_type != "QuantizeLinear" or not roles.moves_values(pool):
-        return
-    pool.replace_input_with(0, round_trip(editor, pool, source, quantizer.inputs[1:]))
+    if quantizer and quantizer.op_type == "QuantizeLinear" and roles.moves_values(pool):
+        pool.replace_input_with(0, round_trip(editor, pool, source, quantizer.inputs[1:]))
 
 
 OPENVINO_VNNI = Target(

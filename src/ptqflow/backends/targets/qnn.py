@@ -9,10 +9,9 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.backends.backend import ActivationParams, Quantizers, Runtime
+from ptqflow.backends.backend import ActivationParams, Quantizers
 from ptqflow.backends.full_integer import AIM_DB, FullInteger, has_separate_bias
-from ptqflow.backends.htp.clamps import write_clamp
-from ptqflow.backends.htp.masks import drop_nan_guard, flatten_gather_nd
+from ptqflow.backends.htp import nodes
 from ptqflow.backends.htp.multipliers import unbiased_scales
 from ptqflow.backends.htp.patterns import write_gelu, write_layer_norm
 from ptqflow.backends.operators import Operators, PatternRule, fused_patterns, names
@@ -34,12 +33,12 @@ from ptqflow.runtime.toolchain import Toolchain
 FIXED_16_BIT = {"Sigmoid": (2.0**-16, 0), "Tanh": (2.0**-15, 2**15)}
 
 
-def _div(node: ir.Node) -> str | None:
-    return None if edit.operand(node, 1).const_value else "a quantized divisor may be zero"
-
-
-def _pad(node: ir.Node) -> str | None:
-    return "its fill value may be out of range" if edit.scalar(edit.optional(node, 2)) else None
+def _kernel_obstacle(node: ir.Node) -> str | None:
+    if edit.kind(node) == "Div" and not edit.operand(node, 1).const_value:
+        return "a quantized divisor may be zero"
+    if edit.kind(node) == "Pad" and edit.scalar(edit.optional(node, 2)):
+        return "its fill value may be out of range"
+    return None
 
 
 def _gelu(match: Match) -> PatternRule:
@@ -64,14 +63,8 @@ OPERATORS = Operators(
         "LogSoftmax MatMul Max Min Mul Neg Pad ReduceMean ReduceSum Resize Sigmoid Softmax Sub "
         "Tanh Where"
     ),
-    conditions={"Div": _div, "Pad": _pad},
-    patterns={
-        "SiLU": PatternRule.BY_OPERATOR,
-        "hard-swish": PatternRule.ALIGNED,
-        "GELU": _gelu,
-        "LayerNorm": _layer_norm,
-        "attention": PatternRule.BY_OPERATOR,
-    },
+    kernel_obstacle=_kernel_obstacle,
+    patterns={"hard-swish": PatternRule.ALIGNED, "GELU": _gelu, "LayerNorm": _layer_norm},
     is_integer_lookup=_is_embedding,
     # The HTP refuses ONNX's test models of these operators.
     unsupported=names(
@@ -102,10 +95,8 @@ class Qnn(FullInteger):
                 by_node[match.gate].output_is_skipped = True
         return by_node
 
-    def adjust_weight_qparams(
-        self, qparams: QuantParams, input_qparams: QuantParams, output_qparams: QuantParams
-    ) -> QuantParams:
-        return replace(qparams, scale=unbiased_scales(qparams.scale, input_qparams, output_qparams))
+    def adjust_weights(self, weight: QuantParams, x: QuantParams, y: QuantParams) -> QuantParams:
+        return replace(weight, scale=unbiased_scales(weight.scale, x, y))
 
     def prepare(self, editor: edit.Editor, plan: Plan, activations: ActivationParams) -> None:
         for match in fused_patterns(editor.graph, OPERATORS):
@@ -115,7 +106,9 @@ class Qnn(FullInteger):
             if (precision := plan.precision(node)) in STATIC:
                 quantize_constants(editor, node, plan.tensor_qparams_of(precision))
                 if _is_embedding(node):
-                    _quantize_table(editor, node, activations[precision][node.outputs[0]])
+                    name, qparams = f"{node.name}.table", activations[precision][node.outputs[0]]
+                    table = dequantized_constant(editor, node, name, _table(node), qparams)
+                    editor.set_input(node, 0, table)
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
         editor = edit.Editor(model)
@@ -125,16 +118,13 @@ class Qnn(FullInteger):
                 write_gelu(editor, match, plan.precision(match.nodes[-1]) in STATIC)
         for node in model.graph:
             if plan.precision(node) in STATIC and roles.clamp_bounds(node):
-                write_clamp(editor, node)
+                nodes.write_clamp(editor, node)
             elif edit.kind(node) == "Pad" and plan.precision(node) not in STATIC:
-                _keep_pad_float(editor, node)
+                nodes.keep_pad_float(editor, node)
             elif edit.kind(node) == "IsNaN":
-                drop_nan_guard(editor, node)
+                nodes.drop_nan_guard(editor, node)
             elif edit.kind(node) == "GatherND":
-                flatten_gather_nd(editor, node)
-
-    def runtime(self) -> Runtime:
-        return Runtime("fused")
+                nodes.flatten_gather_nd(editor, node)
 
 
 def _fixed_qparams(node: ir.Node, scheme: Scheme) -> QuantParams | None:
@@ -145,29 +135,11 @@ def _fixed_qparams(node: ir.Node, scheme: Scheme) -> QuantParams | None:
     if scheme.bits == 8 or node.op_type not in FIXED_16_BIT:
         return None
     scale, zero_point = FIXED_16_BIT[node.op_type]
-    return QuantParams(
-        scheme, np.asarray(scale, np.float32), np.asarray(zero_point, scheme.storage)
-    )
+    return QuantParams(scheme, np.array(scale, np.float32), np.array(zero_point, scheme.storage))
 
 
 def _table(gather: ir.Node) -> np.ndarray:
     return np.asarray(edit.constant(edit.operand(gather)))
-
-
-def _quantize_table(editor: edit.Editor, gather: ir.Node, qparams: QuantParams) -> None:
-    table = dequantized_constant(editor, gather, f"{gather.name}.table", _table(gather), qparams)
-    editor.set_input(gather, 0, table)
-
-
-def _keep_pad_float(editor: edit.Editor, pad: ir.Node) -> None:
-    """Between Q/DQ pairs the provider would run the Pad on integers, with a wrong fill value.
-
-    A Max with the lowest float16 changes no value, and separates the Pad from the DQ.
-    """
-    source = edit.operand(pad)
-    if edit.kind(source.producer()) == "DequantizeLinear":
-        lowest = editor.constant(f"{pad.name}_least", np.float32(np.finfo(np.float16).min))
-        pad.replace_input_with(0, editor.apply(pad, "Max", [source, lowest], f"{pad.name}_float"))
 
 
 TOOLCHAIN = Toolchain(
@@ -202,5 +174,5 @@ QNN = Target(
         min_predicted_db=AIM_DB,
         max_extra_time_if_fragile=0.35,
     ),
-    backend=Qnn(toolchain=TOOLCHAIN),
+    backend=Qnn(toolchain=TOOLCHAIN, simulation="fused"),
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.backends.backend import Quantizers, Runtime
+from ptqflow.backends.backend import Quantizers
 from ptqflow.backends.full_integer import AIM_DB, FullInteger
 from ptqflow.backends.operators import Operators, PatternRule, fused_patterns, names
 from ptqflow.backends.target import Capabilities, Target
@@ -72,9 +72,6 @@ class Rknn(FullInteger):
             elif node.op_type == "DequantizeLinear":
                 _split_dequantizer(editor, node, plan)
 
-    def runtime(self) -> Runtime:
-        return Runtime("fused")
-
     def export(self, model: Path, folder: Path) -> None:
         shutil.copyfile(SCRIPTS / TOOLCHAIN.script, folder / "convert_rknn.py")
 
@@ -129,12 +126,10 @@ def _split_dequantizer(editor: edit.Editor, node: ir.Node, plan: Plan) -> None:
     result = node.outputs[0]
     integers = [use for use in result.uses() if plan.precision(use.node) == "integer"]
     floats = [use for use in result.uses() if use not in integers]
-    groups = []
+    groups = [floats] if integers and edit.activations(node) else []
     if result.is_graph_output():
-        groups = [group for group in (floats, integers) if group]
-    elif floats and integers and edit.activations(node):
-        groups = [floats]
-    for group in groups:
+        groups = [floats, integers]
+    for group in filter(None, groups):
         copy = editor.apply(node, node.op_type, node.inputs, f"{result.name}_apart")
         for consumer, index in group:
             consumer.replace_input_with(index, copy)
@@ -152,5 +147,5 @@ RKNN = Target(
     ),
     times=RKNN_TIMES,
     default_goal=Goal(min_predicted_db=AIM_DB),
-    backend=Rknn(toolchain=TOOLCHAIN),
+    backend=Rknn(toolchain=TOOLCHAIN, simulation="fused"),
 )

@@ -19,7 +19,10 @@ def quantize_activations(model: ir.Model, plan: Plan) -> list[ir.Value]:
     """Returns the tensors whose quantizers the compiler skips. `write_skipped` adds those later."""
     editor, backend = edit.Editor(model), TARGETS[plan.target].backend
     values = list(edit.values_of(model.graph).values())
-    activations = {precision: _by_value(values, plan, precision) for precision in STATIC}
+    activations = {}
+    for precision in STATIC:
+        by_name = plan.tensor_qparams_of(precision)
+        activations[precision] = {v: by_name[v.name] for v in values if v.name in by_name}
     backend.prepare(editor, plan, activations)
     quantizers = backend.quantizers(model.graph)
     skipped = [node.outputs[0] for node in model.graph if _is_skipped(node, quantizers[node], plan)]
@@ -43,17 +46,9 @@ def write_skipped(model: ir.Model, values: list[ir.Value], plan: Plan) -> None:
         editor.substitute(value, dequantized, except_in=[edit.producer(qvalues)])
 
 
-def _by_value(
-    values: list[ir.Value], plan: Plan, precision: Precision
-) -> dict[ir.Value, QuantParams]:
-    by_name = plan.tensor_qparams_of(precision)
-    return {value: by_name[value.name] for value in values if value.name in by_name}
-
-
 def _is_skipped(node: ir.Node, quantizers: Quantizers, plan: Plan) -> bool:
-    if not quantizers.output_is_skipped:
-        return False
-    return all(plan.precision(n) == "integer" for n in (node, *node.outputs[0].consumers()))
+    nodes = (node, *node.outputs[0].consumers())
+    return quantizers.output_is_skipped and all(plan.precision(n) == "integer" for n in nodes)
 
 
 def _write_pairs(

@@ -1,8 +1,10 @@
 """Write ONNX Runtime's MatMulNBits, which has 4- or 8-bit weights in blocks of input channels."""
 
-import numpy as np
+from typing import Any
 
-from ptqflow.backends.writer.dynamic import replace_layer
+import numpy as np
+import onnx_ir as ir
+
 from ptqflow.backends.writer.qoperator import CONTRIB
 from ptqflow.core.plan import LayerWeights, Plan
 from ptqflow.core.quant_params import QuantParams, Scheme
@@ -39,7 +41,7 @@ def packed(weights: LayerWeights) -> np.ndarray:
     return _bytes(padded.reshape(rows, -1, size), scheme)
 
 
-def write_block_layer(editor: edit.Editor, layer: Layer, weights: LayerWeights) -> None:
+def add_block_product(editor: edit.Editor, layer: Layer, weights: LayerWeights) -> ir.Node:
     node, name, qparams, scheme = layer.node, layer.name, weights.qparams, weights.qparams.scheme
     qvalues = packed(weights)
     rows, blocks, _ = qvalues.shape
@@ -56,19 +58,11 @@ def write_block_layer(editor: edit.Editor, layer: Layer, weights: LayerWeights) 
     if (qparams.zero_point != scheme.middle).any():
         zero_points = _unsigned(np.broadcast_to(qparams.zero_point, (1, rows, blocks))[0], scheme)
         inputs.append(editor.constant(f"{name}_zero_point", _bytes(zero_points, scheme)))
-    product = editor.insert(
-        node,
-        "MatMulNBits",
-        inputs,
-        f"{name}_product",
-        K=layer.fan_in,
-        N=rows,
-        bits=scheme.bits,
-        block_size=_block_size(weights),
-        accuracy_level=INT8_ARITHMETIC,
-    )
+    attributes: dict[str, Any] = {"K": layer.fan_in, "N": rows, "bits": scheme.bits}
+    attributes |= {"block_size": _block_size(weights), "accuracy_level": INT8_ARITHMETIC}
+    product = editor.insert(node, "MatMulNBits", inputs, f"{name}_product", **attributes)
     product.domain, editor.graph.opset_imports[CONTRIB] = CONTRIB, 1
-    replace_layer(editor, layer, weights, product, product.outputs[0])
+    return product
 
 
 def _block_size(weights: LayerWeights) -> int:

@@ -11,9 +11,6 @@ from ptqflow.graph.roles import retypable
 
 def write_half_floats(model: ir.Model, plan: Plan) -> None:
     """The model's inputs and outputs keep their types."""
-    nodes = [node for node in model.graph if plan.precision(node) in HALF]
-    if not nodes:
-        return
     editor = edit.Editor(model)
     # For a float32 tensor and a half type, the same tensor in that type.
     halves: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
@@ -30,7 +27,7 @@ def write_half_floats(model: ir.Model, plan: Plan) -> None:
 
     # Cast every output back to float32. Half consumers bypass that Cast, and unused ones go.
     casts_back = []
-    for node in nodes:
+    for node in [node for node in model.graph if plan.precision(node) in HALF]:
         dtype = DTYPES[plan.precision(node)].onnx
         ports = retypable(node, model.opset_imports[""], plan.precision(node))
         if ports is None:  # An older plan may ask for a type that ONNX Runtime cannot load.

@@ -6,8 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.targets import TARGETS
-from ptqflow.backends.writer.blocks import runs_in_blocks, write_block_layer
-from ptqflow.backends.writer.dynamic import write_dynamic_layer
+from ptqflow.backends.writer.blocks import add_block_product, runs_in_blocks
 from ptqflow.core.dtypes import DTYPES
 from ptqflow.core.plan import STATIC, LayerWeights, Plan, Precision
 from ptqflow.core.quant_params import QuantParams
@@ -31,7 +30,8 @@ class LayerWriter:
         if precision == "dynamic":
             self._write_dynamic(layer, weights)
         elif runs_in_blocks(layer, self._plan):
-            write_block_layer(self._editor, layer, weights)
+            product = add_block_product(self._editor, layer, weights)
+            self._replace(layer, weights, product, product.outputs[0])
         elif precision == "weights16" or (precision == "weights" and may_unpack):
             self._write_unpacked(layer, weights)
         else:
@@ -71,14 +71,36 @@ class LayerWriter:
         editor.set_input(node, layer.weight_index, weight)
 
     def _write_dynamic(self, layer: Layer, weights: LayerWeights) -> None:
-        x = layer.input
-        if x not in self._dynamic_quantizers:
-            self._dynamic_quantizers[x] = self._editor.insert(
-                layer.node, "DynamicQuantizeLinear", [x], f"{x.name}_dynamic", num_outputs=3
+        """Compute the input's scale in each run. ONNX Runtime fuses a MatMul's nodes into one."""
+        editor, node, name, qparams = self._editor, layer.node, layer.name, weights.qparams
+        if (source := layer.input) not in self._dynamic_quantizers:
+            self._dynamic_quantizers[source] = editor.insert(
+                node, "DynamicQuantizeLinear", [source], f"{source.name}_dynamic", num_outputs=3
             )
+        x, x_scale, x_zero = self._dynamic_quantizers[source].outputs
         qvalues = layer.as_weight(weights.qvalues) if layer.is_conv else weights.qvalues[0].T
-        stored = self._store(layer, np.ascontiguousarray(qvalues), weights.qparams)
-        write_dynamic_layer(self._editor, layer, weights, stored, self._dynamic_quantizers[x])
+        w, w_scale, w_zero = self._store(layer, np.ascontiguousarray(qvalues), qparams)
+        product = editor.insert(node, "MatMulInteger", [x, w, x_zero, w_zero], f"{name}_sums")
+        sums = editor.apply(node, "Cast", product.outputs, f"{name}_float", to=ir.DataType.FLOAT)
+        scale = editor.insert(node, "Mul", [x_scale, w_scale], f"{name}_scale")
+        if layer.is_conv:
+            product.op_type = "ConvInteger"
+            product.attributes.update(node.attributes)
+            editor.set_constant(product, 3, qparams.zero_point.flat[0], f"{name}_zero_point")
+            editor.set_constant(scale, 1, _by_output_channel(layer, qparams.scale), f"{name}_scale")
+        result = editor.apply(node, "Mul", [sums, scale.outputs[0]], f"{name}_scaled")
+        self._replace(layer, weights, product, result)
+
+    def _replace(self, layer: Layer, weights: LayerWeights, product: ir.Node, y: ir.Value) -> None:
+        """Replace the layer's node with `y` plus the float bias. `product` takes its name."""
+        editor, name = self._editor, layer.name
+        if layer.bias_add is not None:
+            layer.store(editor, bias=weights.bias)
+        elif weights.bias is not None:
+            bias = editor.constant(f"{name}.bias", _by_output_channel(layer, weights.bias))
+            y = editor.apply(layer.node, "Add", [y, bias], f"{name}_biased")
+        editor.bypass(layer.node, y)
+        product.name = name
 
     def _write_integer_bias(self, layer: Layer, bias: np.ndarray, weight_scale: np.ndarray) -> None:
         """The bias is added to the int32 sums, so its scale is input scale x weight scale."""
@@ -103,14 +125,9 @@ class LayerWriter:
         stored = self._store_qvalues(layer, qvalues, qparams)
         if not qparams.blocks:
             return [stored, *qparams_constants(editor, name, qparams)]
-        dtype = DTYPES[qparams.scheme.dtype].onnx.numpy()
-        return [
-            stored,
-            editor.constant(f"{name}_scale", layer.as_weight(qparams.scale)),
-            editor.constant(
-                f"{name}_zero_point", layer.as_weight(qparams.zero_point).astype(dtype)
-            ),
-        ]
+        scale = editor.constant(f"{name}_scale", layer.as_weight(qparams.scale))
+        zero_point = qparams.zero_point.astype(DTYPES[qparams.scheme.dtype].onnx.numpy())
+        return [stored, scale, editor.constant(f"{name}_zero_point", layer.as_weight(zero_point))]
 
     def _store_qvalues(self, layer: Layer, qvalues: np.ndarray, qparams: QuantParams) -> ir.Value:
         name, dtype = edit.name(layer.weight), DTYPES[qparams.scheme.dtype].onnx.numpy()
@@ -119,3 +136,8 @@ class LayerWriter:
             array = np.asarray(qvalues, dtype)
             self._stored[key] = self._editor.constant(f"{name}_quantized", array)
         return self._stored[key]
+
+
+def _by_output_channel(layer: Layer, array: np.ndarray) -> np.ndarray:
+    """Shape one value per channel so that it broadcasts against the layer's output."""
+    return array.reshape(-1, *[1] * (len(layer.shape) - 2))

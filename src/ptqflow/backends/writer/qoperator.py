@@ -1,6 +1,6 @@
 """The QOperator format: fuse each DequantizeLinear, operator and QuantizeLinear into one node."""
 
-from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -10,6 +10,8 @@ from ptqflow.graph import edit, roles
 
 # The domain of ONNX Runtime's own operators.
 CONTRIB = "com.microsoft"
+# ONNX Runtime has a QLinear form of each of these, such as QLinearAdd.
+QLINEAR = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid")
 
 
 class Quantized(NamedTuple):
@@ -20,45 +22,18 @@ class Quantized(NamedTuple):
     zero_point: ir.Value
 
 
-class Lowering(NamedTuple):
-    op_type: str
-    domain: str
-    # Orders the new node's inputs, given the operands and the output's scale and zero point.
-    arrange: Callable[[list[Quantized], list[ir.Value]], list[ir.Value]]
-
-
-def _output_last(operands: list[Quantized], output_qparams: list[ir.Value]) -> list[ir.Value]:
-    return [*(part for operand in operands for part in operand), *output_qparams]
-
-
-def _output_first(operands: list[Quantized], output_qparams: list[ir.Value]) -> list[ir.Value]:
-    return output_qparams + _output_last(operands, [])
-
-
-def _bias_last(operands: list[Quantized], output_qparams: list[ir.Value]) -> list[ir.Value]:
-    return _output_last(operands[:2], output_qparams) + [bias.qvalues for bias in operands[2:]]
-
-
-LOWERINGS = {
-    "Conv": Lowering("QLinearConv", "", _bias_last),
-    "Gemm": Lowering("QGemm", CONTRIB, _bias_last),
-    "Concat": Lowering("QLinearConcat", CONTRIB, _output_first),
-    **{
-        kind: Lowering(f"QLinear{kind}", CONTRIB, _output_last)
-        for kind in "Add Mul AveragePool GlobalAveragePool Sigmoid LeakyRelu".split()
-    },
-}
-
-
 def lower_to_qoperator(model: ir.Model, plan: Plan) -> None:
     editor = edit.Editor(model)
     for node in [node for node in model.graph if plan.precision(node) == "integer"]:
         if node.op_type == "MatMul":
             _lower_matmul(editor, node)
-        elif node.op_type in LOWERINGS:
-            _lower_by_table(editor, node, LOWERINGS[node.op_type])
+        elif node.op_type in ("Conv", "Gemm", *QLINEAR):
+            _lower_to_kernel(editor, node)
         elif roles.moves_values(node):
-            _move_integers(editor, node)
+            # Such a node has one scale on both sides, so it needs neither DQ nor Q.
+            node.replace_input_with(0, _source(edit.operand(node)).qvalues)
+            for value in node.outputs:
+                _drop_quantizer(editor, value)
         if node.domain == CONTRIB:
             model.opset_imports[CONTRIB] = 1
     for node in reversed(model.graph):
@@ -71,23 +46,22 @@ def _source(dequantized: ir.Value) -> Quantized:
     return Quantized(*(edit.operand(edit.producer(dequantized), index) for index in range(3)))
 
 
-def _quantizer(value: ir.Value) -> ir.Node:
-    (consumer,) = value.consumers()
-    return consumer
-
-
-def _lower_by_table(editor: edit.Editor, node: ir.Node, lowering: Lowering) -> None:
-    operands = [_source(value) for value in node.inputs if value is not None]
+def _lower_to_kernel(editor: edit.Editor, node: ir.Node) -> None:
+    kind, operands = node.op_type, [_source(value) for value in node.inputs if value is not None]
     # A Gemm's output stays float.
-    quantizer = None if node.op_type == "Gemm" else _quantizer(node.outputs[0])
-    output_qparams = [edit.operand(quantizer, index) for index in (1, 2)] if quantizer else []
-    inputs = lowering.arrange(operands, output_qparams)
-    node.op_type, node.domain = lowering.op_type, lowering.domain
+    output_qparams = () if kind == "Gemm" else node.outputs[0].consumers()[0].inputs[1:]
+    if kind == "Concat":
+        inputs = [*output_qparams, *chain(*operands)]
+    else:
+        # A layer's third operand is its bias, which comes last and without its scale.
+        inputs = [*chain(*operands[:2]), *output_qparams, *(bias.qvalues for bias in operands[2:])]
+    node.op_type = "QGemm" if kind == "Gemm" else f"QLinear{kind}"
+    node.domain = "" if kind == "Conv" else CONTRIB
     node.resize_inputs(len(inputs))
     for index, value in enumerate(inputs):
         node.replace_input_with(index, value)
-    if quantizer:
-        _drop_quantizer(editor, node.outputs[0], quantizer)
+    if output_qparams:
+        _drop_quantizer(editor, node.outputs[0])
 
 
 def _lower_matmul(editor: edit.Editor, node: ir.Node) -> None:
@@ -101,13 +75,7 @@ def _lower_matmul(editor: edit.Editor, node: ir.Node) -> None:
     product.name = name
 
 
-def _move_integers(editor: edit.Editor, node: ir.Node) -> None:
-    """A node that only moves values has one scale on both sides, so it needs neither DQ nor Q."""
-    node.replace_input_with(0, _source(edit.operand(node)).qvalues)
-    for value in node.outputs:
-        _drop_quantizer(editor, value, _quantizer(value))
-
-
-def _drop_quantizer(editor: edit.Editor, value: ir.Value, quantizer: ir.Node) -> None:
+def _drop_quantizer(editor: edit.Editor, value: ir.Value) -> None:
+    (quantizer,) = value.consumers()
     value.type = edit.operand(quantizer, 2).type
     editor.bypass(quantizer, value)

@@ -14,8 +14,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.node_settings import NodeSettings
-from ptqflow.backends.schemes import float_dtype
-from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Statistics
 from ptqflow.core.dtypes import DTYPES
 from ptqflow.core.plan import Assignment, Decision
@@ -30,13 +28,9 @@ HEADROOM = 4
 
 
 def assign_half(
-    model: ir.Model,
-    assignment: Assignment,
-    target: Target,
-    settings: NodeSettings,
-    statistics: Statistics,
+    assignment: Assignment, settings: NodeSettings, statistics: Statistics
 ) -> Assignment:
-    graph, is_float_mode = model.graph, settings.general.mode == "float"
+    graph, is_float_mode = settings.graph, settings.general.mode == "float"
     ruled_out = settings.ruled_out()
     changed: Assignment = {}
     half_tensors: set[ir.Value] = set()
@@ -44,7 +38,7 @@ def assign_half(
     fragile = functools.cache(lambda: Masks(graph, statistics).masked | position_angles(graph))
     for node in graph:
         name, options = edit.name(node), settings.options(node)
-        dtype = float_dtype(target, options)
+        dtype = settings.target.float_dtype(options)
         if dtype == "float32" or assignment[name].precision != "float":
             continue
         # An excluded node is converted only by an explicit float_dtype, and not in mode float.
@@ -57,7 +51,7 @@ def assign_half(
         if not (is_float_mode or edit.kind(node) in WEIGHTED or follows_half):
             continue
 
-        opset = max(model.opset_imports[""], DTYPES[dtype].min_opset)
+        opset = max(graph.opset_imports[""], DTYPES[dtype].min_opset)
         if (ports := retypable(node, opset, dtype)) is None:
             changed[name] = Decision("float", f"this {edit.kind(node)} cannot take {dtype}")
             continue

@@ -1,33 +1,36 @@
-"""The precisions that a weighted layer may take. The solver chooses among them."""
+"""The precisions that a layer, or a node with large constants, may take. The solver chooses."""
 
 import numpy as np
 
 from ptqflow.backends.node_settings import NodeSettings
-from ptqflow.backends.schemes import static_precisions
 from ptqflow.backends.settings import check_node_settings
 from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Statistics
 from ptqflow.core.options import QuantizeOptions
-from ptqflow.core.plan import Decision, Precision
+from ptqflow.core.plan import QUANTIZED, Assignment, Decision, Precision
 from ptqflow.graph import edit
+from ptqflow.graph.constants import Constant, constants_of
 from ptqflow.graph.layer import Layer
 from ptqflow.graph.uncalibrated import why_uncalibrated
 from ptqflow.quantizer.masks.ranges import NO_RANGE, lacks_range
 
+CONSTANT_REASONS: dict[Precision, str] = {
+    "dynamic": "has an integer kernel",
+    "weights": "stored as integers",
+    "float": "only calibration data can show that its constant may be quantized",
+}
 
-def preferred_precision(
-    layer: Layer, target: Target, options: QuantizeOptions, statistics: Statistics | None
-) -> Decision:
+
+def preferred_precision(layer: Layer, settings: NodeSettings, statistics: Statistics) -> Decision:
     """Return the most quantized precision that the mode asks for and the layer can take."""
+    target, options = settings.target, settings.options(layer.node)
     check_node_settings(target, options)
     if options.mode == "float":
         return Decision("float", "its mode is float")
     bias = layer.bias()
     if not np.isfinite(layer.matrix()).all() or (bias is not None and not np.isfinite(bias).all()):
         return Decision("float", "its weights hold NaN or infinity")
-    at_input, at_output = (
-        (statistics or {}).get(edit.name(value)) for value in (layer.input, layer.output)
-    )
+    at_input, at_output = (statistics.get(edit.name(v)) for v in (layer.input, layer.output))
     if any(observed and observed.non_finite for observed in (at_input, at_output)):
         return Decision("float", "NaN or infinity passes through it")
     if options.mode == "weights":
@@ -52,14 +55,14 @@ def preferred_precision(
 
 
 def fallback_precisions(
-    layer: Layer, preferred: Precision, target: Target, settings: NodeSettings
+    layer: Layer, preferred: Precision, settings: NodeSettings
 ) -> list[Precision]:
     """List the more accurate precisions that may replace `preferred`, unless the user fixed it."""
     options = settings.options(layer.node)
     is_open = options.mode in ("auto", "static") and not settings.is_fixed(layer.node)
     if not is_open or preferred not in ("integer", "dynamic", "weights"):
         return []
-    runnable = _runnable_precisions(layer, target, options)
+    runnable = _runnable_precisions(layer, settings.target, options)
     may_be_dynamic = options.mode == "auto" and options.allows_dynamic and not layer.is_conv
     later = runnable[runnable.index(preferred) + 1 :]
     return [precision for precision in later if precision != "dynamic" or may_be_dynamic]
@@ -70,7 +73,7 @@ def _runnable_precisions(layer: Layer, target: Target, options: QuantizeOptions)
     if not _has_integer_kernel(layer, target):
         return ["weights", "float"]
     if target.capabilities.int16_dtype:
-        return static_precisions(target, options)
+        return target.static_precisions(options)
     modes = target.capabilities.modes
     precisions: list[Precision] = ["integer"]
     # ConvInteger is slow, so only those who ask for the qoperator format get it.
@@ -89,3 +92,48 @@ def _has_integer_kernel(layer: Layer, target: Target) -> bool:
     if kind == "ConvTranspose":
         return bool(edit.attribute(layer.node, "group", 1) == 1)
     return layer.is_plain
+
+
+def legal_precisions(constants: list[Constant], settings: NodeSettings) -> list[Precision]:
+    """List the precisions of the node that reads `constants`, the preferred one first.
+
+    The list is empty if the constants cannot be quantized at all.
+    """
+    node, capabilities = constants[0].node, settings.target.capabilities
+    mode = settings.options(node).mode
+    if mode == "float" or not capabilities.stores_constants or not settings.is_included(node):
+        return []
+    if not all(np.isfinite(constant.matrix()).all() for constant in constants):
+        return []
+    has_kernel = node.op_type == "LSTM" and not edit.attribute(node, "layout")
+    may_be_dynamic = has_kernel and "dynamic" in capabilities.modes and mode in ("auto", "dynamic")
+    legal: list[Precision] = ["dynamic", "weights"] if may_be_dynamic else ["weights"]
+    is_requested = mode in ("dynamic", "weights") and _is_weight(constants[0])
+    return legal[:1] if is_requested or settings.has_own_mode(node) else [*legal, "float"]
+
+
+def assign_constants(
+    assignment: Assignment, solved: Assignment, settings: NodeSettings
+) -> Assignment:
+    """Decide the nodes that read large constants, and that are float so far."""
+    decided: Assignment = {}
+    ruled_out = settings.ruled_out()
+    for node, constants in constants_of(settings.graph).items():
+        name = edit.name(node)
+        is_open = assignment[name].precision == "float" and name not in ruled_out
+        if not is_open or not (legal := legal_precisions(constants, settings)):
+            continue
+        if layer := settings.ties.get(node):
+            quantized = assignment[layer.name].precision in QUANTIZED
+            decided[name] = Decision("weights" if quantized else "float", f"tied to {layer.name}")
+        elif name in solved:
+            decided[name] = solved[name]
+        else:
+            precision = legal[0] if _is_weight(constants[0]) or len(legal) == 1 else "float"
+            decided[name] = Decision(precision, CONSTANT_REASONS[precision])
+    return decided
+
+
+def _is_weight(constant: Constant) -> bool:
+    """Tables and recurrent matrices tolerate rounding. Any other constant could be anything."""
+    return constant.is_table or constant.is_recurrent

@@ -29,9 +29,7 @@ def node_obstacle(node: ir.Node, operators: Operators, statistics: Statistics | 
         return "its subgraphs are planned separately"
     if not (kind in operators.kernels or roles.moves_values(node) or roles.clamp_bounds(node)):
         return f"no integer kernel for this {kind}"
-    if reason := _value_obstacle(node, statistics):
-        return reason
-    return operators.conditions[kind](node) if kind in operators.conditions else None
+    return _value_obstacle(node, statistics) or operators.kernel_obstacle(node)
 
 
 def pattern_stays_float(match: Match, operators: Operators, statistics: Statistics | None) -> bool:

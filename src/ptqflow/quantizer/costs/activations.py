@@ -6,14 +6,13 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.backends.schemes import activation_scheme
 from ptqflow.calibration.result import Statistics
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.core.sensitivity import Sensitivities, Sensitivity
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.quantizer.costs.choices import Choices
-from ptqflow.quantizer.fitting.activations import clipped_constant, fit_activations
+from ptqflow.quantizer.fitting.activations import ActivationFitter, clipped_constant
 
 # The variance of float16's relative rounding error. The relative step is 2^-10 to 2^-11.
 FLOAT16_VARIANCE = 2.0**-21 / 12
@@ -25,24 +24,22 @@ class ActivationNoise:
     def __init__(
         self, choices: Choices, statistics: Statistics, sensitivities: Sensitivities
     ) -> None:
-        graph, target, settings = choices.graph, choices.target, choices.settings
         self._statistics, self._sensitivities = statistics, sensitivities
-        self._qparams = fit_activations(
-            graph, choices.preferred, statistics, target, settings, for_costs=True
-        )
-        self._int16 = activation_scheme(target, settings.general, "integer16")
-        self._static = functools.cache(self._static_noise)
+        fitter = ActivationFitter(choices.preferred, statistics, choices.settings, "integer")
+        self._qparams = fitter.fit(for_costs=True)
+        self._int16 = choices.target.activation_scheme(choices.settings.general, "integer16")
+        self._static = functools.cache(self._noise)
 
     def qparams(self, value: ir.Value) -> QuantParams | None:
         return self._qparams.get(edit.name(value))
 
     def static(self, value: ir.Value) -> float:
         """Return the noise if all consumers read the tensor quantized."""
-        return self._static(value, self._sensitivity(value))
+        return self._static(value, self._sensitivity(value), in_16_bits=False)
 
     def static_input(self, layer: Layer) -> float:
         """Return the noise if only this layer reads its input quantized."""
-        return self._static(layer.input, self._input_sensitivity(layer))
+        return self._static(layer.input, self._input_sensitivity(layer), in_16_bits=False)
 
     def dynamic(self, values: Iterable[ir.Value]) -> float:
         return sum(s.dynamic_noise for s in map(self._sensitivity, values) if s)
@@ -52,11 +49,7 @@ class ActivationNoise:
         return sensitivity.dynamic_noise if sensitivity else 0.0
 
     def int16(self, value: ir.Value) -> float:
-        if self.qparams(value) is None:
-            return 0.0
-        observed = self._statistics[edit.name(value)]
-        qparams = self._int16.fit(observed.minimum, observed.maximum)
-        return self._noise(value, self._sensitivity(value), qparams)
+        return self._noise(value, self._sensitivity(value), in_16_bits=True)
 
     def float16(self, values: Iterable[ir.Value]) -> float:
         sensitivities = map(self._sensitivity, values)
@@ -86,15 +79,13 @@ class ActivationNoise:
             return self._sensitivities.inputs.get(layer.name)
         return self._sensitivity(layer.input)
 
-    def _static_noise(self, value: ir.Value, sensitivity: Sensitivity | None) -> float:
-        qparams = self.qparams(value)
-        return self._noise(value, sensitivity, qparams) if qparams else 0.0
-
-    def _noise(
-        self, value: ir.Value, sensitivity: Sensitivity | None, qparams: QuantParams
-    ) -> float:
+    def _noise(self, value: ir.Value, sensitivity: Sensitivity | None, in_16_bits: bool) -> float:
+        if sensitivity is None or (qparams := self.qparams(value)) is None:
+            return 0.0
         observed = self._statistics[edit.name(value)]
+        if in_16_bits:
+            qparams = self._int16.fit(observed.minimum, observed.maximum)
         # An asymmetric range holds a discrete tensor exactly, such as an image's 256 levels.
-        if sensitivity is None or (observed.is_discrete and not qparams.scheme.symmetric):
+        if observed.is_discrete and not qparams.scheme.symmetric:
             return 0.0
         return sensitivity.noise(qparams, observed.minimum, observed.maximum)

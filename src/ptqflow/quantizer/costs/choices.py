@@ -4,7 +4,6 @@ import onnx_ir as ir
 
 from ptqflow.backends.node_settings import NodeSettings
 from ptqflow.backends.operators import fused_patterns
-from ptqflow.backends.schemes import float_dtype, static_precisions
 from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Statistics
 from ptqflow.core.options import QuantizeOptions
@@ -14,8 +13,7 @@ from ptqflow.graph.constants import Constant
 from ptqflow.graph.decisions import upstream_of_lengths
 from ptqflow.graph.layer import layers_of
 from ptqflow.quantizer.assignment.assign import assign
-from ptqflow.quantizer.assignment.constants import legal_precisions
-from ptqflow.quantizer.assignment.layers import fallback_precisions
+from ptqflow.quantizer.assignment.layers import fallback_precisions, legal_precisions
 
 
 class Choices:
@@ -25,10 +23,10 @@ class Choices:
         self, model: ir.Model, statistics: Statistics, target: Target, options: QuantizeOptions
     ) -> None:
         graph, capabilities = model.graph, target.capabilities
-        self.graph, self.target, self.settings = graph, target, NodeSettings(graph, options)
+        self.graph, self.target, self.settings = graph, target, NodeSettings(graph, target, options)
         # The assignment with the most integer nodes. Only those and the layers have a choice.
         self.preferred = assign(model, target, options, statistics)
-        self.quantizers = target.backend.quantizers(graph)
+        self.quantizers = self.settings.quantizers
         self.layers = {layer.node: layer for layer in layers_of(graph)}
         # For each node of a fused pattern, the pattern's first node.
         self.pattern_starts = {
@@ -39,9 +37,8 @@ class Choices:
         self.leaders = self._find_leaders()
         # Mode `weights` must save memory, so it does not dequantize at load.
         self.unpacks_weights = capabilities.unpacks_weights and options.mode in ("auto", "static")
-        self.floats_are_half = (
-            float_dtype(target, options) == capabilities.sensitive_dtype != "float32"
-        )
+        dtype = target.float_dtype(options)
+        self.floats_are_half = dtype in HALF and dtype == capabilities.sensitive_dtype
         # In these layers 8-bit weights could change a tensor's length, so 16 bits are offered too.
         self._before_lengths = upstream_of_lengths(graph) if self.unpacks_weights else set()
 
@@ -50,11 +47,11 @@ class Choices:
         if layer := self.layers.get(leader):
             preferred = self.preferred[layer.name].precision
             preferred = "float" if preferred in HALF else preferred
-            legal = [preferred, *fallback_precisions(layer, preferred, self.target, self.settings)]
+            legal = [preferred, *fallback_precisions(layer, preferred, self.settings)]
             if leader in self._before_lengths and legal[-2:] == ["weights", "float"]:
                 legal.insert(-1, "weights16")
             return legal
-        static = static_precisions(self.target, self.settings.options(leader))
+        static = self.target.static_precisions(self.settings.options(leader))
         # A chip with 16-bit integers has 16-bit floats, so a user's 8-bit type rules out both.
         is_held_to_8_bits = self.target.capabilities.int16_dtype and "integer16" not in static
         if is_held_to_8_bits or self.settings.is_fixed(leader):
@@ -72,7 +69,7 @@ class Choices:
             if node not in self.leaders
             and self.preferred[edit.name(node)].precision not in HALF
             and edit.name(node) not in ruled_out
-            and (legal := legal_precisions(constants[node], self.target, self.settings))
+            and (legal := legal_precisions(constants[node], self.settings))
         }
 
     def _find_leaders(self) -> dict[ir.Node, ir.Node]:

@@ -8,44 +8,29 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from ptqflow.graph import edit, roles
-from ptqflow.quantizer.costs.activations import ActivationNoise
-from ptqflow.quantizer.costs.choices import Choices
+from ptqflow.graph import edit
+from ptqflow.graph.roles import SHAPE_OPERATORS, moves_values
+from ptqflow.quantizer.costs.nodes import NodeCosts
 from ptqflow.quantizer.costs.solver import Conversion, Cost, Problem
-from ptqflow.quantizer.costs.timing import Timing
 
 
-def add_conversions(
-    problem: Problem,
-    choices: Choices,
-    timing: Timing,
-    activations: ActivationNoise,
-    gains: Mapping[str, float],
-) -> None:
+def add_conversions(problem: Problem, costs: NodeCosts, gains: Mapping[str, float]) -> None:
     """`gains` has, by tensor or layer name, the factor by which a rescale lowers the noise."""
-    for value in edit.values_of(choices.graph).values():
-        if activations.qparams(value) is not None:
-            _Tensor(value, problem, choices, timing, activations, gains).add_costs()
+    for value in edit.values_of(costs.choices.graph).values():
+        if costs.activations.qparams(value) is not None:
+            _Tensor(value, problem, costs, gains).add_costs()
 
 
 class _Tensor:
     """One activation that may be quantized, and the solver's variables on both sides of it."""
 
     def __init__(
-        self,
-        value: ir.Value,
-        problem: Problem,
-        choices: Choices,
-        timing: Timing,
-        activations: ActivationNoise,
-        gains: Mapping[str, float],
+        self, value: ir.Value, problem: Problem, costs: NodeCosts, gains: Mapping[str, float]
     ) -> None:
-        self._value, self._problem, self._choices = value, problem, choices
-        self._timing, self._activations, self._gains = timing, activations, gains
-        quantizers, producer = choices.quantizers, value.producer()
-        self._consumers = [
-            n for n in value.consumers() if edit.kind(n) not in roles.SHAPE_OPERATORS
-        ]
+        self._value, self._problem, self._gains = value, problem, gains
+        self._choices, self._costs = costs.choices, costs
+        quantizers, producer = costs.choices.quantizers, value.producer()
+        self._consumers = [n for n in value.consumers() if edit.kind(n) not in SHAPE_OPERATORS]
         # The variable of the producer, if it can write integers.
         self._writer = None
         if producer is not None and quantizers[producer].outputs:
@@ -60,7 +45,7 @@ class _Tensor:
         # not, and only that kind has a gain for the tensor itself.
         is_rescaled = not gains.keys().isdisjoint(self._readers)
         self._passes_float_node = is_rescaled and edit.name(value) not in gains
-        self._noise = activations.static(value) / gains.get(edit.name(value), 1.0)
+        self._noise = costs.activations.static(value) / gains.get(edit.name(value), 1.0)
 
     def add_costs(self) -> None:
         if self._writer in self._readers:
@@ -71,30 +56,28 @@ class _Tensor:
 
     def _add_writer_costs(self, writer: str) -> None:
         """An integer producer rounds the tensor, and float consumers must dequantize it."""
-        value, readers = self._value, tuple(self._readers)
+        value, readers, timing = self._value, tuple(self._readers), self._costs.timing
         if self._choices.quantizers[edit.producer(value)].output_is_skipped:
             self._add(Cost(noise=self._noise), (writer,), unless=readers)
         elif self._is_rounded_by_producer():
             self._problem.options[writer]["integer"] += Cost(noise=self._noise)
 
-        has_float_consumer = len(readers) < len(set(self._consumers))
-        is_needed_in_float = (
-            has_float_consumer or value.is_graph_output() or self._passes_float_node
-        )
-        time = self._timing.dequantizing(value)
+        has_float_consumer = len(readers) < len(set(self._consumers)) or self._passes_float_node
+        is_needed_in_float = has_float_consumer or value.is_graph_output()
+        time = timing.dequantizing(value)
         self._add(Cost(time), (writer,), unless=() if is_needed_in_float else readers)
         for node in self._consumers:
             reader = tuple(name for name, other in self._readers.items() if other is node)
-            self._add(Cost(self._timing.dequantizing_for(value, node)), (writer,), unless=reader)
+            self._add(Cost(timing.dequantizing_for(value, node)), (writer,), unless=reader)
 
     def _add_reader_costs(self) -> None:
         """Integer consumers must quantize the tensor, unless it reaches them quantized."""
-        value, writer = self._value, self._writer
+        value, writer, costs = self._value, self._writer, self._costs
         upstream = (writer,) if writer and not self._passes_float_node else ()
-        self._add(Cost(self._timing.quantizing(value)), tuple(self._readers), unless=upstream)
+        self._add(Cost(costs.timing.quantizing(value)), tuple(self._readers), unless=upstream)
         for name, node in self._readers.items():
             if layer := self._choices.layers.get(node):
-                noise = self._activations.static_input(layer) / self._gains.get(name, 1.0)
+                noise = costs.activations.static_input(layer) / self._gains.get(name, 1.0)
             else:
                 noise = self._noise / len(self._readers)
             if value not in (node.inputs[i] for i in self._choices.quantizers[node].inputs_8bit):
@@ -118,6 +101,6 @@ class _Tensor:
         """A producer rounds nothing if it only moves or joins values that have the same scale."""
         node = self._choices.leaders[edit.producer(self._value)]
         if node.op_type == "Concat":
-            qparams = self._activations.qparams
+            qparams = self._costs.activations.qparams
             return any(qparams(part) is not qparams(self._value) for part in node.inputs if part)
-        return not (roles.moves_values(node) and self._choices.quantizers[node].keeps_qparams)
+        return not (moves_values(node) and self._choices.quantizers[node].keeps_qparams)

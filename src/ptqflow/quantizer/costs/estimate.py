@@ -52,8 +52,8 @@ class CostModel:
 
         self.size = sizes_of(statistics)
         self.timing = Timing(table, self.size)
-        self.weights = WeightCosts(calibration, target, choices.settings)
-        self.bits = self.weights.usual_bits | fitting_bits(model, self.weights, options)
+        self.weights = WeightCosts(calibration, choices.settings)
+        self.bits = choices.settings.default_bits() | fitting_bits(model, self.weights, options)
         self._activations = ActivationNoise(choices, statistics, calibration.sensitivities)
         self._nodes = NodeCosts(choices, self.timing, self._activations, self.weights, self.bits)
         self._constants = choices.constant_precisions(self.weights.constants)
@@ -85,7 +85,7 @@ class CostModel:
         problem.rest = Cost(sum(self.timing.node(node, False) for node in always_float))
 
         gains = {name: gain for name, (gain, _) in rescaled.items()}
-        add_conversions(problem, self._choices, self.timing, self._activations, gains)
+        add_conversions(problem, self._nodes, gains)
         self._add_size_penalties(problem)
         if problem.is_tiny:
             self._add_tiny_model_penalties(problem)

@@ -4,10 +4,10 @@ import functools
 
 import onnx_ir as ir
 
+from ptqflow.backends.node_settings import Bits
 from ptqflow.core.plan import QUANTIZED, Precision
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
-from ptqflow.quantizer.assignment.bits import Bits, uses_block_kernels
 from ptqflow.quantizer.costs.activations import ActivationNoise
 from ptqflow.quantizer.costs.choices import Choices
 from ptqflow.quantizer.costs.solver import Cost
@@ -34,23 +34,22 @@ class NodeCosts:
         weights: WeightCosts,
         bits: Bits,
     ) -> None:
-        self._choices, self._timing, self._activations = choices, timing, activations
+        self.choices, self.timing, self.activations = choices, timing, activations
         self._weights, self._bits = weights, bits
-        options = choices.settings.general
-        self._in_blocks = uses_block_kernels(choices.graph, choices.target, options)
+        self._in_blocks = choices.settings.uses_block_kernels()
         # Each choice of rescales makes a new problem, with mostly the same costs.
         self.cost = functools.cache(self._cost)
         self.weight_noise = functools.cache(self._weight_noise)
 
     def constants_cost(self, node: ir.Node, precision: Precision) -> Cost:
         """Return the cost of a node that reads a table, a recurrent matrix or a large constant."""
-        time = self._timing.node(node, precision == "dynamic")
+        time = self.timing.node(node, precision == "dynamic")
         if precision == "float":
             return Cost(time)
         noise = self._weights.noise(node, precision, self._bits.get(edit.name(node)))
         if precision == "dynamic":
             # The LSTM kernel quantizes its input, and its state in each step.
-            noise += self._activations.dynamic((edit.operand(node), *node.outputs))
+            noise += self.activations.dynamic((edit.operand(node), *node.outputs))
         return Cost(time, noise)
 
     def _cost(self, node: ir.Node, precision: Precision, effect: Effect) -> Cost:
@@ -58,24 +57,24 @@ class NodeCosts:
             in_8_bits = self.cost(node, "integer", effect)
             time = TIME_OF_16_BITS * in_8_bits.time
             return Cost(time, self._int16_noise(node), in_8_bits.penalty)
-        if layer := self._choices.layers.get(node):
+        if layer := self.choices.layers.get(node):
             return self._layer_cost(layer, precision, effect)
-        if precision == "float" and self._choices.target.capabilities.int16_dtype:
+        if precision == "float" and self.choices.target.capabilities.int16_dtype:
             # Such a chip runs floats in float16. The solver has no conversion between 16-bit
             # integers and floats, so the node pays for that too.
             values = (*roles.data_inputs(node), *node.outputs)
-            converting = sum(map(self._timing.quantizing, values))
+            converting = sum(map(self.timing.quantizing, values))
             time = self.cost(node, "integer16", effect).time + converting
-            return Cost(time, self._activations.float16(values))
+            return Cost(time, self.activations.float16(values))
         is_integer = precision == "integer"
-        time = 0 if self._is_fused(node, is_integer) else self._timing.node(node, is_integer)
-        return Cost(time, self._activations.constant_operands(node) if is_integer else 0)
+        time = 0 if self._is_fused(node, is_integer) else self.timing.node(node, is_integer)
+        return Cost(time, self.activations.constant_operands(node) if is_integer else 0)
 
     def _layer_cost(self, layer: Layer, precision: Precision, effect: Effect) -> Cost:
-        timing = self._timing
+        timing = self.timing
         if precision not in QUANTIZED:
             time = timing.layer(layer, "float")
-            if self._choices.floats_are_half:
+            if self.choices.floats_are_half:
                 time = min(time, TIME_OF_16_BITS * timing.layer(layer, "integer"))
             return Cost(time)
         noise = self.weight_noise(layer.node, precision)
@@ -85,18 +84,18 @@ class NodeCosts:
             # A rescale serves a quantized input, so this layer goes without.
             return Cost(timing.layer(layer, self._weights_only_kernel(layer)), noise)
         if precision == "dynamic":
-            noise += self._activations.dynamic_input(layer)
+            noise += self.activations.dynamic_input(layer)
         gain, added_nodes = effect
         return Cost(timing.layer(layer, precision), noise / gain) + added_nodes
 
     def _weights_only_kernel(self, layer: Layer) -> str:
         if self._in_blocks and layer.is_plain and not layer.is_conv:
             return "blocks"
-        return "float" if self._choices.unpacks_weights else "weights"
+        return "float" if self.choices.unpacks_weights else "weights"
 
     def _is_fused(self, node: ir.Node, is_integer: bool) -> bool:
         """Tell whether the time of another node's kernel includes this node."""
-        choices = self._choices
+        choices = self.choices
         layer = choices.layers.get(choices.leaders[node])
         is_bias = layer is not None and layer.bias_add is node
         is_in_pattern = choices.pattern_starts.get(node, node) is not node
@@ -105,14 +104,14 @@ class NodeCosts:
 
     def _int16_noise(self, node: ir.Node) -> float:
         """Count the weights, the outputs, and the inputs that come from float nodes."""
-        inputs = [v for v in roles.data_inputs(node) if v.producer() not in self._choices.leaders]
+        inputs = [v for v in roles.data_inputs(node) if v.producer() not in self.choices.leaders]
         outputs = () if roles.moves_values(node) else node.outputs
-        noise = self.weight_noise(node, "integer16") if node in self._choices.layers else 0.0
+        noise = self.weight_noise(node, "integer16") if node in self.choices.layers else 0.0
         for value in (*inputs, *outputs):
-            noise += self._activations.int16(value)
+            noise += self.activations.int16(value)
         return noise
 
     def _weight_noise(self, node: ir.Node, precision: Precision) -> float:
-        layer = self._choices.layers[node]
-        input_qparams = self._activations.qparams(layer.input) if precision == "integer" else None
+        layer = self.choices.layers[node]
+        input_qparams = self.activations.qparams(layer.input) if precision == "integer" else None
         return self._weights.noise(node, precision, self._bits.get(layer.name), input_qparams)

@@ -36,7 +36,7 @@ def fitting_bits(model: ir.Model, costs: WeightCosts, options: QuantizeOptions) 
     """Start every weight at 4 bits, and spend the spare bytes on 8 bits where they help most."""
     if not options.budget_mb:
         return {}
-    settings, excluded = costs.node_settings, costs.node_settings.ruled_out()
+    settings, excluded = costs.settings, costs.settings.ruled_out()
     nodes = [
         node
         for node in costs.counts
@@ -78,7 +78,7 @@ def check_size(quantized: ir.Model, budget_mb: float | None) -> None:
 
 def _is_always_stored(node: ir.Node, costs: WeightCosts) -> bool:
     first = costs.constants[node][0]
-    return (first.is_table or first.is_recurrent) and costs.node_settings.is_included(node)
+    return (first.is_table or first.is_recurrent) and costs.settings.is_included(node)
 
 
 def node_bytes(model: ir.Model) -> int:
@@ -120,6 +120,7 @@ def _added_bytes(node: ir.Node) -> int:
 
 def _other_bytes(model: ir.Model, costs: WeightCosts, nodes: list[ir.Node]) -> int:
     """Bound the quantized model's size without the weights of `nodes`."""
-    tied = {edit.operand(table): costs.counts[layer.node] for table, layer in costs.ties.items()}
+    ties = costs.settings.ties
+    tied = {edit.operand(table): costs.counts[layer.node] for table, layer in ties.items()}
     counts = {tuple(v for v in n.inputs[:2] if v and v.const_value): costs.counts[n] for n in nodes}
     return node_bytes(model) + weight_bytes(model) - 4 * (sum(counts.values()) + sum(tied.values()))

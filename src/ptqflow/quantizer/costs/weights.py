@@ -6,18 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.node_settings import NodeSettings
-from ptqflow.backends.schemes import FULL_RANGE, weight_scheme
-from ptqflow.backends.target import Target
+from ptqflow.backends.target import FULL_RANGE
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.plan import Precision
-from ptqflow.core.quant_params import QuantParams
+from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit
 from ptqflow.graph.constants import Constant, constants_of
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.graph.ties import tied_layers
-from ptqflow.quantizer.assignment.bits import default_bits, with_bits
-from ptqflow.quantizer.fitting.constants import table_blocks
-from ptqflow.quantizer.fitting.weights import weight_fitter
+from ptqflow.quantizer.fitting.weights import table_blocks, weight_fitter
 
 # Refinement is expected to leave this share of the noise that rounding to nearest gives.
 REFINED_SHARE = 0.5
@@ -30,16 +26,12 @@ BLOCK_PEAK = 2 / 3
 class WeightCosts:
     """A tied embedding table counts as part of the layer whose weights it shares."""
 
-    def __init__(
-        self, calibration: Calibration, target: Target, node_settings: NodeSettings
-    ) -> None:
+    def __init__(self, calibration: Calibration, settings: NodeSettings) -> None:
         assert calibration.sensitivities is not None
         graph, self._sensitivities = calibration.model.graph, calibration.sensitivities
-        self._target, self.node_settings = target, node_settings
-        stored = constants_of(graph) if target.capabilities.stores_constants else {}
-        self.ties = tied_layers(graph) if stored else {}
-        self.constants = {node: stored[node] for node in stored if node not in self.ties}
-        self.usual_bits = dict(default_bits(graph, self.ties, node_settings))
+        self._target, self.settings = settings.target, settings
+        stored = constants_of(graph) if self._target.capabilities.stores_constants else {}
+        self.constants = {node: stored[node] for node in stored if node not in settings.ties}
         # The number of weights that each node stores.
         self.counts = {layer.node: math.prod(layer.shape) for layer in layers_of(graph)}
         self.counts |= {node: sum(c.size for c in stored[node]) for node in self.constants}
@@ -51,20 +43,15 @@ class WeightCosts:
         bits: int | None,
         input_qparams: QuantParams | None = None,
     ) -> float:
-        options = with_bits(self.node_settings.options(node), bits)
+        options = self.settings.options_with_bits(node, bits)
         if (layer := Layer.of(node)) is None:
             is_blocked = table_blocks(self.constants[node][0], options.block)
-            scheme = weight_scheme(
-                self._target,
-                options if is_blocked else with_bits(options, 8),
-                precision == "dynamic",
-            )
-            return self._constants_noise(node, scheme.limits, bool(is_blocked))
+            options = options if is_blocked else self.settings.options_with_bits(node, 8)
+            scheme = self._target.weight_scheme(options, can_saturate=precision == "dynamic")
+            return self._constants_noise(node, scheme, bool(is_blocked))
         fitter = weight_fitter(layer, precision, self._target, options, input_qparams)
-        tables = (table for table, tied in self.ties.items() if tied.node is node)
-        noise = sum(
-            self._constants_noise(t, fitter.scheme.limits, bool(fitter.blocks)) for t in tables
-        )
+        tables = (table for table, tied in self.settings.ties.items() if tied.node is node)
+        noise = sum(self._constants_noise(t, fitter.scheme, bool(fitter.blocks)) for t in tables)
         if (sensitivity := self._sensitivities.weights.get(layer.name)) is None:
             return noise
         # The stride is odd, so that the sample covers every position of a Conv's kernel.
@@ -76,15 +63,16 @@ class WeightCosts:
 
     def stored_bytes(self, node: ir.Node, bits: int) -> float:
         """Count the bytes of the quantized weights, scales and zero points in mode weights."""
-        options = with_bits(self.node_settings.options(node), bits)
+        options = self.settings.options_with_bits(node, bits)
         if layer := Layer.of(node):
             rows, blocks = layer.channels, layer.blocks(options.block)
             return _bytes(rows, layer.fan_in, blocks, bits, not options.weight_symmetric)
         return sum(_constant_bytes(c, options.block, bits) for c in self.constants[node])
 
-    def _constants_noise(self, node: ir.Node, limits: tuple[int, int], in_blocks: bool) -> float:
+    def _constants_noise(self, node: ir.Node, scheme: Scheme, in_blocks: bool) -> float:
         """Scale the noise that calibration measured with 8 bits per row by the step's square."""
-        step = 2 * FULL_RANGE / (limits[1] - limits[0]) * (BLOCK_PEAK if in_blocks else 1)
+        qmin, qmax = scheme.limits
+        step = 2 * FULL_RANGE / (qmax - qmin) * (BLOCK_PEAK if in_blocks else 1)
         return self._sensitivities.constants.get(edit.name(node), 0.0) * step**2
 
 

@@ -1,4 +1,9 @@
-"""Choose a scale and zero point for each tensor that an integer node reads or writes."""
+"""Choose a scale and zero point for each tensor that an integer node reads or writes.
+
+A Relu or Clip shares its parameters with its input, so that the quantizer does the clamping.
+Tensors that are only moved or concatenated share theirs, so that nothing is rounded twice.
+Each such group has an anchor: the tensor whose statistics set the group's range.
+"""
 
 from collections import Counter, defaultdict
 
@@ -7,8 +12,6 @@ import onnx_ir as ir
 
 from ptqflow.backends.node_settings import NodeSettings
 from ptqflow.backends.operators import PatternRule, fused_patterns, pattern_rule
-from ptqflow.backends.schemes import activation_scheme
-from ptqflow.backends.target import Target
 from ptqflow.calibration.result import Statistics
 from ptqflow.calibration.tensor_use import use_of
 from ptqflow.core.gated import align_qparams
@@ -16,38 +19,9 @@ from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import Assignment, Precision
 from ptqflow.core.quant_params import QuantParams
 from ptqflow.core.ranges import Method, choose_range
-from ptqflow.graph import edit
+from ptqflow.graph import edit, roles
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.activations import unary_function
-from ptqflow.quantizer.fitting.sharing import find_anchor
-
-
-def fit_activations(
-    graph: ir.Graph,
-    assignment: Assignment,
-    statistics: Statistics,
-    target: Target,
-    settings: NodeSettings,
-    precision: Precision = "integer",
-    for_costs: bool = False,
-) -> dict[str, QuantParams]:
-    """Fit the tensors of one static precision. Nodes of the other width count as float.
-
-    With `for_costs`, all ranges minimize the error, so that a sweep over range methods does not
-    change precisions too. Aligning gates is skipped then: it is slow, and costs cannot see it.
-    """
-    if precision == "integer16" and target.capabilities.int16_dtype is None:
-        return {}
-    fitter = _ActivationFitter(graph, assignment, statistics, target, settings, precision)
-    by_anchor = {anchor: fitter.fit(anchor, for_costs) for anchor in fitter.group_options}
-    if not for_costs:
-        fitter.align_gates(by_anchor)
-    qparams = {
-        value: by_anchor[anchor]
-        for value, anchor in fitter.anchors.items()
-        if not fitter.is_inside_kernel(value)
-    }
-    return {edit.name(value): p for value, p in (qparams | fitter.fit_constants()).items()}
 
 
 def clipped_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
@@ -56,49 +30,61 @@ def clipped_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
     return np.asarray(np.clip(array, limits.minimum, limits.maximum)) if limits else array
 
 
-class _ActivationFitter:
+class ActivationFitter:
+    """Fits the tensors of one static precision. Nodes of the other width count as float."""
+
     def __init__(
         self,
-        graph: ir.Graph,
         assignment: Assignment,
         statistics: Statistics,
-        target: Target,
         settings: NodeSettings,
         precision: Precision,
     ) -> None:
-        self._graph, self._assignment, self._statistics = graph, assignment, statistics
-        self._target, self._settings, self._precision = target, settings, precision
-        self._quantizers = target.backend.quantizers(graph)
-        patterns = fused_patterns(graph, target.operators)
+        self._assignment, self._statistics, self._settings = assignment, statistics, settings
+        self._graph, self._target, self._precision = settings.graph, settings.target, precision
+        self._quantizers = settings.quantizers
+        patterns = fused_patterns(self._graph, self._target.operators)
         self._fused = [match for match in patterns if self._is_integer(match.nodes[0])]
-        # For each quantized tensor, the anchor of its group (see sharing.py).
-        self.anchors: dict[ir.Value, ir.Value] = {}
+        # For each quantized tensor, the anchor of its group.
+        self._anchors: dict[ir.Value, ir.Value] = {}
         # For each anchor, the nodes that read or write a tensor of its group.
         self._group_nodes: dict[ir.Value, list[ir.Node]] = defaultdict(list)
         self._find_groups()
-        self.group_options = {a: settings.options(*nodes) for a, nodes in self._group_nodes.items()}
+        self._options = {a: settings.options(*nodes) for a, nodes in self._group_nodes.items()}
 
-    def fit(self, anchor: ir.Value, for_costs: bool) -> QuantParams:
-        options = self.group_options[anchor]
+    def fit(self, for_costs: bool = False) -> dict[str, QuantParams]:
+        """With `for_costs`, ranges minimize the error, so a sweep over methods keeps precisions.
+
+        Aligning gates is skipped then: it is slow, and costs cannot see it.
+        """
+        by_anchor = {anchor: self._fit_group(anchor, for_costs) for anchor in self._options}
+        if by_anchor and not for_costs:
+            self._align_gates(by_anchor)
+        values = (value for value in self._anchors if not self._is_inside_kernel(value))
+        qparams = {value: by_anchor[self._anchors[value]] for value in values}
+        qparams |= self._fit_constants()
+        return {edit.name(value): p for value, p in qparams.items()}
+
+    def _fit_group(self, anchor: ir.Value, for_costs: bool) -> QuantParams:
+        options = self._options[anchor]
         if fixed := self._fixed_qparams(anchor, options):
             return fixed
-        scheme = activation_scheme(self._target, options, self._precision)
-        required = (
-            self._quantizers[n].input_schemes.get(anchor) for n in self._group_nodes[anchor]
-        )
+        scheme = self._target.activation_scheme(options, self._precision)
+        nodes = self._group_nodes[anchor]
+        required = (self._quantizers[node].input_schemes.get(anchor) for node in nodes)
         scheme = next(filter(None, required), scheme)
         method: Method = "mse" if for_costs else options.method
         # The consumers say which errors matter: a sigmoid ignores the tails, a MaxPool needs peaks.
         observed, use = self._statistics[edit.name(anchor)], use_of(anchor, self._statistics)
         return scheme.fit(*choose_range(observed, method, scheme, options.percentile, use))
 
-    def align_gates(self, qparams: dict[ir.Value, QuantParams]) -> None:
+    def _align_gates(self, qparams: dict[ir.Value, QuantParams]) -> None:
         """Refit the input and the output of each x * gate(x) together, in place."""
         # Other methods are the user's choice of range, and 16 bits have little to gain.
         anchors = {
             value: anchor
-            for value, anchor in self.anchors.items()
-            if self.group_options[anchor].method == "mse" and qparams[anchor].scheme.bits == 8
+            for value, anchor in self._anchors.items()
+            if self._options[anchor].method == "mse" and qparams[anchor].scheme.bits == 8
         }
         group_sizes = Counter(anchors.values())
         for match in find_patterns(self._graph):
@@ -117,13 +103,13 @@ class _ActivationFitter:
                     output_is_free=group_sizes[y] == 1,
                 )
 
-    def is_inside_kernel(self, value: ir.Value) -> bool:
+    def _is_inside_kernel(self, value: ir.Value) -> bool:
         producer = value.producer()
         if producer is None or not self._quantizers[producer].output_is_fused:
             return False
         return all(map(self._is_integer, (producer, *value.consumers())))
 
-    def fit_constants(self) -> dict[ir.Value, QuantParams]:
+    def _fit_constants(self) -> dict[ir.Value, QuantParams]:
         in_patterns = {node for match in self._fused for node in match.nodes}
         qparams = {}
         for node in self._graph:
@@ -131,7 +117,7 @@ class _ActivationFitter:
                 continue
             for value in self._quantizers[node].constants:
                 options = self._settings.options(node)
-                scheme = activation_scheme(self._target, options, self._precision)
+                scheme = self._target.activation_scheme(options, self._precision)
                 array = clipped_constant(value, self._statistics)
                 qparams[value] = scheme.fit(array.min(initial=0), array.max(initial=0))
         return qparams
@@ -143,15 +129,39 @@ class _ActivationFitter:
                 if value in inside_patterns:
                     continue
                 if value.producer() is node and self._quantizers[node].keeps_qparams:
-                    self.anchors[value] = self.anchors[edit.operand(node)]
-                elif value not in self.anchors:
-                    self.anchors[value] = self._anchor_of(value, node)
-                self._group_nodes[self.anchors[value]].append(node)
+                    self._anchors[value] = self._anchors[edit.operand(node)]
+                elif value not in self._anchors:
+                    is_fixed = self._fixed_qparams(value, self._settings.options(node))
+                    self._anchors[value] = value if is_fixed else self._find_anchor(value)
+                self._group_nodes[self._anchors[value]].append(node)
 
-    def _anchor_of(self, value: ir.Value, node: ir.Node) -> ir.Value:
-        if self._fixed_qparams(value, self._settings.options(node)):
+    def _find_anchor(self, value: ir.Value, is_clamped: bool = False) -> ir.Value:
+        """Follow `value` through clamps, data movement and Concats while all its uses do."""
+        # A HardSigmoid's quantizer may do its clipping, so it needs its own range.
+        if edit.kind(value.producer()) == "HardSigmoid":
             return value
-        return find_anchor(value, self._is_integer, self._statistics)
+
+        def passes_on(consumer: ir.Node) -> bool:
+            if not self._is_integer(consumer) or len(consumer.outputs) != 1:
+                return False
+            if consumer.op_type == "Concat":
+                # A range that includes other inputs' negative values would no longer clamp.
+                joined = edit.name(consumer.outputs[0])
+                return not is_clamped or self._statistics[joined].minimum >= 0
+            return roles.moves_values(consumer)
+
+        while (consumer := edit.only_consumer(value)) and self._is_integer(consumer):
+            if roles.clamp_bounds(consumer):
+                is_clamped = True
+            elif not passes_on(consumer):
+                return value
+            value = consumer.outputs[0]
+        consumers = value.consumers()
+        if value.is_graph_output() or not all(map(passes_on, consumers)):
+            return value
+        # Several branches can share an anchor if they meet again, as in spatial pyramid pooling.
+        anchors = {self._find_anchor(n.outputs[0], is_clamped) for n in consumers}
+        return anchors.pop() if len(anchors) == 1 else value
 
     def _quantized_values(self, node: ir.Node) -> list[ir.Value]:
         quantizers = self._quantizers[node]
@@ -165,7 +175,7 @@ class _ActivationFitter:
         producer = value.producer()
         if producer is None or not self._is_integer(producer):
             return None
-        scheme = activation_scheme(self._target, options, self._precision)
+        scheme = self._target.activation_scheme(options, self._precision)
         return self._quantizers[producer].fixed_qparams(scheme)
 
     def _is_integer(self, node: ir.Node) -> bool:

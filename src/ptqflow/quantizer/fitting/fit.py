@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from ptqflow.backends.node_settings import NodeSettings
+from ptqflow.backends.node_settings import Bits, NodeSettings
 from ptqflow.backends.target import Target
 from ptqflow.backends.writer.blocks import fits_block_kernel
 from ptqflow.calibration.result import Statistics
@@ -11,11 +11,8 @@ from ptqflow.core.plan import QUANTIZED, Assignment, Plan
 from ptqflow.graph import edit
 from ptqflow.graph.constants import constants_of
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.graph.ties import tied_layers
-from ptqflow.quantizer.assignment.bits import Bits, default_bits, uses_block_kernels, with_bits
-from ptqflow.quantizer.fitting.activations import fit_activations
-from ptqflow.quantizer.fitting.constants import fit_constant
-from ptqflow.quantizer.fitting.weights import weight_fitter
+from ptqflow.quantizer.fitting.activations import ActivationFitter
+from ptqflow.quantizer.fitting.weights import fit_constant, weight_fitter
 
 
 def fit(
@@ -27,34 +24,28 @@ def fit(
     budgeted: Bits | None = None,
 ) -> Plan:
     """`budgeted` has the weights' bits that quantize.budget_mb led to."""
-    graph, settings = model.graph, NodeSettings(model.graph, options)
+    graph, settings = model.graph, NodeSettings(model.graph, target, options)
     plan = Plan(
         target=target.name,
         assignment=assignment,
-        tensor_qparams=fit_activations(graph, assignment, statistics, target, settings),
-        tensor_qparams16=fit_activations(
-            graph, assignment, statistics, target, settings, "integer16"
-        ),
+        tensor_qparams=ActivationFitter(assignment, statistics, settings, "integer").fit(),
+        tensor_qparams16=ActivationFitter(assignment, statistics, settings, "integer16").fit(),
         layers={},
         format=options.format,
-        block_kernels=uses_block_kernels(graph, target, options),
+        block_kernels=settings.uses_block_kernels(),
     )
-    ties = tied_layers(graph) if target.capabilities.stores_constants else {}
-    bits = {**default_bits(graph, ties, settings), **(budgeted or {})}
-
-    def options_of(node: ir.Node) -> QuantizeOptions:
-        return with_bits(settings.options(node), bits.get(edit.name(node)))
-
+    ties, bits = settings.ties, {**settings.default_bits(), **(budgeted or {})}
     for layer in layers_of(graph):
         if (precision := assignment[layer.name].precision) in QUANTIZED:
             around = (plan.qparams_at(layer.node, value) for value in (layer.input, layer.output))
-            fitter = weight_fitter(layer, precision, target, options_of(layer.node), *around)
+            node_options = settings.options_with_bits(layer.node, bits.get(layer.name))
+            fitter = weight_fitter(layer, precision, target, node_options, *around)
             plan.layers[layer.name] = fitter.nearest()
     for node, constants in constants_of(graph).items():
         if node in ties and _can_share(node, ties[node], plan):
             plan.ties[edit.name(node)] = ties[node].name
         elif (precision := plan.precision(node)) in ("weights", "dynamic"):
-            node_options = options_of(node)
+            node_options = settings.options_with_bits(node, bits.get(edit.name(node)))
             for constant in constants:
                 plan.layers[constant.name] = fit_constant(constant, precision, target, node_options)
     return plan

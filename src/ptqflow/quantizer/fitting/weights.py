@@ -1,14 +1,14 @@
-"""Choose the scales and zero points of one layer's weights."""
+"""Choose the scales and zero points of a layer's weights, or of a large constant."""
 
 import dataclasses
 
 import numpy as np
 
-from ptqflow.backends.schemes import weight_scheme
 from ptqflow.backends.target import Target
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import LayerWeights, Plan, Precision
-from ptqflow.core.quant_params import QuantParams, Scheme, reduce_blocks
+from ptqflow.core.quant_params import QuantParams, Scheme, block_lengths, reduce_blocks
+from ptqflow.graph.constants import Constant
 from ptqflow.graph.layer import Layer
 
 # The bias may fill half of the int32 accumulator. The products get the other half.
@@ -21,27 +21,20 @@ class WeightFitter:
     """Fits parameters of one scheme and granularity. Refinement calls it as the weights change."""
 
     layer: Layer
+    target: Target
     scheme: Scheme
     per_channel: bool
     blocks: tuple[int, ...] | None
     # Both are None unless the layer is statically quantized.
-    input_qparams: QuantParams | None
-    target: Target
+    input_qparams: QuantParams | None = None
     output_qparams: QuantParams | None = None
 
     @classmethod
     def like(cls, plan: Plan, layer: Layer, target: Target) -> "WeightFitter":
         """Return the fitter that gave `layer` its weights in `plan`."""
         qparams = plan.layers[layer.name].qparams
-        return cls(
-            layer,
-            qparams.scheme,
-            per_channel=qparams.scale.size > 1,
-            blocks=qparams.blocks,
-            input_qparams=plan.qparams_at(layer.node, layer.input),
-            target=target,
-            output_qparams=plan.qparams_at(layer.node, layer.output),
-        )
+        around = (plan.qparams_at(layer.node, value) for value in (layer.input, layer.output))
+        return cls(layer, target, qparams.scheme, qparams.scale.size > 1, qparams.blocks, *around)
 
     def nearest(self) -> LayerWeights:
         """Quantize the layer's weights over their full range, rounding to nearest."""
@@ -60,22 +53,16 @@ class WeightFitter:
         self, matrix: np.ndarray, bias: np.ndarray | None, fraction: np.ndarray | float = 1.0
     ) -> QuantParams:
         """Fit parameters that cover `fraction` of the weights' range."""
-        qparams = self._fit(matrix, bias, fraction)
+        low, high = _ranges(matrix, self.blocks)
+        qparams = self._fit(low * fraction, high * fraction, self.min_scale(bias))
         if self.input_qparams is None or self.output_qparams is None:
             return qparams
-        backend = self.target.backend
-        return backend.adjust_weight_qparams(qparams, self.input_qparams, self.output_qparams)
+        return self.target.backend.adjust_weights(qparams, self.input_qparams, self.output_qparams)
 
-    def _fit(
-        self, matrix: np.ndarray, bias: np.ndarray | None, fraction: np.ndarray | float
-    ) -> QuantParams:
+    def _fit(self, low: np.ndarray, high: np.ndarray, min_scale: np.ndarray) -> QuantParams:
         scheme = self.scheme
         if self.blocks:
-            low, high = (reduce_blocks(f, matrix, self.blocks) for f in (np.minimum, np.maximum))
-            qparams = scheme.fit(low * fraction, high * fraction)
-            return dataclasses.replace(qparams, blocks=self.blocks)
-        low, high = matrix.min(2, keepdims=True) * fraction, matrix.max(2, keepdims=True) * fraction
-        min_scale = self.min_scale(bias)
+            return dataclasses.replace(scheme.fit(low, high), blocks=self.blocks)
         per_tensor = scheme.fit(low.min(), high.max(), min_scale.max())
         if not self.per_channel:
             return per_tensor
@@ -100,12 +87,55 @@ def weight_fitter(
     output_qparams: QuantParams | None = None,
 ) -> WeightFitter:
     if precision == "weights16":
-        return WeightFitter(layer, INT16_WEIGHTS, True, None, None, target)
+        return WeightFitter(layer, target, INT16_WEIGHTS, per_channel=True, blocks=None)
     blocks = layer.blocks(options.block)
     if blocks is None and options.has_narrow_weights:
         options = dataclasses.replace(options, weight_dtype="int8")
     has_8bit_input = input_qparams is not None and input_qparams.scheme.bits == 8
     can_saturate = precision == "dynamic" or (has_8bit_input and not layer.is_depthwise)
-    scheme = weight_scheme(target, options, can_saturate)
+    scheme = target.weight_scheme(options, can_saturate)
     per_channel = options.per_channel and target.capabilities.per_channel
-    return WeightFitter(layer, scheme, per_channel, blocks, input_qparams, target, output_qparams)
+    return WeightFitter(layer, target, scheme, per_channel, blocks, input_qparams, output_qparams)
+
+
+def fit_constant(
+    constant: Constant, precision: Precision, target: Target, options: QuantizeOptions
+) -> LayerWeights:
+    if precision == "dynamic":
+        scheme = target.weight_scheme(options, can_saturate=True)
+        return quantize_symmetric(constant.matrix(), scheme, options.per_channel, blocks=None)
+    blocks = table_blocks(constant, options.block)
+    if blocks is None:
+        options = dataclasses.replace(options, weight_dtype="int8")
+    scheme = target.weight_scheme(options, can_saturate=False)
+    return quantize_symmetric(constant.matrix(), scheme, per_row=True, blocks=blocks)
+
+
+def table_blocks(constant: Constant, size: int | None) -> tuple[int, ...] | None:
+    """Return the lengths of the blocks in a table's row, or None if it cannot have blocks."""
+    is_plain_table = constant.is_table and len(constant.shape) == 2 and constant.leading
+    # Two 4-bit values share a byte, so a block's length must be even.
+    if not is_plain_table or not size or size % 2:
+        return None
+    return block_lengths(constant.shape[1], size)
+
+
+def quantize_symmetric(
+    matrix: np.ndarray, scheme: Scheme, per_row: bool, blocks: tuple[int, ...] | None
+) -> LayerWeights:
+    """The range is symmetric because the LSTM kernel takes only one zero point per direction."""
+    low, high = _ranges(matrix, blocks)
+    peak = np.maximum(-low, high)
+    if not per_row and not blocks:
+        peak = peak.max(1, keepdims=True)
+    scale = scheme.fit(-peak, peak).scale
+    zero_point = np.full(scale.shape, scheme.middle, scheme.storage)
+    qparams = QuantParams(scheme, scale, zero_point, blocks)
+    return LayerWeights(qparams, qparams.quantize(matrix), None)
+
+
+def _ranges(matrix: np.ndarray, blocks: tuple[int, ...] | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the minimum and the maximum of each block, or else of each row."""
+    if blocks:
+        return reduce_blocks(np.minimum, matrix, blocks), reduce_blocks(np.maximum, matrix, blocks)
+    return matrix.min(2, keepdims=True), matrix.max(2, keepdims=True)

@@ -64,8 +64,9 @@ class Masks:
 
     def has_fill_value(self, value: ir.Value) -> bool:
         """Tell whether a tensor has values large enough to hide the scores that they meet."""
-        is_score = value in self._scores
-        if is_score and self._was_huge(value):
+        is_score, observed = value in self._scores, self._statistics.get(edit.name(value))
+        was_infinite = observed is not None and observed.non_finite
+        if is_score and (was_infinite or _peak(self._observed_range(value)) >= HUGE):
             return True
         if (bounds := self.bounds(value)) is None:
             return False
@@ -88,13 +89,9 @@ class Masks:
             return None
         bounds = output_bounds(node, [b for b in map(self.bounds, operands) if b])
         # Values outside the bounds show that an integer input was not 0/1 after all.
-        observed = self._statistics.get(edit.name(value))
-        if (
-            bounds
-            and observed
-            and not bounds[0] <= observed.minimum <= observed.maximum <= bounds[1]
-        ):
-            return None
+        if bounds and (observed := self._statistics.get(edit.name(value))):
+            low, high = bounds
+            return bounds if low <= observed.minimum <= observed.maximum <= high else None
         return bounds
 
     def _may_be_binary_input(self, value: ir.Value) -> bool:
@@ -150,10 +147,6 @@ class Masks:
         low, high = self._observed_range(value)
         is_outside = bounds[0] < min(low, 0) or bounds[1] > max(high, 0)
         return is_outside and edit.name(value) in self._statistics
-
-    def _was_huge(self, value: ir.Value) -> bool:
-        observed = self._statistics.get(edit.name(value))
-        return bool(observed and observed.non_finite) or _peak(self._observed_range(value)) >= HUGE
 
     def _observed_range(self, value: ir.Value) -> Bounds:
         if (array := edit.constant(value)) is not None:

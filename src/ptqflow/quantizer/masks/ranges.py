@@ -54,13 +54,9 @@ def with_masks(graph: ir.Graph, statistics: Statistics, target: Target) -> Stati
             result[name] = both if quantizes_masks else MaskStatistics.like(both, has_range=True)
         elif value in masks.unvaried:
             result[name] = MaskStatistics.like(observed, has_range=True)
-    return result | _saturated(graph, statistics, masks) if quantizes_masks else result
-
-
-def _saturated(
-    graph: ir.Graph, statistics: Statistics, masks: Masks
-) -> dict[str, TensorStatistics]:
-    saturable, result = saturable_tensors(graph), {}
+    if not quantizes_masks:
+        return result
+    saturable = saturable_tensors(graph)
     for value, (low, high) in saturated_ranges(graph, masks, saturable).items():
         name = edit.name(value)
         # Spread the values evenly, so that no range method clips much.

@@ -41,7 +41,7 @@ def saturated_ranges(
     ends: dict[ir.Value, list[float]] = defaultdict(list)
     for node in graph:
         if edit.kind(node) == "Softmax" and edit.operand(node) in masks.masked:
-            if (depths := _depths(edit.operand(node), masks, saturable)) is None:
+            if not (depths := _depths(edit.operand(node), masks, saturable)):
                 return {}
             for value, depth in depths.items():
                 low, high = masks.extremes(value)
@@ -52,12 +52,10 @@ def saturated_ranges(
     return {value: (min(numbers), max(numbers)) for value, numbers in ends.items()}
 
 
-def _depths(
-    logits: ir.Value, masks: Masks, saturable: set[ir.Value]
-) -> dict[ir.Value, float] | None:
+def _depths(logits: ir.Value, masks: Masks, saturable: set[ir.Value]) -> dict[ir.Value, float]:
     """Find the fill value that each masked tensor upstream of `logits` must be able to hold.
 
-    The logits are taken as a weighted sum of masks and real scores. Returns None if they are not.
+    The result is empty unless the logits are a weighted sum of masks and real scores.
     """
     # The factor by which each masked tensor enters the logits.
     gains, pending = {logits: 1.0}, [logits]
@@ -68,12 +66,12 @@ def _depths(
             # The walk ends here. That needs a pure mask, since scores in it have no known range.
             is_mask_input = value.producer() is None and masks.has_fill_value(value)
             if not (is_mask_input or masks.bounds(value)):
-                return None
+                return {}
             continue
         for term, factor in _terms(edit.producer(value), masks):
             gain = gains[value] * factor
             if not gain:
-                return None
+                return {}
             if _holds_mask(term, masks):
                 if term not in gains:
                     pending.append(term)

@@ -16,7 +16,7 @@ from ptqflow.backends.targets import TARGETS, arithmetic_for
 from ptqflow.backends.writer.activations import quantize_activations
 from ptqflow.backends.writer.constants import write_constants
 from ptqflow.backends.writer.layers import LayerWriter
-from ptqflow.backends.writer.opset import working_copy
+from ptqflow.backends.writer.write import working_copy
 from ptqflow.core.plan import FLOAT_ARITHMETIC, LayerWeights, Plan
 from ptqflow.core.quant_params import QuantParams, dynamic_qparams
 from ptqflow.graph import edit, patches
