@@ -16,7 +16,7 @@ from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.runtime.observe import Observer, accumulate, observe, run_observer
 from ptqflow.runtime.session import CPU, choose_providers
-from ptqflow.transforms.rescale import Entry, replay
+from ptqflow.transforms.rescale import Rescale, replay
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import single_threaded_blas
 
@@ -70,14 +70,16 @@ def with_sensitivities(
     return replace(calibration, sensitivities=sensitivities)
 
 
-def with_rescales(calibration: Calibration, entries: list[Entry], samples: Samples) -> Calibration:
+def with_rescales(
+    calibration: Calibration, entries: list[Rescale], samples: Samples
+) -> Calibration:
     """Apply further rescales, and measure the tensors that they change or add."""
     if not entries:
         return calibration
     return complete_statistics(apply_rescales(calibration, entries), samples)
 
 
-def apply_rescales(calibration: Calibration, entries: list[Entry]) -> Calibration:
+def apply_rescales(calibration: Calibration, entries: list[Rescale]) -> Calibration:
     """Rescale a copy of the model, and drop the sensitivities and the outdated statistics."""
     model = calibration.model.clone()
     changed = choose.changed_tensors(model.graph, entries)

@@ -17,7 +17,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.quantizer.refinement.references import References
 from ptqflow.tasks.task import Task
-from ptqflow.transforms.rescale import Entry
+from ptqflow.transforms.rescale import Rescale
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class FloatRuns:
         return run() if task else self._once("outputs", (samples.fingerprint(), samples.names), run)
 
     def rescaled(
-        self, start: Calibration, entries: list[Entry], fitting: Samples | None
+        self, start: Calibration, entries: list[Rescale], fitting: Samples | None
     ) -> Calibration:
         """Apply rescales, measure the changed tensors again, and cache `references` on the way."""
 

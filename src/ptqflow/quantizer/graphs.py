@@ -16,7 +16,7 @@ from ptqflow.graph.layer import layers_of
 from ptqflow.quantizer.float_runs import FloatRuns
 from ptqflow.quantizer.shared_weights import SharedByName, WeightPool
 from ptqflow.quantizer.splits import Splits, split
-from ptqflow.transforms.rescale import Entry
+from ptqflow.transforms.rescale import Rescale
 
 
 class Parent(NamedTuple):
@@ -50,7 +50,7 @@ class Graph:
     pool: WeightPool = field(default_factory=WeightPool)
     shared: SharedByName = field(default_factory=dict)
     # The rescales copied from an earlier graph with the same weights, and the unrescaled model.
-    copied_rescales: list[Entry] | None = None
+    copied_rescales: list[Rescale] | None = None
     before_rescales: ir.Model | None = None
 
     @property

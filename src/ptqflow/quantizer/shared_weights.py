@@ -21,7 +21,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.constants import constants_of
 from ptqflow.graph.layer import layers_of
 from ptqflow.transforms.channel_groups import find_groups
-from ptqflow.transforms.rescale import Entry
+from ptqflow.transforms.rescale import Rescale
 
 MODES: dict[Precision, Mode] = {
     "integer": "static",
@@ -58,7 +58,7 @@ class WeightPool:
     def __init__(self) -> None:
         self._planned: dict[bytes, tuple[Shared, np.ndarray | None]] = {}
         # For each graph: its rescales, and the hashes of its weights before those rescales.
-        self._rescales: list[tuple[list[Entry], dict[str, bytes]]] = []
+        self._rescales: list[tuple[list[Rescale], dict[str, bytes]]] = []
 
     def add(self, normalized: ir.Model, rescaled: ir.Model, plan: Plan) -> None:
         self._rescales.append((plan.rescales, {s.name: s.digest for s in _stored(normalized)}))
@@ -69,7 +69,7 @@ class WeightPool:
                 shared = Shared(edit.name(node), precision, plan.layers.get(name), is_product)
                 self._planned.setdefault(digest, (shared, bias))
 
-    def rescales_for(self, model: ir.Model) -> list[Entry] | None:
+    def rescales_for(self, model: ir.Model) -> list[Rescale] | None:
         """Return the rescales to copy from an earlier graph, or None if no layer is shared."""
         layers = {layer.name for layer in layers_of(model.graph)}
         names = {s.digest: s.name for s in _stored(model) if s.name in layers}

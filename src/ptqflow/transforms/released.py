@@ -12,13 +12,13 @@ Releases have only added passes so far, so each earlier order is still a functio
 import onnx_ir as ir
 
 from ptqflow.transforms.normalize import adapt_to_runtime, expose_layers, fold, normalize, simplify
-from ptqflow.transforms.rescale import Entry, replay
+from ptqflow.transforms.rescale import Rescale, replay
 
 # Plans of releases 0.1.0 and 0.2.0 do not name their pass order, so each is tried, newest first.
 RELEASED_ORDERS = {"v4": expose_layers, "v3": simplify, "v2": adapt_to_runtime, "v1": fold}
 
 
-def rebuild(original: ir.Model, passes: str | None, rescales: list[Entry]) -> ir.Model:
+def rebuild(original: ir.Model, passes: str | None, rescales: list[Rescale]) -> ir.Model:
     """Return the float model that a plan with these passes and rescales was made for."""
     model = RELEASED_ORDERS.get(passes or "", normalize)(original)
     replay(model, rescales)

@@ -14,10 +14,10 @@ PER_TOKEN = "level tokens"
 AXES_AS_INPUT = 18
 
 # A stored rescale has the keys "technique", "layers" (the consumers' names) and "factors".
-Entry = dict[str, Any]
+Rescale = dict[str, Any]
 
 
-def replay(model: ir.Model, rescales: list[Entry]) -> None:
+def replay(model: ir.Model, rescales: list[Rescale]) -> None:
     """Apply stored rescales in place. Skip an entry whose layers match no `ChannelGroup`."""
     by_consumers = {tuple(map(edit.name, g.consumers)): g for g in find_groups(model.graph)}
     editor = edit.Editor(model)
@@ -27,7 +27,7 @@ def replay(model: ir.Model, rescales: list[Entry]) -> None:
             apply(editor, group, entry, model.opset_imports[""])
 
 
-def apply(editor: edit.Editor, group: ChannelGroup, entry: Entry, opset: int) -> None:
+def apply(editor: edit.Editor, group: ChannelGroup, entry: Rescale, opset: int) -> None:
     if entry["technique"] == PER_TOKEN:
         _scale_tokens(editor, group, entry["factors"][0], opset)
     else:

@@ -5,12 +5,12 @@ import numpy as np
 from ptqflow.backends.targets import TARGETS
 from ptqflow.backends.times import CPU_TIMES
 from ptqflow.quantizer.profiling.measure import fit_table, quantized, work_of
-from ptqflow.quantizer.profiling.probes import Probe, trials
+from ptqflow.quantizer.profiling.probes import Probe, probes_to_time
 from ptqflow.runtime import host
 
 
 def test_the_probes_tell_every_rate_apart():
-    work = [work_of(probe, precision) for probe, precision in trials()]
+    work = [work_of(probe, precision) for probe, precision in probes_to_time()]
     table, error = fit_table(work, np.array(work) @ dataclasses.astuple(CPU_TIMES))
     assert table == CPU_TIMES
     assert error < 1e-6

@@ -19,7 +19,7 @@ from ptqflow.calibration.rescaling.smoothquant import choose_factors
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
-from ptqflow.transforms.rescale import PER_TOKEN, Entry, apply
+from ptqflow.transforms.rescale import PER_TOKEN, Rescale, apply
 
 # A quarter of a dB. A smaller predicted gain is within the error of the prediction.
 MIN_GAIN = 1.06
@@ -27,7 +27,7 @@ MIN_GAIN = 1.06
 
 class Proposal(NamedTuple):
     # Rescales to apply together: of one group, or of every group if `for_per_tensor_weights`.
-    entries: list[Entry]
+    entries: list[Rescale]
     # Noise before / noise after, as predicted for the inputs and weights of the rescaled layers.
     gain: float
     for_per_tensor_weights: bool = False
@@ -44,7 +44,7 @@ def is_proposed(group: ChannelGroup, options: RescaleOptions) -> bool:
 
 def rescale(
     model: ir.Model, channels: ChannelObserver, options: RescaleOptions
-) -> tuple[list[Entry], list[Proposal]]:
+) -> tuple[list[Rescale], list[Proposal]]:
     """Change `model` in place. Returns the applied rescales and the proposed ones."""
     halves, editor, applied, proposals = channels.halves(), edit.Editor(model), [], []
     for group in channels.groups:
@@ -60,7 +60,7 @@ def rescale(
     return applied, proposals
 
 
-def changed_tensors(graph: ir.Graph, entries: list[Entry]) -> set[str]:
+def changed_tensors(graph: ir.Graph, entries: list[Rescale]) -> set[str]:
     """The tensors that keep their names under these rescales, but change their values."""
     rescaled, changed = {tuple(entry["layers"]) for entry in entries}, list[ir.Value]()
     for group in find_groups(graph):
@@ -116,7 +116,7 @@ def _for_per_tensor_weights(model: ir.Model) -> list[Proposal]:
     return [Proposal(entries, 1.0, for_per_tensor_weights=True)] if entries else []
 
 
-def _entry(group: ChannelGroup, technique: str, choice: Choice) -> Entry:
+def _entry(group: ChannelGroup, technique: str, choice: Choice) -> Rescale:
     return {
         "technique": technique,
         "layers": list(map(edit.name, group.consumers)),

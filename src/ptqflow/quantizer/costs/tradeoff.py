@@ -21,7 +21,7 @@ from ptqflow.quantizer.costs.rescales import RescaleOffer, effects_of, rescale_o
 from ptqflow.quantizer.costs.size_budget import TooSmallError, without_subgraphs
 from ptqflow.quantizer.costs.solver import Choice, Problem, Solution
 from ptqflow.quantizer.graphs import Graph
-from ptqflow.transforms.rescale import Entry
+from ptqflow.transforms.rescale import Rescale
 from ptqflow.utils.parallel import single_threaded_blas
 
 # Weights are dequantized once at load only if that saves this share of the time. Otherwise they
@@ -33,7 +33,7 @@ MIN_UNPACKING_GAIN = 0.005
 class Tradeoff:
     # The calibration that the costs are based on, and the rescales to apply on top of it.
     calibration: Calibration
-    rescales: list[Entry]
+    rescales: list[Rescale]
     costs: CostModel
     # How those rescales change the costs. They are part of every solution on the frontier.
     effects: Rescaled

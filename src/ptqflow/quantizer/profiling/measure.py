@@ -19,7 +19,7 @@ from ptqflow.graph import edit
 from ptqflow.graph.layer import layers_of
 from ptqflow.quantizer.costs.timing import Timing
 from ptqflow.quantizer.fitting.fit import fit
-from ptqflow.quantizer.profiling.probes import Probe, trials
+from ptqflow.quantizer.profiling.probes import Probe, probes_to_time
 from ptqflow.runtime.session import Session
 from ptqflow.utils.progress import progress
 
@@ -32,9 +32,9 @@ CLOCK = time.thread_time_ns if hasattr(time, "CLOCK_THREAD_CPUTIME_ID") else tim
 
 def measure_table(target: Target) -> tuple[TimeTable, float]:
     """Return the fitted table, and its median relative error on the probes."""
-    all_trials, work, times = list(trials()), [], []
+    probes, work, times = list(probes_to_time()), [], []
     for start in progress(range(GROUPS), "Timing"):
-        group = all_trials[start::GROUPS]
+        group = probes[start::GROUPS]
         work += [work_of(probe, precision) for probe, precision in group]
         times += min_times(group, target)
     return fit_table(work, times)

@@ -81,7 +81,7 @@ class Probe:
         return value
 
 
-def trials() -> Iterator[tuple[Probe, Precision]]:
+def probes_to_time() -> Iterator[tuple[Probe, Precision]]:
     """Each probe, with each precision in which to time it."""
     yield from product([*_convs(), *_matmuls()], ("float", "integer", "weights", "dynamic"))
     yield from product(_between_convs(), ("float", "integer"))
