@@ -18,7 +18,7 @@ from ptqflow.runtime.toolchain import Toolchain
 
 # Returns the number of elements in a tensor.
 Size = Callable[[ir.Value], float]
-# The scale and zero point of each activation, as the nodes of each static precision see it.
+# Each activation's scale and zero point, separately for the 8-bit and the 16-bit nodes that use it.
 ActivationParams = Mapping[Precision, dict[ir.Value, QuantParams]]
 
 
@@ -34,21 +34,21 @@ class Quantizers:
 
     # The positions of inputs that have 8 bits even when the node runs in 16.
     inputs_8bit: tuple[int, ...] = ()
-    # For inputs that the kernel takes in only one type and symmetry.
+    # The type and symmetry that the kernel demands of an input, whatever the settings say.
     input_schemes: dict[ir.Value, Scheme] = field(default_factory=dict)
     # The outputs have the scale and zero point of the first input.
     keeps_qparams: bool = False
     # Returns the output's scale and zero point, where the kernel dictates them.
     fixed_qparams: Callable[[Scheme], QuantParams | None] = lambda scheme: None
-    # Rewrites the node just before its output's Q/DQ pair is written. It takes the parameters of
-    # the DequantizeLinear, and returns those of the QuantizeLinear.
+    # Rewrites the node just before its output's Q/DQ pair is written, such as a HardSigmoid into an
+    # Add. It takes the DQ's scale and zero point, and returns the Q's, which may differ.
     rewrite: Callable[[edit.Editor, ir.Node, QuantParams], QuantParams] | None = None
 
     # The output gets no quantizer if its consumers are integer too: they share one kernel.
     output_is_fused: bool = False
-    # The same fusion, done by a compiler that demands the quantizer and then ignores it.
+    # Like `output_is_fused`, but the compiler needs the Q/DQ pair in the file, and then ignores it.
     output_is_skipped: bool = False
-    # The layer upstream whose kernel also computes this node, for a residual Add.
+    # For a residual Add: the Conv whose kernel also computes the Add.
     fused_into: ir.Node | None = None
 
 
@@ -61,13 +61,13 @@ class Runtime(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Backend(ABC):
-    """The methods are in the order of their use. The defaults write plain Q/DQ, and simulate it."""
+    """The methods are listed in the order of their use. By default, a target takes plain Q/DQ."""
 
     # The vendor's compiler or runtime. If it is installed, evaluation runs the model there too.
     toolchain: Toolchain | None = None
     # How ONNX Runtime on this host imitates the target.
     simulation: Arithmetic = "simulated"
-    # False if the plan leaves clamps and data movement to the runtime's own optimizer.
+    # False if the runtime, not the plan, decides whether Relu, Reshape and the like are integer.
     plans_data_movement: ClassVar[bool] = True
 
     @abstractmethod
@@ -75,7 +75,7 @@ class Backend(ABC):
         """Give every node a precision. `decided` has the layers, and nodes that must be float."""
 
     def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
-        """Describe every node as if it were integer, so that costs can precede the choice."""
+        """Describe every node as if it were integer: costs are estimated before any is chosen."""
         return {
             node: Quantizers(
                 inputs=roles.data_inputs(node),
@@ -86,7 +86,7 @@ class Backend(ABC):
         }
 
     def adjust_weights(self, weight: QuantParams, x: QuantParams, y: QuantParams) -> QuantParams:
-        """Suit the weight's scales to the kernel of y = layer(x). They may grow, but not shrink."""
+        """Adapt the weight scales to the kernel of y = layer(x). Scales may grow, never shrink."""
         return weight
 
     def prepare(self, editor: edit.Editor, plan: Plan, activations: ActivationParams) -> None:
@@ -97,7 +97,7 @@ class Backend(ABC):
         return
 
     def legalize(self, editor: edit.Editor, plan: Plan) -> None:
-        """Keep the runtime from misreading the activations' Q/DQ pairs, once they are written.
+        """Keep the runtime's optimizer from wrongly fusing the activations' new Q/DQ pairs.
 
         Refinement runs the model before `finish`, so whatever changes results belongs here.
         """
@@ -107,7 +107,7 @@ class Backend(ABC):
     def legalize_weight(
         self, editor: edit.Editor, layer: Layer, weight: ir.Value, plan: Plan
     ) -> ir.Value:
-        """Do the same for one layer's dequantized weight. Return what the layer should read."""
+        """Like `legalize`, for a dequantized weight. Return the tensor for the layer to read."""
         return weight
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:

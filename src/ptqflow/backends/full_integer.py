@@ -1,7 +1,7 @@
 """The back end for NPUs and DSPs, which run the whole graph on integers.
 
 Every tensor that a supported operator reads or writes is quantized, and so are its constants.
-Only the tensors inside a fused or float pattern are not.
+The exception is a tensor inside a pattern, such as GELU, that runs as one kernel or in float.
 """
 
 import onnx_ir as ir
@@ -12,8 +12,8 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layer_upstream
 from ptqflow.graph.qdq import quantize_constants
 
-# The SQNR to aim at on a chip that has 16-bit kernels. Its kernels lose up to 3 dB against the
-# simulation, so a model needs a margin. Measured on YOLOX-nano in the QNN and RKNN emulators.
+# The predicted SQNR that qnn and rknn aim at. It includes a margin, since their kernels lose up to
+# 3 dB against the simulation. Measured on YOLOX-nano in the QNN and RKNN emulators.
 AIM_DB = 20.0
 
 
@@ -29,7 +29,7 @@ class FullInteger(Backend):
             can_clamp = Layer.of(node) is not None or edit.kind(node) == "Add"
             is_clamped = can_clamp and roles.clamp_bounds(edit.only_consumer(node.outputs[0]))
             quantizers.output_is_fused = has_separate_bias(node) or bool(is_clamped)
-            # The constant of a MatMul's bias Add is int32, like any other bias.
+            # Leave out the Add of a MatMul's bias: its constant is int32, like any other bias.
             if not layer_upstream(node.outputs[0]):
                 quantizers.constants = roles.data_constants(node)
         return by_node

@@ -1,7 +1,7 @@
-"""The back end for compilers that fuse a layer with all that follows, up to the next quantizer.
+"""The back end for compilers that fuse a layer with the nodes after it, up to the next quantizer.
 
 Only the inputs of layers and MatMuls are quantized, and the skip input of a residual Add.
-A Conv fuses with the Add after it only if that input is quantized too.
+Without a quantizer on the skip input, the compiler would not fuse the Add into its Conv.
 """
 
 import onnx_ir as ir
@@ -51,5 +51,5 @@ def _residual_conv(node: ir.Node) -> Layer | None:
     convs = [layer for layer in layers if layer and layer.is_conv]
     if len(sources) != 2 or not convs:
         return None
-    # If both inputs come from Convs, the one on the skip path shares its input with the main path.
+    # Of two Convs, take the main path's. The skip path's Conv reads a tensor that has more uses.
     return min(convs, key=lambda layer: len(layer.input.uses()))

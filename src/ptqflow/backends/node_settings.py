@@ -21,7 +21,7 @@ from ptqflow.graph.ties import tied_layers
 from ptqflow.transforms.cleanup import EXPORTED_NAME, FORMER_OPERATOR
 from ptqflow.utils.errors import InputError, listing
 
-# The weights' bits, 4 or 8, by node name. An entry overrides quantize.weight_dtype.
+# The bit width of each node's weights, 4 or 8, by node name. It overrides quantize.weight_dtype.
 Bits = Mapping[str, int]
 
 
@@ -70,7 +70,7 @@ class NodeSettings:
 
     @functools.cached_property
     def coordinates(self) -> dict[str, str]:
-        """Map the nodes that decode coordinates to a reason. 8 bits are too coarse for them."""
+        """Map each node that decodes box coordinates to a reason. They need more than 8 bits."""
         nodes = (node for node in coordinate_nodes(self.graph) if not self.has_own_mode(node))
         return dict.fromkeys(sorted(map(edit.name, nodes)), "it computes coordinates")
 
@@ -90,11 +90,11 @@ class NodeSettings:
 
     @functools.cached_property
     def ties(self) -> dict[ir.Node, Layer]:
-        """Map each embedding lookup that is stored with a layer's weights to that layer."""
+        """Map each Gather of a tied embedding to the layer whose weights are the same table."""
         return tied_layers(self.graph) if self.target.capabilities.stores_constants else {}
 
     def default_bits(self) -> dict[str, int]:
-        """Keep tables and other large constants at 8 bits, unless the user sets their type.
+        """Keep embeddings and other large constants at 8 bits, unless the user sets their type.
 
         Refinement cannot compensate their error, and 4 bits would not make them faster.
         """
@@ -104,7 +104,7 @@ class NodeSettings:
     def uses_block_kernels(self) -> bool:
         """Use MatMulNBits for blocked weights, and for a language model in mode weights.
 
-        That kernel also quantizes its input, so other models keep float arithmetic.
+        Other models avoid that kernel, because it also quantizes its input.
         """
         if not self.target.capabilities.has_block_kernel:
             return False
@@ -167,7 +167,7 @@ def options_inside(subgraph: Subgraph, options: QuantizeOptions) -> QuantizeOpti
 
 
 def entry_for(name: str) -> str:
-    """Return an entry that selects only this node. For a node named MatMul, it is [M]atMul."""
+    """Escape a node name that looks like an operator: [M]atMul selects one node, MatMul all."""
     return f"[{name[0]}]{name[1:]}" if name.isalpha() and name[0].isupper() else name
 
 

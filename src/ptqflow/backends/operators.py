@@ -16,7 +16,7 @@ class PatternRule(Enum):
 
     # Each node is treated as if it stood alone.
     BY_OPERATOR = auto()
-    # As BY_OPERATOR, but the scales around x * gate(x) are chosen together.
+    # As BY_OPERATOR, but the input and output scales of a SiLU or hard-swish are fitted together.
     ALIGNED = auto()
     # As BY_OPERATOR if every node has an integer kernel. Otherwise all nodes stay float.
     ALL_OR_NONE = auto()
@@ -30,7 +30,7 @@ RuleByMatch = Callable[[Match], PatternRule]
 
 @dataclass(frozen=True, kw_only=True)
 class Operators:
-    # The operators with weights that have integer kernels.
+    # The layer types, such as Conv, that have integer kernels.
     layers: frozenset[str] = frozenset(WEIGHTED)
     # The other operators that have integer kernels. Relu, Clip and those that only move values,
     # such as Reshape and MaxPool, need no entry.
@@ -39,7 +39,7 @@ class Operators:
     kernel_obstacle: Callable[[ir.Node], str | None] = lambda node: None
     # The keys are those of graph.patterns.PATTERNS. A missing one is BY_OPERATOR.
     patterns: Mapping[str, PatternRule | RuleByMatch] = field(default_factory=dict)
-    # Recognizes nodes that run on integers though their data input is a constant.
+    # Recognizes nodes that run on integers though their data is constant, like an embedding Gather.
     is_integer_lookup: Callable[[ir.Node], bool] = lambda node: False
     # The operators that the runtime lacks in every type. `ptqflow inspect` lists them.
     unsupported: frozenset[str] = frozenset()

@@ -12,8 +12,8 @@ from ptqflow.core.quant_params import ActivationType, Scheme, WeightType
 from ptqflow.core.time_table import TimeTable
 from ptqflow.transforms.opset import MAX_OPSET
 
-# The largest quantized weight. Without VNNI, x86 sums two products with a uint8 in 16 bits:
-# 2 * 255 * 64 fits, and 2 * 255 * 65 does not.
+# The largest quantized weight. Without VNNI, x86 adds two uint8 x int8 products in an int16:
+# 2 * 255 * 64 fits, and 2 * 255 * 65 saturates.
 REDUCED_RANGE = 64
 FULL_RANGE = 127
 
@@ -40,16 +40,16 @@ class Capabilities:
     symmetric_activations: bool = False
     symmetric_weights: bool = False
     per_channel: bool = True
-    # Allows quantize.power_of_two.
+    # The user may restrict the scales to powers of two, with quantize.power_of_two.
     power_of_two: bool = False
     # Biases are stored as int32. Otherwise they stay float.
     integer_bias: bool = True
     # The uint8 x int8 kernels saturate, so weights must give up a bit.
     reduced_range: bool = False
-    # The same runtime on hardware that does not saturate. The report suggests it.
+    # The target for the same runtime on CPUs that do not saturate, which the report suggests.
     full_range_target: str | None = None
 
-    # Float nodes between integer ones are cheap enough that a rescale may add some.
+    # A float node between integer nodes is cheap, so SmoothQuant and the like may insert a Mul.
     runs_float_nodes: bool = True
     # Attention scores are quantized even after a mask is added to them.
     quantizes_masks: bool = False
@@ -57,7 +57,7 @@ class Capabilities:
     unpacks_weights: bool = False
     # Embedding tables, recurrent matrices and other large constants can be stored as integers.
     stores_constants: bool = False
-    # The runtime has MatMulNBits.
+    # The runtime has MatMulNBits, the kernel for weights that are quantized in blocks.
     has_block_kernel: bool = False
     # The toolchain can compile a context binary, for export.context_binary.
     compiles_context: bool = False
@@ -74,7 +74,7 @@ class Target:
     backend: Backend
 
     def activation_scheme(self, options: QuantizeOptions, precision: Precision) -> Scheme:
-        """On a target that mixes 8 and 16 bits, the node's precision sets the type."""
+        """Choose the type from `precision` if the target mixes widths, else from the options."""
         capabilities, requested = self.capabilities, options.activation_dtype
         dtype = capabilities.activation_dtypes[0]
         if capabilities.int16_dtype:
@@ -85,7 +85,7 @@ class Target:
         return Scheme(dtype, symmetric, power_of_two=options.power_of_two)
 
     def weight_scheme(self, options: QuantizeOptions, can_saturate: bool) -> Scheme:
-        """`can_saturate` is false for kernels that are safe anywhere, such as depthwise Convs."""
+        """`can_saturate` is false for kernels that saturate on no CPU, such as depthwise Convs."""
         dtype = options.weight_dtype
         if options.has_narrow_weights or dtype == "float8":
             return Scheme(dtype, options.weight_symmetric)

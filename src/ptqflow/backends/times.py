@@ -56,7 +56,7 @@ NPU_TIMES = TimeTable(**{name: npu for name, (_, _, npu) in _RATES.items()})
 
 
 def _with_float_unit(slower: float) -> TimeTable:
-    """Give the generic NPU a float16 unit. A conversion is then just one pass over its tensor."""
+    """Give the generic NPU a float16 unit. Converting a tensor then needs no trip to the CPU."""
     kinds = "conv depthwise matmul weight output arithmetic function copy".split()
     rates = {f"{kind}_float": slower * getattr(NPU_TIMES, f"{kind}_integer") for kind in kinds}
     rates |= {f"{kind}_weights": rates[f"{kind}_float"] for kind in ("conv", "depthwise")}

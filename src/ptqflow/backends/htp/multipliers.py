@@ -3,7 +3,7 @@
 A layer's int32 sums are multiplied by M = input scale x weight scale / output scale.
 
 1. The chip rounds M to float16, and that rounding also scales the output's zero point.
-2. It truncates the sums, which lowers each 8-bit output by M's mantissa / 32 on average.
+2. The chip truncates the sums, which lowers each 8-bit output by M's mantissa / 32 on average.
 
 Both errors are constant over a channel, so they accumulate downstream. If M lies just below a
 float16 number, it is rounded up, and the first error offsets the second. Later chips have neither

@@ -13,8 +13,8 @@ from ptqflow.graph.qdq import dequantized_constant, qparams_of, round_trip
 def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
     """Rewrite Q -> DQ -> Relu or Clip -> Q, where both Qs have one scale. No value changes.
 
-    If the quantizer clamps anyway, only the last Q stays. Otherwise a Clip becomes Max and Min,
-    because after a Conv the HTP silently ignores its lower limit.
+    If the quantized range lies within the clamp's limits, only the last Q stays. Otherwise a Clip
+    becomes Max and Min, because the HTP silently ignores the lower limit of a Clip after a Conv.
     """
     bounds, source = roles.clamp_bounds(clamp), edit.operand(clamp)
     assert bounds is not None
@@ -38,7 +38,7 @@ def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
 
 
 def keep_pad_float(editor: edit.Editor, pad: ir.Node) -> None:
-    """Between Q/DQ pairs the provider would run the Pad on integers, with a wrong fill value.
+    """Between Q/DQ pairs, the provider would run the Pad on integers and pad with a wrong value.
 
     A Max with the lowest float16 changes no value, and separates the Pad from the DQ.
     """

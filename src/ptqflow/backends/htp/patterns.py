@@ -15,7 +15,7 @@ from ptqflow.graph.qdq import dequantized_constant, qparams_constants, qparams_o
 GAIN_SCHEME = Scheme("uint8", symmetric=False)
 # The largest quantized bias. A much larger one would overflow the kernel's sums.
 MAX_QUANTIZED_BIAS = 2**20
-# Scaling either operand of these scales their output by the same factor.
+# For these operators, multiplying either operand by a factor multiplies the output by it too.
 BILINEAR = ("Conv", "Gemm", "MatMul", "Mul")
 
 
@@ -65,10 +65,10 @@ def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
 
 
 def _scales_to_move(result: ir.Value) -> dict[ir.Value, int] | None:
-    """Find the scales that can absorb a factor of `result`, each with its power of the factor.
+    """Find the scales that can absorb the GELU's factor. Each must be multiplied by factor**power.
 
-    The tensor's own scales are divided by it (-1), and those of the quantized constants that
-    multiply the tensor are multiplied by it (1). Returns None if anything else reads the tensor.
+    The power is -1 for the Q/DQ nodes of `result`, and 1 for the quantized constants that multiply
+    `result`. Returns None if any other node reads `result`.
     """
     scales, values = {}, [result]
     for value in values:
@@ -89,7 +89,7 @@ def _scales_to_move(result: ir.Value) -> dict[ir.Value, int] | None:
 def _replace(
     editor: edit.Editor, match: Match, op_type: str, inputs: list[ir.Value], **attributes: float
 ) -> None:
-    """Turn the last node into the operator, so the output keeps the name that the plan knows."""
+    """Turn the pattern's last node into `op_type`, so the output keeps its name in the plan."""
     last = match.nodes[-1]
     last.op_type, last.domain = op_type, ""
     last.attributes.clear()

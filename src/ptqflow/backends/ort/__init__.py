@@ -1,4 +1,4 @@
 """Graph edits that make ONNX Runtime load a Q/DQ model, and fuse it as planned.
 
-Most of them insert a fusion barrier (`fusions.py`). None changes a value.
+Most edits insert a no-op node that blocks a fusion (`fusions.py`). No edit changes a value.
 """

@@ -26,7 +26,7 @@ def is_dilated(pool: ir.Node) -> bool:
 
 
 def guard_dilated_pools(editor: edit.Editor) -> None:
-    """An AveragePool between Q/DQ pairs is fused into a kernel that rejects `dilations`."""
+    """Keep `dilations` out of the fused integer AveragePool, which rejects that attribute."""
     for node in editor.graph:
         if edit.kind(node) != "AveragePool":
             continue
@@ -37,7 +37,7 @@ def guard_dilated_pools(editor: edit.Editor) -> None:
 
 
 def guard_float8_clamps(editor: edit.Editor) -> None:
-    """The optimizer takes float8 for an unsigned type, and would drop a Relu or Clip before it."""
+    """The optimizer mistakes float8 for unsigned, and would drop a Relu or Clip before its Q."""
     for node in [node for node in editor.graph if node.op_type == "QuantizeLinear"]:
         source = edit.operand(node)
         while roles.moves_values(source.producer()):
@@ -67,7 +67,7 @@ def guard_float_matmul(editor: edit.Editor, layer: Layer, weight: ir.Value, plan
     if plan.precision(layer.node) == "weights":
         if plan.layers[layer.name].qparams.blocks:
             return weight
-    # There is no kernel for 16-bit activations, so such a layer is a float MatMul too.
+    # A layer with 16-bit activations has no integer kernel, so it needs the barrier too.
     elif quantized_type(edit.producer(layer.input)) not in (ir.DataType.INT16, ir.DataType.UINT16):
         return weight
     return editor.apply(layer.node, "Sum", [weight], f"{layer.name}.float_weight")

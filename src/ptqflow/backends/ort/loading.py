@@ -1,8 +1,8 @@
 """Keep ONNX Runtime's optimizer from breaking or slowing a model with int8 activations.
 
-The optimizer copies Q/DQ pairs past Reshape, Transpose and the like, including those that it makes
-of other nodes. From opset 21 the copy names its type, int8. On x86 a later pass shifts int8 pairs
-to uint8 for the fast kernels, misses that name, and the model fails to load.
+The optimizer copies Q/DQ pairs past Reshape, Transpose and the like, even past Reshapes that it
+adds itself. From opset 21 the copied Q has `output_dtype` int8. On x86 a later pass converts int8
+pairs to uint8 for the fast kernels but forgets that attribute, so the model fails to load.
 """
 
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from ptqflow.graph.qdq import quantized_type
 
 # The opset in which QuantizeLinear got its `output_dtype` attribute.
 OUTPUT_DTYPE_OPSET = 21
-# The optimizer copies no Q/DQ pair past these.
+# The optimizer copies no Q/DQ pair past these operators, so they need no barrier.
 SAFE_CONSUMERS = frozenset({"Sum", "QuantizeLinear", *roles.SHAPE_OPERATORS})
 
 
@@ -32,7 +32,7 @@ def guard_int8_matmuls(model: ir.Model) -> None:
 
 
 def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
-    """Avoid barriers where the zero point is 0: a DQ without one is never shifted to uint8."""
+    """Drop zero points of 0 to save a barrier: a DQ with no zero point is never made uint8."""
     for value in _int8_at_risk(model.graph):
         is_zero = edit.scalar(edit.producer(value).inputs[2]) == 0
         if is_zero and (_float_consumers(value, plan) or _reshaped_matmuls(value, model.graph)):
@@ -42,7 +42,7 @@ def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
 def split_int8_forks(model: ir.Model) -> None:
     """Give each consumer of an int8 tensor its own Q/DQ pair, behind a fusion barrier.
 
-    The optimizer shifts a pair to uint8 only if it has one consumer.
+    The fast kernels need uint8, and the optimizer converts a pair only if it has one consumer.
     """
     editor = edit.Editor(model)
     for node in [node for node in model.graph if node.op_type == "DequantizeLinear"]:
@@ -69,7 +69,7 @@ def split_int8_forks(model: ir.Model) -> None:
 
 
 def _int8_at_risk(graph: ir.Graph) -> list[ir.Value]:
-    """List the dequantized int8 activations, if the opset has the problem."""
+    """List the dequantized int8 activations. Before opset 21 they are safe, so none is listed."""
     if graph.opset_imports[""] < OUTPUT_DTYPE_OPSET:
         return []
     return [
@@ -89,7 +89,7 @@ def _float_consumers(value: ir.Value, plan: Plan) -> list[ir.Node]:
 def _reshaped_matmuls(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:
     """List the outputs of the MatMuls of `value` that would become a Reshape and a Gemm.
 
-    That happens to a MatMul and an Add with more than two axes, if all sizes are fixed.
+    The optimizer does that to a MatMul followed by an Add, if it has over two axes of fixed size.
     """
     free_axes = {name for port in graph.inputs for name in _axis_names(port)}
 

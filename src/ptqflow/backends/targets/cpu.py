@@ -1,7 +1,7 @@
 """ONNX Runtime's CPU provider, on x86 and Arm.
 
 A node between layers is integer only if it has a kernel, its input is already quantized, and its
-output leads to an integer layer. So no tensor is quantized just for such a node.
+output leads to an integer layer. So no tensor is quantized just for the sake of an Add or a pool.
 """
 
 from dataclasses import dataclass, replace
@@ -59,7 +59,7 @@ OPERATORS = Operators(
 @dataclass(frozen=True, kw_only=True)
 class OnnxRuntimeCpu(Backend):
     architecture: str
-    # The target's weights use all 8 bits, so a host whose kernels saturate must avoid them.
+    # The weights use all 8 bits, so an x86 host without VNNI must avoid its saturating kernels.
     full_range: bool = True
 
     def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
@@ -111,7 +111,7 @@ class OnnxRuntimeCpu(Backend):
 
 
 def _leading_to_integer_nodes(graph: ir.Graph, decided: Assignment) -> set[ir.Value]:
-    """Find the tensors that reach an integer node through undecided nodes alone."""
+    """Find the tensors that feed an integer node, directly or through nodes not yet decided."""
     tensors: set[ir.Value] = set()
     for node in reversed(graph):
         if decision := decided.get(edit.name(node)):

@@ -45,13 +45,13 @@ class OpenVino(InputsOnly):
 
 
 def _attention_scheme(value: ir.Value) -> Scheme:
-    """The fused attention kernel takes no zero points."""
+    """Choose a symmetric type, because OpenVINO's fused attention kernel takes no zero points."""
     is_probability = edit.kind(value.producer()) == "Softmax"
     return Scheme("uint8" if is_probability else "int8", symmetric=True)
 
 
 def _copy_quantizer_upstream(editor: edit.Editor, pool: ir.Node) -> None:
-    """The copy fuses with the kernel upstream, so the pool runs on integers. No value changes."""
+    """Repeat the output's quantizer on the input, so the pool runs on integers. This is exact."""
     quantizer, source = edit.only_consumer(pool.outputs[0]), edit.operand(pool)
     if quantizer and quantizer.op_type == "QuantizeLinear" and roles.moves_values(pool):
         pool.replace_input_with(0, round_trip(editor, pool, source, quantizer.inputs[1:]))

@@ -86,10 +86,10 @@ class Qnn(FullInteger):
             quantizers.output_is_fused = has_separate_bias(node)
             if not quantizers.inputs:
                 quantizers.keeps_qparams = False
-            # The provider would convert this operand to 8 bits itself, where no simulation sees it.
+            # The provider cuts the second operand to 8 bits anyway, so the simulation must too.
             if edit.kind(node) == "MatMul" and len(edit.activations(node)) == 2:
                 quantizers.inputs_8bit = (1,)
-        # The HTP computes x * sigmoid(x) from one lookup table.
+        # The HTP computes x * sigmoid(x) from one lookup table, so the Sigmoid is never rounded.
         for match in find_patterns(graph):
             if match.name == "SiLU" and match.gate:
                 by_node[match.gate].output_is_skipped = True
@@ -166,8 +166,8 @@ QNN = Target(
         compiles_context=True,
     ),
     times=HTP_TIMES,
-    # Attention and the residual stream are quantized too, so a transformer needs more than a CPU's
-    # 3% of extra time. By the estimated costs, 30% gains 14 dB on ViT-B and 8 dB on Swin.
+    # Attention and the residual stream are quantized too, so a transformer needs many slow 16-bit
+    # nodes. By the estimated costs, 30% more time gains 14 dB on ViT-B and 8 dB on Swin.
     default_goal=Goal(
         time_per_db=0.06,
         max_extra_time=0.35,

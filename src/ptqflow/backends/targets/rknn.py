@@ -105,9 +105,9 @@ def _shift_zero_points(layers: list[Layer], plan: Plan) -> None:
 
 
 def _pool_as_mean(editor: edit.Editor, pool: ir.Node) -> None:
-    """The compiler gives a pool's output its input's scale, but lets a ReduceMean have its own.
+    """Use a ReduceMean, since the compiler forces a pool's output to keep the input's scale.
 
-    A global mean has a far smaller range than its input, so the pool cost ResNet-18 2.5 dB.
+    That scale is far too coarse for a global mean. On ResNet-18 it lost 2.5 dB.
     """
     if (shape := pool.outputs[0].shape) is None:
         return
@@ -121,7 +121,7 @@ def _pool_as_mean(editor: edit.Editor, pool: ir.Node) -> None:
 def _split_dequantizer(editor: edit.Editor, node: ir.Node, plan: Plan) -> None:
     """Give float consumers, integer consumers and a graph output each their own DequantizeLinear.
 
-    The compiler crashes if a float Conv and an integer Add share one, or a node and an output.
+    The compiler crashes if one DQ feeds a float Conv and an integer Add, or a node and an output.
     """
     result = node.outputs[0]
     integers = [use for use in result.uses() if plan.precision(use.node) == "integer"]

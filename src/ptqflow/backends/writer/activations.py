@@ -16,7 +16,7 @@ from ptqflow.runtime.emulation import SKIPPED
 
 
 def quantize_activations(model: ir.Model, plan: Plan) -> list[ir.Value]:
-    """Returns the tensors whose quantizers the compiler skips. `write_skipped` adds those later."""
+    """Write all Q/DQ pairs but those that the compiler ignores, and return the tensors left out."""
     editor, backend = edit.Editor(model), TARGETS[plan.target].backend
     values = list(edit.values_of(model.graph).values())
     activations = {}
@@ -36,7 +36,7 @@ def quantize_activations(model: ir.Model, plan: Plan) -> list[ir.Value]:
 
 
 def write_skipped(model: ir.Model, values: list[ir.Value], plan: Plan) -> None:
-    """Add the pairs that the compiler skips, under names that make the simulation skip them too."""
+    """Add the pairs that the compiler needs but ignores, named so the simulation skips them too."""
     editor = edit.Editor(model)
     for value in values:
         name = edit.name(value)
@@ -67,7 +67,7 @@ def _write_pairs(
             return None
         return "integer" if index in quantizers[node].inputs_8bit else plan.precision(node)
 
-    # The producer's pair comes first, because the other width converts from it.
+    # Write the producer's width first, because the pair of the other width reads its output.
     for width in sorted(widths, key=lambda width: width != written):
         readers = [use for use in uses if width_read(*use) == width]
         if width != written and not readers:

@@ -13,10 +13,10 @@ from ptqflow.graph.layer import Layer
 
 # The block sizes that MatMulNBits takes.
 KERNEL_BLOCKS = (16, 32, 64, 128, 256)
-# Per-channel weights need blocks too. They get the first of these that divides their inputs,
-# or else the last.
+# The kernel needs a block size for per-channel weights too. They get the first of these sizes that
+# divides the number of input channels, or else the last.
 PER_CHANNEL_BLOCKS = (64, 32)
-# At this `accuracy_level` the kernel quantizes each block of its input to int8. No other is fast.
+# The only fast `accuracy_level`. With it, the kernel quantizes each block of its input to int8.
 INT8_ARITHMETIC = 4
 
 
@@ -51,8 +51,8 @@ def add_block_product(editor: edit.Editor, layer: Layer, weights: LayerWeights) 
         # The file holds one scale per channel, and the runtime repeats it for each block at load.
         shape = editor.constant(f"{name}_blocks", np.array([rows, blocks], np.int64))
         scales = editor.apply(node, "Expand", [scales, shape], f"{name}_scales")
-        # The kernel prepacks constant weights with their scales, and returns garbage if the Expand
-        # was not folded. Behind an Identity, the weights too are constant only after folding.
+        # If constant folding is off, the kernel would get constant weights but computed scales, and
+        # return garbage. The Identity makes the weights constant only when the scales are too.
         stored = editor.apply(node, "Identity", [stored], f"{name}_b")
     inputs = [layer.input, stored, scales]
     if (qparams.zero_point != scheme.middle).any():

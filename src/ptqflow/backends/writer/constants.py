@@ -13,7 +13,7 @@ from ptqflow.graph.ties import column_factors
 
 # DynamicQuantizeLSTM takes a scale and a zero point for each matrix, from this input on.
 FIRST_LSTM_SCALE = 8
-# For each byte, the two signed 4-bit values that it holds. A Gather from this unpacks bytes.
+# Row b holds the two signed 4-bit values packed in byte b, so a Gather from this table unpacks.
 NIBBLES = np.array([(byte % 16 - 8, byte // 16 - 8) for byte in range(256)], np.float32)
 
 
@@ -36,7 +36,7 @@ def write_constants(model: ir.Model, plan: Plan) -> bool:
 
 
 def write_tied_tables(model: ir.Model, plan: Plan) -> None:
-    """Give each tied table a copy of its layer's weights. `store_once` later merges the two."""
+    """Give each tied embedding a copy of its layer's weights. `store_once` merges them later."""
     if not plan.ties:
         return
     editor, layers = edit.Editor(model), {layer.name: layer for layer in layers_of(model.graph)}
@@ -44,7 +44,7 @@ def write_tied_tables(model: ir.Model, plan: Plan) -> None:
         if (layer := layers.get(plan.ties.get(edit.name(node), ""))) is None:
             continue
         writer, factors = _TableWriter(editor, table), column_factors(table, layer)
-        # A rescale multiplied the layer's columns, so the gathered rows must be divided again.
+        # Smoothing multiplied the shared weights' columns, so undo that on the gathered rows.
         if (factors != 1).any():
             rows = node.outputs[0]
             inverse = editor.constant(f"{node.name}_factors", 1 / factors)
@@ -67,7 +67,7 @@ def _write_unpacked(editor: edit.Editor, constant: Constant, weights: LayerWeigh
 
 def _write_dynamic_lstm(editor: edit.Editor, matrices: list[Constant], plan: Plan) -> None:
     node = matrices[0].node
-    # A constant's name depends on its node, so note the names before the node changes.
+    # A constant's name in the plan depends on its node, so read the names before editing the node.
     planned = [(matrix.index, matrix.name) for matrix in matrices]
     node.op_type, node.domain = "DynamicQuantizeLSTM", CONTRIB
     editor.graph.opset_imports[CONTRIB] = 1

@@ -10,9 +10,9 @@ from ptqflow.graph.roles import retypable
 
 
 def write_half_floats(model: ir.Model, plan: Plan) -> None:
-    """The model's inputs and outputs keep their types."""
+    """Convert only inner tensors: the model's inputs and outputs keep their types."""
     editor = edit.Editor(model)
-    # For a float32 tensor and a half type, the same tensor in that type.
+    # The half-precision copy of each float32 tensor, so that no tensor is cast twice.
     halves: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
 
     def as_half(value: ir.Value, dtype: ir.DataType) -> ir.Value:
@@ -25,7 +25,7 @@ def write_half_floats(model: ir.Model, plan: Plan) -> None:
                 halves[value, dtype].type = ir.TensorType(dtype)
         return halves[value, dtype]
 
-    # Cast every output back to float32. Half consumers bypass that Cast, and unused ones go.
+    # Cast every output back to float32. Half consumers bypass the Cast, which is removed if unused.
     casts_back = []
     for node in [node for node in model.graph if plan.precision(node) in HALF]:
         dtype = DTYPES[plan.precision(node)].onnx

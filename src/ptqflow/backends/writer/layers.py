@@ -16,7 +16,7 @@ from ptqflow.graph.qdq import qparams_constants
 
 
 class LayerWriter:
-    """The activations must have their Q/DQ pairs already."""
+    """Writes weights and biases. Run it after the activations have got their Q/DQ pairs."""
 
     def __init__(self, model: ir.Model, plan: Plan) -> None:
         self._editor, self._plan, self._target = edit.Editor(model), plan, TARGETS[plan.target]
@@ -92,7 +92,7 @@ class LayerWriter:
         self._replace(layer, weights, product, result)
 
     def _replace(self, layer: Layer, weights: LayerWeights, product: ir.Node, y: ir.Value) -> None:
-        """Replace the layer's node with `y` plus the float bias. `product` takes its name."""
+        """Replace the layer's node with `y` plus the float bias. `product` gets the node's name."""
         editor, name = self._editor, layer.name
         if layer.bias_add is not None:
             layer.store(editor, bias=weights.bias)

@@ -65,7 +65,7 @@ def _lower_to_kernel(editor: edit.Editor, node: ir.Node) -> None:
 
 
 def _lower_matmul(editor: edit.Editor, node: ir.Node) -> None:
-    """QLinearMatMul would quantize the output, which the plan leaves float."""
+    """Use MatMulInteger, since QLinearMatMul would quantize an output that the plan keeps float."""
     x, w, name = _source(edit.operand(node, 0)), _source(edit.operand(node, 1)), edit.name(node)
     inputs = [x.qvalues, w.qvalues, x.zero_point, w.zero_point]
     product = editor.insert(node, "MatMulInteger", inputs, f"{name}_sums")

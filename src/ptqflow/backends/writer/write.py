@@ -47,7 +47,7 @@ def write_qdq(model: ir.Model, plan: Plan) -> ir.Model:
         lower_to_qoperator(quantized, plan)
     else:
         target.backend.finish(quantized, layers, plan)
-    # ONNX Runtime's own back end has done this already, as part of `legalize` and `finish`.
+    # Simulated targets run in ONNX Runtime too. The CPU targets' back end adds these guards itself.
     if arithmetic_for(plan.target) in SIMULATED:
         _guard_int8(quantized, plan)
     if quantized.opset_imports[""] > target.capabilities.max_opset:
@@ -100,7 +100,7 @@ def _guard_int8(model: ir.Model, plan: Plan) -> None:
 def _required_opset(model: ir.Model, plan: Plan) -> int:
     all_qparams = [*plan.tensor_qparams.values(), *plan.tensor_qparams16.values()]
     for layer in layers_of(model.graph):
-        # Only the weights that a DequantizeLinear may have to read count.
+        # No DequantizeLinear reads 16-bit weights or those of MatMulNBits, so skip them.
         is_planned = layer.name in plan.layers and plan.precision(layer.node) != "weights16"
         if is_planned and not runs_in_blocks(layer, plan):
             all_qparams.append(plan.layers[layer.name].qparams)

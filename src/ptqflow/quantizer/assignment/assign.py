@@ -27,7 +27,7 @@ def assign(
     statistics: Statistics | None = None,
     solved: Assignment | None = None,
 ) -> Assignment:
-    """Without `solved`, the solver's choices, as much is integer as the settings allow."""
+    """`solved` holds the solver's choices. Without it, as many nodes as allowed are integer."""
     settings, solved = NodeSettings(model.graph, target, options), solved or {}
     # First decide between integers and floats. The bit width comes last.
     solved_8bit = {
@@ -44,7 +44,7 @@ def _assign_integers(
 ) -> Assignment:
     layers = layers_of(settings.graph)
     preferred = {x.name: preferred_precision(x, settings, statistics or {}) for x in layers}
-    # Nodes that compute coordinates stay float, unless `_assign_int16` can widen them.
+    # Nodes that decode box coordinates stay float, unless `_assign_int16` can give them 16 bits.
     can_widen = {node.name for node in settings.graph if settings.allows_16_bits(node)}
     reasons = {name: why for name, why in settings.coordinates.items() if name not in can_widen}
     reasons |= settings.excluded()
@@ -52,8 +52,8 @@ def _assign_integers(
     decided |= {name: decision for name, decision in solved.items() if name in preferred}
     decided |= _kept_integer(decided, solved, settings)
     assignment = _complete(decided, settings, statistics)
-    # The solver's float choices are applied only where they change the result. Elsewhere the
-    # back end's reason tells the user more than a cost does.
+    # Apply the solver's float choices only to nodes that would otherwise be integer. A node that is
+    # float anyway keeps the back end's reason, such as "its input is float", which says more.
     overruled = {
         name: decision
         for name, decision in solved.items()
@@ -84,7 +84,7 @@ def _kept_integer(decided: Assignment, solved: Assignment, settings: NodeSetting
 def _complete(
     decided: Assignment, settings: NodeSettings, statistics: Statistics | None
 ) -> Assignment:
-    """Extend decisions that cover every layer to all nodes."""
+    """Give the remaining nodes a precision. `decided` must already have every layer."""
     graph = settings.graph
     decided = decided | _must_be_float(decided, settings, statistics)
     assignment = settings.target.backend.propagate(graph, decided, sizes_of(statistics))
@@ -137,7 +137,7 @@ def _must_be_float(
 
 
 def _assign_int16(assignment: Assignment, solved: Assignment, settings: NodeSettings) -> Assignment:
-    """Widen the integer nodes that the solver or the user picks, and those in the same kernel."""
+    """Give 16 bits to the integer nodes that need them, and to the rest of their kernels."""
     graph, target = settings.graph, settings.target
     if target.capabilities.int16_dtype is None:
         return {}
@@ -158,8 +158,8 @@ def _assign_int16(assignment: Assignment, solved: Assignment, settings: NodeSett
             return True
         if name in solved:
             return solved[name].precision == "integer16"
-        # A node that the solver has not seen was added by a rescale. It helps only if it gets its
-        # input before that is rounded to 8 bits.
+        # A node unknown to the solver was added afterwards to shrink outliers, like SmoothQuant's
+        # Mul. It helps only if its input has not been rounded to 8 bits yet.
         is_rescale = bool(solved) and not settings.is_fixed(node) and node not in kernel_of
         return is_rescale and any(map(has_over_8_bits, roles.data_inputs(node)))
 

@@ -4,7 +4,7 @@ In mode float, every node is a candidate. Otherwise the candidates are the layer
 float, and the nodes after them up to the next integer node. A candidate stays float32 if:
 
 - its constants or its calibrated values do not fit float16;
-- a mask passes through it, which would overflow to infinity and make a fully masked row NaN;
+- an attention mask passes through it: the mask would overflow, making a fully masked row NaN;
 - it computes the angles of a position embedding, which need more digits.
 """
 
@@ -35,7 +35,7 @@ def assign_half(
     changed: Assignment = {}
     half_tensors: set[ir.Value] = set()
     # Lazy, because most models have no candidate.
-    fragile = functools.cache(lambda: Masks(graph, statistics).masked | position_angles(graph))
+    needs_fp32 = functools.cache(lambda: Masks(graph, statistics).masked | position_angles(graph))
     for node in graph:
         name, options = edit.name(node), settings.options(node)
         dtype = settings.target.float_dtype(options)
@@ -44,7 +44,7 @@ def assign_half(
         # An excluded node is converted only by an explicit float_dtype, and not in mode float.
         if name in ruled_out and (is_float_mode or options.float_dtype != dtype):
             continue
-        # The default of an optional input can be overridden, so it cannot be converted.
+        # An initializer that is also a graph input must keep its type, since a caller may feed it.
         if any(v and v.is_graph_input() and v.is_initializer() for v in node.inputs):
             continue
         follows_half = not half_tensors.isdisjoint(node.inputs)
@@ -61,7 +61,7 @@ def assign_half(
             changed[name] = Decision("float", "does not compute on float32 activations")
         elif dtype == "float16" and not all(_fits_float16(v, statistics) for v in values):
             changed[name] = Decision("float", "its values do not fit float16")
-        elif not fragile().isdisjoint(values):
+        elif not needs_fp32().isdisjoint(values):
             changed[name] = Decision("float", "a mask or positions pass through it")
         else:
             reason = "quantize.mode is float" if is_float_mode else assignment[name].reason

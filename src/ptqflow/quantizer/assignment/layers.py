@@ -76,7 +76,7 @@ def _runnable_precisions(layer: Layer, target: Target, options: QuantizeOptions)
         return target.static_precisions(options)
     modes = target.capabilities.modes
     precisions: list[Precision] = ["integer"]
-    # ConvInteger is slow, so only those who ask for the qoperator format get it.
+    # A dynamic Conv needs the slow ConvInteger, so it is offered only in the qoperator format.
     is_slow = layer.is_conv and options.format != "qoperator"
     if "dynamic" in modes and not is_slow and not options.has_wide_activations:
         precisions.append("dynamic")
@@ -135,5 +135,5 @@ def assign_constants(
 
 
 def _is_weight(constant: Constant) -> bool:
-    """Tables and recurrent matrices tolerate rounding. Any other constant could be anything."""
+    """Embedding tables and recurrent matrices tolerate rounding. Other constants may not."""
     return constant.is_table or constant.is_recurrent

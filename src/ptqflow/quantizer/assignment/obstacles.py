@@ -1,6 +1,6 @@
 """The reasons why a node cannot run on integers, whatever its neighbours do.
 
-Each function returns the reason for the summary, or None if there is no obstacle. Without
+An obstacle is a short reason that the summary shows, or None if the node can be integer. Without
 statistics, only the graph is checked.
 """
 
@@ -48,7 +48,7 @@ def _value_obstacle(node: ir.Node, statistics: Statistics | None) -> str | None:
     statistics = statistics or {}
     if any(isinstance(statistics.get(edit.name(v)), MaskStatistics) for v in node.outputs):
         return "it computes a mask"
-    # Two kinds of constant may be infinite: a clamp's limit, and a mask that got a finite range.
+    # Allow infinity in a Clip's limit, and in a constant mask that `statistics` gives a range.
     arrays = (edit.constant(v) for v in node.inputs if v and v.name not in statistics)
     if roles.clamp_bounds(node) or all(a is None or np.isfinite(a).all() for a in arrays):
         return None

@@ -19,7 +19,7 @@ FLOAT16_VARIANCE = 2.0**-21 / 12
 
 
 class ActivationNoise:
-    """Scales are fitted once, for the preferred assignment. Others would have nearly the same."""
+    """Fits scales once, with the most nodes integer. Other mixes would get nearly the same ones."""
 
     def __init__(
         self, choices: Choices, statistics: Statistics, sensitivities: Sensitivities
@@ -62,7 +62,7 @@ class ActivationNoise:
             array, qparams = clipped_constant(value, self._statistics), self.qparams(value)
             if sensitivity is None or qparams is None or not array.size:
                 continue
-            # A factor's error is relative to the node's output, and any other is added to it.
+            # In a Mul or Div, the constant's error scales with the output. Elsewhere it is added.
             error = qparams.fake_quantize(array).astype(np.float64) - array
             if node.op_type in ("Mul", "Div"):
                 relative = np.divide(error, array, out=np.zeros_like(error), where=array != 0)

@@ -17,14 +17,14 @@ from ptqflow.quantizer.assignment.layers import fallback_precisions, legal_preci
 
 
 class Choices:
-    """The nodes that one kernel computes share one choice, which is made for their leader."""
+    """Nodes fused into one kernel share one precision, chosen for the first of them: the leader."""
 
     def __init__(
         self, model: ir.Model, statistics: Statistics, target: Target, options: QuantizeOptions
     ) -> None:
         graph, capabilities = model.graph, target.capabilities
         self.graph, self.target, self.settings = graph, target, NodeSettings(graph, target, options)
-        # The assignment with the most integer nodes. Only those and the layers have a choice.
+        # The assignment with the most integer nodes. Only these nodes and the layers get a choice.
         self.preferred = assign(model, target, options, statistics)
         self.quantizers = self.settings.quantizers
         self.layers = {layer.node: layer for layer in layers_of(graph)}
@@ -39,7 +39,8 @@ class Choices:
         self.unpacks_weights = capabilities.unpacks_weights and options.mode in ("auto", "static")
         dtype = target.float_dtype(options)
         self.floats_are_half = dtype in HALF and dtype == capabilities.sensitive_dtype
-        # In these layers 8-bit weights could change a tensor's length, so 16 bits are offered too.
+        # These nodes predict a length, such as a speech duration. 8-bit weights could change the
+        # rounded length, so their layers are offered 16-bit weights too.
         self._before_lengths = upstream_of_lengths(graph) if self.unpacks_weights else set()
 
     def precisions(self, leader: ir.Node) -> list[Precision]:
@@ -52,7 +53,7 @@ class Choices:
                 legal.insert(-1, "weights16")
             return legal
         static = self.target.static_precisions(self.settings.options(leader))
-        # A chip with 16-bit integers has 16-bit floats, so a user's 8-bit type rules out both.
+        # On a chip with int16, floats have 16 bits too, so a request for 8 bits rules out both.
         is_held_to_8_bits = self.target.capabilities.int16_dtype and "integer16" not in static
         if is_held_to_8_bits or self.settings.is_fixed(leader):
             return ["integer"]
@@ -82,7 +83,7 @@ class Choices:
             elif self.preferred[edit.name(node)].precision == "integer":
                 source = edit.operand(node)
                 producer = source.producer()
-                # The producer's output quantizer does the work of such a Relu or Clip.
+                # A Relu or Clip that is a tensor's only consumer folds into the tensor's quantizer.
                 is_folded = roles.clamp_bounds(node) and edit.only_consumer(source) is node
                 if is_folded and producer in leaders:
                     leaders[node] = leaders[producer]

@@ -1,7 +1,7 @@
 """The costs between nodes: quantizing a tensor, dequantizing it, and the noise of its rounding.
 
-The solver pays `Conversion(cost, integer, other)` if a node of `integer` runs on integers,
-unless `other` has nodes and all of them do too.
+Each cost applies if a node on one side of the tensor is integer, unless all nodes on the other side
+are too. For example, an integer producer pays to dequantize unless all its consumers are integer.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from ptqflow.quantizer.costs.solver import Conversion, Cost, Problem
 
 
 def add_conversions(problem: Problem, costs: NodeCosts, gains: Mapping[str, float]) -> None:
-    """`gains` has, by tensor or layer name, the factor by which a rescale lowers the noise."""
+    """A rescale, such as SmoothQuant, divides a tensor's or a layer's noise by `gains[name]`."""
     for value in edit.values_of(costs.choices.graph).values():
         if costs.activations.qparams(value) is not None:
             _Tensor(value, problem, costs, gains).add_costs()
@@ -41,8 +41,8 @@ class _Tensor:
             for node in self._consumers
             if (name := self._variable(node)) and value in quantizers[node].inputs
         }
-        # A rescale of a reader puts a float node in front of it. A rescale through a gate does
-        # not, and only that kind has a gain for the tensor itself.
+        # A rescale puts a float node between the tensor and its consumer. Equalization through a
+        # SiLU or hard-swish does not, and is recognized by the tensor itself being in `gains`.
         is_rescaled = not gains.keys().isdisjoint(self._readers)
         self._passes_float_node = is_rescaled and edit.name(value) not in gains
         self._noise = costs.activations.static(value) / gains.get(edit.name(value), 1.0)
@@ -83,7 +83,7 @@ class _Tensor:
             if value not in (node.inputs[i] for i in self._choices.quantizers[node].inputs_8bit):
                 self._add(Cost(noise=noise), (name,), unless=upstream)
                 continue
-            # This input has 8 bits in any case, so a 16-bit producer cannot avoid its noise.
+            # This input always has 8 bits, so count its noise as fixed, and not at the producer.
             self._problem.rest += Cost(noise=noise)
             if writer and self._is_rounded_by_producer():
                 self._problem.options[writer]["integer"] -= Cost(noise=noise)

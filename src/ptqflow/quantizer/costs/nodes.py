@@ -16,11 +16,12 @@ from ptqflow.quantizer.costs.weights import WeightCosts
 
 # 16-bit numbers take two passes through an 8-bit unit, and twice the memory. This is an estimate.
 TIME_OF_16_BITS = 2
-# With 16-bit weights, the only noise left is the chance that a tensor's length changes. It costs
-# this fixed penalty, so that a higher weight on noise does not spend more bytes on it.
+# 16-bit weights can still change a predicted length, such as a speech duration. Their noise, times
+# this factor, counts as a penalty instead, so that asking for less noise does not grow the file.
 CHANGED_LENGTH_PENALTY = 4
 
-# What a rescale does to a layer: the factor by which its noise falls, and the added nodes' cost.
+# A rescale shrinks a layer's input outliers, as SmoothQuant does. Its effect is the factor by which
+# the layer's noise falls, and the cost of the nodes that it adds.
 Effect = tuple[float, Cost]
 NO_EFFECT: Effect = 1.0, Cost()
 
@@ -37,12 +38,12 @@ class NodeCosts:
         self.choices, self.timing, self.activations = choices, timing, activations
         self._weights, self._bits = weights, bits
         self._in_blocks = choices.settings.uses_block_kernels()
-        # Each choice of rescales makes a new problem, with mostly the same costs.
+        # Cached, because the solver runs again for each set of rescales, on mostly the same costs.
         self.cost = functools.cache(self._cost)
         self.weight_noise = functools.cache(self._weight_noise)
 
     def constants_cost(self, node: ir.Node, precision: Precision) -> Cost:
-        """Return the cost of a node that reads a table, a recurrent matrix or a large constant."""
+        """Return the cost of a node that reads a large constant, such as an embedding table."""
         time = self.timing.node(node, precision == "dynamic")
         if precision == "float":
             return Cost(time)
@@ -60,8 +61,8 @@ class NodeCosts:
         if layer := self.choices.layers.get(node):
             return self._layer_cost(layer, precision, effect)
         if precision == "float" and self.choices.target.capabilities.int16_dtype:
-            # Such a chip runs floats in float16. The solver has no conversion between 16-bit
-            # integers and floats, so the node pays for that too.
+            # A chip with int16 runs floats in float16. The solver does not model conversions
+            # between int16 and float, so their time is added to the node's.
             values = (*roles.data_inputs(node), *node.outputs)
             converting = sum(map(self.timing.quantizing, values))
             time = self.cost(node, "integer16", effect).time + converting
@@ -81,7 +82,7 @@ class NodeCosts:
         if precision == "weights16":
             return Cost(timing.layer(layer, "float"), penalty=CHANGED_LENGTH_PENALTY * noise)
         if precision == "weights":
-            # A rescale serves a quantized input, so this layer goes without.
+            # The input stays float, so a rescale is not needed and `effect` is ignored.
             return Cost(timing.layer(layer, self._weights_only_kernel(layer)), noise)
         if precision == "dynamic":
             noise += self.activations.dynamic_input(layer)
@@ -103,7 +104,7 @@ class NodeCosts:
         return is_bias or is_in_pattern or is_residual
 
     def _int16_noise(self, node: ir.Node) -> float:
-        """Count the weights, the outputs, and the inputs that come from float nodes."""
+        """Sum the noise of the weights, the outputs, and the inputs that come from float nodes."""
         inputs = [v for v in roles.data_inputs(node) if v.producer() not in self.choices.leaders]
         outputs = () if roles.moves_values(node) else node.outputs
         noise = self.weight_noise(node, "integer16") if node in self.choices.layers else 0.0

@@ -15,11 +15,11 @@ from ptqflow.graph.constants import Constant, constants_of
 from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.quantizer.fitting.weights import table_blocks, weight_fitter
 
-# Refinement is expected to leave this share of the noise that rounding to nearest gives.
+# The share of round-to-nearest's noise that is expected to remain after refinement, such as GPTQ.
 REFINED_SHARE = 0.5
 # A row's mean error is estimated from about this many weights. More would only be slower.
 SAMPLED_COLUMNS = 64
-# Of normally distributed values, the peak of 32 is about this share of the peak of a thousand.
+# A block's range as a share of its row's: the peak of 32 normal values against the peak of 1,000.
 BLOCK_PEAK = 2 / 3
 
 
@@ -70,7 +70,7 @@ class WeightCosts:
         return sum(_constant_bytes(c, options.block, bits) for c in self.constants[node])
 
     def _constants_noise(self, node: ir.Node, scheme: Scheme, in_blocks: bool) -> float:
-        """Scale the noise that calibration measured with 8 bits per row by the step's square."""
+        """Calibration measured the noise of per-row int8. It grows with the step size squared."""
         qmin, qmax = scheme.limits
         step = 2 * FULL_RANGE / (qmax - qmin) * (BLOCK_PEAK if in_blocks else 1)
         return self._sensitivities.constants.get(edit.name(node), 0.0) * step**2

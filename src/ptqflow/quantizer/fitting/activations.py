@@ -25,13 +25,13 @@ from ptqflow.graph.patterns.activations import unary_function
 
 
 def clipped_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
-    """Return a constant's values. A mask is clipped to the finite range that it was given."""
+    """Return a constant's values. An attention mask is clipped to its range in `statistics`."""
     array, limits = np.asarray(edit.constant(value)), statistics.get(edit.name(value))
     return np.asarray(np.clip(array, limits.minimum, limits.maximum)) if limits else array
 
 
 class ActivationFitter:
-    """Fits the tensors of one static precision. Nodes of the other width count as float."""
+    """Fits the tensors of either the 8-bit or the 16-bit nodes. All other nodes count as float."""
 
     def __init__(
         self,
@@ -53,9 +53,10 @@ class ActivationFitter:
         self._options = {a: settings.options(*nodes) for a, nodes in self._group_nodes.items()}
 
     def fit(self, for_costs: bool = False) -> dict[str, QuantParams]:
-        """With `for_costs`, ranges minimize the error, so a sweep over methods keeps precisions.
+        """Return the scale and zero point of each quantized tensor, by name.
 
-        Aligning gates is skipped then: it is slow, and costs cannot see it.
+        `for_costs` forces the method mse, so that quantize.method never changes the precisions.
+        It also skips `_align_gates`, which is slow and whose gain the cost model cannot predict.
         """
         by_anchor = {anchor: self._fit_group(anchor, for_costs) for anchor in self._options}
         if by_anchor and not for_costs:
@@ -79,8 +80,8 @@ class ActivationFitter:
         return scheme.fit(*choose_range(observed, method, scheme, options.percentile, use))
 
     def _align_gates(self, qparams: dict[ir.Value, QuantParams]) -> None:
-        """Refit the input and the output of each x * gate(x) together, in place."""
-        # Other methods are the user's choice of range, and 16 bits have little to gain.
+        """Refit the input and output scales of each SiLU or hard-swish together, in place."""
+        # Keep a range that the user chose with another method than mse. 16 bits would gain little.
         anchors = {
             value: anchor
             for value, anchor in self._anchors.items()
@@ -136,8 +137,8 @@ class ActivationFitter:
                 self._group_nodes[self._anchors[value]].append(node)
 
     def _find_anchor(self, value: ir.Value, is_clamped: bool = False) -> ir.Value:
-        """Follow `value` through clamps, data movement and Concats while all its uses do."""
-        # A HardSigmoid's quantizer may do its clipping, so it needs its own range.
+        """Follow `value` downstream for as long as it is only clamped, moved or concatenated."""
+        # A HardSigmoid may rely on its quantizer to clip to [0, 1], so its range cannot be shared.
         if edit.kind(value.producer()) == "HardSigmoid":
             return value
 
@@ -145,7 +146,7 @@ class ActivationFitter:
             if not self._is_integer(consumer) or len(consumer.outputs) != 1:
                 return False
             if consumer.op_type == "Concat":
-                # A range that includes other inputs' negative values would no longer clamp.
+                # If another input is negative, the shared quantizer could no longer act as a Relu.
                 joined = edit.name(consumer.outputs[0])
                 return not is_clamped or self._statistics[joined].minimum >= 0
             return roles.moves_values(consumer)

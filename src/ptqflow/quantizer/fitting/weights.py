@@ -18,7 +18,7 @@ INT16_WEIGHTS = Scheme("int16", symmetric=True)
 
 @dataclasses.dataclass(frozen=True)
 class WeightFitter:
-    """Fits parameters of one scheme and granularity. Refinement calls it as the weights change."""
+    """Fits a layer's weight scales. Refinement calls it again whenever the weights change."""
 
     layer: Layer
     target: Target
@@ -68,8 +68,8 @@ class WeightFitter:
             return per_tensor
         if scheme.symmetric or not self.layer.is_conv:
             return scheme.fit(low, high, min_scale)
-        # ONNX Runtime's integer Conv takes one zero point for all channels. Use the whole
-        # tensor's, and count the steps below and above it.
+        # ONNX Runtime's integer Conv takes one zero point for all channels. So take the per-tensor
+        # zero point, and fit each channel's scale to the integer levels below and above it.
         qmin, qmax = scheme.limits
         below = np.clip(int(per_tensor.zero_point) - qmin, 1, qmax - qmin - 1)
         above = qmax - qmin - below

@@ -1,5 +1,5 @@
 """Keep attention masks working in a quantized model.
 
-A graph and its calibration statistics go in. The statistics come out with those of the masks
-replaced, since calibration data may never have used them. Read `ranges.py` first.
+A graph and its calibration statistics go in, and the same statistics come out with new ranges for
+the masks, since calibration samples without padding mask nothing. Read `ranges.py` first.
 """

@@ -1,7 +1,8 @@
-"""Find the tensors that hold a mask from the graph's structure.
+"""Use the graph's structure to find the tensors that hold an attention mask.
 
 Statistics cannot be trusted for this. If no calibration sample has padding, (1 - mask) * -10000
-is all zeros, and a range fitted to it would erase the mask.
+is all zeros, and a range fitted to it would erase the mask. The -10000 is the mask's fill value.
+A flag is a tensor computed only from 0/1 tensors and constants, as that product is.
 """
 
 import numpy as np
@@ -22,7 +23,7 @@ from ptqflow.quantizer.masks.bounds import (
 
 # A score this far below the others is as good as masked: Softmax weights it by e^-12.
 MARGIN = 12.0
-# A value this large is a mask's fill value wherever it occurs.
+# A value of this magnitude counts as a fill value even if it does not lead to a Softmax.
 HUGE = -MASK
 
 
@@ -32,12 +33,11 @@ class Masks:
     def __init__(self, graph: ir.Graph, statistics: Statistics) -> None:
         self._statistics, self._scores = statistics, _attention_scores(graph)
         self._bounds: dict[ir.Value, Bounds | None] = {}
-        # Computed only from 0/1 tensors and constants, like (1 - mask) * -10000. Their bounds hold
-        # for any input.
+        # The lowest and highest value of each flag. These bounds hold for any input.
         self.flags: dict[ir.Value, Bounds] = {}
-        # Computed only from inputs that never varied in calibration, such as a mask of all ones.
+        # Tensors computed only from inputs that never varied in calibration, like an all-ones mask.
         self.unvaried: set[ir.Value] = set()
-        # May hold a fill value that is huge or that calibration never saw, like scores + mask.
+        # Tensors that may hold a huge fill value, or one unseen in calibration, like scores + mask.
         self.masked: set[ir.Value] = set()
         for value in edit.values_of(graph).values():
             node = value.producer()
@@ -63,14 +63,14 @@ class Masks:
         return min(low, 0), max(high, 0)
 
     def has_fill_value(self, value: ir.Value) -> bool:
-        """Tell whether a tensor has values large enough to hide the scores that they meet."""
+        """Tell whether a tensor has values large enough to mask an attention score."""
         is_score, observed = value in self._scores, self._statistics.get(edit.name(value))
         was_infinite = observed is not None and observed.non_finite
         if is_score and (was_infinite or _peak(self._observed_range(value)) >= HUGE):
             return True
         if (bounds := self.bounds(value)) is None:
             return False
-        # On the way to a Softmax, a smaller value counts too if a flag switches it on and off.
+        # Before a Softmax, a small value such as -100 masks too, if a flag switches it on and off.
         is_switched = value in self.flags or any(
             _is_where(node) or node.outputs[0] in self.flags for node in value.consumers()
         )
@@ -101,7 +101,7 @@ class Masks:
         observed = self._statistics.get(edit.name(value))
         if not observed or observed.maximum != 1 or observed.minimum not in (0, 1):
             return False
-        # The histogram leaves zeros out, so zeros and ones fill a single bin.
+        # The histogram leaves zeros out, so a tensor of zeros and ones occupies only one bin.
         return len(observed.occupied()[0]) <= 1
 
     def _is_unvaried(self, value: ir.Value) -> bool:
@@ -124,12 +124,13 @@ class Masks:
             return True
         node = value.producer()
         if node is None or any(edit.subgraphs(node)):
-            # This graph does not show how the tensor is made, so scores are assumed to be masked.
+            # Scores from a graph input or a subgraph cannot be traced, so assume they are masked.
             return value in self._scores
         if not carries_mask(node):
             return False
         if edit.kind(node) in ("Mul", "Div"):
-            # A large constant factor only scales. If it multiplies a flag, the product has bounds.
+            # A large constant factor only scales real data here. A flag times -10000 has bounds, so
+            # the first check has dealt with that case.
             operands = [operand for operand in operands if operand.const_value is None]
         return any(self._brings_mask(operand, value) for operand in operands)
 

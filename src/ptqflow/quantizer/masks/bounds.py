@@ -14,7 +14,7 @@ Bounds = tuple[float, float]
 
 # Each output value of these operators is a value of an operand.
 COPYING = roles.MOVING | {"Cast", "Concat", "Identity", "ScatterND", "Trilu", "Where"}
-# The outputs of these are extreme where their operands are.
+# The extremes of these operators' outputs lie at some combination of their operands' bounds.
 MONOTONIC: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Log": np.log,
@@ -25,7 +25,7 @@ MONOTONIC: dict[str, Callable[..., Any]] = {
     "Sub": np.subtract,
     "Sum": lambda *terms: sum(terms),
 }
-# A mask's huge value in an operand of these still shows in their output.
+# These operators pass a huge mask value, such as -10000, from an operand on to their output.
 CARRYING = COPYING | {"Add", "Clip", "Max", "Min", "Mul", "Neg", "Sub", "Sum"}
 
 

@@ -1,8 +1,9 @@
 """Replace the calibrated statistics of masks with ones that keep the masks working.
 
-1. A flag, such as a 0/1 mask, gets the range of both its values, whichever calibration saw.
-2. Masked tensors and the angles of position embeddings get no range, so they stay float.
-   The nodes that compute a flag stay float too.
+1. A flag (a 0/1 mask, or one scaled to 0/-10000) gets a range that covers both of its values, even
+   if calibration saw only one.
+2. Masked tensors, such as scores + mask, and the angles of position embeddings get no range, so
+   they stay float. The nodes that compute a flag stay float too.
 3. On a target that quantizes masks, flags may be integer, and masked attention scores get the
    ranges of `saturation.py`.
 """
@@ -68,5 +69,5 @@ def with_masks(graph: ir.Graph, statistics: Statistics, target: Target) -> Stati
 
 
 def _count(observed: TensorStatistics | None) -> int:
-    """Made-up statistics keep the tensor's size, because times are estimated from it."""
+    """Synthetic statistics must keep the tensor's size, because times are estimated from it."""
     return max(int(observed.size if observed else 0), 2)

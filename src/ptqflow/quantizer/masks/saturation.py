@@ -1,8 +1,8 @@
 """Ranges that let masked attention scores be quantized.
 
-A fill value such as -10000 need not survive. It only has to reach the Softmax `MARGIN` below the
-lowest real score. Quantizing saturates, so a range that ends at that depth cuts the fill value
-off there, and leaves its steps to the real scores.
+A mask's fill value, such as -10000, need not be kept exactly. A masked score only has to end up
+`MARGIN` below the lowest real score. The mildest fill value that does so is called the depth. A
+range that ends at the depth clips the fill value, and keeps most integer levels for real scores.
 """
 
 import itertools
@@ -15,12 +15,12 @@ from ptqflow.graph import edit, roles
 from ptqflow.quantizer.masks.analysis import MARGIN, Masks
 from ptqflow.quantizer.masks.bounds import Bounds, operands_of
 
-# The integer kernels of these operators pass a saturated mask on.
+# A clipped mask still works after it has passed through the integer kernels of these operators.
 SATURATING = roles.MOVING | {"Add", "Concat", "Div", "Max", "Mul", "Neg", "Sub", "Where"}
 
 
 def saturable_tensors(graph: ir.Graph) -> set[ir.Value]:
-    """Find the tensors that may be cut off, because their values reach nothing but a Softmax."""
+    """Find the tensors that may be clipped, because their values feed nothing but a Softmax."""
     saturable: set[ir.Value] = set()
 
     def tolerates(consumer: ir.Node) -> bool:
@@ -37,7 +37,7 @@ def saturable_tensors(graph: ir.Graph) -> set[ir.Value]:
 def saturated_ranges(
     graph: ir.Graph, masks: Masks, saturable: set[ir.Value]
 ) -> dict[ir.Value, Bounds]:
-    """Give each masked tensor a range. Layers share masks, so if one fails, none gets a range."""
+    """Give a range to all masked tensors or to none, since attention layers share their masks."""
     ends: dict[ir.Value, list[float]] = defaultdict(list)
     for node in graph:
         if edit.kind(node) == "Softmax" and edit.operand(node) in masks.masked:
@@ -63,7 +63,7 @@ def _depths(logits: ir.Value, masks: Masks, saturable: set[ir.Value]) -> dict[ir
     lowest = highest = 0.0
     for value in pending:
         if value not in saturable:
-            # The walk ends here. That needs a pure mask, since scores in it have no known range.
+            # Stop here. The tensor must be a pure mask: scores mixed into it have no known range.
             is_mask_input = value.producer() is None and masks.has_fill_value(value)
             if not (is_mask_input or masks.bounds(value)):
                 return {}
