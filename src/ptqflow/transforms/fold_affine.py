@@ -1,9 +1,9 @@
 """Fold per-channel maps of the form `gain * x + offset` into layers.
 
 1. A BatchNormalization, or a Mul, Div, Add or Sub by a constant, folds into the layer before it.
-2. A BatchNormalization with no layer before it becomes a depthwise Conv, which has an integer
-   kernel. A BatchNormalization of a model input stays as it is, since it evens out the channels'
-   ranges before they are quantized with one scale.
+2. Any other BatchNormalization of a 4-D tensor becomes a depthwise Conv, which has an integer
+   kernel. The exception is one that reads a model input. It stays a BatchNormalization, so that
+   it evens out the input's channels before they are quantized with one scale.
 """
 
 import numpy as np
@@ -35,7 +35,7 @@ def _fold_next(editor: edit.Editor, layer: Layer) -> bool:
         return False
     gain, offset = affine
     if offset.any() and layer.bias_port is None:
-        # A MatMul has no bias input. Add a zero bias, so that the next call can fold the offset.
+        # A MatMul's bias is a separate Add. Append an Add of zeros, which the next call fills in.
         product = layer.output
         zeros = editor.constant(f"{layer.name}.bias", np.zeros(layer.channels, np.float32))
         total = editor.append_to(product, "Add", [zeros], f"{product.name}_biased")

@@ -43,7 +43,7 @@ def _is_foldable(node: ir.Node) -> bool:
 
 
 def inline_constant_branches(model: ir.Model) -> int:
-    """Replace each If whose condition is constant by its taken branch. Return the count."""
+    """Replace each If that has a constant condition with the branch it takes. Return how many."""
     count = 0
     for node in model.graph:
         if edit.kind(node) == "If" and (condition := edit.scalar(node.inputs[0])) is not None:

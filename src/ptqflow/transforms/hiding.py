@@ -1,4 +1,4 @@
-"""Protect initializers from constant folding, by turning them into graph inputs for a while.
+"""Hide initializers from constant folding, by temporarily turning them into graph inputs.
 
 Two kinds need this: the defaults of optional inputs, which a caller may override, and the integer
 weights of a partly quantized model, which folding would turn back into floats.
@@ -34,7 +34,7 @@ def attach_defaults(model: ir.Model, defaults: Tensors) -> None:
 
 
 def read_through_identities(model: ir.Model) -> None:
-    """Put an Identity after each optional input, so that its consumers see an activation."""
+    """Put an Identity after each optional input, so that no node takes it for a constant."""
     editor = edit.Editor(model)
     for value in model.graph.inputs:
         if value.is_initializer() and (uses := list(value.uses())):

@@ -3,7 +3,7 @@
 1. Gemm's alpha and beta are folded into its weights and bias.
 2. A bias that is not a per-channel constant becomes an Add after the node.
 3. A zero Pad before a Conv is folded into the Conv's pads.
-4. Layers that share a bias get a copy each, since its int32 values depend on the input's scale.
+4. Layers that share a bias each get a copy, since a quantized bias depends on its layer's scales.
 """
 
 import numpy as np
@@ -79,9 +79,10 @@ def _absorb_padding(editor: edit.Editor, conv: ir.Node) -> None:
 
 
 def untie_tables(model: ir.Model) -> int:
-    """Give Gathers a copy of any table that is also a layer's weight. Return the number copied.
+    """Copy each embedding table that is also a layer's weight. Return the number of copies.
 
-    The layer's weights can then be changed freely. The plan later ties the two copies together.
+    Gathers read the copy, so that a change to the layer's weights does not affect them.
+    Quantization can later make the Gathers and the layer share one tensor again.
     """
     editor, count = edit.Editor(model), 0
     for layer in layers_of(model.graph):

@@ -1,8 +1,8 @@
-"""The passes that normalize a model, in the order in which they run.
+"""Normalize a float model: rewrite its graph into the standard form that the quantizer expects.
 
-The stages nest: `normalize`, `expose_layers`, `simplify`, `adapt_to_runtime` and `fold` each call
-the next, and return a copy. Stored plans depend on each stage's exact result, names included, so
-read `released.py` before changing a pass or the order of the passes.
+`normalize` calls `expose_layers`, which calls `simplify`, then `adapt_to_runtime`, then `fold`.
+Each returns a copy. Stored plans depend on the exact result of each function, down to the tensor
+names, so read `released.py` before changing a pass or the order of the passes.
 """
 
 import onnx_ir as ir
@@ -52,7 +52,7 @@ def expose_layers(original: ir.Model) -> ir.Model:
     """Simplify the model, and turn constant Ifs, Einsums and fused operators into plain layers."""
     model = original.clone()
     quantized_weights = hiding.hide_quantized_weights(model)
-    # Each rewrite can expose more to fold, so another simplification follows it.
+    # Simplify again after each rewrite below, since its new nodes may be foldable.
     model = simplify(model)
     while inline_constant_branches(model):
         quantized_weights |= hiding.hide_quantized_weights(model)

@@ -17,8 +17,8 @@ MIN_OPSET = 13
 MAX_OPSET = 27
 # ONNX's converter skips unknown domains, so nodes that it must not touch move to this domain.
 HIDDEN_DOMAIN = "ptqflow.hidden"
-# The converter may need to read small constants, such as axes. Larger constants are passed to it as
-# inputs without data, which keeps the model under protobuf's size limit.
+# Larger constants are passed to ONNX's converter as inputs without data, to stay under protobuf's
+# 2 GB limit. Small ones keep their data, since the converter may need to read them, such as axes.
 MAX_VISIBLE_ELEMENTS = 64
 
 
@@ -28,7 +28,7 @@ def raise_opset(model: ir.Model) -> ir.Model:
 
 
 def change_opset(model: ir.Model, wanted: int) -> ir.Model:
-    """Return the model at another opset. This takes `model` apart, so do not use it again."""
+    """Return the model at opset `wanted`. The argument is modified, and must not be reused."""
     _expand_functions(model, wanted)
     hide_unofficial(model)
     return reveal_unofficial(_convert(model, wanted))
@@ -55,7 +55,7 @@ def reveal_unofficial(model: ir.Model) -> ir.Model:
 
 
 def _expand_functions(model: ir.Model, wanted: int) -> None:
-    """Replace each node that the wanted opset lacks by the function with which ONNX defines it."""
+    """Replace operators that opset `wanted` lacks with the simpler nodes of their definitions."""
     opset = model.opset_imports[""]
     for node in model.graph.all_nodes():
         if node.domain or not onnx.defs.has(node.op_type, opset):

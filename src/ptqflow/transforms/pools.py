@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ptqflow.graph import edit, roles
 
-# Batch, channels and one to three spatial axes.
+# The ranks that can be pooled: a batch axis, a channel axis, and one to three spatial axes.
 RANKS = (3, 4, 5)
 KEEPING_RANK = frozenset(
     "Add AveragePool BatchNormalization Clip Concat Div Gelu GlobalAveragePool HardSigmoid "
@@ -45,7 +45,7 @@ def _normalizes(node: ir.Node) -> bool:
 
 
 def _ranks(graph: ir.Graph) -> dict[ir.Value, int]:
-    """Return the known ranks. After a dynamic Reshape, a Conv's weights give its output's rank."""
+    """Return each tensor's rank, from its shape or else from the inputs of its producer."""
     values = (*graph.initializers.values(), *edit.values_of(graph).values())
     ranks = {value: len(value.shape) for value in values if value.shape is not None}
     for node in graph:

@@ -1,4 +1,8 @@
-"""Apply equalization, smoothing and per-token scaling to a graph, from their stored entries."""
+"""Apply to a graph the rescales that calibration chose.
+
+A rescale is equalization, SmoothQuant or per-token scaling. Each evens out a tensor's range before
+it is quantized, and leaves the float model's outputs unchanged.
+"""
 
 from typing import Any
 
@@ -8,7 +12,8 @@ import onnx_ir as ir
 from ptqflow.graph import edit
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 
-# Stored plans hold this string, and the tensor names that `_scale_tokens` makes. Change neither.
+# The technique name of per-token scaling. Stored plans break if this string changes, or if the
+# tensor names in `_scale_tokens` do.
 PER_TOKEN = "level tokens"
 # From this opset on, reductions take their axes as an input.
 AXES_AS_INPUT = 18
@@ -35,7 +40,10 @@ def apply(editor: edit.Editor, group: ChannelGroup, entry: Rescale, opset: int) 
 
 
 def _scale_tokens(editor: edit.Editor, group: ChannelGroup, usual_peak: float, opset: int) -> None:
-    """Divide each token by max(its peak / usual_peak, 1), and undo that in the layers' outputs."""
+    """Scale down each token whose largest magnitude exceeds `usual_peak`, to that value.
+
+    The outputs of the group's layers are scaled back up by the same factor.
+    """
     x, name = group.tensors[0], edit.name(group.tensors[0])
     first = next(node for node in editor.graph if node in group.consumers)
 

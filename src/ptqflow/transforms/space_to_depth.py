@@ -1,8 +1,8 @@
 """Fold a 2x2 space-to-depth step, such as YOLO's Focus layer, into the Conv after it.
 
-Slicing every other pixel four times, joining the slices on the channel axis and convolving them
-equals one Conv with twice the kernel, stride and padding. That saves two copies of the largest
-tensor in the model.
+Space-to-depth moves the four pixels of each 2x2 block into channels, often with Slices and a
+Concat. A Conv of that result equals a Conv of the original image with twice the kernel size, stride
+and padding. Folding saves the time that the Slices and the Concat spend copying the image.
 """
 
 import numpy as np

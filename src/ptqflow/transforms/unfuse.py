@@ -43,7 +43,7 @@ class _Rewrite:
         return self.add(kind, *inputs, **attributes).outputs[0]
 
     def layer(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        """Add the node that inherits the fused node's name."""
+        """Add the main node, such as a FusedConv's Conv. It later takes the fused node's name."""
         self.layer_node = self.add(kind, *inputs, **attributes)
         return self.layer_node.outputs[0]
 
@@ -179,7 +179,7 @@ def _embedding(r: _Rewrite) -> Results:
     return [norm.outputs[0], lengths, norm.outputs[-1] if r.is_used(2) else None]
 
 
-# By fused operator: the position of its weights among the inputs, and its rewrite.
+# Maps each fused operator to the index of its weight input, and the function that splits it.
 REWRITES: dict[str, tuple[int, Callable[[_Rewrite], Results]]] = {
     "FusedConv": (1, _conv),
     "FusedGemm": (1, _gemm),

@@ -38,7 +38,7 @@ def console() -> Iterator[None]:
         print(f"error: {error_message(error)}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)  # The shell's convention for a signal.
+        sys.exit(128 + signal.SIGINT)  # Shells report a signal as status 128 + its number.
     finally:
         if traps_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

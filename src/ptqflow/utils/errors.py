@@ -23,7 +23,7 @@ def listing(items: Iterable[object], max_items: int = 8) -> str:
 
 
 def brief(error: BaseException | str, max_length: int = 300) -> str:
-    """Fit another library's message, or a user's value, on one line."""
+    """Put a message or a value on one line, and cut out its middle if it is too long."""
     text = " ".join(str(error).split()) or type(error).__name__
     half = max_length // 2
     return text if len(text) <= max_length else f"{text[:half]} ... {text[-half:]}"

@@ -44,7 +44,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         fresh, former = scratch / "new", scratch / "old"
         fresh.mkdir()
         yield fresh
-        # Windows cannot rename a folder with open files, such as those that dead arrays still map.
+        # Windows cannot rename a folder with open files. Collecting garbage closes the files that
+        # unreachable memory-mapped arrays still hold.
         close_spools(fresh)
         gc.collect()
         try:
@@ -60,7 +61,8 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 def clear_leftovers(path: Path) -> None:
     """Delete the scratch folders that killed processes left beside `path`.
 
-    If one was killed between the two renames of `replacing_folder`, restore the old `path` first.
+    If a process was killed between the two renames of `replacing_folder`, `path` is missing. It is
+    then restored from the scratch folder.
     """
     for scratch in path.parent.glob(f".{path.name}.*.partial"):
         if (scratch / "old").exists() and not path.exists():
@@ -107,7 +109,7 @@ def read_document(folder: Path, kind: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Report a missing or malformed field, met inside the block, as damage to the file `path`."""
+    """Turn a KeyError, TypeError or the like into an InputError that says `path` is unreadable."""
     try:
         yield
     except InputError:

@@ -45,7 +45,7 @@ class _MismatchError(Exception):
 
 
 def parse(kind: type[T], values: object, section: str = "") -> T:
-    """Build the dataclass `kind` from a mapping, naming the first wrong key or value."""
+    """Build the dataclass `kind` from a mapping. Raise an InputError for a wrong key or value."""
     prefix = f"{section}." if section else ""
     hints = typing.get_type_hints(kind, include_extras=True)
     if not isinstance(values, Mapping):

@@ -18,7 +18,8 @@ def override_value(value: Any) -> str:
         return "[" + ",".join(map(override_value, value)) + "]"
     if not isinstance(value, str):
         return json.dumps(value)
-    # Hydra treats backslashes as escapes only in front of a quote, including the closing one.
+    # Escape each quote. Double a backslash only before a quote or at the end of the value, since
+    # Hydra reads all other backslashes literally.
     quoted = re.sub(r'(\\*)("|\Z)', lambda m: 2 * m[1] + "\\" * len(m[2]) + m[2], value)
     return value if UNQUOTED.fullmatch(value) else f'"{quoted}"'
 

@@ -23,12 +23,13 @@ R = TypeVar("R")
 
 # Each thread holds its own arrays, so this cap limits the memory used on machines with many cores.
 MAX_WORKERS = 16
-# A strip is the rows or columns that one thread takes. Wide strips have less overhead, and narrow
-# ones keep more threads busy. Changing these can change the rounding, and so a model's bytes.
+# A matrix product is cut into strips of rows or columns, one job each. These are the usual width,
+# the width for `matmul_by_columns`, and the number of strips beyond which `matmul` widens them.
+# Changing these numbers can change float rounding, and so a quantized model's bytes.
 STRIP, NARROW_STRIP, MAX_STRIPS = 384, 256, 16
 
 _blas_lock = threading.Lock()
-# The active limit, repeated once per caller inside `single_threaded_blas`, as a reference count.
+# One entry for each caller now inside `single_threaded_blas`. All entries are the same object.
 _blas_limits: list[threadpool_limits] = []
 
 
@@ -39,7 +40,7 @@ def cores() -> int:
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """Limit BLAS to one thread. The limit is process-wide, so the last caller to leave lifts it."""
+    """Limit BLAS to one thread in the whole process, until the last caller has left the block."""
     # SciPy has a separate BLAS library. Load it now, as only loaded libraries can be limited.
     importlib.import_module("scipy.linalg")
     with _blas_lock:
@@ -111,7 +112,7 @@ def each(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 @functools.cache
 def _pool(_process: int) -> ThreadPoolExecutor:
-    """A reused pool, as threads start slowly. It is cached by process id, as a fork loses them."""
+    """The shared thread pool. It is cached by process id, since threads do not survive a fork."""
     return ThreadPoolExecutor(max(cores() - 1, 1))
 
 
@@ -141,7 +142,7 @@ def matmul_by_columns(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def gram(rows: np.ndarray) -> np.ndarray:
-    """`rows.T @ rows` for a stack of matrices, computing one triangle only."""
+    """`rows.T @ rows` for a stack of matrices. The upper triangle is computed, and mirrored."""
     size = rows.shape[-1]
     product = np.empty((*rows.shape[:-2], size, size), rows.dtype)
 

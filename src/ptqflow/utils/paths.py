@@ -22,7 +22,7 @@ _CANDIDATE = re.compile(
 
 
 def short_path(path: str) -> str:
-    """Cut a POSIX or Windows path to its last name, unless it lies inside the working folder."""
+    """Cut a POSIX or Windows path to its base name. A relative path such as data/a is kept."""
     parsed = PureWindowsPath(path)
     if not (parsed.root or path.startswith("~") or parsed.parts[:1] == ("..",)):
         return path
@@ -30,7 +30,7 @@ def short_path(path: str) -> str:
 
 
 def without_paths(text: str) -> str:
-    """Cut each absolute path in free text down to its last name."""
+    """Cut each absolute path in free text down to its base name."""
 
     def shorten(match: re.Match[str]) -> str:
         is_path = _PATH_START.match(match[0]) or _FILE_EXTENSION.search(match[0])

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent.parent
-# Every stage script of release 0.1.0 has this line. Later ones import only `ptqflow.stages`.
+# Every stage script of release 0.1.0 has this import. Later scripts import only `ptqflow.stages`.
 OLD_IMPORT = b"from ptqflow.workflow.stages import "
 
 

@@ -16,9 +16,9 @@ SECRET_VARIABLES = """MLFLOW_TRACKING_PASSWORD MLFLOW_TRACKING_TOKEN DATABRICKS_
 DATABRICKS_TOKEN DATABRICKS_CLIENT_SECRET HF_TOKEN HUGGING_FACE_HUB_TOKEN""".split()
 ADDRESS_VARIABLES = "MLFLOW_TRACKING_URI MLFLOW_REGISTRY_URI DATABRICKS_HOST HF_ENDPOINT".split()
 SECRET_KEY = re.compile("pass|pwd|token|secret|key|sig|auth|cred", re.IGNORECASE)
-# A secret shorter than this could occur inside a word by chance, so only whole words are masked.
+# A secret with fewer characters could match by chance, so it is masked only as a whole word.
 DISTINCT_LENGTH = 8
-# Secrets that are known by their context: user:password@, an Authorization header, or a query key.
+# Patterns for secrets after a telltale prefix: ://user:password@, Bearer TOKEN, or token=VALUE.
 BY_CONTEXT = (
     r"(?<=://)[^\s/:]*:[^\s/]*(?=@)",
     r"(?:(?<=Basic )|(?<=Bearer ))(?![a-z]+\b(?![-+/=]))[\w+/=.~-]+",
@@ -82,7 +82,7 @@ def _secrets_in(address: str) -> Iterator[str]:
     user, _, password = rest.rpartition("@")[0].partition(":")
     # A user name without a password is a token, unless the @ belongs to the URL's path.
     yield password or ("" if "/" in user else user)
-    # If the @ is missing or percent-encoded, the password stands where the port would.
+    # In a mistyped URL such as user:password%40host, the password looks like a non-numeric port.
     if (port := re.match(r"[^/:@\[]+:([^/@]+)(/|$)", rest)) and not port[1].isdigit():
         yield from (port[1], port[1].partition("%40")[0])
     for text in (address, unquote(address)):

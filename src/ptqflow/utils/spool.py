@@ -48,7 +48,7 @@ class Spool:
         return [Slot(at, a.shape, a.dtype.str) for a, at in zip(arrays, offsets, strict=False)]
 
     def read(self, slot: Slot) -> np.ndarray:
-        """Copy an array into memory. Unlike `map`, this leaves no file pages resident."""
+        """Copy an array into memory. Unlike `map`, this keeps no part of the file mapped."""
         array = np.empty(slot.shape, slot.dtype)
         with self._lock:
             self._file.seek(slot.offset)
@@ -71,6 +71,6 @@ def close_spools(folder: Path) -> None:
 
 
 def _close(file: IO[bytes]) -> None:
-    """Close quietly. Closing retries a failed write, whose error `extend` has already raised."""
+    """Close the file, and ignore errors: they repeat a failed write that `extend` has reported."""
     with contextlib.suppress(OSError):
         file.close()

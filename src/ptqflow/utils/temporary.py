@@ -16,7 +16,7 @@ PREFIX = "ptqflow-scratch-"
 def temporary_folder() -> Iterator[Path]:
     """Yield a private temporary folder, after deleting those that killed processes left behind."""
     for earlier in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/"):
-        # A folder in use is locked, and raises an OSError. So does another user's folder.
+        # Locking raises an OSError for a folder that is in use or is another user's. Skip those.
         with contextlib.suppress(OSError), _removing(earlier):
             pass
     folder = Path(tempfile.gettempdir(), PREFIX + uuid.uuid4().hex)

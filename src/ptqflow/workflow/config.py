@@ -37,7 +37,7 @@ KEYED_BY_TENSOR = ("model.pin", "model.states")
 @dataclass(frozen=True)
 class ModelOptions:
     path: str = ""
-    # functools.cache hashes this class, and dicts are not hashable, so these two are left out.
+    # The dicts have hash=False so that an instance can be an argument of a cached function.
     pin: dict[str, Any] | None = field(default=None, hash=False)  # Inputs to make constant.
     states: dict[str, str] | None = field(default=None, hash=False)
 
@@ -59,7 +59,7 @@ class PreprocessOptions:
 
     @functools.cached_property
     def auto(self) -> AutoRecipe:
-        """The recipe from the model's config files. Read lazily, as a DVC stage may make them."""
+        """The recipe from the model's config files, which may not exist until a DVC stage runs."""
         return auto_recipe(ModelConfig(self.model), self.overrides)
 
     @property
@@ -104,7 +104,7 @@ class Config:
 
 
 def default_values() -> dict[str, Any]:
-    """Every key that params.yaml may hold. Under `preprocess`, null keeps the recipe's value."""
+    """The default of every setting. Under `preprocess` each is None: the recipe decides."""
     values = dataclasses.asdict(Config())
     values["preprocess"] = dict.fromkeys([*vars(Recipe()), "function"])
     return values

@@ -16,7 +16,7 @@ OUTS = {
 }
 STAGES = ("configure", *OUTS)
 SETTINGS = Path("build/settings.json")
-# The file in each result that records what it was made from, and which files the stage wrote.
+# Each result folder has this file. It records the stage's inputs and the files that it wrote.
 RECORD = "stage.json"
 STALE_NOTE = "STALE.txt"
 

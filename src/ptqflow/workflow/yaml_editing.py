@@ -23,7 +23,7 @@ def load_editable(text: bytes) -> Any:
 
 
 def dump_edited(content: Any, *, indent_lists: bool = False, spell_null: bool = False) -> bytes:
-    """Write YAML. Use `indent_lists` for dvc.yaml's style, and `spell_null` for params.yaml's."""
+    """Write YAML. `indent_lists` indents list items, and `spell_null` writes None as `null`."""
     yaml = YAML()
     yaml.width = 2**16  # Wide enough that no line is ever folded.
     if indent_lists:

@@ -36,7 +36,7 @@ IGNORED = ("/.ptqflow", "/mlflow.db*", "/mlruns", ".*.partial", "__pycache__")
 
 
 def init(destination: Path, arguments: dict[str, str]) -> None:
-    """Create a project from settings such as {"model.path": ...}, or with none the example."""
+    """Create a project. `arguments` maps settings to values. If it is empty, copy the example."""
     folder, templates = destination.expanduser().resolve(), pipeline_files()
     contents = {}
     for template in PIPELINE if arguments else PIPELINE + EXAMPLE:
@@ -118,22 +118,22 @@ def _portable(path: str, folder: Path) -> str:
 def _first_settings(
     model: ir.Model, config: ModelConfig, arguments: dict[str, str]
 ) -> tuple[dict[str, Any], str | None]:
-    """Choose settings from the model and data. Also return where an automatic recipe is from."""
+    """Return a new project's settings, and the source of its recipe if the recipe is `auto`."""
     settings: dict[str, Any] = {"data.evaluation": None} | settings_from_shapes(config)
     settings["recipe"] = None if "preprocess.function" in arguments else AUTO
     settings |= arguments
     checked = build_config(nested(settings))
     loader = checked.preprocess.loader(model, checked.data)
     loader.looks_for_labels = True
-    # Listing a source validates it. The evaluation data, if given, decides the task.
+    # List each data set to validate it. The evaluation data, if given, decides the task.
     for role in ("calibration", "evaluation"):
         if source := arguments.get(f"data.{role}"):
             entries = list_entries(source, loader.function is not None, loader.takes_text, role)
     loader.check_recipe(entries[0].kind)
     origin = checked.preprocess.auto.origin if loader.is_auto else None
     task = task_name(entries, None, loader)
-    # Unlike init, the pipeline does not guess the task from masks or target images that lie beside
-    # the images. If they decided the task, write it into params.yaml.
+    # Only init guesses the task from masks or target images found beside the data. If the pipeline
+    # would choose another task without them, write the guessed task into params.yaml.
     loader.looks_for_labels = False
     if task != task_name(entries, None, loader):
         settings["preprocess.task"] = task

@@ -53,7 +53,7 @@ def _upgraded_pipeline(path: Path) -> bytes:
 
 
 def _merge(current: Any, required: dict[str, Any]) -> None:
-    """Write what is `required` into the mapping `current`.
+    """Merge the template's mapping `required` into the user's mapping `current`.
 
     The user's additions stay: extra `deps`, overrides in a `cmd`, and the `push: false` that keeps
     unencrypted weights private. New keys are inserted at the top, so comments stay where they are.
@@ -87,5 +87,5 @@ def _merge_list(current: Any, required: list[Any]) -> None:
 
 
 def _on_one_line(value: Any) -> Any:
-    """`value` in YAML's one-line style. In block style, the comment after it would move inside."""
+    """`value` in YAML's flow style. In block style, the next comment would end up inside it."""
     return load_editable(json.dumps(value).encode()) if isinstance(value, dict | list) else value

@@ -89,7 +89,7 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
 
 
 def check_for_new_files(config: Config, content: dict[str, Any]) -> None:
-    """Raise if data files were added during the run. `HASHED` sees only files that it knows."""
+    """Raise if data files were added during the run. `HASHED` detects only edits and deletions."""
     if "inputs" in content:
         hashes = hash_inputs(config.model, config.data, config.preprocess).hashes
         if changed := changes(content, content | {"inputs": hashes}):
@@ -115,6 +115,6 @@ def _script_files(script: Path) -> list[Path]:
 
 @functools.cache
 def _library_files() -> list[Path]:
-    """ptqflow's source files, less the project templates, so a wheel and a checkout hash alike."""
+    """ptqflow's source files. The templates are left out, as only a wheel has them in PACKAGE."""
     files = (path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".html"))
     return [path for path in files if not path.is_relative_to(PACKAGE / "pipeline")]

@@ -31,7 +31,7 @@ class Watch:
             self._stamps.setdefault(path, _stamp(path))
 
     def check(self, among: Iterable[Path] | None = None) -> None:
-        """Raise if any watched file, or any of `among`, has changed since it was added."""
+        """Raise if a file has changed since it was added. `among` limits the files checked."""
         paths = dict.fromkeys(self._stamps if among is None else among)
         if changed := [path for path in paths if _stamp(path) != self._stamps[path]]:
             raise changed_midway(changed)
@@ -126,7 +126,7 @@ def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOp
     return Hashed(hashes, files)
 
 
-# The points of a sweep run in one process, and share this cache.
+# Cached so that a sweep does not list and hash the same data for each combination of settings.
 hash_inputs_once = functools.cache(hash_inputs)
 
 
@@ -137,7 +137,7 @@ def _label_as_json(label: Any) -> Any:
 
 
 def _hash_if_readable(path: Path) -> str | None:
-    """Return None for an unreadable file, so that the preprocess stage can report them all."""
+    """The file's hash, or None if it is unreadable. The preprocess stage reports such files."""
     try:
         return hash_once(path)
     except OSError:

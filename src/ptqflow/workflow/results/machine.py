@@ -27,12 +27,13 @@ def exclusive() -> Iterator[None]:
 
 
 def timed_here(figures: dict[str, Any]) -> bool:
-    """Whether `figures` were timed on this kind of machine. Release 0.1.0 stored only the host."""
+    """Whether the latencies in `figures` were measured on the same type of CPU as this one."""
+    # "machine" holds the CPU type. Results of release 0.1.0 lack it, so compare host names there.
     key, here = ("machine", host.kind()) if "machine" in figures else ("host", host.name())
     return bool(figures[key] == here)
 
 
 def _lock() -> ReadWriteLock:
-    """The lock file is in the temporary folder, so each machine that shares a project has one."""
+    """The project's lock. Its file is in the temporary folder, so it blocks no other computer."""
     name = hash_json([str(Path.cwd()), str(Path.home())])[:16]
     return ReadWriteLock(Path(tempfile.gettempdir(), f"ptqflow-{name}.lock"), is_singleton=False)

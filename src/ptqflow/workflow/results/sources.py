@@ -23,7 +23,7 @@ Paths = Sequence[Path]
 
 
 def source_files(reference: str, added: Paths = ()) -> list[Path]:
-    """A function's file, and the user's modules that it can import. None of them is run."""
+    """The file of a `file.py:function` and the user's modules that it imports. No code is run."""
     source = reference.rpartition(":")[0]
     roots = search_folders(source)
     files = [Path(source)] if source.endswith(".py") else _user_module_files(source, roots)
@@ -32,7 +32,7 @@ def source_files(reference: str, added: Paths = ()) -> list[Path]:
 
 @functools.cache
 def loaded_sources(reference: str) -> list[Path]:
-    """Like `source_files`, after importing the function, which may extend `sys.path`."""
+    """Like `source_files`, but import the function first, as its module may extend `sys.path`."""
     HASHED.add(source_files(reference))
     load_function(reference)
     module, added = import_source(reference.rpartition(":")[0])
@@ -41,10 +41,10 @@ def loaded_sources(reference: str) -> list[Path]:
 
 
 def reachable_sources(files: Paths, roots: Paths, added: Paths = ()) -> list[Path]:
-    """`files`, and the user's modules that they import, directly or not, in any branch.
+    """`files`, and every module of the user's that they may import, directly or indirectly.
 
-    `added` holds the folders that loading them put on `sys.path`. If an import can be resolved only
-    by running the code, every module under `roots` is included.
+    Modules are looked up in `roots` and in `added`, the folders that `files` add to `sys.path`.
+    If an import can be resolved only by running the code, every module under `roots` is included.
     """
     sources, waiting, imports_anything = set[Path](), list(files), False
     while waiting:
@@ -70,8 +70,8 @@ def reachable_sources(files: Paths, roots: Paths, added: Paths = ()) -> list[Pat
 def _user_module_files(name: str, folders: Paths) -> list[Path]:
     """The files that importing `name` would run, except those of installed packages.
 
-    The result must not depend on which other functions this process has loaded. So folders that
-    such functions added to `sys.path` are searched last, and all matches are returned.
+    Loading one of the user's functions can extend `sys.path`, which must not change the cache key
+    of another. So the initial `sys.path` is searched first, and every match is returned.
     """
     if name.partition(".")[0] == PACKAGE.name:
         return []

@@ -43,7 +43,7 @@ def is_marked(folder: Path) -> bool:
 def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
     """Mark results that were made from other settings, inputs or code than `identities` lists.
 
-    This runs before the other stages, since a stage that is killed could not mark anything.
+    The first stage calls this, so the marks are in place even if a later stage is killed.
     """
     for folder, mark in ((EXPORT, _mark_export), (REPORT, _mark_report)):
         clear_leftovers(folder)
@@ -69,7 +69,8 @@ def marking_failure(has_valid_settings: Callable[[], bool]) -> Iterator[None]:
         error = ending.__context__ if isinstance(ending, SystemExit) else ending
         if (stage := dvc_stage()) and isinstance(error, Exception):
             reason = f"Stage {stage} failed: {redact(error_message(error))}"
-            # An error about the data may quote a sample, and exports are shared with others.
+            # Exports are shared with others, so omit an error that may quote the user's data.
+            # Errors in the settings, and those of the export stage, are safe to include.
             may_quote_data = has_valid_settings() and stage != "export"
             _mark_export(f"Stage {stage} failed." if may_quote_data else without_paths(reason))
             _mark_report(reason, is_refusal=stage == "export")

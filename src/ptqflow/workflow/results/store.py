@@ -30,7 +30,7 @@ def key_of(folder: Path) -> str | None:
 def find_or_build(
     kind: str, key: str, build: Callable[[Path], None], is_valid: Callable[[Path], bool]
 ) -> Path:
-    """The folder for `key`. The first process that asks builds it, and the others wait."""
+    """Return the folder for `key`, and build it if needed. Other processes wait for that build."""
     folder = _folder_for(kind, key)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
@@ -57,7 +57,7 @@ def find_for_dvc(stage: str, key: str, upstream: Iterable[str]) -> Path | None:
 
 
 def baseline(model: Path, prepared: Path, samples: Samples) -> Baseline:
-    """The float model's outputs on `samples`. Outside DVC they are stored, for a sweep to share."""
+    """The float model's outputs on `samples`. Outside DVC they are cached, for sweeps to reuse."""
     outputs = Baseline(model, samples)
     if "DVC_STAGE" in os.environ:
         return outputs

@@ -14,7 +14,7 @@ from ptqflow.workflow.layout import RECORD, STALE_NOTE
 log = logging.getLogger(__name__)
 
 KEPT = Path("kept")
-# stage.json of releases 0.1.0 and 0.2.0 has no list of files, so this matches the files they wrote.
+# The files that the stages of releases 0.1.0 and 0.2.0 wrote. Their stage.json does not list them.
 OLD_RESULT_FILES = re.compile(
     r"(model|pinned)\.onnx(\.data)?|companions/.+|(calibration|tuning|evaluation)/samples\.(bin|json)"
     r"|(data|statistics|plan|summary|evaluation|metrics|samples)\.json"
@@ -44,7 +44,7 @@ def move_out(folder: Path, edited_too: bool = False) -> None:
 
 
 def users_files(folder: Path, edited_too: bool = False) -> list[str]:
-    """The files that no stage wrote. `edited_too` adds exported files that were edited since."""
+    """The files that no stage wrote. With `edited_too`, also exported files the user has edited."""
     written, exported = {RECORD, STALE_NOTE}, dict[str, str]()
     with contextlib.suppress(InputError):
         exported = read_document(folder, "manifest")["files"]

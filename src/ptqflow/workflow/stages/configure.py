@@ -59,7 +59,10 @@ def _write_settings(config: Config) -> None:
 
 
 def _run_user_stages(config: Config) -> None:
-    """Run the user's stages that make an input. The outer DVC unlocks the repository for us."""
+    """Run the user's DVC stages that make one of the pipeline's inputs.
+
+    DVC releases its repository lock while a stage runs, so this stage can call DVC itself.
+    """
     from dvc.repo import Repo  # Importing DVC would slow every other stage.
 
     flags = dvc_flags(SETTINGS)
@@ -67,7 +70,8 @@ def _run_user_stages(config: Config) -> None:
         return  # These flags ask DVC to skip earlier stages.
     with Repo() as repo:
         unordered = _unordered_stages(repo)
-        # Two rounds, since a list file or a model must exist before the files it names are known.
+        # First make the files that the settings name. Then read those files, and make the files
+        # that they refer to, such as the images in a list.
         for find_inputs in (_named_inputs, _listed_inputs):
             if not unordered:
                 break
@@ -101,7 +105,7 @@ def _named_inputs(config: Config) -> Iterator[Path]:
 
 
 def _listed_inputs(config: Config) -> Iterator[Path]:
-    """The files that the named inputs lead to: external weights, config files, samples, labels."""
+    """The files that `_named_inputs` refer to: external weights, configs, samples and labels."""
     yield from model_files(locate_model(config.model.path))
     listed, _, config_files = list_inputs(config)
     yield from config_files.values()
@@ -146,8 +150,8 @@ def _reproduce(repo: Any, needed: dict[Any, str], flags: set[str]) -> None:
     except DvcException as error:
         cause = f"An input could not be made: DVC {error} ({brief(error.__cause__ or error)})."
         raise InputError(f"{cause}\nFix that stage, and run it all again.") from error
-    # The outer DVC command does not know that these stages ran. Warn of those that it cannot
-    # restore from its run cache, since it will run them again.
+    # The user's DVC command does not know that these stages ran. It will run a stage again unless
+    # it can restore the result from its run cache, so warn about those stages.
     repeated = [stage for stage in ran if force or not run_cache or not _fits_run_cache(stage)]
     if again := listing(stage.addressing for stage in repeated if stage.cmd):
         cure = f"To run it once, list {outs} under the `deps` of stage configure in dvc.yaml."

@@ -32,7 +32,7 @@ NOT_SETTINGS = ("-", "hydra", "sweep")
 
 
 def launch(run: Callable[[Config], None], root: Path, run_point: RunPoint | None = None) -> Sweep:
-    """Call `run` once, or `run_point` for each point of a sweep, in the project folder `root`."""
+    """In the folder `root`, call `run` once, or `run_point` for each combination of a sweep."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     sweep, has_valid_settings = Sweep.new(root), False
 

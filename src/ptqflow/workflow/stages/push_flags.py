@@ -22,7 +22,7 @@ from ptqflow.workflow.yaml_editing import dump_edited, load_editable
 
 log = logging.getLogger(__name__)
 
-# This `desc` marks the flags that we wrote. The user's flags are never changed.
+# Written as the output's `desc` beside each `push: false` we add, so we never remove the user's.
 REASON = "Plain weights, held back while export.encrypt is on"
 
 
@@ -43,7 +43,7 @@ def update_push_flags(config: Config) -> None:
             if has_weights and out.use_cache and out.can_push and not out.stage.is_repo_import:
                 if _set_flag(out, hold=True):
                     held.append(os.path.relpath(path))
-            # Flags outside our folder stay, since another project in the repository may need them.
+            # Keep flags outside this project's folder: another project may have set them.
             elif not has_weights and out.annot.desc == REASON and path.is_relative_to(Path.cwd()):
                 _set_flag(out, hold=False)
                 released.append(os.path.relpath(path))

@@ -41,11 +41,11 @@ from ptqflow.workflow.tracking.tracker import RUN_AGAIN, SYNC_AGAIN
 
 log = logging.getLogger(__name__)
 
-# The content of stage.json: the identity (settings, and hashes of inputs and code) of a stage and
-# of each earlier stage, and the hash of them all, which is the cache key.
+# The content of stage.json. "stages" holds the identity (settings, and hashes of inputs and code)
+# of this stage and each earlier one. "key" is the hash of "stages", and serves as the cache key.
 Record = dict[str, Any]
 # The name of the `main` parameter that receives each stage's folder, such as `prepared`.
-# The export's is `exported`, since a parameter `export` receives the section of that name.
+# The export's folder is passed as `exported`, since `export` receives the export settings.
 PARAMETERS = {name: folder.name for name, folder in OUTS.items()} | {"export": "exported"}
 
 
@@ -72,7 +72,7 @@ class Stage:
         return stage_identity(config, sections, self.script)
 
     def dvc_key(self, config: Config) -> dict[str, Any]:
-        """The values whose change makes DVC rerun the stage, such as a new MLflow experiment."""
+        """The values that DVC watches for this stage. If any of them changes, DVC reruns it."""
         tracking = {"tracking": vars(config.tracking)} if self.name == "evaluate" else {}
         return self.identity(config).content | tracking
 
@@ -109,7 +109,10 @@ class Stage:
         return True
 
     def _check_dvc_key(self, config: Config) -> None:
-        """Raise if inputs changed after configure ran, as DVC would cache under the old key."""
+        """Raise if an input has changed since the configure stage ran.
+
+        DVC would otherwise cache the new result as if it came from the old inputs.
+        """
         if not SETTINGS.is_file():
             return
         written = read_json(SETTINGS)[self.name]
@@ -155,7 +158,7 @@ class Stage:
 
     def _build(self, config: Config, folders: Folders, record: Record, destination: Path) -> None:
         available: dict[str, Any] = {PARAMETERS[name]: folder for name, folder in folders.items()}
-        # The evaluate stage takes the machine lock itself, since it needs it alone while timing.
+        # The evaluate stage does its own locking, since it needs the lock exclusively while timing.
         lock = contextlib.nullcontext() if self.name == "evaluate" else machine.shared()
         unchanged = self._inputs_unchanged(config, folders, record)
         with lock, _replacing_result(destination) as out, unchanged:

@@ -59,7 +59,7 @@ def preprocess(
 
 
 def _float_model(model: ModelOptions, prepared: Path) -> Path:
-    """The float model that the prepared samples fit: model.pin removes some of its inputs."""
+    """The user's float model or, with model.pin, the copy whose pinned inputs are constants."""
     return prepared / PINNED if model.pin else locate_model(model.path)
 
 

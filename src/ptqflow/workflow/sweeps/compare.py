@@ -1,4 +1,7 @@
-"""Show a sweep as a table and a plot, with the command that adopts one point's settings."""
+"""Show a sweep as a table and a plot.
+
+A point is one combination of settings. To promote a point is to make its settings the project's.
+"""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Find the Pareto front of a sweep's points, and tell which differences are noise."""
+"""Find the Pareto front of a sweep's points (its runs), and tell which differences are noise."""
 
 import statistics
 import warnings
@@ -21,7 +21,7 @@ SQNR = Metric("sqnr_db", "SQNR", "dB", "dB")
 
 class Ranking:
     def __init__(self, points: list[Point]) -> None:
-        self.points = [point for point in points if point.figures]  # The evaluated ones.
+        self.points = [point for point in points if point.figures]  # Only evaluated points.
         # The points that were timed on this kind of machine. Only their times are comparable.
         self.local = [point for point in self.points if timed_here(point.figures)]
         # Rank by the task's metric if all points share one, and otherwise by the SQNR.
@@ -39,7 +39,10 @@ class Ranking:
         return float(max([MIN_LATENCY_NOISE, *widths]))
 
     def latency(self, point: Point) -> float:
-        """The median float latency / the point's speed-up, which varies less than a raw time."""
+        """The point's latency, estimated as the median float latency divided by its speed-up.
+
+        A speed-up varies less between runs than a measured time does.
+        """
         if point not in self.local:
             return float(point.figures["latency_ms"])
         return self.float_latency(point) / float(point.figures["speedup"])
@@ -57,7 +60,7 @@ class Ranking:
         """The Pareto front of accuracy, latency and size, among the points in `self.local`.
 
         A point that was not timed on its target, such as an NPU model timed on this CPU, is left
-        out. If all points are like that, they are ranked by accuracy and size alone.
+        out. If no point was timed on its target, all are ranked, by accuracy and size alone.
         """
         native = [point for point in self.local if not point.figures["latency_is_host_only"]]
         ranked = native or self.local
@@ -90,7 +93,7 @@ class Ranking:
 
 def _metric_is_tied(a: dict[str, Any], b: dict[str, Any]) -> bool:
     """Whether the paired 95% interval of the metric's difference contains zero."""
-    # "hits" has a 1 for each sample that was classified correctly, and a 0 for each other.
+    # "hits" is a string with one digit per sample: 1 if it was classified correctly, or else 0.
     hits = a["hits"], b["hits"]
     if all(hits) and len(hits[0]) == len(hits[1]):
         low, high = paired_interval(*(np.array(list(text)) == "1" for text in hits))

@@ -39,7 +39,7 @@ class Point:
     samples: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        """The field names become the keys of point.json, so renaming one breaks old sweeps."""
+        """The point as stored in point.json. Renaming a field would make old sweeps unreadable."""
         return dict(vars(self))
 
     @classmethod
@@ -69,7 +69,7 @@ class Sweep:
 
     @classmethod
     def find(cls, name: str | None) -> "Sweep":
-        """The latest sweep whose name starts with `name`, which may also be its folder's path."""
+        """The latest sweep whose name starts with `name`. A path to a sweep's folder works too."""
         known = cls.all()
         matching = [sweep for sweep in known if sweep.folder.name.startswith(Path(name or "").name)]
         if not matching:
@@ -110,7 +110,7 @@ def differences(points: list[Point]) -> list[str]:
 
 
 def point_name(point: Point, keys: list[str]) -> str:
-    """The point's values of `keys`, each without its section unless that would be ambiguous."""
+    """A label such as `method=mse effort=best`. Keys keep their sections if two would clash."""
     flat, short = flatten(point.values), [key.rpartition(".")[2] for key in keys]
     names = short if len(set(short)) == len(short) else keys
     values = (override_value(flat.get(key)) for key in keys)

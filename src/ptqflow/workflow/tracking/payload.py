@@ -17,13 +17,13 @@ from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.results.stale import BANNER, PAGE_NAME
 from ptqflow.workflow.results.user_files import files_in, users_files
 
-# A larger model is not logged with its run, since each point of a sweep would upload a copy.
+# A larger model is not uploaded to MLflow, since every run of a sweep would upload a copy.
 MAX_MODEL_BYTES = 500_000_000
 # An export for Horizon's toolchain holds calibration samples under this prefix.
 HORIZON_SAMPLES = "horizon/calibration_"
 # MLflow's limits, in characters. It refuses a whole batch for one bad name.
 MAX_NAME, MAX_VALUE = 250, 6000
-# Values by name, which may be nested.
+# A mapping whose values may be mappings too.
 Tree = Mapping[str, Any]
 
 
@@ -108,7 +108,10 @@ def as_text(value: Any) -> str:
 
 
 def _leaves(values: Tree) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """Yield each nested value with its cleaned keys. Keys that would collide get a hash."""
+    """Yield each nested value with its path of keys.
+
+    Characters that are unsafe in MLflow become _. If two keys then collide, a hash is appended.
+    """
     cleaned = {key: re.sub(r"[^\w.-]", "_", str(key)) for key in values}
     uses = Counter(cleaned.values())
     for key, value in values.items():

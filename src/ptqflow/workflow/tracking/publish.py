@@ -30,7 +30,10 @@ UI = "http://127.0.0.1:5000"
 
 
 def publish(config: Config, folders: Folders, cure: str = SYNC_AGAIN) -> list[Tracker | None]:
-    """Log an evaluation, and register its export if asked. A failed step puts None in the list."""
+    """Log an evaluation, and register its export if asked.
+
+    Return a Tracker for each of those steps that ran, or None in place of one that failed.
+    """
     sharing, runs = Sharing(not config.export.encrypt, config.tracking.samples), list[str]()
     experiment, name = config.tracking.experiment, config.export.register
 
@@ -108,7 +111,7 @@ def _add_sweep(points: list[Point], keys: list[str], sharing: Sharing, tracker: 
     for baseline_id, point in {point.baseline_id: point for point in points}.items():
         of_float = [key for key in point.figures if key.startswith("float_") or key == "cpu"]
         figures = {key.removeprefix("float_"): point.figures[key] for key in of_float}
-        # Copy a point's parameters to the float run, so only the swept ones differ in the UI.
+        # The float model's run copies a point's parameters, so only swept ones differ in the UI.
         shared = tracker.client.get_run(children[0]).data.params
         parameters = shared | {key: "float" for key in keys if key != "model.path"}
         parameters["model.path"] = flatten(point.values)["model.path"]
@@ -127,7 +130,10 @@ def _add_sweep(points: list[Point], keys: list[str], sharing: Sharing, tracker: 
 
 
 def _run_of(tracker: Tracker, point: Point, sharing: Sharing) -> str | None:
-    """Log the point if needed, and return its run id. None if it has neither a run nor files."""
+    """Log the point if needed, and return its run id.
+
+    If the point's files are gone, return the run that was logged earlier, or None.
+    """
     folders = {name: Path(folder) for name, folder in point.folders.items()}
     if key_of(folders["evaluate"]) == point.key:
         return tracker.add_result(folders, point.values["recipe"], sharing)

@@ -1,4 +1,4 @@
-"""Write runs and registered models to MLflow. Each result is logged once, by its key."""
+"""Write runs and registered models to MLflow. Each cache key is logged only once."""
 
 import contextlib
 import logging
@@ -63,7 +63,7 @@ class Tracker:
         self.client = MlflowClient(uri)
         self.experiment = self._open(experiment, None if remote else (root / "mlruns").as_uri())
         self.created, self._has_user_timeout = 0, has_user_timeout
-        # An empty file for each run that this project has opened and not finished.
+        # This folder holds an empty file for each run that this project has not yet finished.
         self._unfinished = root / ".ptqflow/mlflow-unfinished"
 
     def find(self, key: str) -> str | None:
@@ -228,8 +228,8 @@ def _mlflow_settings() -> Iterator[None]:
     """Import MLflow with its telemetry off, its logging quiet and its timeouts short."""
     defaults = {name: value for name, value in DEFAULT_ENV.items() if name not in os.environ}
     with _environment(defaults | FORCED_ENV), contextlib.ExitStack() as stack:
-        # Import MLflow after setting the environment, since that starts its telemetry, and before
-        # setting the log levels, which the import would reset.
+        # The order matters. Importing MLflow starts its telemetry, so the environment comes first.
+        # The import also resets the log levels, so they are set after it.
         import mlflow  # noqa: F401
 
         if "MLFLOW_LOGGING_LEVEL" not in os.environ:
