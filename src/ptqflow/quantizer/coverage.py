@@ -19,7 +19,7 @@ from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.graph.ties import tied_layers
 from ptqflow.quantizer.costs.timing import multiply_adds
 
-# The summary names at most this many float weights, and none with a smaller share of all the bytes.
+# The summary lists the 5 largest weights left in float, if each has 0.2% of all weight bytes.
 MAX_NAMED, MIN_NAMED_SHARE = 5, 0.002
 
 
@@ -60,7 +60,7 @@ class Coverage:
 def coverage_of(
     model: ir.Model, plan: Plan, statistics: Statistics, planned: Container[str]
 ) -> Coverage:
-    """One graph's coverage. `planned` names the subgraphs with a plan, which the caller adds."""
+    """Measure one graph. The subgraphs named in `planned` are left for the caller to add."""
     graph, coverage, size_of = model.graph, Coverage(), sizes_of(statistics)
 
     def count(key: object, node: ir.Node, size: int, is_quantized: bool) -> None:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def count_different(samples: Samples) -> int:
-    """Count distinct samples. Copies count once, and so do one sample's loop iterations."""
+    """Count distinct samples. Duplicates count once, and so do all loop iterations of a sample."""
     return min(len(samples), len(set(samples.names)), len(set(samples.digests)))
 
 
@@ -37,7 +37,7 @@ def min_samples(samples: Samples) -> int:
 
 
 def options_for(options: QuantizeOptions, samples: Samples, target: Target) -> QuantizeOptions:
-    """Avoid static ranges from one sample: they clip other inputs, and no check would notice."""
+    """Avoid static ranges if there is only one sample: they would clip other inputs unnoticed."""
     may_choose = options.mode == "auto" and "dynamic" in target.capabilities.modes
     if not may_choose or len(set(samples.digests)) > 1:
         return options

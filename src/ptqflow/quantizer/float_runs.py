@@ -52,13 +52,13 @@ class FloatRuns:
         def run() -> Reference:
             return Reference(self.calibration.model, samples, task).reusable()
 
-        # The key does not cover labels, so outputs that a task scores are not cached.
+        # The cache key ignores labels, so outputs that a task scores against labels are not cached.
         return run() if task else self._once("outputs", (samples.fingerprint(), samples.names), run)
 
     def rescaled(
         self, start: Calibration, entries: list[Rescale], fitting: Samples | None
     ) -> Calibration:
-        """Apply rescales, measure the changed tensors again, and cache `references` on the way."""
+        """Apply rescales and measure the changed tensors. The same pass records `references`."""
 
         def run() -> Calibration:
             changed = apply_rescales(start, entries)

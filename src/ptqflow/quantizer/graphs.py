@@ -49,7 +49,8 @@ class Graph:
     parent: Parent | None = None
     pool: WeightPool = field(default_factory=WeightPool)
     shared: SharedByName = field(default_factory=dict)
-    # The rescales copied from an earlier graph with the same weights, and the unrescaled model.
+    # The rescales, such as SmoothQuant's, copied from an earlier graph with the same weights, and
+    # this graph's model before they were applied.
     copied_rescales: list[Rescale] | None = None
     before_rescales: ir.Model | None = None
 

@@ -70,7 +70,7 @@ def _normalize_subgraph(graph: Graph) -> Graph:
 
 
 def _fit_declared_shapes(model: ir.Model, samples: Samples) -> bool:
-    """Whether all samples fit the inputs' shapes, which may hold only for a loop's first pass."""
+    """Whether all samples fit the declared input shapes. A loop's later iterations may not."""
     ports = list(map(port_of, model.graph.inputs))
     return all(port.fits(batch.feed[port.name].shape) for batch in samples for port in ports)
 

@@ -34,10 +34,10 @@ def recover(original: ir.Model, plan: Plan) -> Quantized:
 
 
 def _rebuild_float_model(original: ir.Model, plan: Plan) -> tuple[ir.Model, str]:
-    """Return the model with the plan's fingerprint, and the name of the passes that gave it.
+    """Rebuild the normalized float model that the plan was made for, and name the passes used.
 
-    Releases differ in their normalization passes. The passes that the plan names come first. Other
-    releases' follow, since a plan may name none, or stem from an earlier release's calibration.
+    Releases differ in their normalization passes, so those that the plan names are tried first. The
+    rest follow, since a plan may name none, or be based on an older release's calibration.
     """
     orders = [*RELEASED_ORDERS, CURRENT_PASSES]
     cause = ""
@@ -98,7 +98,8 @@ def _damaged(misfits: list[str]) -> InputError:
 def _check_weights(model: ir.Model, plan: Plan) -> None:
     """Detect another model's plan.npz. Plans in formats 1 and 2 store no hash of that file.
 
-    A rounding error has less power than the weights. The error of unrelated weights has more.
+    The right weights differ from the float ones only by rounding, so the error has less power than
+    the weights. With another model's weights, it has more.
     """
     power = error = 0.0
     for layer in layers_of(model.graph):

@@ -126,7 +126,7 @@ def _checked(result: Quantized, held_out: Reference, further: Samples) -> Quanti
 def _meets_budget_as_a_whole(
     result: Quantized, graph: Graph, target: Target, task: Task[Any] | None
 ) -> bool:
-    """Each graph was tuned alone, so their errors together may still exceed the budget."""
+    """Check the whole model's accuracy budget, since each of its graphs was tuned separately."""
     min_db, max_drop = graph.options.budget_sqnr_db, graph.options.budget_drop
     reference = Reference(graph.model, graph.splits.tuning, None if max_drop is None else task)
     figures, missed = reference.compare(result.model, target.backend.runtime().arithmetic), []

@@ -17,14 +17,18 @@ from ptqflow.quantizer.assignment.layers import fallback_precisions, legal_preci
 
 
 class Choices:
-    """Nodes fused into one kernel share one precision, chosen for the first of them: the leader."""
+    """Lists the precisions that each node may take.
+
+    Nodes fused into one kernel share a precision. It is chosen for one of them, the leader.
+    """
 
     def __init__(
         self, model: ir.Model, statistics: Statistics, target: Target, options: QuantizeOptions
     ) -> None:
         graph, capabilities = model.graph, target.capabilities
         self.graph, self.target, self.settings = graph, target, NodeSettings(graph, target, options)
-        # The assignment with the most integer nodes. Only these nodes and the layers get a choice.
+        # This assignment makes as many nodes integer as possible. The solver chooses a precision
+        # only for those nodes and for the layers.
         self.preferred = assign(model, target, options, statistics)
         self.quantizers = self.settings.quantizers
         self.layers = {layer.node: layer for layer in layers_of(graph)}
@@ -35,7 +39,7 @@ class Choices:
             for node in match.nodes
         }
         self.leaders = self._find_leaders()
-        # Mode `weights` must save memory, so it does not dequantize at load.
+        # Dequantizing weights once at load is faster, but mode `weights` must save memory.
         self.unpacks_weights = capabilities.unpacks_weights and options.mode in ("auto", "static")
         dtype = target.float_dtype(options)
         self.floats_are_half = dtype in HALF and dtype == capabilities.sensitive_dtype
@@ -53,7 +57,7 @@ class Choices:
                 legal.insert(-1, "weights16")
             return legal
         static = self.target.static_precisions(self.settings.options(leader))
-        # On a chip with int16, floats have 16 bits too, so a request for 8 bits rules out both.
+        # A chip with int16 runs floats in 16 bits, so a request for 8 bits rules out float too.
         is_held_to_8_bits = self.target.capabilities.int16_dtype and "integer16" not in static
         if is_held_to_8_bits or self.settings.is_fixed(leader):
             return ["integer"]

@@ -15,7 +15,11 @@ from ptqflow.quantizer.costs.solver import Conversion, Cost, Problem
 
 
 def add_conversions(problem: Problem, costs: NodeCosts, gains: Mapping[str, float]) -> None:
-    """A rescale, such as SmoothQuant, divides a tensor's or a layer's noise by `gains[name]`."""
+    """Add the conversion costs of every activation that may be quantized.
+
+    `gains` has the factor by which a rescale, such as SmoothQuant, divides the noise of each named
+    tensor or layer.
+    """
     for value in edit.values_of(costs.choices.graph).values():
         if costs.activations.qparams(value) is not None:
             _Tensor(value, problem, costs, gains).add_costs()
@@ -31,7 +35,7 @@ class _Tensor:
         self._choices, self._costs = costs.choices, costs
         quantizers, producer = costs.choices.quantizers, value.producer()
         self._consumers = [n for n in value.consumers() if edit.kind(n) not in SHAPE_OPERATORS]
-        # The variable of the producer, if it can write integers.
+        # The name of the producer's variable, or None if the producer cannot write integers.
         self._writer = None
         if producer is not None and quantizers[producer].outputs:
             self._writer = self._variable(producer)
@@ -41,8 +45,8 @@ class _Tensor:
             for node in self._consumers
             if (name := self._variable(node)) and value in quantizers[node].inputs
         }
-        # A rescale puts a float node between the tensor and its consumer. Equalization through a
-        # SiLU or hard-swish does not, and is recognized by the tensor itself being in `gains`.
+        # A rescaled consumer reads the tensor through an added float node. The exception is
+        # equalization through a SiLU or hard-swish, which lists the tensor itself in `gains`.
         is_rescaled = not gains.keys().isdisjoint(self._readers)
         self._passes_float_node = is_rescaled and edit.name(value) not in gains
         self._noise = costs.activations.static(value) / gains.get(edit.name(value), 1.0)
@@ -71,7 +75,7 @@ class _Tensor:
             self._add(Cost(timing.dequantizing_for(value, node)), (writer,), unless=reader)
 
     def _add_reader_costs(self) -> None:
-        """Integer consumers must quantize the tensor, unless it reaches them quantized."""
+        """Integer consumers must quantize the tensor, unless its producer has done so."""
         value, writer, costs = self._value, self._writer, self._costs
         upstream = (writer,) if writer and not self._passes_float_node else ()
         self._add(Cost(costs.timing.quantizing(value)), tuple(self._readers), unless=upstream)
@@ -83,7 +87,8 @@ class _Tensor:
             if value not in (node.inputs[i] for i in self._choices.quantizers[node].inputs_8bit):
                 self._add(Cost(noise=noise), (name,), unless=upstream)
                 continue
-            # This input always has 8 bits, so count its noise as fixed, and not at the producer.
+            # This input has 8 bits even when the node runs in 16. So its noise is a fixed cost, and
+            # is taken off the producer to avoid counting it twice.
             self._problem.rest += Cost(noise=noise)
             if writer and self._is_rounded_by_producer():
                 self._problem.options[writer]["integer"] -= Cost(noise=noise)

@@ -28,13 +28,13 @@ from ptqflow.quantizer.costs.timing import Timing
 from ptqflow.quantizer.costs.weights import REFINED_SHARE, WeightCosts
 from ptqflow.quantizer.masks.ranges import with_masks
 
-# Trades size against time: all of a model's float32 bytes cost as much as this share of its time.
+# Trades size against time: saving 10% of the float weights' bytes is worth 5% more time.
 SIZE_WEIGHT = 0.5
 # Integer kernels barely speed up a tiny model (under 0.2 ms), but its user still asked for them. So
 # each layer that computes in float pays this penalty, and must gain about 3 dB to outweigh it.
 TINY_MODEL_PENALTY = 0.08
 
-# The effects of the chosen rescales, by the name of a layer or a tensor.
+# By layer or tensor name: how a rescale, such as SmoothQuant, changes its noise and its time.
 Rescaled = Mapping[str, Effect]
 
 
@@ -63,7 +63,8 @@ class CostModel:
         return self.timing.total(self._graph, lambda _: "float")
 
     def problem(self, rescaled: Rescaled) -> Problem:
-        # Embedding tables and other constants count as layers only in a model with nothing else.
+        # A solution must quantize one of these nodes. Embedding tables and other constants are
+        # listed only if the model has no layer and no recurrent node.
         recurrent = [edit.name(node) for node in self._constants if node.op_type in RECURRENT]
         problem = Problem([*self.layer_names, *recurrent] or list(map(edit.name, self._constants)))
 
@@ -133,7 +134,7 @@ class CostModel:
                 legal[precision] += Cost(penalty=SIZE_WEIGHT * count * (width - 1) / float_bytes)
 
     def _add_tiny_model_penalties(self, problem: Problem) -> None:
-        """The penalty is halved for a node without weights, and halved for 16-bit integers."""
+        """Penalize nodes that do not compute in 8 bits, less so without weights or in int16."""
         with_weights = set(map(edit.name, self.weights.counts))
         for name, legal in problem.options.items():
             if name in self.layer_names or legal.keys() & {"integer", "dynamic"}:

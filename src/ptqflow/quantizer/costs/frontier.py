@@ -1,7 +1,7 @@
 """The solver's solutions in order, from the fastest to the most faithful.
 
-The solver minimizes time + weight x noise, so a rising weight traces the Pareto frontier.
-A solution is computed when it is first needed.
+The solver minimizes time + weight x noise. In this file, "weight" always means that factor. Raising
+it traces the Pareto frontier. A solution is computed when it is first needed.
 """
 
 import bisect
@@ -28,7 +28,7 @@ Condition = Callable[[Solution], bool]
 
 class Frontier:
     def __init__(self, problem_at: Callable[[float], Problem]) -> None:
-        """`problem_at` builds the problem for a weight. More rescales pay off at a high weight."""
+        """`problem_at` builds the problem for a weight, with the rescales that pay off there."""
         self._problem_at = problem_at
         self._at = functools.cache(self._solve)
         fastest = self._at(0)
@@ -75,7 +75,7 @@ class Frontier:
 
     def predicted_for(self, goal: Goal) -> Solution:
         """Pick the solution that serves a goal best by its predicted costs, with no trial."""
-        # A solution is fragile if its predicted SQNR is low. More time may be spent to mend it.
+        # A "fragile" solution is predicted under FLOOR_DB. Mending it may take more extra time.
         max_time, max_penalty = goal.max_extra_time_if_fragile, goal.max_penalty
         tiny_fragile_db = max(goal.tiny_fragile_db, goal.min_predicted_db)
         if self.fastest.problem.is_tiny and self.fastest.cost.sqnr_db < tiny_fragile_db:
@@ -89,7 +89,7 @@ class Frontier:
         best = min(self._up_to(max_time, max_penalty), key=lambda s: objective(s, goal))
         if best.cost.sqnr_db >= goal.min_predicted_db:
             return best
-        # Get as near to the target's minimum as the time allows, whatever each dB costs.
+        # Spend the rest of the allowed time to approach `min_predicted_db`, ignoring `time_per_db`.
         nearest = self.most_faithful(
             lambda solution: (
                 solution.cost.sqnr_db <= goal.min_predicted_db
@@ -99,7 +99,7 @@ class Frontier:
         return min(best, nearest, key=lambda solution: solution.cost.noise)
 
     def _up_to(self, max_extra_time: float, max_penalty: float) -> Iterator[Solution]:
-        """Yield solutions from the fastest one on, as far as two limits allow."""
+        """Yield solutions from the fastest on, until one hits a limit or its noise is faint."""
 
         def is_allowed(solution: Solution) -> bool:
             penalty = solution.cost.penalty - self.fastest.cost.penalty

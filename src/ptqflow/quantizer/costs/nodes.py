@@ -14,10 +14,11 @@ from ptqflow.quantizer.costs.solver import Cost
 from ptqflow.quantizer.costs.timing import Timing
 from ptqflow.quantizer.costs.weights import WeightCosts
 
-# 16-bit numbers take two passes through an 8-bit unit, and twice the memory. This is an estimate.
+# An estimate of 16-bit time over 8-bit time: two passes through an 8-bit unit, twice the memory.
 TIME_OF_16_BITS = 2
-# 16-bit weights can still change a predicted length, such as a speech duration. Their noise, times
-# this factor, counts as a penalty instead, so that asking for less noise does not grow the file.
+# 16-bit weights are offered to layers that predict a length, such as a speech duration. Their
+# noise, times this factor, is counted as a penalty and not as noise. Otherwise a demand for less
+# noise would turn them into floats, and grow the file.
 CHANGED_LENGTH_PENALTY = 4
 
 # A rescale shrinks a layer's input outliers, as SmoothQuant does. Its effect is the factor by which

@@ -39,7 +39,7 @@ def _direction(change: float) -> str:
 
 
 def _rival(solution: Solution, region: list[str]) -> Precision:
-    """Pick the precision to compare with: the preferred one or, if that won, a wider one."""
+    """Compare with the preferred precision. A node that has it is compared with a wider one."""
     legal = list(solution.problem.options[region[0]])
     if len(region) > 1:
         return "integer"

@@ -64,7 +64,7 @@ def rescale_offers(
         layers = consumers
         if group.gate is not None:
             layers += tuple(map(edit.name, group.producers))
-            # Both x and x * gate(x) are rescaled, and lose noise. The gate reads x unscaled.
+            # The rescale reduces the noise of both x and x * gate(x).
             x, product = edit.operand(group.gate), group.tensors[0]
             effects |= dict.fromkeys(map(edit.name, (x, product)), (proposal.gain, Cost()))
             noise += costs.rounding_noise(x) if costs.quantizers[group.producers[0]].outputs else 0
@@ -74,7 +74,7 @@ def rescale_offers(
 
 
 def worthwhile(offers: list[RescaleOffer], rates: Cost) -> tuple[RescaleOffer, ...]:
-    """For each group of layers, take the offer with the largest net gain, if any has a gain."""
+    """For each group of layers, take the offer that lowers the weighted cost most, if any does."""
     best: dict[tuple[str, ...], RescaleOffer] = {}
     for offer in offers:
         rival = best.get(offer.consumers)
@@ -93,8 +93,8 @@ def _time(group: ChannelGroup, technique: str, costs: CostModel, table: TimeTabl
         return table.kernel + inputs * table.arithmetic_integer
     if technique != PER_TOKEN:
         return table.kernel + inputs * table.arithmetic_float
-    # Per-token scaling puts two reductions and a Div before the layers. After each layer come a
-    # Mul, and an Add for the bias, which the integer kernel can no longer include.
+    # Per-token scaling adds 6 kernels before the layers. Only two reductions and a Div read the
+    # whole tensor. Each layer gets a Mul after it, and an Add for its bias, which no longer fuses.
     layers = list(map(Layer.required, group.consumers))
     outputs = sum(costs.size(layer.output) * (1 + bool(layer.bias_add)) for layer in layers)
     passes = 2 * inputs * table.copy_float + (inputs + outputs) * table.arithmetic_float

@@ -58,8 +58,8 @@ def fitting_bits(model: ir.Model, costs: WeightCosts, options: QuantizeOptions) 
         return {}
     gains = np.maximum(noises[:, 0] - noises[:, 1], 0)
     gets_8_bits = solve_program(
-        # Whole numbers keep floating-point rounding from breaking ties. The -1 gives 8 bits even to
-        # a weight whose gain rounds to zero, if there is room.
+        # The gains are negated for a minimizer, and rounded so that float error cannot break ties.
+        # The -1 gives 8 bits even to a weight whose gain rounds to zero, if there is room.
         -np.rint(1e9 * gains / (gains.sum() or 1)) - 1,
         integrality=1,
         bounds=scipy.optimize.Bounds(0, 1),
@@ -109,7 +109,7 @@ def without_subgraphs(options: QuantizeOptions, model: ir.Model) -> QuantizeOpti
 
 
 def _weight_share(budget_mb: float, model: ir.Model) -> float:
-    """Return the share of the float weights' size that a budget leaves room for."""
+    """Return the size that the budget leaves for weights, as a share of their float size."""
     return (budget_mb * 1e6 - node_bytes(model)) / weight_bytes(model)
 
 

@@ -18,12 +18,12 @@ import scipy
 from ptqflow.core.plan import QUANTIZED, Precision
 from ptqflow.utils.errors import FaultyResultError
 
-# A model that runs in less than 0.2 ms is "tiny". Call overhead hides much of its time, so its cost
-# is mainly a fixed penalty for each layer that does not compute in integers.
+# A model that runs in less than 0.2 ms is "tiny". Call overhead hides much of its time, so the
+# solver mainly weighs a fixed penalty for each layer that does not compute in integers.
 MIN_TIMED_NS = 200_000.0
-# The linear program's costs are whole millionths, so that float rounding never breaks a tie.
+# Costs are rounded to millionths for the linear program, so that float error never breaks a tie.
 RESOLUTION = 1e6
-# Fewer runtimes support dynamic layers, so using any must be worth this share of the time.
+# Fewer runtimes support dynamic layers, so a solution with any pays this penalty: 1% of the time.
 DYNAMIC_MARGIN = 0.01
 
 # A precision for each node name.
@@ -159,15 +159,15 @@ class Problem:
         return by_node
 
     def _solve(self, rates: Cost, allow_dynamic: bool) -> Solution:
-        # Costs are capped to keep the linear program well conditioned. A huge noise weight would
-        # put them all at the cap, where they tie, so they are scaled down first.
+        # Costs are capped at RESOLUTION to keep the linear program well conditioned. A huge noise
+        # weight would make all costs tie at that cap, so they are first divided by `unit`.
         unit = max(1.0, rates.noise / RESOLUTION)
 
         def rounded(cost: Cost) -> float:
             return round(min(cost.weighted(rates) / unit, RESOLUTION) * RESOLUTION)
 
-        # Only "integer or not" affects the neighbours. So each node's fallback, the cheapest of
-        # its other precisions, is found on its own.
+        # Neighbours care only whether a node is integer. So its fallback, the cheapest of its other
+        # precisions, can be chosen before the minimum cut.
         fallbacks: dict[str, Precision] = {}
         integer_costs = np.zeros(len(self.options))
         for index, (name, legal) in enumerate(self.options.items()):

@@ -21,20 +21,20 @@ FREE = roles.SHAPE_OPERATORS | set("Reshape Flatten Squeeze Unsqueeze Identity C
 COPYING = roles.MOVING | {"Concat", "Pad", "Cast", "ConstantOfShape"}
 POOLING = frozenset({"MaxPool", "AveragePool"})
 REDUCING = set("GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax ReduceMin ReduceSum".split())
-# The cost of one element, in evaluations of a function such as Sigmoid.
+# Each operator's time for one element, as a multiple of a Sigmoid's.
 FUNCTIONS = dict.fromkeys("Sigmoid Tanh Exp Log Sqrt Pow Sin Cos Elu Softplus".split(), 1)
 FUNCTIONS |= dict.fromkeys("Erf Gelu Softmax LogSoftmax LayerNormalization".split(), 2)
 FUNCTIONS |= dict.fromkeys("InstanceNormalization GroupNormalization".split(), 2)
-# ONNX Runtime's direct kernels need a multiple of 4 channels, and work on blocks of 16.
+# ONNX Runtime's fast Conv kernels need a multiple of 4 channels, and work on blocks of 16.
 CHANNEL_STEP, CHANNEL_BLOCK = 4, 16
-# `_is_feature_map` looks this many nodes upstream for a Conv, and then goes by the tensor's rank.
+# `_is_feature_map` looks this many nodes upstream for a Conv. Failing that, it checks for rank 4.
 MAX_STEPS = 8
 # An estimate: the time to read a weight again from the cache, as a share of the first time.
 CACHED = 1 / 3
 
 
 class Timing:
-    """`size` gives a tensor's mean number of elements in a run."""
+    """Predicts times from a table. `size` gives a tensor's mean number of elements in a run."""
 
     def __init__(self, table: TimeTable, size: Callable[[ir.Value], float]) -> None:
         self._table, self._size = table, size
@@ -202,7 +202,7 @@ def multiply_adds(node: ir.Node, size: Callable[[ir.Value], float]) -> float:
     if node.op_type.startswith("Conv"):
         return outputs * size(right) / (_length(right, 0) or 1)
     depth = (_length(left, -1) or _length(right, -2)) if node.op_type == "MatMul" else None
-    # If the shapes do not give the depth K, assume that the three sizes are MK, KN and MN.
+    # Without static shapes, solve for the shared dimension K from the sizes M*K, K*N and M*N.
     return outputs * (depth or math.sqrt(size(left) * size(right) / (outputs or 1)))
 
 

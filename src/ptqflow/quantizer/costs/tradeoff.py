@@ -31,7 +31,7 @@ MIN_UNPACKING_GAIN = 0.005
 
 @dataclass(frozen=True)
 class Tradeoff:
-    # The calibration that the costs are based on, and the rescales to apply on top of it.
+    # The calibration that the costs are based on, and the chosen rescales, still to be applied.
     calibration: Calibration
     rescales: list[Rescale]
     costs: CostModel
@@ -60,7 +60,7 @@ class Tradeoff:
         return gain > MIN_UNPACKING_GAIN * solution.problem.time_unit
 
     def time_without_rescales(self, precisions: Choice) -> float:
-        """Predict the time of any given precisions, so that it compares with a solution's time."""
+        """Predict the time of precisions that the solver did not choose, such as all dynamic."""
         problem, choice = self.costs.problem({}), {}
         for name, legal in problem.options.items():
             if precisions[name] == "dynamic" and "dynamic" not in legal:
@@ -78,8 +78,8 @@ def estimate_tradeoff(graph: Graph, target: Target, goal: Goal) -> Tradeoff:
     except TooSmallError as error:
         if options is graph.options and not graph.parent:
             raise
-        # This graph's share of the size budget is only an estimate, so take its smallest size.
-        # The whole model's size is checked at the end.
+        # The size budget was split between the graph and its subgraphs by an estimate. So do not
+        # fail yet: make this graph as small as it can be. The total is checked at the end.
         options = dataclasses.replace(options, budget_mb=error.min_mb)
         tradeoffs = [_estimate(c, target, options, goal) for c in calibrations]
     best = min(tradeoffs, key=lambda tradeoff: objective(tradeoff.predicted, goal))

@@ -17,14 +17,18 @@ from ptqflow.quantizer.fitting.weights import table_blocks, weight_fitter
 
 # The share of round-to-nearest's noise that is expected to remain after refinement, such as GPTQ.
 REFINED_SHARE = 0.5
-# A row's mean error is estimated from about this many weights. More would only be slower.
+# A row's mean squared error is estimated from about this many of its weights, to save time.
 SAMPLED_COLUMNS = 64
-# A block's range as a share of its row's: the peak of 32 normal values against the peak of 1,000.
+# A block of weights spans about 2/3 of its row's range. That is the ratio between the largest of 32
+# normally distributed values (a block) and the largest of 1,000 (a row).
 BLOCK_PEAK = 2 / 3
 
 
 class WeightCosts:
-    """A tied embedding table counts as part of the layer whose weights it shares."""
+    """Predicts the noise and the size of quantized weights.
+
+    A tied embedding table is counted with the layer that shares its weights.
+    """
 
     def __init__(self, calibration: Calibration, settings: NodeSettings) -> None:
         assert calibration.sensitivities is not None
@@ -70,7 +74,7 @@ class WeightCosts:
         return sum(_constant_bytes(c, options.block, bits) for c in self.constants[node])
 
     def _constants_noise(self, node: ir.Node, scheme: Scheme, in_blocks: bool) -> float:
-        """Calibration measured the noise of per-row int8. It grows with the step size squared."""
+        """Scale the noise that calibration measured for per-row int8 by the step size squared."""
         qmin, qmax = scheme.limits
         step = 2 * FULL_RANGE / (qmax - qmin) * (BLOCK_PEAK if in_blocks else 1)
         return self._sensitivities.constants.get(edit.name(node), 0.0) * step**2
@@ -84,8 +88,9 @@ def _constant_bytes(constant: Constant, block: int | None, bits: int) -> float:
 def _bytes(
     rows: int, columns: int, blocks: tuple[int, ...] | None, bits: int, has_zero_points: bool
 ) -> float:
-    """Rows are padded to whole blocks. A scale takes 4 bytes, and a zero point 1."""
+    """Count a quantized matrix's bytes. A scale takes 4 bytes, and a zero point 1."""
     if blocks is None:
-        # MatMulNBits reads per-channel weights in blocks of 32, each with a zero point.
+        # Each row has 8-bit weights, and 5 bytes for its scale and zero point. MatMulNBits also
+        # pads a row to blocks of 32, and repeats the zero point for each block.
         return rows * (columns + -columns % 32 + 5 + has_zero_points * (columns // 32))
     return rows * len(blocks) * (blocks[0] * bits / 8 + 4 + has_zero_points)

@@ -2,7 +2,7 @@
 
 A Relu or Clip shares its parameters with its input, so that the quantizer does the clamping.
 Tensors that are only moved or concatenated share theirs, so that nothing is rounded twice.
-Each such group has an anchor: the tensor whose statistics set the group's range.
+Tensors that share parameters form a group. Its anchor is the tensor whose statistics set its range.
 """
 
 from collections import Counter, defaultdict
@@ -81,7 +81,7 @@ class ActivationFitter:
 
     def _align_gates(self, qparams: dict[ir.Value, QuantParams]) -> None:
         """Refit the input and output scales of each SiLU or hard-swish together, in place."""
-        # Keep a range that the user chose with another method than mse. 16 bits would gain little.
+        # Skip ranges for which the user chose another method, and 16-bit ones, which gain little.
         anchors = {
             value: anchor
             for value, anchor in self._anchors.items()

@@ -23,7 +23,7 @@ def fit(
     options: QuantizeOptions,
     budgeted: Bits | None = None,
 ) -> Plan:
-    """`budgeted` holds the weight width of each node, as chosen to meet quantize.budget_mb."""
+    """Fit all scales. `budgeted` has each node's weight bits, chosen for quantize.budget_mb."""
     graph, settings = model.graph, NodeSettings(model.graph, target, options)
     plan = Plan(
         target=target.name,

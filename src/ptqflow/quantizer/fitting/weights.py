@@ -123,7 +123,7 @@ def table_blocks(constant: Constant, size: int | None) -> tuple[int, ...] | None
 def quantize_symmetric(
     matrix: np.ndarray, scheme: Scheme, per_row: bool, blocks: tuple[int, ...] | None
 ) -> LayerWeights:
-    """The range is symmetric because the LSTM kernel takes only one zero point per direction."""
+    """Quantize a constant. It is symmetric, since the LSTM kernel's rows share one zero point."""
     low, high = _ranges(matrix, blocks)
     peak = np.maximum(-low, high)
     if not per_row and not blocks:

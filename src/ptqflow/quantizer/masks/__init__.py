@@ -1,5 +1,5 @@
 """Keep attention masks working in a quantized model.
 
-A graph and its calibration statistics go in, and the same statistics come out with new ranges for
-the masks, since calibration samples without padding mask nothing. Read `ranges.py` first.
+If no calibration sample has padding, a mask's calibrated range misses the value that hides a token.
+This package finds the masks in the graph, and corrects their statistics. Read `ranges.py` first.
 """

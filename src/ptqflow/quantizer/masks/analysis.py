@@ -2,7 +2,7 @@
 
 Statistics cannot be trusted for this. If no calibration sample has padding, (1 - mask) * -10000
 is all zeros, and a range fitted to it would erase the mask. The -10000 is the mask's fill value.
-A flag is a tensor computed only from 0/1 tensors and constants, as that product is.
+A flag is a tensor computed only from 0/1 tensors and constants, such as (1 - mask) * -10000.
 """
 
 import numpy as np
@@ -28,7 +28,7 @@ HUGE = -MASK
 
 
 class Masks:
-    """Sorts a graph's tensors into three sets, in one pass in running order."""
+    """Finds a graph's `flags`, `unvaried` and `masked` tensors, in one pass in running order."""
 
     def __init__(self, graph: ir.Graph, statistics: Statistics) -> None:
         self._statistics, self._scores = statistics, _attention_scores(graph)
@@ -37,7 +37,7 @@ class Masks:
         self.flags: dict[ir.Value, Bounds] = {}
         # Tensors computed only from inputs that never varied in calibration, like an all-ones mask.
         self.unvaried: set[ir.Value] = set()
-        # Tensors that may hold a huge fill value, or one unseen in calibration, like scores + mask.
+        # Tensors such as scores + mask, which may hold a fill value that is huge or uncalibrated.
         self.masked: set[ir.Value] = set()
         for value in edit.values_of(graph).values():
             node = value.producer()
@@ -95,7 +95,7 @@ class Masks:
         return bounds
 
     def _may_be_binary_input(self, value: ir.Value) -> bool:
-        # Integers have no statistics, so they are assumed to be 0/1 until they are cast to float.
+        # Integer inputs have no statistics, so assume 0/1. `_derive_bounds` checks that later.
         if isinstance(value.type, ir.TensorType) and value.type.dtype.is_integer():
             return True
         observed = self._statistics.get(edit.name(value))
@@ -129,8 +129,8 @@ class Masks:
         if not carries_mask(node):
             return False
         if edit.kind(node) in ("Mul", "Div"):
-            # A large constant factor only scales real data here. A flag times -10000 has bounds, so
-            # the first check has dealt with that case.
+            # Real data times a large constant is no mask, so ignore constants. A flag times -10000
+            # never gets here, because it has bounds.
             operands = [operand for operand in operands if operand.const_value is None]
         return any(self._brings_mask(operand, value) for operand in operands)
 

@@ -14,7 +14,7 @@ Bounds = tuple[float, float]
 
 # Each output value of these operators is a value of an operand.
 COPYING = roles.MOVING | {"Cast", "Concat", "Identity", "ScatterND", "Trilu", "Where"}
-# The extremes of these operators' outputs lie at some combination of their operands' bounds.
+# These operators' outputs are lowest and highest when each operand is at one of its bounds.
 MONOTONIC: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Log": np.log,

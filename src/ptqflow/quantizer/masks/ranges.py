@@ -69,5 +69,5 @@ def with_masks(graph: ir.Graph, statistics: Statistics, target: Target) -> Stati
 
 
 def _count(observed: TensorStatistics | None) -> int:
-    """Synthetic statistics must keep the tensor's size, because times are estimated from it."""
+    """Return the tensor's size. Replaced statistics must keep it, since times depend on it."""
     return max(int(observed.size if observed else 0), 2)

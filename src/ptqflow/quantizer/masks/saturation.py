@@ -1,8 +1,8 @@
 """Ranges that let masked attention scores be quantized.
 
 A mask's fill value, such as -10000, need not be kept exactly. A masked score only has to end up
-`MARGIN` below the lowest real score. The mildest fill value that does so is called the depth. A
-range that ends at the depth clips the fill value, and keeps most integer levels for real scores.
+`MARGIN` below the lowest real score. The fill value nearest to zero that achieves this is called
+the depth. Clipping the range at the depth leaves most integer levels for the real scores.
 """
 
 import itertools

@@ -53,7 +53,7 @@ def min_times(group: list[tuple[Probe, Precision]], target: Target) -> list[floa
 
 
 def fit_table(work: Sequence[Sequence[float]], times: Sequence[float]) -> tuple[TimeTable, float]:
-    """Non-negative least squares on the relative error."""
+    """Fit non-negative rates to the times. Return the table and its median relative error."""
     shares = np.array(work) / np.array(times)[:, None]
     norms = np.linalg.norm(shares, axis=0)
     rates = nnls(shares / norms, np.ones(len(shares)))[0] / norms
@@ -81,7 +81,7 @@ def quantized(probe: Probe, precision: Precision, target: Target) -> ir.Model:
 
 
 def work_of(probe: Probe, precision: Precision) -> list[float]:
-    """How many units of each rate's work the probe does, such as its float multiply-adds.
+    """Count the probe's work for each rate of the time table, such as its float multiply-adds.
 
     Time is linear in the rates, so each count is the time with that rate at 1 and the rest at 0.
     """

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ptqflow.core.plan import Precision
 
 OPSET = 17
-# Each probe repeats its layers, so that the layout changes at its two ends are a small share.
+# Each probe repeats its layers, so that converting its input and output takes little of its time.
 REPEATS = 3
 
 

@@ -1,8 +1,8 @@
 """GPTQ (Frantar et al., arXiv:2210.17323), in QuIP's LDLQ form (Chee et al., arXiv:2307.13304).
 
 For a layer's inputs X and the Hessian H = X^T X, the output error is (W - Q)^T H (W - Q). The
-weights of one input after another are rounded, and each makes up for the errors E = W - Q of those
-rounded before it. With the Cholesky factor H = L L^T, and k running from the last input down,
+weights are rounded one input at a time, and compensate for the errors E = W - Q made so far.
+With the Cholesky factor H = L L^T, and k running from the last input down,
 
     Q[k] = round(W[k] + sum over j > k of L[j, k] / L[k, k] * E[j])
 
@@ -21,8 +21,8 @@ from ptqflow.utils import parallel
 
 # As in GPTQ's lazy batches, one matrix product propagates the errors of this many inputs.
 BLOCK = 128
-# An input's energy is its entry on H's diagonal. Its damping is in proportion to that energy plus
-# this share of the mean energy, so that an input that was near 0 in the samples keeps its weights.
+# An input's energy is its entry on H's diagonal. Damping grows with energy + MEAN_SHARE x mean
+# energy. The second term stops large changes to the weights of an input that was always near 0.
 MEAN_SHARE = 0.3
 
 
@@ -30,7 +30,7 @@ class Hessian:
     """The damped H = X^T X, factored once for both the regression and the rounding."""
 
     def __init__(self, X: np.ndarray, damping: float, mean_energy: np.ndarray) -> None:
-        """`mean_energy` is over all the layer's inputs, since X may hold only the weakest ones."""
+        """X may hold only some of a layer's inputs. `mean_energy` covers the whole layer."""
         self.gram = Gram(X)
         H = self.gram.matrix()
         diagonal = np.einsum("gii->gi", H)
@@ -82,7 +82,8 @@ class Hessian:
                 if s is not None:
                     error *= s[:, i]
 
-        # While one thread rounds a block, the others carry earlier blocks' errors to the next.
+        # While one thread rounds a block, the other threads propagate the errors of the finished
+        # blocks to the following block.
         carried = np.zeros_like(W[:, blocks[0]])
         for block, following in itertools.pairwise(blocks):
             _, older = parallel.together(

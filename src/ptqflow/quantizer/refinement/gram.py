@@ -1,4 +1,4 @@
-"""The products X^T X and X^T R over all positions, for a layer's inputs X and residual R.
+"""The products X^T X and X^T R, for a layer's inputs X and its output error R (the residual).
 
 For a layer with many inputs they are computed in integers, up to three times as fast. The rounding
 adds at most a few percent to the diagonal of X^T X, which is less than GPTQ's damping adds anyway.
@@ -12,7 +12,7 @@ from ptqflow.utils import parallel
 
 # With fewer inputs, quantizing X would take more time than the integer product saves.
 MIN_INTEGER_INPUTS = 512
-# Seven bits, so that no CPU's kernel saturates.
+# Values have seven bits, because some CPUs' 8-bit kernels saturate on the full range.
 QMAX, ZERO_POINT = 63, 64
 # The sum of this many products of two quantized values fits int32.
 MAX_POSITIONS = 2**31 // QMAX**2
@@ -23,7 +23,7 @@ CACHED_ELEMENTS = 2**19
 
 
 class Gram:
-    """X is (groups, positions, inputs)."""
+    """X is (groups, positions, inputs). A position is one token, or one window of a Conv."""
 
     def __init__(self, X: np.ndarray) -> None:
         self._X = X

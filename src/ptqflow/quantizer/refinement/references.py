@@ -22,7 +22,7 @@ POSITIONS_PER_INPUT, MIN_POSITIONS = 4, 4096
 MIN_DEPTHWISE_POSITIONS = 1024
 # A thorough fit takes this many times the positions: it is slower, and overfits less.
 THOROUGH_FACTOR = 4
-# Neither X nor Y may exceed 256 MB of float32.
+# Neither a layer's sampled inputs X nor its outputs Y may exceed 256 MB of float32.
 MAX_ELEMENTS = 64_000_000
 
 
@@ -34,7 +34,7 @@ class References:
         self.samples = samples = samples.with_mirror_images() if thorough else samples
         self._model, self._thorough, self._spool = model, thorough, Spool()
         self._layers = layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
-        # By layer: how many positions it has in each batch.
+        # By layer: how many positions its output has in each batch.
         self.counts = {layer.name: [0] * len(samples) for layer in layers}
         # By batch and layer: where the recorded rows are on disk.
         self._slots: list[dict[str, list[Slot]]] = [{} for _ in range(len(samples))]
@@ -71,7 +71,7 @@ class References:
         return [real if count * share == real else count for count, share, real in triples]
 
     def choose_positions(self, layer: Layer, batch: int, count: int) -> np.ndarray:
-        """Choose among a batch's `count` positions, in the same way for X as for Y."""
+        """Pick some of a batch's `count` positions, the same for a layer's inputs and outputs."""
         quota = -(-_positions_needed(layer, self._thorough) // len(self.samples))
         if count <= quota:
             return np.arange(count)

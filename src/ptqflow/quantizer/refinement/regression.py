@@ -14,7 +14,7 @@ import scipy
 from ptqflow.quantizer.refinement.gptq import Hessian
 from ptqflow.utils.parallel import each
 
-# Both powers in that formula are averaged over this many entries or more, to steady their ratio.
+# |Z1 - Z2|^2 and |Z1 + Z2|^2 are averaged over at least this many entries, to steady their ratio.
 MIN_POOLED = 128
 
 

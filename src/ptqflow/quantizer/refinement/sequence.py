@@ -1,10 +1,11 @@
 """Refine a plan's layers one after another, in running order.
 
-Each layer is fitted on the inputs X that the quantized layers before it really give, against the
-float model's outputs Y. So it also cancels part of those layers' errors. That needs row n of X and
-of Y to be the same token or pixel. After a node such as TopK, the two models may order their rows
-differently. Such a layer is unpaired: its Y is computed from X with the float weights, so it
-corrects only its own rounding.
+Each layer is fitted to map its inputs X in the quantized model to its outputs Y in the float model.
+So it also cancels part of the earlier layers' errors.
+
+Row n of X and of Y must be the same token or pixel. After a node such as TopK, the two models may
+order their rows differently, and a layer there is called unpaired. Its Y is computed from X with
+the float weights, so it corrects only its own rounding.
 """
 
 from dataclasses import replace
@@ -88,7 +89,7 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
 
 
 def unpaired_values(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
-    """The tensors downstream of a decision, such as TopK, that this plan's errors may change."""
+    """Find the tensors after a discrete choice, such as TopK, that the plan's errors may change."""
     before_length = upstream_of_lengths(graph)
 
     def adds_error(node: ir.Node) -> bool:
@@ -117,7 +118,7 @@ def _input_rows(
     qparams: QuantParams | None,
     dynamic: bool,
 ) -> np.ndarray:
-    """X as (groups, positions, inputs), fake-quantized. A batch that is not finite gives NaN."""
+    """Return X as (groups, positions, inputs), fake-quantized. Non-finite batches become NaN."""
     ends = np.cumsum([0, *map(len, positions)])
     rows = np.empty((layer.groups, ends[-1], layer.fan_in), np.float32)
     is_integer = qparams is not None and np.dtype(tensor.slots[0].dtype) != np.float32

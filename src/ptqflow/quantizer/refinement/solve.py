@@ -27,14 +27,15 @@ from ptqflow.utils import parallel
 # To bound the Hessian's memory, a layer with more inputs than this is rounded in chunks of inputs,
 # without regression. A 3x3 Conv of 512 channels just fits.
 MAX_CHUNK_INPUTS = 4608
-# A Conv with more inputs than this is fitted in two chunks, where the second corrects the first's
-# error. On ResNet-18 and ResNet-50 that fits such layers in a third less time, for under 0.1 dB.
+# A Conv with more inputs than this is fitted in two chunks, and the second corrects the first's
+# error. On ResNet-18 and ResNet-50 this saves a third of such a layer's fitting time, and loses
+# under 0.1 dB.
 MAX_UNSPLIT_CONV_INPUTS = 2048
 # These bound the memory of temporary arrays, in elements. GPTQ makes five arrays per strip.
 GPTQ_STRIP_ELEMENTS, WEIGHTING_STRIP_ELEMENTS = 12_000_000, 1_000_000
 # Keeps the Hessian positive definite, however many positions there are.
 MIN_DAMPING = 1e-3
-# In the fit, no position's output power counts as more than this many times the median.
+# A position with over 8 times the median output power is weighted down to that level in the fit.
 MAX_POSITION_POWER = 8
 
 # The indices of the inputs that are fitted together, in ascending order.
@@ -73,7 +74,11 @@ def solve_layer(
     clamp: Clamp | None = None,
     taps: int = 1,
 ) -> LayerWeights:
-    """Overwrites X. A Conv's kernel has `taps` positions, and X's columns are grouped by them."""
+    """Fit the layer, and overwrite X in doing so.
+
+    `taps` is a Conv's kernel size, such as 9 for 3x3. X's columns hold all channels of the first
+    tap, then all channels of the second, and so on.
+    """
     groups, positions, inputs = X.shape
     float_W = W
     Y = Y if bias is None else Y - bias.reshape(groups, 1, -1)
@@ -144,7 +149,7 @@ def _columns(stack: np.ndarray, chunk: Chunk) -> np.ndarray:
 def _residual(Y: np.ndarray, X: np.ndarray, W: np.ndarray, clamp: Clamp | None) -> np.ndarray:
     """Y - X W^T, or what remains of that error after the Relu or Clip that follows the layer.
 
-    A Relu zeroes most of a late layer's outputs. Fitting those would harm the few that it keeps.
+    A Relu can zero most outputs. Fitting errors that it discards would harm the outputs it keeps.
     """
     residual = np.empty(Y.shape, np.float32)
 

@@ -23,8 +23,8 @@ class Measurement(NamedTuple):
     drop: float | None = None
     # The model failed to run, or gave NaN or infinity.
     is_broken: bool = False
-    # The output is computed from a discrete decision such as TopK. One changed decision then adds
-    # more error than all the rounding does.
+    # The output is computed from a discrete decision such as TopK. If quantization changes one
+    # decision, that adds more error than all the rounding does.
     follows_decision: bool = False
     # The output has so few values that one uncertain sample can dominate its error.
     has_few_values: bool = False
@@ -58,5 +58,6 @@ def _margin_db(a: Measurement, b: Measurement) -> float:
     if a.is_erratic or b.is_erratic:
         return math.inf
     low, high = scipy.stats.ttest_rel(a.batch_sqnrs_db, b.batch_sqnrs_db).confidence_interval()
-    # One badly damaged sample widens the interval. Uncapped, the damage would pass as chance.
+    # One badly damaged sample widens the confidence interval so much that real damage would pass as
+    # chance. So the margin is capped at the usual spread of a mean SQNR.
     return float(min((high - low) / 2, SAMPLE_SPREAD_DB / math.sqrt(len(gains_db))))

@@ -14,7 +14,7 @@ MAX_ERROR_SOURCES = 10
 
 
 class Prediction:
-    """Corrects two assumptions behind the solver's noise. The result is for display only.
+    """Predicts a solution's SQNR for display, correcting two of the solver's assumptions.
 
     The solver assumes that refinement removes a fixed share of the weights' noise, but a trial may
     have gained less. It also assumes that errors propagate linearly, but large errors saturate.

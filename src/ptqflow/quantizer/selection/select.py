@@ -1,7 +1,8 @@
 """Select a plan: try the predicted solution, and move along the frontier if the goal needs it.
 
-A budget is an accuracy limit that the user set. Without one, the goal is the floor: the lowest SQNR
-at which a model is usable.
+A budget here is quantize.budget_sqnr_db or budget_drop. Without one, the goal is the floor: the
+lowest SQNR at which a model is usable. With budget_speedup, or a range method other than mse, there
+is no floor.
 """
 
 import dataclasses
@@ -21,10 +22,10 @@ from ptqflow.quantizer.selection.trials import SAME_TIME, Candidate, Trial
 
 log = logging.getLogger(__name__)
 
-# Effort `best` promises at most 10% more time. The other 3% allow for the time table's error.
+# Effort `best` may add 7% of predicted time. It promises 10%, which leaves 3% for prediction error.
 EXTRA_TIME_OF_BEST = 0.07
-# Trials are slow. So a bisection for the floor stops when its two ends differ by this share of the
-# inference time. A bisection for a budget goes on until they differ by `SAME_TIME`.
+# Trials are slow, so a bisection for the floor stops once its two ends are within 10% in predicted
+# time. A bisection for a budget goes on to `SAME_TIME`.
 FLOOR_TIME_RESOLUTION = 0.1
 
 BISECTION, PLAIN_DYNAMIC = "bisection", "plain dynamic"
@@ -48,9 +49,9 @@ def select(
     for name, candidate in _alternatives(selection, frontier, options):
         selection.challenge(name, candidate)
 
-    # Bisect for a more faithful solution if the goal is missed, or a faster one under a budget.
-    # Behind a TopK, two swapped rows ruin the SQNR and float layers seldom help, so a missed floor
-    # is left as it is.
+    # Bisect for a more faithful solution if the goal is missed, or for a faster one if a budget is
+    # met. Skip a missed floor if the output follows a TopK: two swapped rows ruin its SQNR, and
+    # float layers seldom help.
     start = selection.best
     if goal.is_budget or not (meets(start.measured, goal) or start.measured.follows_decision):
         _bisect(selection, frontier, start, start.candidate)
@@ -95,7 +96,7 @@ def _alternatives(
 
 
 def _bisect(selection: "Selection", frontier: Frontier, start: Trial, template: Candidate) -> None:
-    """Find the fastest solution that meets the goal. `template` gives the trials' other fields."""
+    """Find the fastest solution that meets the goal. Trials use the settings in `template`."""
     goal, missed = selection.goal, None
     if not meets(start.measured, goal):
         missed, safest = start.candidate.solution, frontier.most_faithful()
@@ -104,12 +105,13 @@ def _bisect(selection: "Selection", frontier: Frontier, start: Trial, template: 
         if (trial := selection.run(BISECTION, template._replace(solution=safest))) is None:
             return
         if not meets(trial.measured, goal):
-            # Even the most faithful solution lacks the safety margin, so aim for the bare limit.
+            # Even the most faithful solution misses the goal, so drop the goal's safety margin.
             goal = dataclasses.replace(goal, margin_db=0.0)
         if meets(start.measured, goal):
             return
         if not meets(trial.measured, goal):
-            # No solution meets the goal. Keep the closest under a budget, and else the faster one.
+            # No solution meets the goal. Under a budget, keep whichever trial comes closer to it.
+            # Without a budget, stay with the faster trial.
             if goal.is_budget and _shortfall(trial, goal) < _shortfall(selection.best, goal):
                 selection.keep(trial)
             return
@@ -117,7 +119,8 @@ def _bisect(selection: "Selection", frontier: Frontier, start: Trial, template: 
 
     low = frontier.extra_time(missed) if missed else 0.0
     high = frontier.extra_time(selection.best.candidate.solution)
-    # A miss is usually narrow, so the steps away from it start small and double.
+    # A solution that missed the goal is usually close to it. So try 10% more time first, and double
+    # that step each time.
     max_step = FLOOR_TIME_RESOLUTION if missed else math.inf
     while high - low > (SAME_TIME if goal.is_budget else FLOOR_TIME_RESOLUTION):
         middle, max_step = low + min((high - low) / 2, max_step), 2 * max_step
@@ -174,7 +177,10 @@ class Selection:
         self.steps[-1] = self.steps[-1]._replace(is_kept=True)
 
     def challenge(self, name: str, candidate: Candidate) -> None:
-        """Try a candidate against the best trial. Meeting the goal decides, then a paired test."""
+        """Try a candidate against the best trial, and keep the winner.
+
+        If just one of the two meets the goal, it wins. Otherwise a paired test decides.
+        """
         if (trial := self.run(name, candidate)) is None:
             return
         new, old = trial.measured, self.best.measured

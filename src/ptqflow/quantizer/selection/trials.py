@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
     method: Method
     # Refine on more pixels or tokens of each sample, and on mirrored images.
     thorough: bool = False
-    # Build other tools' dynamic quantization in place of `solution`, if that is no slower.
+    # Ignore `solution`, and make the layers dynamic as other quantizers do, if that is no slower.
     plain_dynamic: bool = False
 
 
@@ -47,8 +47,8 @@ class Trial(NamedTuple):
     candidate: Candidate
     planned: Planned
     measured: Measurement
-    # The SQNR that refinement added, or 0 without refinement. It is infinite if the measurement is
-    # too erratic to use, so that `Prediction` keeps the gain that the solver assumed.
+    # The SQNR that refinement added, or 0 without refinement. Infinity marks a measurement too
+    # erratic to use, and makes `Prediction` keep the gain that the solver assumed.
     refinement_gain_db: float = 0.0
     is_refinement_undone: bool = False
 
@@ -99,7 +99,7 @@ class TrialRunner:
             return None
         options = dataclasses.replace(options, mode="dynamic")
         model, statistics = calibration.model, calibration.statistics
-        # Keep embedding tables quantized, or this trial could win by being several times larger.
+        # Keep embedding tables quantized. With float tables, a far larger model could win on SQNR.
         tables = set(map(edit.name, constants_of(model.graph)))
         decisions = self._tradeoff.decisions(candidate.solution)
         kept = {name: decision for name, decision in decisions.items() if name in tables}
