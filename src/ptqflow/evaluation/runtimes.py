@@ -1,4 +1,7 @@
-"""Run a model in the target vendor's runtime, and compare the result with the simulation."""
+"""Run a model in the target vendor's runtime, and compare the result with the simulation.
+
+The simulation is the same Q/DQ model in ONNX Runtime, rounding its tensors but computing in float.
+"""
 
 import logging
 import statistics
@@ -25,11 +28,11 @@ from ptqflow.utils.temporary import temporary_folder
 
 log = logging.getLogger(__name__)
 
-# A correct runtime's SQNR is within this of the simulated one. They are never equal, since a
-# last-bit difference in one kernel changes how later layers round.
+# The most by which the SQNR in the vendor's runtime may differ from the simulated SQNR. Some gap is
+# normal, since a last-bit difference in one kernel changes how later layers round.
 MAX_GAP_DB = 3.0
-# Higher SQNRs count as equal, since kernels' last-bit differences are then most of the error. For
-# example, DistilBERT had 44 dB in Qualcomm's runtime, and 50 dB simulated.
+# Both SQNRs are capped at this value before they are compared. Above it, last-bit differences are
+# most of the error: DistilBERT had 44 dB in Qualcomm's runtime, and 50 dB simulated.
 MAX_COMPARED_DB = 40.0
 # For each version of Qualcomm's Hexagon Tensor Processor (HTP), the ID of a chip that has it.
 SOC_MODEL_OF_HTP = {68: 35, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87}
@@ -91,7 +94,7 @@ def installed_version(target: Target, options: RuntimeOptions) -> str | None:
 def run_in_vendors_runtime(
     original: Path, quantized: Path, samples: Samples, target: Target, options: RuntimeOptions
 ) -> Figures:
-    """For a simulated target, return the figures under "runtime", and any measured latency."""
+    """Return the vendor runtime's results and any latency, or {} if the target is not simulated."""
     arithmetic, toolchain = target.backend.runtime().arithmetic, target.backend.toolchain
     if arithmetic not in SIMULATED:
         return {}
@@ -160,7 +163,7 @@ def describe_runtime(runtime: Figures) -> str:
 
 
 def _compilable_samples(samples: Samples, model: Path, count: int) -> Samples:
-    """Take samples of one shape, without optional inputs, as a vendor's compiler needs them."""
+    """Pick samples of the commonest shape and drop optional inputs: compilers need fixed inputs."""
     shapes = [tuple(by_input.values()) for by_input in samples.shapes]
     common = statistics.mode(shapes)
     chosen = samples.select(n for n, shape in enumerate(shapes) if shape == common).at_most(count)
@@ -175,7 +178,7 @@ def _run(
 ) -> Outcome:
     models = {"model": quantized}
     if toolchain.kind == "runtime":
-        # Only a real runtime is timed, which needs the float model for comparison.
+        # A real runtime, unlike an emulator, is timed. Its speed-up needs the float model too.
         models["float_model"] = original
     job: dict[str, Any] = {"chip": options.chip, "platform": options.rknn_platform}
     job |= {"latency_runs": options.latency_runs, "threads": options.threads}

@@ -16,19 +16,19 @@ from ptqflow.runtime.session import Feed, Session
 
 # A session's first runs allocate memory and fill caches, so they are not timed.
 WARM_UP_RUNS = 3
-# Timing stops after MAX_SECONDS, but not before MIN_RUNS, which a confidence interval needs.
+# Timing stops early after MAX_SECONDS, but always makes MIN_RUNS runs for a confidence interval.
 MIN_RUNS, MAX_SECONDS = 7, 20.0
 # Inputs of varying size are timed at these quantiles of their size, the median first.
 SIZE_QUANTILES = (0.5, 0.3, 0.7, 0.1, 0.9)
-# A timing is noisy if the speed-up's interval is wider than this share of the speed-up, or if the
-# runs spent this share of their time waiting for the CPU.
+# A timing is flagged as noisy in two cases: the speed-up's confidence interval is wider than this
+# share of the speed-up, or the runs waited for the CPU for more than this share of their time.
 MAX_NOISE = 0.1
 # Some systems count a process's CPU time in steps of this size.
 CPU_CLOCK_STEP_MS = 16
 
 
 def typical_feeds(samples: Samples) -> list[Feed]:
-    """The inputs at SIZE_QUANTILES, or only the first of them if all have the same shapes."""
+    """Pick the inputs to time: one for each of SIZE_QUANTILES, or just one if all shapes agree."""
     shapes = [list(by_input.values()) for by_input in samples.shapes]
     by_size = sorted(range(len(shapes)), key=lambda index: sum(map(math.prod, shapes[index])))
     chosen = [by_size[int(quantile * len(by_size))] for quantile in SIZE_QUANTILES]
@@ -73,7 +73,7 @@ def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> Fig
     by_shape = {str(s): float(np.median(speedups[groups == s])) for s in dict.fromkeys(groups)}
     # Each input shape has its own speed-up. Divide that out, since it is not timing noise.
     relative = speedups / [by_shape[shape] for shape in groups]
-    # The median's 95% confidence interval. Under six runs have none, so use their range.
+    # The median's 95% confidence interval. With under six runs it is NaN, so use the min and max.
     low, high = scipy.stats.quantile_test(relative).confidence_interval(0.95)
     low, high = float(np.fmax(low, relative.min())), float(np.fmin(high, relative.max()))
     speedup = float(np.median(speedups))
@@ -96,6 +96,6 @@ def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> Fig
 
 
 def _shape_text(feed: Feed) -> str:
-    """Such as "1x3x224x224". Repeats are left out, since a KV cache has dozens of equal shapes."""
+    """Describe a feed as "1x3x224x224". A shape is listed once, as a KV cache repeats its shape."""
     texts = dict.fromkeys("x".join(map(str, array.shape)) for array in feed.values() if array.ndim)
     return " + ".join(list(texts)[:3]) or "one value"

@@ -10,7 +10,7 @@ from ptqflow.evaluation.runtimes import describe_runtime
 from ptqflow.tasks.metrics import Score, scores_in
 from ptqflow.utils.errors import listing
 
-# The key in the figures, the title, and the number format.
+# Each table row has a key in the figures, a title and a number format.
 ROWS = (
     ("sqnr_db", "Output SQNR (dB)", ".1f"),
     ("median_sample_sqnr_db", "  median sample", ".1f"),
@@ -106,7 +106,7 @@ def _coverage_note(figures: Figures) -> str:
 
 
 def _score_row(score: Score) -> Row:
-    """The confidence interval is for the change, or for the score if there is no float score."""
+    """Format a metric's row. The interval is that of the change from float, if there is one."""
     metric = score.metric
     of_float, remark, style = "", "", metric.style
     if score.of_float is not None:

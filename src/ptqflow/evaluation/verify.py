@@ -22,9 +22,10 @@ from ptqflow.utils.errors import FaultyResultError, InputError, listing
 
 log = logging.getLogger(__name__)
 
-# Exact rewrites keep an SQNR of 100 dB or more. Computing float16 in float32 keeps about 50.
+# The lowest SQNR that the normalized float model may have against the original. Exact rewrites give
+# 100 dB or more, but a float16 model that now computes in float32 gives only about 50.
 MIN_NORMALIZED_DB = 35.0
-# A NaN or a failing kernel may show on few samples, so this many are run besides the held-out ones.
+# How many samples to run besides the held-out ones, since a NaN or a kernel's error may be rare.
 EXTRA_SAMPLES = 32
 
 
@@ -42,7 +43,8 @@ def check_normalized(original: ir.Model, model: ir.Model, samples: Samples) -> N
             reference.compare(original)
             cause = str(error).partition("\n")[0]
             break
-        # A model with random nodes passes anyway: removing an unused one reseeds the rest.
+        # A model with random nodes (`draws`) passes at any SQNR. Removing an unused random node
+        # changes the seeds of the remaining ones, so even a correct rewrite changes the outputs.
         if sqnr_db >= MIN_NORMALIZED_DB or draws(original):
             return
         cause = f"Its outputs keep only {sqnr_db:.0f} dB."
@@ -86,7 +88,7 @@ def verify(
     figures = comparison.figures
     gives_only_indices = all("agreement" in output for output in figures["outputs"].values())
     if gives_only_indices and comparison.values < MIN_VALUES and figures["sqnr_db"] < FLOOR_DB:
-        # Among so few predictions, one close call could fail the model. Measure on more samples.
+        # With so few predicted indices, one flipped class ruins the SQNR. Use the extra samples.
         figures = Reference(float_model, extra).compare(model, arithmetic)
     warn_if_unfaithful(figures, "held-out")
     check = {key: round(figures[key], 2) for key in ("samples", "sqnr_db", "changed_length")}
@@ -96,9 +98,9 @@ def verify(
 
 
 def _follows_decision(figures: Figures, float_model: ir.Model, plan: Plan) -> bool:
-    """Whether the worst output's rows are picked, as by TopK or NMS, from quantized scores.
+    """Whether the worst output lies downstream of a TopK, NMS or the like with quantized scores.
 
-    Its SQNR may then be low only because rows changed places.
+    That output's SQNR may then be low only because its rows changed places.
     """
     picked = downstream_of_decisions(float_model.graph, lambda n: plan.precision(n) != "float")
     outputs = (figures["outputs"].get(value.name, {}) for value in picked)
@@ -128,7 +130,7 @@ def warn_if_unfaithful(figures: Figures, split: str) -> None:
 
 
 def name_worst_output(figures: Figures) -> str:
-    """Name the output, or the part of it, that has the lowest SQNR, for use in a message."""
+    """Name the output with the lowest SQNR and, if it is a concatenation, its worst part."""
     for name, output in figures.get("outputs", {}).items():
         if output["sqnr_db"] == figures["sqnr_db"]:
             if "parts" not in output:

@@ -68,7 +68,7 @@ def has_another_password(folder: Path, options: ExportOptions) -> bool:
 def write_description(
     folder: Path, facts: DataFacts, options: ExportOptions, evaluation: dict[str, Any]
 ) -> None:
-    """Write the recipe, the class names and the tokenizer, then the manifest of all files."""
+    """Write the preprocessing recipe, class names and tokenizer, then a manifest of all files."""
     facts.copy_companions(folder)
     for name in facts.companions:
         clean_model_config(folder / name)
@@ -90,7 +90,7 @@ def write_description(
 
 
 def write_mlmodel(model: Path, versions: dict[str, str]) -> None:
-    """Make the folder an MLflow model. MLflow's own writer would change the model's bytes."""
+    """Write the files that let MLflow load the model. MLflow's writer would change its bytes."""
     loaded, python = load_model(model), platform.python_version()
     inputs, outputs = inputs_of(loaded), outputs_of(loaded)
     flavors = {
@@ -114,7 +114,7 @@ def write_mlmodel(model: Path, versions: dict[str, str]) -> None:
     model.with_name("requirements.txt").write_text("\n".join([*packages, ""]), newline="\n")
     pip = {"build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]}
     write_yaml(model.with_name("python_env.yaml"), {"python": python, **pip})
-    # MLflow's container reads the conda file even where it builds a virtualenv.
+    # MLflow's container needs conda.yaml, even when it installs into a virtualenv.
     dependencies = [f"python={python}", "pip", {"pip": packages}]
     conda = {"name": "mlflow-env", "channels": ["conda-forge"], "dependencies": dependencies}
     write_yaml(model.with_name("conda.yaml"), conda)

@@ -23,7 +23,7 @@ VERSION = 1
 MODEL_HEADER, KEY_HEADER = MODEL_MAGIC + bytes([VERSION]), KEY_MAGIC + bytes([VERSION])
 SALT_BYTES, NONCE_BYTES, KEY_BYTES, TAG_BYTES = 16, 12, 32, 16
 WRAPPED_KEY_BYTES = len(KEY_HEADER) + SALT_BYTES + NONCE_BYTES + KEY_BYTES + TAG_BYTES
-# Each guess at the password costs 128 MiB of memory.
+# With these parameters each password guess needs 128 MiB of memory, which slows brute force.
 SCRYPT = {"n": 2**17, "r": 8, "p": 1}
 
 

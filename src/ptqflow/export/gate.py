@@ -19,7 +19,7 @@ def check_gate(
     options: ExportOptions,
     names: tuple[str, str] = ("export.max_drop", "export.min_sqnr_db"),
 ) -> None:
-    """Raise InputError unless the model may ship. `names` are the limits' names in messages."""
+    """Raise InputError unless the model may ship. Messages call the two limits by `names`."""
     if count := figures.get("non_finite"):
         cure = "Add such samples to the calibration data, and quantize again."
         raise non_finite_error(f"{count} of {figures['samples']} evaluation samples", cure)
@@ -27,7 +27,8 @@ def check_gate(
     score = main_score(figures)
     if score and options.max_drop is not None and score.loss > options.max_drop:
         raise _drop_error(score, options.max_drop, names[0], figures.get("samples", 0))
-    # The SQNR floor is not needed if the task's metric would reveal a broken model.
+    # Check the SQNR only if the task's metric could miss a broken model, as when the float model
+    # scores near chance, or when the metric ignores some outputs.
     is_blind = figures.get("near_chance") or figures.get("has_unscored_outputs")
     if score is None or not score.metric.shows_ruin or is_blind:
         check_floor(figures, options.min_sqnr_db, names[1])
@@ -70,7 +71,7 @@ def _certainty(score: Score, limit: float, samples: int) -> str:
         return f" The loss is clearly over the limit ({interval})."
     opening = "The loss is real, but" if low > 0 else "It may be chance:"
     threshold, name = (limit, "the limit") if low > 0 or score.loss <= 0 else (0, "none")
-    # The interval must shrink until it excludes the threshold, and it shrinks as 1 / sqrt(samples).
+    # An interval's width falls as 1 / sqrt(samples). Solve for `low` reaching the threshold.
     needed = samples * ((score.loss - low) / (score.loss - threshold)) ** 2
     # Round up to two significant digits.
     step = 10 ** max(math.floor(math.log10(max(needed, 1))) - 1, 0)

@@ -1,6 +1,6 @@
 """Export for Horizon's hb_mapper, which quantizes and compiles the float model itself.
 
-It gets the user's float model, raw calibration images, a config.yaml and a build script.
+The folder holds the user's float model, raw calibration images, a config.yaml and a build script.
 """
 
 import logging

@@ -17,7 +17,7 @@ from ptqflow.utils.errors import InputError
 
 
 def with_preprocessing(original: ir.Model, scaling: Scaling | None) -> ir.Model:
-    """Add nodes that repeat the recipe's scaling exactly, so that the model takes raw pixels.
+    """Add nodes that apply the preprocessing's mean and std, so that the model takes raw pixels.
 
     Folding the scaling into the first Conv would be wrong: its zero padding would then stand for
     black pixels, and not for the mean colour.
@@ -59,8 +59,8 @@ def with_preprocessing(original: ir.Model, scaling: Scaling | None) -> ir.Model:
 def with_fixed_shapes(model: ir.Model, shapes: Sequence[Shape], data: Samples | None) -> ir.Model:
     """Return the model with a fixed shape for each input.
 
-    Only a run shows whether the shapes fit, since a Reshape or a layer may need another size. The
-    run's inputs repeat the first sample's values, or are ones if there is no `data`.
+    The model is run once as a check, since a Reshape or a layer inside it may need another size.
+    That run's inputs are filled from the first sample, or with ones if there is no `data`.
     """
     model = with_input_shapes(model, shapes)
     sample, fixed, feed = data[0].feed if data else {}, [], {}

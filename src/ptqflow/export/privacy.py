@@ -33,7 +33,7 @@ def public_figures(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def public_evaluation(evaluation: Mapping[str, Any]) -> dict[str, Any]:
-    """Clean the content of evaluation.json, or of a manifest."""
+    """Remove private paths and the host name from the content of evaluation.json or a manifest."""
     cleaners = {"parameters": public_settings, "metrics": public_figures}
     return {k: cleaners[k](part) if k in cleaners else part for k, part in evaluation.items()}
 

@@ -35,7 +35,8 @@ def with_ranges(calibration: Calibration, options: QuantizeOptions) -> ir.Model:
         statistics = calibration.statistics.get(name)
         if statistics is None or statistics.non_finite:
             continue
-        # ONNX Runtime splits each line of calibration.cache at its first colon.
+        # Rename a tensor such as "conv:0", since ONNX Runtime ends a name in calibration.cache at
+        # its first colon.
         if ":" in name and not (value.is_graph_input() or value.is_graph_output()):
             value.name = editor.fresh(name.replace(":", "_"))
         low, high = choose_range(statistics, options.method, SYMMETRIC, options.percentile)
@@ -45,7 +46,7 @@ def with_ranges(calibration: Calibration, options: QuantizeOptions) -> ir.Model:
 
 
 def write_tables(folder: Path, model: ir.Model, version: int) -> None:
-    """Write a model from `with_ranges`, and its table in TensorRT's and ONNX Runtime's formats."""
+    """Save a model from `with_ranges`, and its ranges in TensorRT's and ONNX Runtime's formats."""
     ranges = json.loads(model.metadata_props[RANGES_KEY])
     if names := listing(name for name in ranges if ":" in name):
         log.warning("ONNX Runtime misreads %s in calibration.cache: use the .flatbuffers.", names)
@@ -69,8 +70,8 @@ def tensorrt_providers(
     if has_qdq and table is not None:
         raise InputError("A Q/DQ model carries its own scales.\nLeave the table out.")
     options: dict[str, Any] = {"trt_int8_enable": has_qdq or table is not None}
-    # TensorRT 10 builds half-precision layers only if their type is enabled. It may then use that
-    # type for float32 layers too, so enable only the types that the model has.
+    # TensorRT 10 builds float16 or bfloat16 layers only if that type's flag is set. A flag also
+    # lets it lower float32 layers to the type, so set flags only for the types that the model has.
     casts = (node for node in graph.all_nodes() if edit.kind(node) == "Cast")
     dtypes = {value.dtype for value in (*graph.inputs, *graph.initializers.values())}
     dtypes |= {edit.attribute(node, "to") for node in casts}

@@ -11,9 +11,9 @@ from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.storage import all_graphs
 
 RECURRENT = ("LSTM", "GRU", "RNN")
-# A recurrent operator's weight matrices by input position. Stored plans use these names.
+# The names of a recurrent operator's weight matrices, by input position. Saved plans hold them.
 RECURRENT_MATRICES = {1: "W", 2: "R"}
-# Quantizing a smaller constant would save little more than its scales and extra nodes take.
+# Smaller constants stay float, since their scales and extra nodes would cancel most of the saving.
 MIN_ELEMENTS = 4096
 # Each row stores a scale, so quantizing shorter rows would save few bytes.
 MIN_ROW_LENGTH = 16
@@ -99,11 +99,11 @@ def _is_worth_quantizing(constant: Constant) -> bool:
         constant.size >= MIN_ELEMENTS
         and sum(length > 1 for length in constant.shape) > 1
         and not constant.value.is_graph_output()
-        # An optional input's default value is read through an Identity, and must stay float.
+        # This is an optional input's default. It must stay float, since a caller may override it.
         and not (constant.value.is_graph_input() and edit.kind(constant.node) == "Identity")
         # A layer or a quantized operator that shares the constant needs it in float.
         and not any(Layer.of(node) or node.op_type in roles.QUANTIZED for node in consumers)
-        # A table that is read with the same indices as an 8-bit table holds that table's scales.
+        # In an already quantized embedding, a float table with the same indices holds the scales.
         and not (constant.is_table and _indexes_quantized_table(edit.operand(constant.node, 1)))
     )
 

@@ -13,7 +13,7 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import RECURRENT
 from ptqflow.graph.layer import WEIGHTED
 
-# These operators are always decisions. Others count as one if they output integers or booleans.
+# These operators are always decisions. So is nearly any other that outputs integers or booleans.
 DECIDING = frozenset(
     "ArgMax ArgMin Bernoulli Ceil Floor Hardmax Multinomial NonMaxSuppression NonZero Range Round "
     "TopK Unique".split()
@@ -44,7 +44,10 @@ COUNTING = ("CumSum", "ReduceSum")
 def downstream_of_decisions(
     graph: ir.Graph, adds_error: Callable[[ir.Node], bool]
 ) -> set[ir.Value]:
-    """Return the tensors after any decision that the noise of an `adds_error` node can flip."""
+    """Return the tensors downstream of the decisions that quantization noise can flip.
+
+    `adds_error` tells which nodes are quantized, and so are the sources of that noise.
+    """
     noisy: set[ir.Value] = set()
     unpaired: set[ir.Value] = set()
     for node in graph:
@@ -84,7 +87,7 @@ def _only_selects(flags: ir.Value) -> bool:
 
 
 def predicted_lengths(graph: ir.Graph) -> list[ir.Value]:
-    """Return the layer results that are rounded to set a tensor's size, like speech durations."""
+    """Return the predicted floats that are rounded to set a tensor size, like speech durations."""
     sizes = {edit.optional(node, n) for node in graph for n in SIZE_INPUTS.get(node.op_type, ())}
     computing_sizes = _upstream(graph, sizes)
     noisy: set[ir.Value] = set()
@@ -124,7 +127,7 @@ def index_outputs(graph: ir.Graph) -> set[str]:
 
 
 def _holds_indices(output: ir.Value) -> bool:
-    """Tell whether an output comes from indices, through reshapes, casts, offsets or lookups."""
+    """Tell whether an output holds indices, perhaps reshaped, cast, offset or mapped by a table."""
     values = [output]
     for value in values:
         node = value.producer()

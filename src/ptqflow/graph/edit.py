@@ -112,7 +112,8 @@ def values_of(graph: ir.Graph) -> dict[str, ir.Value]:
 class Editor:
     """Changes a model's main graph or one subgraph, and gives all that it adds a unique name.
 
-    A name is the `hint`, numbered if taken. Stored plans hold these names, so keep this scheme.
+    A new name is the caller's `hint`, with a number appended if the hint is taken. Saved plans
+    refer to nodes and tensors by these names, so changing the scheme would break them.
     """
 
     def __init__(self, model: ir.Model, subgraph: ir.Graph | None = None) -> None:

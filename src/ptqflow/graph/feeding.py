@@ -1,8 +1,8 @@
 """Find the model inputs that the user's data may leave out, and give each a `Role`.
 
-These are inputs that model.pin fixes to a constant, inputs with a default, recurrent states
-(model.states), and a decoder's mask, positions and KV cache. Both settings are kept in the model's
-metadata, so that every copy of the model carries them.
+These are inputs that the setting model.pin fixes to a constant, recurrent states that the setting
+model.states names, inputs with a default, and a decoder's mask, positions and KV cache. The two
+settings are kept in the model's metadata, so that every copy of the model carries them.
 """
 
 import json
@@ -28,7 +28,7 @@ DECODER_INPUTS: dict[str, tuple[Role, tuple[int, ...]]] = {
     "use_cache_branch": ("branch", (0, 1)),
 }
 CACHE = re.compile(r"past(_key_values)?(?=$|[._\d])")
-# Before this version, every initializer had to be listed as an input, and none could be overridden.
+# Before IR version 4, every initializer had to be listed as an input, and none could be overridden.
 MIN_IR_VERSION = 4
 # A matrix that only these operators read is a mask or an offset, not a layer's weights.
 ELEMENTWISE = frozenset({"Add", "Concat", "Div", "Mul", "Sub", "Where"})
@@ -95,8 +95,8 @@ def optional_ports(model: ir.Model) -> list[Port]:
 def optional_inputs(model: ir.Model) -> list[ir.Value]:
     """Return the inputs that have an initializer as their default, and may be overridden.
 
-    Some exporters list all weights as inputs. So if the inputs hold more than half of the weight
-    bytes, only an input with a dynamic dimension counts as optional.
+    Some exporters list all weights as inputs, though nobody will feed them. That is assumed if the
+    inputs hold over half of the weight bytes. Only inputs of dynamic shape are then optional.
     """
     listed = [value for value in model.graph.inputs if value.is_initializer()]
     if not listed or model.ir_version < MIN_IR_VERSION:

@@ -38,7 +38,7 @@ FOREIGN_STARTS = {
 def load_model(source: ModelSource) -> ir.Model:
     """Load a model from a file, an hf:// address or a proto. External data is read on demand.
 
-    The exporter's stack traces show private paths, so they are dropped before any copy is made.
+    The exporter's stack traces are dropped here, so that no saved copy reveals private paths.
     """
     if isinstance(source, onnx.ModelProto):
         label = "The ModelProto"
@@ -79,9 +79,9 @@ def save_model(model: ir.Model, path: Path) -> None:
     if not data.exists():
         _save_with_data(model, path, data)
         return
-    # The model and PATH.data cannot be replaced atomically, so a crash could leave a mismatched
-    # pair. The model is therefore first saved with a randomly named data file. If PATH.data belongs
-    # to another model, the random name stays.
+    # Two files cannot be replaced atomically, so a crash could pair a model with the wrong weights.
+    # To be safe, save with a randomly named data file first, and then again with PATH.data.
+    # Skip the second save if PATH.data belongs to some other model.
     is_replaced = _uses_data_file(path, data)
     spare = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
     _save_with_data(model, path, spare)
@@ -128,7 +128,7 @@ def graph_bytes(model: ir.Model) -> int:
     for graph in outline.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
-                # This stand-in has no data, and its shape serializes to a typical number of bytes.
+                # An empty stand-in. Its large dimensions take about as many bytes as a real shape.
                 value.const_value = ir.tensor(np.zeros((0, 1 << 20, 1 << 20), "f"), name=value.name)
     return int(ir.to_proto(outline).ByteSize())
 

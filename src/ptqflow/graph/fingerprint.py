@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ptqflow.graph.storage import stored_tensors
 
 UUID_KEY = "ptqflow.uuid"
-# Attributes of these types are skipped, since the loops over all nodes and tensors cover them.
+# `fingerprint` skips attributes of these types, since it hashes all tensors and inner nodes anyway.
 HASHED_APART = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -22,7 +22,7 @@ def stamp(model: ir.Model, input_shapes: str = "") -> ir.Model:
 def fingerprint(model: ir.Model) -> str:
     """Hash the model's nodes, names and weights. Saving and loading keep the hash.
 
-    Plans store the fingerprint, so the way in which it is computed must not change.
+    A saved plan identifies its float model by this hash, so the computation must never change.
     """
     digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
     for node in model.graph.all_nodes():

@@ -13,7 +13,7 @@ from ptqflow.graph.constants import MIN_ELEMENTS, MIN_ROW_LENGTH
 from ptqflow.graph.layer import Layer
 from ptqflow.graph.subgraphs import CONTROL_FLOW
 
-# A point has two or three coordinates, and a box has four.
+# The most numbers that describe one position: a point has two or three, and a box has four.
 MAX_COORDINATES = 4
 # Box decoding uses these operators. If their input holds coordinates, so does their output.
 DECODING = frozenset(
@@ -40,9 +40,10 @@ def coordinate_nodes(graph: ir.Graph) -> set[ir.Node]:
 
 
 def _possible_coordinates(graph: ir.Graph) -> set[ir.Value]:
-    """Return the values that reach an output or a coordinate input through arithmetic alone.
+    """Return the values that flow into an output, NMS or the like through box decoding alone.
 
-    A value that also feeds a normalization is left out: it is a feature, like a position embedding.
+    A value that also feeds a normalization is left out. It is a feature, such as a position
+    embedding, and not a coordinate.
     """
     used, normalized = set(graph.outputs), set[ir.Value]()
     for node in reversed(graph):
@@ -57,7 +58,7 @@ def _possible_coordinates(graph: ir.Graph) -> set[ir.Value]:
 
 
 def _coordinate_inputs(node: ir.Node) -> list[ir.Value]:
-    """Return the inputs whose values would still be coordinates in the node's output."""
+    """Return the inputs that the node reads as coordinates, or whose coordinates it passes on."""
     kind = edit.kind(node)
     if kind in COORDINATE_INPUTS:
         return [edit.operand(node, COORDINATE_INPUTS[kind])]
@@ -74,7 +75,7 @@ def _coordinate_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 def _holds_positions(value: ir.Value, consumer: ir.Node) -> bool:
-    """Tell anchors and sampling grids from biases, gains and learned tables."""
+    """Return True for anchors or a sampling grid, and False for a bias, gain or learned table."""
     if edit.kind(value.producer()) == "Range":
         return True
     array = edit.constant(value)
@@ -102,7 +103,7 @@ def _is_evenly_spaced(vector: np.ndarray) -> bool:
 
 
 def _is_expected_position(node: ir.Node, candidates: set[ir.Value]) -> bool:
-    """Recognize a layer that averages fixed positions by Softmax scores, like YOLOv8's DFL."""
+    """Recognize a layer that turns a Softmax over bins into a coordinate, like YOLOv8's DFL."""
     layer = Layer.of(node)
     if layer is None or layer.channels > MAX_COORDINATES or layer.output not in candidates:
         return False

@@ -22,7 +22,7 @@ ADDRESS_HELP = (
 
 
 def download_model(address: str) -> Path:
-    """Download a model and its external data into the user's cache, unless it is up to date."""
+    """Download a model and its external data into the user's cache. Current files are reused."""
     member = PurePosixPath(_parse(address)[0].path_in_repo)
     path = _fetch(address, member)
     assert path is not None
@@ -61,7 +61,7 @@ def _fetch(address: str, member: PurePosixPath, is_required: bool = True) -> Pat
         if isinstance(error, EntryNotFoundError) and not is_required:
             return None
         what = "" if member == PurePosixPath(uri.path_in_repo) else f"{member} of "
-        # The cause is dropped, since its text in a traceback could show the user's token.
+        # `from None` keeps the original error out of tracebacks, as it could show the user's token.
         raise InputError(
             f"{what}{redact(f'hf://{address}')} cannot be downloaded: {redacted_brief(error)}\n"
             f"{objection}Check the address and the network, or download the file and give its path."
@@ -69,7 +69,10 @@ def _fetch(address: str, member: PurePosixPath, is_required: bool = True) -> Pat
 
 
 def _parse(address: str) -> tuple["HfUri", str]:
-    """Return the parsed address, and the parser's error if only a lenient second try succeeded."""
+    """Return the parsed address, and the parser's objection to it as written ("" if none).
+
+    A lenient second try may still parse the address. The objection is shown if its download fails.
+    """
     from huggingface_hub import parse_hf_uri
     from huggingface_hub.errors import HfUriError
 
@@ -91,7 +94,7 @@ def _parse(address: str) -> tuple["HfUri", str]:
 
 
 def _cache_folder(uri: "HfUri") -> Path:
-    """Avoid Hugging Face's cache, where external data is a symlink out of the model's folder."""
+    """Return a folder in ptqflow's cache. Hugging Face's would make external data a symlink."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ptqflow" / "hub"
     revision = f"@{uri.revision.replace('/', '%2F')}" if uri.revision else ""
     return cache / ("" if uri.type == "model" else f"{uri.type}s") / f"{uri.id}{revision}"

@@ -16,8 +16,9 @@ WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 class Layer:
     """A node with constant float32 weights, viewed as a (groups, outputs, inputs) matrix.
 
-    Along a Conv's input axis, the kernel position varies slowest and the channel fastest. Plans
-    store quantized weights in this layout. A MatMul's bias is the constant of the Add after it.
+    For a Conv, a row of the matrix has all input channels of the first kernel position, then all
+    those of the second, and so on. Saved plans hold quantized weights in this layout.
+    A MatMul's bias is the constant of the Add after it.
     """
 
     node: ir.Node
@@ -29,7 +30,8 @@ class Layer:
 
     @classmethod
     def of(cls, node: ir.Node | None) -> "Layer | None":
-        # Accepting more nodes here can break stored plans: see `transforms/released.py`.
+        # Accepting more nodes here would change the normalized graph, and a saved plan needs its
+        # exact graph. See `transforms/released.py`.
         if node is None or edit.kind(node) not in WEIGHTED:
             return None
         on_left = node.op_type == "MatMul" and edit.operand(node, 1).const_value is None
@@ -128,7 +130,7 @@ class Layer:
         return weight.reshape(self.groups, -1, self.fan_in)
 
     def as_weight(self, matrix: np.ndarray) -> np.ndarray:
-        """Convert from the layout of `matrix()` to the node's. Per-block scales convert too."""
+        """Convert weights or per-block scales from the layout of `matrix()` to the node's own."""
         stored, moved = (1, -1) if self.is_conv else (self.axis, 0)
         shape = (*np.moveaxis(np.broadcast_to(0, self.shape), stored, moved).shape[:-1], -1)
         return np.ascontiguousarray(np.moveaxis(matrix.reshape(shape), moved, stored))
@@ -138,7 +140,7 @@ class Layer:
         return matrix.reshape(*matrix.shape[:2], -1, self.fan_in // self.taps)
 
     def blocks(self, size: int | None) -> tuple[int, ...] | None:
-        """Return the lengths of the quantization blocks on the input axis, or None if none fits."""
+        """Return the lengths of the blocks that share a scale in a row, or None if none fits."""
         lengths = block_lengths(self.fan_in // self.taps, size) if size and self.is_plain else None
         return lengths and lengths * self.taps
 

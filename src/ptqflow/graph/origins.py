@@ -1,8 +1,8 @@
 """Trace each element of a concatenated output, such as boxes with scores, to its source tensor.
 
-The source tensors are called origins, and are numbered. The nodes that concatenate and reshape them
-are copied, and the copies run on tensors filled with those numbers. So the trace stays exact
-through any reshaping, even if a length depends on the data.
+The source tensors are called origins, and each gets a number. The nodes that concatenate and
+reshape the origins are copied, and the copies run on tensors filled with those numbers. The result
+has the output's shape and gives each element's origin, even if a length depends on the data.
 """
 
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ from ptqflow.graph import edit, roles
 SUFFIX = "/ptqflow.origins"
 # The first opset with Expand, which the trace needs.
 EXPAND_OPSET = 8
-# Each origin is scored separately. To bound that work, a tensor that joins more origins than this
-# counts as a single origin.
+# Evaluation measures an SQNR for each origin. To bound that work, a tensor that joins more than
+# MAX_ORIGINS origins counts as a single origin.
 MAX_ORIGINS = 1024
 PICKING = frozenset({"Compress", "GatherElements", "GatherND"})
 ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
@@ -32,9 +32,10 @@ class _Trace(NamedTuple):
 
 
 def with_origins(original: ir.Model) -> tuple[ir.Model, dict[str, list[str]]]:
-    """Return a copy with an output NAME + SUFFIX of origin numbers for each concatenated output.
+    """Return a copy of the model that also outputs origin numbers, and the names of the origins.
 
-    Also return, for each such NAME, the list of tensor names that the origin numbers index.
+    A concatenated output "y" gets the extra output "y" + SUFFIX. A number n there means that the
+    element came from the tensor `names["y"][n]`.
     """
     model = original.clone()
     common.InlinePass()(model)
@@ -89,7 +90,7 @@ def _follow(editor: edit.Editor, node: ir.Node, traces: dict[ir.Value, _Trace]) 
 
 
 def _carried_inputs(node: ir.Node) -> list[int]:
-    """Return the positions of the inputs that output elements can be traced back to one by one."""
+    """Return the positions of the inputs to trace: each output element comes from one of them."""
     kind = edit.kind(node)
     if kind == "Concat":
         return list(range(len(node.inputs)))

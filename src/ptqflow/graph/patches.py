@@ -55,7 +55,8 @@ class RowReader:
     def _find_taps(self, sizes: tuple[int, ...]) -> list[np.ndarray]:
         """Return, for each spatial axis, the flat input offsets as (windows, kernel positions).
 
-        The axes' offsets are summed later. Padding gets an offset so low that its sum is negative.
+        The caller adds up one offset per axis to index the flattened image. A position in the
+        padding gets a large negative offset, so a negative sum marks padding.
         """
         strides, dilations, before, counts = _windows(self._layer, (1, 1, *sizes))
         taps, by_axis = np.indices(self._layer.shape[2:]).reshape(len(sizes), -1), []

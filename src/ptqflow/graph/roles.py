@@ -27,12 +27,13 @@ QUANTIZED = INTEGER_KERNELS | frozenset(
     "QuantizeLinear DequantizeLinear DynamicQuantizeLinear GatherBlockQuantized".split()
 )
 INT8_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
-# These operators are never converted to 16-bit floats. Either an attribute sets their output type
-# (Cast), or they count too high for 16 bits (Range), or ONNX defines them with a float32 constant.
+# These operators are never converted to 16-bit floats, for one of three reasons: an attribute sets
+# the output type (Cast), the values count too high for 16 bits (Range), or ONNX's definition has a
+# float32 constant (MeanVarianceNormalization).
 KEEP_TYPE = frozenset(
     "Cast CastLike ConstantOfShape CumSum EyeLike MeanVarianceNormalization Range".split()
 )
-# ONNX lets these type parameters differ from the output's type, but ONNX Runtime does not.
+# ONNX Runtime needs inputs with these schema type names to match the output's type. ONNX does not.
 TIED_TYPES = {"Attention": ("T2", "U"), "RMSNormalization": ("T",)}
 
 
@@ -89,7 +90,7 @@ def data_operands(node: ir.Node) -> list[ir.Value]:
 
 
 def data_inputs(node: ir.Node) -> list[ir.Value]:
-    """Return the data operands, without the constants of an operator such as Add or Concat."""
+    """Like `data_operands`, but leave out the constants of an operator such as Add or Concat."""
     has_several = edit.kind(node) in (*COMBINING, "Where")
     return [v for v in data_operands(node) if v.const_value is None or not has_several]
 
@@ -106,7 +107,7 @@ def is_square(node: ir.Node | None) -> bool:
 
 
 def retypable(node: ir.Node, opset: int, dtype: str) -> tuple[list[int], list[ir.Value]] | None:
-    """Return the input positions and outputs to convert so the node runs in `dtype`, or None."""
+    """Return the input positions and outputs to cast to run in `dtype`. None if the node cannot."""
     kind = edit.kind(node)
     if kind in KEEP_TYPE or any(edit.subgraphs(node)) or not onnx.defs.has(kind, opset):
         return None

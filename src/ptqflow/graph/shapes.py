@@ -11,7 +11,7 @@ from ptqflow.graph.signature import inputs_of
 from ptqflow.utils.errors import InputError, listing
 
 Shape = Sequence[int]
-# A larger input is surely a typo in the shape, and running it could exhaust the memory.
+# An input over this size is taken for a typo in its shape, and running it could exhaust the memory.
 MAX_INPUT_BYTES = 1 << 30
 
 

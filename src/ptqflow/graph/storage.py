@@ -12,8 +12,8 @@ from onnx_ir.passes import common
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.spool import Spool
 
-# A model over MAX_IN_MEMORY_BYTES keeps its new tensors on disk, from MIN_MAPPED_BYTES up. That
-# saves memory but costs time, since a tensor on disk is memory-mapped again on every read.
+# A new tensor goes to disk if the model exceeds MAX_IN_MEMORY_BYTES and the tensor has at least
+# MIN_MAPPED_BYTES. That saves memory but costs time, since every read maps the tensor again.
 MAX_IN_MEMORY_BYTES = 200_000_000
 MIN_MAPPED_BYTES = 250_000
 
@@ -91,7 +91,7 @@ def attach_external_data(model: ir.Model, path: Path) -> None:
     folders = _data_folders(path)
 
     def attached(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
-        # Use a full path and no base_dir, since onnx-ir refuses a symlink that leaves base_dir.
+        # Use a full path and no base_dir, since onnx-ir refuses a symlink to outside base_dir.
         file = _checked_data_file(tensor, path, folders)
         tensor_class = MappedTensor if _is_mappable(tensor) else ir.ExternalTensor
         location = os.fspath(file), tensor.offset, tensor.length, tensor.dtype
@@ -99,7 +99,7 @@ def attach_external_data(model: ir.Model, path: Path) -> None:
 
     inner = (node for function in model.functions.values() for node in function.all_nodes())
     if any(isinstance(a.value, ir.ExternalTensor) for n in inner for a in n.attributes.values()):
-        # onnx-ir neither loads nor saves the external data of functions.
+        # Inline the functions, since onnx-ir neither loads nor saves external data inside them.
         common.InlinePass()(model)
         common.RemoveUnusedFunctionsPass()(model)
     for graph in all_graphs(model):

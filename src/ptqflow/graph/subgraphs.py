@@ -61,7 +61,7 @@ def _has_weights(graph: ir.Graph) -> bool:
 
 
 def refuse_hidden_weights(graph: ir.Graph) -> None:
-    """Refuse layers inside operators like BeamSearch, whose inputs calibration cannot record."""
+    """Refuse layers inside an operator such as BeamSearch, where calibration cannot see them."""
     for node in graph.all_nodes():
         if edit.kind(node) not in CONTROL_FLOW and any(map(_has_weights, edit.subgraphs(node))):
             raise InputError(

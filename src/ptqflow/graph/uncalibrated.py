@@ -1,6 +1,6 @@
 """Mark the tensors whose ranges calibration cannot know, so that they get no static scale.
 
-Such a tensor depends on an optional input, or on a branch that the samples rarely take.
+Such a tensor depends on an optional input, or on an If branch that the samples rarely take.
 """
 
 from collections.abc import Mapping

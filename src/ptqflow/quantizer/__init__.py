@@ -1,6 +1,7 @@
 """The quantizer: from a float model and samples to a plan, and from the plan to a checked model.
 
-Read main.py first. In the order in which a graph meets them, the subpackages are:
+A plan holds every precision, scale and integer weight. Read main.py first. The subpackages run in
+this order:
 
     costs       what each precision of each node costs in time and error, and the solver
     selection   the choice of one of the solver's solutions, by building and measuring a few

@@ -12,32 +12,32 @@ from ptqflow.evaluation.ranges import Overshoot
 from ptqflow.tasks.drawing import as_jpeg, thumbnail
 from ptqflow.tasks.task import Change
 
-# Images are embedded in the page, so this limits its size.
+# The most changed predictions, or images of them, to show. Embedded images make the page large.
 MAX_IMAGES = 24
 
 
 class Changed(NamedTuple):
     name: str
     change: Change
-    # Data URLs: none, the input alone, or the float and the quantized prediction drawn on it.
+    # Up to two data URLs: either the input image, or one image with each model's prediction on it.
     images: list[str]
 
 
 class Worst(NamedTuple):
     name: str
     sqnr_db: float
-    # The share of the activations that exceed their calibrated range.
+    # The share of the model's tensors that exceed their calibrated peak on this sample.
     outside_range: float | None
     image: str | None
 
 
 def changed_samples(comparison: Comparison, facts: DataFacts) -> tuple[int, list[Changed]] | None:
-    """Count the changed predictions and describe the largest changes, if the task can."""
+    """Count the changed predictions and describe the largest. None if the task describes none."""
     task, records, samples = comparison.task, comparison.records, comparison.samples
     names, labels = samples.names, samples.labels
     if task is None or len(records) != len(names) or task.describe(records[0], labels[0]) is None:
         return None
-    # Without scores or an image recipe, nothing says that the outputs are predictions at all.
+    # With neither a task metric nor an image recipe, the outputs may not be predictions at all.
     if not comparison.scores and facts.recipe is None:
         return None
     differences = list(map(task.difference, records))

@@ -25,8 +25,8 @@ LAYER_GROUPS = {
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 # The operators that ptqflow adds for rescales and for target-specific rewrites.
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum", "Expand", "Max", "ReduceMax", "ReduceMin")
-# The runtime names a fused kernel after its last tensor. The fused layer is at most this many
-# nodes upstream of that tensor.
+# ONNX Runtime names a fused kernel, such as Conv + Add + Relu, after its last tensor. The search
+# for the kernel's layer goes upstream from that tensor, through at most this many nodes.
 MAX_FUSED_NODES = 4
 
 
@@ -81,7 +81,7 @@ def _longest_first(times: dict[str, list[float]]) -> list[Row]:
 
 
 def _group(operator: str, is_original: bool, is_added: bool) -> str:
-    """A kernel is an original node, a node that ptqflow added, or else made by the runtime."""
+    """Name a kernel's group. A kernel that is neither original nor added is the runtime's own."""
     for pattern, group in LAYER_GROUPS.items():
         if re.search(pattern, operator):
             return group
@@ -90,7 +90,7 @@ def _group(operator: str, is_original: bool, is_added: bool) -> str:
     is_from_runtime = not (is_original or is_added)
     if operator.startswith("Reorder") or (operator == "Transpose" and is_from_runtime):
         return LAYOUT
-    # Count the runtime's variants of an operator with it: QLinearAdd is an Add.
+    # The runtime's variants count as the plain operator: QLinearAdd is an Add.
     plain = re.sub("^(QLinear|Nhwc|Bias|Fast|Skip)", "", operator)
     return ADDED if is_added and plain in ARITHMETIC else plain
 
@@ -110,6 +110,6 @@ def _nearest_layers(graph: ir.Graph) -> dict[str, str]:
 
 
 def _layer_of_kernel(kernel: str, layers: dict[str, str]) -> str | None:
-    """The runtime and ptqflow append suffixes to names, so look up the longest known prefix."""
+    """Find a kernel's layer by the longest known prefix of its name, which may have suffixes."""
     ends = [match.start() for match in re.finditer("[_/.]|$", kernel)]
     return next((layers[kernel[:end]] for end in reversed(ends) if kernel[:end] in layers), None)

@@ -12,7 +12,7 @@ GELU_OPERATORS = ("Gelu", "com.microsoft.Gelu", "com.microsoft.FastGelu", "com.m
 POINTS = np.linspace(-6, 6, 25)
 # The tolerance allows for constants that were rounded to float16.
 TOLERANCE = 2e-3
-# The longest known form has half as many nodes. The limit keeps long elementwise chains fast.
+# The most nodes to evaluate, which keeps matching fast. The longest known form has about ten.
 MAX_NODES = 20
 UFUNCS = {
     "Add": np.add,
@@ -54,7 +54,7 @@ def _gelu(x: np.ndarray) -> np.ndarray:
 
 
 def _gated(first: ir.Node, kind: str) -> Match | None:
-    """Match x * gate(x), or the x * gate(x * factors) that equalization writes."""
+    """Match x * gate(x) with a `kind` node as the gate, or equalization's x * gate(x * factors)."""
     is_scaled = edit.kind(first) == "Mul"
     gate = next_node(first, kind) if is_scaled else first
     if gate is None or edit.kind(gate) != kind or len(sources := edit.activations(first)) != 1:
@@ -93,8 +93,8 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 def computing(first: ir.Node, *functions: Function) -> Match | None:
     """Match nodes, starting at `first`, that compute f(x) for any f in `functions`.
 
-    A constant multiple of the function matches too, since the normalizer may have folded a final
-    factor into the next layer.
+    A constant multiple of f(x) matches too, since a final factor, such as GELU's 0.5, may have been
+    folded into the next layer's weights.
     """
     sources = set(edit.activations(first))
     if len(sources) != 1 or not (edit.kind(first) in UFUNCS or unary_function(first)):

@@ -16,10 +16,10 @@ OPERATORS = (
     "com.microsoft.GroupQueryAttention",
     "com.microsoft.MultiHeadAttention",
 )
-# The operators that may scale, mask, cap or reshape the scores before and after the Softmax.
+# The operators allowed before the Softmax (ON_SCORES) and after it (ON_WEIGHTS), as for a mask.
 ON_SCORES = ("Add", "Cast", "Clip", "Div", "Max", "Mul", "Reshape", "Sub", "Tanh", "Where")
 ON_WEIGHTS = ("Cast", "Mul", "Reshape", "Where")
-# A longer chain on either side of the Softmax is not taken for attention.
+# The most such operators in a row, on either side of the Softmax.
 MAX_STEPS = 8
 
 
@@ -34,7 +34,7 @@ def attention(node: ir.Node) -> Match | None:
     weights = _chain(softmax, ON_WEIGHTS)
     if guard := _nan_guard(weights[-1].outputs[0]):
         weights += [guard[0], *_chain(guard[1], ON_WEIGHTS)]
-    # `next_node` would fail here on a model that also outputs its attention weights.
+    # The weights may also be a model output, so do not require a single consumer (`next_node`).
     consumers = weights[-1].outputs[0].consumers()
     product = next((n for n in consumers if n.graph is node.graph and _is_product(n)), None)
     if product is None:
@@ -45,7 +45,7 @@ def attention(node: ir.Node) -> Match | None:
 
 
 def _is_product(node: ir.Node) -> bool:
-    """Accept a MatMul or Einsum, even with constant learned queries, but not a linear layer."""
+    """Whether the node is a MatMul or Einsum but no linear layer. Constant queries are allowed."""
     if edit.kind(node) not in ("MatMul", "Einsum") or len(node.inputs) != 2:
         return False
     layer = Layer.of(node)

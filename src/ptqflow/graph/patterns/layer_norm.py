@@ -40,7 +40,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(match: Match) -> Terms | None:
-    """Return the terms of a LayerNorm over the last axis, if they are constant. Otherwise None."""
+    """Return a LayerNorm's gain, bias and epsilon, if constant and over the last axis, or None."""
     first, shape = match.nodes[0], match.input.shape
     means = [node for node in match.nodes if node.op_type in ("ReduceMean", "LayerNormalization")]
     last = (-1,) if shape is None else (-1, len(shape) - 1)
@@ -84,7 +84,7 @@ def _take_with_constant(nodes: list[ir.Node], kind: str) -> None:
 
 
 def _take_division(nodes: list[ir.Node], centred: list[ir.Value]) -> bool:
-    """Append the nodes that divide by sqrt(variance), in any form. Return whether they exist."""
+    """Append to `nodes` the division by sqrt(variance), in any form. Return True if it is found."""
     if not (root := next_node(nodes[-1], *ROOTS)):
         return False
     exponent = 0.5 if root.op_type == "Sqrt" else edit.scalar(root.inputs[1])

@@ -1,7 +1,7 @@
 """Give every node a precision, and the reason for it.
 
-The solver decides the layers, and which nodes between them are better left float. The back end
-propagates those decisions to the other nodes.
+The solver (`costs/solver.py`) chooses each layer's precision, and which nodes between the layers
+are better left float. The target's back end then derives the remaining nodes from their neighbours.
 """
 
 import onnx_ir as ir
@@ -27,7 +27,7 @@ def assign(
     statistics: Statistics | None = None,
     solved: Assignment | None = None,
 ) -> Assignment:
-    """`solved` holds the solver's choices. Without it, as many nodes as allowed are integer."""
+    """Extend the solver's choices, `solved`, to every node. With none, prefer integers."""
     settings, solved = NodeSettings(model.graph, target, options), solved or {}
     # First decide between integers and floats. The bit width comes last.
     solved_8bit = {
@@ -65,7 +65,7 @@ def _assign_integers(
 def _kept_integer(decided: Assignment, solved: Assignment, settings: NodeSettings) -> Assignment:
     """Keep the solver's integer choice for each node whose inputs are all quantized already.
 
-    Propagation alone could make such a node float, if no integer layer reads its result.
+    Otherwise the back end could make such a node float when no integer layer reads its result.
     """
     kept: Assignment = {}
     quantized: set[ir.Value] = set()
@@ -128,7 +128,8 @@ def _must_be_float(
             continue
         if settings.options(node).mode == "float":
             floats[name] = Decision("float", "its mode is float")
-        # The user can take a node out of a float pattern, unless one kernel runs the pattern.
+        # A pattern such as LayerNorm stays float as a whole. The user may override that for a node
+        # by setting its mode, unless the target runs the pattern as one fused kernel.
         elif node in in_float_pattern and (node in fused or not settings.has_own_mode(node)):
             floats[name] = Decision("float", "in floating point as a whole")
         elif node not in fused and (reason := node_obstacle(node, operators, statistics)):
@@ -137,7 +138,7 @@ def _must_be_float(
 
 
 def _assign_int16(assignment: Assignment, solved: Assignment, settings: NodeSettings) -> Assignment:
-    """Give 16 bits to the integer nodes that need them, and to the rest of their kernels."""
+    """Give 16 bits to the integer nodes that need them, and to the nodes fused with those."""
     graph, target = settings.graph, settings.target
     if target.capabilities.int16_dtype is None:
         return {}
@@ -158,8 +159,8 @@ def _assign_int16(assignment: Assignment, solved: Assignment, settings: NodeSett
             return True
         if name in solved:
             return solved[name].precision == "integer16"
-        # A node unknown to the solver was added afterwards to shrink outliers, like SmoothQuant's
-        # Mul. It helps only if its input has not been rounded to 8 bits yet.
+        # A node that the solver never saw was added later to shrink outliers, like SmoothQuant's
+        # Mul. If its input has over 8 bits, give it 16, so that it shrinks them before rounding.
         is_rescale = bool(solved) and not settings.is_fixed(node) and node not in kernel_of
         return is_rescale and any(map(has_over_8_bits, roles.data_inputs(node)))
 

@@ -23,7 +23,7 @@ from ptqflow.graph.roles import retypable
 from ptqflow.quantizer.masks.analysis import Masks, position_angles
 
 FLOAT16 = np.finfo(np.float16)
-# Real inputs may give larger values than calibration saw. More headroom keeps more nodes float32.
+# A calibrated peak times this factor must fit float16, since real inputs may give larger values.
 HEADROOM = 4
 
 
@@ -34,14 +34,15 @@ def assign_half(
     ruled_out = settings.ruled_out()
     changed: Assignment = {}
     half_tensors: set[ir.Value] = set()
-    # Lazy, because most models have no candidate.
+    # The mask analysis runs only on first use, because most models have no candidate node.
     needs_fp32 = functools.cache(lambda: Masks(graph, statistics).masked | position_angles(graph))
     for node in graph:
         name, options = edit.name(node), settings.options(node)
         dtype = settings.target.float_dtype(options)
         if dtype == "float32" or assignment[name].precision != "float":
             continue
-        # An excluded node is converted only by an explicit float_dtype, and not in mode float.
+        # A node that is excluded or computes coordinates stays float32. The exception is when the
+        # user set float_dtype explicitly, and the mode is not float.
         if name in ruled_out and (is_float_mode or options.float_dtype != dtype):
             continue
         # An initializer that is also a graph input must keep its type, since a caller may feed it.

@@ -1,4 +1,4 @@
-"""The precisions that a layer, or a node with large constants, may take. The solver chooses."""
+"""List the precisions that the solver may choose for a layer, or a node with large constants."""
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def preferred_precision(layer: Layer, settings: NodeSettings, statistics: Statis
 def fallback_precisions(
     layer: Layer, preferred: Precision, settings: NodeSettings
 ) -> list[Precision]:
-    """List the more accurate precisions that may replace `preferred`, unless the user fixed it."""
+    """List the precisions more accurate than `preferred`. Empty if the user fixed the precision."""
     options = settings.options(layer.node)
     is_open = options.mode in ("auto", "static") and not settings.is_fixed(layer.node)
     if not is_open or preferred not in ("integer", "dynamic", "weights"):
@@ -115,7 +115,7 @@ def legal_precisions(constants: list[Constant], settings: NodeSettings) -> list[
 def assign_constants(
     assignment: Assignment, solved: Assignment, settings: NodeSettings
 ) -> Assignment:
-    """Decide the nodes that read large constants, and that are float so far."""
+    """Choose a precision for each float node with a large constant, such as an embedding table."""
     decided: Assignment = {}
     ruled_out = settings.ruled_out()
     for node, constants in constants_of(settings.graph).items():
@@ -135,5 +135,5 @@ def assign_constants(
 
 
 def _is_weight(constant: Constant) -> bool:
-    """Embedding tables and recurrent matrices tolerate rounding. Other constants may not."""
+    """Whether the constant is of a kind that is safe to quantize without calibration data."""
     return constant.is_table or constant.is_recurrent

@@ -17,7 +17,7 @@ from ptqflow.quantizer.masks.ranges import NO_RANGE, MaskStatistics, lacks_range
 
 
 def node_obstacle(node: ir.Node, operators: Operators, statistics: Statistics | None) -> str | None:
-    """Check a node that is not a `Layer`."""
+    """Return why a node that is not a `Layer` cannot run on integers, or None if it can."""
     if operators.is_integer_lookup(node):
         return None
     kind = edit.kind(node)
@@ -48,7 +48,7 @@ def _value_obstacle(node: ir.Node, statistics: Statistics | None) -> str | None:
     statistics = statistics or {}
     if any(isinstance(statistics.get(edit.name(v)), MaskStatistics) for v in node.outputs):
         return "it computes a mask"
-    # Allow infinity in a Clip's limit, and in a constant mask that `statistics` gives a range.
+    # Constants must be finite, except a Clip's limits and masks that have a range in `statistics`.
     arrays = (edit.constant(v) for v in node.inputs if v and v.name not in statistics)
     if roles.clamp_bounds(node) or all(a is None or np.isfinite(a).all() for a in arrays):
         return None

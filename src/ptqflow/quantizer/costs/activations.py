@@ -14,12 +14,17 @@ from ptqflow.graph.layer import Layer
 from ptqflow.quantizer.costs.choices import Choices
 from ptqflow.quantizer.fitting.activations import ActivationFitter, clipped_constant
 
-# The variance of float16's relative rounding error. The relative step is 2^-10 to 2^-11.
+# The variance of float16's relative rounding error is step^2 / 12. The relative step lies between
+# 2^-11 and 2^-10, so its square is taken as 2^-21.
 FLOAT16_VARIANCE = 2.0**-21 / 12
 
 
 class ActivationNoise:
-    """Fits scales once, with the most nodes integer. Other mixes would get nearly the same ones."""
+    """Predicts the output noise from quantizing each activation, for each kind of precision.
+
+    Scales are fitted only once, with as many nodes integer as possible. Another mix of precisions
+    would get nearly the same scales.
+    """
 
     def __init__(
         self, choices: Choices, statistics: Statistics, sensitivities: Sensitivities
@@ -85,7 +90,7 @@ class ActivationNoise:
         observed = self._statistics[edit.name(value)]
         if in_16_bits:
             qparams = self._int16.fit(observed.minimum, observed.maximum)
-        # An asymmetric range holds a discrete tensor exactly, such as an image's 256 levels.
+        # A tensor with few distinct values, such as 8-bit pixels, fits an asymmetric range exactly.
         if observed.is_discrete and not qparams.scheme.symmetric:
             return 0.0
         return sensitivity.noise(qparams, observed.minimum, observed.maximum)
