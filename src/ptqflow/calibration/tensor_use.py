@@ -29,9 +29,10 @@ def use_of(value: ir.Value, statistics: Statistics) -> Use:
 
 
 def _pooled_copies(value: ir.Value) -> float:
-    """The combined window size of the MaxPools after `value`.
+    """The product of the window sizes of the MaxPools after `value`, or 1 if there are none.
 
-    A MaxPool keeps the largest values, so clipping hits a larger share of its outputs.
+    A MaxPool keeps the largest value of each window. So after a 3x3 pool, the share of clipped
+    values can be up to 9 times as high.
     """
     pools = (node for node in value.consumers() if edit.kind(node) == "MaxPool")
     windows = {pool.outputs[0]: math.prod(edit.attribute(pool, "kernel_shape")) for pool in pools}
@@ -45,7 +46,10 @@ def _gate_response(value: ir.Value) -> Response | None:
 
 
 def _sum_response(value: ir.Value, statistics: Statistics) -> Response | None:
-    """In relu(x + other), all x under -max(other) give 0, so clipping them costs nothing."""
+    """If an Add and then a Relu or Clip follow `value`, return a clip to the values that matter.
+
+    In relu(x + other), every x under -max(other) gives 0, so clipping such an x costs nothing.
+    """
     add = edit.only_consumer(value)
     if add is None or edit.kind(add) != "Add":
         return None

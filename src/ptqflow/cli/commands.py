@@ -1,4 +1,4 @@
-"""The subcommands and their arguments. docs/generate.py writes their reference from this file."""
+"""The subcommands and their arguments. docs/generate.py builds the command reference from them."""
 
 import argparse
 import contextlib

@@ -43,7 +43,7 @@ LIMITS = {
     "max-drop": ("export.max_drop", "the largest allowed loss in the task's metric (default: 2)"),
     "min-sqnr-db": ("export.min_sqnr_db", "the lowest allowed SQNR (default: 15, if no labels)"),
 }
-# These sections apply only in a project, except for EXPORT_KEYS.
+# These sections of params.yaml need a project, so -S refuses their keys, apart from EXPORT_KEYS.
 PIPELINE_ONLY = ("export", "tracking")
 EXPORT_KEYS = ("max_drop", "min_sqnr_db", "max_runtime_gap_db", "input_shapes")
 
@@ -123,7 +123,7 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _check_gate(figures: Figures, limits: ExportOptions, explicit: Container[str]) -> None:
-    """Apply the pipeline's gate. A limit that the user set explicitly is never skipped."""
+    """Apply the accuracy gate, and enforce any limit whose key the user set (`explicit`)."""
     gate.check_gate(figures, limits, ("--max-drop", "--min-sqnr-db"))
     limits_drop = "export.max_drop" in explicit and limits.max_drop is not None
     if "export.min_sqnr_db" in explicit:

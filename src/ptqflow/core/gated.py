@@ -1,8 +1,8 @@
 """Choose the input and output scales of x * gate(x), such as SiLU or hard-swish, together.
 
 In 8 bits such a function is a table from 256 input values to 256 output values. Its error depends
-on how the two scales happen to align, which the usual step^2 / 12 cannot predict. So the table's
-exact squared error on the histogram of x is computed for many pairs of scales.
+on how the two scales happen to align, which the usual estimate, scale^2 / 12, cannot predict. So
+the table's exact squared error on the histogram of x is computed for many pairs of scales.
 """
 
 from collections.abc import Callable
@@ -24,9 +24,10 @@ def align_qparams(
     clipping_weight: float,
     output_is_free: bool,
 ) -> tuple[QuantParams, QuantParams]:
-    """Take the `qparams` of x, gate(x) and the product. Return new ones for x and the product.
+    """Return the parameters for x and for the product that give the least squared error.
 
-    The product's scale changes only if `output_is_free`, meaning that no other tensor shares it.
+    `qparams` holds the current parameters of x, gate(x) and the product. The product's scale
+    changes only if `output_is_free`, meaning that no other tensor shares that scale.
     """
     x_qparams, gate_qparams, product_qparams = qparams
     inputs = _stretched(x_qparams, INPUT_STRETCHES)
@@ -65,7 +66,7 @@ def align_qparams(
 
 
 def _stretched(qparams: QuantParams, factors: np.ndarray) -> QuantParams:
-    """Widen the range by each factor, one in each row. An asymmetric range keeps its low end."""
+    """Scale the range's width, giving a row per factor. An asymmetric range keeps its low end."""
     if factors.size == 1 or qparams.scheme.symmetric:
         scale = np.asarray(qparams.scale * factors[:, None], np.float32)
         return QuantParams(qparams.scheme, scale, np.broadcast_to(qparams.zero_point, scale.shape))

@@ -1,6 +1,7 @@
 """What a quantized model should achieve: how fidelity is traded against time, and any budget.
 
-Extra time is counted from the fastest quantized model, as a fraction: 0.03 is 3% slower.
+A solution gives each node a precision. Its extra time is its slowdown from the fastest solution,
+as a fraction: 0.03 is 3% slower.
 """
 
 import math
@@ -14,29 +15,29 @@ FAITHFUL_DB = 30.0
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
-    # The target sets these fields. They are compared with predicted times and SQNRs.
+    # The target sets the first group of fields, which apply to predicted times and SQNRs.
 
-    # One dB of SQNR is worth this much extra time.
+    # The extra time that one more dB of SQNR is worth.
     time_per_db: float = 0.025
-    # The limit on extra time. It is within timing noise, so the model keeps its full integer speed.
+    # The limit on extra time. 3% is within timing noise, so the model is not noticeably slower.
     max_extra_time: float = 0.03
-    # The limit on `Cost.penalty`, mainly file size. About 8% of the weights may stay in float32.
+    # The limit on added `Cost.penalty`, mainly file size. 0.03 lets 8% of the weights stay float32.
     max_penalty: float = 0.03
-    # A model is "fragile" if its fastest solution is predicted under FLOOR_DB, and may then be this
-    # much slower. Such predictions are often too pessimistic, so only a measurement justifies more.
+    # The limit on extra time for a "fragile" model, whose fastest solution is predicted under
+    # FLOOR_DB. Such predictions are often too low, so only a measured SQNR can justify more time.
     max_extra_time_if_fragile: float = 0.15
-    # A target whose kernels are less exact than the Q/DQ graph sets this. The same extra time may
-    # then be spent to reach this predicted SQNR.
+    # The predicted SQNR to aim for, at a cost of up to `max_extra_time_if_fragile`. It is set by
+    # targets whose kernels add error beyond that of the Q/DQ graph.
     min_predicted_db: float = -math.inf
-    # A tiny model (under 0.2 ms) has little speed to lose. So if its fastest solution is under this
-    # SQNR or under `min_predicted_db`, the limits on extra time and on the penalty are lifted.
+    # A tiny model (under 0.2 ms) has little speed to lose. So the limits on extra time and penalty
+    # are lifted if its fastest solution is predicted under this SQNR or under `min_predicted_db`.
     tiny_fragile_db: float = FLOOR_DB
 
     # The user's settings give the remaining fields.
 
-    # The speed-up over float is predicted from the time table, and is not measured.
+    # The required speed-up over float. It is checked against the time table, and is not measured.
     min_speedup: float | None = None
-    # These two are checked by running the model on the tuning samples.
+    # The lowest SQNR and the largest loss in the task's metric, both measured on held-out samples.
     min_sqnr_db: float | None = None
     max_drop: float | None = None
     # True if the user set `min_sqnr_db` or `max_drop`. Otherwise `min_sqnr_db` is FLOOR_DB or None.

@@ -1,7 +1,7 @@
 """Histograms of an activation's non-zero values, over the range (-2^exponent, 2^exponent).
 
-Doubling such a range joins its bins in pairs. So histograms merge exactly and in any order, and
-calibration needs no first pass to find the ranges.
+To double the range, neighbouring bins are added in pairs. So histograms with different ranges merge
+exactly and in any order, and calibration needs no first pass to find the ranges.
 """
 
 import math
@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-# Enough for an 8-bit step to span several bins. More would cost memory and time for each tensor.
+# Each 8-bit quantization step spans several bins. More bins would cost memory and time per tensor.
 BINS = 4096
 # These bounds keep 2^exponent, and the factor that maps values to bins, within float32.
 MIN_EXPONENT, MAX_EXPONENT = -60, 126
-# Values are counted this many at a time, to fit the cache and keep cv2's float32 counts exact.
+# Values per call of cv2.calcHist: few enough to fit the cache, and to keep float32 counts exact.
 CHUNK = 2**18
 
 
@@ -25,7 +25,7 @@ class Histogram:
 
     @classmethod
     def of(cls, values: np.ndarray, peak: float, zeros: int) -> "Histogram":
-        """Bin finite float32 values up to `peak` in magnitude. `zeros` says how many are 0."""
+        """Bin finite float32 values, given their largest magnitude and how many of them are 0."""
         exponent = math.frexp(peak)[1] if peak else MIN_EXPONENT
         exponent = min(max(exponent, MIN_EXPONENT), MAX_EXPONENT)
         limit, counts = 2.0**exponent, np.zeros(BINS, np.int64)

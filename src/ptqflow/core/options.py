@@ -91,7 +91,7 @@ class QuantizeOptions:
 
     @property
     def uses_only_mse(self) -> bool:
-        """The solver's predicted noise holds only for ranges that the method `mse` chose."""
+        """Whether all ranges use the method `mse`. The solver's noise predictions assume so."""
         return {self.method, *(entry.method for entry in self.operators)} <= {"mse", None}
 
     @property
@@ -140,5 +140,5 @@ class QuantizeOptions:
 
 
 def time_table(options: QuantizeOptions, default: TimeTable) -> TimeTable:
-    """The table that quantize.profile names, or else the target's own."""
+    """Load the time table that quantize.profile names, or return the target's `default`."""
     return TimeTable.load(options.profile_path) if options.profile_path else default

@@ -1,8 +1,10 @@
 """Split a model's output into parts of different magnitude, such as boxes and scores.
 
-One SQNR for the whole output would hide errors in scores near 1 behind coordinates near 600. An
-element's origin is the tensor that it was concatenated from, together with its group of channels.
-Origins of similar magnitude form a part, and each part's error is relative to that part's power.
+In one SQNR for the whole output, coordinates near 600 would hide the errors in scores near 1. So
+each part's error is measured against that part's power.
+
+Each element has an "origin": the tensor that it was concatenated from, and its group of channels
+of similar magnitude. Origins of similar magnitude then form a "part".
 """
 
 import itertools
@@ -11,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-# Magnitudes this far apart make separate parts: under one scale, the smaller would lose two bits.
+# The ratio of magnitudes that separates parts. With a shared scale, the smaller part loses 2 bits.
 PART_GAP = 4.0
 # Channels of one tensor are more likely to be of one kind, so splitting them takes a wider gap.
 CHANNEL_GAP = PART_GAP**2
-# The quietest group needs this share of the channels. A few quiet ones may just be unused.
+# The lowest-magnitude group needs this share of the channels. A few small channels may be unused.
 MIN_QUIET_SHARE = 1 / 8
-# An axis is split only if each channel has this many values, since fewer may be small by chance.
+# The fewest values per channel for splitting an axis. Fewer values could all be small by chance.
 MIN_VALUES = 4
-# A channel under this fraction of the largest is dead, and starts no group.
+# A magnitude under this fraction of the largest counts as zero, and joins the first group.
 DEAD = 1e-6
 # Values at or under this are ignored: a mask such as -1e4 would count as a huge, error-free signal.
 MASK = -9e3
@@ -29,7 +31,10 @@ class Origins:
     """Where each element of each output comes from: a tensor, and a group of channels."""
 
     def __init__(self, traced: Mapping[str, list[str]], runs: Sequence[Mapping[str, Any]]) -> None:
-        """`traced` names each output's source tensors. `runs` has a few float runs' outputs."""
+        """Group the channels, using the float model's outputs from a few `runs`.
+
+        `traced` maps an output's name to the names of the tensors that it is concatenated from.
+        """
         self.names = dict(traced)
         # By output: the channel axis, and each channel's group.
         self._channels: dict[str, tuple[int, np.ndarray]] = {}
@@ -41,7 +46,10 @@ class Origins:
                 self.names[name] = [f"{t}, like index {n} of axis {axis}" for t, n in pairs]
 
     def of(self, name: str, output: np.ndarray, traced: np.ndarray | None) -> np.ndarray | None:
-        """Each element's origin, as an index into `names[name]`. `traced` has its source tensor."""
+        """Each element's origin, as an index into `names[name]`, or None if all have the same.
+
+        `traced` has, for each element, the index of the tensor that it was concatenated from.
+        """
         if name not in self._channels:
             return traced
         axis, groups = self._channels[name]
@@ -56,7 +64,7 @@ class Origins:
 
 
 def _channel_grouping(outputs: list[np.ndarray]) -> tuple[int, np.ndarray] | None:
-    """The shortest fixed-length axis whose channels form several groups, and those groups."""
+    """Find the shortest fixed axis that splits by magnitude. Return it and each channel's group."""
     arrays = [np.where(np.isfinite(a) & (a > MASK), a, 0) for a in outputs if a.dtype.kind == "f"]
     are_probabilities = all(((a >= 0) & (a <= 1)).all() for a in arrays)
     if are_probabilities or len({array.ndim for array in arrays}) > 1:
@@ -76,7 +84,7 @@ def _channel_grouping(outputs: list[np.ndarray]) -> tuple[int, np.ndarray] | Non
 
 
 def sums_by_origin(values: np.ndarray, origins: np.ndarray | None, count: int) -> np.ndarray:
-    """A column for each origin: its sum of squares, its count, and its count outside [0, 1]."""
+    """Three rows, with a column per origin: sum of squares, elements, elements outside [0, 1]."""
     if origins is None:
         return np.array([[np.square(values, dtype=np.float64).sum()], [values.size], [0.0]])
     flat, origins = values.reshape(-1).astype(np.float64), origins.reshape(-1)
@@ -87,7 +95,8 @@ def sums_by_origin(values: np.ndarray, origins: np.ndarray | None, count: int) -
 def part_of_each_origin(sums: np.ndarray) -> np.ndarray:
     """Group origins into parts by their root mean square, given `sums_by_origin`.
 
-    All probabilities form one part: their range is [0, 1], even if the samples gave only tiny ones.
+    Origins within [0, 1] are taken as probabilities and form one part. Their true range is the
+    same, even if some of them stayed near 0 on these samples.
     """
     power, elements, outside_unit_range = sums
     sizes = np.sqrt(power / np.maximum(elements, 1))
@@ -98,7 +107,7 @@ def part_of_each_origin(sums: np.ndarray) -> np.ndarray:
 
 
 def group_by_size(sizes: np.ndarray, gap: float) -> np.ndarray:
-    """Number groups from the largest size down. A drop by a factor of `gap` starts a new group."""
+    """Give each size a group number, 0 for the largest. A `gap`-fold drop starts a new group."""
     order = np.argsort(-sizes, kind="stable")
     falling, groups = sizes[order], np.zeros(len(sizes), np.int64)
     groups[order[1:]] = np.cumsum(falling[:-1] >= gap * falling[1:])

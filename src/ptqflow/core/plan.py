@@ -17,7 +17,8 @@ from ptqflow.utils.files import parsing
 #   integer    on integers, with calibrated scales and zero points
 #   integer16  likewise in 16 bits, on a target that can convert between 8 and 16 bits
 #   dynamic    on integers, with the input's scale and zero point measured in each run
-#   weights    in float32, with its weights stored as integers (weights16: of 16 bits)
+#   weights    in float32, with its weights stored as integers
+#   weights16  likewise, with 16-bit weights
 #   float      in float32, unchanged
 Precision = Literal[
     "integer", "integer16", "dynamic", "weights", "weights16", "float16", "bfloat16", "float"
@@ -44,7 +45,7 @@ Assignment = dict[str, Decision]
 
 @dataclass(frozen=True)
 class LayerWeights:
-    """`qvalues` has the shape of `Layer.matrix`, and `qparams` broadcasts against it."""
+    """A layer's quantized weights. `qvalues` is (groups, rows, columns), like `Layer.matrix`."""
 
     qparams: QuantParams
     qvalues: np.ndarray
@@ -62,7 +63,7 @@ class Plan:
     # The quantized weights, by node name for a layer and by `Constant.name` for other constants.
     layers: dict[str, LayerWeights]
     format: Format = "qdq"
-    # The rescales that were applied to the normalized model before planning.
+    # The rescales, such as SmoothQuant, that were applied to the normalized model before planning.
     rescales: list[dict[str, Any]] = field(default_factory=list)
     # Dequantize the weights of weight-only layers once at load time, instead of in each run.
     unpacks_weights: bool = False
@@ -70,9 +71,9 @@ class Plan:
     model: str = ""
     # The version of the passes that normalized the model. Plan formats 1 and 2 did not store it.
     passes: str | None = CURRENT_PASSES
-    # Like `tensor_qparams`, for the integer16 nodes. A tensor in both is requantized.
+    # Like `tensor_qparams`, for integer16 nodes. A tensor in both converts between 8 and 16 bits.
     tensor_qparams16: dict[str, QuantParams] = field(default_factory=dict)
-    # For tied embeddings: the name of the layer whose weights each Gather reads as its table.
+    # For tied embeddings: maps a Gather's name to the layer whose weights it reads as its table.
     ties: dict[str, str] = field(default_factory=dict)
     # Write weight-only MatMuls and Gemms as MatMulNBits.
     block_kernels: bool = False
@@ -137,7 +138,7 @@ class Plan:
 
 
 def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], arrays: Arrays) -> str:
-    """Add a plan and its subgraphs to the contents of the two files. Return its key in `graphs`."""
+    """Add a plan to `graphs` (plan.json) and `arrays` (plan.npz). Return its key in `graphs`."""
     weights: dict[str, Any] = {}
     for number, (layer_name, layer) in enumerate(plan.layers.items()):
         qparams = layer.qparams
@@ -179,7 +180,7 @@ def _read_graph(
     """Undo `_add_graph`. Entries are popped from `graphs`, so a damaged file cannot loop."""
     prefix, subgraphs = entry.get("array_prefix", prefix), {}
     for number, (name, child) in enumerate(entry.get("bodies", {}).items()):
-        # Formats 1 and 2 have the subgraph's entry itself in place of its key.
+        # `child` is a key in `graphs`. In plan formats 1 and 2, it is the subgraph's whole entry.
         child = graphs.pop(child) if isinstance(child, str) else child
         subgraphs[name] = _read_graph(child, f"{prefix}{number}_", passes, graphs, arrays)
 

@@ -19,8 +19,8 @@ STAGED_NAME = re.compile(r"plan-[0-9a-f]{16}\.npz")
 def write_plan(folder: Path, content: dict[str, Any], arrays: Arrays) -> None:
     """Replace both files so that a kill at any point leaves either the old plan or the new one.
 
-    The arrays are first staged under a name made from their hash. Once plan.json holds that hash,
-    `read_plan` finds them under either name.
+    The arrays are saved as plan-<hash>.npz, then plan.json records that hash, and only then are
+    the arrays renamed to plan.npz. `read_plan` looks for them under both names.
     """
     _check_destination(folder)
     version = np.array(files.FORMAT_VERSIONS["plan"])
@@ -36,11 +36,12 @@ def write_plan(folder: Path, content: dict[str, Any], arrays: Arrays) -> None:
 
 
 def read_plan(folder: Path) -> tuple[dict[str, Any], Arrays]:
-    """Return the contents of both files. In formats 1 and 2, plan.json is the main graph's plan."""
+    """Return the contents of plan.json and plan.npz. Refuse files from two different plans."""
     content, path = files.read_document(folder, "plan"), folder / "plan.npz"
     with files.parsing(folder / "plan.json"):
         if content["format_version"] < 3:
-            # These formats store no hash. An .npz with a "format_version" is from a newer plan.
+            # Formats 1 and 2 store no hash, and their plan.json is just the main graph's entry.
+            # Their plan.npz has no "format_version", so a file that has one is from another plan.
             arrays = files.read_arrays(path)
             is_pair = "format_version" not in arrays
             content = {"passes": None, "graphs": {MAIN_GRAPH: content}}

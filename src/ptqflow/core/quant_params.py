@@ -17,13 +17,13 @@ ActivationType = Literal["uint8", "int8", "uint16", "int16", "float8"]
 WeightType = Literal["int8", "uint8", "int4", "float8"]
 IntegerType = ActivationType | WeightType
 
-# Products of two scales must stay normal float32 numbers.
+# The smallest scale. It keeps the product of two scales, such as a bias's scale, from underflowing.
 MIN_SCALE = 2.0**-60
 # Both int8 and uint8 can store n * scale exactly, for every whole n from -127 to 127.
 EXACT_STEPS = 127
 # For float8 (E4M3): the largest value, the mantissa's bits, and the spacing of values near zero.
 MAX_FLOAT8, FLOAT8_BITS, MIN_FLOAT8_STEP = 448, 3, 2.0**-9
-# A large matrix is processed in strips of this many elements, to keep temporary arrays small.
+# Elements per strip of rows. A large matrix is processed strip by strip, to limit temporary arrays.
 STRIP_ELEMENTS = 1 << 20
 
 
@@ -31,7 +31,7 @@ STRIP_ELEMENTS = 1 << 20
 class Scheme:
     dtype: IntegerType
     symmetric: bool
-    # A reduced range: quantized values stay within this distance of the type's middle.
+    # If set, quantized values stay within this distance of `middle`: 127 gives int8 -127 to 127.
     reach: int | None = None
     power_of_two: bool = False
 
@@ -173,7 +173,7 @@ def row_strips(matrix: np.ndarray, elements: int = STRIP_ELEMENTS) -> list[slice
 
 
 def block_lengths(length: int, size: int) -> tuple[int, ...] | None:
-    """Cut `length` into blocks of `size` and a remainder. Returns None if it is under one block."""
+    """Cut `length` into blocks of `size` and a remainder. Return None if `length` < `size`."""
     lengths = tuple(min(size, length - start) for start in range(0, length, size))
     return lengths if length >= size else None
 
@@ -183,7 +183,7 @@ def reduce_blocks(ufunc: np.ufunc, values: np.ndarray, blocks: tuple[int, ...]) 
 
 
 def exact_step(values: np.ndarray) -> float | None:
-    """A scale at which symmetric 8-bit quantization of `values` is lossless, if there is one."""
+    """Return a lossless symmetric 8-bit scale for `values`, or None if peak / 127 is not one."""
     peak = np.abs(values).max(initial=0)
     if values.size == 1 or not peak:
         return float(peak or 1)

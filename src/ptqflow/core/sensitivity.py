@@ -1,9 +1,9 @@
 """How much of a tensor's rounding error reaches the outputs.
 
-Let g be the gradient of the outputs, along a random direction, at each element of the tensor.
-Independent errors e in those elements give the outputs an expected noise power of sum(g^2 e^2).
-`power` sums g^2 in bins of the elements' values. Since e depends only on the value, that gives the
-noise of any scale and zero point afterwards, clipping included.
+Multiply the outputs by random signs and sum them. Let g be that sum's gradient at a tensor element.
+Independent errors e in the elements give the outputs an expected noise power of sum(g^2 e^2).
+`Sensitivity.power` is a histogram of the elements' values, weighted by g^2. An element's e depends
+only on its value, so the histogram gives the noise of any scale and zero point, clipping included.
 
 Noise is relative to the outputs' power, so 0.001 is an SQNR of 30 dB.
 """
@@ -19,7 +19,7 @@ from ptqflow.utils.files import parsing, read_arrays
 # A value's bin is its float32 sign, exponent and first three mantissa bits: 8 bins per power of 2.
 DROPPED_BITS = 20
 BINS = 1 << (32 - DROPPED_BITS)
-# np.bincount copies its inputs to 64 bits, and copies of this length stay in the cache.
+# Values per call of np.bincount. It makes 64-bit copies, which at this length fit the CPU's cache.
 CHUNK = 2**16
 _CENTRE_BITS = (np.arange(BINS, dtype=np.uint32) * 2 + 1) << (DROPPED_BITS - 1)
 _CENTRES = np.nan_to_num(_CENTRE_BITS.view(np.float32)).astype(np.float64)
@@ -58,7 +58,7 @@ class Sensitivity:
         """The noise under static quantization, for a tensor with these extremes."""
         bins = np.flatnonzero(self.power)
         power, x = self.power[bins], np.clip(_CENTRES[bins], minimum, maximum)
-        # An attention mask's quantized range may end beyond the largest float32.
+        # An attention mask may hold -3.4e38, so dequantizing the range's ends can overflow float32.
         with np.errstate(over="ignore"):
             clipped = x - np.clip(x, *qparams.dequantize(np.array(qparams.scheme.limits)))
         step = float(qparams.scale) * qparams.scheme.spacing(x / float(qparams.scale))
@@ -71,9 +71,9 @@ class Sensitivities:
 
     # By tensor name.
     activations: dict[str, Sensitivity]
-    # By layer name, for an input that several nodes read: its sensitivity through this layer alone.
+    # By layer name: its input's sensitivity through that layer alone, if other nodes read it too.
     inputs: dict[str, Sensitivity]
-    # By layer name: each output channel's noise from errors of variance 1 in its weights.
+    # By layer name: for each output channel, the noise if its weights had errors of variance 1.
     weights: dict[str, np.ndarray]
     # By node name, for nodes other than layers: the noise from 8-bit copies of large constants.
     constants: dict[str, float]

@@ -21,7 +21,7 @@ class TensorStatistics:
     maximum: float
     sum_of_minima: float
     sum_of_maxima: float
-    # Each run's (max - min)^2 times its count of non-zeros. Unused, but stored files have it.
+    # The sum over runs of (max - min)^2 * non-zero count. It is kept only for the stored format.
     sum_of_squared_spans: float
     zeros: int
     non_finite: int
@@ -53,7 +53,7 @@ class TensorStatistics:
 
     @functools.cached_property
     def is_discrete(self) -> bool:
-        """Whether the tensor has few distinct values, as pixels do. A min-max range keeps them."""
+        """Whether the tensor has a few separate values, as pixels do. MSE does not clip those."""
         bins = np.flatnonzero(self.histogram.counts)
         return bool(bins.size < 2 or (bins.size <= MAX_DISCRETE_LEVELS and np.diff(bins).min() > 1))
 
@@ -67,7 +67,7 @@ class TensorStatistics:
 
 @dataclass(frozen=True, eq=False)
 class ChannelStatistics:
-    """Per-channel totals, from which rescale factors are chosen. The extremes include 0."""
+    """Per-channel totals for equalization and smoothing. Always minimum <= 0 <= maximum."""
 
     # The number of values in each channel.
     count: int

@@ -9,7 +9,7 @@ from ptqflow.utils.errors import InputError, brief, listing
 from ptqflow.utils.files import FORMAT_VERSIONS, write_json
 
 FORMAT = "ptqflow-times"
-# One second for each element. A larger rate can only be a typing error.
+# The largest rate accepted, in nanoseconds. Over a second per element can only be a typing error.
 MAX_RATE = 1e9
 CURE = "Correct the time table, or write a new one with `ptqflow profile -o FILE`."
 
@@ -58,7 +58,7 @@ class TimeTable:
     # For each element that is converted between a float node and an integer one.
     quantize: float
     dequantize: float
-    # For each element of a feature map whose layout changes too in that conversion.
+    # For each element of a feature map that such a conversion also reorders (NHWC to NCHWc).
     border_layout: float
     # For each element of a dynamic layer's input: to find its range, and to quantize it.
     measure: float

@@ -1,7 +1,7 @@
 """Turn files and Python objects into a model's inputs.
 
-`listing.py` lists the files as entries, `loader.py` reads each entry through the `Source` for its
-kind, and `samples.py` stores the resulting batches. Read `loader.py` first.
+`listing.py` makes an `Entry` for each file. `loader.py` reads the entries with a `Source` for their
+kind, such as images or audio. `samples.py` stores the resulting batches. Read `loader.py` first.
 """
 
 from ptqflow.data.files.folders import list_images

@@ -105,7 +105,7 @@ def _with_rank(values: np.ndarray, port: Port) -> np.ndarray:
 
 
 def _waveform_port(ports: list[Port], has_channels: bool) -> Port:
-    """Find the waveform input. Refuse a shape such as batch x 80 x time, a spectrogram's."""
+    """Find the waveform input. Refuse a spectrogram input, such as batch x 80 x time."""
     port, *others = [port for port in ports if port.name not in MASKS] or ports
     between = [n for n in (port.shape or ())[1:-1] if isinstance(n, int) or not has_channels]
     if others or not port.dtype.startswith("float") or set(between) - {1}:

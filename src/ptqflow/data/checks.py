@@ -10,9 +10,9 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# With fewer distinct samples, calibrated ranges are unlikely to cover new data.
+# Warn below this number of distinct samples, since their ranges are unlikely to cover new data.
 FEW_SAMPLES = 16
-# Enough broken files to mend in one go, without flooding the terminal.
+# The most broken files that one message lists, so that it does not flood the terminal.
 MAX_LISTED = 200
 
 
@@ -47,7 +47,7 @@ def holds_nan(arrays: Arrays) -> bool:
 def without_nan(
     samples: Iterable[Batch], role: str, accepts_nan: Callable[[Batch], bool]
 ) -> Iterator[Batch]:
-    """Drop samples whose NaN reaches the model's outputs. Keep infinities, which masks use."""
+    """Drop samples with a NaN that spreads to the outputs. Infinities stay: masks contain them."""
     dropped, is_any_left = [], False
     for sample in samples:
         if holds_nan(sample.feed) and not accepts_nan(sample):

@@ -40,7 +40,7 @@ class Entry:
     origin: str = ""
     # The strings or token ids of a text that has already been read.
     content: Any = field(default=None, compare=False)
-    # "texts" or "arrays" if the file is a table, whose suffix does not show its kind.
+    # What a table file holds: "texts" or "arrays". A suffix such as .csv does not tell.
     table_of: str = ""
 
     def transformed_label(self, geometry: Geometry | None) -> Any:

@@ -23,9 +23,9 @@ class DataFacts:
     classes: list[str] | None = None
     # The recipe with the model's size and layout filled in. None unless the data was pixels.
     recipe: Recipe | None = None
-    # None if release 0.1.0 wrote the file. A recipe with a box decoder then means detection.
+    # None if release 0.1.0 wrote data.json. The task is then detection if the recipe has a decoder.
     task: str | None = None
-    # The number of classes that the model's ONNX metadata names.
+    # The number of class names in the model's ONNX metadata.
     stated_classes: int | None = None
     # The tokenizer and other config files that prepared the texts or audio, by file name.
     companions: Mapping[str, Path] = field(default_factory=dict, compare=False)

@@ -42,7 +42,7 @@ class Windows:
         return whole
 
     def taps(self, padded: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield for each kernel position a view of the element that it covers in each window."""
+        """Yield a view of `padded` per kernel position, with one element from each window."""
         for tap in np.ndindex(self._kernel):
             starts = np.array(tap) * self._dilations
             stops = starts + (self._counts - 1) * self._strides + 1

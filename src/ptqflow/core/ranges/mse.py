@@ -40,7 +40,7 @@ class ExpectedError:
         x, count = statistics.occupied()
         y, dx = use.response(x), 1e-4 * max(-statistics.minimum, statistics.maximum)
         squared_slope = count * ((use.response(x + dx) - y) / dx) ** 2
-        # The first two terms give the rounding error, and the moments of y the clipping error.
+        # The first two terms give the rounding error. The other three give the clipping error.
         terms = [squared_slope, squared_slope * x**2, *(count * y**power for power in range(3))]
         self._x, self._cumulative = x, np.zeros((len(terms), len(x) + 1))
         np.cumsum(terms, axis=1, out=self._cumulative[:, 1:])
@@ -51,7 +51,7 @@ class ExpectedError:
         bottom, top = ((limit - zero_point) * step for limit in self._scheme.limits)
         rms = step / np.sqrt(12)
         near_zero = self._up_to(np.minimum(rms, top)) - self._up_to(np.maximum(-rms, bottom))
-        # Up to half a step past the ends, a value is rounded like any other.
+        # A value up to half a step outside the range counts as rounded, and not as clipped.
         below, up_to_top = self._up_to(bottom - step / 2), self._up_to(top + step / 2)
         rounding = rms**2 * (up_to_top[0] - below[0] - near_zero[0]) + near_zero[1]
         clipping = self._clipping(below, bottom)

@@ -13,18 +13,18 @@ Response = Callable[[np.ndarray], np.ndarray]
 
 
 class Use(NamedTuple):
-    """How a tensor's errors reach the rest of the model."""
+    """What the nodes after a tensor do to its errors. The MSE method weighs errors by this."""
 
     # The elementwise function after the tensor, such as SiLU. Errors are measured at its output.
     response: Response = lambda values: values
-    # Squared clipping errors are multiplied by this. They share a sign and hit neighbouring values,
-    # so they add up in the next layer's sums, where independent rounding errors partly cancel.
+    # The weight of squared clipping errors against rounding errors. Neighbouring clipping errors
+    # share a sign and add up in the next layer's sums, while rounding errors partly cancel.
     clipping_weight: float = 2.0
 
 
 PLAIN_USE = Use()
-# The outliers that a MatMul or Gemm reads are the few tokens or features that decide its result,
-# so this weight all but forbids clipping them.
+# In the input of a MatMul or Gemm, a few outlier tokens or features decide the result. So clipping
+# gets a weight that almost rules it out.
 MATRIX_USE = Use(clipping_weight=256.0)
 # The clipping thresholds to try, as fractions of the tensor's minimum or maximum.
 FRACTIONS = np.geomspace(1, 1 / 32, 96)

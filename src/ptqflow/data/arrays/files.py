@@ -31,7 +31,7 @@ CURE = "Split it into several files."
 def open_arrays(path: Path) -> Any:
     """Return an array, or a dict of them for an .npz file. Large ones are StoredArrays."""
     with _reading(path), path.open("rb") as file:
-        # For any other file, NumPy's error would advise the unsafe allow_pickle=True.
+        # Check the magic bytes here, since NumPy's error would advise the unsafe allow_pickle=True.
         if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
             raise ValueError("it is neither an .npy nor an .npz file")
         content = np.load(path, mmap_mode="r", allow_pickle=False)
@@ -40,7 +40,7 @@ def open_arrays(path: Path) -> Any:
             check_bytes(path, sample_bytes, MAX_ARRAY_BYTES, CURE)
             return StoredArray(path, path.open("rb")).read_if_small()
         with content:
-            # Add up the sizes in the .npy headers: NumPy allocates by them, not by the zip's index.
+            # NumPy allocates what the .npy headers declare, so check those sizes and not the zip's.
             members = content.zip.namelist()
             size = sum(StoredArray(path, content.zip.open(name)).nbytes for name in members)
             check_bytes(path, size, MAX_ARRAY_BYTES, CURE)

@@ -27,7 +27,8 @@ def read_numbers(path: Path, ports: list[Port]) -> tuple[Arrays, list[Any] | Non
     table, inputs = _read_table(path), [port for port in ports if not port.role]
     if all(folded(port.name) in table.header for port in inputs):
         positions = {port: table.header.index(folded(port.name)) for port in inputs}
-        # An input "x" of three values may need the columns x, y and z, and not the column x alone.
+        # A lone input takes the column of its name only if one cell can hold a whole sample.
+        # Otherwise the match is a coincidence, as for an input "x" and the columns x, y and z.
         holds_lists = isinstance(table.rows[0].cells[positions[inputs[0]]], list)
         if len(inputs) > 1 or _sample_size(inputs[0]) == 1 or holds_lists:
             arrays = {port.name: _features(table, [n], port) for port, n in positions.items()}
@@ -58,7 +59,7 @@ def _read_table(path: Path) -> Table:
 
 
 def _parse_rows(path: Path, rows: list[Row]) -> Table:
-    """The data starts at the first row that has numbers where the last row has them."""
+    """Split off any title and header. Data rows have numbers in the columns where the last does."""
     if all(len(row.cells) == 1 for row in rows):
         rows = [Row(line, cells[0].split()) for line, cells in rows]  # numpy.savetxt uses spaces.
     numeric = [n for n, cell in enumerate(rows[-1].cells if rows else ()) if is_number(cell)]
@@ -67,7 +68,8 @@ def _parse_rows(path: Path, rows: list[Row]) -> Table:
         return sum(map(bool, row.cells))
 
     def is_data(row: Row) -> bool:
-        # A full row with even one number is data, so that its bad cells raise an error later.
+        # A row is data if most of those columns hold numbers. So is a full row with any number,
+        # so that its bad cells raise an error later and are not skipped as a header.
         count = sum(is_number(row.cells[n]) for n in numeric if n < len(row.cells))
         return 2 * count > len(numeric) or (count > 0 and filled(row) >= len(numeric))
 
@@ -81,7 +83,10 @@ def _parse_rows(path: Path, rows: list[Row]) -> Table:
 
 
 def _is_numeric_header(row: Row, last_row: Row) -> bool:
-    """Recognize a header of numbers: pandas' 0, 1, 2, or 400, 410, 420 above decimal data."""
+    """Recognize a header of evenly spaced integers, such as pandas' 0, 1, 2.
+
+    Other series, such as 400, 410, 420, count as a header only above data that has fractions.
+    """
     names = [cell for cell in row.cells if cell and folded(cell) not in LABEL_NAMES]
     if len(names) < 3 or not all(map(str.isdecimal, names)):
         return False
@@ -92,7 +97,10 @@ def _is_numeric_header(row: Row, last_row: Row) -> bool:
 
 
 def _use_decimal_points(rows: list[Row]) -> None:
-    """Turn 1,5 into 1.5, unless any number has a point or all commas may mark thousands (1,234)."""
+    """Turn decimal commas into points: 1,5 becomes 1.5.
+
+    Nothing changes if any number has a point, or if every comma could mark thousands, as in 1,234.
+    """
     numbers = [cell for row in rows for cell in map(str, row.cells) if is_number(cell)]
     may_group = all(GROUPED_THOUSANDS.fullmatch(number) for number in numbers if "," in number)
     if may_group or any("." in number for number in numbers):

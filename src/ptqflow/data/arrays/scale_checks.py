@@ -21,7 +21,7 @@ RecipeOrigin = Literal["argument", "settings", "default"]
 # A logging level and a message.
 Remark = tuple[int, str]
 
-# About 16. A smaller maximum suggests pixels from 0 to 1, and a larger one pixels from 0 to 255.
+# A maximum under this value (about 16) suggests pixels from 0 to 1, and one above it 0 to 255.
 BETWEEN_SCALES = math.sqrt(255)
 UNUSED = "The recipe is not applied: arrays and dumps are taken as ready for the model."
 IF_READY = "If it is ready for the model, set normalized to true."
@@ -53,10 +53,11 @@ class ValueRange:
 def check_ready(
     values: ValueRange, feed: list[np.ndarray], recipe: Recipe, origin: RecipeOrigin
 ) -> Remark | None:
-    """Refuse normalized arrays whose range the recipe cannot produce. `feed` is one run's inputs.
+    """Check that arrays marked as normalized have a range that the recipe could produce.
 
-    Spectrograms and features can be shaped like grey images. So unless the user passed the recipe
-    with this data, only colour images and integer pixels are refused. Other arrays get a warning.
+    A mismatch is an error if the user passed the recipe with this data. Otherwise it is an error
+    only for colour images and integer pixels, since a spectrogram can be shaped like a grey image.
+    `feed` is one run's inputs.
     """
     first, is_explicit = feed[0], origin == "argument"
     is_image = len(feed) == 1 and first.ndim in (3, 4) and first.dtype.kind == "f"
@@ -116,7 +117,7 @@ def _mismatch(values: ValueRange, expected: ValueRange) -> str | None:
     """Name the likely mistake, if the data's range differs from the range that the recipe gives.
 
     "raw": the data was not divided by 255. "scaled": it was divided, but the recipe keeps 0 to 255.
-    "uncentred": the recipe's mean was not subtracted. "outside": any other value is out of range.
+    "uncentred": the recipe's mean was not subtracted. "outside": out of range in any other way.
     """
     span, expected_span = values.high - values.low, expected.high - expected.low
     if span <= 0:

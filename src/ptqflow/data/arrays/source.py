@@ -1,4 +1,4 @@
-"""Make samples of arrays and raw dumps, which hold ready inputs or raw pixels for the recipe."""
+"""Make samples from arrays and headerless dumps. They hold model inputs, or pixels to normalize."""
 
 import dataclasses
 import functools
@@ -173,6 +173,6 @@ def _take_image(array: np.ndarray, row: int | None, recipe: Recipe, name: str) -
 
 
 def _channel_axes(pixels: np.ndarray, recipe: Recipe) -> list[int]:
-    """Return the axes that could be the channels, starting with the model's layout."""
+    """Return the axes that could be the channels. The model's channel axis comes first."""
     axes = (0, 2) if recipe.layout == "nchw" else (2, 0)
     return [axis for axis in axes if pixels.shape[axis] == recipe.channels]

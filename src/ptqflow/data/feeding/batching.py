@@ -24,7 +24,7 @@ def fixed_batch(ports: list[Port]) -> int | None:
 def count_rows(arrays: Arrays, ports: list[Port], name: str, stacked: bool) -> int | None:
     """Count the samples along the first axis. Return None if the arrays are a single run.
 
-    `stacked` arrays, such as a data set in one .npy file, are split wherever possible. Other arrays
+    `stacked` means that the arrays are a whole data set, such as one .npy file. Otherwise, arrays
     that fit the model are split only if their first axis is surely the batch, and not, say, time.
     """
     ports = [port for port in ports if not _is_shared(port, arrays, ports)]
@@ -62,7 +62,7 @@ def take_row(arrays: Arrays, ports: list[Port], row: int | None) -> Arrays:
 
 
 def as_batch(sample: Arrays, ports: list[Port], name: str, label: Any, original: Arrays) -> Batch:
-    """Check a sample's shapes. Messages show the `original` arrays that it was taken from."""
+    """Check a sample's shapes and make it a Batch. Errors quote the unsplit `original` arrays."""
     size = fixed_batch(ports)
     firsts = {sample[p.name].shape[:1] for p in ports if p.shape and p.role != "optional"}
     # One input may be empty, like a KV cache at the first step, but the batch may not.
@@ -97,7 +97,7 @@ def fill_batches(samples: Iterable[Batch], ports: list[Port]) -> Iterator[Batch]
 
 
 def _is_shared(port: Port, arrays: Arrays, ports: list[Port]) -> bool:
-    """Tell whether all rows share this array, as they may an optional input or an initial state."""
+    """Tell whether an optional input or a state is given once for all rows, and not per row."""
     array, main = arrays[port.name], next((p for p in ports if not p.role), None)
     if port.role not in ("optional", "state") or main is None or not port.fits(array.shape):
         return False

@@ -17,11 +17,11 @@ LABEL_KEYS = ("label", "labels")
 def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
     """Return an item's arrays by input name, and its label if it has one.
 
-    An item is an array, a tuple or dict of arrays, or a pair of one of those and a label.
+    An item is an array, or a tuple or dict of arrays. It may also be a pair: (inputs, label).
     """
     label, needed = None, [port for port in ports if not port.role]
-    # A tuple may hold all inputs, all but those that model.pin fixes, or only those that ptqflow
-    # cannot compute. Its length tells which. Optional inputs can only be given by name.
+    # A tuple's length tells which of three forms it has: all inputs, the inputs that model.pin does
+    # not fix, or only the inputs that ptqflow cannot compute. Optional inputs need a dict.
     ordered = [port for port in ports if port.role != "optional"]
     forms = [ordered, [port for port in ordered if port.role != "pinned"], needed]
     is_pair = isinstance(item, Sequence) and len(item) == 2

@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 
 # Runs the float model on a feed. The second argument names the sample in messages.
 Run = Callable[[Arrays, str], Arrays]
-# Up to this many tokens at a text's end run one by one, to calibrate the decoder's cache branch.
+# The most tokens at a text's end that run one by one, to calibrate the branch that uses a KV cache.
 CACHED_STEPS = 4
 TIME_NAME = re.compile(r".*(past|cache|seq|len|time).*", re.IGNORECASE)
 
 
 def supplied(batches: Iterable[Batch], ports: list[Port], run: Run | None) -> Iterator[Batch]:
-    """Complete each batch's feed. Without `run`, KV caches stay empty."""
+    """Add the inputs that each batch lacks. Without `run`, KV caches stay empty."""
     if any(port.role == "state" for port in ports):
         if run is None:
             raise InputError("A reader cannot carry states.\nGive the data to ptqflow.quantize.")
@@ -46,7 +46,8 @@ def takes_one_token(ports: list[Port]) -> bool:
 def _with_states(batches: Iterable[Batch], ports: list[Port], run: Run) -> Iterator[Batch]:
     """Feed each frame the states that the float model computed from the previous frame.
 
-    A new sequence starts at a batch whose `frame` is set, or whose given states are all zero.
+    A frame is one batch of a stream. A new sequence of frames starts at a batch that has `frame`
+    set, or for which the data supplies states that are all zero.
     """
     states = [port for port in ports if port.role == "state"]
     sources, frame, carried = {port.name: port.source for port in states}, None, Arrays()

@@ -16,7 +16,7 @@ ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
 DUMP_SUFFIXES = frozenset({".bin", ".rgb", ".bgr", ".raw"})
 SOUND_SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".mp3"})
 JSON_LINES_SUFFIXES = frozenset({".jsonl", ".ndjson"})
-# In these formats every column has a name, so no header has to be found.
+# These formats name every column, so there is no header row to detect.
 RECORD_SUFFIXES = frozenset({".json", ".parquet", *JSON_LINES_SUFFIXES})
 TABLE_SUFFIXES = frozenset({".csv", ".tsv", *RECORD_SUFFIXES})
 # A .json file in a folder is seldom data, so it is read only if the user gives its path.

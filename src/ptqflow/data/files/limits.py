@@ -12,7 +12,7 @@ MAX_IMAGE_BYTES = 1 << 30
 MAX_ARRAY_BYTES = 2 << 30
 MAX_LABEL_BYTES = 512 << 20
 MAX_TEXT_BYTES = 64 << 20
-# Each key becomes a column, which takes a cell in every row.
+# Each distinct JSON key adds a cell to every row of the table, so many keys would exhaust memory.
 MAX_JSON_KEYS = 256
 MAX_SOUND_SECONDS, MAX_SOUND_VALUES = 600, 250_000_000
 
@@ -24,7 +24,7 @@ def check_bytes(path: Path, size: int, limit: int, cure: str) -> None:
 
 @contextlib.contextmanager
 def refusing(cause: str, cure: str, *errors: type[Exception]) -> Iterator[None]:
-    """Turn a parser's `errors` into an InputError, which quotes the parser after the `cause`."""
+    """Re-raise any of `errors` as an InputError: `cause`, the original message, and then `cure`."""
     try:
         yield
     except InputError:

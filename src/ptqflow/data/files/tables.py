@@ -1,7 +1,7 @@
 """Read a table from CSV, TSV, JSON, JSON Lines or Parquet.
 
 A CSV may have a title above its header, or no header. Only the caller knows what its data looks
-like, so the caller finds the first data row in `read_rows`, and passes it to `Table.from_rows`.
+like. So it calls `read_rows`, finds the first data row, and passes that index to `Table.from_rows`.
 """
 
 import contextlib
@@ -20,11 +20,11 @@ from ptqflow.data.files.limits import MAX_JSON_KEYS, MAX_LABEL_BYTES, check_byte
 from ptqflow.data.files.text import numbered_lines, parse_json, read_text
 from ptqflow.utils.errors import InputError
 
-# In order of preference. Where cells are split by semicolons, commas may be decimal marks.
+# In order of preference. `;` comes before `,` because the commas in "1,5;2,5" are decimal marks.
 DELIMITERS = "\t;,|"
 # Comments, Excel's `sep=;` line, and the fences around a table that was pasted from Markdown.
 IGNORED_LINE = re.compile(r'^(# |"?sep=|```).*', re.MULTILINE)
-# A header is looked for only in this many top rows, which allows for a title and a few notes.
+# The number of top rows that are searched for a header. It allows for a title and a few notes.
 HEADER_SEARCH_ROWS = 8
 # Parquet is unpacked in small batches, so that a file over the size limit is refused early.
 BATCH_ROWS = 256
@@ -46,7 +46,7 @@ class Table:
 
     @classmethod
     def from_rows(cls, path: Path, rows: list[Row], start: int) -> "Table":
-        """The data begins at `rows[start]`, below the header. Any title rows are dropped."""
+        """Make a table with data from `rows[start]` on. The row above, if any, is the header."""
         if not start:
             return cls(path, [], rows)
         header, width = rows[start - 1].cells, max(len(row.cells) for row in rows[start - 1 :])
@@ -62,7 +62,7 @@ class Table:
         return [self.column(position) for position in range(width)]
 
     def refuse_extra_cells(self) -> None:
-        """An unquoted delimiter in a text would cut the text short and shift the later cells."""
+        """Refuse a row wider than the header: an unquoted delimiter may have split a text."""
         width = max((number for number, name in enumerate(self.header, 1) if name), default=0)
         for row in self.rows if width else ():
             if any(row.cells[width:]):
@@ -97,7 +97,8 @@ def find_delimiter(text: str) -> str:
         return max(sum(run) for _, run in runs)
 
     frequent = [mark for mark in DELIMITERS if 2 * sum(mark in line for line in lines) > len(lines)]
-    # A TSV's texts may all hold commas, but its header does not, so tabs span more lines in a row.
+    # Prefer the delimiter that is on the most consecutive lines. A TSV may have a comma in every
+    # text, but its header has only tabs, so the tab wins.
     return max(frequent, key=longest_run, default="")
 
 
@@ -115,7 +116,7 @@ def split_rows(path: Path, text: str, delimiter: str) -> list[Row]:
         rows = _parse(path, trimmed, mark)
     else:
         # Tab-separated data sets such as GLUE quote nothing, so `"` is an ordinary character there.
-        # Try it as a quote too only if every `"` in the file belongs to a well-formed quoted cell.
+        # Also parse with quoting, but only if every `"` belongs to a well-formed quoted cell.
         rows = _parse(path, text, mark, quotes=False)
         if '"' in text and '"' not in quoted_cell.sub("", text):
             rows = _choose_reading(path, _parse(path, trimmed, mark), rows)

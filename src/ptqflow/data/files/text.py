@@ -65,7 +65,7 @@ def folded(name: str) -> str:
 
 
 def whole_number(text: str) -> int | None:
-    """Parse an integer from 0 up. Spreadsheets may write 7 as 7.0, and NumPy as 7.0e+00."""
+    """Parse a non-negative integer. Spreadsheets may write 7 as 7.0, and NumPy as 7.0e+00."""
     if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+0[0-9]", text.strip()):
         text = str(float(text))
     match = re.fullmatch(r"\+?([0-9]{1,40})([.,]0+)?", text.strip())

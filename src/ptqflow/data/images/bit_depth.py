@@ -17,7 +17,7 @@ OVERSHOOT = 0.25
 
 
 class Brightest(NamedTuple):
-    """The highest value in the file of an image with more than 8 bits."""
+    """The highest pixel value of an image with more than 8 bits, as its file stores it."""
 
     stored: float
     is_float: bool

@@ -50,7 +50,7 @@ def decode_image(
 
 
 def _decode(file: Path, content: bytes, flags: int) -> np.ndarray:
-    # cv2.imread would accept a truncated JPEG, and cannot open every name on Windows.
+    # Use imdecode, since cv2.imread accepts a truncated JPEG and fails on some Windows file names.
     pixels = None
     with contextlib.suppress(cv2.error):
         pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags) if content else None

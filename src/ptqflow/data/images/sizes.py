@@ -5,7 +5,7 @@ import math
 from ptqflow.data.recipe import Recipe
 
 Sides = tuple[int, int]
-# These modes keep the aspect ratio, so the input's size varies by image unless `resize_to` is set.
+# With these resize modes, the model input's size varies by image, unless `resize_to` is set.
 FREE_SIZES = ("fit", "within", "closest", "none")
 CROPS = ("crop", "squash")
 
@@ -26,7 +26,7 @@ def scaled_size(recipe: Recipe, image: Sides) -> Sides:
     if recipe.resize in ("stretch", "squash"):
         return height, width
     if rounding == "torchvision" and (recipe.resize == "none" or height != width):
-        rounding = usual  # torchvision lacks these resize modes, and timm rounds to the nearest.
+        rounding = usual  # torchvision has no such resize, so use the default rounding.
     ratios = height / image[0], width / image[1]
     if recipe.resize == "crop":
         ratio = max(ratios)
@@ -50,7 +50,7 @@ def canvas_size(recipe: Recipe, scaled: Sides) -> Sides:
     sides = (size[0], size[-1]) if size else scaled
     if not (step := recipe.pad_multiple):
         return sides
-    # Mirror padding follows Swin2SR, which adds a full step to a side that is a multiple already.
+    # Mirror padding copies Swin2SR, which always pads: with a step of 8, a side of 64 becomes 72.
     height, width = (side + (recipe.pad_value == "mirror") for side in sides)
     return math.ceil(height / step) * step, math.ceil(width / step) * step
 

@@ -1,4 +1,4 @@
-"""Read image files through the recipe, or list the recipes that fit if there is none."""
+"""Read image files and preprocess them with the recipe. If none is set, suggest some that fit."""
 
 import logging
 
@@ -31,7 +31,7 @@ class ImageSource(Source):
         super().__init__(context)
         self._transform, self.scaling = context.transform, context.transform.scaling
         self._brightest: list[Brightest] = []
-        # The names of images whose size differs from the one that their labels state.
+        # The names of images whose size differs from the size recorded in their label file.
         self._resized: list[str] = []
 
     def load(self, entry: Entry) -> Batch:
@@ -59,7 +59,10 @@ class ImageSource(Source):
 
 
 def no_recipe(ports: list[Port], config: ModelConfig, may_try_auto: bool) -> InputError:
-    """Suggest recipes in an error. Guessing is unsafe: shapes reveal no mean or colour order."""
+    """Build the error for a missing recipe, which lists the recipes that fit the model's shapes.
+
+    No recipe is chosen automatically, since shapes do not reveal the mean or the colour order.
+    """
     names = fitting_recipes(ports, config.outputs)
     auto = "Give recipe='auto' to read the model's own files. " if may_try_auto else ""
     files = "" if may_try_auto else f", and no file of {config} gives one"
@@ -73,7 +76,7 @@ def no_recipe(ports: list[Port], config: ModelConfig, may_try_auto: bool) -> Inp
 
 
 def fitting_recipes(ports: list[Port], outputs: list[Port]) -> list[str]:
-    """List the recipes that fit the model. If a detection recipe fits, list only that kind."""
+    """List the recipes that fit the model. If any detection recipes fit, list only those."""
     port, fitting = image_port(ports), {}
     for name in named_recipes():
         try:

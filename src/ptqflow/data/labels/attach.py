@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # An entry's `origin` starts with this if its label is the name of its folder.
 FOLDER = "The folder of"
-# The `source` of classes whose order is not stated anywhere, and is assumed to be alphabetical.
+# The value of `Classes.source` when no file gives the class order, so the labels are sorted.
 SORTED = "the sorted labels"
 # Matches a one-hot row, several classes, or a class with its score.
 NUMBER_LIST = re.compile(r"[\[(][-0-9.,;\s]+[\])]|[0-9.]+([,;\s]+[0-9.]+)+")
@@ -30,7 +30,7 @@ class NoClassFoldersError(InputError):
 
 
 def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
-    """Take labels from the table `labels`, else from the list file, else from class folders."""
+    """Take labels from the table `labels`, else the file that lists the samples, else folders."""
     if labels is not None:
         index = FileIndex([(entry.name, position) for position, entry in enumerate(entries)])
         return _from_tables(entries, [(read_file_table(labels, index.__contains__), index)])
@@ -44,7 +44,7 @@ def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
 def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list[Entry] | None:
     """Take labels from the data folder's tables, and add its class lists to `class_lists`."""
     if any(entry.origin for entry in entries):
-        return None  # The entries come from a list file, which alone decides their labels.
+        return None  # The entries come from a file that lists them, and only it may label them.
     folders = _class_folders(entries)
     tables, unrelated = folder_tables(entries, class_lists, has_class_folders=all(folders))
     if not tables:
@@ -54,7 +54,7 @@ def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list
             log.warning("%s", str(error).partition("\n")[0])
         return None
     labelled = _from_tables(entries, tables)
-    # A folder that is named after one of the table's classes must agree with the table.
+    # If a file's folder is named after a class, the table must give the file that class.
     names = {folded(entry.label) for entry in labelled if whole_number(entry.label) is None}
     for entry, folder in zip(labelled, folders, strict=True):
         if folded(folder) in names and folded(folder) != folded(entry.label):
@@ -106,7 +106,10 @@ def infer_classes(entries: list[Entry]) -> Classes | None:
 def with_class_indices(
     entries: list[Entry], classes: Classes | None, offset: int, context: Iterable[Entry] = ()
 ) -> list[Entry]:
-    """Replace class names by indices. `context`, the other splits, helps to read numeric labels."""
+    """Replace class names by indices, and add `offset`.
+
+    `context` holds the other splits' entries, so that a label such as "1" means the same in all.
+    """
     origins: dict[str, str] = {}
     for entry in entries:
         if isinstance(entry.label, InputError):

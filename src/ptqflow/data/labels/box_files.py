@@ -32,7 +32,8 @@ class BoxReader:
     class_lists: list[Classes]
     # Tells whether the model's output has scores for the given number of classes.
     has_class_count: Callable[[int], bool]
-    # A custom metric may want image names as labels, so the search then covers only YOLO files.
+    # True if the user has a custom metric or postprocessing, which may want image names as labels.
+    # Only YOLO files are then found automatically.
     has_custom_scoring: bool
 
     def read(self, entries: list[Entry], path: Path | None) -> Sequence[AnyBoxes] | None:
@@ -116,7 +117,7 @@ def warn_of_unused_boxes(entries: list[Entry], reason: str) -> None:
 
 
 def _refuse_misspelled(file: LabelFile, names: list[str]) -> None:
-    """An image whose name the table misspells would silently count as having no boxes."""
+    """Refuse a table that names unknown images. A misspelled image would silently get no boxes."""
     index = FileIndex(file.samples)
     if unknown := [n for n in names if n not in index and not (file.path.parent / n).exists()]:
         cause = f"{file.path} has boxes for {listing(map(repr, unknown), 3)}, which the data lacks."
@@ -124,7 +125,7 @@ def _refuse_misspelled(file: LabelFile, names: list[str]) -> None:
 
 
 def _refuse_unread_labels(entries: list[Entry]) -> None:
-    """Refuse files that lie where YOLO labels would, but have another format or other names."""
+    """Refuse a .json beside an image, or a labels/ folder with no usable file for any image."""
     for entry in entries[:PROBED_SAMPLES]:
         *parallel, beside = yolo.label_paths(entry.path)
         if (file := beside.with_suffix(".json")).is_file():

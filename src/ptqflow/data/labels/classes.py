@@ -22,7 +22,7 @@ NUMBER_LAST = re.compile(r"(.*[^\s:=])[\s:=]+([0-9]+)")
 
 
 class Classes:
-    """A label matches a class by its whole name, or else by a part such as its id."""
+    """A model's class names. A label matches a whole name, or a piece such as "n01440764"."""
 
     def __init__(self, names: Iterable[str], source: str) -> None:
         self.names, self.source = list(names), source
@@ -63,7 +63,7 @@ class Classes:
         return {label: self.index(label, where) for label, where in labels.items()}
 
     def _are_indices(self, numbers: dict[str, int]) -> bool:
-        """Decide for all labels at once whether 1 is an index, or means the class `1 star`."""
+        """Tell whether numeric labels are indices or names: "1" could mean the class "1 star"."""
         conflicts = [text for text, number in numbers.items() if self.find(text) - {number}]
         unknown = [text for text in numbers if not self.find(text)]
         fit_as_indices = all(number < len(self.names) for number in numbers.values())
@@ -159,7 +159,7 @@ def _is_header(lines: list[str], position: int) -> bool:
     words, below = re.findall(r'[^\s,;|"_]+', lines[position].lower()), lines[position + 1 :]
     known = [word for word in words if word in INDEX_WORDS or word in NAME_WORDS]
     if len(words) == 1 and known and position == 0:
-        # "index" is a header only above numbered lines. Otherwise it is a class: the index finger.
+        # "index" is a header only above numbered lines. Otherwise it is a class name.
         return words[0] not in INDEX_WORDS or all(re.search("[0-9]", line) for line in below)
     if len(words) < 2 or not known:
         return False
@@ -194,17 +194,17 @@ def _by_index_column(
         del columns[0]
     indices = [n for n, numbers in columns.items() if sorted(numbers) == list(range(len(rows)))]
     if not indices:
-        # Indices that do not count from 0 must at least agree with the order of the lines.
+        # No column counts from 0, so the line order is used. Refuse indices that contradict it.
         for position, numbers in columns.items():
             is_index = position < len(header) and re.search("index|idx", header[position].lower())
             counts_from_one = sorted(numbers) == list(range(1, len(numbers) + 1))
-            # torchvision's ImageFolder sorts numbers as text.
+            # Accept the order 1, 10, 2 too, since torchvision's ImageFolder sorts numbers as text.
             is_sorted = numbers in (sorted(set(numbers)), sorted(set(numbers), key=str))
             if (is_index or counts_from_one) and not is_sorted:
                 cause = f"{path} numbers its classes {listing(numbers, 4)}, out of order."
                 raise InputError(f"{cause}\nCount from 0, or sort the lines as the model does.")
         return None
-    # In a table of two numbers, the second is the name.
+    # Two different index columns are ambiguous. But with no other column, the second is the name.
     if not has_only_numbers and len({tuple(columns[n]) for n in indices}) > 1:
         cause = f"{path} numbers its classes in {len(indices)} ways."
         raise InputError(f"{cause}\nKeep only the model's numbers.")

@@ -39,7 +39,7 @@ def read_coco(
 
 
 def _has_parent_category(content: Any) -> bool:
-    """Detect Roboflow's first category, which names the project and is seldom a model's class."""
+    """Detect the unused first category that Roboflow adds, which is seldom a class of the model."""
     if len(content["categories"]) < 2:
         return False
     first, *others = content["categories"]
@@ -98,7 +98,7 @@ def _ranks(ids: list[int | str], path: Path) -> dict[int | str, int]:
 
 
 def _check_box_form(labels: list[Boxes], path: Path) -> None:
-    """Converters often leave YOLO's fractions or VOC's corners in a COCO file."""
+    """Refuse boxes that a converter left as YOLO's fractions or as VOC's two corners."""
     refuse_normalized([row[1:5] for boxes in labels for row in boxes.rows], path)
     # If a bbox holds right and bottom in place of width and height, it tends to overflow the image.
     sized = [(*row[1:5], *boxes.size) for boxes in labels if boxes.size for row in boxes.rows]
