@@ -74,7 +74,7 @@ def entries_of(paths: list[Path], texts: bool = False) -> list[Entry]:
 
 
 def _relative_entries(paths: list[Path], root: Path) -> list[Entry]:
-    # A file name need not be valid Unicode, but an entry's name is printed and stored as JSON.
+    # Escape bytes that are not valid Unicode, since an entry's name is printed and stored as JSON.
     names = (path.relative_to(root).as_posix().encode(errors="backslashreplace") for path in paths)
     return [Entry(path, name.decode()) for path, name in zip(paths, names, strict=True)]
 
@@ -103,7 +103,7 @@ def _without_masks(entries: list[Entry]) -> list[Entry]:
 
 
 def _of_commonest_type(entries: list[Entry]) -> list[Entry]:
-    """Keep the commonest file type, since nothing else says which files a user's function reads."""
+    """Keep only the commonest file type, as a guess at which files the user's function reads."""
     by_suffix = ("other files", "texts")
     types = [e.path.suffix.lower() if e.kind in by_suffix else e.kind for e in entries]
     commonest = Counter(types).most_common(1)[0][0]
@@ -111,7 +111,7 @@ def _of_commonest_type(entries: list[Entry]) -> list[Entry]:
 
 
 def _binary_samples(entries: list[Entry]) -> list[Entry]:
-    """Prefer images and arrays to audio files, which may be what the arrays were computed from."""
+    """Return the images and arrays, or else the audio. Audio beside arrays may be their source."""
     tensors = [entry for entry in entries if entry.kind in ("images", "arrays", "raw dumps")]
     return tensors or [entry for entry in entries if entry.kind == "sounds"]
 
@@ -135,7 +135,7 @@ def _is_label_table(path: Path, file_names: set[str]) -> bool:
 
 
 def _all_samples(entries: list[Entry], source: object, takes_text: bool) -> list[Entry]:
-    """Files that were named one by one must all be samples, so that none is dropped silently."""
+    """Raise if an explicitly listed file is not a sample, so that none is dropped silently."""
     samples = _binary_samples(entries) or [e for e in entries if takes_text and e.kind == "texts"]
     if not samples or len(samples) < len(entries):
         paths = {entry.path for entry in samples}
@@ -169,7 +169,7 @@ def _kind_of_rows(path: Path, takes_text: bool) -> str:
         lines = [" ".join(row.cells) for row in read_rows(path, max_bytes)]
     else:
         lines = read_text(path, max_bytes).split("\n")
-    # Enough lines to get past a title and a header, so that the last one is data.
+    # Keep enough lines to get past any title and header, so that the last line kept is data.
     lines = [line[:MAX_LINE] for line in lines if re.search(r"\w", line)][: 2 * HEADER_SEARCH_ROWS]
     cells = re.findall(r'[^\s,;|"\[\]]+', lines[-1]) if lines else []
     if takes_text:
@@ -181,12 +181,13 @@ def _kind_of_rows(path: Path, takes_text: bool) -> str:
 
 
 def _kind_for_text_model(path: Path, lines: list[str], last_cells: list[str]) -> str:
-    """Tell texts from token ids, which may come as a table of numbers or a list of array files."""
+    """Return "arrays" for a table of token ids, "" for a list of files, and otherwise "texts"."""
     suffix = path.suffix.lower()
     says_text = suffix == ".txt" or re.search("text|sentence", "".join(lines), re.IGNORECASE)
     if len(last_cells) > 1 and all(map(is_number, last_cells)) and not says_text:
         return "arrays"
-    # Require a third of the lines: prose may mention an .npy file, and a list may have a header.
+    # Take it as a list of files if over a third of the lines name an array file. That tolerates a
+    # header in a list, and a stray mention of an .npy file in prose.
     names_arrays = 3 * sum(bool(ARRAY_LINE.match(line)) for line in lines) > len(lines)
     return "" if names_arrays or suffix in (".lst", ".list") else "texts"
 
@@ -205,7 +206,10 @@ def _listed_entries(path: Path) -> list[Entry]:
 
 
 def _file_finder(path: Path) -> Callable[[str], Path | None]:
-    """A list's names are relative to the list, to the working folder, or to a folder beside it."""
+    """Return a function that finds the file for a name in the list file at `path`.
+
+    A name may be relative to the list's folder, the working folder, or a folder beside the list.
+    """
     namesake = path.with_suffix("")
     beside = [path.with_name(f"{path.stem}_images"), *map(path.with_name, SAMPLE_FOLDERS)]
     if (above := path.absolute().parent.parent).name == "ImageSets":

@@ -72,7 +72,7 @@ class Loader(ReadContext):
     def store_entries(
         self, entries: list[Entry], folder: Path | None = None, role: str | None = None
     ) -> Samples:
-        """Read and store the entries. Given the split's name as `role`, also run `without_nan`."""
+        """Read and store the entries. If `role` names their split, drop samples that give NaN."""
         entries = entries[: self.limit]
         source = self.source(entries)
         multi_row_files = {entry.path for entry in entries if entry.row}
@@ -82,7 +82,7 @@ class Loader(ReadContext):
                 batch = source.load(entry)
             except InputError as error:
                 return error
-            # For a model with states, a file of several rows starts a new sequence.
+            # In a stateful model's data, the first row of a multi-row file starts a new sequence.
             starts = self.streams and not entry.row and entry.path in multi_row_files
             return dataclasses.replace(batch, frame=Frame(0, 0, {})) if starts else batch
 

@@ -43,13 +43,13 @@ class Recipe:
     std: tuple[Annotated[float, Between(1e-9)], ...] = (1.0,)
     # How a detector's outputs become boxes.
     decoder: Decoder = "none"
-    # The images' bit depth, to keep more than 8 bits. Values are rescaled so that white is 255.
+    # Set this to the images' bit depth to keep more than 8 bits. White is still scaled to 255.
     bit_depth: Annotated[int, Between(8, 32)] | None = None
     # How resized sides are rounded, which differs between libraries: see images/sizes.py.
     size_rounding: Rounding | None = None
     # A key of `TASKS` in tasks/registry.py, which checks it. None chooses the task automatically.
     task: str | None = None
-    # For texts and audio. None takes each value from the model's config files.
+    # The next four fields are for texts and audio. If None, the model's config files decide.
     tokenizer: str | None = None
     max_tokens: Annotated[int, Between(2, 2**20)] | None = None
     sample_rate: Annotated[int, Between(1000, 384_000)] | None = None
@@ -83,11 +83,12 @@ class Recipe:
 
     @property
     def is_for_bytes(self) -> bool:
+        """Whether divisor, mean and std suit pixels of 0 to 255, within a factor of 2."""
         return self.divisor * max(*self.mean, *self.std) <= 2 * 255
 
     @property
     def is_for_images(self) -> bool:
-        """False for a recipe that sets only fields for other kinds of data."""
+        """False if only NON_IMAGE_FIELDS differ from the defaults. True for the default recipe."""
         others = {key: getattr(self, key) for key in NON_IMAGE_FIELDS}
         return self == Recipe() or self != Recipe(**others)
 

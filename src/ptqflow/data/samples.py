@@ -20,7 +20,10 @@ Arrays = dict[str, np.ndarray]
 
 
 class Frame(NamedTuple):
-    """A batch's position in a sequence, for a model that carries states or a KV cache over runs."""
+    """A batch's position in a sequence, for a model that carries a state or a KV cache.
+
+    A frame is the input of one run, such as a chunk of audio or a decoder's next token.
+    """
 
     sequence: int
     number: int
@@ -42,7 +45,7 @@ class Batch:
     labels: list[Any]
     padding: int = 0
     frame: Frame | None = None
-    # For a detector: each image's left, top, width and height in the input.
+    # For a detector: the left, top, width and height of each image within the padded input.
     windows: Sequence[Sequence[int]] = ()
 
     @property
@@ -56,7 +59,10 @@ class Batch:
         return tensor[: len(tensor) // self.size * len(self.names)]
 
     def without_repeats(self, tensor: np.ndarray) -> np.ndarray:
-        """Like `trim`, but an inner tensor's first axis may be time, so drop only true repeats."""
+        """Drop the padding rows from an intermediate tensor, if they repeat the real rows.
+
+        The check is needed because such a tensor's first axis may be time, and not the batch.
+        """
         kept = self.trim(tensor)
         if kept.size == tensor.size:
             return tensor
@@ -191,7 +197,8 @@ class Samples:
     def apart_from(self, other: "Samples") -> "Samples":
         """Drop the batches that share a sample with `other`.
 
-        A sequence is dropped only if most of its frames are shared, since many start alike.
+        A sequence of frames is kept or dropped whole. It is dropped only if most of its frames are
+        shared, since different sequences often start with the same frames.
         """
         digests, groups = set(other.digests), defaultdict(list)
         for index, record in enumerate(self._records):
@@ -228,6 +235,7 @@ class Samples:
         return self.select(index * len(self) // batches for index in range(batches))
 
     def with_mirror_images(self) -> "Samples":
+        """Follow each batch by its left-right mirror image, if its only input is 4-D."""
 
         def both(batch: Batch) -> Iterator[Batch]:
             yield batch
@@ -239,7 +247,7 @@ class Samples:
         return Samples.write(twin for batch in self for twin in both(batch))
 
     def split(self, share: float, seed: int) -> tuple["Samples", "Samples"]:
-        """Split off a random `share` of the batches. Given two batches, neither part is empty."""
+        """Split off a random `share` of the batches. Neither side is empty, given two or more."""
         order = np.random.default_rng(seed).permutation(len(self))
         cut = min(max(1, round(share * len(self))), len(self) - 1)
         if self.longest_sequence:

@@ -30,7 +30,7 @@ class ReadContext:
     # If false, arrays and dumps are raw pixels that go through the recipe.
     normalized: bool = True
     skip_broken: bool = False
-    # The user's preprocessing function, from a file to a sample.
+    # The user's preprocessing function, which takes a file's path and returns a sample.
     function: Callable[[Path], Any] | None = None
     # The most samples to read.
     limit: int | None = None
@@ -40,13 +40,15 @@ class ReadContext:
     model_config: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     # If true, the recipe came from the model's config files, whose class names then apply too.
     is_auto: bool = False
-    # If true, masks or target images beside the images may decide the task.
+    # If true, look for a folder of masks or target images near the images, to infer the task.
     looks_for_labels: bool = False
-    # True if the user gave a metric or postprocess, whose labels may be file names and not classes.
+    # True if the user gave a metric or postprocess function. Labels then need not be classes, and
+    # label tables in the data folder are not read.
     has_custom_scoring: bool = False
 
     def __post_init__(self) -> None:
-        # `accepted` lists every input that the data may give. `ports` lists those that a run needs.
+        # `accepted` keeps all of the model's inputs. `ports` drops the optional and the pinned
+        # ones, which a run need not be given.
         self.accepted = self.ports
         fed = [port for port in self.accepted if port.role not in ("pinned", "optional")]
         self.ports = [with_cache_sizes(port, self.model_config) for port in fed]
@@ -63,7 +65,7 @@ class ReadContext:
     def ports_of(self, arrays: Arrays) -> list[Port]:
         optional = (port for port in self.accepted if port.role == "optional")
         ports = [port for port in (*self.ports, *optional) if port.name in arrays]
-        # A decoder that takes one token at a time is given whole texts, which are cut up later.
+        # If a decoder takes one token per run, allow any length: `supply` splits the text later.
         if supply.takes_one_token(self.ports) and not any(port.source for port in ports):
             return [dataclasses.replace(p, shape=p.shape and (*p.shape[:-1], "?")) for p in ports]
         return ports
@@ -91,7 +93,8 @@ class Source(ABC):
     def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
         """Replace each file that holds several samples by one entry for each sample.
 
-        With `as_running_text`, texts are cut into passages for a language model, and not truncated.
+        With `as_running_text`, a long text is split into passages for a language model, instead of
+        being truncated.
         """
         return entries
 

@@ -19,7 +19,7 @@ from ptqflow.utils.errors import InputError
 # The measurements of a model, under the keys of metrics.json.
 Figures = dict[str, Any]
 
-# The report shows this many of the worst batches, which fill one row of images.
+# The report shows this many batches with the lowest SQNR, since that fills one row of images.
 WORST_BATCHES = 6
 
 
@@ -29,14 +29,14 @@ class Comparison(NamedTuple):
     figures: Figures
     samples: Samples
     task: Task[Any] | None
-    # The task's record of both models' predictions for each sample, and its scores over them.
+    # `records` has both models' predictions for each sample. The task computes `scores` from them.
     records: list[Any]
     scores: list[Score]
     # The worst output's squared error in each batch.
     errors: list[float]
     # The indices of the batches on which only the quantized model gives NaN or infinity.
     non_finite: list[int]
-    # The number of values in the worst output, over all batches.
+    # The number of values that the SQNR was measured on, over all batches.
     values: int
     # The worst output's SQNR in each batch.
     sqnrs_db: list[float]
@@ -87,11 +87,14 @@ class Reference:
         return self.compare_runs(runs, resamples)
 
     def compare_runs(self, runs: Iterable[Arrays], resamples: int = 0) -> Comparison:
-        """Compare a model's outputs for each batch. `resamples` is the bootstrap's size."""
+        """Compare `runs`, a model's outputs for each batch, with the float model's.
+
+        `resamples` is the number of bootstrap resamples for the scores' confidence intervals.
+        """
         samples, task, index_outputs = self.samples, self.task, self.baseline.index_outputs
         batches, records, changed_length, non_finite = list[dict[str, Fidelity]](), [], [], []
         float_names, task_reads_all = set[str](), True
-        # The float model runs first, so a sample that no model can run is reported as bad input.
+        # The float model runs first, so that a bad sample is not blamed on the quantized model.
         aligned = zip(self.baseline, runs, samples, strict=True)
         for index, ((expected, origins), actual, batch) in enumerate(aligned):
             batches.append(self._fidelities(expected, actual, origins, len(batch.names)))
@@ -124,7 +127,7 @@ class Reference:
             figures["same_length_sqnr_db"] = rest[_worst_output(rest, float_names)].sqnr_db
 
         part = totals[worst].worst_part
-        # An element of a sequence output may be missing from some batches.
+        # An ONNX sequence output may vary in length, so `worst` can be missing from a batch.
         errors = [float(b[worst].noise[part].sum()) if worst in b else 0.0 for b in batches]
         sqnrs_db = [b[worst].sqnr_db_of(part) if worst in b else LIMIT_DB for b in batches]
         values = totals[worst].value_count(part)
@@ -137,7 +140,7 @@ class Reference:
     ) -> dict[str, Fidelity]:
         fidelities: dict[str, Fidelity] = {}
         for name, reference in expected.items():
-            # If a sequence output lost an element, that element is compared with an empty array.
+            # If an ONNX sequence output came out shorter, compare its missing tensor as empty.
             output = actual[name] if name in actual else reference.reshape(-1)[:0]
             if name in self.baseline.index_outputs:
                 fidelities[name] = Agreement.between(reference, output)
@@ -147,7 +150,10 @@ class Reference:
         return fidelities
 
     def _describe(self, name: str, total: Fidelity) -> Figures:
-        """One output's figures. A part, such as boxes, is named after its main source tensor."""
+        """Return one output's figures, also by part (see `fidelity.py`) if it has several.
+
+        Each part is labelled with the source tensor that gives it the most signal power.
+        """
         figures: Figures = {"sqnr_db": total.sqnr_db, "cosine": total.cosine}
         if isinstance(total, Agreement):
             figures["agreement"] = 100 * total.cosine
@@ -173,6 +179,6 @@ def _shapes(outputs: Arrays) -> dict[str, tuple[int, ...]]:
 
 
 def _worst_output(totals: dict[str, Fidelity], float_names: set[str]) -> str:
-    """Outputs of indices decide the SQNR only if the model has no float output."""
+    """Name the output with the lowest SQNR. Index outputs count only if no output is float."""
     candidates = [name for name in totals if name in float_names] or list(totals)
     return min(candidates, key=lambda name: totals[name].sqnr_db)

@@ -13,9 +13,9 @@ from ptqflow.graph.files import load_model
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.observe import predict
 
-# Trades disk space against time: outputs beyond this limit are recomputed for each comparison.
+# The most float outputs to cache on disk. The rest are recomputed for each comparison.
 MAX_KEPT_BYTES = 128_000_000
-# Up to this many batches are held in memory, to group each output's channels by their magnitude.
+# An output's channels are grouped by their magnitude in the first batches, up to this many.
 LOOKAHEAD_BATCHES = 8
 
 

@@ -49,7 +49,8 @@ def compare_models(
     figures["median_sample_sqnr_db"] = statistics.median(comparison.sqnrs_db)
     figures["worst_sample_sqnr_db"] = min(comparison.sqnrs_db)
     if longest := samples.longest_sequence:
-        # Also run each frame from the float model's state. The gap in SQNR is the state's drift.
+        # Also run each frame on the float model's state. Comparing the two SQNRs shows how much
+        # error builds up in the quantized model's state.
         runs = predict(quantized, samples.frames_apart(), arithmetic, "Frame by frame")
         one_step = Reference(reference.baseline, samples).compare_runs(runs).figures
         figures |= {"one_step_sqnr_db": one_step["sqnr_db"], "longest_sequence": longest}
@@ -65,7 +66,7 @@ def compare_models(
 def score_on_tuning(
     reference: Reference, quantized: Path, target: str, options: EvaluateOptions
 ) -> Figures:
-    """The score that a sweep maximizes. Tuning data gives it, so evaluation data stays unseen."""
+    """Return the score that a sweep maximizes. Using tuning data keeps evaluation unbiased."""
     figures = reference.compare(quantized, arithmetic_for(target))
     if options.score == "sqnr_db":
         return rounded({"tuning_score": figures["sqnr_db"]})

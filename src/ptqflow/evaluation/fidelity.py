@@ -17,7 +17,7 @@ from ptqflow.core.parts import MASK, part_of_each_origin, sums_by_origin
 
 # SQNRs are clipped to plus or minus this, since JSON has no infinity.
 LIMIT_DB = 200.0
-# It takes this many output values to measure an SQNR to about 1 dB.
+# An SQNR measured on fewer output values than this is uncertain by more than about 1 dB.
 MIN_VALUES = 32
 
 
@@ -25,7 +25,8 @@ MIN_VALUES = 32
 class Fidelity:
     """Running sums for one output. Add those of several batches to get the total."""
 
-    # A column for each origin, with its signal power, value count, and count outside [0, 1].
+    # Shape (3, origins): each origin's signal power, number of values, and number outside [0, 1].
+    # `core.parts` groups the origins by these sums.
     sums: np.ndarray
     # The squared error of each origin. It is infinite if only the quantized output is not finite.
     noise: np.ndarray
@@ -50,7 +51,7 @@ class Fidelity:
             expected, actual, origins = _padded(expected, actual, origins)
         rows = rows if expected.shape[:1] == (rows,) else 1
         x, y = (a.astype(np.float64).reshape(rows, a.size // rows) for a in (expected, actual))
-        # Masked logits, such as -inf or -1e9, would count as a huge signal with no error.
+        # Zero masked logits, such as -inf or -1e9, which would count as a huge error-free signal.
         masked = ~np.isfinite(x)
         if (very_negative := x <= MASK).any():
             masked |= very_negative & (y <= MASK) & np.isclose(x, y, rtol=1e-3)
@@ -119,7 +120,7 @@ class Agreement(Fidelity):
         frequencies = Counter(dict(zip(indices.tolist(), counts.tolist(), strict=True)))
         if expected.ndim != actual.ndim:
             expected, actual = expected.reshape(-1), actual.reshape(-1)
-        # An index that only one of the outputs has counts as changed.
+        # If the outputs differ in length, each index beyond the shorter one counts as changed.
         overlap = tuple(map(slice, np.minimum(expected.shape, actual.shape)))
         same = (expected[overlap] == actual[overlap]).sum()
         total = expected.size + actual.size - expected[overlap].size

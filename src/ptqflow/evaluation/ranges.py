@@ -14,14 +14,14 @@ from ptqflow.runtime.observe import observe
 
 log = logging.getLogger(__name__)
 
-# Reading every activation is slow, so only this many samples and the worst batches are checked.
+# Reading every activation is slow, so check only this many samples, plus the worst batches.
 MAX_SAMPLES = 32
-# A peak must exceed the calibrated one by this factor, so that float rounding is no overshoot.
+# A peak overshoots only beyond this multiple of the calibrated peak, to allow for float rounding.
 PEAK_TOLERANCE = 1.001
-# A sample is poor if its error has ten times the power of the median sample's.
+# A sample is poor if its SQNR is at least this far below the median sample's.
 POOR_DB = 10
-# The ranges are blamed for poor samples if those make up MIN_POOR_SHARE of the data, which rules
-# out a lone outlier, and their median peak is MIN_OVERSHOOT times the calibrated one.
+# Blame the ranges if at least 2% of the samples are poor, which rules out a lone outlier, and the
+# worst of them typically reach 1.25 times a calibrated peak.
 MIN_POOR_SHARE, MIN_OVERSHOOT = 0.02, 1.25
 
 
@@ -56,8 +56,9 @@ def measure_overshoot(
     shares = {index: share for index, (share, _) in overshoots.items()}
     ratios = {index: ratio for index, (_, ratio) in overshoots.items()}
 
-    # First sign: too many tensors overshoot. If n calibration samples and a new one come from the
-    # same distribution, the new one has the highest peak with probability 1 / (n + 1).
+    # First sign of narrow data: too many tensors overshoot. Among n calibration samples and one new
+    # sample of the same kind, the new one has the highest peak with probability 1 / (n + 1). Warn
+    # if the measured share exceeds twice that, by more than two standard errors.
     expected = 1 / (max(stats.runs for stats in statistics.values()) + 1)
     typical = np.array([shares[index] for index in evenly_spread])
     standard_error = typical.std() / math.sqrt(len(typical))
@@ -66,7 +67,7 @@ def measure_overshoot(
         "expected_outside_range_share": expected,
         "calibration_is_narrow": bool(typical.mean() - 2 * standard_error > 2 * expected),
     }
-    # Second sign: in the poorest samples a few tensors overshoot by far.
+    # Second sign: the poor samples exceed some tensor's calibrated peak by a wide margin.
     is_poor = np.array(comparison.sqnrs_db) <= np.median(comparison.sqnrs_db) - POOR_DB
     poor = [ratios[index] for index in comparison.worst_batches if is_poor[index]]
     if len(poor) > 1 and is_poor.mean() >= MIN_POOR_SHARE and np.median(poor) >= MIN_OVERSHOOT:

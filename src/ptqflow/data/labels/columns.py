@@ -7,7 +7,7 @@ from ptqflow.data.files.tables import Table
 from ptqflow.data.files.text import folded, whole_number
 from ptqflow.utils.errors import InputError, listing
 
-# In order of preference.
+# Words that mark a column's name as the label's, in order of preference.
 LABEL_WORDS = "label labels class category target synset sentiment".split()
 TRUTH_WORDS = frozenset("true truth groundtruth gt actual gold".split())
 # A column with such a word in its name holds a model's predictions, or facts about the sample.
@@ -15,12 +15,12 @@ NEVER_LABEL_WORDS = frozenset(
     "pred preds predict predicted prediction predictions guess guessed estimated inferred "
     "confidence conf prob probability split fold subset width height timestamp".split()
 )
-# A column such as `label_score` is taken as the label only if it is the sole candidate.
+# A name with such a word, like `label_score`, is the label only if there is no other column.
 UNLIKELY_WORDS = frozenset("score weight count source model date time".split())
 ID_NAME = re.compile(r"unnamed: [0-9]+|index|idx|row|no\.?|nr\.?|#|(\w+ )?id")
 CURE = "Add a header row if there is none, and call the one column of true classes `label`."
 
-# The cells of columns, by position.
+# Maps a column's position in the table to its cells.
 Columns = dict[int, list[str]]
 
 
@@ -80,7 +80,7 @@ def _counts_up(cells: list[str]) -> bool:
 
 
 def _holds_row_numbers(name: str, cells: list[str], comes_first: bool) -> bool:
-    """pandas and R number the rows in a first column with no name, and databases in `id`."""
+    """Recognize row numbers, such as pandas' and R's unnamed first column, or a database's `id`."""
     numbers = set(map(whole_number, cells))
     if None in numbers or len(numbers) < len(cells):
         return False
@@ -90,7 +90,7 @@ def _holds_row_numbers(name: str, cells: list[str], comes_first: bool) -> bool:
 
 
 def _best_named(words: dict[int, set[str]]) -> list[int]:
-    """Return the column whose name best suggests a label, or several columns if they tie."""
+    """Return the columns whose names best suggest a label. `words` has each name's words."""
     neutral = {*LABEL_WORDS, *TRUTH_WORDS, "ground", "y", "id", "index", "idx", "name"}
     if truths := [n for n in words if TRUTH_WORDS & words[n] and words[n] <= neutral]:
         return truths

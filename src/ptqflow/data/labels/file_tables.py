@@ -19,7 +19,7 @@ from ptqflow.utils.errors import InputError, listing
 log = logging.getLogger(__name__)
 
 FILE_COLUMN_NAME = re.compile("file|image|path|audio", re.IGNORECASE)
-# In order of preference.
+# Names for the column of transcripts, in order of preference.
 TRANSCRIPT_NAMES = "transcript transcription label text sentence".split()
 # Says whether a cell names one of the data's files.
 IsFile = Callable[[str], bool]
@@ -29,18 +29,19 @@ class ListedFile(NamedTuple):
     # The table and line, for messages.
     where: str
     name: str
-    # An InputError if the labels are ambiguous. It is raised only where labels are needed.
+    # An InputError if the labels are ambiguous. It is raised later, and only if they are needed.
     label: str | InputError | None
 
 
 class FileTable(NamedTuple):
     path: Path
     files: list[ListedFile]
-    # True if the header has a label or transcript column, or the file is a bare list like val.txt.
+    # True if the header names a label or transcript column, or if a file with no header is named
+    # after a split, like val.txt.
     promises_labels: bool
 
 
-# The index maps the table's file names to positions among the entries.
+# A table, and an index that maps its file names to positions in the list of entries.
 IndexedTable = tuple[FileTable, FileIndex[int]]
 
 
@@ -77,7 +78,7 @@ def read_file_table(path: Path, is_file: IsFile) -> FileTable:
 
 
 def _split_at_space(row: Row, is_file: IsFile) -> Row:
-    """Split a line `name label` that has no delimiter. Both halves may hold spaces."""
+    """Split a line such as `my cat.jpg tabby cat` at the space that ends a known file name."""
     text = row.cells[0]
     if len(row.cells) > 1 or is_file(text):
         return row
@@ -89,7 +90,7 @@ def _split_at_space(row: Row, is_file: IsFile) -> Row:
 def _locate_names(path: Path, rows: list[Row], is_file: IsFile) -> tuple[int, int]:
     """Return the position of the column of file names, and the index of its first data row."""
     columns = Table(path, [], rows).columns()
-    # Line 0 holds the keys of JSON or Parquet, which are never file names.
+    # A row with line number 0 holds the column names of JSON or Parquet, so it is skipped.
     hits = [
         [n for n, cell in enumerate(cells) if cell and rows[n].line and is_file(cell)]
         for cells in columns
@@ -107,12 +108,12 @@ def _locate_names(path: Path, rows: list[Row], is_file: IsFile) -> tuple[int, in
 
     position = max(range(len(columns)), key=rank)
     names, start = columns[position], hits[position][0]
-    # Earlier rows with a file extension are data too, though their files were not found.
+    # An earlier row with a file extension is data too: it names a file that is missing.
     suffixes = {_suffix(names[start]), *SAMPLE_SUFFIXES} - {""}
     has_extensions = bool(_suffix(names[start]))
     start = next((n for n in range(start) if _suffix(names[n]) in suffixes), start)
     if not has_extensions:
-        # Without extensions, a missing file's name looks like a title, so start below the header.
+        # With no extensions to go by, treat every row below the header, if any, as data.
         above = range(min(start, HEADER_SEARCH_ROWS))
         headers = [n for n in above if names[n] and names_a_label(rows[n].cells)]
         start = headers[-1] + 1 if headers else start
@@ -124,7 +125,7 @@ def _suffix(name: str) -> str:
 
 
 def _one_hot_labels(table: Table, file_position: int) -> list[str]:
-    """Roboflow's _classes.csv has a column of 0 and 1 for each class."""
+    """Read the labels from Roboflow's _classes.csv, which has a 0/1 column for each class."""
     labels = []
     for line, cells in table.rows:
         marked = [n for n, cell in enumerate(cells) if cell and whole_number(cell) != 0]
@@ -137,7 +138,7 @@ def _one_hot_labels(table: Table, file_position: int) -> list[str]:
 
 
 def _refuse_audio_offsets(table: Table) -> None:
-    """In NeMo's manifests, a row with an offset stands for only a part of its recording."""
+    """Refuse a NeMo manifest with offsets, whose rows stand for only a piece of a recording."""
     if "offset" in table.header and "duration" in table.header:
         for row, offset in zip(table.rows, table.column(table.header.index("offset")), strict=True):
             if offset.strip("0."):
@@ -148,7 +149,7 @@ def _refuse_audio_offsets(table: Table) -> None:
 def folder_tables(
     entries: list[Entry], class_lists: list[Classes], has_class_folders: bool
 ) -> tuple[list[IndexedTable], list[InputError]]:
-    """Return the data folder's label tables, and an error for each that names none of the samples.
+    """Return the data folder's label tables, and errors for label files that name no sample.
 
     A file that turns out to list the classes is appended to `class_lists` instead.
     """
@@ -177,7 +178,7 @@ def folder_tables(
             class_lists.append(classes)
         elif _holds_labels(table, file):
             label = table.files[0].label
-            # Class folders win over a table with several label columns, such as Imagenette's.
+            # If the label column is ambiguous, as in Imagenette's table, use the class folders.
             if has_class_folders and isinstance(label, InputError) and not file.has_label_name:
                 log.warning("The class folders give the labels. %s", str(label).partition("\n")[0])
             else:

@@ -21,7 +21,7 @@ from ptqflow.data.labels.boxes import NamedBoxes, refuse_normalized
 from ptqflow.data.labels.nearby import files_named_after, require_all
 from ptqflow.utils.errors import InputError
 
-# The names of the columns of the file, the four corners and the class, in order of preference.
+# Accepted names for six columns: the file, four coordinates and the class. Earlier names win.
 COLUMN_NAMES = (
     ("filename", "file", "filepath", "imagepath", "path", "imagename", "image", "imageid"),
     ("xmin", "x1"),
@@ -31,7 +31,7 @@ COLUMN_NAMES = (
     ("class", "label", "classname", "labelname", "category", "name", "classid"),
 )
 KERAS_BOX = re.compile(r"\s+((?:[-0-9.]+,){4}[0-9]{1,9})(?!\S)")
-# The corners and class in the row of an image that has no boxes.
+# The empty coordinates and class that stand for an image with no boxes.
 NO_BOX = [""] * 5
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 XML_FOLDERS = ("Annotations", "annotations", "labels", "xmls")
@@ -65,7 +65,7 @@ def _box_rows(path: Path) -> Iterable[Row] | None:
             return _record_rows(table)
     rows, width = read_rows(path), len(COLUMN_NAMES)
     if rows and len(rows[0].cells) == width and SAMPLE_NAME.search(rows[0].cells[0]):
-        # RetinaNet's files have just these columns, and no header.
+        # A RetinaNet CSV has no header, and has the six columns in the order of COLUMN_NAMES.
         corners = (row.cells[1:5] for row in rows if len(row.cells) >= width)
         has_boxes = any(all(map(is_number, cells)) for cells in corners)
         return _select(Table(path, [], rows), range(width)) if has_boxes else None
@@ -102,11 +102,11 @@ def _record_rows(table: Table) -> Iterator[Row]:
 
 
 def _keras_rows(path: Path, text: str) -> Iterator[Row]:
-    """Each line has an image and its boxes: `a.jpg 10,20,30,40,0 ...`."""
+    """Read the Keras YOLO format, in which a line is `a.jpg x1,y1,x2,y2,class x1,y1,...`."""
     class_file = path.with_name("_classes.txt")
     names = read_text(class_file).strip().split("\n") if class_file.is_file() else []
     for number, line in numbered_lines(text):
-        # The parts alternate between a box and whatever follows it, which should be nothing.
+        # `parts` alternates between a box and the text after it, which is empty in a valid line.
         file, *parts = KERAS_BOX.split(line.strip())
         if "".join(parts[1::2]).strip() or "," in file.rpartition(".")[2]:
             raise InputError(f"{path}, line {number} has a broken box.\nWrite x1,y1,x2,y2,class.")
@@ -145,7 +145,7 @@ def _read_xml(path: Path) -> NamedBoxes:
     with refusing(f"{path} is not valid XML", "Mend it, or save it as UTF-8.", *errors):
         check_bytes(path, path.stat().st_size, MAX_XML_BYTES, "Keep one image's boxes in it.")
         root = ElementTree.parse(path).getroot()
-    # Tools differ in their namespaces and letter case.
+    # Labelling tools differ in the namespace and letter case of tags, so drop both.
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != "annotation":
@@ -153,13 +153,13 @@ def _read_xml(path: Path) -> NamedBoxes:
         raise InputError(f"{cause}\nExport the labels as VOC, COCO or YOLO.")
     height, width = (whole_number(root.findtext(f"size/{key}", "")) for key in ("height", "width"))
     boxes = NamedBoxes([], [], str(path), (height, width) if height and width else None)
-    # An object's parts, such as a person's head, have boxes too, but are not scored.
+    # Read only top-level objects. Nested boxes, such as a person's head, are not scored.
     for number, item in enumerate(root.findall("object"), 1):
         where = f"{path}, object {number}"
         if not (name := item.findtext("name", "").strip()):
             raise InputError(f"{where} has no name.\nGive its class in <name>.")
         corners = [item.findtext(f"bndbox/{key}", "") for key in CORNERS]
-        # As with COCO's crowds, a difficult object counts neither as found nor as missed.
+        # A `difficult` object is ignored in scoring, like a COCO crowd region.
         is_difficult = item.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
         boxes.add(name, corners, where, is_difficult)
     return boxes

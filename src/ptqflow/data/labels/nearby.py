@@ -22,7 +22,7 @@ LABEL_FOLDERS = frozenset({"annotations", "labels", "meta", "metadata"})
 IGNORED_NAME = re.compile(r"submission|predict|captions|keypoints|panoptic|stuff_|image_info", re.I)
 IF_LABELS = "If it labels this data, name it in data.evaluation_labels."
 OWN_SCORING = "with a metric or postprocess of your own, name it in data.evaluation_labels"
-# Only this many samples are checked to learn whether each has a label file, which saves time.
+# To save time, the search for a label folder looks for the label files of only the first samples.
 PROBED_SAMPLES = 8
 
 T = TypeVar("T")
@@ -67,7 +67,10 @@ def warn_of_unused(entries: list[Entry], reason: str) -> None:
 
 
 def warn_of_files_above(entries: list[Entry], logged: set[object]) -> None:
-    """A file above the data folder is not read: it may label other samples of the same names."""
+    """Warn of a likely label file in the data folder's parent.
+
+    Such a file is never read, since it may label another split whose files have the same names.
+    """
     if len(entries) < 2 or entries[0].origin:
         return
     root = entries[0].path.absolute().parents[_depth(entries[0])]
@@ -80,7 +83,7 @@ def warn_of_files_above(entries: list[Entry], logged: set[object]) -> None:
 
 
 def _depth(entry: Entry) -> int:
-    """Count the folders between the data folder and the file. Listed files have no data folder."""
+    """Count the folders between the data folder and the file. An entry from a list file has 0."""
     return 0 if entry.origin else entry.name.count("/")
 
 
@@ -89,7 +92,7 @@ def _candidates(folder: Path, sample_stems: set[str], descend: bool = True) -> I
     stems_here = {path.stem for path in paths if path.suffix.lower() in folders.SAMPLE_SUFFIXES}
     for path in paths:
         suffix = path.suffix.lower()
-        # 7.txt belongs to 7.jpg alone, and is not a table for all samples.
+        # A file named after a sample, like 7.txt for 7.jpg, is not a table of all samples.
         has_sample = path.stem in sample_stems or path.stem in stems_here
         is_for_one = has_sample and suffix in (".txt", ".json", ".xml")
         if is_for_one or folders.is_clutter(path.name) or IGNORED_NAME.search(path.stem):
@@ -113,7 +116,8 @@ class FileIndex(Generic[T]):
     """Finds items by the end of their path, in any letter case, with or without the extension."""
 
     def __init__(self, files: Iterable[tuple[str, T]]) -> None:
-        # A key is a file's name followed by its folders, innermost first.
+        # A key is a file's name and then its folders, innermost first: ("7.jpg", "val", "images").
+        # `_by_path` has the whole keys, and `_by_ending` has them with outer folders cut off.
         self._by_path: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
         self._by_ending: dict[tuple[str, ...], list[tuple[str, T]]] = defaultdict(list)
         for path, item in files:
@@ -124,12 +128,12 @@ class FileIndex(Generic[T]):
                     self._by_ending[key, *parents[:depth]].append((name, item))
 
     def __contains__(self, path: str) -> bool:
-        """Only the file's name is compared, and not its folders."""
+        """Tell whether any item has this file name, in whichever folder."""
         key = (_name_and_folders(path)[0].casefold(),)
         return key in self._by_path or key in self._by_ending
 
     def find(self, path: str, where: str) -> T | None:
-        """Find an item by path. For example, a/7.jpg matches data/a/7.jpg, or else just 7.jpg."""
+        """Find an item by path. "a/7.jpg" finds the item data/a/7.jpg, or else the item 7.jpg."""
         name, parents = _name_and_folders(path)
         key = (name.casefold(), *parents)
         matches = self._by_path.get(key) or self._by_ending.get(key)
@@ -152,7 +156,7 @@ def files_named_after(entries: list[Entry], folder: Path, suffix: str) -> list[P
 
 
 def require_all(entries: list[Entry], labels: Sequence[T | None], lack: str) -> list[T]:
-    """Refuse entries whose label is None. `lack` begins the message: "a.csv has no label"."""
+    """Raise if any label is None. `lack` starts the error message, as in "a.csv has no label"."""
     if missing := [e.name for e, label in zip(entries, labels, strict=True) if label is None]:
         cause = f"{lack} for {len(missing)} of {len(entries)} files: {listing(missing, 3)}."
         raise InputError(f"{cause}\nAdd one for each, or give a list of the files that have one.")

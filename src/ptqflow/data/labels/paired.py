@@ -31,11 +31,11 @@ NAME_ENDINGS = ("", "_mask", "_segmentation", "_label", "_gt", "_depth")
 class PairedFile(LabelOnImage):
     path: Path
     content: Content
-    # Added to a mask's classes.
+    # This is added to every class index in a mask, except VOID.
     offset: int = 0
 
     def transformed(self, geometry: Geometry, name: str) -> ArrayLabel:
-        """Cut off what the recipe crops from the image. The label keeps its own resolution."""
+        """Crop the label as the recipe crops its image, but keep the label's resolution."""
         pixels = self.read()
         height, width = pixels.shape[:2]
         check_aspect(name, geometry, f"{self.path} is", height, width)
@@ -63,7 +63,7 @@ class PairedFile(LabelOnImage):
 
 
 def read_values(path: Path) -> np.ndarray:
-    """Read a mask or depth map. A palette image gives its indices, and grey RGB one channel."""
+    """Read a mask or depth map. A palette image gives its indices, and grey RGB becomes 2-D."""
     if path.suffix.lower() == ".npy":
         return np.squeeze(np.asarray(open_arrays(path)))
     errors = OSError, ValueError, Image.DecompressionBombError

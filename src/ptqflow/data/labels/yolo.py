@@ -12,11 +12,11 @@ from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.nearby import files_named_after
 from ptqflow.utils.errors import InputError
 
-# Labelling tools draw boxes slightly past the image's edge. This fraction of its size is allowed.
+# Labelling tools draw boxes slightly past the edge, so allow this fraction of the image's size.
 MARGIN = 0.01
 YAML_NAMES = ("data.yaml", "dataset.yaml")
 CLASS_LISTS = ("classes.txt", "_darknet.labels", "obj.names")
-# The keys of data.yaml for each of ptqflow's splits. The other splits use `train`.
+# The data.yaml keys to try for each of ptqflow's splits. Calibration and tuning use `train`.
 SPLITS = {"evaluation": ("val", "validation", "valid"), "test": ("test",)}
 
 
@@ -61,18 +61,20 @@ def _read_rows(path: Path) -> list[_Row]:
 
 
 def _are_poses(rows: list[_Row]) -> bool:
-    """Return True if the long rows are poses, and False for polygons. One row could be either."""
+    """Tell whether rows with more than a box are poses or polygons. A single row may fit both."""
     if not rows:
         return False
     extras = [row.values[4:] for row in rows]
-    # Each keypoint is x, y and a visibility of 0, 1 or 2. A polygon's coordinates may be 0 or 1
-    # too, so also require an odd number of values, a visibility of 2, or points inside their boxes.
+    # A pose is a box and then keypoints, each with x, y and a visibility of 0, 1 or 2. A polygon
+    # can look like that by chance, so also require one of: an odd number of values, a visibility of
+    # 2, or keypoints that lie inside their boxes.
     if all(len(extra) % 3 == 0 and set(extra[2::3]) <= {0, 1, 2} for extra in extras) and (
         any(len(extra) % 2 or 2 in extra[2::3] for extra in extras)
         or all(_fits_pose(row.values, 3) for row in rows)
     ):
         return True
-    # Keypoints may also lack the visibility. Their rows are all equally long, unlike most polygons.
+    # Keypoints may also be bare x, y pairs. Such poses are hard to tell from polygons, so refuse
+    # the data if all rows are equally long and at least half look like poses.
     if len(set(map(len, extras))) > 1 or len(extras[0]) % 2:
         return False
     like_poses = sum(_fits_pose(row.values, 2) and not _is_closed(row.values) for row in rows)
@@ -84,7 +86,7 @@ def _are_poses(rows: list[_Row]) -> bool:
 
 
 def _fits_pose(values: list[float], keypoint_size: int) -> bool:
-    """Say whether the values are a box in the image, then keypoints that mostly lie in it."""
+    """Tell whether the values form a box inside the image, with most keypoints inside the box."""
     x, y, w, h = values[:4]
     if min(x - w / 2, y - h / 2) < -MARGIN or max(x + w / 2, y + h / 2) > 1 + MARGIN:
         return False
@@ -140,7 +142,7 @@ def split_sources(file: Path, role: str) -> list[Path]:
     paths = []
     for source in sources if isinstance(sources, list) else [sources]:
         name = str(source).replace("\\", "/")
-        # Roboflow writes ../train for the folder beside the file.
+        # Roboflow writes ../train even though `train` is beside data.yaml, so try both paths.
         places = [root / part for root in roots for part in (name, name.removeprefix("../"))]
         if not (existing := list(filter(Path.exists, places))):
             cause = f"{file} names {source}, and {places[0]} does not exist."
@@ -155,7 +157,7 @@ def dataset_classes(file: Path) -> Classes | None:
 
 def nearby_classes(image: Path, label_file: Path) -> Classes | None:
     """Return the classes of a data.yaml above the image, or of a list beside the label files."""
-    # data.yaml is usually three folders up, as from valid/images/7.jpg. Allow one more.
+    # For valid/images/7.jpg, data.yaml is in the third parent folder. Search the fourth too.
     files = (folder / name for folder in image.absolute().parents[:4] for name in YAML_NAMES)
     matching = (file for file in files if file.is_file() and _includes_image(file, image.resolve()))
     lists = (folder / name for folder in label_file.parents[:2] for name in CLASS_LISTS)

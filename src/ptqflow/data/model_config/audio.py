@@ -1,4 +1,4 @@
-"""Read how a feature extractor of transformers turns a recording into a waveform input."""
+"""Read the settings of a transformers feature extractor whose model takes a raw waveform."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ CLASSES = dict.fromkeys(WAV2VEC2_TYPES, WAV2VEC2)
 CLASSES |= {"speecht5": SPEECHT5, "encodec": ENCODEC, "mimi": ENCODEC, "dac": DAC}
 COMMON_KEYS = """feature_extractor_type processor_class _processor_class feature_size sampling_rate
 padding_side padding_value return_attention_mask""".split()
-# SpeechT5 uses these keys only for its training targets.
+# SpeechT5 uses these keys only for its training targets, so they are accepted and ignored.
 TARGET_KEYS = """num_mel_bins hop_length win_length win_function frame_signal_scale fmin fmax
 mel_floor reduction_factor sample_size sample_stride n_fft n_freqs""".split()
 
@@ -33,12 +33,12 @@ class Extractor(NamedTuple):
     standardize: bool | None = False
     padding_value: float = 0.0
     pads_left: bool = False
-    # Without a mask, the padding counts towards the mean and the variance.
+    # If false, there is no attention mask, and padding is included in the mean and the variance.
     returns_mask: bool = True
     # A waveform is padded to a multiple of the stride, plus the overlap.
     stride: int = 1
     overlap: int = 0
-    # A codec's input has an axis for channels.
+    # True for an audio codec such as EnCodec, whose input has a channel axis.
     has_channels: bool = False
 
 
@@ -60,7 +60,7 @@ def read_extractor(config: ModelConfig) -> Extractor:
     file, settings = processor_settings(config, *SECTIONS)
     name = _class_name(settings, config)
     if not settings:
-        # Checkpoints of the wav2vec2 family differ in do_normalize, so no default is safe.
+        # Checkpoints of the wav2vec2 family differ in do_normalize, so leave `standardize` open.
         return Extractor(standardize=None if "do_normalize" in DEFAULTS.get(name, {}) else False)
     if name and name not in DEFAULTS:
         cure = "Give arrays that this class has prepared, or a preprocess.function."
@@ -77,7 +77,8 @@ def read_extractor(config: ModelConfig) -> Extractor:
     standardize = value("do_normalize", bool, False)
     side = value("padding_side", str, "right")
     is_fixed = any(port.shape and isinstance(port.shape[-1], int) for port in config.inputs)
-    # Refuse left padding with normalization: transformers takes its statistics from the padding.
+    # Left padding is refused if a fixed-length input is also normalized, since transformers would
+    # then compute the mean and the variance from the padding.
     if side != "right" and (side != "left" or (standardize and is_fixed)):
         raise unsupported(file, "padding_side", side)
     rate = value("sampling_rate", int)

@@ -28,7 +28,7 @@ WHOLE_RECIPE = ("resize", "color", "divisor", "mean", "std")
 
 
 class AutoRecipe(NamedTuple):
-    """A recipe, or an error that is raised later, and only if the data needs a recipe."""
+    """The result of `recipe=auto`. Its `error` is raised later, if the data needs a recipe."""
 
     # The user's overrides are applied already.
     recipe: Recipe

@@ -18,7 +18,7 @@ from ptqflow.graph.hub import download_beside
 from ptqflow.graph.signature import Port, inputs_of, outputs_of
 from ptqflow.utils.errors import InputError, listing
 
-# The names that transformers gives to unnamed classes.
+# transformers calls unnamed classes LABEL_0, LABEL_1 and so on. Such a list counts as no names.
 PLACEHOLDER = re.compile(r"LABEL_\d+")
 CURE = "Give arrays that the model's own library has prepared. If the key has no effect, remove it."
 NAME_A_RECIPE = "Name a recipe or write one, or give arrays or a preprocess.function."
@@ -72,7 +72,7 @@ class ModelConfig:
 
     @property
     def image_input(self) -> Port | None:
-        """The input `pixel_values`, or else the first one, if its rank suits an image."""
+        """The input named `pixel_values`, or else the first. None if its rank is not 3 or 4."""
         ports = sorted(self.inputs, key=lambda port: port.name != "pixel_values")[:1]
         return next((p for p in ports if p.shape is None or len(p.shape) in (3, 4)), None)
 
@@ -120,7 +120,7 @@ class ModelConfig:
         return ([], [], {}) if self._source is None else _describe(load_model(self._source))
 
     def _search(self, name: str) -> Path | None:
-        """Also look above a folder named `onnx`, where Optimum keeps the config files."""
+        """Look beside the model, and in the parent of an `onnx` folder, as Optimum lays it out."""
         if self._source is None:
             return None
         if isinstance(self._source, str) and self._source.startswith(HUB_PREFIX):
@@ -144,7 +144,7 @@ def refuse_unknown(file: str, settings: Mapping[str, Any], known: Container[str]
 
 
 def typed(file: str, settings: Mapping[str, Any], key: str, kind: Any, default: Any = None) -> Any:
-    """Return a key's value if it has the right type, or the default if it is null or missing."""
+    """Return a key's value, or `default` if it is null or missing. Raise if its type is wrong."""
     if (value := settings.get(key)) is None:
         return default
     if not isinstance(value, kind):

@@ -14,7 +14,7 @@ TEXT_KEYS |= {"pad_token_id": "pad_token_id"}
 
 
 def text_config(config: ModelConfig) -> dict[str, Any]:
-    """Return the settings, renamed to the keys of config.json, a file that genai models lack."""
+    """Return the settings under the key names of config.json, which genai models do not have."""
     model = _section(config, "model")
     window = _section(config, "model", "decoder", "sliding_window")
     if window and window.get("slide_inputs", True):

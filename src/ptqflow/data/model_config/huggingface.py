@@ -17,7 +17,7 @@ ARCHITECTURE_TASKS = {
     "ForCausalLM|LMHeadModel": "language",
     "ForCTC": "speech",
 }
-# The output names of a model without a head.
+# Matches the output names of a model that was exported without its task head.
 FEATURES = re.compile(r".*(hidden_state|embed|pooler).*")
 
 
@@ -42,7 +42,10 @@ def reduces_labels(config: ModelConfig) -> bool:
 
 
 def processor_settings(config: ModelConfig, *sections: str) -> tuple[str, dict[str, Any]]:
-    """Return the processor's file name and settings. transformers 5 nests them in `sections`."""
+    """Return the name of the processor's config file, and its settings.
+
+    transformers 5 nests the settings in processor_config.json, under one of the keys `sections`.
+    """
     for section in sections:
         if nested := typed(PROCESSOR, config.read(PROCESSOR), section, dict):
             return PROCESSOR, nested

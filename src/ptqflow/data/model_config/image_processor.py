@@ -13,7 +13,7 @@ from ptqflow.data.model_config.processor_classes import DEFAULTS, LEFTOVERS, MOD
 
 Fields = dict[str, Any]
 
-# These use a softmax with a last class for "no object". Other DETR models use a sigmoid.
+# These detectors use a softmax whose last class is "no object". Other DETR models use a sigmoid.
 SOFTMAX_DETECTORS = ("detr", "yolos", "table-transformer")
 # The keys are Pillow's filter numbers.
 FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -23,7 +23,7 @@ CONVNEXT_STRETCHES = 384
 # LeViT's and YOLOS's processors hard-code these values, so no config file has them.
 LEVIT_ZOOM = 256 / 224
 YOLOS_MULTIPLE = 16
-# Stands for no limit, where a processor sets only the short side.
+# A limit on the long side that no image reaches, for processors that set only the short side.
 NO_LONGEST_EDGE = 2**16
 # These keys do not affect the pixels, so they are accepted and ignored.
 NOT_ABOUT_PIXELS = """image_processor_type feature_extractor_type processor_class _processor_class
@@ -33,7 +33,7 @@ do_convert_annotations return_segmentation_masks mask_size mask_pad_size id2labe
 _name_or_path _commit_hash _from_auto""".split()
 # transformers.js names this class in config files that list every step and need no defaults.
 GENERIC_CLASS = "ImageFeatureExtractor"
-# The key on the left has no effect unless the key on the right is true.
+# Maps a setting to the switch that turns it on. While the switch is off, the setting is ignored.
 SWITCHES = {
     "image_mean": "do_normalize",
     "image_std": "do_normalize",
@@ -79,7 +79,7 @@ def _family(stated: Fields, config: ModelConfig) -> str:
             family = next(by_type, re.sub(ending, "", str(name).lower()))
             if family in (*DEFAULTS, "timmwrapper"):
                 return family
-            # A file that sets all REQUIRED keys needs no class defaults, so any model type will do.
+            # With all REQUIRED keys set, no defaults are needed, so an unknown model type is fine.
             if name == GENERIC_CLASS or (key == "model_type" and stated.keys() >= set(REQUIRED)):
                 return ""
             raise _unsupported(key, name)
@@ -132,7 +132,7 @@ def _geometry(settings: Fields, family: str, config: ModelConfig) -> Fields:
 
 
 def _resizing(settings: Fields, family: str) -> Fields:
-    """Translate the resize step. The mode "crop" means scaling the shorter side."""
+    """Translate the resize step. Here "crop" only scales the shorter side; `_cropped` crops."""
     if family == "glpn":
         return {"resize": "none", "multiple_of": settings["size_divisor"]}
     size = _size(settings, family)
@@ -189,7 +189,7 @@ def _cropped(fields: Fields, settings: Fields, config: ModelConfig) -> Fields:
 
 
 def _padded(fields: Fields, settings: Fields, family: str, config: ModelConfig) -> Fields:
-    """Translate the pad step. Padding with 0 after normalizing equals padding with the mean."""
+    """Translate the pad step. Processors pad with 0 after normalizing: pad_value "mean"."""
     multiple = settings.get("size_divisor", 1)
     if family == "swin2sr":
         return fields | {"pad_multiple": multiple, "pad_at": "top_left", "pad_value": "mirror"}
@@ -245,7 +245,8 @@ def _scaling(settings: Fields, config: ModelConfig) -> Fields:
     mean, std = np.zeros(1), np.ones(1)
     if settings.get("do_normalize"):
         mean, std = (np.atleast_1d(settings[key]) for key in ("image_mean", "image_std"))
-    # EfficientNet's processor may shift by one, and divide by the std a second time.
+    # EfficientNet's processor subtracts 1 with rescale_offset, and divides by the std a second time
+    # with include_top. Both fold into the mean and the std.
     mean = mean + bool(settings.get("rescale_offset") and settings["do_rescale"])
     std = std * settings["image_std"] if settings.get("include_top") else std
     one_mean = isinstance(settings.get("image_mean"), list) and len(settings["image_mean"]) == 1

@@ -14,7 +14,7 @@ CLIP = {
 # `resample` is Pillow's number for a filter.
 BICUBIC = {"resample": 3}
 RGB = {"do_convert_rgb": True}
-# A single number in `size` means the shorter side.
+# With this setting, a single number in `size` is the shorter side, and not both sides.
 SHORT = {"default_to_square": False}
 
 RESCALES = {"do_convert_rgb": False, "do_rescale": True, "rescale_factor": 1 / 255}

@@ -10,7 +10,7 @@ from ptqflow.utils.errors import InputError
 MODULES, MODEL_CONFIG = "modules.json", "config_sentence_transformers.json"
 MODEL_KEYS = """__version__ model_type prompts default_prompt_name truncate_dim similarity_fn_name
 activation_fn requirements""".split()
-# Early releases named the Transformer module's file after the architecture.
+# Early sentence-transformers named this config after the architecture: sentence_xlnet_config.json.
 ARCHITECTURES = "bert roberta distilbert camembert albert xlm-roberta xlnet".split()
 TOKENIZER_ARGUMENTS = ("tokenizer_args", "processor_kwargs")
 TRANSFORMER_KEYS = """max_seq_length do_lower_case transformer_task modality_config
@@ -29,7 +29,7 @@ class Module(NamedTuple):
 class TextSettings(NamedTuple):
     max_tokens: int | None
     lowercase: bool
-    # The prefix of every text.
+    # This is put in front of every text, such as "query: ".
     prompt: str
     # These override tokenizer_config.json.
     tokenizer_arguments: dict[str, Any]
@@ -74,7 +74,7 @@ def read_text_settings(config: ModelConfig) -> TextSettings:
 
 
 def _prompt(config: ModelConfig) -> str:
-    """Return the default prompt. The library applies the others only if its caller names them."""
+    """Return the default prompt, the only one that sentence-transformers applies unasked."""
     settings = config.read(MODEL_CONFIG)
     refuse_unknown(MODEL_CONFIG, settings, MODEL_KEYS)
     prompts = typed(MODEL_CONFIG, settings, "prompts", dict, {})

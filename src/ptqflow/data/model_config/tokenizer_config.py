@@ -17,7 +17,8 @@ FOLLOWED_KEYS = """tokenizer_class model_max_length max_len padding_side truncat
 model_input_names added_tokens_decoder additional_special_tokens extra_special_tokens
 model_specific_special_tokens split_special_tokens chat_template add_prefix_space legacy
 do_lower_case strip_accents tokenize_chinese_chars keep_accents""".split()
-# These keys affect only decoding, loading or pure-Python tokenizers, or are saved call arguments.
+# These keys are safe to ignore. They affect only decoding, loading or pure-Python tokenizers, or
+# are arguments of a single call that transformers happened to save.
 IGNORED_KEYS = """clean_up_tokenization_spaces spaces_between_special_tokens errors trim_offsets
 response_schema response_template chat_control_tokens use_default_system_prompt name_or_path
 _name_or_path _commit_hash _from_auto special_tokens_map_file tokenizer_file full_tokenizer_file
@@ -28,18 +29,18 @@ stride padding truncation truncation_strategy pad_to_multiple_of pad_token_type_
 return_token_type_ids return_attention_mask add_special_tokens tool_parser_type unk_id offset
 mask_token_sent model_type tokenizer_name token subfolder force_download
 clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output""".split()
-# transformers saves whatever from_pretrained was given, also arguments that no tokenizer reads.
+# transformers saves every argument of from_pretrained, even those that no tokenizer reads.
 IGNORED_KEYS += """problem_type num_labels id2label label2id config task device fast use_cache
 from_pt from_tf low_cpu_mem_usage attn_implementation ignore_mismatched_sizes load_in_4bit
 load_in_8bit resume_download transformers_version _from_pipeline verbose batched return_dict
 return_offsets_mapping return_special_tokens_mask return_length pad_to_max_length""".split()
-# These keys have no effect while they have this value.
+# Each of these keys is accepted only with the value given here, at which it has no effect.
 NEUTRAL = dict.fromkeys(("split_by_punct", "fix_mistral_regex", "sanitize_control_tokens"), False)
 NEUTRAL["clean_text"] = True
 TOKEN_KEY = re.compile(r".*_token(_id)?")
 TOKEN_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
-# The lists below hold class names in lower case, without "Tokenizer". Most equal the model type.
+# Below, a tokenizer class goes by its short name: "bert" for BertTokenizer. See `class_name`.
 GENERIC = "pretrained"
 BERT = """bert distilbert electra mobilebert squeezebert convbert layoutlm lxmert mpnet funnel
 splinter dprcontextencoder dprquestionencoder dprreader ernie megatronbert nomicbert""".split()
@@ -70,7 +71,7 @@ def read_settings(config: ModelConfig, chosen: str | None) -> Settings:
 
 
 def class_name(settings: Settings, config_json: Settings) -> str:
-    """Return the tokenizer class's short name. Without settings, the class is generic."""
+    """Return a short name such as "bert" for BertTokenizerFast, or GENERIC with no settings."""
     if not settings:
         return GENERIC
     named = settings.get("tokenizer_class") or config_json.get("tokenizer_class")
@@ -99,7 +100,7 @@ def special_tokens(settings: Settings) -> dict[str, str]:
 def configure(tokenizer: Tokenizer, settings: Settings, name: str, model_type: Any) -> None:
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    # BPE's dropout is for training, and would give other tokens on each run.
+    # BPE dropout is for training, and would give different tokens on each run.
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
     _set_casing(tokenizer, settings, name)
@@ -120,7 +121,7 @@ def _set_casing(tokenizer: Tokenizer, settings: Settings, name: str) -> None:
         "do_lower_case": "A" not in _normalized(tokenizer, "A"),
         "keep_accents": not _normalized(tokenizer, "é").endswith("e"),
     }
-    # If the class is unknown, either key may matter.
+    # Refuse casing settings that contradict tokenizer.json. With no class name, check both keys.
     for key, default in (CASING.get(name, {}) if name else actual).items():
         if (wanted := typed(FILE, settings, key, bool, default)) != actual[key]:
             raise unsupported(FILE, f"{key}, unlike tokenizer.json,", wanted, SAVE_AGAIN)
@@ -131,7 +132,7 @@ def _set_spacing(tokenizer: Tokenizer, settings: Settings, name: str, model_type
     wanted, splitter = typed(FILE, settings, "add_prefix_space", bool), tokenizer.pre_tokenizer
     if name in SPLITS_AT_SPACES and isinstance(splitter, Metaspace):
         tokenizer.pre_tokenizer = splitter = Sequence([WhitespaceSplit(), splitter])
-    # Other models' files also say LlamaTokenizer, but transformers applies its rules only to Llama.
+    # Other model types name LlamaTokenizer too, but transformers changes spacing only for Llama.
     is_llama = name == "llama" and model_type in ("llama", None)
     if name in BYTE_LEVEL and isinstance(splitter, ByteLevel):
         splitter.add_prefix_space = bool(wanted)

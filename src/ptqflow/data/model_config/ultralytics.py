@@ -7,7 +7,7 @@ from typing import Any
 from ptqflow.data.model_config.config import NAME_A_RECIPE, ModelConfig, unsupported
 
 DETECTING = ("detect", "segment", "pose")
-# The recipe's name for each of the other tasks. The rotated boxes of `obb` are not scored.
+# Maps Ultralytics' other tasks to ptqflow's. `obb` has none, since rotated boxes are not scored.
 TASKS = {"classify": "classification", "semantic": "segmentation", "depth": "depth", "obb": None}
 # After non-maximum suppression, a box has six values: two corners, a score and a class.
 FINAL_BOX_VALUES = 6
@@ -59,7 +59,7 @@ def _is_rtdetr(config: ModelConfig) -> bool:
     shape, row = config.outputs[0].shape or (), 4 + len(config.metadata("names") or ())
     if len(shape) == 3 and shape[2] != FINAL_BOX_VALUES and shape[1:].count(row) == 1:
         return shape[2] == row
-    # Cut off the path of the training data, which could hold any word.
+    # The description ends with the training data's path, which could contain "rtdetr" by chance.
     name = str(config.metadata("description")).partition(" trained on")[0]
     return "rtdetr" in name.lower().replace("-", "")
 

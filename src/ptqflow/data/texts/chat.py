@@ -24,13 +24,14 @@ CHAT_COLUMNS = (("messages",), ("conversations",), ("conversation",), ("prompt",
 ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bing": "assistant"}
 ROLES |= {"bard": "assistant", "observation": "tool"}
 PLAIN_ROLES = ("system", "user", "assistant", "tool")
-# Matches a conversation that was saved as JSON in a plain text.
+# Matches a text that is really a conversation in JSON. Such a text is refused.
 SERIALIZED = re.compile(
     r"""\s*(\[\s*)?\{\s*["'](messages|conversations?|role|from|content)["']\s*:"""
 )
-# transformers marks the assistant's turns with this tag, which does not change the text.
+# Templates mark the assistant's turns with transformers' {% generation %} tag. Plain Jinja lacks
+# the tag, and it adds no text, so `_compile` replaces it with {% if true %}.
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-# Templates that ask for today's date get this one, so that a run can be repeated.
+# Templates that print today's date get this fixed date, so that results are reproducible.
 TODAY = datetime.date(2025, 1, 1)
 
 
@@ -41,7 +42,7 @@ class Conversation(NamedTuple):
 
 
 def conversation_columns(path: Path, rows: list[dict[str, Any]]) -> list[str]:
-    """Return the columns that make up a conversation, or none for a table of plain texts."""
+    """Return the columns that make up a conversation, or [] for a table of plain texts."""
     names = list(rows[0])
     chats = [name for name in names if any(_is_turns(row[name]) for row in rows)]
     if known := next((columns for columns in CHAT_COLUMNS if set(columns) <= set(chats)), None):
@@ -86,7 +87,7 @@ class ChatTemplate:
         except Exception as error:  # A template's expressions can raise anything.
             cause = f"the model's chat template refuses it: {brief(error, 160)}"
             raise InputError(f"{cause}\nCorrect the roles or their order.") from error
-        # Templates silently skip roles and keys that they do not know, so check the result.
+        # Templates silently skip unknown roles and keys, so look for the first user turn.
         asked = (m.get("content", "") for m in messages if m["role"] == "user")
         if not text.strip() or next(asked, "").strip() not in text:
             cure = "Apply the template yourself, and give the texts in a column `text`."

@@ -18,10 +18,10 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# To find the header, only the starts of the first lines are inspected. That is enough to tell a
-# column's name from a repeated class, and stays cheap even if a whole corpus is on one line.
+# The search for a header reads only this many lines, and this many characters of each. That is
+# enough to see whether a word recurs as a class, and is cheap even for a corpus on one line.
 SAMPLED_LINES, SAMPLED_CHARACTERS = 500, 4096
-# Cells with this many words are texts. Class names and ids are shorter.
+# A cell with at least this many words counts as prose. Class names and ids are shorter.
 PROSE_WORDS = 4
 NAME_THEM = "Name the column of texts `text`, and that of a pair's second half `text_pair`."
 # Names of the column of texts, and of the two columns of a pair, in order of preference.
@@ -42,7 +42,8 @@ PAIR_NAMES = (
     ("text1", "text2"),
 )
 KNOWN_NAMES = {*TEXT_NAMES, *sum(PAIR_NAMES, ()), *LABEL_WORDS}
-# These words surely mark a header. Others could be a title ("Review") or a class ("question").
+# A row with one of these names is surely a header. Other known names could also be a title
+# ("Review") or a class ("question").
 UNMISTAKABLE_NAMES = {"text", "sentence"}
 # A cell with more words is a text, not a column's name.
 MAX_NAME_WORDS = 3
@@ -52,7 +53,7 @@ class Text(NamedTuple):
     line: int
     # One text, a pair that the model reads together, or one Conversation.
     parts: tuple[Any, ...]
-    # An InputError if the label column is ambiguous. It is raised only where labels are needed.
+    # An InputError if the label column is ambiguous. It is raised later, if labels are needed.
     label: Any = None
 
 
@@ -76,17 +77,17 @@ def read_texts(path: Path, completes: bool = False) -> list[Text]:
 
 
 def _parse_table(path: Path, content: str) -> Table | None:
-    """Return None for plain text: a .txt file is a table only if a header names its columns."""
+    """Parse a table, or return None for plain text. A .txt file needs a header to be a table."""
     delimiter = tables.find_delimiter(content)
     mark = delimiter or tables.default_delimiter(path)
-    # Quotes are not parsed yet, since those of a title or of plain text need not be valid CSV.
+    # Split without a CSV parser for now, since a title or prose may have unbalanced quotes.
     top_rows = [
         Row(number, [cell.strip('" ') for cell in line[:SAMPLED_CHARACTERS].split(mark)])
         for number, line in numbered_lines(content)[:SAMPLED_LINES]
     ]
     header = _find_named_header(top_rows, bool(delimiter))
     names = list(map(folded, header.cells)) if header and delimiter else []
-    # Require a name for texts, or the prose line `Good morning, class` would pass as a header.
+    # The header must name a text column, or the prose line `Good morning, class` would pass as one.
     names_texts = len(names) > 1 and KNOWN_NAMES.intersection(names).difference(LABEL_WORDS)
     if not (is_table(path) or names_texts):
         return None
@@ -162,8 +163,8 @@ def _text_positions(table: Table, columns: dict[int, list[str]]) -> list[int]:
                 used = f"From {table.path} the model gets {' and '.join(map(repr, wanted))}"
                 log.warning("%s, and not %s. %s", used, listing(unused, 3), NAME_THEM)
             return list(map(names.index, wanted))
-    # No column has a known name, so take the one whose cells are mostly distinct. Among several,
-    # prefer a column with more than one word in a cell, and then a column that is not all numbers.
+    # No column has a known name, so guess. The texts are the column whose cells are mostly distinct
+    # and average over 1.5 words, or failing that are mostly distinct and not all numbers.
     varied = [n for n, cells in columns.items() if 2 * len(set(cells)) > len(cells)]
     wordy = [n for n in varied if _mean_words(columns[n]) > 1.5]
     positions = wordy or [n for n in varied if None in map(whole_number, columns[n])]
@@ -179,7 +180,8 @@ def _labels(table: Table, others: dict[int, list[str]], text_positions: list[int
         position = label_column(table, others, text_positions[0])
         if position is None:
             return [None] * len(table.rows)
-        # A question's label may depend on a second text, such as a passage, that would go unused.
+        # Refuse the labels if they may depend on a prose column, such as the passage that a
+        # question is about, which the model would never see.
         names = [folded(table.header[n]) for n in text_positions if table.header]
         prose = [n for n in others if n != position and _mean_words(others[n]) >= PROSE_WORDS]
         if prose and names in (["question"], ["query"]):
@@ -221,7 +223,7 @@ def _as_label(value: Any) -> Any:
 
 
 def _find_named_header(rows: list[Row], is_delimited: bool) -> Row | None:
-    """Find the header by known column names such as `text`, since data rows are words too."""
+    """Find the header by known column names, such as `text`, since the data rows hold words too."""
     names = [[folded(cell) for cell in row.cells] for row in rows]
     searched = range(min(len(rows), HEADER_SEARCH_ROWS))
     candidates = [n for n in searched if _could_be_header(names, n)]
@@ -236,11 +238,12 @@ def _find_named_header(rows: list[Row], is_delimited: bool) -> Row | None:
 
 
 def _first_row_of_numbers(rows: list[Row]) -> int:
-    """Return the first data row: where a column turns from words to numbers, or 0 if none does."""
+    """Return the row index at which a column turns from words to numbers, or 0 if none does."""
     for position, cells in enumerate(Table(Path(), [], rows).columns()):
         start = sum(not is_number(cell) for cell in cells)
         is_near_top = 0 < start < min(HEADER_SEARCH_ROWS, len(rows))
-        # An empty cell above numbers is a missing label, except in column 0, pandas' unnamed index.
+        # An empty cell above numbers is a missing label, and not a header. The exception is column
+        # 0, where pandas writes its index with no name.
         is_header = is_near_top and (cells[start - 1] or position == 0)
         if is_header and all(map(is_number, cells[start:])):
             return start
@@ -262,7 +265,7 @@ def _could_be_header(rows: list[list[str]], index: int) -> bool:
         return False  # A word that other rows repeat is a class.
     if name in UNMISTAKABLE_NAMES:
         return True
-    # A header has no numbers, and at most one equally wide row above it, which is then a title.
+    # A header has no numbers. At most one row above it, a title, has as many filled cells.
     full_rows_above = sum(_filled(row) >= _filled(cells) for row in rows[:index])
     return full_rows_above <= 1 and not any(map(is_number, cells))
 

@@ -54,9 +54,9 @@ CURE = "Export the model with its modules, so that it has an output sentence_emb
 
 @dataclass(frozen=True)
 class Pooling:
-    # Keys of MODES, whose results are concatenated. Empty if the model pools by itself.
+    # Keys of MODES, whose results are concatenated. Empty if the ONNX model already pools.
     modes: list[str] = field(default_factory=list)
-    # The number of leading tokens that are not pooled.
+    # The number of leading tokens to leave out of the pooling, because they are the prompt's.
     prompt_length: int = 0
     # Each step is a key of FUNCTIONS, or "Linear" to apply the next of the `matrices`.
     steps: list[str] = field(default_factory=list)
@@ -113,7 +113,7 @@ def read_pooling(config: ModelConfig, tokenizer: str | None = None) -> Pooling |
 
 
 def _pools_by_itself(outputs: list[Port]) -> bool:
-    """Tell whether the model outputs the final embedding, as opposed to BERT's unused pooler."""
+    """Tell whether the model outputs the final embedding. BERT's `pooler_output` does not count."""
     vectors = [port for port in outputs if len(port.shape or ()) == 2]
     is_named = any("embed" in port.name for port in vectors)
     return is_named or len(vectors) == len(outputs) or any(p.name == SENTENCE for p in outputs)

@@ -24,9 +24,10 @@ log = logging.getLogger(__name__)
 # Input names in exports from PyTorch and from TensorFlow.
 MASKS = ("attention_mask", "input_mask")
 SEGMENTS = ("token_type_ids", "segment_ids", "input_type_ids")
-# A language model's texts are cut into passages of this default length, to limit time and memory.
+# The default length of the passages that a language model's texts are cut into. It is short to
+# limit time and memory.
 PASSAGE_TOKENS = 128
-# BERT's limit, used if no file states the model's.
+# The truncation length if no config file states one. This is BERT's limit.
 DEFAULT_MAX_TOKENS = 512
 # A sample's name quotes this many characters of its text.
 NAMED_CHARACTERS = 120
@@ -118,7 +119,7 @@ class TextSource(Source):
         return read_texts(entry.path, completes=as_running_text)
 
     def _check_model_files(self, texts: list[Text]) -> None:
-        """Raise errors in the model's files here, where skip_broken cannot hide them."""
+        """Check the chat template and tokenizer now, or skip_broken would hide their errors."""
         are_chats = {isinstance(text.parts[0], Conversation) for text in texts}
         if True in are_chats:
             _ = self._template

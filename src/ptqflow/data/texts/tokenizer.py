@@ -17,15 +17,15 @@ from ptqflow.utils.errors import InputError, brief
 TOKENIZER = "tokenizer.json"
 # These models number positions from 2, so they take two tokens fewer than max_position_embeddings.
 OFFSET_POSITIONS = "roberta xlm-roberta xlm-roberta-xl camembert mpnet longformer".split()
-# The token type that XLNet's tokenizer gives to padding. The others give 0.
+# XLNet's tokenizer gives padding this segment id (token type). Other tokenizers give it 0.
 XLNET_PADDING_SEGMENT = 3
-# An id that no real token has.
+# Marks where a text's tokens go between the special tokens. No real token has this id.
 PLACEHOLDER_ID = 2**32 - 1
 # A tokenizer's memory grows with its input, so long texts are split, at a space if possible.
 PIECE = re.compile(r".{1,65536}\Z|.{1,65536}(?<=\S)(?= \S)|.{1,65536}", re.DOTALL)
 # To truncate a long text, tokenize this many characters, and double that until the tokens suffice.
 MIN_WINDOW = 4096
-# The doubling stops at this ratio, which only a text such as a long run of blanks reaches.
+# The doubling gives up at this many characters per wanted token, as in a long run of blanks.
 MAX_CHARACTERS_PER_TOKEN = 128
 
 
@@ -74,13 +74,13 @@ class ModelTokenizer:
         stated = typed(CONFIG_FILE, self.settings, key, int | float), positions
         # transformers writes 1e30 where it knows of no limit.
         known = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9]
-        # transformers ignores tokenizer.json's length, so use it only if there are no config files.
+        # As in transformers, a tokenizer config makes tokenizer.json's max_length irrelevant.
         saved = None if self.settings else self._saved["truncation"].get("max_length")
         return min(known, default=saved)
 
     @property
     def padded_length(self) -> int | None:
-        """The fixed length that tokenizer.json pads to, if it has no config files beside it."""
+        """The length that tokenizer.json pads to, or None if a tokenizer config overrides it."""
         return None if self.settings else self._saved["padding"].get("length")
 
     def side(self, step: str) -> str:
@@ -93,7 +93,7 @@ class ModelTokenizer:
         return str(side)
 
     def encode(self, parts: Sequence[str], limit: int, is_rendered: bool = False) -> Tokens:
-        # Truncate here: the library would keep all overflowing pieces in memory.
+        # Truncate by hand, since `tokenizers` would keep all the cut-off tokens in memory.
         side, room = self.side("truncation"), limit
         if not is_rendered:
             parts = [self._sentence.prompt + parts[0], *parts[1:]]
@@ -119,7 +119,8 @@ class ModelTokenizer:
         """Tokenize a text of any length, without special tokens."""
         pieces = []
         for match in PIECE.finditer(text):
-            # A dummy word in front keeps the tokenizer from marking the piece as a text's start.
+            # Some tokenizers treat a text's start specially, by adding a space marker. To prevent
+            # that in later pieces, prepend a dummy word and then drop its tokens.
             word = "a" if match.start() and match[0].startswith(" ") else ""
             pieces.append(np.array(self._ids(word + match[0])[len(self._ids(word)) :], np.int32))
         return np.concatenate(pieces)
@@ -164,7 +165,10 @@ class ModelTokenizer:
         return len(self.special_ids[0]) + len(self.encode_whole(self._sentence.prompt))
 
     def _layout(self, lengths: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Return ids and segment ids with special tokens added. Text tokens are PLACEHOLDER_ID."""
+        """Return the ids and segment ids for texts of these lengths, with their special tokens.
+
+        Each text token is PLACEHOLDER_ID, for the caller to fill in.
+        """
         blanks = [Encoding() for _ in lengths]
         for segment, (blank, length) in enumerate(zip(blanks, lengths, strict=True)):
             blank.pad(length, pad_id=PLACEHOLDER_ID, pad_type_id=segment)
@@ -172,7 +176,10 @@ class ModelTokenizer:
         return np.array(framed.ids, np.int64), np.array(framed.type_ids, np.int64)
 
     def _enough_ids(self, text: str, count: int, side: str) -> tuple[list[int], int]:
-        """Return enough ids to keep `count`, and an estimate of the whole text's token count."""
+        """Tokenize only as much text as truncating to `count` tokens needs.
+
+        Return those ids, and an estimate of the whole text's token count.
+        """
 
         def ids_of(size: int) -> list[int]:
             return self._ids(text[-size:] if side == "left" else text[:size])

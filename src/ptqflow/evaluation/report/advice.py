@@ -13,22 +13,22 @@ from ptqflow.evaluation.runtimes import describe_runtime, disagrees
 from ptqflow.tasks.metrics import CUSTOM, Score, main_score
 from ptqflow.utils.overrides import experiment_command, override_value
 
-# A loss of up to this share of the float score is acceptable, even if it is significant.
+# A loss of up to this share of the float score is acceptable, even if statistically significant.
 SMALL_LOSS = 0.02
 # A smaller speed-up is reported as none, since timings vary by a few percent.
 MIN_SPEEDUP = 1.05
-# A suggested SQNR budget asks for half the present noise power.
+# A suggested SQNR budget is this far above the measured SQNR, which halves the noise power.
 BUDGET_STEP_DB = 3
 # A setting is suggested only for this speed-up or more. Less is within the error of the estimates.
 MIN_GAIN = 1.03
-# One layer's timing is noisy, so it counts as slower than in float only from this factor on.
+# A layer's timing is noisy, so it counts as slower only above this multiple of its float time.
 MIN_LAYER_SLOWDOWN = 1.2
 # Keeps a suggested exclude list short enough to type.
 MAX_EXCLUDED = 8
 
 # How the user runs ptqflow, which decides the syntax of a suggested setting.
 Interface = Literal["pipeline", "command", "python"]
-# Settings under the dotted keys of params.yaml, or the content of summary.json.
+# Either the settings, under dotted keys such as "quantize.effort", or the content of summary.json.
 Values = dict[str, Any]
 
 
@@ -191,7 +191,8 @@ def _speedup_budget(parameters: Values, summary: Values) -> Iterator[Suggestion]
     if not front or any(budget is not None for budget in budgets):
         return
     current = summary["predicted"]
-    # SQNR differences are predicted better than levels, so align with the measured SQNR.
+    # Predictions get the gaps between solutions right more often than their absolute SQNR, so shift
+    # them all by the present model's prediction error.
     offset_db = summary["check"]["sqnr_db"] - current["sqnr_db"]
     usable = (point for point in front if point["sqnr_db"] + offset_db >= FLOOR_DB)
     fastest = max(usable, key=lambda point: point["speedup"], default=None)
@@ -199,5 +200,5 @@ def _speedup_budget(parameters: Values, summary: Values) -> Iterator[Suggestion]
         saving = 1 - current["speedup"] / fastest["speedup"]
         change_db = fastest["sqnr_db"] - current["sqnr_db"]
         why = f"Predicted: {saving:.0%} less time, and {change_db:+.1f} dB."
-        # Rounded down, so that the solver can reach it.
+        # Ask for slightly less than predicted, so that the solver can reach the budget.
         yield Suggestion({"quantize.budget_speedup": round(fastest["speedup"] - 0.01, 2)}, why)

@@ -44,9 +44,9 @@ class Distribution(NamedTuple):
 
 
 def result_of(node: ir.Node) -> ir.Value:
-    """The node's output after its bias and its Relu or Clip.
+    """Return the node's output after its bias and its Relu or Clip.
 
-    A quantized kernel fuses those, so the quantized model has no earlier tensor to compare.
+    An integer kernel fuses the bias and the clamp, so the quantized model has no earlier tensor.
     """
     layer = Layer.of(node)
     return roles.after_clamp(layer.output if layer else node.outputs[0])
@@ -80,7 +80,8 @@ def _pair(expected: np.ndarray, actual: np.ndarray, batch: Batch) -> Arrays:
 
 def measure_layers(calibration: Calibration, plan: Plan, samples: Samples) -> list[LayerRow]:
     """Measure each layer's SQNR, which includes the error of all layers upstream."""
-    # Compare after the activation function: ranges clip on purpose where it is flat.
+    # Compare after the activation function. Ranges deliberately clip where that function is flat,
+    # such as a sigmoid's tails, and this clipping should not count as error.
     layers, statistics = layers_of(calibration.model.graph), calibration.statistics
     activations = {x.name: use_of(result_of(x.node), statistics).response for x in layers}
     if not layers:

@@ -25,7 +25,7 @@ from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.metadata import titles
 from ptqflow.utils.files import read_json, write_bytes, write_csv, write_json
 
-# The charts end here, since a layer with no quantization upstream has an infinite SQNR.
+# The charts cap the SQNR here, since a layer with no quantization upstream has no error at all.
 MAX_CHART_DB = 60
 # Stands for an infinite error, since JSON has no infinity.
 MAX_JSON_NUMBER = 1e300
@@ -36,7 +36,8 @@ SAMPLES_START, SAMPLES_END = b"<!-- samples -->", b"<!-- end of samples -->"
 class Report:
     """The report's results by layer and by sample. page.html reads each attribute as a variable.
 
-    `rescaled` has the float model, with all the plan's rescales applied.
+    `rescaled` is the calibration after the plan's rescales (equalization and smoothing), so that
+    its float model has the same tensors as the quantized model.
     """
 
     def __init__(
