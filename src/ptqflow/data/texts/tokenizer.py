@@ -165,10 +165,7 @@ class ModelTokenizer:
         return len(self.special_ids[0]) + len(self.encode_whole(self._sentence.prompt))
 
     def _layout(self, lengths: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the ids and segment ids for texts of these lengths, with their special tokens.
-
-        Each text token is PLACEHOLDER_ID, for the caller to fill in.
-        """
+        """Return ids and segment ids for texts of PLACEHOLDER_IDs, with special tokens added."""
         blanks = [Encoding() for _ in lengths]
         for segment, (blank, length) in enumerate(zip(blanks, lengths, strict=True)):
             blank.pad(length, pad_id=PLACEHOLDER_ID, pad_type_id=segment)
