@@ -19,8 +19,8 @@ from ptqflow.tasks.datasets.reader import CalibrationReader
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.project import exit_if_old_script
 
-# An older release's stage script imports modules that no longer exist. This file runs before those
-# imports fail, so only here can the user be told to upgrade the script.
+# A stage script from an older release imports ptqflow modules that no longer exist. Python runs
+# this file first, so tell the user here to upgrade the script, before an ImportError ends it.
 exit_if_old_script(sys.argv[0])
 
 __version__ = importlib.metadata.version("ptqflow")

@@ -51,7 +51,10 @@ class Evaluation:
     def write_report(
         self, path: Path, model: Path | None, sections: dict[str, Any], interface: Interface
     ) -> None:
-        """`sections` has the options that made the model. The two model files must still exist."""
+        """Write the HTML report. This times the models again, so `files` must still exist.
+
+        `sections` maps a section of params.yaml, such as "quantize", to the options that were used.
+        """
         result, plan, comparison = self._result, self._result.plan, self._comparison
         rescaled = Calibration(result.float_model, result.planned.statistics, plan.rescales)
         report = Report(comparison, self._facts, rescaled, plan, result.summary, self._overshoot)

@@ -42,7 +42,7 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
     module = ONNXModule(model, **vars(feeding))
     reader = module._reader(reading)
     if tuning is None and quantizing.budget_drop is not None and samples is not None:
-        # The drop is measured on a share of the calibration samples, so they need their labels.
+        # Without tuning data, accuracy is measured on calibration samples, so read their labels.
         scoring.check(quantizing.budget_drop)
         is_custom = bool(scoring.metric)
         samples, facts = reader.read_labelled(samples, "calibration", scoring, is_custom, None)
@@ -53,7 +53,7 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
         module._samples = module._read_calibration(samples, reading, reset=True)
         module._reading, module._calibrating = reading, calibrating
     module._quantize(needs, quantizing, tuning, task)
-    # Cached float runs take disk space, and few callers of this function quantize again.
+    # Free the float model's tensors that are cached on disk. Few callers will quantize again.
     module._runs = None
     return module
 

@@ -49,7 +49,7 @@ def _describe_precisions(model: ir.Model, target: Target, every_node: bool) -> I
         yield f"  patterns: {_tally(patterns)}"
     groups = {precision: defaultdict[str, list[ir.Node]](list) for precision in WORDING}
     for node, (precision, reason) in _decisions(model, target):
-        # A bias's reason names its MatMul. Drop the name, so that all biases share one line.
+        # Nodes are listed by reason. Drop the name from "the bias of NAME" to get a single line.
         reason = "the bias of a MatMul" if reason.startswith("the bias of") else reason
         groups[precision][reason].append(node)
     for name, by_reason in groups.items():
@@ -67,7 +67,7 @@ def _decisions(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, Decis
 
 
 def _describe_unsupported(model: ir.Model, target: Target, every_node: bool) -> Iterator[str]:
-    # The back end rewrites a fused pattern, so its nodes need no support of their own.
+    # Skip the nodes of fused patterns. For example, qnn lacks Erf but runs a whole GELU.
     fused = {n for match in fused_patterns(model.graph, target.operators) for n in match.nodes}
     nodes = [node for node in model.graph.all_nodes() if node not in fused]
     unsupported = [node for node in nodes if node.op_type in target.operators.unsupported]
@@ -80,5 +80,5 @@ def _describe_unsupported(model: ir.Model, target: Target, every_node: bool) -> 
 
 
 def _tally(kinds: Iterable[str]) -> str:
-    """Such as "12 Conv, 3 Add"."""
+    """Count each kind, and return a text such as "12 Conv, 3 Add"."""
     return listing((f"{count} {kind}" for kind, count in Counter(kinds).most_common()), 100)

@@ -72,7 +72,7 @@ class ONNXModule(ModelView):
         self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
         is_on_hub = isinstance(model, str) and model.startswith(files.HUB_PREFIX)
         self._location = model if is_on_hub else self._path
-        # The attributes are replaced but never modified, so `copy` can be shallow.
+        # `copy` is shallow, so methods must assign new objects to attributes and never mutate them.
         self._original = with_feeding(files.load_model(self._path or model), feeding)
         self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
         self._options = QuantizeOptions()
@@ -88,7 +88,7 @@ class ONNXModule(ModelView):
         Args:
             calib_data: Any source that `CalibrationReader` takes. It is read once.
             use_cuda: If False, the model runs on the CPU even if there is a GPU.
-            reset: If False, the data is added to that of earlier calls, whose options still apply.
+            reset: If False, the data and options of earlier calls are kept, and this data is added.
             options: `recipe`, `normalized`, `skip_broken`, and params.yaml's `calibrate` keys.
         """
         defaults = {} if reset else vars(self._reading) | vars(self._calibrating)
@@ -117,11 +117,11 @@ class ONNXModule(ModelView):
             kernel_dtype: The weights' type: by default uint8 with "uint8" activations, else int8.
             per_channel: Whether each output channel of a weight gets its own scale.
             calib_method: How activation ranges are chosen, as `quantize.method` in params.yaml.
-            quant_type: "static", "dynamic", "auto" to choose for each layer, or "any" for static.
-                Without calibration, "auto" and "any" mean dynamic.
+            quant_type: "static", "dynamic", "auto" (chosen for each layer) or "any" (static).
+                If the module is not calibrated, "auto" and "any" both mean "dynamic".
             tuning: Data to measure accuracy budgets on.
-            options: `target`, `min_sqnr_db`, the options that `ptqflow.quantize` takes with
-                `budget_drop`, and params.yaml's other `quantize` keys. `percentile` defaults to 99.
+            options: `target`, `min_sqnr_db`, and params.yaml's other `quantize` keys. `percentile`
+                defaults to 99. `budget_drop` takes labels and a metric as in `ptqflow.quantize`.
         """
         if quant_type not in QUANT_TYPES:
             raise InputError(f"quant_type cannot be {quant_type!r}.\nUse {listing(QUANT_TYPES)}.")
@@ -151,12 +151,12 @@ class ONNXModule(ModelView):
         fold_preprocessing: bool = False,
         input_shapes: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """Write the current model to a file.
+        """Write the quantized model to a file, or the loaded model if none was quantized yet.
 
         Args:
             f: The path. A name with no extension gets .onnx.
             force_overwrite: Replace an existing file, unless it is the float model.
-            is_tensorrt: Write the float model instead, with its ranges in the metadata.
+            is_tensorrt: Write the float model instead, with activation ranges in the metadata.
             uuid: An ID for the model's metadata. By default it is random.
             encrypt_password: Encrypt the model. Its key file gets the model's name plus .key.
             fold_preprocessing: Add the recipe's scaling to the graph, so that it takes raw pixels.
@@ -294,6 +294,6 @@ class ONNXModule(ModelView):
         else:
             log.info("With no samples, the model was checked only for whether it loads.")
         floor_db = needs.floor_db(options, result.summary)
-        check_floor(result.summary, floor_db)  # A refusal leaves the module's model unchanged.
+        check_floor(result.summary, floor_db)  # If this raises, the previous model is kept.
         self._quantized = dataclasses.replace(result, runs=None)
         self._options, self._floor_db = options, floor_db

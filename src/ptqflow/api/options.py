@@ -1,4 +1,4 @@
-"""The library's keyword arguments: those that params.yaml lacks, and the parsing of all."""
+"""Parse the library's keyword arguments, and define the ones that params.yaml does not have."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class ScoringOptions(LabelOptions):
 
 @dataclass(frozen=True)
 class DropOptions(LabelOptions):
-    """How the accuracy drop that `budget_drop` limits is measured."""
+    """The labels and the metric with which accuracy is measured for `budget_drop`."""
 
     # The user's functions. `check` makes sure that they are callable.
     metric: Any = None
@@ -66,7 +66,10 @@ class Requirements(TargetChoice):
     min_sqnr_db: float | Literal["auto"] | None = "auto"
 
     def floor_db(self, options: QuantizeOptions, summary: dict[str, Any]) -> float | None:
-        """By default, a lower `budget_sqnr_db` lowers the floor; a met `budget_drop` removes it."""
+        """Return the lowest SQNR to accept, or None to accept any.
+
+        With "auto", an accuracy budget that the user set and the model meets causes no refusal.
+        """
         if self.min_sqnr_db != "auto":
             return self.min_sqnr_db
         if options.budget_sqnr_db is not None:
@@ -75,7 +78,7 @@ class Requirements(TargetChoice):
 
 
 def check_floor(summary: dict[str, Any], floor_db: float | None, cure: str = FLOOR_CURE) -> None:
-    """Refuse a model below the SQNR floor. One made without samples has no SQNR, and passes."""
+    """Raise if the measured SQNR is under `floor_db`. With no samples to measure on, pass."""
     measured = summary.get("check")
     if measured is None or floor_db is None or measured["sqnr_db"] >= floor_db:
         return

@@ -21,7 +21,7 @@ from ptqflow.utils.errors import InputError
 
 @dataclass(frozen=True)
 class SourceReader:
-    """Reads data for `model`. In its methods, `role` names the data in messages."""
+    """Reads data for `model`. A `role`, such as "calibration", names the data in messages."""
 
     model: ir.Model
     # The model's path or hf:// address, where its tokenizer and config files are looked for.
@@ -34,7 +34,7 @@ class SourceReader:
     def read_labelled(
         self, source: Any, role: str, labels: LabelOptions, is_custom: bool, limit: int | None
     ) -> tuple[Samples, DataFacts]:
-        """`is_custom` says that the user's own metric or postprocessing will read the labels."""
+        """Read samples with labels. Set `is_custom` if the user gave a metric or postprocessing."""
         loader = self._loader()
         loader.looks_for_labels, loader.has_custom_scoring = not is_custom, is_custom
         if not isinstance(source, str | os.PathLike):
@@ -45,7 +45,7 @@ class SourceReader:
                 )
             loader.limit = limit
             return read_samples(source, loader, role)
-        # Read the data as an evaluation split whatever its role, so that its labels are found.
+        # Treat tuning or calibration data as an evaluation split too, so that its labels are read.
         data = DataOptions(
             evaluation=os.fspath(source),
             classes=labels.classes,

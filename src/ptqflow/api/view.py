@@ -21,7 +21,7 @@ Shape = tuple[int | str, ...] | None
 
 
 class ModelView:
-    """The current model is the quantized model if there is one, and else the loaded model."""
+    """Describes the current model: the loaded one at first, and the quantized one once made."""
 
     _original: ir.Model
     _samples: Samples | None = None

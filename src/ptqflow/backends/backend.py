@@ -36,46 +36,46 @@ class Quantizers:
     inputs_8bit: tuple[int, ...] = ()
     # The type and symmetry that the kernel demands of an input, whatever the settings say.
     input_schemes: dict[ir.Value, Scheme] = field(default_factory=dict)
-    # The outputs have the scale and zero point of the first input.
+    # True if the outputs must have the scale and zero point of the first input, as in a Reshape.
     keeps_qparams: bool = False
     # Returns the output's scale and zero point, where the kernel dictates them.
     fixed_qparams: Callable[[Scheme], QuantParams | None] = lambda scheme: None
-    # Rewrites the node just before its output's Q/DQ pair is written, such as a HardSigmoid into an
-    # Add. It takes the DQ's scale and zero point, and returns the Q's, which may differ.
+    # Rewrites the node, for example a HardSigmoid into an Add, just before its output is quantized.
+    # It takes the scale and zero point of the output's DQ, and returns those for the output's Q.
     rewrite: Callable[[edit.Editor, ir.Node, QuantParams], QuantParams] | None = None
 
-    # The output gets no quantizer if its consumers are integer too: they share one kernel.
+    # True if the node and its integer consumers run as one kernel, with no quantizer in between.
     output_is_fused: bool = False
-    # Like `output_is_fused`, but the compiler needs the Q/DQ pair in the file, and then ignores it.
+    # True if the compiler demands a Q/DQ pair on the output, but fuses it away and never rounds.
     output_is_skipped: bool = False
     # For a residual Add: the Conv whose kernel also computes the Add.
     fused_into: ir.Node | None = None
 
 
 class Runtime(NamedTuple):
-    # How ONNX Runtime on this host must run a model to get the target's results.
+    # How ONNX Runtime on this machine must run a model to get the target's results.
     arithmetic: Arithmetic
-    # True if a latency measured that way is the target's latency.
+    # True if this machine runs the target's real kernels, so latency can be measured here.
     is_this_host: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backend(ABC):
-    """The methods are listed in the order of their use. By default, a target takes plain Q/DQ."""
+    """A target's hooks, in the order in which they are called. The defaults write plain Q/DQ."""
 
     # The vendor's compiler or runtime. If it is installed, evaluation runs the model there too.
     toolchain: Toolchain | None = None
-    # How ONNX Runtime on this host imitates the target.
+    # How ONNX Runtime on this machine imitates the target.
     simulation: Arithmetic = "simulated"
     # False if the runtime, not the plan, decides whether Relu, Reshape and the like are integer.
     plans_data_movement: ClassVar[bool] = True
 
     @abstractmethod
     def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
-        """Give every node a precision. `decided` has the layers, and nodes that must be float."""
+        """Extend the precisions in `decided`, of layers and forced float nodes, to every node."""
 
     def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
-        """Describe every node as if it were integer: costs are estimated before any is chosen."""
+        """List the Q/DQ pairs that each node would need if it were chosen to run on integers."""
         return {
             node: Quantizers(
                 inputs=roles.data_inputs(node),
@@ -99,7 +99,7 @@ class Backend(ABC):
     def legalize(self, editor: edit.Editor, plan: Plan) -> None:
         """Keep the runtime's optimizer from wrongly fusing the activations' new Q/DQ pairs.
 
-        Refinement runs the model before `finish`, so whatever changes results belongs here.
+        An edit that affects results belongs here: refinement runs the model without `finish`.
         """
         fusions.guard_dilated_pools(editor)
         fusions.guard_float8_clamps(editor)
@@ -107,7 +107,7 @@ class Backend(ABC):
     def legalize_weight(
         self, editor: edit.Editor, layer: Layer, weight: ir.Value, plan: Plan
     ) -> ir.Value:
-        """Like `legalize`, for a dequantized weight. Return the tensor for the layer to read."""
+        """Guard a dequantized weight against wrong fusions. Return the tensor for the layer."""
         return weight
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
@@ -118,5 +118,5 @@ class Backend(ABC):
         return Runtime(self.simulation)
 
     def export(self, model: Path, folder: Path) -> None:
-        """Add to an export the files that the target needs beside the ONNX model."""
+        """Write any extra files that the target needs, such as a conversion script, to `folder`."""
         return

@@ -12,8 +12,8 @@ from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layer_upstream
 from ptqflow.graph.qdq import quantize_constants
 
-# The predicted SQNR that qnn and rknn aim at. It includes a margin, since their kernels lose up to
-# 3 dB against the simulation. Measured on YOLOX-nano in the QNN and RKNN emulators.
+# The targets qnn and rknn aim at this predicted SQNR. It is above the usual 15 dB floor because
+# their kernels lost up to 3 dB more than the simulation, on YOLOX-nano in the vendors' emulators.
 AIM_DB = 20.0
 
 
@@ -25,11 +25,11 @@ class FullInteger(Backend):
     def quantizers(self, graph: ir.Graph) -> dict[ir.Node, Quantizers]:
         by_node = super().quantizers(graph)
         for node, quantizers in by_node.items():
-            # Compilers expect a layer, its bias and its clamp with no quantizer between them.
+            # Compilers expect no quantizer between a layer, its bias Add and its Relu or Clip.
             can_clamp = Layer.of(node) is not None or edit.kind(node) == "Add"
             is_clamped = can_clamp and roles.clamp_bounds(edit.only_consumer(node.outputs[0]))
             quantizers.output_is_fused = has_separate_bias(node) or bool(is_clamped)
-            # Leave out the Add of a MatMul's bias: its constant is int32, like any other bias.
+            # Skip an Add that is a MatMul's bias, since biases are quantized to int32 elsewhere.
             if not layer_upstream(node.outputs[0]):
                 quantizers.constants = roles.data_constants(node)
         return by_node

@@ -1,4 +1,4 @@
-"""What the user's settings, with their include, exclude and operators lists, say about a node."""
+"""Resolve the settings quantize.include, exclude and operators for each node of a graph."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -70,7 +70,7 @@ class NodeSettings:
 
     @functools.cached_property
     def coordinates(self) -> dict[str, str]:
-        """Map each node that decodes box coordinates to a reason. They need more than 8 bits."""
+        """Map each node that decodes box coordinates to the reason why it cannot run in 8 bits."""
         nodes = (node for node in coordinate_nodes(self.graph) if not self.has_own_mode(node))
         return dict.fromkeys(sorted(map(edit.name, nodes)), "it computes coordinates")
 
@@ -79,7 +79,7 @@ class NodeSettings:
         return self.coordinates | self.excluded()
 
     def excluded(self) -> dict[str, str]:
-        """Map each node that the user leaves out to a reason. `include` applies only to layers."""
+        """Map each node that the user excluded, and each layer not in `include`, to the reason."""
         excluded, reasons = matching(self.graph, self.general.exclude, "quantize.exclude"), {}
         for node in self.graph:
             if node.name in excluded:
@@ -102,9 +102,9 @@ class NodeSettings:
         return {edit.name(node): 8 for node in nodes if not self.has_own_weights(node)}
 
     def uses_block_kernels(self) -> bool:
-        """Use MatMulNBits for blocked weights, and for a language model in mode weights.
+        """Whether to use MatMulNBits: for blocked weights, or for a language model in mode weights.
 
-        Other models avoid that kernel, because it also quantizes its input.
+        An embedding table marks a language model. Others avoid the kernel, as it quantizes inputs.
         """
         if not self.target.capabilities.has_block_kernel:
             return False
@@ -125,7 +125,7 @@ def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
     names = set()
     for entry in entries:
         matches = _matches(graph, entry)
-        # One list may serve several models, so it may name operators that this one lacks.
+        # Accept an ONNX operator that this model lacks, since settings may serve several models.
         if not matches and not onnx.defs.has(entry):
             title_of = titles(graph)
             layers = (title_of.get(edit.name(n), n.name) for n in graph if edit.kind(n) in WEIGHTED)
@@ -143,7 +143,8 @@ def options_inside(subgraph: Subgraph, options: QuantizeOptions) -> QuantizeOpti
 
     An entry that matches the subgraph's If, Loop or Scan applies to every node inside.
     """
-    # Match in the outer graph, or a node name from another branch would be taken for a pattern.
+    # Match in the outer graph. Inside one branch, the exact name of a node in another branch would
+    # match nothing, and then be tried as a glob pattern.
     outer, members = subgraph.node.graph, set(map(edit.name, subgraph.graph.all_nodes()))
     assert outer is not None
     matches = functools.cache(lambda entry: _matches(outer, entry))
@@ -172,7 +173,7 @@ def entry_for(name: str) -> str:
 
 
 def _matches(graph: ir.Graph, entry: str) -> set[str]:
-    """Try exact names and operator types, then name patterns, then the same for module paths."""
+    """Stop at the first match: exact names and types, name globs, module paths, path globs."""
     nodes = list(graph.all_nodes())
     matches = (
         [node for node in nodes if entry in (*_names(node), *_operator_types(node))]
@@ -184,7 +185,7 @@ def _matches(graph: ir.Graph, entry: str) -> set[str]:
 
 
 def _names(node: ir.Node) -> tuple[str, str]:
-    """The user knows a node as it was exported, but normalizing may have renamed it."""
+    """The node's current name, and its name in the user's file, which normalizing may change."""
     return edit.name(node), node.metadata_props.get(EXPORTED_NAME, edit.name(node))
 
 

@@ -32,16 +32,16 @@ RuleByMatch = Callable[[Match], PatternRule]
 class Operators:
     # The layer types, such as Conv, that have integer kernels.
     layers: frozenset[str] = frozenset(WEIGHTED)
-    # The other operators that have integer kernels. Relu, Clip and those that only move values,
-    # such as Reshape and MaxPool, need no entry.
+    # The operators without weights that have integer kernels. Do not list Relu, Clip, or operators
+    # that only move values, such as Reshape and MaxPool, since they need no kernel of their own.
     kernels: frozenset[str]
-    # Returns why its operator's kernel cannot run this node, or None if it can.
+    # Given a node whose operator is in `kernels`, returns why it must stay float anyway, or None.
     kernel_obstacle: Callable[[ir.Node], str | None] = lambda node: None
-    # The keys are those of graph.patterns.PATTERNS. A missing one is BY_OPERATOR.
+    # The rule for each name in graph.patterns.PATTERNS. An unlisted pattern gets BY_OPERATOR.
     patterns: Mapping[str, PatternRule | RuleByMatch] = field(default_factory=dict)
     # Recognizes nodes that run on integers though their data is constant, like an embedding Gather.
     is_integer_lookup: Callable[[ir.Node], bool] = lambda node: False
-    # The operators that the runtime lacks in every type. `ptqflow inspect` lists them.
+    # The operators that the runtime cannot run, even in float. `ptqflow inspect` lists them.
     unsupported: frozenset[str] = frozenset()
 
 

@@ -12,8 +12,8 @@ from ptqflow.core.quant_params import ActivationType, Scheme, WeightType
 from ptqflow.core.time_table import TimeTable
 from ptqflow.transforms.opset import MAX_OPSET
 
-# The largest quantized weight. Without VNNI, x86 adds two uint8 x int8 products in an int16:
-# 2 * 255 * 64 fits, and 2 * 255 * 65 saturates.
+# The largest magnitude of a quantized weight. Without VNNI, x86 adds two uint8 x int8 products in
+# an int16. So the range is reduced to 64: 2 * 255 * 64 fits, and 2 * 255 * 65 saturates.
 REDUCED_RANGE = 64
 FULL_RANGE = 127
 
@@ -24,7 +24,7 @@ class Capabilities:
 
     modes: tuple[Mode, ...] = ("auto", "static", "float")
     formats: tuple[Format, ...] = ("qdq",)
-    # The writer raises a model to `min_opset`, and lowers it to `max_opset`.
+    # The writer converts a model whose opset is outside this range.
     min_opset: int = 0
     max_opset: int = MAX_OPSET
 
@@ -44,9 +44,9 @@ class Capabilities:
     power_of_two: bool = False
     # Biases are stored as int32. Otherwise they stay float.
     integer_bias: bool = True
-    # The uint8 x int8 kernels saturate, so weights must give up a bit.
+    # The uint8 x int8 kernels saturate, so weights are limited to +-REDUCED_RANGE.
     reduced_range: bool = False
-    # The target for the same runtime on CPUs that do not saturate, which the report suggests.
+    # The report suggests this target for CPUs that do not saturate, such as "x86-vnni" for "x86".
     full_range_target: str | None = None
 
     # A float node between integer nodes is cheap, so SmoothQuant and the like may insert a Mul.
@@ -65,7 +65,7 @@ class Capabilities:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Target:
-    # Plans store this name, so it never changes.
+    # Stored plans refer to the target by this name, so never change it.
     name: str
     operators: Operators
     capabilities: Capabilities = field(default_factory=Capabilities)
@@ -74,7 +74,7 @@ class Target:
     backend: Backend
 
     def activation_scheme(self, options: QuantizeOptions, precision: Precision) -> Scheme:
-        """Choose the type from `precision` if the target mixes widths, else from the options."""
+        """If the target mixes 8 and 16 bits, `precision` picks the type. Otherwise `options` do."""
         capabilities, requested = self.capabilities, options.activation_dtype
         dtype = capabilities.activation_dtypes[0]
         if capabilities.int16_dtype:
@@ -99,7 +99,7 @@ class Target:
         return self.capabilities.sensitive_dtype if is_default else options.float_dtype
 
     def static_precisions(self, options: QuantizeOptions) -> list[Precision]:
-        """Offer 16 bits if the target mixes them in, unless the user names an 8-bit type."""
+        """Include integer16 if the target mixes 8 and 16 bits, unless the user asked for 8."""
         allows_16_bits = options.activation_dtype == "auto" or options.has_wide_activations
         if self.capabilities.int16_dtype and allows_16_bits:
             return ["integer", "integer16"]

@@ -1,13 +1,13 @@
 """The targets' time tables, in nanoseconds. quantize.profile can name another table.
 
-They are the same on every host, so that a plan never depends on the machine that made it.
+They are constants, so that a plan never depends on the machine that made it.
 """
 
 from dataclasses import replace
 
 from ptqflow.core.time_table import TimeTable
 
-# Each row has the rates of a CPU, a GPU and an NPU.
+# Each row has the times of a CPU, a GPU and an NPU. `TimeTable` says what each row measures.
 # - The CPU's were measured by `ptqflow profile` on one thread of an AMD EPYC with AVX-512 VNNI, in
 #   ONNX Runtime 1.32. A CPU without VNNI gains less from integers.
 # - The GPU's are estimates: 3 T multiply-adds a second in float32 and 3.5 times that in int8,
@@ -56,7 +56,7 @@ NPU_TIMES = TimeTable(**{name: npu for name, (_, _, npu) in _RATES.items()})
 
 
 def _with_float_unit(slower: float) -> TimeTable:
-    """Give the generic NPU a float16 unit. Converting a tensor then needs no trip to the CPU."""
+    """The times of an NPU that runs float16 itself, `slower` times slower than integers."""
     kinds = "conv depthwise matmul weight output arithmetic function copy".split()
     rates = {f"{kind}_float": slower * getattr(NPU_TIMES, f"{kind}_integer") for kind in kinds}
     rates |= {f"{kind}_weights": rates[f"{kind}_float"] for kind in ("conv", "depthwise")}
@@ -67,8 +67,9 @@ def _with_float_unit(slower: float) -> TimeTable:
 HTP_TIMES = _with_float_unit(slower=4)
 RKNN_TIMES = _with_float_unit(slower=2)
 
-# From OpenVINO 2026.5's per-layer counters, on the CPU above. It keeps one layout throughout, and
-# fuses each quantizer into the kernel before it. A node that prevents such a fusion is expensive.
+# Measured with OpenVINO 2026.5's per-layer counters, on the same AMD EPYC. OpenVINO keeps one
+# memory layout, and fuses each quantizer into the kernel before it, so both cost almost nothing.
+# A node that prevents such a fusion is expensive.
 OPENVINO_TIMES = replace(
     CPU_TIMES,
     conv_integer=0.005,

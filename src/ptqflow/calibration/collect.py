@@ -20,8 +20,8 @@ from ptqflow.transforms.rescale import Rescale, replay
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import single_threaded_blas
 
-# A rescale that adds nodes is only proposed to the quantizer. Given this many, the quantizer nearly
-# always applies one, which would make anything that the caller's observer recorded out of date.
+# A proposal is a rescale that adds nodes, which the quantizer may apply later. With 16 or more
+# proposals it nearly always applies one, and tensors recorded during calibration are then stale.
 MANY_PROPOSALS = 16
 # These operators only reorder values, so their output shares their input's statistics.
 REARRANGING = frozenset({"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
@@ -35,16 +35,17 @@ def calibrate(
 ) -> Calibration:
     """Calibrate a copy of `model`.
 
-    `make_observer(rescaled model)` lets the caller record tensors during the statistics pass, and
-    so save a second pass over the samples. It is not called if further rescales are likely, or on a
-    GPU, whose results differ from the CPU's in the last bits.
+    `make_observer(rescaled model)` lets the caller record tensors during the statistics pass, which
+    saves the caller a pass over the samples. It is not called if there are MANY_PROPOSALS. Nor is
+    it called on a GPU, whose results differ from the CPU's in the last bits.
     """
     providers = choose_providers(options.providers)
     model = model.clone()
     groups = choose.groups_to_rescale(model.graph, options)
     channels, statistics = ChannelObserver(groups, samples), None
     if len(groups) >= MANY_PROPOSALS and all(choose.is_proposed(g, options) for g in groups):
-        # No weight will change, so one pass can measure both the channels and the tensors.
+        # All rescales are only proposed, so the model stays as it is. One pass can then gather both
+        # the per-channel statistics and the final per-tensor statistics.
         statistics = measure(model, samples, providers, observer=channels)
     else:
         run_observer(model, channels, "Rescaling", providers)

@@ -46,7 +46,7 @@ class Calibration:
     statistics: Statistics
     # The rescales that were applied to `model`, in order.
     rescales: list[dict[str, Any]]
-    # None after further rescales, or in files of release 0.1.0. `with_sensitivities` fills it in.
+    # None after `apply_rescales`, or if loaded from release 0.1.0. Call `with_sensitivities` then.
     sensitivities: Sensitivities | None = None
     proposals: list[Proposal] = field(default_factory=list)
     # These settings are kept because subgraphs are calibrated later, during quantization.

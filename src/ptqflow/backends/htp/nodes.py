@@ -1,6 +1,6 @@
 """Rewrite single nodes that the HTP computes wrongly or cannot compile.
 
-IsNaN and GatherND come with the attention masks that PyTorch exports.
+IsNaN and GatherND are handled because PyTorch exports them as part of attention masks.
 """
 
 import numpy as np
@@ -11,7 +11,7 @@ from ptqflow.graph.qdq import dequantized_constant, qparams_of, round_trip
 
 
 def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
-    """Rewrite Q -> DQ -> Relu or Clip -> Q, where both Qs have one scale. No value changes.
+    """Rewrite Q -> DQ -> Relu or Clip -> Q, where both Qs have the same scale. No value changes.
 
     If the quantized range lies within the clamp's limits, only the last Q stays. Otherwise a Clip
     becomes Max and Min, because the HTP silently ignores the lower limit of a Clip after a Conv.
@@ -38,9 +38,9 @@ def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
 
 
 def keep_pad_float(editor: edit.Editor, pad: ir.Node) -> None:
-    """Between Q/DQ pairs, the provider would run the Pad on integers and pad with a wrong value.
+    """Keep the QNN provider from running a float Pad on integers, with a wrong padding value.
 
-    A Max with the lowest float16 changes no value, and separates the Pad from the DQ.
+    It does so between Q/DQ pairs, so a no-op Max(x, lowest float16) separates the Pad from the DQ.
     """
     source = edit.operand(pad)
     if edit.kind(source.producer()) == "DequantizeLinear":
@@ -61,7 +61,7 @@ def drop_nan_guard(editor: edit.Editor, is_nan: ir.Node) -> None:
 
 
 def flatten_gather_nd(editor: edit.Editor, node: ir.Node) -> None:
-    """Replace a GatherND of single booleans from a matrix with a Gather from the flat matrix.
+    """Replace GatherND(boolean matrix, [row, column] pairs) with a Gather from the flat matrix.
 
     With fixed sizes the index arithmetic is folded away, and only a Gather of int32 is left.
     """

@@ -11,9 +11,9 @@ from ptqflow.graph.patterns.layer_norm import terms_of
 from ptqflow.graph.patterns.match import Match
 from ptqflow.graph.qdq import dequantized_constant, qparams_constants, qparams_of, round_trip
 
-# The LayerNorm kernel takes only an 8-bit gain, even with 16-bit activations.
+# The LayerNorm kernel takes its gain (gamma) only in 8 bits, even with 16-bit activations.
 GAIN_SCHEME = Scheme("uint8", symmetric=False)
-# The largest quantized bias. A much larger one would overflow the kernel's sums.
+# LayerNorm's int32 bias is scaled to this peak. Much larger values overflow the kernel's sums.
 MAX_QUANTIZED_BIAS = 2**20
 # For these operators, multiplying either operand by a factor multiplies the output by it too.
 BILINEAR = ("Conv", "Gemm", "MatMul", "Mul")
@@ -65,10 +65,10 @@ def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
 
 
 def _scales_to_move(result: ir.Value) -> dict[ir.Value, int] | None:
-    """Find the scales that can absorb the GELU's factor. Each must be multiplied by factor**power.
+    """Map each scale that absorbs the GELU's factor to p: it is to be multiplied by factor**p.
 
-    The power is -1 for the Q/DQ nodes of `result`, and 1 for the quantized constants that multiply
-    `result`. Returns None if any other node reads `result`.
+    p is -1 for the Q/DQ nodes of `result`, and 1 for quantized constants that multiply `result`,
+    such as the next layer's weights. Returns None if `result` is used in any other way.
     """
     scales, values = {}, [result]
     for value in values:

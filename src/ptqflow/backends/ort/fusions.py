@@ -37,7 +37,7 @@ def guard_dilated_pools(editor: edit.Editor) -> None:
 
 
 def guard_float8_clamps(editor: edit.Editor) -> None:
-    """The optimizer mistakes float8 for unsigned, and would drop a Relu or Clip before its Q."""
+    """Keep the optimizer from dropping a Relu or Clip before a float8 Q, as if it were unsigned."""
     for node in [node for node in editor.graph if node.op_type == "QuantizeLinear"]:
         source = edit.operand(node)
         while roles.moves_values(source.producer()):
@@ -48,7 +48,7 @@ def guard_float8_clamps(editor: edit.Editor) -> None:
 
 
 def guard_float_layers(editor: edit.Editor, plan: Plan) -> None:
-    """The optimizer would quantize, per tensor, the weights of a float layer that follows a DQ."""
+    """Keep the optimizer from quantizing the weights of a float layer whose input is a DQ."""
     for layer in layers_of(editor.graph):
         is_static = plan.precision(layer.node) == "integer"
         if not is_static and is_dequantized(layer.input) and _would_be_quantized(layer, plan):
@@ -57,24 +57,24 @@ def guard_float_layers(editor: edit.Editor, plan: Plan) -> None:
 
 
 def guard_float_matmul(editor: edit.Editor, layer: Layer, weight: ir.Value, plan: Plan) -> ir.Value:
-    """The optimizer would turn a float MatMul with integer weights into MatMulNBits.
+    """Keep the optimizer from turning a float MatMul with dequantized weights into MatMulNBits.
 
-    That kernel quantizes its input to 8 bits, block by block. If the weights have no blocks,
-    one outlier channel rounds all the others to zero.
+    That kernel quantizes its input to 8 bits, in the same blocks as the weights. Without blocks,
+    all input channels share a scale, so one outlier channel rounds the rest to zero.
     """
     if layer.is_conv or not layer.is_plain:
         return weight
     if plan.precision(layer.node) == "weights":
         if plan.layers[layer.name].qparams.blocks:
             return weight
-    # A layer with 16-bit activations has no integer kernel, so it needs the barrier too.
+    # A layer with 16-bit activations also runs in float, so it needs the barrier too.
     elif quantized_type(edit.producer(layer.input)) not in (ir.DataType.INT16, ir.DataType.UINT16):
         return weight
     return editor.apply(layer.node, "Sum", [weight], f"{layer.name}.float_weight")
 
 
 def guard_integer_matmuls(model: ir.Model, layers: list[Layer], plan: Plan) -> None:
-    """The optimizer would merge a Gemm or MatMul with the float node after it.
+    """Keep the optimizer from merging an integer Gemm or MatMul with the float node after it.
 
     The merged node has no integer kernel, so the product would run in float.
     """
@@ -90,7 +90,7 @@ def guard_integer_matmuls(model: ir.Model, layers: list[Layer], plan: Plan) -> N
 def _would_be_quantized(layer: Layer, plan: Plan) -> bool:
     if layer.node.op_type in ("Gemm", "MatMul"):
         return plan.assignment[layer.name].precision != "dynamic"
-    # A Conv is quantized only if a Q follows it too, maybe after clamps and data movement.
+    # The optimizer quantizes a Conv only if a Q follows it, maybe behind a Relu, Clip or Reshape.
     downstream = [layer.output]
     for value in downstream:
         for consumer in value.consumers():

@@ -19,13 +19,14 @@ def prepare_node(editor: edit.Editor, node: ir.Node, qparams: dict[ir.Value, Qua
 
 
 def hard_sigmoid_qparams(scheme: Scheme) -> QuantParams:
-    """The range must be exactly [0, 1], because the quantizer does the clipping."""
+    """Give a HardSigmoid's output the exact range [0, 1], which `hard_sigmoid_as_add` needs."""
     return Scheme(scheme.dtype, symmetric=False).fit(0, 1)
 
 
 def hard_sigmoid_as_add(editor: edit.Editor, node: ir.Node, qparams: QuantParams) -> QuantParams:
-    """Use clip(alpha x + beta, 0, 1) = alpha clip(x + beta / alpha, 0, 1 / alpha).
+    """Turn a HardSigmoid into an integer Add, and return the parameters of the Q after it.
 
+    It uses clip(alpha x + beta, 0, 1) = alpha clip(x + beta / alpha, 0, 1 / alpha).
     The Add's output is quantized to [0, 1 / alpha], which clips it. Dequantizing those integers
     to [0, 1] multiplies by alpha.
     """

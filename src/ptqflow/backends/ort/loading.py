@@ -32,7 +32,7 @@ def guard_int8_matmuls(model: ir.Model) -> None:
 
 
 def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
-    """Drop zero points of 0 to save a barrier: a DQ with no zero point is never made uint8."""
+    """Remove a DQ's zero point if it is 0. The DQ then stays int8, and needs no barrier."""
     for value in _int8_at_risk(model.graph):
         is_zero = edit.scalar(edit.producer(value).inputs[2]) == 0
         if is_zero and (_float_consumers(value, plan) or _reshaped_matmuls(value, model.graph)):
@@ -60,7 +60,7 @@ def split_int8_forks(model: ir.Model) -> None:
         for consumer, index in shape_uses:
             consumer.replace_input_with(index, shared)
         for number, (consumer, index) in enumerate(uses):
-            # The optimizer would merge equal quantizers of one tensor, so each gets a barrier.
+            # The optimizer would merge equal Qs that read the same tensor, so add a barrier each.
             if number:
                 shared = editor.append_to(shared, "Sum", [], f"{name}_shared")
             quantized = editor.append_to(shared, "QuantizeLinear", qparams, f"{name}_own_codes")
@@ -69,7 +69,7 @@ def split_int8_forks(model: ir.Model) -> None:
 
 
 def _int8_at_risk(graph: ir.Graph) -> list[ir.Value]:
-    """List the dequantized int8 activations. Before opset 21 they are safe, so none is listed."""
+    """List the dequantized int8 activations, or none before opset 21, where loading works."""
     if graph.opset_imports[""] < OUTPUT_DTYPE_OPSET:
         return []
     return [
@@ -89,7 +89,7 @@ def _float_consumers(value: ir.Value, plan: Plan) -> list[ir.Node]:
 def _reshaped_matmuls(value: ir.Value, graph: ir.Graph) -> list[ir.Value]:
     """List the outputs of the MatMuls of `value` that would become a Reshape and a Gemm.
 
-    The optimizer does that to a MatMul followed by an Add, if it has over two axes of fixed size.
+    The optimizer does that if an Add follows, and the output has a fixed shape of rank 3 or more.
     """
     free_axes = {name for port in graph.inputs for name in _axis_names(port)}
 

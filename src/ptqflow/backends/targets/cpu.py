@@ -27,7 +27,7 @@ INEXACT = "its constant cannot be quantized exactly"
 
 def _kernel_obstacle(node: ir.Node) -> str | None:
     kind = edit.kind(node)
-    # An added vector may be a mask, whose huge range would round the other term to zero.
+    # The constant may be a -10000 attention mask, whose range would round the other term to zero.
     if kind == "Add" and any(array.size != 1 for array in edit.constants(node)):
         return INEXACT
     if kind == "Mul" and None in map(exact_step, edit.constants(node)):
@@ -48,7 +48,7 @@ OPERATORS = Operators(
     patterns={
         "SiLU": PatternRule.ALIGNED,
         "hard-swish": PatternRule.ALIGNED,
-        # GELU's Muls have integer kernels, and so has every node of QuickGelu.
+        # A GELU can run partly on integers, and QuickGelu, x * sigmoid(1.702 x), entirely.
         "GELU": PatternRule.BY_OPERATOR,
         "LayerNorm": PatternRule.FLOAT,
         "attention": PatternRule.FLOAT,
@@ -59,7 +59,8 @@ OPERATORS = Operators(
 @dataclass(frozen=True, kw_only=True)
 class OnnxRuntimeCpu(Backend):
     architecture: str
-    # The weights use all 8 bits, so an x86 host without VNNI must avoid its saturating kernels.
+    # True if weights use all 8 bits. Evaluating such a model on an x86 CPU without VNNI then needs
+    # "exact" arithmetic, because that CPU's usual kernels would saturate.
     full_range: bool = True
 
     def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
@@ -124,7 +125,7 @@ def _leading_to_integer_nodes(graph: ir.Graph, decided: Assignment) -> set[ir.Va
 
 
 def _follow(node: ir.Node, quantized: set[ir.Value], needed: set[ir.Value], size: Size) -> Decision:
-    """Decide a node between layers from its neighbours."""
+    """Choose integer or float for a node without weights. `needed` tensors feed integer nodes."""
     sources = roles.data_inputs(node)
     if roles.clamp_bounds(node):
         producer = sources[0].producer()

@@ -17,7 +17,7 @@ from ptqflow.graph.layer import Layer
 from ptqflow.graph.qdq import round_trip
 from ptqflow.runtime.toolchain import Toolchain
 
-# OpenVINO refuses ONNX's test models of these operators.
+# OpenVINO refuses these operators' models in ONNX's test suite.
 UNSUPPORTED = names(
     "Bernoulli Det MelWeightMatrix OptionalGetElement OptionalHasElement TfIdfVectorizer"
 )

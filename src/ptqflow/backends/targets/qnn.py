@@ -66,7 +66,7 @@ OPERATORS = Operators(
     kernel_obstacle=_kernel_obstacle,
     patterns={"hard-swish": PatternRule.ALIGNED, "GELU": _gelu, "LayerNorm": _layer_norm},
     is_integer_lookup=_is_embedding,
-    # The HTP refuses ONNX's test models of these operators.
+    # The HTP refuses these operators' models in ONNX's test suite.
     unsupported=names(
         "Acos Acosh AffineGrid Asinh Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor "
         "Celu Col2Im Compress Cosh DFT DeformConv Det Erf GlobalLpPool Hardmax If Loop MaxUnpool "
@@ -82,11 +82,11 @@ class Qnn(FullInteger):
         for node, quantizers in by_node.items():
             quantizers.inputs = [x for x in quantizers.inputs if x.const_value is None]
             quantizers.fixed_qparams = partial(_fixed_qparams, node)
-            # The provider refuses a layer that has no quantizer before its clamp.
+            # The provider refuses a layer with no quantizer between it and its Relu or Clip.
             quantizers.output_is_fused = has_separate_bias(node)
             if not quantizers.inputs:
                 quantizers.keeps_qparams = False
-            # The provider cuts the second operand to 8 bits anyway, so the simulation must too.
+            # The provider rounds the second operand of a 16-bit MatMul to 8 bits, so plan for that.
             if edit.kind(node) == "MatMul" and len(edit.activations(node)) == 2:
                 quantizers.inputs_8bit = (1,)
         # The HTP computes x * sigmoid(x) from one lookup table, so the Sigmoid is never rounded.
@@ -112,7 +112,7 @@ class Qnn(FullInteger):
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
         editor = edit.Editor(model)
-        # Erf has no kernel in any type, so a float GELU becomes the Gelu operator too.
+        # The HTP cannot run Erf at all, so even a float GELU must become the Gelu operator.
         for match in fused_patterns(model.graph, OPERATORS):
             if match.name == "GELU":
                 write_gelu(editor, match, plan.precision(match.nodes[-1]) in STATIC)
@@ -167,7 +167,7 @@ QNN = Target(
     ),
     times=HTP_TIMES,
     # Attention and the residual stream are quantized too, so a transformer needs many slow 16-bit
-    # nodes. By the estimated costs, 30% more time gains 14 dB on ViT-B and 8 dB on Swin.
+    # nodes. Allow 35% more time: 30% is predicted to gain 14 dB on ViT-B and 8 dB on Swin.
     default_goal=Goal(
         time_per_db=0.06,
         max_extra_time=0.35,

@@ -30,7 +30,7 @@ OPERATORS = Operators(
         "LayerNorm": PatternRule.FLOAT,
         "attention": PatternRule.FLOAT,
     },
-    # The compiler refuses ONNX's test models of these operators.
+    # The compiler refuses these operators' models in ONNX's test suite.
     unsupported=names(
         "AffineGrid BitShift If Loop NonMaxSuppression NonZero RNN Scan SplitToSequence Unique"
     ),
@@ -85,7 +85,7 @@ def _fused_convs(graph: ir.Graph) -> list[ir.Node]:
         result, consumer = conv.outputs[0], edit.only_consumer(conv.outputs[0])
         if consumer is None or consumer.op_type != "Add":
             return result in gated or edit.kind(consumer) in FUSED_ACTIVATIONS
-        # An Add fuses only with the producer that runs last.
+        # Of the two nodes that feed an Add, only the one that runs later is fused with it.
         other = edit.other_operand(consumer, result)
         return other.const_value is None and position.get(other.producer(), -1) < position[conv]
 
@@ -95,7 +95,7 @@ def _fused_convs(graph: ir.Graph) -> list[ir.Node]:
 def _shift_zero_points(layers: list[Layer], plan: Plan) -> None:
     """Subtract 1 from the quantized weights and from their zero points, which changes no value.
 
-    If all zero points are 0, the compiler requantizes the weights with a scale 128/127 as large.
+    If all zero points were 0, the compiler would round the weights again, at 128/127 of the scale.
     """
     dequantizers = [edit.producer(layer.weight) for layer in layers if layer.name in plan.layers]
     # A set, because tied layers share their quantized weights.

@@ -16,7 +16,7 @@ from ptqflow.runtime.emulation import SKIPPED
 
 
 def quantize_activations(model: ir.Model, plan: Plan) -> list[ir.Value]:
-    """Write all Q/DQ pairs but those that the compiler ignores, and return the tensors left out."""
+    """Write the Q/DQ pairs. Return the tensors whose pairs are left for `write_skipped`."""
     editor, backend = edit.Editor(model), TARGETS[plan.target].backend
     values = list(edit.values_of(model.graph).values())
     activations = {}
@@ -36,7 +36,10 @@ def quantize_activations(model: ir.Model, plan: Plan) -> list[ir.Value]:
 
 
 def write_skipped(model: ir.Model, values: list[ir.Value], plan: Plan) -> None:
-    """Add the pairs that the compiler needs but ignores, named so the simulation skips them too."""
+    """Add the Q/DQ pairs that the target's compiler demands but fuses away without rounding.
+
+    The suffix SKIPPED tells the simulation in ONNX Runtime not to round there either.
+    """
     editor = edit.Editor(model)
     for value in values:
         name = edit.name(value)
@@ -67,7 +70,7 @@ def _write_pairs(
             return None
         return "integer" if index in quantizers[node].inputs_8bit else plan.precision(node)
 
-    # Write the producer's width first, because the pair of the other width reads its output.
+    # Write the pair of the producer's bit width first, since it feeds the pair of the other width.
     for width in sorted(widths, key=lambda width: width != written):
         readers = [use for use in uses if width_read(*use) == width]
         if width != written and not readers:

@@ -13,12 +13,12 @@ from ptqflow.graph.ties import column_factors
 
 # DynamicQuantizeLSTM takes a scale and a zero point for each matrix, from this input on.
 FIRST_LSTM_SCALE = 8
-# Row b holds the two signed 4-bit values packed in byte b, so a Gather from this table unpacks.
+# Row b holds the two signed 4-bit values in byte b. Gather(NIBBLES, bytes) thus unpacks weights.
 NIBBLES = np.array([(byte % 16 - 8, byte // 16 - 8) for byte in range(256)], np.float32)
 
 
 def write_constants(model: ir.Model, plan: Plan) -> bool:
-    """Give each node its own quantized copy. Returns whether a shared constant was copied."""
+    """Quantize each node's constants. Returns True if this duplicated a constant that is shared."""
     editor, has_copies = edit.Editor(model), False
     for node, constants in constants_of(model.graph).items():
         first = constants[0]
@@ -44,7 +44,7 @@ def write_tied_tables(model: ir.Model, plan: Plan) -> None:
         if (layer := layers.get(plan.ties.get(edit.name(node), ""))) is None:
             continue
         writer, factors = _TableWriter(editor, table), column_factors(table, layer)
-        # Smoothing multiplied the shared weights' columns, so undo that on the gathered rows.
+        # Smoothing scaled the layer's weight columns, so divide that out of the gathered rows.
         if (factors != 1).any():
             rows = node.outputs[0]
             inverse = editor.constant(f"{node.name}_factors", 1 / factors)
@@ -84,7 +84,7 @@ def _write_dynamic_lstm(editor: edit.Editor, matrices: list[Constant], plan: Pla
 
 
 def _replace_tensor(editor: edit.Editor, old: ir.Value, new: ir.Value) -> None:
-    """`new` takes over the name too, because the plan finds scales and zero points by name."""
+    """Replace `old` with `new` under the same name, by which the plan finds the tensor's scale."""
     name = edit.name(old)
     editor.substitute(old, new, except_in=[edit.producer(new)])
     if new.name != name:
@@ -100,7 +100,7 @@ class _TableWriter:
         self._indices = edit.operand(table.node, 1)
 
     def write(self, weights: LayerWeights, in_blocks: bool) -> None:
-        """With `in_blocks`, the table has MatMulNBits' layout, so a tied layer can share it."""
+        """With `in_blocks`, store the table in MatMulNBits' layout, which a layer can share."""
         table, qparams = self._table, weights.qparams
         qvalues = packed(weights) if in_blocks else weights.qvalues.reshape(table.shape)
         rows = self._op("Gather", self._constant("quantized", qvalues), self._indices)

@@ -10,7 +10,7 @@ from ptqflow.graph.roles import retypable
 
 
 def write_half_floats(model: ir.Model, plan: Plan) -> None:
-    """Convert only inner tensors: the model's inputs and outputs keep their types."""
+    """The model's inputs and outputs keep their types, so callers still pass float32."""
     editor = edit.Editor(model)
     # The half-precision copy of each float32 tensor, so that no tensor is cast twice.
     halves: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
@@ -25,7 +25,8 @@ def write_half_floats(model: ir.Model, plan: Plan) -> None:
                 halves[value, dtype].type = ir.TensorType(dtype)
         return halves[value, dtype]
 
-    # Cast every output back to float32. Half consumers bypass the Cast, which is removed if unused.
+    # Each converted node's outputs are cast back to float32. A consumer that is converted too reads
+    # the tensor before that Cast, so some Casts end up unused and are removed below.
     casts_back = []
     for node in [node for node in model.graph if plan.precision(node) in HALF]:
         dtype = DTYPES[plan.precision(node)].onnx

@@ -53,7 +53,7 @@ class LayerWriter:
         editor.set_input(node, layer.weight_index, weight)
 
     def _write_unpacked(self, layer: Layer, weights: LayerWeights) -> None:
-        """Dequantize with Cast and Mul, which are folded at load. A DQ would run every time."""
+        """Dequantize with Cast and Mul, which are folded at load. A DQ would run in every call."""
         editor, node, qparams = self._editor, layer.node, weights.qparams
         name, shape = edit.name(layer.weight), [1] * len(layer.shape)
         shape[layer.axis] = -1
@@ -71,7 +71,7 @@ class LayerWriter:
         editor.set_input(node, layer.weight_index, weight)
 
     def _write_dynamic(self, layer: Layer, weights: LayerWeights) -> None:
-        """Compute the input's scale in each run. ONNX Runtime fuses a MatMul's nodes into one."""
+        """Write dynamic quantization. For a MatMul, ONNX Runtime fuses these nodes into one."""
         editor, node, name, qparams = self._editor, layer.node, layer.name, weights.qparams
         if (source := layer.input) not in self._dynamic_quantizers:
             self._dynamic_quantizers[source] = editor.insert(

@@ -47,7 +47,8 @@ def write_qdq(model: ir.Model, plan: Plan) -> ir.Model:
         lower_to_qoperator(quantized, plan)
     else:
         target.backend.finish(quantized, layers, plan)
-    # Simulated targets run in ONNX Runtime too. The CPU targets' back end adds these guards itself.
+    # A model for another runtime is simulated in ONNX Runtime, so it must load there too.
+    # For ONNX Runtime's own targets, the back end has already added these guards.
     if arithmetic_for(plan.target) in SIMULATED:
         _guard_int8(quantized, plan)
     if quantized.opset_imports[""] > target.capabilities.max_opset:
@@ -61,7 +62,7 @@ def write_qdq(model: ir.Model, plan: Plan) -> ir.Model:
 
 
 def working_copy(model: ir.Model, plan: Plan) -> ir.Model:
-    """Copy `model`, at an opset that has the plan's types."""
+    """Copy `model`, and raise its opset if the plan's types, such as int4, need a newer one."""
     copy, opset = model.clone(), _required_opset(model, plan)
     for node in copy.graph.all_nodes():
         node.metadata_props.pop(EXPORTED_NAME, None)
@@ -100,7 +101,7 @@ def _guard_int8(model: ir.Model, plan: Plan) -> None:
 def _required_opset(model: ir.Model, plan: Plan) -> int:
     all_qparams = [*plan.tensor_qparams.values(), *plan.tensor_qparams16.values()]
     for layer in layers_of(model.graph):
-        # No DequantizeLinear reads 16-bit weights or those of MatMulNBits, so skip them.
+        # 16-bit and MatMulNBits weights are written without a DQ, so they need no newer opset.
         is_planned = layer.name in plan.layers and plan.precision(layer.node) != "weights16"
         if is_planned and not runs_in_blocks(layer, plan):
             all_qparams.append(plan.layers[layer.name].qparams)

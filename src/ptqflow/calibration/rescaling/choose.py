@@ -1,5 +1,6 @@
-"""Decide on a rescale for each group of channels: apply it, propose it, or skip it.
+"""Decide on a rescale for each group: apply it, propose it, or skip it.
 
+A group is a set of tensors that must share their per-channel factors, and the layers around them.
 A rescale that folds into existing weights is free, so calibration applies it. One that adds nodes
 costs time, which depends on the target, so calibration only proposes it to the quantizer.
 """
@@ -21,12 +22,12 @@ from ptqflow.graph.layer import Layer
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 from ptqflow.transforms.rescale import PER_TOKEN, Rescale, apply
 
-# A quarter of a dB. A smaller predicted gain is within the error of the prediction.
+# A rescale must divide the predicted noise by 1.06 (0.25 dB). Less could be prediction error.
 MIN_GAIN = 1.06
 
 
 class Proposal(NamedTuple):
-    # Rescales to apply together: of one group, or of every group if `for_per_tensor_weights`.
+    # Rescales to apply together. They are for one group, or for all if `for_per_tensor_weights`.
     entries: list[Rescale]
     # Noise before / noise after, as predicted for the inputs and weights of the rescaled layers.
     gain: float
@@ -71,7 +72,7 @@ def changed_tensors(graph: ir.Graph, entries: list[Rescale]) -> set[str]:
 
 
 def _mode(group: ChannelGroup, options: RescaleOptions) -> str:
-    """The setting `equalize` applies if layers produce the group's tensors, else `smooth`."""
+    """Return the setting `equalize` if layers produce the group's tensors, and else `smooth`."""
     if group.gate is not None and options.equalize == "weights":
         return "none"
     return options.equalize if group.producers else options.smooth
@@ -85,7 +86,8 @@ def _variants(group: ChannelGroup, halves: Halves, options: RescaleOptions) -> l
         scaled = [Consumer(layer, [h.per_token for h in inputs]) for layer, inputs in layers]
     if not all(0 < consumer.signal < math.inf for consumer in (*plain, *scaled)):
         return []
-    # Outlier tokens would inflate the signal, and so hide the noise in all the other tokens.
+    # Take the signal power after per-token scaling. Before it, a few outlier tokens dominate the
+    # power, and the noise in all other tokens would look negligible.
     signals = [consumer.signal for consumer in scaled]
     technique = "equalize" if group.producers else "smooth"
     if group.gate is None:

@@ -1,10 +1,11 @@
 """Cross-layer equalization (Nagel et al., 2019, arXiv:1906.04721), and its extension to gates.
 
-Between two layers, relu(x / s) = relu(x) / s. So the first layer's rows can be divided by s and the
-second's columns multiplied. With r1 and r2 their ranges, s = sqrt(r1 / r2) makes the two equal.
+Between two layers, relu(x / s) = relu(x) / s. So the first layer's weight rows can be divided by s,
+and the second's columns multiplied by s. If r1 is a row's range and r2 is the matching column's,
+s = sqrt(r1 / r2) makes the two ranges equal.
 
-SiLU and hard-swish lack that property. But (x / s) * gate(x / s * s) is x * gate(x) / s, so they
-can be equalized too, at the cost of one more Mul in every run.
+SiLU and hard-swish compute x * gate(x), where the gate is a Sigmoid or HardSigmoid. They can be
+equalized too, at the cost of a Mul that turns x / s back into x for the gate.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from ptqflow.transforms.channel_groups import ChannelGroup
 MIN_ROW_RANGE = 1e-3
 # For x * gate(x), s is each channel's range to one of these powers. 1 makes all ranges equal.
 GATE_POWERS = (0.5, 0.75, 1.0)
-# The gate is nearly 0 for x under this value, so without a rescale x can be clipped here.
+# The gate is nearly 0 below this x. Without a rescale, the quantized range of x can start here.
 GATE_CLOSED = -4.0
 # An estimate of the mean squared slope of x * gate(x), which scales the rounding noise of x.
 MEAN_SQUARED_SLOPE = 0.3
@@ -40,7 +41,7 @@ def equalizing_factors(group: ChannelGroup, r2: np.ndarray) -> np.ndarray:
 
 
 def choose_gated_factors(consumers: list[Consumer], halves: Sequence[ChannelStatistics]) -> Choice:
-    """`halves` has the statistics of x, the gate's input, on two halves of the samples."""
+    """Choose s for x * gate(x). `halves` has the statistics of x on each half of the samples."""
     x = halves[0] + halves[1]
 
     def noise(s: np.ndarray, floor: float = -np.inf) -> float:
@@ -56,6 +57,6 @@ def choose_gated_factors(consumers: list[Consumer], halves: Sequence[ChannelStat
 
 
 def _gated_factors(x: ChannelStatistics, power: float) -> np.ndarray:
-    """The factors are multiples of 1/128, so that the added Mul holds them exactly in 8 bits."""
+    """Round the factors to multiples of 1/128, so the added Mul holds them exactly in 8 bits."""
     s = relative(np.maximum(x.maximum, -x.minimum)) ** power
     return np.asarray(np.ceil(s / s.max() * EXACT_STEPS) / (EXACT_STEPS + 1))

@@ -1,7 +1,8 @@
 """Predict the noise that 8-bit quantization adds to a layer's output, for given rescale factors.
 
-Factors are chosen before the sensitivities exist, so this looks at one layer alone. With
-independent errors of variance step^2 / 12, one scale for X / s and one for each row of s W:
+Factors s are chosen before the sensitivities exist, so each layer is looked at alone. Its input
+X / s has one scale, step_X, and each row i of its weights s W has the scale step_W[i]. Rounding
+errors are taken as independent, with a variance of step^2 / 12:
 
     noise = sum over input channels j of (s_j step_X)^2 / 12 * |W[:, j]|^2
           + sum over rows i of step_W[i]^2 / 12 * E|X / s|^2
@@ -16,10 +17,10 @@ from ptqflow.core.statistics import ChannelStatistics
 from ptqflow.graph.layer import Layer
 
 ACTIVATION_STEPS = 255
-# 7-bit weights have 64 steps on each side of 0. That is doubled, as GPTQ about halves their error.
+# Weights for x86 have 64 levels on each side of 0. GPTQ about halves their error, so count 128.
 WEIGHT_STEPS = 128
-# A channel that was quiet in calibration may not stay so. Its range counts as at least this
-# fraction of the median channel's.
+# A channel that is nearly zero in calibration may be larger on other data. So its range counts as
+# at least this fraction of the median range, which limits how much a rescale amplifies it.
 MIN_RELATIVE_RANGE = 1 / 4
 
 
@@ -55,7 +56,7 @@ class Consumer:
     def noise(self, s: np.ndarray) -> float:
         X, groups = self.whole, len(self.weight_peaks)
         span = (X.maximum / s).max() - (X.minimum / s).min()
-        # Zeros are exact, and a channel can lose no more than its whole power.
+        # Zeros have no rounding error. At worst a channel rounds to 0, so its power caps its noise.
         variance = (span * s / ACTIVATION_STEPS) ** 2 / 12 * (X.non_zeros / max(X.count, 1))
         from_inputs = np.minimum(variance, self._input_power) @ self.weight_energy
         peaks = (self.weight_peaks * s.astype(np.float32).reshape(groups, 1, -1)).max(2)

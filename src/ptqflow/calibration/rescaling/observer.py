@@ -12,7 +12,7 @@ from ptqflow.graph import edit
 from ptqflow.runtime.observe import accumulate
 from ptqflow.transforms.channel_groups import ChannelGroup
 
-# Observing the channels usually takes an extra pass over the samples, so that pass is kept short.
+# Per-channel statistics usually cost an extra pass over the data, so only 32 samples are used.
 MAX_SAMPLES = 32
 
 # A tensor's name, its channel axis, and whether per-token scaling can apply to it.
@@ -21,7 +21,7 @@ Source = tuple[str, int, bool]
 
 @dataclass(frozen=True)
 class InputStatistics:
-    """A tensor's channels as they are, and as they would be after per-token scaling."""
+    """A tensor's per-channel statistics, without and with per-token scaling."""
 
     plain: ChannelStatistics
     per_token: ChannelStatistics
@@ -38,7 +38,7 @@ Halves = dict[ir.Node, list[InputStatistics]]
 
 
 class ChannelObserver:
-    """An `Observer` of the input of each group's consumers and gate."""
+    """An `Observer` of the inputs of the layers to rescale, and of any SiLU or hard-swish gate."""
 
     def __init__(self, groups: list[ChannelGroup], samples: Samples) -> None:
         self.groups, self.samples = groups, samples.at_most(MAX_SAMPLES)

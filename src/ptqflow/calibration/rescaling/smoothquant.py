@@ -2,9 +2,9 @@
 
     Y = (X / s) (s W),    s_j = max|X_j|^alpha / max|W_j|^(1 - alpha)
 
-Here j is an input channel, `activation` is max|X_j| and `weight` is max|W_j|, each relative to its
-median. The search also tries s = activation^p and cross-layer equalization's factors, and keeps the
-formula with the least predicted noise.
+j is an input channel. In the code, `activation` is max|X_j| and `weight` is max|W_j|, each divided
+by its median over j. The search also tries s = activation^p and cross-layer equalization's factors,
+and keeps the formula with the least predicted noise.
 """
 
 import numpy as np
@@ -17,14 +17,14 @@ from ptqflow.transforms.channel_groups import ChannelGroup
 
 # Around the paper's default of 0.5. A larger alpha moves more of the range into the weights.
 ALPHAS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
-# Values of p, between no rescale (0) and equal activation ranges (1).
+# The exponents p in s = activation^p. 0 would change nothing, and 1 would make all ranges equal.
 POWERS = (0.25, 0.5, 0.75)
 
 
 def choose_factors(
     group: ChannelGroup, consumers: list[Consumer], signals: list[float], options: RescaleOptions
 ) -> Choice:
-    """Minimize the sum over the consumers of noise / signal."""
+    """Choose the factors that give the least noise / signal, summed over the consuming layers."""
     fixed_alpha = None if group.producers else options.smooth_alpha
     alphas, powers = (ALPHAS, POWERS) if fixed_alpha is None else ([fixed_alpha], ())
 

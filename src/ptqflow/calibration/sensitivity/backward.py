@@ -5,8 +5,8 @@ Runtime runs it alone on test inputs:
 
 1. An operator that only moves values runs on their indices, which shows where each value goes.
 2. An elementwise operator gets its derivative by central differences.
-3. Any other runs on a randomly perturbed input, which shows how much error power it passes on. Its
-   input gets a random gradient of that power: not the true gradient, but enough to predict noise.
+3. Any other operator runs on a randomly perturbed input, to measure how much it amplifies errors.
+   Its input gets a random gradient of the matching size, which is enough to predict noise.
 """
 
 import zlib
@@ -35,7 +35,7 @@ ELEMENTWISE = frozenset(
 )
 # Only the first input of these operators gets a gradient. The rest are settings, such as sizes.
 FIRST_INPUT_ONLY = frozenset({"Dropout", "Pad", "Resize"})
-# A probe's perturbation, relative to the tensor's root mean square: about one 8-bit step.
+# A probe perturbs a tensor by this fraction of its root mean square, which is about one 8-bit step.
 RELATIVE_STEP = 1 / 64
 # Indices are fed as float32, which holds whole numbers exactly only up to here.
 MAX_INDICES = 2**24
@@ -43,7 +43,8 @@ MAX_INDICES = 2**24
 # One run's arrays, by name. A sequence is a list of arrays.
 Tensors = Mapping[str, Any]
 ByValue = dict[ir.Value, np.ndarray]
-# A tensor, its gradient through one consumer, and that consumer (None for the sum over them all).
+# (tensor, gradient, consumer): the share of the gradient that comes through that consumer.
+# If the consumer is None, the gradient is the tensor's total.
 Gradient = tuple[ir.Value, np.ndarray, ir.Node | None]
 
 
@@ -55,7 +56,8 @@ class Backward:
         # External weights are memory-mapped on first use. Do that before any threads start.
         for value in model.graph.initializers.values():
             edit.constant(value)
-        # Only tensors that depend on the inputs' values or on large constants need a gradient.
+        # Only tensors computed from the inputs' values or from quantizable constants, such as
+        # embedding tables, need a gradient. A Shape's output, for example, does not.
         from_constants = (value for node in constants_of(model.graph) for value in node.outputs)
         self._wanted = {*model.graph.inputs, *from_constants}
         for node in model.graph:
@@ -100,7 +102,7 @@ class Backward:
             has_rule = kind in RULES and not (index and kind in WITH_WEIGHTS)
             if has_rule and g is not None and g.size:
                 gradient = _by_rule(node, x, tensors[edit.name(node.outputs[0])], g, index)
-            # One probe covers all the inputs at which the node reads this tensor.
+            # If the node reads this tensor twice, one probe covers both uses, so do not repeat it.
             if gradient is None and source not in probed:
                 probed.add(source)
                 gradient = self._probe(node, source, tensors, at_outputs, sample)

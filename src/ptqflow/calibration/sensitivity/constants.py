@@ -1,7 +1,7 @@
 """Measure the noise from quantizing large constants, such as embedding tables or LSTM weights.
 
-The formula for a layer's weights does not fit the nodes that read such constants. So each node is
-run alone with its constants rounded to 8 bits, and compared with its float output.
+`measure.py` has a formula for the weight noise of a Conv or MatMul, but not of a Gather or LSTM. So
+such a node is run alone with its constants rounded to 8 bits, and compared with its float output.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ from ptqflow.runtime.draws import is_draw
 from ptqflow.runtime.session import Session
 
 INT8 = Scheme("int8", symmetric=True, reach=127)
-# The noise if rounding causes an overflow or changes a shape, so that the solver keeps the node
+# If rounding causes an overflow or changes a shape, this noise makes the solver keep the node
 # float. It is not infinity, so that sums of noise stay finite.
 MAX_NOISE = 1e30
 
@@ -34,7 +34,7 @@ class RoundedConstants:
         }
 
     def noise(self, value: ir.Value, tensors: Tensors, power: np.ndarray) -> float:
-        """The noise from rounding the constants of `value`'s node. `power` is g^2 at `value`."""
+        """Noise from rounding the constants of `value`'s producer, given `power` = gradient^2."""
         node, exact = edit.producer(value), tensors[edit.name(value)]
         with np.errstate(all="ignore"):
             rounded = self._rounded_output(node, value, tensors)

@@ -5,7 +5,7 @@ the gradient g = J^T v, the mean of g^2 is the diagonal of J^T J. So independent
 of sum(g^2 e^2), and one backward pass for each sample serves all tensors and outputs. HAWQ-V2 does
 this for a loss. Using the outputs needs no labels.
 
-Below, `seeds` is v times the outputs' weights, and `power` is g^2.
+In the code, `power` is g^2, and `seeds` is v times a weight for each output element (`outputs.py`).
 """
 
 from collections.abc import Sequence
@@ -33,19 +33,19 @@ from ptqflow.runtime.session import Session
 from ptqflow.utils.parallel import ordered_map, single_threaded_blas
 from ptqflow.utils.progress import progress
 
-# The samples should give this many activation elements in all. Large tensors average well within
-# one sample, so a large model needs fewer.
+# Use enough samples to see 50 million activation elements in all. A large model thus gets fewer
+# samples, since the estimate for a large tensor already averages over many elements.
 ACTIVATION_ELEMENTS = 50_000_000
-# They should also give this many output elements. A model that outputs a single score needs many
-# samples, since the score is sensitive only on the few borderline ones.
+# Also use enough samples to see 32 output elements. A model that outputs a single score needs many
+# samples, since errors move the score only on the few samples that are borderline.
 OUTPUT_ELEMENTS = 32
 # Too few samples give a noisy estimate, but each sample costs a backward pass.
 MIN_SAMPLES, MAX_SAMPLES = 6, 32
 # A gradient's square must fit float32.
 MAX_GRADIENT = 1e18
 # Some models round a float into a tensor's length, such as a phoneme's duration. The chance that an
-# error e changes the length counts as noise. That chance grows with |e| but noise grows with e^2,
-# so the two can agree at only one point: where this share of the samples changes length.
+# error e changes the length should count as noise, but it grows with |e| and noise grows with e^2.
+# So the gradient is scaled to make them equal for an error that changes 0.1% of the samples.
 CHANGED_LENGTH_SHARE = 1e-3
 
 # The keys are (field of `Sensitivities`, name), such as ("weights", "conv1").
@@ -134,7 +134,7 @@ class _Estimator:
 
 
 def _error_correlation(x: np.ndarray, g: np.ndarray, is_attention: bool) -> float:
-    """The noise of the real rounding errors of x, over the noise if they were independent.
+    """The factor by which correlated rounding errors in x add more noise than independent ones.
 
     Where outliers set the scale, a small channel rounds the same way in every token, so its errors
     add up. Errors also add up in a row of attention, whose many small probabilities all round down.
@@ -149,7 +149,7 @@ def _error_correlation(x: np.ndarray, g: np.ndarray, is_attention: bool) -> floa
 
 
 def _weight_sensitivity(layer: Layer, x: np.ndarray, power: np.ndarray) -> np.ndarray:
-    """For each output channel, the sum over positions of g^2 * |the inputs read there|^2."""
+    """Each output channel's noise per unit of weight error variance: sum of g^2 * |inputs|^2."""
     if not power.size or not x.size:
         return np.zeros(layer.channels)
     with np.errstate(over="ignore", invalid="ignore"):

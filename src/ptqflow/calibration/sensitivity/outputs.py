@@ -1,6 +1,9 @@
 """Weigh the elements of a model's outputs, so that their weighted squared error is 1 / SQNR.
 
-An element's weight is 1 / sqrt(power of its part). `core/parts.py` splits outputs into parts.
+A part is a set of output elements of similar magnitude, such as the boxes or the scores. Each
+element's weight is 1 / sqrt(power of its part), so that large boxes do not hide errors in scores.
+A part consists of origins: the tensors, or groups of their channels, that an output is concatenated
+from. `core/parts.py` finds both.
 """
 
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from ptqflow.graph.origins import SUFFIX
 
 
 def signals(tensors: Tensors, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """The float tensors among `names`, with 0 in place of masks and non-finite values."""
+    """The float tensors among `names`, with non-finite values and masks, such as -1e4, zeroed."""
     arrays = {name: _as_array(tensors[name]) for name in names if name in tensors}
     return {
         name: np.where(np.isfinite(array) & (array > MASK), array, 0)
@@ -42,8 +45,9 @@ class OutputWeights:
                 origins = self._origins.of(name, output[name], run.get(name + SUFFIX))
                 sums.append(sums_by_origin(output[name], origins, count))
             weights[name] = _weight_of_each_origin(np.sum(sums, 0))
-        # The worst part's noise is between the mean and the sum of all parts' noises, so it is
-        # estimated as sum / sqrt(parts). Weights are squared in that sum, hence the power 0.25.
+        # The SQNR is that of the worst part, but gradients give only the sum of all parts' noise.
+        # The worst lies between sum / parts and sum, so use the geometric mean, sum / sqrt(parts).
+        # Noise grows with the square of the weights, so divide them by parts ** 0.25.
         parts = sum(len(set(weight[weight > 0])) for weight in weights.values())
         self._weights = {name: weight / max(parts, 1) ** 0.25 for name, weight in weights.items()}
 

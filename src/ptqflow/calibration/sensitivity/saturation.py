@@ -25,7 +25,8 @@ from ptqflow.runtime.session import Session
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import ordered_map
 
-# Above an SQNR of 25 dB nothing is corrected: the measurement's 2 dB of scatter would dominate.
+# The noise at an SQNR of 25 dB. Less noise is not corrected, because the correction would be
+# smaller than the 2 dB by which its measurement varies.
 MIN_NOISE = 10**-2.5
 # The largest relative error to inject. It is well under 1, so that no value changes its sign.
 MAX_ERROR = 1 / 8
@@ -33,10 +34,10 @@ FACTORS, SHAPE = "/ptqflow.factors", "/ptqflow.shape"
 
 
 def saturation_factor(calibration: Calibration, samples: Samples, noise: float) -> float:
-    """The real noise over the predicted `noise`, at most 1. It is 1 if it cannot be measured."""
+    """Return measured noise / predicted noise, capped at 1. Return 1 if it cannot be measured."""
     assert calibration.sensitivities is not None
     graph, activations = calibration.model.graph, calibration.sensitivities.activations
-    # If injected errors changed a TopK's choice or a tensor's length, that would swamp the rest.
+    # Skip models where an error can change a TopK's choice or a length: that would dwarf the noise.
     if noise < MIN_NOISE or decided_on(graph) or predicted_lengths(graph):
         return 1.0
     inner = (layer.output for layer in layers_of(graph) if not layer.output.is_graph_output())
