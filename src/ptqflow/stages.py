@@ -11,7 +11,7 @@ from ptqflow.workflow.stages.configure import configure
 from ptqflow.workflow.stages.stage import stage
 from ptqflow.workflow.stages.steps import calibrate, evaluate, export, preprocess, quantize
 
-# A checked section of params.yaml, which a script passes on to the functions here.
+# A validated section of params.yaml, which a script passes on to the functions here.
 Section: TypeAlias = Any
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 For example, an exported decoder may have an If with one branch for the first token and one for
 later tokens, and the same weights in both. The first branch is quantized like any model. The second
-copies its rescales, its precisions and its quantized weights.
+copies the first's precisions, quantized weights and rescales (equalization and smoothing factors).
 """
 
 import dataclasses
@@ -41,7 +41,7 @@ class Shared(NamedTuple):
     is_static_product: bool
 
 
-# The keys are those of `Plan.layers`.
+# By the weight's name, as in `Plan.layers`.
 SharedByName = dict[str, Shared]
 
 
@@ -80,7 +80,7 @@ class WeightPool:
                 continue
             copies = []
             for entry in entries:
-                # A rescale covers a group of layers, so this graph needs the same group.
+                # Copy a rescale only if the layers with its weights form one group here too.
                 twins = frozenset(names.get(digests[layer], "") for layer in entry["layers"])
                 if twins in by_members:
                     copies.append(entry | {"layers": by_members[twins]})
@@ -105,7 +105,7 @@ def with_precisions(
 ) -> QuantizeOptions:
     """Fix the precision of each shared layer to what the earlier graph chose.
 
-    A later graph has less data to calibrate on, so static MatMuls become dynamic where allowed.
+    Static MatMuls become dynamic where allowed: this graph has less data to calibrate ranges on.
     """
     may_be_dynamic = (
         options.mode == "auto" and "dynamic" in target.capabilities.modes and options.allows_dynamic

@@ -9,7 +9,7 @@ from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.samples import Samples
 from ptqflow.utils.errors import InputError
 
-# Few samples are held out, since refinement cannot use those.
+# Hold out only a few samples, since each one is lost for fitting the weights.
 HELD_OUT_SHARE, MAX_HELD_OUT = 1 / 8, 8
 # A stream's error takes many frames to build up, so more frames are held out.
 MAX_HELD_OUT_FRAMES = 128
@@ -18,7 +18,7 @@ MAX_HELD_OUT_FRAMES = 128
 class Splits(NamedTuple):
     # The finished model is verified on these.
     held_out: Samples
-    # Trials are measured on these. Without a budget or effort `best`, they are the held-out ones.
+    # Candidate plans are compared on these. By default they are the held-out samples.
     tuning: Samples
     # Refinement fits the weights to these. Effort `fast` has no refinement.
     fitting: Samples | None
@@ -45,14 +45,14 @@ def split(samples: Samples, tuning: Samples | None, options: QuantizeOptions) ->
 
 
 def few_of(samples: Samples) -> Samples:
-    """Take as many samples as would be held out."""
+    """Take a set of held-out size: evenly spaced samples, or the first frames of a stream."""
     if _is_stream(samples):
         return samples.select(range(min(len(samples), MAX_HELD_OUT_FRAMES)))
     return samples.at_most(MAX_HELD_OUT)
 
 
 def count_independent(samples: Samples) -> int:
-    """Count the samples, with consecutive frames of a stream as one."""
+    """Count the independent samples. A run of consecutive frames counts as one sample."""
     if not _is_stream(samples):
         return len(samples.names)
     frames = [batch.frame for batch in samples]
@@ -61,7 +61,7 @@ def count_independent(samples: Samples) -> int:
 
 
 def _long_enough(held_out: Samples, samples: Samples) -> Samples:
-    """A few frames hide a stream's drift, so prefer a longer stretch, even of fitting samples."""
+    """Use more of a stream if too few frames are held out, even frames also used for fitting."""
     is_short = _is_stream(samples) and len(held_out) < MAX_HELD_OUT_FRAMES
     return max(held_out, few_of(samples), key=len) if is_short else held_out
 

@@ -22,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def record_subgraphs(graph: Graph, planned: Planned) -> dict[str, Graph]:
-    """Return the subgraphs with their inputs, the busiest first: later ones reuse its weights."""
+    """Return the subgraphs, each with the inputs that it gets when the samples run.
+
+    The subgraph with the most data comes first, since the others may reuse its quantized weights.
+    """
     model, samples = planned.model, graph.samples
     subgraphs = subgraphs_of(model.graph)
     if not subgraphs:
@@ -87,7 +90,7 @@ def _why_no_samples(subgraph: Subgraph, reached: Reached | None, needed: int) ->
         return "no sample reached it"
     if reached.samples is None:
         return "it reads a sequence"
-    # Scales from a few samples clip other inputs, and no sample would be left over to show it.
+    # Ranges from too few samples would clip real inputs, and no sample could be held out to check.
     if (count := count_different(reached.samples)) < needed:
         return f"only {count} different sample(s) reached it"
     loop_inputs = edit.activations(subgraph.node) if subgraph.graph.inputs else ()
@@ -96,7 +99,7 @@ def _why_no_samples(subgraph: Subgraph, reached: Reached | None, needed: int) ->
 
 
 def _measurable_options(options: QuantizeOptions, inputs: Samples | None) -> QuantizeOptions:
-    """Drop the options that need labels, which a subgraph lacks, or need more than one sample."""
+    """Drop budget_drop, as a subgraph has no labels. With a single sample, drop all tuning."""
     options = dataclasses.replace(options, budget_drop=None)
     if inputs is None or len(inputs) > 1:
         return options
@@ -105,7 +108,7 @@ def _measurable_options(options: QuantizeOptions, inputs: Samples | None) -> Qua
 
 
 def _positions(reached: Reached | None) -> int:
-    """Estimate a subgraph's work by its smallest input, since a KV cache would overstate it."""
+    """Sum the size of each run's smallest input. A larger input may only be a growing KV cache."""
     batches = reached.samples if reached and reached.samples else ()
     sizes = ([a.size for a in batch.feed.values() if a.ndim > 1 and a.size] for batch in batches)
     return sum(min(per_input, default=1) for per_input in sizes)

@@ -1,4 +1,4 @@
-"""The summary of a plan: summary.json, and `ONNXModule.summary`."""
+"""Build a plan's summary, which users read in summary.json or `ONNXModule.summary`."""
 
 import logging
 from collections import Counter
@@ -30,7 +30,7 @@ WORDING: dict[Precision, str] = {
 
 
 def summarize(planned: Planned, variant: str) -> dict[str, Any]:
-    """List each layer's precision and reason, the rescales, and the selection's findings."""
+    """List each layer's precision and the reason for it, and how the plan was chosen."""
     parts = list(_with_subgraphs(planned))
     if not any(part.plan.layers for _, part in parts) and variant not in HALF:
         raise _nothing_quantized([part for _, part in parts])

@@ -5,5 +5,5 @@ Only this package imports ONNX Runtime. Read `session.py` first, then `observe.p
 
 import os
 
-# ONNX Runtime reads this as it loads, and otherwise reports usage to Microsoft.
+# Stop ONNX Runtime from reporting usage to Microsoft. This must be set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

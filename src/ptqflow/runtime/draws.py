@@ -1,8 +1,8 @@
 """Make a model's random numbers a function of its inputs, so that two models can be compared.
 
 A draw is a node that generates random numbers. Seeding it is not enough: ONNX Runtime's generators
-keep their state between runs, so a sample's numbers would depend on the samples before it. So each
-draw is replaced by a look-up in a fixed random table, starting at a hash of the sample.
+keep their state between runs, so a sample's numbers would depend on the samples before it. Instead,
+each draw is replaced by a look-up in a fixed random table, starting at a hash of the sample.
 """
 
 import zlib
@@ -22,7 +22,7 @@ from ptqflow.graph.zipmap import MAPS_KEY
 
 # The name of the added input that holds the sample's hash.
 START = "ptqflow.first_draw"
-# A prime, so that the rows of a tensor larger than the table do not get the same numbers.
+# A large tensor wraps around the table. A prime size keeps its rows from starting at one index.
 TABLE_SIZE = 65_537
 # An older model is converted to this opset, which has all the operators of the look-up.
 LOOK_UP_OPSET = 13
@@ -44,7 +44,7 @@ def draws(model: ir.Model) -> bool:
 
 
 def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The value of the input START for one sample."""
+    """Hash one sample's inputs, to give the value of the input START."""
     checksum = 0
     for name in sorted(feed):
         checksum = zlib.crc32(feed[name].tobytes(), checksum)
@@ -74,7 +74,7 @@ def pin_draws(model: ir.Model) -> None:
     if nodes := list(filter(is_draw, model.graph.all_nodes())):
         start = ir.val(START, ir.DataType.INT64, ())
         model.graph.inputs.append(start)
-        # A draw's seed is its position, because quantization changes names but keeps the order.
+        # The float and the quantized model need equal seeds. Names may differ, but order does not.
         for seed, node in enumerate(nodes):
             new = _Replacement(node, start, seed)
             results = new.results()[: len(node.outputs)]
@@ -109,12 +109,12 @@ class _Replacement:
             gain = self._op("Cast", self._op("Div", self._float(kept), share), to=dtype)
             return [self._op("Mul", x, gain), kept]
         if node.op_type == "Bernoulli":
-            # ONNX Runtime follows ONNX's function body, which gives 1 with probability 1 - p.
+            # Match ONNX Runtime, whose Bernoulli gives 1 with probability 1 - p, and not p.
             drawn = self._op("Greater", drawn, self._float(edit.operand(node)))
         return [self._op("Cast", drawn, to=dtype)]
 
     def _classes(self, logits: ir.Value, shape: ir.Value) -> ir.Value:
-        """The argmax of the logits plus Gumbel noise is a draw from their softmax."""
+        """Sample classes as Multinomial does, by the Gumbel-max trick."""
         count = self._ints([edit.attribute(self._node, "sample_size", 1)])
         shape = self._op("Concat", count, shape, axis=0)
         noise = self._look_up(self._random.gumbel(size=TABLE_SIZE), shape)

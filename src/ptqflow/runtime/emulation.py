@@ -6,7 +6,7 @@ from ptqflow.graph import edit
 
 BFLOAT16, FLOAT32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
-# Marks the name of a DequantizeLinear whose Q/DQ pair the target's compiler fuses away.
+# A DequantizeLinear has this in its name if the target's compiler will fuse its Q/DQ pair away.
 SKIPPED = "_skipped_grid"
 
 

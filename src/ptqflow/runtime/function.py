@@ -25,7 +25,7 @@ class InferenceFunction:
         options = ort.SessionOptions()
         options.log_severity_level = 3
         options.graph_optimization_level = _level(level)
-        # The model may be a decrypted one, whose weights must not be written to a file.
+        # Load from memory whenever possible: a decrypted model's weights must stay off the disk.
         self.session = start_session(model, options, _providers(providers), MAX_IN_MEMORY_BYTES)
         self._inputs, outputs = inputs_of(model), outputs_of(model)
         self.input_names = tuple(port.name for port in self._inputs)
@@ -60,7 +60,7 @@ def _level(level: Any) -> Any:
 
 
 def _providers(wanted: Providers) -> list[Provider]:
-    """At least one provider must be installed. ONNX Runtime skips the rest with a warning."""
+    """Check that at least one provider is installed. ONNX Runtime skips any that are missing."""
     entries = [wanted] if isinstance(wanted, str) else wanted or [CPU]
     chosen = [entry if isinstance(entry, tuple) else (entry, {}) for entry in entries]
     names, available = [name for name, _ in chosen], ort.get_available_providers()

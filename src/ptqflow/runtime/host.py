@@ -44,7 +44,7 @@ def name() -> str:
 
 
 def kind() -> str:
-    """Identify machines with comparable speed-ups by CPU, as containers change host names."""
+    """Describe the CPU, to tell if timings are comparable. A container's host name may change."""
     return f"{cpu_name()}, {architecture()}{', saturating' * saturates()}"
 
 

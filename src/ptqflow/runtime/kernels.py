@@ -14,7 +14,7 @@ from ptqflow.utils.temporary import temporary_folder
 
 # More runs give a steadier median. The time limit keeps a slow model from delaying the report.
 MIN_RUNS, MAX_RUNS, MAX_SECONDS = 3, 9, 3.0
-# These are skipped: the profile also lists the kernels inside them, which would count twice.
+# These operators' times are skipped, since the profile also lists the kernels inside them.
 CONTAINERS = ("If", "Loop", "Scan")
 
 
@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
 
 
 def kernel_times(models: Sequence[Path], feed: Feed) -> list[list[Kernel]]:
-    """Median times on one thread. The models take turns, and the first run is a warm-up."""
+    """Return each model's median kernel times on one thread, leaving out a warm-up run."""
     with temporary_folder() as folder:
         sessions = [Session(m, profile_to=folder / str(n)) for n, m in enumerate(models)]
         deadline = time.perf_counter() + MAX_SECONDS

@@ -27,7 +27,7 @@ MEMORY_BUDGET = 1_000_000_000
 
 
 class Observer(Protocol):
-    """Names the tensors and the samples that it needs, and gets those tensors batch by batch."""
+    """Receives the values of `tensors` for each batch of `samples`."""
 
     tensors: list[str]
     samples: Samples
@@ -58,8 +58,8 @@ def observe(
         batch = samples[index]
         return _arrays(session.run(batch.feed, batch.names[0]), batch.without_repeats)
 
-    # The first batch shows how much memory a thread needs. It is kept in a list so that `work` can
-    # pop it, which frees its memory.
+    # Run the first batch alone, to see how much memory a thread needs. Its tensors are kept in a
+    # list, so that `work` can pop them and free their memory.
     first = [tensors_of(0)]
     workers = worker_count(sum(array.nbytes for array in first[0].values()))
 
@@ -85,7 +85,7 @@ def accumulate(summaries: Iterable[dict[K, S]]) -> dict[K, S]:
 def predict(
     model: Model, samples: Samples, arithmetic: Arithmetic = "native", label: str = "Running"
 ) -> Iterator[Arrays]:
-    """Yield each batch's outputs. A streaming model is fed the states of its previous frame."""
+    """Yield each batch's outputs. A stateful model's states carry over from frame to frame."""
     yield from outputs_of(Session(repeatable(model), arithmetic=arithmetic), samples, label)
 
 

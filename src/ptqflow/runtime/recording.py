@@ -18,16 +18,16 @@ from ptqflow.runtime.observe import tapped
 from ptqflow.runtime.session import Session
 from ptqflow.utils.progress import progress
 
-# To bound calibration's time, about MAX_ITERATIONS iterations are kept over all the samples. Each
-# sample may always keep MIN_PER_RUN of them, so that a loop's late iterations are represented too.
+# To bound calibration's time, the samples share a quota of MAX_ITERATIONS recorded loop iterations.
+# A sample's share is at least MIN_PER_RUN, so that it covers late iterations as well as the first.
 MAX_ITERATIONS, MIN_PER_RUN = 512, 4
 
-# Runs a subgraph once. It takes the declared inputs, but not the tensors read from the outer graph.
+# Runs a subgraph once, from its declared inputs to its outputs. Outer tensors are already bound.
 Step = Callable[[list[Any]], list[Any]]
 
 
 class Reached(NamedTuple):
-    # None if the subgraph reads a sequence, which samples cannot hold.
+    # The recorded inputs. None if an input is an ONNX sequence, which `Samples` cannot store.
     samples: Samples | None
     # The subgraph's mean number of runs in one run of its parent graph.
     runs: float
@@ -68,7 +68,7 @@ def inputs_reaching(model: ir.Model, subgraph: Subgraph, samples: Samples) -> Re
 
 
 def typed(model: ir.Model, feed: dict[str, np.ndarray], keep_shapes: bool) -> ir.Model:
-    """A copy whose inputs have the types of `feed`. A subgraph need not declare any types."""
+    """Copy the model and give its inputs the types of `feed`, as a subgraph may declare none."""
     copy = model.clone()
     for value in copy.graph.inputs:
         if (array := feed.get(edit.name(value))) is not None:

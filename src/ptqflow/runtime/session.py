@@ -38,12 +38,12 @@ SIMULATED: tuple[Arithmetic, ...] = ("simulated", "fused")
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 GRAPH_OPTIMIZATION = ort.SessionOptions().graph_optimization_level.name
-# A larger model loads faster from a file, which also saves two copies of its weights in memory.
+# Above this size a model is loaded through a file, which is faster and avoids two copies in memory.
 MAX_SERIALIZED_BYTES = 20_000_000
-# A larger float model's weights are not prepacked, since that would copy them into memory.
+# Above this size a float model's weights are not prepacked, which would copy them into memory.
 MAX_PACKED_BYTES = 1_000_000_000
-# TF32 keeps 10 bits of each product, too few for a float reference. By default cuDNN's algorithms
-# are chosen by timing them, which differs from run to run.
+# TF32 is off because its 10-bit mantissa is too coarse for a float reference. cuDNN picks its
+# algorithms by heuristic, because its default of timing them gives different picks in each run.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 # The metadata of every model that ptqflow has quantized has this key.
 QUANTIZED_KEY = "ptqflow.target"
@@ -172,7 +172,7 @@ def _load(
     if isinstance(model, Path):
         if not (model.is_symlink() and external_files(linked := load_model(model))):
             return ort.InferenceSession(str(model), options, providers)
-        # ONNX Runtime refuses some symlinks in Hugging Face's cache, so load the model for it.
+        # ONNX Runtime may refuse the symlinks in Hugging Face's cache, so pass the loaded model.
         model = linked
     if weight_bytes(model) <= max_bytes:
         return ort.InferenceSession(to_array_proto(model).SerializeToString(), options, providers)
@@ -207,7 +207,7 @@ def _failure(model: Model, cause: str, cure_if_float: str) -> InputError:
 
 
 def _untied(model: ir.Model) -> ir.Model:
-    """Give each layer a copy of shared int8 weights, which x64quantprecision fails to load."""
+    """Copy shared int8 weights for each layer. With x64quantprecision, sharing fails to load."""
     editor = edit.Editor(model)
     for name, value in list(model.graph.initializers.items()):
         qvalues = edit.constant(value) if len(value.uses()) > 1 else None

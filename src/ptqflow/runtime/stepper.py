@@ -1,6 +1,6 @@
-"""Run a graph over all samples one part at a time, as sequential refinement needs.
+"""Run a graph over all samples a few nodes at a time, so that layers can be refitted in order.
 
-Between two steps, the caller may rewrite the nodes that have not run yet.
+Between two calls of `advance_to`, the caller may rewrite the nodes that have not run yet.
 """
 
 import numpy as np
@@ -15,8 +15,8 @@ from ptqflow.runtime.session import QUANTIZED_KEY, Arithmetic, Session
 from ptqflow.utils.parallel import each
 from ptqflow.utils.spool import Slot, Spool
 
-# The outputs of these operators are not stored, but recomputed in each part that reads them. So
-# stored tensors stay 8-bit, a DequantizeLinear can fuse with its layer, and no sequence is stored.
+# These operators' outputs are never stored, but recomputed whenever needed. For DequantizeLinear,
+# that keeps stored tensors 8-bit and lets it fuse with its layer. Sequences cannot be stored.
 RERUN = frozenset(
     "DequantizeLinear SplitToSequence SequenceConstruct SequenceEmpty SequenceInsert "
     "SequenceErase SequenceMap Optional".split()
@@ -59,7 +59,7 @@ class Stepper:
                 tensor[index] = np.asarray(batch.feed.get(edit.name(value), default))
 
     def advance_to(self, value: ir.Value) -> StoredTensor:
-        """Compute `value` for all batches. At least one of its consumers must be still to run."""
+        """Compute `value` for all batches. Call this before all of its consumers have run."""
         return self._stored[value] if value in self._stored else self._run(value)
 
     def _nodes_upstream(self, value: ir.Value) -> list[ir.Node]:
@@ -118,7 +118,7 @@ class Stepper:
 
 
 def _reruns(node: ir.Node) -> bool:
-    """ONNX Runtime takes no float8 arrays from numpy, so float8 tensors are recomputed too."""
+    """Whether to recompute the outputs. Float8 is included, as it cannot be fed from numpy."""
     if node.op_type == "QuantizeLinear":
         return quantized_type(node) == ir.DataType.FLOAT8E4M3FN
     return node.op_type in RERUN

@@ -32,8 +32,8 @@ Job = dict[str, Any]
 class Outcome:
     # The toolchain's reason, if it refused the model.
     refusal: str | None = None
-    # The count of layers in each data type, and the nodes that fell back to the CPU. None if the
-    # model was not compiled.
+    # "layers" counts the layers of each data type, and "fallbacks" names the nodes that fell back
+    # to the CPU. None if the model was not compiled.
     facts: dict[str, Any] | None = None
     # The outputs for each feed that ran within the time limit.
     outputs: list[list[np.ndarray]] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Toolchain:
     install: str
     # The name of the script in `vendors/` that drives the toolchain.
     script: str
-    # A runtime gives outputs and a latency, an emulator only outputs, and a build neither.
+    # A "runtime" gives outputs and latency, an "emulator" only outputs, and "build" only compiles.
     kind: Literal["runtime", "emulator", "build"]
 
     def version(self, python: str | None = None) -> str | None:
@@ -66,7 +66,7 @@ class Toolchain:
     def run(
         self, job: Job, feeds: Iterable[Feed], folder: Path, seconds: float, python: str | None
     ) -> Outcome:
-        """`job` has the model's path and its inputs' names. `folder` is an empty scratch folder."""
+        """Run `job`'s model on `feeds` for at most `seconds`, working in the empty `folder`."""
         runs = 0
         for runs, feed in enumerate(feeds, 1):
             np.savez(folder / f"feed-{runs - 1}.npz", *(feed[name] for name in job["inputs"]))
@@ -114,6 +114,6 @@ def _last_line(log: Path) -> str:
 
 
 def _shortened(text: str) -> str:
-    """A traceback is reduced to its last line."""
+    """Shorten an error to fit in a message. Of a traceback, keep only the last line."""
     cause = text.strip().rpartition("\n")[2] if text.startswith("Traceback") else text
     return textwrap.shorten(cause, MAX_CAUSE, placeholder=" ...")

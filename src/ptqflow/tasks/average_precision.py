@@ -21,7 +21,7 @@ CHUNK = 64
 
 
 class Matches(NamedTuple):
-    """One image's detections of one class. `hits` and `ignored` have a row for each of IOUS."""
+    """One image's detections of one class. `hits` and `ignored` are IoU thresholds x boxes."""
 
     image: int
     object_count: int
@@ -81,7 +81,7 @@ def _class_ap(
     """Compute a class's AP for each resample and IoU, from its detections sorted by score."""
     detected, result = counts.cumsum(1), np.zeros((len(counts), len(IOUS)))
     for step in range(len(IOUS)):
-        # Precision peaks at true positives, so only those are visited.
+        # Precision only rises at a true positive, so the other detections need no evaluation.
         at, ignored_at = np.flatnonzero(hits[step]), np.flatnonzero(ignored[step])
         ignored_so_far = np.pad(counts[:, ignored_at].cumsum(1), ((0, 0), (1, 0)))
         counted = detected[:, at] - ignored_so_far[:, ignored_at.searchsorted(at)]

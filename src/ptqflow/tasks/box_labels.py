@@ -1,4 +1,4 @@
-"""Map the classes of labelled boxes to a detector's indices, or refuse them before calibration."""
+"""Map the classes of labelled boxes to a detector's indices, and fail early on a mismatch."""
 
 import dataclasses
 import logging
@@ -14,7 +14,8 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# By decoder, how many values a prediction can have besides class scores, such as 4 coordinates.
+# For each decoder, the possible numbers of values in a prediction that are not class scores.
+# For example, YOLOX has 4 coordinates and an objectness score, and DETR a "no object" score.
 OTHER_VALUES = {"yolox": (5,), "yolov5": (5,), "yolov8": (4,), "detr": (1,), "rtdetr": (0, 4)}
 # The model's class index for each class number in the labels.
 Numbers = dict[int, int]
@@ -122,8 +123,8 @@ def _renumbering(
         return {n: n for n in used}, model_classes.names
     if model_classes and (matches := _matches(used, listed, context)) is not None:
         return matches, model_classes.names
-    # COCO's 80 classes have ids from 1 to 90, with gaps, and DETR models output a score for each id
-    # from 0. The original DETR adds a last score for "no object".
+    # COCO's 80 classes have ids from 1 to 90, with gaps. A DETR model may score all 91 ids from 0,
+    # and then class numbers must become ids. The original DETR adds a last score for "no object".
     width = COCO_ID_COUNT + bool(recipe and recipe.decoder == "detr")
     scores_ids = any(port.shape and port.shape[-1] == width for port in config.outputs[:2])
     scores_ids = scores_ids and recipe is not None and recipe.decoder in ("detr", "rtdetr")

@@ -1,4 +1,4 @@
-"""Map a classifier's labels to its output indices, or refuse them before calibration starts."""
+"""Map a classifier's labels to its output indices. A mismatch fails early, before calibration."""
 
 import dataclasses
 import functools
@@ -68,7 +68,8 @@ def score_counts(outputs: list[Port]) -> set[int | None]:
 def _unusable(role: str, entries: Split, cause: InputError, context: LabelContext) -> Split:
     if all(entry.label is None for entry in entries):
         return entries
-    # Without evaluation data, or with a custom metric, subfolders may not be meant as classes.
+    # Subfolders might not be classes if the user gave only calibration data, or a custom metric.
+    # In those cases a mismatch drops the labels instead of failing.
     is_halved = {"calibration", "evaluation"} == set(context.class_roles)
     may_be_unlabelled = (is_halved and not context.classes) or context.loader.has_custom_scoring
     if isinstance(cause, attach.NoClassFoldersError) and may_be_unlabelled:
@@ -92,7 +93,7 @@ def _complete_or_none(role: str, entries: Split, context: LabelContext) -> Split
 
 
 def _with_stated_names(entries: Split, context: LabelContext) -> Split:
-    """Turn a Parquet file's label indices into names, as its class order may not be the model's."""
+    """Turn a Parquet file's label indices into names, since the model's order may differ."""
 
     @functools.cache
     def names_in(path: Path) -> tuple[list[str], bool]:
@@ -158,7 +159,7 @@ def _data_classes(entries: Split, context: LabelContext) -> Classes | None:
     for listed in context.found_classes:
         indices = [min(listed.find(name), default=-1) for name in names]
         if len(listed.names) == len(names) and -1 not in indices and indices != sorted(indices):
-            # Most models are trained in sorted order, so either order could be the model's.
+            # The model may follow this list, or sorted order as most models do. Do not guess.
             cause = f"{listed.source} has the classes in another order than the sorted one"
             raise InputError(f"{cause}.\nSet data.classes to a list in the model's order.")
         if -1 not in indices and len(listed.names) in counts:
@@ -194,7 +195,7 @@ def check_range(indices: list[int], classes: int, error: type[InputError] = Inpu
 
 
 def _are_free_text(entries: Split, classes: Classes, context: LabelContext) -> bool:
-    """Tell whether a table's labels cannot be classes: no output has a score for each of them."""
+    """Tell whether labels are free text: no output has one score for each distinct label."""
     outputs = context.loader.model_config.outputs
     if classes.source != attach.SORTED or context.offset or _are_folders(entries) or not outputs:
         return False

@@ -90,7 +90,7 @@ class Classification(Task[Rankings]):
             are_signals = 2 * sum(record.is_signal for record in records) > len(records)
             return [] if are_signals else [agreement]
         self._check_labels(records[0].classes, labels, indices)
-        # With up to five classes top-5 is always 100, so it is stored but not shown.
+        # With five classes or fewer, top-5 accuracy is always 100%, so the report hides it.
         top5 = dataclasses.replace(TOP5, is_shown=records[0].classes > 5)
         scores = [_top_k(TOP1, 1, records, indices)]
         if records[0].classes > 2:

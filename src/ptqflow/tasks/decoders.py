@@ -11,12 +11,13 @@ from ptqflow.data.samples import Arrays
 from ptqflow.graph.signature import describe
 from ptqflow.utils.errors import InputError, listing
 
-# Each detector family's validation code uses this score threshold and this IoU for NMS.
+# The score and NMS thresholds come from each detector family's official validation code.
 MIN_SCORES = {"yolox": 0.01, "yolov5": 0.001, "yolov8": 0.001, "end2end": 0.001}
 NMS_IOUS = {"yolox": 0.65, "yolov5": 0.6, "yolov8": 0.7}
-# These decoders keep every class above the threshold, not only a box's best, and clip the boxes.
+# As in Ultralytics' validation, these decoders clip boxes to the image, and report a box once for
+# each class above the threshold.
 ULTRALYTICS = ("yolov5", "yolov8", "end2end")
-# Ultralytics keeps at most this many boxes before and after NMS.
+# Ultralytics' limits on the number of boxes before NMS, and after it.
 MAX_CANDIDATES = 30_000
 MAX_BOXES = 300
 # The strides of YOLOX's feature maps. Most models use only the first three.
@@ -63,7 +64,8 @@ def _dense_boxes(decoder: str, outputs: Arrays, size: Size, classes: int | None)
     rows, start = (raw.T, 4) if decoder == "yolov8" else (raw, 5)
     if rows.ndim != 2 or not len(rows) > rows.shape[1] > start:
         return None
-    # A segmentation model's rows end in one weight for each prototype mask of its second output.
+    # An instance segmenter's second output holds prototype masks. Each row then ends in one
+    # coefficient per mask, and those must not be read as class scores.
     weights = len(others[0]) if len(others) == 1 and others[0].ndim == 3 else 0
     spare = rows.shape[1] - start
     classes = min(classes or (spare - weights if spare > weights else spare), spare)

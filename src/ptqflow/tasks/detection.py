@@ -58,11 +58,11 @@ class Detection(Task[Detections]):
             ]
         except InputError:
             if batch.labels[0] is None:
-                return []  # Without labels nothing is scored, and the report only loses images.
+                return []  # Without labels, boxes are only drawn in the report, so go on.
             raise
 
     def reads_all(self, outputs: Arrays) -> bool:
-        """Outputs of rank 4, such as a segmenter's prototype masks, are not scored."""
+        """mAP covers every output except those of rank 4, such as prototype masks."""
         return all(array.ndim < 4 for array in outputs.values())
 
     def scores(self, records: list[Detections], labels: list[Any], resamples: int) -> list[Score]:

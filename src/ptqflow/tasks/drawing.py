@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-# In pixels. The report embeds its images, so larger ones would make the page heavy.
+# A thumbnail's longest side in pixels. It is small because the report embeds its images.
 THUMBNAIL_SIDE = 224
 
 

@@ -13,8 +13,8 @@ from ptqflow.tasks.task import Clues, Task, sample_pairs
 
 COSINE = Metric("cosine", "Cosine to float", style=".5f")
 NEIGHBOURS = Metric("neighbour_agreement", "Neighbour agreement", "%")
-# Compare one neighbour for every 10 samples, and at most 10. With a fixed 10 and only 11 samples,
-# any model would find the same neighbours.
+# The number of nearest neighbours compared is a tenth of the sample count, and at most 10.
+# A fixed number would fail on small sets: among 11 samples, every model finds the same 10.
 MAX_NEIGHBOURS, SAMPLES_PER_NEIGHBOUR = 10, 10
 # Only this many rows of the distance matrix are in memory at once.
 CHUNK = 512
@@ -57,7 +57,10 @@ class Embedding(Task[Vectors]):
 
 
 def _vector(outputs: Arrays, mask: np.ndarray | None, pooling: Pooling) -> np.ndarray:
-    """Return a unit embedding: pooled as configured, or else a pooled output or the token mean."""
+    """Reduce one sample's outputs to a single vector of unit length.
+
+    Token vectors are combined by the model's `pooling`, or averaged if it configures none.
+    """
     rank = 3 if pooling.modes else 2
     # Prefer the sentence embedding, and avoid BERT's pooler, which is often untrained.
     name = min(outputs, key=lambda n: (n != SENTENCE, "pooler" in n, outputs[n].ndim != rank))

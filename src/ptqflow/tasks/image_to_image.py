@@ -31,8 +31,9 @@ class Compared(NamedTuple):
 
     target: np.ndarray
     results: list[np.ndarray]
+    # The peak value in the formulas of PSNR and SSIM, such as 255.
     peak: float
-    # The pixels that the target has a value for.
+    # True where the target has a value, as depth maps have gaps. None if every pixel has one.
     known: np.ndarray | None = None
 
 
@@ -181,7 +182,7 @@ class Depth(ImageToImage):
     content: ClassVar[Content] = "depth"
 
     def compared(self, label: ArrayLabel, before: np.ndarray, after: np.ndarray) -> Compared:
-        """Fit a scale and a shift, since many models predict only relative or inverse depth."""
+        """Fit the outputs linearly to depth or 1 / depth, as many models give relative values."""
         depths = np.nan_to_num(np.squeeze(np.asarray(label))[None].astype(np.float64), posinf=0)
         # Sensors write 0 where they measured nothing.
         known = depths > 0

@@ -26,7 +26,7 @@ class LabelContext:
     classes: Classes | None = None
     # Added to each label: 1 for a model whose first class is a background.
     offset: int = 0
-    # The splits that may go on without labels if theirs are unusable.
+    # In these splits, unusable labels are dropped. In the others they are an error.
     optional_roles: tuple[str, ...] = ("calibration",)
     # The splits whose labels determine the set of classes.
     class_roles: tuple[str, ...] = ("evaluation",)
@@ -54,7 +54,7 @@ class LabelContext:
             nearby.warn_of_files_above(entries, self.loader.logged)
 
     def names(self, classes: Classes | None) -> list[str] | None:
-        """Return the class names by the model's output index, which `offset` shifts."""
+        """Return the class names in the model's output order, after applying `offset`."""
         backgrounds, first = ["background"] * self.offset, max(-self.offset, 0)
         return None if classes is None else backgrounds + classes.names[first:]
 

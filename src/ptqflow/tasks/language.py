@@ -19,12 +19,12 @@ AGREEMENT = Metric("token_agreement", "Next-token agreement", "%")
 MIN_LOG = -100.0
 # The softmax runs on this many positions at once, to bound memory for large vocabularies.
 CHUNK = 32
-# With more logits per token than this, a model predicts a vocabulary, and not tags as in NER.
+# Up to this many logits per token suggest a tagger, as in NER. More suggest a language model.
 MAX_TAGS = 100
 
 
 class Passage(NamedTuple):
-    # If a text ran in pieces through the KV cache, its pieces share this id. Otherwise it is None.
+    # An id shared by the pieces of a text that is fed piecewise with a KV cache. Otherwise None.
     text: tuple[int, int] | None
     vocabulary: int
     # Six sums: the float and the quantized model's negative log-likelihood, the number of predicted
@@ -38,7 +38,7 @@ class Language(Task[Passage]):
 
     @classmethod
     def recognizes(cls, clues: Clues) -> bool:
-        """Recognize a decoder whose config names no architecture, by its logits."""
+        """Recognize a language model by its logits, if its config names no architecture."""
         config, output = clues.config, clues.config.outputs[0]
         shape = output.shape or ()
         if clues.kind != "texts" or len(shape) != 3 or "logits" not in output.name:
@@ -64,7 +64,7 @@ class Language(Task[Passage]):
         return records
 
     def reads_all(self, outputs: Arrays) -> bool:
-        """The logits cover the KV cache outputs too, since a cache's error affects later tokens."""
+        """KV cache outputs need no score, since their errors show in later tokens' logits."""
         return True
 
     def scores(self, records: list[Passage], labels: list[Any], resamples: int) -> list[Score]:

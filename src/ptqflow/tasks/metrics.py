@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 DESCRIPTIONS_KEY = "scores"
 # The normal distribution's 97.5% quantile.
 Z_95 = 1.959964
-# The usual number for a percentile bootstrap: 25 resamples lie beyond each end of the interval.
+# With 1,000 bootstrap resamples, 25 lie beyond each end of a 95% interval.
 RESAMPLES = 1000
 # A metric's value on each row of `resample_counts`.
 Draws = np.ndarray
@@ -72,7 +72,7 @@ class Score:
     interval: tuple[float, float] | None = None
     # The quantized model's value on each resample, for paired comparisons of quantized models.
     draws: Sequence[float] = field(default=(), compare=False)
-    # The change as a file stored it, which is more exact than a difference of its rounded values.
+    # For a score read from a file: the stored change, more exact than subtracting rounded values.
     stored_change: float | None = field(default=None, compare=False)
 
     @property

@@ -29,7 +29,7 @@ LABEL_FOLDERS: dict[Content, Collection[str]] = {
     "picture": "targets target gt hr clean sharp".split(),
     "depth": "depth depths targets gt".split(),
 }
-# Checking a label file decodes it and its image, so only about this many are checked.
+# Check only a sample of the label files, since each check decodes the file and its image.
 MAX_CHECKED = 64
 
 
@@ -98,11 +98,12 @@ def pixel_map(outputs: Arrays, facts: DataFacts) -> np.ndarray:
 
 
 def channels_first(array: np.ndarray, facts: DataFacts) -> np.ndarray:
-    """Return the array as channels x height x width. The shorter outer axis holds the channels."""
+    """Return the array as channels x height x width."""
     if array.ndim == 2:
         return array[None]
+    # The channels are the shorter of the first and last axes. If both are longer than RGBA's 4,
+    # that guess is unsafe, so assume the layout of the model's input.
     is_last = array.shape[2] < array.shape[0]
-    # If both outer axes are longer than 4, either could be the channels: assume the input's layout.
     if facts.recipe and min(array.shape[0], array.shape[2]) > 4:
         is_last = facts.recipe.layout == "nhwc"
     return np.moveaxis(array, 2, 0) if is_last else array

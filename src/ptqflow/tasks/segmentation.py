@@ -25,7 +25,7 @@ AGREEMENT = Metric("pixel_agreement", "Pixel agreement", "%")
 # A label and a prediction are packed into one number, with this many bits for each.
 CLASS_BITS = 16
 MAX_CLASS = 2**CLASS_BITS - 1
-# Rounding may push a sigmoid slightly outside 0..1. It should still count as a probability.
+# Outputs this close to 0..1 count as probabilities, since rounding can make a sigmoid overshoot.
 SIGMOID_SLACK = 1e-3
 # Hues step by the golden ratio, so that neighbouring classes look different.
 HUE_STEP = 0.618034
@@ -102,7 +102,7 @@ class Segmentation(Task[Masks]):
         return Change("", f"{100 * record.changed:.2g}% of the pixels differ")
 
     def draw(self, record: Masks, image: np.ndarray, scale: float) -> list[np.ndarray]:
-        """Tint every class but the first, and mark in red where the quantized model differs."""
+        """Tint all but class 0, the background. Mark in red where the quantized model differs."""
         size, small = image.shape[1::-1], map(np.asarray, (record.before, record.after))
         masks = [cv2.resize(mask, size, interpolation=cv2.INTER_NEAREST_EXACT) for mask in small]
         drawn = []
@@ -139,7 +139,7 @@ def _classes(maps: np.ndarray, size: tuple[int, ...], window: Window, cutoff: fl
 
 
 def _tally(mask: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    # A negative data.label_offset turns the "unlabelled" class 0 into -1.
+    # Skip unlabelled pixels: a data.label_offset of -1 has moved them from class 0 to -1.
     known = mask >= 0
     packed = mask[known].astype(np.int64) << CLASS_BITS | predicted[known]
     pairs, pixels = np.unique(packed, return_counts=True)

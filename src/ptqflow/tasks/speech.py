@@ -38,7 +38,7 @@ class Speech(Task[Transcripts]):
 
     @classmethod
     def read_labels(cls, entries: Split, path: Path | None, context: LabelContext) -> Split:
-        """Look for transcripts. Subfolders are speakers here, so they give no labels."""
+        """Look for transcripts. Subfolder names are not labels here: they often name speakers."""
         if path or any(entry.origin for entry in entries):
             return super().read_labels(entries, path, context)
         if not context.loader.has_custom_scoring and (beside := with_texts_beside(entries)):
@@ -65,10 +65,10 @@ class Speech(Task[Transcripts]):
         return records
 
     def scores(self, records: list[Transcripts], labels: list[Any], resamples: int) -> list[Score]:
-        # A recording that was cut short has lost its label, and is left out of the error rate.
+        # A truncated recording no longer matches its transcript, so it has no label to score.
         labelled = [number for number, label in enumerate(labels) if isinstance(label, str)]
         tokens, size = self.facts.classes, records[0].vocabulary_size
-        # The model may score up to two unlisted tokens: a CTC blank, or start and end tokens.
+        # The model may have two more tokens than the list: a CTC blank, or start and end tokens.
         if not tokens or not 0 <= size - len(tokens) <= 2:
             if not labelled:
                 return []

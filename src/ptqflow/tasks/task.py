@@ -1,4 +1,8 @@
-"""The interface of a task: compare two models' outputs, read labels, and show what changed."""
+"""The interface of a task: compare two models' outputs, read labels, and show what changed.
+
+A sample's label is None, text from a table, a class index, a list of boxes, or an `ArrayLabel`
+(a mask, or an array from an .npz file), which `np.asarray` reads.
+"""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -21,8 +25,8 @@ from ptqflow.utils.errors import InputError, listing
 # A record is what a task keeps of one sample's outputs. Keep it small: all stay in memory.
 Record = TypeVar("Record")
 
-# If the float model gets less than this fraction of the way from a chance score to a perfect score,
-# its recipe or labels are probably wrong.
+# A score is near chance if it is in the lowest tenth of the range from chance to perfect. If the
+# float model scores that low, its preprocessing or its labels are probably wrong.
 NEAR_CHANCE = 0.1
 
 

@@ -15,7 +15,7 @@ PADS, PAD_AXES = 1, 3
 
 
 def expand_axes(model: ir.Model) -> bool:
-    """Return whether the model changed. If so, fold constants next, to remove the helper nodes."""
+    """Expand `axes`, and return True on any change. The caller should then fold constants."""
     editor, changed = edit.Editor(model), False
     for node in list(model.graph):
         if edit.kind(node) == "Resize" and "axes" in node.attributes:
@@ -23,7 +23,7 @@ def expand_axes(model: ir.Model) -> bool:
         elif edit.kind(node) == "Pad" and edit.optional(node, PAD_AXES) is not None:
             expanded = _expand_pad(editor, node)
         elif edit.kind(node) == "CenterCropPad" and "axes" in node.attributes:
-            expanded = False  # ONNX Runtime turns it into a Pad with `axes`.
+            expanded = False  # ONNX Runtime makes it a Pad with `axes`, which has the same bug.
         else:
             continue
         if not expanded:
@@ -68,7 +68,7 @@ def _has_input(node: ir.Node, index: int) -> bool:
 def _scatter(
     editor: edit.Editor, node: ir.Node, index: int, defaults: ir.Value, positions: np.ndarray
 ) -> None:
-    """Replace input `index` by `defaults`, with the former input's numbers at `positions`."""
+    """Expand input `index` to full length: its values go to `positions` among the `defaults`."""
     inputs = [defaults, editor.constant(f"{node.name}_places", positions), node.inputs[index]]
     editor.set_input(node, index, editor.apply(node, "ScatterElements", inputs, f"{node.name}_all"))
 

@@ -5,9 +5,10 @@ read the channel by the same factor.
 
 1. The division passes through operators f for which f(x / s) = f(x) / s, such as Relu.
 2. The division folds into a layer's weights and bias, a LayerNormalization, or a Mul by a constant.
-3. Any other producer or consumer, such as ReLU6, rules the whole group out.
-4. Between two Convs the division also passes through x * gate(x), as in SiLU, at the cost of a Mul
+3. Between two Convs the division also passes through x * gate(x), as in SiLU, at the cost of a Mul
    that restores the gate's undivided input.
+4. Any other producer or consumer, such as ReLU6, prevents folding. A Conv then gets no group, and
+   a MatMul or Gemm gets a group that divides in an added Mul.
 """
 
 import math
@@ -26,8 +27,8 @@ SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPo
 
 @dataclass
 class ChannelGroup:
-    # The layers that read the group's tensors. They are nodes and not `Layer` objects, since
-    # rescaling another group may change their weights.
+    # The layers that read the group's tensors. They are kept as nodes, and not as `Layer` objects,
+    # since rescaling another group may change their weights.
     consumers: list[ir.Node]
     axis: int
     channels: int
@@ -130,9 +131,9 @@ def _grow(group: ChannelGroup, graph: ir.Graph) -> bool:
 
 
 def _link_producer(group: ChannelGroup, value: ir.Value) -> list[ir.Value] | None:
-    """Record the weights or constants that can divide `value`. Return the inputs left to divide.
+    """Push the division of `value` into its producer, and record in `group` what absorbs it.
 
-    Return None if the producer can neither absorb the division nor pass it on.
+    Return the producer's inputs that must be divided too, or None if it blocks the division.
     """
     node = value.producer()
     if node is None:

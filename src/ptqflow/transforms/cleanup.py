@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 
 from ptqflow.graph import edit
 
-# Opset 13 goes with IR version 7. Versions below 4 need every initializer listed as an input.
+# Older models are raised to opset 13's IR version. Below 4, initializers would have to be inputs.
 MIN_IR_VERSION = 7
 FLOAT16, FLOAT32 = ir.DataType.FLOAT16, ir.DataType.FLOAT
 # These metadata keys hold a node's original operator and name, so that the user's settings still
@@ -41,7 +41,7 @@ def drop_no_ops(model: ir.Model) -> None:
         if not _is_no_op(node):
             continue
         source = edit.operand(node)
-        # At a model output, `source` takes over the output's name, so it must be an inner tensor.
+        # Bypassing a model output renames `source`, so `source` must be an inner tensor.
         renamable = source.producer() is not None and not source.is_graph_output()
         if renamable or not node.outputs[0].is_graph_output():
             editor.bypass(node, source)

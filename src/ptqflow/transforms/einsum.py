@@ -14,7 +14,7 @@ _Labels = tuple[str, str, str]
 
 
 def einsums_as_matmuls(model: ir.Model) -> int:
-    """Return the number of Einsums that were replaced."""
+    """Replace each Einsum that is a product with a weight matrix. Return how many there were."""
     editor, count = edit.Editor(model), 0
     for node in model.graph:
         if edit.kind(node) == "Einsum" and len(node.inputs) == 2 and len(edit.constants(node)) == 1:
@@ -33,7 +33,7 @@ def _labels(node: ir.Node, x: ir.Value) -> _Labels | None:
     if node.inputs[0] is not x:
         x_labels, weight_labels = weight_labels, x_labels
     if not arrow:
-        # The implicit result has the letters that appear once, in alphabetical order.
+        # Without "->", the result has the letters that appear once, in alphabetical order.
         single = (c for c in operands if c.isalpha() and operands.count(c) == 1)
         result = "..." * ("..." in operands) + "".join(sorted(single))
     if "..." in weight_labels:

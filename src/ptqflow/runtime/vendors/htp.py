@@ -1,4 +1,4 @@
-"""Qualcomm's NPU (HTP), through ONNX Runtime's QNN provider, which emulates it on other chips."""
+"""Run a model with ONNX Runtime's QNN provider, which emulates Qualcomm's NPU (HTP) if need be."""
 
 import json
 from collections import Counter
@@ -41,7 +41,7 @@ def load(job: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def layers() -> Counter[str]:
-    """Count layers by data type. QNN also runs float layers, which only its graph dump reveals."""
+    """Count layers by data type, from QNN's graph dump. Nothing else shows which run in float."""
     dumps = (json.loads(file.read_bytes()) for file in Path("graphs").glob("*.json"))
     return Counter(
         TYPES.get(graph["tensors"][node["output_names"][0]]["data_type"], "float16")

@@ -8,16 +8,16 @@ import openvino as ov
 
 LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 TYPES = {"u8": "uint8", "i8": "int8", "f32": "float32", "bf16": "bfloat16"}
-# OpenVINO does not list AMX as a capability, but uses it only on CPUs that list both of these.
+# OpenVINO does not report AMX, so these two capabilities, which AMX needs, stand in for it.
 WITH_AMX = {"BF16", "FP16"}
 # The first runs are slow, as they allocate memory and fill caches.
 WARM_UP_RUNS = 3
-# Timing a slow model stops early, once both of these limits are reached.
+# Timing stops after MAX_SECONDS, but never before MIN_RUNS runs.
 MIN_RUNS, MAX_SECONDS = 7, 20.0
 
 
 def compiled(path: str, threads: int) -> Any:
-    """Ask for float32, since the float model is the reference and some CPUs default to bfloat16."""
+    """Compile a model in float32. Some CPUs default to bfloat16, too coarse for a reference."""
     core, settings = ov.Core(), dict[str, Any](INFERENCE_NUM_THREADS=threads)
     # Skip the hint on CPUs with AMX, where it breaks OpenVINO 2026.5's fused integer attention.
     if not WITH_AMX.issubset(core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")):

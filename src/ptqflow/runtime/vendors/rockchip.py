@@ -13,7 +13,7 @@ from typing import Any
 import onnx
 from rknn.api import RKNN
 
-# A row of the compiler's table: operator, type, unit, and last the node's name.
+# Matches a row of the compiler's layer table: operator, data type, NPU or CPU, and node name.
 ROW = re.compile(r"\] \d+ +(\w+) +([A-Z]+\d*) +(NPU|CPU) .* (\S+) *$", re.MULTILINE)
 LAYER = re.compile("Conv(?!ert)|MatMul")
 PORTS = ("InputOperator", "OutputOperator")

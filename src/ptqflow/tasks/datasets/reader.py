@@ -149,7 +149,7 @@ def _from_entries(entries: list[Entry], loader: Loader, role: str) -> Loaded:
     optional = () if role == "evaluation" else (role,)
     context = LabelContext(loader, optional_roles=optional, class_roles=(role,))
     context.reads_model_config = reads_model_config(entries, loader)
-    # Calibration data needs labels only for tuning, so only the cheap class labels are read for it.
+    # Calibration data rarely needs labels (only to tune), so only cheap class labels are read.
     if role != "calibration" or name == DEFAULT:
         entries = with_labels(task, entries, None, context)
     elif name == "detection":
@@ -161,7 +161,7 @@ def _from_entries(entries: list[Entry], loader: Loader, role: str) -> Loaded:
 
 
 def _is_text(item: Any) -> bool:
-    """Tell a text, or a (text, label) pair, from a file's path."""
+    """Return True for a text or a (text, label) pair, and False for a file's path."""
     if not isinstance(item, str):
         return isinstance(item, tuple | list) and bool(item) and isinstance(item[0], str)
     # Path.is_file would raise on a text that is too long for a file name.

@@ -60,7 +60,7 @@ def choose_entries(options: DataOptions, loader: Loader) -> tuple[Splits, DataFa
 
 
 def choose_split(options: DataOptions, loader: Loader, role: str) -> tuple[Split, DataFacts]:
-    """List and label only the evaluation data. `role` selects the split of a data.yaml."""
+    """List and label only the evaluation data. `role` selects the split of a YOLO data.yaml."""
     source = options.evaluation or ""
     files = {"evaluation": list_entries(source, False, loader.takes_text, role)}
     listed, facts = _label_and_limit(files, {"evaluation": source}, options, loader)
@@ -104,9 +104,9 @@ def _label_and_limit(
 
 
 def with_labels(kind: TaskType, entries: Split, path: Path | None, context: LabelContext) -> Split:
-    """Read a split's labels. Without a `path` from the user, store any error as each label.
+    """Read a split's labels. If the user gave no `path`, an error is deferred instead of raised.
 
-    `Task.resolve_labels` raises that error only if the split turns out to need labels.
+    The error becomes each entry's label. `Task.resolve_labels` raises it if the split needs labels.
     """
     try:
         return kind.read_labels(entries, path, context)
