@@ -15,6 +15,7 @@ from collections import Counter
 from pathlib import Path
 from urllib.parse import quote
 
+STARTUP = Path(__file__).with_name("startup")
 EVALUATE = "python", "stages/evaluate.py"
 POINTS = "quantize.method=minmax,mse", "quantize.per_channel=true,false"
 SMALLER = {
@@ -29,7 +30,7 @@ class Project:
         self.root = root
         self.environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": str(library or root / "src"),
+            "PYTHONPATH": f"{library or root / 'src'}{os.pathsep}{STARTUP}",
             "DVC_SITE_CACHE_DIR": str(root.parent / "dvc-site"),
             **{f"GIT_{who}_NAME": "Test" for who in ("AUTHOR", "COMMITTER")},
             **{f"GIT_{who}_EMAIL": "test@example.invalid" for who in ("AUTHOR", "COMMITTER")},
@@ -43,6 +44,12 @@ class Project:
         assert (result.returncode == 0) == ok, result.stdout
         assert "Traceback" not in result.stdout
         return result.stdout
+
+    def at_startup(self, code):
+        """Run `code` at the start of each Python process that this project launches."""
+        (hooks := self.root / "hooks").mkdir()
+        (hooks / "sitecustomize.py").write_text((STARTUP / "sitecustomize.py").read_text() + code)
+        self.environment["PYTHONPATH"] = f"{hooks}{os.pathsep}{self.environment['PYTHONPATH']}"
 
     def repro(self, *arguments):
         """The stages that ran."""
@@ -65,6 +72,11 @@ class Project:
     def shrink(self):
         for old, new in SMALLER.items():
             self.edit("params.yaml", old, new)
+
+    def keep_images(self, folder, per_class):
+        for class_folder in (self.root / folder).iterdir():
+            for image in sorted(class_folder.iterdir())[per_class:]:
+                image.unlink()
 
     def commit(self):
         self.run("git", "add", "-A")
@@ -100,7 +112,6 @@ class Project:
 @contextlib.contextmanager
 def serving(project, folder):
     """`mlflow server` on loopback, with its store in `folder`."""
-    folder.mkdir(exist_ok=True)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

@@ -34,7 +34,8 @@ def test_the_scripts_of_0_1_0_ask_for_an_upgrade(tmp_path):
 
 
 @each_release
-def test_its_scripts_run_under_dvc_and_as_a_sweep(old, release):
+def test_its_scripts_run_under_dvc_and_as_a_sweep(old, release, mlflow_db):
+    shutil.copy(mlflow_db, old.root)
     old.run("git", "init", "-q")
     if release.name == "0.1.0":
         main(["upgrade", str(old.root)])

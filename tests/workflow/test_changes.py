@@ -1,7 +1,5 @@
 """What changes during a run is never kept under the key from before."""
 
-import os
-
 import pytest
 from projects import EVALUATE
 
@@ -10,7 +8,7 @@ from ptqflow.workflow.results.inputs import Watch
 
 # Runs the code in MEDDLE once, in the middle of whichever stage first reaches MEDDLE_IN.
 MEDDLER = """
-import os, pkgutil, shutil
+import os, pkgutil, shutil, sys
 from pathlib import Path
 
 def there_and_back(path):
@@ -22,7 +20,8 @@ def meddling(*arguments, **options):
     exec(os.environ.pop("MEDDLE", ""))
     return original(*arguments, **options)
 
-if place := os.environ.get("MEDDLE_IN"):
+# DVC itself need not spend seconds on importing ptqflow.
+if (place := os.environ.get("MEDDLE_IN")) and sys.orig_argv[1].startswith("stages/"):
     module, name = place.rsplit(".", 1)
     original = getattr(pkgutil.resolve_name(module), name)
     setattr(pkgutil.resolve_name(module), name, meddling)
@@ -35,9 +34,7 @@ PREPARING, REPORTING = (
 
 @pytest.fixture
 def meddle(quick):
-    (quick.root / "hooks").mkdir()
-    (quick.root / "hooks/sitecustomize.py").write_text(MEDDLER)
-    quick.environment["PYTHONPATH"] += f"{os.pathsep}{quick.root / 'hooks'}"
+    quick.at_startup(MEDDLER)
     return lambda place="", code="": quick.environment.update(MEDDLE_IN=place, MEDDLE=code)
 
 
@@ -64,11 +61,11 @@ def test_a_setting_edited_during_dvc_repro_reaches_neither_the_lock_nor_the_run_
 
 
 def test_files_that_change_during_a_stage_leave_nothing_in_the_store(quick, meddle):
-    picture = min((quick.root / "data/fashion/calibration/8-bag").iterdir())
+    image = min((quick.root / "data/fashion/calibration/8-bag").iterdir())
     copy = "data/fashion/calibration/8-bag/new.png"
     for code, named in (
-        (f"there_and_back({str(picture)!r})", picture.name),
-        (f"shutil.copy({str(picture)!r}, {copy!r})", "the calibration data"),
+        (f"there_and_back({str(image)!r})", image.name),
+        (f"shutil.copy({str(image)!r}, {copy!r})", "the calibration data"),
     ):
         meddle(PREPARING, code)
         output = quick.run("python", "stages/preprocess.py", "data.max_calibration=null", ok=False)

@@ -9,8 +9,8 @@ from nets import EXAMPLE, FASHION, metadata, run
 import ptqflow
 from ptqflow.data.files.text import read_yaml
 
-PICTURES = ptqflow.data.list_images(FASHION / "evaluation")[::100]
-FEEDS = list(ptqflow.CalibrationReader(EXAMPLE, PICTURES, "fashion"))
+IMAGES = ptqflow.data.list_images(FASHION / "evaluation")[::100]
+FEEDS = list(ptqflow.CalibrationReader(EXAMPLE, IMAGES, "fashion"))
 
 
 def test_the_export_is_an_mlflow_model_that_its_plan_recovers(finished):
@@ -30,7 +30,7 @@ def test_horizon_tensorrt_and_raw_pixels(project):
     for key in ("fold_preprocessing", "tensorrt_tables", "horizon"):
         project.edit("params.yaml", f"{key}: false", f"{key}: true")
     assert project.repro() == ["export"]
-    pixels = [{"image": ptqflow.data.read_image(path)[None, None, ..., 0]} for path in PICTURES]
+    pixels = [{"image": ptqflow.data.read_image(path)[None, None, ..., 0]} for path in IMAGES]
     np.testing.assert_array_equal(run(export / "model.onnx", pixels), wanted)
     assert project.json("models/export/recipe.json")["std"] == [1]
     for name, digest in project.json("models/export/manifest.json")["files"].items():

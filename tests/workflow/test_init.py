@@ -42,7 +42,7 @@ def test_the_wheel_makes_a_project_whose_results_a_colleague_can_pull(tmp_path):
     assert [theirs.run("ptqflow", "sync")[:8] for _ in range(2)] == ["Logged 1", "Logged 0"]
 
 
-def test_in_an_existing_repository_nothing_is_overwritten(tmp_path):
+def test_in_an_existing_repository_nothing_is_overwritten(mlflow_db, tmp_path):
     top = Project(tmp_path / "top", library=ROOT / "src")
     top.root.mkdir()
     top.run("git", "init", "-q")
@@ -53,14 +53,14 @@ def test_in_an_existing_repository_nothing_is_overwritten(tmp_path):
     assert not (top.root / "stages").exists()
 
     inner = Project(top.root / "quantize", library=ROOT / "src")
-    shutil.copytree(FASHION / "calibration", top.root / "pictures")
+    shutil.copytree(FASHION / "calibration", top.root / "images")
     inner.root.mkdir()
     recipe = shutil.copy(ROOT / "conf/recipe/fashion.yaml", tmp_path / "mine.yaml")
     (inner.root / ".gitignore").write_text("notes")
-    given = {"model.path": str(EXAMPLE), "data.calibration": str(top.root / "pictures")}
+    given = {"model.path": str(EXAMPLE), "data.calibration": str(top.root / "images")}
     init(inner.root, given | {"recipe": str(recipe)})
     params = read_yaml(inner.root / "params.yaml")
-    assert (params["data"]["calibration"], params["data"]["evaluation"]) == ("../pictures", None)
+    assert (params["data"]["calibration"], params["data"]["evaluation"]) == ("../images", None)
     assert (inner.root / ".gitignore").read_text().startswith("notes\n/.ptqflow")
     inner.edit("params.yaml", "effort: standard", "effort: fast")
     with pytest.raises(InputError, match=r"Set model\.path"):
@@ -68,6 +68,7 @@ def test_in_an_existing_repository_nothing_is_overwritten(tmp_path):
     assert read_yaml(inner.root / "params.yaml")["quantize"]["effort"] == "fast"
     assert (top.root / "params.yaml").read_text() == "rate: 0.1\n"
 
+    shutil.copy(mlflow_db, inner.root)
     top.commit()
     inner.run(
         "dvc", "exp", "run", "--temp", "-S", "quantize.method=minmax", "-S", "export.max_drop=9"

@@ -1,4 +1,3 @@
-import os
 import signal
 
 import pytest
@@ -10,8 +9,6 @@ resource = pytest.importorskip("resource", reason="needs POSIX signals and limit
 # The stage kills itself once its model is written, before it writes anything else.
 KILLER = """
 import os, signal
-from ptqflow.quantizer import result
-from ptqflow.export import bundle
 
 def then_die(function):
     def fatal(*arguments):
@@ -20,6 +17,9 @@ def then_die(function):
     return fatal
 
 if os.environ.get("DIE_IN") == os.environ.get("DVC_STAGE", "by hand"):
+    from ptqflow.quantizer import result
+    from ptqflow.export import bundle
+
     result.save_model = then_die(result.save_model)
     bundle.write_model = then_die(bundle.write_model)
 """
@@ -27,9 +27,7 @@ if os.environ.get("DIE_IN") == os.environ.get("DVC_STAGE", "by hand"):
 
 @pytest.fixture
 def mortal(project):
-    (project.root / "hooks").mkdir()
-    (project.root / "hooks/sitecustomize.py").write_text(KILLER.format(number=int(signal.SIGKILL)))
-    project.environment["PYTHONPATH"] += f"{os.pathsep}{project.root / 'hooks'}"
+    project.at_startup(KILLER.format(number=int(signal.SIGKILL)))
     project.edit("params.yaml", "enabled: true", "enabled: false")
     project.edit("params.yaml", "effort: standard", "effort: fast")
     return project

@@ -14,7 +14,7 @@ FIVE = list(OUTS)
 
 
 def test_the_first_run_exports_the_evaluated_model_and_the_second_does_nothing(finished):
-    assert finished.first_run == FIVE and finished.repro() == []
+    assert finished.json("../first_run.json") == FIVE and finished.repro() == []
     metrics, manifest = (
         finished.json("models/report/metrics.json"),
         finished.json("models/export/manifest.json"),
@@ -82,57 +82,58 @@ def test_computing_everything_again_gives_the_same_bytes(project):
 
 
 def test_the_library_gives_the_pipelines_model(project):
+    project.keep_images("data/fashion/calibration", per_class=5)
     project.edit("params.yaml", "max_calibration: 40", "max_calibration: null")
     project.repro("quantize")
-    model, pictures = (
+    model, images = (
         project.root / "models/fashion.onnx",
         project.root / "data/fashion/calibration",
     )
-    assert ptqflow.quantize(model, pictures, recipe="fashion").mod == onnx.load(
+    assert ptqflow.quantize(model, images, recipe="fashion").mod == onnx.load(
         project.root / "build/quantized/model.onnx"
     )
 
 
-def test_no_edit_is_ignored(project):
+def test_no_edit_is_ignored(quick):
     def changed():
-        before = project.json("build/settings.json")
-        project.run("python", "stages/configure.py")
+        before = quick.json("build/settings.json")
+        quick.run("python", "stages/configure.py")
         return [
             name
-            for name, after in project.json("build/settings.json").items()
+            for name, after in quick.json("build/settings.json").items()
             if after != before[name]
         ]
 
-    project.edit("params.yaml", "# Every setting", "# All settings")
+    quick.edit("params.yaml", "# Every setting", "# All settings")
     assert changed() == []
-    project.edit("conf/recipe/fashion.yaml", "0.353", "0.35")
+    quick.edit("conf/recipe/fashion.yaml", "0.353", "0.35")
     assert changed() == ["preprocess"]
-    project.edit("conf/config.yaml", "hydra:\n", "target: arm64\nhydra:\n")
+    quick.edit("conf/config.yaml", "hydra:\n", "target: arm64\nhydra:\n")
     assert changed() == ["quantize"]
-    first, *others = sorted((project.root / "data/fashion/calibration/8-bag").iterdir())
-    for picture in others:
-        picture.write_bytes(first.read_bytes())
+    first, *others = sorted((quick.root / "data/fashion/calibration/8-bag").iterdir())
+    for image in others:
+        image.write_bytes(first.read_bytes())
     assert changed() == ["preprocess"]
-    model = onnx.load(project.root / "models/fashion.onnx")
+    model = onnx.load(quick.root / "models/fashion.onnx")
     model.doc_string = "edited"
-    onnx.save(model, project.root / "models/fashion.onnx")
+    onnx.save(model, quick.root / "models/fashion.onnx")
     assert changed() == ["preprocess"]
-    (project.root / "own.py").write_text("from helper import score\n")
-    (project.root / "helper.py").write_text("def score(predictions, labels): return 1\n")
-    project.edit("params.yaml", "metric: null", "metric: own.py:score")
+    (quick.root / "own.py").write_text("from helper import score\n")
+    (quick.root / "helper.py").write_text("def score(predictions, labels): return 1\n")
+    quick.edit("params.yaml", "metric: null", "metric: own.py:score")
     assert changed() == ["quantize", "evaluate"]
-    project.edit("helper.py", "return 1", "return 22")
+    quick.edit("helper.py", "return 1", "return 22")
     assert changed() == ["quantize", "evaluate"]
-    (project.root / "helper.py").write_text("def score(*_):\n    import late\n")
-    (project.root / "late.py").write_text("")
+    (quick.root / "helper.py").write_text("def score(*_):\n    import late\n")
+    (quick.root / "late.py").write_text("")
     assert changed() == ["quantize", "evaluate"]
-    (project.root / "late.py").write_text("VALUE = 2\n")
+    (quick.root / "late.py").write_text("VALUE = 2\n")
     assert changed() == ["quantize", "evaluate"]
-    project.edit("params.yaml", "experiment: ptqflow", "experiment: other")
+    quick.edit("params.yaml", "experiment: ptqflow", "experiment: other")
     assert changed() == ["evaluate"]
-    project.edit("stages/export.py", "Check the", "Apply the")
+    quick.edit("stages/export.py", "Check the", "Apply the")
     assert changed() == ["export"]
-    project.edit("src/ptqflow/core/ranges/request.py", "1 / 32", "1 / 31")
+    quick.edit("src/ptqflow/core/ranges/request.py", "1 / 32", "1 / 31")
     assert changed() == FIVE
 
 

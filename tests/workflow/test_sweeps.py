@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import time
@@ -92,7 +93,7 @@ def test_joblib_gives_the_same_models_whatever_the_threads(swept, cold):
     assert cold.models() == swept.models() and cold.stored() == swept.stored()
 
 
-def test_a_killed_sweep_resumes_and_a_failing_point_stops_no_other(project):
+def test_a_killed_sweep_resumes_and_a_failing_point_stops_no_other(quick):
     command = (
         *EVALUATE,
         "-m",
@@ -100,24 +101,22 @@ def test_a_killed_sweep_resumes_and_a_failing_point_stops_no_other(project):
         "tracking.enabled=false",
     )
     sweep = subprocess.Popen(
-        command, cwd=project.root, env=project.environment, stderr=subprocess.DEVNULL
+        command, cwd=quick.root, env=quick.environment, stderr=subprocess.DEVNULL
     )
-    while sweep.poll() is None and not list(
-        project.root.glob(".ptqflow/store/evaluate/.*.partial")
-    ):
+    while sweep.poll() is None and not list(quick.root.glob(".ptqflow/store/evaluate/.*.partial")):
         time.sleep(0.01)
     sweep.send_signal(signal.SIGSTOP)
-    assert "is using the store" in project.run("ptqflow", "gc", ok=False)
+    assert "is using the store" in quick.run("ptqflow", "gc", ok=False)
     sweep.kill()
     sweep.wait()
-    (model,) = project.root.glob(".ptqflow/store/quantize/*/model.onnx")
+    (model,) = quick.root.glob(".ptqflow/store/quantize/*/model.onnx")
     written = model.stat().st_mtime_ns
-    output = project.run(*command, ok=False)
+    output = quick.run(*command, ok=False)
     assert "1 of 4 points failed: 2" in output and "quantize.method cannot be 'nonsense'" in output
     # The first point is DVC's own result.
-    assert project.stored() == {"baseline": 2, "quantize": 2, "evaluate": 2}
-    assert model.stat().st_mtime_ns == written and len(project.models()) == 3
-    assert not list(project.root.glob(".ptqflow/store/*/.*.partial"))
+    assert quick.stored() == {"baseline": 2, "quantize": 2, "evaluate": 2}
+    assert model.stat().st_mtime_ns == written and len(quick.models()) == 3
+    assert not list(quick.root.glob(".ptqflow/store/*/.*.partial"))
 
 
 def test_eight_writers_at_once_log_each_result_once(cold):
@@ -136,12 +135,16 @@ for number in (int(sys.argv[1]), -1):
     assert sorted(run.data.metrics["top1"] for run in cold.runs()) == list(range(-1, 8))
 
 
-def test_a_real_server_takes_a_sweep_and_a_registered_export(swept, tmp_path, monkeypatch):
+def test_a_real_server_takes_a_sweep_and_a_registered_export(
+    swept, mlflow_db, tmp_path, monkeypatch
+):
     import mlflow
     import numpy as np
 
     project = swept.copy_to(tmp_path / "copy")
-    with serving(project, tmp_path / "server") as address:
+    (server := tmp_path / "server").mkdir()
+    shutil.copy(mlflow_db, server)
+    with serving(project, server) as address:
         project.environment["MLFLOW_TRACKING_URI"] = address
         assert "Logged 6 new run(s)." in project.run("ptqflow", "sync")
         assert "models:/shop/1" in project.run("python", "stages/export.py", "export.register=shop")

@@ -1,4 +1,4 @@
-"""`ptqflow init` and `dvc repro` alone, for other models than picture classifiers."""
+"""`ptqflow init` and `dvc repro` alone, for models other than image classifiers."""
 
 import numpy as np
 import soundfile

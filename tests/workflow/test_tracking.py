@@ -30,19 +30,9 @@ def folder(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-@pytest.fixture(scope="module")
-def empty_store(tmp_path_factory):
-    """Making the tables takes seconds."""
-    from mlflow import MlflowClient
-
-    path = tmp_path_factory.mktemp("store") / "mlflow.db"
-    MlflowClient(f"sqlite:///{path}").search_experiments()
-    return path
-
-
 @pytest.fixture
-def client(empty_store, tmp_path):
-    shutil.copy(empty_store, tmp_path)
+def client(mlflow_db, tmp_path):
+    shutil.copy(mlflow_db, tmp_path)
     return track("mine", lambda tracker: None).client
 
 

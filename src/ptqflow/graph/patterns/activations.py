@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx_ir as ir
-from scipy import special
+import scipy
 
 from ptqflow.graph import edit, roles
 from ptqflow.graph.patterns.match import Function, Match, next_node
@@ -17,7 +17,7 @@ MAX_NODES = 20
 UFUNCS = {
     "Add": np.add,
     "Div": np.divide,
-    "Erf": special.erf,
+    "Erf": lambda x: scipy.special.erf(x),  # SciPy imports `special` slowly, on first use.
     "Exp": np.exp,
     "Log": np.log,
     "Mul": np.multiply,
@@ -50,7 +50,7 @@ def hard_swish(node: ir.Node) -> Match | None:
 
 
 def _gelu(x: np.ndarray) -> np.ndarray:
-    return np.asarray(x * special.ndtr(x))
+    return np.asarray(x * scipy.special.ndtr(x))
 
 
 def _gated(first: ir.Node, kind: str) -> Match | None:
