@@ -9,18 +9,43 @@ export DVC_NO_ANALYTICS := 1
 export MLFLOW_DISABLE_TELEMETRY := true
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-full test-rknn suite lint ui
+# The tests start Python hundreds of times, so it must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
+PYTEST := "$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# What `make test-quick` runs: some tests of every package, about a minute in all. A file belongs
+# here if it takes at most a few seconds, and runs no DVC or MLflow.
+QUICK := \
+	api/test_arithmetic.py api/test_module.py \
+	backends/ort/test_fusions.py backends/ort/test_optimizer_levels.py backends/targets/test_table.py \
+	calibration/sensitivity calibration/test_collect.py calibration/test_derived.py \
+	cli core data \
+	evaluation/test_indices.py evaluation/test_report.py evaluation/test_speed.py \
+	export graph \
+	quantizer/test_main.py quantizer/selection/test_select.py quantizer/costs quantizer/fitting \
+	quantizer/refinement/test_algebra.py quantizer/architectures/test_names.py \
+	released/test_interface.py released/test_pass_orders.py \
+	runtime \
+	tasks/test_classification.py tasks/test_detection.py tasks/test_registry.py \
+	transforms/test_normalize.py utils \
+	workflow/test_config.py workflow/test_ranking.py workflow/test_sources.py
+
+.PHONY: run test-quick test test-full test-rknn suite lint ui
 
 run: .venv/installed
 	"$(BIN)/dvc" repro
 
+test-quick: .venv/installed
+	$(PYTEST) $(addprefix tests/,$(QUICK))
+
 test: .venv/installed
-	"$(BIN)/pytest" --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 # Needs Debian, with chromium, espeak-ng, qemu-aarch64, unshare and ip on the PATH. It downloads a
 # few small models, and the vendors' runtimes, whose licences are in docs/guides/targets.md.
 test-full: .venv/installed-full build/runtimes/installed
-	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorder -m full
+	$(PYTEST) -m full
 
 # Rockchip's toolkit needs PyTorch, and so has a command of its own.
 test-rknn: .venv/installed build/runtimes/rknn/python

@@ -11,12 +11,28 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 
-# The slowest of the full tests start first, so that no worker is left alone with one at the end.
-SLOWEST = ("tests/real/", "tests/workflow/", "tests/backends/vendors/")
+# These start first, in this order, so that no worker is left alone with a long file at the end.
+# The two of tests/workflow that lead need different projects, so neither waits for the other's.
+SLOWEST = (
+    "tests/real/",
+    "tests/workflow/test_sweeps.py",
+    "tests/workflow/test_pipeline.py",
+    "tests/workflow/",
+    "tests/backends/vendors/",
+    "tests/released/test_project.py",
+    "tests/quantizer/",
+    "tests/test_benchmarks.py",
+    "tests/api/",
+    "tests/backends/",
+)
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not ("full" in item.keywords and item.nodeid.startswith(SLOWEST)))
+    def rank(item):
+        ranks = (rank for rank, path in enumerate(SLOWEST) if item.nodeid.startswith(path))
+        return next(ranks, len(SLOWEST))
+
+    items.sort(key=rank)
 
 
 @pytest.hookimpl(wrapper=True)

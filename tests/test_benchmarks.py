@@ -11,6 +11,7 @@ import onnx
 import pytest
 from nets import FASHION, ROOT, Net, residual_net
 from PIL import Image
+from projects import STARTUP
 
 from benchmarks import decoder
 from benchmarks.suite import __main__ as command
@@ -19,6 +20,11 @@ from benchmarks.suite.cases import Case
 from benchmarks.suite.detection import DETR_MAP
 from benchmarks.suite.reference import differences
 from benchmarks.suite.samples import Samples
+
+
+@pytest.fixture(autouse=True)
+def fast_startup(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
 
 
 def test_the_comparison_writes_its_table_and_plot(tmp_path):

@@ -24,6 +24,12 @@ def calibrated():
     return module
 
 
+@pytest.fixture(scope="module")
+def reused(calibrated):
+    """A module to quantize again and again. It keeps the float model's runs, which saves time."""
+    return calibrated.copy()
+
+
 @pytest.fixture
 def quantized(calibrated):
     module = calibrated.copy()
@@ -106,15 +112,14 @@ def test_the_inference_function(quantized):
     ),
     ids=str,
 )
-def test_every_combination_runs_on_integers(calibrated, arguments):
-    module = calibrated.copy()
-    module.quantize(*arguments, effort="fast")
-    ran = kernels(module.mod)
+def test_every_combination_runs_on_integers(reused, arguments):
+    reused.quantize(*arguments, effort="fast")
+    ran = kernels(reused.mod)
     if arguments[-1] == "static":
         assert (ran["QLinearConv"], ran["QGemm"]) == (5, 1)
     else:
         assert ran["DynamicQuantizeMatMul"] == 1
-    assert sqnr(MODEL, module.mod, FEEDS) > 20
+    assert sqnr(MODEL, reused.mod, FEEDS) > 20
 
 
 def test_export_names_and_metadata(quantized, tmp_path):
@@ -171,7 +176,8 @@ def test_encryption_refuses_a_wrong_password_and_any_changed_byte(quantized, tmp
 
 
 def test_with_its_preprocessing_folded_a_model_gives_the_same_for_raw_pixels(tmp_path):
-    module = ptqflow.quantize(EXAMPLE, FASHION / "calibration", recipe="fashion", effort="fast")
+    calibration = ptqflow.data.list_images(FASHION / "calibration")[::5]
+    module = ptqflow.quantize(EXAMPLE, calibration, recipe="fashion", effort="fast")
     module.export(tmp_path / "raw.onnx", fold_preprocessing=True)
     images = ptqflow.data.list_images(FASHION / "evaluation")[::50]
     pixels = [{"image": ptqflow.data.read_image(path)[None, None, ..., 0]} for path in images]

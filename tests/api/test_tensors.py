@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import numpy as np
 import onnx
@@ -112,11 +113,13 @@ def test_set_tensors_pass_through_folding_and_equalization():
     assert sqnr(changed, module.mod, feeds) > 22 > 6 > sqnr(model, module.mod, feeds)
 
 
-def test_evaluate_with_labels_a_limit_custom_metrics_and_mlflow(tmp_path, monkeypatch):
+def test_evaluate_with_labels_a_limit_custom_metrics_and_mlflow(mlflow_db, tmp_path, monkeypatch):
     from mlflow import MlflowClient
 
     monkeypatch.chdir(tmp_path)
-    module = ptqflow.quantize(EXAMPLE, FASHION / "calibration", recipe="fashion", effort="fast")
+    shutil.copy(mlflow_db, tmp_path)
+    images = ptqflow.data.list_images(FASHION / "calibration")[::5]
+    module = ptqflow.quantize(EXAMPLE, images, recipe="fashion", effort="fast")
     plain = module.evaluate(FASHION / "evaluation", limit=100, latency_runs=3)
     assert (plain["samples"], plain["latency_runs"]) == (100, 3) and plain["float_top1"] > 88
     custom = module.evaluate(
@@ -124,6 +127,7 @@ def test_evaluate_with_labels_a_limit_custom_metrics_and_mlflow(tmp_path, monkey
         lambda outputs: next(iter(outputs.values())).argmax(),
         {"hits": lambda got, labels: np.equal(got, labels).sum()},
         limit=100,
+        latency_runs=3,
         experiment="mine",
     )
     assert (custom["float_hits"], custom["hits"]) == (plain["float_top1"], plain["top1"])

@@ -88,20 +88,28 @@ def test_the_model_does_not_follow_the_number_of_threads(monkeypatch):
     assert build(5) == alone and max(pools) == 5
 
 
+@pytest.fixture(scope="module")
+def calibrated():
+    module = ptqflow.ONNXModule(MODEL)
+    module.calibrate(FEEDS)
+    return module
+
+
 @pytest.mark.parametrize(
     ("activation", "weight", "activation_symmetric", "weight_symmetric", "per_channel"),
     list(itertools.product(TYPES, TYPES, BOTH, BOTH, BOTH)),
 )
-def test_every_scheme_runs(activation, weight, activation_symmetric, weight_symmetric, per_channel):
-    quantized = ptqflow.quantize(
-        MODEL,
-        FEEDS,
+def test_every_scheme_runs(
+    calibrated, activation, weight, activation_symmetric, weight_symmetric, per_channel
+):
+    calibrated.quantize(
         activation_dtype=activation,
-        weight_dtype=weight,
+        kernel_dtype=weight,
         per_channel=per_channel,
         activation_symmetric=activation_symmetric,
         weight_symmetric=weight_symmetric,
-    ).mod
+    )
+    quantized = calibrated.mod
     assert sqnr(MODEL, quantized, UNSEEN) > 35
     qvalues, scale, zero_point = stored_weights(quantized, "last")
     assert (qvalues.dtype, scale.size) == (weight, 16 if per_channel else 1)

@@ -284,8 +284,10 @@ def test_awkward_model_in_every_form(name):
     net, model = made(name)
     feeds = net.feeds(16)
     reference = Reference(load_model(model), Samples.write(Batch(f, [""], [None]) for f in feeds))
+    module = ptqflow.ONNXModule(model)
+    module.calibrate(feeds)
     for form, options in FORMS.items():
-        module = ptqflow.quantize(model, feeds, effort="fast", **options)
+        module.quantize(effort="fast", **options)
         arithmetic = arithmetic_for(module.summary["target"])
         assert reference.compare(load_model(module.mod), arithmetic)["sqnr_db"] > 20, form
 

@@ -1,6 +1,6 @@
-"""Python runs this file at the start of every process that a test's project launches.
+"""Python runs this file at the start of each process that has this folder on its PYTHONPATH.
 
-Those processes are short and mostly import modules. Without these lines, the garbage collector
+The tests' processes are short and mostly import modules. Without these lines, the garbage collector
 takes a third of their time, walking the imported objects again and again and once more at exit.
 """
 

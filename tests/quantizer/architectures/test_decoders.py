@@ -88,8 +88,10 @@ def test_a_size_budget_buys_fidelity_with_eight_bits(merged):
     net, seen = Decoder(cache=merged, merged=merged), []
     feeds, whole = net.feeds(), net.proto.ByteSize() / 1e6
     tests = [whole_feed(session(net.proto), feed["input_ids"]) for feed in net.feeds(8)]
+    module = ptqflow.ONNXModule(net.proto)
+    module.calibrate(feeds)
     for share in (0.25, 0.29, 0.4):
-        module = ptqflow.quantize(net.proto, feeds, budget_mb=share * whole)
+        module.quantize(budget_mb=share * whole)
         narrow = sum(entry.get("bits") == 4 for entry in module.summary["layers"].values())
         seen.append((-narrow, sqnr(net.proto, module.mod, tests)))
         assert size_share(module.mod, net.proto) <= share
