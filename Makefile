@@ -17,9 +17,9 @@ PYTEST := "$(BIN)/pytest" --numprocesses 2 --dist loadfile --no-loadscope-reorde
 # What `make test-quick` runs: some tests of every package, about a minute in all. A file belongs
 # here if it takes at most a few seconds, and runs no DVC or MLflow.
 QUICK := \
-	api/test_arithmetic.py api/test_module.py \
-	backends/ort/test_fusions.py backends/ort/test_optimizer_levels.py backends/targets/test_table.py \
-	calibration/sensitivity calibration/test_collect.py calibration/test_derived.py \
+	api/test_arithmetic.py \
+	backends/ort/test_optimizer_levels.py backends/targets/test_table.py \
+	calibration/sensitivity calibration/test_collect.py \
 	cli core data \
 	evaluation/test_indices.py evaluation/test_report.py evaluation/test_speed.py \
 	export graph \
