@@ -61,8 +61,9 @@ class Loader(ReadContext):
 
     def uses_recipe(self, kind: str) -> bool:
         """Tell whether data of this kind is pixels, which go through the recipe."""
-        is_raw = SOURCES[kind] is ArraySource and not self.normalized
-        return not self.function and (kind == "images" or is_raw)
+        if self.function:
+            return False
+        return kind == "images" or (SOURCES[kind] is ArraySource and not self.normalized)
 
     def expand(self, entries: list[Entry], as_running_text: bool = False) -> list[Entry]:
         if self.streams:
