@@ -1,5 +1,7 @@
 """Match GELU, SiLU and hard-swish in any exported form, by evaluating nodes at test points."""
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 import scipy
@@ -14,7 +16,7 @@ POINTS = np.linspace(-6, 6, 25)
 TOLERANCE = 2e-3
 # The most nodes to evaluate, which keeps matching fast. The longest known form has about ten.
 MAX_NODES = 20
-UFUNCS = {
+UFUNCS: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add,
     "Div": np.divide,
     "Erf": lambda x: scipy.special.erf(x),  # SciPy imports `special` slowly, on first use.
