@@ -44,7 +44,7 @@ def quantize(model: ModelSource, samples: Any, *, tuning: Any = None, **options:
     if tuning is None and quantizing.budget_drop is not None and samples is not None:
         # Without tuning data, accuracy is measured on calibration samples, so read their labels.
         scoring.check(quantizing.budget_drop)
-        is_custom = bool(scoring.metric)
+        is_custom = bool(scoring.metric or scoring.postprocess)
         samples, facts = reader.read_labelled(samples, "calibration", scoring, is_custom, None)
         task = scoring.task(facts)
     else:

@@ -79,7 +79,7 @@ def constants_of(graph: ir.Graph) -> dict[ir.Node, list[Constant]]:
 
 
 def constants_in(node: ir.Node) -> list[Constant]:
-    if Layer.of(node) or node.op_type in (*roles.QUANTIZED, *roles.SHAPE_OPERATORS):
+    if Layer.of(node) or node.op_type in (*roles.QUANTIZED_OPERATORS, *roles.SHAPE_OPERATORS):
         return []
     tensors = (value.const_value if value else None for value in node.inputs)
     constants = [
@@ -102,7 +102,9 @@ def _is_worth_quantizing(constant: Constant) -> bool:
         # This is an optional input's default. It must stay float, since a caller may override it.
         and not (constant.value.is_graph_input() and edit.kind(constant.node) == "Identity")
         # A layer or a quantized operator that shares the constant needs it in float.
-        and not any(Layer.of(node) or node.op_type in roles.QUANTIZED for node in consumers)
+        and not any(
+            Layer.of(node) or node.op_type in roles.QUANTIZED_OPERATORS for node in consumers
+        )
         # In an already quantized embedding, a float table with the same indices holds the scales.
         and not (constant.is_table and _indexes_quantized_table(edit.operand(constant.node, 1)))
     )

@@ -23,7 +23,7 @@ INTEGER_KERNELS = frozenset(
     "QLinearConv QLinearMatMul QGemm ConvInteger MatMulInteger MatMulIntegerToFloat MatMulNBits "
     "DynamicQuantizeMatMul DynamicQuantizeLSTM QAttention".split()
 )
-QUANTIZED = INTEGER_KERNELS | frozenset(
+QUANTIZED_OPERATORS = INTEGER_KERNELS | frozenset(
     "QuantizeLinear DequantizeLinear DynamicQuantizeLinear GatherBlockQuantized".split()
 )
 INT8_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
@@ -67,7 +67,7 @@ def is_quantized(model: ir.Model) -> bool:
 
 def _reads_quantized_values(node: ir.Node) -> bool:
     if node.op_type not in ("Cast", "Gather"):
-        return node.op_type in QUANTIZED
+        return node.op_type in QUANTIZED_OPERATORS
     stored = edit.operand(node).const_value
     return stored is not None and stored.dtype in INT8_TYPES and len(stored.shape) > 1
 

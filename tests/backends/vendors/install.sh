@@ -4,7 +4,7 @@
 set -euo pipefail
 mkdir -p "$1"
 root=$(cd "$1" && pwd)
-project=$(cd "$(dirname "$0")/../.." && pwd)
+project=$(cd "$(dirname "$0")/../../.." && pwd)
 python=$project/.venv/bin/python
 shift
 

@@ -14,7 +14,7 @@ CONTRIB = "com.microsoft"
 QLINEAR = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid")
 
 
-class Quantized(NamedTuple):
+class DequantizeInputs(NamedTuple):
     """The inputs of a DequantizeLinear."""
 
     qvalues: ir.Value
@@ -42,8 +42,10 @@ def lower_to_qoperator(model: ir.Model, plan: Plan) -> None:
             editor.remove(node)
 
 
-def _source(dequantized: ir.Value) -> Quantized:
-    return Quantized(*(edit.operand(edit.producer(dequantized), index) for index in range(3)))
+def _source(dequantized: ir.Value) -> DequantizeInputs:
+    return DequantizeInputs(
+        *(edit.operand(edit.producer(dequantized), index) for index in range(3))
+    )
 
 
 def _lower_to_kernel(editor: edit.Editor, node: ir.Node) -> None:

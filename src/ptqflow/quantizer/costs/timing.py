@@ -160,6 +160,7 @@ class Timing:
             return multiplies * rate + outputs * table.output_float + reordered * table.layout
         if precision == "dynamic":
             rate = table.conv_dynamic if dense else table.depthwise_dynamic
+            # ConvInteger comes with separate kernels that quantize, cast and scale.
             time = 3 * table.kernel + outputs * table.output_dynamic
             time += windows * dense * table.window_float
         else:
@@ -184,6 +185,7 @@ class Timing:
         reading = table.weight_integer if is_integer else table.weight_float
         steps, gates = self._size(x) / (_length(w, -1) or 1), _count(w) / (_length(w, -1) or 1)
         each_step = _count(edit.operand(node, 2)) * reading * CACHED + gates * table.function_float
+        # An integer LSTM quantizes its state in each step, at an estimated quarter of a launch.
         each_step += is_integer * (table.kernel / 4 + gates * table.output_matmul)
         return table.kernel + _count(w) * (reading + steps * product) + steps * each_step
 
