@@ -20,7 +20,8 @@ def test_the_first_run_exports_the_evaluated_model_and_the_second_does_nothing(f
         finished.json("models/export/manifest.json"),
     )
     assert metrics["float_top1"] > 88 and metrics["agreement"] >= 98 and metrics["sqnr_db"] > 35
-    assert metrics["integer_layers"] == metrics["weighted_layers"] == 18
+    # The first Conv has one input channel, and is faster in float.
+    assert (metrics["integer_layers"], metrics["weighted_layers"]) == (17, 18)
     assert metrics["latency_p95_ms"] >= metrics["latency_ms"] > 0 and metrics["threads"] == 1
     exported = finished.files("models/export")
     assert exported["model.onnx"] == finished.files("build/quantized")["model.onnx"]
