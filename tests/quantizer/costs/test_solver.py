@@ -52,7 +52,10 @@ def test_each_layers_reason_gives_its_cost():
     net, model = residual_net()
     layers = ptqflow.quantize(model, net.feeds(), effort="fast").summary["layers"].values()
     cost = r"[\d.]+% (more|less) time and [\d.]+ dB (more|less) error than float"
-    assert len(layers) == 6 and all(re.fullmatch(cost, layer["reason"]) for layer in layers)
+    assert len(layers) == 6
+    for reason in (layer["reason"] for layer in layers):
+        is_worse = reason.count("more") == 2
+        assert re.fullmatch(cost + is_worse * ", but a smaller file", reason)
 
 
 @pytest.mark.parametrize("time_counts", [True, False])

@@ -30,6 +30,8 @@ def explained_decisions(solution: Solution) -> Assignment:
             f"{together}{abs(time):.2f}% {_direction(time)} time and {abs(error_db):.2f} dB "
             f"{_direction(error_db)} error than {WORDING[rival]}"
         )
+        if rival == "float" and region[0] in problem.layers and time > 0 and error_db > 0:
+            reason += ", but a smaller file"
         decisions |= {name: Decision(choice[name], reason) for name in region}
     return decisions
 
