@@ -29,8 +29,8 @@ class Goal:
     # The predicted SQNR to aim for, at a cost of up to `max_extra_time_if_fragile`. It is set by
     # targets whose kernels add error beyond that of the Q/DQ graph.
     min_predicted_db: float = -math.inf
-    # A tiny model (under 0.2 ms) has little speed to lose. So the limits on extra time and penalty
-    # are lifted if its fastest solution is predicted under this SQNR or under `min_predicted_db`.
+    # A tiny model (under 0.2 ms) has no limit on extra time or penalty if its fastest solution is
+    # predicted under this SQNR or under `min_predicted_db`. Such a model has little speed to lose.
     tiny_fragile_db: float = FLOOR_DB
 
     # The user's settings give the remaining fields.

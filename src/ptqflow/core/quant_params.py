@@ -19,7 +19,7 @@ IntegerType = ActivationType | WeightType
 
 # The smallest scale. It keeps the product of two scales, such as a bias's scale, from underflowing.
 MIN_SCALE = 2.0**-60
-# Both int8 and uint8 can store n * scale exactly, for every whole n from -127 to 127.
+# The steps from zero to the peak in `exact_step`. Both int8 and uint8 have room for -127 to 127.
 EXACT_STEPS = 127
 # For float8 (E4M3): the largest value, the mantissa's bits, and the spacing of values near zero.
 MAX_FLOAT8, FLOAT8_BITS, MIN_FLOAT8_STEP = 448, 3, 2.0**-9
@@ -183,7 +183,7 @@ def reduce_blocks(ufunc: np.ufunc, values: np.ndarray, blocks: tuple[int, ...]) 
 
 
 def exact_step(values: np.ndarray) -> float | None:
-    """Return a lossless symmetric 8-bit scale for `values`, or None if peak / 127 is not one."""
+    """Return a symmetric 8-bit scale that stores `values` exactly, or None if none is found."""
     peak = np.abs(values).max(initial=0)
     if values.size == 1 or not peak:
         return float(peak or 1)

@@ -88,7 +88,7 @@ class Recipe:
 
     @property
     def is_for_images(self) -> bool:
-        """False if only NON_IMAGE_FIELDS differ from the defaults. True for the default recipe."""
+        """True unless the recipe changes some NON_IMAGE_FIELDS and nothing else."""
         others = {key: getattr(self, key) for key in NON_IMAGE_FIELDS}
         return self == Recipe() or self != Recipe(**others)
 

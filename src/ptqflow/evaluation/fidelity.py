@@ -51,7 +51,7 @@ class Fidelity:
             expected, actual, origins = _padded(expected, actual, origins)
         rows = rows if expected.shape[:1] == (rows,) else 1
         x, y = (a.astype(np.float64).reshape(rows, a.size // rows) for a in (expected, actual))
-        # Zero masked logits, such as -inf or -1e9, which would count as a huge error-free signal.
+        # Set masked logits (-inf, -1e9) to 0, or they would count as a huge error-free signal.
         masked = ~np.isfinite(x)
         if (very_negative := x <= MASK).any():
             masked |= very_negative & (y <= MASK) & np.isclose(x, y, rtol=1e-3)

@@ -37,7 +37,7 @@ class ExportOptions:
                 raise InputError(f"export.{key} needs a plain model.\nUnset it or export.encrypt.")
 
     def password(self) -> str | None:
-        """Read the password from the environment: settings are logged to dvc.lock and MLflow."""
+        """Read the password from the environment. A setting would end up in dvc.lock and MLflow."""
         if self.encrypt and not os.environ.get(PASSWORD_VARIABLE):
             raise InputError(f"export.encrypt needs a password.\nSet ${PASSWORD_VARIABLE}.")
         return os.environ[PASSWORD_VARIABLE] if self.encrypt else None

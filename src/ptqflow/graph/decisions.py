@@ -1,8 +1,8 @@
 """Find where a model turns floats into discrete choices, which quantization noise can flip.
 
 Such a decision gives indices, counts or flags: TopK, NonZero, NMS, or a predicted length such as a
-speech model's durations. Once it flips, row n of a later tensor means something else in the
-quantized run than in the float run, so the two cannot be compared row by row.
+speech model's durations. After a flip, later tensors may hold different rows in the quantized
+and the float run, so the runs cannot be compared row by row.
 """
 
 from collections.abc import Callable, Iterable

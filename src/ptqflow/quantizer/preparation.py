@@ -76,7 +76,7 @@ def _fit_declared_shapes(model: ir.Model, samples: Samples) -> bool:
 
 
 def calibrate_graph(graph: Graph, target: Target) -> Graph:
-    """Calibrate, and mark the tensors that too few samples exercise to give them a range."""
+    """Calibrate a graph. Tensors that too few samples reach are marked as uncalibrated."""
     if (samples := graph.samples) is None:
         return graph
     if graph.parent:

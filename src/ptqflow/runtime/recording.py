@@ -18,8 +18,8 @@ from ptqflow.runtime.observe import tapped
 from ptqflow.runtime.session import Session
 from ptqflow.utils.progress import progress
 
-# To bound calibration's time, the samples share a quota of MAX_ITERATIONS recorded loop iterations.
-# A sample's share is at least MIN_PER_RUN, so that it covers late iterations as well as the first.
+# MAX_ITERATIONS limits the loop iterations recorded over all samples, to bound calibration's time.
+# Each sample may still record MIN_PER_RUN, so that late iterations are covered too.
 MAX_ITERATIONS, MIN_PER_RUN = 512, 4
 
 # Runs a subgraph once, from its declared inputs to its outputs. Outer tensors are already bound.

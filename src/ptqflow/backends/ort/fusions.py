@@ -37,7 +37,7 @@ def guard_dilated_pools(editor: edit.Editor) -> None:
 
 
 def guard_float8_clamps(editor: edit.Editor) -> None:
-    """Keep the optimizer from dropping a Relu or Clip before a float8 Q, as if it were unsigned."""
+    """Keep the optimizer from dropping a Relu or Clip before a float8 Q."""
     for node in [node for node in editor.graph if node.op_type == "QuantizeLinear"]:
         source = edit.operand(node)
         while roles.moves_values(source.producer()):

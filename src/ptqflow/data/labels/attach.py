@@ -30,7 +30,7 @@ class NoClassFoldersError(InputError):
 
 
 def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
-    """Take labels from the table `labels`, else the file that lists the samples, else folders."""
+    """Take labels from the table `labels`. Without one, use the sample list or folder names."""
     if labels is not None:
         index = FileIndex([(entry.name, position) for position, entry in enumerate(entries)])
         return _from_tables(entries, [(read_file_table(labels, index.__contains__), index)])
@@ -44,7 +44,7 @@ def with_label_text(entries: list[Entry], labels: Path | None) -> list[Entry]:
 def with_labels_inside(entries: list[Entry], class_lists: list[Classes]) -> list[Entry] | None:
     """Take labels from the data folder's tables, and add its class lists to `class_lists`."""
     if any(entry.origin for entry in entries):
-        return None  # The entries come from a file that lists them, and only it may label them.
+        return None  # Entries from a sample list take their labels only from that list.
     folders = _class_folders(entries)
     tables, unrelated = folder_tables(entries, class_lists, has_class_folders=all(folders))
     if not tables:

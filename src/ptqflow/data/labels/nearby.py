@@ -22,7 +22,7 @@ LABEL_FOLDERS = frozenset({"annotations", "labels", "meta", "metadata"})
 IGNORED_NAME = re.compile(r"submission|predict|captions|keypoints|panoptic|stuff_|image_info", re.I)
 IF_LABELS = "If it labels this data, name it in data.evaluation_labels."
 OWN_SCORING = "with a metric or postprocess of your own, name it in data.evaluation_labels"
-# To save time, the search for a label folder looks for the label files of only the first samples.
+# The number of samples used to test whether a folder holds their label files.
 PROBED_SAMPLES = 8
 
 T = TypeVar("T")

@@ -29,7 +29,7 @@ mel_floor reduction_factor sample_size sample_stride n_fft n_freqs""".split()
 
 class Extractor(NamedTuple):
     sample_rate: int | None = None
-    # Whether to normalize to zero mean and unit variance. None if the files leave it open.
+    # Whether to normalize to zero mean and unit variance. None if the config files do not say.
     standardize: bool | None = False
     padding_value: float = 0.0
     pads_left: bool = False

@@ -87,7 +87,7 @@ class ChatTemplate:
         except Exception as error:  # A template's expressions can raise anything.
             cause = f"the model's chat template refuses it: {brief(error, 160)}"
             raise InputError(f"{cause}\nCorrect the roles or their order.") from error
-        # Templates silently skip unknown roles and keys, so look for the first user turn.
+        # Check that the first user turn was rendered. Templates skip unknown roles and keys.
         asked = (m.get("content", "") for m in messages if m["role"] == "user")
         if not text.strip() or next(asked, "").strip() not in text:
             cure = "Apply the template yourself, and give the texts in a column `text`."

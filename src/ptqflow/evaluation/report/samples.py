@@ -12,7 +12,7 @@ from ptqflow.evaluation.ranges import Overshoot
 from ptqflow.tasks.drawing import as_jpeg, thumbnail
 from ptqflow.tasks.task import Change
 
-# The most changed predictions, or images of them, to show. Embedded images make the page large.
+# Limits both the changed predictions shown and their images. Embedded images make the page large.
 MAX_IMAGES = 24
 
 
@@ -32,7 +32,7 @@ class Worst(NamedTuple):
 
 
 def changed_samples(comparison: Comparison, facts: DataFacts) -> tuple[int, list[Changed]] | None:
-    """Count the changed predictions and describe the largest. None if the task describes none."""
+    """Return the number of changed predictions, and the largest changes. None if not reported."""
     task, records, samples = comparison.task, comparison.records, comparison.samples
     names, labels = samples.names, samples.labels
     if task is None or len(records) != len(names) or task.describe(records[0], labels[0]) is None:

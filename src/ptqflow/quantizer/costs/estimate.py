@@ -1,8 +1,8 @@
 """Build the solver's problem: what each precision of each node costs in time, noise and size.
 
 `choices.py` finds the precisions that each node may take, `nodes.py` their costs, and
-`conversions.py` the costs between neighbours. The nodes of one fused kernel share a precision,
-which is chosen for one of them, their leader.
+`conversions.py` the costs between neighbours. The nodes of one fused kernel share a precision.
+One node, the leader, stands for the whole kernel in the problem.
 """
 
 import functools
@@ -134,7 +134,7 @@ class CostModel:
                 legal[precision] += Cost(penalty=SIZE_WEIGHT * count * (width - 1) / float_bytes)
 
     def _add_tiny_model_penalties(self, problem: Problem) -> None:
-        """Penalize nodes that do not compute in 8 bits, less so without weights or in int16."""
+        """Penalize each choice that does not compute in 8 bits."""
         with_weights = set(map(edit.name, self.weights.counts))
         for name, legal in problem.options.items():
             if name in self.layer_names or legal.keys() & {"integer", "dynamic"}:

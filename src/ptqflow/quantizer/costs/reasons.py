@@ -41,8 +41,8 @@ def _direction(change: float) -> str:
 
 
 def _rival(solution: Solution, region: list[str]) -> Precision:
-    """Compare with the preferred precision. A node that has it is compared with a wider one."""
-    legal = list(solution.problem.options[region[0]])
+    """Return the precision that the reason compares with: "static" in "... than static"."""
+    legal = list(solution.problem.options[region[0]])  # The preferred precision is first.
     if len(region) > 1:
         return "integer"
     if solution.choice[region[0]] != legal[0]:

@@ -93,7 +93,7 @@ def subgraph_budget_mb(budget_mb: float, model: ir.Model, subgraph: ir.Model) ->
 
 
 def without_subgraphs(options: QuantizeOptions, model: ir.Model) -> QuantizeOptions:
-    """Return the size budget for the outer graph alone, with its subgraphs counted as float."""
+    """Return options with the outer graph's own budget, plus its subgraphs' float size."""
     if not (options.budget_mb and subgraphs_of(model.graph)):
         return options
     bare = model.clone()

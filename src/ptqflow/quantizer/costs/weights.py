@@ -74,7 +74,7 @@ class WeightCosts:
         return sum(_constant_bytes(c, options.block, bits) for c in self.constants[node])
 
     def _constants_noise(self, node: ir.Node, scheme: Scheme, in_blocks: bool) -> float:
-        """Scale the noise that calibration measured for per-row int8 by the step size squared."""
+        """Convert calibration's int8 noise to `scheme`. Noise grows with the step size squared."""
         qmin, qmax = scheme.limits
         step = 2 * FULL_RANGE / (qmax - qmin) * (BLOCK_PEAK if in_blocks else 1)
         return self._sensitivities.constants.get(edit.name(node), 0.0) * step**2

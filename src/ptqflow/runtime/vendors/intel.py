@@ -8,7 +8,7 @@ import openvino as ov
 
 LAYERS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 TYPES = {"u8": "uint8", "i8": "int8", "f32": "float32", "bf16": "bfloat16"}
-# OpenVINO does not report AMX, so these two capabilities, which AMX needs, stand in for it.
+# A CPU with both capabilities is taken to have AMX. OpenVINO does not report AMX itself.
 WITH_AMX = {"BF16", "FP16"}
 # The first runs are slow, as they allocate memory and fill caches.
 WARM_UP_RUNS = 3

@@ -115,7 +115,7 @@ def evaluate(
     with machine.exclusive():
         figures |= measure_speed(*models, samples, summary, evaluate)
         times = measure_times(*models, samples)
-    # Timings vary, so keep them out of evaluation.json, or every evaluation would rerun the export.
+    # Keep timings out of evaluation.json: any change to that file reruns the export.
     evidence = {"runtime": figures["runtime"]} if "runtime" in figures else {}
     write_json(out / "evaluation.json", origin | {"metrics": result.figures | evidence})
     write_json(out / "metrics.json", figures)

@@ -89,7 +89,7 @@ def write_table(sweep: Sweep, path: Path) -> None:
 def promotion_command(point: Point) -> str:
     """The `dvc exp run` that turns the current params.yaml into the point's settings."""
     # An older release's point may lack newer settings, so fill those in with their defaults.
-    # The round trip through JSON turns tuples into lists, as they are in the record.
+    # The round trip through JSON turns tuples into lists, so that equal values compare equal.
     both = json.dumps([read_params(Path()), with_defaults(point.values)])
     current, wanted = map(flatten, json.loads(both))
     written = flatten(read_yaml(Path("params.yaml")) or {})
