@@ -12,8 +12,8 @@ from ptqflow.core.quant_params import ActivationType, Scheme, WeightType
 from ptqflow.core.time_table import TimeTable
 from ptqflow.transforms.opset import MAX_OPSET
 
-# The largest magnitude of a quantized weight. Without VNNI, x86 adds two uint8 x int8 products in
-# an int16. So the range is reduced to 64: 2 * 255 * 64 fits, and 2 * 255 * 65 saturates.
+# The largest magnitude of a quantized weight. REDUCED_RANGE is for x86 without VNNI, which adds two
+# uint8 x int8 products in an int16: 2 * 255 * 64 fits, and 2 * 255 * 65 saturates.
 REDUCED_RANGE = 64
 FULL_RANGE = 127
 
@@ -85,7 +85,7 @@ class Target:
         return Scheme(dtype, symmetric, power_of_two=options.power_of_two)
 
     def weight_scheme(self, options: QuantizeOptions, can_saturate: bool) -> Scheme:
-        """`can_saturate` is false for kernels that saturate on no CPU, such as depthwise Convs."""
+        """`can_saturate` is false if the kernel never saturates, as in a depthwise Conv."""
         dtype = options.weight_dtype
         if options.has_narrow_weights or dtype == "float8":
             return Scheme(dtype, options.weight_symmetric)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-# Each 8-bit quantization step spans several bins. More bins would cost memory and time per tensor.
+# Bins per histogram: enough for an 8-bit step to span several. More would cost memory and time.
 BINS = 4096
 # These bounds keep 2^exponent, and the factor that maps values to bins, within float32.
 MIN_EXPONENT, MAX_EXPONENT = -60, 126

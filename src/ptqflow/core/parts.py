@@ -13,15 +13,16 @@ from typing import Any
 
 import numpy as np
 
-# The ratio of magnitudes that separates parts. With a shared scale, the smaller part loses 2 bits.
+# Magnitudes this many times apart form separate parts. Sharing a scale costs the smaller 2 bits.
 PART_GAP = 4.0
 # Channels of one tensor are more likely to be of one kind, so splitting them takes a wider gap.
 CHANNEL_GAP = PART_GAP**2
-# The lowest-magnitude group needs this share of the channels. A few small channels may be unused.
+# The group of smallest magnitude joins the next group if it has under this share of the channels.
+# A few small channels may just be unused.
 MIN_QUIET_SHARE = 1 / 8
 # The fewest values per channel for splitting an axis. Fewer values could all be small by chance.
 MIN_VALUES = 4
-# A magnitude under this fraction of the largest counts as zero, and joins the first group.
+# A magnitude under this fraction of the largest counts as zero, and joins the largest's group.
 DEAD = 1e-6
 # Values at or under this are ignored: a mask such as -1e4 would count as a huge, error-free signal.
 MASK = -9e3
@@ -84,7 +85,7 @@ def _channel_grouping(outputs: list[np.ndarray]) -> tuple[int, np.ndarray] | Non
 
 
 def sums_by_origin(values: np.ndarray, origins: np.ndarray | None, count: int) -> np.ndarray:
-    """Three rows, with a column per origin: sum of squares, elements, elements outside [0, 1]."""
+    """Return each origin's sum of squares, count, and count outside [0, 1], as three rows."""
     if origins is None:
         return np.array([[np.square(values, dtype=np.float64).sum()], [values.size], [0.0]])
     flat, origins = values.reshape(-1).astype(np.float64), origins.reshape(-1)

@@ -106,7 +106,7 @@ def _coverage_note(figures: Figures) -> str:
 
 
 def _score_row(score: Score) -> Row:
-    """Format a metric's row. The interval is that of the change from float, if there is one."""
+    """Format a metric's row. With a float score, the interval is for the change from float."""
     metric = score.metric
     of_float, remark, style = "", "", metric.style
     if score.of_float is not None:

@@ -90,7 +90,7 @@ def write_description(
 
 
 def write_mlmodel(model: Path, versions: dict[str, str]) -> None:
-    """Write the files that let MLflow load the model. MLflow's writer would change its bytes."""
+    """Write the files that let MLflow load the model. MLflow's writer would alter the model."""
     loaded, python = load_model(model), platform.python_version()
     inputs, outputs = inputs_of(loaded), outputs_of(loaded)
     flavors = {

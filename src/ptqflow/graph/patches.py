@@ -53,10 +53,10 @@ class RowReader:
         return rows.reshape(len(rows), len(positions), layer.fan_in)
 
     def _find_taps(self, sizes: tuple[int, ...]) -> list[np.ndarray]:
-        """Return, for each spatial axis, the flat input offsets as (windows, kernel positions).
+        """Return, for each spatial axis, the flat input offsets as (windows, taps).
 
-        The caller adds up one offset per axis to index the flattened image. A position in the
-        padding gets a large negative offset, so a negative sum marks padding.
+        A tap is one element of the kernel. The caller adds up one offset per axis to index the
+        flattened image. A tap in the padding gets an offset that makes the sum negative.
         """
         strides, dilations, before, counts = _windows(self._layer, (1, 1, *sizes))
         taps, by_axis = np.indices(self._layer.shape[2:]).reshape(len(sizes), -1), []

@@ -97,7 +97,7 @@ def finish(planned: Planned) -> Quantized:
 
 
 def checked_on(result: Quantized, samples: Samples) -> Quantized:
-    """Verify a result on samples that its weights were not fitted to."""
+    """Verify a result on `samples`, and add the figures to the result's summary."""
     return _checked(result, Reference(result.float_model, few_of(samples)), samples)
 
 

@@ -12,7 +12,7 @@ from ptqflow.runtime.session import Feed, Session
 from ptqflow.utils.files import read_json
 from ptqflow.utils.temporary import temporary_folder
 
-# More runs give a steadier median. The time limit keeps a slow model from delaying the report.
+# Each model runs MIN_RUNS times, then up to MAX_RUNS times until MAX_SECONDS have passed in all.
 MIN_RUNS, MAX_RUNS, MAX_SECONDS = 3, 9, 3.0
 # These operators' times are skipped, since the profile also lists the kernels inside them.
 CONTAINERS = ("If", "Loop", "Scan")

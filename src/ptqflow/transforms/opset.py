@@ -17,8 +17,8 @@ MIN_OPSET = 13
 MAX_OPSET = 27
 # ONNX's converter skips unknown domains, so nodes that it must not touch move to this domain.
 HIDDEN_DOMAIN = "ptqflow.hidden"
-# Larger constants are passed to ONNX's converter as inputs without data, to stay under protobuf's
-# 2 GB limit. Small ones keep their data, since the converter may need to read them, such as axes.
+# The largest constant whose data ONNX's converter gets. It may need small constants, such as axes.
+# Larger constants become inputs without data, to stay under protobuf's 2 GB limit.
 MAX_VISIBLE_ELEMENTS = 64
 
 

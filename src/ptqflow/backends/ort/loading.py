@@ -3,6 +3,8 @@
 The optimizer copies Q/DQ pairs past Reshape, Transpose and the like, even past Reshapes that it
 adds itself. From opset 21 the copied Q has `output_dtype` int8. On x86 a later pass converts int8
 pairs to uint8 for the fast kernels but forgets that attribute, so the model fails to load.
+
+A "barrier" is a Sum with one input. It changes no value, but stops the copying.
 """
 
 import onnx_ir as ir
@@ -32,7 +34,7 @@ def guard_int8_matmuls(model: ir.Model) -> None:
 
 
 def omit_int8_zero_points(model: ir.Model, plan: Plan) -> None:
-    """Remove a DQ's zero point if it is 0. The DQ then stays int8, and needs no barrier."""
+    """Avoid barriers by removing zero points that are 0. A DQ with no zero point stays int8."""
     for value in _int8_at_risk(model.graph):
         is_zero = edit.scalar(edit.producer(value).inputs[2]) == 0
         if is_zero and (_float_consumers(value, plan) or _reshaped_matmuls(value, model.graph)):

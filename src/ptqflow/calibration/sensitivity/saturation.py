@@ -25,8 +25,8 @@ from ptqflow.runtime.session import Session
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import ordered_map
 
-# The noise at an SQNR of 25 dB. Less noise is not corrected, because the correction would be
-# smaller than the 2 dB by which its measurement varies.
+# The least noise that is corrected: an SQNR of 25 dB. The measurement varies by 2 dB, which would
+# outweigh the correction of a smaller noise.
 MIN_NOISE = 10**-2.5
 # The largest relative error to inject. It is well under 1, so that no value changes its sign.
 MAX_ERROR = 1 / 8

@@ -1,4 +1,4 @@
-"""Change a tokenizer as transformers does on loading, by its class and tokenizer_config.json."""
+"""Apply tokenizer_config.json and the tokenizer class's own rules, as transformers does."""
 
 import re
 from pathlib import Path

@@ -26,7 +26,10 @@ def add_conversions(problem: Problem, costs: NodeCosts, gains: Mapping[str, floa
 
 
 class _Tensor:
-    """One activation that may be quantized, and the solver's variables on both sides of it."""
+    """One activation that may be quantized, with its producer and consumers.
+
+    A node's "variable" is the name under which the solver decides the node's precision.
+    """
 
     def __init__(
         self, value: ir.Value, problem: Problem, costs: NodeCosts, gains: Mapping[str, float]
@@ -45,8 +48,8 @@ class _Tensor:
             for node in self._consumers
             if (name := self._variable(node)) and value in quantizers[node].inputs
         }
-        # A rescaled consumer reads the tensor through an added float node. The exception is
-        # equalization through a SiLU or hard-swish, which lists the tensor itself in `gains`.
+        # A rescale puts a float node between the tensor and its consumer. Equalization through a
+        # SiLU or hard-swish does not. In that case `gains` has the tensor's name too.
         is_rescaled = not gains.keys().isdisjoint(self._readers)
         self._passes_float_node = is_rescaled and edit.name(value) not in gains
         self._noise = costs.activations.static(value) / gains.get(edit.name(value), 1.0)
@@ -87,8 +90,8 @@ class _Tensor:
             if value not in (node.inputs[i] for i in self._choices.quantizers[node].inputs_8bit):
                 self._add(Cost(noise=noise), (name,), unless=upstream)
                 continue
-            # This input has 8 bits even when the node runs in 16. So its noise is a fixed cost, and
-            # is taken off the producer to avoid counting it twice.
+            # This input has 8 bits even when the node runs in 16. So its noise is a fixed cost.
+            # Subtract that noise from the producer's cost, or it would count twice.
             self._problem.rest += Cost(noise=noise)
             if writer and self._is_rounded_by_producer():
                 self._problem.options[writer]["integer"] -= Cost(noise=noise)
@@ -97,7 +100,7 @@ class _Tensor:
         self._problem.conversions.append(Conversion(cost, if_integer, unless))
 
     def _variable(self, node: ir.Node) -> str | None:
-        """Return the name under which the solver decides a node, if it may be integer."""
+        """Return the node's variable, or None if the node cannot be integer."""
         if (leader := self._choices.leaders.get(node)) is None:
             return None
         return leader.name if "integer" in self._problem.options[edit.name(leader)] else None

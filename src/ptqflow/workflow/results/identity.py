@@ -115,6 +115,6 @@ def _script_files(script: Path) -> list[Path]:
 
 @functools.cache
 def _library_files() -> list[Path]:
-    """ptqflow's source files. The templates are left out, as only a wheel has them in PACKAGE."""
+    """ptqflow's source files, without `pipeline/`, which is in PACKAGE only in a wheel."""
     files = (path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".html"))
     return [path for path in files if not path.is_relative_to(PACKAGE / "pipeline")]
