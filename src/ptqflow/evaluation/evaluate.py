@@ -66,7 +66,7 @@ def compare_models(
 def score_on_tuning(
     reference: Reference, quantized: Path, target: str, options: EvaluateOptions
 ) -> Figures:
-    """Return the score that a sweep maximizes. Using tuning data keeps evaluation unbiased."""
+    """Return the score that a sweep maximizes. `reference` holds the tuning data."""
     figures = reference.compare(quantized, arithmetic_for(target))
     if options.score == "sqnr_db":
         return rounded({"tuning_score": figures["sqnr_db"]})

@@ -96,6 +96,6 @@ def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> Fig
 
 
 def _shape_text(feed: Feed) -> str:
-    """Describe a feed as "1x3x224x224". A shape is listed once, as a KV cache repeats its shape."""
+    """Describe a feed as "1x3x224x224". List at most three shapes, and each only once."""
     texts = dict.fromkeys("x".join(map(str, array.shape)) for array in feed.values() if array.ndim)
     return " + ".join(list(texts)[:3]) or "one value"

@@ -10,7 +10,8 @@ from ptqflow.graph.layer import Layer, layers_of
 
 # Tables are compared in slices, which bounds the memory for a large vocabulary.
 ROWS_AT_ONCE = 1024
-# A layer's columns may have been scaled, so they match the table only up to float32 rounding.
+# The relative difference allowed between a table and a layer's weights. The weights may have been
+# scaled by column, which adds float32 rounding errors.
 TOLERANCE = 1e-5
 
 

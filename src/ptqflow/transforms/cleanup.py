@@ -9,7 +9,8 @@ from onnx_ir.passes import common
 
 from ptqflow.graph import edit
 
-# Older models are raised to opset 13's IR version. Below 4, initializers would have to be inputs.
+# A lower IR version is raised to this one, which came with opset 13. Before IR version 4, every
+# initializer had to be a graph input too.
 MIN_IR_VERSION = 7
 FLOAT16, FLOAT32 = ir.DataType.FLOAT16, ir.DataType.FLOAT
 # These metadata keys hold a node's original operator and name, so that the user's settings still

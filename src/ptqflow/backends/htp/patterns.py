@@ -65,10 +65,10 @@ def write_gelu(editor: edit.Editor, match: Match, is_static: bool) -> None:
 
 
 def _scales_to_move(result: ir.Value) -> dict[ir.Value, int] | None:
-    """Map each scale that absorbs the GELU's factor to p: it is to be multiplied by factor**p.
+    """Map each scale that must absorb the GELU's factor to -1 (divide by it) or 1 (multiply).
 
-    p is -1 for the Q/DQ nodes of `result`, and 1 for quantized constants that multiply `result`,
-    such as the next layer's weights. Returns None if `result` is used in any other way.
+    The scales of `result` get -1. The scales of constants that multiply `result`, such as the next
+    layer's weights, get 1. Returns None if `result` has any other use.
     """
     scales, values = {}, [result]
     for value in values:

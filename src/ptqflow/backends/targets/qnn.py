@@ -66,7 +66,7 @@ OPERATORS = Operators(
     kernel_obstacle=_kernel_obstacle,
     patterns={"hard-swish": PatternRule.ALIGNED, "GELU": _gelu, "LayerNorm": _layer_norm},
     is_integer_lookup=_is_embedding,
-    # The HTP refuses these operators' models in ONNX's test suite.
+    # The HTP refuses ONNX's own test models for these operators.
     unsupported=names(
         "Acos Acosh AffineGrid Asinh Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor "
         "Celu Col2Im Compress Cosh DFT DeformConv Det Erf GlobalLpPool Hardmax If Loop MaxUnpool "
@@ -82,7 +82,7 @@ class Qnn(FullInteger):
         for node, quantizers in by_node.items():
             quantizers.inputs = [x for x in quantizers.inputs if x.const_value is None]
             quantizers.fixed_qparams = partial(_fixed_qparams, node)
-            # The provider refuses a layer with no quantizer between it and its Relu or Clip.
+            # Fuse only a bias Add. The provider needs a quantizer before a layer's Relu or Clip.
             quantizers.output_is_fused = has_separate_bias(node)
             if not quantizers.inputs:
                 quantizers.keeps_qparams = False
@@ -167,7 +167,7 @@ QNN = Target(
     ),
     times=HTP_TIMES,
     # Attention and the residual stream are quantized too, so a transformer needs many slow 16-bit
-    # nodes. Allow 35% more time: 30% is predicted to gain 14 dB on ViT-B and 8 dB on Swin.
+    # nodes. With 30% more time, ViT-B is predicted to gain 14 dB, and Swin 8 dB.
     default_goal=Goal(
         time_per_db=0.06,
         max_extra_time=0.35,

@@ -30,7 +30,7 @@ OPERATORS = Operators(
         "LayerNorm": PatternRule.FLOAT,
         "attention": PatternRule.FLOAT,
     },
-    # The compiler refuses these operators' models in ONNX's test suite.
+    # The compiler refuses ONNX's own test models for these operators.
     unsupported=names(
         "AffineGrid BitShift If Loop NonMaxSuppression NonZero RNN Scan SplitToSequence Unique"
     ),

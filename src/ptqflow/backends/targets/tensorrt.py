@@ -8,7 +8,7 @@ from ptqflow.backends.target import Capabilities, Target
 from ptqflow.backends.times import GPU_TIMES
 from ptqflow.runtime.toolchain import Toolchain
 
-# TensorRT refuses these operators' models in ONNX's test suite.
+# TensorRT refuses ONNX's own test models for these operators.
 UNSUPPORTED = names(
     "AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad "
     "Col2Im Compress DFT DeformConv Det MaxUnpool MelWeightMatrix NonZero OptionalGetElement "

@@ -50,7 +50,7 @@ def canvas_size(recipe: Recipe, scaled: Sides) -> Sides:
     sides = (size[0], size[-1]) if size else scaled
     if not (step := recipe.pad_multiple):
         return sides
-    # Mirror padding copies Swin2SR, which always pads: with a step of 8, a side of 64 becomes 72.
+    # As in Swin2SR, mirror padding always adds pixels: with a step of 8, a side of 64 becomes 72.
     height, width = (side + (recipe.pad_value == "mirror") for side in sides)
     return math.ceil(height / step) * step, math.ceil(width / step) * step
 

@@ -34,7 +34,7 @@ def find_patterns(graph: ir.Graph) -> list[Match]:
 
 
 def pattern_reading(value: ir.Value) -> Match | None:
-    """Return the pattern that is the only consumer of the tensor's values, if there is one."""
+    """Return the pattern whose input is `value`, if no other node reads more than its shape."""
     matches = filter(None, map(_match, value.consumers()))
     return next((m for m in matches if m.input is value and m.is_only_consumer), None)
 

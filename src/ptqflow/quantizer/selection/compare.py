@@ -9,7 +9,7 @@ import scipy
 
 # Two models closer than this are equally faithful for any practical purpose.
 MIN_GAIN_DB = 0.1
-# One sample's SQNR is typically within this distance of the whole data set's.
+# The typical difference between one sample's SQNR and the whole data set's SQNR.
 SAMPLE_SPREAD_DB = 4.0
 
 

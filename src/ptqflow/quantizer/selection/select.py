@@ -49,9 +49,9 @@ def select(
     for name, candidate in _alternatives(selection, frontier, options):
         selection.challenge(name, candidate)
 
-    # Bisect for a more faithful solution if the goal is missed, or for a faster one if a budget is
-    # met. Skip a missed floor if the output follows a TopK: two swapped rows ruin its SQNR, and
-    # float layers seldom help.
+    # If the goal is missed, bisect for a more faithful solution. If a budget is met, bisect for a
+    # faster one. An output behind a TopK may stay under the floor: two swapped rows ruin its SQNR,
+    # and float layers seldom help.
     start = selection.best
     if goal.is_budget or not (meets(start.measured, goal) or start.measured.follows_decision):
         _bisect(selection, frontier, start, start.candidate)
@@ -119,8 +119,8 @@ def _bisect(selection: "Selection", frontier: Frontier, start: Trial, template: 
 
     low = frontier.extra_time(missed) if missed else 0.0
     high = frontier.extra_time(selection.best.candidate.solution)
-    # A solution that missed the goal is usually close to it. So try 10% more time first, and double
-    # that step each time.
+    # The goal is usually missed only narrowly. So after a miss, the first step adds at most 10% of
+    # time. That limit doubles with each step.
     max_step = FLOOR_TIME_RESOLUTION if missed else math.inf
     while high - low > (SAME_TIME if goal.is_budget else FLOOR_TIME_RESOLUTION):
         middle, max_step = low + min((high - low) / 2, max_step), 2 * max_step

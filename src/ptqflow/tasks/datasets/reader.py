@@ -149,7 +149,8 @@ def _from_entries(entries: list[Entry], loader: Loader, role: str) -> Loaded:
     optional = () if role == "evaluation" else (role,)
     context = LabelContext(loader, optional_roles=optional, class_roles=(role,))
     context.reads_model_config = reads_model_config(entries, loader)
-    # Calibration data rarely needs labels (only to tune), so only cheap class labels are read.
+    # For calibration data, read labels only if the task is classification (`DEFAULT`). Those labels
+    # are cheap to read, and calibration data needs labels only when it is used for tuning.
     if role != "calibration" or name == DEFAULT:
         entries = with_labels(task, entries, None, context)
     elif name == "detection":
