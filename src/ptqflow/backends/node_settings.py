@@ -104,7 +104,8 @@ class NodeSettings:
     def uses_block_kernels(self) -> bool:
         """Whether to use MatMulNBits: for blocked weights, or for a language model in mode weights.
 
-        An embedding table marks a language model. Others avoid the kernel, as it quantizes inputs.
+        A model with an embedding table counts as a language model. Other models in mode weights
+        avoid MatMulNBits, because it quantizes its inputs. A size budget also turns it on.
         """
         if not self.target.capabilities.has_block_kernel:
             return False
@@ -168,12 +169,15 @@ def options_inside(subgraph: Subgraph, options: QuantizeOptions) -> QuantizeOpti
 
 
 def entry_for(name: str) -> str:
-    """Escape a node name that looks like an operator: [M]atMul selects one node, MatMul all."""
+    """Return the settings entry that selects the node `name`.
+
+    A node named MatMul gets the pattern [M]atMul, since the entry MatMul selects every MatMul.
+    """
     return f"[{name[0]}]{name[1:]}" if name.isalpha() and name[0].isupper() else name
 
 
 def _matches(graph: ir.Graph, entry: str) -> set[str]:
-    """Stop at the first match: exact names and types, name globs, module paths, path globs."""
+    """Find the nodes that an entry selects. Of the four ways to match, the first with hits wins."""
     nodes = list(graph.all_nodes())
     matches = (
         [node for node in nodes if entry in (*_names(node), *_operator_types(node))]

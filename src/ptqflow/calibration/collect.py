@@ -20,8 +20,9 @@ from ptqflow.transforms.rescale import Rescale, replay
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import single_threaded_blas
 
-# A proposal is a rescale that adds nodes, which the quantizer may apply later. With 16 or more
-# proposals it nearly always applies one, and tensors recorded during calibration are then stale.
+# With this many proposals or more, `calibrate` records no tensors for its caller. A proposal is a
+# rescale that the quantizer may apply later, which would make the recorded tensors stale. Of so
+# many proposals, the quantizer nearly always applies one.
 MANY_PROPOSALS = 16
 # These operators only reorder values, so their output shares their input's statistics.
 REARRANGING = frozenset({"Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
@@ -35,9 +36,9 @@ def calibrate(
 ) -> Calibration:
     """Calibrate a copy of `model`.
 
-    `make_observer(rescaled model)` lets the caller record tensors during the statistics pass, which
-    saves the caller a pass over the samples. It is not called if there are MANY_PROPOSALS. Nor is
-    it called on a GPU, whose results differ from the CPU's in the last bits.
+    To save a pass over the samples, the caller can record tensors during calibration:
+    `make_observer` takes the rescaled model and returns the recorder. Nothing is recorded with
+    MANY_PROPOSALS or more, or on a GPU, whose results differ from the CPU's in the last bits.
     """
     providers = choose_providers(options.providers)
     model = model.clone()

@@ -111,7 +111,7 @@ def _of_commonest_type(entries: list[Entry]) -> list[Entry]:
 
 
 def _binary_samples(entries: list[Entry]) -> list[Entry]:
-    """Return the images and arrays, or else the audio. Audio beside arrays may be their source."""
+    """Return the images and arrays, or else the audio. Arrays may have been made from the audio."""
     tensors = [entry for entry in entries if entry.kind in ("images", "arrays", "raw dumps")]
     return tensors or [entry for entry in entries if entry.kind == "sounds"]
 

@@ -22,7 +22,7 @@ def stamp(model: ir.Model, input_shapes: str = "") -> ir.Model:
 def fingerprint(model: ir.Model) -> str:
     """Hash the model's nodes, names and weights. Saving and loading keep the hash.
 
-    A saved plan identifies its float model by this hash, so the computation must never change.
+    A saved plan identifies its float model by this hash, so never change how it is computed.
     """
     digest = hashlib.sha256(repr(sorted(model.opset_imports.items())).encode())
     for node in model.graph.all_nodes():

@@ -49,9 +49,9 @@ class Graph:
     parent: Parent | None = None
     pool: WeightPool = field(default_factory=WeightPool)
     shared: SharedByName = field(default_factory=dict)
-    # The rescales, such as SmoothQuant's, copied from an earlier graph with the same weights, and
-    # this graph's model before they were applied.
+    # The rescales, such as SmoothQuant's, copied from an earlier graph with the same weights.
     copied_rescales: list[Rescale] | None = None
+    # This graph's model before `copied_rescales` were applied.
     before_rescales: ir.Model | None = None
 
     @property

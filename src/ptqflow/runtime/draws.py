@@ -22,7 +22,8 @@ from ptqflow.graph.zipmap import MAPS_KEY
 
 # The name of the added input that holds the sample's hash.
 START = "ptqflow.first_draw"
-# A large tensor wraps around the table. A prime size keeps its rows from starting at one index.
+# How many random numbers a draw's table holds. A larger tensor wraps around the table. The size is
+# prime, so that the tensor's rows do not repeat each other.
 TABLE_SIZE = 65_537
 # An older model is converted to this opset, which has all the operators of the look-up.
 LOOK_UP_OPSET = 13
@@ -52,7 +53,7 @@ def first_draw(feed: Mapping[str, np.ndarray]) -> np.ndarray:
 
 
 def repeatable(source: ir.Model | Path) -> ir.Model | Path:
-    """A version of the model whose outputs are arrays, and are the same for the same inputs."""
+    """Return the model with its draws replaced by look-ups, or `source` if it can run as it is."""
     model = load_model(source) if isinstance(source, Path) else source
     if not draws(model):
         # `load_model` turns ZipMap outputs into arrays, so such a model cannot run from its file.

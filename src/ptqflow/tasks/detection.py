@@ -120,7 +120,7 @@ class Detection(Task[Detections]):
 
 
 def _unmatched(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return the confident `boxes` that no box of the same class in `others` overlaps."""
+    """Return the confident `boxes` that have no match of the same class and place in `others`."""
     boxes, others = boxes[boxes[:, 5] >= CONFIDENT], others[others[:, 5] >= PRESENT]
     if not len(boxes) or not len(others):
         return boxes

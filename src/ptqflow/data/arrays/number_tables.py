@@ -59,7 +59,7 @@ def _read_table(path: Path) -> Table:
 
 
 def _parse_rows(path: Path, rows: list[Row]) -> Table:
-    """Split off any title and header. Data rows have numbers in the columns where the last does."""
+    """Split off any title and header. The last row shows which columns are numeric."""
     if all(len(row.cells) == 1 for row in rows):
         rows = [Row(line, cells[0].split()) for line, cells in rows]  # numpy.savetxt uses spaces.
     numeric = [n for n, cell in enumerate(rows[-1].cells if rows else ()) if is_number(cell)]
@@ -68,8 +68,8 @@ def _parse_rows(path: Path, rows: list[Row]) -> Table:
         return sum(map(bool, row.cells))
 
     def is_data(row: Row) -> bool:
-        # A row is data if most of those columns hold numbers. So is a full row with any number,
-        # so that its bad cells raise an error later and are not skipped as a header.
+        # A row is data if it has numbers in most numeric columns. For a full row one number is
+        # enough: a row with bad cells should raise an error later, and not pass as a header.
         count = sum(is_number(row.cells[n]) for n in numeric if n < len(row.cells))
         return 2 * count > len(numeric) or (count > 0 and filled(row) >= len(numeric))
 

@@ -55,9 +55,9 @@ def check_ready(
 ) -> Remark | None:
     """Check that arrays marked as normalized have a range that the recipe could produce.
 
-    A mismatch is an error if the user passed the recipe with this data. Otherwise it is an error
-    only for colour images and integer pixels, since a spectrogram can be shaped like a grey image.
-    `feed` is one run's inputs.
+    A mismatch is an error if the user passed the recipe with this data. With a recipe from the
+    settings, the arrays must also be clearly images: in colour, or with integer pixels. (A
+    spectrogram can be shaped like a grey image.) `feed` is one run's inputs.
     """
     first, is_explicit = feed[0], origin == "argument"
     is_image = len(feed) == 1 and first.ndim in (3, 4) and first.dtype.kind == "f"

@@ -1,4 +1,4 @@
-"""Make samples from arrays and headerless dumps. They hold model inputs, or pixels to normalize."""
+"""Make samples from arrays and headerless dumps, which hold model inputs or raw pixels."""
 
 import dataclasses
 import functools
@@ -173,6 +173,6 @@ def _take_image(array: np.ndarray, row: int | None, recipe: Recipe, name: str) -
 
 
 def _channel_axes(pixels: np.ndarray, recipe: Recipe) -> list[int]:
-    """Return the axes that could be the channels. The model's channel axis comes first."""
+    """List the axes that could hold the channels, starting with the one in the recipe's layout."""
     axes = (0, 2) if recipe.layout == "nchw" else (2, 0)
     return [axis for axis in axes if pixels.shape[axis] == recipe.channels]

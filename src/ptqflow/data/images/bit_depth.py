@@ -53,8 +53,8 @@ def floats_as_bytes(values: np.ndarray, name: object) -> np.ndarray:
 def check_depth(images: list[Brightest], bit_depth: int | None, takes_bytes: bool) -> None:
     """Check the recipe's bit depth against the images with more than 8 bits.
 
-    Without a `bit_depth` only their top 8 bits were kept, so 12-bit data in a 16-bit file would be
-    almost black. Such images are refused.
+    Without a `bit_depth`, only the top 8 bits were kept. The images are refused if that left them
+    dark, as it does to 12-bit data in a 16-bit file.
     """
     if not images:
         return

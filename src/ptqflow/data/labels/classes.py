@@ -14,7 +14,7 @@ from ptqflow.utils.errors import InputError, listing
 IMAGENET_CLASSES = 1000
 INDEX_WORDS = frozenset({"id", "index", "idx"})
 NAME_WORDS = "class classes name names label labels category categories synset wnid".split()
-# A header is looked for only near the top, since a later line "name" or "label" may be a class.
+# The most lines that may stand above a header. Further down, "name" or "label" may be a class.
 MAX_TITLE_LINES = 3
 # These match lines such as `0: cat` and `cat = 0`.
 NUMBER_FIRST = re.compile(r"([0-9]+)\s*[:,;\t ]\s*(\S.*)")
@@ -204,7 +204,8 @@ def _by_index_column(
                 cause = f"{path} numbers its classes {listing(numbers, 4)}, out of order."
                 raise InputError(f"{cause}\nCount from 0, or sort the lines as the model does.")
         return None
-    # Two different index columns are ambiguous. But with no other column, the second is the name.
+    # Two index columns that disagree are ambiguous. If they are the only columns, the second one
+    # holds the names.
     if not has_only_numbers and len({tuple(columns[n]) for n in indices}) > 1:
         cause = f"{path} numbers its classes in {len(indices)} ways."
         raise InputError(f"{cause}\nKeep only the model's numbers.")

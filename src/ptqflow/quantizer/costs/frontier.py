@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from ptqflow.core.goal import FLOOR_DB, Goal
 from ptqflow.quantizer.costs.solver import Problem, Solution
 
-# The weight of the fastest solution. It accepts 10% more time to remove a noise of 10% of the
-# outputs' power.
+# The weight that gives the fastest solution. At this weight, removing a noise of 10% of the
+# outputs' power is worth 10% more time.
 MIN_WEIGHT = 1.0
 # After this many doublings of the weight, no layer with a measurable error is left in integers.
 MAX_DOUBLINGS = 40
@@ -75,7 +75,7 @@ class Frontier:
 
     def predicted_for(self, goal: Goal) -> Solution:
         """Pick the solution that serves a goal best by its predicted costs, with no trial."""
-        # A "fragile" solution is predicted under FLOOR_DB. Mending it may take more extra time.
+        # A solution predicted under FLOOR_DB is "fragile". More time is allowed to reach FLOOR_DB.
         max_time, max_penalty = goal.max_extra_time_if_fragile, goal.max_penalty
         tiny_fragile_db = max(goal.tiny_fragile_db, goal.min_predicted_db)
         if self.fastest.problem.is_tiny and self.fastest.cost.sqnr_db < tiny_fragile_db:

@@ -16,9 +16,9 @@ from ptqflow.quantizer.costs.weights import WeightCosts
 
 # An estimate of 16-bit time over 8-bit time: two passes through an 8-bit unit, twice the memory.
 TIME_OF_16_BITS = 2
-# 16-bit weights are offered to layers that predict a length, such as a speech duration. Their
-# noise, times this factor, is counted as a penalty and not as noise. Otherwise a demand for less
-# noise would turn them into floats, and grow the file.
+# This factor turns the noise of 16-bit weights into a penalty. Only layers that predict a length,
+# such as a speech duration, get 16-bit weights. If their noise counted as noise, a demand for less
+# noise would make those layers float, and grow the file.
 CHANGED_LENGTH_PENALTY = 4
 
 # A rescale shrinks a layer's input outliers, as SmoothQuant does. Its effect is the factor by which

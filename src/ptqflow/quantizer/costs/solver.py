@@ -159,8 +159,8 @@ class Problem:
         return by_node
 
     def _solve(self, rates: Cost, allow_dynamic: bool) -> Solution:
-        # Costs are capped at RESOLUTION to keep the linear program well conditioned. A huge noise
-        # weight would make all costs tie at that cap, so they are first divided by `unit`.
+        # `rounded` caps each cost at RESOLUTION, to keep the linear program well conditioned. With
+        # a huge noise weight all costs would hit the cap, so they are first divided by `unit`.
         unit = max(1.0, rates.noise / RESOLUTION)
 
         def rounded(cost: Cost) -> float:

@@ -69,5 +69,5 @@ def with_masks(graph: ir.Graph, statistics: Statistics, target: Target) -> Stati
 
 
 def _count(observed: TensorStatistics | None) -> int:
-    """Return the tensor's size. Replaced statistics must keep it, since times depend on it."""
+    """Return the tensor's size. New statistics must keep the size, as predicted times use it."""
     return max(int(observed.size if observed else 0), 2)

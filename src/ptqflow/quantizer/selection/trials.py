@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
     method: Method
     # Refine on more pixels or tokens of each sample, and on mirrored images.
     thorough: bool = False
-    # Ignore `solution`, and make the layers dynamic as other quantizers do, if that is no slower.
+    # Make the layers dynamic, as other quantizers do. Applies only if no slower than `solution`.
     plain_dynamic: bool = False
 
 
