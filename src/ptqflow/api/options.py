@@ -68,7 +68,7 @@ class Requirements(TargetChoice):
     def floor_db(self, options: QuantizeOptions, summary: dict[str, Any]) -> float | None:
         """Return the lowest SQNR to accept, or None to accept any.
 
-        With "auto", an accuracy budget that the user set and the model meets causes no refusal.
+        With "auto", a model that meets the user's accuracy budget is never refused.
         """
         if self.min_sqnr_db != "auto":
             return self.min_sqnr_db

@@ -73,7 +73,7 @@ class Loader(ReadContext):
     def store_entries(
         self, entries: list[Entry], folder: Path | None = None, role: str | None = None
     ) -> Samples:
-        """Read and store the entries. If `role` names their split, drop samples that give NaN."""
+        """Read and store the entries. If `role` (the split's name) is given, drop NaN samples."""
         entries = entries[: self.limit]
         source = self.source(entries)
         multi_row_files = {entry.path for entry in entries if entry.row}

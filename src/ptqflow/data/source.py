@@ -47,8 +47,7 @@ class ReadContext:
     has_custom_scoring: bool = False
 
     def __post_init__(self) -> None:
-        # `accepted` keeps all of the model's inputs. `ports` drops the optional and the pinned
-        # ones, which a run need not be given.
+        # `accepted` is all of the model's inputs. `ports` omits the optional and pinned inputs.
         self.accepted = self.ports
         fed = [port for port in self.accepted if port.role not in ("pinned", "optional")]
         self.ports = [with_cache_sizes(port, self.model_config) for port in fed]

@@ -98,7 +98,7 @@ def verify(
 
 
 def _follows_decision(figures: Figures, float_model: ir.Model, plan: Plan) -> bool:
-    """Whether the worst output lies downstream of a TopK, NMS or the like with quantized scores.
+    """Whether the worst output follows a node, such as TopK, that picks by quantized scores.
 
     That output's SQNR may then be low only because its rows changed places.
     """

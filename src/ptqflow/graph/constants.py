@@ -15,7 +15,7 @@ RECURRENT = ("LSTM", "GRU", "RNN")
 RECURRENT_MATRICES = {1: "W", 2: "R"}
 # Smaller constants stay float, since their scales and extra nodes would cancel most of the saving.
 MIN_ELEMENTS = 4096
-# Each row stores a scale, so quantizing shorter rows would save few bytes.
+# The fewest values that share one scale. Shorter rows are merged, since each scale takes bytes.
 MIN_ROW_LENGTH = 16
 # The operators that may read weights in a model that is not yet normalized.
 READING_WEIGHTS = frozenset(

@@ -22,7 +22,7 @@ ADDRESS_HELP = (
 
 
 def download_model(address: str) -> Path:
-    """Download a model and its external data into the user's cache. Current files are reused."""
+    """Download a model and its external data into the user's cache. Skip up-to-date files."""
     member = PurePosixPath(_parse(address)[0].path_in_repo)
     path = _fetch(address, member)
     assert path is not None
@@ -69,9 +69,9 @@ def _fetch(address: str, member: PurePosixPath, is_required: bool = True) -> Pat
 
 
 def _parse(address: str) -> tuple["HfUri", str]:
-    """Return the parsed address, and the parser's objection to it as written ("" if none).
+    """Parse the address, and retry leniently if that fails.
 
-    A lenient second try may still parse the address. The objection is shown if its download fails.
+    Also return the first try's error message, or "". The message is shown if the download fails.
     """
     from huggingface_hub import parse_hf_uri
     from huggingface_hub.errors import HfUriError
@@ -94,7 +94,7 @@ def _parse(address: str) -> tuple["HfUri", str]:
 
 
 def _cache_folder(uri: "HfUri") -> Path:
-    """Return a folder in ptqflow's cache. Hugging Face's would make external data a symlink."""
+    """Return a folder in ptqflow's cache, since Hugging Face's cache uses symlinks."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ptqflow" / "hub"
     revision = f"@{uri.revision.replace('/', '%2F')}" if uri.revision else ""
     return cache / ("" if uri.type == "model" else f"{uri.type}s") / f"{uri.id}{revision}"

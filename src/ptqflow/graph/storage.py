@@ -113,7 +113,7 @@ def attach_external_data(model: ir.Model, path: Path) -> None:
 
 
 def _data_folders(path: Path) -> list[Path]:
-    """Return where a data file's symlink may lead: beside the model, or to Hugging Face's cache."""
+    """The folders allowed to hold external data: the model's own, and Hugging Face's cache."""
     folder = path.parent.resolve()
     repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
     # That cache has a folder of blobs in each repository, and one that all repositories share.

@@ -45,7 +45,7 @@ def split(samples: Samples, tuning: Samples | None, options: QuantizeOptions) ->
 
 
 def few_of(samples: Samples) -> Samples:
-    """Take a set of held-out size: evenly spaced samples, or the first frames of a stream."""
+    """Take a few evenly spaced samples, or the first frames of a stream."""
     if _is_stream(samples):
         return samples.select(range(min(len(samples), MAX_HELD_OUT_FRAMES)))
     return samples.at_most(MAX_HELD_OUT)
@@ -61,7 +61,7 @@ def count_independent(samples: Samples) -> int:
 
 
 def _long_enough(held_out: Samples, samples: Samples) -> Samples:
-    """Use more of a stream if too few frames are held out, even frames also used for fitting."""
+    """If too few frames are held out, take the stream's first frames, even if used for fitting."""
     is_short = _is_stream(samples) and len(held_out) < MAX_HELD_OUT_FRAMES
     return max(held_out, few_of(samples), key=len) if is_short else held_out
 

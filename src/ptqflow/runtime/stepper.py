@@ -43,7 +43,7 @@ class StoredTensor:
 
 
 class Stepper:
-    """Runs each node once for each sample, and keeps only the tensors still to be read."""
+    """Runs the graph in parts, and stores only the tensors that later nodes will read."""
 
     def __init__(self, model: ir.Model, samples: Samples, arithmetic: Arithmetic) -> None:
         self._model, self._count, self._arithmetic = model, len(samples), arithmetic
@@ -59,7 +59,7 @@ class Stepper:
                 tensor[index] = np.asarray(batch.feed.get(edit.name(value), default))
 
     def advance_to(self, value: ir.Value) -> StoredTensor:
-        """Compute `value` for all batches. Call this before all of its consumers have run."""
+        """Compute `value` for all batches. At least one of its consumers must not have run yet."""
         return self._stored[value] if value in self._stored else self._run(value)
 
     def _nodes_upstream(self, value: ir.Value) -> list[ir.Node]:
@@ -118,7 +118,7 @@ class Stepper:
 
 
 def _reruns(node: ir.Node) -> bool:
-    """Whether to recompute the outputs. Float8 is included, as it cannot be fed from numpy."""
+    """Whether the node's outputs are recomputed, not stored. NumPy cannot feed float8."""
     if node.op_type == "QuantizeLinear":
         return quantized_type(node) == ir.DataType.FLOAT8E4M3FN
     return node.op_type in RERUN

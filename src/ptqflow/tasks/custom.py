@@ -48,7 +48,7 @@ class CustomTask(Task[Predictions]):
         sides = [record.before for record in records], [record.after for record in records]
         counts, scores = resample_counts(len(records), self.resamples if resamples else 0)[1:], []
         for key, function in self.functions.items():
-            # Score the quantized model last: a function that saves predictions then ends with them.
+            # Score the quantized model last, in case the function saves its predictions to a file.
             of_float = _checked(function(list(sides[0]), list(truth)))
             draws = _resampled(key, function, sides, truth, counts)
             quantized = _checked(function(list(sides[1]), list(truth)))

@@ -2,8 +2,9 @@
 
 1. A BatchNormalization, or a Mul, Div, Add or Sub by a constant, folds into the layer before it.
 2. Any other BatchNormalization of a 4-D tensor becomes a depthwise Conv, which has an integer
-   kernel. The exception is one that reads a model input. It stays a BatchNormalization, so that
-   it evens out the input's channels before they are quantized with one scale.
+   kernel.
+3. A BatchNormalization of a model input is kept. It evens out the input's channels before they
+   are quantized with one scale.
 """
 
 import numpy as np

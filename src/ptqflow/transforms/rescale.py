@@ -12,8 +12,8 @@ import onnx_ir as ir
 from ptqflow.graph import edit
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 
-# The technique name of per-token scaling. Stored plans break if this string changes, or if the
-# tensor names in `_scale_tokens` do.
+# The "technique" of a per-token rescale. Stored plans depend on this string, and on the tensor
+# names in `_scale_tokens`.
 PER_TOKEN = "level tokens"
 # From this opset on, reductions take their axes as an input.
 AXES_AS_INPUT = 18
@@ -40,7 +40,7 @@ def apply(editor: edit.Editor, group: ChannelGroup, entry: Rescale, opset: int) 
 
 
 def _scale_tokens(editor: edit.Editor, group: ChannelGroup, usual_peak: float, opset: int) -> None:
-    """Scale down each token whose largest magnitude exceeds `usual_peak`, to that value.
+    """Scale down each outlier token until its largest magnitude is `usual_peak`.
 
     The outputs of the group's layers are scaled back up by the same factor.
     """

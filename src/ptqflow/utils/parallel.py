@@ -23,8 +23,8 @@ R = TypeVar("R")
 
 # Each thread holds its own arrays, so this cap limits the memory used on machines with many cores.
 MAX_WORKERS = 16
-# A matrix product is cut into strips of rows or columns, one job each. These are the usual width,
-# the width for `matmul_by_columns`, and the number of strips beyond which `matmul` widens them.
+# A matrix product is cut into strips of STRIP rows or columns, one job each. `matmul_by_columns`
+# uses NARROW_STRIP instead. `matmul` widens its strips to keep to about MAX_STRIPS jobs.
 # Changing these numbers can change float rounding, and so a quantized model's bytes.
 STRIP, NARROW_STRIP, MAX_STRIPS = 384, 256, 16
 

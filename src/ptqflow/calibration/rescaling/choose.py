@@ -22,12 +22,12 @@ from ptqflow.graph.layer import Layer
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 from ptqflow.transforms.rescale import PER_TOKEN, Rescale, apply
 
-# A rescale must divide the predicted noise by 1.06 (0.25 dB). Less could be prediction error.
+# The smallest `Proposal.gain` worth a rescale (0.25 dB). Less could be prediction error.
 MIN_GAIN = 1.06
 
 
 class Proposal(NamedTuple):
-    # Rescales to apply together. They are for one group, or for all if `for_per_tensor_weights`.
+    # Rescales to apply together. They span several groups only if `for_per_tensor_weights`.
     entries: list[Rescale]
     # Noise before / noise after, as predicted for the inputs and weights of the rescaled layers.
     gain: float

@@ -50,7 +50,7 @@ class ChannelObserver:
         }
         self.tensors = [name for name, _, _ in self._sources.values()]
         self._totals: list[dict[Source, InputStatistics]] = [{}, {}]
-        # Batches that finish early wait here, to be summed in order, so that sums are reproducible.
+        # Batches that finish early wait here. Summing in order keeps the totals reproducible.
         self._waiting: dict[int, dict[Source, InputStatistics]] = {}
         self._next_index, self._lock = 0, threading.Lock()
 

@@ -20,8 +20,8 @@ def unpack(item: Any, ports: list[Port], name: str) -> tuple[Arrays, Any]:
     An item is an array, or a tuple or dict of arrays. It may also be a pair: (inputs, label).
     """
     label, needed = None, [port for port in ports if not port.role]
-    # A tuple's length tells which of three forms it has: all inputs, the inputs that model.pin does
-    # not fix, or only the inputs that ptqflow cannot compute. Optional inputs need a dict.
+    # A tuple holds all inputs, or the unpinned inputs, or only the inputs that ptqflow cannot
+    # compute. The tuple's length tells which. Optional inputs can be given only in a dict.
     ordered = [port for port in ports if port.role != "optional"]
     forms = [ordered, [port for port in ordered if port.role != "pinned"], needed]
     is_pair = isinstance(item, Sequence) and len(item) == 2

@@ -101,7 +101,7 @@ def _locate_names(path: Path, rows: list[Row], is_file: IsFile) -> tuple[int, in
         raise UnrelatedTableError(f"{cause}\nName files relative to it or the data folder.")
 
     def rank(position: int) -> tuple[int, bool, int]:
-        # Prefer cells with an extension, since a label or row number 0 also matches the file 0.png.
+        # Prefer cells with an extension: a bare `0` matches 0.png, but may be a label or an index.
         cells, matched = columns[position], hits[position]
         with_extension = sum(_suffix(cells[n])[1:2].isalpha() for n in matched)
         return with_extension, bool(matched and FILE_COLUMN_NAME.search(cells[0])), len(matched)

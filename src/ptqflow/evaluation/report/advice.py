@@ -15,7 +15,7 @@ from ptqflow.utils.overrides import experiment_command, override_value
 
 # A loss of up to this share of the float score is acceptable, even if statistically significant.
 SMALL_LOSS = 0.02
-# A smaller speed-up is reported as none, since timings vary by a few percent.
+# Below this speed-up the model is called "no faster", since timings vary by a few percent.
 MIN_SPEEDUP = 1.05
 # A suggested SQNR budget is this far above the measured SQNR, which halves the noise power.
 BUDGET_STEP_DB = 3
@@ -23,7 +23,7 @@ BUDGET_STEP_DB = 3
 MIN_GAIN = 1.03
 # A layer's timing is noisy, so it counts as slower only above this multiple of its float time.
 MIN_LAYER_SLOWDOWN = 1.2
-# Keeps a suggested exclude list short enough to type.
+# The most layers that a suggestion adds to quantize.exclude, so that it is short enough to type.
 MAX_EXCLUDED = 8
 
 # How the user runs ptqflow, which decides the syntax of a suggested setting.
@@ -191,8 +191,8 @@ def _speedup_budget(parameters: Values, summary: Values) -> Iterator[Suggestion]
     if not front or any(budget is not None for budget in budgets):
         return
     current = summary["predicted"]
-    # Predictions get the gaps between solutions right more often than their absolute SQNR, so shift
-    # them all by the present model's prediction error.
+    # Differences in SQNR are predicted better than the SQNR itself. So shift every prediction by
+    # the current model's prediction error.
     offset_db = summary["check"]["sqnr_db"] - current["sqnr_db"]
     usable = (point for point in front if point["sqnr_db"] + offset_db >= FLOOR_DB)
     fastest = max(usable, key=lambda point: point["speedup"], default=None)

@@ -19,7 +19,7 @@ from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import accumulate, is_numeric
 from ptqflow.runtime.session import Session
 
-# Reading every layer's output from both models is slow, so only this many batches are run.
+# Layers are compared on about this many samples, since reading every layer's output is slow.
 MAX_SAMPLES = 8
 # The page has room for this many histograms, with this many bars each.
 WORST_LAYERS, BARS = 4, 96

@@ -20,7 +20,7 @@ from ptqflow.quantizer.costs.solver import Cost, Solution
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 from ptqflow.transforms.rescale import PER_TOKEN
 
-# Time hardly counts for a model under 0.2 ms, so this penalty keeps out rescales that gain little.
+# Each rescale's `Cost.penalty` in a model under 0.2 ms, where the added time hardly counts.
 TINY_RESCALE_PENALTY = 0.005
 
 

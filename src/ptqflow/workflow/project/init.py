@@ -36,7 +36,7 @@ IGNORED = ("/.ptqflow", "/mlflow.db*", "/mlruns", ".*.partial", "__pycache__")
 
 
 def init(destination: Path, arguments: dict[str, str]) -> None:
-    """Create a project. `arguments` maps settings to values. If it is empty, copy the example."""
+    """Create a project with the settings in `arguments`. With no settings, copy the example."""
     folder, templates = destination.expanduser().resolve(), pipeline_files()
     contents = {}
     for template in PIPELINE if arguments else PIPELINE + EXAMPLE:
@@ -118,7 +118,7 @@ def _portable(path: str, folder: Path) -> str:
 def _first_settings(
     model: ir.Model, config: ModelConfig, arguments: dict[str, str]
 ) -> tuple[dict[str, Any], str | None]:
-    """Return a new project's settings, and the source of its recipe if the recipe is `auto`."""
+    """Return a new project's settings, and where `recipe=auto` found the recipe, or None."""
     settings: dict[str, Any] = {"data.evaluation": None} | settings_from_shapes(config)
     settings["recipe"] = None if "preprocess.function" in arguments else AUTO
     settings |= arguments

@@ -41,7 +41,7 @@ def is_marked(folder: Path) -> bool:
 
 
 def mark_outdated(identities: dict[str, dict[str, Any]]) -> None:
-    """Mark results that were made from other settings, inputs or code than `identities` lists.
+    """Mark results whose recorded settings, inputs or code differ from `identities`.
 
     The first stage calls this, so the marks are in place even if a later stage is killed.
     """

@@ -22,7 +22,7 @@ from ptqflow.workflow.yaml_editing import dump_edited, load_editable
 
 log = logging.getLogger(__name__)
 
-# Written as the output's `desc` beside each `push: false` we add, so we never remove the user's.
+# The `desc` that marks a `push: false` as ours. A flag without this mark is never removed.
 REASON = "Plain weights, held back while export.encrypt is on"
 
 
