@@ -41,7 +41,7 @@ class Quantizers:
     # Returns the output's scale and zero point, where the kernel dictates them.
     fixed_qparams: Callable[[Scheme], QuantParams | None] = lambda scheme: None
     # Rewrites the node, for example a HardSigmoid into an Add, just before its output is quantized.
-    # It takes the scale and zero point of the output's DQ, and returns those for the output's Q.
+    # Takes the parameters of the output's DequantizeLinear, and returns its QuantizeLinear's.
     rewrite: Callable[[edit.Editor, ir.Node, QuantParams], QuantParams] | None = None
 
     # True if the node and its integer consumers run as one kernel, with no quantizer in between.
@@ -99,7 +99,7 @@ class Backend(ABC):
     def legalize(self, editor: edit.Editor, plan: Plan) -> None:
         """Keep the runtime's optimizer from wrongly fusing the activations' new Q/DQ pairs.
 
-        An edit that affects results belongs here: refinement runs the model without `finish`.
+        Edits that change the outputs belong here, since refinement never calls `finish`.
         """
         fusions.guard_dilated_pools(editor)
         fusions.guard_float8_clamps(editor)

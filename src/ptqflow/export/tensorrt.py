@@ -70,8 +70,8 @@ def tensorrt_providers(
     if has_qdq and table is not None:
         raise InputError("A Q/DQ model carries its own scales.\nLeave the table out.")
     options: dict[str, Any] = {"trt_int8_enable": has_qdq or table is not None}
-    # TensorRT 10 builds float16 or bfloat16 layers only if that type's flag is set. A flag also
-    # lets it lower float32 layers to the type, so set flags only for the types that the model has.
+    # TensorRT 10 needs a flag to build float16 or bfloat16 layers. Set the flag only if the model
+    # has that type, since the flag also lets TensorRT lower the precision of float32 layers.
     casts = (node for node in graph.all_nodes() if edit.kind(node) == "Cast")
     dtypes = {value.dtype for value in (*graph.inputs, *graph.initializers.values())}
     dtypes |= {edit.attribute(node, "to") for node in casts}

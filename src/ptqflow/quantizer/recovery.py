@@ -36,8 +36,8 @@ def recover(original: ir.Model, plan: Plan) -> Quantized:
 def _rebuild_float_model(original: ir.Model, plan: Plan) -> tuple[ir.Model, str]:
     """Rebuild the normalized float model that the plan was made for, and name the passes used.
 
-    Releases differ in their normalization passes, so those that the plan names are tried first. The
-    rest follow, since a plan may name none, or be based on an older release's calibration.
+    Each release's normalization passes are tried, starting with the version that the plan names.
+    A plan may name no version, or be based on an older release's calibration.
     """
     orders = [*RELEASED_ORDERS, CURRENT_PASSES]
     cause = ""
@@ -98,8 +98,8 @@ def _damaged(misfits: list[str]) -> InputError:
 def _check_weights(model: ir.Model, plan: Plan) -> None:
     """Detect another model's plan.npz. Plans in formats 1 and 2 store no hash of that file.
 
-    The right weights differ from the float ones only by rounding, so the error has less power than
-    the weights. With another model's weights, it has more.
+    The stored weights should be close to the float weights. An error that is larger than the float
+    weights themselves means another model.
     """
     power = error = 0.0
     for layer in layers_of(model.graph):

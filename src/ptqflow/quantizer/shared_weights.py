@@ -41,7 +41,7 @@ class Shared(NamedTuple):
     is_static_product: bool
 
 
-# By the weight's name, as in `Plan.layers`.
+# The keys are weight names, as in `Plan.layers`.
 SharedByName = dict[str, Shared]
 
 
@@ -80,7 +80,7 @@ class WeightPool:
                 continue
             copies = []
             for entry in entries:
-                # Copy a rescale only if the layers with its weights form one group here too.
+                # `twins` are this graph's layers with the same weights. They must form one group.
                 twins = frozenset(names.get(digests[layer], "") for layer in entry["layers"])
                 if twins in by_members:
                     copies.append(entry | {"layers": by_members[twins]})

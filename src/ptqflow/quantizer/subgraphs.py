@@ -108,7 +108,7 @@ def _measurable_options(options: QuantizeOptions, inputs: Samples | None) -> Qua
 
 
 def _positions(reached: Reached | None) -> int:
-    """Sum the size of each run's smallest input. A larger input may only be a growing KV cache."""
+    """Measure a subgraph's data. Count each run's smallest input, to leave out a KV cache."""
     batches = reached.samples if reached and reached.samples else ()
     sizes = ([a.size for a in batch.feed.values() if a.ndim > 1 and a.size] for batch in batches)
     return sum(min(per_input, default=1) for per_input in sizes)

@@ -14,7 +14,7 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# For each decoder, the possible numbers of values in a prediction that are not class scores.
+# How many values a decoder's prediction may have besides its class scores.
 # For example, YOLOX has 4 coordinates and an objectness score, and DETR a "no object" score.
 OTHER_VALUES = {"yolox": (5,), "yolov5": (5,), "yolov8": (4,), "detr": (1,), "rtdetr": (0, 4)}
 # The model's class index for each class number in the labels.
@@ -123,8 +123,8 @@ def _renumbering(
         return {n: n for n in used}, model_classes.names
     if model_classes and (matches := _matches(used, listed, context)) is not None:
         return matches, model_classes.names
-    # COCO's 80 classes have ids from 1 to 90, with gaps. A DETR model may score all 91 ids from 0,
-    # and then class numbers must become ids. The original DETR adds a last score for "no object".
+    # COCO's 80 classes have ids from 1 to 90, with gaps. A DETR model may output a score for every
+    # id from 0 to 90, so labels must be mapped to ids. The original DETR also scores "no object".
     width = COCO_ID_COUNT + bool(recipe and recipe.decoder == "detr")
     scores_ids = any(port.shape and port.shape[-1] == width for port in config.outputs[:2])
     scores_ids = scores_ids and recipe is not None and recipe.decoder in ("detr", "rtdetr")

@@ -1,4 +1,4 @@
-"""The settings and helpers that every task reads its labels with."""
+"""Settings and helpers for reading labels, shared by all tasks."""
 
 import dataclasses
 import logging
@@ -64,5 +64,5 @@ def unlabelled(entries: Split) -> Split:
 
 
 def label_error(entries: Split) -> InputError | None:
-    """Return the error, if any, that `with_labels` stored in place of unreadable labels."""
+    """Return the error from reading the labels, if any. It is stored as each entry's label."""
     return next((entry.label for entry in entries if isinstance(entry.label, InputError)), None)

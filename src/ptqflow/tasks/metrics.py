@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 DESCRIPTIONS_KEY = "scores"
 # The normal distribution's 97.5% quantile.
 Z_95 = 1.959964
-# With 1,000 bootstrap resamples, 25 lie beyond each end of a 95% interval.
+# The number of bootstrap resamples. Of 1,000, 25 lie beyond each end of a 95% interval.
 RESAMPLES = 1000
 # A metric's value on each row of `resample_counts`.
 Draws = np.ndarray

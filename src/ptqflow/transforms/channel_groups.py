@@ -7,8 +7,8 @@ read the channel by the same factor.
 2. The division folds into a layer's weights and bias, a LayerNormalization, or a Mul by a constant.
 3. Between two Convs the division also passes through x * gate(x), as in SiLU, at the cost of a Mul
    that restores the gate's undivided input.
-4. Any other producer or consumer, such as ReLU6, prevents folding. A Conv then gets no group, and
-   a MatMul or Gemm gets a group that divides in an added Mul.
+4. Any other operator, such as ReLU6, blocks the division. A Conv's input is then not rescaled.
+   The input of a MatMul or Gemm is divided by an added Mul.
 """
 
 import math
@@ -27,8 +27,8 @@ SPATIAL = frozenset({"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPo
 
 @dataclass
 class ChannelGroup:
-    # The layers that read the group's tensors. They are kept as nodes, and not as `Layer` objects,
-    # since rescaling another group may change their weights.
+    # The layers that read the group's tensors. `Layer` objects would go stale here, since rescaling
+    # another group may change their weights.
     consumers: list[ir.Node]
     axis: int
     channels: int

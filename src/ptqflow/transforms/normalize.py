@@ -1,6 +1,6 @@
 """Normalize a float model: rewrite its graph into the standard form that the quantizer expects.
 
-`normalize` calls `expose_layers`, which calls `simplify`, then `adapt_to_runtime`, then `fold`.
+Each function calls the next: `normalize`, `expose_layers`, `simplify`, `adapt_to_runtime`, `fold`.
 Each returns a copy. Stored plans depend on the exact result of each function, down to the tensor
 names, so read `released.py` before changing a pass or the order of the passes.
 """

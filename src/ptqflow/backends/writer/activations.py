@@ -36,9 +36,9 @@ def quantize_activations(model: ir.Model, plan: Plan) -> list[ir.Value]:
 
 
 def write_skipped(model: ir.Model, values: list[ir.Value], plan: Plan) -> None:
-    """Add the Q/DQ pairs that the target's compiler demands but fuses away without rounding.
+    """Add the Q/DQ pairs that the target's compiler demands, but then removes.
 
-    The suffix SKIPPED tells the simulation in ONNX Runtime not to round there either.
+    The suffix SKIPPED tells the simulation in ONNX Runtime not to round at these pairs.
     """
     editor = edit.Editor(model)
     for value in values:

@@ -36,7 +36,7 @@ def write_constants(model: ir.Model, plan: Plan) -> bool:
 
 
 def write_tied_tables(model: ir.Model, plan: Plan) -> None:
-    """Give each tied embedding a copy of its layer's weights. `store_once` merges them later."""
+    """Copy each tied layer's weights into its embedding table. `store_once` merges the copies."""
     if not plan.ties:
         return
     editor, layers = edit.Editor(model), {layer.name: layer for layer in layers_of(model.graph)}
@@ -84,7 +84,7 @@ def _write_dynamic_lstm(editor: edit.Editor, matrices: list[Constant], plan: Pla
 
 
 def _replace_tensor(editor: edit.Editor, old: ir.Value, new: ir.Value) -> None:
-    """Replace `old` with `new` under the same name, by which the plan finds the tensor's scale."""
+    """Replace `old` with `new`. Keep the old name, since the plan looks up scales by name."""
     name = edit.name(old)
     editor.substitute(old, new, except_in=[edit.producer(new)])
     if new.name != name:
@@ -105,7 +105,7 @@ class _TableWriter:
         qvalues = packed(weights) if in_blocks else weights.qvalues.reshape(table.shape)
         rows = self._op("Gather", self._constant("quantized", qvalues), self._indices)
         lookup, zero_point = edit.producer(rows), qparams.zero_point.astype(np.float32)
-        # `block_axes` counts the trailing axes of `rows` that lie inside one block.
+        # `block_axes` counts the last axes of `rows`, over which a block's scale is broadcast.
         if in_blocks and qparams.scheme.bits == 4:
             packed_bytes = self._op("Cast", rows, to=ir.DataType.INT32)
             rows = self._op("Gather", self._constant("nibbles", NIBBLES), packed_bytes)

@@ -6,7 +6,7 @@ Runtime runs it alone on test inputs:
 1. An operator that only moves values runs on their indices, which shows where each value goes.
 2. An elementwise operator gets its derivative by central differences.
 3. Any other operator runs on a randomly perturbed input, to measure how much it amplifies errors.
-   Its input gets a random gradient of the matching size, which is enough to predict noise.
+   Its input gets a gradient of that magnitude with random signs, which is enough to predict noise.
 """
 
 import zlib
@@ -37,7 +37,7 @@ ELEMENTWISE = frozenset(
 FIRST_INPUT_ONLY = frozenset({"Dropout", "Pad", "Resize"})
 # A probe perturbs a tensor by this fraction of its root mean square, which is about one 8-bit step.
 RELATIVE_STEP = 1 / 64
-# Indices are fed as float32, which holds whole numbers exactly only up to here.
+# Only smaller tensors are probed with indices. Larger indices would not be exact in float32.
 MAX_INDICES = 2**24
 
 # One run's arrays, by name. A sequence is a list of arrays.

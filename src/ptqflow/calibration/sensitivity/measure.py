@@ -41,11 +41,11 @@ ACTIVATION_ELEMENTS = 50_000_000
 OUTPUT_ELEMENTS = 32
 # Too few samples give a noisy estimate, but each sample costs a backward pass.
 MIN_SAMPLES, MAX_SAMPLES = 6, 32
-# A gradient's square must fit float32.
+# Gradients are clipped to this magnitude, so that their squares fit float32.
 MAX_GRADIENT = 1e18
-# Some models round a float into a tensor's length, such as a phoneme's duration. The chance that an
-# error e changes the length should count as noise, but it grows with |e| and noise grows with e^2.
-# So the gradient is scaled to make them equal for an error that changes 0.1% of the samples.
+# Sets the noise of an error e in a predicted length, such as a phoneme's duration. The noise should
+# equal the chance that the rounded length changes. That chance grows with |e| and noise with e^2,
+# so the two can match at only one point: where this share of the samples changes length.
 CHANGED_LENGTH_SHARE = 1e-3
 
 # The keys are (field of `Sensitivities`, name), such as ("weights", "conv1").

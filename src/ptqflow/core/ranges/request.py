@@ -17,14 +17,13 @@ class Use(NamedTuple):
 
     # The elementwise function after the tensor, such as SiLU. Errors are measured at its output.
     response: Response = lambda values: values
-    # The weight of squared clipping errors against rounding errors. Neighbouring clipping errors
-    # share a sign and add up in the next layer's sums, while rounding errors partly cancel.
+    # Squared clipping errors count this many times as much as squared rounding errors. Neighbouring
+    # clipping errors share a sign and add up in the next layer, but rounding errors partly cancel.
     clipping_weight: float = 2.0
 
 
 PLAIN_USE = Use()
-# In the input of a MatMul or Gemm, a few outlier tokens or features decide the result. So clipping
-# gets a weight that almost rules it out.
+# Almost rules out clipping the input of a MatMul or Gemm, where a few outliers decide the result.
 MATRIX_USE = Use(clipping_weight=256.0)
 # The clipping thresholds to try, as fractions of the tensor's minimum or maximum.
 FRACTIONS = np.geomspace(1, 1 / 32, 96)

@@ -12,7 +12,7 @@ MAX_IMAGE_BYTES = 1 << 30
 MAX_ARRAY_BYTES = 2 << 30
 MAX_LABEL_BYTES = 512 << 20
 MAX_TEXT_BYTES = 64 << 20
-# Each distinct JSON key adds a cell to every row of the table, so many keys would exhaust memory.
+# The limit on distinct keys in a JSON table. Each key adds a cell to every row, and so uses memory.
 MAX_JSON_KEYS = 256
 MAX_SOUND_SECONDS, MAX_SOUND_VALUES = 600, 250_000_000
 

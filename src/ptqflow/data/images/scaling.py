@@ -16,7 +16,7 @@ class Scaling:
     std: Sequence[float]
     channel_axis: int
     dtype: str
-    # Set if the images keep more than 8 bits. They are then stored as floats from 0 to 255.
+    # The images' bit depth, if over 8. Such images are stored as floats from 0 to 255.
     bit_depth: int | None = None
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:

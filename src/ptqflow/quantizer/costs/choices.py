@@ -39,7 +39,7 @@ class Choices:
             for node in match.nodes
         }
         self.leaders = self._find_leaders()
-        # Dequantizing weights once at load is faster, but mode `weights` must save memory.
+        # Whether weights are dequantized once, at load. That is faster, but saves no memory.
         self.unpacks_weights = capabilities.unpacks_weights and options.mode in ("auto", "static")
         dtype = target.float_dtype(options)
         self.floats_are_half = dtype in HALF and dtype == capabilities.sensitive_dtype
@@ -57,7 +57,8 @@ class Choices:
                 legal.insert(-1, "weights16")
             return legal
         static = self.target.static_precisions(self.settings.options(leader))
-        # A chip with int16 runs floats in 16 bits, so a request for 8 bits rules out float too.
+        # A target with int16 runs float nodes in float16. If the user asked for 8 bits, both
+        # int16 and float are ruled out.
         is_held_to_8_bits = self.target.capabilities.int16_dtype and "integer16" not in static
         if is_held_to_8_bits or self.settings.is_fixed(leader):
             return ["integer"]

@@ -23,7 +23,7 @@ from ptqflow.quantizer.masks.bounds import (
 
 # A score this far below the others is as good as masked: Softmax weights it by e^-12.
 MARGIN = 12.0
-# A value of this magnitude counts as a fill value even if it does not lead to a Softmax.
+# Values of at least this magnitude count as fill values, even with no Softmax after them.
 HUGE = -MASK
 
 
@@ -37,7 +37,7 @@ class Masks:
         self.flags: dict[ir.Value, Bounds] = {}
         # Tensors computed only from inputs that never varied in calibration, like an all-ones mask.
         self.unvaried: set[ir.Value] = set()
-        # Tensors such as scores + mask, which may hold a fill value that is huge or uncalibrated.
+        # Tensors that may hold a fill value, such as scores + mask.
         self.masked: set[ir.Value] = set()
         for value in edit.values_of(graph).values():
             node = value.producer()

@@ -1,8 +1,8 @@
 """Ranges that let masked attention scores be quantized.
 
 A mask's fill value, such as -10000, need not be kept exactly. A masked score only has to end up
-`MARGIN` below the lowest real score. The fill value nearest to zero that achieves this is called
-the depth. Clipping the range at the depth leaves most integer levels for the real scores.
+`MARGIN` below the lowest real score. The depth is the smallest fill value, in magnitude, that is
+enough. Clipping the range at the depth leaves most integer levels for the real scores.
 """
 
 import itertools
@@ -37,7 +37,7 @@ def saturable_tensors(graph: ir.Graph) -> set[ir.Value]:
 def saturated_ranges(
     graph: ir.Graph, masks: Masks, saturable: set[ir.Value]
 ) -> dict[ir.Value, Bounds]:
-    """Give a range to all masked tensors or to none, since attention layers share their masks."""
+    """Return the masked tensors' ranges, or {} if any is unknown, since layers share masks."""
     ends: dict[ir.Value, list[float]] = defaultdict(list)
     for node in graph:
         if edit.kind(node) == "Softmax" and edit.operand(node) in masks.masked:

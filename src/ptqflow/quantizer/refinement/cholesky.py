@@ -9,12 +9,12 @@ import scipy
 
 from ptqflow.utils.parallel import in_strips, matmul
 
-# Larger blocks make faster matrix products, and fewer pieces for the threads to share.
+# The width of a block. Wider blocks multiply faster, but give the threads fewer pieces to share.
 BLOCK = 256
 
 
 class Cholesky:
-    """L L^T is H with its rows and columns in `order`. The first axis is for groups."""
+    """Factors H as L L^T, after sorting its rows and columns by `order`. Axis 0 is the group."""
 
     def __init__(self, H: np.ndarray, order: np.ndarray) -> None:
         size = H.shape[1]

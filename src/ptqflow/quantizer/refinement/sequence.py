@@ -31,7 +31,7 @@ from ptqflow.runtime.stepper import Stepper, StoredTensor
 from ptqflow.utils.parallel import each, matmul, single_threaded_blas
 from ptqflow.utils.progress import progress
 
-# With fewer elements in each batch, threads would only slow each other down.
+# Batches are read in threads only above this mean size. On smaller ones, threads are slower.
 MIN_THREADED_ELEMENTS = 100_000
 
 
@@ -89,7 +89,7 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
 
 
 def unpaired_values(graph: ir.Graph, plan: Plan) -> set[ir.Value]:
-    """Find the tensors after a discrete choice, such as TopK, that the plan's errors may change."""
+    """Find the tensors after each discrete choice, such as TopK, that quantization may flip."""
     before_length = upstream_of_lengths(graph)
 
     def adds_error(node: ir.Node) -> bool:

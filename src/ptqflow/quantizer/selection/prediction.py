@@ -16,8 +16,8 @@ MAX_ERROR_SOURCES = 10
 class Prediction:
     """Predicts a solution's SQNR for display, correcting two of the solver's assumptions.
 
-    The solver assumes that refinement removes a fixed share of the weights' noise, but a trial may
-    have gained less. It also assumes that errors propagate linearly, but large errors saturate.
+    The solver assumes that refinement removes a fixed share of the weights' noise, but it may
+    remove less. The solver also assumes that errors propagate linearly, but large errors saturate.
     """
 
     @single_threaded_blas()

@@ -36,7 +36,7 @@ KEY_TAG = "ptqflow.key"
 RUNS_FIRST = {"mlflow.experimentKind": "custom_model_development"}
 # Advice after a failed upload. `ptqflow sync` cannot find the result of a stage run by hand.
 SYNC_AGAIN, RUN_AGAIN = "`ptqflow sync` tries again", "Run the same again to retry"
-# A run stays open only while its files are uploaded, so one that is a day old was abandoned.
+# An unfinished run of this age counts as abandoned. A run is open only while it is uploaded.
 ABANDONED_AFTER_SECONDS = 24 * 3600
 TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 # Uploads get a longer timeout, since a server replies only after it has stored the whole file.
