@@ -1,6 +1,6 @@
 """The back end for compilers that fuse a layer with the nodes after it, up to the next quantizer.
 
-Only the inputs of layers and MatMuls are quantized, and the skip input of a residual Add.
+Quantizers go only on the inputs of layers and MatMuls, and on the skip input of a residual Add.
 Without a quantizer on the skip input, the compiler would not fuse the Add into its Conv.
 """
 

@@ -46,7 +46,7 @@ def _gate_response(value: ir.Value) -> Response | None:
 
 
 def _sum_response(value: ir.Value, statistics: Statistics) -> Response | None:
-    """If an Add and then a Relu or Clip follow `value`, return a clip to the values that matter.
+    """If an Add and a Relu or Clip follow `value`, return a function that clips `value`.
 
     In relu(x + other), every x under -max(other) gives 0, so clipping such an x costs nothing.
     """

@@ -21,7 +21,7 @@ from ptqflow.utils.files import PathLike, hash_file, hash_json, scratch_beside, 
 ModelSource = PathLike | onnx.ModelProto
 
 MAX_PROTOBUF_BYTES = 2**31
-# Larger weights go to a separate data file, so that the graph still fits in protobuf's 2 GiB.
+# Weights over this total go to a separate data file, since a protobuf holds at most 2 GiB.
 MAX_EMBEDDED_BYTES = 1_900_000_000
 HUB_PREFIX = "hf://"
 ENCRYPTED_START = b"ptqflow-encrypted"
@@ -80,8 +80,8 @@ def save_model(model: ir.Model, path: Path) -> None:
         _save_with_data(model, path, data)
         return
     # Two files cannot be replaced atomically, so a crash could pair a model with the wrong weights.
-    # To be safe, save with a randomly named data file first, and then again with PATH.data.
-    # Skip the second save if PATH.data belongs to some other model.
+    # So save with a randomly named data file first. If PATH.data belonged to the model that was
+    # just replaced, save again under that name.
     is_replaced = _uses_data_file(path, data)
     spare = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
     _save_with_data(model, path, spare)
@@ -128,7 +128,7 @@ def graph_bytes(model: ir.Model) -> int:
     for graph in outline.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING:
-                # An empty stand-in. Its large dimensions take about as many bytes as a real shape.
+                # A tensor with no data. Its shape takes about as many bytes as the real shape.
                 value.const_value = ir.tensor(np.zeros((0, 1 << 20, 1 << 20), "f"), name=value.name)
     return int(ir.to_proto(outline).ByteSize())
 

@@ -19,12 +19,12 @@ AGREEMENT = Metric("token_agreement", "Next-token agreement", "%")
 MIN_LOG = -100.0
 # The softmax runs on this many positions at once, to bound memory for large vocabularies.
 CHUNK = 32
-# Up to this many logits per token suggest a tagger, as in NER. More suggest a language model.
+# A model with more logits per token than this is taken for a language model, not for a tagger.
 MAX_TAGS = 100
 
 
 class Passage(NamedTuple):
-    # An id shared by the pieces of a text that is fed piecewise with a KV cache. Otherwise None.
+    # Which text this passage is from, if texts are fed in pieces with a KV cache. Otherwise None.
     text: tuple[int, int] | None
     vocabulary: int
     # Six sums: the float and the quantized model's negative log-likelihood, the number of predicted

@@ -38,9 +38,9 @@ def write_clamp(editor: edit.Editor, clamp: ir.Node) -> None:
 
 
 def keep_pad_float(editor: edit.Editor, pad: ir.Node) -> None:
-    """Keep the QNN provider from running a float Pad on integers, with a wrong padding value.
+    """Keep a Pad in float, by putting a no-op Max between the Pad and the DQ before it.
 
-    It does so between Q/DQ pairs, so a no-op Max(x, lowest float16) separates the Pad from the DQ.
+    The QNN provider would run DQ -> Pad -> Q on integers, with a wrong padding value.
     """
     source = edit.operand(pad)
     if edit.kind(source.producer()) == "DequantizeLinear":

@@ -48,7 +48,7 @@ def write_qdq(model: ir.Model, plan: Plan) -> ir.Model:
     else:
         target.backend.finish(quantized, layers, plan)
     # A model for another runtime is simulated in ONNX Runtime, so it must load there too.
-    # For ONNX Runtime's own targets, the back end has already added these guards.
+    # For ONNX Runtime's own targets, the back end has already made the model loadable.
     if arithmetic_for(plan.target) in SIMULATED:
         _guard_int8(quantized, plan)
     if quantized.opset_imports[""] > target.capabilities.max_opset:

@@ -20,7 +20,7 @@ from ptqflow.transforms.channel_groups import ChannelGroup
 
 # A floor on r1 relative to its median, so that a row of zeros does not get the factor 0.
 MIN_ROW_RANGE = 1e-3
-# For x * gate(x), s is each channel's range to one of these powers. 1 makes all ranges equal.
+# For x * gate(x), the exponents p to try in s = (channel's range)^p. 1 makes all ranges equal.
 GATE_POWERS = (0.5, 0.75, 1.0)
 # The gate is nearly 0 below this x. Without a rescale, the quantized range of x can start here.
 GATE_CLOSED = -4.0
@@ -57,6 +57,6 @@ def choose_gated_factors(consumers: list[Consumer], halves: Sequence[ChannelStat
 
 
 def _gated_factors(x: ChannelStatistics, power: float) -> np.ndarray:
-    """Round the factors to multiples of 1/128, so the added Mul holds them exactly in 8 bits."""
+    """Compute s. It is rounded to multiples of 1/128, so that 8 bits hold it exactly."""
     s = relative(np.maximum(x.maximum, -x.minimum)) ** power
     return np.asarray(np.ceil(s / s.max() * EXACT_STEPS) / (EXACT_STEPS + 1))

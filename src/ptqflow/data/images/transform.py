@@ -130,7 +130,7 @@ class Transform:
 
 
 def resize(pixels: np.ndarray, height: int, width: int, method: str, antialias: bool) -> np.ndarray:
-    """Resize with Pillow for antialiasing, as torchvision does, and otherwise with OpenCV."""
+    """Resize with OpenCV. To antialias, use Pillow instead, as torchvision does."""
     if pixels.shape[:2] == (height, width):
         return pixels
     if not antialias or method == "area":

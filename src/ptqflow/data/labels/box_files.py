@@ -32,8 +32,8 @@ class BoxReader:
     class_lists: list[Classes]
     # Tells whether the model's output has scores for the given number of classes.
     has_class_count: Callable[[int], bool]
-    # True if the user has a custom metric or postprocessing, which may want image names as labels.
-    # Only YOLO files are then found automatically.
+    # True if the user has a custom metric or postprocessing. Only YOLO files are then found
+    # automatically, since the user's code may want the images' names as labels.
     has_custom_scoring: bool
 
     def read(self, entries: list[Entry], path: Path | None) -> Sequence[AnyBoxes] | None:

@@ -15,7 +15,7 @@ from ptqflow.utils.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
-# COCO's 80 classes have ids up to 90. DETR has a score for each id, while YOLO counts 0 to 79.
+# The ids from 0 to 90 that none of COCO's 80 classes has. DETR scores these ids, but YOLO does not.
 COCO_GAPS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 COCO_ID_COUNT = 91
 COCO_IDS = [number for number in range(COCO_ID_COUNT) if number not in COCO_GAPS]

@@ -31,7 +31,7 @@ _valid_processor_keys transformers_version device disable_grouping return_tensor
 data_format input_data_format do_reduce_labels reduce_labels ignore_index num_labels format
 do_convert_annotations return_segmentation_masks mask_size mask_pad_size id2label label2id
 _name_or_path _commit_hash _from_auto""".split()
-# transformers.js names this class in config files that list every step and need no defaults.
+# The class in transformers.js's config files. They list every step, so this class has no defaults.
 GENERIC_CLASS = "ImageFeatureExtractor"
 # Maps a setting to the switch that turns it on. While the switch is off, the setting is ignored.
 SWITCHES = {
@@ -189,7 +189,7 @@ def _cropped(fields: Fields, settings: Fields, config: ModelConfig) -> Fields:
 
 
 def _padded(fields: Fields, settings: Fields, family: str, config: ModelConfig) -> Fields:
-    """Translate the pad step. Processors pad with 0 after normalizing: pad_value "mean"."""
+    """Translate the pad step. Padding with 0 after normalizing equals padding with the mean."""
     multiple = settings.get("size_divisor", 1)
     if family == "swin2sr":
         return fields | {"pad_multiple": multiple, "pad_at": "top_left", "pad_value": "mirror"}

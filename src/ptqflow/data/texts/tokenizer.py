@@ -23,9 +23,9 @@ XLNET_PADDING_SEGMENT = 3
 PLACEHOLDER_ID = 2**32 - 1
 # A tokenizer's memory grows with its input, so long texts are split, at a space if possible.
 PIECE = re.compile(r".{1,65536}\Z|.{1,65536}(?<=\S)(?= \S)|.{1,65536}", re.DOTALL)
-# To truncate a long text, tokenize this many characters, and double that until the tokens suffice.
+# How many characters of a long text to tokenize first. This doubles until there are enough tokens.
 MIN_WINDOW = 4096
-# The doubling gives up at this many characters per wanted token, as in a long run of blanks.
+# A text that needs more characters per token, such as a long run of blanks, is refused.
 MAX_CHARACTERS_PER_TOKEN = 128
 
 
@@ -74,7 +74,7 @@ class ModelTokenizer:
         stated = typed(CONFIG_FILE, self.settings, key, int | float), positions
         # transformers writes 1e30 where it knows of no limit.
         known = [int(n) for n in stated if isinstance(n, int | float) and 0 < n < 1e9]
-        # As in transformers, a tokenizer config makes tokenizer.json's max_length irrelevant.
+        # As in transformers, tokenizer.json's max_length counts only without a tokenizer config.
         saved = None if self.settings else self._saved["truncation"].get("max_length")
         return min(known, default=saved)
 
@@ -165,7 +165,7 @@ class ModelTokenizer:
         return len(self.special_ids[0]) + len(self.encode_whole(self._sentence.prompt))
 
     def _layout(self, lengths: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Return ids and segment ids for texts of PLACEHOLDER_IDs, with special tokens added."""
+        """Add special tokens to dummy texts of these lengths. Return the ids and segment ids."""
         blanks = [Encoding() for _ in lengths]
         for segment, (blank, length) in enumerate(zip(blanks, lengths, strict=True)):
             blank.pad(length, pad_id=PLACEHOLDER_ID, pad_type_id=segment)

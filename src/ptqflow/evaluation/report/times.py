@@ -25,8 +25,8 @@ LAYER_GROUPS = {
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 # The operators that ptqflow adds for rescales and for target-specific rewrites.
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Sum", "Expand", "Max", "ReduceMax", "ReduceMin")
-# ONNX Runtime names a fused kernel, such as Conv + Add + Relu, after its last tensor. The search
-# for the kernel's layer goes upstream from that tensor, through at most this many nodes.
+# How many nodes upstream to search for a fused kernel's layer. ONNX Runtime names a fused kernel,
+# such as Conv + Add + Relu, after its last tensor and not after the Conv.
 MAX_FUSED_NODES = 4
 
 
@@ -110,6 +110,6 @@ def _nearest_layers(graph: ir.Graph) -> dict[str, str]:
 
 
 def _layer_of_kernel(kernel: str, layers: dict[str, str]) -> str | None:
-    """Find a kernel's layer by the longest known prefix of its name, which may have suffixes."""
+    """Find a kernel's layer: look up the longest prefix of the kernel's name in `layers`."""
     ends = [match.start() for match in re.finditer("[_/.]|$", kernel)]
     return next((layers[kernel[:end]] for end in reversed(ends) if kernel[:end] in layers), None)

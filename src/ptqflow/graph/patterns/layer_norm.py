@@ -40,7 +40,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(match: Match) -> Terms | None:
-    """Return a LayerNorm's gain, bias and epsilon, if constant and over the last axis, or None."""
+    """Return the terms, or None unless they are constant and only the last axis is normalized."""
     first, shape = match.nodes[0], match.input.shape
     means = [node for node in match.nodes if node.op_type in ("ReduceMean", "LayerNormalization")]
     last = (-1,) if shape is None else (-1, len(shape) - 1)

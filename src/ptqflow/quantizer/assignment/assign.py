@@ -27,7 +27,7 @@ def assign(
     statistics: Statistics | None = None,
     solved: Assignment | None = None,
 ) -> Assignment:
-    """Extend the solver's choices, `solved`, to every node. With none, prefer integers."""
+    """Extend the solver's choices, `solved`, to every node. Without `solved`, prefer integers."""
     settings, solved = NodeSettings(model.graph, target, options), solved or {}
     # First decide between integers and floats. The bit width comes last.
     solved_8bit = {
@@ -160,7 +160,8 @@ def _assign_int16(assignment: Assignment, solved: Assignment, settings: NodeSett
         if name in solved:
             return solved[name].precision == "integer16"
         # A node that the solver never saw was added later to shrink outliers, like SmoothQuant's
-        # Mul. If its input has over 8 bits, give it 16, so that it shrinks them before rounding.
+        # Mul. If its input has over 8 bits, the node gets 16, so that the outliers shrink before
+        # they are rounded to 8 bits.
         is_rescale = bool(solved) and not settings.is_fixed(node) and node not in kernel_of
         return is_rescale and any(map(has_over_8_bits, roles.data_inputs(node)))
 

@@ -21,8 +21,8 @@ from ptqflow.utils import parallel
 
 # As in GPTQ's lazy batches, one matrix product propagates the errors of this many inputs.
 BLOCK = 128
-# An input's energy is its entry on H's diagonal. Damping grows with energy + MEAN_SHARE x mean
-# energy. The second term stops large changes to the weights of an input that was always near 0.
+# Each entry d of H's diagonal is raised by damping * (d + MEAN_SHARE * the mean of all d).
+# The second term stops large changes to the weights of an input that was always near 0.
 MEAN_SHARE = 0.3
 
 
@@ -30,7 +30,7 @@ class Hessian:
     """The damped H = X^T X, factored once for both the regression and the rounding."""
 
     def __init__(self, X: np.ndarray, damping: float, mean_energy: np.ndarray) -> None:
-        """X may hold only some of a layer's inputs. `mean_energy` covers the whole layer."""
+        """`mean_energy` is the mean of H's diagonal for the whole layer. X may be only a part."""
         self.gram = Gram(X)
         H = self.gram.matrix()
         diagonal = np.einsum("gii->gi", H)

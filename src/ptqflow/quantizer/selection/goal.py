@@ -29,8 +29,8 @@ def make_goal(options: QuantizeOptions, default: Goal, evaluator: Evaluator) -> 
     if options.budget_speedup:
         return dataclasses.replace(default, min_speedup=options.budget_speedup)
     if not options.uses_only_mse:
-        # A sweep over range methods should compare only the ranges. So set no minimum SQNR, since
-        # missing it would change the precisions too.
+        # Set no minimum SQNR. Missing it would change the precisions, and a sweep over range
+        # methods should compare only the ranges.
         return default
     margin_db = SAMPLE_SPREAD_DB / math.sqrt(count_independent(evaluator.reference.samples))
     return dataclasses.replace(default, min_sqnr_db=FLOOR_DB, margin_db=margin_db)

@@ -1,6 +1,6 @@
 """The first stage: check the settings, and write what each later stage depends on, for DVC.
 
-Before that, it runs any DVC stages of the user's that make the model, data, labels or functions.
+It also runs the user's own DVC stages that make the model, data, labels or functions.
 Listing those inputs as `deps` in dvc.yaml would not work: a dep cannot be an hf:// address, a glob
 or null, and DVC would hash a whole folder even if only a few of its samples are used.
 """
@@ -150,8 +150,8 @@ def _reproduce(repo: Any, needed: dict[Any, str], flags: set[str]) -> None:
     except DvcException as error:
         cause = f"An input could not be made: DVC {error} ({brief(error.__cause__ or error)})."
         raise InputError(f"{cause}\nFix that stage, and run it all again.") from error
-    # The user's DVC command does not know that these stages ran. It will run a stage again unless
-    # it can restore the result from its run cache, so warn about those stages.
+    # The outer `dvc repro` does not know that these stages have run. It repeats each stage that
+    # DVC's run cache cannot restore.
     repeated = [stage for stage in ran if force or not run_cache or not _fits_run_cache(stage)]
     if again := listing(stage.addressing for stage in repeated if stage.cmd):
         cure = f"To run it once, list {outs} under the `deps` of stage configure in dvc.yaml."

@@ -68,8 +68,8 @@ def publish_sweep(sweep: Sweep, allowed: Sharing | None = None) -> list[Tracker 
 def sync(config: Config, outs: Folders) -> int:
     """Log the workspace's result and all sweeps. Returns how many runs were new."""
     check_names(config)
-    # Never upload plain weights if conf/config.yaml or a stage's `cmd` has turned encryption on.
-    # `config` would not show that, since it holds only params.yaml.
+    # `config` holds only params.yaml, but conf/config.yaml or a stage's `cmd` can turn encryption
+    # on too. Check for both, so that no unencrypted weights are uploaded.
     overlay = flatten(read_yaml(Path("conf/config.yaml")) or {})
     if overlay.get("export.encrypt") or is_encrypted(outs["export"]):
         config = dataclasses.replace(config, export=ExportOptions(encrypt=True))
@@ -111,7 +111,7 @@ def _add_sweep(points: list[Point], keys: list[str], sharing: Sharing, tracker: 
     for baseline_id, point in {point.baseline_id: point for point in points}.items():
         of_float = [key for key in point.figures if key.startswith("float_") or key == "cpu"]
         figures = {key.removeprefix("float_"): point.figures[key] for key in of_float}
-        # The float model's run copies a point's parameters, so only swept ones differ in the UI.
+        # Give the float run a point's parameters. The UI then shows only swept ones as different.
         shared = tracker.client.get_run(children[0]).data.params
         parameters = shared | {key: "float" for key in keys if key != "model.path"}
         parameters["model.path"] = flatten(point.values)["model.path"]
