@@ -17,7 +17,7 @@ FloatType = Literal["float32", "float16", "bfloat16"]
 Percentile = Annotated[float, Between(51, 100)]
 BlockSize = Annotated[int, Between(2)]
 
-# Smaller blocks are more precise, and store more scales.
+# The default `block_size` for 4-bit weights: how many weights share one scale.
 INT4_BLOCK_SIZE = 32
 
 
@@ -104,7 +104,7 @@ class QuantizeOptions:
 
     @property
     def allows_dynamic(self) -> bool:
-        """Dynamic quantization always gives asymmetric uint8, so other settings rule it out."""
+        """Whether activations may be asymmetric uint8, as dynamic quantization requires."""
         return self.activation_dtype in ("auto", "uint8") and not self.activation_symmetric
 
     @property

@@ -36,7 +36,7 @@ class TimeTable:
     weight_integer: float
     weight_dequantized_conv: float
     weight_dequantized_matmul: float
-    # For each element of a Conv's output, and of an integer MatMul's.
+    # For each element of a layer's output. An integer or dynamic MatMul uses `output_matmul`.
     output_float: float
     output_integer: float
     output_dynamic: float

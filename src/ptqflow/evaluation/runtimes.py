@@ -94,7 +94,10 @@ def installed_version(target: Target, options: RuntimeOptions) -> str | None:
 def run_in_vendors_runtime(
     original: Path, quantized: Path, samples: Samples, target: Target, options: RuntimeOptions
 ) -> Figures:
-    """Return the vendor runtime's results and any latency, or {} if the target is not simulated."""
+    """Run the model in the vendor's runtime, if one is used, and return the figures.
+
+    Return {} for a target such as x86, which ONNX Runtime runs without a simulation.
+    """
     arithmetic, toolchain = target.backend.runtime().arithmetic, target.backend.toolchain
     if arithmetic not in SIMULATED:
         return {}

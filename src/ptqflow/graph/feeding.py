@@ -95,8 +95,8 @@ def optional_ports(model: ir.Model) -> list[Port]:
 def optional_inputs(model: ir.Model) -> list[ir.Value]:
     """Return the inputs that have an initializer as their default, and may be overridden.
 
-    Some exporters list all weights as inputs, though nobody will feed them. That is assumed if the
-    inputs hold over half of the weight bytes. Only inputs of dynamic shape are then optional.
+    Some exporters list all weights as inputs, though nobody will feed them. So if the inputs of
+    fixed shape hold over half of the weight bytes, only the inputs of dynamic shape are optional.
     """
     listed = [value for value in model.graph.inputs if value.is_initializer()]
     if not listed or model.ir_version < MIN_IR_VERSION:

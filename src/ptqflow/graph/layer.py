@@ -140,7 +140,7 @@ class Layer:
         return matrix.reshape(*matrix.shape[:2], -1, self.fan_in // self.taps)
 
     def blocks(self, size: int | None) -> tuple[int, ...] | None:
-        """Return the lengths of the blocks that share a scale in a row, or None if none fits."""
+        """Return the lengths of a row's blocks, or None for no blocks. Each block has one scale."""
         lengths = block_lengths(self.fan_in // self.taps, size) if size and self.is_plain else None
         return lengths and lengths * self.taps
 

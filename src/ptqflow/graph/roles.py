@@ -33,7 +33,8 @@ INT8_TYPES = (ir.DataType.INT8, ir.DataType.UINT8)
 KEEP_TYPE = frozenset(
     "Cast CastLike ConstantOfShape CumSum EyeLike MeanVarianceNormalization Range".split()
 )
-# ONNX Runtime needs inputs with these schema type names to match the output's type. ONNX does not.
+# By operator: the type parameters in its schema that are cast together with the output's type.
+# ONNX lets these types differ from the output's, but ONNX Runtime does not.
 TIED_TYPES = {"Attention": ("T2", "U"), "RMSNormalization": ("T",)}
 
 
@@ -107,7 +108,10 @@ def is_square(node: ir.Node | None) -> bool:
 
 
 def retypable(node: ir.Node, opset: int, dtype: str) -> tuple[list[int], list[ir.Value]] | None:
-    """Return the input positions and outputs to cast to run in `dtype`. None if the node cannot."""
+    """Return the input indices and the outputs whose type changes when the node runs in `dtype`.
+
+    Return None if the node cannot run in `dtype`.
+    """
     kind = edit.kind(node)
     if kind in KEEP_TYPE or any(edit.subgraphs(node)) or not onnx.defs.has(kind, opset):
         return None

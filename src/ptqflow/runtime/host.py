@@ -44,7 +44,7 @@ def name() -> str:
 
 
 def kind() -> str:
-    """Describe the CPU, to tell if timings are comparable. A container's host name may change."""
+    """Describe the CPU. Timings are compared only between machines of the same kind."""
     return f"{cpu_name()}, {architecture()}{', saturating' * saturates()}"
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # Runs the float model on a feed. The second argument names the sample in messages.
 Run = Callable[[Arrays, str], Arrays]
-# The most tokens at a text's end that run one by one, to calibrate the branch that uses a KV cache.
+# Up to this many of a text's last tokens run one by one, to calibrate the model's KV-cache branch.
 CACHED_STEPS = 4
 TIME_NAME = re.compile(r".*(past|cache|seq|len|time).*", re.IGNORECASE)
 

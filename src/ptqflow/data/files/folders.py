@@ -39,7 +39,7 @@ CLUTTER = frozenset(
 
 
 def list_images(folder: PathLike) -> list[Path]:
-    """Return the images under a folder, by extension and in a fixed order, without hidden files."""
+    """Return the files under a folder that have an image suffix, sorted. Skip hidden files."""
     return [path for path in list_files(folder) if path.suffix.lower() in IMAGE_SUFFIXES]
 
 

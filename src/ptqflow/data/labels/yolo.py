@@ -61,7 +61,7 @@ def _read_rows(path: Path) -> list[_Row]:
 
 
 def _are_poses(rows: list[_Row]) -> bool:
-    """Tell whether rows with more than a box are poses or polygons. A single row may fit both."""
+    """Return True for poses and False for polygons. One row alone may look like either."""
     if not rows:
         return False
     extras = [row.values[4:] for row in rows]

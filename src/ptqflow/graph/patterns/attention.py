@@ -16,7 +16,7 @@ OPERATORS = (
     "com.microsoft.GroupQueryAttention",
     "com.microsoft.MultiHeadAttention",
 )
-# The operators allowed before the Softmax (ON_SCORES) and after it (ON_WEIGHTS), as for a mask.
+# Operators that may scale or mask the Softmax's input (the scores) and its output (the weights).
 ON_SCORES = ("Add", "Cast", "Clip", "Div", "Max", "Mul", "Reshape", "Sub", "Tanh", "Where")
 ON_WEIGHTS = ("Cast", "Mul", "Reshape", "Where")
 # The most such operators in a row, on either side of the Softmax.
@@ -34,7 +34,7 @@ def attention(node: ir.Node) -> Match | None:
     weights = _chain(softmax, ON_WEIGHTS)
     if guard := _nan_guard(weights[-1].outputs[0]):
         weights += [guard[0], *_chain(guard[1], ON_WEIGHTS)]
-    # The weights may also be a model output, so do not require a single consumer (`next_node`).
+    # `next_node` is too strict here, because the weights may also be a model output.
     consumers = weights[-1].outputs[0].consumers()
     product = next((n for n in consumers if n.graph is node.graph and _is_product(n)), None)
     if product is None:
@@ -45,7 +45,7 @@ def attention(node: ir.Node) -> Match | None:
 
 
 def _is_product(node: ir.Node) -> bool:
-    """Whether the node is a MatMul or Einsum but no linear layer. Constant queries are allowed."""
+    """Whether the node could be one of attention's two products. The query may be a constant."""
     if edit.kind(node) not in ("MatMul", "Einsum") or len(node.inputs) != 2:
         return False
     layer = Layer.of(node)

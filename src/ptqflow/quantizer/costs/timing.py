@@ -185,7 +185,7 @@ class Timing:
         reading = table.weight_integer if is_integer else table.weight_float
         steps, gates = self._size(x) / (_length(w, -1) or 1), _count(w) / (_length(w, -1) or 1)
         each_step = _count(edit.operand(node, 2)) * reading * CACHED + gates * table.function_float
-        # An integer LSTM quantizes its state in each step, at an estimated quarter of a launch.
+        # An integer LSTM quantizes its state in each step. `kernel / 4` estimates that time.
         each_step += is_integer * (table.kernel / 4 + gates * table.output_matmul)
         return table.kernel + _count(w) * (reading + steps * product) + steps * each_step
 

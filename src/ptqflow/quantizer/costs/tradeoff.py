@@ -31,8 +31,8 @@ MIN_UNPACKING_GAIN = 0.005
 
 @dataclass(frozen=True)
 class Tradeoff:
-    # The calibration that the costs are based on, and the chosen rescales, still to be applied.
     calibration: Calibration
+    # The chosen rescales. They are not yet applied to `calibration`.
     rescales: list[Rescale]
     costs: CostModel
     # How those rescales change the costs. They are part of every solution on the frontier.

@@ -16,7 +16,7 @@ REPEATS = 3
 
 
 class Probe:
-    """A chain of nodes. Each method appends one, and returns the probe."""
+    """A model that is built by chained calls, such as `probe.conv(16).activation("Relu")`."""
 
     def __init__(self, *shape: int) -> None:
         self.input_shape = self.shape = shape

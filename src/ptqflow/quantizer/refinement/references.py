@@ -16,9 +16,9 @@ from ptqflow.quantizer.refinement.solve import Clamp
 from ptqflow.runtime.observe import run_observer
 from ptqflow.utils.spool import Slot, Spool
 
-# A least-squares fit needs several positions for each weight of an output channel.
+# How many positions a layer records: so many for each of its inputs (`fan_in`), and a minimum.
 POSITIONS_PER_INPUT, MIN_POSITIONS = 4, 4096
-# Each channel of a depthwise Conv has only a few weights to fit.
+# The minimum for a depthwise Conv, whose channels have only a few weights to fit.
 MIN_DEPTHWISE_POSITIONS = 1024
 # A thorough fit takes this many times the positions: it is slower, and overfits less.
 THOROUGH_FACTOR = 4

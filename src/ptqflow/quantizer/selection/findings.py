@@ -1,4 +1,4 @@
-"""What the summary says of a selection: its trials, and the figures that the costs predict."""
+"""Collect a selection's findings: the summary's entries on its trials and predictions."""
 
 import dataclasses
 import logging

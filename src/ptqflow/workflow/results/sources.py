@@ -70,8 +70,8 @@ def reachable_sources(files: Paths, roots: Paths, added: Paths = ()) -> list[Pat
 def _user_module_files(name: str, folders: Paths) -> list[Path]:
     """The files that importing `name` would run, except those of installed packages.
 
-    Loading one of the user's functions can extend `sys.path`, which must not change the cache key
-    of another. So the initial `sys.path` is searched first, and every match is returned.
+    Loading a function can extend `sys.path`. Another function's cache key must not change as a
+    result. So the initial `sys.path` is searched first, and the matches in all folders are kept.
     """
     if name.partition(".")[0] == PACKAGE.name:
         return []
