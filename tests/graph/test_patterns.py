@@ -9,6 +9,7 @@ from nets import Net, sqnr
 import ptqflow
 from ptqflow.calibration import tensor_use
 from ptqflow.cli import main
+from ptqflow.graph.files import load_model
 from ptqflow.graph.patterns import activations, find_patterns
 from ptqflow.transforms.normalize import normalize
 
@@ -178,3 +179,20 @@ def test_inspect_counts_and_names_the_patterns(tmp_path, capsys):
     text = capsys.readouterr().out
     assert "patterns: 2 hard-swish, 1 LayerNorm" in text
     assert "float: 1 LayerNormalization (LayerNorm: " in text
+
+
+@pytest.mark.parametrize(
+    ("scaled", "is_layer_norm"),
+    [
+        (lambda net, x, root: net.op("Mul", x, net.op("Div", net.const(1), root)), True),
+        (lambda net, x, root: net.op("Mul", x, net.op("Div", net.const(3), root)), False),
+        (lambda net, x, root: net.op("Mul", x, net.op("Div", root, net.const(1))), False),
+        (lambda net, x, root: net.op("Div", root, x), False),
+    ],
+)
+def test_only_a_division_by_the_standard_deviation_is_a_layer_norm(scaled, is_layer_norm):
+    net = Net((4, 8))
+    centred = net.op("Sub", net.x, net.op("ReduceMean", net.x, axes=[-1]))
+    variance = net.op("ReduceMean", net.op("Mul", centred, centred), axes=[-1])
+    graph = load_model(net.model(scaled(net, centred, net.op("Sqrt", variance)))).graph
+    assert any(match.name == "LayerNorm" for match in find_patterns(graph)) == is_layer_norm

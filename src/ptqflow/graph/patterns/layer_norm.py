@@ -90,11 +90,16 @@ def _take_division(nodes: list[ir.Node], centred: list[ir.Value]) -> bool:
     exponent = 0.5 if root.op_type == "Sqrt" else edit.scalar(root.inputs[1])
     nodes.append(root)
     inverse = next_node(root, "Reciprocal", "Div")
-    if inverse and exponent == 0.5 and edit.activations(inverse) == [root.outputs[0]]:
+    is_inverse = inverse and (
+        inverse.op_type == "Reciprocal" or edit.scalar(inverse.inputs[0]) == 1
+    )
+    if inverse and is_inverse and exponent == 0.5:
         exponent = -0.5
         nodes.append(inverse)
     last = next_node(nodes[-1], "Div" if exponent == 0.5 else "Mul")
-    if last is None or exponent not in (0.5, -0.5) or set(centred).isdisjoint(last.inputs):
+    if last is None or exponent not in (0.5, -0.5):
+        return False
+    if set(centred).isdisjoint(last.inputs[:1] if last.op_type == "Div" else last.inputs):
         return False
     nodes.append(last)
     return True
