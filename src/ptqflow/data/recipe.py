@@ -88,7 +88,7 @@ class Recipe:
 
     @property
     def is_for_images(self) -> bool:
-        """True unless the recipe changes some NON_IMAGE_FIELDS and nothing else."""
+        """False if the recipe sets only NON_IMAGE_FIELDS. The default recipe is for images."""
         others = {key: getattr(self, key) for key in NON_IMAGE_FIELDS}
         return self == Recipe() or self != Recipe(**others)
 

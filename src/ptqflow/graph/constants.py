@@ -105,7 +105,7 @@ def _is_worth_quantizing(constant: Constant) -> bool:
         and not any(
             Layer.of(node) or node.op_type in roles.QUANTIZED_OPERATORS for node in consumers
         )
-        # In an already quantized embedding, a float table with the same indices holds the scales.
+        # If the same indices also look up an 8-bit table, this float table holds its scales.
         and not (constant.is_table and _indexes_quantized_table(edit.operand(constant.node, 1)))
     )
 

@@ -17,7 +17,7 @@ from ptqflow.core.statistics import ChannelStatistics
 from ptqflow.graph.layer import Layer
 
 ACTIVATION_STEPS = 255
-# Weights for x86 have 64 levels on each side of 0. GPTQ about halves their error, so count 128.
+# On x86 a weight's step is peak / 64. GPTQ about halves the error, so model it as peak / 128.
 WEIGHT_STEPS = 128
 # A channel that is nearly zero in calibration may be larger on other data. So its range counts as
 # at least this fraction of the median range, which limits how much a rescale amplifies it.
@@ -56,8 +56,9 @@ class Consumer:
     def noise(self, s: np.ndarray) -> float:
         X, groups = self.whole, len(self.weight_peaks)
         span = (X.maximum / s).max() - (X.minimum / s).min()
-        # Zeros have no rounding error. At worst a channel rounds to 0, so its power caps its noise.
+        # Zeros have no rounding error.
         variance = (span * s / ACTIVATION_STEPS) ** 2 / 12 * (X.non_zeros / max(X.count, 1))
+        # At worst a channel rounds to all zeros, so its error cannot exceed its mean square.
         from_inputs = np.minimum(variance, self._input_power) @ self.weight_energy
         peaks = (self.weight_peaks * s.astype(np.float32).reshape(groups, 1, -1)).max(2)
         weight_steps = peaks.astype(np.float64) / WEIGHT_STEPS

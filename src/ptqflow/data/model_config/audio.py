@@ -35,7 +35,7 @@ class Extractor(NamedTuple):
     pads_left: bool = False
     # If false, there is no attention mask, and padding is included in the mean and the variance.
     returns_mask: bool = True
-    # A waveform is padded to a multiple of the stride, plus the overlap.
+    # Pad a waveform's length to a multiple of `stride`, then add `overlap` samples.
     stride: int = 1
     overlap: int = 0
     # True for an audio codec such as EnCodec, whose input has a channel axis.

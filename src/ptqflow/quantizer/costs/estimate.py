@@ -30,8 +30,8 @@ from ptqflow.quantizer.masks.ranges import with_masks
 
 # Trades size against time: saving 10% of the float weights' bytes is worth 5% more time.
 SIZE_WEIGHT = 0.5
-# Integer kernels barely speed up a tiny model (under 0.2 ms), but its user still asked for them. So
-# each layer that computes in float pays this penalty, and must gain about 3 dB to outweigh it.
+# Integer kernels barely speed up a tiny model (under 0.2 ms), but the user asked for quantization.
+# With this penalty, a layer stays in float only if that improves the SQNR by about 3 dB.
 TINY_MODEL_PENALTY = 0.08
 
 # By layer or tensor name: how a rescale, such as SmoothQuant, changes its noise and its time.
@@ -63,8 +63,8 @@ class CostModel:
         return self.timing.total(self._graph, lambda _: "float")
 
     def problem(self, rescaled: Rescaled) -> Problem:
-        # A solution must quantize one of these nodes. Embedding tables and other constants are
-        # listed only if the model has no layer and no recurrent node.
+        # A solution must quantize at least one layer or recurrent node. If the model has neither,
+        # it must quantize a constant, such as an embedding table.
         recurrent = [edit.name(node) for node in self._constants if node.op_type in RECURRENT]
         problem = Problem([*self.layer_names, *recurrent] or list(map(edit.name, self._constants)))
 

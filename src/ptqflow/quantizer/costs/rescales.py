@@ -1,4 +1,4 @@
-"""Estimate the cost and gain of the rescales that add nodes, which calibration only proposes.
+"""Estimate the cost and gain of rescales that add nodes. Calibration only proposes those.
 
 A rescale divides a tensor's large channels or tokens, and undoes that later, as SmoothQuant does.
 A gate is the Sigmoid or HardSigmoid in x * gate(x).
@@ -93,8 +93,8 @@ def _time(group: ChannelGroup, technique: str, costs: CostModel, table: TimeTabl
         return table.kernel + inputs * table.arithmetic_integer
     if technique != PER_TOKEN:
         return table.kernel + inputs * table.arithmetic_float
-    # Per-token scaling adds 6 kernels before the layers. Only two reductions and a Div read the
-    # whole tensor. Each layer gets a Mul after it, and an Add for its bias, which no longer fuses.
+    # Per-token scaling adds 6 kernels before the layers. Three of them read the whole tensor:
+    # two reductions and a Div. After each layer come a Mul, and an Add for the unfused bias.
     layers = list(map(Layer.required, group.consumers))
     outputs = sum(costs.size(layer.output) * (1 + bool(layer.bias_add)) for layer in layers)
     passes = 2 * inputs * table.copy_float + (inputs + outputs) * table.arithmetic_float

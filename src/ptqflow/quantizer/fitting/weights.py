@@ -123,7 +123,7 @@ def table_blocks(constant: Constant, size: int | None) -> tuple[int, ...] | None
 def quantize_symmetric(
     matrix: np.ndarray, scheme: Scheme, per_row: bool, blocks: tuple[int, ...] | None
 ) -> LayerWeights:
-    """Quantize a constant symmetrically, since the LSTM kernel has one zero point for all rows."""
+    """Quantize a constant symmetrically. All rows then share a zero point, as LSTM kernels need."""
     low, high = _ranges(matrix, blocks)
     peak = np.maximum(-low, high)
     if not per_row and not blocks:

@@ -2,7 +2,8 @@
 
 Statistics cannot be trusted for this. If no calibration sample has padding, (1 - mask) * -10000
 is all zeros, and a range fitted to it would erase the mask. The -10000 is the mask's fill value.
-A flag is a tensor computed only from 0/1 tensors and constants, such as (1 - mask) * -10000.
+Here a "flag" is a 0/1 tensor, or a tensor computed only from those and from constants, such as
+(1 - mask) * -10000.
 """
 
 import numpy as np
@@ -52,7 +53,7 @@ class Masks:
                 self.masked.add(value)
 
     def bounds(self, value: ir.Value) -> Bounds | None:
-        """Return bounds that hold for any input, or None if the tensor depends on real data."""
+        """Return the bounds of a flag or of a constant with at most two values, and else None."""
         if value not in self._bounds:
             self._bounds[value] = constant_bounds(edit.constant(value))
         return self._bounds[value]
@@ -138,7 +139,7 @@ class Masks:
         if operand.const_value is not None and (bounds := self.bounds(operand)):
             if _is_where(result.producer()):
                 return self.has_fill_value(operand) or self._exceeds_calibration(bounds, result)
-            # An added mask, such as a causal one, is 0 where it hides nothing.
+            # An added mask holds both 0, for visible positions, and a fill value.
             return 0 in bounds and self.has_fill_value(operand)
         if operand in self.flags and self._exceeds_calibration(self.flags[operand], operand):
             return True
