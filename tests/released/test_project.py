@@ -50,6 +50,9 @@ def test_its_scripts_run_under_dvc_and_as_a_sweep(old, release, mlflow_db):
 
     manifest = old.json("models/export/manifest.json")
     released = json.loads((release / "export/manifest.json").read_text())
+    # `versions` names the libraries in use, and these two no longer are.
+    for library in ("jiwer", "scikit-image"):
+        released["versions"].pop(library, None)
     for section in ("files", "hashes", "parameters", "versions", "metrics"):
         assert manifest[section].keys() >= released[section].keys()
     assert {"tensorrt", "horizon"} <= {name.partition("/")[0] for name in manifest["files"]}

@@ -6,9 +6,11 @@ import os
 import platform
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ptqflow.runtime.session import Session
@@ -65,4 +67,13 @@ def optimized_operators(model: ir.Model | Path) -> Counter[str]:
             # writing, then the write failed.
             Session(model)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path)) from error
-        return Counter(node.op_type for node in ir.load(path).graph.all_nodes())
+        # onnx-ir cannot load every type that the output may have, such as a ZipMap's.
+        graph = onnx.load(path, load_external_data=False).graph
+    return Counter(_operators(graph))
+
+
+def _operators(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield node.op_type
+        for attribute in node.attribute:
+            yield from _operators(attribute.g)

@@ -7,6 +7,8 @@ from toy_costs import NOISES, float_layers, ladder, layers_with
 
 from ptqflow.backends.targets import TARGETS
 from ptqflow.core.goal import Goal
+from ptqflow.quantizer.costs.frontier import Frontier
+from ptqflow.quantizer.costs.solver import Cost, Problem
 
 
 def test_each_solution_is_slower_and_more_faithful_than_the_one_before():
@@ -19,6 +21,15 @@ def test_each_solution_is_slower_and_more_faithful_than_the_one_before():
 def test_a_speed_limit_takes_some_of_the_layers_that_are_alike(noise):
     frontier = layers_with(dict.fromkeys("abcdefgh", noise))
     assert len(float_layers(frontier.most_faithful(lambda s: s.cost.time <= 18e6))) == 5
+
+
+def test_the_nodes_of_a_rescale_never_make_a_tiny_model_seem_faster():
+    plain, rescaled = (
+        Problem(["a"], {"a": {"integer": Cost(time, noise)}})
+        for time, noise in ((20e3, 1e-3), (22e3, 9e-4))
+    )
+    frontier = Frontier(lambda weight: rescaled if weight > 4 else plain)
+    assert 0 < frontier.extra_time(frontier.most_faithful()) < 0.01
 
 
 def test_a_limit_out_of_reach_gives_the_fastest_solution():

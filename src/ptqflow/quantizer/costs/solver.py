@@ -89,8 +89,8 @@ class Solution(NamedTuple):
     @property
     def log_time(self) -> float:
         """The logarithm of the time, so that a difference of 0.03 means 3% slower."""
-        overhead = self.problem.time_unit - self.problem.integer_time
-        return math.log(self.cost.time + overhead)
+        # hypot leaves long times as they are, and flattens the differences between tiny ones.
+        return math.log(math.hypot(self.cost.time, MIN_TIMED_NS))
 
 
 @dataclass(eq=False)
