@@ -73,6 +73,12 @@ def test_the_gate_tells_a_clear_loss_from_too_few_samples(score, message):
         check_gate(as_figures([score]) | {"samples": 48, "sqnr_db": 40}, ExportOptions())
 
 
+def test_a_metric_of_nan_is_refused():
+    figures = as_figures([Score(MAP, float("nan"), 35)]) | {"sqnr_db": 40}
+    with pytest.raises(ptqflow.InputError, match="fell by nan"):
+        check_gate(figures, ExportOptions())
+
+
 def test_a_falling_error_rate_passes_the_gate():
     check_gate(as_figures([Score(WER, 5, 9)]) | {"sqnr_db": 3}, ExportOptions())
 

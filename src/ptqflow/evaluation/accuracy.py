@@ -92,14 +92,14 @@ class Reference:
         `resamples` is the number of bootstrap resamples for the scores' confidence intervals.
         """
         samples, task, index_outputs = self.samples, self.task, self.baseline.index_outputs
-        batches, records, changed_length, non_finite = list[dict[str, Fidelity]](), [], [], []
+        batches, records, changed_length, non_finite = list[dict[str, Fidelity]](), [], set(), []
         float_names, task_reads_all = set[str](), True
         # The float model runs first, so that a bad sample is not blamed on the quantized model.
         aligned = zip(self.baseline, runs, samples, strict=True)
         for index, ((expected, origins), actual, batch) in enumerate(aligned):
             batches.append(self._fidelities(expected, actual, origins, len(batch.names)))
             if _shapes(expected) != _shapes(actual):
-                changed_length.append(index)
+                changed_length.add(index)
             if not all(np.isfinite(fidelity.noise).all() for fidelity in batches[-1].values()):
                 non_finite.append(index)
             floats = {n: a for n, a in expected.items() if a.dtype.kind == "f"}

@@ -25,7 +25,8 @@ def check_gate(
         raise non_finite_error(f"{count} of {figures['samples']} evaluation samples", cure)
     check_runtime(figures, options.max_runtime_gap_db)
     score = main_score(figures)
-    if score and options.max_drop is not None and score.loss > options.max_drop:
+    # With `not <=`, a loss of NaN is refused too.
+    if score and options.max_drop is not None and not score.loss <= options.max_drop:
         raise _drop_error(score, options.max_drop, names[0], figures.get("samples", 0))
     # Check the SQNR only if the task's metric could miss a broken model, as when the float model
     # scores near chance, or when the metric ignores some outputs.
