@@ -127,6 +127,11 @@ def test_map_is_that_of_pycocotools_on_the_images_and_on_each_resample(seed):
         np.testing.assert_allclose(ours, theirs, atol=1e-9)
 
 
+def test_a_label_of_negative_area_is_no_missed_object():
+    found, truth = np.array([[0, 4, 4, 20, 20, 0.9]]), [[0, 4, 4, 20, 20, 0], [0, 50, 9, -5, 8, 0]]
+    np.testing.assert_allclose(average_precisions([found], [truth], np.ones((1, 1))), 100)
+
+
 def test_a_box_that_moved_or_went_is_drawn_in_red():
     kept, gone = [0, 4, 4, 20, 20, 0.9], [1, 60, 60, 20, 20, 0.9]
     seen = Detections(np.array([kept, gone]), np.array([kept, [1, 60, 10, 20, 20, 0.4]]))

@@ -60,6 +60,7 @@ def average_precisions(
 def _match(image: int, boxes: np.ndarray, objects: np.ndarray) -> Matches:
     """Match boxes to objects greedily by score. An unmatched box on a crowd region is ignored."""
     boxes = boxes[np.argsort(-boxes[:, 5], kind="stable")[:MAX_DETECTIONS]].astype(np.float64)
+    objects = objects[objects[:, 3] * objects[:, 4] >= 0]  # COCOeval ignores negative areas.
     is_crowd = objects[:, 5] > 0
     hits, ignored = np.zeros((2, len(IOUS), len(boxes)), bool)
     if len(boxes) and len(objects):
