@@ -12,9 +12,9 @@ from pathlib import Path
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.files import folders
-from ptqflow.data.files.limits import MAX_LABEL_BYTES, MAX_TEXT_BYTES
+from ptqflow.data.files.limits import MAX_TEXT_BYTES
 from ptqflow.data.files.tables import HEADER_SEARCH_ROWS, read_rows
-from ptqflow.data.files.text import is_number, read_text
+from ptqflow.data.files.text import is_number
 from ptqflow.data.labels.file_tables import read_file_table
 from ptqflow.data.labels.yolo import is_dataset_yaml, split_sources
 from ptqflow.utils.errors import InputError, listing
@@ -29,8 +29,8 @@ LIST_SUFFIXES = frozenset({".txt", ".lst", ".list", *folders.TABLE_SUFFIXES})
 SAMPLE_FOLDERS = ("clips", "wavs", "audio", "images")
 # Matches a line that starts with an array file's path, of at most 260 characters as on Windows.
 ARRAY_LINE = re.compile(r".{0,260}\.(npy|npz|bin|raw)\b", re.IGNORECASE)
-# Only this many characters of a line are inspected, since a whole corpus may be on one line.
-MAX_LINE = 1 << 20
+# Only this much of a table is inspected to tell what it holds.
+PEEKED_BYTES = 1 << 20
 
 
 def list_entries(
@@ -164,14 +164,15 @@ def _no_samples(source: object, others: list[Entry]) -> InputError:
 
 def _kind_of_rows(path: Path, takes_text: bool) -> str:
     """Return "texts" or "arrays" if the rows are the samples, and "" if they name files."""
-    max_bytes = MAX_TEXT_BYTES if takes_text else MAX_LABEL_BYTES
-    if path.suffix.lower() in folders.RECORD_SUFFIXES:
-        lines = [" ".join(row.cells) for row in read_rows(path, max_bytes)]
+    if path.suffix.lower() == ".parquet":
+        lines = [" ".join(row.cells) for row in read_rows(path, MAX_TEXT_BYTES)]
     else:
-        lines = read_text(path, max_bytes).split("\n")
+        # Take any encoding here, so that a broken file fails when it is read and can be skipped.
+        with path.open("rb") as file:
+            lines = file.read(PEEKED_BYTES).replace(b"\0", b"").decode("latin-1").splitlines()
     # Keep enough lines to get past any title and header, so that the last line kept is data.
-    lines = [line[:MAX_LINE] for line in lines if re.search(r"\w", line)][: 2 * HEADER_SEARCH_ROWS]
-    cells = re.findall(r'[^\s,;|"\[\]]+', lines[-1]) if lines else []
+    lines = [line for line in lines if re.search(r"\w", line)][: 2 * HEADER_SEARCH_ROWS]
+    cells = re.findall(r'[^\s,;|"\[\]{}:]+', lines[-1]) if lines else []
     if takes_text:
         return _kind_for_text_model(path, lines, cells)
     if not any(map(is_number, cells)) or any(map(folders.SAMPLE_NAME.search, lines)):

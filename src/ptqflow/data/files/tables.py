@@ -88,7 +88,7 @@ def read_rows(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> list[Row]:
     return split_rows(path, text, find_delimiter(text))
 
 
-def find_delimiter(text: str) -> str:
+def find_delimiter(text: str, marks: str = DELIMITERS) -> str:
     """Return the delimiter that most lines have outside quotes, or "" for a single column."""
     lines = [line for _, line in numbered_lines(re.sub(r'"[^"]*"', "_", text))]
 
@@ -96,9 +96,9 @@ def find_delimiter(text: str) -> str:
         runs = itertools.groupby(delimiter in line for line in lines)
         return max(sum(run) for _, run in runs)
 
-    frequent = [mark for mark in DELIMITERS if 2 * sum(mark in line for line in lines) > len(lines)]
+    frequent = [mark for mark in marks if 2 * sum(mark in line for line in lines) > len(lines)]
     # Prefer the delimiter that is on the most consecutive lines. A TSV may have a comma in every
-    # text, but its header has only tabs, so the tab wins.
+    # text, but its header has only tabs, so the tab wins. In a tie, the first mark wins.
     return max(frequent, key=longest_run, default="")
 
 
@@ -106,8 +106,8 @@ def default_delimiter(path: Path) -> str:
     return "," if path.suffix.lower() == ".csv" else "\t"
 
 
-def split_rows(path: Path, text: str, delimiter: str) -> list[Row]:
-    """Return the non-empty rows, with stripped cells. With no `delimiter`, each has one cell."""
+def split_rows(path: Path, text: str, delimiter: str, strip: bool = True) -> list[Row]:
+    """Return the non-empty rows. With no `delimiter`, each has one cell."""
     quoted_cell = re.compile(rf'(?<![^\n{delimiter}]) *("[^"]*(?:""[^"]*)*") *(?![^\n{delimiter}])')
     # People type spaces around quoted cells, which the csv module does not allow.
     trimmed = quoted_cell.sub(r"\1", text)
@@ -120,11 +120,10 @@ def split_rows(path: Path, text: str, delimiter: str) -> list[Row]:
         rows = _parse(path, text, mark, quotes=False)
         if '"' in text and '"' not in quoted_cell.sub("", text):
             rows = _choose_reading(path, _parse(path, trimmed, mark), rows)
-    return [
-        Row(line, [cell.strip() for cell in cells] if delimiter else [mark.join(cells).strip()])
-        for line, cells in rows
-        if any(map(str.strip, cells))
-    ]
+    rows = [row for row in rows if any(map(str.strip, row.cells))]
+    if not delimiter:
+        rows = [Row(line, [mark.join(cells)]) for line, cells in rows]
+    return [Row(line, list(map(str.strip, cells))) for line, cells in rows] if strip else rows
 
 
 def _parse(path: Path, text: str, delimiter: str, quotes: bool = True) -> list[Row]:

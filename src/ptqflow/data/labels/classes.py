@@ -138,7 +138,7 @@ def _from_lines(path: Path) -> list[str]:
     start = next((n + 1 for n in top if _is_header(lines, n)), 0)
     header = lines[start - 1] if start else ""
     lines = [line.strip(",;").strip() for line in lines[start:]]
-    if delimiter := tables.find_delimiter("\n".join(lines)):
+    for delimiter in (mark for mark in tables.DELIMITERS if all(mark in line for line in lines)):
         rows = []
         with contextlib.suppress(InputError):  # Names may hold quotes that are not valid CSV.
             rows = [row.cells for row in tables.split_rows(path, "\n".join(lines), delimiter)]

@@ -1,6 +1,5 @@
 """Find and read tables that name sample files, and may give each a class or a transcript."""
 
-import functools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -153,10 +152,13 @@ def folder_tables(
 
     A file that turns out to list the classes is appended to `class_lists` instead.
     """
-    tables, unrelated, index_of = [], list[InputError](), functools.cache(FileIndex[int])
+    tables, unrelated, indices = [], list[InputError](), dict[int, FileIndex[int]]()
     for file in nearby_files(entries):
         file.check_format()
-        index = index_of(file.samples)
+        # Files of one folder share their samples. Hashing those for each file would be quadratic.
+        if id(file.samples) not in indices:
+            indices[id(file.samples)] = FileIndex(file.samples)
+        index = indices[id(file.samples)]
         try:
             if file.path.name.startswith("_annotations"):
                 raise NotATableError  # Roboflow gives this name to boxes, in any format.

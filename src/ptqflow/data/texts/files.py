@@ -78,8 +78,11 @@ def read_texts(path: Path, completes: bool = False) -> list[Text]:
 
 def _parse_table(path: Path, content: str) -> Table | None:
     """Parse a table, or return None for plain text. A .txt file needs a header to be a table."""
-    delimiter = tables.find_delimiter(content)
-    mark = delimiter or tables.default_delimiter(path)
+    default, top = tables.default_delimiter(path), content.partition("\n")[0][:SAMPLED_CHARACTERS]
+    # A plain header shows the delimiter even if most rows lack a label, and so the delimiter too.
+    shown = (m for m in tables.DELIMITERS if len(KNOWN_NAMES & {*map(folded, top.split(m))}) > 1)
+    delimiter = next(shown, "") or tables.find_delimiter(content)
+    mark = delimiter or default
     # Split without a CSV parser for now, since a title or prose may have unbalanced quotes.
     top_rows = [
         Row(number, [cell.strip('" ') for cell in line[:SAMPLED_CHARACTERS].split(mark)])
@@ -92,6 +95,7 @@ def _parse_table(path: Path, content: str) -> Table | None:
     if not (is_table(path) or names_texts):
         return None
     if header is None:
+        mark = tables.find_delimiter(content, f"\t{default}{tables.DELIMITERS}") or default
         rows = tables.split_rows(path, content, mark)
         start = _first_row_of_numbers(rows)
         if len({len(row.cells) for row in rows[max(start - 1, 0) :]}) > 1:
@@ -102,7 +106,9 @@ def _parse_table(path: Path, content: str) -> Table | None:
         log.info("Taking line %d of %s as its header, below a title.", header.line, path)
     title_lines = header.line - 1
     untitled = "\n" * title_lines + content.split("\n", title_lines)[-1]
-    rows = tables.split_rows(path, untitled, mark if len(header.cells) > 1 else "")
+    # The spaces and line breaks between a prompt and its completion are part of the text.
+    strip = "completion" not in names
+    rows = tables.split_rows(path, untitled, mark if len(header.cells) > 1 else "", strip)
     return Table.from_rows(path, rows, 1)
 
 
@@ -263,10 +269,15 @@ def _could_be_header(rows: list[list[str]], index: int) -> bool:
             return False  # Labels alone are not a table of texts, so this is a title.
     elif any(name in row for row in rows if _filled(row) > 1 and row != cells):
         return False  # A word that other rows repeat is a class.
+    full_rows_above = sum(_filled(row) >= _filled(cells) for row in rows[:index])
+    if full_rows_above and _filled(cells) > 1:
+        position = cells.index(name)
+        column = [row[position] for row in rows[index + 1 :] if position < len(row)]
+        if full_rows_above > 1 or name in LABEL_WORDS or 2 * len(set(column)) <= len(column):
+            return False  # It is a row of data whose text or class happens to be a known name.
     if name in UNMISTAKABLE_NAMES:
         return True
     # A header has no numbers. At most one row above it, a title, has as many filled cells.
-    full_rows_above = sum(_filled(row) >= _filled(cells) for row in rows[:index])
     return full_rows_above <= 1 and not any(map(is_number, cells))
 
 
