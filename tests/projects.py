@@ -112,6 +112,7 @@ class Project:
 @contextlib.contextmanager
 def serving(project, folder):
     """`mlflow server` on loopback, with its store in `folder`."""
+    folder.mkdir(exist_ok=True)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

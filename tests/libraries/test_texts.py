@@ -86,6 +86,6 @@ def test_a_sentence_model_gives_the_same_inputs_and_vectors(case, wanted, model_
     task = Embedding(DataFacts(task="embedding").with_pooling(ModelConfig(model)))
     outputs, names = {"last_hidden_state": theirs["tokens"]}, wanted["texts"]
     batch = Batch({"attention_mask": theirs["mask"]}, names, [None] * len(names))
-    ours = [seen.before for seen in task.observe(outputs, outputs, batch)]
+    ours = [before for before, _ in task.observe(outputs, outputs, batch)]
     vectors = theirs["vectors"] / np.linalg.norm(theirs["vectors"], axis=1, keepdims=True)
     np.testing.assert_allclose(ours, vectors, atol=1e-5)

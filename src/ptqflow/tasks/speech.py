@@ -129,11 +129,11 @@ def _plain(text: str) -> str:
 
 def word_errors(truth: str, transcript: str) -> int:
     """Count substituted, deleted and inserted words: the Levenshtein distance."""
-    words = transcript.split()
-    distances = list(range(len(words) + 1))
+    words = np.array(transcript.split(), str)
+    distances = positions = np.arange(len(words) + 1)
     for expected in truth.split():
-        previous, distances = distances, [distances[0] + 1]
-        for n, word in enumerate(words):
-            substituted = previous[n] + (word != expected)
-            distances.append(min(substituted, previous[n + 1] + 1, distances[n] + 1))
-    return distances[-1]
+        row = distances + 1
+        row[1:] = np.minimum(row[1:], distances[:-1] + (words != expected))
+        # An insertion costs 1 for each step to the right, which a running minimum accounts for.
+        distances = np.minimum.accumulate(row - positions) + positions
+    return int(distances[-1])

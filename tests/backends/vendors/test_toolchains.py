@@ -71,7 +71,7 @@ def test_a_mask_that_calibration_saw_as_all_ones_hides_padding(make, target):
 
 @pytest.mark.full
 def test_the_htps_silent_fault_fails_the_gate(monkeypatch):
-    monkeypatch.setattr(qnn, "write_clamp", lambda *_: None)
+    monkeypatch.setattr(qnn.nodes, "write_clamp", lambda *_: None)
     figures = evaluated(hard_swish, "qnn")[1]
     assert figures["sqnr_db"] > 30 and figures["runtime"]["accepted"]
     with pytest.raises(ptqflow.InputError, match="where the simulation has"):
