@@ -6,6 +6,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ptqflow.data.labels.attach import with_texts_beside
 from ptqflow.data.model_config import tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
