@@ -41,14 +41,20 @@ def assert_agrees(runtime, min_db=18):
     assert runtime["sqnr_db"] > min_db
 
 
+# Some nodes are held at 8 bits too, since 16 throughout can be predicted to be faster.
+BOTH_WIDTHS = {"operators": [{"match": "*[08]", "activation_dtype": "uint8"}, *MIXED["operators"]]}
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("make", [*MODELS, text_encoder])
-@pytest.mark.parametrize("options", [{}, MIXED], ids=["default", "mixed"])
+@pytest.mark.parametrize("options", [{}, BOTH_WIDTHS], ids=["default", "mixed"])
 def test_the_htp_runs_every_node_and_no_float_layer(make, options):
     runtime = evaluated(make, "qnn", 69 if options else 73, **options)[1]["runtime"]
     assert_agrees(runtime)
     assert not runtime["fallbacks"] and runtime["kind"] == "emulator"
-    assert set(runtime["layers"]) == ({"uint8", "uint16"} if options else {"uint8"})
+    # In 8 bits the detector is predicted under qnn's 20 dB, so its head gets 16 by default.
+    has_16_bits = options or make is detector
+    assert set(runtime["layers"]) == ({"uint8", "uint16"} if has_16_bits else {"uint8"})
 
 
 @pytest.mark.full
