@@ -152,7 +152,7 @@ def test_scores_of_worked_examples():
         assert score == pytest.approx(wanted)
 
 
-def test_the_fingerprint_follows_pictures_and_labels_but_not_their_place(tmp_path):
+def test_the_fingerprint_follows_images_and_labels_but_not_their_place(tmp_path):
     def fingerprint(root):
         return pictures.for_yolox(root, making.Sources(root, coco=root), 4).fingerprint
 

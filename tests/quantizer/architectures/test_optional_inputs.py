@@ -140,7 +140,7 @@ def test_among_listed_weights_an_input_with_a_free_size_stays():
     assert inputs(quantized) == ["x", "down", "up"] and size_share(quantized, model) < 0.4
 
 
-def test_a_model_of_pictures_keeps_its_temperature(tmp_path):
+def test_an_image_model_keeps_its_temperature(tmp_path):
     model = onnx.load(EXAMPLE)
     (scores,) = (port.name for port in model.graph.output)
     model.graph.node[-1].output[0] = "raw"

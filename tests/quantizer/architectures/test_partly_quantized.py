@@ -15,7 +15,7 @@ def codes(model):
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic", "ours", "trained"])
-def test_float_layers_are_quantized_and_the_others_keep_their_codes(form, tmp_path):
+def test_float_layers_are_quantized_and_the_others_keep_their_integers(form, tmp_path):
     net, model = residual_net()
     done, path = ["stem", "expand"], tmp_path / "partly.onnx"
     if form == "ours":
@@ -48,7 +48,7 @@ def test_float_layers_are_quantized_and_the_others_keep_their_codes(form, tmp_pa
     assert recovered(module, path, tmp_path / "plan")
 
 
-def test_grids_with_no_zero_point_are_left_alone():
+def test_quantizers_with_no_zero_point_are_left_alone():
     net = Net((32,), opset=21)
     step = net.const(0.01)
     x = net.op("DequantizeLinear", net.op("QuantizeLinear", net.op("Abs", net.x), step), step)

@@ -65,7 +65,7 @@ def test_a_branch_that_no_sample_took_gets_weights_only_and_the_summary_says_so(
         ({"operators": [{"match": "fast*", "mode": "float"}]}, {"fast1", "fast2"}),
     ],
 )
-def test_settings_reach_the_nodes_in_bodies(settings, floats):
+def test_settings_reach_the_nodes_in_subgraphs(settings, floats):
     net, model = two_rates()
     module = ptqflow.quantize(model, at(net, 16) + at(net, 4), **settings)
     assert {name for name, own in precisions(module).items() if own == "float"} == floats
@@ -81,7 +81,7 @@ def test_settings_reach_the_nodes_in_bodies(settings, floats):
         {"mode": "float", "float_dtype": "float16"},
     ],
 )
-def test_bodies_need_no_data_where_the_mode_needs_none(settings):
+def test_subgraphs_need_no_data_where_the_mode_needs_none(settings):
     net, model = two_rates()
     quantized = ptqflow.quantize(model, None, **settings).mod
     assert size_share(quantized, model) < (0.55 if "float_dtype" in settings else 0.33)
@@ -100,7 +100,7 @@ def test_bodies_need_no_data_where_the_mode_needs_none(settings):
         {"budget_mb": 0.05},
     ],
 )
-def test_bodies_in_other_forms(settings):
+def test_subgraphs_in_other_forms(settings):
     net, model = two_rates()
     quantized = ptqflow.quantize(model, at(net, 16) + at(net, 4), **settings).mod
     assert sqnr(model, quantized, at(net, 16), fuse=False) > (18 if "budget_mb" in settings else 30)
@@ -197,7 +197,7 @@ def test_a_loop_that_fills_a_sequence_gets_weights_only():
     assert sqnr(model, module.mod, net.feeds()) > 38
 
 
-def test_a_body_follows_new_weights():
+def test_a_subgraph_follows_new_weights():
     net, model = two_rates()
     module = ptqflow.quantize(model, at(net, 16))
     turned = -onnx.numpy_helper.to_array(model.graph.initializer[2])
@@ -206,7 +206,7 @@ def test_a_body_follows_new_weights():
     assert sqnr(model, module.mod, at(net, 16)) > 30 and not kernels(module.mod)["MatMul"] > 2
 
 
-def test_inspect_describes_the_bodies(tmp_path, capsys):
+def test_inspect_describes_the_subgraphs(tmp_path, capsys):
     onnx.save(two_rates()[1], tmp_path / "m.onnx")
     main(["inspect", str(tmp_path / "m.onnx")])
     assert "static integer: 4 MatMul" in capsys.readouterr().out

@@ -35,7 +35,7 @@ def large_arrays(model):
     return [a for a in initializers(model).values() if a.nbytes > WORDS * 40]
 
 
-def test_a_table_is_gathered_as_codes_and_each_row_has_its_scale():
+def test_a_table_is_gathered_as_integers_and_each_row_has_its_scale():
     net, model = encoder()
     module = ptqflow.quantize(model, net.feeds(words=100), include=["words"])
     lookup = next(node for node in module.mod.graph.node if node.name == "words")
@@ -139,7 +139,7 @@ def test_the_table_of_figures_counts_what_is_left():
 
 @pytest.mark.parametrize("head", [None, "transpose"])
 @pytest.mark.parametrize("settings", [{}, {"format": "qoperator"}, {"target": "openvino"}])
-def test_a_static_layer_reads_a_tables_rows_on_their_grid(head, settings):
+def test_a_static_layer_reads_a_tables_rows_with_their_scale(head, settings):
     net, model = encoder(head)
     module = ptqflow.quantize(model, net.feeds(), mode="static", **settings)
     assert sqnr(model, module.mod, net.feeds(8), fuse=False) > 25
