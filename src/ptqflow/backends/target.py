@@ -66,6 +66,8 @@ class Capabilities:
     rewrites_floats: bool = False
     # The toolchain can compile a context binary, for export.context_binary.
     compiles_context: bool = False
+    # A folder is written with transformers.js's layout and file names, whatever its source has.
+    web_layout: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

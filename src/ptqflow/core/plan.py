@@ -1,6 +1,6 @@
 """Every decision and number that turns one float model into one quantized model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -144,6 +144,16 @@ class Plan:
             passes = None if content["passes"] is None else str(content["passes"])
             graphs = content["graphs"]
             return _read_graph(graphs.pop(MAIN_GRAPH), "", passes, graphs, arrays)
+
+
+def web_dtype(plans: Iterable[Plan]) -> Literal["q8", "q4", "q4f16", "fp16"]:
+    """Return transformers.js's name for the quantized graphs of a folder, which share one name."""
+    parts = [part for plan in plans for part in plan.with_subgraphs()]
+    bits = {layer.qparams.scheme.bits for part in parts for layer in part.layers.values()}
+    if 4 not in bits:
+        return "q8" if bits else "fp16"
+    precisions = {decision.precision for part in parts for decision in part.assignment.values()}
+    return "q4f16" if "float16" in precisions else "q4"
 
 
 def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], arrays: Arrays) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ptqflow.backends.target import Target
-from ptqflow.backends.targets import cpu, npu, openvino, qnn, rknn, tensorrt
+from ptqflow.backends.targets import cpu, npu, openvino, qnn, rknn, tensorrt, web
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.utils.options import OneOf
 
@@ -12,6 +12,7 @@ TARGETS: dict[str, Target] = {
     "x86": cpu.X86,
     "x86-vnni": cpu.X86_VNNI,
     "arm64": cpu.ARM64,
+    "web": web.WEB,
     "tensorrt": tensorrt.TENSORRT,
     "npu": npu.NPU,
     "qnn": qnn.QNN,
