@@ -36,7 +36,6 @@ def test_an_extractor_gives_the_same_waveform(case, references, tmp_path):
     ("case", "name"),
     [
         ("stereo", "feature_size"),
-        ("whisper", "WhisperFeatureExtractor"),
         ("ast", "ASTFeatureExtractor"),
         ("seamless", "SeamlessM4TFeatureExtractor"),
     ],

@@ -1,4 +1,4 @@
-"""Read audio files as waveforms at the model's sample rate."""
+"""Read audio files at the model's sample rate, as waveforms or as Whisper's spectrograms."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ import scipy
 
 from ptqflow.data.entries import Entry
 from ptqflow.data.files.limits import MAX_SOUND_SECONDS, MAX_SOUND_VALUES
-from ptqflow.data.model_config.audio import read_extractor
+from ptqflow.data.model_config.audio import Extractor, read_extractor
 from ptqflow.data.model_config.huggingface import PREPROCESSOR
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.data.source import ReadContext, Source
@@ -31,7 +31,7 @@ class AudioSource(Source):
         super().__init__(context)
         config, recipe = context.model_config, context.recipe
         self._extractor = extractor = read_extractor(config)
-        self._port = _waveform_port(context.ports, extractor.has_channels)
+        self._port = _audio_port(context.ports, extractor)
         self._masks = [port for port in context.ports if port.name in MASKS]
         self._rate = (recipe and recipe.sample_rate) or extractor.sample_rate or 0
         if self._rate < 1:
@@ -52,6 +52,7 @@ class AudioSource(Source):
         extractor, label = self._extractor, entry.transformed_label(None)
         length = math.ceil(len(waveform) / extractor.stride) * extractor.stride + extractor.overlap
         length = shape[-1] if isinstance(shape[-1], int) else length
+        length = extractor.log_mel.length if extractor.log_mel else length
         if len(waveform) > length:
             self._truncated.append(entry.name)
             # Drop the transcript, or the words that were cut off would count as errors.
@@ -64,7 +65,11 @@ class AudioSource(Source):
             counted = mask if extractor.returns_mask or self._masks else slice(None)
             values = padded[counted]
             padded[counted] = (values - values.mean()) / np.sqrt(values.var() + MIN_VARIANCE)
-        feed = {self._port.name: _with_rank(padded, self._port)}
+        if log_mel := extractor.log_mel:
+            feed = {self._port.name: log_mel.of(padded, self._rate)[None]}
+            mask = mask[:: log_mel.hop][: length // log_mel.hop]
+        else:
+            feed = {self._port.name: _with_rank(padded, self._port)}
         feed |= {port.name: _with_rank(mask, port).astype(port.dtype) for port in self._masks}
         return self.context.checked(feed, None, entry.name, label)
 
@@ -104,10 +109,11 @@ def _with_rank(values: np.ndarray, port: Port) -> np.ndarray:
     return values.reshape(*[1] * (len(port.shape or "??") - 1), -1)
 
 
-def _waveform_port(ports: list[Port], has_channels: bool) -> Port:
-    """Find the waveform input. Refuse a spectrogram input, such as batch x 80 x time."""
+def _audio_port(ports: list[Port], extractor: Extractor) -> Port:
+    """Find the input for audio. Refuse a spectrogram input that no config file describes."""
     port, *others = [port for port in ports if port.name not in MASKS] or ports
-    between = [n for n in (port.shape or ())[1:-1] if isinstance(n, int) or not has_channels]
+    axes = () if extractor.log_mel else (port.shape or ())[1:-1]
+    between = [n for n in axes if isinstance(n, int) or not extractor.has_channels]
     if others or not port.dtype.startswith("float") or set(between) - {1}:
         cause = f"Recordings are fed as one waveform, and the model takes {listing(ports)}"
         raise InputError(f"{cause}.\nFor spectrograms, give arrays or a preprocess.function.")

@@ -4,8 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ptqflow.utils.options import Count
+
 Layout = Literal["optimum", "genai", "transformers.js"]
 Kind = Literal["encoder", "encoder-decoder", "decoder"]
+
+
+@dataclass(frozen=True)
+class DecodingOptions:
+    # Whisper's language code, such as "en". None follows the folder's config, or detects it.
+    language: str | None = None
+    # The most tokens to generate for one request. None allows 128, or 224 for Whisper.
+    max_new_tokens: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -16,6 +26,7 @@ class ModelFolder:
     # The model files that the loader opens, in running order. A single graph is named "model".
     # Several are "encoder", "decoder" and, if the decoders are not merged, "decoder_with_past".
     graphs: dict[str, Path]
+    decoding: DecodingOptions = DecodingOptions()
 
     @property
     def entry(self) -> Path:

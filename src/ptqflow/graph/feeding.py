@@ -128,7 +128,7 @@ def _with_decoder_roles(ports: list[Port], outputs: list[Port]) -> list[Port]:
         return ports
     pasts = [port for port in ports if CACHE.match(port.name) and len(port.shape or ()) > 2]
     names = [port.name for port in outputs]
-    presents = [_present_name(port.name, names) for port in pasts]
+    presents = [present_name(port.name, names) for port in pasts]
     # If the names do not pair up, assume the usual order: the logits, then one output per cache.
     if not all(presents) and len(outputs) == 1 + len(pasts):
         presents = names[1:]
@@ -147,7 +147,7 @@ def _with_decoder_roles(ports: list[Port], outputs: list[Port]) -> list[Port]:
     return list(map(with_role, ports))
 
 
-def _present_name(past: str, outputs: list[str]) -> str:
+def present_name(past: str, outputs: list[str]) -> str:
     candidates = CACHE.sub("present", past), past.replace("past", "present")
     return next((name for name in candidates if name in outputs), "")
 

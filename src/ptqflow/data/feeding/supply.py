@@ -56,11 +56,11 @@ def _with_states(batches: Iterable[Batch], ports: list[Port], run: Run) -> Itera
         is_reset = from_data and not any(array.any() for array in from_data.values())
         if frame is None or batch.frame or is_reset:
             frame = Frame(frame.sequence + 1 if frame else 0, 0, sources)
-            carried = {p.name: _initial(p, 1) for p in states if p.name not in from_data}
+            carried = {p.name: initial_value(p, 1) for p in states if p.name not in from_data}
             carried |= from_data
         else:
             frame = frame._replace(number=frame.number + 1)
-        feed = _with_auxiliary_inputs(batch.feed | carried, ports)
+        feed = with_auxiliary_inputs(batch.feed | carried, ports)
         yield dataclasses.replace(batch, feed=feed, frame=frame)
         outputs = run(feed, batch.names[0])
         carried = {name: outputs[source] for name, source in sources.items()}
@@ -87,9 +87,9 @@ def _decoder_runs(batch: Batch, number: int, ports: list[Port], run: Run | None)
     if lacking := [p.name for p in absent if is_encoder_cache(p.name) and not p.source]:
         cure = f"Give {listing(lacking, 3)} with each sample, or use the merged decoder."
         raise InputError(f"{batch.names[0]} lacks the encoder's keys and values.\n{cure}")
-    carried = {port.name: _initial(port, len(tokens)) for port in absent}
+    carried = {port.name: initial_value(port, len(tokens)) for port in absent}
     if len(cuts) == 2:
-        yield dataclasses.replace(batch, feed=_with_auxiliary_inputs(batch.feed | carried, ports))
+        yield dataclasses.replace(batch, feed=with_auxiliary_inputs(batch.feed | carried, ports))
         return
     assert run is not None
     for step, (start, stop) in enumerate(itertools.pairwise(cuts)):
@@ -99,7 +99,7 @@ def _decoder_runs(batch: Batch, number: int, ports: list[Port], run: Run | None)
                 # The mask also covers the cached tokens.
                 first = 0 if port.role == "mask" else start
                 piece[port.name] = batch.feed[port.name][..., first:stop]
-        feed = _with_auxiliary_inputs(batch.feed | piece | carried, ports)
+        feed = with_auxiliary_inputs(batch.feed | piece | carried, ports)
         names = [f"{name}, from token {start}" if start else name for name in batch.names]
         frame = Frame(number, step, sources, tokens[:, stop : stop + 1].ravel().tolist())
         yield dataclasses.replace(batch, feed=feed, names=names, frame=frame)
@@ -111,7 +111,7 @@ def _decoder_runs(batch: Batch, number: int, ports: list[Port], run: Run | None)
             carried |= {name: outputs[source] for name, source in sources.items()}
 
 
-def _with_auxiliary_inputs(feed: Arrays, ports: list[Port]) -> Arrays:
+def with_auxiliary_inputs(feed: Arrays, ports: list[Port]) -> Arrays:
     """Add the attention mask, positions and branch flag, and sort the feed like the ports."""
     if all(port.name in feed for port in ports):
         return {port.name: feed[port.name] for port in ports} | feed
@@ -144,7 +144,7 @@ def _time_axis(port: Port) -> int | None:
     return next(iter(named or (candidates[-1:] if port.role == "cache" else ())), None)
 
 
-def _initial(port: Port, rows: int) -> np.ndarray:
+def initial_value(port: Port, rows: int) -> np.ndarray:
     """Make an initial cache or state: zeros, with length 0 along an axis that grows."""
     time = _time_axis(port)
     free = [axis for axis, size in enumerate(port.shape or ()) if isinstance(size, str)]

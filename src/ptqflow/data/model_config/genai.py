@@ -15,8 +15,8 @@ TEXT_KEYS |= {"pad_token_id": "pad_token_id"}
 
 def text_config(config: ModelConfig) -> dict[str, Any]:
     """Return the settings under the key names of config.json, which genai models do not have."""
-    model = _section(config, "model")
-    window = _section(config, "model", "decoder", "sliding_window")
+    model = section(config, "model")
+    window = section(config, "model", "decoder", "sliding_window")
     if window and window.get("slide_inputs", True):
         raise unsupported(FILE, "sliding_window", window)
     return {TEXT_KEYS[key]: value for key, value in model.items() if key in TEXT_KEYS}
@@ -29,12 +29,12 @@ def with_cache_sizes(port: Port, config: ModelConfig) -> Port:
     shape = list(port.shape)
     for axis, key in CACHE_SIZES.items():
         if isinstance(shape[axis], str):
-            shape[axis] = typed(FILE, _section(config, "model", "decoder"), key, int, shape[axis])
+            shape[axis] = typed(FILE, section(config, "model", "decoder"), key, int, shape[axis])
     return dataclasses.replace(port, shape=tuple(shape))
 
 
-def _section(config: ModelConfig, *keys: str) -> dict[str, Any]:
-    section = config.read(FILE)
+def section(config: ModelConfig, *keys: str) -> dict[str, Any]:
+    found = config.read(FILE)
     for key in keys:
-        section = typed(FILE, section, key, dict, {})
-    return section
+        found = typed(FILE, found, key, dict, {})
+    return found

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ PIECE = re.compile(r".{1,65536}\Z|.{1,65536}(?<=\S)(?= \S)|.{1,65536}", re.DOTAL
 MIN_WINDOW = 4096
 # A text that needs more characters per token, such as a long run of blanks, is refused.
 MAX_CHARACTERS_PER_TOKEN = 128
+# The spaces that transformers' clean_up_tokenization_spaces removes from a decoded text.
+SPARE_SPACE = re.compile(r" (?=[.?!,]|n't|'m|'s|'ve|'re)")
 
 
 class Tokens(NamedTuple):
@@ -38,21 +40,13 @@ class Tokens(NamedTuple):
 class ModelTokenizer:
     def __init__(self, config: ModelConfig, path: str | None = None) -> None:
         """`path` names a tokenizer.json to use instead of the one beside the model."""
-        if (file := config.find(TOKENIZER, path)) is None:
-            cause = f"Texts need the model's {TOKENIZER}, and there is none beside {config}"
-            raise InputError(f"{cause}.\nPut it there, or give its path as the recipe's tokenizer.")
+        self._tokenizer = tokenizer = _load(config, path)
         self._config_json = genai.text_config(config) | config.json
         self._sentence = sentence.read_text_settings(config)
         self.settings = tokenizer_config.read_settings(config, path)
         self._class = tokenizer_config.class_name(self.settings, self._config_json)
         self.settings |= self._sentence.tokenizer_arguments
         tokenizer_config.check_keys(self.settings, self._class)
-        content = read_text(file)
-        try:
-            self._tokenizer = tokenizer = Tokenizer.from_str(content)
-        except Exception as error:  # The library raises nothing narrower.
-            cure = f"Save one with save_pretrained, which writes {TOKENIZER}."
-            raise InputError(f"{file} is not a tokenizer: {brief(error, 120)}\n{cure}") from error
         # The settings that tokenizer.json was saved with.
         self._saved = {"truncation": tokenizer.truncation or {}, "padding": tokenizer.padding or {}}
         model_type = self._config_json.get("model_type")
@@ -207,6 +201,30 @@ class ModelTokenizer:
             self._config_json.get("pad_token_id"),
         )
         return next((n for n in candidates if isinstance(n, int) and n >= 0), 0)
+
+
+def text_decoder(config: ModelConfig) -> Callable[[list[int]], str]:
+    """Return a function from token ids to text, which leaves out the special tokens."""
+    tokenizer = _load(config, None)
+    cleans_up = tokenizer_config.read_settings(config, None).get("clean_up_tokenization_spaces")
+
+    def decode(ids: list[int]) -> str:
+        text: str = tokenizer.decode(ids, skip_special_tokens=True)
+        return SPARE_SPACE.sub("", text).replace(" ' ", "'") if cleans_up else text
+
+    return decode
+
+
+def _load(config: ModelConfig, path: str | None) -> Tokenizer:
+    if (file := config.find(TOKENIZER, path)) is None:
+        cause = f"Texts need the model's {TOKENIZER}, and there is none beside {config}"
+        raise InputError(f"{cause}.\nPut it there, or give its path as the recipe's tokenizer.")
+    content = read_text(file)
+    try:
+        return Tokenizer.from_str(content)
+    except Exception as error:  # The library raises nothing narrower.
+        cure = f"Save one with save_pretrained, which writes {TOKENIZER}."
+        raise InputError(f"{file} is not a tokenizer: {brief(error, 120)}\n{cure}") from error
 
 
 def _token_budgets(lengths: Sequence[int], room: int) -> list[int]:
