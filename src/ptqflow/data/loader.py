@@ -35,6 +35,8 @@ SOURCES: dict[str, type[Source]] = {
 class Loader(ReadContext):
     # The error from reading the model's config files. It is raised only if the data needs a recipe.
     recipe_error: InputError | None = None
+    # If the samples are requests to a folder's pipeline, its `ModelFolder.kind`.
+    folder_kind: str | None = None
 
     @property
     def takes_text(self) -> bool:

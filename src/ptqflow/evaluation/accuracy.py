@@ -127,7 +127,8 @@ class Reference:
         variations: dict[str, Variation] = {}
         # The float model runs first, so that a bad sample is not blamed on the quantized model.
         aligned = zip(self.baseline, runs, samples, strict=True)
-        for index, ((expected, origins), actual, batch) in enumerate(aligned):
+        for index, ((all_expected, origins), all_actual, batch) in enumerate(aligned):
+            expected, actual = map(self.baseline.scored, (all_expected, all_actual))
             batches.append(self._fidelities(expected, actual, origins, batch))
             if self._variations is None and self._population is None:
                 self.baseline.add_variations(variations, expected, origins, len(batch.names))
@@ -139,7 +140,7 @@ class Reference:
             floats = {n: a for n, a in floats.items() if n not in index_outputs}
             float_names.update(floats)
             if task and expected:
-                records += task.observe(expected, actual, batch)
+                records += task.observe(all_expected, all_actual, batch)
                 task_reads_all = task.reads_all(floats)
         if not (totals := accumulate(batches)):
             raise InputError("The model gives no numbers to compare.\nExport it with its scores.")

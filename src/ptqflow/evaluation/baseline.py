@@ -9,7 +9,9 @@ import onnx_ir as ir
 from ptqflow.core.parts import Origins, without_masks
 from ptqflow.core.variation import Variation
 from ptqflow.data.samples import Arrays, Batch, Samples
+from ptqflow.graph import edit
 from ptqflow.graph.decisions import index_outputs
+from ptqflow.graph.feeding import scored_outputs
 from ptqflow.graph.files import load_model
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.observe import predict
@@ -34,6 +36,9 @@ class Baseline:
         traced, self._joined = with_origins(original)
         self._model, self._samples = traced if self._joined else model, samples
         self.index_outputs = index_outputs(original.graph)
+        # A task is given these outputs too, but they have no SQNR.
+        unscored = set(original.graph.outputs) - set(scored_outputs(original.graph))
+        self.unscored = set(map(edit.name, unscored))
         self.kept: Samples | None = None
         # Filled in when iteration starts.
         self.origins = Origins({}, [])
@@ -58,24 +63,27 @@ class Baseline:
             lookahead.append(arrays)
             if sum(map(_size, lookahead)) > MAX_KEPT_BYTES:
                 break
-        self.origins = Origins(self._joined, list(map(_real_outputs, lookahead)))
+        self.origins = Origins(self._joined, [self.scored(_real_outputs(a)) for a in lookahead])
         yield from map(self._with_origins, itertools.chain(lookahead, runs))
 
     def on(self, others: Samples) -> Iterator[tuple[Arrays, Arrays]]:
         """Yield the same for other samples. Iterate over the baseline first, to find origins."""
         return map(self._with_origins, predict(self._model, others, label="Float model"))
 
+    def scored(self, outputs: Arrays) -> Arrays:
+        return {name: array for name, array in outputs.items() if name not in self.unscored}
+
     def add_variations(
         self, variations: dict[str, Variation], outputs: Arrays, origins: Arrays, rows: int
     ) -> None:
         """Add one batch to each output's variation. Indices have none."""
-        for name in outputs.keys() - self.index_outputs:
+        for name in outputs.keys() - self.index_outputs - self.unscored:
             variation = variations.setdefault(name, Variation(self.origins.count(name)))
             variation.add(without_masks(outputs[name]), rows, origins.get(name))
 
     def _with_origins(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
         outputs, origins = _real_outputs(arrays), {}
-        for name, output in outputs.items():
+        for name, output in self.scored(outputs).items():
             if (origin := self.origins.of(name, output, arrays.get(name + SUFFIX))) is not None:
                 origins[name] = origin
         return outputs, origins

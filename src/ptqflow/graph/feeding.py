@@ -28,6 +28,7 @@ DECODER_INPUTS: dict[str, tuple[Role, tuple[int, ...]]] = {
     "use_cache_branch": ("branch", (0, 1)),
 }
 CACHE = re.compile(r"past(_key_values)?(?=$|[._\d])")
+PRESENT = re.compile(r"(presents?|past_key_values)(?=$|[._\d])")
 # Before IR version 4, every initializer had to be listed as an input, and none could be overridden.
 MIN_IR_VERSION = 4
 # A matrix that only these operators read is a mask or an offset, not a layer's weights.
@@ -116,6 +117,12 @@ def _weight_bytes(graph: ir.Graph) -> dict[ir.Value, int]:
         for value, tensor in tensors.items()
         if tensor is not None and len(tensor.shape) > 1 and tensor.dtype != ir.DataType.STRING
     }
+
+
+def scored_outputs(graph: ir.Graph) -> list[ir.Value]:
+    """Return the outputs but for a decoder's KV caches, whose errors matter only in its logits."""
+    gives_logits = any("logits" in edit.name(value) for value in graph.outputs)
+    return [v for v in graph.outputs if not (gives_logits and PRESENT.match(edit.name(v)))]
 
 
 def is_encoder_cache(name: str) -> bool:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from ptqflow.graph import edit, roles
+from ptqflow.graph.feeding import scored_outputs
 
 SUFFIX = "/ptqflow.origins"
 # The first opset with Expand, which the trace needs.
@@ -42,14 +43,14 @@ def with_origins(original: ir.Model) -> tuple[ir.Model, dict[str, list[str]]]:
     if model.opset_imports.get("", 0) < EXPAND_OPSET:
         return model, {}
     editor, traces, names = edit.Editor(model), dict[ir.Value, _Trace](), {}
-    reaching, tail = set(model.graph.outputs), []
+    reaching, tail = set(scored_outputs(model.graph)), []
     for node in reversed(model.graph):
         if not reaching.isdisjoint(node.outputs):
             tail.append(node)
             reaching.update(edit.operand(node, index) for index in _carried_inputs(node))
     for node in reversed(tail):
         _follow(editor, node, traces)
-    for output in dict.fromkeys(model.graph.outputs):
+    for output in dict.fromkeys(scored_outputs(model.graph)):
         trace = traces.get(output)
         if trace and (output.dtype is None or output.dtype.is_floating_point()):
             name = edit.name(output)

@@ -64,7 +64,7 @@ class Language(Task[Passage]):
         return records
 
     def reads_all(self, outputs: Arrays) -> bool:
-        """KV cache outputs need no score, since their errors show in later tokens' logits."""
+        """Any other output is taken for a state, whose errors show in later tokens' logits."""
         return True
 
     def scores(self, records: list[Passage], labels: list[Any], resamples: int) -> list[Score]:

@@ -17,6 +17,7 @@ from ptqflow.core.parts import MASK
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
 from ptqflow.graph.decisions import choice_scores, downstream_of_rankings
+from ptqflow.graph.feeding import scored_outputs
 from ptqflow.runtime.observe import accumulate
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.parallel import ordered_map
@@ -41,7 +42,9 @@ def choice_weights(
         groups[edit.kind(node)].append(edit.name(value))
     # Rows that only change places in a ranking would count as a large error.
     ranked = downstream_of_rankings(model.graph)
-    outputs = [edit.name(v) for v in model.graph.outputs if v.producer() and v not in ranked]
+    outputs = [
+        edit.name(v) for v in scored_outputs(model.graph) if v.producer() and v not in ranked
+    ]
     if not groups or not outputs:
         return {}
     names = [name for group in groups.values() for name in group]

@@ -17,6 +17,7 @@ from ptqflow.calibration.sensitivity.perturbed import SHAPE, PerturbedModel
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
 from ptqflow.graph.decisions import decided_on, predicted_lengths
+from ptqflow.graph.feeding import scored_outputs
 from ptqflow.graph.layer import layers_of
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.utils.errors import InputError
@@ -49,7 +50,7 @@ def saturation_factor(calibration: Calibration, samples: Samples, noise: float) 
 def _measure_noise(start: Calibration, names: list[str], error: float, samples: Samples) -> float:
     """The outputs' noise when each value of the tensors `names` is multiplied by 1 +- error."""
     samples, workers = samples_and_workers(start, samples)
-    outputs = [edit.name(v) for v in start.model.graph.outputs if not v.is_initializer()]
+    outputs = [edit.name(v) for v in scored_outputs(start.model.graph) if not v.is_initializer()]
     traced, joined = with_origins(start.model)
     model = PerturbedModel(traced, [*outputs, *(name + SUFFIX for name in joined)], names, "Mul")
 

@@ -14,6 +14,7 @@ from ptqflow.calibration.sensitivity.outputs import OutputWeights, outputs_and_o
 from ptqflow.data.samples import Batch, Samples
 from ptqflow.graph import edit
 from ptqflow.graph.decisions import decided_on, predicted_lengths
+from ptqflow.graph.feeding import scored_outputs
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import tapped
@@ -36,7 +37,7 @@ class Seeds:
         fetched = [*edit.values_of(graph), *(name + SUFFIX for name in joined)]
         self._session = Session(repeatable(tapped(traced, fetched)), providers, is_tapped=True)
         # No gradient passes through ArgMax, TopK and the like, so their inputs count as outputs.
-        outputs = list(dict.fromkeys(map(edit.name, (*graph.outputs, *decided_on(graph)))))
+        outputs = list(dict.fromkeys(map(edit.name, (*scored_outputs(graph), *decided_on(graph)))))
         self._lengths, self._runs = list(map(edit.name, predicted_lengths(graph))), len(samples)
 
         def outputs_of(index: int) -> Tensors:
