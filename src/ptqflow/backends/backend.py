@@ -12,6 +12,7 @@ from ptqflow.backends.ort import fusions
 from ptqflow.core.plan import Assignment, Plan, Precision
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.core.time_table import TimeTable
+from ptqflow.data.samples import Samples
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer
 from ptqflow.runtime.session import Arithmetic
@@ -73,6 +74,14 @@ class Backend(ABC):
     # False if the runtime, not the plan, decides whether Relu, Reshape and the like are integer.
     plans_data_movement: ClassVar[bool] = True
 
+    def check_installed(self) -> None:
+        """Refuse to start if a package is missing without which the model cannot be written."""
+        return
+
+    def check_model(self, model: ir.Model, samples: Samples | None) -> None:
+        """Refuse a normalized model that the target cannot run, before it is calibrated."""
+        return
+
     @abstractmethod
     def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
         """Extend the precisions in `decided`, of layers and forced float nodes, to every node."""
@@ -87,6 +96,10 @@ class Backend(ABC):
             )
             for node in graph
         }
+
+    def adjust_activations(self, graph: ir.Graph, qparams: dict[ir.Value, QuantParams]) -> None:
+        """Adapt the fitted scales to the kernels, in place. Shared parameters are one object."""
+        return
 
     def adjust_weights(self, weight: QuantParams, x: QuantParams, y: QuantParams) -> QuantParams:
         """Adapt the weight scales to the kernel of y = layer(x). Scales may grow, never shrink."""

@@ -6,6 +6,12 @@ from ptqflow.utils.errors import InputError
 
 
 def check_settings(target: Target, options: QuantizeOptions) -> None:
+    target.backend.check_installed()
+    if target.capabilities.integers_only and (options.include or options.exclude):
+        raise InputError(
+            f"quantize.include and exclude leave nodes in float, which target {target.name} "
+            "cannot run.\nUnset them."
+        )
     if options.mode == "float" and options.float_dtype == "float32":
         raise InputError(
             "quantize.mode is float and float_dtype is float32, which changes nothing.\n"
@@ -72,7 +78,8 @@ def check_node_settings(target: Target, options: QuantizeOptions) -> None:
 
 
 def check_folded_preprocessing(target: Target) -> None:
-    if target.backend.toolchain and not target.capabilities.runs_float_nodes:
+    lacks_floats = target.backend.toolchain and not target.capabilities.runs_float_nodes
+    if lacks_floats or target.capabilities.integers_only:
         raise InputError(
             f"fold_preprocessing adds float nodes, which target {target.name} cannot take.\n"
             "Unset it, and scale the pixels on the host."

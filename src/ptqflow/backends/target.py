@@ -49,6 +49,8 @@ class Capabilities:
     # The order in which those kernels pair the weights is known, so a limit on each pair will do.
     pairs_weights: bool = False
 
+    # The target has no float kernels at all, so no node is ever left float by choice.
+    integers_only: bool = False
     # A float node between integer nodes is cheap, so SmoothQuant and the like may insert a Mul.
     runs_float_nodes: bool = True
     # The Mul that equalization puts before a gate needs no kernel if the gate is a HardSigmoid or

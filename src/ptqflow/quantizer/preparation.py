@@ -42,9 +42,12 @@ def normalize_graph(graph: Graph, target: Target) -> Graph:
         return _normalize_subgraph(graph)
     check_settings(target, graph.options)
     if graph.runs:
+        target.backend.check_model(graph.runs.calibration.model, graph.samples)
         return graph
     if graph.samples:
-        return dataclasses.replace(graph, model=normalize_checked(graph.model, graph.samples))
+        model = normalize_checked(graph.model, graph.samples)
+        target.backend.check_model(model, graph.samples)
+        return dataclasses.replace(graph, model=model)
     if graph.options.needs_ranges:
         raise InputError("Static quantization needs ranges.\nCall calibrate() first.")
     if graph.options.uses_tuning_data or graph.options.sensitivity or graph.options.budget_mb:

@@ -212,7 +212,7 @@ def test_inspect_describes_the_subgraphs(tmp_path, capsys):
     assert "static integer: 4 MatMul" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "litert"])
 def test_a_branch_that_few_samples_took_is_planned_like_one_that_none_took(target):
     net, model = two_rates()
     common, settings = at(net, 16), {"target": target, "effort": "fast"}

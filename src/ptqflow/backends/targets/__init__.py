@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from ptqflow.backends.target import Target
-from ptqflow.backends.targets import cpu, npu, openvino, qnn, rknn, tensorrt, web
+from ptqflow.backends.targets import cpu, litert, npu, openvino, qnn, rknn, tensorrt, web
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.utils.options import OneOf
 
@@ -17,6 +17,7 @@ TARGETS: dict[str, Target] = {
     "npu": npu.NPU,
     "qnn": qnn.QNN,
     "rknn": rknn.RKNN,
+    "litert": litert.LITERT,
     "openvino": openvino.OPENVINO,
     "openvino-vnni": openvino.OPENVINO_VNNI,
 }

@@ -78,7 +78,7 @@ def _runnable_precisions(layer: Layer, target: Target, options: QuantizeOptions)
     """List what the target can run, the most quantized first. "float" includes float16."""
     if not _has_integer_kernel(layer, target):
         return ["weights", "float"]
-    if target.capabilities.int16_dtype:
+    if target.capabilities.int16_dtype or target.capabilities.integers_only:
         return target.static_precisions(options)
     modes = target.capabilities.modes
     precisions: list[Precision] = ["integer"]

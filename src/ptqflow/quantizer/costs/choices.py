@@ -59,8 +59,9 @@ class Choices:
         static = self.target.static_precisions(self.settings.options(leader))
         # A target with int16 runs float nodes in float16. If the user asked for 8 bits, both
         # int16 and float are ruled out.
-        is_held_to_8_bits = self.target.capabilities.int16_dtype and "integer16" not in static
-        if is_held_to_8_bits or self.settings.is_fixed(leader):
+        capabilities = self.target.capabilities
+        is_held_to_8_bits = capabilities.int16_dtype and "integer16" not in static
+        if is_held_to_8_bits or capabilities.integers_only or self.settings.is_fixed(leader):
             return ["integer"]
         return [*static, "float"]
 

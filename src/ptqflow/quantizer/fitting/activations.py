@@ -61,10 +61,10 @@ class ActivationFitter:
         by_anchor = {anchor: self._fit_group(anchor, for_costs) for anchor in self._options}
         if by_anchor and not for_costs:
             self._align_gates(by_anchor)
-        values = (value for value in self._anchors if not self._is_inside_kernel(value))
-        qparams = {value: by_anchor[self._anchors[value]] for value in values}
+        qparams = {value: by_anchor[anchor] for value, anchor in self._anchors.items()}
         qparams |= self._fit_constants()
-        return {edit.name(value): p for value, p in qparams.items()}
+        self._target.backend.adjust_activations(self._graph, qparams)
+        return {edit.name(v): p for v, p in qparams.items() if not self._is_inside_kernel(v)}
 
     def _fit_group(self, anchor: ir.Value, for_costs: bool) -> QuantParams:
         options = self._options[anchor]

@@ -1,0 +1,163 @@
+"""Translate a Q/DQ model into a .tflite file with the same integers, scales and zero points.
+
+A float model gives a float file. Translating one also shows, before calibration, what is missing.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ptqflow.backends.litert import elementwise, flatbuffer, kernels, layers, movement, tensors
+from ptqflow.backends.litert.source import Source, UnwritableError
+from ptqflow.backends.litert.tensors import Shape, Tensor
+from ptqflow.backends.litert.views import View, channels_last, pick
+from ptqflow.data.samples import Samples
+from ptqflow.graph import edit
+from ptqflow.graph.patterns import find_patterns
+from ptqflow.graph.signature import port_of
+from ptqflow.utils.errors import InputError, listing
+
+Writer = Callable[[Source, ir.Node], View | list[View]]
+RESHAPING = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+WRITERS: dict[str, Writer] = {
+    "Conv": layers.conv,
+    "ConvTranspose": layers.conv_transpose,
+    **dict.fromkeys(("Gemm", "MatMul"), layers.dense),
+    **dict.fromkeys(("AveragePool", "MaxPool"), layers.pool),
+    **dict.fromkeys(elementwise.REDUCTIONS, elementwise.reduction),
+    **dict.fromkeys((*elementwise.BINARY, "PRelu"), elementwise.binary),
+    **dict.fromkeys(("BatchNormalization", "Div", "HardSigmoid", "Neg"), elementwise.affine),
+    **dict.fromkeys(elementwise.FUNCTIONS, elementwise.function),
+    **dict.fromkeys(("Clip", "Relu"), elementwise.clamp),
+    **dict.fromkeys(("LogSoftmax", "Softmax"), elementwise.softmax),
+    "LeakyRelu": elementwise.leaky_relu,
+    "ArgMax": elementwise.arg_max,
+    **dict.fromkeys(RESHAPING, movement.reshape),
+    "Concat": movement.concat,
+    "DepthToSpace": movement.depth_to_space,
+    "Expand": movement.expand,
+    "Gather": movement.gather,
+    "Pad": movement.pad,
+    "Resize": movement.resize,
+    "Slice": movement.slices,
+    "SpaceToDepth": movement.space_to_depth,
+    "Split": movement.split,
+    "Transpose": movement.transpose,
+}
+
+
+class Tflite(NamedTuple):
+    content: bytes
+    # How to transpose each of the ONNX model's inputs for the file. Outputs keep ONNX's axes.
+    input_axes: dict[str, Shape]
+
+
+def write_tflite(model: ir.Model, samples: Samples | None = None) -> Tflite:
+    """A free batch axis becomes 1. Any other free size is that of `samples`."""
+    source = Source(model, _input_shapes(model, samples))
+    inputs = _translate(source)
+    ports, outputs = {view.tensor for view in inputs.values()}, {}
+    for value in source.model.graph.outputs:
+        y = source.view(value).stored(range(len(source.shape(value))))
+        if y in ports or not y.operator:  # Each output needs a tensor of its own, for its name.
+            y = tensors.move("RESHAPE", [y, tensors.integers(y.shape)], y.shape)
+        outputs[edit.name(value)] = y
+        ports.add(y)
+    if source.grids and (floats := [t for t in flatbuffer.needed_for(ports) if _is_float(t)]):
+        raise InputError(
+            f"LiteRT needs integers throughout, and {floats[0].name or 'a constant'} is float.\n"
+            "Remove unused inputs and constant outputs, and quantize with the target litert."
+        )
+    content = flatbuffer.serialize({name: view.tensor for name, view in inputs.items()}, outputs)
+    return Tflite(content, {name: view.order for name, view in inputs.items()})
+
+
+def check_operators(model: ir.Model, samples: Samples | None) -> None:
+    """Refuse a normalized float model that has a node that cannot be written."""
+    _translate(Source(model, _input_shapes(model, samples and samples.select([0]))))
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.dtype == "float32"
+
+
+def _translate(source: Source) -> dict[str, View]:
+    """Fill `source.views`, and return those of the inputs. Name all that is missing at once."""
+    graph = source.model.graph
+    for value in graph.inputs:
+        source.views[value] = _blank(source, value, _is_picture(source, value))
+    matches = filter(kernels.is_one_operator, find_patterns(graph))
+    patterns = {node: match for match in matches for node in match.nodes}
+    missing = defaultdict(list)
+    for node in (node for node in graph if node not in source.fixed):
+        try:
+            if match := patterns.get(node):
+                views = [elementwise.pattern(source, match)]
+            else:
+                views = _write(source, node)
+        except UnwritableError as error:
+            missing[f"{edit.kind(node)} {error}".strip()].append(edit.name(node))
+            views = [_blank(source, value) for value in node.outputs if value.name]
+        for value, view in zip(node.outputs, views, strict=False):
+            source.views[value] = view
+            view.tensor.name = view.tensor.name or edit.name(value)
+    if missing:
+        kinds = "; ".join(f"{kind} ({listing(names, 2)})" for kind, names in missing.items())
+        raise InputError(
+            f"Target litert has no integer operator for {kinds}.\n"
+            "Export the model without these nodes, or choose a target that can keep them float."
+        )
+    return {edit.name(value): source.views[value] for value in graph.inputs}
+
+
+def _write(source: Source, node: ir.Node) -> list[View]:
+    if (writer := WRITERS.get(edit.kind(node))) is None:
+        raise UnwritableError
+    x = node.outputs[0] if node.op_type != "ArgMax" else edit.operand(node)
+    if node.op_type not in RESHAPING and not source.is_float(x):
+        raise UnwritableError("on integers or flags")
+    if any(0 in source.shape(value) for value in node.outputs if value.name):
+        raise UnwritableError("with an empty result")
+    written = writer(source, node)
+    return written if isinstance(written, list) else [written]
+
+
+def _blank(source: Source, value: ir.Value, is_picture: bool = False) -> View:
+    shape = source.shape(value)
+    order = channels_last(4) if is_picture else tuple(range(len(shape)))
+    return View(tensors.blank(pick(shape, order), source.grids.get(value)), shape, order)
+
+
+def _is_picture(source: Source, value: ir.Value) -> bool:
+    """An input is NCHW if it has four axes, and a Conv or pool reads them in that order."""
+    reached = {value} if len(source.shape(value)) == 4 else set()
+    for node in source.model.graph:
+        if node.op_type not in (*RESHAPING, "Shape", "Transpose") and reached & {*node.inputs}:
+            if "Conv" in node.op_type or "Pool" in node.op_type:
+                return True
+            reached.update(node.outputs)
+    return False
+
+
+def _input_shapes(model: ir.Model, samples: Samples | None) -> dict[str, Shape]:
+    shapes = {}
+    for value in model.graph.inputs:
+        port = port_of(value)
+        if port.dtype != "float32" or value.is_initializer():
+            raise InputError(
+                f"Target litert takes only required float32 inputs, unlike {port}.\n"
+                "Fix the input's value with model.pin, or export the model with float32 inputs."
+            )
+        fed = {sizes[port.name] for sizes in samples.shapes} if samples else set()
+        found = {port.shape} if port.shape is not None and port.is_fixed else fed
+        has_batch = not port.shape or isinstance(port.shape[0], str)
+        choices = {(1, *shape[1:]) if has_batch and shape else shape for shape in found}
+        if len(choices) != 1:
+            raise InputError(
+                f"A .tflite file has fixed sizes, and the samples give no single one for {port}.\n"
+                "Set export.input_shapes, or give samples of one size."
+            )
+        shapes[port.name] = tuple(map(int, choices.pop()))
+    return shapes
