@@ -19,7 +19,7 @@ from ptqflow.graph.layer import WEIGHTED, Layer
 from ptqflow.graph.metadata import module_paths, titles
 from ptqflow.graph.subgraphs import Subgraph
 from ptqflow.graph.ties import tied_layers
-from ptqflow.transforms.cleanup import EXPORTED_NAME, FORMER_OPERATOR
+from ptqflow.transforms.cleanup import FORMER_OPERATOR, names_of
 from ptqflow.utils.errors import InputError, listing
 
 # The bit width of each node's weights, 4 or 8, by node name. It overrides quantize.weight_dtype.
@@ -186,17 +186,12 @@ def _matches(graph: ir.Graph, entry: str) -> set[str]:
     """Find the nodes that an entry selects. Of the four ways to match, the first with hits wins."""
     nodes = list(graph.all_nodes())
     matches = (
-        [node for node in nodes if entry in (*_names(node), *_operator_types(node))]
-        or [node for node in nodes if any(fnmatchcase(name, entry) for name in _names(node))]
+        [node for node in nodes if entry in (*names_of(node), *_operator_types(node))]
+        or [node for node in nodes if any(fnmatchcase(name, entry) for name in names_of(node))]
         or [node for node in nodes if entry in module_paths(node)]
         or [node for node in nodes if any(fnmatchcase(path, entry) for path in module_paths(node))]
     )
     return set(map(edit.name, matches))
-
-
-def _names(node: ir.Node) -> tuple[str, str]:
-    """The node's current name, and its name in the user's file, which normalizing may change."""
-    return edit.name(node), node.metadata_props.get(EXPORTED_NAME, edit.name(node))
 
 
 def _operator_types(node: ir.Node) -> tuple[str, str]:

@@ -39,6 +39,15 @@ def coordinate_nodes(graph: ir.Graph) -> set[ir.Node]:
     return nodes
 
 
+def head_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """Return the nodes behind the last trained layers. A layer that decodes boxes is untrained."""
+    coordinates, body = coordinate_nodes(graph), set[ir.Node | None]()
+    for node in reversed(graph):
+        if node in body or (Layer.of(node) and node not in coordinates):
+            body.update([node], (value.producer() for value in edit.reads(node)))
+    return {node for node in graph if node not in body}
+
+
 def _possible_coordinates(graph: ir.Graph) -> set[ir.Value]:
     """Return the values that flow into an output, NMS or the like through box decoding alone.
 

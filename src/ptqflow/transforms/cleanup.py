@@ -133,6 +133,11 @@ def record_repeated_node_names(model: ir.Model) -> None:
             node.metadata_props[EXPORTED_NAME] = node.name
 
 
+def names_of(node: ir.Node) -> list[str]:
+    """The node's name, and those of the nodes in the user's file that it stands for."""
+    return [edit.name(node), *node.metadata_props.get(EXPORTED_NAME, "").splitlines()]
+
+
 def inherit_name(node: ir.Node, replaced: ir.Node) -> None:
     node.metadata_props.update(replaced.metadata_props)
     node.name, node.metadata_props[FORMER_OPERATOR] = replaced.name, replaced.op_type

@@ -21,6 +21,7 @@ from ptqflow.transforms.einsum import einsums_as_matmuls
 from ptqflow.transforms.fold_affine import fold_affine_maps, fold_scalars_forward
 from ptqflow.transforms.fold_constants import fold_constants, inline_constant_branches
 from ptqflow.transforms.hard_sigmoid import expose_hard_sigmoids, round_slopes
+from ptqflow.transforms.heads import simplify_head
 from ptqflow.transforms.layers import standardize_layers, untie_tables
 from ptqflow.transforms.pools import expose_global_pools
 from ptqflow.transforms.space_to_depth import fold_space_to_depth
@@ -40,6 +41,7 @@ def normalize(original: ir.Model) -> ir.Model:
     model = expose_layers(model, keep_small=True)
     fold_scalars_forward(model)
     round_slopes(model)
+    simplify_head(model)
     hiding.attach_defaults(model, defaults)
     hiding.read_through_identities(model)
     refuse_hidden_weights(model.graph)
