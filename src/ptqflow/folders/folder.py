@@ -27,6 +27,8 @@ class ModelFolder:
     # Several are "encoder", "decoder" and, if the decoders are not merged, "decoder_with_past".
     graphs: dict[str, Path]
     decoding: DecodingOptions = DecodingOptions()
+    # The tokenizer, configs and other files that are copied to the result.
+    companions: tuple[Path, ...] = ()
 
     @property
     def entry(self) -> Path:

@@ -1,4 +1,4 @@
-"""Fetch `[type/]owner/repo[@revision]/file.onnx` from the Hugging Face Hub."""
+"""Fetch the files at `[type/]owner/repo[@revision][/path]` from the Hugging Face Hub."""
 
 import contextlib
 import os
@@ -36,6 +36,34 @@ def download_model(address: str) -> Path:
     return path
 
 
+def download(address: str) -> Path | None:
+    """Download one file. A model brings its external data."""
+    member = PurePosixPath(_parse(address)[0].path_in_repo)
+    return download_model(address) if member.suffix == ".onnx" else _fetch(address, member)
+
+
+def list_folder(address: str) -> tuple[Path, list[str]]:
+    """Return the folder's place in the user's cache, and the paths of its files from there."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import is_offline_mode, list_repo_files
+
+    uri, objection = _parse(address, is_file=False)
+    cache, inner = _cache_folder(uri), PurePosixPath(uri.path_in_repo)
+    try:
+        if is_offline_mode() and cache.is_dir():
+            names = [p.relative_to(cache).as_posix() for p in cache.rglob("*") if p.is_file()]
+        else:
+            with redacted_logs():
+                names = list_repo_files(uri.id, revision=uri.revision, repo_type=uri.type)
+    except Exception as error:
+        raise InputError(
+            f"{redact(f'hf://{address}')} cannot be listed: {redacted_brief(error)}\n"
+            f"{objection}Check the address and the network, or download it and give its path."
+        ) from None
+    paths = [path for path in map(PurePosixPath, names) if path.is_relative_to(inner)]
+    return cache / inner, sorted(str(path.relative_to(inner)) for path in paths)
+
+
 def download_beside(address: str, name: str) -> Path | None:
     """Download a file from the model's folder, or else from the top of its repository."""
     folder = PurePosixPath(_parse(address)[0].path_in_repo).parent
@@ -68,7 +96,7 @@ def _fetch(address: str, member: PurePosixPath, is_required: bool = True) -> Pat
         ) from None
 
 
-def _parse(address: str) -> tuple["HfUri", str]:
+def _parse(address: str, is_file: bool = True) -> tuple["HfUri", str]:
     """Parse the address, and retry leniently if that fails.
 
     Also return the first try's error message, or "". The message is shown if the download fails.
@@ -86,7 +114,7 @@ def _parse(address: str) -> tuple["HfUri", str]:
             uri = parse_hf_uri("hf://models/" + re.sub(r"^([^/]+/[^/]+)@/", r"\1/", address))
     if uri is None:
         raise InputError(f"{shown} is no address on the Hub: {objection.strip()}\n{ADDRESS_HELP}")
-    if not uri.path_in_repo or ".." in uri.path_in_repo.split("/"):
+    if (is_file and not uri.path_in_repo) or ".." in uri.path_in_repo.split("/"):
         raise InputError(f"{shown} names no file.\n{objection}{ADDRESS_HELP}")
     if uri.type == "bucket":
         raise InputError(f"{shown} is a bucket, not a repository.\nFetch it with `hf buckets cp`.")
