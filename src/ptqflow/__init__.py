@@ -13,6 +13,7 @@ import sys
 from ptqflow import arithmetic, data
 from ptqflow.api.functions import capabilities, quantize, recover
 from ptqflow.api.module import ONNXModule
+from ptqflow.api.recorder import record
 from ptqflow.export.encryption import load_encrypted
 from ptqflow.export.tensorrt import tensorrt_providers
 from ptqflow.tasks.datasets.reader import CalibrationReader
@@ -34,6 +35,7 @@ __all__ = [
     "data",
     "load_encrypted",
     "quantize",
+    "record",
     "recover",
     "tensorrt_providers",
 ]
