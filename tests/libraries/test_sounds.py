@@ -1,4 +1,4 @@
-"""Our waveforms equal those of transformers' feature extractors."""
+"""Our waveforms and spectrograms equal those of transformers' feature extractors."""
 
 import shutil
 
@@ -15,9 +15,10 @@ DEFAULT = "wav2vec2", "speecht5", "encodec", "dac"
 CHANGED = "masked", "plain_left", "nested", "chunked"
 
 
-def fed(references, case, folder, shape, rate):
+def fed(references, case, folder, shape, rate, length=None):
     shutil.copytree(references / case, folder / "model", dirs_exist_ok=True)
-    soundfile.write(folder / "sound.wav", np.load(references / "sound.npy"), rate, "FLOAT")
+    sound = np.load(references / "sound.npy")
+    soundfile.write(folder / "sound.wav", np.resize(sound, length or len(sound)), rate, "FLOAT")
     model = ports_model(folder / "model", {"input_values": (shape, np.float32)})
     (feed,) = ptqflow.CalibrationReader(model, folder / "sound.wav", "auto")
     return feed["input_values"]
@@ -32,10 +33,20 @@ def test_an_extractor_gives_the_same_waveform(case, references, tmp_path):
         np.testing.assert_allclose(ours, wanted[form], atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize("case", ["whisper", "whisper_bare", "whisper_large", "whisper_odd"])
+def test_whispers_extractor_gives_the_same_spectrogram(case, references, tmp_path):
+    wanted = dict(np.load(references / case / "wanted.npz"))
+    rate, seconds = int(wanted["rate"]), 2 if case == "whisper_odd" else 30
+    for form, length in ("free", None), ("fixed", rate * seconds + 999):
+        ours = fed(references, case, tmp_path, wanted[form].shape, rate, length)
+        np.testing.assert_allclose(ours, wanted[form], atol=1e-4, strict=True)
+
+
 @pytest.mark.parametrize(
     ("case", "name"),
     [
         ("stereo", "feature_size"),
+        ("dithered", "dither"),
         ("ast", "ASTFeatureExtractor"),
         ("seamless", "SeamlessM4TFeatureExtractor"),
     ],

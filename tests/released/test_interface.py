@@ -60,7 +60,7 @@ SIGNATURES = {
 PROPERTIES = """input_count input_dtypes input_names input_shapes ir_version is_calibrated
 is_quantized is_quantized_for_tensorrt mod output_count output_dtypes output_names output_shapes
 summary""".split()
-OTHERS = {"InputError", "arithmetic", "data", "stages.Section"}
+OTHERS = {"InputError", "arithmetic", "data", "record", "stages.Section"}
 FLAGS = {
     "init": "--model --calibration --evaluation --classes --recipe",
     "upgrade": "",

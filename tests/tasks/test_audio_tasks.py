@@ -133,6 +133,45 @@ def test_absent_keys_take_their_class_defaults(extractor, rate, wanted, recipe, 
     np.testing.assert_allclose(got, wanted, atol=1e-6)
 
 
+def whisper_features(folder, sound, rate=16000, bins=80, **settings):
+    settings |= {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": bins}
+    inputs = {"input_features": (("batch", bins, "frames"), np.float32)}
+    model = ports_model(folder, inputs, preprocessor_config=settings)
+    proto = onnx.load(model)
+    proto.graph.output[0].CopyFrom(proto.graph.input[0])
+    onnx.save(proto, model)
+    soundfile.write(folder / "sound.wav", sound, rate, "FLOAT")
+    reader = ptqflow.CalibrationReader(model, folder / "sound.wav", "auto")
+    return np.concatenate([feed["input_features"] for feed in reader])
+
+
+# The values are those of transformers, for three bins of the first, tenth and last frames.
+@pytest.mark.parametrize(
+    ("bins", "wanted"),
+    [
+        (80, [[0.6669, 0.6620, -1.2798], [0.6543, 0.3777, -1.2798], [0.5086, 0.5019, -1.2798]]),
+        (128, [[0.5912, 0.5862, -1.2142], [0.7468, 0.2733, -1.2142], [0.5046, 0.4756, -1.2142]]),
+    ],
+)
+def test_whisper_gets_its_log_mel_features(bins, wanted, tmp_path):
+    sound = np.random.default_rng(0).normal(0.01, 0.05, 2500)
+    (features,) = whisper_features(tmp_path, sound, bins=bins)
+    assert features.shape == (bins, 3000)
+    np.testing.assert_allclose(features[np.ix_([0, 30, -1], [0, 9, -1])], wanted, atol=1e-4)
+
+
+def test_a_long_stereo_recording_is_resampled_and_cut_into_windows(tmp_path, warnings_of):
+    def tune(rate, pitches):
+        return np.sin(2 * np.pi * np.outer(pitches, np.arange(rate)) / rate).ravel()
+
+    stereo = np.outer(tune(44100, [300, 900, 2700, 500])[:140_000], [0.2, 0.6])
+    windows = whisper_features(tmp_path, stereo, 44100, chunk_length=1)
+    assert "1 recordings are longer" in warnings_of()
+    for window, pitch in zip(windows, [300, 900, 2700], strict=True):
+        (alone,) = whisper_features(tmp_path, 0.4 * tune(16000, [pitch]), chunk_length=1)
+        np.testing.assert_allclose(window[:, 2:-2], alone[:, 2:-2], atol=2e-3)
+
+
 def test_an_extractor_nested_in_the_processors_file_comes_first(tmp_path):
     nested = {"feature_extractor": WAV2VEC2 | {"do_normalize": False}}
     got = fed(tmp_path, 16000, "auto", processor_config=nested, preprocessor_config=WAV2VEC2)

@@ -144,7 +144,7 @@ class Feeds:
             feed, refusal = {}, f"The runs of {self.name} cannot be recorded: {error}"
         # Empty inputs and flags choose a model's branch, such as a decoder's first step. Each such
         # kind of run is sampled apart, so that a rare branch gets its data too.
-        flags = {n: a for n, a in feed.items() if not a.size or (a.size, a.dtype) == (1, bool)}
+        flags = {n: a for n, a in feed.items() if not a.size or (a.size == 1 and a.dtype == bool)}
         kind = frozenset((name, flag.tobytes()) for name, flag in flags.items())
         if is_wanted := not refusal and ticket < self._bars.get(kind, 1):
             _write(file, feed)

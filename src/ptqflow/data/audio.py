@@ -1,5 +1,7 @@
 """Read audio files at the model's sample rate, as waveforms or as Whisper's spectrograms."""
 
+import contextlib
+import dataclasses
 import logging
 import math
 from pathlib import Path
@@ -45,7 +47,18 @@ class AudioSource(Source):
             cause = f"Nothing says whether {config} takes its audio normalized (do_normalize)"
             raise InputError(f"{cause}.\nAdd its {PREPROCESSOR}, or the recipe's standardize.")
         self._outputs_frames = bool(config.outputs) and len(config.outputs[0].shape or ()) == 3
-        self._truncated: list[str] = []
+        self._truncated = set[str]()
+
+    def expand(self, entries: list[Entry], as_running_text: bool) -> list[Entry]:
+        """Cut Whisper's long recordings into windows. A rest under half a window is left out."""
+        if not (self._outputs_frames and (log_mel := self._extractor.log_mel)):
+            return entries
+        counts = (round(_seconds(entry.path) * self._rate / log_mel.length) for entry in entries)
+        return [
+            dataclasses.replace(entry, row=row) if count > 1 else entry
+            for entry, count in zip(entries, counts, strict=True)
+            for row in range(max(count, 1))
+        ]
 
     def load(self, entry: Entry) -> Batch:
         waveform, shape = read_audio(entry.path, self._rate), self._port.shape or ("?", "?")
@@ -54,11 +67,11 @@ class AudioSource(Source):
         length = shape[-1] if isinstance(shape[-1], int) else length
         length = extractor.log_mel.length if extractor.log_mel else length
         if len(waveform) > length:
-            self._truncated.append(entry.name)
+            self._truncated.add(entry.name)
             # Drop the transcript, or the words that were cut off would count as errors.
             label = None if self._outputs_frames and isinstance(label, str) else label
-        waveform, missing = waveform[:length], max(length - len(waveform), 0)
-        gap = (missing, 0) if extractor.pads_left else (0, missing)
+        waveform = waveform[(entry.row or 0) * length :][:length]
+        gap = (length - len(waveform), 0) if extractor.pads_left else (0, length - len(waveform))
         padded = np.pad(waveform, gap, constant_values=extractor.padding_value)
         mask = np.pad(np.ones(len(waveform), bool), gap)
         if self._standardizes:
@@ -71,7 +84,8 @@ class AudioSource(Source):
         else:
             feed = {self._port.name: _with_rank(padded, self._port)}
         feed |= {port.name: _with_rank(mask, port).astype(port.dtype) for port in self._masks}
-        return self.context.checked(feed, None, entry.name, label)
+        name = entry.name if entry.row is None else f"{entry.name}[{entry.row}]"
+        return self.context.checked(feed, None, name, label)
 
     def conclude(self, samples: Samples) -> None:
         if self._truncated:
@@ -105,6 +119,16 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
     return np.asarray(scipy.signal.resample_poly(waveform, rate // common, file_rate // common))
 
 
+def _seconds(path: Path) -> float:
+    """Return a recording's length, or 0 for a file that `read_audio` will refuse."""
+    import soundfile
+
+    with contextlib.suppress(OSError, soundfile.SoundFileError), path.open("rb") as file:
+        if (seconds := float(soundfile.info(file).duration)) <= MAX_SOUND_SECONDS:
+            return seconds
+    return 0
+
+
 def _with_rank(values: np.ndarray, port: Port) -> np.ndarray:
     return values.reshape(*[1] * (len(port.shape or "??") - 1), -1)
 
@@ -115,6 +139,7 @@ def _audio_port(ports: list[Port], extractor: Extractor) -> Port:
     axes = () if extractor.log_mel else (port.shape or ())[1:-1]
     between = [n for n in axes if isinstance(n, int) or not extractor.has_channels]
     if others or not port.dtype.startswith("float") or set(between) - {1}:
+        cure = f"For spectrograms, add Whisper's {PREPROCESSOR}, or give arrays or a function."
         cause = f"Recordings are fed as one waveform, and the model takes {listing(ports)}"
-        raise InputError(f"{cause}.\nFor spectrograms, give arrays or a preprocess.function.")
+        raise InputError(f"{cause}.\n{cure}")
     return port

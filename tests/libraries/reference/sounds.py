@@ -6,6 +6,8 @@ import numpy as np
 import transformers
 
 FIXED_LENGTH = 3072
+ODD = {"sampling_rate": 22050, "n_fft": 512, "hop_length": 200, "chunk_length": 2}
+ODD |= {"padding_value": 0.25, "feature_size": 40}
 # The class, and its arguments.
 EXTRACTORS = {
     "wav2vec2": ("Wav2Vec2", {}),
@@ -18,10 +20,13 @@ EXTRACTORS = {
     "dac": ("Dac", {}),
     "stereo": ("Encodec", {"feature_size": 2}),
     "whisper": ("Whisper", {}),
+    "whisper_large": ("Whisper", {"feature_size": 128}),
+    "whisper_odd": ("Whisper", ODD),
+    "dithered": ("Whisper", {"dither": 0.1}),
     "ast": ("AST", {}),
     "seamless": ("SeamlessM4T", {}),
 }
-REFUSED = ("stereo", "whisper", "ast", "seamless")
+REFUSED = ("stereo", "dithered", "ast", "seamless")
 
 
 def save(made, folder):
@@ -37,6 +42,12 @@ def save(made, folder):
 def write_wanted(folder, sound):
     loaded = transformers.AutoFeatureExtractor.from_pretrained(folder)
     options = {"sampling_rate": loaded.sampling_rate, "return_tensors": "np"}
+    if folder.name.startswith("whisper"):
+        # The second recording is a little longer than the model's window.
+        sounds = {"free": sound, "fixed": np.resize(sound, loaded.n_samples + 999)}
+        features = {key: loaded(x, **options)["input_features"] for key, x in sounds.items()}
+        np.savez(folder / "wanted.npz", rate=loaded.sampling_rate, **features)
+        return
     np.savez(
         folder / "wanted.npz",
         rate=loaded.sampling_rate,

@@ -29,8 +29,9 @@ class Rules:
     def __init__(self, config: ModelConfig, options: DecodingOptions) -> None:
         self.options, self._settings = options, dict[str, Any]()
         sections = [genai.section(config, key) for key in ("model", "search")]
-        for section in config.json.get("decoder"), config.json, *sections, config.read(FILE):
-            self._settings |= {k: v for k, v in (section or {}).items() if v is not None}
+        nested = typed("config.json", config.json, "decoder", dict, {})
+        for section in nested, config.json, *sections, config.read(FILE):
+            self._settings |= {key: value for key, value in section.items() if value is not None}
         for key, neutral in UNFOLLOWED.items():
             if self._settings.get(key, neutral) != neutral:
                 cure = "Remove that key from a copy of the folder, and quantize the copy."
@@ -38,7 +39,8 @@ class Rules:
         self.end_tokens = self._ids("eos_token_id")
         # Whisper's timestamps come after all its other tokens.
         self.first_timestamp = self.get("no_timestamps_token_id", int, math.inf) + 1
-        words = self.get("bad_words_ids", list, [])
+        # Each bad word is a list of tokens. An end token alone is never barred.
+        words = filter(None, self.get("bad_words_ids", list, []))
         self._bad_words = [word for word in words if word[1:] or word[0] not in self.end_tokens]
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
@@ -69,15 +71,17 @@ class Rules:
 
         `source` is the request's token ids, if it has any.
         """
-        length, first = len(sequence), self._ids("forced_bos_token_id")
-        if forced := (length == end - 1 and self._ids("forced_eos_token_id")) or (
-            length == 1 and first
-        ):
-            return min(forced)
+        length = len(sequence)
+        first, last = self._ids("forced_bos_token_id"), self._ids("forced_eos_token_id")
+        if last and length == end - 1:
+            return min(last)
+        if first and length == 1:
+            return first[0]
         scores = logits.astype(np.float32)
         if (penalty := self.get("repetition_penalty", int | float, 1)) != 1:
             used = scores[sequence]
             scores[sequence] = np.where(used < 0, used * penalty, used / penalty)
+        # A token is barred if it would complete a bad word, or repeat an n-gram.
         banned = self._bad_words + _ngrams(sequence, self.get("no_repeat_ngram_size", int, 0))
         if source is not None and (size := self.get("encoder_no_repeat_ngram_size", int)):
             banned += _ngrams(source[0].tolist(), size)

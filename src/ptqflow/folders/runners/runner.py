@@ -121,6 +121,8 @@ class Runner:
             for port in self.ports[later]
             if port.role == "cache"
         }
+        if unpaired := [name for name, source in sources.items() if not source]:
+            raise self._cannot_feed(later, unpaired)
         # The encoder's keys and values come from the first step. Later steps output placeholders.
         growing = {name: source for name, source in sources.items() if not is_encoder_cache(name)}
         known = context | {
@@ -143,12 +145,15 @@ class Runner:
 
     def _feed(self, graph: str, known: Arrays) -> Arrays:
         ports = self.ports[graph]
-        if lacking := [p for p in ports if not p.role and p.name not in known]:
-            cause = f"{self.folder.graphs[graph].name} takes {listing(lacking, 3)}"
-            cure = "Record your own pipeline with ptqflow.record, and quantize each file by itself."
-            raise InputError(f"{cause}, which decoding does not give.\n{cure}")
+        if lacking := [p.name for p in ports if not p.role and p.name not in known]:
+            raise self._cannot_feed(graph, lacking)
         feed = {p.name: np.asarray(known[p.name], p.dtype) for p in ports if p.name in known}
         return with_auxiliary_inputs(feed, ports)
+
+    def _cannot_feed(self, graph: str, names: list[str]) -> InputError:
+        cause = f"{self.folder.graphs[graph].name} takes {listing(names, 3)}"
+        cure = "Record your own pipeline with ptqflow.record, and quantize each file by itself."
+        return InputError(f"{cause}, which decoding does not give.\n{cure}")
 
 
 class EncoderDecoder(Runner):
