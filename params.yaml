@@ -118,6 +118,7 @@ task:
 evaluate:
   latency_runs: 100      # Timed runs of each model; slow models stop early
   threads: 1             # Threads for the timed runs
+  decoded_samples: 64    # The most samples on which a folder that decodes is judged
   score: sqnr_db         # What Optuna maximizes on the tuning data (sqnr_db | metric)
   # auto uses the target's runtime if installed; vendor requires it
   runtime: auto          # (auto | vendor | simulation)

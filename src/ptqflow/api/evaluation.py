@@ -1,18 +1,26 @@
 """Evaluate a model and write its report outside the pipeline: for the library and the command."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ptqflow.calibration.result import Calibration
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Reference
-from ptqflow.evaluation.evaluate import EvaluateOptions, compare_models, measure_speed
+from ptqflow.evaluation.evaluate import (
+    EvaluateOptions,
+    compare_models,
+    judged_samples,
+    measure_speed,
+    whole_summary,
+)
+from ptqflow.evaluation.pipeline import graph_samples, graphs_of, judged_pair
 from ptqflow.evaluation.ranges import measure_overshoot
 from ptqflow.evaluation.report.advice import Interface
-from ptqflow.evaluation.report.page import Report, fill_verdict
-from ptqflow.evaluation.report.times import measure_times
+from ptqflow.evaluation.report.page import GraphReport, Report, fill_verdict
 from ptqflow.evaluation.verdict import Verdict
+from ptqflow.folders.folder import ModelFolder
 from ptqflow.quantizer.result import Quantized
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
@@ -30,25 +38,32 @@ def check_report_path(path: Path) -> None:
 class Evaluation:
     """Measures a quantized model beside its float model. The results are in `figures`.
 
-    `files` are the saved float and quantized models. `calibration` is None if the model was
-    quantized without data.
+    `quantized` has each graph's saved file. A single model's one graph is named "model". A
+    calibration is None if the model was quantized without data.
     """
 
     def __init__(
         self,
-        files: tuple[Path, Path],
-        result: Quantized,
-        calibration: Calibration | None,
+        original: Path | ModelFolder,
+        quantized: Mapping[str, Path],
+        results: Mapping[str, Quantized],
+        calibrations: Mapping[str, Calibration | None],
         samples: Samples,
         task: Task[Any],
         options: EvaluateOptions,
     ) -> None:
-        self._files, self._result, self._facts = files, result, task.facts
+        self._models = models = judged_pair(original, quantized)
+        self._results, self._facts = results, task.facts
+        summary = whole_summary({name: result.summary for name, result in results.items()})
+        samples, self._target = judged_samples(models[0], samples, options), summary["target"]
         expect_samples("evaluation", len(samples))
-        reference = Reference(files[0], samples, task)
-        self._comparison = compare_models(reference, *files, result.plan.target)
-        self._overshoot = measure_overshoot(calibration, result.plan, self._comparison)
-        speed = measure_speed(*files, samples, result.summary, options)
+        reference = Reference(models[0], samples, task)
+        self._comparison = compare_models(reference, *models, self._target)
+        # The samples are the inputs of the first graph only.
+        entry = next(iter(graphs_of(models[0])))
+        plan = results[entry].plan
+        self._overshoot = measure_overshoot(calibrations[entry], plan, self._comparison)
+        speed = measure_speed(*models, samples, summary, options)
         self.figures = self._comparison.figures | speed | self._overshoot.figures
 
     def write_report(
@@ -59,17 +74,19 @@ class Evaluation:
         verdict: Verdict,
         interface: Interface,
     ) -> None:
-        """Write the HTML report. This times the models again, so `files` must still exist.
+        """Write the HTML report. This times the models again, so the files must still exist.
 
         `sections` maps a section of params.yaml, such as "quantize", to the options that were used.
         """
-        result, plan, comparison = self._result, self._result.plan, self._comparison
-        rescaled = Calibration(result.float_model, result.planned.statistics, plan.rescales)
-        report = Report(comparison, self._facts, rescaled, plan, result.summary, self._overshoot)
-        parameters = {"model.path": model or "model", "target": plan.target}
+        graphs = {}
+        for name, samples in graph_samples(self._models[0], self._comparison.samples).items():
+            result, plan = self._results[name], self._results[name].plan
+            rescaled = Calibration(result.float_model, result.planned.statistics, plan.rescales)
+            graphs[name] = GraphReport(rescaled, plan, result.summary, samples)
+        report = Report(self._comparison, self._facts, graphs, self._overshoot)
+        parameters = {"model.path": model or "model", "target": self._target}
         for section, options in sections.items():
             parameters |= {f"{section}.{key}": value for key, value in vars(options).items()}
-        times = measure_times(*self._files, comparison.samples)
-        page = report.render(times, self.figures, parameters, interface)
+        page = report.render(report.profile(*self._models), self.figures, parameters, interface)
         write_bytes(path, fill_verdict(page, verdict))
         log.info("Wrote %s.", path)

@@ -222,7 +222,8 @@ class ONNXModule(ModelView):
             paths = folder / "float.onnx", folder / "quantized.onnx"
             files.save_model(self._original, paths[0])
             files.save_model(result.model, paths[1])
-            evaluation = Evaluation(paths, result, self._calibration, samples, task, settings)
+            graph = {"model": paths[1]}, {"model": result}, {"model": self._calibration}
+            evaluation = Evaluation(paths[0], *graph, samples, task, settings)
             verdict = self._judge(evaluation.figures, scoring)
             if not verdict.ships:
                 log.warning("%s %s\n%s", verdict.headline, verdict.reason, verdict.cure)

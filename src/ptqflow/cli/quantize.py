@@ -81,8 +81,8 @@ def run(args: argparse.Namespace) -> None:
         float_file = source
         if config.model.pin:
             save_model(original, float_file := scratch / f"pinned-{args.output.name}")
-        files = float_file, draft
-        measured = Evaluation(files, result, result.calibration, evaluation, task, config.evaluate)
+        parts = {"model": draft}, {"model": result}, {"model": result.calibration}
+        measured = Evaluation(float_file, *parts, evaluation, task, config.evaluate)
         verdict = gate.judge(measured.figures, config.export, GATE_FLAGS, settings)
         if report:
             # A refused model has a report too, since that shows where its error comes from.

@@ -1,7 +1,7 @@
 """Compare quantized models with one float model on the same samples, a batch at a time."""
 
+import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,9 @@ import onnx_ir as ir
 from ptqflow.core.goal import FLOOR_DB
 from ptqflow.core.variation import MIN_DIFFERENT_SAMPLES, Variation
 from ptqflow.data.samples import Arrays, Batch, Samples
-from ptqflow.evaluation.baseline import Baseline
-from ptqflow.evaluation.fidelity import LIMIT_DB, Agreement, Fidelity
+from ptqflow.evaluation.baseline import Baseline, PipelineBaseline, baseline_of
+from ptqflow.evaluation.fidelity import LIMIT_DB, Agreement, Fidelity, Overlap
+from ptqflow.evaluation.pipeline import Judged, Pipeline
 from ptqflow.runtime.observe import accumulate, predict
 from ptqflow.runtime.session import Arithmetic
 from ptqflow.tasks.metrics import Score, as_figures
@@ -89,14 +90,14 @@ class Reference:
 
     def __init__(
         self,
-        model: ir.Model | Path | Baseline,
+        model: ir.Model | Judged | Baseline,
         samples: Samples,
         task: Task[Any] | None = None,
         population: Samples | None = None,
     ) -> None:
         self.samples, self.task, self._population = samples, task, population
         self._variations: dict[str, Variation] | None = None
-        self.baseline = model if isinstance(model, Baseline) else Baseline(model, samples)
+        self.baseline = model if isinstance(model, Baseline) else baseline_of(model, samples)
 
     def reusable(self) -> "Reference":
         """Cache the float outputs for repeated comparisons, and return this reference."""
@@ -107,16 +108,26 @@ class Reference:
         """Compare the float model with itself, to get its task scores."""
         return self.compare_runs(outputs for outputs, _ in self.baseline)
 
-    def compare(self, model: ir.Model | Path, arithmetic: Arithmetic = "native") -> Figures:
+    def compare(self, model: ir.Model | Judged, arithmetic: Arithmetic = "native") -> Figures:
         return self.compare_in_detail(model, arithmetic).figures
 
     def compare_in_detail(
-        self, model: ir.Model | Path, arithmetic: Arithmetic, resamples: int = 0
+        self, model: ir.Model | Judged, arithmetic: Arithmetic, resamples: int = 0
     ) -> Comparison:
-        runs = predict(model, self.samples, arithmetic, "Quantized model")
-        return self.compare_runs(runs, resamples)
+        if not isinstance(model, Pipeline):
+            runs = predict(model, self.samples, arithmetic, "Quantized model")
+            return self.compare_runs(runs, resamples)
+        baseline, guide = itertools.tee(self.baseline)
+        along = (outputs for outputs, _ in guide)
+        runs = model.predict(self.samples, arithmetic, "Quantized model", along)
+        return self.compare_runs(runs, resamples, baseline)
 
-    def compare_runs(self, runs: Iterable[Arrays], resamples: int = 0) -> Comparison:
+    def compare_runs(
+        self,
+        runs: Iterable[Arrays],
+        resamples: int = 0,
+        baseline: Iterable[tuple[Arrays, Arrays]] | None = None,
+    ) -> Comparison:
         """Compare `runs`, a model's outputs for each batch, with the float model's.
 
         `resamples` is the number of bootstrap resamples for the scores' confidence intervals.
@@ -126,7 +137,7 @@ class Reference:
         float_names, task_reads_all = set[str](), True
         variations: dict[str, Variation] = {}
         # The float model runs first, so that a bad sample is not blamed on the quantized model.
-        aligned = zip(self.baseline, runs, samples, strict=True)
+        aligned = zip(baseline or self.baseline, runs, samples, strict=True)
         for index, ((all_expected, origins), all_actual, batch) in enumerate(aligned):
             expected, actual = map(self.baseline.scored, (all_expected, all_actual))
             batches.append(self._fidelities(expected, actual, origins, batch))
@@ -211,6 +222,8 @@ class Reference:
             output = actual[name] if name in actual else reference.reshape(-1)[:0]
             if name in self.baseline.index_outputs:
                 fidelities[name] = Agreement.between(reference, output)
+            elif isinstance(self.baseline, PipelineBaseline):
+                fidelities[name] = Overlap.between(reference, output)
             else:
                 count = self.baseline.origins.count(name)
                 fidelities[name] = Fidelity.of(reference, output, rows, origins.get(name), count)
@@ -227,6 +240,8 @@ class Reference:
         figures = _sqnrs(parts) | {"cosine": total.cosine}
         if isinstance(total, Agreement):
             figures["agreement"] = 100 * total.cosine
+        if isinstance(total, Overlap):
+            figures["moved_probability"] = 100 * (1 - figures.pop("cosine"))
         if len(parts) > 1:
             origins = self.baseline.origins.names[name]
             strongest = [origins[p.origins[total.signal[p.origins].argmax()]] for p in parts]

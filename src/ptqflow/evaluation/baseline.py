@@ -9,12 +9,14 @@ import onnx_ir as ir
 from ptqflow.core.parts import Origins, without_masks
 from ptqflow.core.variation import Variation
 from ptqflow.data.samples import Arrays, Batch, Samples
+from ptqflow.evaluation.pipeline import Judged, Pipeline
 from ptqflow.graph import edit
 from ptqflow.graph.decisions import index_outputs
 from ptqflow.graph.feeding import scored_outputs
 from ptqflow.graph.files import load_model
 from ptqflow.graph.origins import SUFFIX, with_origins
 from ptqflow.runtime.observe import predict
+from ptqflow.tasks.language import FOLLOWING, PROMPT, TEXT
 
 # The most float outputs to cache on disk. The rest are recomputed for each comparison.
 MAX_KEPT_BYTES = 128_000_000
@@ -68,7 +70,7 @@ class Baseline:
 
     def on(self, others: Samples) -> Iterator[tuple[Arrays, Arrays]]:
         """Yield the same for other samples. Iterate over the baseline first, to find origins."""
-        return map(self._with_origins, predict(self._model, others, label="Float model"))
+        return map(self._with_origins, self._predict(others))
 
     def scored(self, outputs: Arrays) -> Arrays:
         return {name: array for name, array in outputs.items() if name not in self.unscored}
@@ -92,7 +94,33 @@ class Baseline:
         kept = self.kept or ()
         yield from (batch.feed for batch in kept)
         if rest := self._samples.select(range(len(kept), len(self._samples))):
-            yield from predict(self._model, rest, label="Float model")
+            yield from self._predict(rest)
+
+    def _predict(self, samples: Samples) -> Iterator[Arrays]:
+        return predict(self._model, samples, label="Float model")
+
+
+class PipelineBaseline(Baseline):
+    """A float pipeline's outputs. Only its logits are scored, and they need no origins."""
+
+    def __init__(self, pipeline: Pipeline, samples: Samples) -> None:
+        self._pipeline, self._samples, self.kept = pipeline, samples, None
+        self.index_outputs, self.unscored = set(), {FOLLOWING, PROMPT, TEXT}
+
+    def __iter__(self) -> Iterator[tuple[Arrays, Arrays]]:
+        return ((outputs, {}) for outputs in self._runs())
+
+    def add_variations(self, *_: object, **__: object) -> None:
+        pass
+
+    def _predict(self, samples: Samples) -> Iterator[Arrays]:
+        return self._pipeline.predict(samples, "native", "Float model")
+
+
+def baseline_of(model: ir.Model | Judged, samples: Samples) -> Baseline:
+    if isinstance(model, Pipeline):
+        return PipelineBaseline(model, samples)
+    return Baseline(model, samples)
 
 
 def _size(arrays: Arrays) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from ptqflow.data.facts import DataFacts
 from ptqflow.tasks.classification import Classification
 from ptqflow.tasks.custom import CUSTOM_RESAMPLES, CustomTask
-from ptqflow.tasks.registry import DEFAULT, TASKS
+from ptqflow.tasks.registry import DEFAULT, task_type
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.functions import load_function
@@ -52,4 +52,4 @@ def task_for(
         return Classification(facts, postprocess)
     if postprocess:
         raise InputError(f"For {name}, task.postprocess needs task.metric.\nSet both, or neither.")
-    return TASKS[name](facts)
+    return task_type(name)(facts)

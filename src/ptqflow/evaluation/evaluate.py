@@ -3,6 +3,7 @@
 import logging
 import statistics
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,8 +11,13 @@ from typing import Any, Literal
 from ptqflow.backends.targets import TARGETS, arithmetic_for
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Comparison, Figures, Reference, rounded
-from ptqflow.evaluation.runtimes import RuntimeOptions, run_in_vendors_runtime
-from ptqflow.evaluation.speed import measure_latency, typical_feeds
+from ptqflow.evaluation.pipeline import Judged, Pipeline, graphs_of
+from ptqflow.evaluation.runtimes import (
+    RuntimeOptions,
+    run_graphs_in_vendors_runtime,
+    run_in_vendors_runtime,
+)
+from ptqflow.evaluation.speed import measure_decoding, measure_latency, typical_feeds
 from ptqflow.evaluation.verify import warn_if_unfaithful
 from ptqflow.graph.files import model_files
 from ptqflow.graph.roles import INTEGER_KERNELS
@@ -20,6 +26,7 @@ from ptqflow.runtime.observe import predict
 from ptqflow.runtime.session import SIMULATED
 from ptqflow.tasks.metrics import RESAMPLES, main_score
 from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.options import Count
 from ptqflow.utils.progress import step
 
 log = logging.getLogger(__name__)
@@ -34,10 +41,31 @@ class EvaluateOptions(RuntimeOptions):
     """The `evaluate` section of params.yaml."""
 
     score: Literal["sqnr_db", "metric"] = "sqnr_db"
+    # A folder that decodes is judged on at most this many samples, since each takes many runs.
+    decoded_samples: Count = 64
+
+
+def judged_samples(model: Judged, samples: Samples, options: EvaluateOptions) -> Samples:
+    if not isinstance(model, Pipeline) or len(samples) <= (limit := options.decoded_samples):
+        return samples
+    log.info("Decoding %d of %d samples (evaluate.decoded_samples).", limit, len(samples))
+    return samples.at_most(limit)
+
+
+def whole_summary(summaries: Mapping[str, Summary]) -> Summary:
+    """What the summaries of a folder's graphs say together. Predictions hold for one graph only."""
+    first, *others = parts = list(summaries.values())
+    if not others:
+        return first
+    named = summaries.items()
+    layers = {f"{graph}/{name}": x for graph, part in named for name, x in part["layers"].items()}
+    variant = " + ".join(dict.fromkeys(part["variant"] for part in parts))
+    whole = {key: first[key] for key in ("target", "check", "promised_speedup") if key in first}
+    return whole | {"variant": variant, "layers": layers}
 
 
 def compare_models(
-    reference: Reference, original: Path, quantized: Path, target: str
+    reference: Reference, original: Judged, quantized: Judged, target: str
 ) -> Comparison:
     """Measure accuracy and size. Unlike the timings, these figures are the same in every run."""
     step("Evaluating")
@@ -50,7 +78,9 @@ def compare_models(
         figures["near_chance"] = comparison.is_near_chance()
     figures["median_sample_sqnr_db"] = statistics.median(comparison.sqnrs_db)
     figures["worst_sample_sqnr_db"] = min(comparison.sqnrs_db)
-    if longest := samples.longest_sequence:
+    if isinstance(quantized, Pipeline):
+        figures["decodes"] = True
+    elif longest := samples.longest_sequence:
         # Also run each frame on the float model's state. Comparing the two SQNRs shows how much
         # error builds up in the quantized model's state.
         runs = predict(quantized, samples.frames_apart(), arithmetic, "Frame by frame")
@@ -60,13 +90,14 @@ def compare_models(
         names = listing(samples.select(comparison.non_finite).names, 3)
         log.warning("Only the quantized model gives NaN or infinity, on %s.", names)
     warn_if_unfaithful(figures, "evaluation")
-    for key, path in (("float_size_mb", original), ("size_mb", quantized)):
-        figures[key] = sum(file.stat().st_size for file in model_files(path)) / 1e6
+    for key, model in (("float_size_mb", original), ("size_mb", quantized)):
+        files = {file for path in graphs_of(model).values() for file in model_files(path)}
+        figures[key] = sum(file.stat().st_size for file in files) / 1e6
     return comparison._replace(figures=rounded(figures))
 
 
 def score_on_tuning(
-    reference: Reference, quantized: Path, target: str, options: EvaluateOptions
+    reference: Reference, quantized: Judged, target: str, options: EvaluateOptions
 ) -> Figures:
     """Return the score that a sweep maximizes. `reference` holds the tuning data."""
     figures = reference.compare(quantized, arithmetic_for(target))
@@ -78,13 +109,23 @@ def score_on_tuning(
 
 
 def measure_speed(
-    original: Path, quantized: Path, samples: Samples, summary: Summary, options: EvaluateOptions
+    original: Judged,
+    quantized: Judged,
+    samples: Samples,
+    summary: Summary,
+    options: EvaluateOptions,
 ) -> Figures:
     """Measure what depends on this machine: latency, kernels, and the vendor's runtime."""
     step("Timing")
     target, feeds = TARGETS[summary["target"]], typical_feeds(samples)
-    figures = measure_latency(original, quantized, feeds, options.latency_runs, options.threads)
-    vendor = run_in_vendors_runtime(original, quantized, samples.frames_apart(), target, options)
+    timing = feeds, options.latency_runs, options.threads
+    if isinstance(original, Path) and isinstance(quantized, Path):
+        figures, frames = measure_latency(original, quantized, *timing), samples.frames_apart()
+        vendor = run_in_vendors_runtime(original, quantized, frames, target, options)
+    else:
+        assert isinstance(original, Pipeline) and isinstance(quantized, Pipeline)
+        figures = measure_decoding(original, quantized, *timing)
+        vendor = run_graphs_in_vendors_runtime(original, quantized, samples, target, options)
     figures |= vendor | _count_integer_layers(quantized, summary, vendor) | _coverage(summary)
     ran_on_target = target.backend.runtime().is_this_host or "speedup" in vendor
     has_bfloat16 = any(layer["precision"] == "bfloat16" for layer in summary["layers"].values())
@@ -103,16 +144,17 @@ def measure_speed(
     return rounded(figures)
 
 
-def _count_integer_layers(quantized: Path, summary: Summary, vendor: Figures) -> Figures:
+def _count_integer_layers(quantized: Judged, summary: Summary, vendor: Figures) -> Figures:
     """Count the layers that really run in integer kernels, and warn if the plan had more."""
     precisions = Counter(layer["precision"] for layer in summary["layers"].values())
-    if by_dtype := vendor.get("runtime", {}).get("layers"):
+    by_dtype = vendor.get("runtime", {}).get("layers")
+    if by_dtype and len(graphs_of(quantized)) == 1:
         weighted = sum(by_dtype.values())
         integer = weighted - sum(by_dtype.get(dtype, 0) for dtype in FLOAT_TYPES)
     else:
         weighted = precisions.total() + summary.get("layers_quantized_before", 0)
-        operators = host.optimized_operators(quantized)
-        integer = sum(operators[kernel] for kernel in INTEGER_KERNELS)
+        counts = map(host.optimized_operators, graphs_of(quantized).values())
+        integer = sum(operators[kernel] for operators in counts for kernel in INTEGER_KERNELS)
     planned = precisions["integer"] + precisions["dynamic"]
     is_simulated = arithmetic_for(summary["target"]) in SIMULATED
     if integer < planned and summary["variant"] == "INT8" and not is_simulated:

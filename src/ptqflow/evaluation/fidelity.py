@@ -18,6 +18,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+import scipy
 
 from ptqflow.core.goal import FLOOR_DB
 from ptqflow.core.parts import MASK, part_of_each_origin, sums_by_origin
@@ -162,6 +163,35 @@ class Agreement(Fidelity):
             return LIMIT_DB
         not_commonest = self.frequencies.total() - max(self.frequencies.values(), default=0)
         return 20 * math.log10(max(not_commonest, 1) / changed)
+
+
+@dataclass(frozen=True)
+class Overlap(Fidelity):
+    """The fidelity of a next token's logits, as the share of the probability that moves.
+
+    Their plain SQNR would count a shift of all logits, and the errors of tokens that are never
+    chosen. Neither changes a prediction. A model that finds all tokens equally likely has 0 dB.
+    """
+
+    @classmethod
+    @np.errstate(invalid="ignore")
+    def between(cls, expected: np.ndarray, actual: np.ndarray) -> "Overlap":
+        power = moved = 0.0
+        for rows in zip(expected[0], actual[0], strict=True):
+            p, q = (scipy.special.softmax(row.astype(np.float32)) for row in rows)
+            if np.isfinite(p).all():
+                power += float(np.abs(p - 1 / len(p)).sum()) / 2
+                moved += float(np.abs(p - q).sum()) / 2 if np.isfinite(q).all() else math.inf
+        count = expected.shape[1]
+        sums = np.array([[power], [expected.size], [0.0]])
+        return cls(sums, np.array([moved]), max(count - moved, 0), count)
+
+    def __add__(self, other: Fidelity) -> "Overlap":
+        return Overlap(**vars(super().__add__(other)))
+
+    def sqnr_db_of(self, part: np.ndarray, share: float = 1.0) -> float:
+        """What moves is in proportion to the logits' error, so halving it is worth 6 dB."""
+        return _decibels(self.signal.sum() ** 2, self.noise.sum() ** 2)
 
 
 def judged_db(figures: Mapping[str, Any], limit_db: float | None = None) -> float:

@@ -15,6 +15,7 @@ import numpy as np
 from ptqflow.backends.target import Target
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Figures, Reference
+from ptqflow.evaluation.pipeline import Pipeline
 from ptqflow.evaluation.speed import latency_figures
 from ptqflow.graph.files import load_model, save_model
 from ptqflow.graph.shapes import with_input_shapes
@@ -121,6 +122,24 @@ def run_in_vendors_runtime(
     elif disagrees(runtime):
         log.warning("%s", describe_runtime(runtime))
     return {"runtime": runtime} | (latency_figures(outcome.pairs) if outcome.pairs else {})
+
+
+def run_graphs_in_vendors_runtime(
+    original: Pipeline,
+    quantized: Pipeline,
+    requests: Samples,
+    target: Target,
+    options: RuntimeOptions,
+) -> Figures:
+    """The same for each graph of a pipeline, up to the first that fails. Times are left out."""
+    if target.backend.runtime().arithmetic not in SIMULATED:
+        return {}
+    for name, samples in original.record(requests).items():
+        files = original.files[name], quantized.files[name]
+        runtime = run_in_vendors_runtime(*files, samples, target, options)["runtime"]
+        if timed_out(runtime) or disagrees(runtime):
+            break
+    return {"runtime": runtime}
 
 
 def gap_db(runtime: Figures) -> float:

@@ -1,23 +1,32 @@
 """Measure the latency of a quantized model beside its float model, on this machine."""
 
+import functools
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import scipy
 
-from ptqflow.data.samples import Samples
+from ptqflow.data.samples import Arrays, Samples
 from ptqflow.evaluation.accuracy import Figures
+from ptqflow.evaluation.pipeline import Pipeline
+from ptqflow.folders.runners import Runner
 from ptqflow.runtime import host
 from ptqflow.runtime.session import Feed, Session
+
+T = TypeVar("T")
 
 # A session's first runs allocate memory and fill caches, so they are not timed.
 WARM_UP_RUNS = 3
 # Timing stops early after MAX_SECONDS, but always makes MIN_RUNS runs for a confidence interval.
 MIN_RUNS, MAX_SECONDS = 7, 20.0
+# A request to a pipeline is dozens of runs, so its time varies less and fewer are timed.
+DECODING_SECONDS = 5.0
 # Inputs of varying size are timed at these quantiles of their size, the median first.
 SIZE_QUANTILES = (0.5, 0.3, 0.7, 0.1, 0.9)
 # A timing is flagged as noisy in two cases: the speed-up's confidence interval is wider than this
@@ -39,28 +48,80 @@ def typical_feeds(samples: Samples) -> list[Feed]:
 def measure_latency(
     original: Path, quantized: Path, feeds: Sequence[Feed], runs: int, threads: int
 ) -> Figures:
-    """Time the two models in turns, so that a change in the machine's load affects both."""
     sessions = [Session(model, threads=threads) for model in (original, quantized)]
-
-    # Each model's time on the CPU, which leaves out any wait for other processes.
-    worked = dict.fromkeys(sessions, 0.0)
-
-    def milliseconds(session: Session, feed: Feed) -> float:
-        work_start, start = time.thread_time(), time.perf_counter()
-        session.run(feed)
-        end = time.perf_counter()
-        worked[session] += 1000 * (time.thread_time() - work_start)
-        return 1000 * (end - start)
-
     deadline = time.perf_counter() + MAX_SECONDS
     for turn in range(max(WARM_UP_RUNS, len(feeds))):
         for session in sessions:
             session.run(feeds[turn % len(feeds)])
+    cases = [(_shape_text(feed), feed) for feed in feeds]
+    return _in_turns([session.run for session in sessions], cases, runs, threads, deadline)
+
+
+def measure_decoding(
+    original: Pipeline, quantized: Pipeline, feeds: Sequence[Feed], runs: int, threads: int
+) -> Figures:
+    """Time both pipelines on the same tokens: in all, the encoder or the prompt, and the steps."""
+    scripts = [(dict(feed), *original.script(feed)) for feed in feeds]
+    # For each run: the prompt's tokens, the steps, and the milliseconds of both.
+    laps = list[tuple[int, int, float, float]]()
+
+    def decode(runner: Runner, script: tuple[Arrays, list[int], list[int]]) -> None:
+        feed, prompt, tokens = script
+        ends = [time.perf_counter() for _ in chain([None], runner.force(feed, tokens, prompt))]
+        first, rest = 1000 * np.diff([ends[0], ends[1], ends[-1]])
+        laps.append((len(prompt), len(tokens) - 1, first, rest))
+
+    runners = [pipeline.runner("native", threads) for pipeline in (original, quantized)]
+    for runner in runners:
+        decode(runner, scripts[0])
+    cases = [(f"{_shape_text(s[0], 1)} with {len(s[2]) - 1} steps", s) for s in scripts]
+    models = [functools.partial(decode, runner) for runner in runners]
+    figures = _in_turns(models, cases, runs, threads, time.perf_counter() + DECODING_SECONDS)
+    # Each has a row for each turn, and a column for each model.
+    prompts, steps, first_ms, steps_ms = np.reshape(laps[2:], (-1, 2, 4)).transpose(2, 0, 1)
+    parts = {"first_token_ms": first_ms} if original.writes else {}
+    parts |= {} if original.writes else {"prompt_tokens_per_s": first_ms / prompts}
+    if len(step_ms := (steps_ms / np.maximum(steps, 1))[steps[:, 0] > 0]):
+        parts["tokens_per_s"] = step_ms
+    for key, ms in parts.items():
+        medians = np.median(ms if key.endswith("_ms") else 1000 / ms, 0).tolist()
+        figures |= dict(zip((f"float_{key}", key), medians, strict=True))
+        figures[f"{key}_speedup"] = float(np.median(ms[:, 0] / ms[:, 1]))
+    if not original.writes and len(step_ms):
+        # A decoder's user waits for each new token, so its latency is that of one step.
+        of_steps = latency_figures(step_ms.tolist())
+        of_steps["latency_is_noisy"] |= figures["latency_is_noisy"]
+        if "speedup_at_most" in figures:
+            at_most = max(figures["speedup_at_most"], of_steps["speedup_high"])
+            figures["speedup_at_most"] = at_most
+        del figures["latency_shapes"]
+        return figures | of_steps
+    return figures | {"latency_steps": int(np.median(steps))}
+
+
+def _in_turns(
+    models: Sequence[Callable[[T], object]],
+    cases: Sequence[tuple[str, T]],
+    runs: int,
+    threads: int,
+    deadline: float,
+) -> Figures:
+    """Time two models in turns, so that a change in load affects both. A case has a description."""
+    # Each model's time on the CPU, which leaves out any wait for other processes.
+    worked = dict.fromkeys(models, 0.0)
+
+    def milliseconds(model: Callable[[T], object], case: T) -> float:
+        work_start, start = time.thread_time(), time.perf_counter()
+        model(case)
+        end = time.perf_counter()
+        worked[model] += 1000 * (time.thread_time() - work_start)
+        return 1000 * (end - start)
+
     pairs, shapes, cpu_start = list[list[float]](), [], time.process_time()
     for turn in range(runs):
-        feed = feeds[turn % len(feeds)]
-        pairs.append([milliseconds(session, feed) for session in sessions])
-        shapes.append(_shape_text(feed))
+        shape, case = cases[turn % len(cases)]
+        pairs.append([milliseconds(model, case) for model in models])
+        shapes.append(shape)
         if len(pairs) >= MIN_RUNS and time.perf_counter() > deadline:
             break
     cpu_ms, wall_ms = 1000 * (time.process_time() - cpu_start), float(np.sum(pairs))
@@ -116,7 +177,7 @@ def latency_figures(pairs: list[list[float]], shapes: Sequence[str] = ()) -> Fig
     return figures
 
 
-def _shape_text(feed: Feed) -> str:
-    """Describe a feed as "1x3x224x224". List at most three shapes, and each only once."""
+def _shape_text(feed: Feed, count: int = 3) -> str:
+    """Describe a feed as "1x3x224x224". List at most `count` shapes, and each only once."""
     texts = dict.fromkeys("x".join(map(str, array.shape)) for array in feed.values() if array.ndim)
-    return " + ".join(list(texts)[:3]) or "one value"
+    return " + ".join(list(texts)[:count]) or "one value"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.ranges import describe_ranges
 from ptqflow.evaluation.runtimes import describe_runtime
-from ptqflow.evaluation.verdict import Verdict
+from ptqflow.evaluation.verdict import Verdict, describe_moved
 from ptqflow.tasks.metrics import Score, scores_in
 from ptqflow.utils.errors import listing
 
@@ -21,6 +21,9 @@ ROWS = (
     ("size_mb", "Size (MB)", ".2f"),
     ("latency_ms", "Latency, median (ms)", ".2f"),
     ("latency_p95_ms", "Latency, p95 (ms)", ".2f"),
+    ("first_token_ms", "Encoder and first token (ms)", ".2f"),
+    ("tokens_per_s", "New tokens a second", ".1f"),
+    ("prompt_tokens_per_s", "Prompt tokens a second", ".1f"),
 )
 
 
@@ -82,6 +85,12 @@ def footnotes(figures: Figures) -> list[str]:
         shapes = ", ".join(f"{entry['shape']} ({entry['speedup']:.2f}x)" for entry in timed)
         several = f"Timed on typical shapes of the data: {shapes}."
         notes.append(several if len(timed) > 1 else f"Timed on an input of {timed[0]['shape']}.")
+    if figures.get("decodes"):
+        timed = "one request" if "latency_steps" in figures else "one new token"
+        notes.append(
+            f"The latency is that of {timed}. For it and for the next token's figures, both models "
+            "are given the same tokens, and each keeps its own cache."
+        )
     if figures.get("latency_is_noisy"):
         notes.append("The timing is noisy: the runs varied, or waited for a busy CPU.")
     if "outside_range_share" in figures:
@@ -135,6 +144,10 @@ def _score_row(score: Score) -> Row:
 def _remark(key: str, figures: Figures) -> str:
     if key in ("varying_sqnr_db", "read_sqnr_db") and figures[key] == figures.get("judged_sqnr_db"):
         return "counts instead"
+    if key == "sqnr_db" and figures.get("decodes"):
+        return describe_moved(figures)
+    if speedup := figures.get(f"{key}_speedup"):
+        return f"{speedup:.2f}x speed-up"
     if key == "size_mb":
         smaller = round(figures["float_size_mb"] / figures["size_mb"], 1)
         return f"{smaller}x smaller" if smaller > 1 else "no smaller"

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.verify import name_worst_output
+from ptqflow.tasks.generation import AGREEMENT, WER_TO_FLOAT
+from ptqflow.tasks.language import LOGITS
 from ptqflow.tasks.metrics import CUSTOM, Score, main_score
 
 # Within this factor of the float model's time, a model is "no faster". Timings vary that much.
@@ -36,11 +38,13 @@ class Verdict(NamedTuple):
         return [self.headline, self.reason, f"Lost: {self.lost}", f"Gained: {self.gained}", *cure]
 
     @classmethod
-    def passed(cls, figures: Figures, limits: list[str]) -> "Verdict":
-        """`limits` has a sentence for each limit that the model meets."""
+    def passed(cls, figures: Figures, limits: list[str], is_unsure: bool = False) -> "Verdict":
+        """`limits` has a sentence for each limit that the model meets, or may meet."""
         story = " ".join(limits) or "No limit applies.", "", *_trade(figures, ships=True)
         if not limits:
             return cls("mixed", "Unchecked: judge this model by its figures.", *story)
+        if is_unsure:
+            return cls("mixed", "Not refused, but evaluate it on more samples.", *story)
         if is_no_faster(figures):
             return cls("mixed", "Fit to ship, but not for speed.", *story)
         return cls("good", "Fit to ship.", *story)
@@ -64,6 +68,8 @@ def is_significant_loss(score: Score) -> bool:
 def _trade(figures: Figures, ships: bool) -> tuple[str, str]:
     """Say what was lost, and what was gained."""
     lost, gained = [f"The output's SQNR is {figures['sqnr_db']:.1f} dB."], list[str]()
+    if figures.get("decodes"):
+        lost = [_decoding_change(figures)]
     if (judged := figures.get("judged_sqnr_db")) is not None:
         lost.append(f"For {name_worst_output(figures)} it is {judged:.1f} dB.")
     if (score := main_score(figures)) and not figures.get("near_chance"):
@@ -87,6 +93,20 @@ def _trade(figures: Figures, ships: bool) -> tuple[str, str]:
     else:
         gained.append(f"It runs {speedup:.2f} times as fast{caveat}")
     return " ".join(lost), " ".join(gained)
+
+
+def describe_moved(figures: Figures) -> str:
+    moved = figures["outputs"][LOGITS]["moved_probability"]
+    return f"{moved:.1f}% of the next token's probability moves"
+
+
+def _decoding_change(figures: Figures) -> str:
+    text = f"{describe_moved(figures)} (an SQNR of {figures['sqnr_db']:.1f} dB)."
+    if (words := figures.get(WER_TO_FLOAT.key)) is not None:
+        return f"{words:.1f}% of the words differ from the float model's. {text}"
+    if (same := figures.get(AGREEMENT.key)) is not None:
+        return f"{100 - same:.0f}% of the texts differ from the float model's. {text}"
+    return text
 
 
 def describe_change(score: Score) -> str:

@@ -136,6 +136,8 @@ def name_worst_output(figures: Figures, limit_db: float | None = None) -> str:
     sqnr_db = judged_db(figures, limit_db)
     for name, output in figures.get("outputs", {}).items():
         if judged_db(output, limit_db) == sqnr_db:
+            if "moved_probability" in output:
+                return "the next token's distribution"
             if sqnr_db == output.get("read_sqnr_db"):
                 return f'what the task reads in output "{name}"'
             parts = output.get("parts", {}).values()

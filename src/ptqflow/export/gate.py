@@ -31,7 +31,8 @@ def judge(
 ) -> Verdict:
     """Decide on the figures of metrics.json. A limit whose key is in `explicit` always applies."""
     try:
-        return Verdict.passed(figures, _apply_limits(figures, options, names, explicit))
+        met = _apply_limits(figures, options, names, explicit)
+        return Verdict.passed(figures, met, _is_unsure(figures, options.max_drop, explicit))
     except InputError as error:
         return Verdict.refused(figures, str(error))
 
@@ -54,12 +55,12 @@ def _apply_limits(
         raise non_finite_error(f"{count} of {figures['samples']} evaluation samples", cure)
     score, wants_floor = main_score(figures), "export.min_sqnr_db" in explicit
     # Check the SQNR only if the task's metric could miss a broken model, as when the float model
-    # scores near chance, or when the metric ignores some outputs.
-    is_blind = figures.get("near_chance") or figures.get("has_unscored_outputs")
+    # scores near chance, when the metric ignores some outputs, or when it is a decoder's.
+    is_blind = any(map(figures.get, ("near_chance", "has_unscored_outputs", "decodes")))
     needs_floor = wants_floor or score is None or not score.metric.shows_ruin or is_blind
     met = (
         check_runtime(figures, options.max_runtime_gap_db),
-        check_drop(figures, options.max_drop, names[0]),
+        check_drop(figures, options.max_drop, names[0], explicit),
         check_floor(figures, options.min_sqnr_db if needs_floor else None, names[1]),
     )
     check_speed(figures, options.max_slowdown)
@@ -88,7 +89,22 @@ def check_runtime(figures: Figures, limit: float | None) -> str | None:
     return f"{runtime['name']} accepts it."
 
 
-def check_drop(figures: Figures, limit: float | None, setting: str) -> str | None:
+def _is_unsure(figures: Figures, limit: float | None, explicit: Container[str]) -> bool:
+    """Whether a decoder's loss is over the default limit, but not clearly.
+
+    One changed token can change a whole text, so on a few samples a good model is often over the
+    limit by chance. The SQNR, which every token adds to, then decides. A user's own limit is exact.
+    """
+    is_default = limit == ExportOptions.max_drop and "export.max_drop" not in explicit
+    score = main_score(figures) if figures.get("decodes") and is_default else None
+    if limit is None or score is None or score.loss_interval is None:
+        return False
+    return score.loss_interval[0] <= limit < score.loss
+
+
+def check_drop(
+    figures: Figures, limit: float | None, setting: str, explicit: Container[str] = ()
+) -> str | None:
     if limit is None or (score := main_score(figures)) is None:
         return None
     if score.loss <= limit:
@@ -96,6 +112,8 @@ def check_drop(figures: Figures, limit: float | None, setting: str) -> str | Non
     # A loss of NaN gets here too.
     certainty = _certainty(score, limit, figures.get("samples", 0))
     cause = f"{describe_change(score)}, and {setting} is {limit:g}.{certainty}"
+    if _is_unsure(figures, limit, explicit):
+        return cause
     raise DropError(f"{cause}\n{_cure('budget_drop')}")
 
 
@@ -130,7 +148,7 @@ def check_floor(figures: Figures, floor: float | None, setting: str) -> str | No
     if figures.get("near_chance"):
         cause = f"The float model is near chance on these labels, so the SQNR counts too. {cause}"
     message = f"{cause}, and {setting} is {floor:g}.\n{_cure('budget_sqnr_db')}"
-    if main_score(figures) is None:
+    if main_score(figures) is None and not figures.get("decodes"):
         # A low SQNR can be harmless: a detector's score may just move to the next anchor.
         message += " With labels, the task's metric decides instead."
     raise InputError(message)

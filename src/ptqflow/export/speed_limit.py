@@ -7,7 +7,7 @@ highest speed-up that the timing allows, so a noisy timing lets a model pass.
 from ptqflow.evaluation.accuracy import Figures
 from ptqflow.utils.errors import InputError
 
-# A model that is late by less than this passes. A few calls from Python take as long.
+# A model that is late by less than this in each run passes. A few calls from Python take as long.
 NOTICEABLE_MS = 0.05
 
 
@@ -17,6 +17,7 @@ def check_speed(figures: Figures, limit: float | None) -> None:
     if limit is None or promised is None or at_most is None:
         return
     late_ms = figures["float_latency_ms"] * (1 / at_most - 1 / promised)
+    late_ms /= 1 + figures.get("latency_steps", 0)
     if at_most * (1 + limit) >= promised or late_ms < NOTICEABLE_MS:
         return
     measured = f"The speed-up on this CPU is {figures['speedup']:.2f}x (at most {at_most:.2f}x)"

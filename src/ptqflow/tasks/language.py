@@ -1,5 +1,6 @@
 """Language modelling: perplexity, and the KL divergence between the two models' predictions."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,10 @@ from ptqflow.tasks.task import NEAR_CHANCE, Clues, Task, wrong_outputs
 PERPLEXITY = Metric("perplexity", "Perplexity", "", "", lower_is_better=True, is_main=True)
 DIVERGENCE = Metric("divergence", "KL divergence", lower_is_better=True, style=".4f")
 AGREEMENT = Metric("token_agreement", "Next-token agreement", "%")
+ACCURACY = Metric("token_accuracy", "Next-token accuracy", "%", is_main=True)
+# The outputs of a folder that decodes: its logits, and the token that follows each row of them. An
+# encoder-decoder also gives the tokens that it started from, and the text that it wrote.
+LOGITS, FOLLOWING, PROMPT, TEXT = "logits", "next_tokens", "prompt", "text"
 # Log-probabilities are clipped to this floor, in nats, so that their sums stay finite.
 MIN_LOG = -100.0
 # The softmax runs on this many positions at once, to bound memory for large vocabularies.
@@ -23,12 +28,25 @@ CHUNK = 32
 MAX_TAGS = 100
 
 
+class Sums(NamedTuple):
+    # The positions whose next token is known. Over them, each model's negative log-likelihood, and
+    # how often its first choice is that token.
+    known: Any
+    float_loss: Any
+    loss: Any
+    float_hits: Any
+    hits: Any
+    # All positions. Over them, the KL divergence, and how often the first choices are the same.
+    positions: Any
+    divergence: Any
+    agreeing: Any
+
+
 class Passage(NamedTuple):
     # Which text this passage is from, if texts are fed in pieces with a KV cache. Otherwise None.
     text: tuple[int, int] | None
     vocabulary: int
-    # Six sums: the float and the quantized model's negative log-likelihood, the number of predicted
-    # tokens, the KL divergence, the positions where both models agree, and all positions.
+    # The fields of `Sums`, as an array.
     sums: np.ndarray
 
 
@@ -59,7 +77,7 @@ class Language(Task[Passage]):
             following = np.append(np.where(real[row, 1:], tokens[row, 1:], -1), last)
             # Some exports give logits only for the last position.
             positions = slice(-len(logits[0]), None)
-            sums = _sums(*logits, following[positions], np.flatnonzero(real[row, positions]))
+            sums = token_sums(*logits, following[positions], np.flatnonzero(real[row, positions]))
             records.append(Passage(frame and (frame.sequence, row), logits[0].shape[1], sums))
         return records
 
@@ -72,14 +90,14 @@ class Language(Task[Passage]):
         for number, passage in enumerate(records):
             key = passage.text or number
             texts[key] = texts.get(key, 0) + passage.sums
-        before, after, tokens, divergence, agreeing, positions = np.array(list(texts.values())).T
-        counts = resample_counts(len(texts), resamples)
-        scores = [
-            bootstrapped(DIVERGENCE, ratio(counts, divergence, positions)),
-            bootstrapped(AGREEMENT, 100 * ratio(counts, agreeing, positions)),
-        ]
-        sides = (np.exp(ratio(counts, loss, tokens)) for loss in (after, before))
-        return [bootstrapped(PERPLEXITY, *sides), *scores] if tokens.any() else scores
+        sums, counts = np.array(list(texts.values())), resample_counts(len(texts), resamples)
+        on_text = self._text_scores(sums, counts) if Sums(*sums.T).known.any() else []
+        return on_text + token_scores(sums, counts)
+
+    def _text_scores(self, sums: np.ndarray, counts: np.ndarray) -> list[Score]:
+        each = Sums(*sums.T)
+        sides = (np.exp(ratio(counts, loss, each.known)) for loss in (each.loss, each.float_loss))
+        return [bootstrapped(PERPLEXITY, *sides)]
 
     def is_near_chance(self, records: list[Passage], labels: list[Any], score: float) -> bool:
         if is_near := score >= NEAR_CHANCE * records[0].vocabulary:
@@ -87,17 +105,51 @@ class Language(Task[Passage]):
         return is_near
 
 
-def _sums(
-    before: np.ndarray, after: np.ndarray, following: np.ndarray, positions: np.ndarray
+class Continuation(Language):
+    """The task of a decoder's folder.
+
+    Perplexity has no fixed scale, so one limit cannot suit all models. Accuracy is in percent.
+    """
+
+    def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Passage]:
+        if FOLLOWING not in reference:  # A trial runs the graph by itself.
+            return super().observe(reference, quantized, batch)
+        sums = token_sums(reference[LOGITS][0], quantized[LOGITS][0], reference[FOLLOWING][0])
+        return [Passage(None, reference[LOGITS].shape[2], sums)]
+
+    def _text_scores(self, sums: np.ndarray, counts: np.ndarray) -> list[Score]:
+        (perplexity,) = super()._text_scores(sums, counts)
+        each = Sums(*sums.T)
+        sides = (100 * ratio(counts, hits, each.known) for hits in (each.hits, each.float_hits))
+        shown = replace(perplexity, metric=replace(PERPLEXITY, is_main=False))
+        return [bootstrapped(ACCURACY, *sides), shown]
+
+    def is_near_chance(self, records: list[Passage], labels: list[Any], score: float) -> bool:
+        each = Sums(*np.sum([passage.sums for passage in records], 0))
+        return super().is_near_chance(records, labels, np.exp(each.float_loss / each.known))
+
+
+def token_sums(
+    before: np.ndarray, after: np.ndarray, following: np.ndarray, rows: np.ndarray | None = None
 ) -> np.ndarray:
-    """Compute `Passage.sums` from both models' logits. `following` is -1 for no next token."""
-    sums = np.zeros(6)
-    for start in range(0, len(positions), CHUNK):
-        at = positions[start : start + CHUNK]
+    """Compute `Sums` from these rows of both models' logits. `following` is -1 if not known."""
+    sums, rows = np.zeros(len(Sums._fields)), np.arange(len(before)) if rows is None else rows
+    for start in range(0, len(rows), CHUNK):
+        at = rows[start : start + CHUNK]
         p = np.fmax(scipy.special.log_softmax(before[at].astype(np.float32), 1), MIN_LOG)
         q = np.fmax(scipy.special.log_softmax(after[at].astype(np.float32), 1), MIN_LOG)
-        known = np.flatnonzero(following[at] >= 0)
+        known, picks = np.flatnonzero(following[at] >= 0), (p.argmax(1), q.argmax(1))
         losses = [-side[known, following[at][known]].sum(dtype=np.float64) for side in (p, q)]
+        hits = [(side == following[at]).sum() for side in picks]
         divergence = (np.exp(p) * (p - q)).sum(dtype=np.float64)
-        sums += *losses, len(known), divergence, (p.argmax(1) == q.argmax(1)).sum(), len(at)
+        sums += len(known), *losses, *hits, len(at), divergence, np.equal(*picks).sum()
     return sums
+
+
+def token_scores(sums: np.ndarray, counts: np.ndarray) -> list[Score]:
+    """Compare the two models' next tokens. `sums` has a row of `Sums` for each text."""
+    each = Sums(*sums.T)
+    return [
+        bootstrapped(DIVERGENCE, ratio(counts, each.divergence, each.positions)),
+        bootstrapped(AGREEMENT, 100 * ratio(counts, each.agreeing, each.positions)),
+    ]

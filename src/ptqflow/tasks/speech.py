@@ -3,6 +3,7 @@
 import itertools
 import re
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,15 @@ from ptqflow.data.model_config import tokenizer_config
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Arrays, Batch
 from ptqflow.tasks.labelling import LabelContext, Resolved, Split, Splits
-from ptqflow.tasks.metrics import Metric, Score, bootstrapped, proportion, ratio, resample_counts
+from ptqflow.tasks.metrics import (
+    Draws,
+    Metric,
+    Score,
+    bootstrapped,
+    proportion,
+    ratio,
+    resample_counts,
+)
 from ptqflow.tasks.task import NEAR_CHANCE, Change, Clues, Task, sample_pairs, wrong_outputs
 from ptqflow.utils.errors import InputError
 
@@ -67,26 +76,15 @@ class Speech(Task[Transcripts]):
         return records
 
     def scores(self, records: list[Transcripts], labels: list[Any], resamples: int) -> list[Score]:
-        # A truncated recording no longer matches its transcript, so it has no label to score.
-        labelled = [number for number, label in enumerate(labels) if isinstance(label, str)]
         tokens, size = self.facts.classes, records[0].vocabulary_size
         # The model may have two more tokens than the list: a CTC blank, or start and end tokens.
         if not tokens or not 0 <= size - len(tokens) <= 2:
-            if not labelled:
+            if not any(isinstance(label, str) for label in labels):
                 return []
             cause = f"The model scores {size} tokens, and {len(tokens or ())} are known"
             raise InputError(f"{cause}.\nPut its {VOCABULARY} beside it, or set data.classes.")
         texts = [(self._text(record.before), self._text(record.after)) for record in records]
-        agreement = proportion(AGREEMENT, [before == after for before, after in texts])
-        truths = [_plain(labels[number]) for number in labelled]
-        if not any(truths):
-            return [agreement]
-        counts, words = resample_counts(len(truths), resamples), [len(t.split()) for t in truths]
-        before, after = (
-            100 * ratio(counts, list(map(word_errors, truths, side)), words)
-            for side in zip(*(texts[number] for number in labelled), strict=True)
-        )
-        return [bootstrapped(WER, after, before), agreement]
+        return transcript_scores(texts, labels, resamples)
 
     def is_near_chance(self, records: list[Transcripts], labels: list[Any], score: float) -> bool:
         if is_near := score >= 100 * (1 - NEAR_CHANCE):
@@ -104,7 +102,26 @@ class Speech(Task[Transcripts]):
     def _text(self, path: list[int]) -> str:
         tokens = self.facts.classes or []
         known = (tokens[index] for index in path if index < len(tokens))
-        return _plain("".join(" " if t == "<space>" else SPECIAL.sub("", t) for t in known))
+        return plain("".join(" " if t == "<space>" else SPECIAL.sub("", t) for t in known))
+
+
+def transcript_scores(
+    texts: list[tuple[str, str]], labels: list[Any], resamples: int
+) -> list[Score]:
+    """Score each sample's float and quantized transcript, both `plain` already."""
+    agreement = proportion(AGREEMENT, [before == after for before, after in texts])
+    # A truncated recording no longer matches its transcript, so it has no label to score.
+    rows = [(plain(x), *pair) for x, pair in zip(labels, texts, strict=True) if isinstance(x, str)]
+    if not any(truth for truth, _, _ in rows):
+        return [agreement]
+    truths, before, after = zip(*rows, strict=True)
+    sides = (word_error_rate(truths, side, resamples) for side in (after, before))
+    return [bootstrapped(WER, *sides), agreement]
+
+
+def word_error_rate(truths: Sequence[str], texts: Sequence[str], resamples: int) -> Draws:
+    errors, words = list(map(word_errors, truths, texts)), [len(t.split()) for t in truths]
+    return np.asarray(100 * ratio(resample_counts(len(truths), resamples), errors, words))
 
 
 def _vocabulary(config: ModelConfig) -> list[str] | None:
@@ -122,7 +139,7 @@ def _vocabulary(config: ModelConfig) -> list[str] | None:
     return [tokens.get(index, "<unk>") for index in range(len(tokens))] or None
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     """Drop letter case and punctuation, which are not spoken. Apostrophes stay in their words."""
     folded = unicodedata.normalize("NFKC", text).casefold().translate(WORD_BREAKS)
     kept = (" " if unicodedata.category(c)[0] == "P" and c != "'" else c for c in folded)

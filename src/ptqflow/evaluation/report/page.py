@@ -15,18 +15,21 @@ from ptqflow.calibration.collect import with_rescales
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.plan import STATIC, Decision, Plan
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Comparison, Figures
-from ptqflow.evaluation.ranges import Overshoot, measure_overshoot
+from ptqflow.evaluation.evaluate import Summary, whole_summary
+from ptqflow.evaluation.pipeline import Judged, Pipeline, graphs_of
+from ptqflow.evaluation.ranges import Overshoot
 from ptqflow.evaluation.report.advice import Advice, Interface, Values, advise, choose_advice
 from ptqflow.evaluation.report.layers import MAX_SAMPLES, distributions, measure_layers
 from ptqflow.evaluation.report.samples import changed_samples, worst_samples
-from ptqflow.evaluation.report.times import Times, bottleneck, summed
+from ptqflow.evaluation.report.times import Times, bottleneck, measure_times, summed
 from ptqflow.evaluation.table import footnotes, table_rows
 from ptqflow.evaluation.verdict import Verdict
 from ptqflow.graph import edit
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.metadata import titles
-from ptqflow.utils.files import read_json, write_bytes, write_csv, write_json
+from ptqflow.utils.files import write_bytes, write_csv, write_json
 
 # The charts cap the SQNR here, since a layer with no quantization upstream has no error at all.
 MAX_CHART_DB = 60
@@ -40,59 +43,76 @@ VERDICT = re.compile(rb'<(section|p) id="verdict".*?</\1>', re.DOTALL)
 ADVICE = re.compile(rb'<meta name="advice" content="(.*?)">')
 
 
-class Report:
-    """The report's results by layer and by sample. page.html reads each attribute as a variable.
+class GraphReport:
+    """One graph's results by layer. `samples` are that graph's own inputs.
 
     `rescaled` is the calibration after the plan's rescales (equalization and smoothing), so that
     its float model has the same tensors as the quantized model.
     """
 
     def __init__(
-        self,
-        comparison: Comparison,
-        facts: DataFacts,
-        rescaled: Calibration,
-        plan: Plan,
-        summary: dict[str, Any],
-        overshoot: Overshoot,
+        self, rescaled: Calibration, plan: Plan, summary: Summary, samples: Samples
     ) -> None:
-        self.summary, self.overshoot = summary, overshoot
-        self.layers = measure_layers(rescaled, plan, comparison.samples)
+        self.summary, self.samples = summary, samples
+        self.layers = measure_layers(rescaled, plan, samples)
         self.distributions = distributions(rescaled, plan, self.layers)
         self.float_nodes = _float_nodes(rescaled.model.graph, plan)
-        self.worst_samples = worst_samples(comparison, facts, overshoot)
-        self.changed_samples = changed_samples(comparison, facts)
-        self.titles = titles(rescaled.model.graph)
+        self._titles = titles(rescaled.model.graph)
 
     @classmethod
     def of_stages(
-        cls, comparison: Comparison, facts: DataFacts, calibrated: Path, quantized: Path
-    ) -> "Report":
-        """Report on the model in the output folders of the calibrate and quantize stages."""
-        calibration, plan = Calibration.load(calibrated), Plan.load(quantized)
+        cls, calibration: Calibration, plan: Plan, summary: Summary, samples: Samples
+    ) -> "GraphReport":
+        """Start from the calibrate stage's result, which lacks the plan's later rescales."""
         later = plan.rescales[len(calibration.rescales) :]
-        rescaled = with_rescales(calibration, later, comparison.samples.at_most(MAX_SAMPLES))
-        summary = read_json(quantized / "summary.json")
-        overshoot = measure_overshoot(calibration, plan, comparison)
-        return cls(comparison, facts, rescaled, plan, summary, overshoot)
+        rescaled = with_rescales(calibration, later, samples.at_most(MAX_SAMPLES))
+        return cls(rescaled, plan, summary, samples)
+
+    def title(self, name: str) -> str:
+        return self._titles.get(name, name)
+
+
+class Report:
+    """The report's results by graph and by sample. page.html reads each attribute as a variable."""
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        facts: DataFacts,
+        graphs: dict[str, GraphReport],
+        overshoot: Overshoot,
+    ) -> None:
+        self.graphs, self.overshoot = graphs, overshoot
+        self.worst_samples = worst_samples(comparison, facts, overshoot)
+        self.changed_samples = changed_samples(comparison, facts)
+
+    def profile(self, original: Judged, quantized: Judged) -> dict[str, Times]:
+        files, profiles = (graphs_of(original), graphs_of(quantized)), {}
+        for name, graph in self.graphs.items():
+            # A pipeline's last run of a decoder is a step, and steps take most of its time.
+            samples = (
+                graph.samples.select([-1]) if isinstance(original, Pipeline) else graph.samples
+            )
+            profiles[name] = measure_times(files[0][name], files[1][name], samples)
+        return profiles
 
     def render(
-        self, times: Times, figures: Figures, settings: Values, interface: Interface
+        self, times: dict[str, Times], figures: Figures, settings: Values, interface: Interface
     ) -> bytes:
         """Return the page, with a gap for the verdict. `settings` has params.yaml's dotted keys."""
+        summary = whole_summary({name: graph.summary for name, graph in self.graphs.items()})
         return _render(
             "page.html",
             **vars(self),
             model=Path(settings["model.path"]).name,
             parameters=settings,
             figures=figures,
-            advice=json.dumps(advise(figures, settings, self.summary, interface)),
+            advice=json.dumps(advise(figures, settings, summary, interface)),
             rows=table_rows(figures),
             footnotes=footnotes(figures),
-            times=times,
-            bottleneck=bottleneck(times),
+            profiles=times,
+            bottleneck=bottleneck,
             max_db=MAX_CHART_DB,
-            title=lambda name: self.titles.get(name, name),
             summed=summed,
             log1p=math.log1p,
         )
@@ -119,11 +139,18 @@ def with_verdict(folder: Path, verdict: Verdict) -> bytes:
     return fill_verdict((folder / "report.html").read_bytes(), verdict)
 
 
-def write_page(out: Path, report: Report, times: Times, figures: Figures, settings: Values) -> None:
+def write_page(
+    out: Path, report: Report, times: dict[str, Times], figures: Figures, settings: Values
+) -> None:
     """Write the pipeline's report.html, and layers.csv for `dvc plots`."""
+    layers = (
+        (f"{name}/" * (len(report.graphs) > 1) + row.name, row)
+        for name, graph in report.graphs.items()
+        for row in graph.layers
+    )
     curve = (
-        (number, row.name, row.precision, round(min(row.sqnr_db, MAX_CHART_DB), 2))
-        for number, row in enumerate(report.layers, 1)
+        (number, name, row.precision, round(min(row.sqnr_db, MAX_CHART_DB), 2))
+        for number, (name, row) in enumerate(layers, 1)
     )
     write_csv(out / "layers.csv", [("layer", "name", "precision", "sqnr_db"), *curve])
     write_bytes(out / "report.html", report.render(times, figures, settings, "pipeline"))

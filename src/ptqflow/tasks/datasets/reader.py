@@ -24,7 +24,7 @@ from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import ModelSource, load_model
 from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config, with_labels
 from ptqflow.tasks.labelling import LabelContext
-from ptqflow.tasks.registry import DEFAULT, TASKS, stated_task, task_name
+from ptqflow.tasks.registry import DEFAULT, pipeline_task, stated_task, task_name, task_type
 from ptqflow.utils.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -140,12 +140,12 @@ def read_source(source: Any, loader: Loader, role: str = "calibration") -> Loade
         cure = "A generator or reader can be read only once: make a new one, or rewind it."
         raise InputError(f"The data source gave no samples.\n{cure}")
     recipe = loader.transform.recipe if samples.scaling else None
-    facts = DataFacts(None, recipe, stated_task(loader.recipe))
+    facts = DataFacts(None, recipe, pipeline_task(loader) or stated_task(loader.recipe))
     return samples, facts.with_pooling(loader.model_config)
 
 
 def _from_entries(entries: list[Entry], loader: Loader, role: str) -> Loaded:
-    task = TASKS[name := task_name(entries, None, loader, role == "evaluation")]
+    task = task_type(name := task_name(entries, None, loader, role == "evaluation"))
     optional = () if role == "evaluation" else (role,)
     context = LabelContext(loader, optional_roles=optional, class_roles=(role,))
     context.reads_model_config = reads_model_config(entries, loader)

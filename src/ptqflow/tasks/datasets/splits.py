@@ -16,7 +16,7 @@ from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
 from ptqflow.data.texts.pooling import WEIGHTS
 from ptqflow.tasks.labelling import LabelContext, Split, Splits, unlabelled
-from ptqflow.tasks.registry import TASKS, TaskType, task_name
+from ptqflow.tasks.registry import TaskType, task_name, task_type
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.options import Between, Count
 
@@ -72,7 +72,8 @@ def _label_and_limit(
 ) -> tuple[Splits, DataFacts]:
     scored = "evaluation" if "evaluation" in files else "calibration"
     is_scored = NO_LABELS not in (options.evaluation_labels, getattr(options, f"{scored}_labels"))
-    task = TASKS[name := task_name(files[scored], _label_path(options, scored), loader, is_scored)]
+    name = task_name(files[scored], _label_path(options, scored), loader, is_scored)
+    task = task_type(name)
     yamls = (Path(source).expanduser() for source in sources.values() if is_dataset_yaml(source))
     context = LabelContext(
         loader,

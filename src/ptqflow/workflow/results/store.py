@@ -10,7 +10,8 @@ from pathlib import Path
 from filelock import FileLock, ReadWriteLock, Timeout
 
 from ptqflow.data.samples import Samples
-from ptqflow.evaluation.baseline import Baseline
+from ptqflow.evaluation.baseline import Baseline, baseline_of
+from ptqflow.evaluation.pipeline import Judged, graphs_of
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder
 from ptqflow.workflow.layout import OUTS, RECORD, dvc_flags, original_project
@@ -56,9 +57,9 @@ def find_for_dvc(stage: str, key: str, upstream: Iterable[str]) -> Path | None:
     return folder if key_of(folder) == key else None
 
 
-def baseline(model: Path, prepared: Path, samples: Samples) -> Baseline:
+def baseline(model: Judged, prepared: Path, samples: Samples) -> Baseline:
     """The float model's outputs on `samples`. Outside DVC they are cached, for sweeps to reuse."""
-    outputs = Baseline(model, samples)
+    outputs = baseline_of(model, samples)
     if "DVC_STAGE" in os.environ:
         return outputs
 
@@ -66,7 +67,8 @@ def baseline(model: Path, prepared: Path, samples: Samples) -> Baseline:
         clear_leftovers(folder)
         with machine.shared(), replacing_folder(folder) as out:
             outputs.keep(out / "outputs").save_index(out / "outputs")
-            HASHED.check(hash_float_model(model).files)
+            for path in graphs_of(model).values():
+                HASHED.check(hash_float_model(path).files)
 
     key = hash_json([key_of(prepared), samples.fingerprint()])
     outputs.kept = Samples.open(find_or_build("baseline", key, build, Path.exists) / "outputs")

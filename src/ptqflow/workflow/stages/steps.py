@@ -8,6 +8,7 @@ from ptqflow.calibration import collect
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.options import QuantizeOptions
+from ptqflow.core.plan import Plan
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Samples
@@ -16,14 +17,18 @@ from ptqflow.evaluation.choose import TaskOptions, choose_task
 from ptqflow.evaluation.evaluate import (
     EvaluateOptions,
     compare_models,
+    judged_samples,
     measure_speed,
     score_on_tuning,
+    whole_summary,
 )
+from ptqflow.evaluation.pipeline import graph_samples, judged_pair
+from ptqflow.evaluation.ranges import measure_overshoot
 from ptqflow.evaluation.report import page
-from ptqflow.evaluation.report.times import measure_times
 from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
+from ptqflow.folders.folder import ModelFolder
 from ptqflow.graph.files import hash_model, load_model, locate_model, save_model
 from ptqflow.quantizer.float_runs import FloatRuns
 from ptqflow.quantizer.graphs import Graph
@@ -99,23 +104,36 @@ def evaluate(
     out: Path,
 ) -> None:
     """Score and time the quantized model against the user's float model."""
-    models = _float_model(model, prepared), quantized / "model.onnx"
-    origin = _provenance(out / RECORD, locate_model(model.path), models[1])
-    summary = read_json(quantized / "summary.json")
+    original = _float_model(model, prepared)
+    names = list(original.graphs) if isinstance(original, ModelFolder) else ["model"]
+    # Each of several graphs has a subfolder in a stage's folder.
+    places = {name: name if len(names) > 1 else "" for name in names}
+    files = {name: quantized / place / "model.onnx" for name, place in places.items()}
+    origin = _provenance(out / RECORD, locate_model(model.path), files["model"])
+    summaries = {name: read_json(file.with_name("summary.json")) for name, file in files.items()}
+    models, summary = judged_pair(original, files), whole_summary(summaries)
     facts = DataFacts.load(prepared).with_pooling(ModelConfig(model.path))
-    samples = Samples.open(prepared / "evaluation")
     tuning = open_tuning(prepared, quantize.tuning_share, quantize.tuning_seed)
+    splits = Samples.open(prepared / "evaluation"), tuning
+    samples, tuning = (judged_samples(models[0], split, evaluate) for split in splits)
     outputs, tuning_outputs = (baseline(models[0], prepared, split) for split in (samples, tuning))
     with machine.shared():
         scoring, target = choose_task(task, facts), summary["target"]
         result = compare_models(Reference(outputs, samples, scoring), *models, target)
         tuned = Reference(tuning_outputs, tuning, scoring if evaluate.score == "metric" else None)
         figures = result.figures | score_on_tuning(tuned, models[1], target, evaluate)
-        report = page.Report.of_stages(result, facts, calibrated, quantized)
-        figures |= report.overshoot.figures
+        graphs = {}
+        for name, feeds in graph_samples(models[0], samples).items():
+            calibration = Calibration.load(calibrated / places[name])
+            plan = Plan.load(quantized / places[name])
+            graphs[name] = page.GraphReport.of_stages(calibration, plan, summaries[name], feeds)
+            if name == names[0]:  # The samples are the inputs of the first graph only.
+                overshoot = measure_overshoot(calibration, plan, result)
+        report = page.Report(result, facts, graphs, overshoot)
+        figures |= overshoot.figures
     with machine.exclusive():
         figures |= measure_speed(*models, samples, summary, evaluate)
-        times = measure_times(*models, samples)
+        times = report.profile(*models)
     # Keep timings out of evaluation.json: any change to that file reruns the export.
     evidence = {"runtime": figures["runtime"]} if "runtime" in figures else {}
     write_json(out / "evaluation.json", origin | {"metrics": result.figures | evidence})
