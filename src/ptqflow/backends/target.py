@@ -70,6 +70,9 @@ class Capabilities:
     compiles_context: bool = False
     # A folder is written with transformers.js's layout and file names, whatever its source has.
     web_layout: bool = False
+    # Models with weights only, or in float16, are meant for a GPU. Weights-only layers can then run
+    # in float16 too, and every float16 node needs calibrated values that are known to fit.
+    has_gpu: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

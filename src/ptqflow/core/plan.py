@@ -80,6 +80,8 @@ class Plan:
     ties: dict[str, str] = field(default_factory=dict)
     # Write weight-only MatMuls and Gemms as MatMulNBits.
     block_kernels: bool = False
+    # The weights-only layers that compute in float16.
+    half_layers: tuple[str, ...] = ()
     # Dynamic layers measure a range for each token, and not one for their whole input.
     token_ranges: bool = False
     # The speed-ups of float nodes that the writer applies wherever they fit.
@@ -153,7 +155,8 @@ def web_dtype(plans: Iterable[Plan]) -> Literal["q8", "q4", "q4f16", "fp16"]:
     if 4 not in bits:
         return "q8" if bits else "fp16"
     precisions = {decision.precision for part in parts for decision in part.assignment.values()}
-    return "q4f16" if "float16" in precisions else "q4"
+    is_half = "float16" in precisions or any(part.half_layers for part in parts)
+    return "q4f16" if is_half else "q4"
 
 
 def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], arrays: Arrays) -> str:
@@ -184,6 +187,7 @@ def _add_graph(plan: Plan, name: str, prefix: str, graphs: dict[str, Any], array
         "feeding": plan.feeding,
         "ties": plan.ties,
         "block_kernels": plan.block_kernels,
+        "half_layers": plan.half_layers,
         "token_ranges": plan.token_ranges,
         "rewrites": plan.rewrites,
         "merges_gate_factors": plan.merges_gate_factors,
@@ -231,6 +235,7 @@ def _read_graph(
         tensor_qparams16=qparams_in(entry.get("wide_activations", {})),
         ties={str(name): str(layer) for name, layer in entry.get("ties", {}).items()},
         block_kernels=bool(entry.get("block_kernels")),
+        half_layers=tuple(map(str, entry.get("half_layers", ()))),
         token_ranges=bool(entry.get("token_ranges")),
         rewrites=tuple(_one_of(name, get_args(Rewrite)) for name in entry.get("rewrites", ())),
         merges_gate_factors=bool(entry.get("merges_gate_factors")),

@@ -98,6 +98,7 @@ class TimeTable:
     span: float
 
     # The number of channels in a block of the float Convs' layout: 8 with AVX2, 16 with AVX-512.
+    # WebAssembly has no such layout, which 1 stands for.
     channel_block: int = 16
     # The summary names a built-in table by this.
     device: str = field(default="", compare=False)

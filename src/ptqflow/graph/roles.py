@@ -113,6 +113,8 @@ def retypable(node: ir.Node, opset: int, dtype: str) -> tuple[list[int], list[ir
     Return None if the node cannot run in `dtype`.
     """
     kind = edit.kind(node)
+    if node.op_type == "MatMulNBits":
+        return [0, 2], list(node.outputs)  # The input and the scales.
     if kind in KEEP_TYPE or any(edit.subgraphs(node)) or not onnx.defs.has(kind, opset):
         return None
     schema = onnx.defs.get_schema(kind, opset)

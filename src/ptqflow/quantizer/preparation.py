@@ -52,7 +52,10 @@ def normalize_graph(graph: Graph, target: Target) -> Graph:
         raise InputError("Static quantization needs ranges.\nCall calibrate() first.")
     if graph.options.uses_tuning_data or graph.options.sensitivity or graph.options.budget_mb:
         raise InputError("Budgets, sensitivity and effort best need data.\nCalibrate first.")
-    return dataclasses.replace(graph, model=normalize(graph.model))
+    if target.capabilities.has_gpu and graph.options.float_dtype == "float16":
+        raise InputError("Only data can show which nodes overflow in float16.\nCalibrate first.")
+    target.backend.check_model(model := normalize(graph.model), None)
+    return dataclasses.replace(graph, model=model)
 
 
 def _normalize_subgraph(graph: Graph) -> Graph:

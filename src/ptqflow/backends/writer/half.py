@@ -28,9 +28,11 @@ def write_half_floats(model: ir.Model, plan: Plan) -> None:
     # Each converted node's outputs are cast back to float32. A consumer that is converted too reads
     # the tensor before that Cast, so some Casts end up unused and are removed below.
     casts_back = []
-    for node in [node for node in model.graph if plan.precision(node) in HALF]:
-        dtype = DTYPES[plan.precision(node)].onnx
-        ports = retypable(node, model.opset_imports[""], plan.precision(node))
+    for node in list(model.graph):
+        precision = "float16" if node.name in plan.half_layers else plan.precision(node)
+        if precision not in HALF:
+            continue
+        dtype, ports = DTYPES[precision].onnx, retypable(node, model.opset_imports[""], precision)
         if ports is None:  # An older plan may ask for a type that ONNX Runtime cannot load.
             continue
         input_indices, outputs = ports

@@ -45,7 +45,8 @@ class Choices:
         self.floats_are_half = dtype in HALF and dtype == capabilities.sensitive_dtype
         # These nodes predict a length, such as a speech duration. 8-bit weights could change the
         # rounded length, so their layers are offered 16-bit weights too.
-        self._before_lengths = upstream_of_lengths(graph) if self.unpacks_weights else set()
+        has_int16 = self.unpacks_weights and "int16" in capabilities.activation_dtypes
+        self._before_lengths = upstream_of_lengths(graph) if has_int16 else set()
 
     def precisions(self, leader: ir.Node) -> list[Precision]:
         """List a leader's precisions, the preferred one first."""

@@ -38,7 +38,7 @@ class Layouts:
                 self.channels[layer.output] = layer.channels
             elif known and edit.kind(node) not in (*REARRANGING, *roles.SHAPE_OPERATORS):
                 self.channels |= {v: length(v, 1) or max(known) for v in node.outputs}
-            if self._runs_in_blocks(node):
+            if block > 1 and self._runs_in_blocks(node):
                 self.blocked.add(node)
                 sources = {origins.get(value, node) for value in roles.data_inputs(node)}
                 follows = len(sources) == 1 and node.op_type not in ("Conv", *POOLS)

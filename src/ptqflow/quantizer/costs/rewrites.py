@@ -36,7 +36,10 @@ def choose_rewrites(
 
     if not target.capabilities.rewrites_floats or target.float_dtype(options) != "float32":
         return Rewrites()
-    names: tuple[Rewrite, ...] = ("separate norms", "separate pools", "trim attention")
+    names: tuple[Rewrite, ...] = ("trim attention",)
+    # Separating is done with Sum nodes, which WebGPU would send back to the CPU.
+    if not (target.capabilities.has_gpu and options.mode == "weights"):
+        names = ("separate norms", "separate pools", *names)
     blocks = find_attention(graph)
     trimmed = sum(time_of(b.zero_masks) + time_of(b.guard) * (not b.needs_guard) for b in blocks)
     kernels = sum(time_of([b.scores, b.softmax, b.product]) for b in blocks if b.can_fuse)

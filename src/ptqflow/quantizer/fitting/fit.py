@@ -11,6 +11,7 @@ from ptqflow.core.plan import QUANTIZED, Assignment, Plan
 from ptqflow.graph import edit
 from ptqflow.graph.constants import constants_of
 from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.quantizer.assignment.half import half_layers
 from ptqflow.quantizer.assignment.independence import SHARES_RUNS
 from ptqflow.quantizer.fitting.activations import ActivationFitter
 from ptqflow.quantizer.fitting.weights import fit_constant, weight_fitter
@@ -35,6 +36,7 @@ def fit(
         layers={},
         format=options.format,
         block_kernels=settings.uses_block_kernels(),
+        half_layers=tuple(layer.name for layer in half_layers(assignment, settings, statistics)),
         token_ranges=has_dynamic_nodes and bool(graph.meta.get(SHARES_RUNS)),
         merges_gate_factors=target.capabilities.merges_gate_factors,
     )
