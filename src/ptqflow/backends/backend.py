@@ -9,6 +9,8 @@ from typing import ClassVar, NamedTuple
 import onnx_ir as ir
 
 from ptqflow.backends.ort import fusions
+from ptqflow.backends.package import Package
+from ptqflow.calibration.result import Statistics
 from ptqflow.core.plan import Assignment, Plan, Precision
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.core.time_table import TimeTable
@@ -73,6 +75,9 @@ class Backend(ABC):
     simulation: Arithmetic = "simulated"
     # False if the runtime, not the plan, decides whether Relu, Reshape and the like are integer.
     plans_data_movement: ClassVar[bool] = True
+    # The ending of the file to ship, and what is appended to its name for the files beside it.
+    suffix: ClassVar[str] = ".onnx"
+    companions: ClassVar[tuple[str, ...]] = ()
 
     def check_installed(self) -> None:
         """Refuse to start if a package is missing without which the model cannot be written."""
@@ -81,6 +86,10 @@ class Backend(ABC):
     def check_model(self, model: ir.Model, samples: Samples | None) -> None:
         """Refuse a normalized model that the target cannot run, before it is calibrated."""
         return
+
+    def left_out(self, graph: ir.Graph, statistics: Statistics) -> dict[ir.Node, str]:
+        """Name the last nodes that the file to ship leaves to the application, and the reasons."""
+        return {}
 
     @abstractmethod
     def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
@@ -132,6 +141,10 @@ class Backend(ABC):
 
     def runtime(self) -> Runtime:
         return Runtime(self.simulation)
+
+    def package(self, model: ir.Model, samples: Samples | None, threads: int = 1) -> Package | None:
+        """Translate a Q/DQ or normalized float model, unless the target ships ONNX itself."""
+        return None
 
     def export(self, model: Path, folder: Path) -> None:
         """Write any extra files that the target needs, such as a conversion script, to `folder`."""

@@ -72,13 +72,13 @@ class NodeSettings:
     @functools.cached_property
     def coordinates(self) -> dict[str, str]:
         """Map each node that decodes box coordinates to the reason why it cannot run in 8 bits."""
-        nodes = (node for node in coordinate_nodes(self.graph) if not self.has_own_mode(node))
+        nodes = filter(self._may_stay_float, coordinate_nodes(self.graph))
         return dict.fromkeys(sorted(map(edit.name, nodes)), "it computes coordinates")
 
     @functools.cached_property
     def front_end(self) -> set[ir.Node]:
         """The nodes that carry a signal's level, which no static range can cover."""
-        return {node for node in front_end_nodes(self.graph) if not self.has_own_mode(node)}
+        return set(filter(self._may_stay_float, front_end_nodes(self.graph)))
 
     def ruled_out(self) -> dict[str, str]:
         """Map the name of each node that must stay float to the reason."""
@@ -121,6 +121,9 @@ class NodeSettings:
             return True
         has_embeddings = any(first.is_table for first, *_ in constants_of(self.graph).values())
         return has_embeddings and options.mode == "weights"
+
+    def _may_stay_float(self, node: ir.Node) -> bool:
+        return not (self.has_own_mode(node) or self.target.capabilities.integers_only)
 
     def _entries_for(self, nodes: Iterable[ir.Node | None]) -> list[OperatorOptions]:
         names = {edit.name(node) for node in nodes if node is not None}

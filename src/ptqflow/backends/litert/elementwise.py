@@ -46,6 +46,13 @@ def leaky_relu(source: Source, node: ir.Node) -> View:
     return _apply("LEAKY_RELU", source.input(node), source.grid(node), alpha=alpha)
 
 
+def square(source: Source, node: ir.Node) -> View:
+    if not roles.is_square(node):
+        raise UnwritableError("with an exponent other than 2")
+    x = (view := source.input(node)).tensor
+    return replace(view, tensor=tensors.compute("MUL", [x, x], x.shape, source.grid(node)))
+
+
 def pattern(source: Source, match: Match) -> View:
     """Write a hard-swish or a GELU as one operator."""
     x, last = source.views[match.input], match.nodes[-1]

@@ -33,6 +33,7 @@ WRITERS: dict[str, Writer] = {
     **dict.fromkeys(("Clip", "Relu"), elementwise.clamp),
     **dict.fromkeys(("LogSoftmax", "Softmax"), elementwise.softmax),
     "LeakyRelu": elementwise.leaky_relu,
+    "Pow": elementwise.square,
     "ArgMax": elementwise.arg_max,
     **dict.fromkeys(RESHAPING, movement.reshape),
     "Concat": movement.concat,
@@ -56,7 +57,7 @@ class Tflite(NamedTuple):
 
 def write_tflite(model: ir.Model, samples: Samples | None = None) -> Tflite:
     """A free batch axis becomes 1. Any other free size is that of `samples`."""
-    source = Source(model, _input_shapes(model, samples))
+    source = Source(model, input_shapes(model, samples))
     inputs = _translate(source)
     ports, outputs = {view.tensor for view in inputs.values()}, {}
     for value in source.model.graph.outputs:
@@ -76,7 +77,7 @@ def write_tflite(model: ir.Model, samples: Samples | None = None) -> Tflite:
 
 def check_operators(model: ir.Model, samples: Samples | None) -> None:
     """Refuse a normalized float model that has a node that cannot be written."""
-    _translate(Source(model, _input_shapes(model, samples and samples.select([0]))))
+    _translate(Source(model, input_shapes(model, samples)))
 
 
 def _is_float(tensor: Tensor) -> bool:
@@ -141,7 +142,7 @@ def _is_picture(source: Source, value: ir.Value) -> bool:
     return False
 
 
-def _input_shapes(model: ir.Model, samples: Samples | None) -> dict[str, Shape]:
+def input_shapes(model: ir.Model, samples: Samples | None) -> dict[str, Shape]:
     shapes = {}
     for value in model.graph.inputs:
         port = port_of(value)

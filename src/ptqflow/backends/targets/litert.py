@@ -11,12 +11,15 @@ import onnx_ir as ir
 
 from ptqflow.backends.backend import ActivationParams, Quantizers, Size
 from ptqflow.backends.full_integer import FullInteger
-from ptqflow.backends.litert import kernels
+from ptqflow.backends.litert import host, kernels
+from ptqflow.backends.litert.package import COMPANIONS, HOST_KEY, TflitePackage, cut
 from ptqflow.backends.litert.source import fixed_nodes
 from ptqflow.backends.litert.write import WRITERS, check_operators
 from ptqflow.backends.operators import Operators, PatternRule, names
+from ptqflow.backends.package import Package
 from ptqflow.backends.target import Capabilities, Target
 from ptqflow.backends.times import NPU_TIMES
+from ptqflow.calibration.result import Statistics
 from ptqflow.core.plan import Assignment, Decision, Plan
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.data.samples import Samples
@@ -54,6 +57,8 @@ OPERATORS = Operators(
 
 
 class Litert(FullInteger):
+    suffix, companions = ".tflite", COMPANIONS
+
     def check_installed(self) -> None:
         if importlib.util.find_spec("ai_edge_litert") is None:
             raise InputError(
@@ -62,7 +67,11 @@ class Litert(FullInteger):
             )
 
     def check_model(self, model: ir.Model, samples: Samples | None) -> None:
-        check_operators(model, samples)
+        first = samples and samples.select([0])
+        check_operators(cut(model, first)[0], first)
+
+    def left_out(self, graph: ir.Graph, statistics: Statistics) -> dict[ir.Node, str]:
+        return host.host_nodes(graph, statistics)
 
     def propagate(self, graph: ir.Graph, decided: Assignment, size: Size) -> Assignment:
         folded = Decision("float", "it computes from shapes, so the file holds its result")
@@ -108,13 +117,21 @@ class Litert(FullInteger):
                     )
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
-        folded = set(map(edit.name, fixed_nodes(model.graph)))
-        decisions = ((name, d) for name, d in plan.assignment.items() if name not in folded)
+        absent = set(map(edit.name, fixed_nodes(model.graph)))
+        for node in model.graph:
+            decision = plan.assignment.get(edit.name(node))
+            if decision and host.ON_HOST in decision.reason:
+                node.metadata_props[HOST_KEY] = decision.reason.partition(host.ON_HOST)[2]
+                absent.add(edit.name(node))
+        decisions = ((name, d) for name, d in plan.assignment.items() if name not in absent)
         if floats := [f"{name} ({d.reason})" for name, d in decisions if d.precision != "integer"]:
             raise InputError(
                 f"Target litert cannot leave nodes in float: {listing(floats, 3)}.\n"
                 "Calibrate on samples that give them finite values, or choose another target."
             )
+
+    def package(self, model: ir.Model, samples: Samples | None, threads: int = 1) -> Package:
+        return TflitePackage(model, samples, threads)
 
 
 def _fixed_qparams(kind: str, scheme: Scheme) -> QuantParams | None:

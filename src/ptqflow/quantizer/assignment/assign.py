@@ -48,7 +48,8 @@ def _assign_integers(
     # Nodes that decode box coordinates stay float, unless `_assign_int16` can give them 16 bits.
     can_widen = {node.name for node in settings.graph if settings.allows_16_bits(node)}
     reasons = {name: why for name, why in settings.coordinates.items() if name not in can_widen}
-    reasons |= settings.excluded()
+    left_out = settings.target.backend.left_out(settings.graph, statistics or {})
+    reasons |= settings.excluded() | {edit.name(node): why for node, why in left_out.items()}
     decided = preferred | {name: Decision("float", why) for name, why in reasons.items()}
     decided |= {name: decision for name, decision in solved.items() if name in preferred}
     decided |= _kept_integer(decided, solved, settings)

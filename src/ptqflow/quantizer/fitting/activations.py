@@ -30,6 +30,13 @@ def clipped_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
     return np.asarray(np.clip(array, limits.minimum, limits.maximum)) if limits else array
 
 
+def _common_step(array: np.ndarray) -> float:
+    """The smallest gap between the values and 0, if all values are multiples of it. Else 0."""
+    values = np.union1d(array, [0])
+    step = float(np.diff(values).min()) if len(values) > 2 else 0.0
+    return step if step and not (values % step).any() else 0.0
+
+
 class ActivationFitter:
     """Fits the tensors of either the 8-bit or the 16-bit nodes. All other nodes count as float."""
 
@@ -120,7 +127,9 @@ class ActivationFitter:
                 options = self._settings.options(node)
                 scheme = self._target.activation_scheme(options, self._precision)
                 array = clipped_constant(value, self._statistics)
-                qparams[value] = scheme.fit(array.min(initial=0), array.max(initial=0))
+                # Elsewhere anchors and strides stay float. Here they must be stored exactly.
+                step = _common_step(array) if self._target.capabilities.integers_only else 0.0
+                qparams[value] = scheme.fit(array.min(initial=0), array.max(initial=0), step)
         return qparams
 
     def _find_groups(self) -> None:

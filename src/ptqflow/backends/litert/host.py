@@ -1,0 +1,116 @@
+"""Choose the last nodes that the application computes in float, and cut them off the model.
+
+Those are a Concat of unlike parts, and a detector's decoding if 8 bits cannot hold it. They stay in
+the plan and in the Q/DQ model, so that the simulation has the float model's outputs.
+"""
+
+from collections.abc import Container, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from ptqflow.backends.litert.source import fixed_nodes
+from ptqflow.backends.litert.write import WRITERS
+from ptqflow.calibration.result import Statistics
+from ptqflow.core.parts import PART_GAP
+from ptqflow.graph import edit, roles
+from ptqflow.graph.extract import extract_nodes
+from ptqflow.graph.geometry import coordinate_nodes, head_nodes
+from ptqflow.graph.layer import Layer
+
+# The reason of each such node starts with this, in the plan.
+ON_HOST = "left to the application, since "
+# Boxes are decoded in 8 bits if a step is at most this share of the distance between anchors. At a
+# third, rounding YOLO11n's boxes costs 0.6 mAP, and the error's power grows with the step's square.
+MAX_STEP_IN_CELLS = 0.5
+STEPS = 255
+
+
+def host_nodes(graph: ir.Graph, statistics: Statistics) -> dict[ir.Node, str]:
+    """Give the reason for each node. Without statistics, only what the graph shows is found."""
+    head = head_nodes(graph) - fixed_nodes(graph)
+    coordinates, reasons = coordinate_nodes(graph) & head, dict[ir.Node, str]()
+    if coordinates or any(edit.kind(node) == "NonMaxSuppression" for node in head):
+        lacking = (node for node in head if edit.kind(node) not in WRITERS)
+        reasons = {node: f"LiteRT has no integer {edit.kind(node)}" for node in lacking}
+    if _is_too_coarse(coordinates, statistics):
+        decoding = (node for node in coordinates if not (Layer.of(node) or _only_moves(node)))
+        reasons |= dict.fromkeys(decoding, "8 bits are too coarse for the boxes")
+    reasons, last = _with_followers(graph, reasons), set[ir.Node]()
+    for node in reversed(graph):
+        if node in reasons or (_only_moves(node) and last.issuperset(node.successors())):
+            last.add(node)
+            if edit.kind(node) == "Concat" and _joins_unlike_parts(node, statistics):
+                reasons.setdefault(node, "unlike values cannot share one scale")
+    return {node: ON_HOST + reason for node, reason in _with_followers(graph, reasons).items()}
+
+
+def _only_moves(node: ir.Node) -> bool:
+    return roles.moves_values(node) or edit.kind(node) in ("Concat", "Identity")
+
+
+def _with_followers(graph: ir.Graph, reasons: dict[ir.Node, str]) -> dict[ir.Node, str]:
+    found: dict[ir.Node, str] = {}
+    for node in graph:
+        sources = (value.producer() for value in edit.reads(node))
+        inherited = next((found[source] for source in sources if source in found), None)
+        if reason := reasons.get(node, inherited):
+            found[node] = reason
+    return found
+
+
+def _ranges(values: list[ir.Value], statistics: Statistics) -> list[tuple[float, float]]:
+    seen = [statistics[name] for name in map(edit.name, values) if name in statistics]
+    return [(min(entry.minimum, 0), max(entry.maximum, 0)) for entry in seen]
+
+
+def _joins_unlike_parts(concat: ir.Node, statistics: Statistics) -> bool:
+    """Probabilities are like each other, even where some stayed low, and like nothing else."""
+    ranges = _ranges(edit.activations(concat), statistics)
+    spans = [high - low for low, high in ranges if low < 0 or high > 1]
+    return bool(spans) and (len(spans) < len(ranges) or max(spans) >= PART_GAP * min(spans))
+
+
+def _is_too_coarse(coordinates: set[ir.Node], statistics: Statistics) -> bool:
+    """Compare the largest step of any coordinate with the distance between the finest anchors."""
+    sums = (node for node in coordinates if edit.kind(node) in ("Add", "Sub"))
+    grids = [array for node in sums for array in edit.constants(node) if np.ptp(array)]
+    if not grids:  # The anchors are computed, so their distance is not known.
+        return True
+    gaps = (np.abs(np.diff(grid, axis=axis)) for grid in grids for axis in range(grid.ndim))
+    cell = min(np.median(gap[gap > 0]) for gap in gaps if gap.any())
+    results = [node.outputs[0] for node in coordinates]
+    widest = max(map(np.ptp, [*grids, *_ranges(results, statistics)]))
+    return bool(widest / STEPS > MAX_STEP_IN_CELLS * cell)
+
+
+def split(
+    original: ir.Model, names: Container[str], arrays: Mapping[str, np.ndarray]
+) -> tuple[ir.Model, ir.Model]:
+    """Return the model without the named nodes, and a model of those nodes.
+
+    An output that they compute is replaced by the tensors that they read, in order. `arrays` has
+    what they read of tensors that depend on shapes alone.
+    """
+    model = original.clone()
+    editor, graph = edit.Editor(model), model.graph
+    host = [node for node in graph if node.name in names]
+    for value in {value for node in host for value in edit.reads(node) if value.name in arrays}:
+        constant = editor.constant(edit.name(value), arrays[edit.name(value)])
+        editor.substitute(value, constant, [n for n in value.consumers() if n not in host])
+    ports, seen = dict[ir.Value, None](), set[ir.Value]()
+    for output in graph.outputs:
+        pending, number = [output], 0
+        while pending:
+            if (value := pending.pop()) in seen or value.is_initializer():
+                continue
+            seen.add(value)
+            if (node := value.producer()) and node in host:
+                pending += reversed(edit.reads(node))
+                continue
+            ports[value] = None
+            if not (value.is_graph_output() or value.is_graph_input()):
+                value.name, number = editor.fresh(f"{output.name}_{number}"), number + 1
+                value.type = value.type or ir.TensorType(ir.DataType.FLOAT)
+    body = extract_nodes(model, [n for n in graph if n not in host], [*graph.inputs], [*ports])
+    return body, extract_nodes(model, host, [*ports], [*graph.outputs])

@@ -1,0 +1,28 @@
+"""A quantized model in a target's own file format, for a target that does not ship ONNX."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from ptqflow.data.images.scaling import Scaling
+from ptqflow.data.samples import Arrays
+from ptqflow.runtime.session import Feed
+
+
+class Package(Protocol):
+    """The file's bytes, with the runtime that runs them here. Its input sizes are fixed."""
+
+    content: bytes
+    # The runtime's "name" and "version", and the steps "left_out" of the file, for metrics.json.
+    facts: dict[str, Any]
+
+    def run(self, feed: Feed, name: str = "") -> Arrays:
+        """Take the ONNX model's inputs, and give its outputs."""
+
+    def invoke(self) -> None:
+        """Run the file alone once more, on the last inputs. This is what is timed."""
+
+    def usage(self, name: str, scaling: Scaling | None) -> str:
+        """Say in Markdown how to use the file `name`."""
+
+    def save(self, path: Path, scaling: Scaling | None) -> None:
+        """Write the file, and the `Backend.companions` that describe it."""
