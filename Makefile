@@ -41,8 +41,8 @@ test-quick: .venv/installed
 test: .venv/installed
 	$(PYTEST)
 
-# Needs Debian, with chromium, espeak-ng, qemu-aarch64, unshare and ip on the PATH. It downloads a
-# few small models, and the vendors' runtimes, whose licences are in docs/guides/targets.md.
+# Needs Debian, with chromium, espeak-ng, npm, qemu-aarch64, unshare and ip on the PATH. It downloads
+# a few small models, and the vendors' runtimes, whose licences are in docs/guides/targets.md.
 test-full: .venv/installed-full build/runtimes/installed
 	$(PYTEST) -m full
 
@@ -73,7 +73,7 @@ ui: .venv/installed
 	touch $@
 
 build/runtimes/installed: tests/backends/vendors/install.sh constraints.txt | .venv/installed
-	tests/backends/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm libraries
+	tests/backends/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm libraries web
 	touch $@
 
 build/runtimes/rknn/python: tests/backends/vendors/install.sh | .venv/installed

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: install.sh FOLDER NAME...
-# Makes FOLDER/NAME/python for each runtime that the tests run. None is in ptqflow's environment.
+# Makes FOLDER/NAME/python, or node, for each runtime that the tests run outside ptqflow's environment.
 set -euo pipefail
 mkdir -p "$1"
 root=$(cd "$1" && pwd)
@@ -71,6 +71,16 @@ for name in "$@"; do
       typer==0.31.1 shellingham==1.5.4
     borrowed=$("$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
     launcher "$python"
+    ;;
+  web)
+    # The packages' own scripts would only download CUDA's libraries.
+    npm install --prefix "$home" --ignore-scripts --no-package-lock --no-audit --no-fund --silent \
+      @huggingface/transformers@4.3.2
+    cat >"$home/node" <<'SCRIPT'
+#!/bin/sh
+ORT_DISABLE_TELEMETRY=1 exec unshare --map-root-user --net node "$@"
+SCRIPT
+    chmod +x "$home/node"
     ;;
   rknn)
     # The toolkit asks for a PyTorch and an OpenCV that it does not need.
