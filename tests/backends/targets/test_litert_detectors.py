@@ -1,4 +1,4 @@
-"""A detector's .tflite file: its parts, the steps that it leaves out, and the code that it gives."""
+"""A detector's .tflite file: its parts, the steps that it leaves out, and the code to run it."""
 
 import json
 import textwrap
@@ -14,7 +14,7 @@ from ptqflow.backends.targets import TARGETS
 
 
 def shipped(net, model, folder, monkeypatch):
-    """The file's description, and the float outputs beside those of the code in its instructions."""
+    """The file's description, the float outputs, and those of the code in its instructions."""
     feeds = net.feeds(8)
     module = ptqflow.quantize(model, feeds, target="litert", effort="fast", min_sqnr_db=None)
     package = TARGETS["litert"].backend.package(ir.from_proto(module.mod), module._samples)
