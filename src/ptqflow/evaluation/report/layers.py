@@ -15,9 +15,12 @@ from ptqflow.data.samples import Arrays, Batch, Samples
 from ptqflow.evaluation.fidelity import Fidelity
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layers_of
+from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.runtime.draws import repeatable
 from ptqflow.runtime.observe import accumulate, is_numeric
+from ptqflow.runtime.recording import inputs_reaching
 from ptqflow.runtime.session import Session
+from ptqflow.transforms.released import rebuild
 
 # Layers are compared on about this many samples, since reading every layer's output is slow.
 MAX_SAMPLES = 8
@@ -94,6 +97,17 @@ def measure_layers(calibration: Calibration, plan: Plan, samples: Samples) -> li
     runs = activation_pairs(calibration.model, plan, set(activations), samples.at_most(MAX_SAMPLES))
     totals = accumulate({name: fidelity(name, pair) for name, pair in run.items()} for run in runs)
     return [LayerRow(n, plan.assignment[n].precision, totals[n].sqnr_db) for n in activations]
+
+
+def measure_branches(model: ir.Model, plan: Plan, samples: Samples) -> list[LayerRow]:
+    """The same for the branches of a merged decoder's If, each run on its float inputs."""
+    rows = []
+    for subgraph in reversed(subgraphs_of(model.graph)):
+        inner = plan.subgraphs.get(subgraph.name)
+        if inner and (inputs := inputs_reaching(model, subgraph, samples).samples):
+            lifted = rebuild(subgraph.lifted(model), plan.passes, inner.rescales)
+            rows += measure_layers(Calibration(lifted, {}, []), inner, inputs)
+    return rows
 
 
 def distributions(calibration: Calibration, plan: Plan, rows: list[LayerRow]) -> list[Distribution]:

@@ -21,12 +21,18 @@ from ptqflow.evaluation.evaluate import Summary, whole_summary
 from ptqflow.evaluation.pipeline import Judged, Pipeline, graphs_of
 from ptqflow.evaluation.ranges import Overshoot
 from ptqflow.evaluation.report.advice import Advice, Interface, Values, advise, choose_advice
-from ptqflow.evaluation.report.layers import MAX_SAMPLES, distributions, measure_layers
+from ptqflow.evaluation.report.layers import (
+    MAX_SAMPLES,
+    distributions,
+    measure_branches,
+    measure_layers,
+)
 from ptqflow.evaluation.report.samples import changed_samples, worst_samples
 from ptqflow.evaluation.report.times import Times, bottleneck, measure_times, summed
 from ptqflow.evaluation.table import footnotes, table_rows
 from ptqflow.evaluation.verdict import Verdict
 from ptqflow.graph import edit
+from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.layer import WEIGHTED
 from ptqflow.graph.metadata import titles
 from ptqflow.utils.files import write_bytes, write_csv, write_json
@@ -56,6 +62,13 @@ class GraphReport:
         self.summary, self.samples = summary, samples
         self.layers = measure_layers(rescaled, plan, samples)
         self.distributions = distributions(rescaled, plan, self.layers)
+        if any(port.role == "branch" for port in fed_ports(rescaled.model)):
+            # A merged decoder's layers are in its branches, and only the first was planned afresh.
+            self.layers += measure_branches(rescaled.model, plan, samples.at_most(MAX_SAMPLES))
+            bodies = summary.get("bodies", {}).values()
+            outlook = next((body["outlook"] for body in bodies if "outlook" in body), {})
+            shares = outlook.get("error_shares")
+            self.summary = summary | {"outlook": {"front": [], "error_shares": shares}}
         self.float_nodes = _float_nodes(rescaled.model.graph, plan)
         self._titles = titles(rescaled.model.graph)
 

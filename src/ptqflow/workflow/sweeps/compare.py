@@ -17,7 +17,7 @@ from ptqflow.utils.files import write_csv
 from ptqflow.utils.overrides import experiment_command
 from ptqflow.workflow.config import flatten, with_defaults
 from ptqflow.workflow.sweeps.ranking import Ranking
-from ptqflow.workflow.sweeps.sweep import Point, Sweep, differences, point_name
+from ptqflow.workflow.sweeps.sweep import Point, Sweep, differences, model_name, point_name
 
 TITLES = {
     "sqnr_db": "SQNR (dB)",
@@ -68,7 +68,7 @@ class Comparison:
         return point_name(self._shown(point), self.keys)
 
     def float_name(self, point: Point) -> str:
-        return f"float {Path(point.values['model']['path']).stem}"
+        return f"float {model_name(point.values['model']['path'])}"
 
     def cells(self, point: Point) -> list[str]:
         noise = [] if point is self.best else self.ranking.within_noise(point, self.best)

@@ -4,6 +4,7 @@ import datetime
 import logging
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -114,6 +115,11 @@ def differences(points: list[Point]) -> list[str]:
     keys = [key for key in flat[0] if any(other.get(key) != flat[0][key] for other in flat)]
     overridden = (override.lstrip("+").partition("=")[0] for override in points[0].overrides)
     return keys or [key for key in overridden if key in flat[0]]
+
+
+def model_name(path: str) -> str:
+    """A file's name without its suffix, or a folder's whole name, such as Qwen2.5-0.5B."""
+    return re.sub(r"\.[A-Za-z]+$", "", Path(path).name)
 
 
 def point_name(point: Point, keys: list[str]) -> str:

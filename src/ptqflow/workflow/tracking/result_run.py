@@ -1,6 +1,7 @@
 """Log an evaluation as a run, with the gate's verdict and the model that may be shipped."""
 
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from ptqflow.utils.temporary import temporary_folder
 from ptqflow.workflow.config import default_values, flatten
 from ptqflow.workflow.results.stale import PAGE_NAME
 from ptqflow.workflow.results.store import key_of
-from ptqflow.workflow.sweeps.sweep import Folders
+from ptqflow.workflow.sweeps.sweep import Folders, model_name
 from ptqflow.workflow.tracking.columns import chosen_first
 from ptqflow.workflow.tracking.outcome import (
     EXPORT_TAG,
@@ -74,12 +75,15 @@ class Result:
             report, with_samples = self.folders["evaluate"], self.sharing.samples
             files = result_files(report, self.figures, with_samples, scratch)
             files += self.folders["quantize"].glob("summary.json")
+            for summary in sorted(self.folders["quantize"].glob("*/summary.json")):
+                copy = scratch / f"summary-{summary.parent.name}.json"
+                files.append(shutil.copyfile(summary, copy))
             return tracker.add(self.key, name, logged, parameters, files, scope)
 
     def _name(self) -> str:
         """Such as `resnet INT8 x86 method=minmax`, with the choices that are not the defaults."""
         values, defaults = public_settings(self.evaluation["parameters"]), flatten(default_values())
-        words = [Path(values["model.path"]).stem, self.figures["variant"], values["target"]]
+        words = [model_name(values["model.path"]), self.figures["variant"], values["target"]]
         for key, value in values.items():
             section, _, name = key.partition(".")
             if section in ("quantize", "calibrate") and as_text(value) != as_text(
