@@ -66,8 +66,7 @@ class GraphReport:
             # A merged decoder's layers are in its branches, and only the first was planned afresh.
             self.layers += measure_branches(rescaled.model, plan, samples.at_most(MAX_SAMPLES))
             bodies = summary.get("bodies", {}).values()
-            outlook = next((body["outlook"] for body in bodies if "outlook" in body), {})
-            shares = outlook.get("error_shares")
+            shares = next((b["outlook"]["error_shares"] for b in bodies if "outlook" in b), None)
             self.summary = summary | {"outlook": {"front": [], "error_shares": shares}}
         self.float_nodes = _float_nodes(rescaled.model.graph, plan)
         self._titles = titles(rescaled.model.graph)
