@@ -59,7 +59,7 @@ def whole_summary(summaries: Mapping[str, Summary]) -> Summary:
         return first
     named = summaries.items()
     layers = {f"{graph}/{name}": x for graph, part in named for name, x in part["layers"].items()}
-    variant = " + ".join(dict.fromkeys(part["variant"] for part in parts))
+    variant = "+".join(dict.fromkeys(part["variant"] for part in parts))
     whole = {key: first[key] for key in ("target", "check", "promised_speedup") if key in first}
     return whole | {"variant": variant, "layers": layers}
 

@@ -89,8 +89,8 @@ class Pipeline:
 
             runner.watch = watch
             prompt, tokens = self.script(request.feed)
-            # Two tokens more, so that even after the shortest answer the cache is read.
-            list(runner.force(request.feed, [*tokens[:-1], *prompt[-1:] * 2], prompt))
+            # An answer of one token would never read the cache.
+            list(runner.force(request.feed, tokens if tokens[1:] else prompt[-1:] * 2, prompt))
             for graph, feed in (*first.items(), *last.items()):
                 batches[graph].append(Batch(feed, request.names, [None]))
         return {graph: Samples.write(feeds) for graph, feeds in batches.items()}
