@@ -29,8 +29,8 @@ TIMES = """async (feeds) => {
     for (const [n, feed] of feeds.entries()) {
         sessions.push(await ort.InferenceSession.create(`/models/${n}.onnx`));
         for (const [name, [type, values, shape]] of Object.entries(feed)) {
-            const size = shape.reduce((a, b) => a * b, 1);
-            feed[name] = new ort.Tensor(type, values ?? Array.from(Array(size), Math.random), shape);
+            const data = values ?? Array.from(Array(shape.reduce((a, b) => a * b)), Math.random);
+            feed[name] = new ort.Tensor(type, data, shape);
         }
     }
     for (let round = 0; round < 8; round++) {
