@@ -2,9 +2,11 @@
 # docs/reference/settings.md lists the defaults and the valid values.
 
 model:
-  path: models/fashion.onnx  # A float .onnx file, or hf://owner/repo@revision/file.onnx
+  path: models/fashion.onnx  # A float .onnx file, an export folder, or hf://owner/repo[/file.onnx]
   pin: null                  # Inputs to replace by constants, such as {sr: 16000}
   states: null               # Outputs fed back as the next run's inputs, such as {stateN: state}
+  language: null             # For a Whisper folder, a code such as en; null detects it
+  max_new_tokens: null       # For an encoder-decoder's folder; null is 128, or 224 for Whisper
 
 # Data is a folder, table, list or text file, glob, data.yaml, .npy or .npz file.
 # Labels are a table, a COCO file, or a folder of YOLO files, masks or targets.

@@ -114,7 +114,7 @@ class Trial:
 
 def wide_share(module: ptqflow.ONNXModule) -> float:
     """The fraction of the layers' multiply-adds that have 16-bit or float inputs."""
-    calibration, layers = module._calibration, module.summary["layers"]
+    calibration, layers = module._calibrations["model"], module.summary["layers"]
     work = {
         layer.name: calibration.statistics[layer.output.name].size * layer.fan_in
         for layer in layers_of(calibration.model.graph)

@@ -87,4 +87,6 @@ def test_more_calibration_data_is_read_like_the_first():
     module = ptqflow.ONNXModule(EXAMPLE)
     module.calibrate(pixels[:4], recipe="fashion", normalized=False)
     module.calibrate(np.float32(pixels[4:]), reset=False)
-    assert module._calibration.statistics["image"].maximum == pytest.approx((1 - 0.286) / 0.353)
+    assert module._calibrations["model"].statistics["image"].maximum == pytest.approx(
+        (1 - 0.286) / 0.353
+    )

@@ -13,7 +13,9 @@ def test_both_tables_read_back_and_the_providers_point_at_them(tmp_path):
     model = net.model(net.op("Relu", net.conv(net.x, 3, 4, name="onnx::Conv"), name="end"))
     feeds = [{"x": feed["x"] - 2} for feed in net.feeds()]
     module = ptqflow.quantize(model, feeds, target="tensorrt")
-    write_tables(tmp_path, with_ranges(module._calibration, QuantizeOptions(method="minmax")), 8601)
+    write_tables(
+        tmp_path, with_ranges(module._calibrations["model"], QuantizeOptions(method="minmax")), 8601
+    )
 
     header, *lines = (tmp_path / "calibration.cache").read_text().splitlines()
     cached = {

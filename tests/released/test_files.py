@@ -27,7 +27,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.graph.files import to_proto
 from ptqflow.quantizer.float_runs import FloatRuns
 from ptqflow.quantizer.graphs import Graph
-from ptqflow.quantizer.main import quantize_one
+from ptqflow.quantizer.main import quantize_model
 from ptqflow.utils.files import hash_file, read_arrays, read_document
 
 
@@ -105,10 +105,10 @@ def test_statistics_describe_their_model_and_still_quantize_it(release, tmp_path
     )
     centres, counts = measured.occupied()
     np.testing.assert_allclose(np.repeat(centres, counts.astype(int)), np.sort(logits), atol=1e-3)
-    result = quantize_one(
-        Graph(calibration.model, QuantizeOptions(), samples, runs=FloatRuns(calibration, samples)),
-        "x86",
+    graph = Graph(
+        calibration.model, QuantizeOptions(), samples, runs=FloatRuns(calibration, samples)
     )
+    (result,) = quantize_model({"model": graph}, "x86").values()
     assert sqnr(original, to_proto(result.model), feeds) > 30
     result.plan.save(tmp_path)
     recovered = ptqflow.recover(original, tmp_path).mod

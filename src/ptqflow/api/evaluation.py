@@ -1,7 +1,8 @@
 """Evaluate a model and write its report outside the pipeline: for the library and the command."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,14 @@ from ptqflow.evaluation.report.advice import Interface
 from ptqflow.evaluation.report.page import GraphReport, Report, fill_verdict
 from ptqflow.evaluation.verdict import Verdict
 from ptqflow.folders.folder import ModelFolder
+from ptqflow.folders.source import FloatModel
+from ptqflow.graph.files import save_model
 from ptqflow.quantizer.result import Quantized
 from ptqflow.tasks.task import Task
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import write_bytes
 from ptqflow.utils.progress import expect_samples
+from ptqflow.utils.temporary import temporary_folder
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,21 @@ log = logging.getLogger(__name__)
 def check_report_path(path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"The report cannot be {path}.\nName a file that ends in .html.")
+
+
+@contextlib.contextmanager
+def drafts(
+    model: FloatModel, results: Mapping[str, Quantized], is_as_stored: bool
+) -> Iterator[tuple[Path | ModelFolder, dict[str, Path]]]:
+    """Yield the float model and each quantized graph on disk, where an `Evaluation` reads them."""
+    with temporary_folder() as scratch:
+        original = model.folder or (model.path if is_as_stored else None)
+        if original is None:
+            save_model(model.entry, original := scratch / "float.onnx")
+        files = {name: scratch / f"{name}.onnx" for name in results}
+        for name, result in results.items():
+            save_model(result.model, files[name])
+        yield original, files
 
 
 class Evaluation:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import onnx
 import onnx_ir as ir
 
-from ptqflow.api.evaluation import Evaluation, check_report_path
+from ptqflow.api.evaluation import Evaluation, check_report_path, drafts
 from ptqflow.api.options import DropOptions, Requirements, ScoringOptions, check_floor, sort_options
 from ptqflow.api.sources import SourceReader
 from ptqflow.api.tensors import InspectOptions, inspect
@@ -30,16 +29,20 @@ from ptqflow.export.encryption import key_path, save_encrypted
 from ptqflow.export.gate import judge
 from ptqflow.export.inputs import with_fixed_shapes, with_preprocessing
 from ptqflow.export.options import ExportOptions
+from ptqflow.export.output import save_folder
 from ptqflow.export.tensorrt import with_ranges
+from ptqflow.folders.folder import DecodingOptions
+from ptqflow.folders.source import ONLY, FloatModel
 from ptqflow.graph import files
-from ptqflow.graph.feeding import FeedingOptions, with_feeding
+from ptqflow.graph.feeding import FeedingOptions
 from ptqflow.graph.fingerprint import UUID_KEY
 from ptqflow.quantizer.float_runs import FloatRuns
 from ptqflow.quantizer.graphs import Graph
-from ptqflow.quantizer.main import quantize_one
+from ptqflow.quantizer.main import quantize_model
 from ptqflow.quantizer.preparation import normalize_checked
 from ptqflow.quantizer.result import checked_on
 from ptqflow.quantizer.set_tensors import requantize_changes, with_tensors
+from ptqflow.quantizer.several import CACHED, check_divisible
 from ptqflow.tasks.datasets.reader import ReadOptions
 from ptqflow.tasks.task import Task
 from ptqflow.transforms.normalize import refuse_if_quantized
@@ -47,7 +50,6 @@ from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import PathLike
 from ptqflow.utils.options import parse
 from ptqflow.utils.progress import running
-from ptqflow.utils.temporary import temporary_folder
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +62,12 @@ class ONNXModule(ModelView):
     """A float model that is calibrated once, and can then be quantized many times.
 
     Args:
-        model: A path, an hf:// address or a ModelProto. It is never modified.
+        model: An .onnx file, an export folder, an hf:// address of either, or a ModelProto. It is
+            never modified.
         pin: Values by input name. These inputs become constants.
         states: For a stateful model, maps each state output to the input that it feeds next.
+        language: For a Whisper folder, the recordings' language. By default it is detected.
+        max_new_tokens: For an encoder-decoder's folder, a limit on the tokens for each sample.
     """
 
     def __init__(
@@ -71,18 +76,19 @@ class ONNXModule(ModelView):
         *,
         pin: Mapping[str, Any] | None = None,
         states: Mapping[str, str] | None = None,
+        language: str | None = None,
+        max_new_tokens: int | None = None,
     ) -> None:
         feeding = parse(FeedingOptions, {"pin": pin, "states": states})
-        self._path = None if isinstance(model, onnx.ModelProto) else files.locate_model(model)
-        is_on_hub = isinstance(model, str) and model.startswith(files.HUB_PREFIX)
-        self._location = model if is_on_hub else self._path
-        # `copy` is shallow, so methods must assign new objects to attributes and never mutate them.
-        self._original = with_feeding(files.load_model(self._path or model), feeding)
+        decoding = parse(DecodingOptions, {"language": language, "max_new_tokens": max_new_tokens})
+        super().__init__(FloatModel.open(model, feeding, decoding), {})
         self._reading, self._calibrating = ReadOptions(), CalibrateOptions()
         self._options = QuantizeOptions()
         self._floor_db: float | None = None
-        self._calibration: Calibration | None = None
-        self._runs: FloatRuns | None = None
+        # By graph: the inputs that reach it, its calibration, and its cached float runs.
+        self._inputs: dict[str, Samples] = {}
+        self._calibrations: dict[str, Calibration] = {}
+        self._runs: dict[str, FloatRuns] = {}
 
     @running(last="Measuring sensitivity")
     def calibrate(
@@ -100,9 +106,10 @@ class ONNXModule(ModelView):
         defaults |= {} if use_cuda else {"providers": "cpu"}
         reading, settings = sort_options(defaults | options, ReadOptions, CalibrateOptions)
         samples = self._read_calibration(calib_data, reading, reset)
-        self._calibration, self._runs = self._calibrated(samples, settings), None
+        inputs = self._model.inputs(samples)
+        self._calibrations, self._runs = self._calibrated(inputs, settings), {}
         self._reading, self._calibrating = reading, settings
-        self._samples, self._quantized = samples, None
+        self._samples, self._inputs, self._results = samples, inputs, {}
 
     @running(first="Choosing precisions", last="Verifying")
     def quantize(
@@ -160,7 +167,8 @@ class ONNXModule(ModelView):
         """Write the quantized model to a file, or the loaded model if none was quantized yet.
 
         Args:
-            f: The path. A name with no extension gets .onnx.
+            f: The path. A name with no extension gets .onnx. A folder's result is a folder, and
+                takes only `force_overwrite`.
             force_overwrite: Replace an existing file, unless it is the float model.
             is_tensorrt: Write the float model instead, with activation ranges in the metadata.
             uuid: An ID for the model's metadata. By default it is random.
@@ -169,13 +177,25 @@ class ONNXModule(ModelView):
             input_shapes: A shape for each input, which fixes its dynamic dimensions.
         """
         path = Path(f).expanduser()
+        if folder := self._model.folder:
+            if is_tensorrt or uuid or encrypt_password or fold_preprocessing or input_shapes:
+                cause = "A folder is exported as its library loads it, so it takes no options."
+                raise InputError(f"{cause}\nLeave them out, or open one .onnx file.")
+            results = self._required_results
+            self._check_floor()
+            models, plans = (
+                {n: r.model for n, r in results.items()},
+                [r.plan for r in results.values()],
+            )
+            save_folder(folder, models, plans, path, force_overwrite)
+            return
         path = path if path.suffix or path.is_dir() else path.with_suffix(".onnx")
         companions = [] if encrypt_password is None else [key_path(path)]
-        files.check_destination(path, self._path, force_overwrite, companions)
+        files.check_destination(path, self._model.path, force_overwrite, companions)
         if is_tensorrt and fold_preprocessing:
             raise InputError("TensorRT's ranges are for a float input.\nDo not fold preprocessing.")
-        if self._quantized and not is_tensorrt:
-            check_floor(self.summary, self._floor_db, CHANGED_CURE)
+        if not is_tensorrt:
+            self._check_floor()
         model = self._for_tensorrt() if is_tensorrt else self._current.clone()
         if fold_preprocessing:
             if self._quantized:
@@ -212,29 +232,29 @@ class ONNXModule(ModelView):
         """
         sections = ReadOptions, ScoringOptions, EvaluateOptions
         reading, scoring, settings = sort_options(vars(self._reading) | options, *sections)
-        result, report = self._result, scoring.report and Path(scoring.report).expanduser()
+        results, report = (
+            self._required_results,
+            scoring.report and Path(scoring.report).expanduser(),
+        )
         if report:
             check_report_path(report)
         reader, is_custom = self._reader(reading), bool(metrics or postprocess)
         samples, facts = reader.read_labelled(data, "evaluation", scoring, is_custom, scoring.limit)
         task = task_for(facts, postprocess, metrics, scoring)
-        with temporary_folder() as folder:
-            paths = folder / "float.onnx", folder / "quantized.onnx"
-            files.save_model(self._original, paths[0])
-            files.save_model(result.model, paths[1])
-            graph = {"model": paths[1]}, {"model": result}, {"model": self._calibration}
-            evaluation = Evaluation(paths[0], *graph, samples, task, settings)
+        calibrations = {name: self._calibrations.get(name) for name in results}
+        with drafts(self._model, results, is_as_stored=False) as saved:
+            evaluation = Evaluation(*saved, results, calibrations, samples, task, settings)
             verdict = self._judge(evaluation.figures, scoring)
             if not verdict.ships:
                 log.warning("%s %s\n%s", verdict.headline, verdict.reason, verdict.cure)
             if report:
                 used = {"calibrate": self._calibrating, "quantize": self._options}
-                evaluation.write_report(report, self._path, used, verdict, "python")
+                evaluation.write_report(report, self._model.path, used, verdict, "python")
         if scoring.experiment:
             # Imported here, so that `import ptqflow` does not load MLflow.
             from ptqflow.workflow.tracking.publish import log_figures
 
-            log_figures(scoring.experiment, evaluation.figures, result.summary["target"], verdict)
+            log_figures(scoring.experiment, evaluation.figures, self.summary["target"], verdict)
         return evaluation.figures
 
     def inspect_tensors(
@@ -266,15 +286,22 @@ class ONNXModule(ModelView):
 
         Activations keep their scales and zero points until `quantize` is called again.
         """
+        if self._model.folder:
+            raise InputError("A folder's weights cannot be replaced.\nOpen one .onnx file instead.")
         changed = with_tensors(self._original, tensors)
         result = requantize_changes(changed, self._quantized) if self._quantized else None
         if result and self._samples:
             result = checked_on(result, self._samples)
-        self._original, self._quantized, self._calibration, self._runs = changed, result, None, None
+        self._model = dataclasses.replace(self._model, graphs={ONLY: changed})
+        self._results, self._calibrations, self._runs = {ONLY: result} if result else {}, {}, {}
+
+    def _check_floor(self) -> None:
+        for result in self._results.values():
+            check_floor(result.summary, self._floor_db, CHANGED_CURE)
 
     def _judge(self, figures: dict[str, Any], scoring: ScoringOptions) -> Verdict:
         try:
-            check_floor(self.summary, self._floor_db, CHANGED_CURE)
+            self._check_floor()
         except InputError as error:
             return Verdict.refused(figures, str(error))
         limits = ExportOptions(scoring.max_drop, self._floor_db, max_slowdown=scoring.max_slowdown)
@@ -284,17 +311,24 @@ class ONNXModule(ModelView):
         if self._samples is None or self._quantized is None:
             raise InputError("There are no ranges for TensorRT.\nCall calibrate() and quantize().")
         # `set_tensors` discards the calibration, so it may have to be measured again.
-        self._calibration = self._calibration or self._calibrated(self._samples, self._calibrating)
-        return with_ranges(self._calibration, self._options)
+        self._calibrations = self._calibrations or self._calibrated(self._inputs, self._calibrating)
+        return with_ranges(self._only(self._calibrations), self._options)
 
-    def _calibrated(self, samples: Samples, options: CalibrateOptions) -> Calibration:
-        return calibrate(normalize_checked(self._original, samples), samples, options)
+    def _calibrated(
+        self, inputs: dict[str, Samples], options: CalibrateOptions
+    ) -> dict[str, Calibration]:
+        return {
+            name: calibrate(normalize_checked(graph, inputs[name]), inputs[name], options)
+            for name, graph in self._model.graphs.items()
+            if name != CACHED
+        }
 
     def _reader(self, options: ReadOptions) -> SourceReader:
-        return SourceReader(self._original, self._location, options)
+        return SourceReader(self._model, options)
 
     def _read_calibration(self, source: Any, reading: ReadOptions, reset: bool) -> Samples:
-        refuse_if_quantized(self._original)
+        for graph in self._model.graphs.values():
+            refuse_if_quantized(graph)
         samples = self._reader(reading).read(source, "calibration")
         if self._samples and not reset:
             samples = self._samples.followed_by(samples)
@@ -304,17 +338,23 @@ class ONNXModule(ModelView):
     def _quantize(
         self, needs: Requirements, options: QuantizeOptions, tuning: Samples | None, task: Task[Any]
     ) -> None:
-        if self._samples and self._calibration:
-            self._runs = self._runs or FloatRuns(self._calibration, self._samples)
-        graph = Graph(self._original, options, self._samples, tuning, self._calibrating, self._runs)
-        result = quantize_one(graph, needs.target, task)
-        if result.runs:
-            self._runs, self._calibration = result.runs, result.runs.calibration
-        elif tuning:
-            result = checked_on(result, tuning)
+        check_divisible(options, len(self._model.graphs))
+        inputs, tuned = self._inputs, self._model.inputs(tuning)
+        runs = self._runs or {n: FloatRuns(c, inputs[n]) for n, c in self._calibrations.items()}
+        graphs = {
+            n: Graph(graph, options, inputs.get(n), tuned.get(n), self._calibrating, runs.get(n))
+            for n, graph in self._model.graphs.items()
+        }
+        results = quantize_model(graphs, needs.target, task)
+        if inputs:
+            self._runs = {n: r.runs for n, r in results.items() if r.runs and n != CACHED}
+            self._calibrations = {name: made.calibration for name, made in self._runs.items()}
+        elif tuned:
+            results = {name: checked_on(result, tuned[name]) for name, result in results.items()}
         else:
             log.info("With no samples, the model was checked only for whether it loads.")
-        floor_db = needs.floor_db(options, result.summary)
-        check_floor(result.summary, floor_db)  # If this raises, the previous model is kept.
-        self._quantized = dataclasses.replace(result, runs=None)
+        for result in results.values():
+            floor_db = needs.floor_db(options, result.summary)
+            check_floor(result.summary, floor_db)  # If this raises, the previous model is kept.
+        self._results = {n: dataclasses.replace(r, runs=None) for n, r in results.items()}
         self._options, self._floor_db = options, floor_db

@@ -4,15 +4,12 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import onnx_ir as ir
-
 from ptqflow.api.options import DropOptions, LabelOptions
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.loader import Loader
 from ptqflow.data.samples import Samples
-from ptqflow.graph.files import ModelSource
-from ptqflow.runtime.observe import float_runner
+from ptqflow.folders.source import FloatModel
 from ptqflow.tasks.datasets.reader import ReadOptions, read_samples
 from ptqflow.tasks.datasets.splits import DataOptions, choose_split
 from ptqflow.tasks.task import Task
@@ -23,9 +20,7 @@ from ptqflow.utils.errors import InputError
 class SourceReader:
     """Reads data for `model`. A `role`, such as "calibration", names the data in messages."""
 
-    model: ir.Model
-    # The model's path or hf:// address, where its tokenizer and config files are looked for.
-    location: ModelSource | None
+    model: FloatModel
     options: ReadOptions
 
     def read(self, source: Any, role: str) -> Samples:
@@ -70,6 +65,6 @@ class SourceReader:
         return None if source is None else self.read(source, "tuning"), scoring.task(DataFacts())
 
     def _loader(self) -> Loader:
-        loader = self.options.loader(self.model, self.location, float_runner(self.model))
+        loader = self.model.adapt(self.options.loader(self.model.entry, self.model.location))
         loader.looks_for_labels = True
         return loader

@@ -134,7 +134,7 @@ def matching(graph: ir.Graph, entries: Iterable[str], key: str) -> set[str]:
     """Resolve operator types, node names, module paths and patterns to the names of nodes."""
     names = set()
     for entry in entries:
-        matches = _matches(graph, entry)
+        matches = matches_in(graph, entry)
         # Accept an ONNX operator that this model lacks, since settings may serve several models.
         if not matches and not onnx.defs.has(entry):
             title_of = titles(graph)
@@ -157,7 +157,7 @@ def options_inside(subgraph: Subgraph, options: QuantizeOptions) -> QuantizeOpti
     # match nothing, and then be tried as a glob pattern.
     outer, members = subgraph.node.graph, set(map(edit.name, subgraph.graph.all_nodes()))
     assert outer is not None
-    matches = functools.cache(lambda entry: _matches(outer, entry))
+    matches = functools.cache(lambda entry: matches_in(outer, entry))
 
     def inside(entries: Iterable[str]) -> tuple[str, ...]:
         return tuple(entry for entry in entries if matches(entry) & members)
@@ -185,7 +185,7 @@ def entry_for(name: str) -> str:
     return f"[{name[0]}]{name[1:]}" if name.isalpha() and name[0].isupper() else name
 
 
-def _matches(graph: ir.Graph, entry: str) -> set[str]:
+def matches_in(graph: ir.Graph, entry: str) -> set[str]:
     """Find the nodes that an entry selects. Of the four ways to match, the first with hits wins."""
     nodes = list(graph.all_nodes())
     matches = (

@@ -10,6 +10,7 @@ from pathlib import Path
 from ptqflow.api.inspection import describe_model
 from ptqflow.backends.targets import TARGETS
 from ptqflow.cli import profile, quantize, ui
+from ptqflow.folders.open import is_folder, open_folder
 from ptqflow.graph.files import locate_model
 from ptqflow.utils.console import console
 from ptqflow.workflow.config import build_config, read_params
@@ -24,7 +25,7 @@ from ptqflow.workflow.tracking.sync import sync
 
 log = logging.getLogger(__name__)
 
-MODEL_HELP = "a float .onnx file, or hf://owner/repo/file.onnx"
+MODEL_HELP = "a float .onnx file, an export folder, or hf://owner/repo[/file.onnx]"
 DATA_HELP = "calibration data: a folder, table, list or text file, glob, data.yaml, .npy or .npz"
 # For each flag of `ptqflow init`: the key of params.yaml that it sets, and its help text.
 INIT_FLAGS = {
@@ -56,8 +57,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("quantize", quantize.run, "quantize and evaluate a model, without a project")
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("data", metavar="DATA", help=DATA_HELP)
-    add("-o", "--output", metavar="OUT", type=Path, required=True, help="the .onnx file to write")
+    add("data", metavar="DATA", nargs="?", help=f"{DATA_HELP}; {quantize.WITHOUT_DATA} need none")
+    output_help = "the file to write, or for a folder the folder"
+    add("-o", "--output", metavar="OUT", type=Path, required=True, help=output_help)
     add("--force", action="store_true", help="overwrite OUT")
     add("--report", metavar="FILE", type=Path, help="also write an HTML report")
     for flag, (_, text) in quantize.SHORTCUTS.items():
@@ -102,7 +104,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    print(describe_model(locate_model(args.model), args.target, args.nodes))
+    source = args.model
+    paths = open_folder(source).graphs.values() if is_folder(source) else [locate_model(source)]
+    print("\n\n".join(describe_model(path, args.target, args.nodes) for path in paths))
 
 
 def _init(args: argparse.Namespace) -> None:

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from ptqflow.backends.targets import TARGETS
 from ptqflow.calibration.result import Calibration
-from ptqflow.graph.files import locate_model, model_files
+from ptqflow.folders.source import float_files
 from ptqflow.quantizer.profiling import own_model
 from ptqflow.quantizer.profiling.measure import measure_table
 from ptqflow.runtime import host
-from ptqflow.runtime.observe import float_runner
 from ptqflow.runtime.session import Feed, runtime_version
 from ptqflow.tasks.datasets.reader import read_samples
 from ptqflow.transforms.normalize import refuse_if_quantized
@@ -53,11 +52,14 @@ def run(args: argparse.Namespace) -> None:
 def _calibrated(args: argparse.Namespace, path: Path) -> tuple[Calibration, Feed]:
     settings = {"model.path": args.model} | ({"recipe": args.recipe} if args.recipe else {})
     config = build_config(nested(settings))
-    refuse_if_quantized(model := config.model.load())
-    if path.exists() and any(map(path.samefile, model_files(locate_model(args.model)))):
+    if len((original := config.model.open()).graphs) > 1:
+        cure = "Give one of its .onnx files, or leave the model out."
+        raise InputError(f"{original.path} has several graphs, and one is timed.\n{cure}")
+    refuse_if_quantized(model := original.entry)
+    if path.exists() and any(map(path.samefile, float_files(args.model))):
         raise InputError(f"{path} is the float model, which is never written to.\nName another.")
     if args.data is None:
         return own_model.calibrate_on_typical(model, own_model.made_up_sample(model))
-    loader = config.preprocess.loader(model, config.data, float_runner(model))
+    loader = original.adapt(config.preprocess.loader(model, config.data))
     loader.limit = MAX_SAMPLES
     return own_model.calibrate_on_typical(model, read_samples(args.data, loader, "calibration")[0])

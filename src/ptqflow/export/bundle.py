@@ -3,24 +3,28 @@
 import json
 import platform
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ptqflow.core.plan import Plan
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.files.text import write_yaml
 from ptqflow.data.samples import Samples
 from ptqflow.export.encryption import key_path, save_encrypted, unwrap_keys
 from ptqflow.export.inputs import with_fixed_shapes, with_preprocessing
 from ptqflow.export.options import ExportOptions
+from ptqflow.export.output import save_folder
 from ptqflow.export.privacy import clean_model_config, public_evaluation, public_settings
+from ptqflow.folders.folder import ModelFolder
 from ptqflow.graph.files import hash_model, load_model, model_files, save_model
 from ptqflow.graph.fingerprint import stamp
 from ptqflow.graph.shapes import forget_inner_types
 from ptqflow.graph.signature import Port, inputs_of, outputs_of
 from ptqflow.graph.zipmap import MAPS_KEY
 from ptqflow.runtime.session import CPU
-from ptqflow.utils.errors import InputError
-from ptqflow.utils.files import hash_file, write_bytes, write_document, write_json
+from ptqflow.utils.errors import InputError, listing
+from ptqflow.utils.files import hash_file, hash_json, write_bytes, write_document, write_json
 
 
 def write_model(
@@ -30,8 +34,7 @@ def write_model(
 
     `evaluation` is the content of evaluation.json.
     """
-    if hash_model(model) != evaluation["hashes"]["quantized_model"]:
-        raise InputError(f"{model} is not the model that was evaluated.\nEvaluate it again.")
+    _check_evaluated([model], evaluation)
     out, shipped = folder / model.name, load_model(model)
     forget_inner_types(shipped)
     if options.fold_preprocessing:
@@ -48,6 +51,34 @@ def write_model(
         for file in model_files(model):
             shutil.copyfile(file, folder / file.name)
     write_mlmodel(out, evaluation["versions"])
+
+
+def write_folder(
+    out: Path,
+    original: ModelFolder,
+    quantized: Mapping[str, Path],
+    options: ExportOptions,
+    evaluation: dict[str, Any],
+) -> None:
+    """Write the export as a folder like the `original`. `quantized` has each graph's result."""
+    paths = {name: folder / "model.onnx" for name, folder in quantized.items()}
+    _check_evaluated(list(paths.values()), evaluation)
+    models = {name: load_model(path) for name, path in paths.items()}
+    save_folder(original, models, list(map(Plan.load, quantized.values())), out, overwrite=True)
+    for config in out.rglob("*config.json"):
+        clean_model_config(config)
+    _write_manifest(out, options, evaluation)
+
+
+def hash_graphs(paths: Sequence[Path]) -> str:
+    hashes = list(map(hash_model, paths))
+    return hashes[0] if len(hashes) == 1 else hash_json(hashes)
+
+
+def _check_evaluated(paths: Sequence[Path], evaluation: dict[str, Any]) -> None:
+    if hash_graphs(paths) != evaluation["hashes"]["quantized_model"]:
+        cause = f"{listing(paths)} is not the model that was evaluated."
+        raise InputError(f"{cause}\nEvaluate it again.")
 
 
 def is_encrypted(folder: Path) -> bool:
@@ -78,6 +109,10 @@ def write_description(
         write_json(folder / "recipe.json", public_settings(facts.recipe.override(folded).to_json()))
     if facts.classes:
         write_bytes(folder / "classes.txt", "\n".join([*facts.classes, ""]).encode())
+    _write_manifest(folder, options, evaluation)
+
+
+def _write_manifest(folder: Path, options: ExportOptions, evaluation: dict[str, Any]) -> None:
     files = {
         file.relative_to(folder).as_posix(): hash_file(file)
         for file in sorted(folder.rglob("*"))

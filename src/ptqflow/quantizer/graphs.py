@@ -46,6 +46,8 @@ class Graph:
     calibrating: CalibrateOptions = field(default_factory=CalibrateOptions)
     # The calibration. If the caller passes one, the graph is not normalized or calibrated again.
     runs: FloatRuns | None = None
+    # The graph's name, if the model has several.
+    name: str = ""
 
     # The fields below are for subgraphs, which may share weights with the graphs before them.
     parent: Parent | None = None

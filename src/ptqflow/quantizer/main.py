@@ -17,7 +17,9 @@ from ptqflow.quantizer.selection.findings import with_findings
 from ptqflow.quantizer.selection.goal import make_goal
 from ptqflow.quantizer.selection.select import select
 from ptqflow.quantizer.selection.trials import TrialRunner
+from ptqflow.quantizer.several import divided
 from ptqflow.quantizer.subgraphs import errors_naming, record_subgraphs, share_weights
+from ptqflow.quantizer.summary import check_quantized
 from ptqflow.tasks.task import Task
 from ptqflow.utils.garbage import rare_collections
 from ptqflow.utils.progress import step
@@ -67,5 +69,11 @@ def _plan(graph: Graph, target: Target, goal: Goal, evaluator: Evaluator) -> Pla
     return with_findings(selection, tradeoff, graph)
 
 
-def quantize_one(graph: Graph, target: str, task: Task[Any] | None = None) -> Quantized:
-    return quantize({"model": graph}, TARGETS[target], task)["model"]
+def quantize_model(
+    graphs: Mapping[str, Graph], target: str, task: Task[Any] | None = None
+) -> dict[str, Quantized]:
+    """Quantize the graphs of one model, which all start with the user's settings."""
+    # A task scores the outputs of a whole pipeline, which none of several graphs gives.
+    results = quantize(divided(graphs), TARGETS[target], task if len(graphs) == 1 else None)
+    check_quantized((result.planned, result.plan.variant) for result in results.values())
+    return results

@@ -56,6 +56,7 @@ class Quantized:
         return self.runs.calibration if self.runs else None
 
     def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
         save_model(self.model, folder / "model.onnx")
         self.plan.save(folder)
         write_json(folder / "summary.json", self.summary)

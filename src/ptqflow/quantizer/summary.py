@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ptqflow.core.plan import HALF, Precision
@@ -32,8 +32,6 @@ WORDING: dict[Precision, str] = {
 def summarize(planned: Planned, variant: str) -> dict[str, Any]:
     """List each layer's precision and the reason for it, and how the plan was chosen."""
     parts = list(_with_subgraphs(planned))
-    if not any(part.plan.layers for _, part in parts) and variant not in HALF:
-        raise _nothing_quantized([part for _, part in parts])
     layers, stored = dict[str, Any](), dict[str, Any]()
     for _, part in parts:
         plan, constants = part.plan, constants_of(part.model.graph)
@@ -85,7 +83,13 @@ def _coverage(planned: Planned) -> Coverage:
     return coverage
 
 
-def _nothing_quantized(parts: list[Planned]) -> InputError:
+def check_quantized(results: Iterable[tuple[Planned, str]]) -> None:
+    """Refuse a model whose graphs, each given with its variant, all stay as they were."""
+    parts = []
+    for planned, variant in results:
+        parts += [part for _, part in _with_subgraphs(planned)]
+        if variant in HALF or any(part.plan.layers for part in parts):
+            return
     reasons = Counter(
         part.plan.assignment[edit.name(node)].reason
         for part in parts
@@ -98,4 +102,4 @@ def _nothing_quantized(parts: list[Planned]) -> InputError:
     inputs = parts[0].model.graph.inputs
     if any(part.note for part in parts) or why_uncalibrated(*inputs):
         cure = "Give more samples that take each branch and give each input, or set model.pin."
-    return InputError(f"No layer can be quantized: {causes}.\n{cure}")
+    raise InputError(f"No layer can be quantized: {causes}.\n{cure}")

@@ -12,7 +12,6 @@ from ptqflow.backends.settings import check_settings
 from ptqflow.backends.targets import TARGETS, TargetName
 from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.core.options import QuantizeOptions
-from ptqflow.data.feeding.supply import Run
 from ptqflow.data.files.text import read_yaml
 from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.auto import AutoRecipe, auto_recipe, is_auto
@@ -21,14 +20,17 @@ from ptqflow.data.recipe import Recipe, load_recipe
 from ptqflow.evaluation.choose import TaskOptions
 from ptqflow.evaluation.evaluate import EvaluateOptions
 from ptqflow.export.options import ExportOptions
-from ptqflow.graph.feeding import FeedingOptions, fed_ports, with_feeding
-from ptqflow.graph.files import load_model
+from ptqflow.folders.folder import DecodingOptions, ModelFolder
+from ptqflow.folders.open import is_folder, open_folder
+from ptqflow.folders.source import FloatModel, config_location
+from ptqflow.graph.feeding import FeedingOptions, fed_ports
 from ptqflow.runtime.session import provider_name
 from ptqflow.tasks.datasets.splits import DataOptions
 from ptqflow.tasks.registry import stated_task
 from ptqflow.utils.errors import InputError
+from ptqflow.utils.files import PathLike
 from ptqflow.utils.functions import load_function
-from ptqflow.utils.options import parse, unknown_key
+from ptqflow.utils.options import Count, parse, unknown_key
 
 # These settings are mappings whose keys are tensor names, so any key is valid under them.
 KEYED_BY_TENSOR = ("model.pin", "model.states")
@@ -40,9 +42,21 @@ class ModelOptions:
     # The dicts have hash=False so that an instance can be an argument of a cached function.
     pin: dict[str, Any] | None = field(default=None, hash=False)  # Inputs to make constant.
     states: dict[str, str] | None = field(default=None, hash=False)
+    language: str | None = None
+    max_new_tokens: Count | None = None
 
-    def load(self) -> ir.Model:
-        return with_feeding(load_model(self.path), FeedingOptions(self.pin, self.states))
+    def open(self) -> FloatModel:
+        return FloatModel.open(self.path, FeedingOptions(self.pin, self.states), self._decoding)
+
+    def folder(self) -> ModelFolder | None:
+        """Return `open().folder`, without loading the graphs."""
+        if not is_folder(self.path):
+            return None
+        return dataclasses.replace(open_folder(self.path), decoding=self._decoding)
+
+    @property
+    def _decoding(self) -> DecodingOptions:
+        return DecodingOptions(self.language, self.max_new_tokens)
 
 
 @dataclass(frozen=True)
@@ -60,13 +74,17 @@ class PreprocessOptions:
     @functools.cached_property
     def auto(self) -> AutoRecipe:
         """The recipe from the model's config files, which may not exist until a DVC stage runs."""
-        return auto_recipe(ModelConfig(self.model), self.overrides)
+        return auto_recipe(ModelConfig(self._location), self.overrides)
+
+    @functools.cached_property
+    def _location(self) -> PathLike | None:
+        return self.model and config_location(self.model)
 
     @property
     def recipe(self) -> Recipe:
         return self.named or self.auto.recipe
 
-    def loader(self, model: ir.Model, data: DataOptions, run: Run | None = None) -> Loader:
+    def loader(self, model: ir.Model, data: DataOptions) -> Loader:
         function = load_function(self.function) if self.function else None
         loader = Loader(
             fed_ports(model),
@@ -74,8 +92,7 @@ class PreprocessOptions:
             data.normalized,
             data.skip_broken,
             function,
-            run=run,
-            model_config=ModelConfig(self.model, model),
+            model_config=ModelConfig(self._location, model),
             has_custom_scoring=self.has_custom_scoring,
         )
         return loader if self.named else loader.with_auto(self.auto)
@@ -145,7 +162,7 @@ def build_config(values: dict[str, Any], recipes: Path | None = None) -> Config:
         provider_name(provider)
     check_settings(TARGETS[config.target], config.quantize)
     if not config.model.path:
-        raise InputError("model.path is not set.\nGive the path of a float .onnx file.")
+        raise InputError("model.path is not set.\nGive a float .onnx file, or an export folder.")
     has_custom_scoring = bool(config.task.metric or config.task.postprocess)
     preprocess = PreprocessOptions(function, named, fields, config.model.path, has_custom_scoring)
     return dataclasses.replace(config, preprocess=preprocess)

@@ -43,6 +43,9 @@ def test_a_pyramid_of_pools_shares_one_scale_and_keeps_its_peaks(chained):
     model = net.model(net.conv(joined, 32, 8, 1))
     feeds = [{"x": np.float32(net.rng.laplace(size=(1, 8, 24, 24)))} for _ in range(32)]
     module = ptqflow.quantize(model, feeds, effort="fast", mode="static")
-    qparams, observed = module._quantized.plan.tensor_qparams, module._calibration.statistics
+    qparams, observed = (
+        module._quantized.plan.tensor_qparams,
+        module._calibrations["model"].statistics,
+    )
     assert len({float(qparams[name].scale) for name in (*levels, joined)}) == 1
     assert qparams[product].dequantize(np.array(255)) > 0.95 * observed[product].maximum

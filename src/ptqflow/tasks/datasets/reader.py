@@ -13,7 +13,6 @@ import onnx_ir as ir
 from ptqflow.data.entries import Entry
 from ptqflow.data.facts import DataFacts
 from ptqflow.data.feeding import feeds
-from ptqflow.data.feeding.supply import Run
 from ptqflow.data.listing import entries_of, list_entries
 from ptqflow.data.loader import Loader
 from ptqflow.data.model_config.auto import auto_recipe, is_auto
@@ -39,11 +38,11 @@ class ReadOptions:
     normalized: bool = True
     skip_broken: bool = False
 
-    def loader(self, model: ir.Model, source: ModelSource | None, run: Run | None = None) -> Loader:
+    def loader(self, model: ir.Model, source: ModelSource | None) -> Loader:
         """Make the loader for a model. Its config files are looked for beside `source`."""
         config, recipe, ports = ModelConfig(source, model), self.recipe, fed_ports(model)
         loader = Loader(ports, None, self.normalized, self.skip_broken, model_config=config)
-        loader.run, loader.recipe_origin = run, "argument"
+        loader.recipe_origin = "argument"
         if is_auto(recipe):
             return loader.with_auto(auto_recipe(config, {}))
         # If the recipe says nothing about images, the model's config files supply those settings.

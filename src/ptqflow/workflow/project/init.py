@@ -7,19 +7,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from ptqflow.data.files.folders import list_files
 from ptqflow.data.listing import list_entries
 from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.recipe import AUTO
-from ptqflow.graph.files import HUB_PREFIX, load_model
+from ptqflow.folders.source import FloatModel
+from ptqflow.graph.files import HUB_PREFIX
 from ptqflow.tasks.registry import DEFAULT, task_name
 from ptqflow.transforms.normalize import refuse_if_quantized
 from ptqflow.utils.errors import InputError, brief, listing
 from ptqflow.utils.files import write_bytes
 from ptqflow.utils.project import pipeline_files
-from ptqflow.workflow.config import build_config, nested
+from ptqflow.workflow.config import ModelOptions, build_config, nested
 from ptqflow.workflow.layout import OUTS, SETTINGS, enclosing
 from ptqflow.workflow.yaml_editing import dump_edited, load_editable
 
@@ -72,9 +71,9 @@ def _files_for_model(folder: Path, template: bytes, arguments: dict[str, str]) -
     """params.yaml for the user's model and data, and any recipe or class list that it names."""
     if not {"model.path", "data.calibration"} <= arguments.keys():
         raise InputError("Your project needs a model and data.\nGive --model and --calibration.")
-    model, files = load_model(arguments["model.path"]), {}
-    refuse_if_quantized(model)
-    config = ModelConfig(arguments["model.path"], model)
+    model, files = ModelOptions(arguments["model.path"]).open(), {}
+    refuse_if_quantized(model.entry)
+    config = ModelConfig(model.location, model.entry)
     settings, origin = _first_settings(model, config, arguments)
     settings |= {key: _portable(arguments[key], folder) for key in PATHS if key in arguments}
     source, _, name = arguments.get("preprocess.function", "").rpartition(":")
@@ -116,14 +115,16 @@ def _portable(path: str, folder: Path) -> str:
 
 
 def _first_settings(
-    model: ir.Model, config: ModelConfig, arguments: dict[str, str]
+    model: FloatModel, config: ModelConfig, arguments: dict[str, str]
 ) -> tuple[dict[str, Any], str | None]:
     """Return a new project's settings, and where `recipe=auto` found the recipe, or None."""
     settings: dict[str, Any] = {"data.evaluation": None} | settings_from_shapes(config)
+    if model.folder:  # Its library feeds every input.
+        settings.pop("model.pin", None)
     settings["recipe"] = None if "preprocess.function" in arguments else AUTO
     settings |= arguments
     checked = build_config(nested(settings))
-    loader = checked.preprocess.loader(model, checked.data)
+    loader = model.adapt(checked.preprocess.loader(model.entry, checked.data))
     loader.looks_for_labels = True
     # List each data set to validate it. The evaluation data, if given, decides the task.
     for role in ("calibration", "evaluation"):

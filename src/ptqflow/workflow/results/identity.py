@@ -16,6 +16,8 @@ from ptqflow.backends.settings import check_folded_preprocessing
 from ptqflow.backends.targets import TARGETS
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.export.context import check_context
+from ptqflow.export.output import check_folder_export
+from ptqflow.folders.open import is_folder
 from ptqflow.runtime.session import runtime_version
 from ptqflow.utils.files import hash_json
 from ptqflow.utils.project import PACKAGE
@@ -83,6 +85,8 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
         check_context(target, config.evaluate)
     if "export" in sections and config.export.fold_preprocessing:
         check_folded_preprocessing(target)
+    if "export" in sections and is_folder(config.model.path):
+        check_folder_export(config.export)
     code = [*_library_files(), *_script_files(script)]
     content |= {"code": hash_json(_hashes(code)), "versions": versions()}
     return Identity(content, [*files, *code])

@@ -11,10 +11,12 @@ from ptqflow.data.facts import DataFacts
 from ptqflow.data.files.folders import list_files
 from ptqflow.data.labels.boxes import Boxes
 from ptqflow.data.labels.paired import PairedFile
+from ptqflow.folders.open import is_folder
+from ptqflow.folders.source import float_files
 from ptqflow.graph.files import hash_model, locate_model, model_files
 from ptqflow.tasks.datasets.splits import NO_LABELS, DataOptions, choose_entries
 from ptqflow.utils.errors import InputError, listing
-from ptqflow.utils.files import hash_file, hash_json
+from ptqflow.utils.files import PathLike, hash_file, hash_json
 from ptqflow.utils.parallel import ordered_map
 from ptqflow.workflow.config import Config, ModelOptions, PreprocessOptions
 
@@ -87,7 +89,8 @@ def label_sources(data: DataOptions) -> list[Path]:
 
 def list_inputs(config: Config) -> tuple[dict[str, list[Entry]], DataFacts, dict[str, Path]]:
     """Return each split's entries, the facts about the data, and the model's config files."""
-    loader = config.preprocess.loader(config.model.load(), config.data)
+    model = config.model.open()
+    loader = model.adapt(config.preprocess.loader(model.entry, config.data))
     logger = logging.getLogger("ptqflow")
     level = logger.level
     logger.setLevel(logging.ERROR)  # The preprocess stage logs the same warnings later.
@@ -97,8 +100,15 @@ def list_inputs(config: Config) -> tuple[dict[str, list[Entry]], DataFacts, dict
         logger.setLevel(level)
 
 
+def hash_float_model(source: PathLike) -> Hashed:
+    if not is_folder(source):
+        return _hash_model_file(locate_model(source))
+    files = float_files(source)
+    return Hashed({"model": hash_json([(file.name, hash_once(file)) for file in files])}, files)
+
+
 @functools.cache
-def hash_float_model(path: Path) -> Hashed:
+def _hash_model_file(path: Path) -> Hashed:
     HASHED.add([path])
     HASHED.add(files := model_files(path))
     return Hashed({"model": hash_model(path)}, files)
@@ -106,7 +116,7 @@ def hash_float_model(path: Path) -> Hashed:
 
 def hash_inputs(model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions) -> Hashed:
     """Hash the model, labels and data. Samples beyond the data.max_* limits are not read."""
-    float_model = hash_float_model(locate_model(model.path))
+    float_model = hash_float_model(model.path)
     files = [*float_model.files, *filter(Path.is_file, data_sources(data))]
     for source in label_sources(data):
         files += list_files(source) if source.is_dir() else [source]

@@ -14,7 +14,7 @@ from typing import Any
 
 from ptqflow.data.labels.paired import PairedFile
 from ptqflow.export.bundle import has_another_password
-from ptqflow.graph.files import locate_model, model_files
+from ptqflow.folders.source import float_files
 from ptqflow.utils.errors import InputError, brief, listing
 from ptqflow.utils.files import write_json
 from ptqflow.utils.progress import running
@@ -115,7 +115,7 @@ def _named_inputs(config: Config) -> Iterator[Path]:
 
 def _listed_inputs(config: Config) -> Iterator[Path]:
     """The files that `_named_inputs` refer to: external weights, configs, samples and labels."""
-    yield from model_files(locate_model(config.model.path))
+    yield from float_files(config.model.path)
     listed, _, config_files = list_inputs(config)
     yield from config_files.values()
     for entries in listed.values():

@@ -19,13 +19,13 @@ from typing import Any
 
 from ptqflow.export.bundle import has_another_password
 from ptqflow.export.privacy import public_settings
-from ptqflow.graph.files import locate_model
 from ptqflow.utils.console import console
 from ptqflow.utils.errors import InputError, listing
 from ptqflow.utils.files import clear_leftovers, hash_json, read_json, replacing_folder, write_json
 from ptqflow.utils.functions import import_file
 from ptqflow.utils.progress import running
 from ptqflow.utils.project import exit_if_old_script
+from ptqflow.utils.redaction import redact
 from ptqflow.workflow.config import Config
 from ptqflow.workflow.layout import OUTS, RECORD, SETTINGS, dvc_stage
 from ptqflow.workflow.results import machine, redraw, stale, store, user_files
@@ -185,9 +185,9 @@ class Stage:
             raise changed_midway(folders[name] for name in self.upstream)
         identity, model_files = self.identity(config), list[Path]()
         if "model" in self._parameters and "preprocess" in self.upstream:
-            hashes, model_files = hash_float_model(path := locate_model(config.model.path))
+            hashes, model_files = hash_float_model(config.model.path)
             if hashes["model"] != record["stages"]["preprocess"]["inputs"]["model"]:
-                raise changed_midway([path])
+                raise changed_midway([redact(config.model.path)])
         HASHED.check([*identity.hashed_files, *model_files])
         try:
             yield

@@ -28,21 +28,24 @@ from ptqflow.evaluation.report import page
 from ptqflow.export import bundle, context, horizon, tensorrt
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
-from ptqflow.folders.folder import ModelFolder
-from ptqflow.graph.files import hash_model, load_model, locate_model, save_model
+from ptqflow.folders.source import config_location, graph_folder
+from ptqflow.graph.files import load_model, locate_model, save_model
 from ptqflow.quantizer.float_runs import FloatRuns
 from ptqflow.quantizer.graphs import Graph
-from ptqflow.quantizer.main import quantize_one
+from ptqflow.quantizer.main import quantize_model
 from ptqflow.quantizer.preparation import normalize_checked
-from ptqflow.runtime.observe import float_runner
+from ptqflow.quantizer.several import calibrating
 from ptqflow.tasks.datasets.splits import DataOptions, choose_entries, open_tuning, store_splits
 from ptqflow.utils.errors import InputError
 from ptqflow.utils.files import read_json, write_json
 from ptqflow.utils.options import parse
 from ptqflow.utils.progress import step
+from ptqflow.utils.redaction import redact
 from ptqflow.workflow.config import ModelOptions, PreprocessOptions, flatten, nested
 from ptqflow.workflow.layout import RECORD
 from ptqflow.workflow.results import machine
+from ptqflow.workflow.results.graphs import MODEL, graph_folders, graph_inputs, recorded
+from ptqflow.workflow.results.inputs import hash_float_model
 from ptqflow.workflow.results.store import baseline
 
 PINNED = "pinned.onnx"
@@ -54,14 +57,17 @@ def preprocess(
     model: ModelOptions, data: DataOptions, preprocess: PreprocessOptions, out: Path
 ) -> None:
     """Decode, resize and split the data, and normalize the float model's graph."""
-    original = model.load()
-    loader = preprocess.loader(original, data, float_runner(original))
+    original = model.open()
+    loader = original.adapt(preprocess.loader(original.entry, data))
     listed, facts = choose_entries(data, loader)
     samples = store_splits(listed, loader, out)
-    save_model(normalize_checked(original, samples["calibration"]), out / "model.onnx")
+    original.inputs(samples.get("tuning"), recorded(out, "tuning"))
+    inputs = original.inputs(samples["calibration"], recorded(out, "calibration"))
+    for name, graph in original.graphs.items():
+        save_model(normalize_checked(graph, inputs[name]), graph_folder(out, name) / MODEL)
     facts.save(out)
     if model.pin:
-        save_model(original, out / PINNED)
+        save_model(original.entry, out / PINNED)
 
 
 def _float_model(model: ModelOptions, prepared: Path) -> Path:
@@ -71,8 +77,10 @@ def _float_model(model: ModelOptions, prepared: Path) -> Path:
 
 def calibrate(calibrate: CalibrateOptions, prepared: Path, out: Path) -> None:
     """Rescale the float model's channels, and collect statistics of every activation."""
-    model, samples = load_model(prepared / "model.onnx"), Samples.open(prepared / "calibration")
-    collect.calibrate(model, samples, calibrate).save(out)
+    for name, folder in graph_folders(prepared).items():
+        model, samples = load_model(folder / MODEL), graph_inputs(prepared, "calibration", name)
+        calibration = collect.calibrate(model, samples, calibrating(name, calibrate))
+        calibration.save(graph_folder(out, name))
 
 
 def quantize(
@@ -84,13 +92,15 @@ def quantize(
     out: Path,
 ) -> None:
     """Choose each node's precision, fit scales and weights, and write the quantized model."""
-    calibration, samples = Calibration.load(calibrated), Samples.open(prepared / "calibration")
-    tuning = Samples.open(prepared / "tuning") if (prepared / "tuning").exists() else None
+    graphs, has_tuning = {}, (prepared / "tuning").exists()
+    for name, folder in graph_folders(calibrated).items():
+        calibration, samples = Calibration.load(folder), graph_inputs(prepared, "calibration", name)
+        tuning = graph_inputs(prepared, "tuning", name) if has_tuning else None
+        runs = FloatRuns(calibration, samples)
+        graphs[name] = Graph(calibration.model, quantize, samples, tuning, runs=runs)
     scoring = choose_task(task, DataFacts.load(prepared))
-    graph = Graph(
-        calibration.model, quantize, samples, tuning, runs=FloatRuns(calibration, samples)
-    )
-    quantize_one(graph, target, scoring).save(out)
+    for name, result in quantize_model(graphs, target, scoring).items():
+        result.save(graph_folder(out, name))
 
 
 def evaluate(
@@ -104,15 +114,13 @@ def evaluate(
     out: Path,
 ) -> None:
     """Score and time the quantized model against the user's float model."""
-    original = _float_model(model, prepared)
-    names = list(original.graphs) if isinstance(original, ModelFolder) else ["model"]
-    # Each of several graphs has a subfolder in a stage's folder.
-    places = {name: name if len(names) > 1 else "" for name in names}
-    files = {name: quantized / place / "model.onnx" for name, place in places.items()}
-    origin = _provenance(out / RECORD, locate_model(model.path), files["model"])
-    summaries = {name: read_json(file.with_name("summary.json")) for name, file in files.items()}
-    models, summary = judged_pair(original, files), whole_summary(summaries)
-    facts = DataFacts.load(prepared).with_pooling(ModelConfig(model.path))
+    folder, places = model.folder(), graph_folders(quantized)
+    files = {name: place / MODEL for name, place in places.items()}
+    origin = _provenance(out / RECORD, model.path, list(files.values()))
+    summaries = {name: read_json(place / "summary.json") for name, place in places.items()}
+    models = judged_pair(folder or _float_model(model, prepared), files)
+    summary = whole_summary(summaries)
+    facts = DataFacts.load(prepared).with_pooling(ModelConfig(config_location(model.path)))
     tuning = open_tuning(prepared, quantize.tuning_share, quantize.tuning_seed)
     splits = Samples.open(prepared / "evaluation"), tuning
     samples, tuning = (judged_samples(models[0], split, evaluate) for split in splits)
@@ -124,10 +132,10 @@ def evaluate(
         figures = result.figures | score_on_tuning(tuned, models[1], target, evaluate)
         graphs = {}
         for name, feeds in graph_samples(models[0], samples).items():
-            calibration = Calibration.load(calibrated / places[name])
-            plan = Plan.load(quantized / places[name])
+            calibration = Calibration.load(graph_folder(calibrated, name))
+            plan = Plan.load(places[name])
             graphs[name] = page.GraphReport.of_stages(calibration, plan, summaries[name], feeds)
-            if name == names[0]:  # The samples are the inputs of the first graph only.
+            if name == next(iter(places)):  # The samples are the inputs of the first graph only.
                 overshoot = measure_overshoot(calibration, plan, result)
         report = page.Report(result, facts, graphs, overshoot)
         figures |= overshoot.figures
@@ -156,6 +164,9 @@ def export(
     step("Saving")
     evaluation = read_json(report / "evaluation.json")
     check_gate(read_json(report / "metrics.json"), export)
+    if folder := model.folder():
+        bundle.write_folder(out, folder, graph_folders(quantized), export, evaluation)
+        return
     facts, samples = DataFacts.load(prepared), Samples.open(prepared / "calibration")
     bundle.write_model(out, quantized / "model.onnx", samples, export, evaluation)
     target = TARGETS[read_json(quantized / "summary.json")["target"]]
@@ -174,17 +185,18 @@ def export(
     bundle.write_description(out, facts, export, evaluation)
 
 
-def _provenance(record: Path, original: Path, quantized: Path) -> dict[str, Any]:
+def _provenance(record: Path, original: str, quantized: list[Path]) -> dict[str, Any]:
     """The hashes, settings and versions of all stages so far, read from a stage.json."""
     stages = read_json(record)["stages"]
     inputs = stages["preprocess"]["inputs"]
-    if hash_model(original) != inputs["model"]:
-        raise InputError(f"{original} has changed since it was calibrated.\nRun all stages again.")
+    if hash_float_model(original).hashes["model"] != inputs["model"]:
+        cause = f"{redact(original)} has changed since it was calibrated."
+        raise InputError(f"{cause}\nRun all stages again.")
     sections: dict[str, Any] = {}
     for identity in stages.values():
         sections |= {key: value for key, value in identity.items() if key not in NOT_PARAMETERS}
     hashes = {"float_model" if key == "model" else key: value for key, value in inputs.items()}
-    hashes["quantized_model"] = hash_model(quantized)
+    hashes["quantized_model"] = bundle.hash_graphs(quantized)
     flat = flatten(sections).items()
     parameters = {key.replace("preprocess.recipe.", "preprocess."): value for key, value in flat}
     return {"hashes": hashes, "parameters": parameters, "versions": stages["quantize"]["versions"]}

@@ -1,0 +1,72 @@
+"""Divide one set of settings among the graphs of a model, such as an encoder and its decoder."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from ptqflow.backends.node_settings import matches_in, matching
+from ptqflow.calibration.options import CalibrateOptions
+from ptqflow.core.options import QuantizeOptions
+from ptqflow.graph.files import weight_bytes
+from ptqflow.quantizer.graphs import Graph
+from ptqflow.transforms.normalize import normalize
+from ptqflow.utils.errors import InputError
+
+# The decoder for cached steps copies the rescales and plan of the decoder that starts the cache.
+# So it has no calibration that could serve another plan.
+CACHED = "decoder_with_past"
+
+
+def divided(graphs: Mapping[str, Graph]) -> dict[str, Graph]:
+    """Give each graph its part of the settings, which all of them start with."""
+    if len(graphs) == 1:
+        return dict(graphs)
+    options = next(iter(graphs.values())).options
+    check_divisible(options, len(graphs))
+    _check_entries(graphs, options)
+    sizes = {}
+    if options.budget_mb:
+        sizes = {name: weight_bytes(normalize(graph.model)) for name, graph in graphs.items()}
+    parts = {}
+    for name, graph in graphs.items():
+        own = _matching_part(name, graph, options)
+        if options.budget_mb:
+            own = replace(own, budget_mb=options.budget_mb * sizes[name] / sum(sizes.values()))
+        parts[name] = replace(graph, options=own, name=name)
+    return parts
+
+
+def calibrating(name: str, options: CalibrateOptions) -> CalibrateOptions:
+    """Return the options with which to calibrate a graph ahead of any plan."""
+    return replace(options, equalize="none", smooth="none") if name == CACHED else options
+
+
+def check_divisible(options: QuantizeOptions, graphs: int) -> None:
+    if graphs > 1 and options.budget_drop is not None:
+        raise InputError(
+            "quantize.budget_drop tunes one graph by its own metric, and this model has several.\n"
+            "Set quantize.budget_sqnr_db, which each graph must reach, and sweep over its values."
+        )
+
+
+def _check_entries(graphs: Mapping[str, Graph], options: QuantizeOptions) -> None:
+    """Refuse an entry that selects nothing in any graph."""
+    matches = [entry.match for entry in options.operators]
+    entries = {"include": options.include, "exclude": options.exclude, "operators": matches}
+    for key, listed in entries.items():
+        for entry in listed:
+            nodes = [graph.model.graph for graph in graphs.values()]
+            if entry not in graphs and not any(matches_in(graph, entry) for graph in nodes):
+                matching(nodes[0], [entry], f"quantize.{key}")
+
+
+def _matching_part(name: str, graph: Graph, options: QuantizeOptions) -> QuantizeOptions:
+    """Keep the entries that select nodes of this graph. The graph's name selects them all."""
+
+    def inside(entries: Iterable[str]) -> tuple[str, ...]:
+        found = (e for e in entries if e == name or matches_in(graph.model.graph, e))
+        return tuple("*" if entry == name else entry for entry in found)
+
+    include = inside(options.include)
+    exclude = ("*",) if options.include and not include else inside(options.exclude)
+    operators = (replace(e, match=m) for e in options.operators for m in inside([e.match]))
+    return replace(options, include=include, exclude=exclude, operators=tuple(operators))
