@@ -114,7 +114,9 @@ def check_drop(
     cause = f"{describe_change(score)}, and {setting} is {limit:g}.{certainty}"
     if _is_unsure(figures, limit, explicit):
         return cause
-    raise DropError(f"{cause}\n{_cure('budget_drop')}")
+    # An encoder-decoder's graphs are tuned one by one, and none has the metric by itself.
+    budget = "budget_sqnr_db" if "latency_steps" in figures else "budget_drop"
+    raise DropError(f"{cause}\n{_cure(budget)}")
 
 
 def _certainty(score: Score, limit: float, samples: int) -> str:
