@@ -12,6 +12,7 @@ from ptqflow.utils.errors import InputError
 
 SUFFIXES_BY_KIND = {
     "images": folders.IMAGE_SUFFIXES,
+    "videos": folders.VIDEO_SUFFIXES,
     "arrays": folders.ARRAY_SUFFIXES,
     "raw dumps": folders.DUMP_SUFFIXES,
     "sounds": folders.SOUND_SUFFIXES,

@@ -62,8 +62,12 @@ def list_entries(
         raise InputError(f"{path} does not exist.\nGive a folder, table, list, glob, .npy or .npz.")
     if any_files and entries:
         return _of_commonest_type(entries)
-    if not (samples := _binary_samples(entries) or _text_samples(entries, texts)):
+    videos = [entry for entry in entries if entry.kind == "videos"]
+    if not (samples := _binary_samples(entries) or _text_samples(entries, texts) or videos):
         raise _no_samples(source, entries)
+    if videos and samples is not videos and not texts:
+        example = (path / f"*{videos[0].path.suffix}").as_posix()
+        log.warning("Reading the %s, not the videos. For those, give %s.", samples[0].kind, example)
     return _of_one_kind(samples, source)
 
 
@@ -136,7 +140,8 @@ def _is_label_table(path: Path, file_names: set[str]) -> bool:
 
 def _all_samples(entries: list[Entry], source: object, takes_text: bool) -> list[Entry]:
     """Raise if an explicitly listed file is not a sample, so that none is dropped silently."""
-    samples = _binary_samples(entries) or [e for e in entries if takes_text and e.kind == "texts"]
+    other_kind = "texts" if takes_text else "videos"
+    samples = _binary_samples(entries) or [entry for entry in entries if entry.kind == other_kind]
     if not samples or len(samples) < len(entries):
         paths = {entry.path for entry in samples}
         raise _no_samples(source, [entry for entry in entries if entry.path not in paths])
@@ -157,7 +162,7 @@ def _no_samples(source: object, others: list[Entry]) -> InputError:
     pickles = " Pickles are never loaded." if PICKLE_SUFFIXES.intersection(suffixes) else ""
     return InputError(
         f"{source} holds {content}.{pickles}\n"
-        "Samples are images, recordings, .npy or .npz arrays, .bin, .rgb or .raw dumps, "
+        "Samples are images, videos, recordings, .npy or .npz arrays, .bin, .rgb or .raw dumps, "
         "tables of numbers, or texts for a model that takes token ids."
     )
 

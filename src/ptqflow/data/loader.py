@@ -13,6 +13,7 @@ from ptqflow.data.checks import holds_nan, report_broken, without_nan
 from ptqflow.data.entries import Entry
 from ptqflow.data.feeding import batching, supply
 from ptqflow.data.images.source import ImageSource, no_recipe
+from ptqflow.data.images.video import VideoSource
 from ptqflow.data.model_config.auto import AutoRecipe, auto_recipe
 from ptqflow.data.samples import Batch, Frame, Samples
 from ptqflow.data.source import FunctionSource, ReadContext, Source
@@ -24,6 +25,7 @@ from ptqflow.utils.progress import expect_samples, progress, step
 # The reader for each `Entry.kind`.
 SOURCES: dict[str, type[Source]] = {
     "images": ImageSource,
+    "videos": VideoSource,
     "arrays": ArraySource,
     "raw dumps": ArraySource,
     "sounds": AudioSource,
@@ -65,7 +67,8 @@ class Loader(ReadContext):
         """Tell whether data of this kind is pixels, which go through the recipe."""
         if self.function:
             return False
-        return kind == "images" or (SOURCES[kind] is ArraySource and not self.normalized)
+        is_raw = SOURCES[kind] is ArraySource and not self.normalized
+        return is_raw or kind in ("images", "videos")
 
     def expand(self, entries: list[Entry], as_running_text: bool = False) -> list[Entry]:
         if self.streams:

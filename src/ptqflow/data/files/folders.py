@@ -15,6 +15,7 @@ IMAGE_SUFFIXES = frozenset(
 ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
 DUMP_SUFFIXES = frozenset({".bin", ".rgb", ".bgr", ".raw"})
 SOUND_SUFFIXES = frozenset({".wav", ".flac", ".ogg", ".mp3"})
+VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .avi .mkv .webm .mpg .mpeg .ts .mts .wmv .flv".split())
 JSON_LINES_SUFFIXES = frozenset({".jsonl", ".ndjson"})
 # These formats name every column, so there is no header row to detect.
 RECORD_SUFFIXES = frozenset({".json", ".parquet", *JSON_LINES_SUFFIXES})
@@ -23,7 +24,9 @@ TABLE_SUFFIXES = frozenset({".csv", ".tsv", *RECORD_SUFFIXES})
 TEXT_SUFFIXES = frozenset({".txt", ".md", *TABLE_SUFFIXES}) - {".json"}
 SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | DUMP_SUFFIXES | SOUND_SUFFIXES
 # Finds a sample's file name, such as cat.jpg, in a line of text.
-SAMPLE_NAME = re.compile(rf"\w({'|'.join(map(re.escape, sorted(SAMPLE_SUFFIXES)))})\b", re.I)
+SAMPLE_NAME = re.compile(
+    rf"\w({'|'.join(map(re.escape, sorted(SAMPLE_SUFFIXES | VIDEO_SUFFIXES)))})\b", re.I
+)
 IMAGE_FOLDERS = frozenset({"images", "jpegimages"})
 MASK_FOLDERS = "masks mask labels annotations segmentationclass ann_dir gt".split()
 SPLIT_NAMES = frozenset(

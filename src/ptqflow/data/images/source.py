@@ -39,12 +39,15 @@ class ImageSource(Source):
         image, brightest = decode_image(entry.path, recipe.bit_depth, recipe.background)
         if brightest:
             self._brightest.append(brightest)
+        return self.preprocessed(entry, image)
+
+    def preprocessed(self, entry: Entry, image: np.ndarray) -> Batch:
         pixels, geometry = self._transform.apply(image)
         label = entry.transformed_label(geometry)
         if isinstance(entry.label, Boxes) and entry.label.is_for_another_size(geometry):
             self._resized.append(entry.name)
         window = [geometry.left, geometry.top, geometry.scaled_width, geometry.scaled_height]
-        windows = [window] if recipe.decoder != "none" else []
+        windows = [window] if self._transform.recipe.decoder != "none" else []
         return Batch({self._transform.port.name: pixels}, [entry.name], [label], windows=windows)
 
     def conclude(self, samples: Samples) -> None:

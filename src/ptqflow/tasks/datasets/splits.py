@@ -1,6 +1,7 @@
 """Choose and store the calibration, tuning and evaluation splits that the `data` settings name."""
 
 import hashlib
+import itertools
 import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Annotated
 
 from ptqflow.data.checks import check_calibration, without_overlap
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.images.video import spread
 from ptqflow.data.labels.classes import Classes
 from ptqflow.data.labels.yolo import dataset_classes, is_dataset_yaml
 from ptqflow.data.listing import list_entries
@@ -24,6 +26,10 @@ log = logging.getLogger(__name__)
 
 NO_LABELS = "none"
 ROLES = ("calibration", "tuning", "evaluation")
+# From this many videos on, each goes whole to one split. With fewer, one odd video would dominate.
+MIN_WHOLE_VIDEOS = 4
+# This share of a video goes unused between its calibration frames and its evaluation frames.
+VIDEO_GAP = 0.2
 
 Share = Annotated[float, Between(0.01, 0.99)]
 
@@ -95,12 +101,17 @@ def _label_and_limit(
         listed |= _halves(listed["calibration"], options, loader)
     elif _are_same(listed.get("calibration", []), listed["evaluation"]):
         listed |= _halves(listed["evaluation"], options, loader)
+    elif _are_frames(listed["evaluation"]):
+        listed["evaluation"] = _unseen_videos(listed)
     listed, classes = task.resolve_labels(listed, context)
     for role, entries in listed.items():
         limit = getattr(options, f"max_{role}")
         if limit is not None and len(entries) > limit:
             log.info("Taking %d of %d %s samples (data.max_%s).", limit, len(entries), role, role)
-            listed[role], _ = _split(entries, limit, options, loader)
+            if _are_frames(entries) and not loader.streams:
+                listed[role] = spread(entries, limit)
+            else:
+                listed[role], _ = _split(entries, limit, options, loader)
     return listed, gather_facts(listed, loader, name, classes)
 
 
@@ -182,13 +193,55 @@ def _are_same(first: Split, second: Split) -> bool:
 def _halves(entries: Split, options: DataOptions, loader: Loader) -> Splits:
     if len(entries) < 2:
         raise InputError("One sample cannot both calibrate and evaluate.\nGive more samples.")
-    count = min(max(round(options.calibration_share * len(entries)), 1), len(entries) - 1)
-    count = min(count, options.max_calibration or count)
-    calibration, evaluation = _split(entries, count, options, loader)
-    log.info("Splitting: %d samples calibrate, and %d evaluate.", count, len(evaluation))
+    if _are_frames(entries):
+        calibration, evaluation = _split_videos(entries, options, loader)
+    else:
+        count = _share_of(len(entries), options.calibration_share)
+        count = min(count, options.max_calibration or count)
+        calibration, evaluation = _split(entries, count, options, loader)
+    log.info("Splitting: %d samples calibrate, and %d evaluate.", len(calibration), len(evaluation))
     if options.evaluation_labels == NO_LABELS:
         evaluation = unlabelled(evaluation)
     return {"calibration": calibration, "evaluation": evaluation}
+
+
+def _share_of(count: int, share: float) -> int:
+    return min(max(round(share * count), 1), count - 1)
+
+
+def _are_frames(entries: Split) -> bool:
+    return entries[0].kind == "videos" and entries[0].row is not None
+
+
+def _split_videos(frames: Split, options: DataOptions, loader: Loader) -> tuple[Split, Split]:
+    """Neighbouring frames are near copies, so split by video, or else cut each video in time."""
+    videos = [list(group) for _, group in itertools.groupby(frames, lambda frame: frame.path)]
+    if len(videos) >= MIN_WHOLE_VIDEOS or min(map(len, videos)) < 2:
+        files = [replace(video[0], row=None) for video in videos]
+        count = _share_of(len(files), options.calibration_share)
+        chosen = {file.path for file in _split(files, count, options, loader)[0]}
+        return [f for f in frames if f.path in chosen], [f for f in frames if f.path not in chosen]
+    calibration, evaluation = [], []
+    for video in videos:
+        gap = int(VIDEO_GAP * len(video))
+        end = _share_of(len(video) - gap, options.calibration_share)
+        calibration += video[:end]
+        evaluation += video[end + gap :]
+    return calibration, evaluation
+
+
+def _unseen_videos(listed: Splits) -> Split:
+    """Keep the evaluation frames of the videos that no other split has a frame of."""
+    paths = {role: {entry.path for entry in entries} for role, entries in listed.items()}
+    own = paths.pop("evaluation")
+    fitted = {path.resolve() for others in paths.values() for path in others}
+    if (seen := {path for path in own if path.resolve() in fitted}) == own:
+        raise InputError(
+            "The model is fitted to all evaluation videos.\nGive other videos, or none."
+        )
+    if seen:
+        log.warning("Leaving out %d evaluation video(s) that the model is fitted to.", len(seen))
+    return [entry for entry in listed["evaluation"] if entry.path not in seen]
 
 
 def _split(entries: Split, count: int, options: DataOptions, loader: Loader) -> tuple[Split, Split]:
