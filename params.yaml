@@ -8,7 +8,7 @@ model:
   language: null             # For a Whisper folder, a code such as en; null detects it
   max_new_tokens: null       # For an encoder-decoder's folder; null is 128, or 224 for Whisper
 
-# Data is a folder, table, list or text file, glob, data.yaml, .npy or .npz file.
+# Data is a folder, video, table, list or text file, glob, data.yaml, .npy or .npz file.
 # Labels are a table, a COCO file, or a folder of YOLO files, masks or targets.
 data:
   calibration: data/fashion/calibration  # Data to calibrate and fit weights on
@@ -139,6 +139,7 @@ export:
   max_slowdown: 0.1          # Refuse a model this much slower than float, or than budget_speedup
   input_shapes: []           # Fix free sizes, such as [[1, 3, 224, 224]]
   fold_preprocessing: false  # Make the model take raw uint8 pixels
+  integer_io: false          # Make a chip's model take and give integers
   encrypt: false             # Encrypt with the password in PTQFLOW_PASSWORD
   tensorrt_tables: false     # Add TensorRT calibration tables
   tensorrt_version: 100001   # Their TensorRT version; 100001 is 10.0.1

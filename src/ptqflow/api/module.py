@@ -28,6 +28,7 @@ from ptqflow.evaluation.verdict import Verdict
 from ptqflow.export.encryption import key_path, save_encrypted
 from ptqflow.export.gate import judge
 from ptqflow.export.inputs import with_fixed_shapes, with_preprocessing
+from ptqflow.export.integer_io import with_integer_io
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.output import save_folder
 from ptqflow.export.tensorrt import with_ranges
@@ -163,6 +164,7 @@ class ONNXModule(ModelView):
         *,
         fold_preprocessing: bool = False,
         input_shapes: Sequence[Sequence[int]] | None = None,
+        integer_io: bool = False,
     ) -> None:
         """Write the quantized model to a file, or the loaded model if none was quantized yet.
 
@@ -175,10 +177,12 @@ class ONNXModule(ModelView):
             encrypt_password: Encrypt the model. Its key file gets the model's name plus .key.
             fold_preprocessing: Add the recipe's scaling to the graph, so that it takes raw pixels.
             input_shapes: A shape for each input, which fixes its dynamic dimensions.
+            integer_io: Take and give integers, whose scales are in the model's metadata.
         """
         path = Path(f).expanduser()
         if folder := self._model.folder:
-            if is_tensorrt or uuid or encrypt_password or fold_preprocessing or input_shapes:
+            alters = fold_preprocessing or input_shapes or integer_io
+            if alters or is_tensorrt or uuid or encrypt_password:
                 cause = "A folder is exported as its library loads it, so it takes no options."
                 raise InputError(f"{cause}\nLeave them out, or open one .onnx file.")
             results = self._required_results
@@ -192,6 +196,7 @@ class ONNXModule(ModelView):
         path = path if path.suffix or path.is_dir() else path.with_suffix(".onnx")
         companions = [] if encrypt_password is None else [key_path(path)]
         files.check_destination(path, self._model.path, force_overwrite, companions)
+        ExportOptions(fold_preprocessing=fold_preprocessing, integer_io=integer_io)  # Checks them.
         if is_tensorrt and fold_preprocessing:
             raise InputError("TensorRT's ranges are for a float input.\nDo not fold preprocessing.")
         if not is_tensorrt:
@@ -204,6 +209,8 @@ class ONNXModule(ModelView):
         if input_shapes is not None:
             shapes = parse(ExportOptions, {"input_shapes": input_shapes}).input_shapes
             model = with_fixed_shapes(model, shapes, self._samples)
+        if integer_io:
+            model = with_integer_io(model)
         model.metadata_props[UUID_KEY] = str(uuid or uuid4())
         if encrypt_password is None:
             files.save_model(model, path)

@@ -17,6 +17,7 @@ from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.evaluation.table import format_ending
 from ptqflow.export import gate
 from ptqflow.export.inputs import with_fixed_shapes
+from ptqflow.export.integer_io import SCALES_KEY, with_integer_io
 from ptqflow.export.output import check_folder_export, check_output, save_folder
 from ptqflow.folders.source import ONLY, FloatModel
 from ptqflow.graph.files import save_model
@@ -50,7 +51,7 @@ LIMITS = {
 GATE_FLAGS = "--max-drop", "--min-sqnr-db"
 # These sections of params.yaml need a project, so -S refuses their keys, apart from EXPORT_KEYS.
 PIPELINE_ONLY = ("export", "tracking")
-EXPORT_KEYS = ("max_drop", "min_sqnr_db", "max_runtime_gap_db", "max_slowdown", "input_shapes")
+EXPORT_KEYS = "max_drop min_sqnr_db max_runtime_gap_db max_slowdown input_shapes integer_io".split()
 WITHOUT_DATA = "the modes dynamic, weights and float"
 
 
@@ -89,6 +90,9 @@ def run(args: argparse.Namespace) -> None:
         save_folder(model.folder, models, plans, output, args.force)
     else:
         shipped = with_fixed_shapes(models[ONLY], shapes, calibration) if shapes else models[ONLY]
+        if config.export.integer_io:
+            shipped = with_integer_io(shipped)
+            log.info("Its inputs and outputs are integers: %s", shipped.metadata_props[SCALES_KEY])
         save_model(shipped, output)
     log.info("Wrote %s.", output)
 

@@ -13,6 +13,7 @@ from ptqflow.data.files.text import write_yaml
 from ptqflow.data.samples import Samples
 from ptqflow.export.encryption import key_path, save_encrypted, unwrap_keys
 from ptqflow.export.inputs import with_fixed_shapes, with_preprocessing
+from ptqflow.export.integer_io import SCALES_KEY, with_integer_io
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.output import save_folder
 from ptqflow.export.privacy import clean_model_config, public_evaluation, public_settings
@@ -41,10 +42,13 @@ def write_model(
         shipped = stamp(with_preprocessing(shipped, samples.scaling))
     if options.input_shapes:
         shipped = with_fixed_shapes(shipped, options.input_shapes, samples)
+    if options.integer_io:
+        shipped = with_integer_io(shipped)
+        write_json(folder / "scales.json", json.loads(shipped.metadata_props[SCALES_KEY]))
     if password := options.password():
         save_encrypted(shipped, out, password)
         return
-    if options.fold_preprocessing or options.input_shapes:
+    if options.alters_model:
         save_model(shipped, out)
     else:
         # Copy the files, so that exactly the evaluated bytes ship.

@@ -33,11 +33,19 @@ class ExportOptions:
     # A speed-up differs by several percent from one process to the next, as memory is laid out
     # differently, and no single timing's interval shows that.
     max_slowdown: Annotated[float, Between(0)] | None = 0.1
+    integer_io: bool = False
 
     def __post_init__(self) -> None:
         for key in ("tensorrt_tables", "horizon", "register", "context_binary"):
             if self.encrypt and getattr(self, key):
                 raise InputError(f"export.{key} needs a plain model.\nUnset it or export.encrypt.")
+        if self.integer_io and self.fold_preprocessing:
+            raise InputError("fold_preprocessing and integer_io both set the input.\nUnset one.")
+
+    @property
+    def alters_model(self) -> bool:
+        """Whether the export takes other inputs than the evaluated model does."""
+        return bool(self.fold_preprocessing or self.input_shapes or self.integer_io)
 
     @property
     def limits(self) -> dict[str, float | None]:

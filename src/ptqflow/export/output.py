@@ -17,9 +17,8 @@ from ptqflow.graph.files import check_destination
 from ptqflow.utils.errors import InputError, listing
 
 # These settings change a model's inputs or its file, so that a folder's loader could not use it.
-FOR_ONE_FILE = (
-    "encrypt fold_preprocessing input_shapes tensorrt_tables horizon context_binary".split()
-)
+FOR_ONE_FILE = """encrypt fold_preprocessing input_shapes integer_io tensorrt_tables horizon
+context_binary""".split()
 
 
 def check_output(

@@ -17,7 +17,7 @@ from ptqflow.utils.files import PathLike
 from ptqflow.utils.redaction import redact
 
 ONE_BY_ONE = (
-    "Quantize each .onnx file by itself, on the inputs that ptqflow.record_feeds records while "
+    "Quantize each .onnx file by itself, on the inputs that ptqflow.record keeps while "
     "your own pipeline runs."
 )
 # onnxruntime-genai runs a further graph for each of these sections of its config.

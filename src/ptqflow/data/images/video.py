@@ -105,4 +105,4 @@ def _surveyed(path: Path, _changed: int) -> tuple[int, bool]:
 def _frame_times(capture: cv2.VideoCapture) -> np.ndarray:
     """Return when each frame is shown, as a multiple of the time that an average frame lasts."""
     milliseconds = [capture.get(cv2.CAP_PROP_POS_MSEC) for _ in iter(capture.grab, False)]
-    return np.sort(milliseconds) / 1000 * capture.get(cv2.CAP_PROP_FPS)
+    return np.sort(np.multiply(milliseconds, capture.get(cv2.CAP_PROP_FPS) / 1000))

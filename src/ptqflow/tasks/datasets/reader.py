@@ -21,7 +21,7 @@ from ptqflow.data.recipe import NON_IMAGE_FIELDS, RecipeSource, load_recipe
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph.feeding import fed_ports
 from ptqflow.graph.files import ModelSource, load_model
-from ptqflow.tasks.datasets.splits import gather_facts, reads_model_config, with_labels
+from ptqflow.tasks.datasets.splits import DataOptions, gather_facts, reads_model_config, with_labels
 from ptqflow.tasks.labelling import LabelContext
 from ptqflow.tasks.registry import DEFAULT, pipeline_task, stated_task, task_name, task_type
 from ptqflow.utils.errors import InputError
@@ -55,9 +55,9 @@ class ReadOptions:
 class CalibrationReader:
     """Reads a data source once, checks it against the model's inputs, and feeds it.
 
-    `source` is a folder, list file or glob of images, recordings, texts, arrays or raw dumps; an
-    array or a dict of them; an iterable of texts, arrays, tuples, dicts or (input, label) pairs; or
-    another reader.
+    `source` is a folder, list file or glob of images, videos, recordings, texts, arrays or raw
+    dumps; an array or a dict of them; an iterable of texts, arrays, tuples, dicts or (input, label)
+    pairs; or another reader.
 
     Images need a `recipe`: "auto" for the one that the model's files describe, a name, a YAML
     file or a dict of fields. With `normalized=False`, arrays and dumps are raw pixels and go
@@ -154,6 +154,8 @@ def _from_entries(entries: list[Entry], loader: Loader, role: str) -> Loaded:
         entries = with_labels(task, entries, None, context)
     elif name == "detection":
         entries = [Entry(entry.path, entry.name) for entry in entries]
+    if entries[0].kind == "videos" and role == "calibration":
+        loader.limit = loader.limit or DataOptions.max_calibration
     splits = {role: loader.expand(entries, task.reads_running_text)}
     splits, classes = task.resolve_labels(splits, context)
     facts = gather_facts(splits, loader, name, classes)

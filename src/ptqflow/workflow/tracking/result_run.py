@@ -101,8 +101,6 @@ class Result:
         """
         self._judge(tracker, tracker.client.get_run(run_id), options)
         run, export = tracker.client.get_run(run_id), self.folders.get("export")
-        # With these settings the export takes other inputs than the evaluated model does.
-        is_altered = options.fold_preprocessing or options.input_shapes
         if REFUSAL_TAG in run.data.tags:
             _keep_only(tracker, run, set())
         elif export and mark:
@@ -111,7 +109,7 @@ class Result:
                 _upload_model(tracker, run, export / MODEL)
             set_outcome(tracker, run_id, {EXPORT_TAG: mark})
             _keep_only(tracker, run, {export_place(export), *([MODEL] if self._may_upload else [])})
-        elif self._may_upload and not is_altered and MODEL_TAG not in run.data.tags:
+        elif self._may_upload and not options.alters_model and MODEL_TAG not in run.data.tags:
             _upload_model(tracker, run, self.folders["quantize"] / MODEL)
 
     def inherit_export(self, tracker: Tracker, run_id: str) -> None:
