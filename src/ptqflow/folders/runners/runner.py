@@ -125,15 +125,11 @@ class Runner:
             raise self._cannot_feed(later, unpaired)
         # The encoder's keys and values come from the first step. Later steps output placeholders.
         growing = {name: source for name, source in sources.items() if not is_encoder_cache(name)}
-        known = context | {
-            p.name: initial_value(p, 1) for p in self.ports[first] if p.role == "cache"
-        }
-        seen = list[int]()
+        empty = {p.name: initial_value(p, 1) for p in self.ports[first] if p.role == "cache"}
+        known, seen = context | empty, list[int]()
 
         def step(tokens: Sequence[int]) -> np.ndarray:
             graph, updated = (later, growing) if seen else (first, sources)
-            if len(tokens) > 1 and takes_one_token(self.ports[graph]):
-                return np.concatenate([step([token]) for token in tokens])
             seen.extend(tokens)
             # A decoder without a cache reads the whole sequence again.
             known[TOKENS] = np.array([tokens if sources else seen])
@@ -141,6 +137,8 @@ class Runner:
             known.update({name: results[source] for name, source in updated.items()})
             return np.asarray(results.get("logits", results[outputs[0]])[0, -len(tokens) :])
 
+        if takes_one_token(self.ports[first]):
+            return lambda tokens: np.concatenate([step([token]) for token in tokens])
         return step
 
     def _feed(self, graph: str, known: Arrays) -> Arrays:
