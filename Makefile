@@ -73,7 +73,7 @@ ui: .venv/installed
 	touch $@
 
 build/runtimes/installed: tests/backends/vendors/install.sh constraints.txt | .venv/installed
-	tests/backends/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm libraries web
+	tests/backends/vendors/install.sh build/runtimes vendors onnxruntime-1.16.3 onnxruntime-1.19.2 arm libraries loaders web
 	touch $@
 
 build/runtimes/rknn/python: tests/backends/vendors/install.sh | .venv/installed

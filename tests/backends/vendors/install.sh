@@ -72,6 +72,14 @@ for name in "$@"; do
     borrowed=$("$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
     launcher "$python"
     ;;
+  loaders)
+    # The libraries that load export folders. Optimum needs a transformers older than that of
+    # `libraries`, whose PyTorch is borrowed.
+    packages --no-compile --no-deps optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 \
+      huggingface-hub==0.36.2 tokenizers==0.22.2 onnxruntime-genai==0.18.0
+    borrowed=$root/libraries/packages:$("$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+    launcher "$python"
+    ;;
   web)
     # The packages' own scripts would only download CUDA's libraries.
     npm install --prefix "$home" --ignore-scripts --no-package-lock --no-audit --no-fund --silent \
