@@ -49,20 +49,21 @@ class Graph:
     # The graph's name, if the model has several.
     name: str = ""
 
-    # The fields below are for subgraphs, which may share weights with the graphs before them.
+    # The fields below are for graphs that may share weights with the graphs before them.
     parent: Parent | None = None
     pool: WeightPool = field(default_factory=WeightPool)
     shared: SharedByName = field(default_factory=dict)
     # The rescales, such as SmoothQuant's, copied from an earlier graph with the same weights.
     copied_rescales: list[Rescale] | None = None
-    # This graph's model before `copied_rescales` were applied.
-    before_rescales: ir.Model | None = None
+    # For a decoder's cached steps: the plan of the graph that starts the cache.
+    first_step: Plan | None = None
 
     @property
     def has_choices(self) -> bool:
         """True if the graph is calibrated and has weights, so that there are costs to weigh."""
         nodes = self.model.graph
-        return self.runs is not None and bool(layers_of(nodes) or constants_of(nodes))
+        has_weights = bool(layers_of(nodes) or constants_of(nodes))
+        return self.runs is not None and has_weights and self.first_step is None
 
     @property
     def float_runs(self) -> FloatRuns:

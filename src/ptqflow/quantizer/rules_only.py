@@ -6,6 +6,7 @@ from ptqflow.backends.target import Target
 from ptqflow.core.options import Mode, QuantizeOptions
 from ptqflow.core.plan import Plan
 from ptqflow.quantizer.assignment.assign import assign
+from ptqflow.quantizer.cached_steps import plan_like_first_step
 from ptqflow.quantizer.fitting.fit import fit
 from ptqflow.quantizer.graphs import Graph, Planned
 from ptqflow.quantizer.masks.ranges import with_masks
@@ -14,6 +15,8 @@ from ptqflow.quantizer.shared_weights import with_precisions, with_shared_weight
 
 def plan_by_rules(graph: Graph, target: Target) -> Planned:
     model, options = graph.model, graph.options
+    if graph.first_step:
+        return plan_like_first_step(graph, graph.first_step, target)
     if graph.runs:
         statistics = with_masks(model.graph, graph.runs.calibration.statistics, target)
         assignment = assign(model, target, options, statistics)

@@ -8,6 +8,7 @@ from ptqflow.calibration.options import CalibrateOptions
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.graph.files import weight_bytes
 from ptqflow.quantizer.graphs import Graph
+from ptqflow.quantizer.shared_weights import WeightPool
 from ptqflow.transforms.normalize import normalize
 from ptqflow.utils.errors import InputError
 
@@ -17,7 +18,7 @@ CACHED = "decoder_with_past"
 
 
 def divided(graphs: Mapping[str, Graph]) -> dict[str, Graph]:
-    """Give each graph its part of the settings, which all of them start with."""
+    """Give each graph its part of the settings, which all of them start with, and one pool."""
     if len(graphs) == 1:
         return dict(graphs)
     options = next(iter(graphs.values())).options
@@ -26,12 +27,12 @@ def divided(graphs: Mapping[str, Graph]) -> dict[str, Graph]:
     sizes = {}
     if options.budget_mb:
         sizes = {name: weight_bytes(normalize(graph.model)) for name, graph in graphs.items()}
-    parts = {}
+    parts, pool = {}, WeightPool()
     for name, graph in graphs.items():
         own = _matching_part(name, graph, options)
         if options.budget_mb:
             own = replace(own, budget_mb=options.budget_mb * sizes[name] / sum(sizes.values()))
-        parts[name] = replace(graph, options=own, name=name)
+        parts[name] = replace(graph, options=own, name=name, pool=pool)
     return parts
 
 

@@ -15,11 +15,14 @@ import onnx_ir as ir
 
 from ptqflow.backends.node_settings import entry_for
 from ptqflow.backends.target import Target
+from ptqflow.calibration.result import Statistics
 from ptqflow.core.options import Mode, OperatorOptions, QuantizeOptions
 from ptqflow.core.plan import LayerWeights, Plan, Precision
+from ptqflow.core.statistics import TensorStatistics
 from ptqflow.graph import edit
 from ptqflow.graph.constants import constants_of
-from ptqflow.graph.layer import layers_of
+from ptqflow.graph.feeding import CACHE
+from ptqflow.graph.layer import Layer, layers_of
 from ptqflow.transforms.channel_groups import find_groups
 from ptqflow.transforms.rescale import Rescale
 
@@ -39,6 +42,8 @@ class Shared(NamedTuple):
     weights: LayerWeights | None
     # True for a Gemm or MatMul in static integers.
     is_static_product: bool
+    # For a calibrated layer: the statistics of `tensors_around` it.
+    observed: tuple[TensorStatistics, ...]
 
 
 # The keys are weight names, as in `Plan.layers`.
@@ -57,31 +62,36 @@ class WeightPool:
 
     def __init__(self) -> None:
         self._planned: dict[bytes, tuple[Shared, np.ndarray | None]] = {}
-        # For each graph: its rescales, and the hashes of its weights before those rescales.
-        self._rescales: list[tuple[list[Rescale], dict[str, bytes]]] = []
+        # For each graph: its plan, and the `_signs` of its layers.
+        self._plans: list[tuple[Plan, dict[str, bytes]]] = []
 
-    def add(self, normalized: ir.Model, rescaled: ir.Model, plan: Plan) -> None:
-        self._rescales.append((plan.rescales, {s.name: s.digest for s in _stored(normalized)}))
-        for name, node, digest, bias in _stored(rescaled):
+    def add(self, model: ir.Model, plan: Plan, statistics: Statistics) -> None:
+        self._plans.append((plan, _signs(model)))
+        for name, node, digest, bias in _stored(model):
             if name in plan.layers or node.name not in plan.ties:
                 precision = plan.precision(node)
                 is_product = precision == "integer" and node.op_type in ("Gemm", "MatMul")
-                shared = Shared(edit.name(node), precision, plan.layers.get(name), is_product)
+                around = tensors_around(layer) if (layer := Layer.of(node)) and statistics else ()
+                observed = tuple(statistics[edit.name(value)] for value in around)
+                weights = plan.layers.get(name)
+                shared = Shared(edit.name(node), precision, weights, is_product, observed)
                 self._planned.setdefault(digest, (shared, bias))
+
+    def __bool__(self) -> bool:
+        return bool(self._plans)
 
     def rescales_for(self, model: ir.Model) -> list[Rescale] | None:
         """Return the rescales to copy from an earlier graph, or None if no layer is shared."""
-        layers = {layer.name for layer in layers_of(model.graph)}
-        names = {s.digest: s.name for s in _stored(model) if s.name in layers}
+        names = {signs: name for name, signs in _signs(model).items()}
         groups = [list(map(edit.name, group.consumers)) for group in find_groups(model.graph)]
         by_members = {frozenset(group): group for group in groups}
-        for entries, digests in self._rescales:
-            if names.keys().isdisjoint(digests.values()):
+        for plan, signs in self._plans:
+            if names.keys().isdisjoint(signs.values()):
                 continue
             copies = []
-            for entry in entries:
+            for entry in plan.rescales:
                 # `twins` are this graph's layers with the same weights. They must form one group.
-                twins = frozenset(names.get(digests[layer], "") for layer in entry["layers"])
+                twins = frozenset(names.get(signs[layer], "") for layer in entry["layers"])
                 if twins in by_members:
                     copies.append(entry | {"layers": by_members[twins]})
             return copies
@@ -98,6 +108,25 @@ class WeightPool:
                     weights = dataclasses.replace(weights, bias=bias)
                 by_name[name] = shared._replace(node=edit.name(node), weights=weights)
         return by_name
+
+    def first_step(self, model: ir.Model, by_name: SharedByName) -> Plan | None:
+        """If the model reads a KV cache and has only calibrated, shared layers: their plan."""
+        layers = [by_name.get(layer.name) for layer in layers_of(model.graph)]
+        is_known = bool(layers) and all(shared and shared.observed for shared in layers)
+        return self._plans[-1][0] if is_known and reads_cache(model) else None
+
+
+def reads_cache(model: ir.Model) -> bool:
+    return any(CACHE.match(edit.name(value)) for value in model.graph.inputs)
+
+
+def starts_cache(model: ir.Model) -> bool:
+    gives_cache = any(edit.name(value).startswith("present") for value in model.graph.outputs)
+    return gives_cache and not reads_cache(model)
+
+
+def tensors_around(layer: Layer) -> tuple[ir.Value, ...]:
+    return layer.input, layer.node.outputs[0], layer.output
 
 
 def with_precisions(
@@ -145,17 +174,23 @@ def with_shared_weights(plan: Plan, by_name: SharedByName) -> Plan:
     return dataclasses.replace(plan, layers=plan.layers | taken, shared=frozenset(taken))
 
 
-def _stored(model: ir.Model) -> list[_Stored]:
-    def digest(kind: str, matrix: np.ndarray) -> bytes:
-        content = hashlib.sha256(np.ascontiguousarray(matrix).data)
-        content.update(repr((kind, matrix.shape)).encode())
-        return content.digest()
+def _digest(kind: str, matrix: np.ndarray) -> bytes:
+    content = hashlib.sha256(np.ascontiguousarray(matrix).data)
+    content.update(repr((kind, matrix.shape)).encode())
+    return content.digest()
 
+
+def _signs(model: ir.Model) -> dict[str, bytes]:
+    """Hash the signs of each layer's weights. A rescale's factors are positive, and keep them."""
+    return {x.name: _digest("signs", np.signbit(x.matrix())) for x in layers_of(model.graph)}
+
+
+def _stored(model: ir.Model) -> list[_Stored]:
     constants = itertools.chain(*constants_of(model.graph).values())
     return [
         *(
-            _Stored(x.name, x.node, digest("layer", x.matrix()), x.bias())
+            _Stored(x.name, x.node, _digest("layer", x.matrix()), x.bias())
             for x in layers_of(model.graph)
         ),
-        *(_Stored(c.name, c.node, digest(c.node.op_type, c.matrix()), None) for c in constants),
+        *(_Stored(c.name, c.node, _digest(c.node.op_type, c.matrix()), None) for c in constants),
     ]

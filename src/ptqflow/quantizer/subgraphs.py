@@ -16,6 +16,7 @@ from ptqflow.quantizer.assignment.independence import SHARES_RUNS
 from ptqflow.quantizer.costs.size_budget import subgraph_budget_mb
 from ptqflow.quantizer.evidence import count_different, min_samples
 from ptqflow.quantizer.graphs import Graph, Parent, Planned
+from ptqflow.quantizer.shared_weights import starts_cache
 from ptqflow.runtime.recording import Reached, inputs_reaching
 from ptqflow.utils.errors import InputError
 
@@ -54,22 +55,21 @@ def record_subgraphs(graph: Graph, planned: Planned) -> dict[str, Graph]:
 
 
 def share_weights(graph: Graph, planned: Planned) -> Planned:
-    """Offer a graph's quantized weights to the subgraphs that are planned after it."""
-    plan = planned.plan
+    """Offer a graph's quantized weights to the graphs that are planned after it."""
+    model, plan = planned.model, planned.plan
+    plan = dataclasses.replace(plan, rescales=graph.copied_rescales or plan.rescales)
     if graph.parent is None:
-        # A main graph never rescales a weight that a subgraph reads, so it has no rescale to copy.
-        if subgraphs_of(planned.model.graph):
-            graph.pool.add(planned.model, planned.model, dataclasses.replace(plan, rescales=[]))
-        return planned
+        if subgraphs_of(model.graph):
+            # A graph never rescales a weight that its subgraphs read, so none is there to copy.
+            graph.pool.add(model, dataclasses.replace(plan, rescales=[]), planned.statistics)
+        elif starts_cache(model):
+            graph.pool.add(model, plan, planned.statistics)
+        return dataclasses.replace(planned, plan=plan)
     if planned.note:
         log.info("%s: %s.", graph.parent.subgraph_name, planned.note)
-    plan = dataclasses.replace(
-        plan,
-        rescales=graph.copied_rescales or plan.rescales,
-        block_kernels=plan.block_kernels or graph.parent.plan.block_kernels,
-    )
-    assert graph.before_rescales is not None
-    graph.pool.add(graph.before_rescales, planned.model, plan)
+    block_kernels = plan.block_kernels or graph.parent.plan.block_kernels
+    plan = dataclasses.replace(plan, block_kernels=block_kernels)
+    graph.pool.add(model, plan, planned.statistics)
     return dataclasses.replace(planned, plan=plan, calls=graph.parent.calls, written=None)
 
 
