@@ -68,6 +68,8 @@ def write_folder(
     paths = {name: folder / "model.onnx" for name, folder in quantized.items()}
     _check_evaluated(list(paths.values()), evaluation)
     models = {name: load_model(path) for name, path in paths.items()}
+    for model in models.values():
+        forget_inner_types(model)
     save_folder(original, models, list(map(Plan.load, quantized.values())), out, overwrite=True)
     for config in out.rglob("*config.json"):
         clean_model_config(config)

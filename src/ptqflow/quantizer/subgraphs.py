@@ -75,13 +75,13 @@ def share_weights(graph: Graph, planned: Planned) -> Planned:
 
 @contextlib.contextmanager
 def errors_naming(graph: Graph) -> Iterator[None]:
-    """Say in which subgraph an error arose."""
+    """Say in which graph an error arose, if the model has several."""
     try:
         yield
     except InputError as error:
-        if graph.parent is None:
+        if not (name := graph.parent.subgraph_name if graph.parent else graph.name):
             raise
-        raise type(error)(f"In {graph.parent.subgraph_name}: {error}") from error
+        raise type(error)(f"In {name}: {error}") from error
 
 
 def _why_no_samples(subgraph: Subgraph, reached: Reached | None, needed: int) -> str:
