@@ -130,6 +130,7 @@ evaluate:
   htp_arch: 73           # For qnn, the HTP version: 68, 69, 73, 75, 79 or 81
   soc_model: 0           # For qnn, Qualcomm's chip number; 0 follows htp_arch
   rknn_platform: rk3588  # For rknn, the chip
+  accelerator: ethos-u55-128  # For litert, the Ethos-U NPU that Vela compiles for
 
 # The first four settings are the gate. Null switches a limit off.
 export:

@@ -4,6 +4,7 @@ import os
 import numpy as np
 import onnx
 import pytest
+from litert_use import predictor
 from nets import EXAMPLE, FASHION, metadata, run
 
 import ptqflow
@@ -84,3 +85,23 @@ def test_an_encrypted_export_keeps_its_password_and_its_weights_to_itself(projec
     assert not [path for path in files if b"second-secret" in path.read_bytes()]
     (logged,) = project.runs(experiment="secret")
     assert "model.onnx" not in {a.path for a in project.mlflow().list_artifacts(logged.info.run_id)}
+
+
+@pytest.mark.full
+def test_a_tflite_reaches_the_export_and_mlflow(project):
+    project.edit("params.yaml", "target: x86", "target: litert")
+    project.edit("params.yaml", "runtime: auto", "runtime: simulation")
+    project.edit("params.yaml", "effort: standard", "effort: fast")
+    project.edit("params.yaml", "fold_preprocessing: false", "fold_preprocessing: true")
+    output = project.run("dvc", "repro", ok=False)
+    assert "takes no export.fold_preprocessing" in output and "stage 'quantize'" not in output
+    project.edit("params.yaml", "fold_preprocessing: true", "fold_preprocessing: false")
+    assert project.repro() == ["quantize", "evaluate", "export"]
+
+    export, manifest = project.root / "models/export", project.json("models/export/manifest.json")
+    assert {"model.tflite", "model.tflite.json", "README.md"} <= manifest["files"].keys()
+    assert manifest["metrics"]["size_mb"] == (export / "model.tflite").stat().st_size / 1e6
+    predict = predictor(export / "README.md")
+    got = [predict(ptqflow.data.read_image(path)[None, ..., :1])[0].argmax() for path in IMAGES]
+    assert got == run(EXAMPLE, FEEDS)[0].reshape(-1, 10).argmax(1).tolist()
+    assert list(project.root.glob("mlruns/**/export-*/model.tflite"))

@@ -22,7 +22,7 @@ from ptqflow.graph.subgraphs import subgraphs_of
 from ptqflow.quantizer.assignment.assign import assign
 from ptqflow.quantizer.summary import WORDING
 from ptqflow.transforms.normalize import normalize
-from ptqflow.utils.errors import listing
+from ptqflow.utils.errors import InputError, listing
 
 
 def describe_model(path: Path, target: str, every_node: bool) -> str:
@@ -38,7 +38,9 @@ def describe_model(path: Path, target: str, every_node: bool) -> str:
         return "\n".join([*lines, "", "The model is already quantized."])
     normalized = normalize(model)
     lines += ["", *_describe_precisions(normalized, TARGETS[target], every_node)]
-    if TARGETS[target].backend.toolchain:
+    if TARGETS[target].backend.ships_package:
+        lines += ["", _describe_writable(normalized, TARGETS[target])]
+    elif TARGETS[target].backend.toolchain:
         lines += ["", *_describe_unsupported(normalized, TARGETS[target], every_node)]
     return "\n".join(lines)
 
@@ -56,7 +58,10 @@ def _describe_precisions(model: ir.Model, target: Target, every_node: bool) -> I
         for reason, nodes in by_reason.items():
             yield f"  {WORDING[name]}: {_tally(map(edit.kind, nodes))} ({reason})"
             yield from (f"      {node.name}" for node in nodes if every_node)
-    yield "Calibration data can still give a sensitive or slow layer another precision."
+    if target.capabilities.integers_only:
+        yield "Calibration data can still leave a last Concat or a box decoding to the application."
+    else:
+        yield "Calibration data can still give a sensitive or slow layer another precision."
 
 
 def _decisions(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, Decision]]:
@@ -64,6 +69,14 @@ def _decisions(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, Decis
     yield from ((node, assignment[edit.name(node)]) for node in model.graph)
     for subgraph in subgraphs_of(model.graph):
         yield from _decisions(normalize(subgraph.lifted(model)), target)
+
+
+def _describe_writable(model: ir.Model, target: Target) -> str:
+    try:
+        target.backend.check_model(model, None)
+    except InputError as error:
+        return str(error)
+    return f"Every node can be written to a {target.backend.suffix} file, or left out as listed."
 
 
 def _describe_unsupported(model: ir.Model, target: Target, every_node: bool) -> Iterator[str]:

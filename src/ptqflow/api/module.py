@@ -25,6 +25,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.choose import task_for
 from ptqflow.evaluation.evaluate import EvaluateOptions
 from ptqflow.evaluation.verdict import Verdict
+from ptqflow.export import package
 from ptqflow.export.encryption import key_path, save_encrypted
 from ptqflow.export.gate import judge
 from ptqflow.export.inputs import with_fixed_shapes, with_preprocessing
@@ -169,8 +170,8 @@ class ONNXModule(ModelView):
         """Write the quantized model to a file, or the loaded model if none was quantized yet.
 
         Args:
-            f: The path. A name with no extension gets .onnx. A folder's result is a folder, and
-                takes only `force_overwrite`.
+            f: The path. A name with no extension gets .onnx, or .tflite for the target litert. A
+                folder's result is a folder, and takes only `force_overwrite`.
             force_overwrite: Replace an existing file, unless it is the float model.
             is_tensorrt: Write the float model instead, with activation ranges in the metadata.
             uuid: An ID for the model's metadata. By default it is random.
@@ -193,7 +194,17 @@ class ONNXModule(ModelView):
             )
             save_folder(folder, models, plans, path, force_overwrite)
             return
-        path = path if path.suffix or path.is_dir() else path.with_suffix(".onnx")
+        is_plain = is_tensorrt or not self._quantized
+        suffix = ".onnx" if is_plain else TARGETS[self._result.plan.target].backend.suffix
+        path = path if path.suffix or path.is_dir() else path.with_suffix(suffix)
+        if package.target_named_by(path):
+            others = {"is_tensorrt": is_tensorrt, "uuid": uuid, "integer_io": integer_io}
+            others |= {"encrypt_password": encrypt_password is not None}
+            others |= {"fold_preprocessing": fold_preprocessing}
+            self._export_package(path, force_overwrite, input_shapes or (), others)
+            return
+        if suffix != ".onnx":
+            log.info("%s only simulates the %s file, which is the one to ship.", path, suffix)
         companions = [] if encrypt_password is None else [key_path(path)]
         files.check_destination(path, self._model.path, force_overwrite, companions)
         ExportOptions(fold_preprocessing=fold_preprocessing, integer_io=integer_io)  # Checks them.
@@ -301,6 +312,17 @@ class ONNXModule(ModelView):
             result = checked_on(result, self._samples)
         self._model = dataclasses.replace(self._model, graphs={ONLY: changed})
         self._results, self._calibrations, self._runs = {ONLY: result} if result else {}, {}, {}
+
+    def _export_package(
+        self, path: Path, overwrite: bool, shapes: Any, others: Mapping[str, object]
+    ) -> None:
+        target = TARGETS[self._result.plan.target]
+        package.check_file(path, self._model.path, overwrite, target)
+        package.refuse_options(target, others)
+        self._check_floor()
+        shapes = parse(ExportOptions, {"input_shapes": shapes}).input_shapes
+        package.save_package(self._result.model, path, target, self._samples, shapes)
+        log.info("Wrote %s. %s.md says how to use it.", path, path.name)
 
     def _check_floor(self) -> None:
         for result in self._results.values():

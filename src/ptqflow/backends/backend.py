@@ -79,6 +79,10 @@ class Backend(ABC):
     suffix: ClassVar[str] = ".onnx"
     companions: ClassVar[tuple[str, ...]] = ()
 
+    @property
+    def ships_package(self) -> bool:
+        return self.suffix != Backend.suffix
+
     def check_installed(self) -> None:
         """Refuse to start if a package is missing without which the model cannot be written."""
         return
@@ -142,9 +146,9 @@ class Backend(ABC):
     def runtime(self) -> Runtime:
         return Runtime(self.simulation)
 
-    def package(self, model: ir.Model, samples: Samples | None, threads: int = 1) -> Package | None:
-        """Translate a Q/DQ or normalized float model, unless the target ships ONNX itself."""
-        return None
+    def package(self, model: ir.Model, samples: Samples | None, threads: int = 1) -> Package:
+        """Translate a Q/DQ model or a normalized float model, if the target `ships_package`."""
+        raise NotImplementedError
 
     def export(self, model: Path, folder: Path) -> None:
         """Write any extra files that the target needs, such as a conversion script, to `folder`."""

@@ -21,8 +21,5 @@ class Package(Protocol):
     def invoke(self) -> None:
         """Run the file alone once more, on the last inputs. This is what is timed."""
 
-    def usage(self, name: str, scaling: Scaling | None) -> str:
-        """Say in Markdown how to use the file `name`."""
-
-    def save(self, path: Path, scaling: Scaling | None) -> None:
-        """Write the file, and the `Backend.companions` that describe it."""
+    def save(self, path: Path, scaling: Scaling | None) -> str:
+        """Write the file and its `Backend.companions`. Return the instructions for using it."""

@@ -58,7 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("quantize", quantize.run, "quantize and evaluate a model, without a project")
     add("model", metavar="MODEL", help=MODEL_HELP)
     add("data", metavar="DATA", nargs="?", help=f"{DATA_HELP}; {quantize.WITHOUT_DATA} need none")
-    output_help = "the file to write, or for a folder the folder"
+    output_help = "the .onnx or .tflite file to write, or for a folder the folder"
     add("-o", "--output", metavar="OUT", type=Path, required=True, help=output_help)
     add("--force", action="store_true", help="overwrite OUT")
     add("--report", metavar="FILE", type=Path, help="also write an HTML report")

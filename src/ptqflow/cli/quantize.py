@@ -15,7 +15,7 @@ from ptqflow.data.samples import Samples
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.runtimes import installed_version
 from ptqflow.evaluation.table import format_ending
-from ptqflow.export import gate
+from ptqflow.export import gate, package
 from ptqflow.export.inputs import with_fixed_shapes
 from ptqflow.export.integer_io import SCALES_KEY, with_integer_io
 from ptqflow.export.output import check_folder_export, check_output, save_folder
@@ -58,12 +58,17 @@ WITHOUT_DATA = "the modes dynamic, weights and float"
 @running(last="Writing the report")
 def run(args: argparse.Namespace) -> None:
     settings, output = _settings(args), args.output.expanduser()
+    if named := package.target_named_by(output):
+        settings.setdefault("target", named)
     config = build_config(nested(settings))
+    target = TARGETS[config.target]
     model = _open_checked(config, output, args)
     listed, facts, samples = _read_data(model, config)
     calibration, task = samples.get("calibration"), choose_task(config.task, facts)
     if shapes := config.export.input_shapes:
         with_fixed_shapes(model.entry, shapes, calibration)  # Fail early if the shapes do not fit.
+    elif target.backend.ships_package and calibration:
+        package.check_one_size(target, calibration)
 
     inputs, tuning = model.inputs(calibration), model.inputs(samples.get("tuning"))
     graphs = {
@@ -88,6 +93,8 @@ def run(args: argparse.Namespace) -> None:
     if model.folder:
         plans = [result.plan for result in results.values()]
         save_folder(model.folder, models, plans, output, args.force)
+    elif target.backend.ships_package:
+        print(f"\n{package.save_package(models[ONLY], output, target, calibration, shapes)}")
     else:
         shipped = with_fixed_shapes(models[ONLY], shapes, calibration) if shapes else models[ONLY]
         if config.export.integer_io:
@@ -106,6 +113,8 @@ def _open_checked(config: Config, output: Path, args: argparse.Namespace) -> Flo
     if not config.data.calibration:
         _check_without_data(config, args)
     model = config.model.open()
+    if target.backend.ships_package:
+        package.check_package(model, target, config.export)
     check_output(model, output, args.force, target, options)
     check_divisible(options, len(model.graphs))
     if model.folder:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from ptqflow.backends.targets import TARGETS, arithmetic_for
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.accuracy import Comparison, Figures, Reference, rounded
+from ptqflow.evaluation.packaged import Packaged, measure_package
 from ptqflow.evaluation.pipeline import Judged, Pipeline, graphs_of
 from ptqflow.evaluation.runtimes import (
     RuntimeOptions,
@@ -22,7 +23,7 @@ from ptqflow.evaluation.verify import warn_if_unfaithful
 from ptqflow.graph.files import model_files
 from ptqflow.graph.roles import INTEGER_KERNELS
 from ptqflow.runtime import host
-from ptqflow.runtime.observe import predict
+from ptqflow.runtime.observe import outputs_of, predict
 from ptqflow.runtime.session import SIMULATED
 from ptqflow.tasks.metrics import RESAMPLES, main_score
 from ptqflow.utils.errors import InputError, listing
@@ -72,7 +73,8 @@ def compare_models(
     arithmetic, samples = arithmetic_for(target), reference.samples
     if arithmetic == "exact":
         log.info("This CPU's kernels saturate for %s, so exact ones measure the accuracy.", target)
-    comparison = reference.compare_in_detail(quantized, arithmetic, RESAMPLES)
+    packaged = _packaged(quantized, target, samples)
+    comparison = _compare(reference, packaged or quantized, target, RESAMPLES)
     figures = comparison.figures
     if comparison.main_score and comparison.main_score.metric.shows_ruin:
         figures["near_chance"] = comparison.is_near_chance()
@@ -83,7 +85,9 @@ def compare_models(
     elif longest := samples.longest_sequence:
         # Also run each frame on the float model's state. Comparing the two SQNRs shows how much
         # error builds up in the quantized model's state.
-        runs = predict(quantized, samples.frames_apart(), arithmetic, "Frame by frame")
+        frames, label = samples.frames_apart(), "Frame by frame"
+        runs = outputs_of(packaged, frames, label) if packaged else None
+        runs = runs or predict(quantized, frames, arithmetic, label)
         one_step = Reference(reference.baseline, samples).compare_runs(runs).figures
         figures |= {"one_step_sqnr_db": one_step["sqnr_db"], "longest_sequence": longest}
     if comparison.non_finite:
@@ -93,14 +97,31 @@ def compare_models(
     for key, model in (("float_size_mb", original), ("size_mb", quantized)):
         files = {file for path in graphs_of(model).values() for file in model_files(path)}
         figures[key] = sum(file.stat().st_size for file in files) / 1e6
+    figures |= {"size_mb": packaged.size_mb} if packaged else {}
     return comparison._replace(figures=rounded(figures))
+
+
+def _packaged(model: Judged, target: str, samples: Samples) -> Packaged | None:
+    if isinstance(model, Path) and TARGETS[target].backend.ships_package:
+        return Packaged(model, TARGETS[target], samples)
+    return None
+
+
+def _compare(
+    reference: Reference, model: Judged | Packaged, target: str, resamples: int = 0
+) -> Comparison:
+    if not isinstance(model, Packaged):
+        return reference.compare_in_detail(model, arithmetic_for(target), resamples)
+    runs = outputs_of(model, reference.samples, "Quantized model")
+    return reference.compare_runs(runs, resamples)
 
 
 def score_on_tuning(
     reference: Reference, quantized: Judged, target: str, options: EvaluateOptions
 ) -> Figures:
     """Return the score that a sweep maximizes. `reference` holds the tuning data."""
-    figures = reference.compare(quantized, arithmetic_for(target))
+    model = _packaged(quantized, target, reference.samples) or quantized
+    figures = _compare(reference, model, target).figures
     if options.score == "sqnr_db":
         return rounded({"tuning_score": figures["sqnr_db"]})
     if (score := main_score(figures)) is None:
@@ -119,7 +140,9 @@ def measure_speed(
     step("Timing")
     target, feeds = TARGETS[summary["target"]], typical_feeds(samples)
     timing = feeds, options.latency_runs, options.threads
-    if isinstance(original, Path) and isinstance(quantized, Path):
+    if isinstance(original, Path) and isinstance(quantized, Path) and target.backend.ships_package:
+        figures, vendor = measure_package(original, quantized, samples, target, options), {}
+    elif isinstance(original, Path) and isinstance(quantized, Path):
         figures, frames = measure_latency(original, quantized, *timing), samples.frames_apart()
         vendor = run_in_vendors_runtime(original, quantized, frames, target, options)
     else:
@@ -148,7 +171,9 @@ def _count_integer_layers(quantized: Judged, summary: Summary, vendor: Figures) 
     """Count the layers that really run in integer kernels, and warn if the plan had more."""
     precisions = Counter(layer["precision"] for layer in summary["layers"].values())
     by_dtype = vendor.get("runtime", {}).get("layers")
-    if by_dtype and len(graphs_of(quantized)) == 1:
+    if TARGETS[summary["target"]].capabilities.integers_only:
+        weighted, integer = precisions.total(), precisions["integer"]
+    elif by_dtype and len(graphs_of(quantized)) == 1:
         weighted = sum(by_dtype.values())
         integer = weighted - sum(by_dtype.get(dtype, 0) for dtype in FLOAT_TYPES)
     else:

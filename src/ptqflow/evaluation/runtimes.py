@@ -42,6 +42,12 @@ RknnPlatform = Literal[
     "rk2118", "rk3562", "rk3566", "rk3568", "rk3576", "rk3588",
     "rv1103", "rv1103b", "rv1106", "rv1106b", "rv1126b",
 ]  # fmt: skip
+# The NPUs that Vela 5.2 supports. The last number counts the multiply-adds in each cycle.
+Accelerator = Literal[
+    "ethos-u55-32", "ethos-u55-64", "ethos-u55-128", "ethos-u55-256", "ethos-u65-256",
+    "ethos-u65-512", "ethos-u85-128", "ethos-u85-256", "ethos-u85-512", "ethos-u85-1024",
+    "ethos-u85-2048",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class RuntimeOptions:
     rknn_platform: RknnPlatform = "rk3588"
     latency_runs: Count = 100
     threads: Count = 1
+    accelerator: Accelerator = "ethos-u55-128"
 
     def __post_init__(self) -> None:
         if self.htp_arch not in SOC_MODEL_OF_HTP:
@@ -166,6 +173,8 @@ def describe_runtime(runtime: Figures) -> str:
         cure = f" For the real runtime, run `{runtime['install']}`." if "install" in runtime else ""
         return f"The accuracy is from a simulation of the target, in ONNX Runtime.{cure}"
     name = f"{runtime['name']} {runtime['version']}"
+    if runtime.get("gives_scores"):
+        return _describe_package(name, runtime)
     if "accepted" not in runtime:
         return f"{name} did not finish loading the model in time, so the figures are simulated."
     if not runtime["accepted"]:
@@ -181,6 +190,38 @@ def describe_runtime(runtime: Figures) -> str:
     return (
         f"{text}On {runtime['samples']} sample(s) its SQNR is {runtime['sqnr_db']:.1f} dB, "
         f"where the simulation has {runtime['simulated_sqnr_db']:.1f} dB."
+    )
+
+
+def _describe_package(name: str, runtime: Figures) -> str:
+    text = (
+        f"The scores, size and latency are those of the file to ship, in {name}. The float latency "
+        f"is that of a float32 file there. On {runtime['samples']} sample(s) the SQNR is "
+        f"{runtime['sqnr_db']:.1f} dB, where the simulation has {runtime['simulated_sqnr_db']:.1f}."
+    )
+    if left_out := runtime.get("left_out"):
+        text += (
+            f" The last steps ({listing(left_out['operators'])}) are left to your code, since "
+            f"{' and '.join(left_out['reasons'])}. They are scored, but not timed."
+        )
+    return text
+
+
+def describe_npu(runtime: Figures) -> str:
+    """What the compiler for an NPU says of a package, or how to get it. May be empty."""
+    if not (npu := runtime.get("npu")):
+        is_missing = runtime.get("gives_scores") and "install" in runtime
+        return f"For an NPU's time and memory, run `{runtime['install']}`." if is_missing else ""
+    if "failure" in npu:
+        cause = npu["failure"].rstrip(".")
+        return f"{npu['compiler']} did not compile the file for {npu['accelerator']}: {cause}."
+    names = {"sram_kib": "SRAM", "dram_kib": "DRAM", "flash_kib": "flash"}
+    memory = listing(f"{npu[key]:,.0f} KiB of {name}" for key, name in names.items() if npu[key])
+    chip = f"{npu['accelerator']} at {npu['clock_mhz']:g} MHz ({npu['system']})"
+    rest = f" plus the time of {count} CPU operator(s)" if (count := npu["cpu_operators"]) else ""
+    return (
+        f"For {chip}, {npu['compiler']} estimates {memory}, and {npu['estimated_ms']:.3g} ms{rest}."
+        " No chip was run."
     )
 
 

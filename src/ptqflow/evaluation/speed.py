@@ -49,12 +49,17 @@ def measure_latency(
     original: Path, quantized: Path, feeds: Sequence[Feed], runs: int, threads: int
 ) -> Figures:
     sessions = [Session(model, threads=threads) for model in (original, quantized)]
+    return time_runs([session.run for session in sessions], feeds, runs, threads)
+
+
+def time_runs(
+    models: Sequence[Callable[[Feed], object]], feeds: Sequence[Feed], runs: int, threads: int
+) -> Figures:
     deadline = time.perf_counter() + MAX_SECONDS
     for turn in range(max(WARM_UP_RUNS, len(feeds))):
-        for session in sessions:
-            session.run(feeds[turn % len(feeds)])
-    cases = [(_shape_text(feed), feed) for feed in feeds]
-    return _in_turns([session.run for session in sessions], cases, runs, threads, deadline)
+        for model in models:
+            model(feeds[turn % len(feeds)])
+    return _in_turns(models, [(_shape_text(feed), feed) for feed in feeds], runs, threads, deadline)
 
 
 def measure_decoding(

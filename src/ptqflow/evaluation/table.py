@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ptqflow.evaluation.accuracy import Figures
 from ptqflow.evaluation.ranges import describe_ranges
-from ptqflow.evaluation.runtimes import describe_runtime
+from ptqflow.evaluation.runtimes import describe_npu, describe_runtime
 from ptqflow.evaluation.verdict import Verdict, describe_moved
 from ptqflow.tasks.metrics import Score, scores_in
 from ptqflow.utils.errors import listing
@@ -60,6 +60,11 @@ def table_rows(figures: Figures) -> list[Row]:
             rows.append(Row(title, of_float, format(figures[key], style), _remark(key, figures)))
         if key == "sqnr_db":
             rows += _output_rows(figures["outputs"])
+    if "operator_share" in (npu := figures.get("runtime", {}).get("npu", {})):
+        share = math.floor(round(100 * npu["operator_share"], 6))  # So that 100 means all.
+        rows.append(Row("Operators on NPU (%)", "", str(share), npu["accelerator"]))
+        rows.append(Row("NPU's SRAM (KiB)", "", f"{npu['sram_kib']:.0f}", "estimated"))
+        rows.append(Row("NPU's time (ms)", "", f"{npu['estimated_ms']:.2f}", "estimated"))
     return rows
 
 
@@ -78,6 +83,7 @@ def footnotes(figures: Figures) -> list[str]:
     setup = f"{figures['samples']} samples; {figures['threads']} thread(s) of {figures['cpu']}."
     if "runtime" in figures:
         notes = [setup, describe_runtime(figures["runtime"])]
+        notes += filter(None, [describe_npu(figures["runtime"])])
     else:
         counts = f"{figures['integer_layers']} of {figures['weighted_layers']}"
         notes = [f"{counts} weighted layers run as integer kernels. {setup}"]

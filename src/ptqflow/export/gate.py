@@ -75,6 +75,8 @@ def check_runtime(figures: Figures, limit: float | None) -> str | None:
     runtime = figures.get("runtime")
     if limit is None or runtime is None or runtime["kind"] == "simulation":
         return None
+    if runtime.get("gives_scores"):  # No figure rests on the simulation.
+        return None
     if timed_out(runtime):
         raise InputError(
             f"{runtime['name']} gave no result in time.\n"

@@ -10,10 +10,10 @@ from ptqflow.backends.targets import TARGETS
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import Plan, web_dtype
 from ptqflow.export.options import ExportOptions
+from ptqflow.export.package import check_file
 from ptqflow.folders.folder import Layout, ModelFolder
 from ptqflow.folders.source import FloatModel
 from ptqflow.folders.write import Dtype, check_folder_destination, write_folder
-from ptqflow.graph.files import check_destination
 from ptqflow.utils.errors import InputError, listing
 
 # These settings change a model's inputs or its file, so that a folder's loader could not use it.
@@ -26,7 +26,7 @@ def check_output(
 ) -> None:
     """Refuse an unusable output now, and not after the model has been quantized."""
     if model.folder is None:
-        check_destination(path, model.path, overwrite)
+        check_file(path, model.path, overwrite, target)
     else:
         dtype = _expected_dtype(options)
         check_folder_destination(path, model.folder, overwrite, dtype, _layout(target))

@@ -156,11 +156,15 @@ def hash_model(path: Path) -> str:
 
 
 def check_destination(
-    path: Path, source: Path | None, overwrite: bool, companions: Sequence[Path] = ()
+    path: Path,
+    source: Path | None,
+    overwrite: bool,
+    companions: Sequence[Path] = (),
+    suffix: str = ".onnx",
 ) -> None:
     """Refuse an unusable output path now, and not after the model has been quantized."""
-    if path.suffix != ".onnx" or path.is_dir():
-        raise InputError(f"{path} is no name for a model file.\nGive one that ends in .onnx.")
+    if path.suffix != suffix or path.is_dir():
+        raise InputError(f"{path} is no name for this model.\nGive one that ends in {suffix}.")
     existing = [file for file in (path, path.with_name(f"{path.name}.data")) if file.exists()]
     source_files = model_files(source) if existing and source and source.is_file() else []
     if any(file.samefile(other) for file in existing for other in source_files):

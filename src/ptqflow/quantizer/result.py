@@ -109,8 +109,9 @@ def checked_on(result: Quantized, samples: Samples) -> Quantized:
 def _summarized(result: Quantized) -> Quantized:
     plan = dataclasses.replace(result.plan, feeding=feeding_of(result.float_model))
     summary = summarize(result.planned, plan.variant)
-    if _growth(stamp(result.model), result.float_model):
-        compact(result.model, result.float_model, TARGETS[plan.target])
+    target = TARGETS[plan.target]
+    if _growth(stamp(result.model), result.float_model) and not target.backend.ships_package:
+        compact(result.model, result.float_model, target)
         if growth := _growth(stamp(result.model), result.float_model):
             summary["growth_bytes"] = growth
             log.warning(

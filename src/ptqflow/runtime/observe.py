@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ptqflow.data.samples import Arrays, Samples
 from ptqflow.graph import edit
 from ptqflow.runtime.draws import repeatable
-from ptqflow.runtime.session import CPU, Arithmetic, Model, Session
+from ptqflow.runtime.session import CPU, Arithmetic, Feed, Model, Session
 from ptqflow.utils.parallel import cores, ordered_map
 from ptqflow.utils.progress import progress
 
@@ -34,6 +34,12 @@ class Observer(Protocol):
 
     def record(self, index: int, arrays: Arrays) -> None:
         """Take the tensors of batch `samples[index]`. Threads call this in any order."""
+
+
+class Runnable(Protocol):
+    """A loaded model, such as a Session."""
+
+    def run(self, feed: Feed, name: str, /) -> Arrays: ...
 
 
 def run_observer(
@@ -89,7 +95,7 @@ def predict(
     yield from outputs_of(Session(repeatable(model), arithmetic=arithmetic), samples, label)
 
 
-def outputs_of(session: Session, samples: Samples, label: str) -> Iterator[Arrays]:
+def outputs_of(session: Runnable, samples: Samples, label: str) -> Iterator[Arrays]:
     """`predict` for a model that is already loaded."""
 
     def run(index: int) -> Arrays:
@@ -101,7 +107,7 @@ def outputs_of(session: Session, samples: Samples, label: str) -> Iterator[Array
     yield from progress(results, label, len(samples))
 
 
-def _streamed(session: Session, samples: Samples) -> Iterator[Arrays]:
+def _streamed(session: Runnable, samples: Samples) -> Iterator[Arrays]:
     frame, outputs, states = None, Arrays(), Arrays()
     for batch in samples:
         if batch.frame and batch.frame.follows(frame):

@@ -80,7 +80,8 @@ def _is_too_coarse(coordinates: set[ir.Node], statistics: Statistics) -> bool:
     gaps = (np.abs(np.diff(grid, axis=axis)) for grid in grids for axis in range(grid.ndim))
     cell = min(np.median(gap[gap > 0]) for gap in gaps if gap.any())
     results = [node.outputs[0] for node in coordinates]
-    widest = max(map(np.ptp, [*grids, *_ranges(results, statistics)]))
+    spans = [high - low for low, high in _ranges(results, statistics)]
+    widest = max(*spans, *(float(np.ptp(grid)) for grid in grids), 0)
     return bool(widest / STEPS > MAX_STEP_IN_CELLS * cell)
 
 

@@ -84,18 +84,16 @@ class TflitePackage:
     def invoke(self) -> None:
         self._interpreter.invoke()
 
-    def usage(self, name: str, scaling: Scaling | None) -> str:
-        return usage.explain(self._describe(name, scaling))
-
-    def save(self, path: Path, scaling: Scaling | None) -> None:
-        description = self._describe(path.name, scaling)
+    def save(self, path: Path, scaling: Scaling | None) -> str:
+        text = usage.explain(description := self._describe(path.name, scaling))
         if "steps_file" in description:
             save_model(self._steps, Path(f"{path}{STEPS}"))
         else:
             Path(f"{path}{STEPS}").unlink(missing_ok=True)
         write_json(Path(f"{path}{DATA}"), description)
-        write_bytes(Path(f"{path}{TEXT}"), usage.explain(description).encode())
+        write_bytes(Path(f"{path}{TEXT}"), text.encode())
         write_bytes(path, self.content)
+        return text
 
     def _describe(self, name: str, scaling: Scaling | None) -> dict[str, Any]:
         graph, inputs = self._steps.graph, list(map(_port, self._inputs))

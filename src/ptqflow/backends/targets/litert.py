@@ -28,6 +28,7 @@ from ptqflow.graph.layer import Layer
 from ptqflow.graph.patterns import find_patterns
 from ptqflow.graph.patterns.match import Match
 from ptqflow.graph.qdq import dequantized_constant
+from ptqflow.runtime.toolchain import Toolchain
 from ptqflow.utils.errors import InputError, listing
 
 # Besides the operators that only move values, these write on the grid of their input.
@@ -143,6 +144,14 @@ def _fixed_qparams(kind: str, scheme: Scheme) -> QuantParams | None:
     )
 
 
+VELA = Toolchain(
+    title="Vela",
+    package="ethos-u-vela",
+    install="pip install ethos-u-vela",
+    script="ethos.py",
+    kind="build",
+)
+
 LITERT = Target(
     name="litert",
     operators=OPERATORS,
@@ -154,5 +163,5 @@ LITERT = Target(
         integers_only=True,
     ),
     times=NPU_TIMES,
-    backend=Litert(),
+    backend=Litert(toolchain=VELA),
 )

@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ptqflow.backends.targets import TARGETS
 from ptqflow.data.labels.paired import PairedFile
 from ptqflow.export.bundle import has_another_password
+from ptqflow.export.package import check_package
 from ptqflow.folders.source import float_files
 from ptqflow.utils.errors import InputError, brief, listing
 from ptqflow.utils.files import write_json
@@ -50,6 +52,8 @@ def _write_settings(config: Config) -> None:
     check_names(config)
     if under_dvc:
         _run_user_stages(config)
+    if (target := TARGETS[config.target]).backend.ships_package:
+        check_package(config.model.open(), target, config.export)
     stages = {name: load_stage(name) for name in OUTS}
     with running(last="Loading"):  # This hashes the model and the data.
         settings = {name: stage.dvc_key(config) for name, stage in stages.items()}

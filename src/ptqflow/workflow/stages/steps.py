@@ -25,7 +25,7 @@ from ptqflow.evaluation.evaluate import (
 from ptqflow.evaluation.pipeline import graph_samples, judged_pair
 from ptqflow.evaluation.ranges import measure_overshoot
 from ptqflow.evaluation.report import page
-from ptqflow.export import bundle, context, horizon, tensorrt
+from ptqflow.export import bundle, context, horizon, package, tensorrt
 from ptqflow.export.gate import check_gate
 from ptqflow.export.options import ExportOptions
 from ptqflow.folders.source import config_location, graph_folder
@@ -170,6 +170,8 @@ def export(
     facts, samples = DataFacts.load(prepared), Samples.open(prepared / "calibration")
     bundle.write_model(out, quantized / "model.onnx", samples, export, evaluation)
     target = TARGETS[read_json(quantized / "summary.json")["target"]]
+    if target.backend.ships_package:
+        package.write_package(out, quantized / "model.onnx", target, samples, export)
     if not export.encrypt:
         target.backend.export(out / "model.onnx", out)
     if export.context_binary:
