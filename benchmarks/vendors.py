@@ -125,9 +125,7 @@ def wide_share(module: ptqflow.ONNXModule) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.vendors", description=__doc__)
-    parser.add_argument(
-        "target", choices=[name for name, t in TARGETS.items() if t.backend.toolchain]
-    )
+    parser.add_argument("target", choices=["openvino", "openvino-vnni", "qnn", "rknn", "tensorrt"])
     parser.add_argument("models", nargs="+", metavar="MODEL", help="a name from the suite")
     parser.add_argument("--cache", type=Path, default="build/benchmark/suite")
     parser.add_argument("--runtimes", type=Path, default="build/runtimes")

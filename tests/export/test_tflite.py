@@ -48,7 +48,6 @@ def test_the_command_takes_the_target_from_the_name_and_prints_code_that_works(t
     [
         ("-o m.tflite --target x86", "Only target litert gives a .tflite file"),
         ("-o m.onnx --target litert", "ends in .tflite"),
-        ("-o m.tflite -S export.integer_io=true", "takes no export.integer_io"),
         ("-o taken.tflite", "taken.tflite.json exists"),
     ],
 )
@@ -86,7 +85,7 @@ def test_the_scores_and_size_are_the_files_and_a_plan_recovers_it(tmp_path):
     assert "The last steps (Concat) are left to your code" in format_table(figures)
 
     module.save_plan(tmp_path / "plan")
-    ptqflow.recover(model, tmp_path / "plan").export(tmp_path / "again.tflite")
+    ptqflow.recover(model, tmp_path / "plan").export(tmp_path / "again.tflite", integer_io=True)
     assert (tmp_path / "again.tflite").read_bytes() == content
     with pytest.raises(InputError, match="takes no encrypt_password"):
         module.export(tmp_path / "secret.tflite", encrypt_password="word")
@@ -120,6 +119,6 @@ def test_vela_estimates_the_memory_and_time_of_the_chosen_npu(tmp_path):
         for name in ("ethos-u55-32", "ethos-u55-256")
     )
     assert "Operators on NPU (%)                   100  ethos-u55-32" in format_table(small)
-    small, large = small["runtime"]["npu"], large["runtime"]["npu"]
+    small, large = small["runtime"]["chip"], large["runtime"]["chip"]
     # The largest activation alone has 32 x 12 x 12 bytes.
     assert 4.5 <= small["sram_kib"] < 30 and small["estimated_ms"] > large["estimated_ms"] > 0

@@ -198,9 +198,8 @@ class ONNXModule(ModelView):
         suffix = ".onnx" if is_plain else TARGETS[self._result.plan.target].backend.suffix
         path = path if path.suffix or path.is_dir() else path.with_suffix(suffix)
         if package.target_named_by(path):
-            others = {"is_tensorrt": is_tensorrt, "uuid": uuid, "integer_io": integer_io}
-            others |= {"encrypt_password": encrypt_password is not None}
-            others |= {"fold_preprocessing": fold_preprocessing}
+            others = {"is_tensorrt": is_tensorrt, "fold_preprocessing": fold_preprocessing}
+            others |= {"uuid": bool(uuid), "encrypt_password": encrypt_password is not None}
             self._export_package(path, force_overwrite, input_shapes or (), others)
             return
         if suffix != ".onnx":

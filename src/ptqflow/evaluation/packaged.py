@@ -85,4 +85,4 @@ def _compiled(package: Package, target: Target, options: RuntimeOptions) -> Figu
         outcome = toolchain.run(job, [], folder, options.runtime_seconds, options.runtime_python)
     npu = {"compiler": f"{toolchain.title} {version}", "accelerator": options.accelerator}
     failure = outcome.refusal or f"it took over {options.runtime_seconds:g} s"
-    return {"npu": npu | (outcome.facts or {"failure": without_paths(failure)})}
+    return {"chip": npu | (outcome.facts or {"failure": without_paths(failure)})}

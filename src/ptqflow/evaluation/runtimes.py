@@ -209,7 +209,7 @@ def _describe_package(name: str, runtime: Figures) -> str:
 
 def describe_npu(runtime: Figures) -> str:
     """What the compiler for an NPU says of a package, or how to get it. May be empty."""
-    if not (npu := runtime.get("npu")):
+    if not (npu := runtime.get("chip")):
         is_missing = runtime.get("gives_scores") and "install" in runtime
         return f"For an NPU's time and memory, run `{runtime['install']}`." if is_missing else ""
     if "failure" in npu:

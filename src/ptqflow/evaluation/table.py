@@ -60,7 +60,7 @@ def table_rows(figures: Figures) -> list[Row]:
             rows.append(Row(title, of_float, format(figures[key], style), _remark(key, figures)))
         if key == "sqnr_db":
             rows += _output_rows(figures["outputs"])
-    if "operator_share" in (npu := figures.get("runtime", {}).get("npu", {})):
+    if "operator_share" in (npu := figures.get("runtime", {}).get("chip", {})):
         share = math.floor(round(100 * npu["operator_share"], 6))  # So that 100 means all.
         rows.append(Row("Operators on NPU (%)", "", str(share), npu["accelerator"]))
         rows.append(Row("NPU's SRAM (KiB)", "", f"{npu['sram_kib']:.0f}", "estimated"))

@@ -42,7 +42,7 @@ def refuse_options(target: Target, options: Mapping[str, object]) -> None:
 
 
 def _check_options(target: Target, options: ExportOptions) -> None:
-    keys = "encrypt", "fold_preprocessing", "integer_io"
+    keys = "encrypt", "fold_preprocessing"
     refuse_options(target, {f"export.{key}": getattr(options, key) for key in keys})
 
 

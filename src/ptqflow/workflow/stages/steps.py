@@ -1,5 +1,6 @@
 """The work of each stage. Users' scripts call these, so a new parameter needs a default."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -168,10 +169,11 @@ def export(
         bundle.write_folder(out, folder, graph_folders(quantized), export, evaluation)
         return
     facts, samples = DataFacts.load(prepared), Samples.open(prepared / "calibration")
-    bundle.write_model(out, quantized / "model.onnx", samples, export, evaluation)
-    target = TARGETS[read_json(quantized / "summary.json")["target"]]
+    target, for_onnx = TARGETS[read_json(quantized / "summary.json")["target"]], export
     if target.backend.ships_package:
         package.write_package(out, quantized / "model.onnx", target, samples, export)
+        for_onnx = dataclasses.replace(export, integer_io=False)  # The package has that anyway.
+    bundle.write_model(out, quantized / "model.onnx", samples, for_onnx, evaluation)
     if not export.encrypt:
         target.backend.export(out / "model.onnx", out)
     if export.context_binary:
