@@ -80,6 +80,12 @@ for name in "$@"; do
     borrowed=$root/libraries/packages:$("$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
     launcher "$python"
     ;;
+  litert)
+    # LiteRT's own quantizer, for benchmarks/litert.py. The interpreter and Vela are borrowed.
+    packages --no-deps ai-edge-quantizer==0.10.0 absl-py immutabledict litert-lm-builder
+    borrowed=$("$python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+    launcher "$python"
+    ;;
   web)
     # The packages' own scripts would only download CUDA's libraries.
     npm install --prefix "$home" --ignore-scripts --no-package-lock --no-audit --no-fund --silent \
