@@ -1,6 +1,7 @@
 """Tell from names alone which files of a folder its loader opens."""
 
 import fnmatch
+import itertools
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -53,11 +54,12 @@ def matching(names: Collection[str], place: str, patterns: Collection[str]) -> l
 
 def find_graphs(names: Collection[str]) -> dict[str, str] | None:
     """Pick the float graphs by their standard names, or else the only graph that there is."""
-    for place in "", f"{WEB_FOLDER}/":
-        for stems in GRAPH_SETS:
-            graphs = {graph: f"{place}{stem}.onnx" for graph, stem in stems.items()}
-            if all(file in names for file in graphs.values()):
-                return graphs
+    # Optimum's optimizer leaves only graphs that end in _optimized, which are still float.
+    forms = "{}.onnx", "onnx/{}.onnx", "{}_optimized.onnx"
+    for form, stems in itertools.product(forms, GRAPH_SETS):
+        graphs = {graph: form.format(stem) for graph, stem in stems.items()}
+        if all(file in names for file in graphs.values()):
+            return graphs
     found = [file for place in ("", WEB_FOLDER) for file in matching(names, place, ["*.onnx"])]
     floats = [file for file in found if not VARIANT.search(file)]
     # A variant with no float model beside it may be of a graph that the float one needs.
@@ -67,4 +69,4 @@ def find_graphs(names: Collection[str]) -> dict[str, str] | None:
 
 def suits_the_web(graphs: Mapping[str, str | Path]) -> bool:
     """Tell whether transformers.js could run these graphs. Its decoder has to be merged."""
-    return len(graphs) == 1 or Path(graphs["decoder"]).stem == "decoder_model_merged"
+    return len(graphs) == 1 or "merged" in Path(graphs["decoder"]).name

@@ -22,6 +22,8 @@ ONE_BY_ONE = (
 )
 # onnxruntime-genai runs a further graph for each of these sections of its config.
 GENAI_PARTS = ("encoder", "encoder_decoder_init", "embedding", "vision", "speech", "pipeline")
+# A reranker of sentence-transformers may lack modules.json, but has one of these in its config.
+RERANKER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,19 +125,23 @@ def _companions(files: _Files, graph_place: str) -> list[str]:
 def _layout(files: _Files, graphs: dict[str, str]) -> Layout:
     if GENAI_CONFIG in files.names:
         return "genai"
+    is_inside = all(name.startswith(f"{WEB_FOLDER}/") for name in graphs.values())
+    if not (is_inside and CONFIG in files.names and contents.suits_the_web(graphs)):
+        return "optimum"
     # Optimum and sentence-transformers use an `onnx` folder too, and need the plain names in it.
     is_theirs = {MODULES, f"{WEB_FOLDER}/{CONFIG}"} & set(files.names)
-    is_web = CONFIG in files.names and not is_theirs and contents.suits_the_web(graphs)
-    is_inside = all(name.startswith(f"{WEB_FOLDER}/") for name in graphs.values())
-    return "transformers.js" if is_web and is_inside else "optimum"
+    is_reranker = RERANKER_KEYS & files.config(CONFIG).json.keys()
+    return "optimum" if is_theirs or is_reranker else "transformers.js"
 
 
 def _kind(files: _Files, paths: dict[str, Path]) -> Kind:
     last = list(paths.values())[-1]
     inputs = [port.name for port in ModelConfig(last).inputs]
-    if len(paths) == 1 and not any(n.startswith(("past", "encoder_hidden")) for n in inputs):
+    if last.name == "encoder_model.onnx" and ModelConfig(last).json.get("is_encoder_decoder"):
+        cause = "it has an encoder, but no decoder_model.onnx"
+    elif len(paths) == 1 and not any(n.startswith(("past", "encoder_hidden")) for n in inputs):
         return "encoder"
-    if "input_ids" not in inputs:
+    elif "input_ids" not in inputs:
         cause = f"{last.name} takes no input_ids"
     elif len(paths) == 1 and any("encoder" in name for name in inputs):
         cause = f"{last.name} reads an encoder's output, and there is no encoder_model.onnx"

@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,8 @@ from ptqflow.folders.folder import Layout, ModelFolder
 from ptqflow.graph import files
 from ptqflow.utils.errors import ExistsError, InputError, listing
 from ptqflow.utils.files import clear_leftovers, scratch_beside, write_json
+
+log = logging.getLogger(__name__)
 
 Dtype = Literal["q8", "q4", "q4f16", "fp16"]
 # transformers.js chooses among the files of a graph by these endings.
@@ -36,19 +39,21 @@ def check_folder_destination(
     """Refuse an unusable output folder now, and not after the model has been quantized."""
     names, copies = _graph_names(folder, dtype, layout).values(), _copies(folder, layout)
     real, root = out.resolve(), folder.root.resolve()
-    if real.is_relative_to(root) or root.is_relative_to(real):
+    sources = (path.resolve() for path in (root, *folder.graphs.values()))
+    if real.is_relative_to(root) or any(path.is_relative_to(real) for path in sources):
         cause = f"{out} overlaps the float model's folder, which is never written to."
         raise InputError(f"{cause}\nChoose a folder beside it.")
     if out.suffix == ".onnx" or any(path.is_file() for path in (real, *real.parents)):
         raise InputError(
             f"{out} is no name for a folder.\nA folder's result is a folder: name one."
         )
-    if not out.exists() or not any(out.iterdir()):
+    # The report may be written into the folder before the model is.
+    if all(path.is_dir() or path.suffix == ".html" for path in out.rglob("*")):
         return
     present = contents.list_files(out)
     # The same model in other dtypes may stay, since transformers.js tells them apart.
     is_extended = _is_web(folder, layout) and _has_same_settings(out, copies)
-    kept = [n for d in SUFFIXES if is_extended for n in _graph_names(folder, d, layout).values()]
+    kept = _siblings(folder, dtype, layout) if is_extended else []
     if not overwrite and (not is_extended or any(name in present for name in names)):
         cure = "Choose another name, or pass force_overwrite=True (--force)."
         raise ExistsError(f"{out} exists.\n{cure}")
@@ -90,13 +95,18 @@ def write_folder(
         for graph, name in names.items():
             _save(models[graph], fresh / name, data_suffix)
         if _is_web(folder, layout):
-            earlier = _web_settings(out / CONFIG) if _has_same_settings(out, copies) else {}
+            has_others = any((out / name).exists() for name in _siblings(folder, dtype, layout))
+            earlier = _web_settings(out / CONFIG) if has_others else {}
             saved = [fresh / name for name in names.values()]
             _describe_for_the_web(fresh / CONFIG, saved, dtype, earlier)
         if out.exists():
             _move_in(fresh, out, scratch / "former", data_suffix)
         else:
             fresh.rename(anchor)
+    used = {*folder.graphs.values(), *folder.companions}
+    beside = {path for file in used for path in file.parent.glob("[!.]*") if path.is_file()}
+    if left_out := sorted(path.name for path in beside - used if not path.name.endswith("data")):
+        log.info("Not copied: %s.", listing(left_out))
     return {graph: out / name for graph, name in names.items()}
 
 
@@ -117,10 +127,16 @@ def _graph_names(folder: ModelFolder, dtype: str, layout: Layout | None) -> dict
             f"transformers.js needs a {CONFIG} and a merged decoder, unlike {folder.root}.\n"
             "Export the model with `optimum-cli export onnx`, without --no-post-process."
         )
-    stems = {graph: path.stem for graph, path in folder.graphs.items()}
+    stems = {g: Path(contents.VARIANT.sub("", p.name)).stem for g, p in folder.graphs.items()}
     if len(stems) == 1 and folder.layout != "transformers.js":
         stems = {"model": "model"}
     return {graph: f"{WEB_FOLDER}/{stem}{SUFFIXES[dtype]}.onnx" for graph, stem in stems.items()}
+
+
+def _siblings(folder: ModelFolder, dtype: str, layout: Layout | None) -> list[str]:
+    return [
+        name for d in SUFFIXES if d != dtype for name in _graph_names(folder, d, layout).values()
+    ]
 
 
 def _copies(folder: ModelFolder, layout: Layout | None) -> dict[str, Path]:
