@@ -6,9 +6,11 @@ import folder_nets
 import numpy as np
 import onnx
 import pytest
+from bs4 import BeautifulSoup
 from onnx import helper, numpy_helper
 
 import ptqflow
+from ptqflow.cli import main
 from ptqflow.evaluation.accuracy import Reference
 from ptqflow.evaluation.choose import TaskOptions, choose_task
 from ptqflow.evaluation.evaluate import (
@@ -18,6 +20,7 @@ from ptqflow.evaluation.evaluate import (
     measure_speed,
 )
 from ptqflow.evaluation.pipeline import CACHED_TOKENS, judged_pair
+from ptqflow.evaluation.report.page import without_samples
 from ptqflow.evaluation.table import format_table
 from ptqflow.export.gate import check_gate, judge
 from ptqflow.export.options import ExportOptions
@@ -171,3 +174,23 @@ def test_the_default_limit_refuses_only_a_clear_loss(interval, limit, explicit, 
 )
 def test_chrf_is_what_sacrebleu_gives(truths, texts, score):
     assert chrf(truths, texts, 0)[0] == pytest.approx(score)
+
+
+def test_the_report_has_each_graphs_layers_and_keeps_texts_among_the_samples(tmp_path):
+    folder, texts = folder_nets.t5(tmp_path / "t5"), folder_nets.texts(12)
+    rows = (f"{text},<i>wanted {number}</i>" for number, text in enumerate(texts))
+    (tmp_path / "pairs.csv").write_text("\n".join(["text,target", *rows]))
+    # With 4 bits, some texts are sure to change.
+    settings = ["quantize.mode=weights", "quantize.weight_dtype=int4", "quantize.effort=fast"]
+    settings += ["model.max_new_tokens=8", "evaluate.latency_runs=1", "export.min_sqnr_db=null"]
+    command = ["quantize", folder, tmp_path / "pairs.csv", "-o", tmp_path / "out"]
+    command += ["--report", tmp_path / "report.html", *(f"-S{entry}" for entry in settings)]
+    assert not main(list(map(str, command)))
+    content = (tmp_path / "report.html").read_bytes()
+    page = BeautifulSoup(content, "html.parser")
+    for graph in "encoder", "decoder":
+        assert len(page.find(id=f"curve-{graph}")("circle")) >= 6 * folder_nets.LAYERS
+        assert page.find(id=f"operator-times-{graph}")
+    assert "<i>wanted" in page.find(id="changes").get_text() and not page.find(id="changes").i
+    shared = without_samples(content).decode()
+    assert "wanted" not in shared and not any(text in shared for text in texts)
