@@ -34,6 +34,8 @@ class Pipeline:
     def __init__(self, folder: ModelFolder, files: Mapping[str, Path]) -> None:
         self.files, self.writes = dict(files), folder.kind == "encoder-decoder"
         self.runner = functools.lru_cache(1)(functools.partial(runner_for, folder, self.files))
+        # The prompt and the tokens of each request that was decoded, for `script` to reuse.
+        self._written: dict[int, tuple[list[int], list[int]]] = {}
 
     def predict(
         self, requests: Samples, arithmetic: Arithmetic, label: str, along: Iterable[Arrays] = ()
@@ -49,7 +51,7 @@ class Pipeline:
 
         def write(feed: Arrays, expected: Arrays | None) -> Arrays:
             prompt, tokens, logits = runner.generate(feed)
-            text = runner.text(tokens)
+            text, self._written[_key(feed)] = runner.text(tokens), (prompt, tokens)
             if expected:
                 wanted = expected[PROMPT][0].tolist(), expected[FOLLOWING][0].tolist()
                 if (prompt, tokens) != wanted:
@@ -68,7 +70,8 @@ class Pipeline:
     def script(self, feed: Feed) -> tuple[list[int], list[int]]:
         """A request's prompt and the tokens after it: those generated, or a passage's last ones."""
         if self.writes:
-            return self.runner("native", 1).generate(dict(feed))[:2]
+            known = self._written.get(_key(feed))
+            return known or self.runner("native", 1).generate(dict(feed))[:2]
         is_real = feed.get("attention_mask", np.ones_like(feed[TOKENS]))[0] > 0
         ids = feed[TOKENS][0, is_real].tolist()
         start = len(ids) - min(CACHED_TOKENS, len(ids) // 2)
@@ -94,6 +97,10 @@ class Pipeline:
             for graph, feed in (*first.items(), *last.items()):
                 batches[graph].append(Batch(feed, request.names, [None]))
         return {graph: Samples.write(feeds) for graph, feeds in batches.items()}
+
+
+def _key(feed: Feed) -> int:
+    return hash(tuple(array.tobytes() for array in feed.values()))
 
 
 # What an evaluation compares: an ONNX file, or a pipeline.

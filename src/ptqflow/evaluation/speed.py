@@ -25,7 +25,7 @@ T = TypeVar("T")
 WARM_UP_RUNS = 3
 # Timing stops early after MAX_SECONDS, but always makes MIN_RUNS runs for a confidence interval.
 MIN_RUNS, MAX_SECONDS = 7, 20.0
-# A request to a pipeline is dozens of runs, so its time varies less and fewer are timed.
+# A request to a pipeline is dozens of runs, so fewer are timed, and none is spent on warming up.
 DECODING_SECONDS = 5.0
 # Inputs of varying size are timed at these quantiles of their size, the median first.
 SIZE_QUANTILES = (0.5, 0.3, 0.7, 0.1, 0.9)
@@ -77,13 +77,11 @@ def measure_decoding(
         laps.append((len(prompt), len(tokens) - 1, first, rest))
 
     runners = [pipeline.runner("native", threads) for pipeline in (original, quantized)]
-    for runner in runners:
-        decode(runner, scripts[0])
     cases = [(f"{_shape_text(s[0], 1)} with {len(s[2]) - 1} steps", s) for s in scripts]
     models = [functools.partial(decode, runner) for runner in runners]
     figures = _in_turns(models, cases, runs, threads, time.perf_counter() + DECODING_SECONDS)
     # Each has a row for each turn, and a column for each model.
-    prompts, steps, first_ms, steps_ms = np.reshape(laps[2:], (-1, 2, 4)).transpose(2, 0, 1)
+    prompts, steps, first_ms, steps_ms = np.reshape(laps, (-1, 2, 4)).transpose(2, 0, 1)
     parts = {"first_token_ms": first_ms} if original.writes else {}
     parts |= {} if original.writes else {"prompt_tokens_per_s": first_ms / prompts}
     if len(step_ms := (steps_ms / np.maximum(steps, 1))[steps[:, 0] > 0]):
