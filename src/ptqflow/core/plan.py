@@ -30,7 +30,9 @@ FLOAT_ARITHMETIC: tuple[Precision, ...] = ("weights", "weights16", "float")
 HALF: tuple[Precision, ...] = ("float16", "bfloat16")
 
 # An exact change that the writer makes to float nodes, so that they run faster in ONNX Runtime.
-Rewrite = Literal["separate norms", "separate pools", "trim attention", "fuse attention"]
+Rewrite = Literal[
+    "separate norms", "separate pools", "trim attention", "fuse attention", "fuse biases"
+]
 
 # The version of the passes in `transforms/normalize.py`. A plan stores it, since rebuilding the
 # quantized model needs the same passes.

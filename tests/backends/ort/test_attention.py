@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from attention_nets import ALL, attention_net, with_rewrites
-from nets import kernels, operators, recovered, run, sqnr
+from nets import ALL_STATIC, Net, decibels, kernels, operators, recovered, run, sqnr
 
 import ptqflow
 
@@ -56,6 +56,24 @@ def test_a_residual_add_stays_apart_from_its_norm():
     model, feeds = attention_net()
     assert kernels(rewritten(model, feeds, ()))["SkipLayerNormalization"] == 1
     assert kernels(rewritten(model, feeds))["SkipLayerNormalization"] == 0
+
+
+@pytest.mark.parametrize("target", ["x86", "x86-vnni"])
+def test_biases_are_fused_where_their_adds_take_much_time(target, tmp_path):
+    net = Net(("T", 128))
+    hidden = net.op("Relu", net.linear(net.x, 128, 512, name="up"))
+    forks = net.linear(hidden, 512, 128, name="down"), net.linear(net.x, 128, 128, bias=False)
+    model = net.model(net.op("Add", *forks), hidden)
+    feeds = [{"x": net.rng.normal(size=(1, 512, 128)).astype("f")} for _ in range(4)]
+    fused, plain = (
+        ptqflow.quantize(model, feeds, target=target, effort="fast", operators=ALL_STATIC, mode=m)
+        for m in ("auto", "static")
+    )
+    assert [operators(m.mod)["MatMulIntegerToFloat"] for m in (fused, plain)] == [2, 0]
+    counts = kernels(fused.mod)
+    assert (counts["MatMulIntegerToFloat"], counts["DequantizeLinear"], counts["Add"]) == (3, 0, 1)
+    assert decibels(*(run(m.mod, feeds[:1], exact=True)[0] for m in (plain, fused))) > 55
+    assert recovered(fused, model, tmp_path)
 
 
 def test_only_long_attention_is_fused_and_only_by_default(tmp_path, monkeypatch):

@@ -1,12 +1,21 @@
 """Rewrite the nodes between layers into the forms that ONNX Runtime has integer kernels for."""
 
+from itertools import chain
+
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.backends.writer.qoperator import CONTRIB
 from ptqflow.core.plan import Plan
 from ptqflow.core.quant_params import QuantParams, Scheme, exact_step
 from ptqflow.graph import edit, roles
-from ptqflow.graph.qdq import qparams_constants, qparams_of, quantize_constants, quantized_type
+from ptqflow.graph.layer import Layer
+from ptqflow.graph.qdq import (
+    qparams_constants,
+    qparams_of,
+    quantize_constants,
+    quantized_type,
+)
 from ptqflow.transforms.channel_groups import FACTORS, restoring_mul
 
 
@@ -75,6 +84,33 @@ def dequantize_per_channel(model: ir.Model) -> None:
         qparams = QuantParams(x.scheme, scale, np.full(scale.shape, x.zero_point))
         inputs = [source.inputs[0], *qparams_constants(editor, edit.name(mul), qparams)]
         editor.bypass(mul, editor.apply(mul, "DequantizeLinear", inputs, edit.name(mul), axis=1))
+
+
+def fuse_biases(model: ir.Model, layers: list[Layer], plan: Plan) -> None:
+    """Write each integer MatMul with its bias as MatMulIntegerToFloat.
+
+    The optimizer makes that kernel out of Q/DQ nodes too, but leaves the bias to a DQ and an Add.
+    """
+    editor = edit.Editor(model)
+    for layer in layers:
+        add, port = layer.bias_add, layer.bias_port
+        if not (add and port and plan.precision(layer.node) == "integer"):
+            continue
+        x, w = (edit.producer(edit.operand(layer.node, index)) for index in (0, 1))
+        if quantized_type(x) != ir.DataType.UINT8:
+            continue
+        stored = edit.producer(edit.operand(*port))
+        bias = editor.constant(f"{layer.name}.bias", np.asarray(plan.layers[layer.name].bias, "f"))
+        # The kernel takes both integer tensors, then both scales, then both zero points.
+        inputs = [*chain(*zip(x.inputs, w.inputs, strict=True)), bias]
+        product = editor.insert(add, "MatMulIntegerToFloat", inputs, f"{layer.name}_product")
+        product.domain, model.opset_imports[CONTRIB] = CONTRIB, 1
+        name = add.outputs[0].name
+        editor.bypass(add, product.outputs[0])
+        for node in (layer.node, x, w, stored):
+            if not (node.outputs[0].uses() or node.outputs[0].is_graph_output()):
+                editor.remove(node)
+        product.name, product.outputs[0].name = layer.name, name
 
 
 def _quantize_constants_exactly(editor: edit.Editor, node: ir.Node, scheme: Scheme) -> None:

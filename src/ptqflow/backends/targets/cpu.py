@@ -104,6 +104,8 @@ class OnnxRuntimeCpu(Backend):
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
         if plan.merges_gate_factors:
             kernels.dequantize_per_channel(model)
+        if "fuse biases" in plan.rewrites:
+            kernels.fuse_biases(model, layers, plan)
         fusions.guard_integer_matmuls(model, layers, plan)
         loading.guard_int8_matmuls(model)
         if self.architecture == "x86":

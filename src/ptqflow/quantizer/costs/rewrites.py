@@ -16,7 +16,7 @@ from ptqflow.quantizer.costs.timing import Timing
 # The share of attention's time that the fused kernel saves. From 48 to 1,500 tokens, 5 to 15% were
 # measured on a CPU with AVX2, and 25% at 1,500 tokens on one with AVX-512.
 FUSED_SAVING = 1 / 8
-# Only ONNX Runtime has the fused kernel, so it is used only if it saves this share of the time.
+# Only ONNX Runtime has the fused kernels, so each is used only if it saves this share of the time.
 MIN_FUSED_GAIN = 0.05
 
 
@@ -44,7 +44,12 @@ def choose_rewrites(
     trimmed = sum(time_of(b.zero_masks) + time_of(b.guard) * (not b.needs_guard) for b in blocks)
     kernels = sum(time_of([b.scores, b.softmax, b.product]) for b in blocks if b.can_fuse)
     # The precisions are not chosen yet, so count every layer as integer.
-    total = kernels + sum(timing.layer(layer, "integer") for layer in layers_of(graph))
-    if options.mode == "auto" and FUSED_SAVING * kernels > MIN_FUSED_GAIN * total + MIN_TIMED_NS:
+    layers = layers_of(graph)
+    total = kernels + sum(timing.layer(layer, "integer") for layer in layers)
+    may_fuse, min_gain = options.mode == "auto" and total > MIN_TIMED_NS, MIN_FUSED_GAIN * total
+    # This saving is left out of the prediction, since only the layers that stay integer make it.
+    if may_fuse and sum(map(timing.bias_add, layers)) > min_gain:
+        names = (*names, "fuse biases")
+    if may_fuse and FUSED_SAVING * kernels > min_gain + MIN_TIMED_NS:
         return Rewrites((*names, "fuse attention"), trimmed, FUSED_SAVING * kernels)
     return Rewrites(names, trimmed)

@@ -86,6 +86,13 @@ class Timing:
         rate = self._table.arithmetic_integer if is_integer else self._table.arithmetic_float
         return self._table.kernel + elements * (rate + self._table.span / max(span, 1))
 
+    def bias_add(self, layer: Layer) -> float:
+        """The time of the Add after a MatMul. With static sizes, the two become one Gemm."""
+        shape = layer.output.shape
+        if not layer.bias_add or (shape is not None and (len(shape) == 2 or shape.is_static())):
+            return 0.0
+        return self.broadcast(self._size(layer.output), layer.channels, is_integer=False)
+
     def gate_scaling(self, gate: ir.Node, is_integer: bool) -> float:
         """The time of the Mul that equalization puts before the gate of x * gate(x)."""
         table, size = self._table, self._size(gate.outputs[0])
@@ -245,11 +252,7 @@ class Timing:
     def _matmul(self, layer: Layer, precision: str) -> float:
         table, outputs = self._table, self._size(layer.output)
         multiplies = multiply_adds(layer.node, self._size) * _padding(layer.channels, PANEL)
-        # With static sizes, a MatMul and its bias become one Gemm. A dynamic kernel adds any bias.
-        shape, time = layer.output.shape, 0.0
-        is_gemm = shape is not None and (len(shape) == 2 or shape.is_static())
-        if layer.bias_add and not is_gemm and precision != "dynamic":
-            time = self.broadcast(outputs, layer.channels, is_integer=False)
+        time = 0.0 if precision == "dynamic" else self.bias_add(layer)  # That kernel adds any bias.
         if precision not in ("integer", "dynamic"):
             return time + multiplies * table.matmul_float + outputs * table.output_float
         if precision == "integer" and roles.after_clamp(layer.output) is not layer.output:
