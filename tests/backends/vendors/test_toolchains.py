@@ -107,14 +107,16 @@ def test_a_node_that_the_htp_lacks_is_named():
 
 
 @pytest.mark.full
-def test_a_context_binary_is_compiled_for_fixed_sizes_only(tmp_path):
+@pytest.mark.parametrize("integer_io", [False, True])
+def test_a_context_binary_is_compiled_for_fixed_sizes_only(integer_io, tmp_path):
     model, feeds = transformer()
     module = ptqflow.quantize(model, feeds[:32], target="qnn")
     arguments = TARGETS["qnn"], RuntimeOptions(runtime_python=python_of("vendors"))
     module.export(path := tmp_path / "model.onnx")
     with pytest.raises(ptqflow.InputError, match=r"Set export\.input_shapes"):
         write_context(tmp_path / "context", path, *arguments)
-    module.export(path, True, input_shapes=[array.shape for array in feeds[0].values()])
+    shapes = [array.shape for array in feeds[0].values()]
+    module.export(path, True, input_shapes=shapes, integer_io=integer_io)
     write_context(tmp_path / "context", path, *arguments)
     wrapper = ptqflow.ONNXModule(tmp_path / "context/model.onnx").mod
     (binary,) = (tmp_path / "context").glob("*.bin")
@@ -183,9 +185,11 @@ def test_rockchip_takes_an_output_that_is_also_read():
 
 
 @pytest.mark.rknn
-def test_the_exports_script_converts_the_model(tmp_path):
+@pytest.mark.parametrize("integer_io", [False, True])
+def test_the_exports_script_converts_the_model(integer_io, tmp_path):
     model, feeds = relu6()
-    ptqflow.quantize(model, feeds, target="rknn").export(tmp_path / "model.onnx")
+    module = ptqflow.quantize(model, feeds, target="rknn")
+    module.export(tmp_path / "model.onnx", integer_io=integer_io)
     TARGETS["rknn"].backend.export(tmp_path / "model.onnx", tmp_path)
     command = [python_of("rknn"), "convert_rknn.py", "--platform", "rk3566"]
     subprocess.run(command, cwd=tmp_path, check=True)
