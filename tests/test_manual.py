@@ -79,5 +79,5 @@ def test_the_settings_in_the_manual_exist():
     sections = "|".join(name for name, keys in params.items() if isinstance(keys, dict))
     named = re.findall(rf"[`' ]({sections})\.(\w+)[`=]", "".join(map(text, MANUAL)))
     # Names such as model.onnx and data.yaml are files.
-    settings = {pair for pair in named if pair[1] not in ("onnx", "rknn", "yaml", "py")}
+    settings = {pair for pair in named if pair[1] not in ("onnx", "rknn", "tflite", "yaml", "py")}
     assert settings and not [pair for pair in settings if pair[1] not in params[pair[0]]]
