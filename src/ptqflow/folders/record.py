@@ -80,5 +80,5 @@ def _runs(runner: Runner, request: Batch, count: int, seed: int) -> list[tuple[s
         prompt, tokens, _ = runner.generate(request.feed)
         start[TOKENS] = np.array([prompt + tokens[:-1]], start[TOKENS].dtype)
         whole = Batch(with_auxiliary_inputs(start, ports), request.names, [None])
-    named = ((f"{request.names[0]}, step {n}", feed) for n, (_, feed) in enumerate(steps, 1))
-    return [(first, whole), *((last, Batch(feed, [name], [None])) for name, feed in named)]
+    # The steps keep the request's name, so that they do not count as samples of their own.
+    return [(first, whole), *((last, Batch(feed, request.names, [None])) for _, feed in steps)]

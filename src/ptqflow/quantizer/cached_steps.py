@@ -43,5 +43,7 @@ def plan_like_first_step(graph: Graph, first: Plan, target: Target) -> Planned:
     }
     assignment = assign(model, target, options, statistics, decisions)
     plan = with_shared_weights(fit(model, assignment, statistics, target, options), graph.shared)
-    plan = replace(plan, rewrites=first.rewrites, unpacks_weights=first.unpacks_weights)
+    # One token's attention scores are so few that fusing would only add nodes.
+    rewrites = tuple(name for name in first.rewrites if name != "fuse attention")
+    plan = replace(plan, rewrites=rewrites, unpacks_weights=first.unpacks_weights)
     return Planned(model, plan, statistics=statistics)
