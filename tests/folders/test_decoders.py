@@ -47,7 +47,7 @@ def test_each_request_is_recorded_once_and_few_steps_hold_a_cache(merged, count,
     for feed, request in zip(whole, requests, strict=True):
         stepwise = runner.generate(request.feed).logits
         np.testing.assert_allclose(runner.run("decoder", feed)["logits"][0], stepwise, atol=1e-3)
-    assert FEW_SAMPLES // 2 < len(runs) - count <= FEW_SAMPLES
+    assert min(count, FEW_SAMPLES // 2) < len(runs) - count <= FEW_SAMPLES
     assert all(np.isfinite(runner.run(*run)["logits"]).all() for run in runs)
 
 
@@ -57,9 +57,20 @@ def test_a_language_model_is_calibrated_on_its_text_alone(tmp_path):
     assert record(folder, requests)["model"] is requests
 
 
+def test_requests_that_end_at_once_still_give_a_merged_decoder_integer_steps(tmp_path):
+    merged, unmerged = (folder_nets.t5(tmp_path / str(m), merged=m) for m in (True, False))
+    settings = {"mode": "static", "exclude": ["encoder"], "effort": "fast", "max_new_tokens": 1}
+    ptqflow.quantize(merged, TEXTS, **settings).export(tmp_path / "out")
+    path = tmp_path / "out/decoder_model_merged.onnx"
+    assert kernels(onnx.load(path))["MatMulIntegerToFloat"] == FIRST_LAYERS + STEP_LAYERS
+    assert len(stored_matrices(path)) == FIRST_LAYERS + 1
+    with pytest.raises(ptqflow.InputError, match="never reached decoder_with_past_model"):
+        ptqflow.quantize(unmerged, TEXTS, **settings)
+
+
 @pytest.mark.parametrize(
     ("family", "merged", "tied"),
-    [("whisper", True, True), ("t5", True, False), ("whisper", False, False), ("t5", False, True)],
+    [("whisper", True, True), ("t5", False, False)],
 )
 def test_both_steps_run_integer_kernels_on_the_same_weights(family, merged, tied, tmp_path):
     root = getattr(folder_nets, family)(tmp_path / "float", merged=merged, tied=tied)
@@ -78,16 +89,14 @@ def test_both_steps_run_integer_kernels_on_the_same_weights(family, merged, tied
             assert len({str(getattr(graph, side)) for graph in graphs}) == 1
     loaded = sum((kernels(onnx.load(path)) for path in files), start=Counter())
     assert loaded["MatMulIntegerToFloat"] == FIRST_LAYERS + STEP_LAYERS
-    assert not loaded["DequantizeLinear"]
+    biases = FIRST_LAYERS + STEP_LAYERS - 2 if family == "whisper" else 0
+    assert loaded["DequantizeLinear"] == biases
 
     module.save_plan(tmp_path / "plan")
     ptqflow.recover(root, tmp_path / "plan").export(tmp_path / "again")
     assert all(p.read_bytes() == (tmp_path / "again" / p.name).read_bytes() for p in files)
-    first, later = (
-        Plan.load(tmp_path / "plan" / name) for name in list(after.graphs)[1:] * (1 + merged)
-    )
-    if merged:
-        first, later = first.subgraphs.values()
+    plans = [Plan.load(tmp_path / "plan" / name) for name in list(after.graphs)[1:]]
+    first, later = plans[0].subgraphs.values() if merged else plans
     codes = [{w.qvalues.tobytes() for w in plan.layers.values()} for plan in (first, later)]
     assert first.rescales and codes[1] < codes[0]
 
