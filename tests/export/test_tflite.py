@@ -73,7 +73,9 @@ def test_the_scores_and_size_are_the_files_and_a_plan_recovers_it(tmp_path):
     net, model = yolov8()
     module, feeds = quantized(net, model), net.feeds(4)
     module.export(tmp_path / "m")
-    figures, content = module.evaluate(feeds, **QUICK), (tmp_path / "m.tflite").read_bytes()
+    figures = module.evaluate(feeds, report=tmp_path / "report.html", **QUICK)
+    page, content = (tmp_path / "report.html").read_text(), (tmp_path / "m.tflite").read_bytes()
+    assert "left to the application" in page and "Where the time goes" not in page
     predict, (wanted,) = predictor(tmp_path / "m.tflite.md"), run(model, feeds)
     got = np.array([predict(feed["x"].transpose(0, 2, 3, 1)) for feed in feeds])
     wanted = wanted.reshape(got.shape)

@@ -206,6 +206,13 @@ def exact_step(values: np.ndarray) -> float | None:
     return float(step) if is_exact else None
 
 
+def common_step(array: np.ndarray) -> float:
+    """Return a step whose multiples hold all of a grid of anchors or strides in 8 bits, or 0."""
+    values = np.union1d(array, [0])
+    step = float(np.diff(values).min()) if len(values) > 2 else 0.0
+    return step if step and np.ptp(values) / step < 2**8 and not (values % step).any() else 0.0
+
+
 def dynamic_qparams(values: np.ndarray) -> QuantParams:
     """The parameters that DynamicQuantizeLinear computes for these values."""
     return Scheme("uint8", symmetric=False).fit(values.min(initial=0), values.max(initial=0))

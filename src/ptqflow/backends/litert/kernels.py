@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.core.quant_params import QuantParams
+from ptqflow.core.quant_params import QuantParams, common_step
 from ptqflow.graph import edit, roles
 from ptqflow.graph.layer import Layer, layer_upstream
 from ptqflow.graph.patterns.activations import is_exact_gelu
@@ -70,7 +70,9 @@ def affine_terms(node: ir.Node, array: Lookup = edit.constant) -> Terms | None:
         factors = gain / np.sqrt(variance + edit.attribute(node, "epsilon", 1e-5))
         return x, np.asarray(factors), np.asarray(shift - mean * factors)
     factors = np.asarray(1 / terms[0] if kind == "Div" else terms[0])
-    return (x, factors, zero) if kind == "Div" or len(varying_axes(factors)) < 2 else None
+    # A detector's strides are exact in a plain MUL, which needs no scale for each anchor.
+    is_by_channel = len(varying_axes(factors)) < 2 and not common_step(factors)
+    return (x, factors, zero) if kind == "Div" or is_by_channel else None
 
 
 def feeds_gate(node: ir.Node) -> bool:

@@ -17,7 +17,7 @@ from ptqflow.calibration.tensor_use import use_of
 from ptqflow.core.gated import align_qparams
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import Assignment, Precision
-from ptqflow.core.quant_params import QuantParams
+from ptqflow.core.quant_params import QuantParams, common_step
 from ptqflow.core.ranges import Method, choose_range
 from ptqflow.graph import edit, roles
 from ptqflow.graph.patterns import find_patterns
@@ -28,13 +28,6 @@ def clipped_constant(value: ir.Value, statistics: Statistics) -> np.ndarray:
     """Return a constant's values. An attention mask is clipped to its range in `statistics`."""
     array, limits = np.asarray(edit.constant(value)), statistics.get(edit.name(value))
     return np.asarray(np.clip(array, limits.minimum, limits.maximum)) if limits else array
-
-
-def _common_step(array: np.ndarray) -> float:
-    """The smallest gap between the values and 0, if all values are multiples of it. Else 0."""
-    values = np.union1d(array, [0])
-    step = float(np.diff(values).min()) if len(values) > 2 else 0.0
-    return step if step and not (values % step).any() else 0.0
 
 
 class ActivationFitter:
@@ -128,7 +121,7 @@ class ActivationFitter:
                 scheme = self._target.activation_scheme(options, self._precision)
                 array = clipped_constant(value, self._statistics)
                 # Elsewhere anchors and strides stay float. Here they must be stored exactly.
-                step = _common_step(array) if self._target.capabilities.integers_only else 0.0
+                step = common_step(array) if self._target.capabilities.integers_only else 0.0
                 qparams[value] = scheme.fit(array.min(initial=0), array.max(initial=0), step)
         return qparams
 
