@@ -124,3 +124,15 @@ def test_vela_estimates_the_memory_and_time_of_the_chosen_npu(tmp_path):
     small, large = small["runtime"]["chip"], large["runtime"]["chip"]
     # The largest activation alone has 32 x 12 x 12 bytes.
     assert 4.5 <= small["sram_kib"] < 30 and small["estimated_ms"] > large["estimated_ms"] > 0
+
+
+def test_a_stateful_model_carries_its_state_in_the_interpreter():
+    net = Net((8,), batch=1)
+    state = net.op("Add", net.linear(net.x, 8, 8), net.input("state", (1, 8)))
+    state = net.op("Tanh", state, name="next")
+    model, frames = net.model(net.linear(state, 8, 4), state), net.rng.normal(size=(4, 12, 1, 8))
+    streams = [{"x": np.float32(stream)} for stream in frames]
+    options = {"states": {"next_0": "state"}, "target": "litert", "effort": "fast"}
+    figures = ptqflow.quantize(model, streams, **options).evaluate(streams, **QUICK)
+    assert figures["longest_sequence"] == 12
+    assert figures["one_step_sqnr_db"] > figures["sqnr_db"] > 25

@@ -11,6 +11,7 @@ from ptqflow.backends.target import Target
 from ptqflow.backends.targets import TARGETS
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import Decision
+from ptqflow.export.package import has_free_sizes
 from ptqflow.graph import edit
 from ptqflow.graph.constants import has_float_weights
 from ptqflow.graph.feeding import optional_ports
@@ -72,6 +73,8 @@ def _decisions(model: ir.Model, target: Target) -> Iterator[tuple[ir.Node, Decis
 
 
 def _describe_writable(model: ir.Model, target: Target) -> str:
+    if has_free_sizes(model):
+        return "An input has free sizes. The samples will fix them, before the nodes are checked."
     try:
         target.backend.check_model(model, None)
     except InputError as error:

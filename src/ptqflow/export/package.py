@@ -54,9 +54,14 @@ def check_package(model: FloatModel, target: Target, options: ExportOptions) -> 
     _check_options(target, options)
     shapes = options.input_shapes
     entry = with_input_shapes(model.entry, shapes) if shapes else model.entry
-    # With other free sizes than the batch, the check needs samples, so the quantizer makes it.
-    if all(isinstance(n, int) for port in inputs_of(entry) for n in (port.shape or "??")[1:]):
+    if not has_free_sizes(entry):  # Otherwise the check needs samples, and the quantizer makes it.
         target.backend.check_model(normalize(entry), None)
+
+
+def has_free_sizes(model: ir.Model) -> bool:
+    """A free batch axis does not count, since it becomes 1."""
+    shapes = [port.shape for port in inputs_of(model)]
+    return any(shape is None or any(isinstance(n, str) for n in shape[1:]) for shape in shapes)
 
 
 def check_one_size(target: Target, samples: Samples) -> None:

@@ -33,9 +33,9 @@ def host_nodes(graph: ir.Graph, statistics: Statistics) -> dict[ir.Node, str]:
     if coordinates or any(edit.kind(node) == "NonMaxSuppression" for node in head):
         lacking = (node for node in head if edit.kind(node) not in WRITERS)
         reasons = {node: f"LiteRT has no integer {edit.kind(node)}" for node in lacking}
-    if _is_too_coarse(coordinates, statistics):
+    if why := _why_not_8_bits(coordinates, statistics):
         decoding = (node for node in coordinates if not (Layer.of(node) or _only_moves(node)))
-        reasons |= dict.fromkeys(decoding, "8 bits are too coarse for the boxes")
+        reasons |= dict.fromkeys(decoding, why)
     reasons, last = _with_followers(graph, reasons), set[ir.Node]()
     for node in reversed(graph):
         if node in reasons or (_only_moves(node) and last.issuperset(node.successors())):
@@ -71,18 +71,19 @@ def _joins_unlike_parts(concat: ir.Node, statistics: Statistics) -> bool:
     return bool(spans) and (len(spans) < len(ranges) or max(spans) >= PART_GAP * min(spans))
 
 
-def _is_too_coarse(coordinates: set[ir.Node], statistics: Statistics) -> bool:
+def _why_not_8_bits(coordinates: set[ir.Node], statistics: Statistics) -> str | None:
     """Compare the largest step of any coordinate with the distance between the finest anchors."""
     sums = (node for node in coordinates if edit.kind(node) in ("Add", "Sub"))
     grids = [array for node in sums for array in edit.constants(node) if np.ptp(array)]
-    if not grids:  # The anchors are computed, so their distance is not known.
-        return True
+    if not grids:
+        return "8 bits are not known to hold boxes whose anchors are computed"
     gaps = (np.abs(np.diff(grid, axis=axis)) for grid in grids for axis in range(grid.ndim))
     cell = min(np.median(gap[gap > 0]) for gap in gaps if gap.any())
     results = [node.outputs[0] for node in coordinates]
     spans = [high - low for low, high in _ranges(results, statistics)]
     widest = max(*spans, *(float(np.ptp(grid)) for grid in grids), 0)
-    return bool(widest / STEPS > MAX_STEP_IN_CELLS * cell)
+    is_coarse = widest / STEPS > MAX_STEP_IN_CELLS * cell
+    return "8 bits are too coarse for the boxes" if is_coarse else None
 
 
 def split(
