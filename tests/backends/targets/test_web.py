@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from language_nets import WORDS, Decoder, whole_feed
-from nets import Net, all_nodes, decibels, operators, precisions, recovered, run, session
+from nets import Net, all_nodes, decibels, operators, precisions, recovered, run, session, sqnr
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
@@ -93,14 +93,24 @@ def test_a_sum_overflows_where_no_tensor_does():
     assert decibels(run(model, feeds[:1])[0], in_true_float16(module.mod, feeds[0]).ravel()) > 40
 
 
-def test_float16_needs_samples_and_a_branch_without_any_stays_float32(loud_decoder):
-    model, _ = loud_decoder
+def test_float16_needs_samples_and_a_branch_without_any_stays_float32():
+    net = Net((8, 64))
+
+    def layers():
+        y = net.op("Relu", net.linear(net.x, 64, 64))
+        return [net.op("Relu", net.linear(y, 64, 64))]
+
+    branches = {f"{side}_branch": net.body(layers) for side in ("then", "else")}
+    model = net.model(net.op("If", net.input("flag", (1,), bool), **branches))
+    feeds = [feed | {"flag": np.array([True])} for feed in net.feeds()]
     for settings in (Q4F16, FP16):
         with pytest.raises(ptqflow.InputError, match="Only data can show"):
             ptqflow.quantize(model, None, **settings)
-    module = ptqflow.quantize(model, steps_of(model)[::2], **Q4F16, min_sqnr_db=0)
-    counts = [len(plan.half_layers) for plan in module._quantized.plan.subgraphs.values()]
-    assert sorted(counts) == [0, 13]
+    q4, q4f16 = (ptqflow.quantize(model, feeds, **o, min_sqnr_db=0) for o in (Q4, Q4F16))
+    plans = q4f16._quantized.plan.subgraphs.values()
+    assert sorted(len(plan.half_layers) for plan in plans) == [0, 2]
+    # With float16 nodes on both sides, the second layer would give garbage on the CPU.
+    assert sqnr(q4.mod, q4f16.mod, feeds) > 30
 
 
 def test_4_bit_models_have_no_sum_which_webgpu_lacks():

@@ -42,12 +42,17 @@ def assign_half(
     ruled_out = {*settings.ruled_out(), *map(edit.name, settings.front_end)}
     changed: Assignment = {}
     has_gpu = settings.target.capabilities.has_gpu
-    half_tensors = {x.node.outputs[0] for x in half_layers(assignment, settings, statistics)}
+    halved = {layer.node for layer in half_layers(assignment, settings, statistics)}
+    half_tensors: set[ir.Value] = set()
     # The mask analysis runs only on first use, because most models have no candidate node.
     needs_fp32 = functools.cache(lambda: Masks(graph, statistics).masked | position_angles(graph))
     for node in graph:
         name, options = edit.name(node), settings.options(node)
         dtype = settings.target.float_dtype(options)
+        # A MatMulNBits needs a Cast on one side. Between float16 nodes that have no CPU kernel,
+        # ONNX Runtime would convert its scales after packing its weights, and return garbage.
+        if node in halved and half_tensors.isdisjoint(node.inputs):
+            half_tensors.update(node.outputs)
         if dtype == "float32" or assignment[name].precision != "float":
             continue
         # A node that is excluded, computes coordinates or is in a front end stays float32. The
