@@ -82,6 +82,7 @@ def pad(mode, *fill):
 
 
 def erf_gelu(net, x):
+    x = net.conv(x, C, C, k=1)
     erf = net.op("Erf", net.op("Div", x, net.const(2**0.5)))
     return net.op("Mul", net.op("Mul", x, net.op("Add", erf, net.const(1))), net.const(0.5))
 
@@ -135,6 +136,7 @@ KEEPING_SIZE = {
     "sigmoid": unary("Sigmoid"),
     "tanh": unary("Tanh"),
     "abs": unary("Abs"),
+    "square": lambda net, x: net.op("Pow", x, net.const(2)),
     "neg": unary("Neg"),
     "exp": chain(unary("Tanh"), unary("Exp")),
     "hard sigmoid": unary("HardSigmoid", alpha=0.9),
@@ -206,7 +208,7 @@ CHANGING_SIZE = {
     "linear corners": resize("linear", "align_corners", 23, 19),
     "linear asymmetric": resize("linear", "asymmetric", 2 * H, 4 * W),
     "to space": unary("DepthToSpace", blocksize=2),
-    "pixel shuffle": chain(conv(18), unary("DepthToSpace", blocksize=3, mode="CRD")),
+    "pixel shuffle": chain(conv(18), unary("Tanh"), unary("DepthToSpace", blocksize=3, mode="CRD")),
     "to depth": unary("SpaceToDepth", blocksize=2),
     "concat": with_branch("Concat", axis=-1),
     "slice": with_ints("Slice", [1, -7], [99, -1], [2, 1], [3, 1]),
@@ -221,10 +223,10 @@ CHANGING_SIZE = {
 BLOCKS = KEEPING_SIZE | CHANGING_SIZE
 
 
-def picture_net(seed=0):
+def picture_net(seed=0, has_stem=True):
     """Return a net, and its first picture of C channels."""
-    net = Net((3, H, W), opset=20, seed=seed)
-    return net, net.conv(net.x, 3, C, name="stem")
+    net = Net((3 if has_stem else C, H, W), opset=20, seed=seed)
+    return net, net.conv(net.x, 3, C, name="stem") if has_stem else net.x
 
 
 def written(module):

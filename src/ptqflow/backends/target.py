@@ -56,6 +56,8 @@ class Capabilities:
     # The Mul that equalization puts before a gate needs no kernel if the gate is a HardSigmoid or
     # runs in float.
     merges_gate_factors: bool = False
+    # A Mul by one factor for each channel does not round those factors to 8 bits.
+    has_exact_factors: bool = False
     # Attention scores are quantized even after a mask is added to them.
     quantizes_masks: bool = False
     # The runtime can convert integer weights to floats once, while it loads the model.

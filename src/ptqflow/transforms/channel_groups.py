@@ -56,9 +56,30 @@ class ChannelGroup:
         return self.gate.outputs[0].consumers()[0].outputs[0]
 
     @property
-    def is_excited(self) -> bool:
-        """Whether squeeze-and-excitation lies between x * gate(x) and the consumers."""
-        return self.gate is not None and "Mul" in map(edit.kind, self.gated.consumers())
+    def excited(self) -> ir.Value | None:
+        """The tensor that squeeze-and-excitation weighs on its way to the consumers, if any."""
+        weighed = (v for v in self.tensors if "Mul" in map(edit.kind, v.consumers()))
+        return next(weighed, None) if self.axis == 1 else None
+
+    @property
+    def excitation(self) -> ir.Node | None:
+        """The Mul that weighs `excited`, if each channel has a gate, and only layers read it."""
+        if (y := self.excited) is None:
+            return None
+        product = next(node for node in y.consumers() if edit.kind(node) == "Mul")
+        shape, readers = edit.other_operand(product, y).shape, {*product.successors()}
+        has_channels = shape is not None and shape[1] == self.channels
+        return product if has_channels and readers and readers <= {*self.consumers} else None
+
+    def divide_excitation(self, editor: edit.Editor, factors: np.ndarray) -> None:
+        """Divide only the result of `excitation`, by a Mul on its gate."""
+        product = self.excitation
+        assert product is not None and self.excited is not None
+        index = int(product.inputs[0] is self.excited)
+        shape = (-1, *[1] * (len(Layer.required(self.consumers[0]).shape) - 2))
+        _multiply_input(editor, [product], 1 / factors.reshape(shape), "rescaled", index)
+        for consumer in product.successors():
+            Layer.required(consumer).scale_inputs(editor, factors)
 
     def divide(self, editor: edit.Editor, factors: np.ndarray) -> None:
         """Divide the group's channels by `factors`, and multiply the consumers' weights."""
@@ -90,14 +111,14 @@ def restoring_mul(node: ir.Node) -> ir.Node | None:
 
 
 def _multiply_input(
-    editor: edit.Editor, nodes: list[ir.Node], factors: np.ndarray, suffix: str
+    editor: edit.Editor, nodes: list[ir.Node], factors: np.ndarray, suffix: str, index: int = 0
 ) -> None:
-    source = edit.operand(nodes[0])
+    source = edit.operand(nodes[0], index)
     constant = editor.constant(f"{source.name}_{FACTORS}", factors.astype(np.float32))
     product = editor.append_to(source, "Mul", [constant], f"{source.name}_{suffix}")
     product.type, product.shape = source.type, source.shape
     for node in nodes:
-        node.replace_input_with(0, product)
+        node.replace_input_with(index, product)
 
 
 def find_groups(graph: ir.Graph) -> list[ChannelGroup]:

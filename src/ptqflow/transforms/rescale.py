@@ -15,6 +15,8 @@ from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
 # The "technique" of a per-token rescale. Stored plans depend on this string, and on the tensor
 # names in `_scale_tokens`.
 PER_TOKEN = "level tokens"
+# The "technique" that rescales the result of squeeze-and-excitation apart from its input.
+EXCITATION = "rescale excitation"
 # From this opset on, reductions take their axes as an input.
 AXES_AS_INPUT = 18
 
@@ -35,6 +37,8 @@ def replay(model: ir.Model, rescales: list[Rescale]) -> None:
 def apply(editor: edit.Editor, group: ChannelGroup, entry: Rescale, opset: int) -> None:
     if entry["technique"] == PER_TOKEN:
         _scale_tokens(editor, group, entry, opset)
+    elif entry["technique"] == EXCITATION:
+        group.divide_excitation(editor, np.array(entry["factors"]))
     else:
         group.divide(editor, np.array(entry["factors"]))
 

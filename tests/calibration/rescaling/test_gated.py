@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from nets import ALL_STATIC, Net, kernels, operators, precisions, sqnr
+from nets import ALL_STATIC, Net, kernels, operators, precisions, recovered, sqnr
 
 import ptqflow
 from ptqflow.backends.times import CPU_TIMES
@@ -167,3 +167,25 @@ def test_no_mul_is_added_on_a_device_where_it_is_slow(tmp_path):
     replace(CPU_TIMES, arithmetic_integer=100).save(table := tmp_path / "times.json", "a device")
     module = ptqflow.quantize(model, net.feeds(), profile=table, operators=ALL_STATIC)
     assert through_gates(module) == []
+
+
+@pytest.mark.parametrize("activation", ["Relu", "HardSwish"])
+def test_gates_that_silence_the_loud_channels_get_factors_on_both_sides(activation, tmp_path):
+    net, loudness = Net((3, 12, 12)), np.resize([40, 1], CHANNELS)
+    y = net.op(activation, net.conv(net.x, 3, CHANNELS, gains=loudness))
+    logits = net.op(
+        "Conv",
+        net.op("GlobalAveragePool", y),
+        net.normal(CHANNELS, CHANNELS, 1, 1, spread=1e-4),
+        net.const(5 / loudness - 2.5),
+    )
+    model = net.model(net.conv(net.op("Mul", y, net.op("HardSigmoid", logits)), CHANNELS, 8))
+    feeds, unseen = net.feeds(), net.feeds(8)
+    together = ptqflow.quantize(model, feeds, target="rknn", operators=ALL_STATIC, min_sqnr_db=None)
+    apart = ptqflow.quantize(model, feeds, target="litert")
+    for module, count in ((together, 0), (apart, 1)):
+        techniques = [entry["technique"] for entry in module.summary["rescales"]]
+        assert techniques.count("rescale excitation") == count
+    before, after = (sqnr(model, module.mod, unseen, fuse=False) for module in (together, apart))
+    assert after > max(before + 6, 30)
+    assert recovered(apart, model, tmp_path)

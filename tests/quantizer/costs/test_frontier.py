@@ -71,6 +71,6 @@ def test_a_targets_minimum_is_approached_at_any_rate_within_the_time_limit(minim
 @pytest.mark.parametrize("fastest_db", [14.9, 15.1, 22, 31])
 def test_a_tiny_model_leaves_integers_sooner_on_a_cpu_than_on_a_chip(target, fastest_db):
     frontier = ladder((1, fastest_db, 0), (1.19, 39, 0.08), time=90e3)
-    enough_db = {"qnn": 20, "rknn": 20, "npu": 15, "litert": 15, "tensorrt": 15}.get(target, 30)
+    enough_db = {"qnn": 20, "rknn": 20, "npu": 15, "litert": 20, "tensorrt": 15}.get(target, 30)
     chosen = frontier.predicted_for(TARGETS[target].default_goal)
     assert chosen.cost.sqnr_db == pytest.approx(39 if fastest_db < enough_db else fastest_db)

@@ -103,4 +103,9 @@ def _step(node: ir.Node, grids: dict[ir.Value, QuantParams]) -> float:
         return float(max(scales[0] * np.abs(weights).max() / 127, least))
     if layer_upstream(node.outputs[0]):
         return 0.0
+    for gate in node.predecessors():
+        if edit.kind(gate) == "HardSigmoid" and (x := edit.operand(gate)) in node.inputs:
+            return float(grids[x].scale)  # HARD_SWISH counts in the steps of its input.
+    if node.op_type == "Pow":
+        return scales[0] ** 2
     return math.prod(scales) if node.op_type in ("Mul", "MatMul") else max(scales)

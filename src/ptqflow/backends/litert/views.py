@@ -17,6 +17,7 @@ from ptqflow.backends.litert.tensors import Shape, Tensor, integers, move, resha
 
 # NPUs and older runtimes transpose no more axes than this.
 MAX_TRANSPOSED_RANK = 4
+ACTIVATIONS = ("GELU", "HARD_SWISH", "LEAKY_RELU", "LOGISTIC", "TANH")
 
 
 def channels_last(rank: int) -> Shape:
@@ -105,6 +106,9 @@ def _transpose(x: Tensor, shape: Shape, permutation: list[int]) -> Tensor:
 def _reordered_conv(x: Tensor, sizes: list[int], permutation: list[int]) -> Tensor | None:
     """If only the channels of a Conv's result change places, reorder the Conv's weights instead."""
     conv = x.inputs[0] if x.operator == "RESHAPE" else x
+    if conv.operator in ACTIVATIONS:
+        before = _reordered_conv(conv.inputs[0], sizes, permutation)
+        return before and replace(conv, inputs=[reshape(before, conv.shape)])
     if conv.operator != "CONV_2D" or conv.inputs[0].shape[3] != conv.inputs[1].shape[3]:
         return None
     if permutation[0] != 0 or math.prod(sizes[1:]) != conv.shape[3]:

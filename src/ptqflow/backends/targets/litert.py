@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.backend import ActivationParams, Quantizers, Size
-from ptqflow.backends.full_integer import FullInteger
+from ptqflow.backends.full_integer import AIM_DB, FullInteger
 from ptqflow.backends.litert import host, kernels
 from ptqflow.backends.litert.package import COMPANIONS, HOST_KEY, TflitePackage, cut
 from ptqflow.backends.litert.source import fixed_nodes
@@ -20,6 +20,7 @@ from ptqflow.backends.package import Package
 from ptqflow.backends.target import Capabilities, Target
 from ptqflow.backends.times import NPU_TIMES
 from ptqflow.calibration.result import Statistics
+from ptqflow.core.goal import Goal
 from ptqflow.core.plan import Assignment, Decision, Plan
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.data.samples import Samples
@@ -161,7 +162,11 @@ LITERT = Target(
         symmetric_weights=True,
         runs_float_nodes=False,
         integers_only=True,
+        has_exact_factors=True,
     ),
     times=NPU_TIMES,
+    # No layer can fall back to more bits. So a fragile model gets the rescales that it needs, even
+    # if their added operators take a third more time.
+    default_goal=Goal(min_predicted_db=AIM_DB, max_extra_time_if_fragile=0.35),
     backend=Litert(toolchain=VELA),
 )

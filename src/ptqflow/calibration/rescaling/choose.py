@@ -14,13 +14,15 @@ import onnx_ir as ir
 from ptqflow.calibration.options import RescaleOptions
 from ptqflow.calibration.rescaling import per_token
 from ptqflow.calibration.rescaling.equalization import choose_gated_factors, equal_weight_ranges
+from ptqflow.calibration.rescaling.excitation import choose_excited_factors
 from ptqflow.calibration.rescaling.noise import Choice, Consumer
-from ptqflow.calibration.rescaling.observer import ChannelObserver, Halves
+from ptqflow.calibration.rescaling.observer import ChannelObserver, Halves, InputStatistics
 from ptqflow.calibration.rescaling.smoothquant import choose_factors
+from ptqflow.core.statistics import ChannelStatistics
 from ptqflow.graph import edit
 from ptqflow.graph.layer import Layer
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
-from ptqflow.transforms.rescale import PER_TOKEN, Rescale, apply
+from ptqflow.transforms.rescale import EXCITATION, PER_TOKEN, Rescale, apply
 
 # The smallest `Proposal.gain` worth a rescale (0.25 dB). Less could be prediction error.
 MIN_GAIN = 1.06
@@ -51,10 +53,14 @@ def rescale(
     for group in channels.groups:
         variants = _variants(group, halves, options)
         is_forced = _mode(group, options) != "auto"
-        if is_proposed(group, options):
-            proposals += [variant for variant in variants if variant.gain >= MIN_GAIN]
-        elif variants and (is_forced or variants[0].gain >= MIN_GAIN):
-            applied.append(variants[0].entries[0])
+        is_worth = variants and (is_forced or variants[0].gain >= MIN_GAIN)
+        entry = variants[0].entries[0] if is_worth and not is_proposed(group, options) else None
+        offered = variants if is_proposed(group, options) else []
+        if variants and group.excitation and not is_forced:
+            offered.append(_for_excitation(group, halves, options, entry))
+        proposals += [variant for variant in offered if variant.gain >= MIN_GAIN]
+        if entry:
+            applied.append(entry)
             apply(editor, group, applied[-1], model.opset_imports[""])
     if options.equalize == "auto":
         proposals += _for_per_tensor_weights(model.clone())
@@ -93,8 +99,10 @@ def _variants(group: ChannelGroup, halves: Halves, options: RescaleOptions) -> l
     if group.gate is None:
         choice = choose_factors(group, plain, signals, options)
     else:
-        x, y = ([h.plain for h in halves[n]] for n in (group.gate, edit.producer(group.gated)))
-        choice = choose_gated_factors(plain, x, y[0] + y[1] if group.is_excited else None)
+        x = [half.plain for half in halves[group.gate]]
+        choice = choose_gated_factors(
+            plain, x, _whole(halves[group.excited]) if group.excited else None
+        )
     variants = [Proposal([_entry(group, technique, choice)], choice.gain)]
     peaks = [peak for half in halves[group.consumers[0]] for peak in half.median_peaks]
     if scaled is not plain and all(peaks):
@@ -107,6 +115,27 @@ def _variants(group: ChannelGroup, halves: Halves, options: RescaleOptions) -> l
         variants.append(Proposal(entries[:1], scaling.gain))
         variants.append(Proposal(entries, scaling.gain * on_top.gain))
     return variants
+
+
+def _for_excitation(
+    group: ChannelGroup, halves: Halves, options: RescaleOptions, applied: Rescale | None
+) -> Proposal:
+    """Propose separate factors around squeeze-and-excitation, on top of the `applied` ones."""
+    assert group.excitation and group.excited
+    nodes = group.excitation.successors()
+    weighed = [Consumer(Layer.required(n), [half.plain for half in halves[n]]) for n in nodes]
+    after = choose_factors(group, weighed, [consumer.signal for consumer in weighed], options)
+    y, x = _whole(halves[group.excited]), _whole(halves[group.gate]) if group.gate else None
+    start = np.array(applied["factors"]) if applied else np.ones(group.channels)
+    first = choose_excited_factors(weighed, after, y, x, start)
+    second = after._replace(factors=after.factors / (first.factors * start))
+    return Proposal(
+        [_entry(group, "equalize", first), _entry(group, EXCITATION, second)], first.gain
+    )
+
+
+def _whole(halves: list[InputStatistics]) -> ChannelStatistics:
+    return halves[0].plain + halves[1].plain
 
 
 def _for_per_tensor_weights(model: ir.Model) -> list[Proposal]:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ptqflow.calibration.rescaling.noise import ACTIVATION_STEPS, Choice, Consumer, relative
+from ptqflow.calibration.rescaling.noise import Choice, Consumer, reach_of, relative, rounding_noise
 from ptqflow.core.quant_params import EXACT_STEPS
 from ptqflow.core.statistics import ChannelStatistics
 from ptqflow.graph.layer import Layer
@@ -27,8 +27,6 @@ GATE_RULES = ((0.5, 1.0), (0.5, 1 / 4), (0.75, 1 / 4), (1.0, 1 / 4), (1.0, 1 / 8
 GATE_CLOSED = -4.0
 # An estimate of the mean squared slope of x * gate(x), which scales the rounding noise of x.
 MEAN_SQUARED_SLOPE = 0.3
-# Keeps a channel of zeros from a division by zero.
-TINY = 1e-30
 
 
 def equal_weight_ranges(group: ChannelGroup) -> np.ndarray:
@@ -51,19 +49,11 @@ def choose_gated_factors(
     `y` is given if squeeze-and-excitation follows, since the consumers then read other tensors.
     """
     x = halves[0] + halves[1]
-    # How much of each channel's error in y reaches the consumers' outputs. Squeeze-and-excitation
-    # shrinks the error as it shrinks the channel.
-    reach = np.zeros(len(x.maximum))
-    for c in consumers:
-        shrunk = np.minimum(c.input_power / (y.mean_square + TINY), 1) if y else 1
-        reach += c.weight_energy * shrunk / c.signal
-
-    def rounding(tensor: ChannelStatistics, s: np.ndarray, floor: float = -np.inf) -> float:
-        span = (tensor.maximum / s).max() - max((tensor.minimum / s).min(), floor)
-        return float((span * s / ACTIVATION_STEPS) ** 2 / 12 @ reach)
+    reach = reach_of(consumers, y)
 
     def noise(s: np.ndarray, floor: float = -np.inf) -> float:
-        around_gate = MEAN_SQUARED_SLOPE * rounding(x, s, floor) + (rounding(y, s) if y else 0)
+        around_gate = MEAN_SQUARED_SLOPE * rounding_noise(x, s, reach, floor)
+        around_gate += rounding_noise(y, s, reach) if y else 0
         return around_gate + sum(c.noise(s) / c.signal for c in consumers)
 
     scores = {r: sum(noise(_gated_factors(half, *r)) for half in halves) / 2 for r in GATE_RULES}

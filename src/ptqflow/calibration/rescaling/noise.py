@@ -22,6 +22,8 @@ WEIGHT_STEPS = 128
 # A channel that is nearly zero in calibration may be larger on other data. So its range counts as
 # at least this fraction of the median range, which limits how much a rescale amplifies it.
 MIN_RELATIVE_RANGE = 1 / 4
+# Keeps a channel of zeros from a division by zero.
+TINY = 1e-30
 
 
 class Choice(NamedTuple):
@@ -64,6 +66,26 @@ class Consumer:
         weight_steps = peaks.astype(np.float64) / WEIGHT_STEPS
         input_power = (self.input_power / s**2).reshape(groups, -1).sum(1) * self._taps
         return float(from_inputs + (weight_steps**2 / 12).sum(1) @ input_power)
+
+
+def reach_of(consumers: list[Consumer], excited: ChannelStatistics | None) -> np.ndarray:
+    """How much of each channel's error reaches the consumers' outputs.
+
+    Squeeze-and-excitation shrinks an error of the `excited` tensor as it shrinks the channel.
+    """
+    reach = np.zeros(len(consumers[0].input_power))
+    for c in consumers:
+        shrunk = np.minimum(c.input_power / (excited.mean_square + TINY), 1) if excited else 1
+        reach += c.weight_energy * shrunk / c.signal
+    return reach
+
+
+def rounding_noise(
+    X: ChannelStatistics, s: np.ndarray, reach: np.ndarray, floor: float = -np.inf
+) -> float:
+    """The noise of a tensor on the way to the consumers. Its range starts at `floor` or above."""
+    span = (X.maximum / s).max() - max((X.minimum / s).min(), floor)
+    return float((span * s / ACTIVATION_STEPS) ** 2 / 12 @ reach)
 
 
 def relative(ranges: np.ndarray, floor: float = MIN_RELATIVE_RANGE) -> np.ndarray:

@@ -14,6 +14,9 @@ from ptqflow.transforms.channel_groups import ChannelGroup
 
 # Per-channel statistics usually cost an extra pass over the data, so only 32 samples are used.
 MAX_SAMPLES = 32
+# A channel that squeeze-and-excitation weighs fires rarely. In MobileNetV3's last block, some reach
+# over ten times as far on 128 samples as on 32, and would then set the range of the whole tensor.
+MAX_SAMPLES_IF_EXCITED = 128
 
 # A tensor's name, its channel axis, and whether per-token scaling can apply to it.
 Source = tuple[str, int, bool]
@@ -33,26 +36,28 @@ class InputStatistics:
         return InputStatistics(self.plain + other.plain, self.per_token + other.per_token, peaks)
 
 
-# By node: the statistics of its input on the even batches, and on the odd ones. The Mul of
-# x * gate(x) has those of its output.
-Halves = dict[ir.Node, list[InputStatistics]]
+# By node: the statistics of its input on the even batches, and on the odd ones. A tensor that
+# squeeze-and-excitation weighs is a key itself.
+Halves = dict[ir.Node | ir.Value, list[InputStatistics]]
 
 
 class ChannelObserver:
     """An `Observer` of the inputs of the layers to rescale, and of any SiLU or hard-swish."""
 
     def __init__(self, groups: list[ChannelGroup], samples: Samples) -> None:
-        self.groups, self.samples = groups, samples.at_most(MAX_SAMPLES)
-        self._sources = {
+        is_excited = any(group.excited for group in groups)
+        self.groups = groups
+        self.samples = samples.at_most(MAX_SAMPLES_IF_EXCITED if is_excited else MAX_SAMPLES)
+        self._sources: dict[ir.Node | ir.Value, Source] = {
             node: (edit.name(edit.operand(node)), group.axis, per_token.can_scale(group))
             for group in groups
             for node in (*group.consumers, group.gate)
             if node is not None
         }
         self._sources |= {
-            edit.producer(group.gated): (edit.name(group.gated), group.axis, False)
+            group.excited: (edit.name(group.excited), group.axis, False)
             for group in groups
-            if group.gate is not None
+            if group.excited
         }
         self.tensors = [name for name, _, _ in self._sources.values()]
         self._totals: list[dict[Source, InputStatistics]] = [{}, {}]

@@ -20,7 +20,7 @@ from ptqflow.graph.layer import Layer
 from ptqflow.quantizer.costs.estimate import CostModel, Rescaled
 from ptqflow.quantizer.costs.solver import Conversion, Cost, Problem, Solution
 from ptqflow.transforms.channel_groups import ChannelGroup, find_groups
-from ptqflow.transforms.rescale import PER_TOKEN, Rescale
+from ptqflow.transforms.rescale import EXCITATION, PER_TOKEN, Rescale
 
 # Each rescale's `Cost.penalty` in a model under 0.2 ms, where the added time hardly counts.
 TINY_RESCALE_PENALTY = 0.005
@@ -77,6 +77,9 @@ def rescale_offers(
         ):
             continue
         group = groups[consumers]
+        is_apart = proposal.entries[-1]["technique"] == EXCITATION
+        if is_apart and not target.capabilities.has_exact_factors:
+            continue
         if group.gate in fused:
             continue  # A Mul in front of the gate would break up the fused activation kernel.
         time = sum(_time(group, entry, costs, table) for entry in proposal.entries)
@@ -88,15 +91,18 @@ def rescale_offers(
         if group.gate is not None:
             producer, x, y = group.producers[0], edit.operand(group.gate), group.gated
             helped += (edit.name(producer),)
-            if group.is_excited:
+            if group.excited and not is_apart:
                 # The factors suit y. They do little for the consumers, whose inputs are weighed.
                 helped = tuple(edit.name(n) for n in y.consumers() if edit.kind(n) == "Mul")
                 effects, noise = {edit.name(producer): (1.0, Cost(penalty=penalty))}, 0.0
-                noise += costs.rounding_noise(y)
+            noise += costs.rounding_noise(y) if group.excited else 0
             # The rescale reduces the noise of both x and x * gate(x).
             effects |= dict.fromkeys(map(edit.name, (x, y)), (proposal.gain, Cost()))
             noise += costs.rounding_noise(x) if costs.quantizers[producer].outputs else 0
             merging = group if merges else None
+        elif is_apart and group.excited:
+            effects[edit.name(group.excited)] = proposal.gain, Cost()
+            noise += costs.rounding_noise(group.excited)
         cost = Cost(time, noise * (1 / proposal.gain - 1), penalty)
         offers.append(RescaleOffer(proposal, consumers, helped, effects, cost, group.gate, merging))
     return offers
@@ -158,6 +164,10 @@ def problem_with(costs: CostModel, offers: Sequence[RescaleOffer], penalty: floa
 
 def _time(group: ChannelGroup, entry: Rescale, costs: CostModel, table: TimeTable) -> float:
     inputs = costs.size(group.tensors[0])
+    if entry["technique"] == EXCITATION:
+        return table.kernel
+    if group.folds:
+        return 0.0
     if group.gate is not None:
         return costs.timing.gate_scaling(group.gate, is_integer=True)
     if entry["technique"] != PER_TOKEN:
