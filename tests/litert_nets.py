@@ -199,7 +199,7 @@ CHANGING_SIZE = {
     "mean": with_ints("ReduceMean", [-1], keepdims=0),
     "sum": with_ints("ReduceSum", [1, 2]),
     "min": with_ints("ReduceMin", [2], keepdims=0),
-    "gray to colours": chain(with_ints("ReduceMean", [1]), by_constant("Mul", 3, 1, 1)),
+    "gray to colours": chain(with_ints("ReduceMax", [1]), by_constant("Mul", 3, 1, 1)),
     "nearest": resize("nearest", "asymmetric", 2 * H, 2 * W, nearest_mode="floor"),
     "nearest centres": resize("nearest", "half_pixel", 17, 7),
     "nearest corners": resize("nearest", "align_corners", 23, 19),
