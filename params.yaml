@@ -74,7 +74,7 @@ calibrate:
   smooth_alpha: null  # SmoothQuant's alpha; null searches it for each input
 
 # The hardware to quantize for
-target: x86  # (x86 | x86-vnni | arm64 | web | tensorrt | npu | qnn | rknn | openvino | openvino-vnni)
+target: x86  # (x86 | x86-vnni | arm64 | web | tensorrt | npu | qnn | rknn | litert | openvino | openvino-vnni)
 
 quantize:
   effort: standard             # Trades quantization time for accuracy (fast | standard | best)
