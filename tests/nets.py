@@ -178,7 +178,8 @@ def stored_weights(model, layer):
     makers = {name: node for node in model.graph.node for name in node.output}
     arrays = initializers(model)
     node = next(node for node in model.graph.node if node.name == layer)
-    return [arrays[name] for name in makers[node.input[1]].input]
+    # Scales in float16 pass through a Cast.
+    return [arrays[makers[x].input[0] if x in makers else x] for x in makers[node.input[1]].input]
 
 
 def precisions(module):

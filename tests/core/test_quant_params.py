@@ -70,3 +70,16 @@ def test_an_exact_step_keeps_every_bit(dtype):
         )
         assert (qparams.fake_quantize(values) == values).all()
     assert exact_step(np.float32([1, 0.3])) is None
+
+
+def test_signed_float16_scales_cover_their_blocks_and_put_the_peak_on_the_extra_value():
+    blocks = (
+        np.random.default_rng(0).normal(size=(50, 40, 32)) * np.logspace(-4, 4, 50)[:, None, None]
+    )
+    low, high = blocks.min(2), blocks.max(2)
+    scheme = Scheme("int4", symmetric=True, float16_scales=True, signed_scales=True)
+    qparams = scheme.fit(low, high)
+    steps = blocks / qparams.scale[..., None]
+    assert qparams.stored_scale.dtype == np.float16 and steps.min() >= -8 and steps.max() <= 7
+    assert np.median(steps.min(2)) < -7.99
+    np.testing.assert_array_equal(QuantParams.from_json(qparams.to_json()).scale, qparams.scale)

@@ -24,8 +24,14 @@ MIN_SCALE = 2.0**-60
 EXACT_STEPS = 127
 # For float8 (E4M3): the largest value, the mantissa's bits, and the spacing of values near zero.
 MAX_FLOAT8, FLOAT8_BITS, MIN_FLOAT8_STEP = 448, 3, 2.0**-9
+# For float16: the largest value, the significant bits, and the spacing of values near zero.
+MAX_FLOAT16, FLOAT16_BITS, MIN_FLOAT16_STEP = 65504, 11, 2.0**-24
+# A row gets float16 scales only if its largest is at least this. It then has 6 significant bits.
+MIN_FLOAT16_SCALE = 2.0**-18
 # Elements per strip of rows. A large matrix is processed strip by strip, to limit temporary arrays.
 STRIP_ELEMENTS = 1 << 20
+# The fields of a `Scheme` that are stored only if they are set.
+FLAGS = ("paired", "float16_scales", "signed_scales")
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,10 @@ class Scheme:
     power_of_two: bool = False
     # The sum of each two neighbours in a row of weights is limited too. See `weight_pairs.py`.
     paired: bool = False
+    # The scales of a row's blocks are float16 numbers, unless they are too large or too small.
+    float16_scales: bool = False
+    # A symmetric scale may be negative, so that a peak of either sign can use int4's extra -8.
+    signed_scales: bool = False
 
     @property
     def bits(self) -> int:
@@ -92,7 +102,10 @@ class Scheme:
         below = -np.minimum(np.asarray(low, np.float64), 0)
         above = np.maximum(np.asarray(high, np.float64), 0)
         qmin, qmax = self.limits
-        if self.symmetric:
+        if self.signed_scales:
+            zero_point = np.zeros(())
+            scale = np.maximum(np.maximum(below, above) / -qmin, np.minimum(below, above) / qmax)
+        elif self.symmetric:
             # An unsigned activation that is never negative can use the whole type.
             unsigned = (qmin == 0 and self.reach is None) & (below == 0)
             zero_point = np.where(unsigned, qmin, self.middle)
@@ -102,20 +115,26 @@ class Scheme:
         scale = np.maximum(np.maximum(scale, min_scale), MIN_SCALE)
         if self.power_of_two:
             scale = np.exp2(np.ceil(np.log2(scale)))
+        if self.float16_scales:
+            scale = _up_to_float16(scale)
+        if self.signed_scales:
+            scale = np.where(above > below, -scale, scale)
         if not self.symmetric:
             zero_point = qmin + np.rint(below / scale)
         zero_point = np.asarray(np.broadcast_to(zero_point, scale.shape), self.storage)
         return QuantParams(self, np.asarray(scale, np.float32), zero_point)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "paired" or value}
+        return {key: value for key, value in asdict(self).items() if value or key not in FLAGS}
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "Scheme":
         if entry["dtype"] not in (*get_args(ActivationType), *get_args(WeightType)):
             raise ValueError(f"{entry['dtype']} is not a quantized type")
-        dtype, symmetric, paired = entry["dtype"], entry["symmetric"], entry.get("paired", False)
-        return cls(dtype, symmetric, entry["reach"], entry["power_of_two"], paired)
+        flags = {flag: bool(entry.get(flag)) for flag in FLAGS}
+        return cls(
+            entry["dtype"], entry["symmetric"], entry["reach"], entry["power_of_two"], **flags
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +146,13 @@ class QuantParams:
     zero_point: np.ndarray
     # For per-block quantization, the length of each block along the last axis.
     blocks: tuple[int, ...] | None = None
+
+    @property
+    def stored_scale(self) -> np.ndarray:
+        """The scales in float16 if the scheme asks for that and all fit, and else in float32."""
+        with np.errstate(over="ignore"):
+            half = self.scale.astype(np.float16) if self.scheme.float16_scales else self.scale
+        return half if np.array_equal(half, self.scale) else self.scale
 
     def expand_blocks(self, columns: slice | np.ndarray = slice(None)) -> "QuantParams":
         """Turn per-block parameters into one scale and zero point for each of `columns`."""
@@ -175,9 +201,18 @@ class QuantParams:
     def from_json(cls, entry: dict[str, Any]) -> "QuantParams":
         scheme, scale = Scheme.from_json(entry), np.asarray(entry["scale"], np.float32)
         zero_point = np.asarray(entry["zero_point"], scheme.storage)
-        if scale.shape != zero_point.shape or not (np.isfinite(scale) & (scale > 0)).all():
+        size = np.abs(scale) if scheme.signed_scales else scale
+        if scale.shape != zero_point.shape or not (np.isfinite(size) & (size > 0)).all():
             raise ValueError("each zero point needs one positive scale")
         return cls(scheme, scale, zero_point, tuple(entry.get("blocks", ())) or None)
+
+
+def _up_to_float16(scale: np.ndarray) -> np.ndarray:
+    """Round up each row of scales that suits float16. A row of zeros takes any scale."""
+    peaks = scale.max(-1, keepdims=True)
+    fits = (peaks <= MAX_FLOAT16) & ((peaks >= MIN_FLOAT16_SCALE) | (peaks == MIN_SCALE))
+    step = np.maximum(np.ldexp(1.0, np.frexp(scale)[1] - FLOAT16_BITS), MIN_FLOAT16_STEP)
+    return np.where(fits, np.ceil(scale / step) * step, scale)
 
 
 def row_strips(matrix: np.ndarray, elements: int = STRIP_ELEMENTS) -> list[slice]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from ptqflow.calibration.collect import (
@@ -75,14 +76,11 @@ class FloatRuns:
 
     def references(self, model: ir.Model, fitting: Samples, thorough: bool) -> References:
         """Return the layers' float outputs, which refinement fits the quantized layers to."""
+        key = model, fitting.fingerprint(), thorough
+        return self._once("references", key, lambda: References(model, fitting, thorough).read())
 
-        def run() -> References:
-            references = References(model, fitting, thorough).read()
-            if thorough:
-                references.importance = measure_importance(model, references)
-            return references
-
-        return self._once("references", (model, fitting.fingerprint(), thorough), run)
+    def importances(self, model: ir.Model, references: References) -> dict[str, np.ndarray]:
+        return self._once("importances", references, lambda: measure_importance(model, references))
 
     def _once(self, kind: str, key: Any, make: Callable[[], T]) -> T:
         if kind not in self._last or self._last[kind][0] != key:

@@ -10,8 +10,10 @@ from nets import (
     kernels,
     operators,
     precisions,
+    recovered,
     residual_net,
     run,
+    session,
     sqnr,
     stored_weights,
 )
@@ -142,15 +144,38 @@ def test_compensated_int4_beats_nearest_rounding(symmetric):
     assert sqnr(model, best, unseen) > sqnr(model, nearest, unseen) + 3
     scales = [initializers(best)[f"{name}_scale"] for name in ("c1", "gemm", "matmul")]
     assert [scale.shape for scale in scales] == [(48, 3, 3, 3), (40, 2), (24, 2)]
+    assert {scale.dtype.name for scale in scales} == {"float16"}
     assert stored_weights(best, "conv")[0].dtype.name == "int4"
     assert best.ByteSize() < model.ByteSize() / 4.5 and kernels(best)["MatMulNBits"] == 2
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(("size", "dtype"), [(1e-9, "float32"), (1, "float16"), (1e7, "float32")])
+def test_block_scales_are_stored_in_float16_only_if_it_holds_them(symmetric, size, dtype, tmp_path):
+    """The first row is tiny or huge. A row or a block of zeros does not matter."""
+    net = Net((256,))
+    W = net.rng.normal(size=(256, 64)).astype("f4")
+    W[:, 0] *= size
+    W[:, 1], W[:32, 2] = 0, 0
+    model = net.model(net.op("MatMul", net.x, net.const(W), name="layer"))
+    options = {"mode": "weights", "weight_dtype": "int4", "weight_symmetric": symmetric}
+    module = ptqflow.quantize(model, None, **options)
+    assert initializers(module.mod)["layer_scale"].dtype == dtype
+    (Q,) = session(module.mod).run(None, {"x": np.eye(256, dtype="f4")})
+    assert (np.linalg.norm(Q - W, axis=0) <= 0.11 * np.linalg.norm(W, axis=0)).all()
+    assert recovered(module, model, tmp_path)
+    # A size budget counts these bytes too.
+    mb = module.mod.ByteSize() / 1e6
+    with pytest.raises(ptqflow.InputError, match="4-bit weights throughout"):
+        ptqflow.quantize(model, net.feeds(8), budget_mb=mb - 0.0002, **options)
+    assert ptqflow.quantize(model, net.feeds(8), budget_mb=mb + 0.0008, **options).mod
 
 
 def test_blocked_int8_rounds_each_weight_within_half_of_its_blocks_step():
     model, _, unseen = correlated_layers()
     module = checked(model, None, mode="weights", block_size=16)
     qvalues, scale, _ = stored_weights(module.mod, "conv")
-    steps = np.repeat(scale, 16, axis=1)
+    steps = np.repeat(scale.astype("f4"), 16, axis=1)
     assert (np.abs(qvalues * steps - initializers(model)["c1"]) <= 0.5001 * steps).all()
     # The weights' own error: MatMulNBits would also round its input.
     exact = module.mod

@@ -32,7 +32,46 @@ def sequence(net):
     return net.op("Mul", *(net.op("SequenceAt", parts, net.const(n, np.int64)) for n in (0, 2)))
 
 
+def skip_norm(net, kind, *more):
+    """Both the normalized sum and the plain sum reach the output."""
+    x = net.op("Reshape", net.x, net.ints(1, 14, 12))
+    inputs = x, net.op("Tanh", x), net.normal(12), *more
+    y, _, _, total = net.op(kind, *inputs, outputs=4, domain="com.microsoft")
+    return net.op("Add", y, total)
+
+
+def angles(net, count):
+    radians = net.rng.uniform(0, 6, (16, count))
+    return net.const(np.cos(radians)), net.const(np.sin(radians))
+
+
+def grouped_attention(net, packed=True, past=0, **attributes):
+    """Four heads of 16 channels share two keys and values, over seven new tokens."""
+    x = net.op("Reshape", net.x, net.ints(1, 7, 24))
+    widths = (128,) if packed else (64, 32, 32)
+    qkv = [net.op("MatMul", x, net.normal(24, n, spread=0.2)) for n in widths] + [""] * 2 * packed
+    caches = [net.normal(1, 2, past, 16) if past else "" for _ in "kv"]
+    lengths = net.const([past + 6], np.int32), net.const(past + 7, np.int32)
+    attributes |= {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "domain": "com.microsoft"}
+    inputs = *qkv, *caches, *lengths, *angles(net, 8)
+    return net.op("GroupQueryAttention", *inputs, outputs=3, **attributes)[0]
+
+
+def rotary(net, *shape, **attributes):
+    x, positions = net.op("Reshape", net.x, net.ints(*shape)), net.const([range(2, 9)], np.int64)
+    inputs = x, positions, *angles(net, 3)
+    return net.op("RotaryEmbedding", *inputs, domain="com.microsoft", **attributes)
+
+
 CASES = {
+    "rms norm": lambda n: n.op("SimplifiedLayerNormalization", n.x, n.normal(6)),
+    "skip rms norm": lambda n: skip_norm(n, "SkipSimplifiedLayerNormalization", n.normal(12)),
+    "skip norm": lambda n: skip_norm(n, "SkipLayerNormalization", n.normal(12), n.normal(12)),
+    "grouped attention": grouped_attention,
+    "grouped, with a cache": lambda n: grouped_attention(n, packed=False, past=3, scale=0.1),
+    "grouped, local": lambda n: grouped_attention(n, local_window_size=3, rotary_interleaved=1),
+    "rotary": lambda n: rotary(n, 1, 7, 24),
+    "rotary, by heads": lambda n: rotary(n, 1, 4, 7, 6, interleaved=1),
     "conv": lambda n: n.conv(n.x, 4, 5),
     "strided conv": lambda n: n.conv(n.x, 4, 6, group=2, strides=[2, 3], pads=[0, 1, 2, 0]),
     "dilated depthwise": lambda n: n.conv(n.x, 4, 4, group=4, dilations=[2, 1]),
@@ -115,6 +154,7 @@ def recurrent(net):
 
 WITH_NO_RULE = {
     "gru": recurrent,
+    "attention with capped scores": lambda n: grouped_attention(n, softcap=0.5),
     "einsum": lambda n: n.op("Einsum", n.x, n.normal(6, 30, spread=20), equation="abcd,de->abce"),
     "linear resize": lambda n: n.op("Resize", n.x, "", n.const([1, 1, 3, 3]), mode="linear"),
     "running sum": lambda n: n.op("CumSum", n.x, n.const(2, np.int64)),

@@ -41,16 +41,29 @@ def packed(weights: LayerWeights) -> np.ndarray:
     return _bytes(padded.reshape(rows, -1, size), scheme)
 
 
-def add_block_product(editor: edit.Editor, layer: Layer, weights: LayerWeights) -> ir.Node:
+def as_float32(editor: edit.Editor, consumer: ir.Node, scales: ir.Value) -> ir.Value:
+    """Convert scales that are stored in float16. The runtime does that once, at load."""
+    if scales.dtype != ir.DataType.FLOAT16:
+        return scales
+    return editor.apply(consumer, "Cast", [scales], f"{scales.name}_float", to=ir.DataType.FLOAT)
+
+
+def add_block_product(
+    editor: edit.Editor, layer: Layer, weights: LayerWeights, is_half: bool
+) -> ir.Node:
+    """`is_half` says that `half.py` will convert the kernel to float16, along with its scales."""
     node, name, qparams, scheme = layer.node, layer.name, weights.qparams, weights.qparams.scheme
     qvalues = packed(weights)
     rows, blocks, _ = qvalues.shape
-    scales = editor.constant(f"{name}_scale", qparams.scale.reshape(-1, len(qparams.blocks or [1])))
+    scale = qparams.scale if is_half else qparams.stored_scale
+    scales = editor.constant(f"{name}_scale", scale.reshape(-1, len(qparams.blocks or [1])))
+    scales = as_float32(editor, node, scales)
     stored = editor.constant(f"{layer.weight.name}_quantized", qvalues)
     if not qparams.blocks:
         # The file holds one scale per channel, and the runtime repeats it for each block at load.
         shape = editor.constant(f"{name}_blocks", np.array([rows, blocks], np.int64))
         scales = editor.apply(node, "Expand", [scales, shape], f"{name}_scales")
+    if scales.producer():
         # If constant folding is off, the kernel would get constant weights but computed scales, and
         # return garbage. The Identity makes the weights constant only when the scales are too.
         stored = editor.apply(node, "Identity", [stored], f"{name}_b")

@@ -116,7 +116,7 @@ class _TableWriter:
                 zero_point += 128 - qparams.scheme.middle
         if zero_point.any():
             rows = self._op("Sub", rows, self._gathered("zero_point", zero_point, block_axes))
-        rows = self._op("Mul", rows, self._gathered("scale", qparams.scale, block_axes))
+        rows = self._op("Mul", rows, self._gathered("scale", qparams.stored_scale, block_axes))
         if in_blocks:
             rows = self._join_blocks(rows, qvalues[0].size * 8 // qparams.scheme.bits)
         _replace_tensor(self._editor, table.node.outputs[0], rows)
@@ -126,9 +126,11 @@ class _TableWriter:
     def _gathered(self, key: str, array: np.ndarray, block_axes: int) -> ir.Value:
         """Gather the rows' scales or zero points, in a shape that broadcasts against the rows."""
         if (array == array.flat[0]).all():
-            return self._constant(key, array.flat[0])
+            return self._constant(key, np.asarray(array.flat[0], np.float32))
         stored = array[0] if block_axes else self._table.by_row(array)
         gathered = self._op("Gather", self._constant(key, stored), self._indices)
+        if array.dtype == np.float16:
+            gathered = self._op("Cast", gathered, to=ir.DataType.FLOAT)
         if not block_axes:
             return gathered
         axes = self._constant("axes", np.arange(-block_axes, 0, dtype=np.int64))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.targets import TARGETS
-from ptqflow.backends.writer.blocks import add_block_product, runs_in_blocks
+from ptqflow.backends.writer.blocks import add_block_product, as_float32, runs_in_blocks
 from ptqflow.core.dtypes import DTYPES
 from ptqflow.core.plan import STATIC, LayerWeights, Plan, Precision
 from ptqflow.core.quant_params import QuantParams
@@ -38,7 +38,8 @@ class LayerWriter:
         elif precision == "dynamic":
             self._write_dynamic(layer, weights)
         elif runs_in_blocks(layer, self._plan):
-            product = add_block_product(self._editor, layer, weights)
+            is_half = layer.name in self._plan.half_layers
+            product = add_block_product(self._editor, layer, weights, is_half)
             self._replace(layer, weights, product, product.outputs[0])
         elif precision == "weights16" or (precision == "weights" and may_unpack):
             self._write_unpacked(layer, weights)
@@ -147,7 +148,8 @@ class LayerWriter:
         stored = self._store_qvalues(layer, qvalues, qparams)
         if not qparams.blocks:
             return [stored, *qparams_constants(editor, name, qparams)]
-        scale = editor.constant(f"{name}_scale", layer.as_weight(qparams.scale))
+        scale = editor.constant(f"{name}_scale", layer.as_weight(qparams.stored_scale))
+        scale = as_float32(editor, layer.node, scale)
         zero_point = qparams.zero_point.astype(DTYPES[qparams.scheme.dtype].onnx.numpy())
         return [stored, scale, editor.constant(f"{name}_zero_point", layer.as_weight(zero_point))]
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.calibration.sensitivity.rules import RULES, WITH_WEIGHTS
+from ptqflow.calibration.sensitivity.rules import RULES, SKIP_NORMS, WITH_WEIGHTS
 from ptqflow.graph import edit, roles
 from ptqflow.graph.constants import constants_of
 from ptqflow.graph.extract import single_node_model
@@ -92,6 +92,7 @@ class Backward:
         self, node: ir.Node, tensors: Tensors, at_outputs: ByValue, sample: int
     ) -> Iterator[tuple[ir.Value, np.ndarray]]:
         kind, probed = edit.kind(node), set()
+        is_skip_norm = kind in SKIP_NORMS.split() and len(node.outputs) == 4
         sources = [*node.inputs, *(v for v in edit.reads(node) if v not in node.inputs)]
         x = [array_of(value, tensors) for value in sources]
         for index, source in enumerate(sources[:1] if kind in FIRST_INPUT_ONLY else sources):
@@ -100,8 +101,16 @@ class Backward:
                 continue
             gradient, g = None, at_outputs.get(node.outputs[0])
             has_rule = kind in RULES and not (index and kind in WITH_WEIGHTS)
-            if has_rule and g is not None and g.size:
-                gradient = _by_rule(node, x, tensors[edit.name(node.outputs[0])], g, index)
+            # A rule covers the first output. A skip norm's fourth is just the sum of its inputs.
+            at_sum = at_outputs.get(node.outputs[-1]) if is_skip_norm else None
+            if (
+                has_rule
+                and g is not None
+                and g.size
+                and len(at_outputs) == 1 + (at_sum is not None)
+            ):
+                y = tensors[edit.name(node.outputs[0])]
+                gradient = _by_rule(node, x, y, g, index, at_sum)
             # If the node reads this tensor twice, one probe covers both uses, so do not repeat it.
             if gradient is None and source not in probed:
                 probed.add(source)
@@ -149,10 +158,14 @@ class Backward:
         return np.reshape(signs * np.sqrt(power / max(x.size, 1)), shape)
 
 
-def _by_rule(node: ir.Node, x: list[Any], y: Any, g: np.ndarray, index: int) -> np.ndarray | None:
+def _by_rule(
+    node: ir.Node, x: list[Any], y: Any, g: np.ndarray, index: int, at_sum: np.ndarray | None
+) -> np.ndarray | None:
     """Returns None if the rule does not cover this input or these shapes."""
     try:
         gradient, shape = RULES[edit.kind(node)](node, x, y, g, index), x[index].shape
+        if gradient is not None and at_sum is not None:
+            gradient = gradient + at_sum
         if gradient is None or gradient.shape == shape:
             return gradient
         # Sum over the axes along which the input was broadcast.

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ptqflow.calibration.sensitivity import fused
 from ptqflow.calibration.sensitivity.windows import Windows
 from ptqflow.graph import edit
 
@@ -18,7 +19,10 @@ Inputs = list[Any]
 # If a rule returns None, backward.py differentiates the node numerically instead.
 Rule = Callable[[ir.Node, Inputs, np.ndarray, np.ndarray, int], np.ndarray | None]
 # For these operators the rule gives the gradient at the first input only, not at the weights.
-WITH_WEIGHTS = frozenset({"Conv", "ConvTranspose", "LayerNormalization", "InstanceNormalization"})
+WITH_WEIGHTS = frozenset({"Conv", "ConvTranspose"})
+NORMS = "LayerNormalization InstanceNormalization RMSNormalization SimplifiedLayerNormalization"
+# These normalize the sum of their first two inputs and a bias. Their fourth output is that sum.
+SKIP_NORMS = "com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization"
 
 
 def _conv(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
@@ -104,7 +108,17 @@ def _softmax(node: ir.Node, _: Inputs, y: np.ndarray, g: np.ndarray, __: int) ->
     return np.asarray(product - y * product.sum(axis, keepdims=True))
 
 
-def _normalization(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
+def _skip_norm(
+    node: ir.Node, x: Inputs, y: np.ndarray, g: np.ndarray, index: int
+) -> np.ndarray | None:
+    bias = x[3:] if "Simplified" in node.op_type else x[4:]
+    total = sum(term for term in (*x[:2], *bias) if term is not None)
+    return _norm(node, [total, x[2]], y, g, 0) if index < 2 else None
+
+
+def _norm(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, index: int) -> np.ndarray | None:
+    if index:
+        return None
     if node.op_type == "InstanceNormalization":
         first, scale = 2, x[1].reshape(-1, *[1] * (g.ndim - 2))
     else:
@@ -113,10 +127,14 @@ def _normalization(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: i
     def mean(array: np.ndarray) -> Any:
         return array.mean(tuple(range(first, g.ndim)), keepdims=True)
 
-    centred, scaled = x[0] - mean(x[0]), g * scale
+    def centre(array: np.ndarray) -> Any:
+        is_rms_norm = "RMS" in node.op_type or "Simplified" in node.op_type
+        return array if is_rms_norm else array - mean(array)
+
+    centred, scaled = centre(x[0]), g * scale
     variance = mean(np.square(centred)) + edit.attribute(node, "epsilon", 1e-5)
     through_variance = centred * (mean(scaled * centred) / variance)
-    return np.asarray((scaled - mean(scaled) - through_variance) / np.sqrt(variance))
+    return np.asarray((centre(scaled) - through_variance) / np.sqrt(variance))
 
 
 def _transpose(node: ir.Node, x: Inputs, _: np.ndarray, g: np.ndarray, __: int) -> np.ndarray:
@@ -147,7 +165,10 @@ RULES: dict[str, Rule] = {
     **_for("GlobalAveragePool GlobalMaxPool", _reduce),
     **_for("ReduceMean ReduceSum ReduceSumSquare ReduceL2 ReduceMax ReduceMin", _reduce),
     **_for("Softmax LogSoftmax", _softmax),
-    **_for("LayerNormalization InstanceNormalization", _normalization),
+    **_for(NORMS, _norm),
+    **_for(SKIP_NORMS, _skip_norm),
+    **_for("RotaryEmbedding com.microsoft.RotaryEmbedding", fused.rotary_embedding),
+    "com.microsoft.GroupQueryAttention": fused.group_query_attention,
     **_for("Reshape Flatten Squeeze Unsqueeze", lambda _, x, y, g, i: g.reshape(x[0].shape)),
     **_for("Add Sum Cast Dropout Expand Identity", lambda _, x, y, g, i: g),
     "Sub": lambda _, x, y, g, index: -g if index else g,

@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from ptqflow.backends.node_settings import NodeSettings
 from ptqflow.backends.target import FULL_RANGE
+from ptqflow.backends.writer.blocks import fits_block_kernel
 from ptqflow.calibration.result import Calibration
 from ptqflow.core.plan import Precision
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit
-from ptqflow.graph.constants import Constant, constants_of
+from ptqflow.graph.constants import constants_of
 from ptqflow.graph.layer import Layer, layers_of
-from ptqflow.quantizer.fitting.weights import table_blocks, weight_fitter
+from ptqflow.quantizer.fitting.weights import fit_constant, table_blocks, weight_fitter
 
 # The share of round-to-nearest's noise that is expected to remain after refinement, such as GPTQ.
 REFINED_SHARE = 0.5
@@ -72,9 +73,14 @@ class WeightCosts:
         """Count the bytes of the quantized weights, scales and zero points in mode weights."""
         options = self.settings.options_with_bits(node, bits)
         if layer := Layer.of(node):
-            rows, blocks = layer.channels, layer.blocks(options.block)
-            return _bytes(rows, layer.fan_in, blocks, bits, not options.weight_symmetric)
-        return sum(_constant_bytes(c, options.block, bits) for c in self.constants[node])
+            fitter = weight_fitter(layer, "weights", self._target, options, None)
+            qparams = fitter(layer.matrix(), None)
+            # Only MatMulNBits leaves out the zero points of symmetric blocks.
+            is_packed = self.settings.uses_block_kernels() and fits_block_kernel(layer, qparams)
+            has_zero_points = not options.weight_symmetric or bool(qparams.blocks and not is_packed)
+            return _bytes((layer.channels, layer.fan_in), qparams, has_zero_points)
+        stored = (fit_constant(c, "weights", self._target, options) for c in self.constants[node])
+        return sum(_bytes(w.qvalues.shape, w.qparams, False) for w in stored)
 
     def _constants_noise(self, node: ir.Node, scheme: Scheme, in_blocks: bool) -> float:
         """Convert calibration's int8 noise to `scheme`. Noise grows with the step size squared."""
@@ -83,17 +89,13 @@ class WeightCosts:
         return self._sensitivities.constants.get(edit.name(node), 0.0) * step**2
 
 
-def _constant_bytes(constant: Constant, block: int | None, bits: int) -> float:
-    rows = math.prod(constant.leading)
-    return _bytes(rows, constant.size // rows, table_blocks(constant, block), bits, False)
-
-
-def _bytes(
-    rows: int, columns: int, blocks: tuple[int, ...] | None, bits: int, has_zero_points: bool
-) -> float:
-    """Count a quantized matrix's bytes. A scale takes 4 bytes, and a zero point 1."""
-    if blocks is None:
+def _bytes(shape: tuple[int, ...], qparams: QuantParams, has_zero_points: bool) -> float:
+    """Count the bytes of a quantized matrix, with its scales and zero points."""
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    if (blocks := qparams.blocks) is None:
         # Each row has 8-bit weights, and 5 bytes for its scale and zero point. MatMulNBits also
         # pads a row to blocks of 32, and repeats the zero point for each block.
         return rows * (columns + -columns % 32 + 5 + has_zero_points * (columns // 32))
-    return rows * len(blocks) * (blocks[0] * bits / 8 + 4 + has_zero_points)
+    block_bytes = blocks[0] * qparams.scheme.bits / 8 + qparams.stored_scale.itemsize
+    zero_point_bytes = has_zero_points * math.ceil(len(blocks) * qparams.scheme.bits / 8)
+    return rows * (len(blocks) * block_bytes + zero_point_bytes)

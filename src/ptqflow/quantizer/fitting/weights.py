@@ -97,6 +97,7 @@ def weight_fitter(
     is_dynamic_conv = precision == "dynamic" and layer.is_conv
     has_pairs = layer.is_plain and not is_dynamic_conv and layer.fan_in // layer.taps % 2 == 0
     scheme = target.weight_scheme(options, can_saturate, has_pairs and not blocks)
+    scheme = _for_blocks(scheme, target) if blocks else scheme
     per_channel = options.per_channel and target.capabilities.per_channel
     return WeightFitter(layer, target, scheme, per_channel, blocks, input_qparams, output_qparams)
 
@@ -111,7 +112,16 @@ def fit_constant(
     if blocks is None:
         options = dataclasses.replace(options, weight_dtype="int8")
     scheme = target.weight_scheme(options, can_saturate=False)
+    scheme = _for_blocks(scheme, target) if blocks else scheme
     return quantize_symmetric(constant.matrix(), scheme, per_row=True, blocks=blocks)
+
+
+def _for_blocks(scheme: Scheme, target: Target) -> Scheme:
+    """ONNX Runtime takes negative scales, and converts float16 ones at load. Others may not."""
+    if not target.capabilities.has_block_kernel or not scheme.is_uniform:
+        return scheme
+    is_signed = scheme.symmetric and scheme.bits < 8
+    return dataclasses.replace(scheme, float16_scales=True, signed_scales=is_signed)
 
 
 def table_blocks(constant: Constant, size: int | None) -> tuple[int, ...] | None:
@@ -131,7 +141,7 @@ def quantize_symmetric(
     peak = np.maximum(-low, high)
     if not per_row and not blocks:
         peak = peak.max(1, keepdims=True)
-    scale = scheme.fit(-peak, peak).scale
+    scale = (scheme.fit(low, high) if scheme.signed_scales else scheme.fit(-peak, peak)).scale
     zero_point = np.full(scale.shape, scheme.middle, scheme.storage)
     qparams = QuantParams(scheme, scale, zero_point, blocks)
     return LayerWeights(qparams, qparams.quantize(matrix), None)

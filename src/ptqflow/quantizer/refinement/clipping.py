@@ -2,8 +2,7 @@
 
     error = sum over inputs j of importance_j * ((W_j - Q_j)^2 + CLIPPING_PENALTY * clipped_j^2)
 
-Q is W rounded to nearest. An input's importance is its energy (its sum of squares over the
-samples) plus the mean energy of all inputs.
+Q is W rounded to nearest. `solve.py` says how important each input is.
 """
 
 from collections.abc import Callable
@@ -24,9 +23,10 @@ STRIP_ELEMENTS = 131_072
 FitQParams = Callable[[np.ndarray, np.ndarray | None, np.ndarray | float], QuantParams]
 
 
-def best_fraction(W: np.ndarray, energy: np.ndarray, fit_qparams: FitQParams) -> np.ndarray | float:
+def best_fraction(
+    W: np.ndarray, importance: np.ndarray, fit_qparams: FitQParams
+) -> np.ndarray | float:
     """One fraction for each scale: of the tensor, of each output channel, or of each block."""
-    importance = (energy + energy.mean(1, keepdims=True))[..., None]
     first_row = fit_qparams(W[:, :1], None, 1.0)
     has_blocks = first_row.blocks is not None
     extremes = np.concatenate(first_row.scheme.row_ranges(W), axis=2)
@@ -51,8 +51,8 @@ def _errors(W: np.ndarray, qparams: QuantParams, importance: np.ndarray) -> np.n
     """The error of each row, or of each block in each row."""
     blocks, qparams = qparams.blocks, qparams.expand_blocks()
     distance = np.abs(qparams.fake_quantize(W) - W)
-    clipped = np.maximum(distance - qparams.scale / 2, 0)
+    clipped = np.maximum(distance - np.abs(qparams.scale) / 2, 0)
     squares = np.square(distance) + CLIPPING_PENALTY * np.square(clipped)
     if blocks:
-        return reduce_blocks(np.add, squares * importance.mT, blocks)
-    return np.asarray(squares @ importance)
+        return reduce_blocks(np.add, squares * importance[:, None], blocks)
+    return np.asarray(squares @ importance[..., None])

@@ -43,6 +43,10 @@ class Hessian:
         self.order = np.argsort(energy, axis=1, kind="stable")
         self._factor = Cholesky(H, self.order)
 
+    def error_weights(self) -> np.ndarray:
+        """L[k, k]^2 for each input k: what its squared rounding error costs after compensation."""
+        return self._unsorted(np.square(np.einsum("gii->gi", self._factor.L))[..., None])[..., 0]
+
     def whiten(self, B: np.ndarray) -> np.ndarray:
         """L^-1 B, for B of (groups, inputs, outputs)."""
         return self._factor.solve(take(B, self.order, 1), transposed=False)

@@ -3,6 +3,8 @@
 A position's importance is the squared norm of the gradient at the layer's output, as in GuidedQuant
 with one group (Kim et al., arXiv:2505.07004). Each sample's importances are scaled to a mean of 1.
 Otherwise a few borderline samples would decide the fit, and it would overfit them.
+
+A language model's errors count by the KL divergence that they cause, and other models' by SQNR.
 """
 
 import numpy as np
@@ -21,7 +23,7 @@ from ptqflow.utils.progress import progress
 def measure_importance(model: ir.Model, references: References) -> dict[str, np.ndarray]:
     """For each layer, one figure for each position that `references` has recorded."""
     samples, backward = references.samples, Backward(model)
-    seeds = Seeds(model, samples.at_most(MIN_SAMPLES), (CPU,), workers=1)
+    seeds = Seeds(model, samples.at_most(MIN_SAMPLES), (CPU,), workers=1, by_divergence=True)
     layers = {layer.output: layer for layer in layers_of(model.graph) if layer.is_plain}
     parts: dict[str, list[np.ndarray]] = {layer.name: [] for layer in layers.values()}
     for index, batch in enumerate(progress(samples, "Weighing")):

@@ -36,8 +36,6 @@ class References:
         self._layers = layers = [layer for layer in layers_of(model.graph) if layer.is_plain]
         # By layer: how many positions its output has in each batch.
         self.counts = {layer.name: [0] * len(samples) for layer in layers}
-        # By layer: the weight of each recorded position in a thorough fit. See `importance.py`.
-        self.importance: dict[str, np.ndarray] = {}
         # By batch and layer: where the recorded rows are on disk.
         self._slots: list[dict[str, list[Slot]]] = [{} for _ in range(len(samples))]
         self._positions: dict[tuple[str, int, int], np.ndarray] = {}

@@ -36,7 +36,14 @@ from ptqflow.utils.progress import progress
 MIN_THREADED_ELEMENTS = 100_000
 
 
-def refine(model: ir.Model, plan: Plan, references: References, techniques: Techniques) -> Plan:
+def refine(
+    model: ir.Model,
+    plan: Plan,
+    references: References,
+    techniques: Techniques,
+    importances: dict[str, np.ndarray],
+) -> Plan:
+    """`importances` may have a weight for each recorded position of a layer (`importance.py`)."""
     work = working_copy(model, plan)
     layers = [layer for layer in layers_of(work.graph) if layer.name in plan.layers]
     # Compute these first, because writing the plan into the graph rewires each layer.
@@ -80,7 +87,7 @@ def refine(model: ir.Model, plan: Plan, references: References, techniques: Tech
             enabled = replace(enabled, regression=False)
         else:
             Y, clamp = references.outputs(layer)
-            importance = references.importance.get(layer.name)
+            importance = importances.get(layer.name)
         return solve_layer(W, bias, X, Y, fit_qparams, enabled, clamp, layer.taps, importance)
 
     results = {}

@@ -98,8 +98,13 @@ def solve_layer(
     def bias_for(Q: Rows) -> np.ndarray | None:
         return corrected_bias(bias, mean_R, mean_X, float_W, Q) if corrects_bias else bias
 
-    def choose_qparams(W: np.ndarray) -> QuantParams:
-        fraction = best_fraction(W, energy, fit_qparams) if techniques.range_search else 1.0
+    def choose_qparams(W: np.ndarray, hessian: Hessian | None = None) -> QuantParams:
+        # An input counts by its energy, plus the mean energy in case it is rare in the samples.
+        # A block's few weights are worth a closer fit: by what GPTQ leaves of each one's error.
+        by_input = energy + energy.mean(1, keepdims=True)
+        if hessian and fit_qparams(W[:, :1], None, 1.0).blocks:
+            by_input = hessian.error_weights()
+        fraction = best_fraction(W, by_input, fit_qparams) if techniques.range_search else 1.0
         return fit_qparams(W, bias_for(lambda rows: W[:, rows]), fraction)
 
     def result(qparams: QuantParams, qvalues: np.ndarray) -> LayerWeights:
@@ -122,7 +127,7 @@ def solve_layer(
         if chunk is chunks[-1]:
             del residual  # Frees memory for the rounding.
         if chunk is chunks[0]:
-            qparams = choose_qparams(W)
+            qparams = choose_qparams(W, hessian if len(chunks) == 1 else None)
             qvalues = np.empty(W.shape, qparams.scheme.storage)
         for rows in row_strips(W, GPTQ_STRIP_ELEMENTS * len(chunks)):
             strip_qparams = qparams.rows(rows).expand_blocks(chunk)

@@ -91,7 +91,10 @@ class TrialRunner:
 
         step("Refining weights")
         references = graph.float_runs.references(model, graph.splits.fitting, candidate.thorough)
-        refined = refine(model, plan, references, Techniques.of(options))
+        # Importances take a backward pass for each sample. With 4-bit weights, that always pays.
+        is_weighed = candidate.thorough or plan.variant == "W4"
+        importances = graph.float_runs.importances(model, references) if is_weighed else {}
+        refined = refine(model, plan, references, Techniques.of(options), importances)
         return _keep_or_undo_refinement(
             self._measured(candidate, self._rescaled, statistics, plan),
             self._measured(candidate, self._rescaled, statistics, refined),
