@@ -82,8 +82,8 @@ def _token_logits(graph: ir.Graph) -> str | None:
     """Name the model's only scored output, if that holds logits for each token."""
     first, *others = scored_outputs(graph)
     reads_tokens = any(value.name == TOKENS for value in graph.inputs)
-    shape = first.shape or ()
-    has_vocabulary = len(shape) == 3 and isinstance(shape[2], int) and shape[2] > MAX_TAGS
+    size = first.shape[2] if first.shape is not None and len(first.shape) == 3 else 0
+    has_vocabulary = not isinstance(size, int) or size > MAX_TAGS
     is_logits = reads_tokens and has_vocabulary and "logits" in edit.name(first)
     return first.name if is_logits and not others else None
 
