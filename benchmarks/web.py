@@ -33,7 +33,7 @@ TIMES = """async (feeds) => {
             feed[name] = new ort.Tensor(type, data, shape);
         }
     }
-    for (let round = 0; round < 8; round++) {
+    for (let round = 0; round < 24; round++) {
         for (const [n, session] of sessions.entries()) {
             const start = performance.now();
             await session.run(feeds[n]);
