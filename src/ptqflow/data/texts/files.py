@@ -171,7 +171,8 @@ def _text_positions(table: Table, columns: dict[int, list[str]]) -> list[int]:
             return list(map(names.index, wanted))
     # No column has a known name, so guess. The texts are the column whose cells are mostly distinct
     # and average over 1.5 words, or failing that are mostly distinct and not all numbers.
-    varied = [n for n, cells in columns.items() if 2 * len(set(cells)) > len(cells)]
+    possible = (n for n in columns if not names or names[n] not in LABEL_WORDS)
+    varied = [n for n in possible if 2 * len(set(columns[n])) > len(columns[n])]
     wordy = [n for n in varied if _mean_words(columns[n]) > 1.5]
     positions = wordy or [n for n in varied if None in map(whole_number, columns[n])]
     if len(columns) > 1 and len(positions) != 1:
