@@ -29,6 +29,7 @@ from ptqflow.folders.open import open_folder
 from ptqflow.graph.files import load_model
 from ptqflow.tasks.datasets.reader import ReadOptions, read_source
 from ptqflow.tasks.generation import chrf
+from ptqflow.tasks.language import ACCURACY, PERPLEXITY
 from ptqflow.tasks.metrics import Score, as_figures
 from ptqflow.tasks.speech import WER
 
@@ -156,6 +157,26 @@ def test_speed_is_by_the_token_and_size_by_the_files_that_are_opened(case):
 def test_the_default_limit_refuses_only_a_clear_loss(interval, limit, explicit, tone):
     figures = as_figures([Score(WER, 10, 7, interval)]) | {"decodes": True, "samples": 16}
     figures |= {"sqnr_db": 28, "outputs": {"logits": {"moved_probability": 4}}}
+    figures |= {"float_size_mb": 4, "size_mb": 1, "speedup": 2, "latency_is_host_only": False}
+    assert judge(figures, ExportOptions(max_drop=limit), explicit=explicit).tone == tone
+
+
+@pytest.mark.parametrize(
+    ("perplexities", "accuracy", "sqnr_db", "limit", "explicit", "tone"),
+    [
+        ((37.5, 35), (39, (-1.5, -0.5)), 12, 2, (), "good"),
+        ((37.5, 35), (39, (-1.5, -0.5)), 20, 2, ("export.max_drop",), "bad"),
+        ((37.5, 35), (39, (-1.5, -0.5)), 20, 1.5, (), "bad"),
+        ((4.5, 3), (33, (-8, -6)), 20, 2, (), "bad"),
+        ((37.5, 35), (37, (-5, -1)), 20, 2, (), "mixed"),
+        ((37.5, 35), (37, (-5, -1)), 12, 2, (), "bad"),
+    ],
+)
+def test_only_a_users_own_limit_is_in_perplexity(
+    perplexities, accuracy, sqnr_db, limit, explicit, tone
+):
+    scores = Score(PERPLEXITY, *perplexities), Score(ACCURACY, accuracy[0], 40, accuracy[1])
+    figures = as_figures(scores) | {"sqnr_db": sqnr_db, "outputs": {"logits": {"sqnr_db": sqnr_db}}}
     figures |= {"float_size_mb": 4, "size_mb": 1, "speedup": 2, "latency_is_host_only": False}
     assert judge(figures, ExportOptions(max_drop=limit), explicit=explicit).tone == tone
 

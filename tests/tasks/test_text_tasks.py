@@ -89,6 +89,7 @@ def test_perplexity_and_divergence_leave_out_padding():
     feed = {"input_ids": np.array([[1, 0, 0, 1]]), "attention_mask": np.array([[1, 1, 1, 0]])}
     figures = scored(Language(), [before], [after], [None], feed)
     assert (figures["float_perplexity"], figures["perplexity"]) == pytest.approx((2, 4))
+    assert (figures["float_token_accuracy"], figures["token_accuracy"]) == (100, 0)
     assert figures["divergence"] == pytest.approx(0.5 * np.log(4 / 3), rel=1e-5)
 
 
@@ -131,6 +132,7 @@ def test_a_text_file_gives_the_same_perplexity_through_any_cache(form, tmp_path)
             [(("Sit down",), None), (("Good morning, class",), None)],
         ),
         ("d.txt", "text\tintent\nplay a song\tcommand", [(("play a song",), "command")]),
+        ("g.csv", "source,target\nit rains,il pleut\nI go,je vais", [(("it rains",), "il pleut")]),
         ("e.csv", "id,text\na17,play a song\nb2,stop it", [(("play a song",), None)]),
         (
             "f.csv",

@@ -261,7 +261,7 @@ class ONNXModule(ModelView):
         calibrations = {name: self._calibrations.get(name) for name in results}
         with drafts(self._model, results, is_as_stored=False) as saved:
             evaluation = Evaluation(*saved, results, calibrations, samples, task, settings)
-            verdict = self._judge(evaluation.figures, scoring)
+            verdict = self._judge(evaluation.figures, scoring, "max_drop" in options)
             if not verdict.ships:
                 log.warning("%s %s\n%s", verdict.headline, verdict.reason, verdict.cure)
             if report:
@@ -327,13 +327,13 @@ class ONNXModule(ModelView):
         for result in self._results.values():
             check_floor(result.summary, self._floor_db, CHANGED_CURE)
 
-    def _judge(self, figures: dict[str, Any], scoring: ScoringOptions) -> Verdict:
+    def _judge(self, figures: dict[str, Any], scoring: ScoringOptions, is_own: bool) -> Verdict:
         try:
             self._check_floor()
         except InputError as error:
             return Verdict.refused(figures, str(error))
         limits = ExportOptions(scoring.max_drop, self._floor_db, max_slowdown=scoring.max_slowdown)
-        return judge(figures, limits, ("max_drop", "min_sqnr_db"))
+        return judge(figures, limits, ("max_drop", "min_sqnr_db"), ["export.max_drop"] * is_own)
 
     def _for_tensorrt(self) -> ir.Model:
         if self._samples is None or self._quantized is None:

@@ -14,7 +14,8 @@ from ptqflow.evaluation.verdict import Verdict, describe_change
 from ptqflow.evaluation.verify import name_worst_output, non_finite_error
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.speed_limit import check_speed
-from ptqflow.tasks.metrics import Score, main_score
+from ptqflow.tasks.language import ACCURACY
+from ptqflow.tasks.metrics import Score, main_score, scores_in
 from ptqflow.utils.errors import InputError
 
 # What messages call the two limits. The command and the library have other names for them.
@@ -32,7 +33,7 @@ def judge(
     """Decide on the figures of metrics.json. A limit whose key is in `explicit` always applies."""
     try:
         met = _apply_limits(figures, options, names, explicit)
-        return Verdict.passed(figures, met, _is_unsure(figures, options.max_drop, explicit))
+        return Verdict.passed(figures, met, _limited_score(figures, options.max_drop, explicit)[1])
     except InputError as error:
         return Verdict.refused(figures, str(error))
 
@@ -53,10 +54,13 @@ def _apply_limits(
     if count := figures.get("non_finite"):
         cure = "Add such samples to the calibration data, and quantize again."
         raise non_finite_error(f"{count} of {figures['samples']} evaluation samples", cure)
-    score, wants_floor = main_score(figures), "export.min_sqnr_db" in explicit
+    score, is_unsure = _limited_score(figures, options.max_drop, explicit)
+    wants_floor = "export.min_sqnr_db" in explicit
     # Check the SQNR only if the task's metric could miss a broken model, as when the float model
-    # scores near chance, when the metric ignores some outputs, or when it is a decoder's.
-    is_blind = any(map(figures.get, ("near_chance", "has_unscored_outputs", "decodes")))
+    # scores near chance, when the metric ignores some outputs, or when it is too noisy.
+    is_blind = is_unsure or any(
+        map(figures.get, ("near_chance", "has_unscored_outputs", "decodes"))
+    )
     needs_floor = wants_floor or score is None or not score.metric.shows_ruin or is_blind
     met = (
         check_runtime(figures, options.max_runtime_gap_db),
@@ -91,30 +95,38 @@ def check_runtime(figures: Figures, limit: float | None) -> str | None:
     return f"{runtime['name']} accepts it."
 
 
-def _is_unsure(figures: Figures, limit: float | None, explicit: Container[str]) -> bool:
-    """Whether a decoder's loss is over the default limit, but not clearly.
+def _limited_score(
+    figures: Figures, limit: float | None, explicit: Container[str]
+) -> tuple[Score | None, bool]:
+    """Return the score that `max_drop` limits, and whether chance could explain its excess.
 
-    One changed token can change a whole text, so on a few samples a good model is often over the
-    limit by chance. The SQNR, which every token adds to, then decides. A user's own limit is exact.
+    A user's own limit is exact, and in the main metric's units. The default suits a percentage, and
+    perplexity has no fixed scale, so there it limits the next-token accuracy instead. That accuracy
+    and a decoded text's metric are noisy, so a loss that is not clearly too large passes.
     """
-    is_default = limit == ExportOptions.max_drop and "export.max_drop" not in explicit
-    score = main_score(figures) if figures.get("decodes") and is_default else None
-    if limit is None or score is None or score.loss_interval is None:
-        return False
-    return score.loss_interval[0] <= limit < score.loss
+    score = main_score(figures)
+    if score is None or limit != ExportOptions.max_drop or "export.max_drop" in explicit:
+        return score, False
+    score = next((other for other in scores_in(figures) if other.metric == ACCURACY), score)
+    interval = score.loss_interval if figures.get("decodes") or score.metric == ACCURACY else None
+    return score, bool(limit and interval and interval[0] <= limit < score.loss)
 
 
 def check_drop(
     figures: Figures, limit: float | None, setting: str, explicit: Container[str] = ()
 ) -> str | None:
-    if limit is None or (score := main_score(figures)) is None:
+    score, is_unsure = _limited_score(figures, limit, explicit)
+    if limit is None or score is None:
         return None
     if score.loss <= limit:
-        return f"It loses no more than the {score.metric.amount(limit)} that {setting} allows."
+        which = "" if score.metric.is_main else f" of {score.metric.noun}"
+        return (
+            f"It loses no more than the {score.metric.amount(limit)}{which} that {setting} allows."
+        )
     # A loss of NaN gets here too.
     certainty = _certainty(score, limit, figures.get("samples", 0))
     cause = f"{describe_change(score)}, and {setting} is {limit:g}.{certainty}"
-    if _is_unsure(figures, limit, explicit):
+    if is_unsure:
         return cause
     # An encoder-decoder's graphs are tuned one by one, and none has the metric by itself.
     budget = "budget_sqnr_db" if "latency_steps" in figures else "budget_drop"

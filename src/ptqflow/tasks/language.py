@@ -1,6 +1,5 @@
 """Language modelling: perplexity, and the KL divergence between the two models' predictions."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from ptqflow.tasks.task import NEAR_CHANCE, Clues, Task, wrong_outputs
 PERPLEXITY = Metric("perplexity", "Perplexity", "", "", lower_is_better=True, is_main=True)
 DIVERGENCE = Metric("divergence", "KL divergence", lower_is_better=True, style=".4f")
 AGREEMENT = Metric("token_agreement", "Next-token agreement", "%")
-ACCURACY = Metric("token_accuracy", "Next-token accuracy", "%", is_main=True)
+ACCURACY = Metric("token_accuracy", "Next-token accuracy", "%")
 # The outputs of a folder that decodes: its logits, and the token that follows each row of them. An
 # encoder-decoder also gives the tokens that it started from, and the text that it wrote.
 LOGITS, FOLLOWING, PROMPT, TEXT = "logits", "next_tokens", "prompt", "text"
@@ -91,13 +90,12 @@ class Language(Task[Passage]):
             key = passage.text or number
             texts[key] = texts.get(key, 0) + passage.sums
         sums, counts = np.array(list(texts.values())), resample_counts(len(texts), resamples)
-        on_text = self._text_scores(sums, counts) if Sums(*sums.T).known.any() else []
-        return on_text + token_scores(sums, counts)
-
-    def _text_scores(self, sums: np.ndarray, counts: np.ndarray) -> list[Score]:
-        each = Sums(*sums.T)
-        sides = (np.exp(ratio(counts, loss, each.known)) for loss in (each.loss, each.float_loss))
-        return [bootstrapped(PERPLEXITY, *sides)]
+        each, scores = Sums(*sums.T), token_scores(sums, counts)
+        if not each.known.any():
+            return scores
+        losses = (np.exp(ratio(counts, loss, each.known)) for loss in (each.loss, each.float_loss))
+        hits = (100 * ratio(counts, hits, each.known) for hits in (each.hits, each.float_hits))
+        return [bootstrapped(PERPLEXITY, *losses), bootstrapped(ACCURACY, *hits), *scores]
 
     def is_near_chance(self, records: list[Passage], labels: list[Any], score: float) -> bool:
         if is_near := score >= NEAR_CHANCE * records[0].vocabulary:
@@ -106,27 +104,13 @@ class Language(Task[Passage]):
 
 
 class Continuation(Language):
-    """The task of a decoder's folder.
-
-    Perplexity has no fixed scale, so one limit cannot suit all models. Accuracy is in percent.
-    """
+    """The task of a decoder's folder, whose pipeline says which token follows each position."""
 
     def observe(self, reference: Arrays, quantized: Arrays, batch: Batch) -> list[Passage]:
         if FOLLOWING not in reference:  # A trial runs the graph by itself.
             return super().observe(reference, quantized, batch)
         sums = token_sums(reference[LOGITS][0], quantized[LOGITS][0], reference[FOLLOWING][0])
         return [Passage(None, reference[LOGITS].shape[2], sums)]
-
-    def _text_scores(self, sums: np.ndarray, counts: np.ndarray) -> list[Score]:
-        (perplexity,) = super()._text_scores(sums, counts)
-        each = Sums(*sums.T)
-        sides = (100 * ratio(counts, hits, each.known) for hits in (each.hits, each.float_hits))
-        shown = replace(perplexity, metric=replace(PERPLEXITY, is_main=False))
-        return [bootstrapped(ACCURACY, *sides), shown]
-
-    def is_near_chance(self, records: list[Passage], labels: list[Any], score: float) -> bool:
-        each = Sums(*np.sum([passage.sums for passage in records], 0))
-        return super().is_near_chance(records, labels, np.exp(each.float_loss / each.known))
 
 
 def token_sums(
