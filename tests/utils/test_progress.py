@@ -7,7 +7,7 @@ import pytest
 
 from ptqflow.utils import progress as module
 from ptqflow.utils import status_line as lines
-from ptqflow.utils.progress import expect_samples, progress, running, step
+from ptqflow.utils.progress import each_graph, expect_samples, progress, running, step
 from ptqflow.utils.status_line import status_line
 
 
@@ -50,6 +50,19 @@ def test_a_step_that_overruns_lengthens_the_rest(clock):
         clock[0] = 228
         # A quarter of its 208 s is taken to remain, so 70 parts of work take 280 s.
         assert run.seconds_left() == 52 + 4 * 30
+
+
+def test_the_graphs_to_come_are_counted(clock, monkeypatch):
+    monkeypatch.setattr(module, "FOR_EACH_GRAPH", ["Refining"])
+    with running() as run:
+        clock[0] = 20
+        step("Refining")
+        seen = []
+        for _ in each_graph({"encoder": 1, "decoder": 2}):
+            assert len(list(each_graph({"then": 1, "else": 2}))) == 2
+            seen.append((run.status()[0].partition(",")[0], run.seconds_left()))
+        assert seen == [("encoder: Refining", 50 + 50 + 30), ("decoder: Refining", 50 + 30)]
+        assert run.status()[0].startswith("Refining")
 
 
 def test_a_stage_goes_on_at_the_pace_of_the_stages_before(clock):

@@ -22,7 +22,7 @@ from ptqflow.quantizer.subgraphs import errors_naming, record_subgraphs, share_w
 from ptqflow.quantizer.summary import check_quantized
 from ptqflow.tasks.task import Task
 from ptqflow.utils.garbage import rare_collections
-from ptqflow.utils.progress import step
+from ptqflow.utils.progress import each_graph, step
 
 
 @rare_collections()
@@ -31,7 +31,7 @@ def quantize(
 ) -> dict[str, Quantized]:
     """Quantize each named graph for a target. `task` scores the labels, for `budget_drop`."""
     results = {}
-    for name, graph in graphs.items():
+    for name, graph in each_graph(graphs):
         with errors_naming(graph):
             # Rewrite the float graph into one standard form, then measure the range of each
             # activation and how much error its rounding would add to the outputs.

@@ -6,7 +6,7 @@ loops in `progress`. Outside a run, those two do nothing. No result depends on a
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -37,6 +37,7 @@ STEPS = {
     "Logging to MLflow": 10.0,
     "Saving": 1.0,
 }
+FOR_EACH_GRAPH = list(STEPS)[2 : list(STEPS).index("Evaluating")]
 TYPICAL_SAMPLES = 32
 PASSES_OVER = {"calibration": ("Calibrating", "Fitting scales"), "evaluation": ("Evaluating",)}
 # Before this share of the work is done, the pace says too little to give a time.
@@ -66,6 +67,10 @@ class Run:
     points_to_come: int = 0
     earlier_seconds: float = 0.0
 
+    # For a model with several graphs: the one at work, and how many follow it.
+    graph: str = ""
+    graphs_to_come: int = 0
+
     step: str = "Loading"
     since: float = field(default_factory=lambda: monotonic())
     work: dict[str, float] = field(default_factory=lambda: dict(STEPS))
@@ -83,6 +88,7 @@ class Run:
         done, work, now, names = self.work_done, self.work[self.step], monotonic(), list(STEPS)
         start = max(names.index(self.step) + 1, names.index(self.first))
         later = sum(self.work[name] for name in names[start : names.index(self.last) + 1])
+        later += self.graphs_to_come * sum(self.work.get(name, 0) for name in FOR_EACH_GRAPH)
         spent = now - self.since
         _, began, count, total = self.loop
         share = min(count / total, 1) if total else 0
@@ -101,7 +107,9 @@ class Run:
         label, _, count, total = self.loop
         counted = "" if label in self.step.lower() else f": {label}"
         counted += f" {count}/{total}" if total else f" {count}" if count else ""
-        text = f"{self.title}{self.step}{counted}, {tqdm.format_interval(elapsed)} so far"
+        text = (
+            f"{self.title}{self.graph}{self.step}{counted}, {tqdm.format_interval(elapsed)} so far"
+        )
         if (left := self.seconds_left()) is None and not self.points_done:
             return text, 0.0
         left = left or 0.0
@@ -137,6 +145,17 @@ def expect_samples(role: str | None, count: int) -> None:
     for run in _runs:
         for name in PASSES_OVER.get(role or "", ()):
             run.work[name] = STEPS[name] * max(count, 1) / TYPICAL_SAMPLES
+
+
+def each_graph(graphs: Mapping[str, T]) -> Iterator[tuple[str, T]]:
+    """Go through a model's graphs, and show which is at work. Its subgraphs count as part of it."""
+    runs = [run for run in _runs if len(graphs) > 1 and not run.graph]
+    for number, (name, graph) in enumerate(graphs.items(), 1):
+        for run in runs:
+            run.graph, run.graphs_to_come = f"{name}: ", len(graphs) - number
+        yield name, graph
+    for run in runs:
+        run.graph = ""
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
