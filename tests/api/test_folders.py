@@ -4,6 +4,7 @@ import json
 
 import folder_nets
 import numpy as np
+import onnx
 import pytest
 
 import ptqflow
@@ -88,12 +89,27 @@ def test_each_graph_can_be_run_alone(unmerged):
     ("options", "cause"),
     [
         ({"pin": {"attention_mask": 1}}, "must keep the inputs that its library feeds"),
+        ({"language": "de"}, "model.language is for Whisper"),
         ({"budget_drop": 1}, "budget_drop tunes one graph"),
     ],
 )
 def test_settings_that_need_one_file_are_refused(unmerged, options, cause):
     with pytest.raises(InputError, match=cause):
         ptqflow.quantize(unmerged[0], TEXTS[:4], max_new_tokens=2, **options)
+
+
+def test_an_embedder_with_a_cache_is_no_language_model(tmp_path):
+    folder = folder_nets.decoder(tmp_path / "float")
+    model = onnx.load(folder / "model.onnx")
+    head = model.graph.node.pop()
+    model.graph.node.append(
+        onnx.helper.make_node("Identity", head.input[:1], ["last_hidden_state"])
+    )
+    model.graph.output[0].name = "last_hidden_state"
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = folder_nets.WIDTH
+    onnx.save(model, folder / "model.onnx")
+    figures = ptqflow.quantize(folder, TEXTS, effort="fast").evaluate(TEXTS[:8], latency_runs=1)
+    assert figures["cosine"] > 0.99 and list(figures["outputs"]) == ["last_hidden_state"]
 
 
 def test_the_web_target_adds_each_dtype_under_its_own_name(tmp_path):

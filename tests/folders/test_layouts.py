@@ -202,7 +202,7 @@ def test_the_float_folder_and_files_are_no_destination(name, tmp_path):
 
 def test_overwriting_keeps_the_users_files(tmp_path):
     source, out = add(embedder(tmp_path / "float"), "README.md"), tmp_path / "out"
-    written = rewrite(source, add(out, "report.html"))
+    written = rewrite(source, add(out, "report.html", ".DS_Store"))
     (out / "README.md").write_text("Mine")
     own = content(add(out, ".git/HEAD", "notes.txt", "data/a.txt", "model.onnx"))
     with pytest.raises(FileExistsError):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -188,11 +188,8 @@ class ONNXModule(ModelView):
                 raise InputError(f"{cause}\nLeave them out, or open one .onnx file.")
             results = self._required_results
             self._check_floor()
-            models, plans = (
-                {n: r.model for n, r in results.items()},
-                [r.plan for r in results.values()],
-            )
-            save_folder(folder, models, plans, path, force_overwrite)
+            models = {name: result.model for name, result in results.items()}
+            save_folder(folder, models, [r.plan for r in results.values()], path, force_overwrite)
             return
         is_plain = is_tensorrt or not self._quantized
         suffix = ".onnx" if is_plain else TARGETS[self._result.plan.target].backend.suffix
@@ -249,11 +246,8 @@ class ONNXModule(ModelView):
         """
         sections = ReadOptions, ScoringOptions, EvaluateOptions
         reading, scoring, settings = sort_options(vars(self._reading) | options, *sections)
-        results, report = (
-            self._required_results,
-            scoring.report and Path(scoring.report).expanduser(),
-        )
-        if report:
+        results = self._required_results
+        if report := scoring.report and Path(scoring.report).expanduser():
             check_report_path(report)
         reader, is_custom = self._reader(reading), bool(metrics or postprocess)
         samples, facts = reader.read_labelled(data, "evaluation", scoring, is_custom, scoring.limit)
@@ -261,7 +255,7 @@ class ONNXModule(ModelView):
         calibrations = {name: self._calibrations.get(name) for name in results}
         with drafts(self._model, results, is_as_stored=False) as saved:
             evaluation = Evaluation(*saved, results, calibrations, samples, task, settings)
-            verdict = self._judge(evaluation.figures, scoring, "max_drop" in options)
+            verdict = self._judge(evaluation.figures, scoring, options)
             if not verdict.ships:
                 log.warning("%s %s\n%s", verdict.headline, verdict.reason, verdict.cure)
             if report:
@@ -327,13 +321,16 @@ class ONNXModule(ModelView):
         for result in self._results.values():
             check_floor(result.summary, self._floor_db, CHANGED_CURE)
 
-    def _judge(self, figures: dict[str, Any], scoring: ScoringOptions, is_own: bool) -> Verdict:
+    def _judge(
+        self, figures: dict[str, Any], scoring: ScoringOptions, given: Container[str]
+    ) -> Verdict:
         try:
             self._check_floor()
         except InputError as error:
             return Verdict.refused(figures, str(error))
         limits = ExportOptions(scoring.max_drop, self._floor_db, max_slowdown=scoring.max_slowdown)
-        return judge(figures, limits, ("max_drop", "min_sqnr_db"), ["export.max_drop"] * is_own)
+        explicit = ["export.max_drop"] if "max_drop" in given else []
+        return judge(figures, limits, ("max_drop", "min_sqnr_db"), explicit)
 
     def _for_tensorrt(self) -> ir.Model:
         if self._samples is None or self._quantized is None:

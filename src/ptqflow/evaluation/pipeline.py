@@ -15,24 +15,27 @@ import numpy as np
 from ptqflow.data.samples import Arrays, Batch, Samples
 from ptqflow.folders.folder import ModelFolder
 from ptqflow.folders.runners import runner_for
+from ptqflow.folders.source import ONLY
 from ptqflow.graph.feeding import TOKENS
 from ptqflow.runtime.session import Arithmetic, Feed
 from ptqflow.tasks.language import FOLLOWING, LOGITS, PROMPT, TEXT
 from ptqflow.utils.parallel import ordered_map
 from ptqflow.utils.progress import progress
 
-# This many of a passage's last tokens go through a decoder's cache, one at a time. The others are
-# its prompt, since a step takes as long as dozens of a prompt's tokens.
+# A decoder reads this many of a passage's last tokens one at a time, through its cache. It reads
+# the others at once, as a prompt, which is dozens of times faster.
 CACHED_TOKENS = 16
 # Each graph's own inputs are recorded from this many requests. They serve only the report's layers.
 RECORDED_REQUESTS = 2
 
 
 class Pipeline:
-    """`files` replace the folder's float graphs, by name."""
+    """A folder that runs with these `files` as its graphs: the float ones, or quantized ones."""
 
     def __init__(self, folder: ModelFolder, files: Mapping[str, Path]) -> None:
-        self.files, self.writes = dict(files), folder.kind == "encoder-decoder"
+        self.files = dict(files)
+        # An encoder-decoder writes a text for each request. A lone decoder only reads its passage.
+        self.writes = folder.kind == "encoder-decoder"
         self.runner = functools.lru_cache(1)(functools.partial(runner_for, folder, self.files))
         # The prompt and the tokens of each request that was decoded, for `script` to reuse.
         self._written: dict[int, tuple[list[int], list[int]]] = {}
@@ -80,17 +83,13 @@ class Pipeline:
 
     def record(self, requests: Samples) -> dict[str, Samples]:
         """Each graph's inputs in its first and its last run on a few requests."""
-        runner, batches = (
-            copy.copy(self.runner("native", 1)),
-            {n: list[Batch]() for n in self.files},
-        )
+        batches = {name: list[Batch]() for name in self.files}
+        first, last = dict[str, Arrays](), dict[str, Arrays]()
+        runner = copy.copy(self.runner("native", 1))
+        runner.watch = lambda graph, feed: (last if graph in first else first).update({graph: feed})
         for request in requests.at_most(RECORDED_REQUESTS):
-            first, last = dict[str, Arrays](), dict[str, Arrays]()
-
-            def watch(graph: str, feed: Arrays) -> None:
-                (last if graph in first else first)[graph] = feed  # noqa: B023
-
-            runner.watch = watch
+            first.clear()
+            last.clear()
             prompt, tokens = self.script(request.feed)
             # An answer of one token would never read the cache.
             list(runner.force(request.feed, tokens if tokens[1:] else prompt[-1:] * 2, prompt))
@@ -112,13 +111,13 @@ def judged_pair(
 ) -> tuple[Judged, Judged]:
     """The float and the quantized model. An encoder's folder is judged as its one file is."""
     if isinstance(original, Path) or original.kind == "encoder":
-        return original if isinstance(original, Path) else original.entry, quantized["model"]
+        return original if isinstance(original, Path) else original.entry, quantized[ONLY]
     return Pipeline(original, original.graphs), Pipeline(original, quantized)
 
 
 def graphs_of(model: Judged) -> dict[str, Path]:
-    return model.files if isinstance(model, Pipeline) else {"model": model}
+    return model.files if isinstance(model, Pipeline) else {ONLY: model}
 
 
 def graph_samples(model: Judged, samples: Samples) -> dict[str, Samples]:
-    return model.record(samples) if isinstance(model, Pipeline) else {"model": samples}
+    return model.record(samples) if isinstance(model, Pipeline) else {ONLY: samples}

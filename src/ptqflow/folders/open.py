@@ -135,11 +135,14 @@ def _layout(files: _Files, graphs: dict[str, str]) -> Layout:
 
 
 def _kind(files: _Files, paths: dict[str, Path]) -> Kind:
-    last = list(paths.values())[-1]
-    inputs = [port.name for port in ModelConfig(last).inputs]
-    if last.name == "encoder_model.onnx" and ModelConfig(last).json.get("is_encoder_decoder"):
+    config = ModelConfig(last := list(paths.values())[-1])
+    inputs = [port.name for port in config.inputs]
+    continues = any(name.startswith(("past", "encoder_hidden")) for name in inputs)
+    # An embedder or a classifier that was made from a language model may still have its cache.
+    predicts = any("logits" in p.name and len(p.shape or "???") == 3 for p in config.outputs)
+    if last.name == "encoder_model.onnx" and config.json.get("is_encoder_decoder"):
         cause = "it has an encoder, but no decoder_model.onnx"
-    elif len(paths) == 1 and not any(n.startswith(("past", "encoder_hidden")) for n in inputs):
+    elif len(paths) == 1 and not (continues and predicts):
         return "encoder"
     elif "input_ids" not in inputs:
         cause = f"{last.name} takes no input_ids"

@@ -7,10 +7,12 @@ import onnx
 import onnx_ir as ir
 
 from ptqflow.data.loader import Loader
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.data.samples import Samples
 from ptqflow.folders.folder import DecodingOptions, ModelFolder
 from ptqflow.folders.open import folder_files, is_folder, open_folder
 from ptqflow.folders.record import record
+from ptqflow.folders.runners.whisper import is_whisper
 from ptqflow.graph.feeding import FeedingOptions, with_feeding
 from ptqflow.graph.files import HUB_PREFIX, ModelSource, load_model, locate_model, model_files
 from ptqflow.runtime.observe import float_runner
@@ -40,6 +42,11 @@ class FloatModel:
         if decoding != DecodingOptions() and (folder is None or folder.kind != "encoder-decoder"):
             cause = "model.language and model.max_new_tokens are for an encoder-decoder's folder."
             raise InputError(f"{cause}\nUnset them, or give the folder.")
+        if folder and decoding.language and not is_whisper(ModelConfig(folder.entry)):
+            cure = (
+                "Unset it. A translator's goes in generation_config.json, as forced_bos_token_id."
+            )
+            raise InputError(f"model.language is for Whisper, and this is another model.\n{cure}")
         if folder and (feeding.pin or feeding.states):
             raise InputError(
                 "A folder's graphs must keep the inputs that its library feeds.\n"

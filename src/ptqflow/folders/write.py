@@ -47,10 +47,10 @@ def check_folder_destination(
         raise InputError(
             f"{out} is no name for a folder.\nA folder's result is a folder: name one."
         )
-    # The report may be written into the folder before the model is.
-    if all(path.is_dir() or path.suffix == ".html" for path in out.rglob("*")):
-        return
     present = contents.list_files(out)
+    # The report may be written into the folder before the model is.
+    if all(name.endswith(".html") for name in present):
+        return
     # The same model in other dtypes may stay, since transformers.js tells them apart.
     is_extended = _is_web(folder, layout) and _has_same_settings(out, copies)
     kept = _siblings(folder, dtype, layout) if is_extended else []

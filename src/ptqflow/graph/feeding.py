@@ -120,9 +120,12 @@ def _weight_bytes(graph: ir.Graph) -> dict[ir.Value, int]:
 
 
 def scored_outputs(graph: ir.Graph) -> list[ir.Value]:
-    """Return the outputs but for a decoder's KV caches, whose errors matter only in its logits."""
-    gives_logits = any("logits" in edit.name(value) for value in graph.outputs)
-    return [v for v in graph.outputs if not (gives_logits and PRESENT.match(edit.name(v)))]
+    """Return the outputs but for a decoder's KV caches, whose errors matter only in its result."""
+    names = list(map(edit.name, graph.outputs))
+    # An embedder that was made from a language model has a cache too, but no logits.
+    embeds = "last_hidden_state" in names and any(CACHE.match(edit.name(v)) for v in graph.inputs)
+    is_decoder = embeds or any("logits" in name for name in names)
+    return [v for v in graph.outputs if not (is_decoder and PRESENT.match(edit.name(v)))]
 
 
 def is_encoder_cache(name: str) -> bool:

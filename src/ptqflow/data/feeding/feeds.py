@@ -116,7 +116,7 @@ def wrong_shape(array: np.ndarray, port: Port, name: str) -> InputError:
     elif len(shape) == 4 and len(last) == 3 and tail.fits((*last[1:], last[0])):
         cure = "It has its channels first: move them with numpy.moveaxis(array, -3, -1)."
     else:
-        cure = "Resize or reshape it to that, or give the images themselves and a recipe."
+        cure = "Resize or reshape it to that, or give the files of the images or recordings."
     return _mismatch(array, port, name, cure)
 
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from ptqflow.data.model_config.config import ModelConfig, typed
+from ptqflow.graph.feeding import PRESENT
 
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 # The task that each ending of an architecture's name stands for.
@@ -23,7 +24,8 @@ FEATURES = re.compile(r".*(hidden_state|embed|pooler).*")
 
 def task_of(config: ModelConfig) -> str | None:
     """Tell the task from the architecture, unless the model was exported without its head."""
-    if config.outputs and all(FEATURES.fullmatch(port.name) for port in config.outputs):
+    results = [port.name for port in config.outputs if not PRESENT.match(port.name)]
+    if results and all(map(FEATURES.fullmatch, results)):
         return "embedding"
     for ending, task in ARCHITECTURE_TASKS.items():
         if re.search(f"({ending})$", architecture(config)):

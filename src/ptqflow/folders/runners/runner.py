@@ -14,7 +14,7 @@ from ptqflow.data.samples import Arrays
 from ptqflow.data.texts.tokenizer import text_decoder
 from ptqflow.folders.folder import ModelFolder
 from ptqflow.folders.runners.rules import Rules
-from ptqflow.folders.runners.whisper import whisper_prompt
+from ptqflow.folders.runners.whisper import is_whisper, whisper_prompt
 from ptqflow.graph.feeding import TOKENS, fed_ports, is_encoder_cache, present_name
 from ptqflow.graph.files import load_model
 from ptqflow.graph.signature import Port
@@ -165,7 +165,7 @@ class EncoderDecoder(Runner):
 
     def _prompt(self, feed: Arrays, context: Arrays) -> list[int]:
         start = [self.rules.start_token]
-        if self.config.json.get("model_type") != "whisper":
+        if not is_whisper(self.config):
             return start
         return start + whisper_prompt(self.rules, lambda: self._start(context)(start)[-1])
 

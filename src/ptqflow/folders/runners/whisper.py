@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ptqflow.data.model_config.config import ModelConfig
 from ptqflow.folders.runners.rules import FILE, Rules
 from ptqflow.utils.errors import InputError, listing
 
@@ -23,6 +24,10 @@ sundanese:su swahili:sw swedish:sv tagalog:tl tajik:tg tamil:ta tatar:tt telugu:
 tibetan:bo turkish:tr turkmen:tk ukrainian:uk urdu:ur uzbek:uz valencian:ca vietnamese:vi welsh:cy
 yiddish:yi yoruba:yo"""
 CODES = dict(pair.split(":") for pair in LANGUAGES.split()) | {"haitian creole": "ht"}
+
+
+def is_whisper(config: ModelConfig) -> bool:
+    return config.json.get("model_type") == "whisper"
 
 
 def whisper_prompt(rules: Rules, first_logits: Callable[[], np.ndarray]) -> list[int]:
@@ -47,10 +52,8 @@ def whisper_prompt(rules: Rules, first_logits: Callable[[], np.ndarray]) -> list
 
 
 def _id_of(name: str, ids: dict[str, int]) -> int:
-    by_code, code = (
-        {key.strip("<|>"): token for key, token in ids.items()},
-        name.lower().strip("<|>"),
-    )
+    by_code = {key.strip("<|>"): token for key, token in ids.items()}
+    code = name.lower().strip("<|>")
     if (code := CODES.get(code, code)) not in by_code:
         cure = f"Valid values: {listing(by_code, 120)}." if ids else "Leave the language unset."
         raise InputError(f"Whisper's {FILE} has no token for {name!r}.\n{cure}")
