@@ -68,7 +68,8 @@ def _normalize_main_graph(graph: Graph, target: Target) -> Graph:
     if graph.options.uses_tuning_data or graph.options.sensitivity or graph.options.budget_mb:
         raise InputError("Budgets, sensitivity and effort best need data.\nCalibrate first.")
     if target.capabilities.has_gpu and graph.options.float_dtype == "float16":
-        raise InputError("Only data can show which nodes overflow in float16.\nCalibrate first.")
+        cure = "Give calibration data, or leave quantize.float_dtype at float32."
+        raise InputError(f"Only data can show which nodes overflow in float16.\n{cure}")
     target.backend.check_model(model := normalize(graph.model), None)
     return dataclasses.replace(graph, model=model)
 
