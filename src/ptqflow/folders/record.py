@@ -3,7 +3,7 @@
 A decoder's run over a whole sequence has the same activations as one cached step for each token.
 So each request is stored once, as such a run (teacher forcing). Storing every step would repeat the
 cache for each token. The graph that reads the cache gets only a few real steps, since it takes its
-weights and ranges from the graph that starts the cache (`quantizer/shared_weights.py`).
+weights and ranges from the graph that starts the cache (`quantizer/cached_steps.py`).
 """
 
 import copy

@@ -30,6 +30,7 @@ def plan_like_first_step(graph: Graph, first: Plan, target: Target) -> Planned:
         for value, observed in zip(
             tensors_around(layer), graph.shared[layer.name].observed, strict=True
         )
+        if observed
     }
     statistics = with_masks(model.graph, accumulate([own, seen]), target)
 

@@ -24,14 +24,10 @@ def divided(graphs: Mapping[str, Graph]) -> dict[str, Graph]:
     options = next(iter(graphs.values())).options
     check_divisible(options, len(graphs))
     _check_entries(graphs, options)
-    sizes = {}
-    if options.budget_mb:
-        sizes = {name: weight_bytes(normalize(graph.model)) for name, graph in graphs.items()}
+    budgets = _size_budgets(graphs, options.budget_mb) if options.budget_mb else {}
     parts, pool = {}, WeightPool()
     for name, graph in graphs.items():
-        own = _matching_part(name, graph, options)
-        if options.budget_mb:
-            own = replace(own, budget_mb=options.budget_mb * sizes[name] / sum(sizes.values()))
+        own = replace(_matching_part(name, graph, options), budget_mb=budgets.get(name))
         parts[name] = replace(graph, options=own, name=name, pool=pool)
     return parts
 
@@ -47,6 +43,18 @@ def check_divisible(options: QuantizeOptions, graphs: int) -> None:
             "quantize.budget_drop tunes one graph by its own metric, and this model has several.\n"
             "Set quantize.budget_sqnr_db, which each graph must reach, and sweep over its values."
         )
+
+
+def _size_budgets(graphs: Mapping[str, Graph], total_mb: float) -> dict[str, float]:
+    """Divide a size budget by the graphs' float sizes."""
+    sizes = {name: weight_bytes(normalize(graph.model)) / 1e6 for name, graph in graphs.items()}
+    budgets = {name: total_mb * size / sum(sizes.values()) for name, size in sizes.items()}
+    if CACHED in graphs:
+        # It stores what the first decoder chose, but for the layers that it lacks. At 4 bits, those
+        # save only an eighth of their float size.
+        both, saved = budgets["decoder"] + budgets[CACHED], (sizes["decoder"] - sizes[CACHED]) / 8
+        budgets |= {"decoder": (both + saved) / 2, CACHED: (both - saved) / 2}
+    return budgets
 
 
 def _check_entries(graphs: Mapping[str, Graph], options: QuantizeOptions) -> None:

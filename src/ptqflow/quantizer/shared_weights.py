@@ -3,6 +3,7 @@
 For example, an exported decoder may have an If with one branch for the first token and one for
 later tokens, and the same weights in both. The first branch is quantized like any model. The second
 copies the first's precisions, quantized weights and rescales (equalization and smoothing factors).
+If the second reads a KV cache, `cached_steps.py` plans it.
 """
 
 import dataclasses
@@ -42,8 +43,8 @@ class Shared(NamedTuple):
     weights: LayerWeights | None
     # True for a Gemm or MatMul in static integers.
     is_static_product: bool
-    # For a calibrated layer: the statistics of `tensors_around` it.
-    observed: tuple[TensorStatistics, ...]
+    # For a layer: the statistics of `tensors_around` it, where they were measured.
+    observed: tuple[TensorStatistics | None, ...]
 
 
 # The keys are weight names, as in `Plan.layers`.
@@ -71,8 +72,8 @@ class WeightPool:
             if name in plan.layers or node.name not in plan.ties:
                 precision = plan.precision(node)
                 is_product = precision == "integer" and node.op_type in ("Gemm", "MatMul")
-                around = tensors_around(layer) if (layer := Layer.of(node)) and statistics else ()
-                observed = tuple(statistics[edit.name(value)] for value in around)
+                around = tensors_around(layer) if (layer := Layer.of(node)) else ()
+                observed = tuple(statistics.get(edit.name(value)) for value in around)
                 weights = plan.layers.get(name)
                 shared = Shared(edit.name(node), precision, weights, is_product, observed)
                 self._planned.setdefault(digest, (shared, bias))
@@ -112,7 +113,7 @@ class WeightPool:
     def first_step(self, model: ir.Model, by_name: SharedByName) -> Plan | None:
         """If the model reads a KV cache and has only calibrated, shared layers: their plan."""
         layers = [by_name.get(layer.name) for layer in layers_of(model.graph)]
-        is_known = bool(layers) and all(shared and shared.observed for shared in layers)
+        is_known = bool(layers) and all(shared and any(shared.observed) for shared in layers)
         return self._plans[-1][0] if is_known and reads_cache(model) else None
 
 
