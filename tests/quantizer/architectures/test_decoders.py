@@ -152,6 +152,18 @@ def test_outlier_channels_are_rescaled_before_they_are_rounded():
     assert rescaled > plain + 1
 
 
+def test_smoothing_is_weakened_before_gptq_rounds_to_4_bits(tmp_path):
+    """A few inputs are loud. Smoothing them in full lets their weights set each block's scale."""
+    net = Net((32, 128))
+    gains = np.where(np.arange(128) % 16, 1, 30)
+    model = net.model(net.linear(net.op("Mul", net.x, net.const(gains)), 128, 128))
+    feeds, unseen = net.feeds(), net.feeds(8)
+    weakened, full = (ptqflow.quantize(model, feeds, **INT4, smooth=s) for s in ("auto", "always"))
+    assert [entry["rule"] == "weakened" for entry in weakened.summary["rescales"]] == [False, True]
+    assert len(full.summary["rescales"]) == 1 and recovered(weakened, model, tmp_path)
+    assert sqnr(model, weakened.mod, unseen) > sqnr(model, full.mod, unseen) + 1
+
+
 def seq2seq(merged=True):
     """With a cache, it gives an empty placeholder for the encoder's keys, as Optimum's does."""
     net, parts = TokenNet(), ("encoder", "decoder")

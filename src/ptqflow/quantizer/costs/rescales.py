@@ -13,6 +13,7 @@ from ptqflow.backends.operators import fused_patterns
 from ptqflow.backends.target import Target
 from ptqflow.calibration.rescaling.choose import Proposal
 from ptqflow.calibration.result import Calibration
+from ptqflow.core.options import QuantizeOptions
 from ptqflow.core.plan import STATIC
 from ptqflow.core.time_table import TimeTable
 from ptqflow.graph import edit
@@ -24,6 +25,9 @@ from ptqflow.transforms.rescale import EXCITATION, PER_TOKEN, Rescale
 
 # Each rescale's `Cost.penalty` in a model under 0.2 ms, where the added time hardly counts.
 TINY_RESCALE_PENALTY = 0.005
+# Before GPTQ's 4-bit weights, smoothing's factors are raised to this power. That turns the usual
+# exponents of 0.5 to 0.75 into about 0.2. Exponents up to 0.3 cost nothing there, and 0.5 a fifth.
+SMOOTHING_KEPT_AT_4_BITS = 1 / 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,3 +185,21 @@ def _time(group: ChannelGroup, entry: Rescale, costs: CostModel, table: TimeTabl
     outputs = sum(costs.size(layer.output) * (1 + bool(layer.bias_add)) for layer in layers)
     passes = reductions * inputs * table.copy_float + (inputs + outputs) * table.arithmetic_float
     return 2 * (reductions + 1 + len(layers)) * table.kernel + passes
+
+
+def weakened_smoothing(calibration: Calibration, options: QuantizeOptions) -> list[Rescale]:
+    """Return rescales that undo most of the smoothing, if the weights get 4 bits and GPTQ.
+
+    Calibration smooths for 8-bit inputs, and makes the weights uneven in return. With 4 bits the
+    weights' error is the larger one, and GPTQ protects the large inputs' weights anyway.
+    """
+    has_4_bits = options.has_narrow_weights or options.budget_mb
+    has_gptq = options.rounding == "compensated" and options.effort != "fast"
+    if not (has_4_bits and has_gptq) or calibration.rescaling.smooth != "auto":
+        return []
+    power, about = SMOOTHING_KEPT_AT_4_BITS - 1, {"rule": "weakened", "predicted_gain_db": 0.0}
+    return [
+        entry | about | {"factors": [factor**power for factor in entry["factors"]]}
+        for entry in calibration.rescales
+        if entry["technique"] == "smooth"
+    ]

@@ -24,6 +24,7 @@ from ptqflow.quantizer.costs.rescales import (
     effects_of,
     problem_with,
     rescale_offers,
+    weakened_smoothing,
     worthwhile,
 )
 from ptqflow.quantizer.costs.size_budget import TooSmallError, without_subgraphs
@@ -110,7 +111,9 @@ def estimate_tradeoff(graph: Graph, target: Target, goal: Goal) -> Tradeoff:
         # fail yet: make this graph as small as it can be. The total is checked at the end.
         options = dataclasses.replace(options, budget_mb=error.min_mb)
         tradeoffs = [_estimate(c, target, options, goal) for c in calibrations]
-    return min(tradeoffs, key=lambda tradeoff: objective(tradeoff.predicted, goal))
+    best = min(tradeoffs, key=lambda tradeoff: objective(tradeoff.predicted, goal))
+    rescales = weakened_smoothing(best.calibration, options) + best.rescales
+    return dataclasses.replace(best, rescales=rescales)
 
 
 def _calibrations(graph: Graph, target: Target) -> list[Calibration]:
