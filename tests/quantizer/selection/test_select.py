@@ -10,7 +10,7 @@ from toy_costs import NOISES, decibels, float_layers, frontier_of, ladder, layer
 from ptqflow.core.goal import Goal
 from ptqflow.core.options import QuantizeOptions
 from ptqflow.quantizer.costs.solver import Cost
-from ptqflow.quantizer.selection.compare import Measurement, Verdict, compare
+from ptqflow.quantizer.selection.compare import Measurement, Verdict, compare, is_clearly_better
 from ptqflow.quantizer.selection.select import meets, select
 from ptqflow.quantizer.selection.trials import Trial
 
@@ -206,6 +206,13 @@ def test_a_difference_counts_only_beyond_chance(errors, is_erratic, verdict):
     a, b = with_errors(errors, has_few_values=is_erratic), with_errors(np.ones(len(errors)))
     mirrored = {"WORSE": "BETTER", "BETTER": "WORSE"}.get(verdict, verdict)
     assert (compare(a, b), compare(b, a)) == (Verdict[verdict], Verdict[mirrored])
+
+
+@pytest.mark.parametrize(
+    ("errors", "is_clear"), [([0.8] * 2, False), ([0.4] * 2, True), ([0.8] * 5, True)]
+)
+def test_a_small_win_on_a_few_samples_is_not_clear(errors, is_clear):
+    assert is_clearly_better(with_errors(errors), with_errors(np.ones(len(errors)))) == is_clear
 
 
 def test_a_broken_model_never_wins():

@@ -13,6 +13,8 @@ MIN_GAIN_DB = 0.1
 SAMPLE_SPREAD_DB = 4.0
 # The power of n normal errors has a deviation of 6 / sqrt(n) dB. This is twice that, for one value.
 VALUE_SPREAD_DB = 12.0
+# One of two equal models wins on all of n samples once in 2^n times. From 5 on, that is under 5%.
+MIN_UNANIMOUS = 5
 
 
 class Measurement(NamedTuple):
@@ -57,6 +59,14 @@ def compare(a: Measurement, b: Measurement) -> Verdict:
     if abs(gain_db) < max(MIN_GAIN_DB, _margin_db(a, b)):
         return Verdict.UNSURE
     return Verdict.BETTER if gain_db > 0 else Verdict.WORSE
+
+
+def is_clearly_better(a: Measurement, b: Measurement) -> bool:
+    """Like `compare`, for an `a` that is seldom better: a win on a few samples must be large."""
+    count = len(a.batch_sqnrs_db)
+    is_large = a.sqnr_db - b.sqnr_db >= SAMPLE_SPREAD_DB / math.sqrt(max(count, 1))
+    is_convincing = b.is_broken or is_large or count >= MIN_UNANIMOUS
+    return is_convincing and compare(a, b) is Verdict.BETTER
 
 
 def _margin_db(a: Measurement, b: Measurement) -> float:

@@ -21,7 +21,7 @@ from ptqflow.quantizer.graphs import Graph, Planned
 from ptqflow.quantizer.masks.ranges import with_masks
 from ptqflow.quantizer.refinement.sequence import refine
 from ptqflow.quantizer.refinement.solve import Techniques
-from ptqflow.quantizer.selection.compare import Measurement, Verdict, compare
+from ptqflow.quantizer.selection.compare import Measurement, is_clearly_better
 from ptqflow.quantizer.selection.evaluator import Evaluator
 from ptqflow.quantizer.shared_weights import with_shared_weights
 from ptqflow.utils.parallel import single_threaded_blas
@@ -136,7 +136,7 @@ class TrialRunner:
 def _keep_or_undo_refinement(rounded: Trial, refined: Trial) -> Trial:
     """Refinement can overfit a few samples, so it is undone if plain rounding measures better."""
     before, after = rounded.measured, refined.measured
-    if compare(before, after) is Verdict.BETTER:
+    if is_clearly_better(before, after):
         log.info(
             "Refinement is undone: held-out samples have %.1f dB with it, %.1f without.",
             after.sqnr_db,
