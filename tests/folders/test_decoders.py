@@ -68,6 +68,17 @@ def test_requests_that_end_at_once_still_give_a_merged_decoder_integer_steps(tmp
         ptqflow.quantize(unmerged, TEXTS, **settings)
 
 
+def test_a_merged_decoder_on_16_bits_for_a_chip_loads_in_onnx_runtime(tmp_path):
+    settings = {
+        "target": "qnn",
+        "activation_dtype": "uint16",
+        "effort": "fast",
+        "max_new_tokens": 3,
+    }
+    module = ptqflow.quantize(folder_nets.t5(tmp_path), TEXTS[:8], exclude=["encoder"], **settings)
+    assert kernels(module.graphs["decoder"].mod)["MatMulNBits"]
+
+
 @pytest.mark.parametrize(
     ("family", "merged", "tied"),
     [("whisper", True, True), ("t5", False, False)],

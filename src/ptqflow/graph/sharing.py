@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.graph import edit
+from ptqflow.graph.qdq import is_dequantized
 
 # Merging smaller constants would save next to nothing.
 MIN_BYTES = 1024
@@ -32,8 +33,28 @@ def _bucket_key(array: np.ndarray) -> object:
     return array.dtype, tuple(sorted(array.shape)), diagonal[:64].tobytes()
 
 
+def _must_stay(value: ir.Value, main: ir.Graph) -> bool:
+    """Tell whether a subgraph dequantizes this constant for a float or 16-bit product.
+
+    ONNX Runtime turns that into MatMulNBits, and fails to load if the constant is in another graph.
+    """
+    dequantizers = (node for node in value.consumers() if node.op_type == "DequantizeLinear")
+    readers = (reader for node in dequantizers for reader in node.outputs[0].consumers())
+    inputs = (edit.operand(node) for node in readers if node.op_type in ("MatMul", "Gemm"))
+    return value.graph is not main and any(map(_is_wide, inputs))
+
+
+def _is_wide(activation: ir.Value) -> bool:
+    if not is_dequantized(activation):
+        return True
+    zero_point = edit.constant(edit.optional(edit.producer(activation), 2))
+    return zero_point is not None and zero_point.itemsize > 1
+
+
 def _merge(editor: edit.Editor, graph: ir.Graph, value: ir.Value, kept: ir.Value) -> bool:
     """Replace `value` by `kept` or by its transpose, if either is equal. Return True on success."""
+    if kept.graph is not graph and any(_must_stay(v, editor.graph) for v in (value, kept)):
+        return False
     array, other = np.asarray(edit.constant(value)), np.asarray(edit.constant(kept))
     is_transposed = not np.array_equal(array, other)
     if is_transposed and not (array.ndim > 1 and np.array_equal(array, other.mT)):
