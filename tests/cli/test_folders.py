@@ -27,8 +27,9 @@ def test_a_folder_comes_back_as_a_folder(tmp_path, capsys):
     assert "was not exported" in refusal(capsys, *words, "--min-sqnr-db", 90)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["float", "recordings"]
 
-    run(*words, "-S", "data.evaluation_labels=none")
-    assert "tokens a second" in capsys.readouterr().out
+    run(*words, "-S", "data.evaluation_labels=none", "-S", "evaluate.decoded_samples=4")
+    said = capsys.readouterr()
+    assert "tokens a second" in said.out and "Decoding 4 of 6 samples" in said.err
     unopened = {"decoder_model.onnx", "decoder_with_past_model.onnx"}
     names = {path.name for path in folder.iterdir()} - unopened
     assert {path.name for path in (tmp_path / "out").iterdir()} == names

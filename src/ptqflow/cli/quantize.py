@@ -11,6 +11,7 @@ from ruamel.yaml.error import YAMLError
 from ptqflow.api.evaluation import Evaluation, check_report_path, drafts
 from ptqflow.backends.targets import TARGETS
 from ptqflow.data.facts import DataFacts
+from ptqflow.data.images.video import spread
 from ptqflow.data.samples import Samples
 from ptqflow.evaluation.choose import choose_task
 from ptqflow.evaluation.runtimes import installed_version
@@ -147,9 +148,17 @@ def _read_data(model: FloatModel, config: Config) -> tuple[Splits, DataFacts, di
         log.info("Preparing the data as %s says.", config.preprocess.auto.origin)
     if data.calibration:
         listed, facts = choose_entries(data, loader)
+    else:
+        entries, facts = choose_split(data, loader, "evaluation")
+        listed = {"evaluation": entries}
+    entries, limit = listed["evaluation"], config.evaluate.decoded_samples
+    if model.folder and model.folder.kind != "encoder" and len(entries) > limit:
+        # Read only the samples that will be decoded: each of Whisper's takes 1 MB of disk.
+        log.info("Decoding %d of %d samples (evaluate.decoded_samples).", limit, len(entries))
+        listed["evaluation"] = spread(entries, limit)
+    if data.calibration:
         return listed, facts, store_splits(listed, loader)
-    entries, facts = choose_split(data, loader, "evaluation")
-    return {"evaluation": entries}, facts, {"evaluation": loader.store_entries(entries)}
+    return listed, facts, {"evaluation": loader.store_entries(listed["evaluation"])}
 
 
 def _judge(
