@@ -57,9 +57,10 @@ def pool(kind, k, stride, pads=(0, 0, 0, 0), **attributes):
     return unary(kind, kernel_shape=[k, k], strides=[stride] * 2, pads=pads, **attributes)
 
 
-def deconv(k, stride, rank=2, **attributes):
+def deconv(k, stride, rank=2, cout=4, **attributes):
     def block(net, x):
-        weight, bias = net.normal(C, 4, *[k] * rank, spread=0.2), net.normal(4, spread=0.1)
+        weight = net.normal(C, cout // attributes.get("group", 1), *[k] * rank, spread=0.2)
+        bias = net.normal(cout, spread=0.1)
         return net.op("ConvTranspose", x, weight, bias, strides=[stride] * rank, **attributes)
 
     return block
@@ -150,7 +151,7 @@ KEEPING_SIZE = {
     "softmax": unary("Softmax", axis=1),
     "log softmax": unary("LogSoftmax", axis=2),
     "batch norm": lambda net, x: net.batch_norm(net.op("Tanh", x), C),
-    **{kind: with_branch(kind) for kind in ("Add", "Sub", "Mul", "Max", "Min")},
+    **{kind: with_branch(kind) for kind in ("Add", "Sub", "Sum", "Mul", "Max", "Min")},
     **{f"{kind} scalar": by_constant(kind) for kind in ("Add", "Mul", "Div")},
     **{f"{kind} channels": by_constant(kind, C, 1, 1) for kind in ("Sub", "Mul", "Div")},
     **{f"{kind} pixels": by_constant(kind, H, W) for kind in ("Add", "Mul", "Div")},
@@ -186,6 +187,9 @@ CHANGING_SIZE = {
     "deconv cropped": deconv(3, 2, pads=[1] * 4, output_padding=[1, 1]),
     "deconv short": deconv(2, 3, output_padding=[2, 0]),
     "deconv auto": deconv(3, 2, auto_pad="SAME_LOWER"),
+    "deconv depthwise": deconv(4, 2, cout=C, group=C, pads=[1] * 4),
+    "deconv grouped": deconv(2, 3, group=2, pads=[0, 2, 1, 0], output_padding=[2, 0]),
+    "1-D deconv dilated": chain(signal, deconv(3, 2, rank=1, dilations=[2])),
     "max pool padded": pool("MaxPool", 3, 2, [1] * 4),
     "max pool ceil": pool("MaxPool", 3, 3, ceil_mode=1),
     "mean pool valid": pool("AveragePool", 3, 2),
@@ -214,6 +218,9 @@ CHANGING_SIZE = {
     "slice": with_ints("Slice", [1, -7], [99, -1], [2, 1], [3, 1]),
     "gather": with_ints("Gather", [3, -1, 0], axis=1),
     "pad": pad("constant"),
+    "pad crop": with_ints("Pad", [0, 0, -1, 2, 0, -3, 1, -2]),
+    "tile": with_ints("Tile", [1, 2, 1, 3]),
+    "tile mean": chain(mean, with_ints("Tile", [1, 2, 3, 1])),
     "pad fill": pad("constant", 3),
     "pad reflect": pad("reflect"),
     "pad edge": pad("edge"),

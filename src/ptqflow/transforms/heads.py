@@ -16,6 +16,7 @@ from onnx_ir.passes import common
 from ptqflow.graph import edit
 from ptqflow.graph.geometry import coordinate_nodes, head_nodes
 from ptqflow.transforms.cleanup import EXPORTED_NAME, infer_types, names_of
+from ptqflow.transforms.fold_constants import fold_constants
 
 
 class _Joined(NamedTuple):
@@ -35,9 +36,29 @@ class _Affine(NamedTuple):
 
 
 def simplify_head(model: ir.Model) -> None:
+    while _fold_shapes(model):
+        fold_constants(model, keep_small=True)
+        infer_types(model)
     if any([postpone_joins(model), shorten_decoding(model)]):
         common.RemoveUnusedNodesPass()(model)
         infer_types(model)
+
+
+def _fold_shapes(model: ir.Model) -> bool:
+    """Make a detector's fixed shapes constant. PyTorch's `chunk` reads one, and so hides sizes."""
+    editor, graph = edit.Editor(model), model.graph
+    nodes = [
+        node
+        for node in graph
+        if edit.kind(node) == "Shape" and not (node.attributes or node.outputs[0].is_graph_output())
+        if min(_sizes(edit.operand(node)), default=0) > 0
+    ]
+    if not (nodes and coordinate_nodes(graph)):
+        return False
+    for node in nodes:
+        sizes = np.array(_sizes(edit.operand(node)), np.int64)
+        editor.bypass(node, editor.constant(f"{node.name}_sizes", sizes))
+    return True
 
 
 def postpone_joins(model: ir.Model) -> bool:

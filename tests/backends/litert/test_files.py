@@ -86,6 +86,14 @@ def test_a_model_that_takes_channels_last_keeps_its_input():
     assert max(s.max() for s in differences(module, feeds, "xnnpack").values()) <= 1
 
 
+def test_a_picture_whose_pixels_are_unshuffled_has_its_channels_last():
+    net = Net((3, 12, 10))
+    blocks = net.op("Reshape", net.x, net.ints(-1, 3, 6, 2, 5, 2))
+    y = net.op("Transpose", blocks, perm=[0, 1, 3, 5, 2, 4])
+    model = net.model(net.conv(net.op("Reshape", y, net.ints(-1, 12, 6, 5)), 12, C))
+    assert write_tflite(ir.from_proto(model)).input_axes == {"x": (0, 2, 3, 1)}
+
+
 def test_free_sizes_are_those_of_the_samples():
     net = Net((3, "height", "width"))
     model = net.model(net.stem())
@@ -114,6 +122,15 @@ def test_all_missing_operators_are_named_before_calibration(no_calibration):
     cause, cure = str(refusal.value).splitlines()
     parts = "Sin (wave, Sin2)", "Div whose", "MaxPool with dilations", "Resize that is cubic"
     assert all(part in cause for part in (*parts, "(ratio)", "(sparse)")) and "Export" in cure
+
+
+@pytest.mark.parametrize("kind", ["Identity", "Shape"])
+def test_a_constant_output_is_refused_before_calibration(kind, no_calibration):
+    net, x = picture_net()
+    constant = net.op(kind, x if kind == "Shape" else net.normal(9, 4), name="anchors")
+    model = net.model(x, net.op("Cast", constant, to=1) if kind == "Shape" else constant)
+    with pytest.raises(ptqflow.InputError, match="cannot write a constant output"):
+        ptqflow.quantize(model, net.feeds(4), **FAST)
 
 
 @pytest.mark.parametrize(

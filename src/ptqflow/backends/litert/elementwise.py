@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.litert import kernels, tensors
-from ptqflow.backends.litert.layers import VALID, as_picture, operands
+from ptqflow.backends.litert.layers import PLAIN, as_picture, operands
 from ptqflow.backends.litert.source import INT8, Source, UnwritableError
 from ptqflow.backends.litert.tensors import Grid, Shape, Tensor
 from ptqflow.backends.litert.views import View, pick
@@ -17,14 +17,15 @@ from ptqflow.graph.layer import layer_upstream
 from ptqflow.graph.patterns.match import Match
 
 FUNCTIONS = {"Abs": "ABS", "Exp": "EXP", "Sigmoid": "LOGISTIC", "Tanh": "TANH"}
-BINARY = {"Add": "ADD", "Sub": "SUB", "Mul": "MUL", "Max": "MAXIMUM", "Min": "MINIMUM"}
+BINARY = {"Add": "ADD", "Sum": "ADD", "Sub": "SUB", "Mul": "MUL", "PRelu": "PRELU"}
+BINARY |= {"Max": "MAXIMUM", "Min": "MINIMUM"}
 REDUCTIONS = {
     "GlobalAveragePool": "MEAN",
     "GlobalMaxPool": "REDUCE_MAX",
     "ReduceMax": "REDUCE_MAX",
     "ReduceMean": "MEAN",
     "ReduceMin": "REDUCE_MIN",
-    # The reference kernel of SUM gave wrong results in LiteRT 2.3, so a sum is a mean x a count.
+    # The reference kernel of SUM gave wrong results in LiteRT 2.3, so a mean is multiplied.
     "ReduceSum": "MEAN",
 }
 # For the bounds that LiteRT has a name for: the operator, and its code as a fused activation.
@@ -66,7 +67,7 @@ def pattern(source: Source, match: Match) -> View:
 def _multiplied(view: View, factor: float) -> View:
     """Multiply an operator's result without rounding twice.
 
-    The operator writes on a grid that is finer by `factor`, so the MUL changes no integer.
+    The operator writes on the product's scale divided by `factor`, so the MUL changes no integer.
     """
     if factor == 1:
         return view
@@ -114,13 +115,15 @@ def binary(source: Source, node: ir.Node) -> View:
         return affine(source, node)
     if layer := layer_upstream(node.outputs[0]):
         return source.views[layer.node.outputs[0]]  # The layer has added its bias already.
+    if node.op_type == "Sum" and len(node.inputs) != 2:  # A partial sum would have no scale.
+        raise UnwritableError(f"of {len(node.inputs)} inputs")
     (y, *others), order = aligned(source, node)
     grid = source.grid(node)
     if node.op_type in ("Max", "Min"):
         y, *others = (tensors.requantize(x, grid) for x in (y, *others))
     for x in others:
         shape = np.broadcast_shapes(y.shape, x.shape)
-        y = tensors.compute(BINARY.get(node.op_type, "PRELU"), [y, x], shape, grid)
+        y = tensors.compute(BINARY[node.op_type], [y, x], shape, grid)
     return source.result(node, y, order)
 
 
@@ -171,8 +174,7 @@ def _affine(view: View, factors: np.ndarray, offsets: np.ndarray, grid: Grid) ->
         weights = Scheme("int8", True, 127).fit(factors, factors, min_scale)
         weights = replace(weights, zero_point=np.array(0, np.int8))
     inputs = operands(x, factors.reshape(-1, 1, 1, 1), weights, offsets, is_depthwise=True)
-    options = {"padding": VALID, "strideH": 1, "strideW": 1, "depthMultiplier": 1}
-    y = tensors.compute("DEPTHWISE_CONV_2D", inputs, x.shape, grid, **options)
+    y = tensors.compute("DEPTHWISE_CONV_2D", inputs, x.shape, grid, depthMultiplier=1, **PLAIN)
     return View(y, view.shape, order)
 
 

@@ -1,7 +1,8 @@
 """Choose the last nodes that the application computes in float, and cut them off the model.
 
-Those are a Concat of unlike parts, and a detector's decoding if 8 bits cannot hold it. They stay in
-the plan and in the Q/DQ model, so that the simulation has the float model's outputs.
+Those are a Concat of unlike parts, a detector's decoding if 8 bits cannot hold it, and steps such
+as a threshold. They stay in the plan and in the Q/DQ model, so that the simulation has the float
+model's outputs.
 """
 
 from collections.abc import Container, Mapping
@@ -9,8 +10,9 @@ from collections.abc import Container, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from ptqflow.backends.litert.source import fixed_nodes
+from ptqflow.backends.litert.source import fixed_nodes, pixel_nodes
 from ptqflow.backends.litert.write import WRITERS
+from ptqflow.backends.operators import names
 from ptqflow.calibration.result import Statistics
 from ptqflow.core.parts import PART_GAP
 from ptqflow.graph import edit, roles
@@ -23,16 +25,25 @@ ON_HOST = "left to the application, since "
 # Boxes are decoded in 8 bits if a step is at most this share of the distance between anchors. At a
 # third, rounding YOLO11n's boxes costs 0.6 mAP, and the error's power grows with the step's square.
 MAX_STEP_IN_CELLS = 0.5
+# The number of steps between the ends of an int8 grid.
 STEPS = 255
+# These turn a model's results into masks, other types or unit vectors, which is little work.
+FINISHING = names("Cast Equal Greater GreaterOrEqual Less LessOrEqual LpNormalization ReduceL2")
 
 
 def host_nodes(graph: ir.Graph, statistics: Statistics) -> dict[ir.Node, str]:
     """Give the reason for each node. Without statistics, only what the graph shows is found."""
-    head = head_nodes(graph) - fixed_nodes(graph)
-    coordinates, reasons = coordinate_nodes(graph) & head, dict[ir.Node, str]()
-    if coordinates or any(edit.kind(node) == "NonMaxSuppression" for node in head):
-        lacking = (node for node in head if edit.kind(node) not in WRITERS)
-        reasons = {node: f"LiteRT has no integer {edit.kind(node)}" for node in lacking}
+    head = head_nodes(graph) - fixed_nodes(graph) - pixel_nodes(graph)
+    coordinates, kinds = coordinate_nodes(graph) & head, {node: edit.kind(node) for node in head}
+    is_detector = bool(coordinates) or "NonMaxSuppression" in kinds.values()
+    reasons = {
+        node: f"the file can hold no {kind}"
+        for node, kind in kinds.items()
+        if kind in FINISHING or (is_detector and kind not in WRITERS)
+    }
+    for value in graph.inputs if is_detector else ():
+        if head.issuperset(value.consumers()):  # Such as the size of the original picture.
+            reasons |= dict.fromkeys(value.consumers(), "they read an input that no layer reads")
     if why := _why_not_8_bits(coordinates, statistics):
         decoding = (node for node in coordinates if not (Layer.of(node) or _only_moves(node)))
         reasons |= dict.fromkeys(decoding, why)
@@ -87,24 +98,27 @@ def _why_not_8_bits(coordinates: set[ir.Node], statistics: Statistics) -> str | 
 
 
 def split(
-    original: ir.Model, names: Container[str], arrays: Mapping[str, np.ndarray]
+    original: ir.Model, left_out: Container[str], arrays: Mapping[str, np.ndarray]
 ) -> tuple[ir.Model, ir.Model]:
-    """Return the model without the named nodes, and a model of those nodes.
+    """Return the model without the nodes named in `left_out`, and a model of those nodes.
 
-    An output that they compute is replaced by the tensors that they read, in order. `arrays` has
-    what they read of tensors that depend on shapes alone.
+    An output that they compute is replaced by the tensors that they read, in order. They take an
+    input directly if no other node reads it. `arrays` has what they read of tensors that depend on
+    shapes alone.
     """
     model = original.clone()
     editor, graph = edit.Editor(model), model.graph
-    host = [node for node in graph if node.name in names]
+    host = [node for node in graph if node.name in left_out]
     for value in {value for node in host for value in edit.reads(node) if value.name in arrays}:
         constant = editor.constant(edit.name(value), arrays[edit.name(value)])
         editor.substitute(value, constant, [n for n in value.consumers() if n not in host])
-    ports, seen = dict[ir.Value, None](), set[ir.Value]()
+    inputs = [v for v in graph.inputs if v.is_graph_output() or {*v.consumers()} - {*host}]
+    direct = [value for value in graph.inputs if value.uses() and value not in inputs]
+    ports, seen = dict[ir.Value, None](), set(direct)
     for output in graph.outputs:
         pending, number = [output], 0
         while pending:
-            if (value := pending.pop()) in seen or value.is_initializer():
+            if (value := pending.pop()) in seen or (value.is_initializer() and value is not output):
                 continue
             seen.add(value)
             if (node := value.producer()) and node in host:
@@ -113,6 +127,5 @@ def split(
             ports[value] = None
             if not (value.is_graph_output() or value.is_graph_input()):
                 value.name, number = editor.fresh(f"{output.name}_{number}"), number + 1
-                value.type = value.type or ir.TensorType(ir.DataType.FLOAT)
-    body = extract_nodes(model, [n for n in graph if n not in host], [*graph.inputs], [*ports])
-    return body, extract_nodes(model, host, [*ports], [*graph.outputs])
+    body = extract_nodes(model, [node for node in graph if node not in host], inputs, [*ports])
+    return body, extract_nodes(model, host, [*ports, *direct], [*graph.outputs])

@@ -17,6 +17,9 @@ from ptqflow.graph.layer import Layer
 
 # LiteRT's two paddings. SAME gives ceil(size / stride) results, and pads the odd pixel at the end.
 SAME, VALID = 0, 1
+Options = dict[str, Any]
+# The options of a Conv with no padding and no stride.
+PLAIN: Options = {"padding": VALID, "strideH": 1, "strideW": 1}
 
 
 class Window:
@@ -57,10 +60,10 @@ class Window:
         is_centred = (self.before == self.total.clip(0) // 2).all()
         return bool(is_centred and (self.count == -(-self.size // self.strides)).all())
 
-    def options(self, padding: int) -> dict[str, Any]:
+    def options(self, padding: int) -> Options:
         return {"padding": padding, "strideH": self.strides[0], "strideW": self.strides[1]}
 
-    def padded(self, fill: float) -> tuple[Tensor, dict[str, Any]]:
+    def padded(self, fill: float) -> tuple[Tensor, Options]:
         """Return the input and the options. Where SAME pads otherwise, an operator does it."""
         if self.is_same and self.total.max() > 0:
             return self.input, self.options(SAME)
@@ -85,7 +88,7 @@ def operands(
     bias = np.zeros(len(weights)) if bias is None else bias
     offsets = tensors.constant(bias, None)
     if grid and x.grid:
-        scale = np.broadcast_to(grid.scale.ravel(), len(weights))
+        scale = np.resize(grid.scale, len(weights))  # A ConvTranspose's groups share their scales.
         grid = replace(grid, scale=scale.reshape(-1, 1, 1, 1))
         # The bias is added to the int32 sums, so it has their scale.
         sums = QuantParams(INT8, x.grid.scale * scale, grid.zero_point)
@@ -105,10 +108,17 @@ def conv(source: Source, node: ir.Node) -> View:
     layer, weights = _layer(node)
     window = Window(source, node, layer.shape[2:])
     weights = np.moveaxis(weights, 1, -1).reshape(layer.channels, *window.kernel, -1)
-    x, options = window.padded(0.0)
-    options |= {"dilationHFactor": window.dilations[0], "dilationWFactor": window.dilations[1]}
-    if is_depthwise := layer.groups > 1 and layer.shape[1] == 1:
-        options["depthMultiplier"] = layer.channels // layer.groups
+    return _convolve(source, layer, window, weights, *window.padded(0.0))
+
+
+def _convolve(
+    source: Source, layer: Layer, window: Window, weights: np.ndarray, x: Tensor, options: Options
+) -> View:
+    node, channels = layer.node, x.shape[3]
+    dilations = {"dilationHFactor": window.dilations[0], "dilationWFactor": window.dilations[1]}
+    options = options | dilations
+    if is_depthwise := channels > 1 and weights.shape[3] == 1:
+        options["depthMultiplier"] = len(weights) // channels
     inputs = operands(x, weights, source.grids.get(layer.weight), layer.bias(), is_depthwise)
     operator = "DEPTHWISE_CONV_2D" if is_depthwise else "CONV_2D"
     y = tensors.compute(operator, inputs, window.shape, source.grid(node), **options)
@@ -118,9 +128,12 @@ def conv(source: Source, node: ir.Node) -> View:
 def conv_transpose(source: Source, node: ir.Node) -> View:
     layer, weights = _layer(node)
     window = Window(source, node, layer.shape[2:])
-    if edit.attribute(node, "group", 1) > 1 or window.dilations.max() > 1:
-        raise UnwritableError("with groups or dilations")
-    weights = np.moveaxis(weights, 0, -1).reshape(layer.channels, *window.kernel, -1)
+    groups = edit.attribute(node, "group", 1)
+    weights = np.moveaxis(weights.reshape(groups, -1, layer.channels, *window.kernel), 1, -1)
+    weights = np.concatenate(weights)
+    if groups > 1 or window.dilations.max() > 1:
+        # TRANSPOSE_CONV has neither. A Conv with the mirrored kernel gives the same result.
+        return _convolve(source, layer, window, weights[:, ::-1, ::-1], _spread(window), PLAIN)
     padding, start, size = SAME, np.zeros(2, int), window.size * window.strides
     overlap = window.kernel - window.strides
     if (window.count != size).any() or (window.before != overlap // 2).any():
@@ -137,6 +150,18 @@ def conv_transpose(source: Source, node: ir.Node) -> View:
     for axis in (0, 1):
         y = tensors.take(y, axis + 1, range(start[axis], start[axis] + window.count[axis]))
     return source.result(node, y, window.order)
+
+
+def _spread(window: Window) -> Tensor:
+    """Set a ConvTranspose's input pixels a stride apart, with zeros between and around them."""
+    x, size = window.input, window.size * window.strides
+    for axis, stride in enumerate(window.strides, 1):
+        outer, inner = x.shape[: axis + 1], x.shape[axis + 1 :]
+        rows = tensors.reshape(x, (1, math.prod(outer), 1, math.prod(inner)))
+        rows = _pad_pixels(rows, np.zeros(2, int), np.array([0, stride - 1]))
+        x = tensors.reshape(rows, (*outer[:-1], outer[-1] * stride, *inner))
+    before = (window.kernel - 1) * window.dilations - window.before
+    return _pad_pixels(x, before, window.count + window.before - size)
 
 
 def dense(source: Source, node: ir.Node) -> View:
@@ -157,8 +182,8 @@ def dense(source: Source, node: ir.Node) -> View:
             x, order = tensors.reshape(picture.stored(stored), view.shape), (0, 1)
     x, weights = as_picture(x), matrix.reshape(layer.channels, 1, 1, -1)
     inputs = operands(x, weights, source.grids.get(layer.weight), layer.bias())
-    shape, options = (*x.shape[:3], layer.channels), {"padding": VALID, "strideH": 1, "strideW": 1}
-    y = tensors.compute("CONV_2D", inputs, shape, source.grid(node), **options)
+    shape = (*x.shape[:3], layer.channels)
+    y = tensors.compute("CONV_2D", inputs, shape, source.grid(node), **PLAIN)
     return source.result(node, y, order)
 
 
@@ -185,11 +210,8 @@ def pool(source: Source, node: ir.Node) -> View:
         after = np.minimum(window.after, (window.total - window.before).clip(0))
         window.input = _pad_pixels(window.input, window.before, after)
         added = window.before + after
-        window.size, window.total, window.before = (
-            window.size + added,
-            window.total - added,
-            0 * added,
-        )
+        window.size, window.total = window.size + added, window.total - added
+        window.before = np.zeros(2, int)
     overhang = window.total - window.before
     is_inside = window.before.max() == 0 and overhang.max() <= 0
     if is_inside or window.is_same:
@@ -200,7 +222,7 @@ def pool(source: Source, node: ir.Node) -> View:
     start = (window.kernel - 1) // 2 - window.before
     if start.min() < 0 or (overhang > window.kernel // 2).any():
         raise UnwritableError("with a window that lies mostly outside the input")
-    options = {"padding": SAME, "strideH": 1, "strideW": 1}
+    options = PLAIN | {"padding": SAME}
     y = tensors.move("AVERAGE_POOL_2D", [window.input], window.input.shape, **options, **kernel)
     for axis in (0, 1):
         y = tensors.take(

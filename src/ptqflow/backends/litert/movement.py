@@ -27,8 +27,21 @@ def transpose(source: Source, node: ir.Node) -> View:
     return view.transposed(edit.attribute(node, "perm", range(len(view.shape))[::-1]))
 
 
-def expand(source: Source, node: ir.Node) -> View:
-    return broadcast(source.input(node), source.shape(node.outputs[0]))
+def cast(source: Source, node: ir.Node) -> View:
+    """A uint8 input is on a grid already, so its Cast to float changes nothing."""
+    if node not in source.on_pixels:
+        raise UnwritableError("other than of a uint8 input to float32")
+    return source.input(node)
+
+
+def repeat(source: Source, node: ir.Node) -> View:
+    """Write an Expand or a Tile. An axis of size 1 is broadcast, and any other joined to itself."""
+    shape = source.shape(node.outputs[0])
+    view = source.input(node).with_rank(len(shape))
+    x, joined = view.stored(view.order), np.where(np.equal(view.shape, 1), 1, shape)
+    for position, axis in enumerate(view.order):
+        x = tensors.concatenate([x] * (joined[axis] // view.shape[axis]), position)
+    return broadcast(View(x, tuple(joined.tolist()), view.order), shape)
 
 
 def concat(source: Source, node: ir.Node) -> View:
@@ -71,8 +84,8 @@ def pad(source: Source, node: ir.Node) -> View:
     pads, fill, axes = (source.setting(node, index) for index in (1, 2, 3))
     amounts = np.zeros((len(view.shape), 2), int)
     amounts[slice(None) if axes is None else axes] = np.asarray(pads).reshape(2, -1).T
-    if amounts.min() < 0:
-        raise UnwritableError("with negative pads")
+    if amounts.min() < 0 and mode != "constant":
+        raise UnwritableError(f"with negative pads in mode {mode}")
     if mode not in ("constant", "reflect"):
         for axis, size in enumerate(view.shape):
             view = _take(view, axis, np.pad(np.arange(size), amounts[axis], mode))

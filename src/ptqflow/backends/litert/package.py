@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ptqflow.backends.litert import host, usage
-from ptqflow.backends.litert.source import fixed_nodes
+from ptqflow.backends.litert.source import fixed_nodes, zeros_for
 from ptqflow.backends.litert.write import input_shapes, write_tflite
 from ptqflow.data.images.scaling import Scaling
 from ptqflow.data.samples import Arrays, Samples
@@ -33,8 +33,7 @@ def cut(model: ir.Model, samples: Samples | None) -> tuple[ir.Model, ir.Model, l
     nodes = marked if is_quantized(model) else host.host_nodes(graph, {})
     fixed, arrays = fixed_nodes(graph), Arrays()
     if known := [edit.name(v) for n in nodes for v in edit.reads(n) if v.producer() in fixed]:
-        shapes = input_shapes(model, samples)
-        feed = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        feed = zeros_for(graph, input_shapes(model, samples))
         arrays = Session(tapped(model, known), is_tapped=True).run(feed)
     reasons = dict.fromkeys(reason.removeprefix(host.ON_HOST) for reason in nodes.values())
     return *host.split(model, set(map(edit.name, nodes)), arrays), list(reasons)
@@ -51,8 +50,12 @@ class TflitePackage:
         self._inputs = self._interpreter.get_input_details()
         self._outputs = self._interpreter.get_output_details()
         self._axes, self._lock = axes, threading.Lock()
-        for value, port in zip(self._steps.graph.inputs, self._outputs, strict=True):
+        self._shapes = input_shapes(model, samples)
+        # The inputs that only the steps read.
+        self._direct = list(map(edit.name, self._steps.graph.inputs))[len(self._outputs) :]
+        for value, port in zip(self._steps.graph.inputs, self._outputs, strict=False):
             value.shape = ir.Shape(port["shape"].tolist())
+            value.dtype = ir.DataType.INT64 if port["dtype"] == np.int64 else ir.DataType.FLOAT
         self._finish = Session(self._steps) if reasons else None
         self.facts: dict[str, Any] = {
             "name": "LiteRT's interpreter",
@@ -63,9 +66,12 @@ class TflitePackage:
             self.facts["left_out"] = {"operators": kinds, "reasons": reasons}
 
     def run(self, feed: Feed, name: str = "") -> Arrays:
-        first = self._inputs[0]
-        if (rows := len(feed[first["name"]])) > first["shape"][0]:  # The file has a batch of 1.
-            runs = [self.run({k: x[n : n + 1] for k, x in feed.items()}) for n in range(rows)]
+        # The file has a batch of 1, so a larger one runs row by row.
+        if batched := [
+            key for key, shape in self._shapes.items() if feed[key].shape[:1] > shape[:1]
+        ]:
+            rows = range(len(feed[batched[0]]))
+            runs = [self.run({**feed, **{k: feed[k][n : n + 1] for k in batched}}) for n in rows]
             return {key: np.concatenate([run[key] for run in runs]) for key in runs[0]}
         with self._lock:
             for port in self._inputs:
@@ -79,6 +85,7 @@ class TflitePackage:
             if scale := port["quantization"][0]:
                 steps = outputs[port["name"]] - np.float32(port["quantization"][1])
                 outputs[port["name"]] = steps * np.float32(scale)
+        outputs |= {key: feed[key] for key in self._direct}
         return self._finish.run(outputs, name) if self._finish else outputs
 
     def invoke(self) -> None:
@@ -105,7 +112,7 @@ class TflitePackage:
                 port["pixels"] = terms | {"channel_axis": axis}
         description = {"file": name, "inputs": inputs, "outputs": list(map(_port, self._outputs))}
         description |= {"results": list(map(edit.name, graph.outputs))}
-        description |= {"steps": list(map(_step, graph))}
+        description |= {"steps": list(map(_step, graph)), "step_inputs": self._direct}
         description |= {"reasons": self.facts.get("left_out", {}).get("reasons", [])}
         is_plain = not graph.initializers and all(node.op_type == "Concat" for node in graph)
         return description if is_plain else description | {"steps_file": name + STEPS}
@@ -121,7 +128,8 @@ def _port(details: dict[str, Any]) -> dict[str, Any]:
 def _step(node: ir.Node) -> dict[str, Any]:
     """A node as JSON. A constant input is given by its values, and any other by its name."""
     arrays = ((value, edit.constant(value)) for value in node.inputs)
-    inputs = [value and value.name if array is None else array.tolist() for value, array in arrays]
+    # JSON has no infinity, so the largest float stands for it.
+    inputs = [v and v.name if a is None else np.nan_to_num(a).tolist() for v, a in arrays]
     plain = (a for a in node.attributes.values() if isinstance(a.value, int | float | str | tuple))
     return {
         "operator": edit.kind(node),

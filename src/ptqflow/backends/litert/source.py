@@ -9,10 +9,13 @@ from ptqflow.backends.litert.tensors import Grid, Shape, Tensor, constant
 from ptqflow.backends.litert.views import View
 from ptqflow.core.quant_params import QuantParams, Scheme
 from ptqflow.graph import edit, roles
+from ptqflow.graph.signature import port_of
 from ptqflow.runtime.session import Session
 from ptqflow.transforms.fold_constants import RANDOM_PREFIXES
 
 INT8 = Scheme("int8", symmetric=False)
+# A uint8 input becomes int8 exactly, by taking 128 from each pixel.
+PIXELS = INT8.fit(0, 255)
 
 
 class UnwritableError(Exception):
@@ -30,11 +33,30 @@ def fixed_nodes(graph: ir.Graph) -> set[ir.Node]:
     return fixed
 
 
+def pixel_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """Find the nodes that move a uint8 input, and the Casts that then make it float."""
+    nodes, pixels = set(), {value for value in graph.inputs if value.dtype == ir.DataType.UINT8}
+    for node in graph:
+        is_cast = edit.kind(node) == "Cast" and edit.attribute(node, "to") == ir.DataType.FLOAT
+        if (is_cast or roles.moves_values(node)) and node.inputs[0] in pixels:
+            nodes.add(node)
+            pixels.update(() if is_cast else node.outputs)
+    return nodes
+
+
+def zeros_for(graph: ir.Graph, shapes: dict[str, Shape]) -> dict[str, np.ndarray]:
+    ports = map(port_of, graph.inputs)
+    return {port.name: np.zeros(shapes[port.name], port.dtype) for port in ports}
+
+
 class Source:
     def __init__(self, model: ir.Model, input_shapes: dict[str, Shape]) -> None:
         self.model, self.grids = model.clone(), dict[ir.Value, QuantParams]()
         self._remove_quantizers()
-        self.fixed = fixed_nodes(self.model.graph)
+        graph = self.model.graph
+        self.fixed, self.on_pixels = fixed_nodes(graph), pixel_nodes(graph)
+        if self.grids:
+            self.grids |= {v: PIXELS for v in graph.inputs if v.dtype == ir.DataType.UINT8}
         self._arrays = self._trace(input_shapes)
         # The tensors that have been written so far.
         self.views: dict[ir.Value, View] = {}
@@ -102,7 +124,7 @@ class Source:
         """Run the model once on zeros. That gives every shape, also where inference cannot."""
         tapped = self.model.clone()
         values = edit.values_of(tapped.graph)
-        feed = {name: np.zeros(shape, np.float32) for name, shape in input_shapes.items()}
+        feed = zeros_for(tapped.graph, input_shapes)
         tapped.graph.outputs.clear()
         tapped.graph.outputs.extend(value for value in values.values() if value.producer())
         return {**feed, **Session(tapped, optimize=False, is_tapped=True).run(feed)}

@@ -93,7 +93,10 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(x: Tensor, amounts: np.ndarray, fill: float = 0.0) -> Tensor:
-    """`amounts` has a row for each axis, with the padding before and after."""
+    """`amounts` has a row for each axis, with the padding before and after. Below 0, it crops."""
+    for axis, (before, after) in enumerate(amounts.clip(None, 0)):
+        x = take(x, axis, range(-before, x.shape[axis] + after)) if before or after else x
+    amounts = amounts.clip(0)
     inputs, shape = [x, integers(amounts)], x.shape + amounts.sum(1)
     if not amounts.any():
         return x

@@ -33,13 +33,14 @@ def _code(description: Entry) -> Iterator[str]:
     yield f"run = Interpreter({description['file']!r}).get_signature_runner()"
     if steps_file:
         yield f"finish = onnxruntime.InferenceSession({steps_file!r}).run"
-    names = [f"x{number or ''}" for number in range(len(description["inputs"]))]
+    count = len(description["inputs"]) + len(description["step_inputs"])
+    names = [f"x{number or ''}" for number in range(count)]
     yield f"\ndef predict({', '.join(names)}):"
     yield from (f"    {line}" for line in _body(description, names))
 
 
 def _body(description: Entry, names: list[str]) -> Iterator[str]:
-    inputs = list(zip(names, description["inputs"], strict=True))
+    inputs = list(zip(names, description["inputs"], strict=False))
     for x, port in inputs:
         yield from _quantizing(x, port)
     feed = ", ".join(f"{port['name']!r}: {x}" for x, port in inputs)
@@ -48,6 +49,8 @@ def _body(description: Entry, names: list[str]) -> Iterator[str]:
         if "scale" in port:
             y, zero_point = f"y[{port['name']!r}]", -port["zero_point"]
             yield f"{y} = (np.float32({y}) {_plus(zero_point)}) * {_scale(port)}  # {port['shape']}"
+    for x, name in zip(names[len(inputs) :], description["step_inputs"], strict=True):
+        yield f"y[{name!r}] = {x}  # An input of the ONNX model that only the last steps read."
     if "steps_file" in description:
         yield "# `finish` runs these ONNX operators. The .json file has their constants' values."
         yield from (f"#   {_formula(step)}" for step in description["steps"])

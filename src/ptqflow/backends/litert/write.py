@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ptqflow.backends.litert import elementwise, flatbuffer, kernels, layers, movement, tensors
 from ptqflow.backends.litert.source import Source, UnwritableError
-from ptqflow.backends.litert.tensors import Shape, Tensor
+from ptqflow.backends.litert.tensors import Shape
 from ptqflow.backends.litert.views import View, channels_last, pick
 from ptqflow.data.samples import Samples
 from ptqflow.graph import edit
@@ -27,7 +27,7 @@ WRITERS: dict[str, Writer] = {
     **dict.fromkeys(("Gemm", "MatMul"), layers.dense),
     **dict.fromkeys(("AveragePool", "MaxPool"), layers.pool),
     **dict.fromkeys(elementwise.REDUCTIONS, elementwise.reduction),
-    **dict.fromkeys((*elementwise.BINARY, "PRelu"), elementwise.binary),
+    **dict.fromkeys(elementwise.BINARY, elementwise.binary),
     **dict.fromkeys(("BatchNormalization", "Div", "HardSigmoid", "Neg"), elementwise.affine),
     **dict.fromkeys(elementwise.FUNCTIONS, elementwise.function),
     **dict.fromkeys(("Clip", "Relu"), elementwise.clamp),
@@ -36,9 +36,10 @@ WRITERS: dict[str, Writer] = {
     "Pow": elementwise.square,
     "ArgMax": elementwise.arg_max,
     **dict.fromkeys(RESHAPING, movement.reshape),
+    **dict.fromkeys(("Expand", "Tile"), movement.repeat),
+    "Cast": movement.cast,
     "Concat": movement.concat,
     "DepthToSpace": movement.depth_to_space,
-    "Expand": movement.expand,
     "Gather": movement.gather,
     "Pad": movement.pad,
     "Resize": movement.resize,
@@ -57,8 +58,7 @@ class Tflite(NamedTuple):
 
 def write_tflite(model: ir.Model, samples: Samples | None = None) -> Tflite:
     """A free batch axis becomes 1. Any other free size is that of `samples`."""
-    source = Source(model, input_shapes(model, samples))
-    inputs = _translate(source)
+    source, inputs = translate(model, samples)
     ports, outputs = {view.tensor for view in inputs.values()}, {}
     for value in source.model.graph.outputs:
         y = source.view(value).stored(range(len(source.shape(value))))
@@ -66,27 +66,31 @@ def write_tflite(model: ir.Model, samples: Samples | None = None) -> Tflite:
             y = tensors.move("RESHAPE", [y, tensors.integers(y.shape)], y.shape)
         outputs[edit.name(value)] = y
         ports.add(y)
-    if source.grids and (floats := [t for t in flatbuffer.needed_for(ports) if _is_float(t)]):
+    floats = [tensor for tensor in flatbuffer.needed_for(ports) if tensor.dtype == "float32"]
+    if source.grids and floats:
         raise InputError(
-            f"LiteRT needs integers throughout, and {floats[0].name or 'a constant'} is float.\n"
-            "Remove unused inputs and constant outputs, and quantize with the target litert."
+            f"LiteRT needs integers throughout, and {floats[0].name or 'an input'} is float.\n"
+            "Remove outputs that only copy an input, and quantize with the target litert."
         )
     content = flatbuffer.serialize({name: view.tensor for name, view in inputs.items()}, outputs)
     return Tflite(content, {name: view.order for name, view in inputs.items()})
 
 
-def check_operators(model: ir.Model, samples: Samples | None) -> None:
-    """Refuse a normalized float model that has a node that cannot be written."""
-    _translate(Source(model, input_shapes(model, samples)))
-
-
-def _is_float(tensor: Tensor) -> bool:
-    return tensor.dtype == "float32"
-
-
-def _translate(source: Source) -> dict[str, View]:
-    """Fill `source.views`, and return those of the inputs. Name all that is missing at once."""
+def translate(model: ir.Model, samples: Samples | None) -> tuple[Source, dict[str, View]]:
+    """Return the written graph and its inputs, or refuse all nodes that are lacking at once."""
+    for port in map(port_of, model.graph.inputs):
+        if port.dtype not in ("float32", "uint8"):
+            raise InputError(
+                f"Target litert takes only float32 and uint8 inputs, unlike {port}.\n"
+                "Fix the input's value with model.pin, or export the model with float32 inputs."
+            )
+    source = Source(model, input_shapes(model, samples))
     graph = source.model.graph
+    if constants := [edit.name(v) for v in graph.outputs if source.array(v) is not None]:
+        raise InputError(
+            f"Target litert cannot write a constant output, such as {listing(constants)}.\n"
+            "Export the model without it, and keep its values in your code."
+        )
     for value in graph.inputs:
         source.views[value] = _blank(source, value, _is_picture(source, value))
     matches = filter(kernels.is_one_operator, find_patterns(graph))
@@ -110,14 +114,14 @@ def _translate(source: Source) -> dict[str, View]:
             f"Target litert has no integer operator for {kinds}.\n"
             "Export the model without these nodes, or choose a target that can keep them float."
         )
-    return {edit.name(value): source.views[value] for value in graph.inputs}
+    return source, {edit.name(value): source.views[value] for value in graph.inputs}
 
 
 def _write(source: Source, node: ir.Node) -> list[View]:
     if (writer := WRITERS.get(edit.kind(node))) is None:
         raise UnwritableError
     x = node.outputs[0] if node.op_type != "ArgMax" else edit.operand(node)
-    if node.op_type not in RESHAPING and not source.is_float(x):
+    if not (node.op_type in RESHAPING or source.is_float(x) or node in source.on_pixels):
         raise UnwritableError("on integers or flags")
     if any(0 in source.shape(value) for value in node.outputs if value.name):
         raise UnwritableError("with an empty result")
@@ -132,9 +136,16 @@ def _blank(source: Source, value: ir.Value, is_picture: bool = False) -> View:
 
 
 def _is_picture(source: Source, value: ir.Value) -> bool:
-    """An input is NCHW if it has four axes, and a Conv or pool reads them in that order."""
+    """An input is NCHW if it has four axes, and a Conv or pool reads them in that order.
+
+    So is one whose height and width are cut into blocks, which is how exporters unshuffle pixels.
+    """
     reached = {value} if len(source.shape(value)) == 4 else set()
     for node in source.model.graph:
+        if node.op_type == "Reshape" and node.inputs[0] in reached:
+            blocks = source.shape(node.outputs[0])
+            if len(blocks) == 6 and blocks[:2] == source.shape(value)[:2]:
+                return True
         if node.op_type not in (*RESHAPING, "Shape", "Transpose") and reached & {*node.inputs}:
             if "Conv" in node.op_type or "Pool" in node.op_type:
                 return True
@@ -146,10 +157,10 @@ def input_shapes(model: ir.Model, samples: Samples | None) -> dict[str, Shape]:
     shapes = {}
     for value in model.graph.inputs:
         port = port_of(value)
-        if port.dtype != "float32" or value.is_initializer():
+        if value.is_initializer():
             raise InputError(
-                f"Target litert takes only required float32 inputs, unlike {port}.\n"
-                "Fix the input's value with model.pin, or export the model with float32 inputs."
+                f"A .tflite file has no optional inputs, and {port} is one.\n"
+                "Fix the input's value with model.pin."
             )
         fed = {sizes[port.name] for sizes in samples.shapes} if samples else set()
         found = {port.shape} if port.shape is not None and port.is_fixed else fed

@@ -13,8 +13,8 @@ from ptqflow.backends.backend import ActivationParams, Quantizers, Size
 from ptqflow.backends.full_integer import AIM_DB, FullInteger
 from ptqflow.backends.litert import host, kernels
 from ptqflow.backends.litert.package import COMPANIONS, HOST_KEY, TflitePackage, cut
-from ptqflow.backends.litert.source import fixed_nodes
-from ptqflow.backends.litert.write import WRITERS, check_operators
+from ptqflow.backends.litert.source import INT8, PIXELS, fixed_nodes, pixel_nodes
+from ptqflow.backends.litert.write import RESHAPING, WRITERS, translate
 from ptqflow.backends.operators import Operators, PatternRule, names
 from ptqflow.backends.package import Package
 from ptqflow.backends.target import Capabilities, Target
@@ -45,14 +45,14 @@ def _gelu(match: Match) -> PatternRule:
 def _gives_indices(node: ir.Node) -> bool:
     """Recognize an ArgMax, and the nodes that reshape its result."""
     while node.op_type != "ArgMax" and node.inputs and (x := node.inputs[0]) and x.producer():
-        if node.op_type not in ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+        if node.op_type not in RESHAPING:
             return False
         node = edit.producer(x)
     return node.op_type == "ArgMax"
 
 
 OPERATORS = Operators(
-    kernels=frozenset(WRITERS) - {"Conv", "ConvTranspose", "Gemm"},
+    kernels=frozenset(WRITERS) - {"Cast", "Conv", "ConvTranspose", "Gemm"},
     patterns={"GELU": _gelu, "SiLU": PatternRule.ALIGNED},
     is_integer_lookup=_gives_indices,
 )
@@ -70,7 +70,7 @@ class Litert(FullInteger):
 
     def check_model(self, model: ir.Model, samples: Samples | None) -> None:
         first = samples and samples.select([0])
-        check_operators(cut(model, first)[0], first)
+        translate(cut(model, first)[0], first)
 
     def left_out(self, graph: ir.Graph, statistics: Statistics) -> dict[ir.Node, str]:
         return host.host_nodes(graph, statistics)
@@ -90,7 +90,7 @@ class Litert(FullInteger):
             if kernels.affine_terms(node):
                 quantizers.constants = []
                 quantizers.output_is_fused = kernels.feeds_gate(node)
-            elif kind == "PRelu":
+            elif kind in ("PRelu", "Sum"):
                 quantizers.inputs = edit.activations(node)
                 quantizers.constants = [v for v in node.inputs if v and v.const_value]
             elif _gives_indices(node):
@@ -101,6 +101,9 @@ class Litert(FullInteger):
         return by_node
 
     def adjust_activations(self, graph: ir.Graph, qparams: dict[ir.Value, QuantParams]) -> None:
+        for node in pixel_nodes(graph):
+            if grid := qparams.get(node.outputs[0]):
+                qparams |= {value: PIXELS for value, other in qparams.items() if other is grid}
         kernels.limit_multipliers(graph, qparams)
 
     def prepare(self, editor: edit.Editor, plan: Plan, activations: ActivationParams) -> None:
@@ -119,7 +122,7 @@ class Litert(FullInteger):
                     )
 
     def finish(self, model: ir.Model, layers: list[Layer], plan: Plan) -> None:
-        absent = set(map(edit.name, fixed_nodes(model.graph)))
+        absent = set(map(edit.name, fixed_nodes(model.graph) | pixel_nodes(model.graph)))
         for node in model.graph:
             decision = plan.assignment.get(edit.name(node))
             if decision and host.ON_HOST in decision.reason:
@@ -140,9 +143,7 @@ def _fixed_qparams(kind: str, scheme: Scheme) -> QuantParams | None:
     if kind not in kernels.FIXED_GRIDS:
         return None
     scale, zero_point = kernels.FIXED_GRIDS[kind]
-    return QuantParams(
-        Scheme("int8", False), np.array(scale, np.float32), np.array(zero_point, np.int8)
-    )
+    return QuantParams(INT8, np.array(scale, np.float32), np.array(zero_point, np.int8))
 
 
 VELA = Toolchain(

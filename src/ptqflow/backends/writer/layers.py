@@ -130,7 +130,7 @@ class LayerWriter:
         editor, name = self._editor, f"{layer.name}.bias"
         input_scale = edit.constant(edit.producer(layer.input).inputs[1])
         assert input_scale is not None and layer.bias_port is not None
-        scale = input_scale * weight_scale.reshape((-1,) if weight_scale.size > 1 else ())
+        scale = input_scale * np.resize(weight_scale, bias.size if weight_scale.size > 1 else ())
         limits = np.iinfo(np.int32)
         qvalues = np.rint(bias.astype(np.float64) / scale).clip(limits.min, limits.max)
         stored = [

@@ -96,7 +96,7 @@ def _has_integer_kernel(layer: Layer, target: Target) -> bool:
     if kind not in target.operators.layers or layer.input.const_value is not None:
         return False
     if kind == "ConvTranspose":
-        return bool(edit.attribute(layer.node, "group", 1) == 1)
+        return edit.attribute(layer.node, "group", 1) == 1 or target.capabilities.integers_only
     return layer.is_plain
 
 

@@ -47,7 +47,9 @@ class WeightFitter:
         if bias is None or self.input_qparams is None:
             return np.zeros((1, 1, 1))
         step = float(self.input_qparams.scale) * MAX_QUANTIZED_BIAS
-        return np.asarray(np.abs(bias).reshape(self.layer.groups, -1, 1) / step)
+        # A ConvTranspose's groups share their scales, so a scale may serve several biases.
+        peaks = np.abs(bias).reshape(-1, self.layer.channels).max(0)
+        return np.asarray(peaks.reshape(self.layer.groups, -1, 1) / step)
 
     def __call__(
         self, matrix: np.ndarray, bias: np.ndarray | None, fraction: np.ndarray | float = 1.0
