@@ -33,7 +33,7 @@ from ptqflow.export.integer_io import with_integer_io
 from ptqflow.export.options import ExportOptions
 from ptqflow.export.output import save_folder
 from ptqflow.export.tensorrt import with_ranges
-from ptqflow.folders.folder import DecodingOptions
+from ptqflow.folders.folder import DecodingOptions, ModelFolder
 from ptqflow.folders.source import ONLY, FloatModel
 from ptqflow.graph import files
 from ptqflow.graph.feeding import FeedingOptions
@@ -181,23 +181,17 @@ class ONNXModule(ModelView):
             integer_io: Take and give integers, whose scales are in the model's metadata.
         """
         path = Path(f).expanduser()
+        onnx_only = {"is_tensorrt": is_tensorrt, "fold_preprocessing": fold_preprocessing}
+        onnx_only |= {"uuid": bool(uuid), "encrypt_password": encrypt_password is not None}
         if folder := self._model.folder:
-            alters = fold_preprocessing or input_shapes or integer_io
-            if alters or is_tensorrt or uuid or encrypt_password:
-                cause = "A folder is exported as its library loads it, so it takes no options."
-                raise InputError(f"{cause}\nLeave them out, or open one .onnx file.")
-            results = self._required_results
-            self._check_floor()
-            models = {name: result.model for name, result in results.items()}
-            save_folder(folder, models, [r.plan for r in results.values()], path, force_overwrite)
+            has_options = bool(any(onnx_only.values()) or input_shapes or integer_io)
+            self._export_folder(folder, path, force_overwrite, has_options)
             return
         is_plain = is_tensorrt or not self._quantized
         suffix = ".onnx" if is_plain else TARGETS[self._result.plan.target].backend.suffix
         path = path if path.suffix or path.is_dir() else path.with_suffix(suffix)
         if package.target_named_by(path):
-            others = {"is_tensorrt": is_tensorrt, "fold_preprocessing": fold_preprocessing}
-            others |= {"uuid": bool(uuid), "encrypt_password": encrypt_password is not None}
-            self._export_package(path, force_overwrite, input_shapes or (), others)
+            self._export_package(path, force_overwrite, input_shapes or (), onnx_only)
             return
         if suffix != ".onnx":
             log.info("%s only simulates the %s file, which is the one to ship.", path, suffix)
@@ -305,6 +299,17 @@ class ONNXModule(ModelView):
             result = checked_on(result, self._samples)
         self._model = dataclasses.replace(self._model, graphs={ONLY: changed})
         self._results, self._calibrations, self._runs = {ONLY: result} if result else {}, {}, {}
+
+    def _export_folder(
+        self, folder: ModelFolder, path: Path, overwrite: bool, has_options: bool
+    ) -> None:
+        if has_options:
+            cause = "A folder is exported as its library loads it, so it takes no options."
+            raise InputError(f"{cause}\nLeave them out, or open one .onnx file.")
+        results = self._required_results
+        self._check_floor()
+        models = {name: result.model for name, result in results.items()}
+        save_folder(folder, models, [result.plan for result in results.values()], path, overwrite)
 
     def _export_package(
         self, path: Path, overwrite: bool, shapes: Any, others: Mapping[str, object]

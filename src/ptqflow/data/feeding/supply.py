@@ -31,7 +31,7 @@ def supplied(batches: Iterable[Batch], ports: list[Port], run: Run | None) -> It
         batches = _with_states(batches, ports, run)
     is_logged = False
     for number, batch in enumerate(batches):
-        missing = [port for port in ports if port.name not in batch.feed]
+        missing = [port.name for port in ports if port.name not in batch.feed]
         if missing and not is_logged:
             log.info("Feeding %s, with every token taken as real.", listing(missing, 3))
             is_logged = True
