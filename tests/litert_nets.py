@@ -174,6 +174,8 @@ KEEPING_SIZE = {
 }
 CHANGING_SIZE = {
     "strided": conv(strides=[2, 2]),
+    "long stride": conv(k=7, strides=[4, 4]),
+    "max pool long stride": pool("MaxPool", 5, 4, [2, 0, 2, 1]),
     "same upper": conv(strides=[2, 3], auto_pad="SAME_UPPER"),
     "uneven pads": conv(pads=[0, 3, 1, 0]),
     "valid": conv(strides=[4, 4], auto_pad="VALID"),

@@ -63,6 +63,12 @@ def test_nothing_is_transposed_and_a_relu6_is_fused(network):
     assert not {"TRANSPOSE", "GATHER", "RELU6", "MINIMUM"} & {*operators_in(written(network))}
 
 
+def test_no_pad_precedes_a_long_stride_since_vela_would_crash():
+    net, x = picture_net(has_stem=False)
+    tflite = write_tflite(ir.from_proto(net.model(BLOCKS["long stride"](net, x))))
+    assert operators_in(tflite)[:3] == ["CONCATENATION", "CONCATENATION", "CONV_2D"]
+
+
 def test_the_file_has_names_and_aligned_buffers_and_is_always_the_same(network):
     content = written(network).content
     assert content == written(network).content and content[4:8] == b"TFL3"

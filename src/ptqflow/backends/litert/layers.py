@@ -17,6 +17,9 @@ from ptqflow.graph.layer import Layer
 
 # LiteRT's two paddings. SAME gives ceil(size / stride) results, and pads the odd pixel at the end.
 SAME, VALID = 0, 1
+# Ethos-U pads no window with a longer stride, and Vela 5.2 crashes on a PAD before one. Such a
+# window gets its padding from a CONCATENATION.
+MAX_PADDED_STRIDE = 3
 Options = dict[str, Any]
 # The options of a Conv with no padding and no stride.
 PLAIN: Options = {"padding": VALID, "strideH": 1, "strideW": 1}
@@ -65,10 +68,16 @@ class Window:
 
     def padded(self, fill: float) -> tuple[Tensor, Options]:
         """Return the input and the options. Where SAME pads otherwise, an operator does it."""
+        x, after = self.input, (self.total - self.before).clip(0)
+        if self.strides.max() > MAX_PADDED_STRIDE:
+            for axis, widths in enumerate(zip(self.before, after, strict=True), 1):
+                shapes = ((*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths)
+                first, last = (tensors.constant(np.full(shape, fill), x.grid) for shape in shapes)
+                x = tensors.concatenate([t for t in (first, x, last) if t.shape[axis]], axis)
+            return x, self.options(VALID)
         if self.is_same and self.total.max() > 0:
-            return self.input, self.options(SAME)
-        after = (self.total - self.before).clip(0)
-        return _pad_pixels(self.input, self.before, after, fill), self.options(VALID)
+            return x, self.options(SAME)
+        return _pad_pixels(x, self.before, after, fill), self.options(VALID)
 
 
 def _pad_pixels(x: Tensor, before: np.ndarray, after: np.ndarray, fill: float = 0.0) -> Tensor:
