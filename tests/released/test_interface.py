@@ -57,7 +57,7 @@ SIGNATURES = {
     "stages.evaluate": "model, quantize, task, evaluate, prepared, calibrated, quantized, out",
     "stages.export": "model, quantize, export, prepared, calibrated, quantized, report, out",
 }
-PROPERTIES = """input_count input_dtypes input_names input_shapes ir_version is_calibrated
+PROPERTIES = """graphs input_count input_dtypes input_names input_shapes ir_version is_calibrated
 is_quantized is_quantized_for_tensorrt mod output_count output_dtypes output_names output_shapes
 summary""".split()
 OTHERS = {"InputError", "arithmetic", "data", "record", "stages.Section"}
