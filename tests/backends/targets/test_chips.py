@@ -155,7 +155,7 @@ def test_rknn_has_no_zero_point_of_0_in_its_weights_and_no_global_pool():
 
 
 def test_rknn_is_simulated_without_the_quantizers_that_its_compiler_skips():
-    result = Quantized(detector, "rknn", exclude=["Concat"])
+    result = Quantized(detector, "rknn", exclude=["Concat", "Transpose"])
     assert all(
         result.producers[n.input[0]].op_type == ROUNDING[1]
         for n in result.nodes.values()
