@@ -13,6 +13,8 @@ from nets import EXAMPLE, FASHION, Net, residual_net, run
 import ptqflow
 from ptqflow.cli import main
 from ptqflow.evaluation.table import format_table
+from ptqflow.export.gate import judge
+from ptqflow.export.options import ExportOptions
 from ptqflow.utils.errors import InputError
 
 # Vela starts only where a test asks for it, without a network.
@@ -85,6 +87,7 @@ def test_the_scores_and_size_are_the_files_and_a_plan_recovers_it(tmp_path):
     assert figures["size_mb"] == len(content) / 1e6 and figures["latency_is_host_only"]
     assert figures["runtime"]["simulated_sqnr_db"] == pytest.approx(worst_db, abs=1)
     assert "The last steps (Concat) are left to your code" in format_table(figures)
+    assert judge(figures, ExportOptions(min_sqnr_db=99)).cure.startswith("Give more calibration")
 
     module.save_plan(tmp_path / "plan")
     ptqflow.recover(model, tmp_path / "plan").export(tmp_path / "again.tflite", integer_io=True)

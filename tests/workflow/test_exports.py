@@ -97,6 +97,8 @@ def test_a_tflite_reaches_the_export_and_mlflow(project):
     assert "takes no export.fold_preprocessing" in output and "stage 'quantize'" not in output
     project.edit("params.yaml", "fold_preprocessing: true", "fold_preprocessing: false")
     assert project.repro() == ["quantize", "evaluate", "export"]
+    key = project.json("build/settings.json")["evaluate"]
+    assert key["interpreter"] == project.json("models/report/metrics.json")["runtime"]["version"]
 
     export, manifest = project.root / "models/export", project.json("models/export/manifest.json")
     assert {"model.tflite", "model.tflite.json", "README.md"} <= manifest["files"].keys()

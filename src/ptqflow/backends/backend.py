@@ -78,6 +78,8 @@ class Backend(ABC):
     # The ending of the file to ship, and what is appended to its name for the files beside it.
     suffix: ClassVar[str] = ".onnx"
     companions: ClassVar[tuple[str, ...]] = ()
+    # The Python package that runs that file, if ONNX Runtime does not.
+    interpreter: ClassVar[str | None] = None
 
     @property
     def ships_package(self) -> bool:

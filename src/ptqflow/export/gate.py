@@ -130,7 +130,7 @@ def check_drop(
         return cause
     # An encoder-decoder's graphs are tuned one by one, and none has the metric by itself.
     budget = "budget_sqnr_db" if "latency_steps" in figures else "budget_drop"
-    raise DropError(f"{cause}\n{_cure(budget)}")
+    raise DropError(f"{cause}\n{_cure(budget, figures)}")
 
 
 def _certainty(score: Score, limit: float, samples: int) -> str:
@@ -163,12 +163,15 @@ def check_floor(figures: Figures, floor: float | None, setting: str) -> str | No
         cause += f", with a changed length on {changed} of {figures['samples']} samples"
     if figures.get("near_chance"):
         cause = f"The float model is near chance on these labels, so the SQNR counts too. {cause}"
-    message = f"{cause}, and {setting} is {floor:g}.\n{_cure('budget_sqnr_db')}"
+    message = f"{cause}, and {setting} is {floor:g}.\n{_cure('budget_sqnr_db', figures)}"
     if main_score(figures) is None and not figures.get("decodes"):
         # A low SQNR can be harmless: a detector's score may just move to the next anchor.
         message += " With labels, the task's metric decides instead."
     raise InputError(message)
 
 
-def _cure(budget: str) -> str:
+def _cure(budget: str, figures: Figures) -> str:
+    if figures.get("runtime", {}).get("gives_scores"):
+        # Such a file is 8-bit throughout, so a budget has no precision to raise.
+        return "Give more calibration data, or relax the limit."
     return f"Set quantize.{budget} to tune toward the limit, or relax the limit."

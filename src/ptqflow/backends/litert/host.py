@@ -26,7 +26,7 @@ ON_HOST = "left to the application, since "
 # third, rounding YOLO11n's boxes costs 0.6 mAP, and the error's power grows with the step's square.
 MAX_STEP_IN_CELLS = 0.5
 # The number of steps between the ends of an int8 grid.
-STEPS = 255
+INT8_STEPS = 255
 # These turn a model's results into masks, other types or unit vectors, which is little work.
 FINISHING = names("Cast Equal Greater GreaterOrEqual Less LessOrEqual LpNormalization ReduceL2")
 
@@ -93,7 +93,7 @@ def _why_not_8_bits(coordinates: set[ir.Node], statistics: Statistics) -> str | 
     results = [node.outputs[0] for node in coordinates]
     spans = [high - low for low, high in _ranges(results, statistics)]
     widest = max(*spans, *(float(np.ptp(grid)) for grid in grids), 0)
-    is_coarse = widest / STEPS > MAX_STEP_IN_CELLS * cell
+    is_coarse = widest / INT8_STEPS > MAX_STEP_IN_CELLS * cell
     return "8 bits are too coarse for the boxes" if is_coarse else None
 
 

@@ -59,7 +59,7 @@ OPERATORS = Operators(
 
 
 class Litert(FullInteger):
-    suffix, companions = ".tflite", COMPANIONS
+    suffix, companions, interpreter = ".tflite", COMPANIONS, "ai-edge-litert"
 
     def check_installed(self) -> None:
         if importlib.util.find_spec("ai_edge_litert") is None:

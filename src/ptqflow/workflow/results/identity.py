@@ -39,6 +39,7 @@ TITLES = {
     "functions": "your functions",
     "times": "the time table",
     "runtime": "the target's runtime",
+    "interpreter": "the target's interpreter",
     "inputs.model": "the float model",
     "inputs.model_files": "the files that describe the model",
     "inputs.classes": "the classes",
@@ -80,6 +81,9 @@ def stage_identity(config: Config, sections: list[str], script: Path) -> Identit
     target = TARGETS[config.target]
     if "evaluate" in sections and (runtime := installed_version(target, config.evaluate)):
         content["runtime"] = runtime
+    if "evaluate" in sections and (interpreter := target.backend.interpreter):
+        target.backend.check_installed()
+        content["interpreter"] = importlib.metadata.version(interpreter)
     # Check these now, so that the last stage does not fail after all the work is done.
     if "export" in sections and config.export.context_binary:
         check_context(target, config.evaluate)

@@ -51,7 +51,7 @@ from ptqflow.workflow.results.store import baseline
 
 PINNED = "pinned.onnx"
 # The keys in a stage's entry in stage.json that are hashes or versions, and not settings.
-NOT_PARAMETERS = ("inputs", "functions", "times", "runtime", "code", "versions")
+NOT_PARAMETERS = ("inputs", "functions", "times", "runtime", "interpreter", "code", "versions")
 
 
 def preprocess(
